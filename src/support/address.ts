@@ -14,6 +14,11 @@ export interface Cidr {
   readonly prefixLength: number;
 }
 
+export interface AddressPort {
+  readonly address: string;
+  readonly port: number;
+}
+
 const DOTTED_DECIMAL = /^\d{1,3}(\.\d{1,3}){3}$/;
 
 /**

@@ -1,0 +1,89 @@
+// What a Service asks of this node. Every address in a plan is canonical.
+
+import type { Protocol, ServiceRecord } from '../kube/records.js';
+import type { AddressPort, Cidr, Family } from '../support/address.js';
+
+/** What the Service rules need to know beyond the Service. When it changes, plan every Service again. */
+export interface PlanContext {
+  readonly nodeName: string;
+  /** Empty when the Node has no zone label. */
+  readonly zone: string;
+  /** The Node's addresses, canonical. The first of each family is its primary address. */
+  readonly nodeAddresses: readonly string[];
+  /** With a name, only Services labelled for that proxy count; without, only unlabelled ones. */
+  readonly proxyName: string | undefined;
+  readonly apiServers: readonly AddressPort[];
+  /** The ranges of cluster IPs, where no external or load-balancer IP may lie. */
+  readonly serviceCidrs: readonly Cidr[];
+  /** Where external and load-balancer IPs must lie. Undefined allows any. */
+  readonly allowedExternalIPs: readonly Cidr[] | undefined;
+}
+
+export type FrontendKind = 'clusterIP' | 'externalIP' | 'loadBalancer' | 'nodePort';
+
+export interface Frontend {
+  readonly kind: FrontendKind;
+  /** For a node port, the family's unspecified address. */
+  readonly address: string;
+  readonly port: number;
+  /** Whether the traffic policy that governs this frontend is Local. */
+  readonly local: boolean;
+  /** The only sources that may connect. Empty admits all. */
+  readonly sourceRanges: readonly Cidr[];
+}
+
+export interface Backend {
+  readonly address: string;
+  readonly port: number;
+  /** Whether it runs on this node. */
+  readonly local: boolean;
+}
+
+/** Each is sorted by address text and port, without duplicates. Equal sets are often the very same array. */
+export interface BackendSets {
+  /** For new flows under the Cluster policy. When it is empty, every frontend refuses. */
+  readonly cluster: readonly Backend[];
+  /** For new flows under the Local policy. */
+  readonly local: readonly Backend[];
+  /** Where an existing UDP flow may stay: the serving backends and both sets above. */
+  readonly serving: readonly Backend[];
+  /** Every endpoint that a slice still lists, whatever its conditions. */
+  readonly listed: readonly Backend[];
+}
+
+/** One port of a Service in one address family. */
+export interface PortPlan extends BackendSets {
+  readonly name: string;
+  readonly protocol: Protocol;
+  readonly family: Family;
+  /** The cluster IP comes first. No two share an address and port. */
+  readonly frontends: readonly Frontend[];
+  /** 0 without ClientIP affinity. */
+  readonly affinitySeconds: number;
+}
+
+export interface Problem {
+  /** Fit for an Event's reason and a metric's label. */
+  readonly reason: 'InvalidAddress' | 'ForbiddenAddress' | 'InvalidSourceRange' | 'InvalidPort';
+  readonly message: string;
+}
+
+export interface HealthCheck {
+  readonly port: number;
+  /** Distinct addresses among the ready endpoints on this node. */
+  readonly localEndpoints: number;
+}
+
+/** A Service that is not veer's to proxy has an empty plan. */
+export interface ServicePlan {
+  readonly clusterIPs: readonly string[];
+  readonly ports: readonly PortPlan[];
+  readonly healthCheck: HealthCheck | undefined;
+  readonly problems: readonly Problem[];
+}
+
+/** A Service's claim on one address, protocol and port. */
+export interface Claim {
+  readonly kind: FrontendKind;
+  readonly service: Pick<ServiceRecord, 'namespace' | 'name' | 'createdAt'>;
+}
