@@ -1,0 +1,97 @@
+import type { Table } from './definition.js';
+import * as types from './values.js';
+
+const tableSize = types.integer(1, 2 ** 27);
+
+/** veer's own flags. Each entry becomes a flag of `veer run`, a row of the manual and a key of Settings. */
+export const VEER_FLAGS = {
+  pinDir: {
+    flag: 'pin-dir',
+    type: types.path('dir'),
+    default: '/sys/fs/bpf/veer',
+    help: 'Directory on a bpffs that keeps the programs and maps while the agent is down. Created if missing.',
+  },
+  devices: {
+    flag: 'devices',
+    type: types.listOf(types.matching('name', /^[^\s/:]+$/, 'a device name such as eth0 or ens*')),
+    default: '',
+    help: 'Devices that face other machines, in place of those that veer detects. * matches any text.',
+  },
+  xdp: {
+    flag: 'xdp',
+    type: types.oneOf('off', 'auto', 'native', 'generic'),
+    default: 'off',
+    help: 'Forward outside traffic for backends on other nodes in XDP. What XDP cannot handle goes to tc.',
+  },
+  tcAttach: {
+    flag: 'tc-attach',
+    type: types.oneOf('auto', 'tcx', 'clsact'),
+    default: 'auto',
+    help: 'How tc hooks attach. auto takes tcx where the kernel has it (6.6 and later).',
+  },
+  cgroupRoot: {
+    flag: 'cgroup-root',
+    type: types.path('dir'),
+    help: "cgroup v2 directory for socket hooks, which translate the node's own TCP at connect. Without it that traffic goes through tc, like the node's UDP.",
+  },
+  fastForward: {
+    flag: 'fast-forward',
+    type: types.boolean,
+    default: 'false',
+    help: "Hand Service packets straight to the next device. This skips a netfilter NetworkPolicy and the CNI's traffic shaping.",
+  },
+  markBit: {
+    flag: 'mark-bit',
+    type: types.integer(0, 31),
+    help: "Bit of the packet mark that veer may use. Defaults to kube-proxy's masquerade bit, 14.",
+  },
+  apiServers: {
+    flag: 'api-servers',
+    type: types.listOf(types.serverUrl),
+    default: '',
+    help: "API servers to try in turn, in place of --master and the kubeconfig's server.",
+  },
+  serviceProxyName: {
+    flag: 'service-proxy-name',
+    type: types.matching(
+      'name',
+      /^[a-z0-9]([-\w.]{0,61}[a-z0-9])?$/i,
+      'a label value: at most 63 letters, digits, dashes, dots and underscores',
+    ),
+    help: 'Serve only the Services whose service.kubernetes.io/service-proxy-name label has this value.',
+  },
+  allowedExternalIps: {
+    flag: 'allowed-external-ips',
+    type: types.cidrsOr('none'),
+    help: "Serve a Service's externalIPs only inside these ranges. Without it, all are served.",
+  },
+  maxFlows: {
+    flag: 'max-flows',
+    type: tableSize,
+    help: 'Size of the flow table. When it is full, new flows are refused and open ones stay.',
+  },
+  maxFrontends: { flag: 'max-frontends', type: tableSize, help: 'Size of the frontend table.' },
+  maxBackends: { flag: 'max-backends', type: tableSize, help: 'Size of the backend table.' },
+  maxAffinity: {
+    flag: 'max-affinity',
+    type: tableSize,
+    help: 'Size of the table of clients remembered for session affinity.',
+  },
+  tcpIdleTimeoutMs: {
+    flag: 'tcp-idle-timeout',
+    type: types.idleTimeout,
+    default: '24h',
+    help: 'How long an established TCP flow may be silent before veer forgets it.',
+  },
+  udpIdleTimeoutMs: {
+    flag: 'udp-idle-timeout',
+    type: types.idleTimeout,
+    default: '120s',
+    help: 'How long an answered UDP flow may be silent before veer forgets it.',
+  },
+  logLevel: {
+    flag: 'log-level',
+    type: types.oneOf('error', 'warn', 'info', 'debug', 'trace'),
+    help: 'Least severe level to log. Defaults to info, or to what -v asks for.',
+  },
+} as const satisfies Table;
