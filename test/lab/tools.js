@@ -1,0 +1,15 @@
+import { existsSync } from 'node:fs';
+import { homedir } from 'node:os';
+import { join } from 'node:path';
+import { fileURLToPath } from 'node:url';
+
+export const REPOSITORY = fileURLToPath(new URL('../..', import.meta.url));
+export const TOOLS = join(process.env.XDG_CACHE_HOME || join(homedir(), '.cache'), 'kube-veer');
+export const CNI_PLUGINS = join(TOOLS, 'cni');
+
+/** The path of a program that scripts/setup installs: kubectl, etcd, helm and so on. */
+export function tool(name) {
+  const path = join(TOOLS, 'bin', name);
+  if (!existsSync(path)) throw new Error(`${path} is missing; run scripts/setup`);
+  return path;
+}
