@@ -72,7 +72,7 @@ export interface SliceRecord {
   /** The `kubernetes.io/service-name` label, or empty. */
   readonly serviceName: string;
   readonly addressType: Family | 'FQDN';
-  /** Without the ports that lack a name or a number. */
+  /** Without the ports that lack a number. */
   readonly ports: readonly SlicePort[];
   /** Without the endpoints that lack an address. */
   readonly endpoints: readonly Endpoint[];
