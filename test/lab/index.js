@@ -1,0 +1,12 @@
+export * from './addresses.js';
+export { outcomeOf } from './client.js';
+export { startControlPlane } from './control-plane.js';
+export { BACKEND_PORT, startLab } from './lab.js';
+export * as objects from './objects.js';
+export { exec, Process } from './process.js';
+export { BPFFS, CGROUP, SCRATCH } from './sandbox.js';
+export { listen, tcpSocket, udpSocket } from './sockets.js';
+export { REPOSITORY, tool } from './tools.js';
+export { until } from './wait.js';
+
+export const FLAVOURS = ['ptp', 'bridge', 'vxlan'];

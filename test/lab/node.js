@@ -1,0 +1,142 @@
+import { rmSync } from 'node:fs';
+import { join } from 'node:path';
+import { CLUSTER_CIDR, inFamilies, NODE_NETWORK, podNetwork } from './addresses.js';
+import { FLAVOURS } from './flavours.js';
+import { Host } from './host.js';
+import * as objects from './objects.js';
+import { BPFFS, CGROUP, SCRATCH } from './sandbox.js';
+import { REPOSITORY, tool } from './tools.js';
+
+const VEER = [process.execPath, join(REPOSITORY, 'dist/cli/main.js')];
+const HEALTH_PORT = 10256;
+const METRICS_PORT = 10249;
+
+/** Gives a command the read-only /sys of its own network namespace, as a host-network pod has. */
+const WITH_OWN_SYSFS = [
+  ...['unshare', '--mount', 'sh', '-c'],
+  ...['mount -t sysfs sysfs /sys && mount -o remount,bind,ro /sys && exec "$@"', 'sh'],
+];
+
+/** A Kubernetes node. It runs at most one proxy at a time. */
+export class Node extends Host {
+  /** The Process of its proxy, running or not. */
+  proxy;
+  /** 'veer', 'nftables' or 'iptables': whose state is on the node. */
+  proxyKind;
+  #options;
+
+  constructor(lab, number) {
+    super(`n${number}`);
+    this.lab = lab;
+    this.number = number;
+    this.ip = lab.only(NODE_NETWORK.host(10 + number));
+    this.pods = podNetwork(number);
+    this.uplink = FLAVOURS[lab.flavour].natAdapter ? 'eth1' : 'eth0';
+    this.directory = join(SCRATCH, this.name);
+    this.pinDir = join(BPFFS, this.name);
+    /** The Node object as first created. */
+    this.object = objects.node(this.name, {
+      addresses: inFamilies(lab.families, this.ip),
+      podCIDRs: inFamilies(lab.families, this.pods.cidr),
+      labels: { 'topology.kubernetes.io/zone': `zone-${number}` },
+    });
+  }
+
+  /** Installs the CNI's netfilter rules. Call it again after flushing them. */
+  async installCniRules() {
+    for (const family of this.lab.families) {
+      const restore = family === 4 ? 'iptables-restore' : 'ip6tables-restore';
+      await this.exec([restore, '--noflush'], { input: FLAVOURS[this.lab.flavour].rules(this, family) });
+    }
+  }
+
+  /**
+   * Starts `veer run`, stopping a running proxy first, and waits until it is healthy unless `ready` is false.
+   * `flags` come last. `nodeName`, `kubeconfig`, `clusterCidr` and `cgroupRoot` replace the lab's own
+   * values, or leave the flag out when false. `wrapper` is a command to run it under; `env` is added.
+   */
+  async startVeer(options = {}) {
+    const { flags = [], wrapper = [], cgroupRoot = CGROUP } = options;
+    if (flags.some((flag) => /^--xdp=(?!off)/.test(flag))) await this.lab.setXdpReady(true, [this]);
+    const own = [`--pin-dir=${this.pinDir}`, ...(cgroupRoot ? [`--cgroup-root=${cgroupRoot}`] : [])];
+    return this.#start('veer', [...wrapper, ...VEER, 'run', ...own], options);
+  }
+
+  /** Starts the real kube-proxy in `mode`. The other options are those of `startVeer`. */
+  startKubeProxy(options = {}) {
+    const { mode = 'nftables', wrapper = [] } = options;
+    // The conntrack table's size is machine-wide. The minimum sync period applies to both modes.
+    const own = ['--conntrack-max-per-core=0', '--oom-score-adj=0', '--iptables-min-sync-period=0s'];
+    return this.#start(mode, [...wrapper, tool('kube-proxy'), `--proxy-mode=${mode}`, ...own], options);
+  }
+
+  /** Starts the last proxy again, with these options changed. */
+  restartProxy(changes) {
+    const options = { ...this.#options, ready: true, ...changes };
+    return this.proxyKind === 'veer' ? this.startVeer(options) : this.startKubeProxy(options);
+  }
+
+  /** Stops the proxy and has it remove what it put on the node. */
+  async removeProxy() {
+    await this.proxy?.stop();
+    if (this.proxyKind === 'veer') await this.veer(['cleanup']);
+    else if (this.proxyKind) await this.exec([tool('kube-proxy'), '--cleanup']);
+    if (this.proxyKind === 'iptables') this.sysctl('net.ipv4.conf.all.route_localnet', 0);
+    this.proxy = this.proxyKind = undefined;
+  }
+
+  /** Runs another veer command on this node, with its --pin-dir. */
+  veer(args, options) {
+    return this.exec([...WITH_OWN_SYSFS, ...VEER, ...args, `--pin-dir=${this.pinDir}`], options);
+  }
+
+  health(path = '/healthz') {
+    return this.get('127.0.0.1', HEALTH_PORT, path);
+  }
+
+  ready(options) {
+    const healthy = async () => (await this.health()).status === 200;
+    return this.proxy.until(`the proxy of ${this.name} to be healthy`, healthy, options);
+  }
+
+  /** The proxy's metrics as text. */
+  async metrics() {
+    return (await this.get('127.0.0.1', METRICS_PORT, '/metrics')).body;
+  }
+
+  /** The sum of the samples of one metric that have these labels; undefined if there is none. */
+  async metric(name, labels = {}) {
+    const wanted = Object.entries(labels).map(([key, value]) => `${key}="${value}"`);
+    const values = [...(await this.metrics()).matchAll(/^(\w+)(?:\{(.*)\})? (\S+)$/gm)]
+      .filter(
+        ([, found, pairs = '']) => found === name && wanted.every((pair) => `,${pairs}`.includes(`,${pair}`)),
+      )
+      .map(([, , , value]) => Number(value));
+    return values.length > 0 ? values.reduce((sum, value) => sum + value) : undefined;
+  }
+
+  async destroy() {
+    await super.destroy();
+    for (const path of [this.pinDir, this.directory]) rmSync(path, { recursive: true, force: true });
+  }
+
+  async #start(kind, command, options) {
+    const { flags = [], ready = true, env } = options;
+    const shared = {
+      kubeconfig: options.kubeconfig ?? this.lab.kubeconfig,
+      'hostname-override': options.nodeName ?? this.name,
+      'cluster-cidr': options.clusterCidr ?? inFamilies(this.lab.families, CLUSTER_CIDR).join(),
+    };
+    const sharedFlags = Object.entries(shared).flatMap(([name, value]) =>
+      value ? [`--${name}=${value}`] : [],
+    );
+    await this.proxy?.stop();
+    this.proxyKind = kind;
+    this.#options = options;
+    this.proxy = this.spawn([...WITH_OWN_SYSFS, ...command, ...sharedFlags, ...flags], {
+      env: { ...process.env, ...env },
+    });
+    if (ready) await this.ready();
+    return this.proxy;
+  }
+}
