@@ -22,8 +22,6 @@ export interface DerivedSettings {
   /** Undefined when the server is turned off. */
   readonly healthzBindAddress: ListenAddress | undefined;
   readonly metricsBindAddress: ListenAddress | undefined;
-  /** Whether endpoints' forNodes hints count. */
-  readonly nodeHints: boolean;
   readonly markBit: number;
   readonly logLevel: NonNullable<FlagValues['logLevel']>;
   /** The body of /configz. */

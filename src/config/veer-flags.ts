@@ -63,7 +63,7 @@ export const VEER_FLAGS = {
   allowedExternalIps: {
     flag: 'allowed-external-ips',
     type: types.cidrsOr('none'),
-    help: "Serve a Service's externalIPs only inside these ranges. Without it, all are served.",
+    help: 'Serve external and load-balancer IPs only inside these ranges. Without it, all are served.',
   },
   maxFlows: {
     flag: 'max-flows',

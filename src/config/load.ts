@@ -1,0 +1,95 @@
+import { hostname } from 'node:os';
+import { familyOf } from '../support/address.js';
+import { OperatorError } from '../support/errors.js';
+import { parseValue, type Notice, type Texts } from './catalog.js';
+import { configurationOf, configzOf } from './effective.js';
+import { KUBE_PROXY_FLAGS } from './kube-proxy-flags.js';
+import { merge, type ConfigFile, type Merged } from './merge.js';
+import type { FlagValues, ListenAddress, Settings } from './settings.js';
+
+const SERVERS = {
+  healthzBindAddress: { port: 10256, ipv6Host: '::' },
+  metricsBindAddress: { port: 10249, ipv6Host: '::1' },
+} as const;
+
+export interface Loaded {
+  readonly settings: Settings;
+  readonly notices: readonly Notice[];
+  /** The KubeProxyConfiguration in effect. */
+  readonly configuration: object;
+}
+
+async function readConfigFile(flags: Texts, notices: Notice[]): Promise<ConfigFile | undefined> {
+  const text = flags.get('config');
+  if (!text) return undefined;
+  const path = parseValue(KUBE_PROXY_FLAGS.configFile.type, text, '--config');
+  const { readFields } = await import('./fields.js');
+  return { path, fields: await readFields(path, notices) };
+}
+
+function listenAddressOf(server: keyof typeof SERVERS, { values, given }: Merged): ListenAddress | undefined {
+  const address = values[server];
+  if (address === 'off') return undefined;
+  const { port, ipv6Host } = SERVERS[server];
+  // Like kube-proxy, only a file's bindAddress moves the defaults to IPv6.
+  const followsFamily = values.configFile !== undefined && !given.has(KUBE_PROXY_FLAGS[server]);
+  const host = followsFamily && familyOf(values.bindAddress) === 'IPv6' ? ipv6Host : address.host;
+  return { host, port: address.port ?? port };
+}
+
+function checkDetectLocal(values: FlagValues): void {
+  const needs = {
+    BridgeInterface: 'podBridgeInterface',
+    InterfaceNamePrefix: 'podInterfaceNamePrefix',
+  } as const;
+  const mode = values.detectLocalMode;
+  if (mode === 'ClusterCIDR' || mode === 'NodeCIDR' || values[needs[mode]] !== undefined) return;
+  const { flag, field } = KUBE_PROXY_FLAGS[needs[mode]];
+  throw new OperatorError(
+    `the detect-local mode ${mode} needs a device name`,
+    `set ${values.configFile === undefined ? `--${flag}` : `${field} in ${values.configFile}`}`,
+  );
+}
+
+function cautions(values: FlagValues): Notice[] {
+  const notices: Notice[] = [];
+  if (values.proxyMode === 'nftables' && values.nodePortAddresses.length === 0) {
+    const message =
+      "node ports are served on every local address, while kube-proxy's nftables mode serves only the primary ones; set nodePortAddresses to primary to keep that";
+    notices.push({ level: 'warn', message });
+  }
+  if (values.fastForward) {
+    const message =
+      "--fast-forward is on: Service traffic skips a netfilter NetworkPolicy and the CNI's traffic shaping";
+    notices.push({ level: 'warn', message });
+  }
+  return notices;
+}
+
+function levelOfVerbosity(verbosity: number): Settings['logLevel'] {
+  if (verbosity < 4) return 'info';
+  return verbosity === 4 ? 'debug' : 'trace';
+}
+
+/** `flags` holds the text of each flag that was given, by its name without the dashes. */
+export async function loadSettings(flags: Texts): Promise<Loaded> {
+  const notices: Notice[] = [];
+  const merged = merge(flags, await readConfigFile(flags, notices), notices);
+  const { values } = merged;
+  checkDetectLocal(values);
+  const { bindAddress, master, apiServers, allowedExternalIps } = values;
+  const resolved = {
+    ...values,
+    healthzBindAddress: listenAddressOf('healthzBindAddress', merged),
+    metricsBindAddress: listenAddressOf('metricsBindAddress', merged),
+    nodeName: (values.hostnameOverride ?? hostname()).trim().toLowerCase(),
+    nodeIpOverride: bindAddress === '0.0.0.0' || bindAddress === '::' ? undefined : bindAddress,
+    apiServers: apiServers.length === 0 && master !== undefined ? [master] : apiServers,
+    allowedExternalIps: allowedExternalIps === 'none' ? [] : allowedExternalIps,
+    markBit: values.markBit ?? values.masqueradeBit,
+    logLevel: values.logLevel ?? levelOfVerbosity(values.verbosity),
+  };
+  const settings = { ...resolved, configz: configzOf(resolved, merged) };
+  notices.push(...cautions(values));
+  return { settings, notices, configuration: configurationOf(settings, merged) };
+}

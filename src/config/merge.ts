@@ -1,0 +1,94 @@
+import { HONOURED, parseValue, type Notice, type Texts } from './catalog.js';
+import type { Definition } from './definition.js';
+import { INAPPLICABLE } from './inapplicable.js';
+import type { FlagValues } from './settings.js';
+
+export interface ConfigFile {
+  readonly path: string;
+  readonly fields: Texts;
+}
+
+export interface Merged {
+  readonly values: FlagValues;
+  /** The text that each value was parsed from, unless it took its default. */
+  readonly given: ReadonlyMap<Definition, string>;
+}
+
+interface Given {
+  readonly text: string;
+  readonly source: string;
+}
+
+/** kubeadm writes every field, most with its zero value, which asks for nothing. */
+function isZero(text: string): boolean {
+  return /^(0|0s|false)$/.test(text);
+}
+
+function fromFlag({ flag, field, type, default: fallback }: Definition, flags: Texts): Given | undefined {
+  const text = flag === undefined ? undefined : flags.get(flag);
+  if (text === undefined) return undefined;
+  // Charts and scripts pass --name= for what they leave unset. --pin-dir= is more likely a slip, and is refused.
+  const mayBeUnset = fallback === undefined || field !== undefined;
+  if (text === '' && mayBeUnset && type.parse('') === undefined) return undefined;
+  return { text, source: `--${flag}` };
+}
+
+function fromField(field: string | undefined, file: ConfigFile): Given | undefined {
+  const text = field === undefined ? undefined : file.fields.get(field);
+  return text === undefined ? undefined : { text, source: `${field} in ${file.path}` };
+}
+
+function fromFile(definition: Definition, file: ConfigFile, notices: Notice[]): Given | undefined {
+  const { field, nftablesField } = definition;
+  const isNftables = nftablesField !== undefined && file.fields.get('mode')?.toLowerCase() === 'nftables';
+  const [active, idle] = isNftables ? [nftablesField, field] : [field, nftablesField];
+  const given = fromField(active, file);
+  const unused = fromField(idle, file);
+  if (unused && unused.text !== definition.default && unused.text !== given?.text) {
+    const message = `${unused.source} does not apply: with this file's mode, ${active} counts`;
+    notices.push({ level: 'warn', message });
+  }
+  return given;
+}
+
+/** kube-proxy's rule: a file replaces every flag that has a field, whether or not it sets that field. */
+function choose(
+  definition: Definition,
+  flags: Texts,
+  file: ConfigFile | undefined,
+  notices: Notice[],
+): Given | undefined {
+  const flag = fromFlag(definition, flags);
+  if (file === undefined || definition.field === undefined || (flag && definition.flagWins)) return flag;
+  const field = fromFile(definition, file, notices);
+  if (flag && flag.text !== (field?.text ?? definition.default)) {
+    const message = `${flag.source} is ignored because --config is given; set ${definition.field} in ${file.path}`;
+    notices.push({ level: 'warn', message });
+  }
+  return field;
+}
+
+function noteInapplicable(flags: Texts, file: ConfigFile | undefined, notices: Notice[]): void {
+  for (const definition of INAPPLICABLE) {
+    const flag = fromFlag(definition, flags);
+    const field = file && fromField(definition.field, file);
+    if (flag) parseValue(definition.type, flag.text, flag.source);
+    for (const given of [flag, field && !isZero(field.text) ? field : undefined]) {
+      if (given)
+        notices.push({ level: 'info', message: `${given.source} does not apply: ${definition.help}` });
+    }
+  }
+}
+
+export function merge(flags: Texts, file: ConfigFile | undefined, notices: Notice[]): Merged {
+  const values: Record<string, unknown> = {};
+  const given = new Map<Definition, string>();
+  for (const [key, definition] of Object.entries(HONOURED)) {
+    const chosen = choose(definition, flags, file, notices);
+    if (chosen) given.set(definition, chosen.text.trim());
+    const text = chosen?.text ?? definition.default;
+    values[key] = text === undefined ? undefined : parseValue(definition.type, text, chosen?.source ?? key);
+  }
+  noteInapplicable(flags, file, notices);
+  return { values: values as FlagValues, given };
+}
