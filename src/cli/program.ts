@@ -1,0 +1,43 @@
+import { Command, Help } from 'commander';
+import { packageVersion } from '../support/version.js';
+import { addCleanupCommand } from './cleanup.js';
+import { examples } from './options.js';
+import { addRunCommand } from './run.js';
+
+/** A command's file only declares it, and imports its code when it runs, so that each loads only what it needs. */
+const COMMANDS = [addRunCommand, addCleanupCommand];
+
+const WIDEST_TERM = 34;
+
+/** Commander lines descriptions up after the longest flag, which leaves kube-proxy's no room to wrap. */
+function formatItem(term: string, termWidth: number, description: string, helper: Help): string {
+  const width = Math.min(termWidth, WIDEST_TERM);
+  const row = (text: string): string =>
+    Help.prototype.formatItem.call(helper, text, width, description, helper);
+  return term.length > width ? `  ${term}\n${row('')}` : row(term);
+}
+
+export function createProgram(): Command {
+  const program = new Command('veer')
+    .description('Kubernetes Services in eBPF, in place of kube-proxy.')
+    .version(packageVersion(), '--version', 'Print the version and exit.')
+    .helpOption('-h, --help', 'Print this help and exit.')
+    .helpCommand('help [command]', 'Print the help of a command')
+    .enablePositionalOptions()
+    .showSuggestionAfterError(false)
+    .configureOutput({ outputError: () => {} })
+    .configureHelp({ subcommandTerm: (command) => command.name(), formatItem })
+    .exitOverride()
+    .addHelpText(
+      'after',
+      examples(
+        [
+          'Serve Services on this node',
+          'veer run --kubeconfig=proxy.kubeconfig --cluster-cidr=10.244.0.0/16',
+        ],
+        ['Take veer off this node', 'veer cleanup'],
+      ),
+    );
+  for (const addCommand of COMMANDS) addCommand(program);
+  return program;
+}
