@@ -1,0 +1,82 @@
+// The question that a new flow poses, and its answer. `veer explain` puts it to the same code.
+#pragma once
+
+#include "services.h"
+
+// Slots of the drops map. Only ever append.
+enum drop_reason {
+    DROP_NONE,
+    DROP_NO_BACKEND,          // Refused: the Service has no usable endpoint.
+    DROP_NO_LOCAL_BACKEND,    // A Local policy, and every endpoint is on another node.
+    DROP_SOURCE_RANGE,        // Outside loadBalancerSourceRanges.
+    DROP_UNDEFINED_PORT,      // Refused: a cluster IP, but none of its ports.
+    DROP_UNALLOCATED_ADDRESS, // In a ServiceCIDR, but no Service's.
+    DROP_UNKNOWN_FLOW,        // Reset: mid-connection, with no flow.
+    DROP_TABLE_FULL,
+    DROP_HALF_OPEN_LIMIT,
+    DROP_NO_SOURCE_PORT,
+    DROP_NO_SOURCE_ADDRESS,
+    DROP_NO_MEMORY,
+    DROP_NO_ROUTE,
+    DROP_FORGED_SOURCE,
+    DROP_STRAY_FRAGMENT, // Came before its first fragment.
+    DROP_SCTP_FRAGMENT,  // Its CRC cannot follow a change of port.
+    DROP_TOO_BIG,        // Answered with the path's MTU.
+    DROP_TTL_EXPIRED,    // Answered with time exceeded.
+    DROP_REWRITE_FAILED,
+    DROP_UPDATE_RACE, // The maps changed under every attempt.
+};
+
+// Slots of the events map. Only ever append.
+enum event {
+    EVENT_FLOW_OPENED,
+    EVENT_FLOW_EXPIRED,
+    EVENT_FLOW_MOVED, // Its backend went away.
+    EVENT_PORT_CLASH,
+    EVENT_SOCKET_CONNECTED,
+    EVENT_XDP_FORWARDED,
+    EVENT_BYPASSED,
+    EVENT_DATAGRAM_SPLIT,
+};
+
+enum outcome {
+    OUTCOME_PASS, // Not a Service's.
+    OUTCOME_TRANSLATE,
+    OUTCOME_REFUSE,
+    OUTCOME_DROP,
+};
+
+enum source_class {
+    SOURCE_OUTSIDE,
+    SOURCE_POD,
+    SOURCE_NODE,
+};
+
+enum arrival {
+    ARRIVAL_UPLINK,
+    ARRIVAL_POD,
+    ARRIVAL_NODE, // Leaving the node's own stack.
+};
+
+struct question {
+    struct address client;
+    struct address destination;
+    __be16 client_port;
+    __be16 port;
+    __u8 protocol;
+    __u8 arrival;       // enum arrival
+    __u16 device_flags; // enum device_flag, of the device that it came in by.
+};
+
+struct decision {
+    struct question question;
+    __u8 outcome;      // enum outcome
+    __u8 reason;       // enum drop_reason
+    __u8 source_class; // enum source_class
+    __u8 uses_local_set;
+    __u8 masquerades; // For `backend`.
+    __u8 sticky;      // Affinity chose `backend`.
+    __u16 spare;
+    struct frontend frontend;
+    struct backend backend;
+};

@@ -1,0 +1,125 @@
+// What the agent compiles Services into. The kernel reuses a replaced hash element at once, so each value
+// starts with its own key and readers check it (see checked_read.h).
+#pragma once
+
+#include "address.h"
+
+// A node port has the unspecified address of its family: 0.0.0.0 or ::.
+// Protocol and port 0 mark a live cluster IP, so that its undefined ports can be refused.
+struct frontend_key {
+    struct address address;
+    __be16 port;
+    __u8 protocol;
+    __u8 spare[5];
+};
+
+enum frontend_kind {
+    FRONTEND_CLUSTER_IP,
+    FRONTEND_NODE_PORT,
+    FRONTEND_EXTERNAL_IP,
+    FRONTEND_LOAD_BALANCER,
+};
+
+enum frontend_flag {
+    // The traffic policy that governs this frontend is Local.
+    FRONTEND_FLAG_LOCAL_POLICY = 1,
+};
+
+// A set never changes: its id is a hash of its content, and slots 0 to count - 1 exist.
+struct backend_set {
+    __u64 id;
+    __u32 count;
+    __u32 spare;
+};
+
+struct frontend {
+    struct frontend_key key;
+    __u64 service_id; // A hash of namespace, name, port name, protocol and family.
+    struct backend_set cluster;
+    struct backend_set local;
+    __u64 ranges_id; // The allowed sources in the ranges map, or 0 for all.
+    __u32 affinity_seconds;
+    __u16 flags; // enum frontend_flag
+    __u8 kind;   // enum frontend_kind
+    __u8 spare_byte;
+    __u64 spare[4];
+};
+
+struct backend_key {
+    __u64 set_id;
+    __u32 slot;
+    __u32 spare;
+};
+
+enum backend_flag {
+    BACKEND_ON_NODE = 1,
+    // The rest are for members alone.
+    BACKEND_IN_CLUSTER_SET = 2,
+    BACKEND_IN_LOCAL_SET = 4,
+};
+
+struct backend {
+    struct backend_key key;
+    struct address address;
+    __be16 port;
+    __u16 flags; // enum backend_flag
+    __u32 spare_word;
+    __u64 spare[2];
+};
+
+// A member is a backend that flows may stay on: it is in a set, or at least still serving.
+struct member_key {
+    __u64 service_id;
+    struct address address;
+    __be16 port;
+    __u8 spare[6];
+};
+
+struct member {
+    struct member_key key;
+    __u32 flags; // enum backend_flag
+    __u32 spare_word;
+};
+
+enum ranges_id {
+    RANGES_SERVICE_CIDRS = 1,
+};
+
+// The prefix counts from `spare` on: 96 bits, then the 128 of the address.
+struct range_key {
+    __u32 prefix_length;
+    __u32 spare;
+    __u64 ranges_id;
+    struct address address;
+};
+
+// Keyed by service id. The agent creates and deletes it but never replaces it, because the programs count in
+// it.
+struct service {
+    __u8 name[128]; // namespace/name, padded with zeros.
+    __be16 port;
+    __u8 protocol;
+    __u8 is_v6;
+    __u32 spare_word;
+    __u64 connections;
+    __u64 bytes_to_backends;
+    __u64 bytes_from_backends;
+    __u64 unanswered;
+    __u64 turned_away; // Packets refused or dropped.
+    __u64 spare[2];
+};
+
+// The node's own clients share the address ::.
+struct affinity_key {
+    __u64 service_id;
+    struct address client;
+    __u64 spare;
+};
+
+struct affinity {
+    struct affinity_key key;
+    struct address address;
+    __be16 port;
+    __u16 spare;
+    __u32 last_used; // Seconds of CLOCK_MONOTONIC, like every time in a map.
+};

@@ -1,0 +1,66 @@
+// Every map. The agent sets the sizes marked SIZED_BY_AGENT before it loads the programs.
+#pragma once
+
+#include "layout/decision.h"
+#include "layout/flows.h"
+#include "layout/node.h"
+#include "layout/services.h"
+
+#include <bpf/bpf_helpers.h>
+
+#define SIZED_BY_AGENT 1024
+#define COUNTER_SLOTS 64
+
+// A macro argument that names a type cannot take parentheses.
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define MAP(kind, key_type, value_type, size, options)                                                       \
+    struct {                                                                                                 \
+        __uint(type, BPF_MAP_TYPE_##kind);                                                                   \
+        __type(key, key_type);                                                                               \
+        __type(value, value_type);                                                                           \
+        __uint(max_entries, size);                                                                           \
+        __uint(map_flags, options);                                                                          \
+    }
+// NOLINTEND(bugprone-macro-parentheses)
+#define HASH_MAP(key_type, value_type, size) MAP(HASH, key_type, value_type, size, BPF_F_NO_PREALLOC)
+
+// Written by the agent.
+MAP(ARRAY, __u32, struct config, 1, 0) config SEC(".maps");
+HASH_MAP(__u32, struct device, 16384) devices SEC(".maps");
+HASH_MAP(struct local_address_key, struct local_address, 65536) local_addresses SEC(".maps");
+HASH_MAP(struct frontend_key, struct frontend, SIZED_BY_AGENT) frontends SEC(".maps");
+HASH_MAP(struct backend_key, struct backend, SIZED_BY_AGENT) backends SEC(".maps");
+HASH_MAP(struct member_key, struct member, SIZED_BY_AGENT) members SEC(".maps");
+HASH_MAP(__u64, struct service, SIZED_BY_AGENT) services SEC(".maps");
+MAP(LPM_TRIE, struct range_key, __u32, 1 << 20, BPF_F_NO_PREALLOC) ranges SEC(".maps");
+
+// Written by the programs.
+MAP(LRU_HASH, struct affinity_key, struct affinity, SIZED_BY_AGENT, 0) affinities SEC(".maps");
+MAP(LRU_HASH, struct fragment_key, struct fragment, 8192, 0) fragments SEC(".maps");
+MAP(SK_STORAGE, int, struct socket_origin, 0, BPF_F_NO_PREALLOC) socket_origins SEC(".maps");
+MAP(ARRAY, __u32, struct flow_usage, 1, 0) flow_usage SEC(".maps");
+MAP(PERCPU_ARRAY, __u32, __u64, COUNTER_SLOTS, 0) drops SEC(".maps");
+MAP(PERCPU_ARRAY, __u32, __u64, COUNTER_SLOTS, 0) events SEC(".maps");
+
+// A byte for each port that a flow was ever sent to, so that most other traffic skips the flow table.
+struct port_marks {
+    __u8 marked[1 << 16];
+};
+MAP(ARRAY, __u32, struct port_marks, 1, 0) port_marks SEC(".maps");
+
+// Four entries for each flow. The programs reach it through flow_tables, where the agent puts it, so that one
+// write switches every hook to a table of another size.
+struct flow_table {
+    __uint(type, BPF_MAP_TYPE_HASH);
+    __type(key, struct flow_key);
+    __type(value, struct flow_value);
+    __uint(max_entries, SIZED_BY_AGENT);
+    __uint(map_flags, BPF_F_NO_PREALLOC);
+} flows SEC(".maps");
+
+struct {
+    __uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
+    __type(key, __u32);
+    __uint(max_entries, 2);
+    __array(values, struct flow_table);
+} flow_tables SEC(".maps");
