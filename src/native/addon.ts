@@ -174,7 +174,7 @@ export interface NetlinkOptions {
   readonly onData: (datagram: Buffer) => void;
   /** The kernel dropped messages (ENOBUFS). The socket goes on working. */
   readonly onOverflow: () => void;
-  /** Any other failure to read. The socket is closed. */
+  /** Any other failure to read. Nothing more is delivered: close the socket. */
   readonly onError: (error: NativeError) => void;
 }
 

@@ -1,0 +1,126 @@
+// System calls that Node.js does not offer.
+#include "descriptor.h"
+#include "exports.h"
+
+#include <bpf/libbpf.h>
+#include <linux/ethtool.h>
+#include <linux/sockios.h>
+#include <malloc.h>
+#include <net/if.h>
+#include <sys/file.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <ctime>
+
+namespace veer {
+
+static Descriptor openUnixSocket(Napi::Env env) {
+    const int fd = orErrno(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    return Descriptor(check(env, fd, "open a socket"));
+}
+
+// `use` is bind or connect.
+static Descriptor openAbstract(Call call, int (*use)(int, const sockaddr *, socklen_t), const char *verb) {
+    const std::string name = toString(call[0], "name");
+    auto address = zeroed<sockaddr_un>();
+    if (name.empty() || name.size() >= sizeof address.sun_path)
+        throw Napi::RangeError::New(call.Env(), "name must be 1 to 107 bytes");
+    address.sun_family = AF_UNIX;
+    name.copy(address.sun_path + 1, name.size());
+    const socklen_t length = offsetof(sockaddr_un, sun_path) + 1 + name.size();
+
+    Descriptor socket = openUnixSocket(call.Env());
+    const int result = orErrno(use(socket.get(), reinterpret_cast<sockaddr *>(&address), length));
+    check(call.Env(), result, std::string(verb) + " @" + name);
+    return socket;
+}
+
+static Napi::Value listenAbstract(Call call) {
+    Descriptor socket = openAbstract(call, bind, "listen on");
+    check(call.Env(), orErrno(listen(socket.get(), SOMAXCONN)), "listen on a socket");
+    return Napi::Number::New(call.Env(), socket.release());
+}
+
+static Napi::Value connectAbstract(Call call) {
+    return Napi::Number::New(call.Env(), openAbstract(call, connect, "connect to").release());
+}
+
+template <class Value> static Value socketOption(Napi::Env env, int fd, int option, const char *action) {
+    Value value{};
+    socklen_t size = sizeof value;
+    check(env, orErrno(getsockopt(fd, SOL_SOCKET, option, &value, &size)), action);
+    return value;
+}
+
+static Napi::Value peerCredentials(Call call) {
+    const auto peer =
+        socketOption<ucred>(call.Env(), toInt(call[0], "fd"), SO_PEERCRED, "identify a socket's peer");
+    auto result = Napi::Object::New(call.Env());
+    result.Set("pid", peer.pid);
+    result.Set("uid", peer.uid);
+    result.Set("gid", peer.gid);
+    return result;
+}
+
+static Napi::Value netnsCookie(Call call) {
+    const Descriptor socket = openUnixSocket(call.Env());
+    const auto cookie =
+        socketOption<uint64_t>(call.Env(), socket.get(), SO_NETNS_COOKIE, "read the namespace's cookie");
+    return Napi::BigInt::New(call.Env(), cookie);
+}
+
+static Napi::Value tryLock(Call call) {
+    const int result = orErrno(flock(toInt(call[0], "fd"), LOCK_EX | LOCK_NB));
+    return Napi::Boolean::New(call.Env(), checkUnless(call.Env(), result, EWOULDBLOCK, "lock a file"));
+}
+
+static Napi::Value monotonicNs(Call call) {
+    timespec now{};
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return Napi::BigInt::New(call.Env(), int64_t{now.tv_sec} * 1'000'000'000 + now.tv_nsec);
+}
+
+static Napi::Value possibleCpus(Call call) {
+    return Napi::Number::New(call.Env(),
+                             check(call.Env(), libbpf_num_possible_cpus(), "count the possible CPUs"));
+}
+
+static Napi::Value driverName(Call call) {
+    const std::string device = toString(call[0], "device");
+    if (device.size() >= IFNAMSIZ)
+        throw Napi::RangeError::New(call.Env(), "device must be at most 15 bytes");
+    auto driver = zeroed<ethtool_drvinfo>();
+    driver.cmd = ETHTOOL_GDRVINFO;
+    auto request = zeroed<ifreq>();
+    device.copy(request.ifr_name, device.size());
+    request.ifr_data = reinterpret_cast<char *>(&driver);
+
+    const Descriptor socket = openUnixSocket(call.Env());
+    const int result = orErrno(ioctl(socket.get(), SIOCETHTOOL, &request));
+    if (!checkUnless(call.Env(), result, EOPNOTSUPP, "read the driver of " + device))
+        return call.Env().Undefined();
+    return Napi::String::New(call.Env(), driver.driver, strnlen(driver.driver, sizeof driver.driver));
+}
+
+static void trimHeap(Call /*call*/) {
+    // musl has no such call, and returns free pages by itself.
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+}
+
+void exportSystem(Napi::Object exports) {
+    exportFunction<listenAbstract>(exports, "listenAbstract");
+    exportFunction<connectAbstract>(exports, "connectAbstract");
+    exportFunction<peerCredentials>(exports, "peerCredentials");
+    exportFunction<netnsCookie>(exports, "netnsCookie");
+    exportFunction<tryLock>(exports, "tryLock");
+    exportFunction<monotonicNs>(exports, "monotonicNs");
+    exportFunction<possibleCpus>(exports, "possibleCpus");
+    exportFunction<driverName>(exports, "driverName");
+    exportFunction<trimHeap>(exports, "trimHeap");
+}
+
+} // namespace veer
