@@ -33,7 +33,8 @@ export function watchConfigFile(
   if (path === undefined || !statSync(path, { throwIfNoEntry: false })?.isFile()) return () => {};
   const watchers: FSWatcher[] = [];
   let timer: NodeJS.Timeout | undefined;
-  let seen: string | undefined;
+  let seen = versionOf(path);
+  let hasCompared = false;
 
   const stop = (): void => {
     clearTimeout(timer);
@@ -42,10 +43,14 @@ export function watchConfigFile(
   const compare = async (): Promise<void> => {
     timer = undefined;
     const version = versionOf(path);
-    if (version === seen) return;
-    seen = version;
+    const wasWritten = version !== seen;
+    if (!wasWritten && hasCompared) return;
+    [seen, hasCompared] = [version, true];
     try {
-      if (isDeepStrictEqual((await loadSettings(flags)).settings, current)) return;
+      if (isDeepStrictEqual((await loadSettings(flags)).settings, current)) {
+        if (wasWritten) log.info(`${path} has changed, and asks for the same settings`);
+        return;
+      }
     } catch (error) {
       log.warn(`the changed configuration is not used, and the next start will fail: ${messageOf(error)}`);
       return;

@@ -43,12 +43,21 @@ export class MetricRegistry {
     spec: MetricSpec<Label>,
     read: () => Reading<Label> | Promise<Reading<Label>>,
   ): void {
-    const collect = async (): Promise<void> => {
-      const samples = await this.#samples(spec.name, read);
+    const clear = (): void => {
       metric.reset();
       // A reset leaves a metric without labels at 0, which would pass for a reading.
       if (!spec.labelNames?.length) metric.remove({});
-      for (const [labels, value] of samples) metric.inc(labels, Number(value));
+    };
+    const collect = async (): Promise<void> => {
+      try {
+        const reading = (await read()) ?? [];
+        clear();
+        if (typeof reading !== 'object') metric.inc(Number(reading));
+        else for (const [labels, value] of reading) metric.inc(labels, Number(value));
+      } catch (error) {
+        clear();
+        this.#log.warn(`cannot read the metric ${spec.name}: ${messageOf(error)}`);
+      }
     };
     const options = { ...spec, registers: [this.#registry], collect };
     const metric: Pick<Counter, 'reset' | 'remove' | 'inc'> =
@@ -57,18 +66,5 @@ export class MetricRegistry {
 
   scrape(): Promise<string> {
     return this.#registry.metrics();
-  }
-
-  async #samples(
-    name: string,
-    read: () => Reading<string> | Promise<Reading<string>>,
-  ): Promise<Sample<string>[]> {
-    try {
-      const reading = (await read()) ?? [];
-      return typeof reading === 'object' ? [...reading] : [[{}, reading]];
-    } catch (error) {
-      this.#log.warn(`cannot read the metric ${name}: ${messageOf(error)}`);
-      return [];
-    }
   }
 }
