@@ -1,6 +1,7 @@
 export * from './addresses.js';
 export { outcomeOf } from './client.js';
 export { startControlPlane } from './control-plane.js';
+export { assertPaths } from './paths.js';
 export { BACKEND_PORT, startLab } from './lab.js';
 export * as objects from './objects.js';
 export { exec, Process } from './process.js';

@@ -1,3 +1,5 @@
+import { renameSync } from 'node:fs';
+import { join } from 'node:path';
 import * as plan from './addresses.js';
 import { startControlPlane } from './control-plane.js';
 import { FLAVOURS } from './flavours.js';
@@ -5,6 +7,7 @@ import { Host } from './host.js';
 import { Marker } from './marker.js';
 import { Node } from './node.js';
 import { Pod } from './pod.js';
+import { SCRATCH } from './sandbox.js';
 import { Service } from './service.js';
 import { unwire, wire } from './topology.js';
 
@@ -152,6 +155,12 @@ class Lab {
     /** The API server's URL as the nodes reach it. */
     this.server = `https://${plan.bracketed(this.switch.ip[this.families[0]])}:${this.controlPlane.port}`;
     this.kubeconfig = this.controlPlane.kubeconfig({ server: this.server });
+    // For scripts/lab-enter.
+    const admin = this.controlPlane.kubeconfig({
+      server: this.server,
+      token: this.controlPlane.tokens.admin,
+    });
+    renameSync(admin, join(SCRATCH, 'admin.kubeconfig'));
     await Promise.all(this.nodes.map((node) => this.api.create(node.object)));
   }
 

@@ -50,6 +50,21 @@ export class Node extends Host {
     }
   }
 
+  /** Removes every netfilter rule, as a firewall manager does when it reloads. */
+  async flushFirewall() {
+    for (const restore of ['iptables-restore', 'ip6tables-restore']) {
+      await this.exec([restore], { input: '*nat\nCOMMIT\n*filter\nCOMMIT\n' });
+    }
+    await this.exec(['nft', 'flush', 'ruleset']);
+  }
+
+  /** Every nftables and iptables rule of the node, as text. */
+  async firewall() {
+    const listings = [['nft', 'list', 'ruleset'], ['iptables-legacy-save'], ['ip6tables-legacy-save']];
+    const outputs = await Promise.all(listings.map((argv) => this.exec(argv)));
+    return outputs.map(({ stdout }) => stdout.replace(/^[#*:].*\n|^COMMIT\n/gm, '')).join('');
+  }
+
   /**
    * Starts `veer run`, stopping a running proxy first, and waits until it is healthy unless `ready` is false.
    * `flags` come last. `nodeName`, `kubeconfig`, `clusterCidr` and `cgroupRoot` replace the lab's own

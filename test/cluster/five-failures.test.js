@@ -1,0 +1,235 @@
+// Five failures that operators have met with other proxies, on every flavour of CNI.
+// kube-proxy runs too: where it is right it checks the test, and where it fails it shows that the lab has the fault.
+import assert from 'node:assert/strict';
+import { mkdirSync } from 'node:fs';
+import { join } from 'node:path';
+import { after, before, describe, test } from 'node:test';
+import {
+  assertPaths,
+  CGROUP,
+  FLAVOURS,
+  objects,
+  outcomeOf,
+  startControlPlane,
+  startLab,
+  until,
+} from '../lab/index.js';
+
+const NAMED_PORTS = ['TCP', 'UDP'].map((protocol) => ({
+  port: 80,
+  protocol,
+  targetPort: 'web',
+  endpointPort: 8080,
+}));
+const LOCAL_POLICY = { type: 'LoadBalancer', externalTrafficPolicy: 'Local' };
+
+let controlPlane;
+let lab;
+let created = 0;
+
+before(async () => (controlPlane = await startControlPlane()));
+after(() => controlPlane?.close());
+
+/** Makes Services that no earlier agent has seen, and waits for the proxies. */
+async function publish(...specs) {
+  const services = await Promise.all(specs.map((spec) => lab.service(`web-${created++}`, spec)));
+  await lab.settled();
+  return services;
+}
+
+const viaClusterIP = (service) => ({ to: service.clusterIP, port: 80 });
+const viaLoadBalancer = (service) => ({ to: service.loadBalancerIP, port: 80 });
+const viaNodePort = (service, node) => ({ to: node.ip, port: service.nodePort });
+const frontendsOf = (service) => [
+  viaClusterIP(service),
+  ...lab.nodes.map((node) => viaNodePort(service, node)),
+];
+
+async function hairpin() {
+  const { a1 } = lab;
+  const [service] = await publish({ type: 'NodePort', ports: NAMED_PORTS, endpoints: [a1] });
+  await assertPaths(frontendsOf(service).map((frontend) => ({ from: a1, ...frontend, reaches: a1 })));
+}
+
+/** Without bridge netfilter, a reply between two pods of one bridge skips kube-proxy's rules. */
+async function neighbourIsLost() {
+  const { c1, c2, a1 } = lab;
+  const [service] = await publish({ endpoints: [a1] });
+  await assertPaths([
+    { from: c2, ...viaClusterIP(service), reaches: a1 },
+    { from: c1, ...viaClusterIP(service), reaches: 'dropped' },
+  ]);
+}
+
+const healthOf = async (service, node) => (await lab.ext.get(node.ip[4], service.healthCheckNodePort)).status;
+
+async function localPolicy() {
+  const { ext, n1, n2, b1 } = lab;
+  const [served, misrouted] = await publish(...[1, 2].map(() => ({ ...LOCAL_POLICY, endpoints: [b1] })));
+  await lab.routeTo(n2, served.loadBalancerIP);
+  await assertPaths([
+    { from: ext, ...viaNodePort(served, n2), reaches: b1, seenAs: ext.ip },
+    { from: ext, ...viaLoadBalancer(served), reaches: b1, seenAs: ext.ip },
+    { from: ext, ...viaNodePort(served, n1), reaches: 'dropped' },
+    { from: ext, ...viaLoadBalancer(misrouted), reaches: 'dropped' },
+  ]);
+  assert.deepEqual(await Promise.all(lab.nodes.map((node) => healthOf(served, node))), [503, 200, 503]);
+}
+
+async function wrongNameIsAdopted() {
+  const nodeName = `n2.site-${created}.example`;
+  const agent = await lab.n2.restartProxy({ nodeName });
+  await localPolicy();
+  const namesBoth = (text) => text.includes(nodeName) && /\bn2\b(?!\.)/.test(text);
+  assert.ok(agent.logs.split('\n').some(namesBoth), agent.logs);
+  const event = await until('an Event that names both', async () =>
+    (await lab.api.list('v1', 'Event')).find(({ message }) => namesBoth(message)),
+  );
+  assert.equal(event.type, 'Warning');
+}
+
+async function wrongNameDropsAll() {
+  const { ext, n2, b1 } = lab;
+  // kube-proxy does not start without a Node of its name, so a stale registration stands in.
+  const misnamed = { ...n2.object, metadata: { name: 'n2.example' } };
+  await lab.api.create(misnamed);
+  await n2.restartProxy({ nodeName: misnamed.metadata.name });
+  const [service] = await publish({ ...LOCAL_POLICY, endpoints: [b1] });
+  await assertPaths([{ from: ext, ...viaNodePort(service, n2), reaches: 'dropped' }]);
+  await n2.restartProxy({ nodeName: n2.name });
+  await lab.api.delete(misnamed);
+}
+
+async function flushFirewalls(t) {
+  await Promise.all(lab.nodes.map((node) => node.flushFirewall()));
+  t.after(() => Promise.all(lab.nodes.map((node) => node.installCniRules())));
+}
+
+async function flushedFirewall(t) {
+  const { c1, c2, n1, n2, n3, ext, b1 } = lab;
+  const [service] = await publish({ type: 'NodePort', endpoints: [b1] });
+  const unmasqueraded = [
+    ...[c1, c2, n1].map((from) => ({ from, ...viaClusterIP(service) })),
+    { from: ext, ...viaNodePort(service, n2) },
+    // flannel masquerades what goes from outside to another node's pod.
+    ...(lab.flavour === 'vxlan' ? [] : [{ from: ext, ...viaNodePort(service, n3) }]),
+  ];
+  const open = await Promise.all(
+    unmasqueraded.flatMap(({ from, to, port }) =>
+      Object.values(to).map((address) => from.connect(address, port)),
+    ),
+  );
+
+  await flushFirewalls(t);
+  const checks = await Promise.all(open.map((connection) => connection.check()));
+  assert.deepEqual(checks.map(outcomeOf), Array(open.length).fill('b1'));
+  await everyServiceFromEverywhere();
+  assert.deepEqual(await Promise.all(lab.nodes.map((node) => node.firewall())), ['', '', '']);
+}
+
+async function flushedFirewallLosesAll(t) {
+  const [service] = await publish({ endpoints: [lab.b1] });
+  await assertPaths([{ from: lab.c1, ...viaClusterIP(service), reaches: lab.b1 }]);
+  assert.match(await lab.n1.firewall(), /kube-proxy/);
+  await flushFirewalls(t);
+  await assertPaths([{ from: lab.c1, ...viaClusterIP(service), reaches: 'dropped' }]);
+}
+
+/** A host-network pod differs from the node only in its cgroup. Returns the name of the backend. */
+async function askFromHostNetworkPod(node, address, port) {
+  const cgroup = join(CGROUP, 'host-network-pod');
+  mkdirSync(cgroup, { recursive: true });
+  const script = 'echo $$ >"$0/cgroup.procs" && read -r name _ <"/dev/tcp/$1/$2" && echo -n "$name"';
+  return (await node.exec(['bash', '-c', script, cgroup, address, port], { timeout: 5000 })).stdout;
+}
+
+async function loadBalancerFromInside(t) {
+  const { c1, n1, n3, b1 } = lab;
+  const services = await publish(...[1, 2, 3].map(() => ({ ...LOCAL_POLICY, endpoints: [b1] })));
+  // The first address is on no node. kube-vip puts its own on the NIC, and cloud agents put theirs on lo.
+  const addresses = (verb) =>
+    [n1.uplink, 'lo'].flatMap((device, index) =>
+      Object.values(services[index + 1].loadBalancerIP).map((ip) => `address ${verb} ${ip} dev ${device}`),
+    );
+  await n1.configure(addresses('add'));
+  t.after(() => n1.configure(addresses('delete')));
+  await lab.settled();
+  await assertPaths(
+    services.flatMap((service) =>
+      [c1, n1, n3].map((from) => ({ from, ...viaLoadBalancer(service), reaches: b1 })),
+    ),
+  );
+  for (const { loadBalancerIP } of services) {
+    assert.equal(await askFromHostNetworkPod(n1, loadBalancerIP[4], 80), 'b1');
+  }
+}
+
+async function everyServiceFromEverywhere() {
+  const { c1, c2, n2, n3, ext, a1, b1, nodes } = lab;
+  const backends = [a1, b1, n2];
+  const services = await publish(...backends.map((backend) => ({ type: 'NodePort', endpoints: [backend] })));
+  await lab.routeTo(n3, ...services.map((service) => service.clusterIP));
+  for (const [index, service] of services.entries()) {
+    await assertPaths(
+      [c1, c2, ...nodes, ext].flatMap((from) =>
+        frontendsOf(service).map((frontend) => ({ from, ...frontend, reaches: backends[index] })),
+      ),
+    );
+  }
+}
+
+async function waitsForItsNode() {
+  const { n3, api } = lab;
+  const setAddresses = (addresses) => api.patch(n3.object, { status: { addresses } }, 'status');
+  const assertUnready = async (agent, reason) => {
+    await agent.logged(reason);
+    assert.equal((await n3.health()).status, 503);
+  };
+  const twin = objects.node('twin', { addresses: Object.values(n3.ip) });
+
+  await setAddresses([]);
+  await assertUnready(await n3.restartProxy({ nodeName: 'nobody', ready: false }), /no Node.*nobody/);
+
+  await n3.proxy.stop();
+  await Promise.all([setAddresses(n3.object.status.addresses), api.create(twin)]);
+  await assertUnready(await n3.restartProxy({ ready: false }), /n3.*twin/);
+
+  await api.delete(twin);
+  await n3.ready();
+  await lab.settled();
+}
+
+for (const flavour of FLAVOURS) {
+  describe(flavour, () => {
+    before(async () => (lab = await startLab({ flavour, controlPlane, proxy: 'none' })));
+    after(() => lab?.close());
+
+    describe('kube-proxy', () => {
+      before(() => lab.useProxy('nftables'));
+
+      test('1. a pod reaches itself', hairpin);
+      test('2. the Local policy serves only where a backend is', localPolicy);
+      if (flavour === 'ptp') test('2. drops it all under the wrong node name', wrongNameDropsAll);
+      test("4. the load balancer's address answers from inside", loadBalancerFromInside);
+      if (flavour === 'bridge') test("5. loses a backend on the client's bridge", neighbourIsLost);
+      else test('5. every Service answers from everywhere', everyServiceFromEverywhere);
+      test('3. loses its Services when the firewall is flushed', flushedFirewallLosesAll);
+    });
+
+    for (const xdp of ['off', 'native']) {
+      describe(`veer --xdp=${xdp}`, () => {
+        before(() => lab.useProxy('veer', { flags: [`--xdp=${xdp}`] }));
+
+        test('1. a pod reaches itself', hairpin);
+        test('2. the Local policy serves only where a backend is', localPolicy);
+        test('3. a flushed firewall breaks nothing', flushedFirewall);
+        test("4. the load balancer's address answers from inside", loadBalancerFromInside);
+        test('5. every Service answers from everywhere', everyServiceFromEverywhere);
+        test('2. under the wrong name it adopts the Node with its address', wrongNameIsAdopted);
+        if (flavour === 'ptp' && xdp === 'off') {
+          test('2. with no such Node, or several, it stays unready and keeps looking', waitsForItsNode);
+        }
+      });
+    }
+  });
+}
