@@ -80,9 +80,9 @@ export class Node extends Host {
   /** Starts the real kube-proxy in `mode`. The other options are those of `startVeer`. */
   startKubeProxy(options = {}) {
     const { mode = 'nftables', wrapper = [] } = options;
-    // The conntrack table's size is machine-wide. The minimum sync period applies to both modes.
-    const own = ['--conntrack-max-per-core=0', '--oom-score-adj=0', '--iptables-min-sync-period=0s'];
-    return this.#start(mode, [...wrapper, tool('kube-proxy'), `--proxy-mode=${mode}`, ...own], options);
+    // The minimum sync period applies to both modes.
+    const own = [`--proxy-mode=${mode}`, '--iptables-min-sync-period=0s'];
+    return this.#start(mode, [...wrapper, tool('kube-proxy'), ...own], options);
   }
 
   /** Starts the last proxy again, with these options changed. */
@@ -138,6 +138,9 @@ export class Node extends Host {
   async #start(kind, command, options) {
     const { flags = [], ready = true, env } = options;
     const shared = {
+      // The size of the conntrack table and the OOM killer's order are the machine's business.
+      'conntrack-max-per-core': '0',
+      'oom-score-adj': '0',
       kubeconfig: options.kubeconfig ?? this.lab.kubeconfig,
       'hostname-override': options.nodeName ?? this.name,
       'cluster-cidr': options.clusterCidr ?? inFamilies(this.lab.families, CLUSTER_CIDR).join(),
