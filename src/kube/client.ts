@@ -188,7 +188,7 @@ export class ApiClient {
     if (this.options.kubeconfig || this.options.servers?.length) return '';
     return (
       '; that is the cluster IP from KUBERNETES_SERVICE_HOST, which works only once a Service proxy runs,' +
-      " so set --master to the API server's own address"
+      " so set --master or --api-servers to the API server's own address"
     );
   }
 

@@ -92,7 +92,7 @@ async function readAccess(): Promise<Access> {
     key: sourceOf(user.keyData, user.keyFile),
     token: sourceOf(undefined, tokenFile) ?? (user.token ? { text: String(user.token) } : undefined),
     impersonate: user.impersonateUser ?? undefined,
-    ...((user.exec || user.authProvider) && (await authenticate(user))),
+    ...(user.exec || user.authProvider ? await authenticate(user) : {}),
   };
 }
 

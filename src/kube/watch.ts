@@ -11,6 +11,8 @@ const PAGE_SIZE = 500;
 const MAX_PAGE_BYTES = 1024 * 1024 * 1024;
 const MAX_RETRY_AFTER_SECONDS = 60;
 const REPEAT_WARNING_MS = 60_000;
+/** Refusals that say nothing about whether the server has streaming lists. */
+const PASSING_CODES = new Set([401, 429, 502, 503, 504]);
 
 export interface WatchHandler<T> extends RecordHandler<T> {
   /** Called once, when the first complete list has been delivered. */
@@ -187,7 +189,7 @@ export class Watch<T> {
       });
     } catch (error) {
       const code = codeOfStatus(error);
-      if (listing && this.version === '' && code && code !== 401 && code !== 429) this.listByPages = true;
+      if (listing && this.version === '' && code && !PASSING_CODES.has(code)) this.listByPages = true;
       throw error;
     }
   }
