@@ -44,8 +44,9 @@ endif()
 # With -target bpf, clang does not search the directory where Debian keeps asm/types.h.
 set(BPF_FLAGS -target bpf -mcpu=v3 -O2 -g -Wall -Werror "-I${CMAKE_SOURCE_DIR}/bpf"
               -idirafter "/usr/include/${CMAKE_LIBRARY_ARCHITECTURE}" "-ffile-prefix-map=${CMAKE_SOURCE_DIR}/=")
+# For scripts/generate-layout.js and scripts/lint: the compiler and its flags, one a line.
 list(JOIN BPF_FLAGS "\n" BPF_FLAG_LINES)
-file(WRITE "${CMAKE_BINARY_DIR}/bpf-flags.txt" "${BPF_FLAG_LINES}\n")
+file(WRITE "${CMAKE_BINARY_DIR}/bpf-compiler.txt" "${BPF_CLANG}\n${BPF_FLAG_LINES}\n")
 
 # Compiles each NAME.bpf.c that matches into DIRECTORY/NAME.bpf.o, with BTF and without DWARF.
 function(add_bpf_objects target pattern directory)

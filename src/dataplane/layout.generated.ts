@@ -1,0 +1,492 @@
+// Generated from bpf/layout/*.h, which explain each field, by scripts/generate-layout.js. Do not edit.
+import * as field from './layout-codec.js';
+
+export const DropReason = {
+  NONE: 0,
+  NO_BACKEND: 1,
+  NO_LOCAL_BACKEND: 2,
+  SOURCE_RANGE: 3,
+  UNDEFINED_PORT: 4,
+  UNALLOCATED_ADDRESS: 5,
+  UNKNOWN_FLOW: 6,
+  TABLE_FULL: 7,
+  HALF_OPEN_LIMIT: 8,
+  NO_SOURCE_PORT: 9,
+  NO_SOURCE_ADDRESS: 10,
+  NO_MEMORY: 11,
+  NO_ROUTE: 12,
+  FORGED_SOURCE: 13,
+  STRAY_FRAGMENT: 14,
+  SCTP_FRAGMENT: 15,
+  TOO_BIG: 16,
+  TTL_EXPIRED: 17,
+  REWRITE_FAILED: 18,
+  UPDATE_RACE: 19,
+} as const;
+export type DropReason = (typeof DropReason)[keyof typeof DropReason];
+
+export const Event = {
+  FLOW_OPENED: 0,
+  FLOW_EXPIRED: 1,
+  FLOW_MOVED: 2,
+  PORT_CLASH: 3,
+  SOCKET_CONNECTED: 4,
+  XDP_FORWARDED: 5,
+  BYPASSED: 6,
+  DATAGRAM_SPLIT: 7,
+} as const;
+export type Event = (typeof Event)[keyof typeof Event];
+
+export const Outcome = { PASS: 0, TRANSLATE: 1, REFUSE: 2, DROP: 3 } as const;
+export type Outcome = (typeof Outcome)[keyof typeof Outcome];
+
+export const SourceClass = { OUTSIDE: 0, POD: 1, NODE: 2 } as const;
+export type SourceClass = (typeof SourceClass)[keyof typeof SourceClass];
+
+export const Arrival = { UPLINK: 0, POD: 1, NODE: 2 } as const;
+export type Arrival = (typeof Arrival)[keyof typeof Arrival];
+
+export interface Question {
+  client: string;
+  destination: string;
+  clientPort: number;
+  port: number;
+  protocol: number;
+  arrival: number;
+  deviceFlags: number;
+}
+export const question = field.struct<Question>(40, 'f079707f8a6338ee', {
+  client: [0, field.address],
+  destination: [16, field.address],
+  clientPort: [32, field.be16],
+  port: [34, field.be16],
+  protocol: [36, field.u8],
+  arrival: [37, field.u8],
+  deviceFlags: [38, field.u16],
+});
+
+export interface FrontendKey {
+  address: string;
+  port: number;
+  protocol: number;
+}
+export const frontendKey = field.struct<FrontendKey>(24, 'bf0672d4aa727218', {
+  address: [0, field.address],
+  port: [16, field.be16],
+  protocol: [18, field.u8],
+});
+
+export interface BackendSet {
+  id: bigint;
+  count: number;
+}
+export const backendSet = field.struct<BackendSet>(16, '40dc60936b8e789f', {
+  id: [0, field.u64],
+  count: [8, field.u32],
+});
+
+export interface Frontend {
+  key: FrontendKey;
+  serviceId: bigint;
+  cluster: BackendSet;
+  local: BackendSet;
+  rangesId: bigint;
+  affinitySeconds: number;
+  flags: number;
+  kind: number;
+}
+export const frontend = field.struct<Frontend>(112, 'd191ba869b03630b', {
+  key: [0, frontendKey],
+  serviceId: [24, field.u64],
+  cluster: [32, backendSet],
+  local: [48, backendSet],
+  rangesId: [64, field.u64],
+  affinitySeconds: [72, field.u32],
+  flags: [76, field.u16],
+  kind: [78, field.u8],
+});
+
+export interface BackendKey {
+  setId: bigint;
+  slot: number;
+}
+export const backendKey = field.struct<BackendKey>(16, 'd0d2957d2f2e4930', {
+  setId: [0, field.u64],
+  slot: [8, field.u32],
+});
+
+export interface Backend {
+  key: BackendKey;
+  address: string;
+  port: number;
+  flags: number;
+}
+export const backend = field.struct<Backend>(56, '2127e8cb09d21b59', {
+  key: [0, backendKey],
+  address: [16, field.address],
+  port: [32, field.be16],
+  flags: [34, field.u16],
+});
+
+export interface Decision {
+  question: Question;
+  outcome: number;
+  reason: number;
+  sourceClass: number;
+  usesLocalSet: number;
+  masquerades: number;
+  sticky: number;
+  frontend: Frontend;
+  backend: Backend;
+}
+export const decision = field.struct<Decision>(216, '5ca1dc6a9c5ce820', {
+  question: [0, question],
+  outcome: [40, field.u8],
+  reason: [41, field.u8],
+  sourceClass: [42, field.u8],
+  usesLocalSet: [43, field.u8],
+  masquerades: [44, field.u8],
+  sticky: [45, field.u8],
+  frontend: [48, frontend],
+  backend: [160, backend],
+});
+
+export const Side = { INGRESS: 0, EGRESS: 1 } as const;
+export type Side = (typeof Side)[keyof typeof Side];
+
+export interface FlowKey {
+  source: string;
+  destination: string;
+  sourcePort: number;
+  destinationPort: number;
+  protocol: number;
+  side: number;
+}
+export const flowKey = field.struct<FlowKey>(40, 'fc5dd999b4e49510', {
+  source: [0, field.address],
+  destination: [16, field.address],
+  sourcePort: [32, field.be16],
+  destinationPort: [34, field.be16],
+  protocol: [36, field.u8],
+  side: [37, field.u8],
+});
+
+export const FlowPath = { STACK: 0, BYPASS: 1, HAIRPIN: 2, NODE: 3, ASIDE: 4 } as const;
+export type FlowPath = (typeof FlowPath)[keyof typeof FlowPath];
+
+export const FlowRole = { HEAD: 0, REPLY: 1, SNAT: 2, SNAT_REPLY: 3 } as const;
+export type FlowRole = (typeof FlowRole)[keyof typeof FlowRole];
+
+export const EntryFlag = {
+  FROM_POD: 1,
+  TO_POD: 2,
+  TO_NODE: 4,
+  HAS_SNAT_PAIR: 8,
+  SOURCE_CHANGED: 16,
+} as const;
+export type EntryFlag = (typeof EntryFlag)[keyof typeof EntryFlag];
+
+export const FlowState = {
+  ANSWERED: 1,
+  ESTABLISHED: 2,
+  CLIENT_FIN: 4,
+  BACKEND_FIN: 8,
+  RESET: 16,
+  MAYBE_RESET: 32,
+  REMOVED: 64,
+} as const;
+export type FlowState = (typeof FlowState)[keyof typeof FlowState];
+
+export interface FlowEntry {
+  keyCheck: number;
+  id: number;
+  to: FlowKey;
+  path: number;
+  role: number;
+  flags: number;
+  fromIfindex: number;
+  toIfindex: number;
+  macs: Buffer;
+  serviceId: bigint;
+  created: number;
+  lastSeen: number;
+  firstSeq: number;
+  lastAck: number;
+  epoch: number;
+  bytes: bigint;
+  bytesReported: bigint;
+  status: bigint;
+}
+export const flowEntry = field.struct<FlowEntry>(128, '328dc0a44392e0f1', {
+  keyCheck: [0, field.u32],
+  id: [4, field.u32],
+  to: [8, flowKey],
+  path: [48, field.u8],
+  role: [49, field.u8],
+  flags: [50, field.u16],
+  fromIfindex: [52, field.u32],
+  toIfindex: [56, field.u32],
+  macs: [60, field.bytes(12)],
+  serviceId: [72, field.u64],
+  created: [80, field.u32],
+  lastSeen: [84, field.u32],
+  firstSeq: [88, field.u32],
+  lastAck: [92, field.u32],
+  epoch: [96, field.u32],
+  bytes: [104, field.u64],
+  bytesReported: [112, field.u64],
+  status: [120, field.u64],
+});
+
+export interface FlowValue {
+  entry: FlowEntry;
+}
+export const flowValue = field.struct<FlowValue>(160, 'ede248e5cecf8f8c', { entry: [0, flowEntry] });
+
+export const FlowTableSlot = { CURRENT: 0, PREVIOUS: 1 } as const;
+export type FlowTableSlot = (typeof FlowTableSlot)[keyof typeof FlowTableSlot];
+
+export interface FlowUsage {
+  flows: bigint;
+  halfOpen: bigint;
+}
+export const flowUsage = field.struct<FlowUsage>(64, 'f2c250c3ab51f3ca', {
+  flows: [0, field.s64],
+  halfOpen: [8, field.s64],
+});
+
+export interface FragmentKey {
+  source: string;
+  destination: string;
+  id: number;
+  ifindex: number;
+  protocol: number;
+  side: number;
+}
+export const fragmentKey = field.struct<FragmentKey>(48, '6905e5df435e2e88', {
+  source: [0, field.address],
+  destination: [16, field.address],
+  id: [32, field.u32],
+  ifindex: [36, field.u32],
+  protocol: [40, field.u8],
+  side: [41, field.u8],
+});
+
+export interface Fragment {
+  key: FragmentKey;
+  sourcePort: number;
+  destinationPort: number;
+}
+export const fragment = field.struct<Fragment>(56, '62d7ce0cbb3c3daa', {
+  key: [0, fragmentKey],
+  sourcePort: [48, field.be16],
+  destinationPort: [50, field.be16],
+});
+
+export interface SocketOrigin {
+  frontend: string;
+  backend: string;
+  frontendPort: number;
+  backendPort: number;
+}
+export const socketOrigin = field.struct<SocketOrigin>(48, 'c2ff6dc22ff2d91d', {
+  frontend: [0, field.address],
+  backend: [16, field.address],
+  frontendPort: [32, field.be16],
+  backendPort: [34, field.be16],
+});
+
+export const ConfigFlag = {
+  MASQUERADE_ALL: 1,
+  CATCH_ALL: 2,
+  DRAINING: 4,
+  FAST_FORWARD: 8,
+  LOCALHOST_NODE_PORTS: 16,
+} as const;
+export type ConfigFlag = (typeof ConfigFlag)[keyof typeof ConfigFlag];
+
+export const PodDetection = { NOTHING: 0, BY_CIDR: 1, BY_DEVICE: 2 } as const;
+export type PodDetection = (typeof PodDetection)[keyof typeof PodDetection];
+
+export interface PodRange {
+  network: string;
+  mask: string;
+  detection: number;
+}
+export const podRange = field.struct<PodRange>(40, '40f20bfe92de5faf', {
+  network: [0, field.address],
+  mask: [16, field.address],
+  detection: [32, field.u32],
+});
+
+export interface Config {
+  layoutVersion: number;
+  flags: number;
+  epoch: number;
+  maxFlows: number;
+  maxHalfOpen: number;
+  tcpIdleSeconds: number;
+  udpIdleSeconds: number;
+  netnsCookie: bigint;
+  podsV4: PodRange;
+  podsV6: PodRange;
+}
+export const config = field.struct<Config>(248, '51a251b66ff14107', {
+  layoutVersion: [0, field.u32],
+  flags: [4, field.u32],
+  epoch: [8, field.u32],
+  maxFlows: [12, field.u32],
+  maxHalfOpen: [16, field.u32],
+  tcpIdleSeconds: [20, field.u32],
+  udpIdleSeconds: [24, field.u32],
+  netnsCookie: [32, field.u64],
+  podsV4: [40, podRange],
+  podsV6: [80, podRange],
+});
+
+export const DeviceKind = { UPLINK: 0, POD: 1, LOOPBACK: 2, BRIDGE: 3 } as const;
+export type DeviceKind = (typeof DeviceKind)[keyof typeof DeviceKind];
+
+export const DeviceFlag = {
+  POD_SOURCE: 1,
+  VETH: 2,
+  XDP_NATIVE: 4,
+  XDP_GENERIC: 8,
+  XDP_TARGET: 16,
+  SHAPED: 32,
+} as const;
+export type DeviceFlag = (typeof DeviceFlag)[keyof typeof DeviceFlag];
+
+export interface DeviceLink {
+  ifindex: number;
+  routedIfindex: number;
+  peerNetns: number;
+  flags: number;
+  kind: number;
+  headerLength: number;
+  mac: Buffer;
+}
+export const deviceLink = field.struct<DeviceLink>(24, '3965b8b983b81e8f', {
+  ifindex: [0, field.u32],
+  routedIfindex: [4, field.u32],
+  peerNetns: [8, field.s32],
+  flags: [12, field.u16],
+  kind: [14, field.u8],
+  headerLength: [15, field.u8],
+  mac: [16, field.bytes(6)],
+});
+
+export interface Device {
+  link: DeviceLink;
+  sourceV4: string;
+  sourceV6: string;
+}
+export const device = field.struct<Device>(72, '9dfa6009385b3c17', {
+  link: [0, deviceLink],
+  sourceV4: [24, field.address],
+  sourceV6: [40, field.address],
+});
+
+export interface LocalAddressKey {
+  address: string;
+}
+export const localAddressKey = field.struct<LocalAddressKey>(24, '8e423ed4e0e43b91', {
+  address: [0, field.address],
+});
+
+export interface LocalAddress {
+  key: LocalAddressKey;
+  servesNodePorts: number;
+}
+export const localAddress = field.struct<LocalAddress>(32, 'a5d1b065a4cd44d3', {
+  key: [0, localAddressKey],
+  servesNodePorts: [24, field.u32],
+});
+
+export const FrontendKind = { CLUSTER_IP: 0, NODE_PORT: 1, EXTERNAL_IP: 2, LOAD_BALANCER: 3 } as const;
+export type FrontendKind = (typeof FrontendKind)[keyof typeof FrontendKind];
+
+export const FrontendFlag = { LOCAL_POLICY: 1 } as const;
+export type FrontendFlag = (typeof FrontendFlag)[keyof typeof FrontendFlag];
+
+export const BackendFlag = { ON_NODE: 1, IN_CLUSTER_SET: 2, IN_LOCAL_SET: 4 } as const;
+export type BackendFlag = (typeof BackendFlag)[keyof typeof BackendFlag];
+
+export interface MemberKey {
+  serviceId: bigint;
+  address: string;
+  port: number;
+}
+export const memberKey = field.struct<MemberKey>(32, '1fbe62d0b5e58092', {
+  serviceId: [0, field.u64],
+  address: [8, field.address],
+  port: [24, field.be16],
+});
+
+export interface Member {
+  key: MemberKey;
+  flags: number;
+}
+export const member = field.struct<Member>(40, '61ccf8218912ccc2', {
+  key: [0, memberKey],
+  flags: [32, field.u32],
+});
+
+export const RangesId = { SERVICE_CIDRS: 1 } as const;
+export type RangesId = (typeof RangesId)[keyof typeof RangesId];
+
+export interface RangeKey {
+  prefixLength: number;
+  rangesId: bigint;
+  address: string;
+}
+export const rangeKey = field.struct<RangeKey>(32, 'cc51db2db7317924', {
+  prefixLength: [0, field.u32],
+  rangesId: [8, field.u64],
+  address: [16, field.address],
+});
+
+export interface Service {
+  name: Buffer;
+  port: number;
+  protocol: number;
+  isV6: number;
+  connections: bigint;
+  bytesToBackends: bigint;
+  bytesFromBackends: bigint;
+  unanswered: bigint;
+  turnedAway: bigint;
+}
+export const service = field.struct<Service>(192, '066eca37b3ea09a7', {
+  name: [0, field.bytes(128)],
+  port: [128, field.be16],
+  protocol: [130, field.u8],
+  isV6: [131, field.u8],
+  connections: [136, field.u64],
+  bytesToBackends: [144, field.u64],
+  bytesFromBackends: [152, field.u64],
+  unanswered: [160, field.u64],
+  turnedAway: [168, field.u64],
+});
+
+export interface AffinityKey {
+  serviceId: bigint;
+  client: string;
+}
+export const affinityKey = field.struct<AffinityKey>(32, '049f034625ccf3b2', {
+  serviceId: [0, field.u64],
+  client: [8, field.address],
+});
+
+export interface Affinity {
+  key: AffinityKey;
+  address: string;
+  port: number;
+  lastUsed: number;
+}
+export const affinity = field.struct<Affinity>(56, '09edddc346fb5e37', {
+  key: [0, affinityKey],
+  address: [32, field.address],
+  port: [48, field.be16],
+  lastUsed: [52, field.u32],
+});
