@@ -20,7 +20,7 @@ export function optionOf({ flag, shortFlag, type }: Definition, description: str
   const names = `${shortFlag ? `-${shortFlag}, ` : ''}--${flag}`;
   const isSwitch = type.shape === 'boolean';
   // Commander would take "..." before the closing bracket for a variadic option.
-  const placeholder = type.placeholder.replace(/,\.\.\.$/, 's');
+  const placeholder = type.placeholder.replace(/,\.\.\.$/, ',…');
   const option = new Option(`${names} ${isSwitch ? '[bool]' : `<${placeholder}>`}`, description);
   return option.argParser((text: string, previous: string | undefined) => {
     if (shortFlag) return text.replace(/^=/, '');

@@ -19,6 +19,7 @@ function formatDuration(ms: number): string {
 
 function fieldValue({ type }: Definition, text: string): unknown {
   if (type.shape === 'list') return splitList(text);
+  if (type.shape === 'map') return Object.fromEntries(type.parse(text) as Map<string, boolean>);
   return type.shape === 'number' || type.shape === 'boolean' ? type.parse(text) : text;
 }
 
@@ -65,6 +66,7 @@ export function configzOf(settings: Omit<Settings, 'configz'>, { given }: Merged
         MasqueradeAll: settings.masqueradeAll,
         OOMScoreAdj: settings.oomScoreAdj,
       },
+      FeatureGates: Object.fromEntries(settings.featureGates),
       ClientConnection: { Kubeconfig: settings.kubeconfig ?? '' },
       Logging: { verbosity: settings.verbosity },
       HostnameOverride: settings.hostnameOverride ?? '',

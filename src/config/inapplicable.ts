@@ -57,11 +57,6 @@ export const INAPPLICABLE: readonly Definition[] = [
   ),
   ...because('veer has one log level, --log-level', ['vmodule', 'logging.vmodule', string]),
   ...because("it serves Go's profiler, and veer runs on Node.js", ['profiling', 'enableProfiling', boolean]),
-  ...because('veer has no feature gates, and follows node hints wherever a slice has them', [
-    'feature-gates',
-    'featureGates',
-    types.featureGates,
-  ]),
   ...because('veer hides no metric', [
     'show-hidden-metrics-for-version',
     'showHiddenMetricsForVersion',

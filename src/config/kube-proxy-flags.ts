@@ -94,6 +94,13 @@ export const KUBE_PROXY_FLAGS = {
     default: 'iptables',
     help: 'Only chooses which block of the file gives masqueradeAll and masqueradeBit: veer always forwards with eBPF.',
   },
+  featureGates: {
+    flag: 'feature-gates',
+    field: 'featureGates',
+    type: types.featureGates,
+    default: '',
+    help: 'PreferSameTrafficDistribution=false turns node hints off. No other gate applies.',
+  },
   healthzBindAddress: {
     flag: 'healthz-bind-address',
     field: 'healthzBindAddress',

@@ -7,6 +7,8 @@ import { KUBE_PROXY_FLAGS } from './kube-proxy-flags.js';
 import { merge, type ConfigFile, type Merged } from './merge.js';
 import type { FlagValues, ListenAddress, Settings } from './settings.js';
 
+const NODE_HINTS_GATE = 'PreferSameTrafficDistribution';
+
 const SERVERS = {
   healthzBindAddress: { port: 10256, ipv6Host: '::' },
   metricsBindAddress: { port: 10249, ipv6Host: '::1' },
@@ -53,6 +55,11 @@ function checkDetectLocal(values: FlagValues): void {
 
 function cautions(values: FlagValues): Notice[] {
   const notices: Notice[] = [];
+  for (const gate of values.featureGates.keys()) {
+    if (gate === NODE_HINTS_GATE) continue;
+    const message = `the feature gate ${gate} does not apply: veer reads only ${NODE_HINTS_GATE}`;
+    notices.push({ level: 'info', message });
+  }
   if (values.proxyMode === 'nftables' && values.nodePortAddresses.length === 0) {
     const message =
       "node ports are served on every local address, while kube-proxy's nftables mode serves only the primary ones; set nodePortAddresses to primary to keep that";
@@ -86,6 +93,7 @@ export async function loadSettings(flags: Texts): Promise<Loaded> {
     nodeIpOverride: bindAddress === '0.0.0.0' || bindAddress === '::' ? undefined : bindAddress,
     apiServers: apiServers.length === 0 && master !== undefined ? [master] : apiServers,
     allowedExternalIps: allowedExternalIps === 'none' ? [] : allowedExternalIps,
+    nodeHints: values.featureGates.get(NODE_HINTS_GATE) ?? true,
     markBit: values.markBit ?? values.masqueradeBit,
     logLevel: values.logLevel ?? levelOfVerbosity(values.verbosity),
   };

@@ -22,6 +22,8 @@ export interface DerivedSettings {
   /** Undefined when the server is turned off. */
   readonly healthzBindAddress: ListenAddress | undefined;
   readonly metricsBindAddress: ListenAddress | undefined;
+  /** Whether endpoints' forNodes hints count. */
+  readonly nodeHints: boolean;
   readonly markBit: number;
   readonly logLevel: NonNullable<FlagValues['logLevel']>;
   /** The body of /configz. */

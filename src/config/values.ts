@@ -204,7 +204,18 @@ export const serverUrl: ValueType<string> = {
 
 export const deviceName = matching('name', /^[^\s/:]{1,15}$/, 'a device name of at most 15 characters');
 
-export const featureGates: ValueType<readonly string[]> = {
-  ...listOf(matching('gate', /^\w+\s*=\s*\w+$/, 'a pair such as SomeGate=true')),
+export const featureGates: ValueType<ReadonlyMap<string, boolean>> = {
+  placeholder: 'gate=bool,...',
   shape: 'map',
+  expected: 'names with true or false, such as PreferSameTrafficDistribution=false',
+  parse(value) {
+    const gates = new Map<string, boolean>();
+    for (const pair of splitList(value)) {
+      const [, name, state = ''] = /^(\w+)\s*=\s*(\w+)$/.exec(pair) ?? [];
+      const enabled = boolean.parse(state);
+      if (name === undefined || enabled === undefined) return undefined;
+      gates.set(name, enabled);
+    }
+    return gates;
+  },
 };

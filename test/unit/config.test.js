@@ -193,7 +193,8 @@ describe("kube-proxy's loading rules", () => {
     ['nodePortAddresses: [primary]', { nodePortAddresses: 'primary' }],
     ['nodePortAddresses:\n- 10.0.0.0/8\n- ::/0', { nodePortAddresses: [cidr('10.0.0.0', 8), cidr('::', 0)] }],
     ['oomScoreAdj: 1\noomScoreAdj: 2', { oomScoreAdj: 2 }, /line 4 repeats a field/],
-    ['featureGates: {SomeGate: false}', {}, /featureGates .* does not apply/],
+    ['featureGates: {SomeGate: false}', { nodeHints: true }, /gate SomeGate does not apply/],
+    ['featureGates: {PreferSameTrafficDistribution: false}', { nodeHints: false }],
     ['logging: {vmodule: [{filePattern: a, verbosity: 1}]}', {}, /logging.vmodule .* does not apply/],
     ['clusterCidr: 10.0.0.0/8', { clusterCidrs: [] }, /"clusterCidr" .* did you mean clusterCIDR\?/],
     ['conntrack: {maxPerCroe: 1}', {}, /did you mean conntrack.maxPerCore\?/],
@@ -232,6 +233,8 @@ describe('files as people save them', () => {
     'UTF-16BE without a mark': utf16(clean).swap16(),
     'comments and document markers': `# ours\n---\n${clean.replace('mode: iptables', '$& # for now')}---\n`,
     'indented, as copied from the ConfigMap': clean.replace(/^/gm, '    '),
+    'copied from a web page': `\`\`\`yaml\n${clean.replaceAll(' ', '\u00a0')}\`\`\`\n`,
+    'JSON with a comment': `// ours\n${JSON.stringify(parse(clean), null, 2)}`,
     'JSON with tabs': JSON.stringify(parse(clean), null, '\t'),
     'a List of ConfigMaps in JSON': JSON.stringify({ kind: 'List', items: [parse(configMap)] }),
   };
