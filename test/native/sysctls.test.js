@@ -1,0 +1,25 @@
+import assert from 'node:assert/strict';
+import { join } from 'node:path';
+import { test } from 'node:test';
+import { exec } from '../lab/process.js';
+import { REPOSITORY } from '../lab/tools.js';
+
+test("--init-only sets its network namespace's conntrack timeouts, and exits", async () => {
+  const names = [
+    'tcp_timeout_established',
+    'tcp_timeout_close_wait',
+    'tcp_be_liberal',
+    'udp_timeout',
+    'udp_timeout_stream',
+  ];
+  const files = names.map((name) => `/proc/sys/net/netfilter/nf_conntrack_${name}`);
+  // The rule loads conntrack where it is a module. The limit is machine-wide, and stays out of this.
+  const script = `nft 'add table t; add chain t c; add rule t c ct state new' && "$@" && cat ${files.join(' ')}`;
+  const { stdout, stderr } = await exec([
+    ...['unshare', '--net', 'sh', '-c', script, 'sh', process.execPath, join(REPOSITORY, 'dist/cli/main.js')],
+    ...['run', '--init-only', '--conntrack-max-per-core=0', '--conntrack-tcp-be-liberal'],
+    ...['--conntrack-udp-timeout=45s', '--conntrack-udp-timeout-stream=5m'],
+  ]);
+  assert.equal(stdout, '86400\n3600\n1\n45\n300\n');
+  assert.doesNotMatch(stderr, /"warn"/);
+});
