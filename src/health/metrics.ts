@@ -9,7 +9,7 @@ function steps(first: number, last: number, step: number): number[] {
 
 // The names, labels and buckets are kube-proxy's, so that its dashboards and alerts keep working.
 const DURATION_BUCKETS = steps(0, 14, 1).map((power) => 0.001 * 2 ** power);
-const PROGRAMMING_BUCKETS = [0.25, 0.5, ...steps(1, 59, 1), ...steps(60, 115, 5), ...steps(120, 300, 30)];
+const PROGRAMMING_BUCKETS = [0, 0.25, 0.5, ...steps(1, 59, 1), ...steps(60, 115, 5), ...steps(120, 300, 30)];
 const REQUEST_BUCKETS = [0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60];
 
 function perFamily(name: string, help: string): MetricSpec<'ip_family'> {
