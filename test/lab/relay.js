@@ -7,7 +7,7 @@ import { setImmediate as nextTurn } from 'node:timers/promises';
 const JSON_HEADERS = { 'content-type': 'application/json' };
 const statusOf = (code, message) => ({ kind: 'Status', apiVersion: 'v1', status: 'Failure', code, message });
 
-/** A fault answers an exchange itself, or calls `forward` with other `headers` or a `transform` of the body. */
+/** A fault answers an exchange itself, or calls `forward` with another `url`, `headers` or a `transform` of the body. */
 export const faults = {
   status:
     (code, headers) =>
@@ -149,8 +149,8 @@ class Relay {
     return rule.fault({ response, forward });
   }
 
-  async #forward(request, response, { headers, transform = (body) => body } = {}) {
-    const outgoing = httpsRequest(this.#controlPlane.server + request.url, {
+  async #forward(request, response, { url = request.url, headers, transform = (body) => body } = {}) {
+    const outgoing = httpsRequest(this.#controlPlane.server + url, {
       method: request.method,
       headers: { ...request.headers, ...headers },
       ca: this.#controlPlane.tls.cert,
