@@ -11,7 +11,7 @@ export interface PortIdentity {
   readonly family: Family;
 }
 
-export type Place = Pick<PlanContext, 'nodeName' | 'zone'>;
+export type Place = Pick<PlanContext, 'nodeName' | 'zone' | 'nodeHints'>;
 
 /** A backend with the endpoint that it came from. */
 export interface Candidate extends Backend {
@@ -175,9 +175,12 @@ function hintsApply(candidates: readonly Candidate[], kind: 'forNodes' | 'forZon
   );
 }
 
-export function clusterRule(candidates: readonly Candidate[], { nodeName, zone }: Place): Rule {
+export function clusterRule(
+  candidates: readonly Candidate[],
+  { nodeName, zone, nodeHints = true }: Place,
+): Rule {
   if (!candidates.some(({ endpoint }) => endpoint.ready)) return 'draining';
-  if (hintsApply(candidates, 'forNodes', nodeName)) return 'ready, hinted for this node';
+  if (nodeHints && hintsApply(candidates, 'forNodes', nodeName)) return 'ready, hinted for this node';
   return hintsApply(candidates, 'forZones', zone) ? 'ready, hinted for this zone' : 'ready';
 }
 

@@ -8,6 +8,8 @@ export interface PlanContext {
   readonly nodeName: string;
   /** Empty when the Node has no zone label. */
   readonly zone: string;
+  /** False when the feature gate for endpoints' forNodes hints is off. */
+  readonly nodeHints?: boolean;
   /** The Node's addresses, canonical. The first of each family is its primary address. */
   readonly nodeAddresses: readonly string[];
   /** With a name, only Services labelled for that proxy count; without, only unlabelled ones. */

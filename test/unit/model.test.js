@@ -208,6 +208,7 @@ describe('backend sets', () => {
       '',
       '12',
     ],
+    'node hints with their gate off': [[node('here'), node('b')], '12', '', '12', { nodeHints: false }],
     'no hints among draining ones': [
       [
         { ...DRAINING, ...zone('near') },
