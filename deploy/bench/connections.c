@@ -1,0 +1,90 @@
+// Counts TCP connections made one after the other. Each is opened, carries one byte and is reset.
+//   connections serve PORT
+//   connections ADDRESS PORT SECONDS    prints {"perSecond": N, "failed": N}
+#include <netdb.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <time.h>
+#include <unistd.h>
+
+static const struct timeval PATIENCE = {.tv_sec = 2};
+
+static void fail(const char *what) {
+    perror(what);
+    exit(1);
+}
+
+static struct addrinfo *resolve(const char *address, const char *port) {
+    const struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICHOST | AI_NUMERICSERV};
+    struct addrinfo *found = NULL;
+    if (getaddrinfo(address, port, &hints, &found) != 0) {
+        (void)fprintf(stderr, "%s port %s is not an IP address and a port number\n", address, port);
+        exit(2);
+    }
+    return found;
+}
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
+}
+
+static void serve(const char *port) {
+    const struct addrinfo *any = resolve("::", port);
+    const int listener = socket(any->ai_family, SOCK_STREAM, 0);
+    if (listener < 0 || bind(listener, any->ai_addr, any->ai_addrlen) != 0 || listen(listener, SOMAXCONN) != 0)
+        fail("listen");
+    for (;;) {
+        char byte = 0;
+        const int client = accept(listener, NULL, NULL);
+        if (client < 0)
+            continue;
+        // The client's reset ends the wait, so that neither side is left in TIME_WAIT.
+        setsockopt(client, SOL_SOCKET, SO_RCVTIMEO, &PATIENCE, sizeof PATIENCE);
+        if (send(client, &byte, 1, MSG_NOSIGNAL) == 1)
+            recv(client, &byte, 1, 0);
+        close(client);
+    }
+}
+
+static bool connect_once(const struct addrinfo *server) {
+    const struct linger reset = {.l_onoff = 1};
+    const int fd = socket(server->ai_family, SOCK_STREAM, 0);
+    if (fd < 0)
+        fail("socket");
+    setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+    setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &PATIENCE, sizeof PATIENCE);
+    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &PATIENCE, sizeof PATIENCE);
+    char byte = 0;
+    const bool answered = connect(fd, server->ai_addr, server->ai_addrlen) == 0 && recv(fd, &byte, 1, 0) == 1;
+    close(fd);
+    return answered;
+}
+
+static void measure(const struct addrinfo *server, double seconds) {
+    const double start = now();
+    long answered = 0;
+    long failed = 0;
+    do {
+        if (connect_once(server))
+            answered++;
+        else
+            failed++;
+    } while (now() - start < seconds);
+    printf("{\"perSecond\": %.0f, \"failed\": %ld}\n", (double)answered / (now() - start), failed);
+}
+
+int main(int argc, char **argv) {
+    if (argc == 3 && strcmp(argv[1], "serve") == 0)
+        serve(argv[2]);
+    if (argc != 4) {
+        (void)fputs("usage: connections serve PORT | connections ADDRESS PORT SECONDS\n", stderr);
+        return 2;
+    }
+    measure(resolve(argv[1], argv[2]), strtod(argv[3], NULL));
+    return 0;
+}

@@ -1,0 +1,7 @@
+import { buildArchive } from './archive.js';
+import { IMAGE, stageVeer } from './stage.js';
+
+/** The Dockerfile repeats this entry point and command. */
+export function buildVeerImage(file, name = IMAGE) {
+  return buildArchive({ stage: stageVeer, file, name, entrypoint: ['veer'], command: ['--help'] });
+}

@@ -1,0 +1,5 @@
+# For a cluster made from none.yaml with the name "veer".
+mountBpffs: true
+flags:
+  api-servers: [https://veer-control-plane:6443]
+  cluster-cidr: 10.244.0.0/16
