@@ -14,7 +14,7 @@ export interface Timing {
   readonly connectMs: number;
   /** The longest silence while a reply or the rest of a list is due. */
   readonly replyMs: number;
-  /** The longest silence of a watch. The server sends a bookmark every minute. */
+  /** The silence after which a watch is tested. The server sends a bookmark about every minute. */
   readonly silenceMs: number;
   readonly minBackoffMs: number;
   readonly maxBackoffMs: number;
@@ -30,7 +30,7 @@ export interface Timing {
 const DEFAULT_TIMING: Timing = {
   connectMs: 4000,
   replyMs: 15_000,
-  silenceMs: 70_000,
+  silenceMs: 65_000,
   minBackoffMs: 250,
   maxBackoffMs: 5000,
   watchSeconds: 300,

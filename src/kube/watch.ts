@@ -40,7 +40,7 @@ export class Watch<T> {
   private listByPages = false;
   /** False once a list has held an object without a readable name, which could be any that we know. */
   private listIsWhole = true;
-  /** After a silence, headers alone no longer prove that the server works. */
+  /** After a silence, the next watch is a short probe, and only its data or its proper end count. */
   private suspect = false;
   private live = false;
   private currentAt = performance.now();
@@ -206,12 +206,19 @@ export class Watch<T> {
     };
 
     if (!this.suspect) noteProgress();
-    for await (const chunk of body as AsyncIterable<Buffer>) {
-      for (const frame of framer.push(chunk)) {
-        const pause = this.handleFrame(encoding, frame) ?? pauseIfDue();
-        if (pause) await pause;
+    try {
+      for await (const chunk of body as AsyncIterable<Buffer>) {
+        for (const frame of framer.push(chunk)) {
+          const pause = this.handleFrame(encoding, frame) ?? pauseIfDue();
+          if (pause) await pause;
+        }
+        noteProgress();
       }
-      noteProgress();
+    } catch (error) {
+      if (!patient || !(error instanceof SilenceError)) throw error;
+      // A server whose version stands still sends no bookmarks, so this is no failure until a probe fails.
+      this.suspect = true;
+      return;
     }
     if (!framer.between) throw new Error('the watch ended in the middle of a frame');
     if (this.version === '') throw new Error('the streaming list ended early');

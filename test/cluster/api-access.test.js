@@ -10,19 +10,13 @@ import { serviceCidrs } from '../../dist/kube/resources.js';
 import { startControlPlane } from '../lab/control-plane.js';
 import * as objects from '../lab/objects.js';
 import { exec } from '../lab/process.js';
-import { faults, startRelay } from '../lab/relay.js';
+import { faults } from '../lab/relay.js';
 import { until } from '../lab/wait.js';
-import { observe, openClient } from './api-helpers.js';
+import { observe, openClient, openRelay } from './api-helpers.js';
 
 let plane;
 before(async () => (plane = await startControlPlane()));
 after(() => plane.close());
-
-async function openRelay(t, options) {
-  const relay = await startRelay(plane, options);
-  t.after(() => relay.stop());
-  return relay;
-}
 
 /** A directory with a YAML kubeconfig, which `configure` writes, and the files that it names. */
 function kubeconfigDirectory(server = plane.server) {
@@ -79,7 +73,7 @@ describe('credentials', { concurrency: 3 }, () => {
   }
 
   test('an expired plugin token is replaced before the server refuses it', async (t) => {
-    const relay = await openRelay(t);
+    const relay = await openRelay(t, plane);
     const files = kubeconfigDirectory(relay.url);
     writePlugin(files, { token: plane.tokens.proxy, expirationTimestamp: new Date().toISOString() });
     files.configure(PLUGIN);
@@ -93,7 +87,7 @@ describe('credentials', { concurrency: 3 }, () => {
   });
 
   test('a rotated client certificate is used, and a half-written one is not', async (t) => {
-    const relay = await openRelay(t, { tls: { requestCert: true, rejectUnauthorized: false } });
+    const relay = await openRelay(t, plane, { tls: { requestCert: true, rejectUnauthorized: false } });
     const files = kubeconfigDirectory(relay.url);
     await files.makeCertificate('first');
     files.configure({ 'client-certificate': 'cert', 'client-key': 'key', token: plane.tokens.proxy });
@@ -110,7 +104,7 @@ describe('credentials', { concurrency: 3 }, () => {
   });
 
   test("the server's certificate is checked, by tls-server-name where that is set", async (t) => {
-    const unnamed = await openRelay(t, { address: '127.0.0.2' });
+    const unnamed = await openRelay(t, plane, { address: '127.0.0.2' });
     const files = kubeconfigDirectory();
     const attempt = async (cluster, servers) => {
       files.configure({ token: plane.tokens.proxy }, cluster);
@@ -156,7 +150,7 @@ describe('credentials', { concurrency: 3 }, () => {
 test('in a pod, the service account is used, and an unreachable cluster IP comes with advice', async (t) => {
   // The sandbox has a /run of its own.
   const account = '/var/run/secrets/kubernetes.io/serviceaccount';
-  const relay = await openRelay(t);
+  const relay = await openRelay(t, plane);
   Object.assign(process.env, { KUBERNETES_SERVICE_HOST: relay.address, KUBERNETES_SERVICE_PORT: relay.port });
   await assert.rejects(openClient(t, {}), /not a pod with a service account; pass --kubeconfig/);
   await exec(['install', '-D', plane.caFile, `${account}/ca.crt`]);
@@ -173,7 +167,7 @@ const eventsAbout = async (name) =>
 
 describe('Events', { concurrency: true }, () => {
   async function openRecorder(t, limits) {
-    const relay = await openRelay(t);
+    const relay = await openRelay(t, plane);
     const client = await openClient(t, { kubeconfig: plane.kubeconfig({ server: relay.url }) });
     const recorder = new EventRecorder(client, 'n1', {
       repeatMs: 60_000,
@@ -219,7 +213,7 @@ describe("the Node's identity", { concurrency: true }, () => {
   const addNode = (name, ...addresses) => plane.api.create(objects.node(name, { addresses }));
 
   async function follow(t, name, addresses) {
-    const relay = await openRelay(t);
+    const relay = await openRelay(t, plane);
     const client = await openClient(t, { kubeconfig: plane.kubeconfig({ server: relay.url }) });
     const events = new EventRecorder(client, name);
     const told = [];

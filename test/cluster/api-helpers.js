@@ -2,7 +2,18 @@
 import { pino } from 'pino';
 import { ApiClient } from '../../dist/kube/client.js';
 import { Watch } from '../../dist/kube/watch.js';
+import { startRelay } from '../lab/relay.js';
 import { until } from '../lab/wait.js';
+
+/** The watch cache refuses streaming lists on an etcd older than 3.4.31. Without it, any etcd will do. */
+export const STREAMING_LISTS = { flags: ['--watch-cache=false'] };
+
+/** A relay that stops with the test. */
+export async function openRelay(t, controlPlane, options) {
+  const relay = await startRelay(controlPlane, options);
+  t.after(() => relay.stop());
+  return relay;
+}
 
 /** A client that closes with the test. Its `logged` and `samples` fill as it works. */
 export async function openClient(t, options) {

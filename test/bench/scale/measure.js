@@ -44,7 +44,8 @@ async function timeChange(lab, flipper, limitMs) {
 /** Starts the proxy on a clean node, and gives `measure` the milliseconds until every address answers. */
 async function withProxy(lab, { name, limitSeconds }, { addresses, ...options }, measure) {
   const limitMs = limitSeconds * 1000;
-  const env = name === 'veer' ? { NODE_OPTIONS: `--import=${STALL_PROBE}` } : {};
+  // Extra certificates of the machine's own would slow every start of Node.js, and a pod has none.
+  const env = { NODE_OPTIONS: `--import=${STALL_PROBE}`, NODE_EXTRA_CA_CERTS: undefined };
   const started = performance.now();
   // In a session of its own, so that an nft or iptables-restore that outlasts the limit ends with it.
   await lab.useProxy(name, { nodes: [lab.n1], ready: false, wrapper: ['setsid'], env, ...options });
