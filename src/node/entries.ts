@@ -1,0 +1,95 @@
+// The `devices` and `local_addresses` maps.
+import {
+  device,
+  DeviceFlag,
+  DeviceKind,
+  localAddress,
+  localAddressKey,
+} from '../dataplane/layout.generated.js';
+import type { BpfMap, XdpMode } from '../native/addon.js';
+import { scanMap } from '../native/scan.js';
+import { headerLengthOf, isPair } from './classify.js';
+import type { DevicePlan } from './plan.js';
+
+const KINDS = {
+  uplink: DeviceKind.UPLINK,
+  pod: DeviceKind.POD,
+  loopback: DeviceKind.LOOPBACK,
+  bridge: DeviceKind.BRIDGE,
+} as const;
+
+/** What only the kernel's present state tells. */
+export interface DeviceFacts {
+  readonly xdp: XdpMode | undefined;
+  readonly foreignFilters: boolean;
+}
+
+/** Undefined for a device that gets no entry. */
+export function encodeDevice(plan: DevicePlan, facts: DeviceFacts): Buffer | undefined {
+  if (plan.kind === 'ignored') return undefined;
+  const { link, routed, sources } = plan;
+  const headerLength = headerLengthOf(link);
+  return device.encode({
+    link: {
+      ifindex: link.ifindex,
+      routedIfindex: routed.ifindex,
+      peerNetns: plan.kind === 'pod' ? link.peerNetns : -1,
+      kind: KINDS[plan.kind],
+      headerLength,
+      mac: headerLength > 0 ? Buffer.from(routed.mac, 'hex') : undefined,
+      flags:
+        (plan.podSource ? DeviceFlag.POD_SOURCE : 0) |
+        (isPair(link) ? DeviceFlag.VETH : 0) |
+        (facts.xdp === 'native' ? DeviceFlag.XDP_NATIVE : 0) |
+        (facts.xdp === 'generic' ? DeviceFlag.XDP_GENERIC : 0) |
+        (plan.xdpTarget ? DeviceFlag.XDP_TARGET : 0) |
+        (plan.shaped || facts.foreignFilters ? DeviceFlag.SHAPED : 0),
+    },
+    sourceV4: sources.IPv4,
+    sourceV6: sources.IPv6,
+  });
+}
+
+function keysOf<Key>(map: BpfMap, size: number, read: (keys: Buffer, offset: number) => Key): Key[] {
+  const found: Key[] = [];
+  for (const { count, keys } of scanMap(map)) {
+    for (let index = 0; index < count; index++) found.push(read(keys, index * size));
+  }
+  return found;
+}
+
+/** Compares with the map itself, so that there is no copy to go stale. */
+function store(map: BpfMap, key: Buffer, value: Buffer | undefined): void {
+  const stored = map.lookup(key);
+  if (value && !stored?.equals(value)) map.update(key, value);
+  else if (!value && stored) map.delete(key);
+}
+
+export class Entries {
+  constructor(
+    private readonly devicesMap: BpfMap,
+    private readonly addressesMap: BpfMap,
+  ) {}
+
+  devices(): number[] {
+    return keysOf(this.devicesMap, 4, (keys, offset) => keys.readUInt32LE(offset));
+  }
+
+  addresses(): string[] {
+    return keysOf(
+      this.addressesMap,
+      localAddressKey.size,
+      (keys, offset) => localAddressKey.read(keys, offset).address,
+    );
+  }
+
+  setDevice(ifindex: number, value: Buffer | undefined): void {
+    store(this.devicesMap, Buffer.from(Uint32Array.of(ifindex).buffer), value);
+  }
+
+  setAddress(address: string, use: { servesNodePorts: boolean } | undefined): void {
+    const value =
+      use && localAddress.encode({ key: { address }, servesNodePorts: Number(use.servesNodePorts) });
+    store(this.addressesMap, localAddressKey.encode({ address }), value);
+  }
+}

@@ -1,0 +1,39 @@
+import { withChannel } from '../netlink/channel.js';
+import { NETLINK_ROUTE } from '../netlink/message.js';
+import { parseQdisc, QdiscMessage, TC_HEADER_BYTES } from '../netlink/traffic-control.js';
+import { ClsactHooks } from './clsact.js';
+import { DIRECTIONS } from './hook.js';
+import { Pins } from './pins.js';
+import { removeSocketHooks } from './sockets.js';
+import { TcxHooks } from './tcx.js';
+import { XdpHooks } from './xdp.js';
+
+/** Removes every hook of veer's in this namespace, and PIN/links. Returns how many there were. */
+export function removeHooks(pinDir: string): Promise<number> {
+  return withChannel(NETLINK_ROUTE, async (channel) => {
+    const qdiscs = await channel.dump(QdiscMessage.GET, Buffer.alloc(TC_HEADER_BYTES));
+    const withClsact = new Set(
+      qdiscs
+        .map(({ body }) => parseQdisc(body))
+        .flatMap(({ kind, ifindex }) => (kind === 'clsact' ? ifindex : [])),
+    );
+    const pins = new Pins(pinDir);
+    pins.recover();
+    const devices = [...new Set([...pins.devices(), ...withClsact])];
+    const clsact = new ClsactHooks(pins, channel, (ifindex) =>
+      withClsact.has(ifindex) ? 'clsact' : undefined,
+    );
+    const xdp = new XdpHooks(pins);
+
+    // The reverse of attaching: what starts flows goes before what answers them.
+    let removed = removeSocketHooks(pins) + devices.filter((ifindex) => xdp.remove(ifindex)).length;
+    for (const direction of DIRECTIONS.toReversed()) {
+      for (const hooks of [new TcxHooks(pins), clsact]) {
+        removed += devices.filter((ifindex) => hooks.remove(ifindex, direction)).length;
+      }
+    }
+    for (const ifindex of devices) await clsact.releaseQdisc(ifindex);
+    pins.removeDirectory();
+    return removed;
+  });
+}

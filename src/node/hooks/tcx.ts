@@ -1,0 +1,46 @@
+import { addon, type Direction } from '../../native/addon.js';
+import { codeOf } from '../../support/errors.js';
+import type { Program, TcHooks } from './hook.js';
+import type { Pins } from './pins.js';
+
+const LOOPBACK_IFINDEX = 1;
+
+const pinName = (ifindex: number, direction: Direction): string => `tcx-${ifindex}-${direction}`;
+
+export function kernelHasTcx(): boolean {
+  try {
+    addon().queryTcx(LOOPBACK_IFINDEX, 'ingress');
+    return true;
+  } catch (error) {
+    if (codeOf(error) === 'EINVAL') return false;
+    throw error;
+  }
+}
+
+/** veer attaches first in the chain, but does not fight a program that later goes before it. */
+export class TcxHooks implements TcHooks {
+  readonly mode = 'tcx';
+
+  constructor(private readonly pins: Pins) {}
+
+  isAttached(ifindex: number, direction: Direction, program: Program): boolean {
+    return addon().queryTcx(ifindex, direction).includes(program.id);
+  }
+
+  ensure(ifindex: number, direction: Direction, program: Program): boolean {
+    const name = pinName(ifindex, direction);
+    const link = this.pins.info(name);
+    // The number alone is no proof: a link follows its device into another namespace.
+    if (link?.ifindex === ifindex && addon().queryTcx(ifindex, direction).includes(link.programId)) {
+      if (link.programId !== program.id) this.pins.update(name, program.handle);
+      return false;
+    }
+    this.pins.remove(name);
+    this.pins.keep(name, addon().attachTcx(program.handle, ifindex, direction, { first: true }));
+    return true;
+  }
+
+  remove(ifindex: number, direction: Direction): boolean {
+    return this.pins.remove(pinName(ifindex, direction));
+  }
+}

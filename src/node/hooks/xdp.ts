@@ -1,0 +1,64 @@
+import { addon, type XdpMode } from '../../native/addon.js';
+import { codeOf, messageOf } from '../../support/errors.js';
+import type { Program } from './hook.js';
+import type { Pins } from './pins.js';
+
+const MODES: readonly XdpMode[] = ['native', 'generic'];
+
+const pinName = (ifindex: number, mode: XdpMode): string => `xdp-${ifindex}-${mode}`;
+
+export interface XdpOutcome {
+  readonly mode: XdpMode | undefined;
+  /** Why the first choice failed. */
+  readonly failure?: string;
+  /** Another program has the device. It may leave without a netlink event. */
+  readonly occupied?: boolean;
+}
+
+/** An XDP link never displaces another program: the kernel refuses it. */
+export class XdpHooks {
+  constructor(private readonly pins: Pins) {}
+
+  /** The mode of the device's live hook. */
+  modeOf(ifindex: number): XdpMode | undefined {
+    return MODES.find((mode) => {
+      const name = pinName(ifindex, mode);
+      return this.pins.has(name) && this.pins.info(name)?.ifindex === ifindex;
+    });
+  }
+
+  /** Takes the first mode that works. tc serves the device between two modes. `announce` runs before each attach. */
+  ensure(
+    ifindex: number,
+    modes: readonly XdpMode[],
+    program: Program,
+    announce: (mode: XdpMode) => void,
+  ): XdpOutcome {
+    let failure: string | undefined;
+    for (const mode of modes) {
+      const name = pinName(ifindex, mode);
+      try {
+        if (this.modeOf(ifindex) === mode) {
+          if (this.pins.info(name)?.programId !== program.id) this.pins.update(name, program.handle);
+        } else {
+          this.remove(ifindex);
+          announce(mode);
+          this.pins.keep(name, addon().attachXdp(program.handle, ifindex, mode));
+        }
+        return { mode, failure };
+      } catch (error) {
+        if (codeOf(error) === 'EBUSY' || codeOf(error) === 'EEXIST') {
+          return { mode: undefined, failure: 'it has another XDP program', occupied: true };
+        }
+        failure ??= `${mode} mode was refused (${messageOf(error)})`;
+      }
+    }
+    this.remove(ifindex);
+    return { mode: undefined, failure };
+  }
+
+  /** True if there was a hook. */
+  remove(ifindex: number): boolean {
+    return MODES.filter((mode) => this.pins.remove(pinName(ifindex, mode))).length > 0;
+  }
+}

@@ -1,0 +1,112 @@
+import { getSystemErrorName } from 'node:util';
+import { addon, type NetlinkSocket } from '../../native/addon.js';
+import { codeOf } from '../../support/errors.js';
+import { encodeMessage, Flag, messagesOf, type Message } from './message.js';
+
+const NLMSG_ERROR = 2;
+const NLMSG_DONE = 3;
+const EVENT_BUFFER_BYTES = 4 * 2 ** 20;
+
+export interface Listener {
+  readonly groups: readonly number[];
+  /** Gets notifications and replies alike, in the order in which the kernel made them. */
+  onMessage(message: Message): void;
+  /** Messages were lost, and the channel has closed. */
+  onLoss(): void;
+}
+
+interface Pending {
+  readonly replies: Message[];
+  interrupted: boolean;
+  resolve(replies: Message[]): void;
+  reject(error: Error): void;
+}
+
+function failure(code: string): Error {
+  return Object.assign(new Error(`netlink request failed: ${code}`), { code });
+}
+
+/** A netlink socket that runs one request at a time, because the kernel allows it only one dump. */
+export class Channel {
+  readonly #socket: NetlinkSocket;
+  readonly #listener: Listener | undefined;
+  #pending: Pending | undefined;
+  #queue: Promise<unknown> = Promise.resolve();
+
+  constructor(protocol: number, listener?: Listener) {
+    this.#listener = listener;
+    const lose = (): void => {
+      this.close();
+      listener?.onLoss();
+    };
+    this.#socket = addon().openNetlink({
+      protocol,
+      ...(listener && { groups: listener.groups, receiveBufferBytes: EVENT_BUFFER_BYTES }),
+      onData: (datagram) => {
+        for (const message of messagesOf(datagram)) this.#receive(message);
+      },
+      onOverflow: lose,
+      onError: lose,
+    });
+  }
+
+  /** The replies, unless a listener takes them. Rejects with the errno's name as `code`. */
+  request(type: number, ...body: Buffer[]): Promise<Message[]> {
+    return this.#send({ type, flags: Flag.REQUEST | Flag.ACK, body: Buffer.concat(body) });
+  }
+
+  /** Rejects with EINTR when the table changed in a way that may have hidden an entry. */
+  dump(type: number, ...body: Buffer[]): Promise<Message[]> {
+    return this.#send({ type, flags: Flag.REQUEST | Flag.DUMP, body: Buffer.concat(body) });
+  }
+
+  close(): void {
+    this.#socket.close();
+    this.#pending?.reject(failure('EBADF'));
+    this.#pending = undefined;
+  }
+
+  #send(message: Message): Promise<Message[]> {
+    const result = this.#queue.then(
+      () =>
+        new Promise<Message[]>((resolve, reject) => {
+          this.#socket.send(encodeMessage(message));
+          this.#pending = { replies: [], interrupted: false, resolve, reject };
+        }),
+    );
+    this.#queue = result.catch(() => undefined);
+    return result;
+  }
+
+  #receive(message: Message): void {
+    const pending = this.#pending;
+    if (pending && message.flags & Flag.DUMP_INTERRUPTED) pending.interrupted = true;
+    if (message.type !== NLMSG_DONE && message.type !== NLMSG_ERROR) {
+      if (this.#listener) this.#listener.onMessage(message);
+      else pending?.replies.push(message);
+      return;
+    }
+    this.#pending = undefined;
+    const result = message.body.readInt32LE(0);
+    if (result < 0) pending?.reject(failure(getSystemErrorName(result)));
+    else if (pending?.interrupted) pending.reject(failure('EINTR'));
+    else pending?.resolve(pending.replies);
+  }
+}
+
+export async function withChannel<T>(protocol: number, use: (channel: Channel) => Promise<T>): Promise<T> {
+  const channel = new Channel(protocol);
+  try {
+    return await use(channel);
+  } finally {
+    channel.close();
+  }
+}
+
+/** For `catch`: turns a request that failed with one of these codes into one with no replies. */
+export function tolerate(...codes: string[]): (error: unknown) => Message[] {
+  return (error) => {
+    if (codes.includes(codeOf(error) ?? '')) return [];
+    throw error;
+  };
+}

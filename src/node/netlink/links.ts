@@ -1,0 +1,87 @@
+// Links and their addresses, as rtnetlink reports them.
+import { readAddress } from '../../support/address.js';
+import { attributesOf, textOf } from './message.js';
+
+export const LinkMessage = { NEW: 16, DELETE: 17, GET: 18 } as const;
+export const AddressMessage = { NEW: 20, DELETE: 21, GET: 22 } as const;
+export const LINK_HEADER_BYTES = 16;
+export const ADDRESS_HEADER_BYTES = 8;
+export const AddressFamily = { UNSPECIFIED: 0, INET: 2, BRIDGE: 7, INET6: 10 } as const;
+
+const IFLA = { ADDRESS: 1, NAME: 3, MTU: 4, LINK: 5, MASTER: 10, LINKINFO: 18, LINK_NETNSID: 37 } as const;
+const IFLA_INFO_KIND = 1;
+const IFF_UP = 1;
+const IFA = { ADDRESS: 1, LOCAL: 2 } as const;
+const IFA_F = { SECONDARY: 1, DAD_FAILED: 8, DEPRECATED: 0x20, TENTATIVE: 0x40 } as const;
+
+export interface Link {
+  readonly ifindex: number;
+  readonly name: string;
+  /** As in `ip link add type KIND`. Empty for hardware and lo. */
+  readonly kind: string;
+  /** An ARPHRD_ number. */
+  readonly hardwareType: number;
+  readonly up: boolean;
+  readonly mtu: number;
+  /** In hex. */
+  readonly mac: string;
+  /** The bridge, bond or VRF that holds it, or 0. */
+  readonly master: number;
+  /** A veth's peer or the device under a VLAN, or 0. */
+  readonly peer: number;
+  /** The id of the peer's namespace, or -1 if that is this one. */
+  readonly peerNetns: number;
+}
+
+export interface InterfaceAddress {
+  readonly ifindex: number;
+  readonly address: string;
+  readonly prefixLength: number;
+  readonly global: boolean;
+  /** Neither tentative nor deprecated. */
+  readonly usable: boolean;
+  /** An IPv4 address after the first of its subnet, or a temporary IPv6 one. */
+  readonly secondary: boolean;
+}
+
+/** Undefined for a bridge's report on one of its ports, which has the same message type. */
+export function parseLink(body: Buffer): Link | undefined {
+  if (body[0] !== AddressFamily.UNSPECIFIED) return undefined;
+  const attributes = attributesOf(body, LINK_HEADER_BYTES);
+  // Wireless events come as link messages too, with little more than the name.
+  const mtu = attributes.get(IFLA.MTU)?.readUInt32LE();
+  if (mtu === undefined) return undefined;
+  return {
+    ifindex: body.readInt32LE(4),
+    name: textOf(attributes.get(IFLA.NAME)) ?? '',
+    kind: textOf(attributesOf(attributes.get(IFLA.LINKINFO)).get(IFLA_INFO_KIND)) ?? '',
+    hardwareType: body.readUInt16LE(2),
+    up: (body.readUInt32LE(8) & IFF_UP) !== 0,
+    mtu,
+    mac: attributes.get(IFLA.ADDRESS)?.toString('hex') ?? '',
+    master: attributes.get(IFLA.MASTER)?.readUInt32LE() ?? 0,
+    peer: attributes.get(IFLA.LINK)?.readUInt32LE() ?? 0,
+    peerNetns: attributes.get(IFLA.LINK_NETNSID)?.readInt32LE() ?? -1,
+  };
+}
+
+export function parseAddress(body: Buffer): InterfaceAddress | undefined {
+  if (body[0] !== AddressFamily.INET && body[0] !== AddressFamily.INET6) return undefined;
+  const attributes = attributesOf(body, ADDRESS_HEADER_BYTES);
+  // On a point-to-point device IFA_ADDRESS is the far end.
+  const bytes = attributes.get(IFA.LOCAL) ?? attributes.get(IFA.ADDRESS);
+  if (!bytes) return undefined;
+  const flags = body.readUInt8(2);
+  return {
+    ifindex: body.readUInt32LE(4),
+    address: addressText(bytes),
+    prefixLength: body.readUInt8(1),
+    global: body.readUInt8(3) === 0,
+    usable: (flags & (IFA_F.DAD_FAILED | IFA_F.DEPRECATED | IFA_F.TENTATIVE)) === 0,
+    secondary: (flags & IFA_F.SECONDARY) !== 0,
+  };
+}
+
+export function addressText(bytes: Buffer): string {
+  return bytes.length === 4 ? bytes.join('.') : readAddress(bytes, 0);
+}

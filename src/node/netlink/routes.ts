@@ -1,0 +1,128 @@
+import { ADDRESS_BYTES, familyOf, writeAddress } from '../../support/address.js';
+import { tolerate, withChannel, type Channel } from './channel.js';
+import { AddressFamily, addressText } from './links.js';
+import { aligned, attribute, attributesOf, NETLINK_ROUTE, type Attributes } from './message.js';
+
+export const RouteMessage = { NEW: 24, DELETE: 25, GET: 26 } as const;
+export const ROUTE_HEADER_BYTES = 12;
+
+const RTA = {
+  DST: 1,
+  OIF: 4,
+  GATEWAY: 5,
+  PRIORITY: 6,
+  PREFSRC: 7,
+  MULTIPATH: 9,
+  TABLE: 15,
+  VIA: 18,
+} as const;
+const RTN = { UNICAST: 1, LOCAL: 2 } as const;
+const NEXT_HOP_HEADER_BYTES = 8;
+const RTM_GETNEIGH = 30;
+const NEIGHBOUR_HEADER_BYTES = 12;
+const NDA = { DST: 1, LLADDR: 2, MASTER: 9 } as const;
+
+export interface NextHop {
+  readonly ifindex: number;
+  /** Left as bytes, since most routes of a large table are never looked at. */
+  readonly gateway: Buffer | undefined;
+}
+
+export interface Route {
+  /** Equal for a route and the one that replaces it. */
+  readonly key: string;
+  readonly reach: 'default' | 'network' | 'host';
+  /** Empty unless the route forwards. */
+  readonly nextHops: readonly NextHop[];
+}
+
+export function parseRoute(body: Buffer): Route | undefined {
+  const [family, prefixLength, , tos] = body;
+  if (family !== AddressFamily.INET && family !== AddressFamily.INET6) return undefined;
+  const attributes = attributesOf(body, ROUTE_HEADER_BYTES);
+  const table = attributes.get(RTA.TABLE)?.readUInt32LE();
+  const priority = attributes.get(RTA.PRIORITY)?.readUInt32LE();
+  const isHost = prefixLength === (family === AddressFamily.INET ? 32 : 128);
+  return {
+    key: `${family} ${table} ${attributes.get(RTA.DST)?.toString('hex')}/${prefixLength} ${tos} ${priority}`,
+    reach: prefixLength === 0 ? 'default' : isHost ? 'host' : 'network',
+    nextHops: body[7] === RTN.UNICAST ? nextHopsOf(attributes) : [],
+  };
+}
+
+function nextHopsOf(attributes: Attributes): NextHop[] {
+  const list = attributes.get(RTA.MULTIPATH);
+  if (!list)
+    return [{ ifindex: attributes.get(RTA.OIF)?.readUInt32LE() ?? 0, gateway: gatewayOf(attributes) }];
+  const hops: NextHop[] = [];
+  for (let offset = 0; offset + NEXT_HOP_HEADER_BYTES <= list.length;) {
+    const length = Math.max(list.readUInt16LE(offset), NEXT_HOP_HEADER_BYTES);
+    const nested = attributesOf(list.subarray(offset, offset + length), NEXT_HOP_HEADER_BYTES);
+    hops.push({ ifindex: list.readUInt32LE(offset + 4), gateway: gatewayOf(nested) });
+    offset += aligned(length);
+  }
+  return hops;
+}
+
+/** RTA_VIA holds a gateway of the other family, after two bytes that name it. */
+function gatewayOf(attributes: Attributes): Buffer | undefined {
+  return attributes.get(RTA.GATEWAY) ?? attributes.get(RTA.VIA)?.subarray(2);
+}
+
+/** The start of a request about `address`. Routes and neighbours agree on its size and the attribute's type. */
+function questionAbout(address: string): [header: Buffer, destination: Buffer] {
+  const isV4 = familyOf(address) === 'IPv4';
+  const header = Buffer.alloc(ROUTE_HEADER_BYTES);
+  header[0] = isV4 ? AddressFamily.INET : AddressFamily.INET6;
+  const bytes = Buffer.alloc(ADDRESS_BYTES);
+  writeAddress(bytes, 0, address);
+  return [header, attribute(RTA.DST, isV4 ? bytes.subarray(12) : bytes)];
+}
+
+export interface ChosenRoute {
+  readonly ifindex: number;
+  /** The address is this machine's own. */
+  readonly local: boolean;
+  readonly gateway: string | undefined;
+  readonly source: string | undefined;
+}
+
+/** What `ip route get` answers; undefined when no route leads there. */
+export async function routeTo(address: string): Promise<ChosenRoute | undefined> {
+  const [reply] = await withChannel(NETLINK_ROUTE, (channel) =>
+    channel
+      .request(RouteMessage.GET, ...questionAbout(address))
+      // The last two are what prohibit and blackhole routes answer.
+      .catch(tolerate('ENETUNREACH', 'EHOSTUNREACH', 'EACCES', 'EINVAL')),
+  );
+  if (!reply) return undefined;
+  const attributes = attributesOf(reply.body, ROUTE_HEADER_BYTES);
+  const [gateway, source] = [gatewayOf(attributes), attributes.get(RTA.PREFSRC)];
+  return {
+    ifindex: attributes.get(RTA.OIF)?.readUInt32LE() ?? 0,
+    local: reply.body[7] === RTN.LOCAL,
+    gateway: gateway && addressText(gateway),
+    source: source && addressText(source),
+  };
+}
+
+/** The port on which a bridge last heard from a neighbour, if it remembers. */
+export async function bridgePortOf(
+  channel: Channel,
+  bridge: number,
+  address: string,
+): Promise<number | undefined> {
+  const unknown = tolerate('ENOENT', 'ENODEV');
+  const [header, destination] = questionAbout(address);
+  header.writeInt32LE(bridge, 4);
+  const [neighbour] = await channel.request(RTM_GETNEIGH, header, destination).catch(unknown);
+  const mac = attributesOf(neighbour?.body, NEIGHBOUR_HEADER_BYTES).get(NDA.LLADDR);
+  if (!mac) return undefined;
+
+  const forwarding = Buffer.alloc(NEIGHBOUR_HEADER_BYTES);
+  forwarding[0] = AddressFamily.BRIDGE;
+  const [entry] = await channel
+    .request(RTM_GETNEIGH, forwarding, attribute(NDA.LLADDR, mac), attribute(NDA.MASTER, bridge))
+    .catch(unknown);
+  return entry?.body.readInt32LE(4);
+}

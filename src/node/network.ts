@@ -1,0 +1,300 @@
+import { setImmediate as nextTurn } from 'node:timers/promises';
+import type { Settings } from '../config/settings.js';
+import type { NodeRecord } from '../kube/records.js';
+import type { BpfMap, BpfProgram } from '../native/addon.js';
+import { messageOf, OperatorError } from '../support/errors.js';
+import type { Logger } from '../support/log.js';
+import { isLoopback, isNodePortAddress } from './addresses.js';
+import { DeviceHooks, type DeviceStatus, type Repairs } from './device-hooks.js';
+import { Entries } from './entries.js';
+import { Pins } from './hooks/pins.js';
+import { removeSocketHooks, SocketHooks } from './hooks/sockets.js';
+import { Channel } from './netlink/channel.js';
+import { NETLINK_ROUTE } from './netlink/message.js';
+import { NetworkView } from './view.js';
+
+export type { DeviceStatus, Repairs };
+
+/** A link is detached without a netlink event, so the hooks are also checked by the clock. */
+const CHECK_INTERVAL_MS = 2000;
+/** Uplinks are checked every time, and pods in turns. */
+const PODS_PER_CHECK = 256;
+/** How long attaching may keep the event loop before it lets other work in. */
+const TIME_SLICE_MS = 5;
+
+export interface NodeNetworkOptions {
+  readonly settings: Settings;
+  readonly log: Logger;
+  /** machineAddresses(), nodePortAddresses() or coversLoopback() may have changed. */
+  onAddresses(): void;
+  /** obstacle() has changed. */
+  onHooks(): void;
+}
+
+export interface Attachment {
+  readonly devices: BpfMap;
+  readonly localAddresses: BpfMap;
+  readonly program: (name: string) => BpfProgram;
+}
+
+interface Attached {
+  readonly entries: Entries;
+  readonly hooks: DeviceHooks;
+  readonly sockets: SocketHooks | undefined;
+}
+
+/** Follows the node's devices and addresses, and once attached keeps their hooks and map entries current. */
+export class NodeNetwork {
+  readonly repairs: Repairs = { hook: 0, device: 0, netlink: 0 };
+  readonly #options: NodeNetworkOptions;
+  readonly #view: NetworkView;
+  readonly #channel = new Channel(NETLINK_ROUTE);
+  #attached: Attached | undefined;
+  #timer: NodeJS.Timeout | undefined;
+  #closed = true;
+  #working = false;
+  #sliceStart = 0;
+  #podCursor = 0;
+
+  /** New devices go first: a pod may be about to send. */
+  readonly #newDevices = new Set<number>();
+  readonly #changedDevices = new Set<number>();
+  readonly #changedAddresses = new Set<string>();
+  #everythingChanged = false;
+  #addressesUnannounced = false;
+
+  #addressFailure: string | undefined;
+  #socketFailure: string | undefined;
+  #obstacle: string | undefined;
+
+  private constructor(options: NodeNetworkOptions) {
+    this.#options = options;
+    this.#view = new NetworkView(options.settings, options.log, {
+      onPending: () => this.#wake(),
+      onDevice: (ifindex) => this.#enqueue(ifindex),
+      onAddress: (address) => {
+        if (this.#attached) this.#changedAddresses.add(address);
+        this.#addressesUnannounced = true;
+      },
+      onEverything: () => {
+        this.#everythingChanged = this.#addressesUnannounced = true;
+      },
+      onOverflow: () => {
+        this.repairs.netlink++;
+        options.log.warn("netlink overflowed; reading the network's state again");
+      },
+    });
+  }
+
+  /** Attaches nothing, and calls no callback before it has returned. */
+  static async start(options: NodeNetworkOptions): Promise<NodeNetwork> {
+    const network = new NodeNetwork(options);
+    try {
+      await network.#view.start();
+    } catch (error) {
+      network.close();
+      throw error;
+    }
+    network.#closed = false;
+    network.setNode(undefined);
+    network.#wake();
+    return network;
+  }
+
+  /** Without loopback and link-local IPv6 addresses. */
+  machineAddresses(): string[] {
+    return [...this.#view.devices.addresses()].filter((address) => !isLoopback(address));
+  }
+
+  setNode(node: Pick<NodeRecord, 'addresses' | 'podCIDRs'> | undefined): void {
+    this.#view.setNode(node);
+  }
+
+  /** The local addresses that --nodeport-addresses takes in; undefined stands for all. */
+  nodePortAddresses(): string[] | undefined {
+    const choice = this.#options.settings.nodePortAddresses;
+    if (choice !== 'primary' && choice.every(({ prefixLength }) => prefixLength === 0)) return undefined;
+    return [...this.#view.devices.addresses()].filter((address) => this.#isNodePortAddress(address));
+  }
+
+  coversLoopback(): boolean {
+    return this.#options.settings.nodePortAddresses !== 'primary' && this.#isNodePortAddress('127.0.0.1');
+  }
+
+  /** Adopts the pinned hooks, adds those that are missing and removes the rest. Call it once. */
+  async attach({ devices, localAddresses, program }: Attachment): Promise<void> {
+    const { settings, log } = this.#options;
+    const pins = new Pins(settings.pinDir);
+    const entries = new Entries(devices, localAddresses);
+    const [view, channel, repairs] = [this.#view, this.#channel, this.repairs];
+    const hooks = new DeviceHooks({ view, entries, pins, channel, repairs, log, program });
+    const sockets = settings.cgroupRoot ? new SocketHooks(pins, settings.cgroupRoot, program) : undefined;
+
+    pins.recover();
+    view.flush();
+    await view.locateGateways(channel);
+    view.flush();
+    this.#writeAddresses(entries, new Set([...view.devices.addresses(), ...entries.addresses()]));
+    if (sockets) attachSockets(sockets);
+    else removeSocketHooks(pins);
+
+    const all = new Set([...view.devices.links.keys(), ...entries.devices(), ...pins.devices()]);
+    for (const egressOnly of [true, false]) {
+      for (const ifindex of all) {
+        if (!(await this.#pace())) return;
+        await hooks.apply(ifindex, egressOnly);
+      }
+    }
+    if (this.#closed) return;
+    this.#attached = { entries, hooks, sockets };
+    this.#obstacle = hooks.obstacle() ?? this.#addressFailure;
+    this.#options.onHooks();
+    // For what changed in the meantime.
+    this.#everythingChanged = true;
+    this.#wake();
+    this.#timer = setInterval(() => void this.#check(), CHECK_INTERVAL_MS);
+  }
+
+  /** Why Services do not work on this node, if they do not. */
+  obstacle(): string | undefined {
+    return this.#obstacle;
+  }
+
+  status(): DeviceStatus[] {
+    return this.#attached?.hooks.status() ?? [];
+  }
+
+  socketHooks(): boolean {
+    return this.#attached?.sockets !== undefined && this.#socketFailure === undefined;
+  }
+
+  /** Detaches nothing. */
+  close(): void {
+    this.#closed = true;
+    clearInterval(this.#timer);
+    this.#view.close();
+    this.#channel.close();
+  }
+
+  #isNodePortAddress(address: string): boolean {
+    return isNodePortAddress(address, this.#options.settings.nodePortAddresses, this.#view.nodeAddresses);
+  }
+
+  #enqueue(ifindex: number): void {
+    if (!this.#attached) return;
+    const isNew = this.#attached.hooks.kindOf(ifindex) === undefined;
+    (isNew ? this.#newDevices : this.#changedDevices).add(ifindex);
+  }
+
+  #wake(): void {
+    if (this.#working || this.#closed) return;
+    this.#working = true;
+    // One turn later, when the rest of a burst of messages has been read.
+    setImmediate(() => void this.#work());
+  }
+
+  async #work(): Promise<void> {
+    this.#sliceStart = performance.now();
+    while (await this.#pace()) {
+      this.#collect();
+      const [ifindex] = this.#newDevices.size > 0 ? this.#newDevices : this.#changedDevices;
+      if (ifindex === undefined) break;
+      this.#newDevices.delete(ifindex);
+      this.#changedDevices.delete(ifindex);
+      await this.#attached?.hooks.apply(ifindex);
+    }
+    this.#working = false;
+    const obstacle = this.#attached?.hooks.obstacle() ?? this.#addressFailure;
+    if (this.#closed || obstacle === this.#obstacle) return;
+    this.#obstacle = obstacle;
+    this.#options.onHooks();
+  }
+
+  /** Turns what netlink has told into queued devices, and deals with addresses at once. */
+  #collect(): void {
+    do {
+      this.#view.flush();
+      if (!this.#addressesUnannounced) break;
+      this.#addressesUnannounced = false;
+      // The agent may answer with another Node, hence the loop.
+      this.#options.onAddresses();
+    } while (!this.#closed);
+    if (!this.#attached || this.#closed) return;
+    const { entries, hooks } = this.#attached;
+    const { devices } = this.#view;
+    if (this.#everythingChanged) {
+      this.#everythingChanged = false;
+      this.#addressFailure = undefined;
+      for (const ifindex of [...devices.links.keys(), ...hooks.known()]) this.#enqueue(ifindex);
+      for (const address of [...devices.addresses(), ...entries.addresses()])
+        this.#changedAddresses.add(address);
+    }
+    this.#writeAddresses(entries, this.#changedAddresses);
+    this.#changedAddresses.clear();
+  }
+
+  #writeAddresses(entries: Entries, addresses: Iterable<string>): void {
+    for (const address of addresses) {
+      const servesNodePorts = !isLoopback(address) && this.#isNodePortAddress(address);
+      try {
+        entries.setAddress(address, this.#view.devices.findAddress(address) && { servesNodePorts });
+      } catch (error) {
+        this.#addressFailure = `cannot record the local address ${address}: ${messageOf(error)}`;
+      }
+    }
+  }
+
+  /** Lets other work run when the time slice is used up. False once closed. */
+  async #pace(): Promise<boolean> {
+    if (performance.now() - this.#sliceStart > TIME_SLICE_MS) {
+      await nextTurn();
+      this.#sliceStart = performance.now();
+    }
+    return !this.#closed;
+  }
+
+  async #check(): Promise<void> {
+    if (!this.#attached) return;
+    const { hooks, sockets } = this.#attached;
+    const pods: number[] = [];
+    const due: number[] = [];
+    for (const ifindex of hooks.known()) (hooks.kindOf(ifindex) === 'pod' ? pods : due).push(ifindex);
+    if (this.#podCursor >= pods.length) this.#podCursor = 0;
+    due.push(...pods.slice(this.#podCursor, (this.#podCursor += PODS_PER_CHECK)));
+    for (const ifindex of due) if (!hooks.isIntact(ifindex)) this.#enqueue(ifindex);
+
+    if (sockets) this.#checkSockets(sockets);
+    if (this.#addressFailure) this.#everythingChanged = true;
+    if (this.#changedDevices.size > 0 || this.#everythingChanged) this.#wake();
+    await this.#view.locateGateways(this.#channel).catch((error: unknown) => {
+      this.#options.log.debug(`cannot ask a bridge for its gateway: ${messageOf(error)}`);
+    });
+  }
+
+  /** Their loss is no obstacle: tc serves the node's TCP in their place. */
+  #checkSockets(sockets: SocketHooks): void {
+    const { log } = this.#options;
+    try {
+      const restored = sockets.ensure();
+      this.repairs.hook += restored;
+      this.#socketFailure = undefined;
+      if (restored > 0) log.warn({ restored }, 'restored socket hooks that were removed');
+    } catch (error) {
+      if (this.#socketFailure !== messageOf(error))
+        log.warn(`cannot restore the socket hooks: ${messageOf(error)}`);
+      this.#socketFailure = messageOf(error);
+    }
+  }
+}
+
+function attachSockets(sockets: SocketHooks): void {
+  try {
+    sockets.ensure();
+  } catch (cause) {
+    throw new OperatorError(
+      `cannot attach the socket hooks (${messageOf(cause)})`,
+      'check that no parent of --cgroup-root has an exclusive program, or leave the flag out',
+      { cause },
+    );
+  }
+}
