@@ -1,0 +1,33 @@
+// Runs the other files of this directory again, against an addon built with ASan and UBSan.
+import assert from 'node:assert/strict';
+import { readdirSync } from 'node:fs';
+import { basename, join } from 'node:path';
+import { test } from 'node:test';
+import { exec } from '../lab/process.js';
+
+const ROOT = join(import.meta.dirname, '../..');
+const ADDON = join(ROOT, 'out/sanitize/veer.node');
+
+await exec([join(ROOT, 'scripts/build'), '--sanitize'], { timeout: 600_000 });
+const runtime = /libasan\S* => (\S+)/.exec((await exec(['ldd', ADDON])).stdout)?.[1];
+assert.ok(runtime, `${ADDON} does not use libasan; build it with g++`);
+
+const env = {
+  ...process.env,
+  NODE_TEST_CONTEXT: undefined,
+  VEER_ADDON: ADDON,
+  // Node.js is not instrumented, so ASan's runtime has to be loaded ahead of it.
+  LD_PRELOAD: runtime,
+  // Node.js and the tools that the tests run do not free everything at exit.
+  ASAN_OPTIONS: 'detect_leaks=0',
+};
+
+for (const file of readdirSync(import.meta.dirname)) {
+  if (!file.endsWith('.test.js') || file === basename(import.meta.filename)) continue;
+  test(`${file} passes under the sanitizers`, async () => {
+    const argv = [process.execPath, '--test-reporter=tap', join(import.meta.dirname, file)];
+    const { code, stdout, stderr } = await exec(argv, { env, check: false });
+    assert.equal(code, 0, stdout + stderr);
+    assert.match(stdout, /^# pass [1-9]/m);
+  });
+}
