@@ -57,7 +57,7 @@ class Pinnable {
 
 // The kernel refuses its structs unless every byte that it does not know is zero, padding included.
 template <class Struct> Struct zeroed() {
-    Struct value;
+    Struct value{};
     memset(&value, 0, sizeof value);
     return value;
 }

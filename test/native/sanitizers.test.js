@@ -1,7 +1,6 @@
-// Runs the other files of this directory again, against an addon built with ASan and UBSan.
+// Runs the addon's tests again, against a build with ASan and UBSan.
 import assert from 'node:assert/strict';
-import { readdirSync } from 'node:fs';
-import { basename, join } from 'node:path';
+import { join } from 'node:path';
 import { test } from 'node:test';
 import { exec } from '../lab/process.js';
 
@@ -22,8 +21,8 @@ const env = {
   ASAN_OPTIONS: 'detect_leaks=0',
 };
 
-for (const file of readdirSync(import.meta.dirname)) {
-  if (!file.endsWith('.test.js') || file === basename(import.meta.filename)) continue;
+for (const topic of ['maps', 'programs', 'hooks', 'system', 'lifetimes']) {
+  const file = `${topic}.test.js`;
   test(`${file} passes under the sanitizers`, async () => {
     const argv = [process.execPath, '--test-reporter=tap', join(import.meta.dirname, file)];
     const { code, stdout, stderr } = await exec(argv, { env, check: false });
