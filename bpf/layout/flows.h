@@ -109,7 +109,8 @@ struct fragment {
     struct fragment_key key;
     __be16 source_port;
     __be16 destination_port;
-    __u32 spare;
+    __u8 protocol;
+    __u8 spare[3];
 };
 
 // Kept on a socket that was connected straight to a backend.

@@ -276,11 +276,13 @@ export interface Fragment {
   key: FragmentKey;
   sourcePort: number;
   destinationPort: number;
+  protocol: number;
 }
-export const fragment = field.struct<Fragment>(56, '62d7ce0cbb3c3daa', {
+export const fragment = field.struct<Fragment>(56, 'bf0e5df8bbccafce', {
   key: [0, fragmentKey],
   sourcePort: [48, field.be16],
   destinationPort: [50, field.be16],
+  protocol: [52, field.u8],
 });
 
 export interface SocketOrigin {

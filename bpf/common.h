@@ -1,0 +1,85 @@
+// Small tools that every step uses.
+//
+// A function that is not static is verified once, on its own, which keeps loading quick. The price is that it
+// must check its pointer arguments for null, and must return an int.
+#pragma once
+
+#include "maps.h"
+
+#include <bpf/bpf_endian.h>
+#include <linux/errno.h>
+#include <linux/in.h>
+#include <linux/pkt_cls.h>
+#include <stdbool.h>
+#include <stddef.h>
+
+#define NANOSECONDS 1000000000ULL
+#define LOOPBACK_IFINDEX 1
+
+// Verdicts of a step. NEXT is TCX_NEXT too: whatever we did, later tc programs still run.
+#define NEXT TC_ACT_UNSPEC
+#define DROP TC_ACT_SHOT
+#define CONTINUE (-2)
+
+#define ONCE(field) (*(volatile __typeof__(field) *)&(field))
+#define COMPILER_BARRIER() asm volatile("" ::: "memory")
+// Hides what the compiler knows of a value, so that it keeps a bounds check that the verifier needs.
+#define OPAQUE(value) asm volatile("" : "+r"(value))
+
+static __always_inline void *only_entry(void *array) {
+    __u32 first = 0;
+    return bpf_map_lookup_elem(array, &first);
+}
+
+static __always_inline bool configured(enum config_flag flag) {
+    const struct config *settings = only_entry(&config);
+    return settings && (settings->flags & flag);
+}
+
+static __always_inline __u32 current_epoch(void) {
+    const struct config *settings = only_entry(&config);
+    return settings ? ONCE(settings->epoch) : 0;
+}
+
+static __always_inline __u32 now_seconds(void) {
+    return bpf_ktime_get_coarse_ns() / NANOSECONDS;
+}
+
+static __always_inline void count_in(void *counters, __u32 slot) {
+    __u64 *counter = bpf_map_lookup_elem(counters, &slot);
+    if (counter)
+        *counter += 1;
+}
+
+static __always_inline void count_event(enum event event) {
+    count_in(&events, event);
+}
+
+static __always_inline bool is_v4(const struct address *address) {
+    return address->halves[0] == 0 && address->words[2] == bpf_htonl(0xffff);
+}
+
+static __always_inline void set_v4(struct address *address, __be32 value) {
+    address->halves[0] = 0;
+    address->words[2] = bpf_htonl(0xffff);
+    address->words[3] = value;
+}
+
+static __always_inline bool same_address(const struct address *a, const struct address *b) {
+    return a->halves[1] == b->halves[1] && a->halves[0] == b->halves[0];
+}
+
+static __always_inline bool is_v4_loopback(const struct address *address) {
+    return is_v4(address) && bpf_ntohl(address->words[3]) >> 24 == 127;
+}
+
+// The tuple of a packet that answers one with `key`.
+static __always_inline void reverse_key(struct flow_key *reversed, const struct flow_key *key, __u8 side) {
+    reversed->source = key->destination;
+    reversed->destination = key->source;
+    reversed->source_port = key->destination_port;
+    reversed->destination_port = key->source_port;
+    reversed->protocol = key->protocol;
+    reversed->side = side;
+    reversed->spare = 0;
+}

@@ -1,0 +1,112 @@
+// What becomes of a packet that has no flow. Each step returns a verdict, or CONTINUE with packet->flow set.
+#pragma once
+
+#include "../send/refuse.h"
+#include "follow.h"
+#include "plan.h"
+
+static __always_inline int open_or_drop(struct __sk_buff *skb, struct packet *packet, bool exact) {
+    enum drop_reason reason = open_flow(skb, packet, exact);
+    return reason ? drop(packet, reason) : CONTINUE;
+}
+
+// UDP has no SYN to tell a new flow by. The packet may answer one that the CNI masqueraded to a node port's
+// number, or belong to a flow that kube-proxy opened and whose backend is still there.
+static __always_inline bool belongs_to_netfilter(struct __sk_buff *skb, struct packet *packet) {
+    struct decision *decision = &packet->decision;
+    if (!HAS_CONNTRACK || packet->ip.key.protocol != IPPROTO_UDP || packet->ip.key.side != SIDE_INGRESS ||
+        !find_frontend(decision))
+        return false;
+    enum conntrack_answer answer = ask_conntrack(skb, packet, &packet->ip.key);
+    return answer == CONNTRACK_REPLY ||
+           (answer == CONNTRACK_TRANSLATED &&
+            is_member(decision->frontend.service_id, &decision->backend.address, decision->backend.port));
+}
+
+// A socket hook has chosen this connection's backend, whose address happens to be a frontend too.
+static __always_inline bool was_connected_to_backend(struct __sk_buff *skb) {
+    struct bpf_sock *socket = skb->sk;
+    if (socket)
+        socket = bpf_sk_fullsock(socket);
+    return socket && bpf_sk_storage_get(&socket_origins, socket, NULL, 0);
+}
+
+static __always_inline int turn_away(struct __sk_buff *skb, struct packet *packet) {
+    const struct decision *decision = &packet->decision;
+    return decision->outcome == OUTCOME_REFUSE ? refuse(skb, packet, decision->reason)
+                                               : drop(packet, decision->reason);
+}
+
+// NEXT if the packet is for no frontend.
+__noinline int admit_to_service(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return NEXT;
+    struct decision *decision = &packet->decision;
+    bool from_node = packet->ip.key.side == SIDE_EGRESS;
+    // Read before the maps: if they change from here on, the flow's next packet checks its backend.
+    __u32 epoch = current_epoch();
+    ask_about(packet, arrival_of(packet));
+    if (belongs_to_netfilter(skb, packet) || (from_node && was_connected_to_backend(skb)))
+        return NEXT;
+
+    enum outcome outcome = decide(decision, FOR_A_FLOW);
+    if (outcome == OUTCOME_PASS)
+        return NEXT;
+    packet->flow.service_id = decision->frontend.service_id;
+    if (outcome != OUTCOME_TRANSLATE)
+        return turn_away(skb, packet);
+    enum drop_reason reason =
+        from_node ? plan_node_flow(skb, packet, epoch) : plan_inbound_flow(skb, packet, epoch);
+    return reason ? drop(packet, reason) : open_or_drop(skb, packet, false);
+}
+
+// Without conntrack to ask, a UDP flow that leaves from a node port's number gets an entry of its own, so
+// that its replies are not taken for a new client's.
+static __always_inline bool hides_behind_node_port(const struct packet *packet) {
+    const struct flow_key *key = &packet->ip.key;
+    return !HAS_CONNTRACK && key->protocol == IPPROTO_UDP && key->side == SIDE_EGRESS &&
+           packet->device.kind == DEVICE_UPLINK &&
+           is_node_port(&key->source, key->protocol, key->source_port) && is_local_address(&key->source) &&
+           !configured(CONFIG_DRAINING);
+}
+
+// A new connection that is not a Service's gets another source port if a flow would take its replies.
+__noinline int give_way(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return NEXT;
+    const struct flow_key *key = &packet->ip.key;
+    bool inbound = key->side == SIDE_INGRESS;
+    reverse_key(&packet->spare_key, key, inbound ? SIDE_EGRESS : SIDE_INGRESS);
+    bool clashes = may_have_flow(key) && holder_after_eviction(&packet->spare_key) == HELD_FOR_REPLIES;
+    if (!clashes && !hides_behind_node_port(packet))
+        return NEXT;
+
+    bool on_loopback = packet->device.kind == DEVICE_LOOPBACK;
+    // On lo both ends share one conntrack, which must see the changed packet as a connection of its own.
+    draft_flow(packet, inbound ? PATH_STACK : on_loopback ? PATH_NODE : PATH_ASIDE, 0);
+    if (on_loopback)
+        packet->flow.flags |= ENTRY_TO_NODE;
+    if (!inbound)
+        expect_from(&packet->reply, &packet->device);
+    if (clashes)
+        count_event(EVENT_PORT_CLASH);
+    return open_or_drop(skb, packet, !clashes);
+}
+
+// The last look at a packet that is leaving the node untranslated. By now netfilter has had its turn too, so
+// a connection that kube-proxy translates never gets here.
+__noinline int catch_leftover(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return NEXT;
+    const struct flow_key *key = &packet->ip.key;
+    packet->flow.service_id = 0;
+    if (has_l4_header(packet) && !may_open_flow(packet)) {
+        bool was_ours =
+            may_have_flow(key) && configured(CONFIG_CATCH_ALL) && is_cluster_ip(&key->destination);
+        return was_ours ? refuse(skb, packet, DROP_UNKNOWN_FLOW) : NEXT;
+    }
+    packet->decision.question.destination = key->destination;
+    if (judge_leftover(&packet->decision) == OUTCOME_PASS)
+        return NEXT;
+    return packet->ip.fragment_offset ? drop(packet, DROP_STRAY_FRAGMENT) : turn_away(skb, packet);
+}

@@ -1,0 +1,148 @@
+// The end of a flow. Each head has a kernel timer, so flows expire whether or not the agent runs.
+#pragma once
+
+#include "state.h"
+
+#define CLOCK_MONOTONIC 1
+
+#define CLOSED_SECONDS 3
+#define HALF_OPEN_SECONDS 10
+#define UDP_EXCHANGE_SECONDS 30
+#define HALF_CLOSED_SECONDS 3600
+// An answered UDP flow that lasts longer than this is a stream, and gets the idle timeout.
+#define UDP_STREAM_AGE_SECONDS 2
+
+// Packets never touch the timer. It looks in after about the flow's age, which finds a short flow closed at
+// its first look and costs a long one a look a minute.
+#define FIRST_LOOK_SECONDS 5
+#define LONGEST_LOOK_SECONDS 60
+// Timers end on multiples of 33 ms, so that many share one interrupt.
+#define TIMER_GRAIN_MASK ((1ULL << 25) - 1)
+
+static __always_inline void remove_snat_pair(struct flow_key *key, __u32 id) {
+    struct flow_entry *snat = flow_get(key);
+    // Marked first, so that a port that is being allocated on another CPU is given back there.
+    __u64 status = snat ? add_to_status(snat, id, STATE_REMOVED) : 0;
+    if (!status)
+        return;
+    struct address source = snat->to.source;
+    flow_delete(key);
+    if (!snat_port(status))
+        return;
+    key->source = key->destination;
+    key->source_port = key->destination_port;
+    key->destination = source;
+    key->destination_port = snat_port(status);
+    key->side = SIDE_INGRESS;
+    flow_delete(key);
+}
+
+// Deletes all that a head leads to. `to` is that head's, and is used up.
+__noinline int remove_followers(struct flow_key *to, __u32 id, __u32 flags) {
+    if (!to)
+        return 0;
+    struct flow_key key;
+    reverse_key(&key, to, to->side);
+    // The pair goes first: the reply entry is what keeps another flow from wanting its key.
+    if (flags & ENTRY_HAS_SNAT_PAIR)
+        remove_snat_pair(to, id);
+    struct flow_entry *reply = flow_get_own(&key, id);
+    if (reply) {
+        report_bytes(reply);
+        flow_delete(&key);
+    }
+    return 0;
+}
+
+// Of all who try at once, only one removes the flow.
+__noinline int remove_flow(const struct flow_key *head_key, __u32 id) {
+    struct flow_entry *head = head_key ? flow_get(head_key) : NULL;
+    __u64 status = head ? advance(head, id, STATE_REMOVED) : 0;
+    if (!status)
+        return false;
+    report_bytes(head);
+    if (!(status & STATE_ANSWERED) && head->to.protocol != IPPROTO_UDP) {
+        struct service *service = service_of(head->service_id);
+        if (service)
+            __sync_fetch_and_add(&service->unanswered, 1);
+    }
+    struct flow_key to = head->to;
+    __u32 flags = head->flags;
+    flow_delete(head_key);
+    remove_followers(&to, id, flags);
+    return true;
+}
+
+static __always_inline __u32 at_most(__u32 value, __u32 limit) {
+    return value < limit ? value : limit;
+}
+
+static __always_inline __u32 idle_limit(const struct flow_entry *head, __u32 last_seen) {
+    const struct config *settings = only_entry(&config);
+    __u64 status = head->status;
+    if (!settings || is_closed(status))
+        return CLOSED_SECONDS;
+    if (head->to.protocol == IPPROTO_UDP) {
+        bool is_stream = (status & STATE_ANSWERED) && last_seen - head->created > UDP_STREAM_AGE_SECONDS;
+        return is_stream ? settings->udp_idle_seconds
+                         : at_most(UDP_EXCHANGE_SECONDS, settings->udp_idle_seconds);
+    }
+    if (!(status & STATE_ESTABLISHED))
+        return HALF_OPEN_SECONDS;
+    if (status & (STATE_BOTH_FINS | STATE_MAYBE_RESET))
+        return at_most(HALF_CLOSED_SECONDS, settings->tcp_idle_seconds);
+    return settings->tcp_idle_seconds;
+}
+
+static __always_inline long start_timer(struct bpf_timer *timer, __u32 seconds) {
+    __u64 now = bpf_ktime_get_ns();
+    return bpf_timer_start(timer, ((now + seconds * NANOSECONDS) | TIMER_GRAIN_MASK) - now, 0);
+}
+
+static int look_at_flow(void *table, struct flow_key *head_key, struct flow_value *value) {
+    (void)table;
+    struct flow_entry *head = &value->entry;
+    struct flow_key key;
+    partner_key(&key, head);
+    struct flow_entry *reply = flow_get_own(&key, head->id);
+    __u32 last_seen = head->last_seen;
+    if (reply && reply->last_seen > last_seen)
+        last_seen = reply->last_seen;
+
+    __u32 now = now_seconds();
+    // One more than the limit, because the clock counts whole seconds.
+    __s32 left = (__s32)(last_seen + idle_limit(head, last_seen) + 1 - now);
+    if (left <= 0) {
+        key = *head_key;
+        if (remove_flow(&key, head->id)) {
+            count_event(EVENT_FLOW_EXPIRED);
+            return 0;
+        }
+        left = 1;
+    }
+    report_bytes(head);
+    if (reply)
+        report_bytes(reply);
+    start_timer(&value->timer, at_most(left, at_most(now - head->created + 1, LONGEST_LOOK_SECONDS)));
+    return 0;
+}
+
+// For a head that was just put in the current table.
+__noinline int start_expiry(const struct flow_key *head_key) {
+    if (!head_key)
+        return -EFAULT;
+        // The tables may have been switched since.
+#pragma unroll
+    for (__u32 slot = TABLE_CURRENT; slot <= TABLE_PREVIOUS; slot++) {
+        void *table = flow_table(slot);
+        struct flow_value *value = table ? bpf_map_lookup_elem(table, head_key) : NULL;
+        if (!value)
+            continue;
+        long error = bpf_timer_init(&value->timer, table, CLOCK_MONOTONIC);
+        if (error)
+            return error == -EBUSY ? 0 : (int)error; // Busy: a newer flow, which has its timer.
+        bpf_timer_set_callback(&value->timer, look_at_flow);
+        return (int)start_timer(&value->timer, FIRST_LOOK_SECONDS);
+    }
+    return 0;
+}

@@ -1,0 +1,123 @@
+// Finding a packet's flow, and seeing that the flow still holds.
+#pragma once
+
+#include "../send/route.h"
+#include "../service/backend.h"
+#include "expiry.h"
+
+static __always_inline void ask_about(struct packet *packet, enum arrival arrival) {
+    const struct flow_key *key = &packet->ip.key;
+    packet->decision.question = (struct question){
+        .client = key->source,
+        .destination = key->destination,
+        .client_port = key->source_port,
+        .port = key->destination_port,
+        .protocol = key->protocol,
+        .arrival = arrival,
+        .device_flags = packet->device.flags,
+    };
+}
+
+static __always_inline enum arrival arrival_of(const struct packet *packet) {
+    if (packet->ip.key.side == SIDE_EGRESS)
+        return ARRIVAL_NODE;
+    return packet->device.kind == DEVICE_POD ? ARRIVAL_POD : ARRIVAL_UPLINK;
+}
+
+// Whether the flow's frontend still leads to its Service, and its backend is still a member.
+__noinline int backend_remains(struct packet *packet) {
+    if (!packet)
+        return false;
+    const struct flow_entry *flow = &packet->flow;
+    if (!flow->service_id)
+        return true;
+    ask_about(packet, arrival_of(packet));
+    return find_frontend(&packet->decision) && packet->decision.frontend.service_id == flow->service_id &&
+           is_member(flow->service_id, &flow->to.destination, flow->to.destination_port);
+}
+
+// A SYN on a known tuple is a repeat, which keeps its backend, or a new connection, which gets a fresh
+// choice.
+static __always_inline bool syn_needs_new_flow(struct packet *packet) {
+    const struct flow_entry *flow = &packet->flow;
+    bool is_repeat = packet->seq == flow->first_seq;
+    if (is_closed(flow->status))
+        return true;
+    if (!(flow->status & STATE_ESTABLISHED))
+        return !is_repeat || !backend_remains(packet);
+    // If the old connection is in fact alive, the backend says so and the client resets it.
+    return !is_repeat && ((flow->status & (STATE_BOTH_FINS | STATE_MAYBE_RESET)) || !backend_remains(packet));
+}
+
+static __always_inline bool is_outdated(struct packet *packet, struct flow_entry *live) {
+    if (packet->flow.role != ROLE_HEAD || !may_open_flow(packet))
+        return false;
+    if (packet->ip.key.protocol != IPPROTO_UDP)
+        return syn_needs_new_flow(packet);
+    __u32 epoch = current_epoch();
+    if (packet->flow.epoch == epoch)
+        return false;
+    if (!backend_remains(packet)) {
+        count_event(EVENT_FLOW_MOVED);
+        return true;
+    }
+    live->epoch = epoch;
+    return false;
+}
+
+// Uplinks may stand in for each other; a pod's veth stands only for itself.
+static __always_inline bool came_the_expected_way(const struct packet *packet) {
+    const struct flow_entry *flow = &packet->flow;
+    const struct device_link *device = &packet->device;
+    return flow->from_ifindex == device->ifindex || flow->from_ifindex == device->routed_ifindex ||
+           packet->ip.key.side == SIDE_EGRESS ||
+           (!(flow->flags & ENTRY_FROM_POD) && device->kind != DEVICE_POD);
+}
+
+// For a packet that came another way than its flow does: has its address really moved to this device?
+__noinline int address_has_moved(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet || !source_is_behind_device(skb, packet))
+        return false;
+    // A route cannot tell the ports of a bridge apart.
+    return !is_bridge_port(&packet->device) || !(packet->flow.flags & ENTRY_FROM_POD) ||
+           !device_exists(packet->flow.from_ifindex);
+}
+
+// A backend on a bridge is found by its first answer, since the route names only the bridge.
+__noinline int learn_backend_pod(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return 0;
+    partner_key(&packet->spare_key, &packet->flow);
+    struct flow_entry *head = flow_get_own(&packet->spare_key, packet->flow.id);
+    if (head && !(head->flags & ENTRY_TO_POD))
+        aim_at_sender(skb, packet, head);
+    return 0;
+}
+
+// Returns CONTINUE with the flow in packet->flow, NEXT when there is none, or DROP.
+__noinline int follow_flow(struct __sk_buff *skb, struct packet *packet) {
+    struct flow_entry *live = packet ? flow_read(&packet->ip.key, &packet->flow) : NULL;
+    if (!live)
+        return NEXT;
+    const struct flow_entry *flow = &packet->flow;
+    packet->now = now_seconds();
+
+    bool replace = false;
+    if (!came_the_expected_way(packet)) {
+        if (packet->shape == SHAPE_ICMP_ERROR || !address_has_moved(skb, packet))
+            return drop(packet, DROP_FORGED_SOURCE);
+        replace = flow->role == ROLE_HEAD && may_open_flow(packet);
+        live->from_ifindex = packet->device.ifindex;
+    }
+    if (replace || is_outdated(packet, live)) {
+        remove_flow(&packet->ip.key, flow->id);
+        return NEXT;
+    }
+
+    // A pod that came back under the same address has another veth.
+    if (flow->last_seen != packet->now && (flow->flags & ENTRY_TO_POD) && !device_exists(flow->to_ifindex))
+        live->flags = packet->flow.flags &= ~ENTRY_TO_POD;
+    if (track(packet, live) && flow->path == PATH_BYPASS && packet->device.kind == DEVICE_POD)
+        learn_backend_pod(skb, packet);
+    return CONTINUE;
+}

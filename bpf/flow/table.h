@@ -1,0 +1,105 @@
+// The flow table. While the agent resizes it there are two: entries move from the previous one to the current
+// one by insert, then delete, so whoever looks in that order misses none.
+#pragma once
+
+#include "../checked_read.h"
+#include "../packet/packet.h"
+
+#define STATUS_ID_SHIFT 32
+#define STATUS_PORT_SHIFT 16
+
+static __always_inline void *flow_table(__u32 slot) {
+    return bpf_map_lookup_elem(&flow_tables, &slot);
+}
+
+static __always_inline struct flow_entry *flow_get(const struct flow_key *key) {
+    void *table = flow_table(TABLE_PREVIOUS);
+    struct flow_value *value = table ? bpf_map_lookup_elem(table, key) : NULL;
+    if (!value) {
+        table = flow_table(TABLE_CURRENT);
+        value = table ? bpf_map_lookup_elem(table, key) : NULL;
+    }
+    return (struct flow_entry *)value;
+}
+
+static __always_inline __u32 id_of(__u64 status) {
+    return status >> STATUS_ID_SHIFT;
+}
+
+// The entry, if it belongs to that flow.
+static __always_inline struct flow_entry *flow_get_own(const struct flow_key *key, __u32 id) {
+    struct flow_entry *entry = flow_get(key);
+    return entry && id_of(ONCE(entry->status)) == id ? entry : NULL;
+}
+
+static __always_inline __u32 key_check(const struct flow_key *key) {
+    const __u64 *words = (const __u64 *)key;
+    __u64 hash = 0;
+#pragma unroll
+    for (__u32 word = 0; word < sizeof(*key) / sizeof(*words); word++)
+        hash = (hash ^ hash >> 32 ^ words[word]) * 0x9e3779b97f4a7c15ULL;
+    return hash >> 32;
+}
+
+// Copies the entry for `key` and returns the live one. An element that the kernel reuses is overwritten from
+// the front, so the copy is whole if the id at its end, read first, matches the one at its start, read last.
+static __always_inline struct flow_entry *flow_read(const struct flow_key *key, struct flow_entry *copy) {
+#pragma nounroll
+    for (int attempt = 0; attempt < 2; attempt++) {
+        struct flow_entry *live = flow_get(key);
+        if (!live)
+            return NULL;
+        __u64 status = ONCE(live->status);
+        COMPILER_BARRIER();
+        *copy = *live;
+        copy->status = status;
+        COMPILER_BARRIER();
+        if (live->id == id_of(status) && live->key_check == key_check(key))
+            return live;
+    }
+    return NULL;
+}
+
+// Claims `key`, atomically. -EEXIST says that another flow has it.
+__noinline int flow_insert(struct packet *packet, const struct flow_key *key,
+                           const struct flow_entry *entry) {
+    if (!packet || !key || !entry)
+        return -EFAULT;
+    void *table = flow_table(TABLE_PREVIOUS);
+    if (table && bpf_map_lookup_elem(table, key))
+        return -EEXIST;
+    packet->draft.entry = *entry;
+    packet->draft.entry.key_check = key_check(key);
+    table = flow_table(TABLE_CURRENT);
+    return table ? (int)bpf_map_update_elem(table, key, &packet->draft, BPF_NOEXIST) : -ENOMEM;
+}
+
+static __always_inline void flow_delete(const struct flow_key *key) {
+    void *table = flow_table(TABLE_PREVIOUS);
+    if (table)
+        bpf_map_delete_elem(table, key);
+    table = flow_table(TABLE_CURRENT);
+    if (table)
+        bpf_map_delete_elem(table, key);
+}
+
+// The key of the other entry of a pair.
+static __always_inline void partner_key(struct flow_key *key, const struct flow_entry *entry) {
+    reverse_key(key, &entry->to, entry->to.side);
+}
+
+static __always_inline __be16 snat_port(__u64 status) {
+    return status >> STATUS_PORT_SHIFT;
+}
+
+// Every entry's key holds the port of a frontend or of a backend, on one side or the other.
+static __always_inline bool may_have_flow(const struct flow_key *key) {
+    const struct port_marks *ports = only_entry(&port_marks);
+    return ports && (ports->marked[key->source_port] | ports->marked[key->destination_port]);
+}
+
+static __always_inline void mark_port(__be16 port) {
+    struct port_marks *ports = only_entry(&port_marks);
+    if (ports && !ports->marked[port]) // Not written again, so that the CPUs can share the cache line.
+        ports->marked[port] = 1;
+}

@@ -1,0 +1,56 @@
+// Where packets leave the node: replies get their frontend's address back, requests are masqueraded, and the
+// node's own requests are caught. So are those of a pod whose veth has no hook yet.
+#pragma once
+
+#include "../flow/admit.h"
+#include "../send/forward.h"
+
+static __always_inline int admit_outbound(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
+    int verdict = NEXT;
+    if (may_open_flow(packet) && tag != TAG_JUDGED && tag != TAG_TRANSLATED)
+        verdict = admit_to_service(skb, packet);
+    if (verdict == NEXT && packet->device.kind == DEVICE_UPLINK && tag != TAG_TRANSLATED)
+        verdict = catch_leftover(skb, packet);
+    if (verdict == NEXT && may_open_flow(packet))
+        verdict = give_way(skb, packet);
+    return verdict;
+}
+
+static __always_inline bool leaves_by_another_uplink(const struct packet *packet) {
+    const struct flow_entry *flow = &packet->flow;
+    return flow->role == ROLE_REPLY && packet->device.kind == DEVICE_UPLINK && flow->service_id &&
+           flow->to_ifindex && flow->to_ifindex != packet->device.routed_ifindex;
+}
+
+static __always_inline int translate_outbound(struct __sk_buff *skb, struct packet *packet) {
+    struct flow_entry *flow = &packet->flow;
+    if (flow->path == PATH_NODE)
+        return forward(skb, packet);
+    int verdict = leaves_by_another_uplink(packet) ? steer_reply(skb, packet) : CONTINUE;
+    if (verdict != CONTINUE)
+        return verdict;
+
+    enum drop_reason reason = DROP_NONE;
+    if (flow->role == ROLE_SNAT && snat_port(flow->status))
+        flow->to.source_port = snat_port(flow->status);
+    else if (flow->role == ROLE_SNAT)
+        reason = allocate_snat(skb, packet);
+    if (!reason)
+        reason = rewrite(skb, packet);
+    return reason ? drop(packet, reason) : NEXT;
+}
+
+SEC("tc")
+int egress(struct __sk_buff *skb) {
+    if (skb->tc_index == TAG_RECEIVED && skb->ifindex == LOOPBACK_IFINDEX)
+        return NEXT; // That tag is for lo's ingress hook.
+    enum tag tag = take_tag(skb);
+    struct packet *packet = only_entry(&workspace);
+    if (tag == TAG_SENT || !packet || !parse(skb, packet, SIDE_EGRESS))
+        return NEXT;
+
+    int verdict = has_ports(packet) && may_have_flow(&packet->ip.key) ? follow_flow(skb, packet) : NEXT;
+    if (verdict == NEXT)
+        verdict = admit_outbound(skb, packet, tag);
+    return verdict == CONTINUE ? translate_outbound(skb, packet) : verdict;
+}

@@ -1,0 +1,86 @@
+// Where packets enter the node: from a pod, from an uplink, or from the node itself through lo.
+#pragma once
+
+#include "../flow/admit.h"
+#include "../send/forward.h"
+
+// A bridge port also sees frames for the bridge's other ports.
+static __always_inline bool is_for_this_node(struct __sk_buff *skb, const struct packet *packet) {
+    const struct device_link *device = &packet->device;
+    if (device->kind == DEVICE_POD || skb->pkt_type == PACKET_HOST)
+        return device->kind != DEVICE_LOOPBACK;
+    __u16 mac[3];
+    const __u16 *ours = (const __u16 *)device->mac;
+    return is_bridge_port(device) && !bpf_skb_load_bytes(skb, 0, mac, sizeof(mac)) && mac[0] == ours[0] &&
+           mac[1] == ours[1] && mac[2] == ours[2];
+}
+
+// A request to a backend on the same bridge is routed. Its reply would be switched, and conntrack would see
+// half a connection; addressed to the bridge, it is routed too.
+__noinline int route_switched_reply(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return false;
+    packet->spare_key = packet->ip.key;
+    packet->spare_key.side = SIDE_EGRESS;
+    const struct flow_entry *entry = flow_get(&packet->spare_key);
+    return entry && entry->role == ROLE_REPLY && !address_frame_to(skb, &packet->device);
+}
+
+static __always_inline int admit_inbound(struct __sk_buff *skb, struct packet *packet) {
+    if (packet->shape == SHAPE_STRAY_FRAGMENT && configured(CONFIG_CATCH_ALL) &&
+        is_cluster_ip(&packet->ip.key.destination)) {
+        packet->flow.service_id = 0;
+        return drop(packet, DROP_STRAY_FRAGMENT);
+    }
+    if (!may_open_flow(packet) || !is_for_this_node(skb, packet))
+        return NEXT;
+    int verdict = admit_to_service(skb, packet);
+    if (verdict != NEXT)
+        return verdict;
+    skb->tc_index = TAG_JUDGED;
+    return give_way(skb, packet);
+}
+
+static __always_inline int translate_inbound(struct __sk_buff *skb, struct packet *packet) {
+    const struct flow_entry *flow = &packet->flow;
+    const struct device_link *device = &packet->device;
+    if (flow->path == PATH_BYPASS)
+        return forward(skb, packet);
+    enum drop_reason reason = rewrite(skb, packet);
+    if (reason)
+        return drop(packet, reason);
+    if (flow->path == PATH_HAIRPIN)
+        return reflect(skb, packet);
+    if (flow->path == PATH_NODE &&
+        (flow->to_ifindex != device->routed_ifindex || device->kind == DEVICE_LOOPBACK))
+        return receive_on(skb, packet, flow->to_ifindex);
+
+    if (flow->role == ROLE_HEAD && flow->service_id && is_bridge_port(device) &&
+        address_frame_to(skb, device))
+        return drop(packet, DROP_REWRITE_FAILED);
+    skb->tc_index = TAG_TRANSLATED;
+    return NEXT;
+}
+
+SEC("tc")
+int ingress(struct __sk_buff *skb) {
+    enum tag tag = take_tag(skb);
+    struct packet *packet = only_entry(&workspace);
+    if (!packet || !parse(skb, packet, SIDE_INGRESS))
+        return NEXT;
+    // A pod can set any tag, so only the node's own devices are believed.
+    if (tag == TAG_RECEIVED && packet->device.kind != DEVICE_POD)
+        return NEXT;
+    if (tag >= TAG_RELAY && packet->device.kind == DEVICE_LOOPBACK)
+        return finish_relay(skb, packet, tag);
+
+    int verdict = NEXT;
+    if (has_ports(packet) && may_have_flow(&packet->ip.key)) {
+        verdict = follow_flow(skb, packet);
+        if (verdict == NEXT && is_bridge_port(&packet->device) && route_switched_reply(skb, packet))
+            return NEXT;
+    }
+    if (verdict == NEXT)
+        verdict = admit_inbound(skb, packet);
+    return verdict == CONTINUE ? translate_inbound(skb, packet) : verdict;
+}

@@ -1,0 +1,117 @@
+// The node's own TCP, translated once at connect and then free of any cost. These hooks are optional:
+// whatever they pass over, refusals and drops included, the egress hook handles.
+#pragma once
+
+#include "../report.h"
+#include "../service/backend.h"
+
+#define ALLOW 1
+
+// The hooks see every socket under their cgroup, pods' and other nodes' too.
+static __always_inline bool is_nodes_tcp(struct bpf_sock_addr *call) {
+    const struct config *settings = only_entry(&config);
+    return call->protocol == IPPROTO_TCP && settings && bpf_get_netns_cookie(call) == settings->netns_cookie;
+}
+
+// Replaces `address` and `port` with a backend's, if they are a frontend's.
+static __always_inline bool connect_to_backend(struct bpf_sock_addr *call, struct address *address,
+                                               __be16 *port) {
+    struct decision decision = {
+        .question = {.destination = *address,
+                     .port = *port,
+                     .protocol = IPPROTO_TCP,
+                     .arrival = ARRIVAL_NODE},
+    };
+    // A socket that failed to connect may be used again.
+    bpf_sk_storage_delete(&socket_origins, call->sk);
+    // Source ranges need the source address, which is chosen later.
+    if (decide(&decision, FOR_A_FLOW) != OUTCOME_TRANSLATE || decision.frontend.ranges_id)
+        return false;
+    struct socket_origin *origin =
+        bpf_sk_storage_get(&socket_origins, call->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
+    if (!origin)
+        return false;
+    origin->frontend = *address;
+    origin->frontend_port = *port;
+    origin->backend = *address = decision.backend.address;
+    origin->backend_port = *port = decision.backend.port;
+    count_event(EVENT_SOCKET_CONNECTED);
+    report_connection(decision.frontend.service_id);
+    return true;
+}
+
+// A socket that is bound to an address or a device would keep it, and needs masquerading.
+static __always_inline bool is_unbound(const struct bpf_sock *socket, bool is_v6) {
+    if (socket->bound_dev_if)
+        return false;
+    return is_v6 ? !(socket->src_ip6[0] | socket->src_ip6[1] | socket->src_ip6[2] | socket->src_ip6[3])
+                 : !socket->src_ip4;
+}
+
+static __always_inline struct address read_user_v6(const struct bpf_sock_addr *call) {
+    return (struct address){.words = {ONCE(call->user_ip6[0]), ONCE(call->user_ip6[1]),
+                                      ONCE(call->user_ip6[2]), ONCE(call->user_ip6[3])}};
+}
+
+static __always_inline void write_user_v6(struct bpf_sock_addr *call, const struct address *address) {
+    ONCE(call->user_ip6[0]) = address->words[0];
+    ONCE(call->user_ip6[1]) = address->words[1];
+    ONCE(call->user_ip6[2]) = address->words[2];
+    ONCE(call->user_ip6[3]) = address->words[3];
+}
+
+SEC("cgroup/connect4")
+int connect4(struct bpf_sock_addr *call) {
+    struct address address;
+    __be16 port = ONCE(call->user_port);
+    set_v4(&address, call->user_ip4);
+    if (is_nodes_tcp(call) && is_unbound(call->sk, false) && connect_to_backend(call, &address, &port)) {
+        call->user_ip4 = address.words[3];
+        call->user_port = port;
+    }
+    return ALLOW;
+}
+
+// Also serves v4-mapped addresses, which are IPv4's form in every map.
+SEC("cgroup/connect6")
+int connect6(struct bpf_sock_addr *call) {
+    struct address address = read_user_v6(call);
+    __be16 port = ONCE(call->user_port);
+    if (is_nodes_tcp(call) && is_unbound(call->sk, true) && connect_to_backend(call, &address, &port)) {
+        write_user_v6(call, &address);
+        call->user_port = port;
+    }
+    return ALLOW;
+}
+
+static __always_inline const struct socket_origin *origin_of(struct bpf_sock_addr *call,
+                                                             const struct address *peer) {
+    const struct socket_origin *origin = bpf_sk_storage_get(&socket_origins, call->sk, NULL, 0);
+    return origin && same_address(&origin->backend, peer) &&
+                   origin->backend_port == (__be16)ONCE(call->user_port)
+               ? origin
+               : NULL;
+}
+
+SEC("cgroup/getpeername4")
+int getpeername4(struct bpf_sock_addr *call) {
+    struct address peer;
+    set_v4(&peer, call->user_ip4);
+    const struct socket_origin *origin = origin_of(call, &peer);
+    if (origin) {
+        call->user_ip4 = origin->frontend.words[3];
+        call->user_port = origin->frontend_port;
+    }
+    return ALLOW;
+}
+
+SEC("cgroup/getpeername6")
+int getpeername6(struct bpf_sock_addr *call) {
+    struct address peer = read_user_v6(call);
+    const struct socket_origin *origin = origin_of(call, &peer);
+    if (origin) {
+        write_user_v6(call, &origin->frontend);
+        call->user_port = origin->frontend_port;
+    }
+    return ALLOW;
+}

@@ -1,0 +1,139 @@
+// In front of an uplink's ingress hook: forwards the plain packets of flows that bypass the stack, and drops
+// what a policy would. Anything else goes on to tc, which opens the flows and handles all of their packets
+// too.
+#pragma once
+
+#include "../flow/follow.h"
+#include "../packet/headers.h"
+#include "../packet/rewrite.h"
+
+static __always_inline bool parse_frame(struct xdp_md *frame, struct packet *packet) {
+    const struct ethhdr *ethernet = (void *)(long)frame->data;
+    if ((const void *)(ethernet + 1) > (void *)(long)frame->data_end)
+        return false;
+    bool is_v6 = ethernet->h_proto == bpf_htons(ETH_P_IPV6);
+    if ((!is_v6 && ethernet->h_proto != bpf_htons(ETH_P_IP)) ||
+        !read_link(frame->ingress_ifindex, &packet->device))
+        return false;
+    const __u16 *mac = (const __u16 *)ethernet->h_dest;
+    const __u16 *ours = (const __u16 *)packet->device.mac;
+    if (mac[0] != ours[0] || mac[1] != ours[1] || mac[2] != ours[2])
+        return false;
+
+    struct datagram *ip = &packet->ip;
+    ip->l3 = ETH_HLEN;
+    if (!(is_v6 ? read_ipv6(frame, true, ip) : read_ipv4(frame, true, ip)) || ip->is_fragment ||
+        !fits_in_frame(ip, bpf_xdp_get_buff_len(frame)))
+        return false;
+    start_packet(packet, SIDE_INGRESS);
+    return read_transport(frame, true, packet);
+}
+
+__noinline int drop_by_policy(struct packet *packet) {
+    if (!packet || !may_open_flow(packet))
+        return XDP_PASS;
+    struct decision *decision = &packet->decision;
+    ask_about(packet, ARRIVAL_UPLINK);
+    // Asked twice for the same reason as in `decide`.
+    if (apply_policy(decision) != OUTCOME_DROP || apply_policy(decision) != OUTCOME_DROP)
+        return XDP_PASS;
+    // Only conntrack knows whether UDP to one of the node's addresses is a reply, and tc asks it.
+    if (packet->ip.protocol == IPPROTO_UDP && is_local_address(&packet->ip.key.destination))
+        return XDP_PASS;
+    packet->flow.service_id = decision->frontend.service_id;
+    report_drop(packet, decision->reason);
+    return XDP_DROP;
+}
+
+static __always_inline bool needs_tc(const struct packet *packet) {
+    const struct flow_entry *flow = &packet->flow;
+    if (flow->path != PATH_BYPASS || (flow->flags & ENTRY_TO_POD) || !came_the_expected_way(packet) ||
+        packet->ip.ttl <= 1 || is_syn(packet))
+        return true;
+    // One packet a second goes by tc, whose redirect keeps the neighbour entry fresh.
+    return flow->last_seen != packet->now ||
+           (flow->role == ROLE_HEAD && packet->ip.protocol == IPPROTO_UDP && flow->epoch != current_epoch());
+}
+
+// Fills packet->route, and says whether XDP can send the frame there.
+__noinline int find_xdp_route(struct xdp_md *frame, struct packet *packet) {
+    struct device_link out = {};
+    if (!packet ||
+        look_up_route(frame, packet, &packet->flow.to, LOOPBACK_IFINDEX, packet->ip.length) !=
+            BPF_FIB_LKUP_RET_SUCCESS ||
+        !read_link(packet->route.ifindex, &out))
+        return false;
+    if (packet->device.flags & DEVICE_FLAG_XDP_NATIVE)
+        return (out.flags & DEVICE_FLAG_XDP_TARGET) != 0;
+    return (out.flags & (DEVICE_FLAG_XDP_NATIVE | DEVICE_FLAG_XDP_GENERIC)) != 0;
+}
+
+// The transport checksum after the rewrite.
+__noinline int checksum_for_frame(struct xdp_md *frame, struct packet *packet) {
+    __u16 checksum;
+    if (!packet || bpf_xdp_load_bytes(frame, packet->ip.l4 + checksum_offset(packet->ip.protocol), &checksum,
+                                      sizeof(checksum)))
+        return 0;
+    const struct flow_key *from = &packet->ip.key;
+    const struct flow_key *to = &packet->flow.to;
+    bool is_udp = from->protocol == IPPROTO_UDP;
+    if (is_udp && !checksum)
+        return 0;
+    __u16 missing = packet->device.flags & DEVICE_FLAG_VETH ? missing_checksum(frame, true, packet, from) : 0;
+    // Generic XDP keeps the skb, which still asks for offload. A native frame has lost that wish.
+    if (missing && !(packet->device.flags & DEVICE_FLAG_XDP_NATIVE))
+        return pseudo_header_sum(to, to->protocol, l4_length(packet));
+    checksum = updated_checksum(missing ? missing : checksum,
+                                fold((__u64)address_change(from, to) + port_change(from, to)));
+    return is_udp && !checksum ? 0xffff : checksum;
+}
+
+static __always_inline long rewrite_frame(struct xdp_md *frame, struct packet *packet) {
+    const struct datagram *ip = &packet->ip;
+    struct flow_key *to = &packet->flow.to;
+    __u16 checksum = checksum_for_frame(frame, packet);
+    long error =
+        bpf_xdp_store_bytes(frame, ip->l4 + checksum_offset(ip->protocol), &checksum, sizeof(checksum)) |
+        bpf_xdp_store_bytes(frame, ip->l4, &to->source_port, 4);
+    if (ip->is_v6) {
+        __u8 hop_limit = ip->ttl - 1;
+        error |= bpf_xdp_store_bytes(frame, ETH_HLEN + IPV6_HOP_LIMIT_OFFSET, &hop_limit, 1) |
+                 bpf_xdp_store_bytes(frame, ETH_HLEN + offsetof(struct ipv6hdr, saddr), to,
+                                     2 * sizeof(struct address));
+    } else {
+        struct ipv4_tail tail = ipv4_tail(ip, to, address_change(&ip->key, to), 1);
+        error |= bpf_xdp_store_bytes(frame, ETH_HLEN + offsetof(struct iphdr, ttl), &tail, sizeof(tail));
+    }
+    struct macs macs;
+    __builtin_memcpy(macs.destination, packet->route.dmac, ETH_ALEN);
+    __builtin_memcpy(macs.source, packet->route.smac, ETH_ALEN);
+    return error | bpf_xdp_store_bytes(frame, 0, &macs, sizeof(macs));
+}
+
+__noinline int forward_frame(struct xdp_md *frame, struct packet *packet) {
+    if (!packet)
+        return XDP_PASS;
+    if (rewrite_frame(frame, packet)) {
+        report_drop(packet, DROP_REWRITE_FAILED);
+        return XDP_DROP;
+    }
+    count_event(EVENT_XDP_FORWARDED);
+    __u32 out = packet->route.ifindex;
+    return out == packet->device.ifindex ? XDP_TX : (int)bpf_redirect(out, 0);
+}
+
+SEC("xdp.frags")
+int xdp_ingress(struct xdp_md *frame) {
+    struct packet *packet = only_entry(&workspace);
+    if (!packet || !parse_frame(frame, packet))
+        return XDP_PASS;
+    struct flow_entry *live =
+        may_have_flow(&packet->ip.key) ? flow_read(&packet->ip.key, &packet->flow) : NULL;
+    if (!live)
+        return drop_by_policy(packet);
+    packet->now = now_seconds();
+    if (needs_tc(packet) || !find_xdp_route(frame, packet))
+        return XDP_PASS;
+    track(packet, live);
+    return forward_frame(frame, packet);
+}

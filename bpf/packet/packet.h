@@ -1,0 +1,136 @@
+// All that the steps know of the packet in hand.
+#pragma once
+
+#include "../common.h"
+
+#include <linux/if_ether.h>
+#include <linux/ip.h>
+#include <linux/ipv6.h>
+
+#define PROTOCOL_ICMPV6 58
+
+#define TCP_FIN 0x01
+#define TCP_SYN 0x02
+#define TCP_RST 0x04
+#define TCP_ACK 0x10
+
+enum shape {
+    SHAPE_WHOLE,
+    SHAPE_FIRST_FRAGMENT,
+    SHAPE_LATER_FRAGMENT, // Its ports are those of the first fragment.
+    SHAPE_ICMP_ERROR,     // Its key is that of an answer to the packet it quotes.
+    SHAPE_STRAY_FRAGMENT,
+    SHAPE_PORTLESS,
+};
+
+// An IP header, with its extensions and the ports behind them.
+struct datagram {
+    struct flow_key key;
+    __u32 l3; // Offsets in the frame.
+    __u32 l4;
+    __u32 length;
+    __u32 fragment_id;
+    __u16 fragment_offset; // In bytes.
+    __u16 header_checksum;
+    __u8 is_v6;
+    __u8 is_fragment;
+    __u8 more_fragments;
+    __u8 routers_may_fragment;
+    __u8 ttl;
+    __u8 traffic_class;
+    __u8 protocol;
+};
+
+struct tcp_header {
+    __be16 source_port;
+    __be16 destination_port;
+    __be32 seq;
+    __be32 ack;
+    __u8 words; // In the high four bits.
+    __u8 flags;
+    __be16 window;
+    __u16 checksum;
+    __be16 urgent;
+};
+
+struct icmp_header {
+    __u8 type;
+    __u8 code;
+    __u16 checksum;
+    __be32 mtu;
+};
+
+struct fragment_header {
+    __u8 next;
+    __u8 reserved;
+    __be16 offset;
+    __be32 id;
+};
+
+struct macs {
+    __u8 destination[ETH_ALEN];
+    __u8 source[ETH_ALEN];
+};
+
+// A flow_value with zeros where its timer will be.
+struct flow_draft {
+    struct flow_entry entry;
+    __u8 blank[sizeof(struct flow_value) - sizeof(struct flow_entry)];
+};
+
+#define BUFFER_BYTES 1280
+
+struct packet {
+    struct datagram ip;
+    struct device_link device;
+    __u32 now;
+    // SCTP is described in TCP's terms, with verification tags for sequence numbers.
+    __u32 seq;
+    __u32 ack;
+    __u8 tcp_flags;
+    __u8 l4_header_length;
+    __u8 shape; // enum shape
+    __u8 is_icmp_error;
+    struct flow_entry flow; // A copy of the entry that it matched, or the one being made for it.
+
+    // The rest is set only by the steps that need it.
+    struct datagram quote;
+    struct address error_sender;
+    struct flow_key spare_key;
+    struct flow_entry reply;
+    struct flow_draft draft;
+    struct decision decision;
+    struct bpf_fib_lookup route;
+    __u8 buffer[BUFFER_BYTES] __attribute__((aligned(8)));
+};
+
+// The 512 bytes of stack cannot hold a packet's state. A tc or XDP program keeps its CPU until it returns,
+// so one for each CPU is enough.
+MAP(PERCPU_ARRAY, __u32, struct packet, 1, 0) workspace SEC(".maps");
+
+static __always_inline bool has_ports(const struct packet *packet) {
+    return packet->shape <= SHAPE_ICMP_ERROR;
+}
+
+static __always_inline bool has_l4_header(const struct packet *packet) {
+    return packet->shape <= SHAPE_FIRST_FRAGMENT;
+}
+
+static __always_inline bool is_syn(const struct packet *packet) {
+    return (packet->tcp_flags & (TCP_SYN | TCP_ACK | TCP_RST | TCP_FIN)) == TCP_SYN;
+}
+
+// Only these start a flow, so a connection that another proxy opened is never taken over.
+static __always_inline bool may_open_flow(const struct packet *packet) {
+    return has_l4_header(packet) && (packet->ip.key.protocol == IPPROTO_UDP || is_syn(packet));
+}
+
+static __always_inline __u32 l4_length(const struct packet *packet) {
+    return packet->ip.length - (packet->ip.l4 - packet->ip.l3);
+}
+
+// For the steps that tc and XDP share; `in_xdp` is a constant at every call.
+static __always_inline long load_bytes(void *context, bool in_xdp, __u32 offset, void *to, __u64 length) {
+    return in_xdp ? bpf_xdp_load_bytes(context, offset, to, length)
+                  : bpf_skb_load_bytes(context, offset, to, length);
+}

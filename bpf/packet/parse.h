@@ -1,0 +1,136 @@
+// From an skb to a packet with a flow key.
+#pragma once
+
+#include "../node.h"
+#include "headers.h"
+
+#define MAX_EXTENSION_HEADERS 8
+
+#define ICMP_UNREACHABLE 3
+#define ICMP_TIME_EXCEEDED 11
+#define ICMP_PARAMETER_PROBLEM 12
+#define ICMPV6_LAST_ERROR 4
+
+static __always_inline bool is_extension_header(__u8 protocol) {
+    return protocol == IPPROTO_HOPOPTS || protocol == IPPROTO_ROUTING || protocol == IPPROTO_FRAGMENT ||
+           protocol == IPPROTO_DSTOPTS;
+}
+
+// Steps over one; false where the transport header cannot be reached or is not for this destination.
+__noinline int skip_extension_header(struct __sk_buff *skb, struct datagram *ip) {
+    struct fragment_header header;
+    if (!ip || ip->fragment_offset || bpf_skb_load_bytes(skb, ip->l4, &header, sizeof(header)))
+        return false;
+    __u16 offset = bpf_ntohs(header.offset);
+    if (ip->protocol == IPPROTO_FRAGMENT) {
+        ip->is_fragment = true;
+        ip->fragment_id = bpf_ntohl(header.id);
+        ip->fragment_offset = offset & ~7;
+        ip->more_fragments = offset & 1;
+        ip->l4 += sizeof(header);
+    } else {
+        // The same two bytes of a routing header end with the number of segments left.
+        if (ip->protocol == IPPROTO_ROUTING && (offset & 0xff))
+            return false;
+        ip->l4 += (header.reserved + 1) * 8;
+    }
+    ip->protocol = header.next;
+    return true;
+}
+
+static __always_inline bool read_datagram(struct __sk_buff *skb, struct datagram *ip, bool is_v6) {
+    if (!is_v6)
+        return read_ipv4(skb, false, ip);
+    if (!read_ipv6(skb, false, ip))
+        return false;
+#pragma nounroll
+    for (int count = 0; count < MAX_EXTENSION_HEADERS; count++)
+        if (!is_extension_header(ip->protocol) || !skip_extension_header(skb, ip))
+            break;
+    return true;
+}
+
+// An error belongs to the flow of the packet that it quotes, and travels the way an answer would.
+__noinline int read_icmp_error(struct __sk_buff *skb, struct packet *packet) {
+    struct icmp_header header;
+    if (!packet)
+        return false;
+    struct datagram *ip = &packet->ip;
+    struct datagram *quote = &packet->quote;
+    if (ip->protocol != (ip->is_v6 ? PROTOCOL_ICMPV6 : IPPROTO_ICMP) || ip->is_fragment ||
+        bpf_skb_load_bytes(skb, ip->l4, &header, sizeof(header)))
+        return false;
+    packet->is_icmp_error = ip->is_v6
+                                ? header.type <= ICMPV6_LAST_ERROR
+                                : header.type == ICMP_UNREACHABLE || header.type == ICMP_TIME_EXCEEDED ||
+                                      header.type == ICMP_PARAMETER_PROBLEM;
+    quote->l3 = ip->l4 + sizeof(header);
+    if (!packet->is_icmp_error || !read_datagram(skb, quote, ip->is_v6) || quote->fragment_offset ||
+        !same_address(&quote->key.source, &ip->key.destination) || quote->l4 + 4 > ip->l3 + ip->length ||
+        bpf_skb_load_bytes(skb, quote->l4, &quote->key.source_port, 4))
+        return false;
+    quote->key.protocol = quote->protocol;
+    packet->error_sender = ip->key.source;
+    reverse_key(&ip->key, &quote->key, ip->key.side);
+    return true;
+}
+
+// Only the first fragment has the ports, so it leaves them for the others.
+__noinline int pair_fragment(struct packet *packet) {
+    if (!packet)
+        return false;
+    struct flow_key *key = &packet->ip.key;
+    struct fragment first = {
+        .source_port = key->source_port,
+        .destination_port = key->destination_port,
+    };
+    struct fragment_key identity = {
+        .source = key->source,
+        .destination = key->destination,
+        .id = packet->ip.fragment_id,
+        .ifindex = packet->device.ifindex,
+        // An IPv6 fragment may name an extension header in place of the transport.
+        .protocol = packet->ip.is_v6 ? 0 : key->protocol,
+        .side = key->side,
+    };
+    if (!packet->ip.fragment_offset) {
+        first.key = identity;
+        first.protocol = key->protocol;
+        return !bpf_map_update_elem(&fragments, &identity, &first, BPF_ANY);
+    }
+    if (!READ_CHECKED(fragments, &identity, &first))
+        return false;
+    key->source_port = first.source_port;
+    key->destination_port = first.destination_port;
+    key->protocol = first.protocol;
+    return true;
+}
+
+// False for what veer never touches: anything but well-formed IP on a device that it knows.
+__noinline int parse(struct __sk_buff *skb, struct packet *packet, enum side side) {
+    bool is_v6 = skb->protocol == bpf_htons(ETH_P_IPV6);
+    // A tagged frame is met again on its VLAN device.
+    if (!packet || (!is_v6 && skb->protocol != bpf_htons(ETH_P_IP)) || skb->vlan_present ||
+        !read_link(skb->ifindex, &packet->device))
+        return false;
+
+    struct datagram *ip = &packet->ip;
+    ip->l3 = packet->device.header_length;
+    if (!read_datagram(skb, ip, is_v6))
+        return false;
+    if (skb->gso_size) // Its length may be too large for the header's field.
+        ip->length = skb->len - ip->l3;
+    if (!fits_in_frame(ip, skb->len))
+        return false;
+
+    start_packet(packet, side);
+    if (ip->fragment_offset) {
+        packet->shape = pair_fragment(packet) ? SHAPE_LATER_FRAGMENT : SHAPE_STRAY_FRAGMENT;
+    } else if (!read_transport(skb, false, packet)) {
+        packet->shape = read_icmp_error(skb, packet) ? SHAPE_ICMP_ERROR : SHAPE_PORTLESS;
+    } else if (ip->more_fragments) {
+        packet->shape = SHAPE_FIRST_FRAGMENT;
+        pair_fragment(packet);
+    }
+    return true;
+}

@@ -1,0 +1,124 @@
+// Turns the packet's tuple into its flow's `to`. Transport checksums change through the kernel's helpers,
+// because only they know whether the field is a full checksum or is waiting for offload.
+#pragma once
+
+#include "sctp.h"
+
+#define IPV6_HOP_LIMIT_OFFSET 7
+
+// The end of an IPv4 header: all that a translation changes, in one write.
+struct ipv4_tail {
+    __u8 ttl;
+    __u8 protocol;
+    __u16 checksum;
+    __be32 source;
+    __be32 destination;
+};
+
+static __always_inline struct ipv4_tail ipv4_tail(const struct datagram *ip, const struct flow_key *to,
+                                                  __u16 change, __u8 hops) {
+    __u8 ttl = ip->ttl - hops;
+    return (struct ipv4_tail){
+        .ttl = ttl,
+        .protocol = ip->protocol,
+        .checksum = updated_checksum(ip->header_checksum, change_of(ip->ttl, (__u64)ttl + change)),
+        .source = to->source.words[3],
+        .destination = to->destination.words[3],
+    };
+}
+
+static __always_inline long write_addresses(struct __sk_buff *skb, const struct datagram *ip,
+                                            const struct flow_key *to, __u16 change, __u8 hops, __u64 flags) {
+    if (!ip->is_v6) {
+        struct ipv4_tail tail = ipv4_tail(ip, to, change, hops);
+        return bpf_skb_store_bytes(skb, ip->l3 + offsetof(struct iphdr, ttl), &tail, sizeof(tail), 0);
+    }
+    __u8 hop_limit = ip->ttl - hops;
+    if (hops && bpf_skb_store_bytes(skb, ip->l3 + IPV6_HOP_LIMIT_OFFSET, &hop_limit, 1, flags))
+        return -EFAULT;
+    // IPv6 has no header checksum to offset the change in a NIC's sum of the packet: that is what `flags`
+    // mends.
+    return bpf_skb_store_bytes(skb, ip->l3 + offsetof(struct ipv6hdr, saddr), to, 2 * sizeof(struct address),
+                               flags);
+}
+
+static __always_inline __u8 hops_taken(const struct packet *packet) {
+    return packet->flow.path == PATH_BYPASS;
+}
+
+// Returns what the edits add to the ICMP checksum, or a negative error.
+static __always_inline long rewrite_quote(struct __sk_buff *skb, struct packet *packet) {
+    const struct datagram *quote = &packet->quote;
+    struct flow_key to;
+    reverse_key(&to, &packet->flow.to, 0);
+    __u16 addresses = address_change(&quote->key, &to);
+    __u16 ports = port_change(&quote->key, &to);
+    if (write_addresses(skb, quote, &to, addresses, 0, 0) ||
+        bpf_skb_store_bytes(skb, quote->l4, &to.source_port, 4, 0))
+        return -EFAULT;
+    __u64 change = (__u64)ports + (quote->is_v6 ? addresses : 0);
+
+    __u16 old;
+    __u32 offset = quote->l4 + checksum_offset(quote->protocol);
+    if (quote->protocol != IPPROTO_SCTP && offset + sizeof(old) <= packet->ip.l3 + packet->ip.length &&
+        !bpf_skb_load_bytes(skb, offset, &old, sizeof(old)) && old) {
+        __u16 updated = updated_checksum(old, fold((__u64)addresses + ports));
+        if (bpf_skb_store_bytes(skb, offset, &updated, sizeof(updated), 0))
+            return -EFAULT;
+        change += change_of(old, updated);
+    }
+    return fold(change);
+}
+
+__noinline int rewrite_icmp_error(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return -EFAULT;
+    long inside = rewrite_quote(skb, packet);
+    if (inside < 0)
+        return -EFAULT;
+
+    // The sender keeps its address unless the flow's source changes here, as under netfilter.
+    struct flow_key to = packet->flow.to;
+    if (same_address(&to.source, &packet->ip.key.source))
+        to.source = packet->error_sender;
+    __u16 addresses = change_of(address_sum(&packet->error_sender) + address_sum(&packet->ip.key.destination),
+                                address_sum(&to.source) + address_sum(&to.destination));
+    __u32 checksum = packet->ip.l4 + offsetof(struct icmp_header, checksum);
+    return write_addresses(skb, &packet->ip, &to, addresses, hops_taken(packet), BPF_F_RECOMPUTE_CSUM) ||
+           bpf_l4_csum_replace(skb, checksum, 0, inside, 0) ||
+           (packet->ip.is_v6 && bpf_l4_csum_replace(skb, checksum, 0, addresses, BPF_F_PSEUDO_HDR));
+}
+
+// Returns why it could not, or DROP_NONE.
+__noinline int rewrite(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return DROP_REWRITE_FAILED;
+    if (packet->shape == SHAPE_ICMP_ERROR)
+        return rewrite_icmp_error(skb, packet) ? DROP_REWRITE_FAILED : DROP_NONE;
+
+    const struct datagram *ip = &packet->ip;
+    const struct flow_key *to = &packet->flow.to;
+    __u16 addresses = address_change(&ip->key, to);
+    if (write_addresses(skb, ip, to, addresses, hops_taken(packet), BPF_F_RECOMPUTE_CSUM))
+        return DROP_REWRITE_FAILED;
+    if (!has_l4_header(packet))
+        return DROP_NONE;
+
+    bool ports_change = both_ports(&ip->key) != both_ports(to);
+    if (ip->protocol == IPPROTO_SCTP) {
+        if (ports_change && ip->more_fragments)
+            return DROP_SCTP_FRAGMENT;
+        bool failed =
+            ports_change && (update_sctp_crc(skb, packet) ||
+                             bpf_skb_store_bytes(skb, ip->l4, &to->source_port, 4, BPF_F_RECOMPUTE_CSUM));
+        return failed ? DROP_REWRITE_FAILED : DROP_NONE;
+    }
+
+    __u32 checksum = ip->l4 + checksum_offset(ip->protocol);
+    __u64 keep_absent = ip->protocol == IPPROTO_UDP ? BPF_F_MARK_MANGLED_0 : 0;
+    bool failed =
+        bpf_l4_csum_replace(skb, checksum, 0, addresses, BPF_F_PSEUDO_HDR | keep_absent) ||
+        (ports_change && (bpf_l4_csum_replace(skb, checksum, 0, port_change(&ip->key, to), keep_absent) ||
+                          bpf_skb_store_bytes(skb, ip->l4, &to->source_port, 4, 0)));
+    return failed ? DROP_REWRITE_FAILED : DROP_NONE;
+}

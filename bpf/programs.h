@@ -1,0 +1,11 @@
+// Every program. Start reading at hooks/ingress.h.
+#pragma once
+
+#include "hooks/egress.h"
+#include "hooks/explain.h"
+#include "hooks/ingress.h"
+#include "hooks/move_flows.h"
+#include "hooks/socket.h"
+#include "hooks/xdp.h"
+
+char LICENSE[] SEC("license") = "Dual MIT/GPL";

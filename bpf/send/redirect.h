@@ -1,0 +1,93 @@
+// The ways out of a hook, other than onward.
+#pragma once
+
+#include "../report.h"
+#include "route.h"
+#include "tag.h"
+
+#include <linux/if_packet.h>
+
+// The kernel redirects only frames with a link header, and strips it again for an L3 device.
+static __always_inline long ensure_ethernet(struct __sk_buff *skb, const struct packet *packet) {
+    if (packet->device.header_length)
+        return 0;
+    __be16 type = bpf_htons(packet->ip.is_v6 ? ETH_P_IPV6 : ETH_P_IP);
+    return bpf_skb_change_head(skb, ETH_HLEN, 0) ||
+           bpf_skb_store_bytes(skb, offsetof(struct ethhdr, h_proto), &type, sizeof(type), 0);
+}
+
+static __always_inline long address_frame_to(struct __sk_buff *skb, const struct device_link *link) {
+    return bpf_skb_store_bytes(skb, 0, link->mac, ETH_ALEN, 0);
+}
+
+// Makes the packet arrive at a device of this node. Its route and conntrack state are dropped on the way.
+__noinline int inject(struct __sk_buff *skb, struct packet *packet, __u32 ifindex, enum tag tag) {
+    struct device_link target = {};
+    if (!packet)
+        return DROP;
+    if (!read_link(ifindex, &target))
+        return drop(packet, DROP_NO_ROUTE);
+    if (ensure_ethernet(skb, packet) || address_frame_to(skb, &target))
+        return drop(packet, DROP_REWRITE_FAILED);
+    skb->tc_index = tag;
+    return (int)bpf_redirect(ifindex, BPF_F_INGRESS);
+}
+
+// Hands the packet to lo's ingress hook, where it has no route yet and can be given any.
+static __always_inline int relay(struct __sk_buff *skb, struct packet *packet) {
+    return inject(skb, packet, LOOPBACK_IFINDEX, TAG_RELAY);
+}
+
+// As if the packet had come in by `ifindex`, so that strict rp_filter and conntrack see what they expect.
+static __always_inline int receive_on(struct __sk_buff *skb, struct packet *packet, __u32 ifindex) {
+    return ifindex == LOOPBACK_IFINDEX ? relay(skb, packet) : inject(skb, packet, ifindex, TAG_RECEIVED);
+}
+
+// Back out of the device that it came in by. A bridge is not involved, so its hairpin mode does not matter.
+__noinline int reflect(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return DROP;
+    if (packet->device.header_length) {
+        struct macs macs;
+        long error = bpf_skb_load_bytes(skb, ETH_ALEN, macs.destination, ETH_ALEN);
+        __builtin_memcpy(macs.source, packet->device.mac, ETH_ALEN);
+        if (error || bpf_skb_store_bytes(skb, 0, &macs, sizeof(macs), 0))
+            return drop(packet, DROP_REWRITE_FAILED);
+    }
+    skb->tc_index = TAG_SENT;
+    return (int)bpf_redirect(packet->device.ifindex, 0);
+}
+
+// To the next hop in packet->route, which the kernel resolves and keeps fresh.
+static __always_inline int send_to_next_hop(const struct packet *packet) {
+    struct bpf_redir_neigh hop = {.nh_family = packet->route.family};
+    __builtin_memcpy(hop.ipv6_nh, packet->route.ipv6_dst, sizeof(hop.ipv6_nh));
+    return (int)bpf_redirect_neigh(packet->route.ifindex, &hop, sizeof(hop), 0);
+}
+
+// Out of the device in packet->route.
+__noinline int send_by_route(struct __sk_buff *skb, struct packet *packet) {
+    struct device_link target = {};
+    if (!packet)
+        return DROP;
+    // An IPIP device finds its remote end in the route that is attached to the packet. The kernel attaches
+    // one only when it looks up the next hop itself, and then leaks any that is there already, as on egress.
+    bool needs_route = !read_link(packet->route.ifindex, &target) || !target.header_length;
+    if (needs_route && packet->ip.key.side == SIDE_EGRESS)
+        return relay(skb, packet);
+    if (ensure_ethernet(skb, packet))
+        return drop(packet, DROP_REWRITE_FAILED);
+    skb->tc_index = TAG_SENT;
+    return needs_route ? (int)bpf_redirect_neigh(packet->route.ifindex, NULL, 0, 0)
+                       : send_to_next_hop(packet);
+}
+
+// Straight into the pod's namespace, past both ends' queues.
+static __always_inline int send_into_pod(struct __sk_buff *skb, struct packet *packet) {
+    if (ensure_ethernet(skb, packet) ||
+        bpf_skb_store_bytes(skb, 0, packet->flow.macs, sizeof(struct macs), 0))
+        return drop(packet, DROP_REWRITE_FAILED);
+    if (skb->pkt_type != PACKET_HOST) // It was addressed to a bridge, not to its port.
+        bpf_skb_change_type(skb, PACKET_HOST);
+    return (int)bpf_redirect_peer(packet->flow.to_ifindex, 0);
+}

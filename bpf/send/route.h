@@ -1,0 +1,67 @@
+// Asking the kernel's routes where a packet would go.
+#pragma once
+
+#include "../node.h"
+#include "../packet/packet.h"
+
+#define AF_INET 2
+#define AF_INET6 10
+
+// A length that fits every route. Zero would have the kernel check the packet in hand instead.
+#define ANY_LENGTH 1
+
+// Fills packet->route for a packet with `key`, as if it came in by `ifindex`. Returns the kernel's answer.
+static __always_inline long look_up_route(void *context, struct packet *packet, const struct flow_key *key,
+                                          __u32 ifindex, __u32 length) {
+    struct bpf_fib_lookup *route = &packet->route;
+    *route = (struct bpf_fib_lookup){
+        .l4_protocol = key->protocol,
+        .sport = key->source_port,
+        .dport = key->destination_port,
+        .tot_len = length > 0xffff ? 0xffff : length,
+        .ifindex = ifindex,
+    };
+    if (packet->ip.is_v6) {
+        route->family = AF_INET6;
+        __builtin_memcpy(route->ipv6_src, &key->source, sizeof(route->ipv6_src));
+        __builtin_memcpy(route->ipv6_dst, &key->destination, sizeof(route->ipv6_dst));
+    } else {
+        route->family = AF_INET;
+        route->ipv4_src = key->source.words[3];
+        route->ipv4_dst = key->destination.words[3];
+    }
+    return bpf_fib_lookup(context, route, sizeof(*route), 0);
+}
+
+// The same for a packet that this node sends.
+__noinline int find_route(struct __sk_buff *skb, struct packet *packet, const struct flow_key *key,
+                          __u32 length) {
+    return packet && key ? (int)look_up_route(skb, packet, key, LOOPBACK_IFINDEX, length) : -EFAULT;
+}
+
+// An unknown neighbour is no obstacle: bpf_redirect_neigh resolves it.
+static __always_inline bool has_route(int answer) {
+    return answer == BPF_FIB_LKUP_RET_SUCCESS || answer == BPF_FIB_LKUP_RET_NO_NEIGH;
+}
+
+// Strict reverse-path filtering, for packets that will not meet the kernel's.
+__noinline int source_is_behind_device(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return false;
+    reverse_key(&packet->spare_key, &packet->ip.key, SIDE_EGRESS);
+    return has_route(find_route(skb, packet, &packet->spare_key, ANY_LENGTH)) &&
+           packet->route.ifindex == packet->device.routed_ifindex;
+}
+
+// Makes an entry send its packets straight into the pod that sent this one.
+static __always_inline void aim_at_sender(struct __sk_buff *skb, const struct packet *packet,
+                                          struct flow_entry *entry) {
+    struct macs macs;
+    if (packet->device.peer_netns < 0 || bpf_skb_load_bytes(skb, 0, &macs, sizeof(macs)))
+        return;
+    __builtin_memcpy(entry->macs, macs.source, ETH_ALEN);
+    __builtin_memcpy(entry->macs + ETH_ALEN, packet->device.mac, ETH_ALEN);
+    entry->to_ifindex = packet->device.ifindex;
+    COMPILER_BARRIER();
+    entry->flags |= ENTRY_TO_POD;
+}

@@ -1,0 +1,64 @@
+// Fragmenting a UDP datagram that veer itself sends down a narrower path. The node sizes its datagrams for
+// the route to the frontend, which may be lo's 64 kB, and the kernel does not fragment what is redirected.
+//
+// One copy for each fragment goes to lo's ingress hook, which cuts it down to that fragment and routes it.
+#pragma once
+
+#include "../packet/rebuild.h"
+#include "redirect.h"
+
+// Fits the smallest IPv6 link.
+#define PIECE_BYTES 1200
+#define MAX_PIECES (MAX_DATAGRAM_BYTES / PIECE_BYTES + 1)
+
+static __always_inline bool may_split(const struct __sk_buff *skb, const struct packet *packet) {
+    bool is_sender = packet->flow.path == PATH_NODE;
+    return packet->ip.key.protocol == IPPROTO_UDP && packet->shape != SHAPE_ICMP_ERROR && !skb->gso_size &&
+           (is_sender || packet->ip.routers_may_fragment) && l4_length(packet) > PIECE_BYTES;
+}
+
+// For a packet that has been rewritten.
+__noinline int split(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return DROP;
+    __u16 checksum = packet->ip.is_fragment ? 0 : missing_checksum(skb, false, packet, &packet->flow.to);
+    if (checksum &&
+        bpf_skb_store_bytes(skb, packet->ip.l4 + UDP_CHECKSUM_OFFSET, &checksum, sizeof(checksum), 0))
+        return drop(packet, DROP_REWRITE_FAILED);
+    int verdict = relay(skb, packet);
+    if (verdict == DROP)
+        return verdict;
+    count_event(EVENT_DATAGRAM_SPLIT);
+#pragma nounroll
+    for (__u32 piece = 0; piece < MAX_PIECES; piece++) {
+        skb->tc_index = TAG_FIRST_PIECE + piece;
+        if ((piece + 1) * PIECE_BYTES >= ONCE(packet->ip.length) - (packet->ip.l4 - packet->ip.l3))
+            break; // The packet itself becomes the last one.
+        bpf_clone_redirect(skb, LOOPBACK_IFINDEX, BPF_F_INGRESS);
+    }
+    return verdict;
+}
+
+// Returns why it could not, or DROP_NONE.
+__noinline int cut_piece(struct __sk_buff *skb, struct packet *packet, __u32 piece) {
+    if (!packet)
+        return DROP_REWRITE_FAILED;
+    struct datagram *ip = &packet->ip;
+    __u32 start = piece * PIECE_BYTES;
+    __u32 total = l4_length(packet);
+    if (!ip->is_fragment) {
+        // Each copy has to arrive at the same id on its own, and the sender may have set none.
+        __u16 checksum = 0;
+        bpf_skb_load_bytes(skb, ip->l4 + UDP_CHECKSUM_OFFSET, &checksum, sizeof(checksum));
+        ip->fragment_id = (ip->is_v6 ? ip->key.source_port << 16 : ip->fragment_id) ^ checksum;
+    }
+    __u64 length = total - start < PIECE_BYTES ? total - start : PIECE_BYTES;
+    OPAQUE(length);
+    if (start >= total || length < 1 || length > PIECE_BYTES ||
+        bpf_skb_load_bytes(skb, ip->l4 + start, packet->buffer, length))
+        return DROP_REWRITE_FAILED;
+    ip->is_fragment = true;
+    ip->fragment_offset += start;
+    ip->more_fragments |= start + length < total;
+    return rebuild(skb, packet, length) ? DROP_REWRITE_FAILED : DROP_NONE;
+}

@@ -1,0 +1,25 @@
+// What one hook tells the next about a packet. The word used is tc_index, which netfilter and routing ignore,
+// so every bit of the packet mark stays the CNI's. The next hook clears it, before any encapsulation.
+#pragma once
+
+#include "../common.h"
+
+#define TAG_MASK 0xff00
+
+enum tag {
+    TAG_NONE = 0,
+    TAG_SENT = 0xee00,                 // Finished; the egress hook leaves it alone.
+    TAG_RECEIVED,                      // Finished; the ingress hook leaves it alone.
+    TAG_JUDGED,                        // The ingress hook found no frontend for it.
+    TAG_TRANSLATED,                    // The ingress hook chose its backend.
+    TAG_RELAY,                         // Finished but for its route; lo's ingress hook sends it on.
+    TAG_FIRST_PIECE = TAG_SENT + 0x80, // Plus n: the same, after cutting out the nth fragment.
+};
+
+static __always_inline enum tag take_tag(struct __sk_buff *skb) {
+    __u32 tag = skb->tc_index;
+    if ((tag & TAG_MASK) != TAG_SENT)
+        return TAG_NONE;
+    skb->tc_index = 0;
+    return tag;
+}

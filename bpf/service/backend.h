@@ -1,0 +1,117 @@
+// Choosing a backend from the set that the policy allows.
+#pragma once
+
+#include "frontend.h"
+
+static __always_inline struct member_key member_key(__u64 service_id, const struct address *address,
+                                                    __be16 port) {
+    return (struct member_key){.service_id = service_id, .address = *address, .port = port};
+}
+
+static __always_inline bool is_member(__u64 service_id, const struct address *address, __be16 port) {
+    struct member_key key = member_key(service_id, address, port);
+    return bpf_map_lookup_elem(&members, &key) != NULL;
+}
+
+static __always_inline struct affinity_key affinity_key(const struct decision *decision) {
+    struct affinity_key key = {.service_id = decision->frontend.service_id};
+    if (decision->question.arrival != ARRIVAL_NODE)
+        key.client = decision->question.client;
+    return key;
+}
+
+// Takes decision->backend's address and port if the set in force holds them.
+__noinline int confirm_backend(struct decision *decision) {
+    if (!decision)
+        return false;
+    struct backend *backend = &decision->backend;
+    struct member_key key = member_key(decision->frontend.service_id, &backend->address, backend->port);
+    struct member member = {};
+    if (!READ_CHECKED(members, &key, &member))
+        return false;
+    backend->flags = member.flags & BACKEND_ON_NODE;
+    return (member.flags & (decision->uses_local_set ? BACKEND_IN_LOCAL_SET : BACKEND_IN_CLUSTER_SET)) != 0;
+}
+
+enum recollection { NEVER_SEEN, OUTDATED, RECALLED };
+
+__noinline int recall_backend(struct decision *decision) {
+    if (!decision)
+        return NEVER_SEEN;
+    struct affinity_key key = affinity_key(decision);
+    struct affinity affinity = {};
+    if (!READ_CHECKED(affinities, &key, &affinity))
+        return NEVER_SEEN;
+    decision->backend.address = affinity.address;
+    decision->backend.port = affinity.port;
+    return now_seconds() - affinity.last_used <= decision->frontend.affinity_seconds ? RECALLED : OUTDATED;
+}
+
+// False when another CPU chose first for a client that neither had seen.
+__noinline int remember_backend(const struct decision *decision, enum recollection recollection) {
+    if (!decision)
+        return true;
+    struct affinity affinity = {
+        .key = affinity_key(decision),
+        .address = decision->backend.address,
+        .port = decision->backend.port,
+        .last_used = now_seconds(),
+    };
+    __u64 mode = recollection == NEVER_SEEN ? BPF_NOEXIST : BPF_ANY;
+    return bpf_map_update_elem(&affinities, &affinity.key, &affinity, mode) != -EEXIST;
+}
+
+// False when the agent has retired the set since the frontend was read.
+__noinline int read_slot(struct decision *decision, __u32 slot) {
+    if (!decision)
+        return false;
+    struct backend_key key = {.set_id = chosen_set(decision)->id, .slot = slot};
+    return READ_CHECKED(backends, &key, &decision->backend);
+}
+
+static __always_inline bool pick_backend(struct decision *decision) {
+    return read_slot(decision, (__u64)bpf_get_prandom_u32() * chosen_set(decision)->count >> 32);
+}
+
+// Whether the backend's replies would miss this node, or the client, without masquerading.
+static __always_inline bool reply_would_stray(const struct decision *decision) {
+    const struct question *question = &decision->question;
+    return question->arrival == ARRIVAL_NODE || same_address(&question->client, &decision->backend.address) ||
+           (question->arrival == ARRIVAL_UPLINK && !(decision->backend.flags & BACKEND_ON_NODE));
+}
+
+enum purpose {
+    FOR_A_FLOW,
+    FOR_AN_EXPLANATION, // Leaves no trace.
+};
+
+static __always_inline bool choose_backend(struct decision *decision, enum purpose purpose) {
+    decision->sticky = false;
+    if (!decision->frontend.affinity_seconds)
+        return pick_backend(decision);
+    enum recollection recollection = recall_backend(decision);
+    decision->sticky = recollection == RECALLED && confirm_backend(decision);
+    if (!decision->sticky && !pick_backend(decision))
+        return false;
+    return purpose == FOR_AN_EXPLANATION || remember_backend(decision, recollection);
+}
+
+// Answers decision->question, and returns the outcome.
+__noinline int decide(struct decision *decision, enum purpose purpose) {
+    if (!decision)
+        return OUTCOME_PASS;
+#pragma nounroll
+    for (int attempt = 1; attempt <= READ_ATTEMPTS; attempt++) {
+        enum outcome outcome = apply_policy(decision);
+        // Ranges are retired like sets: a miss counts only if the frontend still names them.
+        if (decision->reason == DROP_SOURCE_RANGE && attempt == 1)
+            continue;
+        if (outcome != OUTCOME_TRANSLATE)
+            return outcome;
+        if (choose_backend(decision, purpose)) {
+            decision->masquerades |= reply_would_stray(decision);
+            return outcome;
+        }
+    }
+    return conclude(decision, OUTCOME_DROP, DROP_UPDATE_RACE);
+}

@@ -1,0 +1,117 @@
+// Which frontend a new flow is for, and what its policy says of this client.
+#pragma once
+
+#include "../node.h"
+
+static __always_inline struct frontend_key node_port_key(const struct address *family, __u8 protocol,
+                                                         __be16 port) {
+    struct frontend_key key = {.port = port, .protocol = protocol};
+    if (is_v4(family))
+        set_v4(&key.address, 0);
+    return key;
+}
+
+static __always_inline bool is_node_port(const struct address *family, __u8 protocol, __be16 port) {
+    struct frontend_key key = node_port_key(family, protocol, port);
+    return bpf_map_lookup_elem(&frontends, &key) != NULL;
+}
+
+static __always_inline bool is_cluster_ip(const struct address *address) {
+    struct frontend_key marker = {.address = *address};
+    return bpf_map_lookup_elem(&frontends, &marker) != NULL;
+}
+
+static __always_inline bool in_ranges(__u64 ranges_id, const struct address *address) {
+    struct range_key key = {
+        .prefix_length = (sizeof(key) - sizeof(key.prefix_length)) * 8,
+        .ranges_id = ranges_id,
+        .address = *address,
+    };
+    return bpf_map_lookup_elem(&ranges, &key) != NULL;
+}
+
+static __always_inline bool serves_node_ports(const struct question *question) {
+    if (is_v4_loopback(&question->destination))
+        return question->arrival == ARRIVAL_NODE && configured(CONFIG_LOCALHOST_NODE_PORTS);
+    struct local_address local = {};
+    return read_local_address(&question->destination, &local) && local.serves_node_ports;
+}
+
+__noinline int find_frontend(struct decision *decision) {
+    if (!decision)
+        return false;
+    const struct question *question = &decision->question;
+    struct frontend_key key = {
+        .address = question->destination,
+        .port = question->port,
+        .protocol = question->protocol,
+    };
+    if (!READ_CHECKED(frontends, &key, &decision->frontend)) {
+        key = node_port_key(&question->destination, question->protocol, question->port);
+        if (!READ_CHECKED(frontends, &key, &decision->frontend))
+            return false;
+    }
+    return decision->frontend.kind != FRONTEND_NODE_PORT || serves_node_ports(question);
+}
+
+static __always_inline enum source_class class_of(const struct question *question,
+                                                  const struct pod_range *pods) {
+    if (question->arrival == ARRIVAL_NODE)
+        return SOURCE_NODE;
+    bool by_device = pods->detection == DETECT_BY_DEVICE && (question->device_flags & DEVICE_FLAG_POD_SOURCE);
+    return by_device || in_pod_range(pods, &question->client) ? SOURCE_POD : SOURCE_OUTSIDE;
+}
+
+static __always_inline const struct backend_set *chosen_set(const struct decision *decision) {
+    return decision->uses_local_set ? &decision->frontend.local : &decision->frontend.cluster;
+}
+
+static __always_inline int conclude(struct decision *decision, enum outcome outcome,
+                                    enum drop_reason reason) {
+    decision->outcome = outcome;
+    decision->reason = reason;
+    return outcome;
+}
+
+// Everything but the choice of a backend. Returns the outcome.
+__noinline int apply_policy(struct decision *decision) {
+    if (!decision)
+        return OUTCOME_PASS;
+    const struct question *question = &decision->question;
+    const struct frontend *frontend = &decision->frontend;
+    const struct pod_range *pods = pod_range_of(&question->client);
+    if (!pods || configured(CONFIG_DRAINING) || !find_frontend(decision))
+        return conclude(decision, OUTCOME_PASS, DROP_NONE);
+
+    enum source_class source = class_of(question, pods);
+    bool local_policy = frontend->flags & FRONTEND_FLAG_LOCAL_POLICY;
+    decision->source_class = source;
+    if (frontend->kind == FRONTEND_CLUSTER_IP) {
+        decision->uses_local_set = local_policy;
+        decision->masquerades =
+            configured(CONFIG_MASQUERADE_ALL) || (pods->detection != DETECT_NOTHING && source != SOURCE_POD);
+    } else {
+        decision->uses_local_set = local_policy && source == SOURCE_OUTSIDE;
+        decision->masquerades = !local_policy;
+    }
+
+    if (frontend->ranges_id && !in_ranges(frontend->ranges_id, &question->client))
+        return conclude(decision, OUTCOME_DROP, DROP_SOURCE_RANGE);
+    if (!frontend->cluster.count)
+        return conclude(decision, OUTCOME_REFUSE, DROP_NO_BACKEND);
+    if (!chosen_set(decision)->count)
+        return conclude(decision, OUTCOME_DROP, DROP_NO_LOCAL_BACKEND);
+    return conclude(decision, OUTCOME_TRANSLATE, DROP_NONE);
+}
+
+// For a destination that is no frontend, as kube-proxy's nftables mode treats it.
+static __always_inline int judge_leftover(struct decision *decision) {
+    const struct address *destination = &decision->question.destination;
+    if (!configured(CONFIG_CATCH_ALL))
+        return conclude(decision, OUTCOME_PASS, DROP_NONE);
+    if (is_cluster_ip(destination))
+        return conclude(decision, OUTCOME_REFUSE, DROP_UNDEFINED_PORT);
+    if (in_ranges(RANGES_SERVICE_CIDRS, destination))
+        return conclude(decision, OUTCOME_DROP, DROP_UNALLOCATED_ADDRESS);
+    return conclude(decision, OUTCOME_PASS, DROP_NONE);
+}

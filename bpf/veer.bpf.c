@@ -1,0 +1,2 @@
+// The programs for a kernel whose conntrack veer cannot ask.
+#include "programs.h"
