@@ -1,0 +1,145 @@
+// From a Service's plan to its map entries.
+
+import * as layout from '../dataplane/layout.generated.js';
+import { BackendFlag, FrontendFlag, FrontendKind, RangesId } from '../dataplane/layout.generated.js';
+import type { Protocol } from '../kube/records.js';
+import type { Backend, Frontend, PortPlan, ServicePlan } from '../model/plan.js';
+import { familyOf, type Cidr } from '../support/address.js';
+import { rangesIdOf, serviceIdOf, setIdOf } from './ids.js';
+import { byTable, idBytesOf, NO_ENTRIES, rowOf, type Entries, type Row, type Table } from './rows.js';
+
+export const MAX_SET_SIZE = 65_535;
+
+export const PROTOCOL_NUMBERS: Readonly<Record<Protocol, number>> = { TCP: 6, UDP: 17, SCTP: 132 };
+
+export const FRONTEND_KINDS: Readonly<Record<Frontend['kind'], FrontendKind>> = {
+  clusterIP: FrontendKind.CLUSTER_IP,
+  nodePort: FrontendKind.NODE_PORT,
+  externalIP: FrontendKind.EXTERNAL_IP,
+  loadBalancer: FrontendKind.LOAD_BALANCER,
+};
+
+const RANGE_PREFIX_BITS = (layout.rangeKey.offsets.address - 4) * 8;
+const RANGE_VALUE = '\x01\0\0\0';
+
+type Output = Record<Table, Row[]>;
+
+/** The prefix length within the 128 bits that an address takes in a map. */
+export function mappedPrefixLength({ address, prefixLength }: Cidr): number {
+  return familyOf(address) === 'IPv4' ? 96 + prefixLength : prefixLength;
+}
+
+function rangeRows(rangesId: bigint, ranges: readonly Cidr[]): Row[] {
+  return ranges.map((range) => {
+    const prefixLength = RANGE_PREFIX_BITS + mappedPrefixLength(range);
+    return rowOf(layout.rangeKey, { prefixLength, rangesId, address: range.address }) + RANGE_VALUE;
+  });
+}
+
+function addSet(output: Output, serviceId: bigint, backends: readonly Backend[]): layout.BackendSet {
+  if (backends.length === 0) return { id: 0n, count: 0 };
+  const setId = setIdOf(serviceId, backends);
+  backends.forEach(({ address, port, local }, slot) => {
+    const flags = local ? BackendFlag.ON_NODE : 0;
+    output.backends.push(rowOf(layout.backend, { key: { setId, slot }, address, port, flags }));
+  });
+  return { id: setId, count: backends.length };
+}
+
+function isSame(a: Backend, b: Backend | undefined): boolean {
+  return a.address === b?.address && a.port === b.port;
+}
+
+function addSets(
+  output: Output,
+  serviceId: bigint,
+  plan: PortPlan,
+): Pick<layout.Frontend, 'cluster' | 'local'> {
+  const cluster = addSet(output, serviceId, plan.cluster);
+  const count = plan.local.length;
+  if (!plan.frontends.some((frontend) => frontend.local)) return { cluster, local: { id: 0n, count } };
+  const equal = count === cluster.count && plan.local.every((each, at) => isSame(each, plan.cluster[at]));
+  return { cluster, local: equal ? cluster : addSet(output, serviceId, plan.local) };
+}
+
+/** Both sets are sorted like `serving` and lie within it, so one walk finds each member's flags. */
+function addMembers(output: Output, serviceId: bigint, { serving, cluster, local }: PortPlan): void {
+  let inCluster = 0;
+  let inLocal = 0;
+  for (const backend of serving) {
+    let flags = backend.local ? BackendFlag.ON_NODE : 0;
+    if (isSame(backend, cluster[inCluster])) {
+      flags |= BackendFlag.IN_CLUSTER_SET;
+      inCluster++;
+    }
+    if (isSame(backend, local[inLocal])) {
+      flags |= BackendFlag.IN_LOCAL_SET;
+      inLocal++;
+    }
+    const key = { serviceId, address: backend.address, port: backend.port };
+    output.members.push(rowOf(layout.member, { key, flags }));
+  }
+}
+
+export function compileService(fullName: string, plan: ServicePlan): Entries {
+  const output: Output = byTable(() => []);
+  const name = Buffer.from(fullName);
+  const rangesIds = new Map<readonly Cidr[], bigint>();
+  const addRanges = (ranges: readonly Cidr[]): bigint => {
+    if (ranges.length === 0) return 0n;
+    let id = rangesIds.get(ranges);
+    if (id === undefined) {
+      rangesIds.set(ranges, (id = rangesIdOf(fullName, ranges)));
+      output.ranges = [...new Set([...output.ranges, ...rangeRows(id, ranges)])];
+    }
+    return id;
+  };
+
+  for (const port of plan.ports) {
+    const serviceId = serviceIdOf(fullName, port);
+    const protocol = PROTOCOL_NUMBERS[port.protocol];
+    const label = { name, port: port.frontends[0]?.port, protocol, isV6: Number(port.family === 'IPv6') };
+    output.services.push(idBytesOf(serviceId) + rowOf(layout.service, label));
+    const { cluster, local } = addSets(output, serviceId, port);
+    addMembers(output, serviceId, port);
+    for (const frontend of port.frontends) {
+      const row = rowOf(layout.frontend, {
+        key: { address: frontend.address, port: frontend.port, protocol },
+        serviceId,
+        cluster,
+        local,
+        rangesId: addRanges(frontend.sourceRanges),
+        affinitySeconds: port.affinitySeconds,
+        flags: frontend.local ? FrontendFlag.LOCAL_POLICY : 0,
+        kind: FRONTEND_KINDS[frontend.kind],
+      });
+      output.frontends.push(row);
+    }
+  }
+  // Markers come last: a cluster IP must not refuse a port that is about to be written.
+  for (const address of plan.clusterIPs) {
+    output.frontends.push(rowOf(layout.frontend, { key: { address }, kind: FrontendKind.CLUSTER_IP }));
+  }
+  return output;
+}
+
+export function compileServiceCidrs(cidrs: readonly Cidr[]): Entries {
+  return { ...NO_ENTRIES, ranges: [...new Set(rangeRows(BigInt(RangesId.SERVICE_CIDRS), cidrs))] };
+}
+
+/** Why a plan can never fit, whatever else the tables hold. It is quick, where compiling such a plan is not. */
+export function reasonTooLarge(
+  plan: ServicePlan,
+  sizes: Readonly<Record<Table, number>>,
+): string | undefined {
+  let members = 0;
+  let frontends = 0;
+  for (const port of plan.ports) {
+    const largest = Math.max(port.cluster.length, port.local.length);
+    if (largest > MAX_SET_SIZE) return `a port has ${largest} backends, and the limit is ${MAX_SET_SIZE}`;
+    members += port.serving.length;
+    frontends += port.frontends.length;
+  }
+  if (members > sizes.members) return `it has ${members} backends; raise --max-backends`;
+  return frontends > sizes.frontends ? `it has ${frontends} frontends; raise --max-frontends` : undefined;
+}

@@ -1,0 +1,136 @@
+// Which Service's row each frontend gets, when several ask for one.
+
+import { frontend, frontendKey, FrontendKind } from '../dataplane/layout.generated.js';
+import { compareClaims } from '../model/claims.js';
+import type { Claim } from '../model/plan.js';
+import { ADDRESS_BYTES } from '../support/address.js';
+import { detached, type Entries, type Row } from './rows.js';
+
+/** One state of one Service. `entries` may compile them anew, so that they need not be kept. */
+export interface Holder {
+  readonly service: Claim['service'];
+  entries(): Entries;
+}
+
+/** A holder with its entries at hand. */
+export interface Holding {
+  readonly holder: Holder;
+  readonly entries: Entries;
+}
+
+export interface Conflict {
+  readonly row: Row;
+  readonly loser: Claim['service'];
+  readonly winner: Claim['service'];
+}
+
+interface RowClaim extends Claim {
+  readonly holder: Holder;
+  readonly row: Row;
+}
+
+const MARKER_SUFFIX = '\0'.repeat(frontendKey.size - ADDRESS_BYTES);
+
+const keyOf = (row: Row) => row.slice(0, frontendKey.size);
+const kindOf = (row: Row) => row.charCodeAt(frontend.offsets.kind);
+
+export function addressBytesOf(row: Row): string {
+  return row.slice(0, ADDRESS_BYTES);
+}
+
+export function isMarker(row: Row): boolean {
+  return row.startsWith(MARKER_SUFFIX, ADDRESS_BYTES);
+}
+
+/** Whether it is an external or load-balancer IP, which a tenant may choose. */
+export function isOuter(row: Row): boolean {
+  return kindOf(row) === FrontendKind.EXTERNAL_IP || kindOf(row) === FrontendKind.LOAD_BALANCER;
+}
+
+function claimOf(holder: Holder, row: Row): RowClaim {
+  const kind = kindOf(row) === FrontendKind.CLUSTER_IP ? 'clusterIP' : 'externalIP';
+  return { kind, service: holder.service, holder, row };
+}
+
+export class FrontendClaims {
+  /** Goes up whenever `conflicts` may have changed. */
+  conflictVersion = 0;
+
+  /** Winner first. Nearly every frontend has one claim that nothing can overrule, and keeps just its holder. */
+  readonly #claims = new Map<string, Holder | RowClaim[]>();
+  readonly #outerKeysByAddress = new Map<string, Set<string>>();
+  readonly #contested = new Set<string>();
+
+  /** Swaps one holder's claims for another's. Gives the winning rows of every frontend that this can affect. */
+  replace(from: Holding, to: Holding): { before: Row[]; after: Row[] } {
+    const touched = this.#open(from, to);
+    const before = this.#winners(touched);
+    for (const [key, claims] of touched) {
+      const others = claims.filter((claim) => claim.holder !== from.holder);
+      touched.set(key, others);
+    }
+    for (const row of to.entries.frontends) touched.get(keyOf(row))!.push(claimOf(to.holder, row));
+    for (const [key, claims] of touched) this.#store(key, claims.sort(compareClaims));
+    for (const [key, claims] of touched) this.#noteContest(key, claims);
+    return { before, after: this.#winners(touched) };
+  }
+
+  *conflicts(): Generator<Conflict> {
+    for (const key of this.#contested) {
+      const claims = this.#claims.get(key) as RowClaim[];
+      const first = claims[0]!;
+      const winner = this.#overruling(first.row) ?? first.service;
+      for (const { service, row } of claims) if (service !== winner) yield { row, loser: service, winner };
+    }
+  }
+
+  /** The full claims on each frontend of either holder, and on each outer frontend at their cluster IPs. */
+  #open(from: Holding, to: Holding): Map<string, RowClaim[]> {
+    const touched = new Map<string, RowClaim[]>();
+    const ownRows = new Map(from.entries.frontends.map((row) => [keyOf(row), row]));
+    const open = (key: string): void => {
+      if (touched.has(key)) return;
+      const known = this.#claims.get(key) ?? [];
+      if (Array.isArray(known)) return void touched.set(key, known);
+      const row = ownRows.get(key) ?? known.entries().frontends.find((each) => each.startsWith(key))!;
+      touched.set(key, [claimOf(known, row)]);
+    };
+    for (const row of [...to.entries.frontends, ...from.entries.frontends]) {
+      open(keyOf(row));
+      if (isMarker(row)) this.#outerKeysByAddress.get(addressBytesOf(row))?.forEach(open);
+    }
+    return touched;
+  }
+
+  #winners(touched: ReadonlyMap<string, readonly RowClaim[]>): Row[] {
+    const rows = [];
+    for (const [first] of touched.values()) if (first && !this.#overruling(first.row)) rows.push(first.row);
+    return rows;
+  }
+
+  /** The Service whose cluster IP an outer frontend would capture, on whatever port. */
+  #overruling(row: Row): Claim['service'] | undefined {
+    if (!isOuter(row)) return undefined;
+    const marker = this.#claims.get(addressBytesOf(row) + MARKER_SUFFIX);
+    return (Array.isArray(marker) ? marker[0] : marker)?.service;
+  }
+
+  #store(key: string, claims: RowClaim[]): void {
+    const hasOuter = claims.some((claim) => isOuter(claim.row));
+    if (claims.length === 0) this.#claims.delete(key);
+    else this.#claims.set(detached(key), claims.length === 1 && !hasOuter ? claims[0]!.holder : claims);
+
+    const address = addressBytesOf(key);
+    const outerKeys = this.#outerKeysByAddress.get(address);
+    if (hasOuter) this.#outerKeysByAddress.set(address, (outerKeys ?? new Set<string>()).add(key));
+    else if (outerKeys?.delete(key) && outerKeys.size === 0) this.#outerKeysByAddress.delete(address);
+  }
+
+  #noteContest(key: string, claims: readonly RowClaim[]): void {
+    const [first, second] = claims;
+    const wasContested = this.#contested.delete(key);
+    const isContested = first && !isMarker(key) && (second ?? this.#overruling(first.row));
+    if (isContested) this.#contested.add(key);
+    if (isContested || wasContested) this.conflictVersion++;
+  }
+}

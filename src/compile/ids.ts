@@ -1,0 +1,34 @@
+// Ids are hashes of what they name, so the maps are a pure function of the API objects and a restart needs no
+// allocator. The hash is cryptographic because tenants choose its input.
+
+import { hash } from 'node:crypto';
+import type { PortIdentity } from '../model/backends.js';
+import type { Backend } from '../model/plan.js';
+import { formatCidr, type Cidr } from '../support/address.js';
+
+/** 0 means "none" and 1 is the ranges id of the ServiceCIDRs. */
+const FIRST_ID = 2n;
+
+function idOf(text: string): bigint {
+  const id = BigInt(`0x${hash('sha256', text).slice(0, 16)}`);
+  return id < FIRST_ID ? id + FIRST_ID : id;
+}
+
+/** namespace/name, as the services map and the logs spell it. */
+export function fullNameOf({ namespace, name }: { namespace: string; name: string }): string {
+  return `${namespace}/${name}`;
+}
+
+export function serviceIdOf(fullName: string, { name, protocol, family }: PortIdentity): bigint {
+  return idOf(`service ${fullName}/${name}/${protocol}/${family}`);
+}
+
+export function setIdOf(serviceId: bigint, backends: readonly Backend[]): bigint {
+  const content = backends.map(({ address, port, local }) => `${address} ${port}${local ? ' local' : ''}`);
+  return idOf(`set ${serviceId} ${content.join()}`);
+}
+
+/** The name is part of it so that every entry has one owner, and none needs a reference count. */
+export function rangesIdOf(fullName: string, ranges: readonly Cidr[]): bigint {
+  return idOf(`ranges ${fullName} ${ranges.map(formatCidr).sort().join()}`);
+}

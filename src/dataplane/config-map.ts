@@ -1,0 +1,24 @@
+import type { BpfMap } from '../native/addon.js';
+import { config, type Config } from './layout.generated.js';
+import { FIRST_SLOT } from './pins.js';
+
+const LAST_EPOCH = 0xffff_ffff;
+
+export function readConfig(map: BpfMap): Config {
+  return config.read(map.lookup(FIRST_SLOT)!, 0);
+}
+
+export function updateConfig(map: BpfMap, changes: Partial<Config>): void {
+  const stored = map.lookup(FIRST_SLOT)!;
+  const wanted = config.encode({ ...config.read(stored, 0), ...changes });
+  if (!wanted.equals(stored)) map.update(FIRST_SLOT, wanted);
+}
+
+/** The epoch is first raised when every Service has been written, and never returns to 0. */
+export function wasProgrammed(map: BpfMap): boolean {
+  return readConfig(map).epoch !== 0;
+}
+
+export function raiseEpoch(map: BpfMap): void {
+  updateConfig(map, { epoch: (readConfig(map).epoch % LAST_EPOCH) + 1 });
+}

@@ -1,0 +1,67 @@
+// Reads back what an earlier agent wrote, which may have died at any point of a change.
+
+import { addressBytesOf, isMarker, isOuter } from '../compile/frontend-claims.js';
+import { byTable, ID_BYTES, idAt, idBytesOf, type Entries, type Row, type Table } from '../compile/rows.js';
+import * as layout from './layout.generated.js';
+import type { RowMap } from './row-map.js';
+
+/** The owner of the ServiceCIDRs' ranges. No Service has this name. */
+export const SERVICE_CIDRS = 'ServiceCIDRs';
+
+export interface Dump {
+  /** By the Service's full name. */
+  readonly owned: ReadonlyMap<string, Entries>;
+  /** What no Service's frontend leads to, such as half a backend set. */
+  readonly strays: Entries;
+}
+
+type Owner = Record<Table, Row[]>;
+
+const NO_ID = idBytesOf(0n);
+const COUNTERS_AT = ID_BYTES + layout.service.offsets.connections;
+const { frontend, rangeKey } = layout;
+const REFERENCES = [frontend.offsets.cluster, frontend.offsets.local, frontend.offsets.rangesId];
+
+const newOwner = (): Owner => byTable(() => []);
+
+function nameIn(row: Row): string {
+  const bytes = Buffer.from(row.slice(ID_BYTES, ID_BYTES + layout.service.offsets.port), 'latin1');
+  return bytes.toString().replace(/\0+$/, '');
+}
+
+export async function dumpTables(tables: Readonly<Record<Table, RowMap>>): Promise<Dump> {
+  const strays = newOwner();
+  const owned = new Map([[SERVICE_CIDRS, newOwner()]]);
+  // Service, set and ranges ids never collide.
+  const byId = new Map([[idBytesOf(BigInt(layout.RangesId.SERVICE_CIDRS)), owned.get(SERVICE_CIDRS)!]]);
+  const ownerAt = (row: Row, offset: number) => byId.get(idAt(row, offset)) ?? strays;
+
+  await tables.services.forEach((row) => {
+    const name = nameIn(row);
+    const owner = owned.get(name) ?? newOwner();
+    owned.set(name, owner);
+    byId.set(idAt(row, 0), owner);
+    owner.services.push(row.slice(0, COUNTERS_AT).padEnd(row.length, '\0'));
+  });
+
+  const markers = new Set<string>();
+  await tables.frontends.forEach((row) => isMarker(row) && markers.add(addressBytesOf(row)));
+  const byClusterIP = new Map<string, Owner>();
+  await tables.frontends.forEach((row) => {
+    if (isMarker(row)) return;
+    const overruled = isOuter(row) && markers.has(addressBytesOf(row));
+    const owner = overruled ? strays : ownerAt(row, frontend.offsets.serviceId);
+    owner.frontends.push(row);
+    if (owner === strays) return;
+    if (!isOuter(row)) byClusterIP.set(addressBytesOf(row), owner);
+    for (const offset of REFERENCES) if (idAt(row, offset) !== NO_ID) byId.set(idAt(row, offset), owner);
+  });
+  await tables.frontends.forEach((row) => {
+    if (isMarker(row)) (byClusterIP.get(addressBytesOf(row)) ?? strays).frontends.push(row);
+  });
+
+  await tables.backends.forEach((row) => ownerAt(row, layout.backendKey.offsets.setId).backends.push(row));
+  await tables.members.forEach((row) => ownerAt(row, layout.memberKey.offsets.serviceId).members.push(row));
+  await tables.ranges.forEach((row) => ownerAt(row, rangeKey.offsets.rangesId).ranges.push(row));
+  return { owned, strays };
+}

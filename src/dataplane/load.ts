@@ -1,0 +1,182 @@
+// Loads the programs over what is pinned. Nothing here changes the node, so a refusal leaves it as it was.
+
+import { release } from 'node:os';
+import { fileURLToPath } from 'node:url';
+import { addon, isNativeError, type BpfMap, type BpfObject, type MapDefinition } from '../native/addon.js';
+import { codeOf, messageOf, OperatorError } from '../support/errors.js';
+import type { Logger } from '../support/log.js';
+import { readConfig } from './config-map.js';
+import { lazyDataplane, type Dataplane } from './dataplane.js';
+import { conversionOf, LAYOUT, requireKnownVersion, type Conversion, type Layout } from './layout-version.js';
+import { Pins } from './pins.js';
+import { mapSizesOf, type Limits } from './sizes.js';
+
+export const CONNTRACK_OBJECT = 'veer-conntrack.bpf.o';
+export const PLAIN_OBJECT = 'veer.bpf.o';
+
+export interface LoadOptions {
+  readonly pinDir: string;
+  readonly limits: Limits;
+  readonly xdp: boolean;
+  readonly socketHooks: boolean;
+  readonly log: Logger;
+  readonly layout?: Layout;
+}
+
+/** A pinned map that the programs do not use, because its size or layout is another. */
+export interface Outdated {
+  readonly map: BpfMap;
+  readonly convert: Conversion | undefined;
+}
+
+export interface Loaded {
+  readonly dataplane: Dataplane;
+  readonly pins: Pins;
+  readonly version: number;
+  readonly storedVersion: number | undefined;
+  readonly limits: Limits;
+  readonly usesConntrack: boolean;
+  /** The maps that have no pin yet, by name. */
+  readonly unpinned: ReadonlyMap<string, BpfMap>;
+  readonly outdated: ReadonlyMap<string, Outdated>;
+}
+
+export function openObject(file: string): BpfObject {
+  const path = fileURLToPath(new URL(`../bpf/${file}`, import.meta.url));
+  try {
+    return addon().openObject(path);
+  } catch (cause) {
+    if (!isNativeError(cause)) throw cause;
+    const fix = 'reinstall veer, or run "npm run build" in a checkout';
+    throw new OperatorError(`cannot read ${path} (${cause.code})`, fix, { cause });
+  }
+}
+
+/** All but the per-CPU scratch space and libbpf's maps of global data. */
+export function pinnedMapsOf(object: BpfObject): MapDefinition[] {
+  return object.maps().filter(({ name }) => name !== 'workspace' && !name.includes('.'));
+}
+
+function isWanted({ type }: { type: string }, options: LoadOptions): boolean {
+  if (type === 'xdp') return options.xdp;
+  return type.startsWith('cgroup') ? options.socketHooks : true;
+}
+
+function requireSameShape(path: string, pinned: MapDefinition, wanted: MapDefinition): void {
+  const shapeOf = ({ type, keySize, valueSize }: MapDefinition) => `${type} of ${keySize}+${valueSize} bytes`;
+  if (shapeOf(pinned) === shapeOf(wanted)) return;
+  throw new OperatorError(
+    `${path} is a ${shapeOf(pinned)}, not veer's ${shapeOf(wanted)}`,
+    'use another --pin-dir, or run "veer cleanup"',
+  );
+}
+
+function requireOwnNamespace(pinDir: string, config: BpfMap): void {
+  if (readConfig(config).netnsCookie === addon().netnsCookie()) return;
+  throw new OperatorError(
+    `${pinDir} holds the state of another network namespace`,
+    'run veer with hostNetwork and give each node its own --pin-dir, or run "veer cleanup"',
+  );
+}
+
+async function loadObject(file: string, options: LoadOptions): Promise<Loaded> {
+  const { pinDir, limits, layout = LAYOUT } = options;
+  const pins = new Pins(pinDir);
+  const storedVersion = pins.storedVersion();
+  if (storedVersion !== undefined) requireKnownVersion(pinDir, storedVersion, layout);
+  pins.requireNothingForeign();
+
+  const object = openObject(file);
+  const outdated = new Map<string, Outdated>();
+  const reused = new Map<string, BpfMap>();
+  try {
+    const sizes = mapSizesOf(limits);
+    const definitions = pinnedMapsOf(object);
+    for (const definition of definitions) {
+      const { name } = definition;
+      const size = sizes.get(name);
+      if (size !== undefined) object.setMaxEntries(name, size);
+      const map = storedVersion === undefined ? undefined : pins.openCurrentMap(name, storedVersion);
+      if (!map) continue;
+      const convert = conversionOf(name, storedVersion!, layout);
+      if (convert || (size !== undefined && size !== map.info().maxEntries))
+        outdated.set(name, { map, convert });
+      else reused.set(name, map);
+      if (!convert) requireSameShape(pins.path('maps', name), map.info(), definition);
+    }
+    if (reused.has('config')) requireOwnNamespace(pinDir, reused.get('config')!);
+    for (const [name, map] of reused) object.reuseMap(name, map);
+    const programNames = [];
+    for (const program of object.programs()) {
+      object.setAutoload(program.name, isWanted(program, options));
+      if (isWanted(program, options)) programNames.push(program.name);
+    }
+
+    await object.load();
+    const maps = new Map(definitions.map(({ name }) => [name, object.map(name)]));
+    const programs = new Map(programNames.map((name) => [name, object.program(name)]));
+    return {
+      dataplane: lazyDataplane(
+        (name) => maps.get(name)!,
+        (name) => programs.get(name)!,
+      ),
+      pins,
+      version: layout.version,
+      storedVersion,
+      limits,
+      usesConntrack: file === CONNTRACK_OBJECT,
+      unpinned: new Map([...maps].filter(([name]) => !reused.has(name) && !outdated.has(name))),
+      outdated,
+    };
+  } catch (error) {
+    for (const { map } of outdated.values()) map.close();
+    throw error;
+  } finally {
+    for (const map of reused.values()) map.close();
+    object.close();
+  }
+}
+
+/** The verifier's last words, or else libbpf's first complaint. */
+function causeIn(log: string): string | undefined {
+  const lines = log.split('\n').filter((line) => line.trim() !== '');
+  const summary = lines.findLastIndex((line) => /^processed \d+ insns/.test(line));
+  return summary > 0 ? lines[summary - 1] : lines.find((line) => /fail|error|not found/i.test(line));
+}
+
+function describe(error: unknown): string {
+  return (isNativeError(error) && causeIn(error.log)) || messageOf(error);
+}
+
+function fixFor(code: string | undefined): string {
+  if (code === 'ENOMEM' || code === 'E2BIG') {
+    return "raise the agent's memory limit, or lower --max-flows and the other table sizes";
+  }
+  if (code === 'EPERM') return 'allow the bpf system call in the seccomp, SELinux or AppArmor profile';
+  return 'veer needs Linux 6.1 or later with BPF and BTF; --log-level=debug shows the whole log';
+}
+
+export async function loadDataplane(options: LoadOptions): Promise<Loaded> {
+  const { log } = options;
+  let withConntrack;
+  try {
+    return await loadObject(CONNTRACK_OBJECT, options);
+  } catch (error) {
+    if (!isNativeError(error)) throw error;
+    withConntrack = error;
+    log.debug({ log: error.log }, `${CONNTRACK_OBJECT} does not load`);
+  }
+  try {
+    const loaded = await loadObject(PLAIN_OBJECT, options);
+    log.warn(
+      { reason: describe(withConntrack) },
+      'the programs cannot consult conntrack; where it is a module, load it and grant CAP_SYS_ADMIN',
+    );
+    return loaded;
+  } catch (cause) {
+    if (!isNativeError(cause)) throw cause;
+    log.debug({ log: cause.log }, `${PLAIN_OBJECT} does not load`);
+    const problem = `Linux ${release()} refuses veer's programs (${cause.code}: ${describe(cause)})`;
+    throw new OperatorError(problem, fixFor(codeOf(cause)), { cause });
+  }
+}

@@ -1,0 +1,134 @@
+// Takes the maps from one state of a Service to the next, with no moment at which a packet finds half of it.
+
+import { FrontendClaims, type Holder, type Holding } from '../compile/frontend-claims.js';
+import { byTable, idAt, NO_ENTRIES, TABLE_NAMES, TABLES, type Table } from '../compile/rows.js';
+import { pauseIfDue } from '../kube/pacing.js';
+import type { BpfMap } from '../native/addon.js';
+import { diffRows, type Diff } from './diff.js';
+import { dumpTables } from './dump.js';
+import { frontend } from './layout.generated.js';
+import { RowMap } from './row-map.js';
+
+/** A change writes the new before it frees the old. Growth leaves this share of a table free for that. */
+const RESERVED_SHARE = 1 / 8;
+
+const SUPPORTING_TABLES = TABLE_NAMES.filter((table) => table !== 'frontends');
+const SERVICE_ID_AT = frontend.offsets.serviceId;
+
+export const NOTHING: Holding = {
+  holder: { service: { namespace: '', name: '', createdAt: 0 }, entries: () => NO_ENTRIES },
+  entries: NO_ENTRIES,
+};
+
+export interface Shortage {
+  readonly table: Table;
+  /** How many entries must be free. */
+  readonly needed: number;
+}
+
+export type Outcome =
+  | { readonly kind: 'applied' }
+  | { readonly kind: 'no room'; readonly shortage: Shortage }
+  | { readonly kind: 'failed'; readonly error: unknown };
+
+export class ServiceTables {
+  readonly sizes: Readonly<Record<Table, number>>;
+  /** A claim that lost its frontend counts too, so that it always has room to take over. */
+  readonly used = byTable(() => 0);
+  readonly claims = new FrontendClaims();
+  readonly #tables: Record<Table, RowMap>;
+  #flowsMustRecheck = true;
+
+  constructor(mapOf: (table: Table) => BpfMap) {
+    this.#tables = byTable((table) => new RowMap(table, mapOf(table)));
+    this.sizes = byTable((table) => mapOf(table).info().maxEntries);
+  }
+
+  /** Takes over what the maps hold, less what nothing refers to. Call it once, before any `replace`. */
+  async adopt(identify: (fullName: string) => Holder['service']): Promise<Map<string, Holder>> {
+    const { owned, strays } = await dumpTables(this.#tables);
+    for (const table of TABLE_NAMES.toReversed()) await this.#tables[table].remove(strays[table]);
+    const holders = new Map<string, Holder>();
+    for (const [name, entries] of owned) {
+      const holder = { service: identify(name), entries: () => entries };
+      holders.set(name, holder);
+      this.claims.replace(NOTHING, { holder, entries });
+      for (const table of TABLE_NAMES) this.used[table] += entries[table].length;
+      await pauseIfDue();
+    }
+    return holders;
+  }
+
+  hasRoom({ table, needed }: Shortage): boolean {
+    return needed <= this.sizes[table] - this.used[table];
+  }
+
+  /**
+   * One call at a time. Unless the outcome is "applied", `from` is still in force.
+   * It throws only when it can no longer tell what the maps hold, which a new start finds out.
+   */
+  async replace(from: Holding, to: Holding): Promise<Outcome> {
+    const diffs = byTable((table) => diffRows(from.entries[table], to.entries[table], TABLES[table].keySize));
+    const shortage = this.#shortageOf(diffs);
+    if (shortage) return { kind: 'no room', shortage };
+
+    let reachedFrontends = false;
+    try {
+      for (const table of SUPPORTING_TABLES) await this.#put(table, diffs[table]);
+      reachedFrontends = true;
+      await this.#switchFrontends(from, to);
+    } catch (error) {
+      if (reachedFrontends) await this.#switchFrontends(to, from);
+      await this.#undo(diffs);
+      return { kind: 'failed', error };
+    }
+    // A reader that misses a slot of the old set reads its frontend again, so the set can go at once.
+    for (const table of SUPPORTING_TABLES.toReversed())
+      await this.#tables[table].remove(diffs[table].removed);
+
+    for (const table of TABLE_NAMES)
+      this.used[table] += to.entries[table].length - from.entries[table].length;
+    if (diffs.members.removed.length + diffs.members.changed.length > 0) this.#flowsMustRecheck = true;
+    return { kind: 'applied' };
+  }
+
+  /** Whether a flow may have lost its backend or frontend since the last call. True at first. */
+  takeRecheck(): boolean {
+    const due = this.#flowsMustRecheck;
+    this.#flowsMustRecheck = false;
+    return due;
+  }
+
+  #shortageOf(diffs: Record<Table, Diff>): Shortage | undefined {
+    for (const table of TABLE_NAMES) {
+      const { added, removed } = diffs[table];
+      const growth = added.length - removed.length;
+      const reserve = Math.floor(this.sizes[table] * RESERVED_SHARE);
+      const shortage = { table, needed: Math.max(added.length, growth > 0 ? growth + reserve : 0) };
+      if (!this.hasRoom(shortage)) return shortage;
+    }
+    return undefined;
+  }
+
+  #put(table: Table, { changed, added }: Diff): Promise<void> {
+    return this.#tables[table].put(changed.length === 0 ? added : [...changed, ...added]);
+  }
+
+  async #switchFrontends(from: Holding, to: Holding): Promise<void> {
+    const { before, after } = this.claims.replace(from, to);
+    const diff = diffRows(before, after, TABLES.frontends.keySize);
+    const changesHands = diff.changed.some(
+      (row, index) => idAt(row, SERVICE_ID_AT) !== idAt(diff.replaced[index]!, SERVICE_ID_AT),
+    );
+    if (changesHands || diff.removed.length > 0) this.#flowsMustRecheck = true;
+    await this.#put('frontends', diff);
+    await this.#tables.frontends.remove(diff.removed);
+  }
+
+  async #undo(diffs: Record<Table, Diff>): Promise<void> {
+    for (const table of SUPPORTING_TABLES.toReversed()) {
+      await this.#tables[table].remove(diffs[table].added);
+      await this.#tables[table].put(diffs[table].replaced);
+    }
+  }
+}

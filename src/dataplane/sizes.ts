@@ -1,0 +1,60 @@
+import type { Settings } from '../config/settings.js';
+
+export interface Limits {
+  readonly maxFlows: number;
+  readonly maxFrontends: number;
+  readonly maxBackends: number;
+  readonly maxAffinity: number;
+}
+
+export const ENTRIES_PER_FLOW = 4;
+
+const DEFAULTS: Limits = {
+  maxFlows: 262_144,
+  maxFrontends: 262_144,
+  maxBackends: 524_288,
+  maxAffinity: 65_536,
+};
+
+const FLOW_BYTES = 1200;
+const FEWEST_FLOWS = 16_384;
+/** The agent and the empty maps. A larger memory limit suggests a larger cluster, so a third stays free too. */
+const BASE_BYTES = 160 * 2 ** 20;
+
+/** The flag that sizes each map. */
+export const SIZE_FLAGS: Readonly<Record<string, string>> = {
+  flows: '--max-flows',
+  frontends: '--max-frontends',
+  services: '--max-frontends',
+  backends: '--max-backends',
+  members: '--max-backends',
+  affinities: '--max-affinity',
+};
+
+/** Maps are charged to the cgroup that made them, so a full flow table must fit its limit. 0 means no limit. */
+function flowsThatFit(memoryBytes: number): number {
+  if (!memoryBytes) return DEFAULTS.maxFlows;
+  const room = memoryBytes - Math.max(BASE_BYTES, memoryBytes / 3);
+  const flows = Math.floor(room / FLOW_BYTES / 1024) * 1024;
+  return Math.min(DEFAULTS.maxFlows, Math.max(FEWEST_FLOWS, flows));
+}
+
+export function limitsOf(settings: Pick<Settings, keyof Limits>, memoryBytes: number): Limits {
+  return {
+    maxFlows: settings.maxFlows ?? flowsThatFit(memoryBytes),
+    maxFrontends: settings.maxFrontends ?? DEFAULTS.maxFrontends,
+    maxBackends: settings.maxBackends ?? DEFAULTS.maxBackends,
+    maxAffinity: settings.maxAffinity ?? DEFAULTS.maxAffinity,
+  };
+}
+
+export function mapSizesOf(limits: Limits): ReadonlyMap<string, number> {
+  return new Map([
+    ['flows', limits.maxFlows * ENTRIES_PER_FLOW],
+    ['frontends', limits.maxFrontends],
+    ['services', limits.maxFrontends],
+    ['backends', limits.maxBackends],
+    ['members', limits.maxBackends],
+    ['affinities', limits.maxAffinity],
+  ]);
+}
