@@ -10,6 +10,7 @@
 #include <netinet/in.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
+#include <sys/mount.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -116,6 +117,12 @@ static Napi::Value driverName(Call call) {
     return Napi::String::New(call.Env(), driver.driver, strnlen(driver.driver, sizeof driver.driver));
 }
 
+static void mountBpffs(Call call) {
+    const std::string directory = toString(call[0], "directory");
+    const int result = mount("bpf", directory.c_str(), "bpf", MS_NOSUID | MS_NODEV | MS_NOEXEC, "mode=700");
+    check(call.Env(), orErrno(result), "mount a bpffs on " + directory);
+}
+
 static void trimHeap(Call /*call*/) {
     // musl has no such call, and returns free pages by itself.
 #ifdef __GLIBC__
@@ -133,6 +140,7 @@ void exportSystem(Napi::Object exports) {
     exportFunction<monotonicNs>(exports, "monotonicNs");
     exportFunction<possibleCpus>(exports, "possibleCpus");
     exportFunction<driverName>(exports, "driverName");
+    exportFunction<mountBpffs>(exports, "mountBpffs");
     exportFunction<trimHeap>(exports, "trimHeap");
 }
 

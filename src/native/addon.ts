@@ -236,6 +236,7 @@ export interface Addon {
   possibleCpus(): number;
   /** As ethtool -i prints it. Undefined for a device that names none, such as lo. */
   driverName(device: string): string | undefined;
+  mountBpffs(directory: string): void;
   /** Hands the C heap's free pages back to the kernel. */
   trimHeap(): void;
 }
