@@ -69,12 +69,13 @@ export class Node extends Host {
    * Starts `veer run`, stopping a running proxy first, and waits until it is healthy unless `ready` is false.
    * `flags` come last. `nodeName`, `kubeconfig`, `clusterCidr` and `cgroupRoot` replace the lab's own
    * values, or leave the flag out when false. `wrapper` is a command to run it under; `env` is added.
+   * `command` is another installation of veer.
    */
   async startVeer(options = {}) {
-    const { flags = [], wrapper = [], cgroupRoot = CGROUP } = options;
+    const { flags = [], wrapper = [], command = VEER, cgroupRoot = CGROUP } = options;
     if (flags.some((flag) => /^--xdp=(?!off)/.test(flag))) await this.lab.setXdpReady(true, [this]);
     const own = [`--pin-dir=${this.pinDir}`, ...(cgroupRoot ? [`--cgroup-root=${cgroupRoot}`] : [])];
-    return this.#start('veer', [...wrapper, ...VEER, 'run', ...own], options);
+    return this.#start('veer', [...wrapper, ...command, 'run', ...own], options);
   }
 
   /** Starts the real kube-proxy in `mode`. The other options are those of `startVeer`. */
