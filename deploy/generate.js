@@ -11,7 +11,14 @@ const here = (name) => fileURLToPath(new URL(name, import.meta.url));
 
 /** Printed again by one library, so that the text does not depend on the version of helm. */
 function render(...options) {
-  const args = ['template', 'veer', here('chart'), '--namespace=kube-system', '--kube-version=1.34.0', ...options];
+  const args = [
+    'template',
+    'veer',
+    here('chart'),
+    '--namespace=kube-system',
+    '--kube-version=1.34.0',
+    ...options,
+  ];
   const rendered = execFileSync(tool('helm'), args, { encoding: 'utf8' }).replace(/^# Source: .*\n/gm, '');
   const documents = parseAllDocuments(rendered).map((document) => document.toString({ lineWidth: 0 }).trim());
   return `# Rendered from deploy/chart by "npm run deploy:generate".\n${documents.join('\n')}\n`;

@@ -3,7 +3,14 @@ import { HONOURED } from '../dist/config/catalog.js';
 
 /** Other values decide these, or they would stop the agent from serving. */
 const NOT_IN_FLAGS = new Set([
-  ...['config', 'kubeconfig', 'hostname-override', 'cgroup-root', 'healthz-bind-address', 'metrics-bind-address'],
+  ...[
+    'config',
+    'kubeconfig',
+    'hostname-override',
+    'cgroup-root',
+    'healthz-bind-address',
+    'metrics-bind-address',
+  ],
   ...['cleanup', 'init-only', 'write-config-to'],
 ]);
 
@@ -22,7 +29,12 @@ function flagSchema({ flag, type }) {
   if (choices) return { enum: choices[1].split(', ') };
   const range = type.expected.match(/^a whole number from (\S+) to (\S+)$/);
   if (range) return { type: 'integer', minimum: Number(range[1]), maximum: Number(range[2]) };
-  const byShape = { boolean, duration, number: { type: 'number' }, list: { ...strings, type: ['array', 'string'] } };
+  const byShape = {
+    boolean,
+    duration,
+    number: { type: 'number' },
+    list: { ...strings, type: ['array', 'string'] },
+  };
   return byShape[type.shape] ?? string;
 }
 

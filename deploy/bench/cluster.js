@@ -13,7 +13,9 @@ async function main({ writeImage, label, ...options }) {
 
 await withMeasureOptions(program)
   .name('npm run bench:cluster --')
-  .description('Measure throughput and connection rate between two pods: directly, by cluster IP and by node port.')
+  .description(
+    'Measure throughput and connection rate between two pods: directly, by cluster IP and by node port.',
+  )
   .option('--kubeconfig <file>', 'the cluster to measure')
   .option('--image <name>', "the benchmark's image, as the nodes find it", BENCH_IMAGE)
   .option('--label <text>', "the table's name for the cluster's proxy", '-')

@@ -36,7 +36,8 @@ static double now(void) {
 static void serve(const char *port) {
     const struct addrinfo *any = resolve("::", port);
     const int listener = socket(any->ai_family, SOCK_STREAM, 0);
-    if (listener < 0 || bind(listener, any->ai_addr, any->ai_addrlen) != 0 || listen(listener, SOMAXCONN) != 0)
+    if (listener < 0 || bind(listener, any->ai_addr, any->ai_addrlen) != 0 ||
+        listen(listener, SOMAXCONN) != 0)
         fail("listen");
     for (;;) {
         char byte = 0;

@@ -21,7 +21,10 @@ function workloads(image) {
   const apartFrom = (app) => ({
     podAntiAffinity: {
       preferredDuringSchedulingIgnoredDuringExecution: [
-        { weight: 100, podAffinityTerm: { topologyKey: 'kubernetes.io/hostname', labelSelector: { matchLabels: { app } } } },
+        {
+          weight: 100,
+          podAffinityTerm: { topologyKey: 'kubernetes.io/hostname', labelSelector: { matchLabels: { app } } },
+        },
       ],
     },
   });
@@ -33,13 +36,20 @@ function workloads(image) {
   const items = [
     pod('server', servers, apartFrom('client')),
     pod('client', [container('client', 'sleep', 'infinity')], apartFrom('server')),
-    { apiVersion: 'v1', kind: 'Service', metadata: { name: 'server' }, spec: { type: 'NodePort', selector: { app: 'server' }, ports } },
+    {
+      apiVersion: 'v1',
+      kind: 'Service',
+      metadata: { name: 'server' },
+      spec: { type: 'NodePort', selector: { app: 'server' }, ports },
+    },
   ];
   return JSON.stringify({ apiVersion: 'v1', kind: 'List', items });
 }
 
 async function pathsTo(kubectl) {
-  const [pod, service] = JSON.parse(await kubectl(['get', 'pod/server', 'service/server', '--output=json'])).items;
+  const [pod, service] = JSON.parse(
+    await kubectl(['get', 'pod/server', 'service/server', '--output=json']),
+  ).items;
   const nodePorts = Object.fromEntries(service.spec.ports.map(({ name, nodePort }) => [name, nodePort]));
   return [
     { path: 'pod address', address: pod.status.podIP, ports: PORTS },
@@ -58,14 +68,28 @@ async function measurePaths(kubectl, { rounds, seconds }) {
   // Interleaved, so that a busy moment of the machine does not fall on one path.
   for (let round = 0; round < rounds; round++) {
     for (const path of paths) {
-      const { end } = await inClient('iperf3', '--json', '-c', path.address, '-p', path.ports.iperf3, '-t', seconds);
+      const { end } = await inClient(
+        'iperf3',
+        '--json',
+        '-c',
+        path.address,
+        '-p',
+        path.ports.iperf3,
+        '-t',
+        seconds,
+      );
       const { perSecond, failed } = await connections(path, seconds);
       path.speeds.push(end.sum_received.bits_per_second / 1e9);
       path.rates.push(perSecond);
       path.failed += failed;
     }
   }
-  return paths.map(({ path, speeds, rates, failed }) => ({ path, gigabits: median(speeds), perSecond: median(rates), failed }));
+  return paths.map(({ path, speeds, rates, failed }) => ({
+    path,
+    gigabits: median(speeds),
+    perSecond: median(rates),
+    failed,
+  }));
 }
 
 /** Works in a namespace of its own, which it deletes. Gives the medians for each path. */
@@ -78,9 +102,14 @@ export async function measureCluster({ kubeconfig, image = BENCH_IMAGE, ...optio
   try {
     await until('the default service account', () => kubectl(['get', 'serviceaccount', 'default']));
     await kubectl(['create', '--filename=-'], workloads(image));
-    await kubectl(['wait', '--for=condition=Ready', 'pod', '--all', `--timeout=${START_TIMEOUT_MS}ms`]).catch(async (cause) => {
-      throw new Error(`the pods did not start; can the nodes get ${image}?\n${await kubectl(['get', 'pods'])}`, { cause });
-    });
+    await kubectl(['wait', '--for=condition=Ready', 'pod', '--all', `--timeout=${START_TIMEOUT_MS}ms`]).catch(
+      async (cause) => {
+        throw new Error(
+          `the pods did not start; can the nodes get ${image}?\n${await kubectl(['get', 'pods'])}`,
+          { cause },
+        );
+      },
+    );
     return await measurePaths(kubectl, options);
   } finally {
     await kubectl(['delete', 'namespace', namespace, '--wait=false']);
@@ -104,5 +133,12 @@ export function formatResults(rows) {
     ...rows.map((row) => [row.proxy, row.path, row.gigabits.toFixed(2), `${row.perSecond}`, `${row.failed}`]),
   ];
   const widths = lines[0].map((_, column) => Math.max(...lines.map((line) => line[column].length)));
-  return lines.map((line) => line.map((cell, column) => cell.padEnd(widths[column])).join('   ').trimEnd()).join('\n');
+  return lines
+    .map((line) =>
+      line
+        .map((cell, column) => cell.padEnd(widths[column]))
+        .join('   ')
+        .trimEnd(),
+    )
+    .join('\n');
 }

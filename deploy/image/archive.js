@@ -12,7 +12,14 @@ import { ENVIRONMENT, run } from './root.js';
 
 const PLATFORM = { os: 'linux', architecture: process.arch === 'x64' ? 'amd64' : process.arch };
 /** The same files give the same digest, whoever builds them and whenever. */
-const REPRODUCIBLE = ['--sort=name', '--mtime=@0', '--owner=0', '--group=0', '--numeric-owner', '--mode=u=rwX,go=rX'];
+const REPRODUCIBLE = [
+  '--sort=name',
+  '--mtime=@0',
+  '--owner=0',
+  '--group=0',
+  '--numeric-owner',
+  '--mode=u=rwX,go=rX',
+];
 
 const mediaType = (kind) => `application/vnd.oci.image.${kind}`;
 const blobPath = ({ digest }) => `blobs/${digest.replace(':', '/')}`;
@@ -33,7 +40,9 @@ const measuring = (result) =>
 async function writeLayer(layout, root, level) {
   const [plain, layer] = [{}, { mediaType: mediaType('layer.v1.tar+gzip') }];
   const draft = join(layout, 'layer');
-  const tar = spawn('tar', ['-c', ...REPRODUCIBLE, '-C', root, '.'], { stdio: ['ignore', 'pipe', 'inherit'] });
+  const tar = spawn('tar', ['-c', ...REPRODUCIBLE, '-C', root, '.'], {
+    stdio: ['ignore', 'pipe', 'inherit'],
+  });
   const [[code]] = await Promise.all([
     once(tar, 'close'),
     pipeline(tar.stdout, measuring(plain), createGzip({ level }), measuring(layer), createWriteStream(draft)),
@@ -82,7 +91,8 @@ export async function buildArchive({ stage, file, name, entrypoint, command, lev
       // For versions of docker load that know no index.json.
       'manifest.json': [{ Config: blobPath(config), RepoTags: [name], Layers: [blobPath(layer)] }],
     };
-    for (const [path, value] of Object.entries(files)) await writeFile(join(layout, path), JSON.stringify(value));
+    for (const [path, value] of Object.entries(files))
+      await writeFile(join(layout, path), JSON.stringify(value));
     await mkdir(dirname(file), { recursive: true });
     await run('tar', ['-cf', file, ...REPRODUCIBLE, '-C', layout, 'blobs', ...Object.keys(files)]);
     return { file, name, digest: manifest.digest, compressed: layer.size, unpacked: plain.size };

@@ -14,7 +14,9 @@ async function build({ output, name, root }) {
   if (!/:\w[\w.-]*$/.test(name)) throw new Error(`--name needs a tag, as in ${IMAGE}`);
   const { digest, compressed, unpacked } = await buildVeerImage(output, name);
   console.log(`${output}: ${name}@${digest}`);
-  console.log(`Node.js ${process.version}, ${megabytes(compressed)} compressed, ${megabytes(unpacked)} unpacked`);
+  console.log(
+    `Node.js ${process.version}, ${megabytes(compressed)} compressed, ${megabytes(unpacked)} unpacked`,
+  );
 }
 
 program

@@ -61,12 +61,10 @@ export async function stageVeer(root) {
   // Node.js goes first: where it brings a C++ library of its own, that is the newer one.
   const libraries = await addNode(root);
   libraries.push(...(await addProgram(root, join(HOME, ADDON), join(CHECKOUT, ADDON))));
-  await Promise.all([
-    ...['dist', 'package.json', 'LICENSE', ...runtimePackages()].map((path) => addTree(root, path)),
-    addCopyrights(root, libraries),
-    addText(root, '/etc/passwd', 'root:x:0:0:root:/:/sbin/nologin\n'),
-    addText(root, '/etc/group', 'root:x:0:\n'),
-    addText(root, '/etc/nsswitch.conf', 'hosts: files dns\n'),
-  ]);
+  for (const path of ['dist', 'package.json', 'LICENSE', ...runtimePackages()]) await addTree(root, path);
+  await addCopyrights(root, libraries);
+  await addText(root, '/etc/passwd', 'root:x:0:0:root:/:/sbin/nologin\n');
+  await addText(root, '/etc/group', 'root:x:0:\n');
+  await addText(root, '/etc/nsswitch.conf', 'hosts: files dns\n');
   await addCommand(root);
 }

@@ -21,11 +21,22 @@ const run = (command, ...args) => execFileSync(command, args, { stdio: ['ignore'
 async function measureProxy(proxy, { kubeconfig, images, ...options }) {
   const cluster = [`--name=${CLUSTER}`, `--kubeconfig=${kubeconfig}`];
   // Outside the try block: a cluster of that name that was there before is not ours to delete.
-  run('kind', 'create', 'cluster', ...cluster, `--config=${here(proxy === 'veer' ? 'none.yaml' : `${proxy}.yaml`)}`);
+  run(
+    'kind',
+    'create',
+    'cluster',
+    ...cluster,
+    `--config=${here(proxy === 'veer' ? 'none.yaml' : `${proxy}.yaml`)}`,
+  );
   try {
     for (const { file } of images) run('kind', 'load', 'image-archive', file, `--name=${CLUSTER}`);
     if (proxy === 'veer') {
-      const release = ['veer', here('../chart'), '--namespace=kube-system', `--values=${here('values.yaml')}`];
+      const release = [
+        'veer',
+        here('../chart'),
+        '--namespace=kube-system',
+        `--values=${here('values.yaml')}`,
+      ];
       run('helm', 'install', ...release, '--wait', `--kubeconfig=${kubeconfig}`);
     }
     const rows = await measureCluster({ kubeconfig, ...options });
@@ -49,7 +60,10 @@ async function main(proxies, options) {
   requireProgram('kubectl', 'version', '--client');
   const directory = mkdtempSync(join(tmpdir(), 'veer-kind-'));
   try {
-    const images = [await buildVeerImage(join(directory, 'veer.tar')), await buildBenchImage(join(directory, 'bench.tar'))];
+    const images = [
+      await buildVeerImage(join(directory, 'veer.tar')),
+      await buildBenchImage(join(directory, 'bench.tar')),
+    ];
     const shared = { ...options, images, kubeconfig: join(directory, 'kubeconfig') };
     const rows = [];
     for (const proxy of proxies) rows.push(...(await measureProxy(proxy, shared)));

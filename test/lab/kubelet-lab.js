@@ -17,9 +17,16 @@ const CONTROLLERS = [
 /** An image of this machine's programs, given as `{ name: path }`, not compressed. */
 export function buildToolImage(name, programs, entrypoint) {
   const stage = async (root) => {
-    for (const [program, path] of Object.entries(programs)) await addProgram(root, `/usr/bin/${program}`, path);
+    for (const [program, path] of Object.entries(programs))
+      await addProgram(root, `/usr/bin/${program}`, path);
   };
-  return buildArchive({ stage, name, entrypoint, file: join(SCRATCH, `${name.replace(/\W/g, '-')}.tar`), level: 0 });
+  return buildArchive({
+    stage,
+    name,
+    entrypoint,
+    file: join(SCRATCH, `${name.replace(/\W/g, '-')}.tar`),
+    level: 0,
+  });
 }
 
 /** The lab with kubelets on n1 and n2, a controller manager and a scheduler. n3 is no Node. */
@@ -59,7 +66,10 @@ class KubeletLab {
 
   /** The pods of every namespace that match a label selector. */
   async pods(selector) {
-    const { items } = await this.api.request('GET', `/api/v1/pods?labelSelector=${encodeURIComponent(selector)}`);
+    const { items } = await this.api.request(
+      'GET',
+      `/api/v1/pods?labelSelector=${encodeURIComponent(selector)}`,
+    );
     return items;
   }
 

@@ -87,9 +87,15 @@ export class Kubelet {
     const { controlPlane, server } = node.lab;
     const write = (name, text) => writeFileSync(join(directory, name), text);
     mkdirSync(join(directory, 'cni'), { recursive: true });
-    write('cni/lab.conflist', JSON.stringify({ cniVersion: '1.0.0', name: 'lab', plugins: [networkConfig(node)] }));
+    write(
+      'cni/lab.conflist',
+      JSON.stringify({ cniVersion: '1.0.0', name: 'lab', plugins: [networkConfig(node)] }),
+    );
     write('containerd.toml', containerdConfig(directory));
     write('kubelet.json', JSON.stringify(kubeletConfig(directory)));
-    copyFileSync(controlPlane.kubeconfig({ server, token: controlPlane.tokens.admin }), join(directory, 'kubeconfig'));
+    copyFileSync(
+      controlPlane.kubeconfig({ server, token: controlPlane.tokens.admin }),
+      join(directory, 'kubeconfig'),
+    );
   }
 }

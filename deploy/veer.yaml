@@ -1,0 +1,269 @@
+# Rendered from deploy/chart by "npm run deploy:generate".
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: veer
+  namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: veer
+rules:
+  - apiGroups: [ '' ]
+    resources: [ services, nodes ]
+    verbs: [ list, watch ]
+  - apiGroups: [ discovery.k8s.io ]
+    resources: [ endpointslices ]
+    verbs: [ list, watch ]
+  - apiGroups: [ networking.k8s.io ]
+    resources: [ servicecidrs ]
+    verbs: [ list, watch ]
+  - apiGroups: [ '', events.k8s.io ]
+    resources: [ events ]
+    verbs: [ create, patch ]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: veer
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: veer
+subjects:
+  - kind: ServiceAccount
+    name: veer
+    namespace: kube-system
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: veer
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: veer
+    app.kubernetes.io/instance: veer
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: veer
+      app.kubernetes.io/instance: veer
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: 1
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/instance: veer
+        app.kubernetes.io/name: veer
+      annotations:
+        kubectl.kubernetes.io/default-container: veer
+    spec:
+      serviceAccountName: veer
+      hostNetwork: true
+      # Cluster DNS is a Service, so veer cannot depend on it.
+      dnsPolicy: Default
+      enableServiceLinks: false
+      priorityClassName: "system-node-critical"
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - key: kube-veer/proxy
+                    operator: NotIn
+                    values: [ "kube-proxy", "remove-veer" ]
+      containers:
+        - name: veer
+          image: "localhost/kube-veer:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          command: [ veer, run ]
+          args:
+            - "--api-servers=$(API_SERVERS)"
+            - "--cgroup-root=/run/cgroup"
+            - "--cluster-cidr=$(CLUSTER_CIDR)"
+            - "--conntrack-max-per-core=0"
+            - "--conntrack-tcp-timeout-close-wait=0s"
+            - "--conntrack-tcp-timeout-established=0s"
+            - "--healthz-bind-address=0.0.0.0:10256"
+            - "--hostname-override=$(NODE_NAME)"
+            - "--metrics-bind-address=127.0.0.1:10249"
+            - "--oom-score-adj=-997"
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            - name: API_SERVERS
+              valueFrom:
+                configMapKeyRef: { name: veer, key: api-servers }
+            - name: CLUSTER_CIDR
+              valueFrom:
+                configMapKeyRef: { name: veer, key: cluster-cidr }
+          ports:
+            - name: health
+              containerPort: 10256
+            - name: metrics
+              containerPort: 10249
+          # /healthz also fails while the Node is being deleted, which a restart would not mend.
+          livenessProbe:
+            httpGet: { path: /livez, port: health }
+            initialDelaySeconds: 60
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: { path: /healthz, port: health }
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 5
+          resources:
+            limits:
+              memory: 512Mi
+            requests:
+              cpu: 50m
+              memory: 128Mi
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ ALL ]
+              add: [ BPF, NET_ADMIN, PERFMON ]
+            seccompProfile:
+              type: RuntimeDefault
+            # The runtimes' default AppArmor profile and SELinux type forbid writing under /sys/fs/bpf.
+            appArmorProfile:
+              type: Unconfined
+            seLinuxOptions:
+              type: spc_t
+          volumeMounts:
+            - name: bpffs
+              mountPath: /sys/fs/bpf
+              mountPropagation: HostToContainer
+            - name: cgroup
+              mountPath: /run/cgroup
+              readOnly: true
+      volumes:
+        - name: bpffs
+          hostPath:
+            path: /sys/fs/bpf
+            type: Directory
+        - name: cgroup
+          hostPath:
+            path: "/sys/fs/cgroup"
+            type: Directory
+---
+# Runs only on nodes labelled kube-veer/proxy=remove-veer. A pod is Ready once veer is off its node.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: veer-remover
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: veer-remover
+    app.kubernetes.io/instance: veer
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: veer-remover
+      app.kubernetes.io/instance: veer
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: veer-remover
+        app.kubernetes.io/instance: veer
+    spec:
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 1
+      hostNetwork: true
+      # Cluster DNS is a Service, so veer cannot depend on it.
+      dnsPolicy: Default
+      enableServiceLinks: false
+      priorityClassName: "system-node-critical"
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - key: kube-veer/proxy
+                    operator: In
+                    values: [ "remove-veer" ]
+      initContainers:
+        - name: drain
+          image: "localhost/kube-veer:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          command: [ "veer", "drain", "--timeout=10m", "--pin-dir=/sys/fs/bpf/veer" ]
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ ALL ]
+              add: [ BPF, NET_ADMIN, PERFMON ]
+            seccompProfile:
+              type: RuntimeDefault
+            # The runtimes' default AppArmor profile and SELinux type forbid writing under /sys/fs/bpf.
+            appArmorProfile:
+              type: Unconfined
+            seLinuxOptions:
+              type: spc_t
+          volumeMounts:
+            - name: bpffs
+              mountPath: /sys/fs/bpf
+              mountPropagation: HostToContainer
+        - name: cleanup
+          image: "localhost/kube-veer:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          command: [ "veer", "cleanup", "--pin-dir=/sys/fs/bpf/veer" ]
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ ALL ]
+              add: [ BPF, NET_ADMIN, PERFMON ]
+            seccompProfile:
+              type: RuntimeDefault
+            # The runtimes' default AppArmor profile and SELinux type forbid writing under /sys/fs/bpf.
+            appArmorProfile:
+              type: Unconfined
+            seLinuxOptions:
+              type: spc_t
+          volumeMounts:
+            - name: bpffs
+              mountPath: /sys/fs/bpf
+              mountPropagation: HostToContainer
+      containers:
+        - name: removed
+          image: "localhost/kube-veer:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          command: [ node, --eval, 'setInterval(() => {}, 2 ** 30)' ]
+          securityContext:
+            runAsUser: 65534
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ ALL ]
+            seccompProfile:
+              type: RuntimeDefault
+      volumes:
+        - name: bpffs
+          hostPath:
+            path: /sys/fs/bpf
+            type: Directory
