@@ -43,7 +43,7 @@ function kubeProxyRules(chains: readonly Chain[]): FirewallFinding {
   return {
     kind: 'kube-proxy-rules',
     problem: `kube-proxy's rules are on this node, in ${listTables(chains)}`,
-    fix: 'once kube-proxy is gone and the connections opened under it have ended, run "kube-proxy --cleanup"; any sooner can hang those connections',
+    fix: 'once kube-proxy is gone, remove them as docs/migration.md shows; "kube-proxy --cleanup" alone can hang the connections opened under it',
   };
 }
 
