@@ -146,7 +146,9 @@ class UdpConnection extends Connection {
     if (error) return FAILURES[error.code] ?? error.code;
     const payload = randomBytes(size);
     this.#replies = [];
-    this.socket.send(payload, ...this.#destination, (failed) => failed && this.fail(failed));
+    // The node's own firewall gives EPERM whether it drops or rejects. Only a rejection is followed by an error.
+    const sent = (failed) => failed && failed.code !== 'EPERM' && this.fail(failed);
+    this.socket.send(payload, ...this.#destination, sent);
     const result = await this.wait(() => this.#answerTo(payload), timeout);
     if (result === 'dropped') this.#unanswered++;
     this.failure = undefined;

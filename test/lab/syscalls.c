@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <node_api.h>
 #include <sched.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #define MAX_ARGUMENTS 4
@@ -85,11 +86,17 @@ static napi_value call_sendto(napi_env env, napi_callback_info info) {
                                 (struct sockaddr *)address.data, address.size));
 }
 
+static napi_value call_ioctl(napi_env env, napi_callback_info info) {
+    struct call call = begin(env, info);
+
+    return finish(&call, ioctl(integer(&call, 0), integer(&call, 1), buffer(&call, 2).data));
+}
+
 NAPI_MODULE_INIT() {
     const napi_property_descriptor calls[] = {
         {.utf8name = "setns", .method = call_setns},           {.utf8name = "socket", .method = call_socket},
         {.utf8name = "setsockopt", .method = call_setsockopt}, {.utf8name = "bind", .method = call_bind},
-        {.utf8name = "sendto", .method = call_sendto},
+        {.utf8name = "sendto", .method = call_sendto},         {.utf8name = "ioctl", .method = call_ioctl},
     };
 
     napi_define_properties(env, exports, sizeof(calls) / sizeof(*calls), calls);

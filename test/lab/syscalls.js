@@ -31,7 +31,7 @@ function compiled() {
 
 const addon = require(compiled());
 
-/** Calls setns, socket, setsockopt, bind or sendto of syscalls.c. A failure throws with errno's name as `code`. */
+/** Makes one of the calls in syscalls.c. A failure throws with errno's name as `code`. */
 export function syscall(name, ...args) {
   const result = addon[name](...args);
   if (result >= 0) return result;

@@ -1,0 +1,148 @@
+// The decision table, under each way of telling pods from other sources.
+import { combinations, each } from '../concurrency.js';
+import { decide, PLACEMENTS, questionsAbout, SERVICES, SOURCES } from '../decisions.js';
+import { frontendsOf } from '../targets.js';
+import { behaviour } from '../trial.js';
+
+const BACKENDS = { local: 'a1', remote: 'b1' };
+
+/** The table's Services outlive a restart of the proxy, so each lab makes them once. */
+const made = new WeakMap();
+
+function tableServices(t, lab) {
+  const create = async (shape) => {
+    const endpoints = PLACEMENTS[shape.placement].map((place) => lab[BACKENDS[place]]);
+    const service = await t.served(endpoints, {
+      name: `${shape.internal}-${shape.external}-${shape.placement}`.toLowerCase().replaceAll(' ', '-'),
+      internalTrafficPolicy: shape.internal,
+      externalTrafficPolicy: shape.external,
+      externalIPs: true,
+    });
+    return { shape, service };
+  };
+  if (!made.has(lab)) made.set(lab, each(SERVICES, create));
+  return made.get(lab);
+}
+
+function ask(t, service, question, options) {
+  const { c1, n1 } = t.lab;
+  const { remotePod, routedOutsider } = t.cluster;
+  const clients = { 'local pod': c1, 'remote pod': remotePod, node: n1, outside: routedOutsider };
+  const [client, target] = [clients[question.source], service.at[question.frontend]];
+  const decision = decide(question, options);
+  if (typeof decision === 'string') return t.expect(client, target, decision);
+
+  const source = (backend) => {
+    const { masquerade: veer, kubeProxyMasquerade: kubeProxy } = decision.find(
+      ({ place }) => BACKENDS[place] === backend,
+    );
+    const masquerade = kubeProxy === undefined ? veer : t.differs('Transit source', { veer, kubeProxy });
+    return masquerade ? n1 : client;
+  };
+  const backends = decision.map(({ place }) => BACKENDS[place]);
+  return t.expect(client, target, backends, { source, count: 1 });
+}
+
+async function askAll(t, chosen, options) {
+  await each(await tableServices(t, t.lab), ({ shape, service }) =>
+    each(questionsAbout(shape).filter(chosen), (question) => ask(t, service, question, options)),
+  );
+}
+
+/** The full table has shown that each policy keeps to its frontends, and that refusals come first. */
+const varied = ({ internal, external, placement }) => internal === external && placement !== 'nowhere';
+
+const variant = (name, options, restart, when) =>
+  behaviour(`the decision table holds ${name}`, (t) => askAll(t, varied, options), {
+    restart: () => restart,
+    when,
+  });
+
+export const behaviours = [
+  ...SOURCES.map((source) =>
+    behaviour(`the decision table holds for the source "${source}"`, (t) =>
+      askAll(t, (question) => question.source === source),
+    ),
+  ),
+
+  variant('with masqueradeAll', { masqueradeAll: true }, { flags: ['--masquerade-all'] }),
+  variant('without a cluster CIDR', { detectLocal: 'none' }, { clusterCidr: false }),
+  variant('under NodeCIDR', { detectLocal: 'NodeCIDR' }, { flags: ['--detect-local-mode=NodeCIDR'] }),
+  variant(
+    'under BridgeInterface',
+    { detectLocal: 'BridgeInterface' },
+    { flags: ['--detect-local-mode=BridgeInterface', '--pod-bridge-interface=cni0'] },
+    ({ flavour }) => flavour !== 'ptp',
+  ),
+  variant(
+    'under InterfaceNamePrefix',
+    { detectLocal: 'InterfaceNamePrefix' },
+    { flags: ['--detect-local-mode=InterfaceNamePrefix', '--pod-interface-name-prefix=veth'] },
+    ({ flavour }) => flavour === 'ptp',
+  ),
+
+  behaviour("a Local policy keeps the address of another node, and of that node's CNI masquerade", async (t, lab) => {
+    const { a1, c2, n1, n2, n3 } = lab;
+    const service = await t.served([a1], { externalTrafficPolicy: 'Local' });
+    await Promise.all([
+      t.expect(n3, service.at.nodePort, [a1], { source: n3 }),
+      t.expect(c2, service.at.nodePort, [a1], { source: n2 }),
+      t.expect(n3, frontendsOf(service, n3).nodePort, [a1], { source: n3 }),
+      t.expect(n1, frontendsOf(service, n3).nodePort, 'dropped'),
+    ]);
+  }),
+
+  behaviour('a node without pods forwards its node ports', async (t, { a1, b1, c1, n1, n3, ext }) => {
+    const { nodePort } = frontendsOf(await t.served([a1, b1]), n3);
+    await each([ext, c1, n1, n3], (client) => t.expect(client, nodePort, [a1, b1], { source: n3 }));
+  }),
+
+  behaviour('host-network backends are reached from everywhere', async (t, { c1, c2, n1, n2, ext }) => {
+    const [anywhere, local] = await Promise.all([
+      t.served([n1, n2]),
+      t.served([n1], { internalTrafficPolicy: 'Local', externalTrafficPolicy: 'Local' }),
+    ]);
+    await Promise.all([
+      t.expectEverywhere(anywhere, [n1, n2]),
+      t.expect(ext, local.at.nodePort, [n1], { source: ext }),
+      ...[c1, n1].map((client) => t.expect(client, local.at.clusterIP, [n1], { source: client })),
+      ...[c2, n2].map((client) => t.expect(client, local.at.clusterIP, 'dropped')),
+    ]);
+  }),
+
+  behaviour('a backend reaches itself, masqueraded only when it is the one chosen', async (t, lab) => {
+    const { a1, a2, n1 } = lab;
+    const service = await t.served([a1, a2], { externalTrafficPolicy: 'Local', externalIPs: true });
+    await each(Object.values(service.at), (target) => {
+      const own = t.differs('Hairpin source', { veer: target, kubeProxy: n1 });
+      return t.expect(a1, target, [a1, a2], { source: (backend) => (backend === 'a1' ? own : a1) });
+    });
+  }, {
+    // kube-proxy needs bridge netfilter for a backend on the client's own bridge.
+    when: ({ proxy, flavour }) => proxy === 'veer' || flavour !== 'bridge',
+  }),
+
+  behaviour('a change of policy applies to new flows and leaves open ones', async (t, { b1, c1, ext }) => {
+    const service = await t.served([b1]);
+    const paths = [
+      [c1, service.at.clusterIP],
+      [ext, service.at.nodePort],
+    ];
+    const flows = await t.hold(paths);
+    for (const policy of ['Local', 'Cluster']) {
+      await t.change(service, { spec: { internalTrafficPolicy: policy, externalTrafficPolicy: policy } });
+      await each(paths, (path) => t.expect(...path, policy === 'Local' ? 'dropped' : [b1]));
+      await t.expectHeld(flows, b1);
+    }
+  }),
+
+  behaviour('a burst of flows to a Service without endpoints is refused, every one', async (t, lab) => {
+    const service = await t.served([]);
+    const paths = [
+      [lab.c1, service.at.clusterIP],
+      [lab.n1, service.at.clusterIP],
+      [lab.ext, service.at.nodePort],
+    ];
+    await each(combinations(paths, Array(40).fill()), ([path]) => t.expect(...path, 'refused'));
+  }),
+];

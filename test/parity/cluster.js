@@ -1,0 +1,78 @@
+import { podNetwork, SERVICE_CIDR, startLab } from '../lab/index.js';
+import { limiter, shared } from './concurrency.js';
+import { proxyOptions } from './modes.js';
+
+/** Only a failing test waits this long. */
+export const PATIENCE = 8000;
+const SOURCE_PORTS = { first: 11_000, count: 19_000 };
+
+/** A lab under one proxy, with what the parity tests add to it. */
+export class Cluster {
+  #portsTaken = new Map();
+  /** More datagrams at once would overflow a backend's socket. */
+  #inTurn = limiter(48);
+
+  /** `setting` is `{ proxy, flavour, mode }`. */
+  static async start(setting, controlPlane) {
+    const { proxy, flavour } = setting;
+    const cluster = new Cluster();
+    const lab = await startLab({ proxy, flavour, controlPlane, proxyOptions: proxyOptions(setting) });
+    Object.assign(cluster, { setting, lab, settled: shared(() => lab.settled()) });
+    // Over IPv6, a TCP client notices kube-proxy's refusal only when it sends its SYN again.
+    cluster.silence = proxy === 'veer' ? 300 : 1500;
+    for (const host of [lab.rtr, ...lab.nodes]) host.sysctl('net.ipv6.icmp.ratemask', '\n');
+    await cluster.#addRemotePod();
+    return cluster;
+  }
+
+  /** A port that this host has not used lately. A reused one would continue an old UDP flow. */
+  freshPort(host) {
+    const taken = this.#portsTaken.get(host) ?? 0;
+    this.#portsTaken.set(host, taken + 1);
+    return SOURCE_PORTS.first + (taken % SOURCE_PORTS.count);
+  }
+
+  /** One new flow. With `slow`, no answer is expected soon, so it does not hold up other probes. */
+  probe(host, address, port, { slow = false, ...options }) {
+    const sourcePort = options.protocol === 'udp' ? this.freshPort(host) : undefined;
+    const probe = () => host.probe(address, port, { timeout: PATIENCE, sourcePort, ...options });
+    return slow ? probe() : this.#inTurn(probe);
+  }
+
+  /** The names of the nodes that have this address. */
+  async nodesWith(address) {
+    this.addresses ??= Promise.all(this.lab.nodes.map((node) => addressesOf(node)));
+    const addresses = await this.addresses;
+    return this.lab.nodes.filter((_, index) => addresses[index].includes(address)).map(({ name }) => name);
+  }
+
+  /**
+   * A pod's own node translates its traffic, so the pod of a fourth node without a proxy is played by ext.
+   * Outside clients get a route to the cluster IPs. The CNI masquerades neither, and n2 answers both through n1.
+   */
+  async #addRemotePod() {
+    const { lab } = this;
+    const { ext, rtr, n1, n2 } = lab;
+    const ip = lab.only(podNetwork(9).host(10));
+    this.remotePod = { name: 'a remote pod', host: ext, ip };
+    this.routedOutsider = { name: 'ext', host: ext, ip: lab.only({ 4: '203.0.113.4', 6: '2001:db8:e::4' }) };
+    await lab.routeTo(n1, lab.only(SERVICE_CIDR));
+    for (const family of lab.families) {
+      const addresses = [ip[family], this.routedOutsider.ip[family]];
+      await Promise.all([
+        ext.configure(addresses.map((address) => `address add ${address} dev eth0 preferred_lft 0`)),
+        rtr.configure(`route add ${ip[family]} via ${ext.ip[family]}`),
+        n1.configure(`route add ${ip[family]} via ${rtr.ip[family]}`),
+        n2.configure(addresses.map((address) => `route add ${address} via ${n1.ip[family]}`)),
+        n1.exec([iptables(family), '-t', 'nat', '-I', 'POSTROUTING', '-s', addresses.join(), '-j', 'ACCEPT']),
+      ]);
+    }
+  }
+}
+
+export const iptables = (family) => (family === 4 ? 'iptables' : 'ip6tables');
+
+async function addressesOf(host) {
+  const devices = JSON.parse((await host.exec(['ip', '-json', 'address'])).stdout);
+  return devices.flatMap((device) => device.addr_info.map(({ local }) => local));
+}

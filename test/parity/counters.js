@@ -1,0 +1,10 @@
+import { readFileSync } from 'node:fs';
+
+const read = (host, file) => host.within(() => readFileSync(`/proc/thread-self/net/${file}`, 'utf8'));
+
+/** One of a host's TCP counters, such as OutRsts or TCPSynRetrans. They cover both families. */
+export function tcpCounter(host, name) {
+  const lines = (read(host, 'snmp') + read(host, 'netstat')).split('\n').map((line) => line.split(' '));
+  const row = lines.findIndex((words) => words[0].startsWith('Tcp') && words.includes(name));
+  return Number(lines[row + 1][lines[row].indexOf(name)]);
+}

@@ -1,0 +1,18 @@
+/**
+ * The ways to run veer. `bypass` says which flows skip the entry node's netfilter and traffic shaping:
+ * 'transit' for those from outside to another node, or 'all'.
+ */
+export const MODES = {
+  tc: { flags: [], cgroupRoot: false },
+  sockets: { flags: [] },
+  'xdp-native': { flags: ['--xdp=native'], bypass: 'transit' },
+  'xdp-generic': { flags: ['--xdp=generic'], cgroupRoot: false, bypass: 'transit' },
+  'fast-forward': { flags: ['--fast-forward'], bypass: 'all' },
+};
+
+/** The lab's options for a proxy. kube-proxy has no modes. */
+export function proxyOptions({ proxy, mode }, { flags = [], ...others } = {}) {
+  if (proxy !== 'veer') return { flags, ...others };
+  if (!MODES[mode]) throw new Error(`no mode "${mode}"; use one of ${Object.keys(MODES).join(', ')}`);
+  return { flags: [...MODES[mode].flags, ...flags], cgroupRoot: MODES[mode].cgroupRoot, ...others };
+}
