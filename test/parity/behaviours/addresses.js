@@ -21,22 +21,25 @@ async function ping(host, address, seconds) {
 }
 
 export const behaviours = [
-  behaviour('source ranges guard the load-balancer IP only, against pods and the node too', async (t, lab) => {
-    const { a1, b1, c1, n1, ext } = lab;
-    const other = { name: 'another outside address', host: ext, ip: ext.otherIp };
-    const ranges = (ip) => ({ loadBalancerSourceRanges: exactly(ip).map((cidr) => ` ${cidr} `) });
-    const service = await t.served([a1, b1], { externalIPs: true, ...ranges(ext.ip) });
-    const { loadBalancerIP, ...open } = service.at;
-    const expectOnly = (allowed) =>
-      each([ext, other, c1, n1], (client) =>
-        t.expect(client, loadBalancerIP, client === allowed ? [a1, b1] : 'dropped'),
-      );
-    await Promise.all([expectOnly(ext), each(Object.values(open), (to) => t.expect(other, to, [a1, b1]))]);
-    await t.change(service, { spec: ranges(c1.ip) });
-    await expectOnly(c1);
-    await t.change(service, { spec: { loadBalancerSourceRanges: null } });
-    await t.expect(other, loadBalancerIP, [a1, b1]);
-  }),
+  behaviour(
+    'source ranges guard the load-balancer IP only, against pods and the node too',
+    async (t, lab) => {
+      const { a1, b1, c1, n1, ext } = lab;
+      const other = { name: 'another outside address', host: ext, ip: ext.otherIp };
+      const ranges = (ip) => ({ loadBalancerSourceRanges: exactly(ip).map((cidr) => ` ${cidr} `) });
+      const service = await t.served([a1, b1], { externalIPs: true, ...ranges(ext.ip) });
+      const { loadBalancerIP, ...open } = service.at;
+      const expectOnly = (allowed) =>
+        each([ext, other, c1, n1], (client) =>
+          t.expect(client, loadBalancerIP, client === allowed ? [a1, b1] : 'dropped'),
+        );
+      await Promise.all([expectOnly(ext), each(Object.values(open), (to) => t.expect(other, to, [a1, b1]))]);
+      await t.change(service, { spec: ranges(c1.ip) });
+      await expectOnly(c1);
+      await t.change(service, { spec: { loadBalancerSourceRanges: null } });
+      await t.expect(other, loadBalancerIP, [a1, b1]);
+    },
+  ),
 
   behaviour("source ranges admit the node by its own flows' source", async (t, { families, b1, n1, ext }) => {
     const loadBalancerSourceRanges = inFamilies(families, NODE_NETWORK.cidr);
@@ -47,23 +50,34 @@ export const behaviours = [
 
   behaviour('a source outside the ranges is dropped even without endpoints', async (t, { c1, ext }) => {
     const { at } = await t.served([], { loadBalancerSourceRanges: exactly(ext.ip) });
-    await Promise.all([t.expect(ext, at.loadBalancerIP, 'refused'), t.expect(c1, at.loadBalancerIP, 'dropped')]);
+    await Promise.all([
+      t.expect(ext, at.loadBalancerIP, 'refused'),
+      t.expect(c1, at.loadBalancerIP, 'dropped'),
+    ]);
   }),
 
-  behaviour('a family without source ranges, or with a /0, is open', async (t, { b1, ext }) => {
-    const closed = '192.0.2.0/32';
-    await each([[closed], [closed, '2001:db8:dead::/48', '::/0']], async (loadBalancerSourceRanges) => {
-      const { at } = await t.served([b1], { loadBalancerSourceRanges });
-      await t.expect(ext, at.loadBalancerIP, [b1], { families: [6] });
-      await t.expect(ext, at.loadBalancerIP, 'dropped', { families: [4] });
-    });
-  }, { when: ({ families }) => families.length === 2 }),
+  behaviour(
+    'a family without source ranges, or with a /0, is open',
+    async (t, { b1, ext }) => {
+      const closed = '192.0.2.0/32';
+      await each([[closed], [closed, '2001:db8:dead::/48', '::/0']], async (loadBalancerSourceRanges) => {
+        const { at } = await t.served([b1], { loadBalancerSourceRanges });
+        await t.expect(ext, at.loadBalancerIP, [b1], { families: [6] });
+        await t.expect(ext, at.loadBalancerIP, 'dropped', { families: [4] });
+      });
+    },
+    { when: ({ families }) => families.length === 2 },
+  ),
 
   behaviour('ipMode Proxy leaves the address to the real load balancer', async (t, { b1, c1, n1, ext }) => {
     const ingress = (ipMode) => Object.values(ext.ip).map((ip) => ({ ip, ipMode }));
     await t.serve(ext, 8083);
     const ports = bothProtocols(8083, BACKEND_PORT);
-    const service = await t.served([b1], { ports, ingress: ingress('Proxy'), externalTrafficPolicy: 'Local' });
+    const service = await t.served([b1], {
+      ports,
+      ingress: ingress('Proxy'),
+      externalTrafficPolicy: 'Local',
+    });
     await each([c1, n1], (client) => t.expect(client, service.at.loadBalancerIP, [ext]));
     await t.expect(c1, service.at.nodePort, [b1]);
     await service.setIngress(ingress('VIP'));
@@ -86,35 +100,49 @@ export const behaviours = [
     await each(Object.values(n2.ip), async (ip) => assert.ok(await ping(n1, ip, 8), `no echo from ${ip}`));
   }),
 
-  behaviour('no node answers ARP or neighbour discovery for a load-balancer IP', async (t, { b1, rtr, ext }) => {
-    const ip = t.lab.only(NODE_NETWORK.host(99));
-    const { at } = await t.served([b1], { ingress: Object.values(ip) });
-    await t.expect(rtr, at.loadBalancerIP, 'dropped', { protocols: ['udp'] });
-    await each(Object.values(ip), async (address) => {
-      const { stdout } = await rtr.exec(['ip', 'neighbour', 'show', address]);
-      assert.match(stdout, /INCOMPLETE|FAILED/);
-    });
-    await t.lab.routeTo(t.lab.n1, ip);
-    await t.expect(ext, at.loadBalancerIP, [b1]);
-  }),
+  behaviour(
+    'no node answers ARP or neighbour discovery for a load-balancer IP',
+    async (t, { b1, rtr, ext }) => {
+      const ip = t.lab.only(NODE_NETWORK.host(99));
+      const { at } = await t.served([b1], { ingress: Object.values(ip) });
+      await t.expect(rtr, at.loadBalancerIP, 'dropped', { protocols: ['udp'] });
+      await each(Object.values(ip), async (address) => {
+        const { stdout } = await rtr.exec(['ip', 'neighbour', 'show', address]);
+        assert.match(stdout, /INCOMPLETE|FAILED/);
+      });
+      await t.lab.routeTo(t.lab.n1, ip);
+      await t.expect(ext, at.loadBalancerIP, [b1]);
+    },
+  ),
 
-  behaviour("an external IP cannot take another Service's cluster IP", async (t, { a1, b1, c1, n1 }) => {
-    const thief = await t.service([a1]);
-    const owner = await t.service([b1]);
-    await t.change(thief, { spec: { externalIPs: Object.values(owner.clusterIP) } });
-    const wanted = t.differs('Contested frontends', { veer: [b1] });
-    await each([c1, n1], (client) => t.expect(client, owner.at.clusterIP, wanted));
-  }, { when: underVeer }),
+  behaviour(
+    "an external IP cannot take another Service's cluster IP",
+    async (t, { a1, b1, c1, n1 }) => {
+      const thief = await t.service([a1]);
+      const owner = await t.service([b1]);
+      await t.change(thief, { spec: { externalIPs: Object.values(owner.clusterIP) } });
+      const wanted = t.differs('Contested frontends', { veer: [b1] });
+      await each([c1, n1], (client) => t.expect(client, owner.at.clusterIP, wanted));
+    },
+    { when: underVeer },
+  ),
 
-  behaviour('undefined ports of a cluster IP are refused, and unallocated addresses dropped', async (t, lab) => {
-    const service = await t.served([lab.b1], { externalIPs: true });
-    // Every node listens on this port, and must not get these flows.
-    const undefinedPort = target('an undefined port', service.clusterIP, BACKEND_PORT);
-    const unallocated = target('an unallocated address', { 4: '10.96.0.99', 6: 'fd00:96::99' }, BACKEND_PORT);
-    await each([lab.c1, lab.n1, lab.ext], (client) =>
-      Promise.all([t.expect(client, undefinedPort, 'refused'), t.expect(client, unallocated, 'dropped')]),
-    );
-  }),
+  behaviour(
+    'undefined ports of a cluster IP are refused, and unallocated addresses dropped',
+    async (t, lab) => {
+      const service = await t.served([lab.b1], { externalIPs: true });
+      // Every node listens on this port, and must not get these flows.
+      const undefinedPort = target('an undefined port', service.clusterIP, BACKEND_PORT);
+      const unallocated = target(
+        'an unallocated address',
+        { 4: '10.96.0.99', 6: 'fd00:96::99' },
+        BACKEND_PORT,
+      );
+      await each([lab.c1, lab.n1, lab.ext], (client) =>
+        Promise.all([t.expect(client, undefinedPort, 'refused'), t.expect(client, unallocated, 'dropped')]),
+      );
+    },
+  ),
 
   behaviour('nothing for the Service range leaks to the router', async (t, lab) => {
     const { families, c1, n1, ext } = lab;
@@ -124,9 +152,14 @@ export const behaviours = [
     await t.add(n1, (family) =>
       [service.clusterIP, unallocated].map((ip) => `route ${ip[family]} via ${lab.rtr.ip[family]}`),
     );
-    const rules = watched.map((ip) => `iifname eth0 ${ip.includes(':') ? 'ip6' : 'ip'} daddr ${ip} counter name leaked`);
-    const router = await t.firewall(lab.rtr, `counter leaked {}
-      chain watch { type filter hook prerouting priority 0; ${rules.join('; ')}; }`);
+    const rules = watched.map(
+      (ip) => `iifname eth0 ${ip.includes(':') ? 'ip6' : 'ip'} daddr ${ip} counter name leaked`,
+    );
+    const router = await t.firewall(
+      lab.rtr,
+      `counter leaked {}
+      chain watch { type filter hook prerouting priority 0; ${rules.join('; ')}; }`,
+    );
     await each(combinations([c1, n1, ext], watched), async ([client, ip]) => {
       await t.cluster.probe(client, ip, 9, { protocol: 'udp', timeout: t.cluster.silence, slow: true });
       assert.ok(!(await ping(client, ip, 1)), `${ip} answered ${client.name}'s ping`);
@@ -140,43 +173,63 @@ export const behaviours = [
     await each([lab.c1, lab.n1], (client) => t.expect(client, onGateway(lab, service), wanted));
   }),
 
-  behaviour("node ports answer the node's own processes on 127.0.0.1, without route_localnet", async (t, lab) => {
-    const { a1, b1, c1, n1 } = lab;
-    const service = await t.served([a1, b1, n1], { externalTrafficPolicy: 'Local' });
-    const wanted = t.differs('Localhost node ports', { veer: [a1, b1, n1], kubeProxy: 'refused' });
-    await Promise.all([
-      t.expect(n1, onLoopback(service), wanted, { families: [4] }),
-      t.expect(n1, onLoopback(service), 'refused', { families: [6] }),
-      t.expect(c1, onLoopback(service), 'refused'),
-    ]);
-    for (const device of ['all', 'default', 'lo', n1.uplink, a1.veth]) {
-      assert.equal(n1.sysctl(`net/ipv4/conf/${device}/route_localnet`), '0', device);
-    }
-  }, { when: hasIPv4 }),
+  behaviour(
+    "node ports answer the node's own processes on 127.0.0.1, without route_localnet",
+    async (t, lab) => {
+      const { a1, b1, c1, n1 } = lab;
+      const service = await t.served([a1, b1, n1], { externalTrafficPolicy: 'Local' });
+      const wanted = t.differs('Localhost node ports', { veer: [a1, b1, n1], kubeProxy: 'refused' });
+      await Promise.all([
+        t.expect(n1, onLoopback(service), wanted, { families: [4] }),
+        t.expect(n1, onLoopback(service), 'refused', { families: [6] }),
+        t.expect(c1, onLoopback(service), 'refused'),
+      ]);
+      for (const device of ['all', 'default', 'lo', n1.uplink, a1.veth]) {
+        assert.equal(n1.sysctl(`net/ipv4/conf/${device}/route_localnet`), '0', device);
+      }
+    },
+    { when: hasIPv4 },
+  ),
 
-  behaviour("a neighbour reaches nothing on the node's 127.0.0.1", async (t, { a1, b1, n1 }) => {
-    const service = await t.served([a1, b1]);
-    await t.serve(n1, 8085, { addresses: [LOOPBACK[4]] });
-    const neighbour = await plugIntoSwitch(t, 60);
-    neighbour.sysctl('net.ipv4.conf.all.route_localnet', 1);
-    await neighbour.configure('address flush dev lo', `route add ${LOOPBACK[4]} via ${n1.ip[4]}`);
-    await t.expect(neighbour, service.at.nodePort, [a1, b1]);
-    await each([onLoopback(service), target('a local listener', LOOPBACK, 8085)], (to) =>
-      t.expect(neighbour, to, 'dropped', { families: [4] }),
-    );
-  }, { when: hasIPv4 }),
+  behaviour(
+    "a neighbour reaches nothing on the node's 127.0.0.1",
+    async (t, { a1, b1, n1 }) => {
+      const service = await t.served([a1, b1]);
+      await t.serve(n1, 8085, { addresses: [LOOPBACK[4]] });
+      const neighbour = await plugIntoSwitch(t, 60);
+      neighbour.sysctl('net.ipv4.conf.all.route_localnet', 1);
+      await neighbour.configure('address flush dev lo', `route add ${LOOPBACK[4]} via ${n1.ip[4]}`);
+      await t.expect(neighbour, service.at.nodePort, [a1, b1]);
+      await each([onLoopback(service), target('a local listener', LOOPBACK, 8085)], (to) =>
+        t.expect(neighbour, to, 'dropped', { families: [4] }),
+      );
+    },
+    { when: hasIPv4 },
+  ),
 
-  behaviour("nodePortAddresses 'primary' leaves the other addresses to the host", async (t, lab) => {
-    const service = await t.served([lab.b1]);
-    await t.expectEverywhere(service, [lab.b1], { count: 1 });
-    await each([lab.c1, lab.n1], (client) => t.expect(client, onGateway(lab, service), 'refused'));
-    await t.expect(lab.n1, onLoopback(service), 'refused');
-  }, { restart: () => ({ flags: ['--nodeport-addresses=primary'] }) }),
+  behaviour(
+    "nodePortAddresses 'primary' leaves the other addresses to the host",
+    async (t, lab) => {
+      const service = await t.served([lab.b1]);
+      await t.expectEverywhere(service, [lab.b1], { count: 1 });
+      await each([lab.c1, lab.n1], (client) => t.expect(client, onGateway(lab, service), 'refused'));
+      await t.expect(lab.n1, onLoopback(service), 'refused');
+    },
+    { restart: () => ({ flags: ['--nodeport-addresses=primary'] }) },
+  ),
 
-  behaviour('nodePortAddresses as ranges serves only the addresses in them', async (t, lab) => {
-    const service = await t.served([lab.b1]);
-    await each([lab.c1, lab.n1], (client) => t.expect(client, onGateway(lab, service), [lab.b1]));
-    await each([lab.ext, lab.n1], (client) => t.expect(client, service.at.nodePort, 'refused'));
-    await t.expect(lab.ext, service.at.loadBalancerIP, [lab.b1]);
-  }, { restart: ({ families, n1 }) => ({ flags: [`--nodeport-addresses=${inFamilies(families, n1.pods.cidr)}`] }) }),
+  behaviour(
+    'nodePortAddresses as ranges serves only the addresses in them',
+    async (t, lab) => {
+      const service = await t.served([lab.b1]);
+      await each([lab.c1, lab.n1], (client) => t.expect(client, onGateway(lab, service), [lab.b1]));
+      await each([lab.ext, lab.n1], (client) => t.expect(client, service.at.nodePort, 'refused'));
+      await t.expect(lab.ext, service.at.loadBalancerIP, [lab.b1]);
+    },
+    {
+      restart: ({ families, n1 }) => ({
+        flags: [`--nodeport-addresses=${inFamilies(families, n1.pods.cidr)}`],
+      }),
+    },
+  ),
 ];

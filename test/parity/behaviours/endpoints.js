@@ -91,7 +91,8 @@ export const behaviours = [
 
   behaviour('FQDN slices and slices for other ports are ignored', async (t, { b1, c1 }) => {
     const service = await t.service([]);
-    const edit = (slice) => Object.assign(slice, { addressType: 'FQDN', endpoints: [{ addresses: ['b1.example'] }] });
+    const edit = (slice) =>
+      Object.assign(slice, { addressType: 'FQDN', endpoints: [{ addresses: ['b1.example'] }] });
     await putSlices(t, service, 'names', { hosts: [], edit });
     await putSlices(t, service, 'other', { hosts: [b1], ports: bothProtocols(81, 8080) });
     await t.expect(c1, service.at.clusterIP, 'refused');
@@ -127,42 +128,49 @@ export const behaviours = [
     await t.expectEverywhere(service, [a1, b1, 'b1:8081'], { count: 1 });
   }),
 
-  behaviour('an address that is both ready and terminating is ready, in either order', async (t, { b1, b2, c1 }) => {
-    const orders = [
-      [READY, DRAINING],
-      [DRAINING, READY],
-    ];
-    await each(orders, async ([first, second]) => {
-      const service = await t.served([{ host: b1, ...first }, b2]);
-      await putSlices(t, service, 'reused', { hosts: [b1], state: second });
-      await t.expect(c1, service.at.clusterIP, t.differs('Duplicate endpoints', { veer: [b1, b2] }));
-    });
-  }, { when: underVeer }),
+  behaviour(
+    'an address that is both ready and terminating is ready, in either order',
+    async (t, { b1, b2, c1 }) => {
+      const orders = [
+        [READY, DRAINING],
+        [DRAINING, READY],
+      ];
+      await each(orders, async ([first, second]) => {
+        const service = await t.served([{ host: b1, ...first }, b2]);
+        await putSlices(t, service, 'reused', { hosts: [b1], state: second });
+        await t.expect(c1, service.at.clusterIP, t.differs('Duplicate endpoints', { veer: [b1, b2] }));
+      });
+    },
+    { when: underVeer },
+  ),
 
-  behaviour('the health-check port counts ready local endpoints while draining ones still serve', async (t, lab) => {
-    const { a1, a2, b1, n1, n3, ext } = lab;
-    const service = await t.served([a1, a2, b1], { externalTrafficPolicy: 'Local' });
-    const expectCount = (node, count) =>
-      each(lab.families, async (family) =>
-        assert.deepEqual(await healthCheck(ext, service, node, family), {
-          status: count > 0 ? 200 : 503,
-          weight: String(count),
-          service: { namespace: 'default', name: service.name },
-          localEndpoints: count,
-          serviceProxyHealthy: true,
-        }),
-      );
-    await Promise.all([expectCount(n1, 2), expectCount(n3, 0)]);
-    await t.move(service, [{ host: a1, ...DRAINING }, b1]);
-    await expectCount(n1, 0);
-    await t.expect(ext, service.at.nodePort, [a1], { source: ext });
-    await t.move(service, [a1]);
-    await expectCount(n1, 1);
+  behaviour(
+    'the health-check port counts ready local endpoints while draining ones still serve',
+    async (t, lab) => {
+      const { a1, a2, b1, n1, n3, ext } = lab;
+      const service = await t.served([a1, a2, b1], { externalTrafficPolicy: 'Local' });
+      const expectCount = (node, count) =>
+        each(lab.families, async (family) =>
+          assert.deepEqual(await healthCheck(ext, service, node, family), {
+            status: count > 0 ? 200 : 503,
+            weight: String(count),
+            service: { namespace: 'default', name: service.name },
+            localEndpoints: count,
+            serviceProxyHealthy: true,
+          }),
+        );
+      await Promise.all([expectCount(n1, 2), expectCount(n3, 0)]);
+      await t.move(service, [{ host: a1, ...DRAINING }, b1]);
+      await expectCount(n1, 0);
+      await t.expect(ext, service.at.nodePort, [a1], { source: ext });
+      await t.move(service, [a1]);
+      await expectCount(n1, 1);
 
-    const port = service.healthCheckNodePort;
-    await t.change(service, { spec: { externalTrafficPolicy: 'Cluster' } });
-    await each(Object.values(n1.ip), (ip) => assert.rejects(ext.get(ip, port), { code: 'ECONNREFUSED' }));
-    await t.change(service, { spec: { externalTrafficPolicy: 'Local' } });
-    await expectCount(n1, 1);
-  }),
+      const port = service.healthCheckNodePort;
+      await t.change(service, { spec: { externalTrafficPolicy: 'Cluster' } });
+      await each(Object.values(n1.ip), (ip) => assert.rejects(ext.get(ip, port), { code: 'ECONNREFUSED' }));
+      await t.change(service, { spec: { externalTrafficPolicy: 'Local' } });
+      await expectCount(n1, 1);
+    },
+  ),
 ];

@@ -113,60 +113,106 @@ export const behaviours = [
     await each(combinations(expiring, lab.families), ([[client, target, hops], family]) => {
       const socketOptions = [hopLimit(family, hops), reportErrors(family)];
       const labelled = { ...target, name: `${target.name} with ${hops} hops` };
-      return t.expect(client, labelled, 'unreachable', { families: [family], protocols: ['udp'], socketOptions });
+      return t.expect(client, labelled, 'unreachable', {
+        families: [family],
+        protocols: ['udp'],
+        socketOptions,
+      });
     });
   }),
 
-  behaviour('a backend learns the MTU of the way to an outside client', async (t, { a1, b1, n1, rtr, ext }) => {
-    const shapes = [
-      [a1, 'Local'],
-      [a1, 'Cluster'],
-      [b1, 'Cluster'],
-      [n1, 'Local'],
-    ];
-    const services = await each(shapes, ([host, externalTrafficPolicy]) => t.served([host], { externalTrafficPolicy }));
-    await narrow(t, rtr, ext);
-    for (const [index, { at }] of services.entries()) {
-      await transfer(t, [[ext, at.loadBalancerIP], [ext, at.nodePort]], shapes[index][0]);
-    }
-  }, { alone: true }),
+  behaviour(
+    'a backend learns the MTU of the way to an outside client',
+    async (t, { a1, b1, n1, rtr, ext }) => {
+      const shapes = [
+        [a1, 'Local'],
+        [a1, 'Cluster'],
+        [b1, 'Cluster'],
+        [n1, 'Local'],
+      ];
+      const services = await each(shapes, ([host, externalTrafficPolicy]) =>
+        t.served([host], { externalTrafficPolicy }),
+      );
+      await narrow(t, rtr, ext);
+      for (const [index, { at }] of services.entries()) {
+        await transfer(
+          t,
+          [
+            [ext, at.loadBalancerIP],
+            [ext, at.nodePort],
+          ],
+          shapes[index][0],
+        );
+      }
+    },
+    { alone: true },
+  ),
 
-  behaviour("a backend learns the MTU of the way to a pod", async (t, { b1, c1, n1 }) => {
-    const { at } = await t.served([b1]);
-    await narrow(t, n1, c1);
-    await transfer(t, [[c1, at.clusterIP], [c1, at.nodePort]], b1);
-  }, { alone: true }),
+  behaviour(
+    'a backend learns the MTU of the way to a pod',
+    async (t, { b1, c1, n1 }) => {
+      const { at } = await t.served([b1]);
+      await narrow(t, n1, c1);
+      await transfer(
+        t,
+        [
+          [c1, at.clusterIP],
+          [c1, at.nodePort],
+        ],
+        b1,
+      );
+    },
+    { alone: true },
+  ),
 
   ...[
     ['the entry node', 'n1'],
     ["the backend's node", 'n2'],
   ].map(([where, node]) =>
-    behaviour(`a client learns the MTU of the way to a backend from ${where}`, async (t, lab) => {
-      const service = await t.served([lab.b1]);
-      await narrow(t, lab[node], lab.b1);
-      await transfer(t, pathsTo(lab, service), lab.b1);
-    }, { alone: true }),
+    behaviour(
+      `a client learns the MTU of the way to a backend from ${where}`,
+      async (t, lab) => {
+        const service = await t.served([lab.b1]);
+        await narrow(t, lab[node], lab.b1);
+        await transfer(t, pathsTo(lab, service), lab.b1);
+      },
+      { alone: true },
+    ),
   ),
 
-  behaviour('a segment outside the window does not reset a connection', async (t, lab) => {
-    const service = await t.served([lab.b1]);
-    const flows = await t.hold(pathsTo(lab, service), { protocols: ['tcp'] });
-    await t.expectHeld(flows, lab.b1);
-    const resets = () => [lab.c1, lab.ext].map((host) => tcpCounter(host, 'OutRsts'));
-    const before = resets();
-    for (const flow of flows) sendStraySegment(lab.b1, flow);
-    // A reset that the first exchange overtook would break the second.
-    await t.expectHeld(flows, lab.b1);
-    await t.expectHeld(flows, lab.b1);
-    assert.deepEqual(resets(), before);
-  }, { alone: true }),
+  behaviour(
+    'a segment outside the window does not reset a connection',
+    async (t, lab) => {
+      const service = await t.served([lab.b1]);
+      const flows = await t.hold(pathsTo(lab, service), { protocols: ['tcp'] });
+      await t.expectHeld(flows, lab.b1);
+      const resets = () => [lab.c1, lab.ext].map((host) => tcpCounter(host, 'OutRsts'));
+      const before = resets();
+      for (const flow of flows) sendStraySegment(lab.b1, flow);
+      // A reset that the first exchange overtook would break the second.
+      await t.expectHeld(flows, lab.b1);
+      await t.expectHeld(flows, lab.b1);
+      assert.deepEqual(resets(), before);
+    },
+    { alone: true },
+  ),
 
-  behaviour('a connection is reset at once when it speaks after the idle limit', async (t, { b1, c1, ext }) => {
-    const { at } = await t.served([b1]);
-    const flows = await t.hold([[c1, at.clusterIP], [ext, at.nodePort]], { protocols: ['tcp'] });
-    await t.expectHeld(flows, b1);
-    // The passing of time is the subject. A clock that counts whole seconds may add one.
-    await sleep((IDLE_SECONDS + 1.5) * 1000);
-    await t.expectHeld(flows, t.differs('Forgotten connections', { veer: 'reset' }));
-  }, { restart: () => ({ flags: [`--tcp-idle-timeout=${IDLE_SECONDS}s`] }), when: underVeer }),
+  behaviour(
+    'a connection is reset at once when it speaks after the idle limit',
+    async (t, { b1, c1, ext }) => {
+      const { at } = await t.served([b1]);
+      const flows = await t.hold(
+        [
+          [c1, at.clusterIP],
+          [ext, at.nodePort],
+        ],
+        { protocols: ['tcp'] },
+      );
+      await t.expectHeld(flows, b1);
+      // The passing of time is the subject. A clock that counts whole seconds may add one.
+      await sleep((IDLE_SECONDS + 1.5) * 1000);
+      await t.expectHeld(flows, t.differs('Forgotten connections', { veer: 'reset' }));
+    },
+    { restart: () => ({ flags: [`--tcp-idle-timeout=${IDLE_SECONDS}s`] }), when: underVeer },
+  ),
 ];

@@ -31,7 +31,10 @@ export const behaviours = [
   }),
 
   behaviour('UDP flows follow their endpoint under Local policies', async (t, lab) => {
-    const service = await t.served([lab.a1, lab.n2], { internalTrafficPolicy: 'Local', externalTrafficPolicy: 'Local' });
+    const service = await t.served([lab.a1, lab.n2], {
+      internalTrafficPolicy: 'Local',
+      externalTrafficPolicy: 'Local',
+    });
     const { clusterIP, loadBalancerIP } = service.at;
     const flows = await holdUdp(t, [
       [lab.c1, clusterIP],
@@ -65,7 +68,11 @@ export const behaviours = [
     const { families, b1, b2, c1, n1, ext } = lab;
     const ip = { 4: '10.96.0.77', 6: 'fd00:96::77' };
     const clusterIPs = inFamilies(families, ip);
-    const fields = { clusterIP: clusterIPs[0], clusterIPs, ports: bothProtocols(80, 8080, { nodePort: 30_003 }) };
+    const fields = {
+      clusterIP: clusterIPs[0],
+      clusterIPs,
+      ports: bothProtocols(80, 8080, { nodePort: 30_003 }),
+    };
     const paths = [
       ...[c1, n1].map((client) => [client, target('a future cluster IP', ip, 80)]),
       [ext, target('a future node port', n1.ip, 30_003)],
@@ -84,13 +91,27 @@ export const behaviours = [
   behaviour('UDP flows stop with the last endpoint, or with the Service', async (t, lab) => {
     const { b1, c1, n1, ext } = lab;
     const [emptied, deleted] = await Promise.all([t.served([b1]), t.served([b1])]);
-    const hold = ({ at }) => t.hold([[c1, at.clusterIP], [n1, at.clusterIP], [ext, at.loadBalancerIP]], UDP);
+    const hold = ({ at }) =>
+      t.hold(
+        [
+          [c1, at.clusterIP],
+          [n1, at.clusterIP],
+          [ext, at.loadBalancerIP],
+        ],
+        UDP,
+      );
     const [toEmptied, toDeleted] = await Promise.all([hold(emptied), hold(deleted)]);
     await t.expectHeld([...toEmptied, ...toDeleted], b1);
     await lab.api.delete(deleted.object);
     await t.move(emptied, []);
-    await t.expectHeld(toEmptied, t.differs('UDP flows without a backend', { veer: 'refused', kubeProxy: b1 }));
-    await t.expectHeld(toDeleted, t.differs('UDP flows without a backend', { veer: 'dropped', kubeProxy: b1 }));
+    await t.expectHeld(
+      toEmptied,
+      t.differs('UDP flows without a backend', { veer: 'refused', kubeProxy: b1 }),
+    );
+    await t.expectHeld(
+      toDeleted,
+      t.differs('UDP flows without a backend', { veer: 'dropped', kubeProxy: b1 }),
+    );
   }),
 
   behaviour('TCP connections outlive their endpoint and their Service', async (t, lab) => {

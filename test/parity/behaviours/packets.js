@@ -83,7 +83,9 @@ async function segments(t, [client, target, backend], family) {
   });
   const sent = range(count).map(() => randomBytes(size));
   socket.send(sent, target.port, target.ip[family]);
-  await until(`${client.name}'s segments to ${target.ip[family]}`, () => tails.length >= count, { timeout: 8000 });
+  await until(`${client.name}'s segments to ${target.ip[family]}`, () => tails.length >= count, {
+    timeout: 8000,
+  });
   assert.deepEqual(tails.sort(), sent.map(tailOf).sort());
 }
 
@@ -99,10 +101,14 @@ const withoutChecksum = (t, paths) =>
 const made = new WeakMap();
 /** The same Services serve each of these behaviours. */
 function onAllPaths(name, run, options) {
-  return behaviour(name, async (t, lab) => {
-    if (!made.has(lab)) made.set(lab, allPaths(t));
-    await run(t, await made.get(lab));
-  }, { alone: true, ...options });
+  return behaviour(
+    name,
+    async (t, lab) => {
+      if (!made.has(lab)) made.set(lab, allPaths(t));
+      await run(t, await made.get(lab));
+    },
+    { alone: true, ...options },
+  );
 }
 
 export const behaviours = [

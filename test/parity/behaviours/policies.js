@@ -81,16 +81,19 @@ export const behaviours = [
     ({ flavour }) => flavour === 'ptp',
   ),
 
-  behaviour("a Local policy keeps the address of another node, and of that node's CNI masquerade", async (t, lab) => {
-    const { a1, c2, n1, n2, n3 } = lab;
-    const service = await t.served([a1], { externalTrafficPolicy: 'Local' });
-    await Promise.all([
-      t.expect(n3, service.at.nodePort, [a1], { source: n3 }),
-      t.expect(c2, service.at.nodePort, [a1], { source: n2 }),
-      t.expect(n3, frontendsOf(service, n3).nodePort, [a1], { source: n3 }),
-      t.expect(n1, frontendsOf(service, n3).nodePort, 'dropped'),
-    ]);
-  }),
+  behaviour(
+    "a Local policy keeps the address of another node, and of that node's CNI masquerade",
+    async (t, lab) => {
+      const { a1, c2, n1, n2, n3 } = lab;
+      const service = await t.served([a1], { externalTrafficPolicy: 'Local' });
+      await Promise.all([
+        t.expect(n3, service.at.nodePort, [a1], { source: n3 }),
+        t.expect(c2, service.at.nodePort, [a1], { source: n2 }),
+        t.expect(n3, frontendsOf(service, n3).nodePort, [a1], { source: n3 }),
+        t.expect(n1, frontendsOf(service, n3).nodePort, 'dropped'),
+      ]);
+    },
+  ),
 
   behaviour('a node without pods forwards its node ports', async (t, { a1, b1, c1, n1, n3, ext }) => {
     const { nodePort } = frontendsOf(await t.served([a1, b1]), n3);
@@ -110,17 +113,21 @@ export const behaviours = [
     ]);
   }),
 
-  behaviour('a backend reaches itself, masqueraded only when it is the one chosen', async (t, lab) => {
-    const { a1, a2, n1 } = lab;
-    const service = await t.served([a1, a2], { externalTrafficPolicy: 'Local', externalIPs: true });
-    await each(Object.values(service.at), (target) => {
-      const own = t.differs('Hairpin source', { veer: target, kubeProxy: n1 });
-      return t.expect(a1, target, [a1, a2], { source: (backend) => (backend === 'a1' ? own : a1) });
-    });
-  }, {
-    // kube-proxy needs bridge netfilter for a backend on the client's own bridge.
-    when: ({ proxy, flavour }) => proxy === 'veer' || flavour !== 'bridge',
-  }),
+  behaviour(
+    'a backend reaches itself, masqueraded only when it is the one chosen',
+    async (t, lab) => {
+      const { a1, a2, n1 } = lab;
+      const service = await t.served([a1, a2], { externalTrafficPolicy: 'Local', externalIPs: true });
+      await each(Object.values(service.at), (target) => {
+        const own = t.differs('Hairpin source', { veer: target, kubeProxy: n1 });
+        return t.expect(a1, target, [a1, a2], { source: (backend) => (backend === 'a1' ? own : a1) });
+      });
+    },
+    {
+      // kube-proxy needs bridge netfilter for a backend on the client's own bridge.
+      when: ({ proxy, flavour }) => proxy === 'veer' || flavour !== 'bridge',
+    },
+  ),
 
   behaviour('a change of policy applies to new flows and leaves open ones', async (t, { b1, c1, ext }) => {
     const service = await t.served([b1]);

@@ -17,20 +17,28 @@ export const behaviours = [
     }
   }),
 
-  behaviour('each port reaches its own target, and port edits take effect', async (t, { b1, c1, n1, ext }) => {
-    await t.serve(b1, 8082);
-    const service = await t.served([b1], { ports: [...bothProtocols(80, 8080), ...bothProtocols(81, 8082)] });
-    const [first, second] = [service.at, frontendsOf(service, n1, 2)];
-    await t.expect(c1, first.clusterIP, [b1], { backendPort: 8080 });
-    await t.expect(c1, second.clusterIP, [b1], { backendPort: 8082 });
-    await t.expect(ext, second.nodePort, [b1], { backendPort: 8082 });
+  behaviour(
+    'each port reaches its own target, and port edits take effect',
+    async (t, { b1, c1, n1, ext }) => {
+      await t.serve(b1, 8082);
+      const service = await t.served([b1], {
+        ports: [...bothProtocols(80, 8080), ...bothProtocols(81, 8082)],
+      });
+      const [first, second] = [service.at, frontendsOf(service, n1, 2)];
+      await t.expect(c1, first.clusterIP, [b1], { backendPort: 8080 });
+      await t.expect(c1, second.clusterIP, [b1], { backendPort: 8082 });
+      await t.expect(ext, second.nodePort, [b1], { backendPort: 8082 });
 
-    const ports = bothProtocols(90, 8082, { nodePort: 30_001 }).map((port) => ({ ...port, name: port.protocol.toLowerCase() }));
-    await service.patch({ spec: { ports } });
-    await t.move(service, [b1], ports);
-    await t.expectEverywhere(service, [b1], { backendPort: 8082, count: 1 });
-    await Promise.all([t.expect(c1, first.clusterIP, 'refused'), t.expect(ext, first.nodePort, 'refused')]);
-  }),
+      const ports = bothProtocols(90, 8082, { nodePort: 30_001 }).map((port) => ({
+        ...port,
+        name: port.protocol.toLowerCase(),
+      }));
+      await service.patch({ spec: { ports } });
+      await t.move(service, [b1], ports);
+      await t.expectEverywhere(service, [b1], { backendPort: 8082, count: 1 });
+      await Promise.all([t.expect(c1, first.clusterIP, 'refused'), t.expect(ext, first.nodePort, 'refused')]);
+    },
+  ),
 
   behaviour('TCP and UDP on one number are separate frontends', async (t, { a1, b1, c1, n1, ext }) => {
     const on = (protocol) => ({ ports: [{ port: 53, targetPort: 8080, protocol }] });
@@ -46,22 +54,25 @@ export const behaviours = [
     ]);
   }),
 
-  behaviour('Services that share backends are deleted and recreated independently', async (t, { b1, b2, c1, n1, ext }) => {
-    const fixed = { ports: bothProtocols(80, 8080, { nodePort: 30_002 }) };
-    const [gone, kept] = await Promise.all([t.served([b1], fixed), t.served([b1])]);
-    await t.expectEverywhere(gone, [b1], { count: 1 });
-    await gone.delete();
-    await t.settled();
-    const listener = await n1.serve(gone.nodePort);
-    await Promise.all([
-      t.expect(c1, gone.at.clusterIP, 'dropped'),
-      t.expect(ext, gone.at.loadBalancerIP, 'dropped'),
-      t.expect(ext, gone.at.nodePort, [n1]),
-      t.expectEverywhere(kept, [b1], { count: 1 }),
-    ]);
-    listener.close();
-    await t.expectEverywhere(await t.served([b2], fixed), [b2], { count: 1 });
-  }),
+  behaviour(
+    'Services that share backends are deleted and recreated independently',
+    async (t, { b1, b2, c1, n1, ext }) => {
+      const fixed = { ports: bothProtocols(80, 8080, { nodePort: 30_002 }) };
+      const [gone, kept] = await Promise.all([t.served([b1], fixed), t.served([b1])]);
+      await t.expectEverywhere(gone, [b1], { count: 1 });
+      await gone.delete();
+      await t.settled();
+      const listener = await n1.serve(gone.nodePort);
+      await Promise.all([
+        t.expect(c1, gone.at.clusterIP, 'dropped'),
+        t.expect(ext, gone.at.loadBalancerIP, 'dropped'),
+        t.expect(ext, gone.at.nodePort, [n1]),
+        t.expectEverywhere(kept, [b1], { count: 1 }),
+      ]);
+      listener.close();
+      await t.expectEverywhere(await t.served([b2], fixed), [b2], { count: 1 });
+    },
+  ),
 
   behaviour('frontends come and go with the type', async (t, { b1, c1, ext }) => {
     const service = await t.served([b1], { type: 'ClusterIP' });
@@ -71,7 +82,12 @@ export const behaviours = [
     await Promise.all([t.expect(c1, clusterIP, [b1]), t.expect(ext, nodePort, [b1])]);
 
     const { ipFamilyPolicy } = service.object.spec;
-    const alias = { type: 'ExternalName', externalName: 'b1.example', ipFamilyPolicy: null, ipFamilies: null };
+    const alias = {
+      type: 'ExternalName',
+      externalName: 'b1.example',
+      ipFamilyPolicy: null,
+      ipFamilies: null,
+    };
     await t.change(service, { spec: alias });
     await Promise.all([t.expect(c1, clusterIP, 'dropped'), t.expect(ext, nodePort, 'refused')]);
 
@@ -92,68 +108,97 @@ export const behaviours = [
     }),
   ),
 
-  behaviour('a load balancer works without node ports, and node ports without an address', async (t, { b1, ext }) => {
-    const [bare, pending] = await Promise.all([
-      t.served([b1], { allocateLoadBalancerNodePorts: false }),
-      t.served([b1], { ingress: [{ hostname: 'lb.example' }] }),
-    ]);
-    await Promise.all([t.expect(ext, bare.at.loadBalancerIP, [b1]), t.expect(ext, pending.at.nodePort, [b1])]);
-  }),
+  behaviour(
+    'a load balancer works without node ports, and node ports without an address',
+    async (t, { b1, ext }) => {
+      const [bare, pending] = await Promise.all([
+        t.served([b1], { allocateLoadBalancerNodePorts: false }),
+        t.served([b1], { ingress: [{ hostname: 'lb.example' }] }),
+      ]);
+      await Promise.all([
+        t.expect(ext, bare.at.loadBalancerIP, [b1]),
+        t.expect(ext, pending.at.nodePort, [b1]),
+      ]);
+    },
+  ),
 
-  behaviour('a single-stack Service has no node port in the other family', async (t, { b1, ext }) => {
-    await each([4, 6], async (family) => {
-      const { at } = await t.served([b1], { ipFamilies: [`IPv${family}`] });
-      await t.expect(ext, at.nodePort, [b1], { families: [family] });
-      await t.expect(ext, at.nodePort, 'refused', { families: [family === 4 ? 6 : 4] });
-    });
-  }, { when: ({ families }) => families.length === 2 }),
+  behaviour(
+    'a single-stack Service has no node port in the other family',
+    async (t, { b1, ext }) => {
+      await each([4, 6], async (family) => {
+        const { at } = await t.served([b1], { ipFamilies: [`IPv${family}`] });
+        await t.expect(ext, at.nodePort, [b1], { families: [family] });
+        await t.expect(ext, at.nodePort, 'refused', { families: [family === 4 ? 6 : 4] });
+      });
+    },
+    { when: ({ families }) => families.length === 2 },
+  ),
 
-  behaviour('an IPv6 socket reaches IPv4 frontends by their mapped addresses', async (t, lab) => {
-    const service = await t.served([lab.a1, lab.b1]);
-    await each(combinations(pathsTo(lab, service), [true, false]), ([[client, { name, ip, port }], connected]) => {
-      const mapped = target(name, { 4: `::ffff:${ip[4]}` }, port);
-      return t.expect(client, mapped, [lab.a1, lab.b1], { families: [4], connected });
-    });
-  }, { when: ({ families }) => families.includes(4) }),
+  behaviour(
+    'an IPv6 socket reaches IPv4 frontends by their mapped addresses',
+    async (t, lab) => {
+      const service = await t.served([lab.a1, lab.b1]);
+      await each(
+        combinations(pathsTo(lab, service), [true, false]),
+        ([[client, { name, ip, port }], connected]) => {
+          const mapped = target(name, { 4: `::ffff:${ip[4]}` }, port);
+          return t.expect(client, mapped, [lab.a1, lab.b1], { families: [4], connected });
+        },
+      );
+    },
+    { when: ({ families }) => families.includes(4) },
+  ),
 
-  behaviour('a ServiceCIDR that is added later is served', async (t, { api, families, b1, c1 }) => {
-    const pick = (entry) => families.map((family) => entry[family]);
-    const range = {
-      apiVersion: 'networking.k8s.io/v1',
-      kind: 'ServiceCIDR',
-      metadata: { name: 'later' },
-      spec: { cidrs: pick({ 4: '10.200.0.0/24', 6: 'fd00:200::/120' }) },
-    };
-    await api.create(range);
-    t.after(() => api.delete(range));
-    const clusterIPs = pick({ 4: '10.200.0.10', 6: 'fd00:200::10' });
-    const service = await until('the API server to take the range', () =>
-      t.service([b1], { type: 'ClusterIP', clusterIP: clusterIPs[0], clusterIPs }),
-    );
-    t.after(() => service.delete());
-    await t.settled();
-    await t.expect(c1, service.at.clusterIP, [b1], { source: c1 });
-  }, { alone: true }),
+  behaviour(
+    'a ServiceCIDR that is added later is served',
+    async (t, { api, families, b1, c1 }) => {
+      const pick = (entry) => families.map((family) => entry[family]);
+      const range = {
+        apiVersion: 'networking.k8s.io/v1',
+        kind: 'ServiceCIDR',
+        metadata: { name: 'later' },
+        spec: { cidrs: pick({ 4: '10.200.0.0/24', 6: 'fd00:200::/120' }) },
+      };
+      await api.create(range);
+      t.after(() => api.delete(range));
+      const clusterIPs = pick({ 4: '10.200.0.10', 6: 'fd00:200::10' });
+      const service = await until('the API server to take the range', () =>
+        t.service([b1], { type: 'ClusterIP', clusterIP: clusterIPs[0], clusterIPs }),
+      );
+      t.after(() => service.delete());
+      await t.settled();
+      await t.expect(c1, service.at.clusterIP, [b1], { source: c1 });
+    },
+    { alone: true },
+  ),
 
-  behaviour('a rolling update loses no request', async (t, lab) => {
-    const { a1, a2, b1, b2, c1, n1, ext } = lab;
-    const service = await t.served([a1, b1], { externalTrafficPolicy: 'Local' });
-    const paths = [
-      [c1, service.at.clusterIP],
-      [n1, service.at.clusterIP],
-      [ext, service.at.loadBalancerIP],
-    ];
-    const loads = await each(combinations(paths, lab.families), ([[client, { ip, port }], family]) =>
-      client.load(ip[family], port, { held: 1, interval: 40, timeout: PATIENCE }),
-    );
-    t.after(() => each(loads, (load) => load.stop()));
-    const draining = (host) => ({ host, terminating: true });
-    for (const step of [[draining(a1), b1], [draining(a1), a2, draining(b1), b2], [a2, b2]]) {
-      await t.move(service, step);
-      await each(loads, (load) => load.advance(3));
-    }
-    for (const { failures } of await each(loads, (load) => load.stop())) assert.deepEqual(failures, {});
-  }, { alone: true }),
+  behaviour(
+    'a rolling update loses no request',
+    async (t, lab) => {
+      const { a1, a2, b1, b2, c1, n1, ext } = lab;
+      const service = await t.served([a1, b1], { externalTrafficPolicy: 'Local' });
+      const paths = [
+        [c1, service.at.clusterIP],
+        [n1, service.at.clusterIP],
+        [ext, service.at.loadBalancerIP],
+      ];
+      const loads = await each(combinations(paths, lab.families), ([[client, { ip, port }], family]) =>
+        client.load(ip[family], port, { held: 1, interval: 40, timeout: PATIENCE }),
+      );
+      t.after(() => each(loads, (load) => load.stop()));
+      const draining = (host) => ({ host, terminating: true });
+      for (const step of [
+        [draining(a1), b1],
+        [draining(a1), a2, draining(b1), b2],
+        [a2, b2],
+      ]) {
+        await t.move(service, step);
+        await each(loads, (load) => load.advance(3));
+      }
+      for (const { failures } of await each(loads, (load) => load.stop())) assert.deepEqual(failures, {});
+    },
+    { alone: true },
+  ),
 
   behaviour('the health and mode endpoints answer', async (t, { n1 }) => {
     const health = await n1.health();

@@ -32,17 +32,26 @@ async function sharePort(t, client, targets, backend) {
 }
 
 const clashes = (who, clientOf) =>
-  behaviour(`one source port of ${who} serves two Services and their backend, in every order`, async (t, lab) => {
-    for (const backend of [lab.a1, lab.b1]) {
-      const [first, second] = await each(range(2), () => t.served([backend], { type: 'ClusterIP' }));
-      const targets = [first.at.clusterIP, second.at.clusterIP, target(backend.name, backend.ip, BACKEND_PORT)];
-      await each(ordersOf(targets), (order) => sharePort(t, clientOf(lab), order, backend));
-    }
-  });
+  behaviour(
+    `one source port of ${who} serves two Services and their backend, in every order`,
+    async (t, lab) => {
+      for (const backend of [lab.a1, lab.b1]) {
+        const [first, second] = await each(range(2), () => t.served([backend], { type: 'ClusterIP' }));
+        const targets = [
+          first.at.clusterIP,
+          second.at.clusterIP,
+          target(backend.name, backend.ip, BACKEND_PORT),
+        ];
+        await each(ordersOf(targets), (order) => sharePort(t, clientOf(lab), order, backend));
+      }
+    },
+  );
 
 /** Two threads send the first datagrams of each of `count` sockets at once. Gives each socket's replies. */
 async function race(host, address, family, count) {
-  const fds = range(count).map(() => host.within(() => syscall('socket', DOMAIN[family], SOCKET_TYPE.udp, 0)));
+  const fds = range(count).map(() =>
+    host.within(() => syscall('socket', DOMAIN[family], SOCKET_TYPE.udp, 0)),
+  );
   const sockets = fds.map((fd) => host.own(dgram.createSocket(`udp${family}`).bind({ fd })));
   const replies = sockets.map((socket) => {
     const received = [];
@@ -54,9 +63,13 @@ async function race(host, address, family, count) {
   const workerData = { fds, address, port: 80, arrivals: new Int32Array(new SharedArrayBuffer(4 * count)) };
   const script = new URL('../send-together.js', import.meta.url);
   await each(range(2), () => once(new Worker(script, { workerData }), 'exit'));
-  await until(`both replies from ${address} on each socket`, () => replies.every(({ length }) => length === 2), {
-    timeout: 8000,
-  });
+  await until(
+    `both replies from ${address} on each socket`,
+    () => replies.every(({ length }) => length === 2),
+    {
+      timeout: 8000,
+    },
+  );
   sockets.forEach((socket) => host.release(socket));
   return replies;
 }
@@ -73,39 +86,52 @@ export const behaviours = [
     ];
     await each(shapes, async ([backend, externalTrafficPolicy]) => {
       const { at } = await t.served([backend], { externalTrafficPolicy });
-      await each(ordersOf([at.nodePort, at.loadBalancerIP]), (order) => sharePort(t, lab.ext, order, backend));
+      await each(ordersOf([at.nodePort, at.loadBalancerIP]), (order) =>
+        sharePort(t, lab.ext, order, backend),
+      );
     });
   }),
 
-  behaviour("a masqueraded flow and the node's own share a port, in either order", async (t, lab) => {
-    const { a1, b1, n1, n2, ext } = lab;
-    await each(combinations([a1, b1, n2], [false, true]), async ([backend, nodeFirst]) => {
-      const service = await t.served([backend]);
-      const own = [n1, target(backend.name, backend.ip, BACKEND_PORT)];
-      const flows = [];
-      if (nodeFirst) {
-        const sourcePort = t.cluster.freshPort(n1);
-        flows.push(...(await t.hold([own], { sourcePort })));
-        flows.push(...(await t.hold([[ext, service.at.nodePort]], { sourcePort })));
-      } else {
-        for (const flow of await t.hold([[ext, service.at.nodePort]])) {
-          const same = { families: [flow.family], protocols: [flow.protocol], sourcePort: flow.first.sourcePort };
-          flows.push(flow, ...(await t.hold([own], same)));
+  behaviour(
+    "a masqueraded flow and the node's own share a port, in either order",
+    async (t, lab) => {
+      const { a1, b1, n1, n2, ext } = lab;
+      await each(combinations([a1, b1, n2], [false, true]), async ([backend, nodeFirst]) => {
+        const service = await t.served([backend]);
+        const own = [n1, target(backend.name, backend.ip, BACKEND_PORT)];
+        const flows = [];
+        if (nodeFirst) {
+          const sourcePort = t.cluster.freshPort(n1);
+          flows.push(...(await t.hold([own], { sourcePort })));
+          flows.push(...(await t.hold([[ext, service.at.nodePort]], { sourcePort })));
+        } else {
+          for (const flow of await t.hold([[ext, service.at.nodePort]])) {
+            const same = {
+              families: [flow.family],
+              protocols: [flow.protocol],
+              sourcePort: flow.first.sourcePort,
+            };
+            flows.push(flow, ...(await t.hold([own], same)));
+          }
         }
-      }
-      await t.expectHeld(flows, backend);
-    });
-  }, { alone: true }),
+        await t.expectHeld(flows, backend);
+      });
+    },
+    { alone: true },
+  ),
 
-  behaviour("a reply to the CNI's masquerade is not taken for a node-port flow", async (t, { b1, c1, n1, ext }) => {
-    const service = await t.served([b1], { ports: bothProtocols(80, BACKEND_PORT, { nodePort: 30_004 }) });
-    await each([c1, n1], async (client) => {
-      const options = { sourcePort: service.nodePort };
-      const flows = await t.hold([[client, target('an outside server', ext.ip, BACKEND_PORT)]], options);
-      await t.expect(ext, service.at.nodePort, [b1]);
-      await t.expectHeld(flows, ext);
-    });
-  }),
+  behaviour(
+    "a reply to the CNI's masquerade is not taken for a node-port flow",
+    async (t, { b1, c1, n1, ext }) => {
+      const service = await t.served([b1], { ports: bothProtocols(80, BACKEND_PORT, { nodePort: 30_004 }) });
+      await each([c1, n1], async (client) => {
+        const options = { sourcePort: service.nodePort };
+        const flows = await t.hold([[client, target('an outside server', ext.ip, BACKEND_PORT)]], options);
+        await t.expect(ext, service.at.nodePort, [b1]);
+        await t.expectHeld(flows, ext);
+      });
+    },
+  ),
 
   behaviour("masquerading keeps the client's port when it is free", async (t, { a1, b1, ext }) => {
     await each([a1, b1], async (backend) => {
@@ -117,32 +143,40 @@ export const behaviours = [
     });
   }),
 
-  behaviour('many clients with the same source ports connect without a repeated SYN', async (t, lab) => {
-    const { b1, n3, ext } = lab;
-    const { nodePort } = frontendsOf(await t.served([b1]), n3);
-    const clients = range(50, 100).map((number) => ({
-      name: `outside host ${number}`,
-      host: ext,
-      ip: { 4: `203.0.113.${number}`, 6: `2001:db8:e::${number}` },
-    }));
-    await t.add(ext, (family) => clients.map(({ ip }) => `address ${ip[family]} dev eth0 preferred_lft 0`));
-    // Neighbour discovery for all at once would be part of the race.
-    await each(clients, (client) => t.expect(client, nodePort, [b1], { protocols: ['udp'], count: 1 }));
-    const before = tcpCounter(ext, 'TCPSynRetrans');
-    await each(combinations(clients, [7100, 7101]), ([client, sourcePort]) =>
-      t.expect(client, nodePort, [b1], { sourcePort, count: 1 }),
-    );
-    assert.equal(tcpCounter(ext, 'TCPSynRetrans'), before);
-  }, { alone: true }),
+  behaviour(
+    'many clients with the same source ports connect without a repeated SYN',
+    async (t, lab) => {
+      const { b1, n3, ext } = lab;
+      const { nodePort } = frontendsOf(await t.served([b1]), n3);
+      const clients = range(50, 100).map((number) => ({
+        name: `outside host ${number}`,
+        host: ext,
+        ip: { 4: `203.0.113.${number}`, 6: `2001:db8:e::${number}` },
+      }));
+      await t.add(ext, (family) => clients.map(({ ip }) => `address ${ip[family]} dev eth0 preferred_lft 0`));
+      // Neighbour discovery for all at once would be part of the race.
+      await each(clients, (client) => t.expect(client, nodePort, [b1], { protocols: ['udp'], count: 1 }));
+      const before = tcpCounter(ext, 'TCPSynRetrans');
+      await each(combinations(clients, [7100, 7101]), ([client, sourcePort]) =>
+        t.expect(client, nodePort, [b1], { sourcePort, count: 1 }),
+      );
+      assert.equal(tcpCounter(ext, 'TCPSynRetrans'), before);
+    },
+    { alone: true },
+  ),
 
-  behaviour('two first datagrams at once both arrive, at one backend', async (t, { families, a1, b1, c1, n1 }) => {
-    const { clusterIP } = await t.served([a1, b1], { type: 'ClusterIP' });
-    t.differs('Racing datagrams', {});
-    for (const [client, family] of combinations([c1, n1], families)) {
-      for (const [first, second] of await race(client, clusterIP[family], family, 100)) {
-        assert.equal(first, second);
-        assert.ok(first.endsWith(` as ${clusterIP[family]}`), first);
+  behaviour(
+    'two first datagrams at once both arrive, at one backend',
+    async (t, { families, a1, b1, c1, n1 }) => {
+      const { clusterIP } = await t.served([a1, b1], { type: 'ClusterIP' });
+      t.differs('Racing datagrams', {});
+      for (const [client, family] of combinations([c1, n1], families)) {
+        for (const [first, second] of await race(client, clusterIP[family], family, 100)) {
+          assert.equal(first, second);
+          assert.ok(first.endsWith(` as ${clusterIP[family]}`), first);
+        }
       }
-    }
-  }, { alone: true, when: underVeer }),
+    },
+    { alone: true, when: underVeer },
+  ),
 ];

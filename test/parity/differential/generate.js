@@ -1,0 +1,86 @@
+// Turns a seed into rounds of changes and probes. They name hosts and frontends, so any lab can play them.
+import { seededRandom } from '../../unit/seeded.js';
+import { range } from '../concurrency.js';
+
+const SERVICES = 12;
+const MOST_ENDPOINTS = 4;
+const BACKENDS = ['a1', 'a2', 'b1', 'b2', 'n1', 'n2'];
+const CLIENTS = ['c1', 'a1', 'c2', 'b1', 'n1', 'n2', 'n3', 'ext', 'ext'];
+const NODES = ['n1', 'n2', 'n3'];
+const POLICIES = ['Cluster', 'Local'];
+/** Of the lab: ext's first address, n1's pods, and all pods. */
+const RANGES = [
+  ...['203.0.113.2/32', '10.244.1.0/24', '10.244.0.0/16', '192.168.50.0/24'],
+  ...['2001:db8:e::2/128', 'fd00:244:0:1::/64', 'fd00:244::/56', 'fd00:50::/64'],
+];
+
+const sometimes = (random, oneIn) => random.int(oneIn) === 0;
+
+function endpoints(random) {
+  const hosts = new Set(random.list(MOST_ENDPOINTS, () => random.pick(BACKENDS)));
+  const hints = random.pick(['none', 'none', 'zones', 'nodes']);
+  return [...hosts].map((host) => ({
+    host,
+    slice: random.int(2),
+    ready: !sometimes(random, 3),
+    serving: !sometimes(random, 4),
+    terminating: sometimes(random, 3),
+    forZones: hints === 'none' || sometimes(random, 8) ? undefined : [`zone-${1 + random.int(3)}`],
+    forNodes: hints !== 'nodes' || sometimes(random, 8) ? undefined : [random.pick(NODES)],
+  }));
+}
+
+/** The parts of a Service that change in place. */
+const PARTS = {
+  endpoints,
+  internal: (random) => random.pick(POLICIES),
+  external: (random) => random.pick(POLICIES),
+  ranges: (random) => (sometimes(random, 2) ? [] : random.list(4, () => random.pick(RANGES))),
+  ipMode: (random) => (sometimes(random, 6) ? 'Proxy' : 'VIP'),
+  skipped: (random) => sometimes(random, 12),
+};
+
+function newService(random, name) {
+  return {
+    name,
+    type: random.pick(['ClusterIP', 'NodePort', 'LoadBalancer', 'LoadBalancer']),
+    protocols: random.pick([['TCP'], ['UDP'], ['TCP', 'UDP'], ['TCP', 'UDP'], ['TCP', 'UDP']]),
+    port: random.pick([53, 80, 8080]),
+    ...Object.fromEntries(Object.entries(PARTS).map(([part, make]) => [part, make(random)])),
+  };
+}
+
+function changed(random, service, newName) {
+  const part = random.pick(['nothing', 'everything', 'endpoints', 'endpoints', ...Object.keys(PARTS)]);
+  if (part === 'nothing') return service;
+  return part === 'everything' ? newService(random, newName) : { ...service, [part]: PARTS[part](random) };
+}
+
+function probe(random, services) {
+  const service = random.int(services.length);
+  const { type } = services[service];
+  const frontends = [
+    ...['clusterIP', 'clusterIP', 'externalIP'],
+    ...(type === 'ClusterIP' ? [] : ['nodePort', 'nodePort']),
+    ...(type === 'LoadBalancer' ? ['loadBalancerIP', 'loadBalancerIP'] : []),
+  ];
+  return {
+    service,
+    client: random.pick(CLIENTS),
+    frontend: random.pick(frontends),
+    node: random.pick(NODES),
+    family: random.pick([4, 6]),
+    protocol: random.pick(['tcp', 'udp']),
+  };
+}
+
+/** Rounds as `{ services, probes }`. A Service with a new name replaces the one that was in its place. */
+export function generate({ seed, probes, probesPerRound }) {
+  const random = seededRandom(seed);
+  let services = range(SERVICES).map((place) => newService(random, `s${place}`));
+  return range(Math.ceil(probes / probesPerRound)).map((round) => {
+    if (round > 0) services = services.map((old, place) => changed(random, old, `s${place}-${round}`));
+    const count = Math.min(probesPerRound, probes - round * probesPerRound);
+    return { services, probes: range(count).map(() => probe(random, services)) };
+  });
+}

@@ -1,0 +1,117 @@
+// Plays generated rounds under one proxy and writes down what each probe meets.
+import { objects, outcomeOf } from '../../lab/index.js';
+import { PATIENCE } from '../cluster.js';
+import { combinations, each } from '../concurrency.js';
+import { frontendsOf } from '../targets.js';
+
+const SKIP_LABEL = 'service.kubernetes.io/service-proxy-name';
+/** By the number of backends seen, the flows after which the odds of one more are below one in ten million. */
+const FLOWS_TO_BE_SURE = [1, 24, 40, 57];
+/** Flows that a probe opens at least, when the answer of the other proxy is known. */
+const FLOWS_TO_CONFIRM = 6;
+/** With nothing to go by, silence has to last this long. */
+const SILENCE = 3000;
+
+const portsOf = ({ protocols, port }) => protocols.map((protocol) => ({ protocol, port, targetPort: 8080 }));
+
+function slicesOf(lab, wanted) {
+  return combinations(lab.families, [0, 1]).map(([family, number]) => {
+    const endpoints = wanted.endpoints
+      .filter(({ slice }) => slice === number)
+      .map(({ host, ...state }) => {
+        const { ip, node = lab[host] } = lab[host];
+        return { ...state, slice: undefined, address: ip[family], nodeName: node.name };
+      });
+    const ports = objects.slicePorts(portsOf(wanted));
+    return objects.endpointSlice(wanted.name, {
+      name: `${wanted.name}-${family}-${number}`,
+      family,
+      ports,
+      endpoints,
+    });
+  });
+}
+
+/** Takes the Service in one place from `present`, as this function returned it, to `wanted`. */
+async function apply(lab, present, wanted) {
+  if (present?.wanted === wanted) return present;
+  let service = present?.service;
+  if (present?.wanted.name !== wanted.name) {
+    if (present)
+      await Promise.all([
+        service.delete(),
+        each(slicesOf(lab, present.wanted), (slice) => lab.api.delete(slice)),
+      ]);
+    service = await lab.service(wanted.name, {
+      type: wanted.type,
+      ports: portsOf(wanted),
+      externalIPs: true,
+    });
+  }
+  const balanced = wanted.type === 'LoadBalancer';
+  await service.patch({
+    metadata: { labels: { [SKIP_LABEL]: wanted.skipped ? 'other' : null } },
+    spec: {
+      internalTrafficPolicy: wanted.internal,
+      externalTrafficPolicy: wanted.external,
+      loadBalancerSourceRanges: balanced ? wanted.ranges : null,
+    },
+  });
+  if (balanced) {
+    await service.setIngress(
+      Object.values(service.loadBalancerIP).map((ip) => ({ ip, ipMode: wanted.ipMode })),
+    );
+  }
+  await each(slicesOf(lab, wanted), (slice) => lab.api.put(slice));
+  return { service, wanted };
+}
+
+/** The name of whoever has the address that a backend saw. */
+async function ownerOf(cluster, { client, family }, source, frontend) {
+  if (source === cluster.lab[client].ip[family]) return client;
+  const nodes = await cluster.nodesWith(source);
+  if (nodes.length > 0) return nodes.includes(client) ? client : nodes.join(' or ');
+  return source === frontend ? 'the frontend' : source;
+}
+
+/** Opens flows until it knows the answer: the sorted distinct outcomes, such as "b1 saw c1" or "refused". */
+async function observe(cluster, { service, wanted }, probe, reference) {
+  const { client, family, protocol } = probe;
+  const { ip, port } = frontendsOf(service, cluster.lab[probe.node])[probe.frontend];
+  const seen = new Set();
+  const isEnough = (flows) => {
+    if (reference?.length === seen.size && flows >= FLOWS_TO_CONFIRM) return true;
+    return seen.size >= wanted.endpoints.length || flows >= FLOWS_TO_BE_SURE[seen.size];
+  };
+  const firstTimeout = !reference ? SILENCE : reference[0] === 'dropped' ? cluster.silence : PATIENCE;
+
+  for (let flows = 1; ; flows++) {
+    const patience = flows === 1 ? { slow: true, timeout: firstTimeout } : {};
+    const result = await cluster.probe(cluster.lab[client], ip[family], port, {
+      protocol,
+      reset: true,
+      ...patience,
+    });
+    if (!result.backend) return { answer: [...seen, outcomeOf(result)].sort(), flows };
+    const peer = result.peer === ip[family] && result.peerPort === port ? '' : ` from ${result.peer}`;
+    seen.add(`${result.backend} saw ${await ownerOf(cluster, probe, result.source, ip[family])}${peer}`);
+    if (isEnough(flows)) return { answer: [...seen].sort(), flows };
+  }
+}
+
+/** Gives `{ answer, flows }` for each probe of each round. `references` is that of an earlier play. */
+export async function play(cluster, rounds, { references, onRound }) {
+  const observations = [];
+  let present = [];
+  for (const [number, { services, probes }] of rounds.entries()) {
+    present = await each(services, (wanted, place) => apply(cluster.lab, present[place], wanted));
+    await cluster.settled();
+    observations.push(
+      await each(probes, (probe, index) =>
+        observe(cluster, present[probe.service], probe, references?.[number][index].answer),
+      ),
+    );
+    onRound?.(cluster.setting.proxy, number + 1, rounds.length);
+  }
+  return observations;
+}
