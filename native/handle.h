@@ -4,6 +4,7 @@
 #include "values.h"
 #include "errors.h"
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <utility>
@@ -72,11 +73,11 @@ template <class Resource> class Handle : public Napi::ObjectWrap<Handle<Resource
 
     template <auto Member> Napi::Value invoke(Call call) {
         const Shared self = share();
-        if constexpr (std::is_void_v<decltype(((*self).*Member)(call))>) {
-            ((*self).*Member)(call);
+        if constexpr (std::is_void_v<std::invoke_result_t<decltype(Member), Resource &, Call>>) {
+            std::invoke(Member, *self, call);
             return call.Env().Undefined();
         } else {
-            return ((*self).*Member)(call);
+            return std::invoke(Member, *self, call);
         }
     }
 
