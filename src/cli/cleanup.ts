@@ -15,7 +15,6 @@ export function addCleanupCommand(program: Command): void {
     )
     .action(async ({ pinDir }: { pinDir: string }) => {
       const { createLogger } = await import('../support/log.js');
-      // @ts-ignore src/agent lands next
       const { cleanUp } = await import('../agent/cleanup.js');
       await cleanUp(pinDir, createLogger('info'));
     });

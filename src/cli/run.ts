@@ -28,7 +28,6 @@ async function run(flags: Texts): Promise<void> {
 
   if (settings.writeConfigTo !== undefined) return writeConfiguration(settings.writeConfigTo, configuration);
   if (settings.cleanup) {
-    // @ts-ignore src/agent lands next
     const { cleanUp } = await import('../agent/cleanup.js');
     return cleanUp(settings.pinDir, log);
   }
@@ -44,7 +43,6 @@ async function run(flags: Texts): Promise<void> {
       process.exit(1);
     });
   }
-  // @ts-ignore src/agent lands next
   const { runAgent } = await import('../agent/agent.js');
   await runAgent(settings, log);
 }

@@ -68,14 +68,22 @@ export const VEER_FLAGS = {
   maxFlows: {
     flag: 'max-flows',
     type: tableSize,
-    help: 'Size of the flow table. When it is full, new flows are refused and open ones stay.',
+    help: "Size of the flow table. When it is full, new flows are refused and open ones stay. Defaults to 262144, or what fits the agent's memory limit.",
   },
-  maxFrontends: { flag: 'max-frontends', type: tableSize, help: 'Size of the frontend table.' },
-  maxBackends: { flag: 'max-backends', type: tableSize, help: 'Size of the backend table.' },
+  maxFrontends: {
+    flag: 'max-frontends',
+    type: tableSize,
+    help: 'Size of the frontend table, of which an eighth stays free for changes. Defaults to 262144.',
+  },
+  maxBackends: {
+    flag: 'max-backends',
+    type: tableSize,
+    help: 'Size of the backend table, of which an eighth stays free for changes. Defaults to 524288.',
+  },
   maxAffinity: {
     flag: 'max-affinity',
     type: tableSize,
-    help: 'Size of the table of clients remembered for session affinity.',
+    help: 'Size of the table of clients remembered for session affinity. Defaults to 65536.',
   },
   tcpIdleTimeoutMs: {
     flag: 'tcp-idle-timeout',
@@ -88,6 +96,18 @@ export const VEER_FLAGS = {
     type: types.idleTimeout,
     default: '120s',
     help: 'How long an answered UDP flow may be silent before veer forgets it.',
+  },
+  drain: {
+    flag: 'drain',
+    type: types.boolean,
+    default: 'false',
+    help: 'Leave new flows and the health-check node ports to another proxy, and serve the flows that exist.',
+  },
+  drainTimeoutMs: {
+    flag: 'drain-timeout',
+    type: types.duration,
+    default: '10m',
+    help: 'How long --drain waits for the last flow before it reports that the time is up.',
   },
   logLevel: {
     flag: 'log-level',

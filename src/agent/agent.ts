@@ -1,0 +1,295 @@
+// Wires the API server, the maps and the hooks together.
+
+import { byTable } from '../compile/rows.js';
+import { compileConfig } from '../compile/node-config.js';
+import type { Settings } from '../config/settings.js';
+import { raiseEpoch, updateConfig, wasProgrammed } from '../dataplane/config-map.js';
+import { install, retireOldMaps } from '../dataplane/install.js';
+import { loadDataplane, type Loaded } from '../dataplane/load.js';
+import { ServiceTables } from '../dataplane/service-tables.js';
+import { limitsOf } from '../dataplane/sizes.js';
+import { Metrics } from '../health/metrics.js';
+import { ProxyHealth } from '../health/proxy-health.js';
+import { startServers } from '../health/servers.js';
+import { ApiClient } from '../kube/client.js';
+import { EventRecorder } from '../kube/events.js';
+import type { Identity } from '../kube/identity.js';
+import { addon } from '../native/addon.js';
+import { inspectFirewall } from '../node/firewall.js';
+import { NodeNetwork } from '../node/network.js';
+import { tuneNode } from '../node/sysctls.js';
+import type { Logger } from '../support/log.js';
+import { packageVersion } from '../support/version.js';
+import { Cluster } from './cluster.js';
+import { serveControl, type Handlers } from './control.js';
+import { awaitDrained, type DrainState } from './drain.js';
+import { lockPinDir } from './lock.js';
+import { addAgentMetrics } from './metrics.js';
+import { requireCapabilities, requireLastingBpffs } from './preflight.js';
+import { Problems } from './problems.js';
+import { Reconciler } from './reconciler.js';
+import { Reporter } from './reporter.js';
+import { MAX_PROBLEMS, type Status } from './status.js';
+
+/** A promise with its two ends. */
+function deferred(): { promise: Promise<void>; resolve: () => void; reject: (error: unknown) => void } {
+  let ends!: { resolve: () => void; reject: (error: unknown) => void };
+  const promise = new Promise<void>((resolve, reject) => (ends = { resolve, reject }));
+  return { promise, ...ends };
+}
+
+export class Agent {
+  readonly problems: Problems;
+  readonly reconciler: Reconciler;
+  drainState: DrainState = 'off';
+  // Set as the start goes on. Commands and metrics are served only once all are there.
+  network!: NodeNetwork;
+  cluster!: Cluster;
+  loaded!: Loaded;
+  tables!: ServiceTables;
+
+  readonly #health = new ProxyHealth();
+  readonly #metrics: Metrics;
+  readonly #reporter: Reporter;
+  readonly #synced = deferred();
+  readonly #programmed = deferred();
+  readonly #failure = deferred();
+  #events: EventRecorder | undefined;
+  #installed = false;
+  #hooked = false;
+  #conflictVersion = 0;
+
+  constructor(
+    readonly settings: Settings,
+    private readonly log: Logger,
+  ) {
+    this.#metrics = new Metrics(log);
+    this.problems = new Problems(
+      log,
+      (...event) => this.#events?.warn(...event),
+      (fullName) => this.reconciler.inputsOf(fullName)?.service?.uid,
+    );
+    this.#reporter = new Reporter(this.#health, this.#metrics, this.problems);
+    this.reconciler = new Reconciler({
+      applied: (...outcome) => this.#reporter.applied(...outcome),
+      refused: (...outcome) => this.#reporter.refused(...outcome),
+      batchDone: ({ scope, seconds, moreQueued }) => {
+        this.#finishBatch();
+        this.#reporter.batchDone(scope, seconds, moreQueued);
+        this.#programmed.resolve();
+      },
+      failed: this.#failure.reject,
+    });
+  }
+
+  /** Only ever rejects. */
+  async run(): Promise<void> {
+    await Promise.all([this.#start(), this.#failure.promise]);
+  }
+
+  status(): Status {
+    const { settings, cluster, network, loaded, tables } = this;
+    return {
+      version: packageVersion(),
+      wantedNodeName: settings.nodeName,
+      nodeName: cluster.node?.name,
+      unready: this.#health.reasons(),
+      settings: { ...settings, configz: undefined },
+      limits: loaded.limits,
+      usesConntrack: loaded.usesConntrack,
+      stalenessSeconds: cluster.stalenessSeconds(),
+      devices: network.status(),
+      socketHooks: network.socketHooks(),
+      tables: byTable((table) => ({ used: tables.used[table], size: tables.sizes[table] })),
+      drain: this.drainState,
+      problems: this.problems.first(MAX_PROBLEMS),
+    };
+  }
+
+  async #start(): Promise<void> {
+    const { settings, log } = this;
+    this.#reportHooks();
+    // The verifier runs on another thread while the first lists arrive. Nothing is pinned until both can go on.
+    [this.loaded] = await Promise.all([this.#load(), this.#follow()]);
+    const { dataplane, limits, storedVersion } = this.loaded;
+    await install(this.loaded);
+    this.#installed = true;
+    if (settings.drain) this.#drain(settings.drainTimeoutMs);
+    this.#writeConfig();
+    this.tables = new ServiceTables((table) => dataplane.map(table));
+    addAgentMetrics(this.#metrics, this);
+    serveControl(settings.pinDir, this.#commands(), log);
+    log.info(
+      { version: packageVersion(), ...limits, adopted: storedVersion !== undefined },
+      'loaded the programs',
+    );
+
+    // Maps that were once complete serve new pods better than no hook does. Empty ones would drop their traffic.
+    if (wasProgrammed(dataplane.map('config'))) await this.#attach();
+    await this.#synced.promise;
+    this.reconciler.start(this.tables);
+    await this.#programmed.promise;
+    if (!this.#hooked) await this.#attach();
+    log.info({ node: this.cluster.node?.name, ...this.tables.used }, 'serving');
+
+    for (const { problem, fix } of await inspectFirewall()) log.warn(`${problem}; ${fix}`);
+    addon().trimHeap();
+  }
+
+  #load(): Promise<Loaded> {
+    const { settings, log } = this;
+    return loadDataplane({
+      pinDir: settings.pinDir,
+      limits: limitsOf(settings, process.constrainedMemory() ?? 0),
+      xdp: settings.xdp !== 'off',
+      socketHooks: settings.cgroupRoot !== undefined,
+      log,
+    });
+  }
+
+  async #follow(): Promise<void> {
+    const { settings, log, reconciler } = this;
+    const reporter = this.#reporter;
+    const [client, network] = await Promise.all([
+      ApiClient.connect({
+        kubeconfig: settings.kubeconfig,
+        servers: settings.apiServers,
+        log,
+        userAgent: `veer/${packageVersion()}`,
+        onRequest: (sample) => this.#metrics.apiRequest(sample),
+        onAddresses: () => this.#updateContext(),
+      }),
+      NodeNetwork.start({
+        settings,
+        log,
+        onAddresses: () => this.#addressesChanged(),
+        onHooks: () => this.#reportHooks(),
+      }),
+      startServers({ settings, health: this.#health, metrics: this.#metrics, log }),
+    ]);
+    this.network = network;
+    this.#events = new EventRecorder(client, settings.nodeName);
+    this.cluster = new Cluster({
+      settings,
+      client,
+      events: this.#events,
+      machineAddresses: () => network.machineAddresses(),
+      services: {
+        upsert(service) {
+          reporter.serviceChanged();
+          reconciler.upsertService(service);
+        },
+        remove(service) {
+          reporter.serviceChanged();
+          reconciler.removeService(service);
+        },
+      },
+      slices: {
+        upsert(slice, previous) {
+          reporter.sliceChanged(slice, previous);
+          reconciler.upsertSlice(slice, previous);
+        },
+        remove(slice) {
+          reporter.sliceChanged();
+          reconciler.removeSlice(slice);
+        },
+      },
+      onIdentity: (identity) => this.#setIdentity(identity),
+      onContext: () => this.#updateContext(),
+    });
+    this.#addressesChanged();
+  }
+
+  async #attach(): Promise<void> {
+    const { dataplane } = this.loaded;
+    await this.network.attach({
+      devices: dataplane.map('devices'),
+      localAddresses: dataplane.map('local_addresses'),
+      program: (name) => dataplane.program(name),
+    });
+    this.#hooked = true;
+    this.#reportHooks();
+    tuneNode(this.settings, this.log);
+    retireOldMaps(this.loaded, this.log).catch(this.#failure.reject);
+  }
+
+  #commands(): Handlers {
+    return {
+      status: () => this.status(),
+      drain: ({ timeoutMs }) =>
+        this.#drain(typeof timeoutMs === 'number' ? timeoutMs : this.settings.drainTimeoutMs),
+    };
+  }
+
+  #drain(timeoutMs: number): DrainState {
+    if (this.drainState === 'draining') return this.drainState;
+    this.drainState = 'draining';
+    this.#writeConfig();
+    awaitDrained(this.loaded.dataplane, timeoutMs, this.log).then(
+      (state) => (this.drainState = state),
+      this.#failure.reject,
+    );
+    return this.drainState;
+  }
+
+  #setIdentity(identity: Identity): void {
+    this.#health.setNode(identity.node);
+    this.#health.setObstacle('node', identity.node ? undefined : identity.reason);
+    this.network.setNode(identity.node);
+    this.#writeConfig();
+  }
+
+  #addressesChanged(): void {
+    if (!this.cluster) return;
+    this.cluster.follower.addressesChanged();
+    this.#reporter.healthChecks.setAddresses(this.settings.drain ? [] : this.network.nodePortAddresses());
+    this.#writeConfig();
+  }
+
+  #reportHooks(): void {
+    this.#health.setObstacle(
+      'hooks',
+      this.#hooked ? this.network.obstacle() : 'the hooks are not attached yet',
+    );
+  }
+
+  #updateContext(): void {
+    const context = this.cluster?.context();
+    if (!context) return;
+    this.reconciler.setContext(context);
+    this.#synced.resolve();
+  }
+
+  #writeConfig(): void {
+    if (!this.#installed) return;
+    const facts = {
+      node: this.cluster.node,
+      draining: this.drainState !== 'off',
+      coversLoopback: this.network.coversLoopback(),
+    };
+    updateConfig(this.loaded.dataplane.map('config'), compileConfig(this.settings, facts));
+  }
+
+  #finishBatch(): void {
+    const { claims } = this.tables;
+    if (this.tables.takeRecheck()) raiseEpoch(this.loaded.dataplane.map('config'));
+    if (claims.conflictVersion === this.#conflictVersion) return;
+    this.#conflictVersion = claims.conflictVersion;
+    this.problems.setConflicts(claims.conflicts());
+  }
+}
+
+/** Serves Services until the process ends. It rejects when the node cannot be served. */
+export async function runAgent(settings: Settings, log: Logger): Promise<void> {
+  // No write depends on a later one, so there is nothing to finish, and exit detaches nothing.
+  for (const signal of ['SIGTERM', 'SIGINT'] as const) {
+    process.once(signal, () => {
+      log.info({ signal }, 'exiting; Services keep working');
+      process.exit(0);
+    });
+  }
+  requireCapabilities(['BPF', 'NET_ADMIN', 'PERFMON']);
+  requireLastingBpffs(settings.pinDir);
+  await lockPinDir(settings.pinDir, 'stop it, or give this one another --pin-dir');
+  await new Agent(settings, log).run();
+}

@@ -1,0 +1,88 @@
+// Everything that the agent follows in the API server.
+
+import type { Settings } from '../config/settings.js';
+import type { ApiClient } from '../kube/client.js';
+import type { EventRecorder } from '../kube/events.js';
+import { NodeFollower, type Identity } from '../kube/identity.js';
+import type { NodeRecord, ServiceCidrRecord, ServiceRecord, SliceRecord } from '../kube/records.js';
+import { endpointSlices, serviceCidrs, services } from '../kube/resources.js';
+import type { RecordHandler } from '../kube/store.js';
+import { Watch } from '../kube/watch.js';
+import type { PlanContext } from '../model/plan.js';
+import { canonicalAddress, formatCidr, parseCidr } from '../support/address.js';
+import { compareText } from '../model/claims.js';
+
+export interface ClusterOptions {
+  readonly settings: Settings;
+  readonly client: ApiClient;
+  readonly events: EventRecorder;
+  readonly machineAddresses: () => Iterable<string>;
+  readonly services: RecordHandler<ServiceRecord>;
+  readonly slices: RecordHandler<SliceRecord>;
+  readonly onIdentity: (identity: Identity) => void;
+  /** `context()` may have changed. */
+  readonly onContext: () => void;
+}
+
+export class Cluster {
+  readonly follower: NodeFollower;
+  readonly services: Watch<ServiceRecord>;
+  readonly slices: Watch<SliceRecord>;
+  readonly #serviceCidrs: Watch<ServiceCidrRecord>;
+
+  constructor(private readonly options: ClusterOptions) {
+    const { settings, client, events, machineAddresses, onContext: synced } = options;
+    const proxyName = settings.serviceProxyName;
+    this.follower = new NodeFollower({
+      client,
+      events,
+      name: settings.nodeName,
+      machineAddresses,
+      onChange(identity) {
+        options.onIdentity(identity);
+        synced();
+      },
+    });
+    this.#serviceCidrs = new Watch(client, serviceCidrs(), { upsert: synced, remove: synced, synced });
+    this.services = new Watch(client, services(proxyName), { ...options.services, synced });
+    this.slices = new Watch(client, endpointSlices(proxyName), { ...options.slices, synced });
+  }
+
+  get node(): NodeRecord | undefined {
+    return this.follower.identity?.node;
+  }
+
+  /** Undefined until every watch has synced and the Node is known. */
+  context(): PlanContext | undefined {
+    const { node } = this;
+    if (!node || !this.#watches.every((watch) => watch.synced)) return undefined;
+    const { settings, client } = this.options;
+    const addresses = [settings.nodeIpOverride ?? [], node.addresses].flat();
+    return {
+      nodeName: node.name,
+      zone: node.zone,
+      nodeAddresses: addresses.flatMap((text) => canonicalAddress(text) ?? []),
+      nodeHints: settings.nodeHints,
+      proxyName: settings.serviceProxyName,
+      apiServers: client.addresses,
+      serviceCidrs: [...this.#serviceCidrs.records()]
+        .flatMap(({ cidrs }) => cidrs.flatMap((text) => parseCidr(text) ?? []))
+        .sort((a, b) => compareText(formatCidr(a), formatCidr(b))),
+      allowedExternalIPs: settings.allowedExternalIps,
+    };
+  }
+
+  /** By resource. */
+  stalenessSeconds(): Record<string, number> {
+    const watches = this.#watches.map((watch) => [watch.resource.name, watch.stalenessSeconds()] as const);
+    return { ...Object.fromEntries(watches), nodes: this.follower.stalenessSeconds() };
+  }
+
+  skippedObjects(): number {
+    return this.#watches.reduce((sum, watch) => sum + watch.skipped, 0);
+  }
+
+  get #watches() {
+    return [this.services, this.slices, this.#serviceCidrs];
+  }
+}

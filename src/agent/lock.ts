@@ -1,0 +1,42 @@
+// One writer for each pin directory. The kernel releases the lock when its holder dies, however it dies.
+
+import { closeSync, constants, fstatSync, mkdirSync, openSync, statSync } from 'node:fs';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { addon, type Handle } from '../native/addon.js';
+import { codeOf, messageOf, OperatorError } from '../support/errors.js';
+
+/** Long enough for an agent that is exiting. */
+const WAIT_MS = 2000;
+const RETRY_MS = 50;
+
+function openDirectory(pinDir: string): number {
+  try {
+    mkdirSync(pinDir, { recursive: true, mode: 0o700 });
+    return openSync(pinDir, constants.O_RDONLY | constants.O_DIRECTORY);
+  } catch (cause) {
+    throw new OperatorError(
+      `cannot create or open ${pinDir} (${codeOf(cause) ?? messageOf(cause)})`,
+      'give --pin-dir a directory on a writable bpffs, with no dot in its name, and run as root',
+      { cause },
+    );
+  }
+}
+
+/** Creates the directory if it is missing. Undefined when another process holds it. */
+export function tryLock(pinDir: string): Handle | undefined {
+  const fd = openDirectory(pinDir);
+  // The last holder may have been a cleanup, which removes the directory.
+  const locked =
+    addon().tryLock(fd) && statSync(pinDir, { throwIfNoEntry: false })?.ino === fstatSync(fd).ino;
+  if (locked) return { close: () => closeSync(fd) };
+  closeSync(fd);
+  return undefined;
+}
+
+export async function lockPinDir(pinDir: string, fix: string): Promise<Handle> {
+  for (const deadline = performance.now() + WAIT_MS; performance.now() < deadline; await sleep(RETRY_MS)) {
+    const lock = tryLock(pinDir);
+    if (lock) return lock;
+  }
+  throw new OperatorError(`another veer is running on ${pinDir}`, fix);
+}

@@ -1,0 +1,62 @@
+// What must hold before veer touches a node.
+
+import { existsSync, readFileSync, realpathSync, statfsSync } from 'node:fs';
+import { dirname, resolve } from 'node:path';
+import { OperatorError } from '../support/errors.js';
+
+const BPF_FS_MAGIC = 0xcafe4a11;
+const CAPABILITY_BITS = { NET_ADMIN: 12n, SYS_ADMIN: 21n, PERFMON: 38n, BPF: 39n };
+
+export type Capability = Exclude<keyof typeof CAPABILITY_BITS, 'SYS_ADMIN'>;
+
+export function requireCapabilities(needed: readonly Capability[]): void {
+  const [, mask = '0'] = /^CapEff:\s*(\w+)$/m.exec(readFileSync('/proc/self/status', 'utf8')) ?? [];
+  const has = (name: keyof typeof CAPABILITY_BITS) =>
+    ((BigInt(`0x${mask}`) >> CAPABILITY_BITS[name]) & 1n) === 1n;
+  // BPF and PERFMON were split off from SYS_ADMIN, which still includes them.
+  const missing = needed.filter((name) => !has(name) && (name === 'NET_ADMIN' || !has('SYS_ADMIN')));
+  if (missing.length === 0) return;
+  throw new OperatorError(
+    `veer lacks ${missing.map((name) => `CAP_${name}`).join(', ')}`,
+    `run it as root, in a pod with securityContext.capabilities.add: [${needed.join(', ')}]`,
+  );
+}
+
+function nearestExisting(path: string): string {
+  return existsSync(path) ? realpathSync(path) : nearestExisting(dirname(path));
+}
+
+/** Whether the mount that holds a path is a peer or a follower of a mount elsewhere. */
+function isPropagated(path: string): boolean {
+  let found = { point: '', propagated: false };
+  for (const line of readFileSync('/proc/self/mountinfo', 'utf8').split('\n')) {
+    const [, , , , escaped, , ...tags] = line.split(' - ')[0]!.split(' ');
+    const point = escaped?.replace(/\\(\d{3})/g, (_, octal: string) =>
+      String.fromCharCode(parseInt(octal, 8)),
+    );
+    if (point === undefined || point.length < found.point.length) continue;
+    if (point !== '/' && !`${path}/`.startsWith(`${point}/`)) continue;
+    found = { point, propagated: tags.some((tag) => /^(shared|master):/.test(tag)) };
+  }
+  return found.propagated;
+}
+
+export function isOnBpffs(path: string): boolean {
+  return statfsSync(nearestExisting(resolve(path))).type === BPF_FS_MAGIC;
+}
+
+export function requireLastingBpffs(pinDir: string): void {
+  if (!isOnBpffs(pinDir)) {
+    throw new OperatorError(
+      `${pinDir} is not on a bpffs`,
+      'run "mount -t bpf bpf /sys/fs/bpf" on the host, or set the chart\'s mountBpffs, or change --pin-dir',
+    );
+  }
+  // The kubelet sets this in every container. Elsewhere, a private mount lasts as long as its maker wants.
+  const inPod = process.env.KUBERNETES_SERVICE_HOST !== undefined;
+  if (!inPod || isPropagated(nearestExisting(resolve(pinDir)))) return;
+  throw new OperatorError(
+    `the bpffs of ${pinDir} is private to this container, so Services would stop with the pod`,
+    "mount the host's as a hostPath with mountPropagation: HostToContainer; the chart's mountBpffs makes one",
+  );
+}

@@ -1,0 +1,104 @@
+// Tells the outside what the reconciler did: health, health-check node ports, problems and kube-proxy's metrics.
+
+import { fullNameOf } from '../compile/ids.js';
+import { HealthCheckPorts } from '../health/health-check-ports.js';
+import type { Metrics } from '../health/metrics.js';
+import type { ProxyHealth } from '../health/proxy-health.js';
+import type { ServiceRecord, SliceRecord } from '../kube/records.js';
+import type { ServicePlan } from '../model/plan.js';
+import { FAMILIES, type Family } from '../support/address.js';
+import type { Problems } from './problems.js';
+import type { Refusal } from './reconciler.js';
+
+const POLICIES = ['internal', 'external'] as const;
+type Starved = `${Family} ${(typeof POLICIES)[number]}`;
+
+/** One item for each port and Local policy that has backends, but none on this node. */
+function starvedIn(plan: ServicePlan | undefined): Starved[] {
+  const starved: Starved[] = [];
+  for (const { family, frontends, cluster, local } of plan?.ports ?? []) {
+    if (cluster.length === 0 || local.length > 0) continue;
+    if (frontends[0]?.local) starved.push(`${family} internal`);
+    if (frontends[1]?.local) starved.push(`${family} external`);
+  }
+  return starved;
+}
+
+export class Reporter {
+  readonly healthChecks: HealthCheckPorts<ServiceRecord>;
+  readonly #checked = new Map<string, ServiceRecord>();
+  readonly #starved = new Map<string, Starved[]>();
+  readonly #starvedTotals = new Map<Starved, number>();
+  #triggers: { family: Family; at: number }[] = [];
+
+  constructor(
+    private readonly health: ProxyHealth,
+    private readonly metrics: Metrics,
+    private readonly problems: Problems,
+  ) {
+    this.healthChecks = new HealthCheckPorts({
+      health,
+      onBindFailure: (service, message) =>
+        problems.tell(fullNameOf(service), { reason: 'FailedToStartServiceHealthcheck', message }),
+    });
+  }
+
+  serviceChanged(): void {
+    this.health.queued();
+    this.metrics.changeQueued('service');
+  }
+
+  sliceChanged(slice?: SliceRecord, previous?: SliceRecord): void {
+    this.health.queued();
+    this.metrics.changeQueued('endpoint');
+    if (!slice || slice.addressType === 'FQDN' || slice.triggeredAt === previous?.triggeredAt) return;
+    if (slice.triggeredAt < performance.timeOrigin) return;
+    this.#triggers.push({ family: slice.addressType, at: slice.triggeredAt });
+  }
+
+  applied(fullName: string, service: ServiceRecord | undefined, plan: ServicePlan | undefined): void {
+    this.problems.set('write', fullName, []);
+    this.problems.set('plan', fullName, plan?.problems ?? []);
+    this.#setHealthCheck(fullName, service, plan);
+    this.#setStarved(fullName, starvedIn(plan));
+  }
+
+  refused(fullName: string, { reason, message }: Refusal): void {
+    this.problems.set('write', fullName, [
+      { reason, message: `the Service keeps its last state: ${message}` },
+    ]);
+  }
+
+  batchDone(scope: 'full' | 'partial', seconds: number, moreQueued: boolean): void {
+    this.health.synced();
+    this.metrics.synced(scope, seconds);
+    if (moreQueued) this.health.queued();
+    for (const { family, at } of this.#triggers) this.metrics.sliceProgrammed(family, at);
+    this.#triggers = [];
+    for (const family of FAMILIES) {
+      for (const policy of POLICIES) {
+        this.metrics.setNoLocalEndpoints(family, policy, this.#starvedTotals.get(`${family} ${policy}`) ?? 0);
+      }
+    }
+  }
+
+  #setHealthCheck(fullName: string, service: ServiceRecord | undefined, plan: ServicePlan | undefined): void {
+    const before = this.#checked.get(fullName);
+    if (service && plan?.healthCheck) {
+      this.#checked.set(fullName, service);
+      this.healthChecks.set(service, plan.healthCheck);
+    } else if (before) {
+      this.#checked.delete(fullName);
+      this.healthChecks.remove(before);
+    }
+  }
+
+  #setStarved(fullName: string, starved: Starved[]): void {
+    const count = (items: Starved[], step: number) =>
+      items.forEach((item) => this.#starvedTotals.set(item, (this.#starvedTotals.get(item) ?? 0) + step));
+    count(this.#starved.get(fullName) ?? [], -1);
+    count(starved, 1);
+    if (starved.length > 0) this.#starved.set(fullName, starved);
+    else this.#starved.delete(fullName);
+  }
+}

@@ -1,0 +1,62 @@
+// From the settings and the Node to the config map.
+
+import ipaddr from 'ipaddr.js';
+import type { Settings } from '../config/settings.js';
+import { ConfigFlag, PodDetection, type Config, type PodRange } from '../dataplane/layout.generated.js';
+import type { NodeRecord } from '../kube/records.js';
+import { familyOf, parseCidr, type Cidr, type Family } from '../support/address.js';
+import { mappedPrefixLength } from './compile.js';
+
+export interface NodeFacts {
+  readonly node: Pick<NodeRecord, 'podCIDRs'> | undefined;
+  readonly draining: boolean;
+  /** Whether --nodeport-addresses admits the loopback address. */
+  readonly coversLoopback: boolean;
+}
+
+const NO_RANGE = { network: '::', mask: '::' };
+
+/** The other proxy's Services must not be refused or dropped as unknown. */
+export function whileDraining(flags: number): number {
+  return (flags | ConfigFlag.DRAINING) & ~ConfigFlag.CATCH_ALL;
+}
+
+function flagsOf(settings: Settings, { draining, coversLoopback }: NodeFacts): number {
+  const flags =
+    (settings.masqueradeAll ? ConfigFlag.MASQUERADE_ALL : 0) |
+    (settings.serviceProxyName === undefined ? ConfigFlag.CATCH_ALL : 0) |
+    (settings.fastForward ? ConfigFlag.FAST_FORWARD : 0) |
+    (settings.localhostNodePorts && coversLoopback ? ConfigFlag.LOCALHOST_NODE_PORTS : 0);
+  return draining ? whileDraining(flags) : flags;
+}
+
+function podRangeOf(cidrs: readonly Cidr[], family: Family): PodRange {
+  const cidr = cidrs.find(({ address }) => familyOf(address) === family);
+  if (!cidr) return { ...NO_RANGE, detection: PodDetection.NOTHING };
+  const mask = ipaddr.IPv6.subnetMaskFromPrefixLength(mappedPrefixLength(cidr)).toString();
+  return { network: cidr.address, mask, detection: PodDetection.BY_CIDR };
+}
+
+function podRangesOf(settings: Settings, { node }: NodeFacts): Partial<Config> {
+  const byCidr = (cidrs: readonly Cidr[]) => ({
+    podsV4: podRangeOf(cidrs, 'IPv4'),
+    podsV6: podRangeOf(cidrs, 'IPv6'),
+  });
+  if (settings.detectLocalMode === 'ClusterCIDR') return byCidr(settings.clusterCidrs);
+  // Until the Node is known, the ranges that the last agent wrote stay.
+  if (settings.detectLocalMode === 'NodeCIDR') {
+    return node ? byCidr(node.podCIDRs.flatMap((text) => parseCidr(text) ?? [])) : {};
+  }
+  const byDevice = { ...NO_RANGE, detection: PodDetection.BY_DEVICE };
+  return { podsV4: byDevice, podsV6: byDevice };
+}
+
+/** The fields that follow from settings. The version, the epoch and the sizes are the data plane's own. */
+export function compileConfig(settings: Settings, facts: NodeFacts): Partial<Config> {
+  return {
+    flags: flagsOf(settings, facts),
+    tcpIdleSeconds: Math.ceil(settings.tcpIdleTimeoutMs / 1000),
+    udpIdleSeconds: Math.ceil(settings.udpIdleTimeoutMs / 1000),
+    ...podRangesOf(settings, facts),
+  };
+}
