@@ -42,6 +42,11 @@ MAP(ARRAY, __u32, struct flow_usage, 1, 0) flow_usage SEC(".maps");
 MAP(PERCPU_ARRAY, __u32, __u64, COUNTER_SLOTS, 0) drops SEC(".maps");
 MAP(PERCPU_ARRAY, __u32, __u64, COUNTER_SLOTS, 0) events SEC(".maps");
 
+struct {
+    __uint(type, BPF_MAP_TYPE_RINGBUF);
+    __uint(max_entries, 1 << 16);
+} shortcut_offers SEC(".maps");
+
 // A byte for each port that a flow was ever sent to, so that most other traffic skips the flow table.
 struct port_marks {
     __u8 marked[1 << 16];

@@ -115,7 +115,7 @@ __noinline int try_source_port(struct __sk_buff *skb, struct packet *packet, __u
     if (used_on_another_path(packet, key))
         return -EEXIST;
     reverse_key(key, to, to->side);
-    return used_without_flow(skb, packet, key) ? -EEXIST : flow_insert(packet, key, &packet->reply);
+    return used_without_flow(skb, packet, key) ? -EEXIST : flow_insert(key, &packet->reply);
 }
 
 static __always_inline enum drop_reason reason_for(int error) {

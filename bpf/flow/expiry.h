@@ -135,8 +135,8 @@ __noinline int start_expiry(const struct flow_key *head_key) {
 #pragma unroll
     for (__u32 slot = TABLE_CURRENT; slot <= TABLE_PREVIOUS; slot++) {
         void *table = flow_table(slot);
-        struct flow_value *value = table ? bpf_map_lookup_elem(table, head_key) : NULL;
-        if (!value)
+        struct flow_value *value = look_in(table, head_key);
+        if (!table || !value)
             continue;
         long error = bpf_timer_init(&value->timer, table, CLOCK_MONOTONIC);
         if (error)

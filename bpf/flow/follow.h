@@ -70,7 +70,7 @@ static __always_inline bool came_the_expected_way(const struct packet *packet) {
     const struct flow_entry *flow = &packet->flow;
     const struct device_link *device = &packet->device;
     return flow->from_ifindex == device->ifindex || flow->from_ifindex == device->routed_ifindex ||
-           packet->ip.key.side == SIDE_EGRESS ||
+           packet->ip.key.side == SIDE_EGRESS || (flow->flags & ENTRY_UNCHANGING) ||
            (!(flow->flags & ENTRY_FROM_POD) && device->kind != DEVICE_POD);
 }
 

@@ -56,14 +56,14 @@ static __always_inline int insert_pending_snat(struct packet *packet) {
     draft_reply(packet, ROLE_SNAT);
     snat->to = packet->flow.to;
     snat->to.side = SIDE_INGRESS;
-    return flow_insert(packet, &packet->flow.to, snat);
+    return flow_insert(&packet->flow.to, snat);
 }
 
 // The head goes in last, so no packet ever finds half a flow.
 static __always_inline int insert_head(struct packet *packet, struct flow_usage *usage) {
     int error = packet->flow.flags & ENTRY_HAS_SNAT_PAIR ? insert_pending_snat(packet) : 0;
     if (!error)
-        error = flow_insert(packet, &packet->ip.key, &packet->flow);
+        error = flow_insert(&packet->ip.key, &packet->flow);
     if (error) {
         remove_followers(&packet->flow.to, packet->flow.id, packet->flow.flags);
         return error;
@@ -91,8 +91,8 @@ __noinline int open_flow(struct __sk_buff *skb, struct packet *packet, bool exac
     mark_port(packet->ip.key.destination_port);
     mark_port(packet->flow.to.destination_port);
     partner_key(&packet->spare_key, &packet->flow);
-    enum drop_reason reason = exact ? reason_for(flow_insert(packet, &packet->spare_key, &packet->reply))
-                                    : claim_reply_tuple(skb, packet);
+    enum drop_reason reason =
+        exact ? reason_for(flow_insert(&packet->spare_key, &packet->reply)) : claim_reply_tuple(skb, packet);
     if (reason)
         return reason;
 

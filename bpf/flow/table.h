@@ -12,14 +12,22 @@ static __always_inline void *flow_table(__u32 slot) {
     return bpf_map_lookup_elem(&flow_tables, &slot);
 }
 
+// Linux 6.1 takes a map key from the stack or from a map, but not from a function's pointer argument. Hence
+// the copies here and below.
+static __always_inline struct flow_value *look_in(void *table, const struct flow_key *key) {
+    struct flow_key copy = *key;
+    return table ? bpf_map_lookup_elem(table, &copy) : NULL;
+}
+
+static __always_inline long delete_from(void *table, const struct flow_key *key) {
+    struct flow_key copy = *key;
+    return table ? bpf_map_delete_elem(table, &copy) : -ENOENT;
+}
+
 static __always_inline struct flow_entry *flow_get(const struct flow_key *key) {
-    void *table = flow_table(TABLE_PREVIOUS);
-    struct flow_value *value = table ? bpf_map_lookup_elem(table, key) : NULL;
-    if (!value) {
-        table = flow_table(TABLE_CURRENT);
-        value = table ? bpf_map_lookup_elem(table, key) : NULL;
-    }
-    return (struct flow_entry *)value;
+    void *previous = flow_table(TABLE_PREVIOUS);
+    struct flow_value *value = previous ? look_in(previous, key) : NULL;
+    return (struct flow_entry *)(value ? value : look_in(flow_table(TABLE_CURRENT), key));
 }
 
 static __always_inline __u32 id_of(__u64 status) {
@@ -60,27 +68,34 @@ static __always_inline struct flow_entry *flow_read(const struct flow_key *key, 
     return NULL;
 }
 
+static __always_inline int insert_in_current(const struct flow_key *key, const struct flow_draft *draft) {
+    void *table = flow_table(TABLE_CURRENT);
+    struct flow_key copy = *key;
+    return table ? (int)bpf_map_update_elem(table, &copy, draft, BPF_NOEXIST) : -ENOMEM;
+}
+
 // Claims `key`, atomically. -EEXIST says that another flow has it.
-__noinline int flow_insert(struct packet *packet, const struct flow_key *key,
-                           const struct flow_entry *entry) {
+static __always_inline int insert_draft(const struct flow_key *key, struct flow_draft *draft) {
+    void *previous = flow_table(TABLE_PREVIOUS);
+    if (previous && look_in(previous, key))
+        return -EEXIST;
+    draft->entry.key_check = key_check(key);
+    return insert_in_current(key, draft);
+}
+
+__noinline int flow_insert(const struct flow_key *key, const struct flow_entry *entry) {
+    struct packet *packet = only_entry(&workspace);
     if (!packet || !key || !entry)
         return -EFAULT;
-    void *table = flow_table(TABLE_PREVIOUS);
-    if (table && bpf_map_lookup_elem(table, key))
-        return -EEXIST;
     packet->draft.entry = *entry;
-    packet->draft.entry.key_check = key_check(key);
-    table = flow_table(TABLE_CURRENT);
-    return table ? (int)bpf_map_update_elem(table, key, &packet->draft, BPF_NOEXIST) : -ENOMEM;
+    return insert_draft(key, &packet->draft);
 }
 
 static __always_inline void flow_delete(const struct flow_key *key) {
-    void *table = flow_table(TABLE_PREVIOUS);
-    if (table)
-        bpf_map_delete_elem(table, key);
-    table = flow_table(TABLE_CURRENT);
-    if (table)
-        bpf_map_delete_elem(table, key);
+    void *previous = flow_table(TABLE_PREVIOUS);
+    if (previous)
+        delete_from(previous, key);
+    delete_from(flow_table(TABLE_CURRENT), key);
 }
 
 // The key of the other entry of a pair.

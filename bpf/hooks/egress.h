@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../flow/admit.h"
-#include "../send/forward.h"
+#include "../send/shortcut.h"
 
 static __always_inline int admit_outbound(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     int verdict = NEXT;
@@ -29,6 +29,11 @@ static __always_inline int translate_outbound(struct __sk_buff *skb, struct pack
     int verdict = leaves_by_another_uplink(packet) ? steer_reply(skb, packet) : CONTINUE;
     if (verdict != CONTINUE)
         return verdict;
+
+    if (flow->flags & ENTRY_SHORTCUT)
+        note_admission(skb, packet);
+    else if (deserves_shortcut(packet))
+        offer_shortcut(packet);
 
     enum drop_reason reason = DROP_NONE;
     if (flow->role == ROLE_SNAT && snat_port(flow->status))

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../flow/admit.h"
-#include "../send/forward.h"
+#include "../send/shortcut.h"
 
 // A bridge port also sees frames for the bridge's other ports.
 static __always_inline bool is_for_this_node(struct __sk_buff *skb, const struct packet *packet) {
@@ -37,7 +37,7 @@ static __always_inline int admit_inbound(struct __sk_buff *skb, struct packet *p
     int verdict = admit_to_service(skb, packet);
     if (verdict != NEXT)
         return verdict;
-    skb->tc_index = TAG_JUDGED;
+    set_tag(skb, TAG_JUDGED);
     return give_way(skb, packet);
 }
 
@@ -46,6 +46,12 @@ static __always_inline int translate_inbound(struct __sk_buff *skb, struct packe
     const struct device_link *device = &packet->device;
     if (flow->path == PATH_BYPASS)
         return forward(skb, packet);
+    int verdict = flow->flags & ENTRY_SHORTCUT ? take_shortcut(skb, packet) : CONTINUE;
+    if (verdict != CONTINUE)
+        return verdict;
+    if (deserves_shortcut(packet))
+        offer_shortcut(packet);
+
     enum drop_reason reason = rewrite(skb, packet);
     if (reason)
         return drop(packet, reason);
@@ -55,10 +61,10 @@ static __always_inline int translate_inbound(struct __sk_buff *skb, struct packe
         (flow->to_ifindex != device->routed_ifindex || device->kind == DEVICE_LOOPBACK))
         return receive_on(skb, packet, flow->to_ifindex);
 
-    if (flow->role == ROLE_HEAD && flow->service_id && is_bridge_port(device) &&
+    if (flow->path == PATH_STACK && flow->service_id && is_bridge_port(device) &&
         address_frame_to(skb, device))
         return drop(packet, DROP_REWRITE_FAILED);
-    skb->tc_index = TAG_TRANSLATED;
+    set_tag(skb, TAG_TRANSLATED);
     return NEXT;
 }
 

@@ -13,25 +13,24 @@ struct move {
 
 __noinline int move_entry(const struct flow_key *key) {
     void *previous = flow_table(TABLE_PREVIOUS);
-    void *current = flow_table(TABLE_CURRENT);
-    if (!key || !previous || !current)
+    if (!key || !previous)
         return -EINVAL;
-    const struct flow_value *old = bpf_map_lookup_elem(previous, key);
+    const struct flow_value *old = look_in(previous, key);
     if (!old)
         return 0;
     struct flow_draft draft = {.entry = old->entry};
     COMPILER_BARRIER();
     if (old->entry.key_check != key_check(key))
         return 0;
-    long error = bpf_map_update_elem(current, key, &draft, BPF_NOEXIST);
+    int error = insert_in_current(key, &draft);
     if (error && error != -EEXIST)
-        return (int)error;
+        return error;
 
     // Until the delete, packets still change the old entry.
     __u64 status = ONCE(old->entry.status);
-    if (status != draft.entry.status || bpf_map_delete_elem(previous, key)) {
+    if (status != draft.entry.status || delete_from(previous, key)) {
         if (!error) // It ended or changed meanwhile. If it is still there, the next run moves it.
-            bpf_map_delete_elem(current, key);
+            delete_from(flow_table(TABLE_CURRENT), key);
         return 0;
     }
     return draft.entry.role == ROLE_HEAD;

@@ -41,6 +41,9 @@ enum entry_flag {
     ENTRY_TO_NODE = 4,         // The backend is an address of this node.
     ENTRY_HAS_SNAT_PAIR = 8,   // On a head.
     ENTRY_SOURCE_CHANGED = 16, // The backend sees another address than the client's.
+    ENTRY_OFFERED = 32,        // The agent has been asked for a shortcut, and has answered.
+    ENTRY_SHORTCUT = 64,       // And it granted one.
+    ENTRY_UNCHANGING = 128,    // One of a SNAT pair that is there only to carry a shortcut.
 };
 
 enum flow_state {
@@ -51,6 +54,15 @@ enum flow_state {
     STATE_RESET = 16,
     STATE_MAYBE_RESET = 32, // A reset that the peer may have ignored.
     STATE_REMOVED = 64,
+};
+
+// Where the kernel last sent a packet that matched an egress entry, and what it let through.
+struct admission {
+    __u32 second;
+    __u32 ifindex;
+    __u16 length; // The longest packet of that second.
+    __u8 dscp;
+    __u8 into_pod;
 };
 
 struct flow_entry {
@@ -70,7 +82,7 @@ struct flow_entry {
     __u32 first_seq;
     __u32 last_ack;
     __u32 epoch;
-    __u32 spare_word;
+    struct admission admission;
     __u64 bytes;
     __u64 bytes_reported;
     // id << 32 | SNAT port << 16 | enum flow_state: one word, so that a change can never hit another flow.
@@ -79,8 +91,16 @@ struct flow_entry {
 
 struct flow_value {
     struct flow_entry entry;
-    __u64 spare[2];
+    __u64 spare;
     struct bpf_timer timer;
+};
+
+// A busy connection, from the programs to the agent and back with its answer.
+struct shortcut_offer {
+    struct flow_key head;
+    struct flow_key tracked; // As conntrack sees it.
+    __u32 id;
+    __u32 granted;
 };
 
 enum flow_table_slot {

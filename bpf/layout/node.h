@@ -11,6 +11,7 @@ enum config_flag {
     CONFIG_DRAINING = 4,
     CONFIG_FAST_FORWARD = 8,
     CONFIG_LOCALHOST_NODE_PORTS = 16,
+    CONFIG_SHORTCUTS = 32,
 };
 
 enum pod_detection {

@@ -57,7 +57,7 @@ __noinline int finish_relay(struct __sk_buff *skb, struct packet *packet, enum t
     if (is_local_address(&key->destination)) {
         // Sent through lo with a local route attached, it skips the checks that reject a local or loopback
         // source, so neither accept_local nor route_localnet is needed.
-        skb->tc_index = TAG_RECEIVED;
+        set_tag(skb, TAG_RECEIVED);
         return (int)bpf_redirect_neigh(LOOPBACK_IFINDEX, NULL, 0, 0);
     }
     if (!has_route(find_route(skb, packet, key, ANY_LENGTH)))

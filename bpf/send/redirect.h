@@ -29,7 +29,7 @@ __noinline int inject(struct __sk_buff *skb, struct packet *packet, __u32 ifinde
         return drop(packet, DROP_NO_ROUTE);
     if (ensure_ethernet(skb, packet) || address_frame_to(skb, &target))
         return drop(packet, DROP_REWRITE_FAILED);
-    skb->tc_index = tag;
+    set_tag(skb, tag);
     return (int)bpf_redirect(ifindex, BPF_F_INGRESS);
 }
 
@@ -54,7 +54,7 @@ __noinline int reflect(struct __sk_buff *skb, struct packet *packet) {
         if (error || bpf_skb_store_bytes(skb, 0, &macs, sizeof(macs), 0))
             return drop(packet, DROP_REWRITE_FAILED);
     }
-    skb->tc_index = TAG_SENT;
+    set_tag(skb, TAG_SENT);
     return (int)bpf_redirect(packet->device.ifindex, 0);
 }
 
@@ -77,7 +77,7 @@ __noinline int send_by_route(struct __sk_buff *skb, struct packet *packet) {
         return relay(skb, packet);
     if (ensure_ethernet(skb, packet))
         return drop(packet, DROP_REWRITE_FAILED);
-    skb->tc_index = TAG_SENT;
+    set_tag(skb, TAG_SENT);
     return needs_route ? (int)bpf_redirect_neigh(packet->route.ifindex, NULL, 0, 0)
                        : send_to_next_hop(packet);
 }

@@ -31,7 +31,7 @@ __noinline int split(struct __sk_buff *skb, struct packet *packet) {
     count_event(EVENT_DATAGRAM_SPLIT);
 #pragma nounroll
     for (__u32 piece = 0; piece < MAX_PIECES; piece++) {
-        skb->tc_index = TAG_FIRST_PIECE + piece;
+        set_tag(skb, TAG_FIRST_PIECE + piece);
         if ((piece + 1) * PIECE_BYTES >= ONCE(packet->ip.length) - (packet->ip.l4 - packet->ip.l3))
             break; // The packet itself becomes the last one.
         bpf_clone_redirect(skb, LOOPBACK_IFINDEX, BPF_F_INGRESS);

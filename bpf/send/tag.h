@@ -16,10 +16,18 @@ enum tag {
     TAG_FIRST_PIECE = TAG_SENT + 0x80, // Plus n: the same, after cutting out the nth fragment.
 };
 
+// In assembly, or the compiler may keep a pointer to the field, which the verifier does not allow.
+static __always_inline void set_tag(struct __sk_buff *skb, __u32 tag) {
+    asm volatile("*(u32 *)(%0 + %1) = %2"
+                 :
+                 : "r"(skb), "i"(offsetof(struct __sk_buff, tc_index)), "r"((__u64)tag)
+                 : "memory");
+}
+
 static __always_inline enum tag take_tag(struct __sk_buff *skb) {
     __u32 tag = skb->tc_index;
     if ((tag & TAG_MASK) != TAG_SENT)
         return TAG_NONE;
-    skb->tc_index = 0;
+    set_tag(skb, TAG_NONE);
     return tag;
 }
