@@ -75,8 +75,7 @@ export function configzOf(settings: Omit<Settings, 'configz'>, { given }: Merged
       MetricsBindAddress: formatListenAddress(settings.metricsBindAddress),
       BindAddressHardFail: settings.bindAddressHardFail,
       Mode: settings.proxyMode,
-      IPTables: { MasqueradeBit: settings.masqueradeBit, LocalhostNodePorts: settings.localhostNodePorts },
-      NFTables: { MasqueradeBit: settings.masqueradeBit },
+      IPTables: { LocalhostNodePorts: settings.localhostNodePorts },
       DetectLocalMode: settings.detectLocalMode,
       DetectLocal: {
         BridgeInterface: settings.podBridgeInterface ?? '',

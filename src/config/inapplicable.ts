@@ -23,6 +23,11 @@ export const INAPPLICABLE: readonly Definition[] = [
     [undefined, 'nftables.minSyncPeriod', duration],
     ['config-sync-period', 'configSyncPeriod', duration],
   ),
+  ...because(
+    'veer uses no bit of the packet mark',
+    ['iptables-masquerade-bit', 'iptables.masqueradeBit', types.integer(0, 31)],
+    [undefined, 'nftables.masqueradeBit', types.integer(0, 31)],
+  ),
   ...because('veer picks a backend at random', ['ipvs-scheduler', 'ipvs.scheduler', string]),
   ...because('veer never touches IPVS', ['ipvs-exclude-cidrs', 'ipvs.excludeCIDRs', types.cidrs]),
   ...because('veer puts no Service address on a device, so the node never answers ARP for one', [

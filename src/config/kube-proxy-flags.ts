@@ -65,14 +65,6 @@ export const KUBE_PROXY_FLAGS = {
     default: 'false',
     help: 'Masquerade all traffic to cluster IPs.',
   },
-  masqueradeBit: {
-    flag: 'iptables-masquerade-bit',
-    field: 'iptables.masqueradeBit',
-    nftablesField: 'nftables.masqueradeBit',
-    type: types.integer(0, 31),
-    default: '14',
-    help: 'The default of --mark-bit.',
-  },
   nodePortAddresses: {
     flag: 'nodeport-addresses',
     field: 'nodePortAddresses',
@@ -92,7 +84,7 @@ export const KUBE_PROXY_FLAGS = {
     field: 'mode',
     type: types.oneOf('iptables', 'ipvs', 'nftables'),
     default: 'iptables',
-    help: 'Only chooses which block of the file gives masqueradeAll and masqueradeBit: veer always forwards with eBPF.',
+    help: 'Only chooses which block of the file gives masqueradeAll: veer always forwards with eBPF.',
   },
   featureGates: {
     flag: 'feature-gates',

@@ -94,7 +94,6 @@ export async function loadSettings(flags: Texts): Promise<Loaded> {
     apiServers: apiServers.length === 0 && master !== undefined ? [master] : apiServers,
     allowedExternalIps: allowedExternalIps === 'none' ? [] : allowedExternalIps,
     nodeHints: values.featureGates.get(NODE_HINTS_GATE) ?? true,
-    markBit: values.markBit ?? values.masqueradeBit,
     logLevel: values.logLevel ?? levelOfVerbosity(values.verbosity),
   };
   const settings = { ...resolved, configz: configzOf(resolved, merged) };

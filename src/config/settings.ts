@@ -24,7 +24,6 @@ export interface DerivedSettings {
   readonly metricsBindAddress: ListenAddress | undefined;
   /** Whether endpoints' forNodes hints count. */
   readonly nodeHints: boolean;
-  readonly markBit: number;
   readonly logLevel: NonNullable<FlagValues['logLevel']>;
   /** The body of /configz. */
   readonly configz: object;

@@ -40,11 +40,6 @@ export const VEER_FLAGS = {
     default: 'false',
     help: "Hand Service packets straight to the next device. This skips a netfilter NetworkPolicy and the CNI's traffic shaping.",
   },
-  markBit: {
-    flag: 'mark-bit',
-    type: types.integer(0, 31),
-    help: "Bit of the packet mark that veer may use. Defaults to kube-proxy's masquerade bit, 14.",
-  },
   apiServers: {
     flag: 'api-servers',
     type: types.listOf(types.serverUrl),

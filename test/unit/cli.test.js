@@ -33,13 +33,7 @@ describe('the command line', { concurrency: 2 }, () => {
     const written = parse(readFileSync(join(scratch, 'go.yaml'), 'utf8'));
     assert.deepEqual(
       [written.logging, written.iptables, written.oomScoreAdj, written.clusterCIDR, written.hostnameOverride],
-      [
-        { verbosity: 2 },
-        { masqueradeAll: true, masqueradeBit: 14, localhostNodePorts: false },
-        -5,
-        '10.1.0.0/16',
-        'second',
-      ],
+      [{ verbosity: 2 }, { masqueradeAll: true, localhostNodePorts: false }, -5, '10.1.0.0/16', 'second'],
     );
     assert.deepEqual(written.nodePortAddresses, ['10.0.0.0/8', 'fd00::/8']);
   });

@@ -49,7 +49,6 @@ const DEFAULTS = {
   nodePortAddresses: [],
   localhostNodePorts: true,
   masqueradeAll: false,
-  markBit: 14,
   healthzBindAddress: { host: '0.0.0.0', port: 10256 },
   metricsBindAddress: { host: '127.0.0.1', port: 10249 },
   conntrackMaxPerCore: 32768,
@@ -85,8 +84,6 @@ describe('flags', () => {
     [{ master: 'api.example:6443/' }, { apiServers: ['https://api.example:6443'] }],
     [{ master: 'a', 'api-servers': 'b:1,https://c' }, { apiServers: ['https://b:1', 'https://c'] }],
     [{ 'allowed-external-ips': 'none' }, { allowedExternalIps: [] }],
-    [{ 'iptables-masquerade-bit': '0' }, { markBit: 0 }],
-    [{ 'iptables-masquerade-bit': '3', 'mark-bit': '9' }, { markBit: 9 }],
     [{ 'max-flows': '1e+06' }, { maxFlows: 1_000_000 }],
     [{ 'tcp-idle-timeout': '1.5h2m500ms' }, { tcpIdleTimeoutMs: 5_520_500 }],
     [{ v: '4' }, { logLevel: 'debug' }],
@@ -104,7 +101,7 @@ describe('flags', () => {
     'hostname-override': ['  '],
     'api-servers': ['ftp://a', 'https://'],
     'max-flows': ['0', '1.5', '1e99', 'many'],
-    'mark-bit': ['32'],
+    'oom-score-adj': ['-1001'],
     'udp-idle-timeout': ['120', '0s', '1d', '-5s', '5s5'],
     'iptables-sync-period': ['soon'],
     'masquerade-all': ['maybe'],
@@ -177,14 +174,10 @@ describe("kube-proxy's loading rules", () => {
     );
   });
 
-  const blocks = 'iptables: {masqueradeAll: true, masqueradeBit: 1}\nnftables: {masqueradeBit: 2}\n';
+  const blocks = 'iptables: {masqueradeAll: true}\nnftables: {masqueradeBit: 2}\n';
   const fields = [
-    [`${blocks}mode: ipvs`, { masqueradeAll: true, markBit: 1 }, /nftables.masqueradeBit .* does not apply/],
-    [
-      `${blocks}mode: nftables`,
-      { masqueradeAll: false, markBit: 2 },
-      /iptables.masqueradeAll .* does not apply/,
-    ],
+    [`${blocks}mode: ipvs`, { masqueradeAll: true }, /nftables.masqueradeBit .* does not apply/],
+    [`${blocks}mode: nftables`, { masqueradeAll: false }, /iptables.masqueradeAll .* does not apply/],
     ['mode: nftables', { nodePortAddresses: [] }, /every local address/],
     ['bindAddress: "::"', { nodeIpOverride: undefined, metricsBindAddress: { host: '::1', port: 10249 } }],
     ['metricsBindAddress: 0.0.0.0', { metricsBindAddress: { host: '0.0.0.0', port: 10249 } }],
