@@ -17,15 +17,28 @@ export function seededRandom(seed) {
   };
 }
 
-/** Runs `property` for `runs` seeds from 0. VEER_FUZZ_RUNS and VEER_FUZZ_SEED replace both numbers. */
-export function forSeeds(runs, property) {
+/** `runs` seeds from 0. VEER_FUZZ_RUNS and VEER_FUZZ_SEED replace both numbers. */
+function* seeds(runs) {
   const first = Number(process.env.VEER_FUZZ_SEED ?? 0);
   const count = Number(process.env.VEER_FUZZ_RUNS ?? runs);
-  for (let seed = first; seed < first + count; seed++) {
+  for (let seed = first; seed < first + count; seed++) yield seed;
+}
+
+const failureAt = (seed, cause) =>
+  new Error(`failed with VEER_FUZZ_SEED=${seed}: ${cause.message}`, { cause });
+
+export function forSeeds(runs, property) {
+  for (const seed of seeds(runs)) {
     try {
       property(seededRandom(seed));
     } catch (cause) {
-      throw new Error(`failed with VEER_FUZZ_SEED=${seed}: ${cause.message}`, { cause });
+      throw failureAt(seed, cause);
     }
+  }
+}
+
+export async function forSeedsAsync(runs, property) {
+  for (const seed of seeds(runs)) {
+    await property(seededRandom(seed)).catch((cause) => Promise.reject(failureAt(seed, cause)));
   }
 }

@@ -1,0 +1,170 @@
+import assert from 'node:assert/strict';
+import { test } from 'node:test';
+import { compileConfig } from '../../dist/compile/node-config.js';
+import { loadSettings } from '../../dist/config/load.js';
+import * as layout from '../../dist/dataplane/layout.generated.js';
+import { limitsOf } from '../../dist/dataplane/sizes.js';
+import { Harness, serviceRecord, sliceRecord } from './reconciler-harness.js';
+
+const { BackendFlag, ConfigFlag, PodDetection } = layout;
+
+const addressOf = (prefix, number) => `${prefix}.${number >> 16}.${(number >> 8) & 255}.${number & 255}`;
+const pods = (count, first = 0) => Array.from({ length: count }, (_, index) => addressOf(10, first + index));
+const service = (name, number, fields) =>
+  serviceRecord(name, { clusterIPs: [addressOf(11, number)], ...fields });
+
+function frontendAt({ memory }, address, port = 80) {
+  const value = memory.maps.frontends.get(layout.frontendKey.encode({ address, port, protocol: 6 }));
+  return value && layout.frontend.read(value, 0);
+}
+
+async function harnessWith(records, sizes) {
+  const harness = new Harness(sizes);
+  harness.put(...records);
+  await harness.settled();
+  return harness;
+}
+
+test('a change writes only what differs, however many Services there are', async () => {
+  const records = pods(500).flatMap((_, at) => [
+    service(`s${at}`, at),
+    sliceRecord(`s${at}`, pods(3, at * 3)),
+  ]);
+  const harness = await harnessWith(records);
+  harness.put(sliceRecord('s7', pods(3, 21)), service('s7', 7));
+  assert.equal(await harness.settled(), 0);
+  // Three new slots, a member, the frontend, and three slots and a member to free.
+  harness.put(sliceRecord('s7', pods(3, 22)));
+  assert.equal(await harness.settled(), 9);
+  harness.restart();
+  assert.equal(await harness.settled(), 0, 'a restart');
+});
+
+test('a burst of changes to one Service is written once', async () => {
+  const harness = await harnessWith([service('web', 1), sliceRecord('web', pods(1))]);
+  for (let first = 1; first <= 100; first++) harness.put(sliceRecord('web', pods(1, first)));
+  assert.equal(await harness.settled(), 5);
+});
+
+test('a large Service is written in batches between which the event loop runs', async () => {
+  const harness = await harnessWith([service('web', 1)]);
+  const seen = new Set();
+  let watching = true;
+  const look = () => watching && seen.add(harness.memory.maps.backends.entries.size) && setImmediate(look);
+  look();
+  harness.put(sliceRecord('web', pods(30_000)));
+  await harness.settled();
+  watching = false;
+  assert.equal(frontendAt(harness, '11.0.0.1').cluster.count, 30_000);
+  assert.ok([...seen].some((size) => size > 0 && size < 30_000));
+});
+
+test('members tell which sets they are in, and the local set is written only for a Local policy', async () => {
+  const endpoints = [
+    { address: '10.0.0.1', nodeName: 'here' },
+    { address: '10.0.0.2' },
+    { address: '10.0.0.3', ready: false, terminating: true },
+    { address: '10.0.0.4', ready: false, serving: false },
+  ];
+  const harness = await harnessWith([service('web', 1), sliceRecord('web', endpoints)]);
+  const { backends, members } = harness.memory.maps;
+  const flags = [...members.entries.values()].map((value) => layout.member.read(value, 0).flags);
+  const { ON_NODE, IN_CLUSTER_SET, IN_LOCAL_SET } = BackendFlag;
+  assert.deepEqual(flags, [ON_NODE | IN_CLUSTER_SET | IN_LOCAL_SET, IN_CLUSTER_SET, 0]);
+  assert.deepEqual([frontendAt(harness, '11.0.0.1').local.count, backends.entries.size], [1, 2]);
+
+  harness.put(service('web', 1, { internalLocal: true }));
+  await harness.settled();
+  assert.equal(backends.entries.size, 3);
+  harness.put(sliceRecord('web', endpoints.slice(0, 1)));
+  await harness.settled();
+  assert.equal(backends.entries.size, 1, 'equal sets are one');
+});
+
+test('flows are asked to check again only when something went away', async () => {
+  const harness = await harnessWith([service('web', 1), sliceRecord('web', pods(2))]);
+  const after = async (...records) => {
+    harness.put(...records);
+    await harness.settled();
+    return harness.tables.takeRecheck();
+  };
+  assert.equal(await after(), true, 'a start');
+  assert.equal(await after(sliceRecord('web', pods(3))), false, 'a new backend');
+  assert.equal(await after(sliceRecord('web', pods(2))), true, 'a backend less');
+  assert.equal(await after(service('web', 1, { externalIPs: ['192.0.2.1'] })), false, 'a new frontend');
+  const older = service('older', 2, { externalIPs: ['192.0.2.1'], createdAt: 0 });
+  assert.equal(await after(older), true, 'a frontend changes hands');
+  assert.equal(
+    await after(service('older', 3, { ...older, clusterIPs: ['11.0.0.3'] })),
+    true,
+    'a frontend less',
+  );
+});
+
+test('a Service past a limit keeps its state, also across a restart, until there is room', async () => {
+  const records = [
+    service('big', 1),
+    sliceRecord('big', pods(4)),
+    service('other', 2),
+    sliceRecord('other', pods(4)),
+  ];
+  const harness = await harnessWith([...records, service('filler', 3), sliceRecord('filler', pods(20))], {
+    backends: 32,
+  });
+  const counts = () => ['11.0.0.1', '11.0.0.2'].map((address) => frontendAt(harness, address).cluster.count);
+  harness.put(sliceRecord('big', pods(10)), sliceRecord('other', pods(3, 1)));
+  await harness.settled();
+  assert.deepEqual([[...harness.refusals], counts()], [[['default/big', 'TableFull']], [4, 3]]);
+  harness.restart();
+  assert.equal(await harness.settled(), 0);
+  assert.deepEqual([[...harness.refusals], counts()], [[['default/big', 'TableFull']], [4, 3]]);
+  harness.removeService('filler');
+  await harness.settled();
+  assert.deepEqual([[...harness.refusals], counts()], [[], [10, 3]]);
+});
+
+test('a backend set holds at most 65,535 backends', async () => {
+  const harness = await harnessWith([service('web', 1), sliceRecord('web', pods(2))]);
+  harness.put(sliceRecord('web', pods(65_536)));
+  assert.equal(await harness.settled(), 0);
+  assert.deepEqual([...harness.refusals], [['default/web', 'TooLarge']]);
+});
+
+test('a start repairs entries that someone removed by hand', async () => {
+  const harness = await harnessWith([service('web', 1), sliceRecord('web', pods(3))]);
+  const expected = harness.memory.contents();
+  for (const table of ['services', 'backends', 'members', 'frontends']) {
+    const memory = harness.memory.copy();
+    const { entries } = memory.maps[table];
+    entries.delete([...entries.keys()][0]);
+    harness.restart(memory);
+    await harness.settled();
+    assert.deepEqual(memory.contents(), expected, table);
+  }
+});
+
+test('the flow table is lowered to fit a memory limit, unless a flag sizes it', () => {
+  const flowsAt = (mebibytes, settings = {}) => limitsOf(settings, mebibytes * 2 ** 20).maxFlows;
+  assert.deepEqual(
+    [0, 4096, 512, 256, 128].map((limit) => flowsAt(limit)),
+    [262_144, 262_144, 262_144, 82_944, 16_384],
+  );
+  assert.equal(flowsAt(128, { maxFlows: 1_000_000 }), 1_000_000);
+});
+
+test('the config map follows the settings and the Node', async () => {
+  const configOf = async (flags, facts) =>
+    compileConfig((await loadSettings(new Map(Object.entries(flags)))).settings, facts ?? {});
+  assert.equal((await configOf({})).flags, ConfigFlag.CATCH_ALL);
+  assert.equal((await configOf({ 'service-proxy-name': 'trial' })).flags, 0);
+  assert.equal((await configOf({}, { draining: true })).flags, ConfigFlag.DRAINING);
+
+  const { podsV4, podsV6 } = await configOf({ 'cluster-cidr': '10.244.0.0/16' });
+  const mask = 'ffff:ffff:ffff:ffff:ffff:ffff:ffff:0';
+  assert.deepEqual(podsV4, { network: '10.244.0.0', mask, detection: PodDetection.BY_CIDR });
+  assert.equal(podsV6.detection, PodDetection.NOTHING);
+
+  const byNode = { 'detect-local-mode': 'NodeCIDR' };
+  assert.equal('podsV6' in (await configOf(byNode)), false, 'the stored ranges stay until the Node is known');
+  assert.equal((await configOf(byNode, { node: { podCIDRs: ['fd00:1::/64'] } })).podsV6.network, 'fd00:1::');
+});
