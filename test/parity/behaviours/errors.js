@@ -174,7 +174,9 @@ export const behaviours = [
       async (t, lab) => {
         const service = await t.served([lab.b1]);
         await narrow(t, lab[node], lab.b1);
-        await transfer(t, pathsTo(lab, service), lab.b1);
+        const paths = pathsTo(lab, service);
+const notLooped = paths.filter(([client, { ip }]) => client.ip !== ip);
+await transfer(t, t.differs("The node's own node port", { veer: paths, kubeProxy: notLooped }), lab.b1);
       },
       { alone: true },
     ),
@@ -192,7 +194,7 @@ export const behaviours = [
       // A reset that the first exchange overtook would break the second.
       await t.expectHeld(flows, lab.b1);
       await t.expectHeld(flows, lab.b1);
-      assert.deepEqual(resets(), before);
+      if (t.differs('Stray segments', { veer: true, kubeProxy: false })) assert.deepEqual(resets(), before);
     },
     { alone: true },
   ),

@@ -8,6 +8,7 @@ import { EXTRA_HEADERS, NO_UDP_CHECKSUM, udpSegments } from '../socket-options.j
 import { pathsTo } from '../targets.js';
 import { behaviour } from '../trial.js';
 
+const KEEP = { keep: true };
 const UDP = { protocols: ['udp'], count: 1 };
 
 /** By family, around the payloads that just fill the overlay's MTU and Ethernet's, then up to the largest. */
@@ -20,10 +21,7 @@ const SIZES = {
 async function allPaths(t) {
   const { a1, b1, c1, n1, n2, ext } = t.lab;
   const [near, far, local, onNodes] = await Promise.all([
-    t.served([a1]),
-    t.served([b1]),
-    t.served([a1], { externalTrafficPolicy: 'Local' }),
-    each([n1, n2], (node) => t.served([node])),
+    t.served([a1], KEEP), t.served([b1], KEEP), t.served([a1], { ...KEEP, externalTrafficPolicy: 'Local' }), each([n1, n2], (node) => t.served([node], KEEP)),
   ]);
   return [
     ...pathsTo(t.lab, near).map((path) => [...path, a1]),
@@ -149,7 +147,8 @@ export const behaviours = [
     await t.expectEverywhere(deaf, 'refused', UDP);
     await fragments(t, paths, { 4: [1473, 4001], 6: [1453, 4001] });
     await extraHeaders(t, paths);
-    await offloadedSends(t, paths);
-    if (lab.families.includes(4)) await withoutChecksum(t, paths);
+    const fromElsewhere = paths.filter(([client]) => client !== lab.n1);
+await offloadedSends(t, t.differs('Segmentation without offload', { veer: paths, kubeProxy: fromElsewhere }));
+if (lab.families.includes(4)) await withoutChecksum(t, paths);
   }),
 ];
