@@ -34,6 +34,8 @@ export const Event = {
   XDP_FORWARDED: 5,
   BYPASSED: 6,
   DATAGRAM_SPLIT: 7,
+  SHORTCUT_GRANTED: 8,
+  SHORTCUT_TAKEN: 9,
 } as const;
 export type Event = (typeof Event)[keyof typeof Event];
 
@@ -183,6 +185,9 @@ export const EntryFlag = {
   TO_NODE: 4,
   HAS_SNAT_PAIR: 8,
   SOURCE_CHANGED: 16,
+  OFFERED: 32,
+  SHORTCUT: 64,
+  UNCHANGING: 128,
 } as const;
 export type EntryFlag = (typeof EntryFlag)[keyof typeof EntryFlag];
 
@@ -196,6 +201,21 @@ export const FlowState = {
   REMOVED: 64,
 } as const;
 export type FlowState = (typeof FlowState)[keyof typeof FlowState];
+
+export interface Admission {
+  second: number;
+  ifindex: number;
+  length: number;
+  dscp: number;
+  intoPod: number;
+}
+export const admission = field.struct<Admission>(12, 'cf53812e8fcad818', {
+  second: [0, field.u32],
+  ifindex: [4, field.u32],
+  length: [8, field.u16],
+  dscp: [10, field.u8],
+  intoPod: [11, field.u8],
+});
 
 export interface FlowEntry {
   keyCheck: number;
@@ -213,11 +233,12 @@ export interface FlowEntry {
   firstSeq: number;
   lastAck: number;
   epoch: number;
+  admission: Admission;
   bytes: bigint;
   bytesReported: bigint;
   status: bigint;
 }
-export const flowEntry = field.struct<FlowEntry>(128, '328dc0a44392e0f1', {
+export const flowEntry = field.struct<FlowEntry>(136, 'd1496169df0917d5', {
   keyCheck: [0, field.u32],
   id: [4, field.u32],
   to: [8, flowKey],
@@ -233,15 +254,29 @@ export const flowEntry = field.struct<FlowEntry>(128, '328dc0a44392e0f1', {
   firstSeq: [88, field.u32],
   lastAck: [92, field.u32],
   epoch: [96, field.u32],
-  bytes: [104, field.u64],
-  bytesReported: [112, field.u64],
-  status: [120, field.u64],
+  admission: [100, admission],
+  bytes: [112, field.u64],
+  bytesReported: [120, field.u64],
+  status: [128, field.u64],
 });
 
 export interface FlowValue {
   entry: FlowEntry;
 }
-export const flowValue = field.struct<FlowValue>(160, 'ede248e5cecf8f8c', { entry: [0, flowEntry] });
+export const flowValue = field.struct<FlowValue>(160, '9c3c391fa7528e0b', { entry: [0, flowEntry] });
+
+export interface ShortcutOffer {
+  head: FlowKey;
+  tracked: FlowKey;
+  id: number;
+  granted: number;
+}
+export const shortcutOffer = field.struct<ShortcutOffer>(88, '7e33ad83593f0d02', {
+  head: [0, flowKey],
+  tracked: [40, flowKey],
+  id: [80, field.u32],
+  granted: [84, field.u32],
+});
 
 export const FlowTableSlot = { CURRENT: 0, PREVIOUS: 1 } as const;
 export type FlowTableSlot = (typeof FlowTableSlot)[keyof typeof FlowTableSlot];
@@ -304,6 +339,7 @@ export const ConfigFlag = {
   DRAINING: 4,
   FAST_FORWARD: 8,
   LOCALHOST_NODE_PORTS: 16,
+  SHORTCUTS: 32,
 } as const;
 export type ConfigFlag = (typeof ConfigFlag)[keyof typeof ConfigFlag];
 

@@ -36,7 +36,7 @@ async function verify(path, name) {
 }
 
 // One of the objects calls into this module.
-execFileSync('modprobe', ['nf_conntrack']);
+execFileSync('/run/modprobe', ['nf_conntrack']);
 
 const wanted = process.argv.slice(2);
 console.log(`Linux ${release()}`);
