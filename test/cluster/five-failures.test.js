@@ -83,7 +83,7 @@ async function wrongNameIsAdopted() {
   const namesBoth = (text) => text.includes(nodeName) && /\bn2\b(?!\.)/.test(text);
   assert.ok(agent.logs.split('\n').some(namesBoth), agent.logs);
   const event = await until('an Event that names both', async () =>
-    (await lab.api.list('v1', 'Event')).find(({ message }) => namesBoth(message)),
+    (await lab.api.list('v1', 'Event')).find(({ message = '' }) => namesBoth(message)),
   );
   assert.equal(event.type, 'Warning');
 }

@@ -57,7 +57,7 @@ export class Marker {
       Object.values(this.#service.clusterIP).map((address) =>
         node.proxy.until(`${node.name} to serve the marker Service`, served(node, address), {
           timeout,
-          interval: 5,
+          interval: 15,
         }),
       ),
     );
