@@ -140,7 +140,9 @@ export class Watch<T> {
       await read(reply);
     } catch (error) {
       reply.body.destroy();
-      if (!this.stopped && !needsNewList(error)) this.client.servers.failOver(reply.server);
+      // Neither an expired version nor a refused streaming list speaks against the server.
+      const excused = needsNewList(error) || (error instanceof StatusError && this.version === '');
+      if (!this.stopped && !excused) this.client.servers.failOver(reply.server);
       throw error;
     }
   }

@@ -34,7 +34,7 @@ export const isSample = (index) => index % SAMPLE_EVERY === 0;
 /** The cluster IPs of up to ten samples, spread over `count` Services. */
 export function sampleAddresses(count) {
   const samples = Math.ceil(count / SAMPLE_EVERY);
-  const spread = Array.from({ length: 10 }, (_, tenth) => Math.round((tenth / 9) * (samples - 1)));
+  const spread = Array.from({ length: samples && 10 }, (_, tenth) => Math.round((tenth / 9) * (samples - 1)));
   return [...new Set(spread)].map((sample) => identityOf(sample * SAMPLE_EVERY).clusterIP);
 }
 
