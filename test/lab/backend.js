@@ -42,6 +42,10 @@ export async function serve(host, port, options = {}) {
       sockets.push(await listen(host, net.createServer({ noDelay: true }, accept), port, address));
     }
   }
+  // An SCTP socket on the wildcard would tell its peer of every address that the host has.
+  for (const address of protocols.includes('sctp') ? (addresses ?? Object.values(host.ip)) : []) {
+    sockets.push(await listen(host, net.createServer(accept), port, address, 'sctp'));
+  }
   // One socket for each address, so that a reply comes from the address that was asked.
   if (protocols.includes('udp')) sockets.push(...(addresses ?? Object.values(host.ip)).map(answerDatagrams));
 

@@ -174,7 +174,9 @@ class UdpConnection extends Connection {
 
 /** Opens a connection, or a UDP flow, and makes the first exchange. */
 export async function connect(host, address, port, options = {}) {
-  const Kind = { tcp: TcpConnection, udp: UdpConnection }[(options.protocol ?? 'tcp').toLowerCase()];
+  const Kind = { tcp: TcpConnection, sctp: TcpConnection, udp: UdpConnection }[
+    (options.protocol ?? 'tcp').toLowerCase()
+  ];
   const connection = new Kind(host, address, port, options);
   connection.first = await connection.check();
   return connection;

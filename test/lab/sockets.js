@@ -9,11 +9,14 @@ import { DOMAIN, setSocketOption, SOCKET_TYPE, socketAddress, syscall } from './
 
 const SOL_SOCKET = 1;
 const SO_REUSEADDR = 2;
+const IPPROTO_SCTP = 132;
 
 const anyAddress = (family) => EVERYWHERE[family].split('/')[0];
 
 function openSocket(host, protocol, family, { source, sourcePort, socketOptions = [] }) {
-  const fd = host.within(() => syscall('socket', DOMAIN[family], SOCKET_TYPE[protocol], 0));
+  // Node.js takes a one-to-one SCTP socket for a TCP one.
+  const kind = protocol === 'sctp' ? [SOCKET_TYPE.tcp, IPPROTO_SCTP] : [SOCKET_TYPE[protocol], 0];
+  const fd = host.within(() => syscall('socket', DOMAIN[family], ...kind));
   try {
     // With this option the kernel may give two UDP sockets the same automatic port.
     if (protocol === 'tcp' || sourcePort) setSocketOption(fd, SOL_SOCKET, SO_REUSEADDR, 1);
@@ -30,8 +33,9 @@ function openSocket(host, protocol, family, { source, sourcePort, socketOptions 
 
 /** A net.Socket that is connecting. Options: `source`, `sourcePort`, `socketOptions` as [level, name, value]. */
 export function tcpSocket(host, address, port, options = {}) {
-  const fd = openSocket(host, 'tcp', familyOf(address), options);
-  const socket = new net.Socket({ fd, manualStart: true, noDelay: true });
+  const protocol = options.protocol === 'sctp' ? 'sctp' : 'tcp';
+  const fd = openSocket(host, protocol, familyOf(address), options);
+  const socket = new net.Socket({ fd, manualStart: true, noDelay: protocol === 'tcp' });
   return host.own(socket.connect(port, address));
 }
 
@@ -42,8 +46,8 @@ export function udpSocket(host, family, options = {}) {
 }
 
 /** Makes a net, tls or http server listen. Without `address` it takes both families. */
-export async function listen(host, server, port, address = '::') {
-  const fd = openSocket(host, 'tcp', familyOf(address), { source: address, sourcePort: port });
+export async function listen(host, server, port, address = '::', protocol = 'tcp') {
+  const fd = openSocket(host, protocol, familyOf(address), { source: address, sourcePort: port });
   server.on('connection', (socket) => host.own(socket));
   await once(host.own(server).listen({ fd, backlog: 4096 }), 'listening');
   return server;

@@ -17,7 +17,12 @@ function slotsOf(ifindex: number, direction: Direction): FilterSlot[] {
 }
 
 function findSlot(ifindex: number, direction: Direction): FilterSlot | undefined {
-  return slotsOf(ifindex, direction).find((slot) => addon().queryFilter(slot) !== undefined);
+  try {
+    return slotsOf(ifindex, direction).find((slot) => addon().queryFilter(slot) !== undefined);
+  } catch (error) {
+    if (codeOf(error) === 'ENODEV') return undefined;
+    throw error;
+  }
 }
 
 export class ClsactHooks implements TcHooks {
