@@ -1,0 +1,82 @@
+// Preloaded into the agent with --import, to inject faults from outside the product.
+//   VEER_TEST_KILL=FILE   die right after the first write that FILE does not list yet, and add it there
+//   VEER_TEST_REJECT=RE   open an object that the verifier rejects in place of those whose path matches
+import fs from 'node:fs';
+import { syncBuiltinESMExports } from 'node:module';
+import { basename } from 'node:path';
+import { fileURLToPath } from 'node:url';
+import { addon } from '../../dist/native/addon.js';
+
+const {
+  VEER_TEST_KILL: journal,
+  VEER_TEST_REJECT: rejected,
+  VEER_KILL_EVERY_WRITE: exhaustive,
+} = process.env;
+const REJECTED_OBJECT = fileURLToPath(new URL('../../out/test-bpf/probe.bpf.o', import.meta.url));
+const WRITES = ['pin', 'update', 'delete', 'updateBatch', 'deleteBatch', 'detach', 'testRun'];
+
+/** An own property, because the methods of a handle's prototype cannot be replaced. */
+function after(target, method, action) {
+  const original = target[method];
+  if (!original) return;
+  const value = (...parameters) => {
+    const result = original.apply(target, parameters);
+    action(result, ...parameters);
+    return result;
+  };
+  Object.defineProperty(target, method, { value });
+}
+
+function injectKills() {
+  const survived = new Set(fs.readFileSync(journal, 'utf8').split('\n'));
+  const counts = new Map();
+  /** By default only the first write of each kind is fatal. */
+  const wrote = (kind, target = '') => {
+    const name = `${kind} ${target}`.trim();
+    counts.set(name, (counts.get(name) ?? 0) + 1);
+    const write = exhaustive ? `${name} #${counts.get(name)}` : kind;
+    if (survived.has(write)) return;
+    fs.appendFileSync(journal, `${write}\n`);
+    process.kill(process.pid, 'SIGKILL');
+  };
+  const pinKind = (path) => /previous|_v\d|links|config/.exec(path)?.[0] ?? 'new';
+  const observe = (handle) => {
+    for (const method of WRITES) {
+      after(handle, method, (_, first) => {
+        if (method === 'pin') return wrote(`pin ${pinKind(first)}`, basename(first));
+        const { name = 'link' } = handle.info();
+        // Both slots of flow_tables are steps of their own.
+        wrote(`${method} ${name}${name === 'flow_tables' ? first[0] : ''}`);
+      });
+    }
+  };
+  const native = addon();
+  after(native, 'openObject', (object) => ['map', 'program'].forEach((each) => after(object, each, observe)));
+  for (const open of ['openPinnedMap', 'openPinnedLink']) after(native, open, observe);
+  for (const attach of ['attachTcx', 'attachXdp', 'attachCgroup', 'attachFilter']) {
+    after(native, attach, (link) => {
+      wrote(attach);
+      if (link) observe(link);
+    });
+  }
+  after(fs, 'renameSync', (_, from) => wrote('rename', basename(from)));
+  const { rmSync } = fs;
+  fs.rmSync = (path, options) => {
+    const existed = fs.existsSync(path);
+    rmSync(path, options);
+    if (existed) wrote('unpin', basename(path));
+  };
+  syncBuiltinESMExports();
+}
+
+function injectRejection() {
+  const native = addon();
+  const { openObject } = native;
+  native.openObject = (path) => openObject(new RegExp(rejected).test(path) ? REJECTED_OBJECT : path);
+}
+
+// The agent's children inherit the preload.
+if (process.argv.includes('run')) {
+  if (journal) injectKills();
+  if (rejected) injectRejection();
+}

@@ -1,0 +1,84 @@
+import assert from 'node:assert/strict';
+import { existsSync, readdirSync } from 'node:fs';
+import { join } from 'node:path';
+import { TABLE_NAMES } from '../../dist/compile/rows.js';
+import { openPinned } from '../../dist/dataplane/dataplane.js';
+import { scanMap } from '../../dist/native/scan.js';
+import { startLab } from '../lab/index.js';
+
+/** Only n1 runs veer. The pods of n2 are backends, which need no proxy. */
+export async function startLabWithOneAgent(options) {
+  const lab = await startLab({ proxy: 'none' });
+  if (options) await lab.useProxy('veer', { nodes: [lab.n1], ...options });
+  return lab;
+}
+
+/** The environment of an agent that runs with these variables of agent-faults.js. */
+export function withFaults(variables) {
+  return { NODE_OPTIONS: `--import=${new URL('agent-faults.js', import.meta.url)}`, ...variables };
+}
+
+/** Open and new connections to a Service with a node port, from a pod of n1, n1 itself and outside. */
+export async function startTraffic({ c1, n1, ext }, service, options) {
+  const paths = {
+    'pod, TCP': [c1, service.clusterIP[4], 80],
+    'pod, UDP': [c1, service.clusterIP[6], 80, 'udp'],
+    'node, TCP': [n1, service.clusterIP[6], 80],
+    'node, UDP': [n1, service.clusterIP[4], 80, 'udp'],
+    'outside, TCP': [ext, n1.ip[4], service.nodePort],
+    'outside, UDP': [ext, n1.ip[6], service.nodePort, 'udp'],
+  };
+  const loads = await Promise.all(
+    Object.values(paths).map(([host, address, port, protocol]) =>
+      host.load(address, port, { protocol, held: 2, interval: 40, timeout: 10_000, ...options }),
+    ),
+  );
+  const stop = () => Promise.all(loads.map((load) => load.stop()));
+  return {
+    stop,
+    advance: (connections = 3) => Promise.all(loads.map((load) => load.advance(connections))),
+    async assertUnharmed() {
+      await this.advance();
+      const reports = await stop();
+      const failures = Object.keys(paths).map((path, index) => [path, reports[index].failures]);
+      assert.deepEqual(
+        failures.filter(([, counts]) => Object.keys(counts).length > 0),
+        [],
+      );
+    },
+  };
+}
+
+export function withMaps({ pinDir }, action) {
+  const dataplane = openPinned(pinDir);
+  try {
+    return action(dataplane.map);
+  } finally {
+    dataplane.close();
+  }
+}
+
+/** `[key, value]` for each entry, as copies. */
+export function entriesOf(map) {
+  const { keySize, valueBytes } = map.info();
+  const part = (buffer, size, index) => Buffer.from(buffer.subarray(index * size, (index + 1) * size));
+  const entries = [];
+  for (const { count, keys, values } of scanMap(map)) {
+    for (let at = 0; at < count; at++) entries.push([part(keys, keySize, at), part(values, valueBytes, at)]);
+  }
+  return entries;
+}
+
+export function tableCounts(node) {
+  return withMaps(node, (map) =>
+    Object.fromEntries(TABLE_NAMES.map((name) => [name, entriesOf(map(name)).length])),
+  );
+}
+
+export function pinsOf({ pinDir }, folder) {
+  return existsSync(join(pinDir, folder)) ? readdirSync(join(pinDir, folder)).sort() : [];
+}
+
+export async function eventsAbout(lab, name) {
+  return (await lab.api.list('v1', 'Event')).filter(({ involvedObject }) => involvedObject.name === name);
+}
