@@ -1,0 +1,43 @@
+// An API server whose objects never change. The real one takes minutes to start on an emulated CPU.
+import { writeFileSync } from 'node:fs';
+import http from 'node:http';
+import { join } from 'node:path';
+import { SCRATCH } from '../lab/sandbox.js';
+import { listen } from '../lab/sockets.js';
+
+const PORT = 6443;
+
+/** Serves the objects on the host's loopback, and resolves to the path of a kubeconfig. */
+export async function serveObjects(host, objects) {
+  const server = http.createServer((request, response) => {
+    const { pathname, searchParams } = new URL(request.url, 'http://api');
+    const answer = (code, body) =>
+      response.writeHead(code, { 'content-type': 'application/json' }).end(JSON.stringify(body));
+    if (request.method !== 'GET') return answer(201, {});
+    if (searchParams.has('sendInitialEvents'))
+      return answer(422, { kind: 'Status', code: 422, reason: 'Invalid' });
+    if (searchParams.has('watch'))
+      return response.writeHead(200, { 'content-type': 'application/json' }).flushHeaders();
+    const items = objects
+      .filter(({ kind }) => pathname.endsWith(`/${kind.toLowerCase()}s`))
+      .map((object) => ({
+        ...object,
+        metadata: { ...object.metadata, uid: object.metadata.name, resourceVersion: '1' },
+      }));
+    return answer(200, { kind: 'List', metadata: { resourceVersion: '1' }, items });
+  });
+  await listen(host, server, PORT, '127.0.0.1');
+
+  const path = join(SCRATCH, 'fixed.kubeconfig');
+  const cluster = { server: `http://127.0.0.1:${PORT}`, 'insecure-skip-tls-verify': true };
+  const config = {
+    apiVersion: 'v1',
+    kind: 'Config',
+    clusters: [{ name: 'fixed', cluster }],
+    users: [{ name: 'fixed', user: {} }],
+    contexts: [{ name: 'fixed', context: { cluster: 'fixed', user: 'fixed' } }],
+    'current-context': 'fixed',
+  };
+  writeFileSync(path, JSON.stringify(config));
+  return path;
+}

@@ -1,0 +1,82 @@
+// Real sockets over the kinds of link that the development kernel lacks. It runs in a guest; see all.js.
+import assert from 'node:assert/strict';
+import { after, before, describe, test } from 'node:test';
+import { assertPaths } from '../lab/paths.js';
+import { buildStar, CONFINED, LINK_KINDS, pathsTo, PROTOCOLS } from './star.js';
+
+/** Many segments, and enough of them that a flow takes the shortcut. */
+const BULK_BYTES = 100_000;
+
+let star;
+before(async () => {
+  star = await buildStar(LINK_KINDS);
+  // A CNI's masquerading, which also turns conntrack on.
+  await star.node.exec([
+    'iptables',
+    '-t',
+    'nat',
+    '-A',
+    'POSTROUTING',
+    '-d',
+    '203.0.113.0/24',
+    '-j',
+    'MASQUERADE',
+  ]);
+});
+after(() => star.close());
+
+function testEveryLink() {
+  LINK_KINDS.forEach((kind, index) => {
+    test(kind, async () => {
+      const { node, client, pod, machines } = star;
+      const machine = machines[index];
+      const other = machines[index === 0 ? 1 : 0];
+      const paths = [
+        pathsTo(machine, client),
+        pathsTo(machine, node),
+        pathsTo(pod, machine, machine.gateway),
+        pathsTo(other, machine, machine.gateway),
+        pathsTo(machine, other, other.gateway),
+        pathsTo(machine, machine, machine.gateway),
+        index === 0
+          ? [pathsTo(pod, client), pathsTo(pod, pod), pathsTo(pod, node), pathsTo(pod, node, node.ip)]
+          : [],
+      ].flat(2);
+      await assertPaths(paths, { protocols: PROTOCOLS });
+      await assertPaths(
+        paths.map((path) => ({ ...path, size: BULK_BYTES })),
+        { protocols: ['tcp'] },
+      );
+    });
+  });
+}
+
+describe('confined, without socket hooks, with offload', () => {
+  before(() => star.startVeer({ wrapper: CONFINED, cgroupRoot: false }));
+  testEveryLink();
+});
+
+describe('privileged, with XDP, without offload', () => {
+  before(async () => {
+    for (const host of star.hosts) {
+      const veths = (await host.links()).filter(({ linkinfo }) => linkinfo?.info_kind === 'veth');
+      for (const { ifname } of veths) await host.exec(['ethtool', '-K', ifname, 'tx', 'off', 'rx', 'off']);
+    }
+    await star.startVeer({ flags: ['--xdp=auto'] });
+  });
+  test('the programs consult conntrack', async () =>
+    assert.equal(await star.node.metric('veer_conntrack_lookups'), 1));
+  testEveryLink();
+});
+
+describe('with --fast-forward', () => {
+  before(() => star.startVeer({ flags: ['--fast-forward'] }));
+  testEveryLink();
+});
+
+test('cleanup leaves no hook and no qdisc', async () => {
+  const { node } = star;
+  await node.removeProxy();
+  assert.doesNotMatch((await node.exec(['tc', 'qdisc'])).stdout, /clsact/);
+  assert.equal(await star.client.probe(star.pod.service.clusterIP[4], 80, { timeout: 1000 }), 'dropped');
+});
