@@ -1,0 +1,64 @@
+// What a packet test imports. Importing it moves the test into private namespaces and builds network.js there.
+import { test } from 'node:test';
+import { CONNTRACK_OBJECT, PLAIN_OBJECT } from '../../dist/dataplane/load.js';
+import { addon } from '../../dist/native/addon.js';
+import { until } from '../lab/wait.js';
+import { ADDRESSES, buildNetwork } from './network.js';
+import { PacketNode } from './node.js';
+
+export { ADDRESSES, DEVICES } from './network.js';
+export { ANY_PORT, BACKEND_PORT, frameOf, NODE_PORT, PacketNode } from './node.js';
+export * from './packets.js';
+
+export const OBJECTS = [CONNTRACK_OBJECT, PLAIN_OBJECT];
+
+await buildNetwork();
+
+const loading = new Map();
+
+/** The one node of an object that a file's tests share. */
+export function sharedNode(file) {
+  if (!loading.has(file)) loading.set(file, PacketNode.load(file));
+  return loading.get(file);
+}
+
+/**
+ * A test that runs `body({ node, at, family, protocol })` on a clean node for each object, family and protocol.
+ * `at` has the family's addresses. Afterwards the flow table must agree with its budgets.
+ */
+export function packetTest(name, options, body = options) {
+  const { objects = OBJECTS, families = [4, 6], protocols = ['tcp', 'udp', 'sctp'] } = options;
+  const cases = objects.flatMap((file) =>
+    families.flatMap((family) => protocols.map((protocol) => ({ file, family, protocol }))),
+  );
+  test(name, async () => {
+    for (const { file, family, protocol } of cases) {
+      const node = await sharedNode(file);
+      await node.reset();
+      try {
+        await body({ node, at: ADDRESSES[family], family, protocol });
+        // A timer may be halfway through removing a flow.
+        await until('a consistent flow table', () => node.audit() ?? true, { timeout: 1000 });
+      } catch (cause) {
+        throw new Error(`${protocol} over IPv${family} in ${file}: ${cause.message}`, { cause });
+      }
+    }
+  });
+}
+
+/** The programs' coarse clock may be a tick behind. */
+const TICK_NS = 20_000_000n;
+export const secondNow = (lag = 0n) => Number((addon().monotonicNs() - lag) / 1_000_000_000n);
+
+/** For steps that hold only within one second of the programs' clock: a run that saw it change does not count. */
+export function withinOneSecond(steps) {
+  for (let attempt = 1; ; attempt++) {
+    while (secondNow(TICK_NS) !== secondNow());
+    const second = secondNow();
+    try {
+      return steps();
+    } catch (error) {
+      if (secondNow() === second || attempt === 10) throw error;
+    }
+  }
+}

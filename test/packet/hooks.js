@@ -1,0 +1,49 @@
+// One run of one hook on one frame.
+
+const VERDICTS = { [-1]: 'next', 2: 'drop', 7: 'redirect' };
+const XDP_VERDICTS = { 1: 'drop', 2: 'pass', 3: 'tx', 4: 'redirect' };
+
+export const TC_HOOKS = ['ingress', 'egress'];
+
+/** Offsets in struct __sk_buff and struct xdp_md. */
+const SKB = { mark: 8, cameBy: 36, ifindex: 40, tag: 48, hook: 52, isL3: 60, gsoSize: 176, size: 192 };
+const XDP = { dataEnd: 4, ifindex: 12, size: 24 };
+
+/** Every bit is set, so a hook that clears any is caught. */
+export const MARK = 0xffff_ffff;
+
+/** `runner` is the program of hook.bpf.c. `cameBy` is the ifindex that a forwarded packet came in by. */
+export function runTc(
+  runner,
+  hook,
+  { ifindex, headerLength },
+  frame,
+  { tag = 0, mark = MARK, cameBy = 0, gsoSize = 0, repeat } = {},
+) {
+  const context = Buffer.alloc(SKB.size);
+  const fields = {
+    mark,
+    cameBy,
+    ifindex,
+    tag,
+    hook: TC_HOOKS.indexOf(hook),
+    isL3: Number(!headerLength),
+    gsoSize,
+  };
+  for (const [name, value] of Object.entries(fields)) context.writeUInt32LE(value, SKB[name]);
+  const result = runner.testRun({ data: frame, context, repeat });
+  return {
+    verdict: VERDICTS[result.retval] ?? result.retval,
+    frame: result.data,
+    tag: result.context.readUInt32LE(SKB.tag),
+    mark: result.context.readUInt32LE(SKB.mark),
+  };
+}
+
+export function runXdp(program, { ifindex }, frame) {
+  const context = Buffer.alloc(XDP.size);
+  context.writeUInt32LE(frame.length, XDP.dataEnd);
+  context.writeUInt32LE(ifindex, XDP.ifindex);
+  const { retval, data } = program.testRun({ data: frame, context });
+  return { verdict: XDP_VERDICTS[retval] ?? retval, frame: data, tag: 0 };
+}

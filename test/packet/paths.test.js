@@ -1,0 +1,306 @@
+// Each way through the node, there and back.
+import assert from 'node:assert/strict';
+import { test } from 'node:test';
+import { ANY_PORT, answer, crc32c, DEVICES, from, NODE_PORT, opening, packetTest, to } from './harness.js';
+
+const intoPod = (name) => ({ macs: [DEVICES[name].peerMac, DEVICES[name].mac] });
+
+test('the builder has the CRC32c of RFC 3720', () => {
+  assert.equal(crc32c(Buffer.alloc(32)), 0x8a9136aa);
+});
+
+packetTest('a pod reaches a backend and keeps its address', async ({ node, at, protocol }) => {
+  for (const [backend, device] of [
+    ['remote', 'eth0'],
+    ['local', 'local'],
+  ]) {
+    await node.serve([backend]);
+    const request = node.journey(
+      opening(protocol, at.client, at.clusterIP, 80),
+      ['ingress', 'client', 'next', to(at[backend], 8080)],
+      ['egress', device, 'next'],
+    );
+    node.journey(
+      answer(request),
+      ['ingress', device, 'next'],
+      ['egress', 'client', 'next', from(at.clusterIP, 80)],
+    );
+  }
+});
+
+packetTest('an outside client is masqueraded where its packet leaves', async ({ node, at, protocol }) => {
+  for (const [backend, device, source, frontend, port] of [
+    ['remote', 'eth0', at.node, at.node, NODE_PORT],
+    ['behindNarrow', 'narrow', at.narrowNode, at.loadBalancer, 80],
+    ['local', 'local', at.gateway, at.clusterIP, 80],
+  ]) {
+    await node.serve([backend]);
+    const request = node.journey(
+      opening(protocol, at.outside, frontend, port),
+      ['ingress', 'eth0', 'next', to(at[backend], 8080)],
+      ['egress', device, 'next', from(source)],
+    );
+    node.journey(
+      answer(request),
+      ['ingress', device, 'next', to(at.outside)],
+      ['egress', 'eth0', 'next', from(frontend, port)],
+    );
+  }
+});
+
+packetTest('under the Local policy an outside client keeps its address', async ({ node, at, protocol }) => {
+  await node.serve(['local', 'remote'], { externalTrafficPolicy: 'Local' });
+  const request = node.journey(
+    opening(protocol, at.outside, at.loadBalancer, 80),
+    ['ingress', 'eth0', 'next', to(at.local, 8080)],
+    ['egress', 'local', 'next'],
+  );
+  node.journey(
+    answer(request),
+    ['ingress', 'local', 'next'],
+    ['egress', 'eth0', 'next', from(at.loadBalancer, 80)],
+  );
+});
+
+packetTest(
+  'a reply that a bridge would switch is addressed to the bridge',
+  async ({ node, at, protocol }) => {
+    await node.serve(['bridgedLocal']);
+    const toBridge = { macs: [DEVICES.cni0.mac] };
+    const request = node.journey(
+      opening(protocol, at.bridgedClient, at.clusterIP, 80),
+      ['ingress', 'bridgedClient', 'next', { ...to(at.bridgedLocal, 8080), ...toBridge }],
+      ['egress', 'bridgedLocal', 'next'],
+    );
+    node.journey(
+      answer(request, { toMac: DEVICES.bridgedClient.peerMac }),
+      ['ingress', 'bridgedLocal', 'next', toBridge],
+      ['egress', 'bridgedClient', 'next', from(at.clusterIP, 80)],
+    );
+  },
+);
+
+packetTest('a pod that is its own backend has its packets reflected', async ({ node, at, protocol }) => {
+  for (const pod of ['client', 'bridgedClient']) {
+    await node.serve([pod]);
+    const request = node.journey(
+      opening(protocol, at[pod], at.clusterIP, 80),
+      ['ingress', pod, 'redirect', { ...from(at.clusterIP), ...to(at[pod], 8080), ...intoPod(pod) }],
+      ['egress', pod, 'next'],
+    );
+    node.journey(
+      answer(request),
+      ['ingress', pod, 'redirect', { ...from(at.clusterIP, 80), ...to(at[pod]), ...intoPod(pod) }],
+      ['egress', pod, 'next'],
+    );
+  }
+});
+
+packetTest(
+  "the node's own flow is sent to its backend, and answered where it left",
+  async ({ node, at, protocol }) => {
+    for (const [backend, device, source] of [
+      ['local', 'local', at.gateway],
+      ['bridgedLocal', 'bridgedLocal', at.bridge],
+      ['behindNarrow', 'narrow', at.narrowNode],
+    ]) {
+      await node.serve([backend]);
+      const request = node.journey(
+        opening(protocol, at.node, at.clusterIP, 80),
+        ['egress', 'eth0', 'redirect', { ...from(source), ...to(at[backend], 8080) }],
+        ['egress', device, 'next'],
+      );
+      node.journey(
+        answer(request),
+        [
+          'ingress',
+          device,
+          'redirect',
+          { ...from(at.clusterIP, 80), ...to(at.node), macs: [DEVICES.eth0.mac] },
+        ],
+        ['ingress', 'eth0', 'next'],
+      );
+    }
+  },
+);
+
+packetTest(
+  'the node reaches a host-network backend of its own through lo',
+  async ({ node, at, protocol }) => {
+    await node.serve(['node']);
+    const request = node.journey(
+      opening(protocol, at.node, at.clusterIP, 80),
+      ['egress', 'eth0', 'redirect', to(at.node, 8080)],
+      ['ingress', 'lo', 'redirect'],
+      ['egress', 'lo', 'next'],
+      ['ingress', 'lo', 'next'],
+    );
+    node.journey(
+      answer(request),
+      ['egress', 'lo', 'next'],
+      ['ingress', 'lo', 'redirect', from(at.clusterIP, 80)],
+      ['ingress', 'eth0', 'next'],
+    );
+  },
+);
+
+packetTest(
+  'a node port on 127.0.0.1 is for the node alone',
+  { families: [4] },
+  async ({ node, at, protocol }) => {
+    await node.serve(['remote']);
+    node.journey(opening(protocol, at.outside, '127.0.0.1', NODE_PORT), ['ingress', 'eth0', 'next']);
+    const request = node.journey(opening(protocol, '127.0.0.1', '127.0.0.1', NODE_PORT), [
+      'egress',
+      'lo',
+      'redirect',
+      { ...from(at.node), ...to(at.remote, 8080) },
+    ]);
+    node.journey(
+      answer(request),
+      ['ingress', 'eth0', 'redirect', { ...from('127.0.0.1', NODE_PORT), ...to('127.0.0.1') }],
+      ['ingress', 'lo', 'redirect'],
+    );
+  },
+);
+
+packetTest('with --fast-forward one hook translates and forwards', async ({ node, at, protocol }) => {
+  node.configure({ fastForward: true });
+  await node.serve(['local']);
+  const request = node.journey(opening(protocol, at.client, at.clusterIP, 80), [
+    'ingress',
+    'client',
+    'redirect',
+    { ...to(at.local, 8080), ttl: 63, ...intoPod('local') },
+  ]);
+  node.journey(answer(request), [
+    'ingress',
+    'local',
+    'redirect',
+    { ...from(at.clusterIP, 80), ttl: 63, ...intoPod('client') },
+  ]);
+
+  await node.serve(['remote']);
+  const masqueraded = node.journey(
+    opening(protocol, at.outside, at.node, NODE_PORT),
+    ['ingress', 'eth0', 'redirect', { ...from(at.node), ...to(at.remote, 8080), ttl: 63 }],
+    ['egress', 'eth0', 'next'],
+  );
+  node.journey(answer(masqueraded), [
+    'ingress',
+    'eth0',
+    'redirect',
+    { ...from(at.node, NODE_PORT), ...to(at.outside), ttl: 63 },
+  ]);
+  assert.deepEqual(node.newEvents(), { flow_opened: 2, bypassed: 4 });
+});
+
+packetTest(
+  'a device without a link header is translated on like any other',
+  async ({ node, at, protocol }) => {
+    await node.serve(['tunnelBackend']);
+    const arrive = () => opening(protocol, at.tunnelClient, at.tunnel, NODE_PORT);
+    const request = node.journey(
+      arrive(),
+      ['ingress', 'tunnel', 'next', to(at.tunnelBackend, 8080)],
+      ['egress', 'tunnel', 'next', from(at.tunnel)],
+    );
+    node.journey(
+      answer(request),
+      ['ingress', 'tunnel', 'next', to(at.tunnelClient)],
+      ['egress', 'tunnel', 'next', from(at.tunnel, NODE_PORT)],
+    );
+
+    node.configure({ fastForward: true });
+    node.journey(arrive(), [
+      'ingress',
+      'tunnel',
+      'redirect',
+      { ...from(at.tunnel), ...to(at.tunnelBackend, 8080), ttl: 63 },
+    ]);
+  },
+);
+
+packetTest('a pod whose veth has no hook yet is caught at the uplink', async ({ node, at, protocol }) => {
+  await node.serve(['remote']);
+  const request = node.journey(opening(protocol, at.client, at.clusterIP, 80), [
+    'egress',
+    'eth0',
+    'redirect',
+    { ...from(at.node), ...to(at.remote, 8080) },
+  ]);
+  node.journey(
+    answer(request),
+    ['ingress', 'eth0', 'next', { ...from(at.clusterIP, 80), ...to(at.client) }],
+    ['egress', 'client', 'next'],
+  );
+});
+
+packetTest('a draining node serves its flows and opens none', async ({ node, at, protocol }) => {
+  await node.serve(['remote']);
+  const old = opening(protocol, at.client, at.clusterIP, 80);
+  node.journey(old, ['ingress', 'client', 'next', to(at.remote, 8080)]);
+  node.configure({ drain: true });
+  node.journey(old, ['ingress', 'client', 'next', to(at.remote, 8080)]);
+  node.journey(
+    opening(protocol, at.client, at.clusterIP, 80),
+    ['ingress', 'client', 'next'],
+    ['egress', 'eth0', 'next'],
+  );
+});
+
+packetTest(
+  'of two flows that would look alike to the backend, the second gets another port',
+  async ({ node, at, protocol }) => {
+    await node.serve(['remote']);
+    await node.serve(['remote'], { at: 'otherClusterIP' });
+    const first = opening(protocol, at.client, at.clusterIP, 80);
+    const { sourcePort } = first;
+    const kept = node.journey(first, ['ingress', 'client', 'next', to(at.remote, 8080)]);
+    const moved = [at.otherClusterIP, at.remote].map((destination) => {
+      const port = destination === at.remote ? 8080 : 80;
+      const request = node.journey(
+        { ...first, ...to(destination, port) },
+        ['ingress', 'client', 'next', { ...to(at.remote, 8080), sourcePort: ANY_PORT }],
+        ['egress', 'eth0', 'next'],
+      );
+      node.journey(answer(request), [
+        'egress',
+        'client',
+        'next',
+        { ...from(destination, port), ...to(at.client, sourcePort) },
+      ]);
+      return request.sourcePort;
+    });
+    node.journey(answer(kept), ['egress', 'client', 'next', from(at.clusterIP, 80)]);
+    assert.equal(new Set([sourcePort, ...moved]).size, 3);
+  },
+);
+
+packetTest(
+  'a masqueraded port is shared with no client, node port or flow of the node',
+  async ({ node, at, protocol }) => {
+    await node.serve(['remote']);
+    const masquerade = (source, sourcePort) => {
+      const request = node.journey(
+        opening(protocol, source, at.node, NODE_PORT, { sourcePort }),
+        ['ingress', 'eth0', 'next', to(at.remote, 8080)],
+        ['egress', 'eth0', 'next', from(at.node, ANY_PORT)],
+      );
+      node.journey(answer(request), ['ingress', 'eth0', 'next', to(source, sourcePort)]);
+      return request.sourcePort;
+    };
+    assert.equal(masquerade(at.outside, 50_000), 50_000);
+    assert.notEqual(masquerade(at.otherOutside, 50_000), 50_000);
+    for (const reserved of [443, 31_000]) assert.notEqual(masquerade(at.outside, reserved), reserved);
+
+    const own = node.journey(opening(protocol, at.node, at.remote, 8080, { sourcePort: 50_000 }), [
+      'egress',
+      'eth0',
+      'next',
+      from(at.node, ANY_PORT),
+    ]);
+    assert.notEqual(own.sourcePort, 50_000);
+    node.journey(answer(own), ['ingress', 'eth0', 'next', to(at.node, 50_000)]);
+  },
+);
