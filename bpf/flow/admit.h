@@ -13,11 +13,13 @@ static __always_inline int open_or_drop(struct __sk_buff *skb, struct packet *pa
 // UDP has no SYN to tell a new flow by. The packet may answer one that the CNI masqueraded to a node port's
 // number, or belong to a flow that kube-proxy opened and whose backend is still there.
 static __always_inline bool belongs_to_netfilter(struct __sk_buff *skb, struct packet *packet) {
-    struct decision *decision = &packet->decision;
-    if (!HAS_CONNTRACK || packet->ip.key.protocol != IPPROTO_UDP || packet->ip.key.side != SIDE_INGRESS ||
-        !find_frontend(decision))
+    if (!HAS_CONNTRACK)
         return false;
-    enum conntrack_answer answer = ask_conntrack(skb, packet, &packet->ip.key);
+    const struct flow_key *key = &packet->ip.key;
+    struct decision *decision = &packet->decision;
+    if (key->protocol != IPPROTO_UDP || key->side != SIDE_INGRESS || !find_frontend(decision))
+        return false;
+    enum conntrack_answer answer = ask_conntrack(skb, packet, key);
     return answer == CONNTRACK_REPLY ||
            (answer == CONNTRACK_TRANSLATED &&
             is_member(decision->frontend.service_id, &decision->backend.address, decision->backend.port));
@@ -63,9 +65,10 @@ __noinline int admit_to_service(struct __sk_buff *skb, struct packet *packet) {
 // Without conntrack to ask, a UDP flow that leaves from a node port's number gets an entry of its own, so
 // that its replies are not taken for a new client's.
 static __always_inline bool hides_behind_node_port(const struct packet *packet) {
+    if (HAS_CONNTRACK)
+        return false;
     const struct flow_key *key = &packet->ip.key;
-    return !HAS_CONNTRACK && key->protocol == IPPROTO_UDP && key->side == SIDE_EGRESS &&
-           packet->device.kind == DEVICE_UPLINK &&
+    return key->protocol == IPPROTO_UDP && key->side == SIDE_EGRESS && packet->device.kind == DEVICE_UPLINK &&
            is_node_port(&key->source, key->protocol, key->source_port) && is_local_address(&key->source) &&
            !configured(CONFIG_DRAINING);
 }

@@ -35,8 +35,9 @@ __noinline int drop_by_policy(struct packet *packet) {
     struct decision *decision = &packet->decision;
     ask_about(packet, ARRIVAL_UPLINK);
     // Asked twice for the same reason as in `decide`.
-    if (apply_policy(decision) != OUTCOME_DROP || apply_policy(decision) != OUTCOME_DROP)
-        return XDP_PASS;
+    for (int attempt = 0; attempt < 2; attempt++)
+        if (apply_policy(decision) != OUTCOME_DROP)
+            return XDP_PASS;
     // Only conntrack knows whether UDP to one of the node's addresses is a reply, and tc asks it.
     if (packet->ip.protocol == IPPROTO_UDP && is_local_address(&packet->ip.key.destination))
         return XDP_PASS;

@@ -113,11 +113,23 @@ __noinline int send_reset_ahead(struct __sk_buff *skb, struct packet *packet) {
     return failed ? drop(packet, DROP_REWRITE_FAILED) : NEXT;
 }
 
+// Sends the other end's next packet the long way, so that conntrack sees a FIN acknowledged.
+static __always_inline void withdraw_opposite_admission(struct packet *packet) {
+    partner_key(&packet->spare_key, &packet->flow);
+    struct flow_entry *opposite = flow_get_own(&packet->spare_key, packet->flow.id);
+    if (opposite)
+        opposite->admission.second = 0;
+}
+
 // At the ingress hook. CONTINUE for a packet that has to take the long way.
 __noinline int take_shortcut(struct __sk_buff *skb, struct packet *packet) {
-    if (!packet || packet->shape != SHAPE_WHOLE || (packet->tcp_flags & (TCP_SYN | TCP_FIN)) ||
-        packet->ip.ttl <= 2 || packet->flow.from_ifindex != packet->device.ifindex ||
-        !packet->device.header_length || (packet->device.flags & DEVICE_FLAG_SHAPED))
+    if (!packet)
+        return CONTINUE;
+    if (packet->tcp_flags & TCP_FIN)
+        withdraw_opposite_admission(packet);
+    if (packet->shape != SHAPE_WHOLE || (packet->tcp_flags & (TCP_SYN | TCP_FIN)) || packet->ip.ttl <= 2 ||
+        packet->flow.from_ifindex != packet->device.ifindex || !packet->device.header_length ||
+        (packet->device.flags & DEVICE_FLAG_SHAPED))
         return CONTINUE;
     const struct flow_entry *outbound = &packet->reply;
     struct flow_entry *live = flow_read(&packet->flow.to, &packet->reply);

@@ -29,6 +29,7 @@ import { requireCapabilities, requireLastingBpffs } from './preflight.js';
 import { Problems } from './problems.js';
 import { Reconciler } from './reconciler.js';
 import { Reporter } from './reporter.js';
+import { grantShortcuts } from './shortcuts.js';
 import { MAX_PROBLEMS, type Status } from './status.js';
 
 /** A promise with its two ends. */
@@ -210,6 +211,7 @@ export class Agent {
     this.#hooked = true;
     this.#reportHooks();
     tuneNode(this.settings, this.log);
+    if (this.settings.shortcuts) grantShortcuts(dataplane, this.log);
     retireOldMaps(this.loaded, this.log).catch(this.#failure.reject);
   }
 

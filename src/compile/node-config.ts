@@ -25,6 +25,7 @@ function flagsOf(settings: Settings, { draining, coversLoopback }: NodeFacts): n
   const flags =
     (settings.masqueradeAll ? ConfigFlag.MASQUERADE_ALL : 0) |
     (settings.serviceProxyName === undefined ? ConfigFlag.CATCH_ALL : 0) |
+    (settings.shortcuts ? ConfigFlag.SHORTCUTS : 0) |
     (settings.fastForward ? ConfigFlag.FAST_FORWARD : 0) |
     (settings.localhostNodePorts && coversLoopback ? ConfigFlag.LOCALHOST_NODE_PORTS : 0);
   return draining ? whileDraining(flags) : flags;

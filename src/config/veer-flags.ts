@@ -40,6 +40,12 @@ export const VEER_FLAGS = {
     default: 'false',
     help: "Hand Service packets straight to the next device. This skips a netfilter NetworkPolicy and the CNI's traffic shaping.",
   },
+  shortcuts: {
+    flag: 'shortcuts',
+    type: types.boolean,
+    default: 'true',
+    help: 'Speed up busy TCP connections that netfilter has admitted. It still sees one of their packets each second.',
+  },
   apiServers: {
     flag: 'api-servers',
     type: types.listOf(types.serverUrl),

@@ -20,6 +20,7 @@ export type MapName =
   | 'drops'
   | 'events'
   | 'port_marks'
+  | 'shortcut_offers'
   | 'flows'
   | 'flow_tables';
 

@@ -2,9 +2,8 @@
 import { codeOf } from '../support/errors.js';
 import type { Chain, ChainFilter } from './firewall.js';
 import { Channel } from './netlink/channel.js';
-import { attributesOf, textOf, type Attributes, type Message } from './netlink/message.js';
+import { NETLINK_NETFILTER, attributesOf, textOf, type Attributes, type Message } from './netlink/message.js';
 
-const NETLINK_NETFILTER = 12;
 const GET_TABLE = 0x0a01;
 const GET_CHAIN = 0x0a04;
 /** struct nfgenmsg, which starts with the family. Zero asks for every family. */

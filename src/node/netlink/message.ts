@@ -1,6 +1,7 @@
 // Netlink framing. Numbers are in host order, which is little-endian on every machine that veer builds for.
 
 export const NETLINK_ROUTE = 0;
+export const NETLINK_NETFILTER = 12;
 export const NETLINK_GENERIC = 16;
 
 export const Flag = { REQUEST: 1, ACK: 4, DUMP_INTERRUPTED: 0x10, REPLACE: 0x100, DUMP: 0x300 } as const;

@@ -1,0 +1,57 @@
+// Answers the programs' offers of busy connections; bpf/send/shortcut.h has the whole story.
+// A connection that gets no answer, as while the agent is down, simply keeps going through the stack.
+
+import type { Dataplane } from '../dataplane/dataplane.js';
+import { shortcutOffer, type ShortcutOffer } from '../dataplane/layout.generated.js';
+import { addon } from '../native/addon.js';
+import { acceptGaps } from '../node/conntrack.js';
+import { Channel } from '../node/netlink/channel.js';
+import { NETLINK_NETFILTER } from '../node/netlink/message.js';
+import { codeOf, messageOf } from '../support/errors.js';
+import type { Logger } from '../support/log.js';
+
+/** Bounds the agent's work. An offer that is passed over is made again. */
+const ANSWERS_PER_SECOND = 200;
+
+export function grantShortcuts(dataplane: Dataplane, log: Logger): void {
+  const answering = new Set<number>();
+  let channel: Channel | undefined;
+  let second = 0;
+  let answered = 0;
+  let warned = false;
+
+  async function prepareConntrack({ tracked }: ShortcutOffer): Promise<boolean> {
+    try {
+      await acceptGaps((channel ??= new Channel(NETLINK_NETFILTER)), tracked);
+      return true;
+    } catch (error) {
+      // Untracked, or tracked in another zone, where the gaps would be invalid.
+      if (codeOf(error) === 'ENOENT') return false;
+      if (codeOf(error) === 'EBADF') channel = undefined;
+      if (!warned)
+        log.warn({ reason: messageOf(error) }, 'conntrack cannot be updated, so no shortcut is granted');
+      warned = true;
+      return false;
+    }
+  }
+
+  async function answer(offer: ShortcutOffer): Promise<void> {
+    const granted = Number(await prepareConntrack(offer));
+    dataplane.program('grant_shortcut').testRun({ data: shortcutOffer.encode({ ...offer, granted }) });
+  }
+
+  function hasTurn(): boolean {
+    const now = Math.floor(performance.now() / 1000);
+    if (now !== second) [second, answered] = [now, 0];
+    return answered++ < ANSWERS_PER_SECOND;
+  }
+
+  addon().consumeRingBuffer(dataplane.map('shortcut_offers'), (record) => {
+    const id = record.readUInt32LE(shortcutOffer.offsets.id);
+    if (answering.has(id) || !hasTurn()) return;
+    answering.add(id);
+    answer(shortcutOffer.read(record, 0))
+      .catch((error: unknown) => log.debug({ reason: messageOf(error) }, 'a shortcut was not granted'))
+      .finally(() => answering.delete(id));
+  });
+}

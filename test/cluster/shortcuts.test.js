@@ -1,0 +1,134 @@
+import assert from 'node:assert/strict';
+import { once } from 'node:events';
+import { after, before, describe, test } from 'node:test';
+import { startControlPlane } from '../lab/control-plane.js';
+import { startLab } from '../lab/index.js';
+import { until } from '../lab/wait.js';
+
+const CHUNK = 100_000;
+const STRICT_FIREWALL = `table inet strict {
+  set denied { type inet_service; }
+  chain forward {
+    type filter hook forward priority -10;
+    ct state invalid counter drop
+    tcp sport @denied drop
+  }
+}`;
+
+let controlPlane;
+before(async () => (controlPlane = await startControlPlane()));
+after(() => controlPlane.close());
+
+const eventCount = (node, event) => node.metric('veer_events_total', { event });
+
+async function exchange(connection) {
+  assert.equal(typeof (await connection.check({ size: CHUNK, timeout: 10_000 })), 'object');
+}
+
+/** Keeps a connection busy until `node` has sent a few hundred of its packets by the shortcut. */
+async function speedUp(connection, node) {
+  const before = await eventCount(node, 'shortcut_taken');
+  await until('packets take the shortcut', async () => {
+    for (let round = 0; round < 10; round++) await exchange(connection);
+    return (await eventCount(node, 'shortcut_taken')) > before + 200;
+  });
+}
+
+async function conntrackState(node, port) {
+  const { stdout } = await node.exec(['cat', '/proc/net/nf_conntrack']);
+  return new RegExp(`tcp +6 \\d+ (\\w+) src=\\S+ dst=\\S+ sport=${port} dport=8080`).exec(stdout)?.[1];
+}
+
+for (const flavour of ['ptp', 'bridge', 'vxlan']) {
+  describe(`shortcuts on ${flavour}, behind a firewall that drops invalid packets`, () => {
+    let lab, near, far;
+    before(async () => {
+      // Without offload every checksum is checked.
+      lab = await startLab({ flavour, controlPlane, offload: false });
+      await lab.n1.exec(['nft', '-f', '-'], { input: STRICT_FIREWALL });
+      near = await lab.service('near', { type: 'NodePort', endpoints: [lab.a1] });
+      far = await lab.service('far', { type: 'NodePort', endpoints: [lab.b1] });
+      await lab.settled();
+    });
+    after(() => lab.close());
+
+    test('a busy connection is sped up, and conntrack still sees it end', async () => {
+      for (const [client, address, port] of [
+        [lab.c1, near.clusterIP[4], 80],
+        [lab.c1, far.clusterIP[6], 80],
+        [lab.ext, lab.n1.ip[6], near.nodePort],
+      ]) {
+        const connection = await client.connect(address, port);
+        await speedUp(connection, lab.n1);
+        const { localPort } = connection.first;
+        assert.equal(await conntrackState(lab.n1, localPort), 'ESTABLISHED');
+        const closed = once(connection.socket, 'close');
+        connection.socket.end();
+        await closed;
+        await until(
+          'conntrack sees the end',
+          async () => (await conntrackState(lab.n1, localPort)) === 'TIME_WAIT',
+        );
+      }
+      const { stdout } = await lab.n1.exec(['nft', 'list', 'table', 'inet', 'strict']);
+      assert.match(stdout, /invalid counter packets 0 /);
+    });
+
+    test('a reset reaches the backend', async () => {
+      const backend = await lab.a1.serve(8081);
+      const service = await lab.service('reset', {
+        ports: [{ port: 80, targetPort: 8081 }],
+        endpoints: [lab.a1],
+      });
+      await lab.settled();
+      const connection = await lab.c1.connect(service.clusterIP[4], 80);
+      await speedUp(connection, lab.n1);
+      assert.equal(backend.connections.size, 1);
+      connection.close({ reset: true });
+      await until('the backend hears of it', () => backend.connections.size === 0);
+    });
+
+    test('a policy that changes its mind stops the connection', async () => {
+      const connection = await lab.c1.connect(far.clusterIP[4], 80);
+      await speedUp(connection, lab.n1);
+      await lab.n1.exec([
+        'nft',
+        'add',
+        'element',
+        'inet',
+        'strict',
+        'denied',
+        `{ ${connection.first.localPort} }`,
+      ]);
+      await until('it is cut off', async () => (await connection.check({ timeout: 1000 })) === 'dropped');
+    });
+
+    if (flavour !== 'ptp') return;
+
+    test('a shaped pod is left alone', async () => {
+      const limits = { egressRate: 2e9, egressBurst: 2e8, ingressRate: 2e9, ingressBurst: 2e8 };
+      const pod = await lab.addPod('shaped', lab.n1, { plugins: [{ type: 'bandwidth', ...limits }] });
+      const connection = await pod.connect(near.clusterIP[4], 80);
+      await speedUp(connection, lab.n1);
+      const shapedBytes = async () => {
+        const { stdout } = await lab.n1.exec(['tc', '-s', '-j', 'qdisc']);
+        return JSON.parse(stdout).flatMap(({ kind, bytes }) => (kind === 'tbf' ? [bytes] : []));
+      };
+      const first = await shapedBytes();
+      for (let round = 0; round < 10; round++) await exchange(connection);
+      const passed = (await shapedBytes()).map((bytes, index) => bytes - first[index] >= 10 * CHUNK);
+      assert.deepEqual(passed, [true, true]);
+    });
+
+    test('--shortcuts=false ends them, and the connection goes on', async () => {
+      const connection = await lab.c1.connect(near.clusterIP[4], 80);
+      await speedUp(connection, lab.n1);
+      await lab.n1.restartProxy({ flags: ['--shortcuts=false'] });
+      await until('no packet takes the shortcut', async () => {
+        const taken = await eventCount(lab.n1, 'shortcut_taken');
+        for (let round = 0; round < 10; round++) await exchange(connection);
+        return (await eventCount(lab.n1, 'shortcut_taken')) === taken;
+      });
+    });
+  });
+}
