@@ -26,6 +26,15 @@
 // Hides what the compiler knows of a value, so that it keeps a bounds check that the verifier needs.
 #define OPAQUE(value) asm volatile("" : "+r"(value))
 
+// Whether a 64-bit length is from 1 to `limit`. Linux 6.1 learns nothing from "not 0", hence the hidden 1.
+#define IS_USABLE_LENGTH(length, limit)                                                                      \
+    ({                                                                                                       \
+        __u64 one_ = 1;                                                                                      \
+        OPAQUE(one_);                                                                                        \
+        OPAQUE(length);                                                                                      \
+        (length) >= one_ && (length) <= (limit);                                                             \
+    })
+
 static __always_inline void *only_entry(void *array) {
     __u32 first = 0;
     return bpf_map_lookup_elem(array, &first);

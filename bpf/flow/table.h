@@ -52,20 +52,23 @@ static __always_inline __u32 key_check(const struct flow_key *key) {
 // Copies the entry for `key` and returns the live one. An element that the kernel reuses is overwritten from
 // the front, so the copy is whole if the id at its end, read first, matches the one at its start, read last.
 static __always_inline struct flow_entry *flow_read(const struct flow_key *key, struct flow_entry *copy) {
+    struct flow_entry *whole = NULL;
 #pragma nounroll
-    for (int attempt = 0; attempt < 2; attempt++) {
+    for (int attempt = 0; attempt < 2 && !whole; attempt++) {
         struct flow_entry *live = flow_get(key);
         if (!live)
-            return NULL;
+            break;
         __u64 status = ONCE(live->status);
         COMPILER_BARRIER();
         *copy = *live;
         copy->status = status;
         COMPILER_BARRIER();
         if (live->id == id_of(status) && live->key_check == key_check(key))
-            return live;
+            whole = live;
     }
-    return NULL;
+    // Or the caller's null check becomes one of a flag on the stack, which Linux 6.1 cannot follow.
+    OPAQUE(whole);
+    return whole;
 }
 
 static __always_inline int insert_in_current(const struct flow_key *key, const struct flow_draft *draft) {

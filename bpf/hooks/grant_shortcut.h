@@ -10,9 +10,8 @@ static __always_inline void flag_entry(const struct flow_key *key, __u32 id, __u
 }
 
 // A flow without SNAT has no entry where its requests leave or its replies arrive, and a shortcut needs both.
-__noinline int add_unchanging_pair(const struct shortcut_offer *offer, __u64 service_id) {
-    if (!offer)
-        return false;
+// Inlined like its caller, because three frames of their own exceed the stack that Linux 6.1 allows.
+static __always_inline bool add_unchanging_pair(const struct shortcut_offer *offer, __u64 service_id) {
     struct flow_key reply_key;
     reverse_key(&reply_key, &offer->tracked, SIDE_INGRESS);
     __u64 status = (__u64)offer->id << STATUS_ID_SHIFT;
@@ -36,8 +35,8 @@ __noinline int add_unchanging_pair(const struct shortcut_offer *offer, __u64 ser
 }
 
 // False if the flow ended meanwhile, or its tuple is another's on that side.
-__noinline int ensure_snat_pair(struct shortcut_offer *offer) {
-    struct flow_entry *head = offer ? flow_get_own(&offer->head, offer->id) : NULL;
+static __always_inline bool ensure_snat_pair(struct shortcut_offer *offer) {
+    struct flow_entry *head = flow_get_own(&offer->head, offer->id);
     if (!head || is_closed(head->status))
         return false;
     if (head->flags & ENTRY_HAS_SNAT_PAIR)

@@ -58,8 +58,8 @@ static __always_inline __u16 sum_chunk(void *context, bool in_xdp, struct packet
         length = SUM_CHUNK_BYTES;
     else
         __builtin_memset(packet->buffer, 0, SUM_CHUNK_BYTES);
-    OPAQUE(length);
-    if (length < 1 || length > SUM_CHUNK_BYTES || load_bytes(context, in_xdp, offset, packet->buffer, length))
+    if (!IS_USABLE_LENGTH(length, SUM_CHUNK_BYTES) ||
+        load_bytes(context, in_xdp, offset, packet->buffer, length))
         return 0;
     return fold((__u32)bpf_csum_diff(NULL, 0, (__be32 *)packet->buffer, SUM_CHUNK_BYTES, 0));
 }

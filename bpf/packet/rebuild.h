@@ -71,8 +71,7 @@ __noinline int rebuild(struct __sk_buff *skb, struct packet *packet, __u64 lengt
     if (clear_packet(skb, packet, plain_header_length(ip) + length) ||
         (ip->is_v6 ? write_ipv6_header(skb, ip, length) : write_ipv4_header(skb, ip, length)))
         return -EFAULT;
-    OPAQUE(length);
-    if (length < 1 || length > BUFFER_BYTES)
+    if (!IS_USABLE_LENGTH(length, BUFFER_BYTES))
         return -EFAULT;
     return (int)bpf_skb_store_bytes(skb, ip->l3 + plain_header_length(ip), packet->buffer, length, 0);
 }

@@ -49,8 +49,7 @@ static __always_inline __u32 draft_error(struct __sk_buff *skb, struct packet *p
         error->code = is_v6 ? ICMPV6_PORT_UNREACHABLE : ICMP_PORT_UNREACHABLE;
     }
     __u64 quoted = packet->ip.length < QUOTE_BYTES ? packet->ip.length : QUOTE_BYTES;
-    OPAQUE(quoted);
-    if (quoted < 1 || quoted > QUOTE_BYTES || bpf_skb_load_bytes(skb, packet->ip.l3, error + 1, quoted))
+    if (!IS_USABLE_LENGTH(quoted, QUOTE_BYTES) || bpf_skb_load_bytes(skb, packet->ip.l3, error + 1, quoted))
         return 0;
     packet->ip.protocol = is_v6 ? PROTOCOL_ICMPV6 : IPPROTO_ICMP;
     return sizeof(*error) + quoted;

@@ -53,8 +53,7 @@ __noinline int cut_piece(struct __sk_buff *skb, struct packet *packet, __u32 pie
         ip->fragment_id = (ip->is_v6 ? ip->key.source_port << 16 : ip->fragment_id) ^ checksum;
     }
     __u64 length = total - start < PIECE_BYTES ? total - start : PIECE_BYTES;
-    OPAQUE(length);
-    if (start >= total || length < 1 || length > PIECE_BYTES ||
+    if (start >= total || !IS_USABLE_LENGTH(length, PIECE_BYTES) ||
         bpf_skb_load_bytes(skb, ip->l4 + start, packet->buffer, length))
         return DROP_REWRITE_FAILED;
     ip->is_fragment = true;

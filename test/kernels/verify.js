@@ -1,5 +1,5 @@
 // Has the guest's kernel verify each program of each object, and prints its instruction count or the verifier's log.
-// usage: scripts/on-kernel.js SERIES node test/kernels/verify.js [PROGRAM]...
+// usage: scripts/on-kernel.js SERIES node test/kernels/verify.js [OBJECT_FILE] [PROGRAM]
 import { execFileSync } from 'node:child_process';
 import { readdirSync } from 'node:fs';
 import { release } from 'node:os';
@@ -43,7 +43,7 @@ console.log(`Linux ${release()}`);
 for (const file of readdirSync(OBJECTS).filter((name) => name.endsWith('.bpf.o'))) {
   const path = join(OBJECTS, file);
   for (const name of programsOf(path)) {
-    if (wanted.length === 0 || wanted.includes(name))
+    if (wanted.every((word) => [file, name].includes(word)))
       console.log(`${file} ${name}: ${await verify(path, name)}`);
   }
 }
