@@ -40,9 +40,10 @@ static __always_inline bool connect_to_backend(struct bpf_sock_addr *call, struc
     return true;
 }
 
-// A socket that is bound to an address or a device would keep it, and needs masquerading.
+// A socket that is bound to an address or a device would keep it, and needs masquerading. One that is bound
+// to a port may share it with another connection to the same backend, and needs another port.
 static __always_inline bool is_unbound(const struct bpf_sock *socket, bool is_v6) {
-    if (socket->bound_dev_if)
+    if (socket->bound_dev_if || socket->src_port)
         return false;
     return is_v6 ? !(socket->src_ip6[0] | socket->src_ip6[1] | socket->src_ip6[2] | socket->src_ip6[3])
                  : !socket->src_ip4;

@@ -25,6 +25,10 @@ __noinline int split(struct __sk_buff *skb, struct packet *packet) {
     if (checksum &&
         bpf_skb_store_bytes(skb, packet->ip.l4 + UDP_CHECKSUM_OFFSET, &checksum, sizeof(checksum), 0))
         return drop(packet, DROP_REWRITE_FAILED);
+    // Cutting a copy makes it linear. If it still had its pages, it would be charged for both, and the pieces
+    // of a 64 kB datagram would exceed the 4 MB that a pod on this node spends on reassembly.
+    if (bpf_skb_pull_data(skb, skb->len))
+        return drop(packet, DROP_NO_MEMORY);
     int verdict = relay(skb, packet);
     if (verdict == DROP)
         return verdict;
