@@ -115,6 +115,15 @@ __noinline int rewrite(struct __sk_buff *skb, struct packet *packet) {
     }
 
     __u32 checksum = ip->l4 + checksum_offset(ip->protocol);
+    if (ip->protocol == IPPROTO_UDP && skb->gso_size && packet->flow.path == PATH_NODE &&
+        ip->key.side == SIDE_EGRESS) {
+        // A sender's bundle of segments holds the pseudo-header's sum even where its device has no offload,
+        // and the helpers would take that for a full checksum.
+        __u16 pseudo = pseudo_header_sum(to, IPPROTO_UDP, l4_length(packet));
+        bool failed = bpf_skb_store_bytes(skb, checksum, &pseudo, sizeof(pseudo), 0) ||
+                      bpf_skb_store_bytes(skb, ip->l4, &to->source_port, 4, 0);
+        return failed ? DROP_REWRITE_FAILED : DROP_NONE;
+    }
     __u64 keep_absent = ip->protocol == IPPROTO_UDP ? BPF_F_MARK_MANGLED_0 : 0;
     bool failed =
         bpf_l4_csum_replace(skb, checksum, 0, addresses, BPF_F_PSEUDO_HDR | keep_absent) ||

@@ -26,9 +26,11 @@ __noinline int forward(struct __sk_buff *skb, struct packet *packet) {
         count_event(EVENT_BYPASSED);
     }
     bool too_big = false;
+    bool unresolved = false;
     if (!(flow->flags & (ENTRY_TO_POD | ENTRY_TO_NODE))) {
         int answer = find_route(skb, packet, &flow->to, wire_length(skb, packet));
         too_big = answer == BPF_FIB_LKUP_RET_FRAG_NEEDED;
+        unresolved = answer == BPF_FIB_LKUP_RET_NO_NEIGH;
         if (too_big && !may_split(skb, packet))
             return refuse(skb, packet, DROP_TOO_BIG);
         if (!too_big && !has_route(answer))
@@ -40,7 +42,8 @@ __noinline int forward(struct __sk_buff *skb, struct packet *packet) {
         return drop(packet, reason);
     if (flow->flags & ENTRY_TO_POD)
         return send_into_pod(skb, packet);
-    if (flow->flags & ENTRY_TO_NODE)
+    // A packet that has waited for a neighbour leaves by the route attached to it, here the frontend's.
+    if ((flow->flags & ENTRY_TO_NODE) || (unresolved && packet->ip.key.side == SIDE_EGRESS))
         return relay(skb, packet);
     return too_big ? split(skb, packet) : send_by_route(skb, packet);
 }

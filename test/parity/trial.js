@@ -25,7 +25,7 @@ export class Trial {
   /** The deliberate differences that it met. */
   differences = new Set();
   #undo = [];
-#services = [];
+  #services = [];
 
   constructor(cluster) {
     this.cluster = cluster;
@@ -47,8 +47,9 @@ export class Trial {
 
   async finish() {
     for (const action of this.#undo.toReversed()) await action();
-const remove = (service) => service.delete().catch((error) => assert.equal(error.status, 404, error.message));
-await each(this.#services, remove);
+    const remove = (service) =>
+      service.delete().catch((error) => assert.equal(error.status, 404, error.message));
+    await each(this.#services, remove);
   }
 
   /** A LoadBalancer Service, unless `type` says otherwise, with its frontends on n1 as `at`. `keep` outlives the trial. */
@@ -56,7 +57,7 @@ await each(this.#services, remove);
     const fields = { type: 'LoadBalancer', endpoints, ...options };
     const service = await this.lab.service(`${name}-${++names}`, fields);
     if (!keep) this.#services.push(service);
-return Object.defineProperty(service, 'at', { get: () => frontendsOf(service, this.lab.n1) });
+    return Object.defineProperty(service, 'at', { get: () => frontendsOf(service, this.lab.n1) });
   }
 
   /** Like `service`, once every proxy serves it. */

@@ -175,8 +175,12 @@ export const behaviours = [
         const service = await t.served([lab.b1]);
         await narrow(t, lab[node], lab.b1);
         const paths = pathsTo(lab, service);
-const notLooped = paths.filter(([client, { ip }]) => client.ip !== ip);
-await transfer(t, t.differs("The node's own node port", { veer: paths, kubeProxy: notLooped }), lab.b1);
+        const notLooped = paths.filter(([client, { ip }]) => client.ip !== ip);
+        await transfer(
+          t,
+          t.differs("The node's own node port", { veer: paths, kubeProxy: notLooped }),
+          lab.b1,
+        );
       },
       { alone: true },
     ),

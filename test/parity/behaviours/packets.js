@@ -21,7 +21,10 @@ const SIZES = {
 async function allPaths(t) {
   const { a1, b1, c1, n1, n2, ext } = t.lab;
   const [near, far, local, onNodes] = await Promise.all([
-    t.served([a1], KEEP), t.served([b1], KEEP), t.served([a1], { ...KEEP, externalTrafficPolicy: 'Local' }), each([n1, n2], (node) => t.served([node], KEEP)),
+    t.served([a1], KEEP),
+    t.served([b1], KEEP),
+    t.served([a1], { ...KEEP, externalTrafficPolicy: 'Local' }),
+    each([n1, n2], (node) => t.served([node], KEEP)),
   ]);
   return [
     ...pathsTo(t.lab, near).map((path) => [...path, a1]),
@@ -148,7 +151,10 @@ export const behaviours = [
     await fragments(t, paths, { 4: [1473, 4001], 6: [1453, 4001] });
     await extraHeaders(t, paths);
     const fromElsewhere = paths.filter(([client]) => client !== lab.n1);
-await offloadedSends(t, t.differs('Segmentation without offload', { veer: paths, kubeProxy: fromElsewhere }));
-if (lab.families.includes(4)) await withoutChecksum(t, paths);
+    await offloadedSends(
+      t,
+      t.differs('Segmentation without offload', { veer: paths, kubeProxy: fromElsewhere }),
+    );
+    if (lab.families.includes(4)) await withoutChecksum(t, paths);
   }),
 ];

@@ -15,7 +15,8 @@ function tableServices(t, lab) {
     const service = await t.served(endpoints, {
       name: `${shape.internal}-${shape.external}-${shape.placement}`.toLowerCase().replaceAll(' ', '-'),
       internalTrafficPolicy: shape.internal,
-      externalTrafficPolicy: shape.external, keep: true,
+      externalTrafficPolicy: shape.external,
+      keep: true,
       externalIPs: true,
     });
     return { shape, service };

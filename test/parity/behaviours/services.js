@@ -165,7 +165,7 @@ export const behaviours = [
       const service = await until('the API server to take the range', () =>
         t.service([b1], { type: 'ClusterIP', clusterIP: clusterIPs[0], clusterIPs }),
       );
-      
+
       await t.settled();
       await t.expect(c1, service.at.clusterIP, [b1], { source: c1 });
     },
