@@ -34,7 +34,10 @@ const textsOf = (index) => Object.values(identityOf(index)).flat();
 /** Records the frame of Service `index`, and returns a function that gives it another number. */
 async function record({ server, tls, tokens }, path, index) {
   const headers = { authorization: `Bearer ${tokens.admin}`, accept: 'application/vnd.kubernetes.protobuf' };
-  const [body] = await once(get(`${server}${path}?watch=true&resourceVersion=0`, { ca: tls.cert, headers }), 'response');
+  const [body] = await once(
+    get(`${server}${path}?watch=true&resourceVersion=0`, { ca: tls.cert, headers }),
+    'response',
+  );
   const framer = new LengthFramer();
   for await (const chunk of body) {
     const frame = [...framer.push(chunk)].find((each) => each.includes(identityOf(index).name));
@@ -74,7 +77,8 @@ export async function startReplay(lab, count) {
       yield* live;
     }
     relay.inject(
-      ({ forward }) => forward({ url: `${path}?watch=true&resourceVersion=0&allowWatchBookmarks=true`, transform }),
+      ({ forward }) =>
+        forward({ url: `${path}?watch=true&resourceVersion=0&allowWatchBookmarks=true`, transform }),
       {
         when: (request) => request.path === path && isStreamingList(request),
       },
