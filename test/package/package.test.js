@@ -1,0 +1,62 @@
+// The npm package, installed outside the checkout. The lab has no way out, so the installs come before it starts.
+import assert from 'node:assert/strict';
+import { existsSync, mkdirSync, mkdtempSync, readdirSync, rmSync, symlinkSync, writeFileSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { after, before, test } from 'node:test';
+import { exec } from '../lab/process.js';
+import { REPOSITORY } from '../lab/tools.js';
+
+/** A directory for PATH with every program but clang, LLVM and cmake. */
+function pathWithoutClang(directory) {
+  mkdirSync(directory);
+  const seen = new Set();
+  for (const place of process.env.PATH.split(':').filter((place) => existsSync(place))) {
+    for (const name of readdirSync(place).filter(
+      (name) => !seen.has(name) && !/clang|llvm|cmake/.test(name),
+    )) {
+      seen.add(name);
+      symlinkSync(join(place, name), join(directory, name));
+    }
+  }
+  return directory;
+}
+
+async function install(cwd, source, PATH = process.env.PATH) {
+  mkdirSync(cwd);
+  writeFileSync(join(cwd, 'package.json'), '{}');
+  const command = ['npm', 'install', '--prefer-offline', '--no-audit', '--no-fund', source];
+  await exec(command, { cwd, env: { ...process.env, PATH }, timeout: 600_000 });
+}
+
+if (!process.env.VEER_LAB) {
+  const directory = (process.env.VEER_INSTALLS = mkdtempSync(join(tmpdir(), 'veer-package-')));
+  process.on('exit', () => rmSync(directory, { recursive: true }));
+  // The checkout is built already, and other tests are using it. The install from git runs the prepare script.
+  const { stdout } = await exec(['npm', 'pack', '--ignore-scripts', `--pack-destination=${directory}`], {
+    cwd: REPOSITORY,
+  });
+  const tarball = join(directory, stdout.trim().split('\n').at(-1));
+  await install(join(directory, 'tarball'), tarball, pathWithoutClang(join(directory, 'bin')));
+  await install(join(directory, 'git'), `git+file://${REPOSITORY}`);
+}
+
+const { startLab } = await import('../lab/index.js');
+let lab, web;
+
+before(async () => {
+  lab = await startLab({ proxy: 'none' });
+  web = await lab.service('web', { endpoints: [lab.b1] });
+});
+
+after(() => lab?.close());
+
+for (const source of ['tarball', 'git']) {
+  test(`veer run serves a Service when installed from ${source}`, async () => {
+    const command = [join(process.env.VEER_INSTALLS, source, 'node_modules/.bin/veer')];
+    assert.equal(await lab.c1.probe(web.clusterIP[4], 80, { timeout: 200 }), 'dropped');
+    await lab.n1.startVeer({ command });
+    assert.equal((await lab.c1.probe(web.clusterIP[4], 80)).backend, 'b1');
+    await lab.n1.removeProxy();
+  });
+}
