@@ -1,0 +1,172 @@
+// What docs/migration.md says about living beside kube-proxy. n1 has its nftables mode and n2 its iptables mode.
+import assert from 'node:assert/strict';
+import { readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { after, before, test } from 'node:test';
+import { parse } from 'yaml';
+import { outcomeOf, REPOSITORY, startLab, tool, until } from '../lab/index.js';
+
+const removal = parse(
+  readFileSync(join(REPOSITORY, 'deploy/migration/remove-kube-proxy-rules.yaml'), 'utf8'),
+);
+const KEEP_NAT = removal.spec.initContainers[0].command;
+const PROXY_NAME = 'service.kubernetes.io/service-proxy-name';
+const OTHER_PORTS = ['--healthz-bind-address=0.0.0.0:10356', '--metrics-bind-address=127.0.0.1:10349'];
+
+let lab, web, sides;
+
+const onBothNodes = (action) => Promise.all(sides.map(action));
+const startKubeProxy = ({ node, mode }) => node.startKubeProxy({ mode });
+
+/** Holds a TCP connection and a UDP flow in each family, from the node's pod, from the node and from outside. */
+function holdAll({ node, pod }) {
+  const held = lab.families.flatMap((family) =>
+    [
+      [pod, web.clusterIP[family], 80],
+      [node, web.clusterIP[family], 80],
+      [lab.ext, node.ip[family], web.nodePort],
+    ].flatMap(([host, address, port]) =>
+      ['tcp', 'udp'].map(async (protocol) => ({
+        name: `${protocol} from ${host.name} to ${address} on ${node.name}`,
+        connection: await host.connect(address, port, { protocol }),
+      })),
+    ),
+  );
+  return Promise.all(held);
+}
+
+/** Those that no longer reach their backend from the same address and port. */
+async function broken(held, options) {
+  const identity = (result) =>
+    result.backend ? `${result.backend} ${result.source} ${result.sourcePort}` : result;
+  const results = await Promise.all(held.map(({ connection }) => connection.check(options)));
+  return held.flatMap(({ name, connection }, index) => {
+    const [was, is] = [connection.first, results[index]].map(identity);
+    return connection.first.backend && was === is ? [] : [`${name}: was ${was}, is ${is}`];
+  });
+}
+
+const closeAll = (held) => Promise.all(held.map(({ connection }) => connection.close()));
+
+async function assertServed(service, hosts) {
+  for (const host of hosts) {
+    for (const address of Object.values(service.clusterIP)) {
+      for (const protocol of ['tcp', 'udp']) {
+        const outcome = outcomeOf(await host.probe(address, 80, { protocol }));
+        assert.match(outcome, /^[ab][12]$/, `${protocol} from ${host.name} to ${address}: ${outcome}`);
+      }
+    }
+  }
+}
+
+/** The conntrack entries that kube-proxy made for new connections to the cluster IP. */
+async function translatedByKubeProxy({ node, pod }) {
+  const connection = await pod.connect(web.clusterIP[4], 80);
+  const filter = ['-p', 'tcp', '--dst-nat', '--orig-src', pod.ip[4], '--sport', connection.first.localPort];
+  const { stdout } = await node.exec(['conntrack', '-L', ...filter]);
+  await connection.close();
+  return stdout !== '';
+}
+
+before(async () => {
+  lab = await startLab({ proxy: 'none' });
+  sides = [
+    { node: lab.n1, pod: lab.c1, mode: 'nftables' },
+    { node: lab.n2, pod: lab.c2, mode: 'iptables' },
+  ];
+  web = await lab.service('web', { type: 'NodePort', endpoints: [lab.a1, lab.b1] });
+  await onBothNodes(startKubeProxy);
+  await lab.settled();
+});
+
+after(() => lab?.close());
+
+test('in a trial each proxy serves its own Services', async (t) => {
+  const trial = await lab.service('trial', { labels: { [PROXY_NAME]: 'veer' }, endpoints: [lab.a2, lab.b2] });
+  await lab.settled();
+  assert.equal(await lab.c2.probe(trial.clusterIP[4], 80, { timeout: 300 }), 'dropped');
+  await onBothNodes(async ({ node, pod, mode }) => {
+    // The lab would stop a node's proxy before it starts another.
+    const kubeProxy = node.proxy;
+    node.proxy = undefined;
+    const veer = await node.startVeer({ flags: ['--service-proxy-name=veer', ...OTHER_PORTS], ready: false });
+    t.after(async () => {
+      await node.removeProxy();
+      Object.assign(node, { proxy: kubeProxy, proxyKind: mode });
+    });
+    await veer.until(
+      'veer to be healthy',
+      async () => (await node.get('127.0.0.1', 10356, '/healthz')).status === 200,
+    );
+    await assertServed(trial, [pod]);
+    await assertServed(web, [pod, node]);
+    assert.ok(await translatedByKubeProxy({ node, pod }));
+    assert.match(outcomeOf(await node.probe(trial.clusterIP[4], 80)), /^[ab]2$/);
+  });
+  // Not on n1: the nftables mode may drop the node's own UDP to an unknown cluster IP, before tc sees it.
+  await assertServed(trial, [lab.n2]);
+});
+
+test("kube-proxy's connections survive the switch and the removal of the node's last NAT rules", async () => {
+  await onBothNodes(async (side) => {
+    const { node, pod } = side;
+    const held = await holdAll(side);
+    const moved = await lab.service(`moved-${node.name}`, { endpoints: [lab.a2] });
+    const udpFrom = async (host) => outcomeOf(await host.probe(moved.clusterIP[4], 80, { protocol: 'udp' }));
+    await lab.settled({ nodes: [node] });
+    await node.startVeer();
+    await moved.setEndpoints([lab.b2]);
+    await lab.settled({ nodes: [node] });
+    assert.deepEqual(
+      [await udpFrom(pod), await udpFrom(node)],
+      ['b2', 'a2'],
+      "stale rules win for the node's UDP",
+    );
+    assert.deepEqual(await broken(held), []);
+    assert.equal(await translatedByKubeProxy(side), false);
+    await node.proxy.logged(/kube-proxy's rules/);
+
+    await node.exec(KEEP_NAT);
+    await node.exec([tool('kube-proxy'), '--cleanup']);
+    // As on a node whose CNI uses no netfilter.
+    const tables = (await node.exec(['nft', 'list', 'tables'])).stdout.match(/^table ip6? .*/gm);
+    await node.exec(['nft', tables.map((table) => `delete ${table}`).join(';')]);
+    assert.deepEqual(await broken(held), []);
+    await assertServed(web, [pod, node]);
+    assert.equal(await udpFrom(node), 'b2');
+
+    await node.exec(['nft', 'delete table inet keep-nat']);
+    const podTcp = held.filter(({ name }) => name.startsWith(`tcp from ${pod.name}`));
+    assert.equal(
+      (await broken(podTcp, { timeout: 300 })).length,
+      podTcp.length,
+      'they hang without that table',
+    );
+    await Promise.all(held.map(({ connection }) => connection.close({ reset: true })));
+    await node.installCniRules();
+  });
+});
+
+test("a drain hands new flows to kube-proxy, and keeps veer's until its deadline", async () => {
+  const held = await onBothNodes(holdAll);
+  await onBothNodes(startKubeProxy);
+  // The agents have stopped, so only kube-proxy knows this one.
+  const late = await lab.service('late', { endpoints: [lab.a2] });
+  await onBothNodes(async (side, index) => {
+    const { node, pod } = side;
+    assert.equal(await translatedByKubeProxy(side), false);
+    await node.veer(['drain', '--timeout=1s']);
+    await until(
+      'kube-proxy to serve a new Service',
+      async () => (await pod.probe(late.clusterIP[4], 80)).backend,
+    );
+    assert.ok(await translatedByKubeProxy(side));
+    await assertServed(web, [pod, node]);
+    // The node's own UDP meets netfilter first, so kube-proxy may take it over.
+    const kept = held[index].filter(({ name }) => !name.startsWith(`udp from ${node.name}`));
+    assert.deepEqual(await broken(kept), []);
+    await closeAll(held[index]);
+    await node.veer(['cleanup']);
+    await assertServed(web, [pod, node]);
+  });
+});
