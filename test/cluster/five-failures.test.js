@@ -22,6 +22,10 @@ const NAMED_PORTS = ['TCP', 'UDP'].map((protocol) => ({
   endpointPort: 8080,
 }));
 const LOCAL_POLICY = { type: 'LoadBalancer', externalTrafficPolicy: 'Local' };
+const MODES = [
+  { name: 'tc alone', xdp: 'off', cgroupRoot: false },
+  { name: 'XDP and socket hooks', xdp: 'native', cgroupRoot: CGROUP },
+];
 
 let controlPlane;
 let lab;
@@ -178,6 +182,23 @@ async function everyServiceFromEverywhere() {
   }
 }
 
+/** tc takes over whatever XDP passes, so the other tests would not notice if XDP did nothing. */
+async function xdpIsInUse() {
+  const { ext, n3, b1 } = lab;
+  const forwarded = () => n3.metric('veer_events_total', { event: 'xdp_forwarded' });
+  const [service] = await publish({ type: 'NodePort', endpoints: [b1] });
+  assert.ok((await n3.links()).find(({ ifname }) => ifname === n3.uplink).xdp, 'the uplink has an XDP hook');
+  for (const address of Object.values(n3.ip)) {
+    const earlier = await forwarded();
+    assert.equal(outcomeOf(await ext.probe(address, service.nodePort, { size: 200_000 })), 'b1');
+    assert.equal(
+      (await forwarded()) > earlier,
+      lab.flavour !== 'vxlan',
+      `whether XDP forwarded for ${address}`,
+    );
+  }
+}
+
 async function waitsForItsNode() {
   const { n3, api } = lab;
   const setAddresses = (addresses) => api.patch(n3.object, { status: { addresses } }, 'status');
@@ -216,15 +237,16 @@ for (const flavour of FLAVOURS) {
       test('3. loses its Services when the firewall is flushed', flushedFirewallLosesAll);
     });
 
-    for (const xdp of ['off', 'native']) {
-      describe(`veer --xdp=${xdp}`, () => {
-        before(() => lab.useProxy('veer', { flags: [`--xdp=${xdp}`] }));
+    for (const { name, xdp, cgroupRoot } of MODES) {
+      describe(`veer with ${name}`, () => {
+        before(() => lab.useProxy('veer', { flags: [`--xdp=${xdp}`], cgroupRoot }));
 
         test('1. a pod reaches itself', hairpin);
         test('2. the Local policy serves only where a backend is', localPolicy);
         test('3. a flushed firewall breaks nothing', flushedFirewall);
         test("4. the load balancer's address answers from inside", loadBalancerFromInside);
         test('5. every Service answers from everywhere', everyServiceFromEverywhere);
+        if (xdp !== 'off') test('XDP forwards on routed networks and leaves an overlay to tc', xdpIsInUse);
         test('2. under the wrong name it adopts the Node with its address', wrongNameIsAdopted);
         if (flavour === 'ptp' && xdp === 'off') {
           test('2. with no such Node, or several, it stays unready and keeps looking', waitsForItsNode);
