@@ -16,6 +16,7 @@ import { EventRecorder } from '../kube/events.js';
 import type { Identity } from '../kube/identity.js';
 import { addon } from '../native/addon.js';
 import { inspectFirewall } from '../node/firewall.js';
+import { cgroupIdOf } from '../node/hooks/sockets.js';
 import { NodeNetwork } from '../node/network.js';
 import { tuneNode } from '../node/sysctls.js';
 import type { Logger } from '../support/log.js';
@@ -115,6 +116,7 @@ export class Agent {
     const { dataplane, limits, storedVersion } = this.loaded;
     await install(this.loaded);
     this.#installed = true;
+    tuneNode(settings, log);
     if (settings.drain) this.#drain(settings.drainTimeoutMs);
     this.#writeConfig();
     this.tables = new ServiceTables((table) => dataplane.map(table));
@@ -210,7 +212,6 @@ export class Agent {
     });
     this.#hooked = true;
     this.#reportHooks();
-    tuneNode(this.settings, this.log);
     if (this.settings.shortcuts) grantShortcuts(dataplane, this.log);
     retireOldMaps(this.loaded, this.log).catch(this.#failure.reject);
   }
@@ -292,6 +293,8 @@ export async function runAgent(settings: Settings, log: Logger): Promise<void> {
   }
   requireCapabilities(['BPF', 'NET_ADMIN', 'PERFMON']);
   requireLastingBpffs(settings.pinDir);
+  // A fresh node is hooked only after its first sync, which is too late to hear of a bad flag.
+  if (settings.cgroupRoot !== undefined) cgroupIdOf(settings.cgroupRoot);
   await lockPinDir(settings.pinDir, 'stop it, or give this one another --pin-dir');
   await new Agent(settings, log).run();
 }

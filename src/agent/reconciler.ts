@@ -21,15 +21,20 @@ const RETRIES_PER_BATCH = 64;
 const FAILED_WRITE_RETRY_MS = 2000;
 
 export interface Refusal {
-  readonly reason: 'TableFull' | 'TooLarge' | 'WriteFailed';
+  readonly reason: 'TableFull' | 'TooLarge' | 'CompileFailed' | 'WriteFailed';
   readonly message: string;
 }
 
 export interface ReconcilerListener {
   /** The plan is in force. Without a record, the Service is gone. */
   applied(fullName: string, service: ServiceRecord | undefined, plan: ServicePlan | undefined): void;
-  /** The Service keeps the state that it had. */
-  refused(fullName: string, refusal: Refusal): void;
+  /** The Service keeps the state that it had. The plan that it asks for is given only if it has such a state. */
+  refused(
+    fullName: string,
+    refusal: Refusal,
+    service: ServiceRecord | undefined,
+    plan: ServicePlan | undefined,
+  ): void;
   /** Every change that came before this batch began has been dealt with. */
   batchDone(batch: { scope: 'full' | 'partial'; seconds: number; moreQueued: boolean }): void;
   /** Nothing more will be written. */
@@ -177,17 +182,14 @@ export class Reconciler {
     }
   }
 
-  #compile(name: string, { service, slices }: Tracked, tables: ServiceTables): [Holding, ServicePlan?] {
+  #compile(name: string, { service, slices }: Tracked, plan: ServicePlan | undefined): Holding {
     const context = this.#context!;
     if (name === SERVICE_CIDRS)
-      return [keeping(NOTHING.holder.service, compileServiceCidrs(context.serviceCidrs))];
-    if (!service) return [NOTHING];
-    const plan = planService(service, slices, context);
-    const reason = reasonTooLarge(plan, tables.sizes);
-    if (reason !== undefined) throw new RangeError(reason);
+      return keeping(NOTHING.holder.service, compileServiceCidrs(context.serviceCidrs));
+    if (!service || !plan) return NOTHING;
     const entries = compileService(name, plan);
-    if (entries.members.length >= KEEP_ENTRIES_FROM) return [keeping(service, entries), plan];
-    return [{ holder: new Inputs(service, slices, context), entries }, plan];
+    if (entries.members.length >= KEEP_ENTRIES_FROM) return keeping(service, entries);
+    return { holder: new Inputs(service, slices, context), entries };
   }
 
   async #reconcile(name: string, tables: ServiceTables): Promise<void> {
@@ -196,14 +198,23 @@ export class Reconciler {
     const tracked = this.#tracked.get(name);
     if (!tracked) return;
     const { service, holder } = tracked;
+    let plan: ServicePlan | undefined;
     const refuse = (reason: Refusal['reason'], message: string) =>
-      this.#listener.refused(name, { reason, message });
+      this.#listener.refused(
+        name,
+        { reason, message },
+        service,
+        holder === NOTHING.holder ? undefined : plan,
+      );
 
-    let wanted, plan;
+    let wanted;
     try {
-      [wanted, plan] = this.#compile(name, tracked, tables);
+      plan = service && planService(service, tracked.slices, this.#context!);
+      const excess = plan && reasonTooLarge(plan, tables.sizes);
+      if (excess !== undefined) return refuse('TooLarge', excess);
+      wanted = this.#compile(name, tracked, plan);
     } catch (error) {
-      return refuse('TooLarge', messageOf(error));
+      return refuse('CompileFailed', messageOf(error));
     }
     const outcome = await tables.replace({ holder, entries: holder.entries() }, wanted);
     if (outcome.kind === 'no room') {

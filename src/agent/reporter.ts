@@ -63,7 +63,14 @@ export class Reporter {
     this.#setStarved(fullName, starvedIn(plan));
   }
 
-  refused(fullName: string, { reason, message }: Refusal): void {
+  refused(
+    fullName: string,
+    { reason, message }: Refusal,
+    service: ServiceRecord | undefined,
+    plan: ServicePlan | undefined,
+  ): void {
+    // Its old backends are still served, so a load balancer must still get an answer, also after a restart.
+    if (plan) this.#setHealthCheck(fullName, service, plan);
     this.problems.set('write', fullName, [
       { reason, message: `the Service keeps its last state: ${message}` },
     ]);

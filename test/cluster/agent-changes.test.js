@@ -97,16 +97,24 @@ test('1,000 endpoint changes and a flip of every field harm no connection, and l
 test('a Service past a limit keeps its last state and is named, and the others go on', async () => {
   const options = { ports: [{ port: 80, targetPort: 8080 }], ipFamilies: ['IPv4'] };
   const [big, other, filler] = await Promise.all([
-    lab.service('big', { ...options, endpoints: [lab.b1] }),
+    lab.service('big', {
+      ...options,
+      type: 'LoadBalancer',
+      externalTrafficPolicy: 'Local',
+      endpoints: [lab.a1],
+    }),
     lab.service('other', { ...options, endpoints: [lab.b1] }),
     lab.service('filler', { ...options, endpoints: unreachablePods(150) }),
   ]);
   await lab.settled();
-  await big.setEndpoints([lab.b2, ...unreachablePods(100)]);
+  await big.setEndpoints([lab.a1, lab.b2, ...unreachablePods(100)]);
   await other.setEndpoints([lab.b2]);
-  await reported('big', 'TableFull');
   await lab.settled();
-  assert.deepEqual(await lab.c1.reach(big.clusterIP[4], 80, { count: 5 }), ['b1']);
+  await reported('big', 'TableFull');
+  await n1.restartProxy();
+  await reported('big', 'TableFull');
+  assert.deepEqual(await lab.c1.reach(big.clusterIP[4], 80, { count: 5 }), ['a1']);
+  assert.equal((await lab.ext.get(n1.ip[4], big.healthCheckNodePort)).status, 200);
   assert.deepEqual(await lab.c1.reach(other.clusterIP[4], 80), ['b2']);
   assert.equal((await n1.health()).status, 200);
 
@@ -116,7 +124,7 @@ test('a Service past a limit keeps its last state and is named, and the others g
     'the Service to be tried again',
     async () => (await problemsOf('big', 'TableFull')) === undefined,
   );
-  assert.equal(tableCounts(n1).backends, backends - 150 + 100);
+  assert.equal(tableCounts(n1).backends, backends - 150 + 102);
   await Promise.all([big.delete(), other.delete()]);
 });
 

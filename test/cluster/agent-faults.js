@@ -1,5 +1,6 @@
 // Preloaded into the agent with --import, to inject faults from outside the product.
 //   VEER_TEST_KILL=FILE   die right after the first write that FILE does not list yet, and add it there
+//   VEER_KILL_EVERY_WRITE=1   count each write on its own, not only the first of its kind
 //   VEER_TEST_REJECT=RE   open an object that the verifier rejects in place of those whose path matches
 import fs from 'node:fs';
 import { syncBuiltinESMExports } from 'node:module';

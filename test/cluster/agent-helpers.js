@@ -18,8 +18,11 @@ export function withFaults(variables) {
   return { NODE_OPTIONS: `--import=${new URL('agent-faults.js', import.meta.url)}`, ...variables };
 }
 
+/** A busy machine must not pass for a drop, nor a long series of kills outlast the traffic. */
+export const PATIENT = { timeout: 10_000, duration: 1_800_000 };
+
 /** Open and new connections to a Service with a node port, from a pod of n1, n1 itself and outside. */
-export async function startTraffic({ c1, n1, ext }, service, options) {
+export async function startTraffic({ c1, n1, ext }, service) {
   const paths = {
     'pod, TCP': [c1, service.clusterIP[4], 80],
     'pod, UDP': [c1, service.clusterIP[6], 80, 'udp'],
@@ -30,7 +33,7 @@ export async function startTraffic({ c1, n1, ext }, service, options) {
   };
   const loads = await Promise.all(
     Object.values(paths).map(([host, address, port, protocol]) =>
-      host.load(address, port, { protocol, held: 2, interval: 40, timeout: 10_000, ...options }),
+      host.load(address, port, { protocol, held: 2, interval: 40, ...PATIENT }),
     ),
   );
   const stop = () => Promise.all(loads.map((load) => load.stop()));

@@ -14,7 +14,7 @@ const FIXTURES = new URL('fixtures/', import.meta.url);
 const RECORDED_MAPS = ['flows', 'affinities'];
 /** Questions and decisions are never stored. */
 const STORED = Object.entries(layout).filter(
-  ([name, { fingerprint }]) => fingerprint && !/^(question|decision)$/.test(name),
+  ([name, { offsets }]) => offsets && !/^(question|decision)$/.test(name),
 );
 const NODE_PORT = 30053;
 
@@ -22,7 +22,8 @@ let lab;
 let datagrams;
 let sticky;
 
-const fingerprints = () => Object.fromEntries(STORED.map(([name, { fingerprint }]) => [name, fingerprint]));
+const structs = () =>
+  Object.fromEntries(STORED.map(([name, { size, offsets }]) => [name, { size, offsets }]));
 const fixtureOf = (version) => new URL(`layout-${version}.json`, FIXTURES);
 const read = (url) => JSON.parse(readFileSync(url, 'utf8'));
 
@@ -65,7 +66,7 @@ async function record() {
   const inHex = (pairs) => pairs.map((pair) => pair.map((bytes) => bytes.toString('hex')));
   const fixture = {
     version: LAYOUT.version,
-    fingerprints: fingerprints(),
+    structs: structs(),
     observed,
     ifindexes: await ifindexes(),
     // Where a value holds what is true of one boot only.
@@ -119,9 +120,12 @@ before(async () => {
 });
 after(() => lab?.close());
 
-test('the structs are those of their layout version', () => {
-  const advice = 'a stored struct has changed: raise LAYOUT.version, add a migration, and record a fixture';
-  assert.deepEqual(fingerprints(), read(fixtureOf(LAYOUT.version)).fingerprints, advice);
+test('within a layout version, a struct only gains fields in its spare room', () => {
+  for (const [name, { size, offsets }] of Object.entries(read(fixtureOf(LAYOUT.version)).structs)) {
+    const now = structs()[name];
+    const advice = `${name} has changed: raise LAYOUT.version, add a migration, and record a fixture`;
+    assert.deepEqual(now, { size, offsets: { ...now?.offsets, ...offsets } }, advice);
+  }
 });
 
 for (const file of readdirSync(FIXTURES).filter((name) => name.startsWith('layout-'))) {

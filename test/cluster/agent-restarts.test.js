@@ -6,8 +6,9 @@ import { after, before, test } from 'node:test';
 import { askAgent } from '../../dist/agent/control.js';
 import { readConfig, updateConfig } from '../../dist/dataplane/config-map.js';
 import { addon } from '../../dist/native/addon.js';
-import { outcomeOf, SCRATCH, until } from '../lab/index.js';
+import { exec, outcomeOf, SCRATCH, until } from '../lab/index.js';
 import {
+  PATIENT,
   pinsOf,
   startLabWithOneAgent,
   startTraffic,
@@ -56,6 +57,15 @@ async function assertHookedOnce() {
   );
 }
 
+const idsOf = (...names) => withMaps(n1, (map) => names.map((name) => map(name).info().id));
+
+async function untilFreed(mapIds) {
+  for (const id of mapIds) {
+    const show = () => exec(['bpftool', 'map', 'show', 'id', id], { check: false });
+    await until(`the kernel to free map ${id}`, async () => /No such file/.test((await show()).stderr));
+  }
+}
+
 /** Starts agents, each of which gets one write further than the last, until one has nothing new to write. */
 async function killAtEachWrite(name, { flags, afterDeath, isDone = () => true }) {
   const journal = join(SCRATCH, name);
@@ -75,7 +85,7 @@ async function killAtEachWrite(name, { flags, afterDeath, isDone = () => true })
 }
 
 test('a first start can be killed at any write, and harms no other traffic', async (t) => {
-  const direct = await lab.c1.load(lab.b1.ip[4], 8080, { held: 2, interval: 50, timeout: 10_000 });
+  const direct = await lab.c1.load(lab.b1.ip[4], 8080, { held: 2, interval: 50, ...PATIENT });
   t.after(() => direct.stop());
   const writes = await killAtEachWrite('first-start', {
     afterDeath() {
@@ -106,6 +116,8 @@ test('an upgrade to other sizes can be killed at any write, and keeps flows and 
     );
   const [firstStuck, firstHooks, firstPins] = [await stuckTo(), await hooks(), pinsOf(n1, 'maps')];
 
+  const firstFlowTable = idsOf('flows');
+
   await underTraffic(async (traffic) => {
     await n1.proxy.kill();
     await Promise.all([web.setEndpoints([lab.a1, lab.a2, lab.b1, lab.b2]), doomed.delete()]);
@@ -131,6 +143,7 @@ test('an upgrade to other sizes can be killed at any write, and keeps flows and 
 
   assert.deepEqual(await stuckTo(), firstStuck);
   assert.deepEqual(pinsOf(n1, 'maps'), firstPins);
+  await untilFreed(firstFlowTable);
   const sizes = withMaps(n1, (map) =>
     ['flows', 'backends', 'affinities'].map((name) => map(name).info().maxEntries),
   );
@@ -238,7 +251,9 @@ test('cleanup leaves nothing of veer, spares the rest, and can be repeated', asy
   });
   foreign.pin(join(n1.pinDir, 'maps/theirs'));
   foreign.close();
+  const maps = idsOf('config', 'flows', 'backends');
   await n1.veer(['cleanup']);
+  await untilFreed(maps);
   assert.deepEqual(Object.values(await hooks()).flat(), []);
   assert.deepEqual([pinsOf(n1, ''), pinsOf(n1, 'maps')], [['maps'], ['theirs']]);
   assert.equal(await n1.probe(web.clusterIP[4], 80, { timeout: 200 }), 'dropped');

@@ -63,6 +63,10 @@ const FAILURES = {
   },
   "among another's pins": { pinDir: withForeignPin('theirs'), says: /theirs is not veer's; give --pin-dir/ },
   "over another's config map": { pinDir: withForeignPin('maps/config'), says: /maps\/config is not veer's/ },
+  'with a cgroup root that is none': {
+    flags: [`--cgroup-root=${SCRATCH}`],
+    says: /not a cgroup v2 directory/,
+  },
   'with a kubeconfig that is missing': { flags: ['--kubeconfig=/run/absent'], says: /\/run\/absent/ },
   'when the verifier rejects the programs': {
     env: withFaults({ VEER_TEST_REJECT: '.' }),

@@ -16,7 +16,7 @@ const ATTACH_TYPES = {
 
 const pinName = (program: string): string => `cgroup-${program}`;
 
-function cgroupIdOf(directory: string): bigint {
+export function cgroupIdOf(directory: string): bigint {
   const fix = 'give --cgroup-root a directory of the cgroup v2 file system, or leave the flag out';
   let type: number;
   try {
