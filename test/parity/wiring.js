@@ -48,10 +48,12 @@ function openTun(device) {
   return fd;
 }
 
-/** Like `addCable`, with TUN devices, which have no Ethernet header. This process carries their packets. */
+/** Like `addCable`, with TUN devices: no Ethernet header, and the pods' MTU. This process carries their packets. */
 export async function addTunnel(t, hosts, device, number) {
   const ends = endsOf(t.lab, number);
   const fds = hosts.map((host) => host.within(() => openTun(device)));
+  const { mtu } = (await t.lab.c1.links()).find(({ ifname }) => ifname === 'eth0');
+  await Promise.all(hosts.map((host) => host.configure(`link set ${device} mtu ${mtu}`)));
   await Promise.all(hosts.map((host, end) => bringUp(host, device, ends[end])));
   const packet = Buffer.alloc(65_536);
   const carry = (from, to) => {

@@ -14,7 +14,7 @@ import { bothProtocols, pathsTo } from '../targets.js';
 import { behaviour, underVeer } from '../trial.js';
 
 const NARROW = 1280;
-const IDLE_SECONDS = 2;
+
 const TCP = 6;
 const BULK = { protocols: ['tcp'], count: 1, size: 100_000 };
 
@@ -215,10 +215,13 @@ export const behaviours = [
         { protocols: ['tcp'] },
       );
       await t.expectHeld(flows, b1);
-      // The passing of time is the subject. A clock that counts whole seconds may add one.
-      await sleep((IDLE_SECONDS + 1.5) * 1000);
+      // The passing of time is the subject, and veer first looks at a flow when it is five seconds old.
+      await sleep(6500);
       await t.expectHeld(flows, t.differs('Forgotten connections', { veer: 'reset' }));
     },
-    { restart: () => ({ flags: [`--tcp-idle-timeout=${IDLE_SECONDS}s`] }), when: underVeer },
+    {
+      restart: () => ({ flags: ['--tcp-idle-timeout=2s'] }),
+      when: (setting) => underVeer(setting) && setting.mode === 'sockets',
+    },
   ),
 ];

@@ -55,6 +55,15 @@ async function inTurn(items, action) {
   await each(items, (item) => (turn = turn.catch(() => {}).then(() => action(item))));
 }
 
+/**
+ * n2's large replies to a pod would teach it the pod's MTU for n1's own address, and so narrow the tunnel between
+ * the two. That happens under any proxy.
+ */
+const sparingTunnel = ({ setting, lab }, paths) =>
+  paths.filter(
+    ([client, , backend]) => !(setting.flavour === 'vxlan' && client === lab.c1 && backend === lab.n2),
+  );
+
 const fragments = (t, paths, sizes) =>
   inTurn(paths, (path) => each(t.lab.families, (family) => echoSizes(t, path, family, sizes[family])));
 
@@ -106,7 +115,7 @@ function onAllPaths(name, run, options) {
     name,
     async (t, lab) => {
       if (!made.has(lab)) made.set(lab, allPaths(t));
-      await run(t, await made.get(lab));
+      await run(t, sparingTunnel(t, await made.get(lab)));
     },
     { alone: true, ...options },
   );

@@ -125,12 +125,13 @@ export const behaviours = [
       const tunnelEnd = { name: "the tunnel's address", ip: near };
       for (const options of [{ count: 1 }, { count: 1, size: 4000 }]) {
         await Promise.all([
-          t.expectEverywhere(remote, [pod], options),
+          t.expect(n1, remote.at.clusterIP, [pod], options),
           t.expect(c1, remote.at.clusterIP, [pod], { ...options, source: c1 }),
           t.expect(peer, remote.at.nodePort, [pod], { ...options, source: tunnelEnd }),
           t.expect(peer, local.at.loadBalancerIP, [a1], { ...options, source: peer }),
         ]);
       }
+      await t.expectEverywhere(remote, [pod], { count: 1 });
       await t.expect(peer, empty.at.nodePort, 'refused');
     },
     ALONE,

@@ -134,7 +134,8 @@ export const behaviours = [
   ),
 
   behaviour("masquerading keeps the client's port when it is free", async (t, { a1, b1, ext }) => {
-    await each([a1, b1], async (backend) => {
+    // Flannel masquerades what enters the overlay by itself, with random ports.
+    await each(t.setting.flavour === 'vxlan' ? [a1] : [a1, b1], async (backend) => {
       const { at } = await t.served([backend]);
       const flows = await t.hold([[ext, at.nodePort]], { sourcePort: backend === a1 ? 7001 : 7002 });
       await t.expectHeld(flows, backend);
