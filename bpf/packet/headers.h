@@ -33,7 +33,7 @@ static __always_inline bool read_ipv4(void *context, bool in_xdp, struct datagra
     ip->is_v6 = false;
     ip->is_fragment = (fragment & (IPV4_MORE_FRAGMENTS | IPV4_OFFSET_MASK)) != 0;
     ip->more_fragments = (fragment / IPV4_MORE_FRAGMENTS) & 1;
-    ip->routers_may_fragment = (~fragment / IPV4_DONT_FRAGMENT) & 1;
+    ip->routers_may_fragment = ((fragment ^ IPV4_DONT_FRAGMENT) / IPV4_DONT_FRAGMENT) & 1;
     ip->ttl = header.ttl;
     ip->traffic_class = header.tos;
     return true;
