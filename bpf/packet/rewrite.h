@@ -63,6 +63,8 @@ static __always_inline long rewrite_quote(struct __sk_buff *skb, struct packet *
     if (quote->protocol != IPPROTO_SCTP && offset + sizeof(old) <= packet->ip.l3 + packet->ip.length &&
         !bpf_skb_load_bytes(skb, offset, &old, sizeof(old)) && old) {
         __u16 updated = updated_checksum(old, fold((__u64)addresses + ports));
+        if (!updated && quote->protocol == IPPROTO_UDP) // Zero would say that it had none.
+            updated = 0xffff;
         if (bpf_skb_store_bytes(skb, offset, &updated, sizeof(updated), 0))
             return -EFAULT;
         change += change_of(old, updated);
