@@ -66,14 +66,10 @@ __noinline int track_client(const struct packet *packet) {
         return 0;
     const struct flow_entry *flow = &packet->flow;
     __u64 state = 0;
-    if (!(flow->status & STATE_ESTABLISHED)) {
-        if (packet->tcp_flags & TCP_RST)
-            state = STATE_RESET;
-        // Only a client that saw the answer knows what to acknowledge, so a blind flood stays half open.
-        else if ((flow->status & STATE_ANSWERED) && (packet->tcp_flags & TCP_ACK) &&
-                 packet->ack - flow->last_ack < CERTAIN_WINDOW)
-            state = STATE_ESTABLISHED;
-    }
+    // Only a client that saw the answer knows what to acknowledge, so a blind flood stays half open.
+    if ((flow->status & (STATE_ANSWERED | STATE_ESTABLISHED)) == STATE_ANSWERED &&
+        (packet->tcp_flags & (TCP_ACK | TCP_RST)) == TCP_ACK && packet->ack - flow->last_ack < CERTAIN_WINDOW)
+        state = STATE_ESTABLISHED;
     if (packet->tcp_flags & (TCP_FIN | TCP_RST)) {
         struct flow_key key;
         partner_key(&key, flow);
