@@ -25,6 +25,10 @@ static __always_inline bool is_bridge_port(const struct device_link *link) {
     return link->routed_ifindex != link->ifindex;
 }
 
+static __always_inline bool is_bridged_pod(const struct device_link *link) {
+    return link->kind == DEVICE_POD && is_bridge_port(link);
+}
+
 // Replaces `address` with the one of its family that SNAT uses on a device.
 __noinline int take_source_address(__u32 ifindex, struct address *address) {
     if (!address)

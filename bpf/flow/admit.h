@@ -90,7 +90,7 @@ __noinline int give_way(struct __sk_buff *skb, struct packet *packet) {
     if (on_loopback)
         packet->flow.flags |= ENTRY_TO_NODE;
     if (!inbound)
-        expect_from(&packet->reply, &packet->device);
+        expect_answers(packet);
     if (clashes)
         count_event(EVENT_PORT_CLASH);
     return open_or_drop(skb, packet, !clashes);

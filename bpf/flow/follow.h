@@ -69,8 +69,8 @@ static __always_inline bool is_outdated(struct packet *packet, struct flow_entry
 static __always_inline bool came_the_expected_way(const struct packet *packet) {
     const struct flow_entry *flow = &packet->flow;
     const struct device_link *device = &packet->device;
-    return flow->from_ifindex == device->ifindex || flow->from_ifindex == device->routed_ifindex ||
-           packet->ip.key.side == SIDE_EGRESS || (flow->flags & ENTRY_UNCHANGING) ||
+    return flow->from_ifindex == device->ifindex || packet->ip.key.side == SIDE_EGRESS ||
+           (flow->flags & ENTRY_UNCHANGING) ||
            (!(flow->flags & ENTRY_FROM_POD) && device->kind != DEVICE_POD);
 }
 
@@ -78,7 +78,7 @@ static __always_inline bool came_the_expected_way(const struct packet *packet) {
 __noinline int address_has_moved(struct __sk_buff *skb, struct packet *packet) {
     if (!packet || !source_is_behind_device(skb, packet))
         return false;
-    // A route cannot tell the ports of a bridge apart.
+    // A pod on a bridge can forge a MAC address too, so a flow stays with its port while that exists.
     return !is_bridge_port(&packet->device) || !(packet->flow.flags & ENTRY_FROM_POD) ||
            !device_exists(packet->flow.from_ifindex);
 }
@@ -104,10 +104,10 @@ __noinline int follow_flow(struct __sk_buff *skb, struct packet *packet) {
 
     bool replace = false;
     if (!came_the_expected_way(packet)) {
-        if (packet->shape == SHAPE_ICMP_ERROR || !address_has_moved(skb, packet))
+        if (!address_has_moved(skb, packet))
             return drop(packet, DROP_FORGED_SOURCE);
         replace = flow->role == ROLE_HEAD && may_open_flow(packet);
-        live->from_ifindex = packet->device.ifindex;
+        expect_from(live, &packet->device);
     }
     if (replace || is_outdated(packet, live)) {
         remove_flow(&packet->ip.key, flow->id);

@@ -3,10 +3,12 @@
 
 #include "claim.h"
 
-static __always_inline void expect_from(struct flow_entry *entry, const struct device_link *link) {
-    entry->from_ifindex = link->ifindex;
-    if (link->kind == DEVICE_POD)
-        entry->flags |= ENTRY_FROM_POD;
+// A bridge may flood a request to all its ports, so only the first answer tells which pod is the backend.
+static __always_inline void expect_answers(struct packet *packet) {
+    if (is_bridged_pod(&packet->device))
+        packet->reply.from_ifindex = packet->device.routed_ifindex;
+    else
+        expect_from(&packet->reply, &packet->device);
 }
 
 // Starts packet->reply as the partner of packet->flow: it turns an answer back into one to this packet.
@@ -116,7 +118,7 @@ __noinline int allocate_snat(struct __sk_buff *skb, struct packet *packet) {
     if (!take_source_address(packet->device.ifindex, &flow->to.source))
         return DROP_NO_SOURCE_ADDRESS;
     draft_reply(packet, ROLE_SNAT_REPLY);
-    expect_from(&packet->reply, &packet->device);
+    expect_answers(packet);
     enum drop_reason reason = claim_reply_tuple(skb, packet);
     if (reason)
         return reason;

@@ -75,6 +75,8 @@ __noinline int plan_inbound_flow(struct __sk_buff *skb, struct packet *packet, _
     draft_service_flow(packet, PATH_STACK, epoch);
     if (decision->masquerades)
         packet->flow.flags |= ENTRY_HAS_SNAT_PAIR;
+    if (is_bridged_pod(&packet->device) && !source_is_behind_device(skb, packet))
+        packet->flow.flags &= ~ENTRY_FROM_POD; // So that the address's owner can take the tuple back.
     if (packet->device.kind == DEVICE_POD)
         packet->reply.to_ifindex = 0; // There is only one way to a pod, so its replies need no steering.
     return DROP_NONE;

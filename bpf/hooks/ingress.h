@@ -15,15 +15,26 @@ static __always_inline bool is_for_this_node(struct __sk_buff *skb, const struct
            mac[1] == ours[1] && mac[2] == ours[2];
 }
 
-// A request to a backend on the same bridge is routed. Its reply would be switched, and conntrack would see
-// half a connection; addressed to the bridge, it is routed too.
-__noinline int route_switched_reply(struct __sk_buff *skb, struct packet *packet) {
+// Whether the packet is a reply that will be translated where it leaves.
+__noinline int is_reply_through_stack(struct packet *packet) {
     if (!packet)
         return false;
     packet->spare_key = packet->ip.key;
     packet->spare_key.side = SIDE_EGRESS;
     const struct flow_entry *entry = flow_get(&packet->spare_key);
-    return entry && entry->role == ROLE_REPLY && !address_frame_to(skb, &packet->device);
+    return entry && entry->role == ROLE_REPLY;
+}
+
+// The egress hook would believe this FIN or RST, since it cannot see who sent it.
+static __always_inline bool closes_anothers_flow(struct __sk_buff *skb, struct packet *packet) {
+    return packet->device.kind == DEVICE_POD && (packet->tcp_flags & (TCP_FIN | TCP_RST)) &&
+           is_reply_through_stack(packet) && !source_is_behind_device(skb, packet);
+}
+
+// A request to a backend on the same bridge is routed. Its reply would be switched, and conntrack would see
+// half a connection; addressed to the bridge, it is routed too.
+static __always_inline bool route_switched_reply(struct __sk_buff *skb, struct packet *packet) {
+    return is_reply_through_stack(packet) && !address_frame_to(skb, &packet->device);
 }
 
 static __always_inline int admit_inbound(struct __sk_buff *skb, struct packet *packet) {
@@ -82,6 +93,8 @@ int ingress(struct __sk_buff *skb) {
 
     int verdict = NEXT;
     if (has_ports(packet) && may_have_flow(&packet->ip.key)) {
+        if (closes_anothers_flow(skb, packet))
+            return drop(NULL, DROP_FORGED_SOURCE);
         verdict = follow_flow(skb, packet);
         if (verdict == NEXT && is_bridge_port(&packet->device) && route_switched_reply(skb, packet))
             return NEXT;

@@ -44,13 +44,30 @@ static __always_inline bool has_route(int answer) {
     return answer == BPF_FIB_LKUP_RET_SUCCESS || answer == BPF_FIB_LKUP_RET_NO_NEIGH;
 }
 
-// Strict reverse-path filtering, for packets that will not meet the kernel's.
+static __always_inline bool sent_by_next_hop(struct __sk_buff *skb, const struct packet *packet) {
+    __u16 sender[3];
+    const __u16 *hop = (const __u16 *)packet->route.dmac;
+    return !bpf_skb_load_bytes(skb, ETH_ALEN, sender, sizeof(sender)) && sender[0] == hop[0] &&
+           sender[1] == hop[1] && sender[2] == hop[2];
+}
+
+// Strict reverse-path filtering, for packets that will not meet the kernel's. A route cannot tell the pods of
+// a bridge apart, so there the neighbour entry decides.
 __noinline int source_is_behind_device(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return false;
     reverse_key(&packet->spare_key, &packet->ip.key, SIDE_EGRESS);
-    return has_route(find_route(skb, packet, &packet->spare_key, ANY_LENGTH)) &&
-           packet->route.ifindex == packet->device.routed_ifindex;
+    int answer = find_route(skb, packet, &packet->spare_key, ANY_LENGTH);
+    if (!has_route(answer) || packet->route.ifindex != packet->device.routed_ifindex)
+        return false;
+    return !is_bridged_pod(&packet->device) || answer == BPF_FIB_LKUP_RET_NO_NEIGH ||
+           sent_by_next_hop(skb, packet);
+}
+
+static __always_inline void expect_from(struct flow_entry *entry, const struct device_link *link) {
+    entry->from_ifindex = link->ifindex;
+    if (link->kind == DEVICE_POD)
+        entry->flags |= ENTRY_FROM_POD;
 }
 
 // Makes an entry send its packets straight into the pod that sent this one.
