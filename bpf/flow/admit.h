@@ -96,6 +96,20 @@ __noinline int give_way(struct __sk_buff *skb, struct packet *packet) {
     return open_or_drop(skb, packet, !clashes);
 }
 
+// A pod's connection to a load balancer's address may be one to the real balancer. One from outside was sent
+// here to be served, and would only go back and forth.
+__noinline int was_for_a_frontend(struct __sk_buff *skb, struct packet *packet) {
+    struct device_link origin = {};
+    if (!packet)
+        return false;
+    if (is_cluster_ip(&packet->ip.key.destination))
+        return true;
+    if (!skb->ingress_ifindex || !read_link(skb->ingress_ifindex, &origin) || origin.kind != DEVICE_UPLINK)
+        return false;
+    ask_about(packet, ARRIVAL_UPLINK);
+    return find_frontend(&packet->decision);
+}
+
 // The last look at a packet that is leaving the node untranslated. By now netfilter has had its turn too, so
 // a connection that kube-proxy translates never gets here.
 __noinline int catch_leftover(struct __sk_buff *skb, struct packet *packet) {
@@ -104,8 +118,7 @@ __noinline int catch_leftover(struct __sk_buff *skb, struct packet *packet) {
     const struct flow_key *key = &packet->ip.key;
     packet->flow.service_id = 0;
     if (has_l4_header(packet) && !may_open_flow(packet)) {
-        bool was_ours =
-            may_have_flow(key) && configured(CONFIG_CATCH_ALL) && is_cluster_ip(&key->destination);
+        bool was_ours = may_have_flow(key) && configured(CONFIG_CATCH_ALL) && was_for_a_frontend(skb, packet);
         return was_ours ? refuse(skb, packet, DROP_UNKNOWN_FLOW) : NEXT;
     }
     packet->decision.question.destination = key->destination;
