@@ -100,11 +100,12 @@ __noinline int send_reset_ahead(struct __sk_buff *skb, struct packet *packet) {
     join_entries(packet);
     bool failed = bpf_skb_load_bytes(skb, 0, &macs, sizeof(macs)) || rewrite(skb, packet) ||
                   bpf_skb_store_bytes(skb, 0, packet->flow.macs, sizeof(macs), 0);
+    // Now, because a tunnel sends the copy through another hook, which uses the same workspace.
+    __builtin_memcpy(macs.destination, packet->device.mac, ETH_ALEN);
     set_tag(skb, TAG_SENT);
     if (!failed)
         bpf_clone_redirect(skb, packet->flow.to_ifindex, 0);
 
-    __builtin_memcpy(macs.destination, packet->device.mac, ETH_ALEN);
     packet->flow.to = for_stack;
     packet->flow.path = PATH_STACK;
     set_tag(skb, TAG_TRANSLATED);
