@@ -1,15 +1,17 @@
 // A test run can neither set nor report tc_index, where one hook leaves its tag for the next. This runs a
 // hook with the tag taken from cb[0], and puts the tag that the hook left back there.
-#include <linux/bpf.h>
+#include "layout/decision.h"
+
 #include <linux/if_packet.h>
 
+#include <bpf/bpf_endian.h>
 #include <bpf/bpf_helpers.h>
 
 struct {
     __uint(type, BPF_MAP_TYPE_PROG_ARRAY);
     __type(key, __u32);
     __type(value, __u32);
-    __uint(max_entries, 2);
+    __uint(max_entries, 3);
 } hooks SEC(".maps");
 
 // A tail call from a function returns to that function's caller.
@@ -26,6 +28,36 @@ int run_hook(struct __sk_buff *skb) {
     int verdict = call_hook(skb);
     skb->cb[0] = skb->tc_index;
     return verdict;
+}
+
+struct tally {
+    __u64 asked;
+    __u64 missed;
+    __u64 wrong;
+};
+
+struct {
+    __uint(type, BPF_MAP_TYPE_ARRAY);
+    __type(key, __u32);
+    __type(value, struct tally);
+    __uint(max_entries, 1);
+} tallies SEC(".maps");
+
+// For a repeated run of `explain`, of whose answers only the last would be seen. Each must be a backend on
+// the port in cb[0].
+SEC("tc")
+int check_decision(struct __sk_buff *skb) {
+    struct decision decision;
+    __u32 first = 0;
+    struct tally *tally = bpf_map_lookup_elem(&tallies, &first);
+    if (!tally || call_hook(skb) || bpf_skb_load_bytes(skb, 0, &decision, sizeof(decision)))
+        return -1;
+    tally->asked++;
+    if (decision.outcome != OUTCOME_TRANSLATE)
+        tally->missed++;
+    else if (bpf_ntohs(decision.backend.port) != skb->cb[0])
+        tally->wrong++;
+    return 0;
 }
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";

@@ -3,7 +3,7 @@
 const VERDICTS = { [-1]: 'next', 2: 'drop', 7: 'redirect' };
 const XDP_VERDICTS = { 1: 'drop', 2: 'pass', 3: 'tx', 4: 'redirect' };
 
-export const TC_HOOKS = ['ingress', 'egress'];
+export const TC_HOOKS = ['ingress', 'egress', 'explain'];
 
 /** Offsets in struct __sk_buff and struct xdp_md. */
 const SKB = { mark: 8, cameBy: 36, ifindex: 40, tag: 48, hook: 52, isL3: 60, gsoSize: 176, size: 192 };

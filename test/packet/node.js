@@ -69,6 +69,7 @@ export class PacketNode {
     const [maps, programs] = [new Map(), new Map()];
     node.map = (name) => maps.get(name) ?? maps.set(name, object.map(name)).get(name);
     node.program = (name) => programs.get(name) ?? programs.set(name, object.program(name)).get(name);
+    node.harness = runner;
     node.runner = runner.program('run_hook');
     TC_HOOKS.forEach((hook, slot) =>
       runner.map('hooks').update(slotKey(slot), slotKey(node.program(hook).fd)),
@@ -109,6 +110,30 @@ export class PacketNode {
     const link = { ...DEVICES[name], ...changes };
     const [sourceV4, sourceV6] = link.own && !link.sourceless ? inBothFamilies(link.own) : [];
     this.entries.setDevice(link.ifindex, layout.device.encode({ link, sourceV4, sourceV6 }));
+  }
+
+  /** An empty flow table. Only an object can make one, because its values hold a timer. */
+  async newTable() {
+    const object = openObject(this.file);
+    object.setMaxEntries('flows', mapSizesOf(this.limits).get('flows'));
+    for (const { name } of object.programs()) object.setAutoload(name, false);
+    await object.load();
+    const table = object.map('flows');
+    object.close();
+    return table;
+  }
+
+  beginMove(table) {
+    this.useTable(layout.FlowTableSlot.PREVIOUS, this.table);
+    this.useTable(layout.FlowTableSlot.CURRENT, (this.table = table));
+  }
+
+  finishMove() {
+    for (let met; met !== 0;) {
+      met = this.program('move_flows').testRun({ data: Buffer.alloc(64) }).retval;
+      assert.ok(met >= 0, `move_flows failed with ${met}`);
+    }
+    this.useTable(layout.FlowTableSlot.PREVIOUS, undefined);
   }
 
   useTable(slot, table) {

@@ -304,3 +304,16 @@ packetTest(
     node.journey(answer(own), ['ingress', 'eth0', 'next', to(at.node, 50_000)]);
   },
 );
+
+packetTest(
+  'a request that a bridge floods is answered by the real backend',
+  async ({ node, at, protocol }) => {
+    await node.serve(['bridgedLocal']);
+    const first = opening(protocol, at.outside, at.node, NODE_PORT);
+    const routed = node.journey(first, ['ingress', 'eth0', 'next', to(at.bridgedLocal, 8080)]);
+    const [request] = ['bridgedStranger', 'bridgedLocal'].map((port) =>
+      node.journey(routed, ['egress', port, 'next', from(at.bridge)]),
+    );
+    node.journey(answer(request), ['ingress', 'bridgedLocal', 'next', to(at.outside)]);
+  },
+);

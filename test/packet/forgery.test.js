@@ -1,0 +1,118 @@
+// Packets that claim another pod's address. The forger knows the flow's ports and sequence numbers.
+import assert from 'node:assert/strict';
+import { answer, DEVICES, from, icmpError, opening, packetTest, TcpFlag, to } from './harness.js';
+
+const { FIN, RST, ACK } = TcpFlag;
+const WIRINGS = [
+  { client: 'client', backend: 'local', forger: 'stranger' },
+  { client: 'bridgedClient', backend: 'bridgedLocal', forger: 'bridgedStranger' },
+];
+
+function forgeryTest(name, protocols, body) {
+  packetTest(name, { protocols }, async ({ node, at, protocol }) => {
+    for (const fastForward of [false, true]) {
+      for (const pods of WIRINGS) {
+        node.configure({ fastForward });
+        await node.serve([pods.backend]);
+        const first = opening(protocol, at[pods.client], at.clusterIP, 80);
+        const [verdict, hop] = fastForward ? ['redirect', { ttl: 63 }] : ['next', {}];
+        const request = (packet, device = pods.client) =>
+          node.journey(packet, ['ingress', device, verdict, { ...to(at[pods.backend], 8080), ...hop }]);
+        const reply = (packet) =>
+          fastForward
+            ? node.journey(packet, [
+                'ingress',
+                pods.backend,
+                verdict,
+                { ...from(at.clusterIP, 80), ...hop, macs: [DEVICES[pods.client].peerMac] },
+              ])
+            : node.journey(
+                packet,
+                ['ingress', pods.backend, 'next'],
+                ['egress', pods.client, 'next', from(at.clusterIP, 80)],
+              );
+        const isDropped = (packet, device = pods.forger) =>
+          node.journey(packet, ['ingress', device, 'drop forged_source']);
+        try {
+          body({ node, at, pods, fastForward, first, request, reply, isDropped });
+        } catch (cause) {
+          throw new Error(`${pods.forger}, fastForward ${fastForward}: ${cause.message}`, { cause });
+        }
+      }
+    }
+  });
+}
+
+forgeryTest(
+  "no packet in the client's name touches its flow",
+  ['tcp', 'udp'],
+  ({ node, pods, first, request, reply, isDropped }) => {
+    const next = answer(reply(answer(request(first))));
+    request(next);
+    const before = node.flowOf(first);
+    for (const packet of [
+      first,
+      { ...first, seq: 1 },
+      next,
+      { ...next, flags: RST },
+      { ...next, flags: FIN | ACK },
+    ]) {
+      isDropped(packet);
+      isDropped({ ...packet, fromMac: DEVICES[pods.client].peerMac });
+      isDropped(packet, 'eth0');
+    }
+    isDropped(icmpError('port unreachable', first.source, answer(first)));
+    assert.deepEqual(node.flowOf(first), before);
+  },
+);
+
+forgeryTest(
+  "no packet in the backend's name closes a flow",
+  ['tcp'],
+  ({ node, first, request, reply, isDropped }) => {
+    const next = answer(request(answer(reply(answer(request(first))))));
+    for (const flags of [RST, FIN | ACK]) isDropped({ ...next, flags });
+    assert.deepEqual(node.flowOf(first).states, ['answered', 'established']);
+    reply({ ...next, flags: RST });
+    assert.deepEqual(node.flowOf(first).states, ['answered', 'established', 'reset']);
+  },
+);
+
+forgeryTest(
+  'a forged first answer does not make its sender the backend',
+  ['tcp', 'udp'],
+  ({ node, pods, fastForward, first, request, reply, isDropped }) => {
+    if (!fastForward) return;
+    const genuine = answer(request(first));
+    isDropped(genuine);
+    request(answer(reply(genuine)));
+    assert.equal(node.flowOf(first).toIfindex, DEVICES[pods.backend].ifindex);
+  },
+);
+
+forgeryTest(
+  "a flow opened in a client's name gives way to the client",
+  ['tcp', 'udp'],
+  ({ node, pods, first, request, reply }) => {
+    node.run('ingress', pods.forger, first);
+    reply(answer(request(first)));
+    assert.equal(node.flowOf(first).fromIfindex, DEVICES[pods.client].ifindex);
+  },
+);
+
+packetTest("a pod cannot have packets reflected in another's name", async ({ node, at, protocol }) => {
+  for (const { backend, forger } of WIRINGS) {
+    await node.serve([backend]);
+    node.journey(opening(protocol, at[backend], at.clusterIP, 80), ['ingress', forger, 'drop forged_source']);
+  }
+});
+
+packetTest("a pod's tags are not believed", { protocols: ['tcp'] }, async ({ node, at }) => {
+  await node.serve(['remote'], { internalTrafficPolicy: 'Local' });
+  for (const tag of [0xee00, 0xee01, 0xee02, 0xee03, 0xee04, 0xee80]) {
+    assert.equal(
+      node.run('ingress', 'client', opening('tcp', at.client, at.clusterIP, 80), { tag }).verdict,
+      'drop',
+    );
+  }
+});
