@@ -216,6 +216,7 @@ export class Reconciler {
     } catch (error) {
       return refuse('CompileFailed', messageOf(error));
     }
+    await pauseIfDue();
     const outcome = await tables.replace({ holder, entries: holder.entries() }, wanted);
     if (outcome.kind === 'no room') {
       const { table } = outcome.shortage;

@@ -23,7 +23,7 @@ export class RowMap {
 
   async put(rows: readonly Row[]): Promise<void> {
     for (let start = 0; start < rows.length; start += BATCH_ROWS) {
-      if (start > 0) await pauseIfDue();
+      if (rows.length > BATCH_ROWS) await pauseIfDue();
       const batch = rows.slice(start, start + BATCH_ROWS);
       const { error } = this.#map.updateBatch(pack(batch, 0, this.#keySize), pack(batch, this.#valueAt));
       if (error) throw error;
@@ -33,7 +33,7 @@ export class RowMap {
   /** A row that is already gone is no failure. */
   async remove(rows: readonly Row[]): Promise<void> {
     for (let start = 0; start < rows.length; start += BATCH_ROWS) {
-      if (start > 0) await pauseIfDue();
+      if (rows.length > BATCH_ROWS) await pauseIfDue();
       let keys = pack(rows.slice(start, start + BATCH_ROWS), 0, this.#keySize);
       while (keys.length > 0) {
         const { count, error } = this.#map.deleteBatch(keys);

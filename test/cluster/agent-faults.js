@@ -15,6 +15,8 @@ const {
 } = process.env;
 const REJECTED_OBJECT = fileURLToPath(new URL('../../out/test-bpf/probe.bpf.o', import.meta.url));
 const WRITES = ['pin', 'update', 'delete', 'updateBatch', 'deleteBatch', 'detach', 'testRun'];
+/** To save time. The property test dies after every entry of these. */
+const PASSED_OVER = ['services', 'ranges', 'members'];
 
 /** An own property, because the methods of a handle's prototype cannot be replaced. */
 function after(target, method, action) {
@@ -46,6 +48,7 @@ function injectKills() {
       after(handle, method, (_, first) => {
         if (method === 'pin') return wrote(`pin ${pinKind(first)}`, basename(first));
         const { name = 'link' } = handle.info();
+        if (!exhaustive && PASSED_OVER.includes(name)) return;
         // Both slots of flow_tables are steps of their own.
         wrote(`${method} ${name}${name === 'flow_tables' ? first[0] : ''}`);
       });
