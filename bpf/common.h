@@ -45,6 +45,15 @@ static __always_inline bool configured(enum config_flag flag) {
     return settings && (settings->flags & flag);
 }
 
+// Set by the agent before it loads the programs.
+const volatile bool attached_to_clsact SEC(".rodata.attach") = false;
+
+// While the hooks move between tcx and clsact a device has both, and only one may act on a packet.
+static __always_inline bool is_in_service(void) {
+    const struct config *settings = only_entry(&config);
+    return settings && settings->clsact_serves == attached_to_clsact;
+}
+
 static __always_inline __u32 current_epoch(void) {
     const struct config *settings = only_entry(&config);
     return settings ? ONCE(settings->epoch) : 0;

@@ -38,9 +38,7 @@ static __always_inline void remove_snat_pair(struct flow_key *key, __u32 id) {
 }
 
 // Deletes all that a head leads to. `to` is that head's, and is used up.
-__noinline int remove_followers(struct flow_key *to, __u32 id, __u32 flags) {
-    if (!to)
-        return 0;
+static __always_inline void delete_followers(struct flow_key *to, __u32 id, __u32 flags) {
     struct flow_key key;
     reverse_key(&key, to, to->side);
     // The pair goes first: the reply entry is what keeps another flow from wanting its key.
@@ -51,6 +49,11 @@ __noinline int remove_followers(struct flow_key *to, __u32 id, __u32 flags) {
         report_bytes(reply);
         flow_delete(&key);
     }
+}
+
+__noinline int remove_followers(struct flow_key *to, __u32 id, __u32 flags) {
+    if (to)
+        delete_followers(to, id, flags);
     return 0;
 }
 
@@ -69,7 +72,8 @@ __noinline int remove_flow(const struct flow_key *head_key, __u32 id) {
     struct flow_key to = head->to;
     __u32 flags = head->flags;
     flow_delete(head_key);
-    remove_followers(&to, id, flags);
+    // Inline: this ends the deepest chain of calls, whose frames Linux 6.1 rounds up to 32 of its 512 bytes.
+    delete_followers(&to, id, flags);
     return true;
 }
 

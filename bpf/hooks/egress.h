@@ -47,6 +47,8 @@ static __always_inline int translate_outbound(struct __sk_buff *skb, struct pack
 
 SEC("tc")
 int egress(struct __sk_buff *skb) {
+    if (!is_in_service())
+        return NEXT;
     if (skb->tc_index == TAG_RECEIVED && skb->ifindex == LOOPBACK_IFINDEX)
         return NEXT; // That tag is for lo's ingress hook.
     enum tag tag = take_tag(skb);

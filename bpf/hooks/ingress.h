@@ -81,6 +81,8 @@ static __always_inline int translate_inbound(struct __sk_buff *skb, struct packe
 
 SEC("tc")
 int ingress(struct __sk_buff *skb) {
+    if (!is_in_service())
+        return NEXT;
     enum tag tag = take_tag(skb);
     struct packet *packet = only_entry(&workspace);
     if (!packet || !parse(skb, packet, SIDE_INGRESS))

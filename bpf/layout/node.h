@@ -36,7 +36,7 @@ struct config {
     __u32 max_half_open;
     __u32 tcp_idle_seconds;
     __u32 udp_idle_seconds;
-    __u32 spare_word;
+    __u32 clsact_serves; // Else the hooks attached through tcx do.
     __u64 netns_cookie;
     struct pod_range pods_v4;
     struct pod_range pods_v6;

@@ -17,6 +17,7 @@ import type { Identity } from '../kube/identity.js';
 import { addon } from '../native/addon.js';
 import { inspectFirewall } from '../node/firewall.js';
 import { cgroupIdOf } from '../node/hooks/sockets.js';
+import { usesTcx } from '../node/hooks/tcx.js';
 import { NodeNetwork } from '../node/network.js';
 import { tuneNode } from '../node/sysctls.js';
 import type { Logger } from '../support/log.js';
@@ -146,6 +147,7 @@ export class Agent {
       limits: limitsOf(settings, process.constrainedMemory() ?? 0),
       xdp: settings.xdp !== 'off',
       socketHooks: settings.cgroupRoot !== undefined,
+      clsact: !usesTcx(settings.tcAttach),
       log,
     });
   }
@@ -209,6 +211,8 @@ export class Agent {
       devices: dataplane.map('devices'),
       localAddresses: dataplane.map('local_addresses'),
       program: (name) => dataplane.program(name),
+      putInService: (mode) =>
+        updateConfig(dataplane.map('config'), { clsactServes: Number(mode === 'clsact') }),
     });
     this.#hooked = true;
     this.#reportHooks();

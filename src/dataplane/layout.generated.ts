@@ -365,11 +365,12 @@ export interface Config {
   maxHalfOpen: number;
   tcpIdleSeconds: number;
   udpIdleSeconds: number;
+  clsactServes: number;
   netnsCookie: bigint;
   podsV4: PodRange;
   podsV6: PodRange;
 }
-export const config = field.struct<Config>(248, '51a251b66ff14107', {
+export const config = field.struct<Config>(248, '874991126372fa70', {
   layoutVersion: [0, field.u32],
   flags: [4, field.u32],
   epoch: [8, field.u32],
@@ -377,6 +378,7 @@ export const config = field.struct<Config>(248, '51a251b66ff14107', {
   maxHalfOpen: [16, field.u32],
   tcpIdleSeconds: [20, field.u32],
   udpIdleSeconds: [24, field.u32],
+  clsactServes: [28, field.u32],
   netnsCookie: [32, field.u64],
   podsV4: [40, podRange],
   podsV6: [80, podRange],

@@ -19,6 +19,8 @@ export interface LoadOptions {
   readonly limits: Limits;
   readonly xdp: boolean;
   readonly socketHooks: boolean;
+  /** The tc programs will be attached to clsact, not tcx. */
+  readonly clsact?: boolean;
   readonly log: Logger;
   readonly layout?: Layout;
 }
@@ -106,6 +108,7 @@ async function loadObject(file: string, options: LoadOptions): Promise<Loaded> {
     }
     if (reused.has('config')) requireOwnNamespace(pinDir, reused.get('config')!);
     for (const [name, map] of reused) object.reuseMap(name, map);
+    object.setInitialValue('.rodata.attach', Buffer.of(Number(options.clsact ?? false)));
     const programNames = [];
     for (const program of object.programs()) {
       object.setAutoload(program.name, isWanted(program, options));

@@ -1,13 +1,12 @@
-import type { Settings } from '../config/settings.js';
 import type { BpfProgram, Direction, XdpMode } from '../native/addon.js';
-import { codeOf, messageOf, OperatorError } from '../support/errors.js';
+import { codeOf, messageOf } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
 import type { DeviceKind } from './classify.js';
 import { encodeDevice, type Entries } from './entries.js';
 import { ClsactHooks } from './hooks/clsact.js';
 import { DIRECTIONS, identify, type Program, type TcHooks } from './hooks/hook.js';
 import type { Pins } from './hooks/pins.js';
-import { kernelHasTcx, TcxHooks } from './hooks/tcx.js';
+import { TcxHooks, usesTcx } from './hooks/tcx.js';
 import { XdpHooks, type XdpOutcome } from './hooks/xdp.js';
 import type { Channel } from './netlink/channel.js';
 import { planDevice, type DevicePlan } from './plan.js';
@@ -61,20 +60,8 @@ export interface DeviceHooksOptions {
   readonly program: (name: string) => BpfProgram;
 }
 
-function usesTcx(wish: Settings['tcAttach']): boolean {
-  let available: boolean;
-  try {
-    available = kernelHasTcx();
-  } catch (cause) {
-    throw new OperatorError(`cannot list tc programs (${messageOf(cause)})`, 'give veer CAP_NET_ADMIN', {
-      cause,
-    });
-  }
-  if (wish === 'tcx' && !available) {
-    throw new OperatorError('this kernel has no tcx', 'use --tc-attach=auto, or Linux 6.6 or later');
-  }
-  return available && wish !== 'clsact';
-}
+/** A first attach takes all devices through each stage in turn. Only the last removes the other mode's hooks. */
+export type Stage = 'egress' | 'ingress' | 'complete';
 
 /** Brings one device at a time in line with its plan: its entry, then egress, ingress and XDP. */
 export class DeviceHooks {
@@ -97,6 +84,10 @@ export class DeviceHooks {
     const tcx = new TcxHooks(pins);
     [this.#tc, this.#unusedTc] = usesTcx(view.settings.tcAttach) ? [tcx, this.#clsact] : [this.#clsact, tcx];
     this.#xdp = new XdpHooks(pins);
+  }
+
+  get mode(): TcHooks['mode'] {
+    return this.#tc.mode;
   }
 
   known(): Iterable<number> {
@@ -143,8 +134,8 @@ export class DeviceHooks {
     }
   }
 
-  /** Never rejects: a failure goes into the device's status. `egressOnly` is the first half of a first attach. */
-  async apply(ifindex: number, egressOnly = false): Promise<void> {
+  /** Never rejects: a failure goes into the device's status. */
+  async apply(ifindex: number, stage: Stage = 'complete'): Promise<void> {
     const { view, log } = this.#options;
     // A failed look counts as a filter, which only costs speed.
     const foreignFilters = await this.#clsact.hasForeignFilters(ifindex).catch(() => true);
@@ -152,9 +143,9 @@ export class DeviceHooks {
     const state = link && this.#replan(planDevice(link, view));
     if (!state) this.#states.delete(ifindex);
     try {
-      if (state?.plan.hooked) this.#hook(state, foreignFilters, egressOnly);
+      if (state?.plan.hooked) this.#hook(state, foreignFilters, stage);
       else this.#unhook(ifindex, state);
-      if (!state?.plan.hooked || (this.#tc !== this.#clsact && !egressOnly))
+      if (!state?.plan.hooked || (this.#tc !== this.#clsact && stage === 'complete'))
         await this.#clsact.releaseQdisc(ifindex);
       if (state) state.error = undefined;
     } catch (cause) {
@@ -188,7 +179,7 @@ export class DeviceHooks {
     if (this.#uplinksByName.size > REMEMBERED_UPLINKS) this.#uplinksByName.delete(oldest);
   }
 
-  #hook(state: State, foreignFilters: boolean, egressOnly: boolean): void {
+  #hook(state: State, foreignFilters: boolean, stage: Stage): void {
     const { plan } = state;
     const { ifindex } = plan.link;
     const writeEntry = (xdp: XdpMode | undefined): void =>
@@ -197,13 +188,13 @@ export class DeviceHooks {
 
     const wasHooked = state.hooked;
     state.hooked = false;
-    for (const direction of egressOnly ? (['egress'] as const) : DIRECTIONS) {
+    for (const direction of stage === 'egress' ? (['egress'] as const) : DIRECTIONS) {
       if (this.#tc.ensure(ifindex, direction, this.#programs[direction]) && wasHooked)
         this.#countRepair(plan, direction);
-      this.#unusedTc.remove(ifindex, direction);
     }
-    if (egressOnly) return;
-    state.hooked = true;
+    state.hooked = stage !== 'egress';
+    if (stage !== 'complete') return;
+    for (const direction of DIRECTIONS) this.#unusedTc.remove(ifindex, direction);
     this.#hookXdp(state, writeEntry);
     writeEntry(state.xdp?.mode);
   }

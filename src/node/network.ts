@@ -35,6 +35,8 @@ export interface Attachment {
   readonly devices: BpfMap;
   readonly localAddresses: BpfMap;
   readonly program: (name: string) => BpfProgram;
+  /** Has the tc hooks of this mode act, and those of the other stand by, in one write. */
+  readonly putInService: (mode: 'tcx' | 'clsact') => void;
 }
 
 interface Attached {
@@ -122,7 +124,7 @@ export class NodeNetwork {
   }
 
   /** Adopts the pinned hooks, adds those that are missing and removes the rest. Call it once. */
-  async attach({ devices, localAddresses, program }: Attachment): Promise<void> {
+  async attach({ devices, localAddresses, program, putInService }: Attachment): Promise<void> {
     const { settings, log } = this.#options;
     const pins = new Pins(settings.pinDir);
     const entries = new Entries(devices, localAddresses);
@@ -139,10 +141,11 @@ export class NodeNetwork {
     else removeSocketHooks(pins);
 
     const all = new Set([...view.devices.links.keys(), ...entries.devices(), ...pins.devices()]);
-    for (const egressOnly of [true, false]) {
+    for (const stage of ['egress', 'ingress', 'complete'] as const) {
+      if (stage === 'complete') putInService(hooks.mode);
       for (const ifindex of all) {
         if (!(await this.#pace())) return;
-        await hooks.apply(ifindex, egressOnly);
+        await hooks.apply(ifindex, stage);
       }
     }
     if (this.#closed) return;

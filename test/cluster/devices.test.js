@@ -35,7 +35,7 @@ async function start(flags = {}, programs = ours) {
   const { settings } = await loadSettings(new Map(Object.entries({ 'pin-dir': PIN_DIR, ...flags })));
   network = await NodeNetwork.start({ settings, log: createLogger('error'), onAddresses() {}, onHooks() {} });
   network.setNode(NODE);
-  await network.attach({ ...maps, program: programs.program });
+  await network.attach({ ...maps, program: programs.program, putInService() {} });
 }
 
 const veth = (name) => [cable(name, name, far), `link set ${name} up`];

@@ -1,5 +1,6 @@
+import type { Settings } from '../../config/settings.js';
 import { addon, type Direction } from '../../native/addon.js';
-import { codeOf } from '../../support/errors.js';
+import { codeOf, messageOf, OperatorError } from '../../support/errors.js';
 import type { Program, TcHooks } from './hook.js';
 import type { Pins } from './pins.js';
 
@@ -7,7 +8,7 @@ const LOOPBACK_IFINDEX = 1;
 
 const pinName = (ifindex: number, direction: Direction): string => `tcx-${ifindex}-${direction}`;
 
-export function kernelHasTcx(): boolean {
+function kernelHasTcx(): boolean {
   try {
     addon().queryTcx(LOOPBACK_IFINDEX, 'ingress');
     return true;
@@ -15,6 +16,21 @@ export function kernelHasTcx(): boolean {
     if (codeOf(error) === 'EINVAL') return false;
     throw error;
   }
+}
+
+export function usesTcx(wish: Settings['tcAttach']): boolean {
+  let available: boolean;
+  try {
+    available = kernelHasTcx();
+  } catch (cause) {
+    throw new OperatorError(`cannot list tc programs (${messageOf(cause)})`, 'give veer CAP_NET_ADMIN', {
+      cause,
+    });
+  }
+  if (wish === 'tcx' && !available) {
+    throw new OperatorError('this kernel has no tcx', 'use --tc-attach=auto, or Linux 6.6 or later');
+  }
+  return available && wish !== 'clsact';
 }
 
 /** veer attaches first in the chain, but does not fight a program that later goes before it. */
