@@ -117,7 +117,7 @@ spec:
               memory: 512Mi
             requests:
               cpu: 50m
-              memory: 128Mi
+              memory: 160Mi
           securityContext:
             runAsUser: 0
             allowPrivilegeEscalation: false

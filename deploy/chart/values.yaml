@@ -55,7 +55,7 @@ drainTimeout: 10m
 resources:
   requests:
     cpu: 50m
-    memory: 128Mi
+    memory: 160Mi
   limits:
     # The kernel charges veer's tables to the pod, and the flow table's default size follows this limit.
     memory: 512Mi
