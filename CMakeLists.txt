@@ -12,8 +12,8 @@ find_library(LIBBPF bpf)
 if(NOT LIBBPF)
   message(FATAL_ERROR "libbpf is missing; install libbpf-dev 1.1 or later, or run scripts/setup")
 endif()
-# cmake-js brings the Node-API headers, but not libuv's.
-find_path(NODE_HEADERS uv.h HINTS "${NODE_PREFIX}/include/node")
+# cmake-js brings the Node-API headers, but not libuv's. A Node.js with a shared libuv has them one level up.
+find_path(NODE_HEADERS uv.h HINTS "${NODE_PREFIX}/include/node" "${NODE_PREFIX}/include")
 if(NOT NODE_HEADERS)
   message(FATAL_ERROR "uv.h is not in ${NODE_PREFIX}/include/node; install Node.js's headers or libuv1-dev")
 endif()
