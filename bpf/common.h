@@ -73,6 +73,15 @@ static __always_inline void count_event(enum event event) {
     count_in(&events, event);
 }
 
+static __always_inline __u32 at_most(__u32 value, __u32 limit) {
+    return value < limit ? value : limit;
+}
+
+// One step of a hash whose result is its high half.
+static __always_inline __u64 mix(__u64 hash, __u64 word) {
+    return (hash ^ hash >> 32 ^ word) * 0x9e3779b97f4a7c15ULL;
+}
+
 static __always_inline bool is_v4(const struct address *address) {
     return address->halves[0] == 0 && address->words[2] == bpf_htonl(0xffff);
 }

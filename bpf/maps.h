@@ -37,6 +37,7 @@ MAP(LPM_TRIE, struct range_key, __u32, 1 << 20, BPF_F_NO_PREALLOC) ranges SEC(".
 // Written by the programs.
 MAP(LRU_HASH, struct affinity_key, struct affinity, SIZED_BY_AGENT, 0) affinities SEC(".maps");
 MAP(LRU_HASH, struct fragment_key, struct fragment, 8192, 0) fragments SEC(".maps");
+MAP(LRU_HASH, __u32, struct suspect, 8192, 0) suspects SEC(".maps");
 MAP(SK_STORAGE, int, struct socket_origin, 0, BPF_F_NO_PREALLOC) socket_origins SEC(".maps");
 MAP(ARRAY, __u32, struct flow_usage, 1, 0) flow_usage SEC(".maps");
 MAP(PERCPU_ARRAY, __u32, __u64, COUNTER_SLOTS, 0) drops SEC(".maps");

@@ -1,6 +1,7 @@
 // Every program. Start reading at hooks/ingress.h.
 #pragma once
 
+#include "hooks/cut_flow.h"
 #include "hooks/egress.h"
 #include "hooks/explain.h"
 #include "hooks/grant_shortcut.h"

@@ -77,10 +77,6 @@ __noinline int remove_flow(const struct flow_key *head_key, __u32 id) {
     return true;
 }
 
-static __always_inline __u32 at_most(__u32 value, __u32 limit) {
-    return value < limit ? value : limit;
-}
-
 static __always_inline __u32 idle_limit(const struct flow_entry *head, __u32 last_seen) {
     const struct config *settings = only_entry(&config);
     __u64 status = head->status;

@@ -4,6 +4,7 @@
 #include "../send/route.h"
 #include "../service/backend.h"
 #include "expiry.h"
+#include "sideline.h"
 
 static __always_inline void ask_about(struct packet *packet, enum arrival arrival) {
     const struct flow_key *key = &packet->ip.key;
@@ -16,6 +17,10 @@ static __always_inline void ask_about(struct packet *packet, enum arrival arriva
         .arrival = arrival,
         .device_flags = packet->device.flags,
     };
+    if (packet->is_retry) {
+        packet->decision.question.avoid = packet->silent_backend.address;
+        packet->decision.question.avoid_port = packet->silent_backend.port;
+    }
 }
 
 static __always_inline enum arrival arrival_of(const struct packet *packet) {
@@ -43,6 +48,12 @@ static __always_inline bool syn_needs_new_flow(struct packet *packet) {
     bool is_repeat = packet->seq == flow->first_seq;
     if (is_closed(flow->status))
         return true;
+    if (is_repeat && went_unanswered(packet)) {
+        packet->is_retry = true;
+        packet->silent_backend =
+            member_key(flow->service_id, &flow->to.destination, flow->to.destination_port);
+        return true;
+    }
     if (!(flow->status & STATE_ESTABLISHED))
         return !is_repeat || !backend_remains(packet);
     // If the old connection is in fact alive, the backend says so and the client resets it.
@@ -83,6 +94,11 @@ __noinline int address_has_moved(struct __sk_buff *skb, struct packet *packet) {
            !device_exists(packet->flow.from_ifindex);
 }
 
+// The client of a flow that was cut may have missed its reset.
+static __always_inline bool needs_another_reset(const struct packet *packet) {
+    return (packet->flow.status & STATE_CUT) && !(packet->tcp_flags & TCP_RST) && has_l4_header(packet);
+}
+
 // A backend on a bridge is found by its first answer, since the route names only the bridge.
 __noinline int learn_backend_pod(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
@@ -91,6 +107,21 @@ __noinline int learn_backend_pod(struct __sk_buff *skb, struct packet *packet) {
     struct flow_entry *head = flow_get_own(&packet->spare_key, packet->flow.id);
     if (head && !(head->flags & ENTRY_TO_POD))
         aim_at_sender(skb, packet, head);
+    return 0;
+}
+
+__noinline int note_milestone(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return 0;
+    const struct flow_entry *flow = &packet->flow;
+    if (flow->role == ROLE_HEAD) {
+        ask_about(packet, arrival_of(packet));
+        return flow->flags & ENTRY_SECOND_CHOICE ? strike_suspect(packet) : 0;
+    }
+    if (flow->flags & ENTRY_SIDELINES)
+        acquit_backend(packet);
+    if (flow->path == PATH_BYPASS && packet->device.kind == DEVICE_POD)
+        learn_backend_pod(skb, packet);
     return 0;
 }
 
@@ -117,7 +148,7 @@ __noinline int follow_flow(struct __sk_buff *skb, struct packet *packet) {
     // A pod that came back under the same address has another veth.
     if (flow->last_seen != packet->now && (flow->flags & ENTRY_TO_POD) && !device_exists(flow->to_ifindex))
         live->flags = packet->flow.flags &= ~ENTRY_TO_POD;
-    if (track(packet, live) && flow->path == PATH_BYPASS && packet->device.kind == DEVICE_POD)
-        learn_backend_pod(skb, packet);
+    if (track(packet, live))
+        note_milestone(skb, packet);
     return CONTINUE;
 }

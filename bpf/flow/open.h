@@ -2,6 +2,7 @@
 #pragma once
 
 #include "claim.h"
+#include "sideline.h"
 
 // A bridge may flood a request to all its ports, so only the first answer tells which pod is the backend.
 static __always_inline void expect_answers(struct packet *packet) {
@@ -72,6 +73,10 @@ static __always_inline int insert_head(struct packet *packet, struct flow_usage 
     }
     __sync_fetch_and_add(&usage->flows, 1);
     __sync_fetch_and_add(&usage->half_open, 1);
+    if (packet->flow.flags & ENTRY_COUNTED)
+        count_connection(&packet->flow, 1);
+    if (packet->flow.flags & ENTRY_SECOND_CHOICE)
+        remember_suspect(packet);
     if (!start_expiry(&packet->ip.key))
         return 0;
     remove_flow(&packet->ip.key, packet->flow.id);

@@ -12,6 +12,14 @@ static __always_inline void draft_service_flow(struct packet *packet, enum flow_
     packet->flow.to.destination_port = decision->backend.port;
     if (decision->masquerades)
         packet->flow.flags |= ENTRY_SOURCE_CHANGED;
+    if (decision->frontend.algorithm == ALGORITHM_LEAST_CONNECTIONS)
+        packet->flow.flags |= ENTRY_COUNTED;
+    if (!(decision->frontend.flags & FRONTEND_FLAG_SIDELINE))
+        return;
+    packet->flow.flags |= ENTRY_SIDELINES;
+    packet->reply.flags |= ENTRY_SIDELINES;
+    if (packet->is_retry && !is_avoided(decision))
+        packet->flow.flags |= ENTRY_SECOND_CHOICE;
 }
 
 static __always_inline bool runs_xdp(const struct device_link *link) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../report.h"
+#include "../service/member.h"
 #include "table.h"
 
 #define STATE_ATTEMPTS 8
@@ -13,7 +14,8 @@
 #define PLAUSIBLE_WINDOW (1U << 26)
 
 static __always_inline bool is_closed(__u64 status) {
-    return (status & (STATE_RESET | STATE_REMOVED)) || (status & STATE_BOTH_FINS) == STATE_BOTH_FINS;
+    return (status & (STATE_RESET | STATE_CUT | STATE_REMOVED)) ||
+           (status & STATE_BOTH_FINS) == STATE_BOTH_FINS;
 }
 
 static __always_inline bool is_half_open(__u64 status) {
@@ -41,6 +43,8 @@ static __always_inline __u64 advance(struct flow_entry *head, __u32 id, __u64 st
         return 0;
     if (is_half_open(before) && !is_half_open(before | state))
         __sync_fetch_and_add(&usage->half_open, -1);
+    if ((head->flags & ENTRY_COUNTED) && !is_closed(before) && is_closed(before | state))
+        count_connection(head, -1);
     if (state & STATE_REMOVED)
         __sync_fetch_and_add(&usage->flows, -1);
     return before;
@@ -61,6 +65,7 @@ static __always_inline __u64 state_after_close(const struct packet *packet, __u3
     return flow->role == ROLE_HEAD ? STATE_CLIENT_FIN : STATE_BACKEND_FIN;
 }
 
+// Returns whether this packet finishes the handshake.
 __noinline int track_client(const struct packet *packet) {
     if (!packet)
         return 0;
@@ -78,9 +83,7 @@ __noinline int track_client(const struct packet *packet) {
             state |= state_after_close(packet, reply->last_ack);
     }
     struct flow_entry *head = state ? flow_get(&packet->ip.key) : NULL;
-    if (head)
-        advance(head, flow->id, state);
-    return 0;
+    return head && advance(head, flow->id, state) && (state & STATE_ESTABLISHED);
 }
 
 // Returns whether this is the backend's first answer.
@@ -112,7 +115,8 @@ __noinline int track_backend(const struct packet *packet) {
     return before && !(before & STATE_ANSWERED);
 }
 
-// Notes a packet in the entry that it matched. Returns whether it is the backend's first answer.
+// Notes a packet in the entry that it matched. Returns whether it is a milestone: the backend's first answer,
+// or the client's end of the handshake.
 static __always_inline bool track(struct packet *packet, struct flow_entry *live) {
     const struct flow_entry *flow = &packet->flow;
     if (flow->role > ROLE_REPLY || packet->shape == SHAPE_ICMP_ERROR)
@@ -130,11 +134,8 @@ static __always_inline bool track(struct packet *packet, struct flow_entry *live
 
     bool is_udp = packet->ip.key.protocol == IPPROTO_UDP;
     bool is_control = packet->tcp_flags & (TCP_SYN | TCP_FIN | TCP_RST);
-    if (from_client) {
-        if (!is_udp && (is_control || !established))
-            track_client(packet);
-        return false;
-    }
+    if (from_client)
+        return !is_udp && (is_control || !established) && track_client(packet);
     // A UDP reply entry keeps the fact too, which spares later replies the look at the head.
     if (is_udp ? established || !add_to_status(live, flow->id, STATE_ESTABLISHED) : !is_control)
         return false;

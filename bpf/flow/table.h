@@ -45,7 +45,7 @@ static __always_inline __u32 key_check(const struct flow_key *key) {
     __u64 hash = 0;
 #pragma unroll
     for (__u32 word = 0; word < sizeof(*key) / sizeof(*words); word++)
-        hash = (hash ^ hash >> 32 ^ words[word]) * 0x9e3779b97f4a7c15ULL;
+        hash = mix(hash, words[word]);
     return hash >> 32;
 }
 

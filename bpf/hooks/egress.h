@@ -24,6 +24,8 @@ static __always_inline bool leaves_by_another_uplink(const struct packet *packet
 
 static __always_inline int translate_outbound(struct __sk_buff *skb, struct packet *packet) {
     struct flow_entry *flow = &packet->flow;
+    if (needs_another_reset(packet))
+        return refuse(skb, packet, DROP_DRAIN_DEADLINE);
     if (flow->path == PATH_NODE)
         return forward(skb, packet);
     int verdict = leaves_by_another_uplink(packet) ? steer_reply(skb, packet) : CONTINUE;

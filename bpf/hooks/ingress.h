@@ -55,6 +55,8 @@ static __always_inline int admit_inbound(struct __sk_buff *skb, struct packet *p
 static __always_inline int translate_inbound(struct __sk_buff *skb, struct packet *packet) {
     const struct flow_entry *flow = &packet->flow;
     const struct device_link *device = &packet->device;
+    if (needs_another_reset(packet))
+        return refuse(skb, packet, DROP_DRAIN_DEADLINE);
     if (flow->path == PATH_BYPASS)
         return forward(skb, packet);
     int verdict = flow->flags & ENTRY_SHORTCUT ? take_shortcut(skb, packet) : CONTINUE;

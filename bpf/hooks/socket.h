@@ -13,6 +13,12 @@ static __always_inline bool is_nodes_tcp(struct bpf_sock_addr *call) {
     return call->protocol == IPPROTO_TCP && settings && bpf_get_netns_cookie(call) == settings->netns_cookie;
 }
 
+// Source ranges and Maglev need the source, which is chosen later; the other options watch the packets.
+static __always_inline bool needs_a_flow(const struct frontend *frontend) {
+    return frontend->ranges_id || frontend->algorithm != ALGORITHM_RANDOM ||
+           (frontend->flags & (FRONTEND_FLAG_SIDELINE | FRONTEND_FLAG_DRAIN_DEADLINE));
+}
+
 // Replaces `address` and `port` with a backend's, if they are a frontend's.
 static __always_inline bool connect_to_backend(struct bpf_sock_addr *call, struct address *address,
                                                __be16 *port) {
@@ -24,8 +30,8 @@ static __always_inline bool connect_to_backend(struct bpf_sock_addr *call, struc
     };
     // A socket that failed to connect may be used again.
     bpf_sk_storage_delete(&socket_origins, call->sk);
-    // Source ranges need the source address, which is chosen later.
-    if (decide(&decision, FOR_A_FLOW) != OUTCOME_TRANSLATE || decision.frontend.ranges_id)
+    if (!find_frontend(&decision) || needs_a_flow(&decision.frontend) ||
+        decide(&decision, FOR_A_FLOW) != OUTCOME_TRANSLATE)
         return false;
     struct socket_origin *origin =
         bpf_sk_storage_get(&socket_origins, call->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);

@@ -51,6 +51,10 @@ static __always_inline bool needs_tc(const struct packet *packet) {
     if (flow->path != PATH_BYPASS || (flow->flags & ENTRY_TO_POD) || !came_the_expected_way(packet) ||
         packet->ip.ttl <= 1 || is_syn(packet))
         return true;
+    bool in_handshake =
+        flow->role == ROLE_HEAD ? !(flow->status & STATE_ESTABLISHED) : packet->tcp_flags & TCP_SYN;
+    if ((flow->status & STATE_CUT) || ((flow->flags & ENTRY_SIDELINES) && in_handshake))
+        return true;
     // One packet a second goes by tc, whose redirect keeps the neighbour entry fresh.
     return flow->last_seen != packet->now ||
            (flow->role == ROLE_HEAD && packet->ip.protocol == IPPROTO_UDP && flow->epoch != current_epoch());

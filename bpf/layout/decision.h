@@ -24,7 +24,8 @@ enum drop_reason {
     DROP_TOO_BIG,        // Answered with the path's MTU.
     DROP_TTL_EXPIRED,    // Answered with time exceeded.
     DROP_REWRITE_FAILED,
-    DROP_UPDATE_RACE, // The maps changed under every attempt.
+    DROP_UPDATE_RACE,    // The maps changed under every attempt.
+    DROP_DRAIN_DEADLINE, // Reset: its endpoint was removed too long ago.
 };
 
 // Slots of the events map. Only ever append.
@@ -39,6 +40,9 @@ enum event {
     EVENT_DATAGRAM_SPLIT,
     EVENT_SHORTCUT_GRANTED,
     EVENT_SHORTCUT_TAKEN,
+    EVENT_SYN_REDIRECTED,
+    EVENT_BACKEND_SIDELINED,
+    EVENT_FLOW_CUT,
 };
 
 enum outcome {
@@ -66,8 +70,11 @@ struct question {
     __be16 client_port;
     __be16 port;
     __u8 protocol;
-    __u8 arrival;       // enum arrival
-    __u16 device_flags; // enum device_flag, of the device that it came in by.
+    __u8 arrival;         // enum arrival
+    __u16 device_flags;   // enum device_flag, of the device that it came in by.
+    struct address avoid; // A backend that did not answer, if avoid_port is not 0.
+    __be16 avoid_port;
+    __u16 spare[3];
 };
 
 struct decision {
@@ -79,6 +86,7 @@ struct decision {
     __u8 masquerades; // For `backend`.
     __u8 sticky;      // Affinity chose `backend`.
     __u16 spare;
+    __u64 connections; // Of `backend`, for least connections.
     struct frontend frontend;
     struct backend backend;
 };

@@ -44,6 +44,9 @@ enum entry_flag {
     ENTRY_OFFERED = 32,        // The agent has been asked for a shortcut, and has answered.
     ENTRY_SHORTCUT = 64,       // And it granted one.
     ENTRY_UNCHANGING = 128,    // One of a SNAT pair that is there only to carry a shortcut.
+    ENTRY_COUNTED = 256,       // In its member's connections.
+    ENTRY_SIDELINES = 512,
+    ENTRY_SECOND_CHOICE = 1024,
 };
 
 enum flow_state {
@@ -54,6 +57,7 @@ enum flow_state {
     STATE_RESET = 16,
     STATE_MAYBE_RESET = 32, // A reset that the peer may have ignored.
     STATE_REMOVED = 64,
+    STATE_CUT = 128, // Past its drain deadline.
 };
 
 // Where the kernel last sent a packet that matched an egress entry, and what it let through.
@@ -101,6 +105,12 @@ struct shortcut_offer {
     struct flow_key tracked; // As conntrack sees it.
     __u32 id;
     __u32 granted;
+};
+
+struct flow_cut {
+    struct flow_key head;
+    __u32 id;
+    __u32 spare;
 };
 
 enum flow_table_slot {

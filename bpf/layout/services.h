@@ -23,6 +23,14 @@ enum frontend_kind {
 enum frontend_flag {
     // The traffic policy that governs this frontend is Local.
     FRONTEND_FLAG_LOCAL_POLICY = 1,
+    FRONTEND_FLAG_SIDELINE = 2,
+    FRONTEND_FLAG_DRAIN_DEADLINE = 4,
+};
+
+enum algorithm {
+    ALGORITHM_RANDOM,
+    ALGORITHM_MAGLEV,
+    ALGORITHM_LEAST_CONNECTIONS,
 };
 
 // A set never changes: its id is a hash of its content, and slots 0 to count - 1 exist.
@@ -39,10 +47,12 @@ struct frontend {
     struct backend_set local;
     __u64 ranges_id; // The allowed sources in the ranges map, or 0 for all.
     __u32 affinity_seconds;
-    __u16 flags; // enum frontend_flag
-    __u8 kind;   // enum frontend_kind
-    __u8 spare_byte;
-    __u64 spare[4];
+    __u16 flags;    // enum frontend_flag
+    __u8 kind;      // enum frontend_kind
+    __u8 algorithm; // enum algorithm
+    __u32 slow_start_seconds;
+    __u32 spare_word;
+    __u64 spare[3];
 };
 
 struct backend_key {
@@ -63,9 +73,26 @@ struct backend {
     struct address address;
     __be16 port;
     __u16 flags; // enum backend_flag
+    __u16 weight;
+    __u16 alias;    // The slot that gets the turns which this one hands on.
+    __u32 hands_on; // How many of 2^32.
     __u32 spare_word;
-    __u64 spare[2];
+    __u64 spare;
 };
+
+// The size of a table must never change, or nodes would disagree. It is prime, and 100 times 163.
+enum maglev {
+    MAGLEV_POSITIONS = 16381,
+    MAGLEV_ROW_POSITIONS = 20,
+    MAGLEV_FIRST_SLOT = 65536,
+};
+
+// A Maglev table is part of its set: its rows are in the backends map, from MAGLEV_FIRST_SLOT on.
+struct maglev_row {
+    struct backend_key key;
+    __u16 slots[MAGLEV_ROW_POSITIONS];
+};
+_Static_assert(sizeof(struct maglev_row) == sizeof(struct backend), "they share a map");
 
 // A member is a backend that flows may stay on: it is in a set, or at least still serving.
 struct member_key {
@@ -75,10 +102,27 @@ struct member_key {
     __u8 spare[6];
 };
 
+// Written by the programs, for the balancing options. It starts over when the agent changes the member's
+// flags.
+struct member_sightings {
+    __u32 since; // When a flow first considered it.
+    __s32 connections;
+    __u32 sidelined_until; // Past that, the next flow is a trial. 0 once it has answered.
+    __u16 back_off;
+    __u16 strikes;
+};
+
 struct member {
     struct member_key key;
     __u32 flags; // enum backend_flag
     __u32 spare_word;
+    struct member_sightings seen;
+};
+
+// Keyed by the id of a flow that is a second choice: the backend that was silent.
+struct suspect {
+    __u64 flow_id;
+    struct member_key backend;
 };
 
 enum ranges_id {

@@ -91,11 +91,13 @@ struct packet {
     __u8 l4_header_length;
     __u8 shape; // enum shape
     __u8 is_icmp_error;
+    __u8 is_retry;          // A repeated SYN that silent_backend did not answer.
     struct flow_entry flow; // A copy of the entry that it matched, or the one being made for it.
 
     // The rest is set only by the steps that need it.
     struct datagram quote;
     struct address error_sender;
+    struct member_key silent_backend;
     struct flow_key spare_key;
     struct flow_entry reply;
     struct flow_draft draft;

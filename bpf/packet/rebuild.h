@@ -4,6 +4,8 @@
 #include "checksum.h"
 #include "headers.h"
 
+#define ANSWER_TTL 64
+
 // Leaves the link header, `length` bytes of no particular content, and no checksum waiting for offload.
 static __always_inline long clear_packet(struct __sk_buff *skb, const struct packet *packet, __u32 length) {
     // No helper cancels checksum offload, but the kernel gives it up once more bytes have been cut from the

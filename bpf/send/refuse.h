@@ -12,7 +12,6 @@
 #define ICMPV6_TOO_BIG 2
 #define ICMPV6_TIME_EXCEEDED 3
 
-#define ANSWER_TTL 64
 #define ANSWER_BYTES 256
 #define QUOTE_BYTES (ANSWER_BYTES - sizeof(struct icmp_header))
 

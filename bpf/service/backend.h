@@ -1,17 +1,7 @@
 // Choosing a backend from the set that the policy allows.
 #pragma once
 
-#include "frontend.h"
-
-static __always_inline struct member_key member_key(__u64 service_id, const struct address *address,
-                                                    __be16 port) {
-    return (struct member_key){.service_id = service_id, .address = *address, .port = port};
-}
-
-static __always_inline bool is_member(__u64 service_id, const struct address *address, __be16 port) {
-    struct member_key key = member_key(service_id, address, port);
-    return bpf_map_lookup_elem(&members, &key) != NULL;
-}
+#include "balance.h"
 
 static __always_inline struct affinity_key affinity_key(const struct decision *decision) {
     struct affinity_key key = {.service_id = decision->frontend.service_id};
@@ -61,18 +51,6 @@ __noinline int remember_backend(const struct decision *decision, enum recollecti
     return bpf_map_update_elem(&affinities, &affinity.key, &affinity, mode) != -EEXIST;
 }
 
-// False when the agent has retired the set since the frontend was read.
-__noinline int read_slot(struct decision *decision, __u32 slot) {
-    if (!decision)
-        return false;
-    struct backend_key key = {.set_id = chosen_set(decision)->id, .slot = slot};
-    return READ_CHECKED(backends, &key, &decision->backend);
-}
-
-static __always_inline bool pick_backend(struct decision *decision) {
-    return read_slot(decision, (__u64)bpf_get_prandom_u32() * chosen_set(decision)->count >> 32);
-}
-
 // Whether the backend's replies would miss this node, or the client, without masquerading.
 static __always_inline bool reply_would_stray(const struct decision *decision) {
     const struct question *question = &decision->question;
@@ -80,18 +58,15 @@ static __always_inline bool reply_would_stray(const struct decision *decision) {
            (question->arrival == ARRIVAL_UPLINK && !(decision->backend.flags & BACKEND_ON_NODE));
 }
 
-enum purpose {
-    FOR_A_FLOW,
-    FOR_AN_EXPLANATION, // Leaves no trace.
-};
-
 static __always_inline bool choose_backend(struct decision *decision, enum purpose purpose) {
     decision->sticky = false;
     if (!decision->frontend.affinity_seconds)
-        return pick_backend(decision);
+        return pick_backend(decision, purpose);
     enum recollection recollection = recall_backend(decision);
     decision->sticky = recollection == RECALLED && confirm_backend(decision);
-    if (!decision->sticky && !pick_backend(decision))
+    if (decision->sticky && looks_at_members(&decision->frontend))
+        decision->sticky = is_willing(decision, purpose);
+    if (!decision->sticky && !pick_backend(decision, purpose))
         return false;
     return purpose == FOR_AN_EXPLANATION || remember_backend(decision, recollection);
 }

@@ -4,6 +4,7 @@ import { byTable } from '../compile/rows.js';
 import { compileConfig } from '../compile/node-config.js';
 import type { Settings } from '../config/settings.js';
 import { raiseEpoch, updateConfig, wasProgrammed } from '../dataplane/config-map.js';
+import { cutFlows } from '../dataplane/flow-cut.js';
 import { install, retireOldMaps } from '../dataplane/install.js';
 import { loadDataplane, type Loaded } from '../dataplane/load.js';
 import { ServiceTables } from '../dataplane/service-tables.js';
@@ -22,9 +23,11 @@ import { NodeNetwork } from '../node/network.js';
 import { tuneNode } from '../node/sysctls.js';
 import type { Logger } from '../support/log.js';
 import { packageVersion } from '../support/version.js';
+import { BalancedServices } from './balanced.js';
 import { Cluster } from './cluster.js';
 import { serveControl, type Handlers } from './control.js';
 import { awaitDrained, type DrainState } from './drain.js';
+import { DrainDeadlines } from './drain-deadlines.js';
 import { lockPinDir } from './lock.js';
 import { addAgentMetrics } from './metrics.js';
 import { requireCapabilities, requireLastingBpffs } from './preflight.js';
@@ -44,6 +47,7 @@ function deferred(): { promise: Promise<void>; resolve: () => void; reject: (err
 export class Agent {
   readonly problems: Problems;
   readonly reconciler: Reconciler;
+  readonly balanced = new BalancedServices();
   drainState: DrainState = 'off';
   // Set as the start goes on. Commands and metrics are served only once all are there.
   network!: NodeNetwork;
@@ -54,6 +58,7 @@ export class Agent {
   readonly #health = new ProxyHealth();
   readonly #metrics: Metrics;
   readonly #reporter: Reporter;
+  readonly #drainDeadlines: DrainDeadlines;
   readonly #synced = deferred();
   readonly #programmed = deferred();
   readonly #failure = deferred();
@@ -73,8 +78,13 @@ export class Agent {
       (fullName) => this.reconciler.inputsOf(fullName)?.service?.uid,
     );
     this.#reporter = new Reporter(this.#health, this.#metrics, this.problems);
+    this.#drainDeadlines = new DrainDeadlines((isOverdue) => cutFlows(this.loaded.dataplane, isOverdue), log);
     this.reconciler = new Reconciler({
-      applied: (...outcome) => this.#reporter.applied(...outcome),
+      applied: (fullName, service, plan) => {
+        this.#reporter.applied(fullName, service, plan);
+        this.#drainDeadlines.follow(fullName, plan);
+        this.balanced.follow(fullName, plan);
+      },
       refused: (...outcome) => this.#reporter.refused(...outcome),
       batchDone: ({ scope, seconds, moreQueued }) => {
         this.#finishBatch();

@@ -8,6 +8,7 @@ import type { NodeRecord, ServiceCidrRecord, ServiceRecord, SliceRecord } from '
 import { endpointSlices, serviceCidrs, services } from '../kube/resources.js';
 import type { RecordHandler } from '../kube/store.js';
 import { Watch } from '../kube/watch.js';
+import { balancingIn } from '../model/balancing.js';
 import type { PlanContext } from '../model/plan.js';
 import { canonicalAddress, formatCidr, parseCidr } from '../support/address.js';
 import { compareText } from '../model/claims.js';
@@ -69,6 +70,7 @@ export class Cluster {
         .flatMap(({ cidrs }) => cidrs.flatMap((text) => parseCidr(text) ?? []))
         .sort((a, b) => compareText(formatCidr(a), formatCidr(b))),
       allowedExternalIPs: settings.allowedExternalIps,
+      balancing: balancingIn(settings),
     };
   }
 

@@ -64,6 +64,9 @@ export function addAgentMetrics(metrics: Metrics, agent: Agent): void {
   labelled('veer_drain_state', 'state', '1 for the state that draining is in.', () =>
     DRAIN_STATES.map((state) => [state, Number(state === agent.drainState)]),
   );
+  labelled('veer_balanced_services', 'option', 'Services with each balancing option in force.', () =>
+    tally(agent.balanced.options()),
+  );
   labelled('veer_problems', 'reason', 'Problems with Services.', () =>
     tally([...problems.list()].map(({ reason }) => reason)),
   );

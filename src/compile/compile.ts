@@ -3,9 +3,13 @@
 import * as layout from '../dataplane/layout.generated.js';
 import { BackendFlag, FrontendFlag, FrontendKind, RangesId } from '../dataplane/layout.generated.js';
 import type { Protocol } from '../kube/records.js';
+import type { Balancing } from '../model/balancing.js';
+import { DEFAULT_WEIGHT } from '../model/weights.js';
 import type { Backend, Frontend, PortPlan, ServicePlan } from '../model/plan.js';
 import { familyOf, type Cidr } from '../support/address.js';
+import { aliasesOf } from './aliases.js';
 import { rangesIdOf, serviceIdOf, setIdOf } from './ids.js';
+import { maglevRows } from './maglev.js';
 import { byTable, idBytesOf, NO_ENTRIES, rowOf, type Entries, type Row, type Table } from './rows.js';
 
 export const MAX_SET_SIZE = 65_535;
@@ -17,6 +21,12 @@ export const FRONTEND_KINDS: Readonly<Record<Frontend['kind'], FrontendKind>> = 
   nodePort: FrontendKind.NODE_PORT,
   externalIP: FrontendKind.EXTERNAL_IP,
   loadBalancer: FrontendKind.LOAD_BALANCER,
+};
+
+export const ALGORITHM_NUMBERS: Readonly<Record<Balancing['algorithm'], layout.Algorithm>> = {
+  random: layout.Algorithm.RANDOM,
+  maglev: layout.Algorithm.MAGLEV,
+  'least-connections': layout.Algorithm.LEAST_CONNECTIONS,
 };
 
 const RANGE_PREFIX_BITS = (layout.rangeKey.offsets.address - 4) * 8;
@@ -36,14 +46,38 @@ function rangeRows(rangesId: bigint, ranges: readonly Cidr[]): Row[] {
   });
 }
 
-function addSet(output: Output, serviceId: bigint, backends: readonly Backend[]): layout.BackendSet {
+function addSet(
+  output: Output,
+  serviceId: bigint,
+  backends: readonly Backend[],
+  { algorithm }: Balancing,
+): layout.BackendSet {
   if (backends.length === 0) return { id: 0n, count: 0 };
-  const setId = setIdOf(serviceId, backends);
-  backends.forEach(({ address, port, local }, slot) => {
+  const setId = setIdOf(serviceId, backends, algorithm === 'maglev');
+  const aliases = aliasesOf(backends);
+  backends.forEach(({ address, port, local, weight = DEFAULT_WEIGHT }, slot) => {
     const flags = local ? BackendFlag.ON_NODE : 0;
-    output.backends.push(rowOf(layout.backend, { key: { setId, slot }, address, port, flags }));
+    const alias = aliases?.[slot];
+    output.backends.push(
+      rowOf(layout.backend, {
+        key: { setId, slot },
+        address,
+        port,
+        flags,
+        weight,
+        alias: alias?.slot,
+        handsOn: alias?.share,
+      }),
+    );
   });
+  if (algorithm === 'maglev') output.backends.push(...maglevRows(setId, backends));
   return { id: setId, count: backends.length };
+}
+
+function balancingFlags({ sideline, drainDeadlineSeconds }: Balancing): number {
+  return (
+    (sideline ? FrontendFlag.SIDELINE : 0) | (drainDeadlineSeconds > 0 ? FrontendFlag.DRAIN_DEADLINE : 0)
+  );
 }
 
 function isSame(a: Backend, b: Backend | undefined): boolean {
@@ -55,11 +89,11 @@ function addSets(
   serviceId: bigint,
   plan: PortPlan,
 ): Pick<layout.Frontend, 'cluster' | 'local'> {
-  const cluster = addSet(output, serviceId, plan.cluster);
+  const cluster = addSet(output, serviceId, plan.cluster, plan.balancing);
   const count = plan.local.length;
   if (!plan.frontends.some((frontend) => frontend.local)) return { cluster, local: { id: 0n, count } };
   const equal = count === cluster.count && plan.local.every((each, at) => isSame(each, plan.cluster[at]));
-  return { cluster, local: equal ? cluster : addSet(output, serviceId, plan.local) };
+  return { cluster, local: equal ? cluster : addSet(output, serviceId, plan.local, plan.balancing) };
 }
 
 /** Both sets are sorted like `serving` and lie within it, so one walk finds each member's flags. */
@@ -110,7 +144,9 @@ export function compileService(fullName: string, plan: ServicePlan): Entries {
         local,
         rangesId: addRanges(frontend.sourceRanges),
         affinitySeconds: port.affinitySeconds,
-        flags: frontend.local ? FrontendFlag.LOCAL_POLICY : 0,
+        flags: (frontend.local ? FrontendFlag.LOCAL_POLICY : 0) | balancingFlags(port.balancing),
+        algorithm: ALGORITHM_NUMBERS[port.balancing.algorithm],
+        slowStartSeconds: port.balancing.slowStartSeconds,
         kind: FRONTEND_KINDS[frontend.kind],
       });
       output.frontends.push(row);

@@ -23,9 +23,12 @@ export function serviceIdOf(fullName: string, { name, protocol, family }: PortId
   return idOf(`service ${fullName}/${name}/${protocol}/${family}`);
 }
 
-export function setIdOf(serviceId: bigint, backends: readonly Backend[]): bigint {
-  const content = backends.map(({ address, port, local }) => `${address} ${port}${local ? ' local' : ''}`);
-  return idOf(`set ${serviceId} ${content.join()}`);
+export function setIdOf(serviceId: bigint, backends: readonly Backend[], maglev: boolean): bigint {
+  const content = backends.map(
+    ({ address, port, local, weight }) =>
+      `${address} ${port}${local ? ' local' : ''}${weight === undefined ? '' : ` x${weight}`}`,
+  );
+  return idOf(`${maglev ? 'maglev' : 'set'} ${serviceId} ${content.join()}`);
 }
 
 /** The name is part of it so that every entry has one owner, and none needs a reference count. */

@@ -1,5 +1,7 @@
 import { resolve } from 'node:path';
+import { parsePeriod, PERIOD_EXPECTED } from '../model/balancing.js';
 import { canonicalAddress, familyOf, parseCidr, type Cidr } from '../support/address.js';
+import { parseDuration } from '../support/duration.js';
 
 /** How a value is written in a KubeProxyConfiguration. */
 export type Shape = 'string' | 'scalar' | 'number' | 'boolean' | 'duration' | 'list' | 'map';
@@ -80,33 +82,12 @@ export function integer(min: number, max = 2 ** 31 - 1): ValueType<number> {
   };
 }
 
-const UNIT_MS: Readonly<Record<string, number>> = {
-  ns: 1e-6,
-  us: 1e-3,
-  µs: 1e-3,
-  μs: 1e-3,
-  ms: 1,
-  s: 1000,
-  m: 60_000,
-  h: 3_600_000,
-};
-const DURATION_PART = new RegExp(`(\\d+(?:\\.\\d*)?|\\.\\d+)(${Object.keys(UNIT_MS).join('|')})`, 'gy');
-
 /** A Go duration, in milliseconds. */
 export const duration: ValueType<number> = {
   placeholder: 'duration',
   shape: 'duration',
   expected: 'a duration with a unit, such as 30s, 5m or 1h30m',
-  parse(value) {
-    if (value === '0') return 0;
-    let total = 0;
-    let length = 0;
-    for (const [part, amount, unit = ''] of value.matchAll(DURATION_PART)) {
-      total += Number(amount) * (UNIT_MS[unit] ?? NaN);
-      length += part.length;
-    }
-    return length > 0 && length === value.length ? total : undefined;
-  },
+  parse: parseDuration,
 };
 
 export const idleTimeout: ValueType<number> = {
@@ -116,6 +97,12 @@ export const idleTimeout: ValueType<number> = {
     const ms = duration.parse(value) ?? 0;
     return ms >= 1000 && ms <= 8760 * 3_600_000 ? ms : undefined;
   },
+};
+
+export const balancingPeriod: ValueType<number> = {
+  ...duration,
+  expected: PERIOD_EXPECTED,
+  parse: parsePeriod,
 };
 
 export function splitList(value: string): string[] {

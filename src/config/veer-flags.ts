@@ -1,3 +1,4 @@
+import { ALGORITHMS } from '../model/balancing.js';
 import type { Table } from './definition.js';
 import * as types from './values.js';
 
@@ -45,6 +46,36 @@ export const VEER_FLAGS = {
     type: types.boolean,
     default: 'true',
     help: 'Speed up busy TCP connections that netfilter has admitted. It still sees one of their packets each second.',
+  },
+  algorithm: {
+    flag: 'algorithm',
+    type: types.oneOf(...ALGORITHMS),
+    default: 'random',
+    help: 'How a new flow gets its backend. The annotation veer.io/algorithm overrides it for a Service.',
+  },
+  sideline: {
+    flag: 'sideline',
+    type: types.boolean,
+    default: 'false',
+    help: 'Send an unanswered SYN to another backend, and rest one that stays silent. Annotation: veer.io/sideline.',
+  },
+  weights: {
+    flag: 'weights',
+    type: types.boolean,
+    default: 'false',
+    help: "Honour the weights in EndpointSlices' annotations. Annotation: veer.io/weights.",
+  },
+  slowStartSeconds: {
+    flag: 'slow-start',
+    type: types.balancingPeriod,
+    default: '0',
+    help: 'Time over which a new backend works up to its full share. Annotation: veer.io/slow-start.',
+  },
+  drainDeadlineSeconds: {
+    flag: 'drain-deadline',
+    type: types.balancingPeriod,
+    default: '0',
+    help: "Reset a removed endpoint's TCP connections after this long; 0 never does. Annotation: veer.io/drain-deadline.",
   },
   apiServers: {
     flag: 'api-servers',

@@ -15,6 +15,7 @@ export type MapName =
   | 'ranges'
   | 'affinities'
   | 'fragments'
+  | 'suspects'
   | 'socket_origins'
   | 'flow_usage'
   | 'drops'

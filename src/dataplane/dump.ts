@@ -24,6 +24,9 @@ const REFERENCES = [frontend.offsets.cluster, frontend.offsets.local, frontend.o
 
 const newOwner = (): Owner => byTable(() => []);
 
+/** The programs count in the end of these rows, which is no difference from what a Service compiles to. */
+const withoutCounts = (row: Row, from: number): Row => row.slice(0, from).padEnd(row.length, '\0');
+
 function nameIn(row: Row): string {
   const bytes = Buffer.from(row.slice(ID_BYTES, ID_BYTES + layout.service.offsets.port), 'latin1');
   return bytes.toString().replace(/\0+$/, '');
@@ -41,7 +44,7 @@ export async function dumpTables(tables: Readonly<Record<Table, RowMap>>): Promi
     const owner = owned.get(name) ?? newOwner();
     owned.set(name, owner);
     byId.set(idAt(row, 0), owner);
-    owner.services.push(row.slice(0, COUNTERS_AT).padEnd(row.length, '\0'));
+    owner.services.push(withoutCounts(row, COUNTERS_AT));
   });
 
   const markers = new Set<string>();
@@ -61,7 +64,11 @@ export async function dumpTables(tables: Readonly<Record<Table, RowMap>>): Promi
   });
 
   await tables.backends.forEach((row) => ownerAt(row, layout.backendKey.offsets.setId).backends.push(row));
-  await tables.members.forEach((row) => ownerAt(row, layout.memberKey.offsets.serviceId).members.push(row));
+  await tables.members.forEach((row) =>
+    ownerAt(row, layout.memberKey.offsets.serviceId).members.push(
+      withoutCounts(row, layout.member.offsets.seen),
+    ),
+  );
   await tables.ranges.forEach((row) => ownerAt(row, rangeKey.offsets.rangesId).ranges.push(row));
   return { owned, strays };
 }

@@ -22,6 +22,7 @@ export const DropReason = {
   TTL_EXPIRED: 17,
   REWRITE_FAILED: 18,
   UPDATE_RACE: 19,
+  DRAIN_DEADLINE: 20,
 } as const;
 export type DropReason = (typeof DropReason)[keyof typeof DropReason];
 
@@ -36,6 +37,9 @@ export const Event = {
   DATAGRAM_SPLIT: 7,
   SHORTCUT_GRANTED: 8,
   SHORTCUT_TAKEN: 9,
+  SYN_REDIRECTED: 10,
+  BACKEND_SIDELINED: 11,
+  FLOW_CUT: 12,
 } as const;
 export type Event = (typeof Event)[keyof typeof Event];
 
@@ -56,8 +60,10 @@ export interface Question {
   protocol: number;
   arrival: number;
   deviceFlags: number;
+  avoid: string;
+  avoidPort: number;
 }
-export const question = field.struct<Question>(40, 'f079707f8a6338ee', {
+export const question = field.struct<Question>(64, '432a3d0bc43c9fed', {
   client: [0, field.address],
   destination: [16, field.address],
   clientPort: [32, field.be16],
@@ -65,6 +71,8 @@ export const question = field.struct<Question>(40, 'f079707f8a6338ee', {
   protocol: [36, field.u8],
   arrival: [37, field.u8],
   deviceFlags: [38, field.u16],
+  avoid: [40, field.address],
+  avoidPort: [56, field.be16],
 });
 
 export interface FrontendKey {
@@ -96,8 +104,10 @@ export interface Frontend {
   affinitySeconds: number;
   flags: number;
   kind: number;
+  algorithm: number;
+  slowStartSeconds: number;
 }
-export const frontend = field.struct<Frontend>(112, 'd191ba869b03630b', {
+export const frontend = field.struct<Frontend>(112, '88049b3a9b0349f4', {
   key: [0, frontendKey],
   serviceId: [24, field.u64],
   cluster: [32, backendSet],
@@ -106,6 +116,8 @@ export const frontend = field.struct<Frontend>(112, 'd191ba869b03630b', {
   affinitySeconds: [72, field.u32],
   flags: [76, field.u16],
   kind: [78, field.u8],
+  algorithm: [79, field.u8],
+  slowStartSeconds: [80, field.u32],
 });
 
 export interface BackendKey {
@@ -122,12 +134,18 @@ export interface Backend {
   address: string;
   port: number;
   flags: number;
+  weight: number;
+  alias: number;
+  handsOn: number;
 }
-export const backend = field.struct<Backend>(56, '2127e8cb09d21b59', {
+export const backend = field.struct<Backend>(56, '79310bfd5072ba0e', {
   key: [0, backendKey],
   address: [16, field.address],
   port: [32, field.be16],
   flags: [34, field.u16],
+  weight: [36, field.u16],
+  alias: [38, field.u16],
+  handsOn: [40, field.u32],
 });
 
 export interface Decision {
@@ -138,19 +156,21 @@ export interface Decision {
   usesLocalSet: number;
   masquerades: number;
   sticky: number;
+  connections: bigint;
   frontend: Frontend;
   backend: Backend;
 }
-export const decision = field.struct<Decision>(216, '5ca1dc6a9c5ce820', {
+export const decision = field.struct<Decision>(248, '4d94c299e610e1b1', {
   question: [0, question],
-  outcome: [40, field.u8],
-  reason: [41, field.u8],
-  sourceClass: [42, field.u8],
-  usesLocalSet: [43, field.u8],
-  masquerades: [44, field.u8],
-  sticky: [45, field.u8],
-  frontend: [48, frontend],
-  backend: [160, backend],
+  outcome: [64, field.u8],
+  reason: [65, field.u8],
+  sourceClass: [66, field.u8],
+  usesLocalSet: [67, field.u8],
+  masquerades: [68, field.u8],
+  sticky: [69, field.u8],
+  connections: [72, field.u64],
+  frontend: [80, frontend],
+  backend: [192, backend],
 });
 
 export const Side = { INGRESS: 0, EGRESS: 1 } as const;
@@ -188,6 +208,9 @@ export const EntryFlag = {
   OFFERED: 32,
   SHORTCUT: 64,
   UNCHANGING: 128,
+  COUNTED: 256,
+  SIDELINES: 512,
+  SECOND_CHOICE: 1024,
 } as const;
 export type EntryFlag = (typeof EntryFlag)[keyof typeof EntryFlag];
 
@@ -199,6 +222,7 @@ export const FlowState = {
   RESET: 16,
   MAYBE_RESET: 32,
   REMOVED: 64,
+  CUT: 128,
 } as const;
 export type FlowState = (typeof FlowState)[keyof typeof FlowState];
 
@@ -276,6 +300,15 @@ export const shortcutOffer = field.struct<ShortcutOffer>(88, '7e33ad83593f0d02',
   tracked: [40, flowKey],
   id: [80, field.u32],
   granted: [84, field.u32],
+});
+
+export interface FlowCut {
+  head: FlowKey;
+  id: number;
+}
+export const flowCut = field.struct<FlowCut>(48, '02ccf96f803bd63d', {
+  head: [0, flowKey],
+  id: [40, field.u32],
 });
 
 export const FlowTableSlot = { CURRENT: 0, PREVIOUS: 1 } as const;
@@ -446,11 +479,26 @@ export const localAddress = field.struct<LocalAddress>(32, 'a5d1b065a4cd44d3', {
 export const FrontendKind = { CLUSTER_IP: 0, NODE_PORT: 1, EXTERNAL_IP: 2, LOAD_BALANCER: 3 } as const;
 export type FrontendKind = (typeof FrontendKind)[keyof typeof FrontendKind];
 
-export const FrontendFlag = { LOCAL_POLICY: 1 } as const;
+export const FrontendFlag = { LOCAL_POLICY: 1, SIDELINE: 2, DRAIN_DEADLINE: 4 } as const;
 export type FrontendFlag = (typeof FrontendFlag)[keyof typeof FrontendFlag];
+
+export const Algorithm = { RANDOM: 0, MAGLEV: 1, LEAST_CONNECTIONS: 2 } as const;
+export type Algorithm = (typeof Algorithm)[keyof typeof Algorithm];
 
 export const BackendFlag = { ON_NODE: 1, IN_CLUSTER_SET: 2, IN_LOCAL_SET: 4 } as const;
 export type BackendFlag = (typeof BackendFlag)[keyof typeof BackendFlag];
+
+export const Maglev = { POSITIONS: 16381, ROW_POSITIONS: 20, FIRST_SLOT: 65536 } as const;
+export type Maglev = (typeof Maglev)[keyof typeof Maglev];
+
+export interface MaglevRow {
+  key: BackendKey;
+  slots: number[];
+}
+export const maglevRow = field.struct<MaglevRow>(56, '9c0b7e807298eb6f', {
+  key: [0, backendKey],
+  slots: [16, field.array(field.u16, 20)],
+});
 
 export interface MemberKey {
   serviceId: bigint;
@@ -463,13 +511,39 @@ export const memberKey = field.struct<MemberKey>(32, '1fbe62d0b5e58092', {
   port: [24, field.be16],
 });
 
+export interface MemberSightings {
+  since: number;
+  connections: number;
+  sidelinedUntil: number;
+  backOff: number;
+  strikes: number;
+}
+export const memberSightings = field.struct<MemberSightings>(16, '9c8153ba912b8127', {
+  since: [0, field.u32],
+  connections: [4, field.s32],
+  sidelinedUntil: [8, field.u32],
+  backOff: [12, field.u16],
+  strikes: [14, field.u16],
+});
+
 export interface Member {
   key: MemberKey;
   flags: number;
+  seen: MemberSightings;
 }
-export const member = field.struct<Member>(40, '61ccf8218912ccc2', {
+export const member = field.struct<Member>(56, '33733b7617f82101', {
   key: [0, memberKey],
   flags: [32, field.u32],
+  seen: [40, memberSightings],
+});
+
+export interface Suspect {
+  flowId: bigint;
+  backend: MemberKey;
+}
+export const suspect = field.struct<Suspect>(40, '2db3e41d63a61ad0', {
+  flowId: [0, field.u64],
+  backend: [8, memberKey],
 });
 
 export const RangesId = { SERVICE_CIDRS: 1 } as const;

@@ -64,6 +64,8 @@ export interface Endpoint {
   readonly nodeName: string;
   readonly forZones: readonly string[];
   readonly forNodes: readonly string[];
+  /** Set by the model, from the slice's annotations. */
+  readonly weight?: number;
 }
 
 export interface SliceRecord {

@@ -96,7 +96,11 @@ export function candidateOf(
 ): Candidate | undefined {
   const address = canonicalAddress(endpoint.address);
   if (address === undefined || familyOf(address) !== slice.addressType) return undefined;
-  return { address, port, local: nodeName !== '' && endpoint.nodeName === nodeName, endpoint };
+  const local = nodeName !== '' && endpoint.nodeName === nodeName;
+  const { weight } = endpoint;
+  return weight === undefined
+    ? { address, port, local, endpoint }
+    : { address, port, local, endpoint, weight };
 }
 
 function sortSlice(slice: SliceRecord, port: number, nodeName: string): readonly Candidate[] {

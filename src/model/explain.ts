@@ -12,6 +12,8 @@ import {
   type PortIdentity,
   type Rule,
 } from './backends.js';
+import { PLAIN_BALANCING, type Balancing } from './balancing.js';
+import { weighed } from './weights.js';
 
 export interface Membership {
   readonly member: boolean;
@@ -37,6 +39,7 @@ function judge(endpoint: Endpoint, rule: Rule, place: Place): Membership {
       reason: rule === 'draining' ? 'terminating but serving, and none is ready' : rule,
     };
   }
+  if (endpoint.weight === 0) return excluded('its weight is 0');
   if (endpoint.ready) {
     return rule === 'ready, hinted for this node'
       ? excluded(`hinted for node ${endpoint.forNodes.join(', ')}`)
@@ -48,10 +51,11 @@ function judge(endpoint: Endpoint, rule: Rule, place: Place): Membership {
 
 /** A verdict for every endpoint in the slices of the port's family. A PortPlan will do as `identity`. */
 export function explainEndpoints(
-  identity: PortIdentity,
-  slices: readonly SliceRecord[],
+  identity: PortIdentity & { readonly balancing?: Balancing },
+  records: readonly SliceRecord[],
   place: Place,
 ): EndpointVerdict[] {
+  const slices = weighed(records, identity.balancing ?? PLAIN_BALANCING, () => undefined);
   const candidates = candidatesOf(identity, slices, place.nodeName);
   const chosen = new Set(candidates.map(({ endpoint }) => endpoint));
   const forCluster = clusterRule(candidates, place);

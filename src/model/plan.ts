@@ -2,6 +2,7 @@
 
 import type { Protocol, ServiceRecord } from '../kube/records.js';
 import type { AddressPort, Cidr, Family } from '../support/address.js';
+import type { Balancing } from './balancing.js';
 
 /** What the Service rules need to know beyond the Service. When it changes, plan every Service again. */
 export interface PlanContext {
@@ -19,6 +20,8 @@ export interface PlanContext {
   readonly serviceCidrs: readonly Cidr[];
   /** Where external and load-balancer IPs must lie. Undefined allows any. */
   readonly allowedExternalIPs: readonly Cidr[] | undefined;
+  /** For Services whose annotations do not say otherwise. Undefined is kube-proxy's way. */
+  readonly balancing?: Balancing;
 }
 
 export type FrontendKind = 'clusterIP' | 'externalIP' | 'loadBalancer' | 'nodePort';
@@ -39,6 +42,8 @@ export interface Backend {
   readonly port: number;
   /** Whether it runs on this node. */
   readonly local: boolean;
+  /** Undefined is the default weight. */
+  readonly weight?: number;
 }
 
 /** Each is sorted by address text and port, without duplicates. Equal sets are often the very same array. */
@@ -62,11 +67,18 @@ export interface PortPlan extends BackendSets {
   readonly frontends: readonly Frontend[];
   /** 0 without ClientIP affinity. */
   readonly affinitySeconds: number;
+  readonly balancing: Balancing;
 }
 
 export interface Problem {
   /** Fit for an Event's reason and a metric's label. */
-  readonly reason: 'InvalidAddress' | 'ForbiddenAddress' | 'InvalidSourceRange' | 'InvalidPort';
+  readonly reason:
+    | 'InvalidAddress'
+    | 'ForbiddenAddress'
+    | 'InvalidSourceRange'
+    | 'InvalidPort'
+    | 'InvalidAnnotation'
+    | 'TooManyForMaglev';
   readonly message: string;
 }
 

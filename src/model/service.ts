@@ -1,8 +1,10 @@
 import type { ServiceRecord, SliceRecord } from '../kube/records.js';
 import { canonicalAddress, familyOf } from '../support/address.js';
 import { backendSetsOf, candidatesOf, isPort } from './backends.js';
+import { balancingOf, forPort } from './balancing.js';
 import { frontendsOf, outerAddressesOf, type Report } from './frontends.js';
 import type { PlanContext, PortPlan, Problem, ServicePlan } from './plan.js';
+import { weighed } from './weights.js';
 
 const NONE: readonly never[] = [];
 const EMPTY_PLAN: ServicePlan = { clusterIPs: NONE, ports: NONE, healthCheck: undefined, problems: NONE };
@@ -43,6 +45,8 @@ export function planService(
     service.type === 'LoadBalancer' && service.externalLocal && isPort(service.healthCheckNodePort);
   let localEndpoints = 0;
 
+  const asked = balancingOf(service, context.balancing, report);
+  const sources = weighed(slices, asked, report);
   const ports: PortPlan[] = [];
   const clusterIPs = clusterIPsOf(service, report);
   for (const clusterIP of clusterIPs) {
@@ -55,11 +59,23 @@ export function planService(
         continue;
       }
       const { name, protocol } = port;
-      const candidates = candidatesOf({ name, protocol, family }, slices, context.nodeName);
+      const candidates = candidatesOf({ name, protocol, family }, sources, context.nodeName);
       const { cluster, local, serving, listed } = backendSetsOf(candidates, context);
       const frontends = frontendsOf(service, port, clusterIP, outer, context, report);
       const { affinitySeconds } = service;
-      ports.push({ name, protocol, family, frontends, affinitySeconds, cluster, local, serving, listed });
+      const balancing = forPort(asked, protocol, Math.max(cluster.length, local.length), report);
+      ports.push({
+        name,
+        protocol,
+        family,
+        frontends,
+        affinitySeconds,
+        balancing,
+        cluster,
+        local,
+        serving,
+        listed,
+      });
       if (!readyHere) continue;
       for (const each of candidates) if (each.local && each.endpoint.ready) readyHere.add(each.address);
     }

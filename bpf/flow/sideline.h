@@ -1,0 +1,97 @@
+// Taking a silent backend out of turn before the API server knows.
+//
+// A repeated SYN that has had no answer goes to another backend. It counts against the first only once the
+// client has finished its handshake with the second: a forged, abandoned or forbidden SYN never gets that
+// far.
+#pragma once
+
+#include "../service/balance.h"
+#include "table.h"
+
+#define STRIKES_TO_SIDELINE 3
+#define FIRST_SIDELINE_SECONDS 2
+
+// A repeat within the same second is no timeout.
+static __always_inline bool went_unanswered(const struct packet *packet) {
+    const struct flow_entry *flow = &packet->flow;
+    return (flow->flags & ENTRY_SIDELINES) && !(flow->status & STATE_ANSWERED) &&
+           packet->now != flow->created;
+}
+
+// For the flow in packet->flow, just opened in place of one whose backend was silent.
+__noinline int remember_suspect(const struct packet *packet) {
+    if (!packet)
+        return 0;
+    __u32 id = packet->flow.id;
+    struct suspect suspect = {.flow_id = id, .backend = packet->silent_backend};
+    count_event(EVENT_SYN_REDIRECTED);
+    return (int)bpf_map_update_elem(&suspects, &id, &suspect, BPF_ANY);
+}
+
+__noinline int is_slot_sidelined(struct decision *decision, __u32 slot) {
+    if (!decision || !read_slot(decision, slot))
+        return true;
+    const struct member *member =
+        live_member(decision->frontend.service_id, &decision->backend.address, decision->backend.port);
+    return member && member->seen.sidelined_until;
+}
+
+struct census {
+    __u32 sidelined;
+};
+
+static long count_sidelined(__u32 slot, struct census *census) {
+    struct packet *packet = only_entry(&workspace);
+    if (packet)
+        census->sidelined += is_slot_sidelined(&packet->decision, slot);
+    return 0;
+}
+
+// Counted afresh each time, which is rare, because no running total would survive the agent's changes.
+static __always_inline bool can_spare_one(struct decision *decision, bool local) {
+    struct census census = {};
+    decision->uses_local_set = local;
+    __u32 count = chosen_set(decision)->count;
+    bpf_loop(count, count_sidelined, &census, 0);
+    return (census.sidelined + 1) * 2 <= count;
+}
+
+static __always_inline struct member *suspect_of(__u32 flow_id) {
+    const struct suspect *suspect = bpf_map_lookup_elem(&suspects, &flow_id);
+    if (!suspect)
+        return NULL;
+    struct member_key key = suspect->backend;
+    COMPILER_BARRIER();
+    return suspect->flow_id == flow_id ? bpf_map_lookup_elem(&members, &key) : NULL;
+}
+
+// For a flow with ENTRY_SECOND_CHOICE that has just been established. Its question is in packet->decision.
+__noinline int strike_suspect(struct packet *packet) {
+    struct member *member = packet ? suspect_of(packet->flow.id) : NULL;
+    if (!member || member->seen.sidelined_until || ++member->seen.strikes < STRIKES_TO_SIDELINE)
+        return 0;
+    struct decision *decision = &packet->decision;
+    if (!find_frontend(decision) || !can_spare_one(decision, false) ||
+        ((member->flags & BACKEND_IN_LOCAL_SET) && decision->frontend.local.id &&
+         !can_spare_one(decision, true))) {
+        member->seen.strikes = 0;
+        return 0;
+    }
+    member->seen.back_off = FIRST_SIDELINE_SECONDS;
+    member->seen.sidelined_until = packet->now + FIRST_SIDELINE_SECONDS;
+    count_event(EVENT_BACKEND_SIDELINED);
+    return 0;
+}
+
+// For a backend's first answer in a flow with ENTRY_SIDELINES.
+__noinline int acquit_backend(const struct packet *packet) {
+    if (!packet)
+        return 0;
+    struct member *member =
+        live_member(packet->flow.service_id, &packet->ip.key.source, packet->ip.key.source_port);
+    if (member && (member->seen.strikes || member->seen.sidelined_until)) {
+        member->seen.strikes = 0;
+        member->seen.sidelined_until = 0;
+    }
+    return 0;
+}

@@ -1,0 +1,136 @@
+// Drawing a backend from a set: by weight or by Maglev, passing over those that should get less or nothing.
+#pragma once
+
+#include "frontend.h"
+#include "member.h"
+
+// With half of a set unwilling, all of these draws fail once in 65,536 flows. The last one then stands.
+#define DRAWS 16
+#define SLOW_START_FLOOR_PERCENT 10
+#define LONGEST_SIDELINE_SECONDS 30
+
+enum purpose {
+    FOR_A_FLOW,
+    FOR_AN_EXPLANATION, // Leaves no trace.
+};
+
+static __always_inline __u32 random_below(__u32 limit) {
+    return (__u64)bpf_get_prandom_u32() * limit >> 32;
+}
+
+// False when the agent has retired the set since the frontend was read.
+__noinline int read_slot(struct decision *decision, __u32 slot) {
+    if (!decision)
+        return false;
+    struct backend_key key = {.set_id = chosen_set(decision)->id, .slot = slot};
+    return READ_CHECKED(backends, &key, &decision->backend);
+}
+
+// Of the client alone: a node port has another address on every node.
+static __always_inline __u32 flow_hash(const struct question *question, __u32 draw) {
+    const __u64 parts[] = {question->client.halves[0], question->client.halves[1], question->client_port,
+                           draw};
+    __u64 hash = 0;
+#pragma unroll
+    for (__u32 part = 0; part < sizeof(parts) / sizeof(*parts); part++)
+        hash = mix(hash, parts[part]);
+    return hash >> 32;
+}
+
+static __always_inline bool draw_by_maglev(struct decision *decision, __u32 draw) {
+    __u32 position = flow_hash(&decision->question, draw) % MAGLEV_POSITIONS;
+    if (!read_slot(decision, MAGLEV_FIRST_SLOT + position / MAGLEV_ROW_POSITIONS))
+        return false;
+    __u64 column = position % MAGLEV_ROW_POSITIONS;
+    OPAQUE(column);
+    const struct maglev_row *row = (const struct maglev_row *)&decision->backend;
+    return column < MAGLEV_ROW_POSITIONS && read_slot(decision, row->slots[column]);
+}
+
+__noinline int draw_backend(struct decision *decision, __u32 draw) {
+    if (!decision)
+        return false;
+    if (decision->frontend.algorithm == ALGORITHM_MAGLEV)
+        return draw_by_maglev(decision, draw);
+    if (!read_slot(decision, random_below(chosen_set(decision)->count)))
+        return false;
+    // The alias method: a light backend hands part of its turns to one heavy one.
+    const struct backend *backend = &decision->backend;
+    return !backend->hands_on || bpf_get_prandom_u32() >= backend->hands_on ||
+           read_slot(decision, backend->alias);
+}
+
+static __always_inline bool is_ramping_past(const struct member_sightings *seen, __u32 window, __u32 now) {
+    __u32 age = seen->since ? now - seen->since : 0;
+    if (age >= window)
+        return false;
+    __u32 percent = age * 100 / window;
+    return random_below(100) >= (percent > SLOW_START_FLOOR_PERCENT ? percent : SLOW_START_FLOOR_PERCENT);
+}
+
+static __always_inline bool is_avoided(const struct decision *decision) {
+    return decision->backend.port == decision->question.avoid_port &&
+           same_address(&decision->backend.address, &decision->question.avoid);
+}
+
+// Whether decision->backend should take this flow. Leaves its count in decision->connections.
+__noinline int is_willing(struct decision *decision, enum purpose purpose) {
+    if (!decision)
+        return true;
+    const struct frontend *frontend = &decision->frontend;
+    const struct backend *backend = &decision->backend;
+    if (is_avoided(decision))
+        return false;
+    struct member *member = live_member(frontend->service_id, &backend->address, backend->port);
+    if (!member)
+        return true;
+    struct member_sightings *seen = &member->seen;
+    __u32 now = now_seconds();
+    if (purpose == FOR_A_FLOW && !seen->since)
+        seen->since = now;
+    decision->connections = seen->connections;
+
+    if (!(frontend->flags & FRONTEND_FLAG_SIDELINE) || !seen->sidelined_until)
+        return decision->sticky || !is_ramping_past(seen, frontend->slow_start_seconds, now);
+    if (now < seen->sidelined_until)
+        return false;
+    if (purpose == FOR_A_FLOW) { // This one flow is its trial, and an answer ends the sideline.
+        seen->back_off = at_most(seen->back_off * 2, LONGEST_SIDELINE_SECONDS);
+        seen->sidelined_until = now + seen->back_off;
+    }
+    return true;
+}
+
+static __always_inline bool looks_at_members(const struct frontend *frontend) {
+    return (frontend->flags & FRONTEND_FLAG_SIDELINE) || frontend->slow_start_seconds ||
+           frontend->algorithm == ALGORITHM_LEAST_CONNECTIONS;
+}
+
+__noinline int draw_willing_backend(struct decision *decision, enum purpose purpose) {
+    if (!decision)
+        return false;
+#pragma nounroll
+    for (__u32 draw = 0; draw < DRAWS; draw++) {
+        if (!draw_backend(decision, draw))
+            return false;
+        if (!looks_at_members(&decision->frontend) || is_willing(decision, purpose))
+            break;
+    }
+    return true;
+}
+
+// False when the set was retired meanwhile.
+__noinline int pick_backend(struct decision *decision, enum purpose purpose) {
+    if (!decision || !draw_willing_backend(decision, purpose))
+        return false;
+    if (decision->frontend.algorithm != ALGORITHM_LEAST_CONNECTIONS)
+        return true;
+    // The less loaded of two, for its weight.
+    __u32 slot = decision->backend.key.slot;
+    __u64 connections = decision->connections;
+    __u64 weight = decision->backend.weight;
+    if (!draw_willing_backend(decision, purpose))
+        return false;
+    return decision->connections * weight < connections * decision->backend.weight ||
+           read_slot(decision, slot);
+}

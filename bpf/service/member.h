@@ -1,0 +1,31 @@
+// A Service's members, and what this node has seen of each. Those counts are advice: a write that races the
+// agent's replacing a member may be lost or land on another, and at worst skews a few choices.
+#pragma once
+
+#include "../checked_read.h"
+
+static __always_inline struct member_key member_key(__u64 service_id, const struct address *address,
+                                                    __be16 port) {
+    return (struct member_key){.service_id = service_id, .address = *address, .port = port};
+}
+
+static __always_inline struct member *live_member(__u64 service_id, const struct address *address,
+                                                  __be16 port) {
+    struct member_key key = member_key(service_id, address, port);
+    return bpf_map_lookup_elem(&members, &key);
+}
+
+static __always_inline bool is_member(__u64 service_id, const struct address *address, __be16 port) {
+    return live_member(service_id, address, port) != NULL;
+}
+
+// For a head with ENTRY_COUNTED: +1 when it opens, -1 when it closes.
+__noinline int count_connection(const struct flow_entry *head, int change) {
+    struct member *member =
+        head ? live_member(head->service_id, &head->to.destination, head->to.destination_port) : NULL;
+    // A member that was written anew since the flow opened never counted it.
+    if (member && member->seen.since && member->seen.since <= head->created &&
+        member->seen.connections + change >= 0)
+        __sync_fetch_and_add(&member->seen.connections, change);
+    return 0;
+}

@@ -1,0 +1,140 @@
+// Knows when each removed endpoint's deadline falls, and then has the flow table searched for its connections.
+
+import { serviceIdOf } from '../compile/ids.js';
+import type { Overdue } from '../dataplane/flow-cut.js';
+import type { Backend, ServicePlan } from '../model/plan.js';
+import { messageOf } from '../support/errors.js';
+import type { Logger } from '../support/log.js';
+
+/** After a search the next waits so many times as long, which bounds their share of a core. */
+const REST_FACTOR = 9;
+const SHORTEST_REST_MS = 250;
+
+interface Port {
+  listed: readonly Backend[];
+  deadlineMs: number;
+  /** For backends that were gone before this port was first seen, as after a restart. */
+  readonly strangersDue: number;
+  readonly due: Map<string, number>;
+}
+
+const nameOf = (address: string, port: number): string => `${address} ${port}`;
+const namesOf = (backends: readonly Backend[]) =>
+  new Set(backends.map(({ address, port }) => nameOf(address, port)));
+
+export class DrainDeadlines {
+  readonly #idsByService = new Map<string, bigint[]>();
+  readonly #ports = new Map<bigint, Port>();
+  /** The ports with a deadline still to come, and the earliest of each. */
+  readonly #pending = new Map<bigint, number>();
+  readonly #deleted = new Set<bigint>();
+  #timer: NodeJS.Timeout | undefined;
+  #timerAt = Infinity;
+  #restUntil = 0;
+
+  constructor(
+    private readonly cutFlows: (overdue: Overdue) => Promise<number>,
+    private readonly log: Logger,
+  ) {}
+
+  /** Without a plan the Service is gone, which removes all its endpoints. */
+  follow(fullName: string, plan: ServicePlan | undefined): void {
+    const before = this.#idsByService.get(fullName) ?? [];
+    const ports = plan?.ports ?? [];
+    if (before.length === 0 && ports.every(({ balancing }) => balancing.drainDeadlineSeconds === 0)) return;
+
+    const present = new Set<bigint>();
+    for (const port of ports) {
+      const id = serviceIdOf(fullName, port);
+      present.add(id);
+      this.#deleted.delete(id);
+      if (port.balancing.drainDeadlineSeconds > 0)
+        this.#update(id, port.listed, port.balancing.drainDeadlineSeconds * 1000);
+      else this.#forget(id);
+    }
+    for (const id of before.filter((each) => !present.has(each))) {
+      this.#deleted.add(id);
+      this.#update(id, [], this.#ports.get(id)!.deadlineMs);
+    }
+    const ids = [...present].filter((id) => this.#ports.has(id));
+    if (ids.length > 0) this.#idsByService.set(fullName, ids);
+    else this.#idsByService.delete(fullName);
+  }
+
+  #update(id: bigint, listed: readonly Backend[], deadlineMs: number): void {
+    const due = performance.now() + deadlineMs;
+    const port = this.#ports.get(id);
+    if (!port) {
+      this.#ports.set(id, { listed, deadlineMs, strangersDue: due, due: new Map() });
+      return this.#expect(id, due);
+    }
+    const remaining = namesOf(listed);
+    const removed = [...namesOf(port.listed)].filter((name) => !remaining.has(name));
+    for (const name of removed) port.due.set(name, due);
+    if (removed.length > 0 || this.#deleted.has(id)) this.#expect(id, due);
+    Object.assign(port, { listed, deadlineMs });
+  }
+
+  #forget(id: bigint): void {
+    this.#ports.delete(id);
+    this.#pending.delete(id);
+    this.#deleted.delete(id);
+  }
+
+  #expect(id: bigint, due: number): void {
+    this.#pending.set(id, Math.min(due, this.#pending.get(id) ?? Infinity));
+    this.#wakeAt(due);
+  }
+
+  #wakeAt(due: number): void {
+    const at = Math.max(due, this.#restUntil);
+    if (at >= this.#timerAt) return;
+    clearTimeout(this.#timer);
+    this.#timerAt = at;
+    this.#timer = setTimeout(() => void this.#search(), Math.ceil(at - performance.now()) + 1).unref();
+  }
+
+  /** Reads the port as it is at each call, since an endpoint may come back during a search. */
+  #overdueTest(id: bigint, now: number): ReturnType<Overdue> {
+    let listed: { of: readonly Backend[]; names: Set<string> } | undefined;
+    return (address, number) => {
+      const port = this.#ports.get(id);
+      if (!port) return false;
+      if (listed?.of !== port.listed) listed = { of: port.listed, names: namesOf(port.listed) };
+      const name = nameOf(address, number);
+      return !listed.names.has(name) && (port.due.get(name) ?? port.strangersDue) <= now;
+    };
+  }
+
+  async #search(): Promise<void> {
+    const now = performance.now();
+    this.#timerAt = this.#restUntil = Infinity;
+    const ids = [...this.#pending].flatMap(([id, due]) => (due <= now ? [id] : []));
+    const tests = new Map(ids.map((id) => [id, this.#overdueTest(id, now)]));
+    try {
+      const connections = ids.length > 0 ? await this.cutFlows((id) => tests.get(id)) : 0;
+      if (connections > 0) this.log.info({ connections }, 'reset connections past their drain deadline');
+      for (const id of ids) this.#settle(id, now);
+    } catch (error) {
+      this.log.warn(
+        { reason: messageOf(error) },
+        'cannot search the flows for drain deadlines; trying again',
+      );
+    }
+    this.#restUntil = performance.now() + Math.max(SHORTEST_REST_MS, (performance.now() - now) * REST_FACTOR);
+    for (const due of this.#pending.values()) this.#wakeAt(due);
+  }
+
+  #settle(id: bigint, now: number): void {
+    const port = this.#ports.get(id);
+    if (!port) return;
+    let next = port.strangersDue > now ? port.strangersDue : Infinity;
+    for (const [name, due] of port.due) {
+      if (due <= now && port.strangersDue <= now) port.due.delete(name);
+      else if (due > now) next = Math.min(next, due);
+    }
+    if (next < Infinity) this.#pending.set(id, next);
+    else if (this.#deleted.has(id)) this.#forget(id);
+    else this.#pending.delete(id);
+  }
+}

@@ -1,0 +1,39 @@
+// Maglev tables (Eisenbud and others, NSDI 2016). Each backend has its own order of the positions, which depends
+// on nothing but its address and port, and they take turns to claim their next free one.
+
+import { hash } from 'node:crypto';
+import { Maglev, maglevRow } from '../dataplane/layout.generated.js';
+import type { Backend } from '../model/plan.js';
+import { DEFAULT_WEIGHT } from '../model/weights.js';
+import { rowOf, type Row } from './rows.js';
+
+const FREE = 0xffff;
+
+/** The slot of the backend at each position. */
+export function maglevTable(backends: readonly Backend[]): Uint16Array {
+  const claimants = backends.map(({ address, port, weight = DEFAULT_WEIGHT }) => {
+    const digest = hash('sha256', `${address} ${port}`, 'buffer');
+    const step = (digest.readUInt32LE(4) % (Maglev.POSITIONS - 1)) + 1;
+    return { next: digest.readUInt32LE(0) % Maglev.POSITIONS, step, weight, credit: 0 };
+  });
+  const heaviest = Math.max(...claimants.map(({ weight }) => weight));
+  const table = new Uint16Array(Maglev.POSITIONS).fill(FREE);
+  for (let free = table.length, slot = 0; free > 0; slot = (slot + 1) % claimants.length) {
+    const claimant = claimants[slot]!;
+    claimant.credit += claimant.weight;
+    if (claimant.credit < heaviest) continue;
+    claimant.credit -= heaviest;
+    while (table[claimant.next] !== FREE) claimant.next = (claimant.next + claimant.step) % table.length;
+    table[claimant.next] = slot;
+    free--;
+  }
+  return table;
+}
+
+export function maglevRows(setId: bigint, backends: readonly Backend[]): Row[] {
+  const table = maglevTable(backends);
+  return Array.from({ length: Math.ceil(table.length / Maglev.ROW_POSITIONS) }, (_, row) => {
+    const slots = [...table.subarray(row * Maglev.ROW_POSITIONS, (row + 1) * Maglev.ROW_POSITIONS)];
+    return rowOf(maglevRow, { key: { setId, slot: Maglev.FIRST_SLOT + row }, slots });
+  });
+}

@@ -1,0 +1,131 @@
+// How a Service shares out its flows, where that is not kube-proxy's way.
+
+import { ANNOTATION_PREFIX, type Annotations, type Protocol, type ServiceRecord } from '../kube/records.js';
+import { parseDuration } from '../support/duration.js';
+import { nearestName } from '../support/nearest.js';
+import type { Report } from './frontends.js';
+
+export const ALGORITHMS = ['random', 'maglev', 'least-connections'] as const;
+
+export interface Balancing {
+  readonly algorithm: (typeof ALGORITHMS)[number];
+  readonly sideline: boolean;
+  readonly weights: boolean;
+  /** 0 is off, here and below. */
+  readonly slowStartSeconds: number;
+  readonly drainDeadlineSeconds: number;
+}
+
+export const PLAIN_BALANCING: Balancing = {
+  algorithm: 'random',
+  sideline: false,
+  weights: false,
+  slowStartSeconds: 0,
+  drainDeadlineSeconds: 0,
+};
+
+/** Past this, a backend has so few of the table's positions that shares differ by more than 5 %. */
+export const MAX_MAGLEV_BACKENDS = 800;
+
+export const PERIOD_EXPECTED = '0, or a duration from 1s to 24h such as 30s or 5m';
+
+/** In whole seconds. */
+export function parsePeriod(text: string): number | undefined {
+  const seconds = (parseDuration(text) ?? NaN) / 1000;
+  return seconds === 0 || (seconds >= 1 && seconds <= 86_400) ? Math.ceil(seconds) : undefined;
+}
+
+interface Option {
+  readonly field: keyof Balancing;
+  readonly expected: string;
+  parse(text: string): Balancing[keyof Balancing] | undefined;
+}
+
+const SWITCH = {
+  expected: 'true or false',
+  parse: (text: string) => (text === 'true' || text === 'false' ? text === 'true' : undefined),
+};
+const PERIOD = { expected: PERIOD_EXPECTED, parse: parsePeriod };
+
+const OPTIONS = new Map<string, Option>(
+  Object.entries({
+    algorithm: {
+      field: 'algorithm',
+      expected: ALGORITHMS.join(', '),
+      parse: (text) => ALGORITHMS.find((algorithm) => algorithm === text),
+    },
+    sideline: { field: 'sideline', ...SWITCH },
+    weights: { field: 'weights', ...SWITCH },
+    'slow-start': { field: 'slowStartSeconds', ...PERIOD },
+    'drain-deadline': { field: 'drainDeadlineSeconds', ...PERIOD },
+  } satisfies Record<string, Option>).map(([name, option]) => [ANNOTATION_PREFIX + name, option]),
+);
+
+/** Only the balancing fields of something larger, such as the settings. */
+export function balancingIn(source: Balancing): Balancing {
+  const { algorithm, sideline, weights, slowStartSeconds, drainDeadlineSeconds } = source;
+  return { algorithm, sideline, weights, slowStartSeconds, drainDeadlineSeconds };
+}
+
+/** Users' text, short enough for an Event. */
+export function quoted(text: string): string {
+  return JSON.stringify(text.length > 64 ? `${text.slice(0, 64)}...` : text);
+}
+
+export function hasAny(annotations: Annotations): boolean {
+  for (const key in annotations) return key !== '';
+  return false;
+}
+
+/** An annotation that cannot be read is reported, and leaves the default in force. */
+export function balancingOf(
+  service: ServiceRecord,
+  defaults: Balancing | undefined,
+  report: Report,
+): Balancing {
+  let balancing = defaults ?? PLAIN_BALANCING;
+  if (!hasAny(service.annotations)) return balancing;
+  for (const [key, text] of Object.entries(service.annotations)) {
+    const option = OPTIONS.get(key);
+    const value = option?.parse(text.trim().toLowerCase());
+    if (option && value !== undefined) {
+      balancing = { ...balancing, [option.field]: value };
+    } else if (option) {
+      report('InvalidAnnotation', `${key}: ${quoted(text)} is ignored; give ${option.expected}`);
+    } else {
+      const nearest = nearestName(key, [...OPTIONS.keys()]);
+      report(
+        'InvalidAnnotation',
+        `${quoted(key)} is no annotation of a Service${nearest ? `; did you mean ${nearest}?` : ''}`,
+      );
+    }
+  }
+  return balancing;
+}
+
+/** What is left of a Service's wishes on one port, whose largest set has `backends`. */
+export function forPort(asked: Balancing, protocol: Protocol, backends: number, report: Report): Balancing {
+  let balancing = asked;
+  if (protocol !== 'TCP' && (asked.sideline || asked.drainDeadlineSeconds > 0)) {
+    balancing = { ...balancing, sideline: false, drainDeadlineSeconds: 0 };
+  }
+  if (asked.algorithm !== 'maglev') return balancing;
+  // Each node ramps on its own clock, and they would disagree.
+  if (backends <= MAX_MAGLEV_BACKENDS) return { ...balancing, slowStartSeconds: 0 };
+  report(
+    'TooManyForMaglev',
+    `Maglev takes at most ${MAX_MAGLEV_BACKENDS} backends, so they are chosen at random`,
+  );
+  return { ...balancing, algorithm: 'random' };
+}
+
+/** The options that differ from kube-proxy's way, by their flags' names. */
+export function optionsInForce(balancing: Balancing): string[] {
+  return [
+    balancing.algorithm !== 'random' && balancing.algorithm,
+    balancing.sideline && 'sideline',
+    balancing.weights && 'weights',
+    balancing.slowStartSeconds > 0 && 'slow-start',
+    balancing.drainDeadlineSeconds > 0 && 'drain-deadline',
+  ].filter((name) => name !== false);
+}

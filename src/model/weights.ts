@@ -1,0 +1,97 @@
+// Endpoints' weights, from the annotations of their EndpointSlice.
+
+import { ANNOTATION_PREFIX, type Endpoint, type SliceRecord } from '../kube/records.js';
+import { canonicalAddress } from '../support/address.js';
+import { hasAny, quoted, type Balancing } from './balancing.js';
+import type { Report } from './frontends.js';
+
+export const DEFAULT_WEIGHT = 100;
+const MAX_WEIGHT = 1000;
+
+const SLICE_WEIGHT = `${ANNOTATION_PREFIX}weight`;
+const ENDPOINT_WEIGHTS = `${ANNOTATION_PREFIX}endpoint-weights`;
+const A_WEIGHT = `a whole number from 0 to ${MAX_WEIGHT}`;
+
+interface Weighed {
+  readonly slice: SliceRecord;
+  readonly complaints: readonly string[];
+}
+
+const known = new WeakMap<SliceRecord, Weighed>();
+
+function parseWeight(text: string): number | undefined {
+  return /^\d{1,4}$/.test(text.trim()) && Number(text) <= MAX_WEIGHT ? Number(text) : undefined;
+}
+
+/** The first entry that cannot be read, if there is one. */
+function parseEndpointWeights(text: string): Map<string, number> | string {
+  const weights = new Map<string, number>();
+  for (const entry of text.split(/[,\n]/)) {
+    if (entry.trim() === '') continue;
+    const [addressText = '', weightText = '', ...more] = entry.split('=');
+    const address = canonicalAddress(addressText.trim());
+    const weight = parseWeight(weightText);
+    if (address === undefined || weight === undefined || more.length > 0) return entry;
+    weights.set(address, weight);
+  }
+  return weights;
+}
+
+/** Without weight it is in no set, but goes on serving the flows that it has. */
+function withWeight(endpoint: Endpoint, weight: number): Endpoint {
+  if (weight === DEFAULT_WEIGHT) return endpoint;
+  if (weight > 0) return { ...endpoint, weight };
+  return {
+    ...endpoint,
+    weight,
+    ready: false,
+    terminating: false,
+    serving: endpoint.serving || endpoint.ready,
+  };
+}
+
+function weigh(slice: SliceRecord): Weighed {
+  const complaints: string[] = [];
+  let common = DEFAULT_WEIGHT;
+  let byAddress = new Map<string, number>();
+  for (const [key, text] of Object.entries(slice.annotations)) {
+    if (key === SLICE_WEIGHT) {
+      const weight = parseWeight(text);
+      if (weight === undefined) complaints.push(`${key}: ${quoted(text)} is ignored; give ${A_WEIGHT}`);
+      else common = weight;
+    } else if (key === ENDPOINT_WEIGHTS) {
+      const weights = parseEndpointWeights(text);
+      if (typeof weights !== 'string') byAddress = weights;
+      else
+        complaints.push(
+          `${key} is ignored because of ${quoted(weights)}; give ADDRESS=WEIGHT, with ${A_WEIGHT}`,
+        );
+    } else {
+      complaints.push(`${quoted(key)} is unknown; a slice takes ${SLICE_WEIGHT} and ${ENDPOINT_WEIGHTS}`);
+    }
+  }
+  const endpoints = slice.endpoints.map((endpoint) =>
+    withWeight(endpoint, byAddress.get(canonicalAddress(endpoint.address) ?? '') ?? common),
+  );
+  return { slice: { ...slice, endpoints }, complaints };
+}
+
+/** The slices with their weights on their endpoints. */
+export function weighed(
+  slices: readonly SliceRecord[],
+  { weights }: Balancing,
+  report: Report,
+): readonly SliceRecord[] {
+  if (!slices.some(({ annotations }) => hasAny(annotations))) return slices;
+  return slices.map((slice) => {
+    if (!hasAny(slice.annotations)) return slice;
+    const complain = (message: string) =>
+      report('InvalidAnnotation', `EndpointSlice ${slice.name}: ${message}`);
+    let result = known.get(slice);
+    if (!result) known.set(slice, (result = weigh(slice)));
+    result.complaints.forEach(complain);
+    if (weights) return result.slice;
+    complain(`its weights are ignored; annotate the Service with ${ANNOTATION_PREFIX}weights: "true"`);
+    return slice;
+  });
+}
