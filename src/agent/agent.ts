@@ -30,8 +30,9 @@ import { awaitDrained, type DrainState } from './drain.js';
 import { DrainDeadlines } from './drain-deadlines.js';
 import { lockPinDir } from './lock.js';
 import { addAgentMetrics } from './metrics.js';
-import { requireCapabilities, requireLastingBpffs } from './preflight.js';
+import { AGENT_CAPABILITIES, requireCapabilities, requireLastingBpffs } from './preflight.js';
 import { Problems } from './problems.js';
+import { questionsFor } from './questions.js';
 import { Reconciler } from './reconciler.js';
 import { Reporter } from './reporter.js';
 import { grantShortcuts } from './shortcuts.js';
@@ -232,6 +233,7 @@ export class Agent {
 
   #commands(): Handlers {
     return {
+      ...questionsFor(this),
       status: () => this.status(),
       drain: ({ timeoutMs }) =>
         this.#drain(typeof timeoutMs === 'number' ? timeoutMs : this.settings.drainTimeoutMs),
@@ -305,7 +307,7 @@ export async function runAgent(settings: Settings, log: Logger): Promise<void> {
       process.exit(0);
     });
   }
-  requireCapabilities(['BPF', 'NET_ADMIN', 'PERFMON']);
+  requireCapabilities(AGENT_CAPABILITIES);
   requireLastingBpffs(settings.pinDir);
   // A fresh node is hooked only after its first sync, which is too late to hear of a bad flag.
   if (settings.cgroupRoot !== undefined) cgroupIdOf(settings.cgroupRoot);

@@ -4,14 +4,18 @@ import type { Settings } from '../config/settings.js';
 import type { ApiClient } from '../kube/client.js';
 import type { EventRecorder } from '../kube/events.js';
 import { NodeFollower, type Identity } from '../kube/identity.js';
+import { listOnce } from '../kube/list.js';
 import type { NodeRecord, ServiceCidrRecord, ServiceRecord, SliceRecord } from '../kube/records.js';
-import { endpointSlices, serviceCidrs, services } from '../kube/resources.js';
+import { endpointSlices, nodes, serviceCidrs, services } from '../kube/resources.js';
 import type { RecordHandler } from '../kube/store.js';
 import { Watch } from '../kube/watch.js';
 import { balancingIn } from '../model/balancing.js';
 import type { PlanContext } from '../model/plan.js';
 import { canonicalAddress, formatCidr, parseCidr } from '../support/address.js';
 import { compareText } from '../model/claims.js';
+
+/** Within the control socket's timeout. */
+const LIST_TIMEOUT_MS = 8000;
 
 export interface ClusterOptions {
   readonly settings: Settings;
@@ -72,6 +76,11 @@ export class Cluster {
       allowedExternalIPs: settings.allowedExternalIps,
       balancing: balancingIn(settings),
     };
+  }
+
+  /** All Nodes, which the agent does not follow. */
+  listNodes(): Promise<NodeRecord[]> {
+    return listOnce(this.options.client, nodes(), LIST_TIMEOUT_MS);
   }
 
   /** By resource. */

@@ -9,6 +9,8 @@ const CAPABILITY_BITS = { NET_ADMIN: 12n, SYS_ADMIN: 21n, PERFMON: 38n, BPF: 39n
 
 export type Capability = Exclude<keyof typeof CAPABILITY_BITS, 'SYS_ADMIN'>;
 
+export const AGENT_CAPABILITIES: readonly Capability[] = ['BPF', 'NET_ADMIN', 'PERFMON'];
+
 export function requireCapabilities(needed: readonly Capability[]): void {
   const [, mask = '0'] = /^CapEff:\s*(\w+)$/m.exec(readFileSync('/proc/self/status', 'utf8')) ?? [];
   const has = (name: keyof typeof CAPABILITY_BITS) =>

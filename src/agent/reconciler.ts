@@ -76,6 +76,9 @@ export class Reconciler {
   #context: PlanContext | undefined;
   #tables: ServiceTables | undefined;
   #working = true;
+  /** The Service whose entries are being written. */
+  #writing: string | undefined;
+  #writeCount = 0;
 
   constructor(listener: ReconcilerListener) {
     this.#listener = listener;
@@ -88,6 +91,20 @@ export class Reconciler {
 
   get context(): PlanContext | undefined {
     return this.#context;
+  }
+
+  names(): string[] {
+    return [...this.#tracked.keys()];
+  }
+
+  /** What the maps hold for a Service. Undefined while that is changing. */
+  settledHolderOf(fullName: string): Holder | undefined {
+    return this.#writing === fullName ? undefined : this.#tracked.get(fullName)?.holder;
+  }
+
+  /** Undefined during a write. */
+  get writeCount(): number | undefined {
+    return this.#writing === undefined ? this.#writeCount : undefined;
   }
 
   upsertService(service: ServiceRecord): void {
@@ -217,7 +234,10 @@ export class Reconciler {
       return refuse('CompileFailed', messageOf(error));
     }
     await pauseIfDue();
+    this.#writing = name;
+    this.#writeCount++;
     const outcome = await tables.replace({ holder, entries: holder.entries() }, wanted);
+    this.#writing = undefined;
     if (outcome.kind === 'no room') {
       const { table } = outcome.shortage;
       this.#waitingForRoom.set(name, outcome.shortage);

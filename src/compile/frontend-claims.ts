@@ -75,6 +75,12 @@ export class FrontendClaims {
     return { before, after: this.#winners(touched) };
   }
 
+  /** Whether one of a holder's rows is the one that the map should have. */
+  isInForce(holder: Holder, row: Row): boolean {
+    const known = this.#claims.get(keyOf(row));
+    return (Array.isArray(known) ? known[0]?.holder : known) === holder && !this.#overruling(row);
+  }
+
   *conflicts(): Generator<Conflict> {
     for (const key of this.#contested) {
       const claims = this.#claims.get(key) as RowClaim[];

@@ -73,7 +73,7 @@ function requireSameShape(path: string, pinned: MapDefinition, wanted: MapDefini
   );
 }
 
-function requireOwnNamespace(pinDir: string, config: BpfMap): void {
+export function requireOwnNamespace(pinDir: string, config: BpfMap): void {
   if (readConfig(config).netnsCookie === addon().netnsCookie()) return;
   throw new OperatorError(
     `${pinDir} holds the state of another network namespace`,

@@ -2,6 +2,7 @@ import { TABLES, type Row, type Table } from '../compile/rows.js';
 import { pauseIfDue } from '../kube/pacing.js';
 import type { BpfMap } from '../native/addon.js';
 import { scanMap } from '../native/scan.js';
+import { service } from './layout.generated.js';
 
 /** About two milliseconds of the kernel's time. */
 const BATCH_ROWS = 2048;
@@ -15,10 +16,13 @@ export class RowMap {
   readonly #map: BpfMap;
   readonly #keySize: number;
   readonly #valueAt: number;
+  /** Where the programs' own part of a value starts. */
+  readonly #countersAt: number | undefined;
 
   constructor(table: Table, map: BpfMap) {
     this.#map = map;
     ({ keySize: this.#keySize, valueAt: this.#valueAt } = TABLES[table]);
+    this.#countersAt = table === 'services' ? service.offsets.connections : undefined;
   }
 
   async put(rows: readonly Row[]): Promise<void> {
@@ -41,6 +45,21 @@ export class RowMap {
         keys = keys.subarray((count + 1) * this.#keySize);
       }
     }
+  }
+
+  compare(row: Row): 'same' | 'altered' | 'missing' {
+    const stored = this.#map.lookup(pack([row], 0, this.#keySize))?.toString('latin1', 0, this.#countersAt);
+    if (stored === undefined) return 'missing';
+    return row.startsWith(stored, this.#valueAt) ? 'same' : 'altered';
+  }
+
+  async count(): Promise<number> {
+    let total = 0;
+    for (const { count } of scanMap(this.#map)) {
+      total += count;
+      await pauseIfDue();
+    }
+    return total;
   }
 
   async forEach(visit: (row: Row) => void): Promise<void> {

@@ -10,7 +10,7 @@ import { frontend } from './layout.generated.js';
 import { RowMap } from './row-map.js';
 
 /** A change writes the new before it frees the old. Growth leaves this share of a table free for that. */
-const RESERVED_SHARE = 1 / 8;
+export const RESERVED_SHARE = 1 / 8;
 
 const SUPPORTING_TABLES = TABLE_NAMES.filter((table) => table !== 'frontends');
 const SERVICE_ID_AT = frontend.offsets.serviceId;
@@ -57,6 +57,11 @@ export class ServiceTables {
       await pauseIfDue();
     }
     return holders;
+  }
+
+  /** For reading. */
+  rowMap(table: Table): Pick<RowMap, 'compare' | 'count'> {
+    return this.#tables[table];
   }
 
   hasRoom({ table, needed }: Shortage): boolean {

@@ -1,0 +1,81 @@
+// Compares the maps with what the agent believes it wrote, for `veer doctor`. It only reads, it yields to the
+// event loop as it goes, and it keeps no copy of a map.
+
+import type { Holder } from '../compile/frontend-claims.js';
+import { TABLE_NAMES, type Table } from '../compile/rows.js';
+import type { ServiceTables } from '../dataplane/service-tables.js';
+import { pauseIfDue } from '../kube/pacing.js';
+import type { Reconciler } from './reconciler.js';
+
+/** Well within the control socket's timeout. */
+const PAGE_MS = 2000;
+
+export interface Difference {
+  readonly service: string;
+  readonly table: Table;
+  readonly missing: number;
+  readonly altered: number;
+}
+
+export interface AuditPage {
+  readonly differences: readonly Difference[];
+  /** Frontends that count as used, and are rightly absent because another Service has them. */
+  readonly lostClaims: number;
+  /** Where to go on, unless this page is the last. */
+  readonly next: number | undefined;
+}
+
+async function auditService(
+  service: string,
+  holder: Holder,
+  tables: ServiceTables,
+): Promise<Omit<AuditPage, 'next'>> {
+  const entries = holder.entries();
+  const differences = [];
+  let lostClaims = 0;
+  for (const table of TABLE_NAMES) {
+    const counts = { missing: 0, altered: 0, same: 0 };
+    for (const row of entries[table]) {
+      if (table === 'frontends' && !tables.claims.isInForce(holder, row)) lostClaims++;
+      else counts[tables.rowMap(table).compare(row)]++;
+      const pause = pauseIfDue();
+      if (pause) await pause;
+    }
+    const { missing, altered } = counts;
+    if (missing + altered > 0) differences.push({ service, table, missing, altered });
+  }
+  return { differences, lostClaims };
+}
+
+export async function auditPage(
+  reconciler: Reconciler,
+  tables: ServiceTables,
+  from: number,
+): Promise<AuditPage> {
+  const deadline = performance.now() + PAGE_MS;
+  const names = reconciler.names();
+  const differences = [];
+  let lostClaims = 0;
+  let at = from;
+  for (; at < names.length && performance.now() < deadline; at++) {
+    const name = names[at]!;
+    const holder = reconciler.settledHolderOf(name);
+    const found = holder && (await auditService(name, holder, tables));
+    // A Service that changed meanwhile was compared with a state that is gone.
+    if (!found || reconciler.settledHolderOf(name) !== holder) continue;
+    differences.push(...found.differences);
+    lostClaims += found.lostClaims;
+  }
+  return { differences, lostClaims, next: at < names.length ? at : undefined };
+}
+
+/** How many entries a map holds beyond those accounted for. Undefined if it was written to during the count. */
+export async function surplusOf(
+  reconciler: Reconciler,
+  tables: ServiceTables,
+  table: Table,
+): Promise<number | undefined> {
+  const before = reconciler.writeCount;
+  const count = await tables.rowMap(table).count();
+  return before === undefined || before !== reconciler.writeCount ? undefined : count - tables.used[table];
+}
