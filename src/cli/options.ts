@@ -39,6 +39,21 @@ export function givenFlags(command: Command): Texts {
   );
 }
 
+/** For a command that must know some of the agent's settings. */
+export function addAgentFlags(
+  command: Command,
+  heading: string,
+  definitions: readonly Definition[],
+): Command {
+  for (const each of definitions)
+    command.addOption(optionOf(each, `The agent's --${each.flag}.`).helpGroup(heading));
+  return command;
+}
+
+export function givenAgentFlags(command: Command, definitions: readonly Definition[]): Texts {
+  return new Map([...givenFlags(command)].filter(([name]) => definitions.some(({ flag }) => flag === name)));
+}
+
 /** Kubernetes components read --cluster_cidr as --cluster-cidr. */
 export function withDashes(argument: string): string {
   return argument.replace(/^--[\w-]+/, (name) => name.replaceAll('_', '-'));

@@ -3,11 +3,20 @@ import { packageVersion } from '../support/version.js';
 import { addCleanupCommand } from './cleanup.js';
 import { addMountBpffsCommand } from './mount-bpffs.js';
 import { addDrainCommand } from './drain.js';
+import { addDoctorCommand } from './doctor.js';
+import { addExplainCommand } from './explain.js';
 import { examples } from './options.js';
 import { addRunCommand } from './run.js';
 
 /** A command's file only declares it, and imports its code when it runs, so that each loads only what it needs. */
-const COMMANDS = [addRunCommand, addDrainCommand, addCleanupCommand, addMountBpffsCommand];
+const COMMANDS = [
+  addRunCommand,
+  addExplainCommand,
+  addDoctorCommand,
+  addDrainCommand,
+  addCleanupCommand,
+  addMountBpffsCommand,
+];
 
 const WIDEST_TERM = 34;
 

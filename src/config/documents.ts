@@ -14,7 +14,7 @@ function withoutLitter(text: string): string {
 }
 
 /** JSON is read as the YAML that it also is. */
-function parseDocuments(text: string, source: string, notices: Notice[]): unknown[] {
+export function parseDocuments(text: string, source: string, notices: Notice[]): unknown[] {
   const lineCounter = new LineCounter();
   const options = { merge: true, prettyErrors: false, logLevel: 'error', lineCounter } as const;
   return parseAllDocuments(withoutLitter(text), options).map((document) => {

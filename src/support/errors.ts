@@ -1,6 +1,10 @@
 /** A failure that the operator can mend. The CLI prints it as one line, with no stack. */
 export class OperatorError extends Error {
-  constructor(problem: string, fix: string, options?: ErrorOptions) {
+  constructor(
+    readonly problem: string,
+    readonly fix: string,
+    options?: ErrorOptions,
+  ) {
     super(`${problem}; ${fix}`, options);
     this.name = 'OperatorError';
   }

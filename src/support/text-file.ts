@@ -1,4 +1,5 @@
 import { createReadStream } from 'node:fs';
+import type { Readable } from 'node:stream';
 import { codeOf, messageOf, OperatorError } from './errors.js';
 
 const READ_FAILURES: Readonly<Record<string, readonly [string, string]>> = {
@@ -20,12 +21,12 @@ export function decodeText(bytes: Buffer): string {
   return text.replace(/^\uFEFF+/, '').replace(/\r+\n?/g, '\n');
 }
 
-/** Reads a file or pipe that a person saved, with its line ends made \n. */
-export async function readTextFile(path: string, maxMebibytes: number): Promise<string> {
+/** Reads a file or pipe that a person saved, with its line ends made \n. With a stream, `path` only names it. */
+export async function readTextFile(path: string, maxMebibytes: number, stream?: Readable): Promise<string> {
   const chunks: Buffer[] = [];
   let room = maxMebibytes * 2 ** 20;
   try {
-    for await (const chunk of createReadStream(path) as AsyncIterable<Buffer>) {
+    for await (const chunk of (stream ?? createReadStream(path)) as AsyncIterable<Buffer>) {
       chunks.push(chunk);
       room -= chunk.length;
       if (room < 0) break;

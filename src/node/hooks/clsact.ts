@@ -16,7 +16,7 @@ function slotsOf(ifindex: number, direction: Direction): FilterSlot[] {
   return PRIORITIES.map((priority) => ({ ifindex, direction, priority, handle: HANDLE }));
 }
 
-function findSlot(ifindex: number, direction: Direction): FilterSlot | undefined {
+export function findSlot(ifindex: number, direction: Direction): FilterSlot | undefined {
   try {
     return slotsOf(ifindex, direction).find((slot) => addon().queryFilter(slot) !== undefined);
   } catch (error) {

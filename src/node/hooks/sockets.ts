@@ -62,6 +62,10 @@ export class SocketHooks {
   }
 }
 
+export function hasSocketHooks(pins: Pins): boolean {
+  return Boolean(pins.info(pinName('connect4'))?.cgroupId);
+}
+
 /** The number of hooks that there were. */
 export function removeSocketHooks(pins: Pins): number {
   const programs = Object.keys(ATTACH_TYPES).reverse();

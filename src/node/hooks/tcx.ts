@@ -1,5 +1,5 @@
 import type { Settings } from '../../config/settings.js';
-import { addon, type Direction } from '../../native/addon.js';
+import { addon, type Direction, type LinkInfo } from '../../native/addon.js';
 import { codeOf, messageOf, OperatorError } from '../../support/errors.js';
 import type { Program, TcHooks } from './hook.js';
 import type { Pins } from './pins.js';
@@ -33,6 +33,14 @@ export function usesTcx(wish: Settings['tcAttach']): boolean {
   return available && wish !== 'clsact';
 }
 
+/** The pinned link, if it is attached there. Its number alone is no proof: it follows its device into another namespace. */
+export function liveLink(pins: Pins, ifindex: number, direction: Direction): LinkInfo | undefined {
+  const link = pins.info(pinName(ifindex, direction));
+  return link?.ifindex === ifindex && addon().queryTcx(ifindex, direction).includes(link.programId)
+    ? link
+    : undefined;
+}
+
 /** veer attaches first in the chain, but does not fight a program that later goes before it. */
 export class TcxHooks implements TcHooks {
   readonly mode = 'tcx';
@@ -45,9 +53,8 @@ export class TcxHooks implements TcHooks {
 
   ensure(ifindex: number, direction: Direction, program: Program): boolean {
     const name = pinName(ifindex, direction);
-    const link = this.pins.info(name);
-    // The number alone is no proof: a link follows its device into another namespace.
-    if (link?.ifindex === ifindex && addon().queryTcx(ifindex, direction).includes(link.programId)) {
+    const link = liveLink(this.pins, ifindex, direction);
+    if (link) {
       if (link.programId !== program.id) this.pins.update(name, program.handle);
       return false;
     }

@@ -18,9 +18,9 @@ const RTA = {
 } as const;
 const RTN = { UNICAST: 1, LOCAL: 2 } as const;
 const NEXT_HOP_HEADER_BYTES = 8;
-const RTM_GETNEIGH = 30;
-const NEIGHBOUR_HEADER_BYTES = 12;
-const NDA = { DST: 1, LLADDR: 2, MASTER: 9 } as const;
+export const RTM_GETNEIGH = 30;
+export const NEIGHBOUR_HEADER_BYTES = 12;
+export const NDA = { DST: 1, LLADDR: 2, MASTER: 9 } as const;
 
 export interface NextHop {
   readonly ifindex: number;
