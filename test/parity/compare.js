@@ -60,7 +60,8 @@ function printComparison() {
   }
 }
 
-if (options.match && !BEHAVIOURS.some(({ name }) => options.match.test(name))) {
+const select = ({ name }) => options.match?.test(name) ?? true;
+if (!BEHAVIOURS.some(select)) {
   console.error(`no behaviour matches ${options.match}; their names are in test/parity/behaviours`);
   process.exit(2);
 }
@@ -71,7 +72,7 @@ try {
     console.error(`${column.title} on ${flavour}`);
     const { proxy, mode } = column;
     const report = reporter(column, flavour);
-    await runSuite({ proxy, mode, flavour }, { controlPlane, match: options.match, report });
+    await runSuite({ proxy, mode, flavour }, { controlPlane, select, report });
   }
 } finally {
   await controlPlane.close();

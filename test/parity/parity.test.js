@@ -4,12 +4,28 @@ import { startControlPlane } from '../lab/index.js';
 import { differ } from './differential/differ.js';
 import { runSuite } from './suite.js';
 
-// Each flavour and each mode comes once. `npm run test:parity -- --all` runs every pair, and kube-proxy too.
+// Each flavour gets the whole suite in one mode, and the other modes get its core.
+// `npm run test:parity -- --all` runs all of it in every pair, and under kube-proxy too.
 
-function suite(setting, controlPlane) {
+const CORE =
+  /holds for the source|UDP flows follow|outlive|health-check|refusal|every size|headers pass|bulk|learns the MTU/;
+/** A restart with other flags is slow and does not depend on the flavour, so each is left to one of them. */
+const RESTARTS = {
+  ptp: /InterfaceNamePrefix|masqueradeAll/,
+  bridge: /BridgeInterface|primary|without a cluster CIDR/,
+};
+
+function whole(flavour) {
+  const homeOf = (name) => Object.keys(RESTARTS).find((home) => RESTARTS[home].test(name)) ?? 'vxlan';
+  return ({ name, restart }) => !restart || homeOf(name) === flavour;
+}
+
+const core = ({ name }) => CORE.test(name);
+
+function suite(setting, controlPlane, select = whole(setting.flavour)) {
   test(`${setting.flavour}, ${setting.mode}`, { concurrency: true }, (t) => {
     const report = (name, run) => t.test(name, () => run().then(() => {}));
-    return runSuite({ proxy: 'veer', ...setting }, { controlPlane: controlPlane(), report });
+    return runSuite({ proxy: 'veer', ...setting }, { controlPlane: controlPlane(), select, report });
   });
 }
 
@@ -26,9 +42,10 @@ cluster('a dual-stack cluster', [4, 6], (controlPlane) => {
   suite({ flavour: 'ptp', mode: 'xdp-native' }, controlPlane);
   suite({ flavour: 'bridge', mode: 'tc' }, controlPlane);
   suite({ flavour: 'vxlan', mode: 'sockets' }, controlPlane);
+  suite({ flavour: 'ptp', mode: 'fast-forward' }, controlPlane, core);
 
   test('generated Services behave as under kube-proxy', async () => {
-    const run = { flavour: 'ptp', mode: 'fast-forward', seed: 1, probes: 300, probesPerRound: 150 };
+    const run = { flavour: 'ptp', mode: 'sockets', seed: 1, probes: 300, probesPerRound: 150 };
     const { mismatches, kinds } = await differ({ controlPlane: controlPlane(), ...run });
     assert.ok(mismatches.length === 0, mismatches.join('\n'));
     assert.deepEqual(Object.keys(kinds).sort(), ['answered', 'dropped', 'refused']);
@@ -36,5 +53,5 @@ cluster('a dual-stack cluster', [4, 6], (controlPlane) => {
 });
 
 cluster('an IPv6-only cluster', [6], (controlPlane) => {
-  suite({ flavour: 'ptp', mode: 'fast-forward' }, controlPlane);
+  suite({ flavour: 'ptp', mode: 'xdp-generic' }, controlPlane, core);
 });

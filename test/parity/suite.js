@@ -47,13 +47,12 @@ async function attempt(cluster, { run, restart }) {
 }
 
 /**
- * Runs the behaviours whose names match under one `{ proxy, flavour, mode }`.
+ * Runs the behaviours that `select` takes, under one `{ proxy, flavour, mode }`.
  * `report(name, run)` calls `run` and deals with its result or failure.
  */
-export async function runSuite(setting, { controlPlane, match = /./, report }) {
-  const applies = ({ name, when }) =>
-    match.test(name) && (when?.({ ...setting, families: controlPlane.families }) ?? true);
-  const chosen = BEHAVIOURS.filter(applies);
+export async function runSuite(setting, { controlPlane, select, report }) {
+  const applies = ({ when }) => when?.({ ...setting, families: controlPlane.families }) ?? true;
+  const chosen = BEHAVIOURS.filter(select).filter(applies);
   const cluster = await Cluster.start(setting, controlPlane);
   const run = (behaviour) => report(behaviour.name, () => attempt(cluster, behaviour));
   try {

@@ -160,10 +160,11 @@ export const behaviours = [
     await fragments(t, paths, { 4: [1473, 4001], 6: [1453, 4001] });
     await extraHeaders(t, paths);
     const fromElsewhere = paths.filter(([client]) => client !== lab.n1);
-    await offloadedSends(
-      t,
-      t.differs('Segmentation without offload', { veer: paths, kubeProxy: fromElsewhere }),
-    );
+    // The kernel loses the node's own bundle at a tunnel: docs/differences.md lists that among the known faults.
+    const tunnelled = ([client, , backend]) =>
+      t.setting.flavour === 'vxlan' && client === lab.n1 && backend === lab.b1;
+    const veer = paths.filter((path) => !tunnelled(path));
+    await offloadedSends(t, t.differs('Segmentation without offload', { veer, kubeProxy: fromElsewhere }));
     if (lab.families.includes(4)) await withoutChecksum(t, paths);
   }),
 ];

@@ -65,7 +65,8 @@ export const behaviours = [
       const listener = await n1.serve(gone.nodePort);
       await Promise.all([
         t.expect(c1, gone.at.clusterIP, 'dropped'),
-        t.expect(ext, gone.at.loadBalancerIP, 'dropped'),
+        // It loops between the router and n1, and only TCP would report the time exceeded.
+        t.expect(ext, gone.at.loadBalancerIP, 'dropped', { protocols: ['udp'] }),
         t.expect(ext, gone.at.nodePort, [n1]),
         t.expectEverywhere(kept, [b1], { count: 1 }),
       ]);

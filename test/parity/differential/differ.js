@@ -1,7 +1,7 @@
 // Plays one seed under kube-proxy and under veer, and compares the answers.
 import { Cluster } from '../cluster.js';
 import { generate } from './generate.js';
-import { play } from './play.js';
+import { isAnswered, play } from './play.js';
 
 const NODE_OF = { a1: 'n1', b1: 'n2' };
 
@@ -45,7 +45,7 @@ export async function differ({ controlPlane, flavour, mode, onRound, ...size }) 
   for (const [round, { services, probes }] of rounds.entries()) {
     for (const [index, probe] of probes.entries()) {
       const [reference, result] = [references[round][index], results[round][index]];
-      const kind = reference.answer[0].includes(' saw ') ? 'answered' : reference.answer[0];
+      const kind = isAnswered(reference.answer[0]) ? 'answered' : reference.answer[0];
       report.kinds[kind] = (report.kinds[kind] ?? 0) + 1;
       report.flows.kubeProxy += reference.flows;
       report.flows.veer += result.flows;

@@ -5,7 +5,7 @@ import { startControlPlane } from '../../lab/index.js';
 import { MODES } from '../modes.js';
 import { differ } from './differ.js';
 
-const PROBES_PER_ROUND = 200;
+const PROBES_PER_ROUND = 400;
 
 const wholeNumber = (least) => (text) => {
   if (!/^\d{1,9}$/.test(text) || Number(text) < least) {

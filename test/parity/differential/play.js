@@ -1,5 +1,5 @@
 // Plays generated rounds under one proxy and writes down what each probe meets.
-import { objects, outcomeOf } from '../../lab/index.js';
+import { objects } from '../../lab/index.js';
 import { PATIENCE } from '../cluster.js';
 import { combinations, each } from '../concurrency.js';
 import { frontendsOf } from '../targets.js';
@@ -74,29 +74,44 @@ async function ownerOf(cluster, { client, family }, source, frontend) {
   return source === frontend ? 'the frontend' : source;
 }
 
-/** Opens flows until it knows the answer: the sorted distinct outcomes, such as "b1 saw c1" or "refused". */
-async function observe(cluster, { service, wanted }, probe, reference) {
+/** Opens one flow, and gives its outcome: "b1 saw c1", "refused" and so on. */
+async function openFlow(cluster, service, probe, options) {
   const { client, family, protocol } = probe;
   const { ip, port } = frontendsOf(service, cluster.lab[probe.node])[probe.frontend];
-  const seen = new Set();
-  const isEnough = (flows) => {
-    if (reference?.length === seen.size && flows >= FLOWS_TO_CONFIRM) return true;
-    return seen.size >= wanted.endpoints.length || flows >= FLOWS_TO_BE_SURE[seen.size];
-  };
-  const firstTimeout = !reference ? SILENCE : reference[0] === 'dropped' ? cluster.silence : PATIENCE;
+  const result = await cluster.probe(cluster.lab[client], ip[family], port, {
+    protocol,
+    reset: true,
+    ...options,
+  });
+  if (!result.backend) return result;
+  const peer = result.peer === ip[family] && result.peerPort === port ? '' : ` from ${result.peer}`;
+  return `${result.backend} saw ${await ownerOf(cluster, probe, result.source, ip[family])}${peer}`;
+}
 
-  for (let flows = 1; ; flows++) {
-    const patience = flows === 1 ? { slow: true, timeout: firstTimeout } : {};
-    const result = await cluster.probe(cluster.lab[client], ip[family], port, {
-      protocol,
-      reset: true,
-      ...patience,
-    });
-    if (!result.backend) return { answer: [...seen, outcomeOf(result)].sort(), flows };
-    const peer = result.peer === ip[family] && result.peerPort === port ? '' : ` from ${result.peer}`;
-    seen.add(`${result.backend} saw ${await ownerOf(cluster, probe, result.source, ip[family])}${peer}`);
-    if (isEnough(flows)) return { answer: [...seen].sort(), flows };
-  }
+export const isAnswered = (outcome) => outcome.includes(' saw ');
+
+/** Opens more flows until it knows the answer: their sorted distinct outcomes. */
+async function sample(cluster, { service, wanted }, probe, first, reference) {
+  const seen = new Set([first]);
+  let flows = 1;
+  const isEnough = () =>
+    ![...seen].every(isAnswered) ||
+    seen.size >= wanted.endpoints.length ||
+    flows >= (reference?.length === seen.size ? FLOWS_TO_CONFIRM : FLOWS_TO_BE_SURE[seen.size]);
+  for (; !isEnough(); flows++) seen.add(await openFlow(cluster, service, probe));
+  return { answer: [...seen].sort(), flows };
+}
+
+async function observe(cluster, present, probes, references) {
+  // The first flows have the lab to themselves, so that silence means a drop.
+  const firsts = await each(probes, (probe, index) => {
+    const expected = references?.[index].answer[0];
+    const timeout = !expected ? SILENCE : expected === 'dropped' ? cluster.silence : PATIENCE;
+    return openFlow(cluster, present[probe.service].service, probe, { slow: true, timeout });
+  });
+  return each(probes, (probe, index) =>
+    sample(cluster, present[probe.service], probe, firsts[index], references?.[index].answer),
+  );
 }
 
 /** Gives `{ answer, flows }` for each probe of each round. `references` is that of an earlier play. */
@@ -106,11 +121,7 @@ export async function play(cluster, rounds, { references, onRound }) {
   for (const [number, { services, probes }] of rounds.entries()) {
     present = await each(services, (wanted, place) => apply(cluster.lab, present[place], wanted));
     await cluster.settled();
-    observations.push(
-      await each(probes, (probe, index) =>
-        observe(cluster, present[probe.service], probe, references?.[number][index].answer),
-      ),
-    );
+    observations.push(await observe(cluster, present, probes, references?.[number]));
     onRound?.(cluster.setting.proxy, number + 1, rounds.length);
   }
   return observations;
