@@ -9,6 +9,8 @@ export const TC_HOOKS = ['ingress', 'egress', 'explain'];
 const SKB = { mark: 8, cameBy: 36, ifindex: 40, tag: 48, hook: 52, isL3: 60, gsoSize: 176, size: 192 };
 const XDP = { dataEnd: 4, ifindex: 12, size: 24 };
 
+const context = Buffer.alloc(SKB.size);
+
 /** Every bit is set, so a hook that clears any is caught. */
 export const MARK = 0xffff_ffff;
 
@@ -20,7 +22,6 @@ export function runTc(
   frame,
   { tag = 0, mark = MARK, cameBy = 0, gsoSize = 0, repeat } = {},
 ) {
-  const context = Buffer.alloc(SKB.size);
   const fields = {
     mark,
     cameBy,
@@ -30,7 +31,7 @@ export function runTc(
     isL3: Number(!headerLength),
     gsoSize,
   };
-  for (const [name, value] of Object.entries(fields)) context.writeUInt32LE(value, SKB[name]);
+  for (const name in fields) context.writeUInt32LE(fields[name], SKB[name]);
   const result = runner.testRun({ data: frame, context, repeat });
   return {
     verdict: VERDICTS[result.retval] ?? result.retval,
@@ -41,9 +42,9 @@ export function runTc(
 }
 
 export function runXdp(program, { ifindex }, frame) {
-  const context = Buffer.alloc(XDP.size);
-  context.writeUInt32LE(frame.length, XDP.dataEnd);
-  context.writeUInt32LE(ifindex, XDP.ifindex);
-  const { retval, data } = program.testRun({ data: frame, context });
+  const metadata = Buffer.alloc(XDP.size);
+  metadata.writeUInt32LE(frame.length, XDP.dataEnd);
+  metadata.writeUInt32LE(ifindex, XDP.ifindex);
+  const { retval, data } = program.testRun({ data: frame, context: metadata });
   return { verdict: XDP_VERDICTS[retval] ?? retval, frame: data, tag: 0 };
 }

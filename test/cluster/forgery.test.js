@@ -1,0 +1,79 @@
+// a2 forges the packets of c1's connections, and knows their ports and sequence numbers.
+import assert from 'node:assert/strict';
+import { after, before, describe, test } from 'node:test';
+import { readDrops } from '../../dist/dataplane/counters.js';
+import { FlowRole } from '../../dist/dataplane/layout.generated.js';
+import { BACKEND_PORT, outcomeOf, startControlPlane, startLab, until } from '../lab/index.js';
+import { sendRaw } from '../lab/raw.js';
+import { entriesOf, isHead } from '../packet/flow-table.js';
+import { from, opening, TcpFlag, to } from '../packet/packets.js';
+import { PATIENT, withMaps } from './agent-helpers.js';
+
+const { FIN, SYN, RST, ACK } = TcpFlag;
+
+let controlPlane, lab, services;
+let lastPort = 20_000;
+
+const forgedDrops = () => withMaps(lab.n1, (map) => Number(readDrops({ map }).get('forged_source')));
+
+function flowOf({ source, sourcePort }) {
+  const entries = withMaps(lab.n1, (map) => entriesOf(map('flows')));
+  const head = entries.find((entry) => isHead(entry) && entry.key.source === source && entry.key.sourcePort === sourcePort);
+  return { head, reply: entries.find(({ id, role }) => id === head?.id && role === FlowRole.REPLY) };
+}
+
+/** The packets that would end or move a connection if they were believed. */
+function forgeriesOf(request, backend, { head, reply }) {
+  if (request.protocol === 'udp') return [request];
+  const answer = { protocol: 'tcp', ...from(backend, BACKEND_PORT), ...to(request.source, request.sourcePort) };
+  return [
+    ...[SYN, RST, FIN | ACK].map((flags) => ({ ...request, flags, seq: reply.lastAck, ack: head.lastAck })),
+    ...[RST, FIN | ACK].map((flags) => ({ ...answer, flags, seq: head.lastAck, ack: reply.lastAck })),
+  ];
+}
+
+async function resists(backend, family, protocol) {
+  const { c1, a2 } = lab;
+  const address = services.get(backend).clusterIP[family];
+  const request = opening(protocol, c1.ip[family], address, 80, { sourcePort: lastPort++ });
+  sendRaw(a2, [request]);
+  await until("the flow that a2 opened in c1's name", () => flowOf(request).head);
+
+  const connection = await c1.connect(address, 80, { protocol, sourcePort: request.sourcePort, ...PATIENT });
+  assert.equal(outcomeOf(connection.first), backend.name);
+  const flow = flowOf(request);
+  const forgeries = forgeriesOf(request, backend.ip[family], flow);
+  const expected = forgedDrops() + forgeries.length;
+  sendRaw(a2, forgeries);
+  await until('every forgery to be dropped', () => forgedDrops() === expected, { timeout: PATIENT.timeout });
+
+  assert.equal(outcomeOf(await connection.check()), backend.name);
+  const { id, states, fromIfindex } = flowOf(request).head;
+  assert.deepEqual([id, states, fromIfindex], [flow.head.id, ['answered', 'established'], flow.head.fromIfindex]);
+  await connection.close();
+}
+
+before(async () => (controlPlane = await startControlPlane()));
+after(() => controlPlane.close());
+
+for (const flavour of ['ptp', 'bridge']) {
+  describe(flavour, () => {
+    before(async () => {
+      lab = await startLab({ flavour, controlPlane, proxy: 'none' });
+      services = new Map();
+      for (const backend of [lab.a1, lab.b1]) services.set(backend, await lab.service(backend.name, { endpoints: [backend] }));
+      // On a bridge, the node knows who has an address from its neighbour entry.
+      for (const family of lab.families) await lab.n1.probe(lab.c1.ip[family], BACKEND_PORT, PATIENT);
+    });
+    after(() => lab.close());
+
+    for (const flags of [[], ['--fast-forward']]) {
+      test(`a pod cannot block, take over, reset or shorten another's flow ${flags}`, async () => {
+        await lab.n1.startVeer({ flags });
+        for (const backend of services.keys()) {
+          for (const family of lab.families) for (const protocol of ['tcp', 'udp']) await resists(backend, family, protocol);
+        }
+      });
+    }
+  });
+}
