@@ -17,12 +17,19 @@ static __always_inline bool same_words(const __u64 *a, const __u64 *b, __u32 byt
     return difference == 0;
 }
 
+// A replacement goes in at the front of its bucket, and then the old element leaves. A lookup that is between
+// the two finds neither, so a miss is believed only the second time.
+static __always_inline void *look_twice(void *map, const void *key) {
+    void *value = bpf_map_lookup_elem(map, key);
+    return value ? value : bpf_map_lookup_elem(map, key);
+}
+
 // Copies the value of `key_pointer` to `*copy`, and says whether there is one.
 #define READ_CHECKED(map, key_pointer, copy)                                                                 \
     ({                                                                                                       \
         bool found_ = false;                                                                                 \
         _Pragma("nounroll") for (int attempt_ = 0; attempt_ < READ_ATTEMPTS && !found_; attempt_++) {        \
-            const __typeof__(*(copy)) *live_ = bpf_map_lookup_elem(&(map), key_pointer);                     \
+            const __typeof__(*(copy)) *live_ = look_twice(&(map), key_pointer);                              \
             if (!live_)                                                                                      \
                 break;                                                                                       \
             *(copy) = *live_;                                                                                \

@@ -6,7 +6,7 @@
 static __always_inline bool read_link(__u32 ifindex, struct device_link *link) {
 #pragma nounroll
     for (int attempt = 0; attempt < READ_ATTEMPTS; attempt++) {
-        const struct device *device = bpf_map_lookup_elem(&devices, &ifindex);
+        const struct device *device = look_twice(&devices, &ifindex);
         if (!device)
             return false;
         *link = device->link;
@@ -18,7 +18,7 @@ static __always_inline bool read_link(__u32 ifindex, struct device_link *link) {
 }
 
 static __always_inline bool device_exists(__u32 ifindex) {
-    return bpf_map_lookup_elem(&devices, &ifindex) != NULL;
+    return look_twice(&devices, &ifindex) != NULL;
 }
 
 static __always_inline bool is_bridge_port(const struct device_link *link) {
@@ -34,7 +34,7 @@ __noinline int take_source_address(__u32 ifindex, struct address *address) {
     if (!address)
         return false;
     for (int attempt = 0; attempt < READ_ATTEMPTS; attempt++) {
-        const struct device *device = bpf_map_lookup_elem(&devices, &ifindex);
+        const struct device *device = look_twice(&devices, &ifindex);
         if (!device)
             return false;
         struct address source = is_v4(address) ? device->source_v4 : device->source_v6;

@@ -12,7 +12,7 @@ static __always_inline struct member_key member_key(__u64 service_id, const stru
 static __always_inline struct member *live_member(__u64 service_id, const struct address *address,
                                                   __be16 port) {
     struct member_key key = member_key(service_id, address, port);
-    return bpf_map_lookup_elem(&members, &key);
+    return look_twice(&members, &key);
 }
 
 static __always_inline bool is_member(__u64 service_id, const struct address *address, __be16 port) {
