@@ -106,7 +106,9 @@ static int look_at_flow(void *table, struct flow_key *head_key, struct flow_valu
     partner_key(&key, head);
     struct flow_entry *reply = flow_get_own(&key, head->id);
     __u32 last_seen = head->last_seen;
-    if (reply && reply->last_seen > last_seen)
+    // A backend repeats its SYN-ACK for half a minute, which must not keep a flood's flows that long.
+    bool is_handshake = head->to.protocol != IPPROTO_UDP && !(head->status & STATE_ESTABLISHED);
+    if (reply && !is_handshake && (__s32)(reply->last_seen - last_seen) > 0)
         last_seen = reply->last_seen;
 
     __u32 now = now_seconds();

@@ -4,7 +4,7 @@ import { test } from 'node:test';
 import { flowKey, flowValue } from '../../dist/dataplane/layout.generated.js';
 import { until } from '../lab/wait.js';
 import { backendOf, Connection } from './connection.js';
-import { entriesOf, usageOf } from './flow-table.js';
+import { entriesOf, isHead, usageOf } from './flow-table.js';
 import { ADDRESSES, NODE_PORT, OBJECTS, opening, packetTest, PacketNode, TcpFlag } from './harness.js';
 
 const { FIN, RST, ACK } = TcpFlag;
@@ -15,7 +15,7 @@ const MARGIN = 20;
 const established = (it) => it.establish();
 const oneFin = (it) => it.establish().fromClient({ flags: FIN | ACK });
 
-/** [protocol, what happens, the seconds it has been silent, whether it stays, its age if that is more] */
+/** [protocol, what happens, the seconds it has been silent, whether it stays, its age, the entries that were silent] */
 const LIVES = {
   'idle for almost a day': ['tcp', established, DAY - MARGIN, true],
   'idle for a day': ['tcp', established, DAY, false],
@@ -25,6 +25,8 @@ const LIVES = {
   closed: ['tcp', (it) => oneFin(it).fromBackend({ flags: FIN | ACK }), 0, false],
   reset: ['tcp', (it) => it.establish().fromClient({ flags: RST }), 0, false],
   'half open for ten seconds': ['tcp', (it) => it.answer(), 10, false],
+  'half open, with a backend that still answers': ['tcp', (it) => it.answer(), 10, false, 10, isHead],
+  'kept by the backend alone': ['tcp', established, DAY, true, DAY, isHead],
   'an association idle for almost a day': ['sctp', established, DAY - MARGIN, true],
   'a recent exchange': ['udp', established, 30 - MARGIN, true],
   'an old exchange': ['udp', established, 30, false],
@@ -34,8 +36,8 @@ const LIVES = {
 };
 
 /** A write from here cancels an entry's timer. Moving the flow starts it again. */
-function backdate(node, id, silence, age = silence) {
-  for (const entry of entriesOf(node.table).filter((each) => each.id === id)) {
+function backdate(node, id, silence, age = silence, which = () => true) {
+  for (const entry of entriesOf(node.table).filter((each) => each.id === id && which(each))) {
     const times = { lastSeen: (entry.lastSeen - silence) >>> 0, created: (entry.created - age) >>> 0 };
     node.table.update(flowKey.encode(entry.key), flowValue.encode({ entry: { ...entry, ...times } }));
   }
@@ -44,9 +46,9 @@ function backdate(node, id, silence, age = silence) {
 async function eachFlowLivesItsTime(node, at) {
   await node.serve(['remote']);
   const names = new Map();
-  for (const [name, [protocol, history, silence, , age]] of Object.entries(LIVES)) {
+  for (const [name, [protocol, history, silence, , age, which]] of Object.entries(LIVES)) {
     const { id } = history(new Connection(node, at, protocol)).flow;
-    backdate(node, id, silence, age);
+    backdate(node, id, silence, age, which);
     names.set(id, name);
   }
   node.beginMove(await node.newTable());
