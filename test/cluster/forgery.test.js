@@ -18,14 +18,20 @@ const forgedDrops = () => withMaps(lab.n1, (map) => Number(readDrops({ map }).ge
 
 function flowOf({ source, sourcePort }) {
   const entries = withMaps(lab.n1, (map) => entriesOf(map('flows')));
-  const head = entries.find((entry) => isHead(entry) && entry.key.source === source && entry.key.sourcePort === sourcePort);
+  const head = entries.find(
+    (entry) => isHead(entry) && entry.key.source === source && entry.key.sourcePort === sourcePort,
+  );
   return { head, reply: entries.find(({ id, role }) => id === head?.id && role === FlowRole.REPLY) };
 }
 
 /** The packets that would end or move a connection if they were believed. */
 function forgeriesOf(request, backend, { head, reply }) {
   if (request.protocol === 'udp') return [request];
-  const answer = { protocol: 'tcp', ...from(backend, BACKEND_PORT), ...to(request.source, request.sourcePort) };
+  const answer = {
+    protocol: 'tcp',
+    ...from(backend, BACKEND_PORT),
+    ...to(request.source, request.sourcePort),
+  };
   return [
     ...[SYN, RST, FIN | ACK].map((flags) => ({ ...request, flags, seq: reply.lastAck, ack: head.lastAck })),
     ...[RST, FIN | ACK].map((flags) => ({ ...answer, flags, seq: head.lastAck, ack: reply.lastAck })),
@@ -49,7 +55,10 @@ async function resists(backend, family, protocol) {
 
   assert.equal(outcomeOf(await connection.check()), backend.name);
   const { id, states, fromIfindex } = flowOf(request).head;
-  assert.deepEqual([id, states, fromIfindex], [flow.head.id, ['answered', 'established'], flow.head.fromIfindex]);
+  assert.deepEqual(
+    [id, states, fromIfindex],
+    [flow.head.id, ['answered', 'established'], flow.head.fromIfindex],
+  );
   await connection.close();
 }
 
@@ -61,7 +70,8 @@ for (const flavour of ['ptp', 'bridge']) {
     before(async () => {
       lab = await startLab({ flavour, controlPlane, proxy: 'none' });
       services = new Map();
-      for (const backend of [lab.a1, lab.b1]) services.set(backend, await lab.service(backend.name, { endpoints: [backend] }));
+      for (const backend of [lab.a1, lab.b1])
+        services.set(backend, await lab.service(backend.name, { endpoints: [backend] }));
       // On a bridge, the node knows who has an address from its neighbour entry.
       for (const family of lab.families) await lab.n1.probe(lab.c1.ip[family], BACKEND_PORT, PATIENT);
     });
@@ -71,7 +81,8 @@ for (const flavour of ['ptp', 'bridge']) {
       test(`a pod cannot block, take over, reset or shorten another's flow ${flags}`, async () => {
         await lab.n1.startVeer({ flags });
         for (const backend of services.keys()) {
-          for (const family of lab.families) for (const protocol of ['tcp', 'udp']) await resists(backend, family, protocol);
+          for (const family of lab.families)
+            for (const protocol of ['tcp', 'udp']) await resists(backend, family, protocol);
         }
       });
     }

@@ -13,12 +13,17 @@ const MAX_FLOWS = 256;
 const FLOOD = 10 * MAX_FLOWS;
 const WAVE = 128;
 const IDLE_SECONDS = 8;
-const SMALL = [`--max-flows=${MAX_FLOWS}`, `--tcp-idle-timeout=${IDLE_SECONDS}s`, `--udp-idle-timeout=${IDLE_SECONDS}s`];
+const SMALL = [
+  `--max-flows=${MAX_FLOWS}`,
+  `--tcp-idle-timeout=${IDLE_SECONDS}s`,
+  `--udp-idle-timeout=${IDLE_SECONDS}s`,
+];
 
 let lab, web;
 
 const dropsOf = (node, reason) => withMaps(node, (map) => Number(readDrops({ map }).get(reason)));
-const tableOf = (node) => withMaps(node, (map) => ({ ...usageOf({ map }), entries: countEntries(map('flows')) }));
+const tableOf = (node) =>
+  withMaps(node, (map) => ({ ...usageOf({ map }), entries: countEntries(map('flows')) }));
 
 function pathsThrough(node, pod) {
   return lab.families.flatMap((family) => [
@@ -29,7 +34,11 @@ function pathsThrough(node, pod) {
 }
 
 const overBoth = (paths, action) =>
-  Promise.all(['tcp', 'udp'].flatMap((protocol) => paths.map(([host, ...to]) => action(host, to, { protocol, ...PATIENT }))));
+  Promise.all(
+    ['tcp', 'udp'].flatMap((protocol) =>
+      paths.map(([host, ...to]) => action(host, to, { protocol, ...PATIENT })),
+    ),
+  );
 
 /** Holds connections open through `flood`, and then sees the node recover and its table empty. */
 async function survives(node, pod, flood) {
@@ -37,7 +46,8 @@ async function survives(node, pod, flood) {
   const held = await overBoth(paths, (host, to, options) => host.connect(...to, options));
   const outcomes = new Set();
   const checkAll = async () => {
-    for (const result of await Promise.all(held.map((connection) => connection.check()))) outcomes.add(outcomeOf(result));
+    for (const result of await Promise.all(held.map((connection) => connection.check())))
+      outcomes.add(outcomeOf(result));
   };
   const { flows: before } = tableOf(node);
   assert.ok(before >= held.length);
@@ -56,7 +66,7 @@ async function survives(node, pod, flood) {
 
 before(async () => {
   lab = await startLab({ proxy: 'none' });
-  web = await lab.service("web", { type: "NodePort", endpoints: [lab.n3] });
+  web = await lab.service('web', { type: 'NodePort', endpoints: [lab.n3] });
   // Without socket hooks, the node's TCP needs the table too.
   await lab.useProxy('veer', { flags: SMALL, cgroupRoot: false });
 });
@@ -70,7 +80,10 @@ describe('overload', { concurrency: true }, () => {
     const absent = OUTSIDE_NETWORK.host(99)[4];
     await survives(n1, c1, async (checkAll) => {
       for (let sent = 0; sent < FLOOD; sent += WAVE) {
-        sendRaw(ext, Array.from({ length: WAVE }, () => opening('tcp', absent, n1.ip[4], web.nodePort)));
+        sendRaw(
+          ext,
+          Array.from({ length: WAVE }, () => opening('tcp', absent, n1.ip[4], web.nodePort)),
+        );
         assert.ok(tableOf(n1).halfOpen <= MAX_FLOWS / 2 + 1);
         await checkAll();
       }
@@ -106,9 +119,15 @@ describe('overload', { concurrency: true }, () => {
     const idle = await Promise.all(paths.map(([host, ...to]) => host.connect(...to, PATIENT)));
     assert.deepEqual(new Set(idle.map(({ first }) => outcomeOf(first))), new Set(['b1']));
     await until('the flows to expire', () => tableOf(n3).entries === 0, { timeout: 60_000 });
-    assert.deepEqual(await Promise.all(idle.map((connection) => connection.check())), idle.map(() => 'reset'));
+    assert.deepEqual(
+      await Promise.all(idle.map((connection) => connection.check())),
+      idle.map(() => 'reset'),
+    );
 
     await n3.restartProxy({ flags: [] });
-    assert.equal(withMaps(n3, (map) => readConfig(map('config')).tcpIdleSeconds), 24 * 3600);
+    assert.equal(
+      withMaps(n3, (map) => readConfig(map('config')).tcpIdleSeconds),
+      24 * 3600,
+    );
   });
 });
