@@ -1,6 +1,8 @@
 // Counts TCP connections made one after the other. Each is opened, carries one byte and is reset.
 //   connections serve PORT
 //   connections ADDRESS PORT SECONDS    prints {"perSecond": N, "failed": N}
+//   connections ADDRESS PORT SECONDS requests
+//       times one-byte round trips on one connection, and prints {"p50": MICROSECONDS, "p99": MICROSECONDS}
 #include <netdb.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -46,8 +48,8 @@ static void serve(const char *port) {
             continue;
         // The client's reset ends the wait, so that neither side is left in TIME_WAIT.
         setsockopt(client, SOL_SOCKET, SO_RCVTIMEO, &PATIENCE, sizeof PATIENCE);
-        if (send(client, &byte, 1, MSG_NOSIGNAL) == 1)
-            recv(client, &byte, 1, 0);
+        while (send(client, &byte, 1, MSG_NOSIGNAL) == 1 && recv(client, &byte, 1, 0) == 1) {
+        }
         close(client);
     }
 }
@@ -79,11 +81,42 @@ static void measure(const struct addrinfo *server, double seconds) {
     printf("{\"perSecond\": %.0f, \"failed\": %ld}\n", (double)answered / (now() - start), failed);
 }
 
+static int compare(const void *left, const void *right) {
+    const double difference = *(const double *)left - *(const double *)right;
+    return (difference > 0) - (difference < 0);
+}
+
+static void time_requests(const struct addrinfo *server, double seconds) {
+    enum { MOST_REQUESTS = 1 << 20 };
+    static double durations[MOST_REQUESTS];
+    const int fd = socket(server->ai_family, SOCK_STREAM, 0);
+    char byte = 0;
+    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &PATIENCE, sizeof PATIENCE) != 0 ||
+        connect(fd, server->ai_addr, server->ai_addrlen) != 0 || recv(fd, &byte, 1, 0) != 1)
+        fail("connect");
+    const double start = now();
+    double sent = start;
+    size_t count = 0;
+    do {
+        if (send(fd, &byte, 1, MSG_NOSIGNAL) != 1 || recv(fd, &byte, 1, 0) != 1)
+            fail("request");
+        const double answered = now();
+        durations[count++] = (answered - sent) * 1e6;
+        sent = answered;
+    } while (sent - start < seconds && count < MOST_REQUESTS);
+    qsort(durations, count, sizeof *durations, compare);
+    printf("{\"p50\": %.2f, \"p99\": %.2f}\n", durations[count / 2], durations[count * 99 / 100]);
+}
+
 int main(int argc, char **argv) {
     if (argc == 3 && strcmp(argv[1], "serve") == 0)
         serve(argv[2]);
+    if (argc == 5 && strcmp(argv[4], "requests") == 0) {
+        time_requests(resolve(argv[1], argv[2]), strtod(argv[3], NULL));
+        return 0;
+    }
     if (argc != 4) {
-        (void)fputs("usage: connections serve PORT | connections ADDRESS PORT SECONDS\n", stderr);
+        (void)fputs("usage: connections serve PORT | connections ADDRESS PORT SECONDS [requests]\n", stderr);
         return 2;
     }
     measure(resolve(argv[1], argv[2]), strtod(argv[3], NULL));

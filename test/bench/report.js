@@ -32,3 +32,11 @@ export function writeResults(directory, files) {
     writeFileSync(join(directory, name), `${text}\n`);
   }
 }
+
+/** 0.5 gives the median. */
+export function quantile(values, share) {
+  const sorted = values.toSorted((a, b) => a - b);
+  const position = (sorted.length - 1) * share;
+  const [below, above] = [sorted[Math.floor(position)], sorted[Math.ceil(position)]];
+  return below + (above - below) * (position % 1);
+}

@@ -29,12 +29,12 @@ class Lab {
   #ownsControlPlane = false;
   #offload = true;
 
-  constructor({ flavour = 'ptp', controlPlane, families = controlPlane?.families ?? [4, 6] }) {
+  constructor({ flavour = 'ptp', nodeCount = 3, controlPlane, families = controlPlane?.families ?? [4, 6] }) {
     if (!FLAVOURS[flavour]) throw new Error(`no flavour "${flavour}"; use one of ${Object.keys(FLAVOURS)}`);
     this.flavour = flavour;
     this.families = families;
     this.controlPlane = controlPlane;
-    this.nodes = [1, 2, 3].map((number) => this.#register(new Node(this, number)));
+    this.nodes = Array.from({ length: nodeCount }, (_, index) => this.#register(new Node(this, index + 1)));
     for (const name of ['switch', 'rtr', 'ext', 'nat']) this.#register(new Host(name));
     this.switch.ip = this.only(plan.API_ADDRESS);
     this.rtr.ip = this.only(plan.NODE_NETWORK.host(1));

@@ -1,0 +1,27 @@
+// The two ends of the packet-rate benchmark, both on the switch port of the node under test.
+#include <linux/bpf.h>
+
+#include <bpf/bpf_helpers.h>
+
+#define FLOOD_FRAME_BYTES 60
+#define PROTOCOL_OFFSET 23
+#define UDP 17
+
+__u64 received;
+
+SEC("xdp")
+int source(struct xdp_md *frame) {
+    (void)frame;
+    return XDP_TX;
+}
+
+SEC("xdp")
+int sink(struct xdp_md *frame) {
+    const __u8 *bytes = (void *)(long)frame->data;
+    if (bytes + FLOOD_FRAME_BYTES > (__u8 *)(long)frame->data_end || bytes[PROTOCOL_OFFSET] != UDP)
+        return XDP_PASS;
+    received++;
+    return XDP_DROP;
+}
+
+char LICENSE[] SEC("license") = "Dual MIT/GPL";
