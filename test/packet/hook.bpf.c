@@ -47,15 +47,18 @@ struct {
 // the port in cb[0].
 SEC("tc")
 int check_decision(struct __sk_buff *skb) {
-    struct decision decision;
+    __u8 outcome;
+    __be16 port;
     __u32 first = 0;
     struct tally *tally = bpf_map_lookup_elem(&tallies, &first);
-    if (!tally || call_hook(skb) || bpf_skb_load_bytes(skb, 0, &decision, sizeof(decision)))
+    if (!tally || call_hook(skb) ||
+        bpf_skb_load_bytes(skb, offsetof(struct decision, outcome), &outcome, sizeof(outcome)) ||
+        bpf_skb_load_bytes(skb, offsetof(struct decision, backend.port), &port, sizeof(port)))
         return -1;
     tally->asked++;
-    if (decision.outcome != OUTCOME_TRANSLATE)
+    if (outcome != OUTCOME_TRANSLATE)
         tally->missed++;
-    else if (bpf_ntohs(decision.backend.port) != skb->cb[0])
+    else if (bpf_ntohs(port) != skb->cb[0])
         tally->wrong++;
     return 0;
 }
