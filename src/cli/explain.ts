@@ -53,7 +53,10 @@ export function addExplainCommand(program: Command): void {
       '<destination>',
       'IP:PORT, [IPv6]:PORT or namespace/service[:port]; add /udp or /sctp if need be.',
     )
-    .requiredOption('--from <source>', "The client's IP address, or the word node for the node itself.")
+    .requiredOption(
+      '--from <source>',
+      "The client's IP address, or the word node for the node itself. With :PORT, Maglev's choice is shown.",
+    )
     .option(
       '-f, --filename <file>',
       'The output of "kubectl get svc,endpointslices,nodes -A" in YAML or JSON; - is standard input.',

@@ -2,10 +2,16 @@ import { TABLES, type Row, type Table } from '../compile/rows.js';
 import { pauseIfDue } from '../kube/pacing.js';
 import type { BpfMap } from '../native/addon.js';
 import { scanMap } from '../native/scan.js';
-import { service } from './layout.generated.js';
+import { member, service } from './layout.generated.js';
 
 /** About two milliseconds of the kernel's time. */
 const BATCH_ROWS = 2048;
+
+/** Where in a value the programs' own part starts. */
+const COUNTERS_AT: Partial<Record<Table, number>> = {
+  services: service.offsets.connections,
+  members: member.offsets.seen,
+};
 
 function pack(rows: readonly Row[], from: number, to?: number): Buffer {
   return Buffer.from(rows.map((row) => row.slice(from, to)).join(''), 'latin1');
@@ -16,13 +22,12 @@ export class RowMap {
   readonly #map: BpfMap;
   readonly #keySize: number;
   readonly #valueAt: number;
-  /** Where the programs' own part of a value starts. */
   readonly #countersAt: number | undefined;
 
   constructor(table: Table, map: BpfMap) {
     this.#map = map;
     ({ keySize: this.#keySize, valueAt: this.#valueAt } = TABLES[table]);
-    this.#countersAt = table === 'services' ? service.offsets.connections : undefined;
+    this.#countersAt = COUNTERS_AT[table];
   }
 
   async put(rows: readonly Row[]): Promise<void> {

@@ -8,7 +8,9 @@ import { openPinned } from '../../dist/dataplane/dataplane.js';
 import { explain } from '../../dist/inspect/explain/explain.js';
 import { OfflineWitness } from '../../dist/inspect/explain/offline.js';
 import { parseQuery } from '../../dist/inspect/explain/query.js';
+import { describe } from '../../dist/inspect/explain/sentences.js';
 import { parseSnapshot } from '../../dist/inspect/explain/snapshot.js';
+import { annotateSlice, balancedService, repeat, silence } from '../lab/balancing.js';
 import { bracketed, CLUSTER_CIDR, exec, REPOSITORY, SCRATCH, tool } from '../lab/index.js';
 import { Cluster } from '../parity/cluster.js';
 import { decide, PLACEMENTS, questionsAbout, SERVICES } from '../parity/decisions.js';
@@ -24,8 +26,8 @@ let cluster, lab, table;
 const inEveryWay = (base) =>
   lab.families.flatMap((family) => ['tcp', 'udp'].map((protocol) => ({ ...base, family, protocol })));
 
-const argumentsOf = ({ client, target, family, protocol }) => [
-  client === lab.n1 ? 'node' : client.ip[family],
+const argumentsOf = ({ client, target, family, protocol, sourcePort }) => [
+  (client === lab.n1 ? 'node' : bracketed(client.ip[family])) + (sourcePort ? `:${sourcePort}` : ''),
   `${bracketed(target.ip[family])}:${target.port}/${protocol}`,
 ];
 
@@ -146,7 +148,7 @@ test('it makes no flow, remembers no client and counts nothing', async () => {
   const toSticky = inEveryWay({ client: c1, target: frontendsOf(sticky, n1).clusterIP });
   const answers = await askLive([...toSticky, ...table.filter((_, index) => index % 7 === 0)]);
   assert.deepEqual(traces(), untouched);
-  assert.ok(answers[0].backends.every((backend) => !backend.sticky));
+  assert.equal(answers[0].chosenBy, undefined);
 
   const { backend } = await c1.probe(sticky.clusterIP[4], 80);
   assert.notEqual(traces().opened, untouched.opened);
@@ -233,6 +235,77 @@ Excluded   ENDPOINT           NODE   WHY NOT
     elsewhere,
     /^Passed on: .* is a node port of default\/web, but this node does not serve it at/,
   );
+});
+
+test("it names Maglev's choice for a client port", async () => {
+  const { c1, n1, a1, a2, b1, b2 } = lab;
+  const service = await balancedService(
+    lab,
+    'hashed',
+    { algorithm: 'maglev' },
+    { endpoints: [a1, a2, b1, b2] },
+  );
+  const target = frontendsOf(service, n1).clusterIP;
+  const cases = [c1, n1].flatMap((client) =>
+    [...Array(10).keys()].map((index) => ({
+      client,
+      target,
+      family: 4,
+      protocol: 'tcp',
+      sourcePort: 9000 + index,
+    })),
+  );
+  const predicted = (await askLive(cases)).map(({ chosenBy, backends }) => chosenBy && backends[0].address);
+  const answers = await Promise.all(
+    cases.map(({ client, sourcePort }) => client.probe(target.ip[4], 80, { sourcePort })),
+  );
+  assert.deepEqual(
+    predicted,
+    answers.map(({ backend }) => lab[backend].ip[4]),
+  );
+  assert.ok(new Set(predicted).size > 1);
+});
+
+test('it shows the other balancing options, and what they hold against each backend', async (t) => {
+  const { c1, n1, a1, a2, b1, b2 } = lab;
+  const options = {
+    algorithm: 'least-connections',
+    weights: true,
+    'slow-start': '1h',
+    'drain-deadline': '30s',
+  };
+  const tuned = await balancedService(lab, 'tuned', options, { endpoints: [a1] });
+  const held = await c1.connect(tuned.clusterIP[4], 80);
+  t.after(() => held.close());
+  await annotateSlice(lab, tuned, [a1, a2, b1], { 'endpoint-weights': `${a2.ip[4]}=30, ${b1.ip[4]}=0` });
+  const toTuned = [{ client: n1, target: frontendsOf(tuned, n1).clusterIP, family: 4, protocol: 'tcp' }];
+  const [[live], [offline]] = await Promise.all([askLive(toTuned), askOffline(toTuned, 'json')]);
+  for (const explanation of [live, offline]) {
+    const text = describe(explanation).join('\n');
+    assert.match(
+      text,
+      /fewer connections from this node, in proportion to its weight.*over 3600 s.*reset after 30 s/s,
+    );
+    assert.match(text, RegExp(`${a2.ip[4]}:8080 .* 30\\b.*\n.*\n.*${b1.ip[4]}:8080 +n2 +its weight is 0`));
+  }
+  assert.equal(live.atConnect, false);
+  assert.deepEqual(
+    live.backends.map(({ connections, rampPercent }) => [connections, rampPercent]),
+    [
+      [1, 10],
+      [0, 10],
+    ],
+  );
+
+  const guarded = await balancedService(lab, 'guarded', { sideline: true }, { endpoints: [a1, b1, b2] });
+  t.after(await silence(b2));
+  await repeat(40, 40, () => cluster.probe(c1, guarded.clusterIP[4], 80, {}));
+  assert.match(
+    await says(c1.ip[4], 'default/guarded'),
+    RegExp(`HELD BACK\n +${b2.ip[4]}:8080 .* sidelined.*\n.* -\n.* -\n`),
+  );
+  const { findings } = JSON.parse((await n1.veer(['doctor', '-o', 'json'])).stdout);
+  assert.deepEqual(findings, []);
 });
 
 test('it sees that no route leads to the backend', async (t) => {

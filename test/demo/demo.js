@@ -102,6 +102,17 @@ async function everywhere() {
   }
 }
 
+async function explanation() {
+  heading('Why was a connection dropped? Ask the node');
+  const { ext, n1, b1 } = lab;
+  const { nodePort } = await publish('shop', { ...LOCAL_POLICY, endpoints: [b1] });
+  await show(ext, 'node port of n1', n1.ip[4], nodePort, 'dropped');
+  const args = ['explain', '--from', ext.ip[4], `${n1.ip[4]}:${nodePort}`];
+  const { stdout } = await n1.veer(args);
+  `n1# veer ${args.join(' ')}\n${stdout.trimEnd()}`.split('\n').forEach(line);
+  assert.match(stdout, /^Dropped: .* Ready endpoints are on n2/);
+}
+
 async function throughput() {
   heading('iperf3 through a cluster IP, over veth on this machine');
   const { c1, a1, b1 } = lab;
@@ -135,6 +146,7 @@ try {
     flushedFirewall,
     loadBalancerFromInside,
     everywhere,
+    explanation,
     throughput,
   ]) {
     await step();

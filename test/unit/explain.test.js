@@ -91,7 +91,7 @@ describe('questions', () => {
     [['203.0.113.2', 'default/web', { node: 'n2' }], '192.168.50.12:30080 (TCP) is a node port'],
     [['10.244.1.10', 'default/web:http'], 'sends it to 10.244.2.11:8080 on n2.'],
     [['10.244.1.10', 'default/web'], '10.244.2.12:8080   n2     not ready'],
-    [['10.244.1.10', '192.168.50.12:30080'], 'The client is on n1, whose CNI may masquerade it first'],
+    [['10.244.1.10', '192.168.50.12:30080'], 'its CNI may masquerade it before it gets here'],
     [['NODE', 'kube-system/dns:53/UDP', { node: 'n1' }], '10.96.0.10:53 (UDP) is the cluster IP'],
     [['node', 'kube-system/dns:53', { node: 'n1' }], 'Refused: kube-system/dns has no endpoint.'],
     [['node', '127.0.0.1:30080', { node: 'n1' }], 'binds only outside clients'],
@@ -107,6 +107,7 @@ describe('questions', () => {
 
   const mistakes = [
     [['pod', 'default/web'], '--from cannot be "pod"'],
+    [['10.244.1.10:0', 'default/web'], '--from cannot be "10.244.1.10:0"'],
     [['node', 'web'], 'the destination cannot be "web"'],
     [['node', 'fd00::1:80'], 'the destination cannot be'],
     [['node', '10.96.0.10:65536'], 'out of range'],

@@ -14,7 +14,7 @@ import type { Patient } from './patient.js';
 const PRESSURE = 0.8;
 /** A watch that reconnects is stale for a moment. */
 const STALE_SECONDS = { warning: 2, error: 60 };
-const UNAPPLIED = new Set(['TableFull', 'TooLarge', 'WriteFailed']);
+const UNAPPLIED = new Set(['TableFull', 'TooLarge', 'CompileFailed', 'WriteFailed']);
 const COUNT_ATTEMPTS = 3;
 
 export function* checkAgent(patient: Patient): Generator<Finding> {

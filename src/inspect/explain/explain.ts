@@ -1,10 +1,12 @@
 // Puts one question to a witness and gathers all that bears on the answer. `veer explain -o json` prints this.
+import { serviceIdOf } from '../../compile/ids.js';
 import { explainEndpoints } from '../../model/explain.js';
-import type { Backend } from '../../model/plan.js';
+import type { PortPlan } from '../../model/plan.js';
+import { planService } from '../../model/service.js';
 import { canonicalAddress, familyOf, formatHostPort } from '../../support/address.js';
 import { sourceSeenBy, type Seen } from './paths.js';
 import type { Query, Target } from './query.js';
-import { isOfPort, resolveTarget } from './target.js';
+import { resolveTarget } from './target.js';
 import type {
   Client,
   Exit,
@@ -14,6 +16,7 @@ import type {
   Records,
   Ruling,
   ServiceFrontend,
+  SetBackend,
   Witness,
 } from './witness.js';
 
@@ -22,11 +25,10 @@ const MAX_LISTED = 1000;
 
 export type NamedFrontend = Omit<ServiceFrontend, 'serviceId'>;
 
-export interface EligibleBackend extends Backend {
+export interface EligibleBackend extends SetBackend {
   /** Undefined when unknown. */
   readonly node: string | undefined;
   readonly state: string | undefined;
-  readonly sticky: boolean;
   readonly exit: Exit;
   readonly sees: Seen;
 }
@@ -51,6 +53,9 @@ export interface Explanation {
   readonly atConnect: boolean;
   readonly backendSet: 'cluster' | 'local' | undefined;
   readonly backendCount: number;
+  readonly sidelinedCount: number;
+  /** What chose the first of `backends`. Undefined when the flow may get any. */
+  readonly chosenBy: 'affinity' | 'maglev' | undefined;
   readonly backends: readonly EligibleBackend[];
   /** Undefined when the API server's objects are not at hand. */
   readonly endpoints:
@@ -59,6 +64,7 @@ export interface Explanation {
         readonly others: readonly OtherEndpoint[];
         readonly readyOn: readonly string[];
         readonly sourceRanges: readonly string[];
+        readonly drainDeadlineSeconds: number;
       }
     | undefined;
   readonly notes: readonly string[];
@@ -66,24 +72,21 @@ export interface Explanation {
 
 const keyOf = (address: string, port = 0) => formatHostPort(canonicalAddress(address) ?? address, port);
 
-function named({
-  service,
-  kind,
-  address,
-  port,
-  protocol,
-  policy,
-  affinitySeconds,
-}: ServiceFrontend): NamedFrontend {
-  return { service, kind, address, port, protocol, policy, affinitySeconds };
+const named = (frontend: ServiceFrontend): NamedFrontend => {
+  const copy: NamedFrontend & { serviceId?: bigint } = { ...frontend };
+  // It does not fit a JSON number.
+  delete copy.serviceId;
+  return copy;
+};
+
+function portPlanOf({ serviceId, service: name }: ServiceFrontend, records: Records): PortPlan | undefined {
+  const { ports } = planService(records.service, records.slices, records.context);
+  return ports.find((port) => serviceIdOf(name, port) === serviceId);
 }
 
-/** Each endpoint of the frontend's port, with its standing in the set that applies. */
-function endpointsOf({ frontend, usesLocalSet }: Ruling, { service, slices, context }: Records) {
-  const port = frontend && service.ports.find(({ name }) => isOfPort(frontend, name));
-  if (!port) return undefined;
-  const identity = { name: port.name, protocol: frontend.protocol, family: familyOf(frontend.address) };
-  return explainEndpoints(identity, slices, context).map(({ endpoint, port, local, cluster }) => ({
+/** Each endpoint of the port, with its standing in the set that applies. */
+function endpointsOf(plan: PortPlan, { slices, context }: Records, { usesLocalSet }: Ruling) {
+  return explainEndpoints(plan, slices, context).map(({ endpoint, port, local, cluster }) => ({
     address: endpoint.address,
     port,
     node: endpoint.nodeName || undefined,
@@ -104,54 +107,62 @@ function nearbyFrontends(target: Target, witness: Witness): ServiceFrontend[] {
   );
 }
 
-/** The sticky backend and the node's own come first, so that they are never among those left out. */
-function inListOrder({ backends, sticky }: Ruling): Backend[] {
-  const rank = (backend: Backend) => Number(backend === sticky) * 2 + Number(backend.local);
+/** Those that stand out come first, so that they are not among those left out. */
+function inListOrder({ backends, chosen }: Ruling): SetBackend[] {
+  const rank = (backend: SetBackend) =>
+    Number(backend === chosen?.backend) * 4 +
+    Number(backend.sidelinedSeconds !== undefined) * 2 +
+    Number(backend.local);
   return backends.toSorted((a, b) => rank(b) - rank(a)).slice(0, MAX_LISTED);
 }
 
-export async function explain({ source, destination }: Query, witness: Witness): Promise<Explanation> {
-  const target = 'service' in destination ? await resolveTarget(destination, source, witness) : destination;
-  const ruling = await witness.rule(source, target);
-  const { frontend, client } = ruling;
-  const records = frontend && (await witness.recordsOf(frontend.service));
-  const endpoints = records && endpointsOf(ruling, records);
-  const members = new Map(
-    endpoints?.filter(({ member }) => member).map((each) => [keyOf(each.address, each.port), each]),
-  );
+type Endpoints = ReturnType<typeof endpointsOf>;
 
+async function eligibleBackends(ruling: Ruling, members: Endpoints, target: Target, witness: Witness) {
+  const byKey = new Map(members.map((each) => [keyOf(each.address, each.port), each]));
   const backends: EligibleBackend[] = [];
   for (const backend of inListOrder(ruling)) {
-    const { address, port, local } = backend;
-    const endpoint = members.get(keyOf(address, port));
+    const endpoint = byKey.get(keyOf(backend.address, backend.port));
     const exit = await witness.exitTo(backend, ruling);
     const sees = sourceSeenBy(backend, exit, ruling, target, witness);
-    const node = local ? witness.nodeName : endpoint?.node;
-    backends.push({
-      address,
-      port,
-      local,
-      node,
-      state: endpoint?.reason,
-      sticky: backend === ruling.sticky,
-      exit,
-      sees,
-    });
+    const node = backend.local ? witness.nodeName : endpoint?.node;
+    backends.push({ ...backend, node, state: endpoint?.reason, exit, sees });
   }
+  return backends;
+}
 
-  const notes = witness.notesOn(ruling, target);
-  const agrees =
-    members.size === ruling.backends.length && backends.every(({ state }) => state !== undefined);
-  if (
-    endpoints &&
-    !agrees &&
-    (ruling.outcome === 'translate' || /^no_(local_)?backend$/.test(ruling.reason))
-  ) {
-    notes.push(
+function caveatsOn(ruling: Ruling, members: Endpoints | undefined, backends: EligibleBackend[]): string[] {
+  const { outcome, reason, frontend, sourceClass, client } = ruling;
+  const showsTheSet = outcome === 'translate' || reason === 'no_backend' || reason === 'no_local_backend';
+  const agrees = members?.length === ruling.backends.length && backends.every(({ state }) => state);
+  const isRemotePod = sourceClass === 'pod' && client.arrival === 'uplink';
+  const caveats = [];
+  if (members && showsTheSet && !agrees) {
+    caveats.push(
       'The maps do not hold the endpoints that the API server lists. If that lasts, run "veer doctor".',
     );
   }
-  const candidates = ruling.sticky ? backends.slice(0, 1) : backends;
+  if (frontend && isRemotePod) {
+    caveats.push(
+      frontend.kind === 'nodePort'
+        ? "The client is another node's pod, and its CNI may masquerade it before it gets here."
+        : "The client is another node's pod, and its own node translates this first. Ask there.",
+    );
+  }
+  return caveats;
+}
+
+export async function explain(query: Query, witness: Witness): Promise<Explanation> {
+  const { source, sourcePort, destination } = query;
+  const target = 'service' in destination ? await resolveTarget(destination, source, witness) : destination;
+  const ruling = await witness.rule(source, target, sourcePort);
+  const { frontend, client } = ruling;
+  const records = frontend && (await witness.recordsOf(frontend.service));
+  const plan = records && portPlanOf(frontend, records);
+  const endpoints = plan && endpointsOf(plan, records, ruling);
+  const members = endpoints?.filter(({ member }) => member);
+  const backends = await eligibleBackends(ruling, members ?? [], target, witness);
+  const candidates = ruling.chosen ? backends.slice(0, 1) : backends;
   const isCutOff = candidates.length > 0 && candidates.every(({ exit }) => exit.to === 'nowhere');
   const others = endpoints?.filter(({ member }) => !member) ?? [];
   return {
@@ -170,6 +181,8 @@ export async function explain({ source, destination }: Query, witness: Witness):
     atConnect: ruling.atConnect ?? false,
     backendSet: frontend && (ruling.usesLocalSet ? 'local' : 'cluster'),
     backendCount: ruling.backends.length,
+    sidelinedCount: ruling.backends.filter(({ sidelinedSeconds }) => sidelinedSeconds).length,
+    chosenBy: ruling.chosen?.by,
     backends,
     endpoints: endpoints && {
       otherCount: others.length,
@@ -178,7 +191,8 @@ export async function explain({ source, destination }: Query, witness: Witness):
         .map(({ address, port, node, reason }) => ({ address, port, node, reason })),
       readyOn: [...new Set(endpoints.flatMap(({ ready, node }) => (ready && node) || []))].sort(),
       sourceRanges: records.service.sourceRanges,
+      drainDeadlineSeconds: plan.balancing.drainDeadlineSeconds,
     },
-    notes,
+    notes: [...caveatsOn(ruling, members, backends), ...witness.notesOn(ruling, target)],
   };
 }

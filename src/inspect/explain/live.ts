@@ -1,14 +1,13 @@
 // Answers from the pinned `explain` program, the maps and the routes. It writes nothing and sends nothing.
 import { askAgent } from '../../agent/control.js';
 import type { Status } from '../../agent/status.js';
-import { FRONTEND_KINDS, PROTOCOL_NUMBERS } from '../../compile/compile.js';
+import { ALGORITHM_NUMBERS, FRONTEND_KINDS, PROTOCOL_NUMBERS } from '../../compile/compile.js';
 import { readConfig } from '../../dataplane/config-map.js';
 import { readFlowUsage } from '../../dataplane/counters.js';
 import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
 import * as layout from '../../dataplane/layout.generated.js';
 import {
   Arrival,
-  BackendFlag,
   ConfigFlag,
   DeviceKind,
   FrontendFlag,
@@ -25,6 +24,7 @@ import { bridgePortOf, routeTo, type ChosenRoute } from '../../node/netlink/rout
 import { familyOf, formatCidr, type Family } from '../../support/address.js';
 import { messageOf, OperatorError } from '../../support/errors.js';
 import { podCidrOf, serviceNamesIn, valuesIn } from '../pinned.js';
+import { needsFlow, readChosenSet } from './backend-set.js';
 import type { Target } from './query.js';
 import type { Client, Exit, PodRule, Records, Ruling, ServiceFrontend, Witness } from './witness.js';
 
@@ -78,10 +78,6 @@ export class LiveWitness implements Witness {
     return witness;
   }
 
-  close(): void {
-    this.dataplane.close();
-  }
-
   get nodeName(): string | undefined {
     return this.#status?.nodeName;
   }
@@ -131,7 +127,7 @@ export class LiveWitness implements Witness {
     return this.#status && askAgent<Records>(this.pinDir, { command: 'records', service });
   }
 
-  async rule(source: string | undefined, target: Target): Promise<Ruling> {
+  async rule(source: string | undefined, target: Target, sourcePort?: number): Promise<Ruling> {
     const toTarget = await routeTo(target.address);
     const from =
       source ?? toTarget?.source ?? this.nodePortAddress(familyOf(target.address)) ?? target.address;
@@ -143,7 +139,7 @@ export class LiveWitness implements Witness {
       arrival: isNode ? 'node' : device?.kind === DeviceKind.POD ? 'pod' : 'uplink',
       device: isNode || !route ? undefined : this.#deviceNames.get(device?.ifindex ?? route.ifindex),
     };
-    const ruling = this.#decide(client, target, device?.flags ?? 0);
+    const ruling = this.#decide(client, target, device?.flags ?? 0, sourcePort);
     if (ruling.atConnect || ruling.outcome === 'pass') return ruling;
     if (isNode && !toTarget) return { ...ruling, outcome: 'drop', reason: 'no_route', backends: [] };
     if (ruling.outcome !== 'translate') return ruling;
@@ -209,7 +205,12 @@ export class LiveWitness implements Witness {
     return { ...routed, kind: leadsOut ? DeviceKind.UPLINK : DeviceKind.POD };
   }
 
-  #decide(client: Client, { address, port, protocol }: Target, deviceFlags: number): Ruling {
+  #decide(
+    client: Client,
+    { address, port, protocol }: Target,
+    deviceFlags: number,
+    clientPort?: number,
+  ): Ruling {
     const question = {
       client: client.address,
       destination: address,
@@ -217,6 +218,7 @@ export class LiveWitness implements Witness {
       protocol: PROTOCOL_NUMBERS[protocol],
       arrival: ARRIVALS[client.arrival],
       deviceFlags,
+      clientPort,
     };
     for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
       const { data, retval } = this.dataplane
@@ -229,10 +231,12 @@ export class LiveWitness implements Witness {
         nameOf(layout.DropReason, decision.reason),
       ];
       const matched = outcome !== 'pass' && reason !== 'undefined_port' && reason !== 'unallocated_address';
-      const set = decision.usesLocalSet ? decision.frontend.local : decision.frontend.cluster;
-      const backends = outcome === 'translate' ? this.#readSet(set) : [];
+      const backends = outcome === 'translate' ? readChosenSet(this.dataplane, decision) : [];
       if (!backends) continue;
-      const chosen = decision.sticky ? decision.backend : undefined;
+      const { backend: drawn, frontend } = decision;
+      const backend = backends.find((each) => each.address === drawn.address && each.port === drawn.port);
+      const isHashed = frontend.algorithm === layout.Algorithm.MAGLEV && clientPort !== undefined;
+      const by = decision.sticky ? 'affinity' : isHashed ? 'maglev' : undefined;
       return {
         client,
         outcome,
@@ -241,12 +245,12 @@ export class LiveWitness implements Witness {
         sourceClass: nameOf(layout.SourceClass, decision.sourceClass),
         usesLocalSet: decision.usesLocalSet !== 0,
         backends,
-        sticky: backends.find((each) => each.address === chosen?.address && each.port === chosen.port),
+        chosen: backend && by && { backend, by },
         atConnect:
           client.arrival === 'node' &&
           protocol === 'TCP' &&
           outcome === 'translate' &&
-          decision.frontend.rangesId === 0n &&
+          !needsFlow(frontend) &&
           hasSocketHooks(this.#pins),
       };
     }
@@ -256,19 +260,9 @@ export class LiveWitness implements Witness {
     );
   }
 
-  #readSet({ id, count }: layout.BackendSet): Backend[] | undefined {
-    const backends = [];
-    for (let slot = 0; slot < count; slot++) {
-      const value = this.dataplane.map('backends').lookup(layout.backendKey.encode({ setId: id, slot }));
-      if (!value) return undefined;
-      const { address, port, flags } = layout.backend.read(value, 0);
-      backends.push({ address, port, local: (flags & BackendFlag.ON_NODE) !== 0 });
-    }
-    return backends;
-  }
-
   /** Undefined for the marker of a cluster IP. */
-  #describe({ key, serviceId, kind, flags, affinitySeconds }: layout.Frontend): ServiceFrontend | undefined {
+  #describe(frontend: layout.Frontend): ServiceFrontend | undefined {
+    const { key, serviceId, kind, flags, affinitySeconds, slowStartSeconds } = frontend;
     if (serviceId === 0n) return undefined;
     return {
       service: this.#services.get(serviceId) ?? 'an unnamed Service',
@@ -279,6 +273,10 @@ export class LiveWitness implements Witness {
       protocol: keyOf(PROTOCOL_NUMBERS, key.protocol),
       policy: flags & FrontendFlag.LOCAL_POLICY ? 'Local' : 'Cluster',
       affinitySeconds,
+      algorithm: keyOf(ALGORITHM_NUMBERS, frontend.algorithm),
+      sideline: (flags & FrontendFlag.SIDELINE) !== 0,
+      slowStartSeconds,
+      drainDeadline: (flags & FrontendFlag.DRAIN_DEADLINE) !== 0,
     };
   }
 }

@@ -6,6 +6,7 @@ import type { NodeRecord, ServiceRecord, SliceRecord } from '../../kube/records.
 import { compareClaims } from '../../model/claims.js';
 import type { Backend, Frontend, PlanContext, PortPlan } from '../../model/plan.js';
 import { planService } from '../../model/service.js';
+import { DEFAULT_WEIGHT } from '../../model/weights.js';
 import { isLoopback, isNodePortAddress } from '../../node/addresses.js';
 import {
   canonicalAddress,
@@ -185,7 +186,13 @@ export class OfflineWitness implements Witness {
       return conclude('drop', 'source_range');
     }
     if (port.cluster.length === 0) return conclude('refuse', 'no_backend');
-    const backends = usesLocalSet ? port.local : port.cluster;
+    const set = usesLocalSet ? port.local : port.cluster;
+    const backends = set.map(({ address, port, local, weight = DEFAULT_WEIGHT }) => ({
+      address,
+      port,
+      local,
+      weight,
+    }));
     return backends.length > 0
       ? conclude('translate', 'none', backends)
       : conclude('drop', 'no_local_backend');
@@ -196,7 +203,7 @@ export class OfflineWitness implements Witness {
     return Promise.resolve({ to: isHost ? 'host' : local ? 'pod' : 'network' });
   }
 
-  notesOn({ frontend, client }: Ruling, target: Target): string[] {
+  notesOn({ frontend }: Ruling, target: Target): string[] {
     const { snapshot, assumptions } = this;
     const notes = [...snapshot.notes];
     for (const { service, message } of this.#problems) {
@@ -215,13 +222,10 @@ export class OfflineWitness implements Witness {
     if (!frontend && snapshot.serviceCidrs.length === 0) {
       notes.push('The file holds no ServiceCIDR. veer drops what goes to an unused address in one.');
     }
-    const home = homeOfPod(client.address, snapshot);
-    if (home && home !== this.nodeName) {
-      notes.push(
-        `The client is on ${home}, whose CNI may masquerade it first. Only node ports get this far untranslated.`,
-      );
-    }
-    return [...notes, "A file shows neither routes nor affinity, nor the agent's other flags."];
+    return [
+      ...notes,
+      "A file shows no routes, no state of clients or backends, and none of the agent's flags.",
+    ];
   }
 
   #claimsOf({ service, slices, context }: Records): Claimed[] {
@@ -231,7 +235,15 @@ export class OfflineWitness implements Witness {
     for (const { message } of plan.problems) this.#problems.push({ service: name, message });
     return plan.ports.flatMap((port) => {
       const { protocol, affinitySeconds } = port;
-      const shared = { service: name, serviceId: serviceIdOf(name, port), protocol, affinitySeconds };
+      const { algorithm, sideline, slowStartSeconds, drainDeadlineSeconds } = port.balancing;
+      const balancing = { algorithm, sideline, slowStartSeconds, drainDeadline: drainDeadlineSeconds > 0 };
+      const shared = {
+        service: name,
+        serviceId: serviceIdOf(name, port),
+        protocol,
+        affinitySeconds,
+        ...balancing,
+      };
       return port.frontends.map(({ kind, address, port: number, local, sourceRanges }): Claimed => {
         const frontend = {
           ...shared,

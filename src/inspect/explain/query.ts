@@ -20,10 +20,13 @@ export interface NamedTarget {
 export interface Query {
   /** Undefined stands for the node itself. */
   readonly source: string | undefined;
+  /** Only Maglev looks at it. */
+  readonly sourcePort: number | undefined;
   readonly destination: Target | NamedTarget;
 }
 
 const BY_ADDRESS = /^(?:\[([^\]]+)\]|([\d.]+)):(\d+)(?:\/(tcp|udp|sctp))?$/;
+const WITH_PORT = /^(node|[\d.]+|\[.*\]):(\d+)$/;
 const BY_NAME = /^([a-z\d-]{1,63}\/[a-z\d-]{1,63})(?::([a-z\d-]{1,63}))?(?:\/(tcp|udp|sctp))?$/;
 
 const protocolOf = (text: string | undefined) => text?.toUpperCase() as Protocol | undefined;
@@ -39,10 +42,15 @@ function parseDestination(text: string): Target | NamedTarget | undefined {
 }
 
 export function parseQuery(from: string, to: string): Query {
-  const sourceText = from.trim().toLowerCase();
+  const typed = from.trim().toLowerCase();
+  const [, sourceText = typed, portText] = WITH_PORT.exec(typed) ?? [];
+  const sourcePort = portText === undefined ? undefined : Number(portText);
   const source = canonicalAddress(sourceText.replace(/^\[(.*)\]$/, '$1'));
-  if (source === undefined && sourceText !== 'node') {
-    throw new OperatorError(`--from cannot be ${quote(from)}`, 'give an IP address, or the word node');
+  if ((source === undefined && sourceText !== 'node') || !isPort(sourcePort ?? 1)) {
+    throw new OperatorError(
+      `--from cannot be ${quote(from)}`,
+      'give an IP address, or the word node, with or without :PORT',
+    );
   }
   const destination = parseDestination(to.trim().toLowerCase());
   if (!destination) {
@@ -60,5 +68,5 @@ export function parseQuery(from: string, to: string): Query {
       'give two addresses of one family',
     );
   }
-  return { source, destination };
+  return { source, sourcePort, destination };
 }

@@ -3,6 +3,7 @@ import type { FrontendKind } from '../../model/plan.js';
 import { formatHostPort } from '../../support/address.js';
 import { paint, table, type Style } from '../output.js';
 import { counted, listOf } from '../words.js';
+import { BALANCE_COLUMNS, choice } from './balance.js';
 import type { EligibleBackend, Explanation } from './explain.js';
 import type { SourceRule } from './paths.js';
 import { HEADINGS, policyField, thisNode, verdictOf } from './verdict.js';
@@ -46,12 +47,13 @@ function wayOut({ exit, sees }: EligibleBackend): string {
 }
 
 /** A column that says nothing of any backend is left out. */
-const COLUMNS: Readonly<Record<string, (backend: EligibleBackend) => string | undefined>> = {
+const COLUMNS: typeof BALANCE_COLUMNS = {
   BACKEND: ({ address, port }) => formatHostPort(address, port),
   NODE: ({ node, local }) => node ?? (local ? 'this node' : undefined),
   STATE: ({ state }) => state,
   'SEES SOURCE': ({ sees, exit }) => (exit.to === 'nowhere' ? undefined : (sees.address ?? "this node's")),
   'WAY OUT': wayOut,
+  ...BALANCE_COLUMNS,
 };
 
 function shortTable(heading: readonly string[], rows: readonly string[][], total: number): string[] {
@@ -91,28 +93,13 @@ function policy(it: Explanation): string[] {
     : [`${start}, so endpoints on any node count.`];
 }
 
-function choice({ frontend, backends, backendCount }: Explanation): string[] {
-  if (!frontend || backendCount === 0) return [];
-  const seconds = frontend.affinitySeconds;
-  if (backends[0]?.sticky)
-    return [
-      `Session affinity holds this client to the first backend below, until it has been idle for ${seconds} s.`,
-    ];
-  return [
-    ...(backendCount > 1 ? ['Each new flow takes an eligible backend at random.'] : []),
-    ...(seconds > 0 ? [`Session affinity (${seconds} s) holds this client to no backend yet.`] : []),
-  ];
-}
-
-function eligible({ backends, backendCount }: Explanation): string[] {
+function eligible(it: Explanation): string[] {
+  const { backends, backendCount } = it;
   if (backendCount === 0) return [];
-  const columns = Object.entries(COLUMNS).filter(([, cell]) => backends.some(cell));
-  const rows = backends.map((backend) => columns.map(([, cell]) => cell(backend) ?? '-'));
-  return shortTable(
-    columns.map(([heading]) => heading),
-    rows,
-    backendCount,
-  );
+  const columns = Object.entries(COLUMNS).filter(([, cell]) => backends.some((each) => cell(each, it)));
+  const rows = backends.map((backend) => columns.map(([, cell]) => cell(backend, it) ?? '-'));
+  const headings = columns.map(([heading]) => heading);
+  return shortTable(headings, rows, backendCount);
 }
 
 function masquerading({ backends }: Explanation): string[] {

@@ -11,7 +11,7 @@ import type { ServiceFrontend, Witness } from './witness.js';
 const FROM_OUTSIDE: readonly FrontendKind[] = ['loadBalancer', 'externalIP', 'nodePort'];
 
 /** The maps hold no port names, but a Service id is a hash over one. */
-export function isOfPort({ service, serviceId, protocol, address }: ServiceFrontend, name: string): boolean {
+function isOfPort({ service, serviceId, protocol, address }: ServiceFrontend, name: string): boolean {
   return serviceIdOf(service, { name, protocol, family: familyOf(address) }) === serviceId;
 }
 

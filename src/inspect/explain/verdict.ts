@@ -76,8 +76,11 @@ const passed: Sentence = (it) => {
 const forwarded: Sentence = (it) => {
   const first = it.backends[0]!;
   const backend = `${formatHostPort(first.address, first.port)}${first.node ? ` on ${first.node}` : ''}`;
-  if (first.sticky) return `${serviceOf(it)} sends this client to ${backend}, by session affinity.`;
-  return `${serviceOf(it)} sends it to ${it.backendCount === 1 ? backend : `one of ${it.backendCount} backends`}.`;
+  const by = it.chosenBy === 'maglev' ? 'Maglev' : 'session affinity';
+  if (it.chosenBy) return `${serviceOf(it)} sends this client to ${backend}, by ${by}.`;
+  if (it.backendCount === 1) return `${serviceOf(it)} sends it to ${backend}.`;
+  const resting = it.sidelinedCount > 0 ? `, less ${it.sidelinedCount} sidelined` : '';
+  return `${serviceOf(it)} sends it to one of ${it.backendCount} backends${resting}.`;
 };
 
 /** Without its heading. */

@@ -1,6 +1,7 @@
 // What an explanation is made from. A live node and a saved file answer the same questions.
 import type { DropReason } from '../../dataplane/layout.generated.js';
 import type { ServiceRecord, SliceRecord } from '../../kube/records.js';
+import type { Balancing } from '../../model/balancing.js';
 import type { Backend, FrontendKind, PlanContext } from '../../model/plan.js';
 import type { Family } from '../../support/address.js';
 import type { Target } from './query.js';
@@ -9,13 +10,24 @@ export type Outcome = 'pass' | 'translate' | 'refuse' | 'drop';
 /** As in veer's metrics. */
 export type Reason = Lowercase<keyof typeof DropReason>;
 
-export interface ServiceFrontend extends Target {
+export interface ServiceFrontend
+  extends Target, Pick<Balancing, 'algorithm' | 'sideline' | 'slowStartSeconds'> {
   /** namespace/name */
   readonly service: string;
   readonly serviceId: bigint;
   readonly kind: FrontendKind;
   readonly policy: 'Cluster' | 'Local';
   readonly affinitySeconds: number;
+  readonly drainDeadline: boolean;
+}
+
+/** Each of its own fields is there only on a live node, and while its balancing option bears on the backend. */
+export interface SetBackend extends Backend {
+  readonly connections?: number;
+  /** Until its next trial. */
+  readonly sidelinedSeconds?: number;
+  /** Of its share, during a slow start. */
+  readonly rampPercent?: number;
 }
 
 export interface Client {
@@ -41,9 +53,9 @@ export interface Ruling {
   readonly sourceClass: 'pod' | 'node' | 'outside';
   readonly usesLocalSet: boolean;
   /** The set in force, if the outcome is to translate. */
-  readonly backends: readonly Backend[];
-  /** The backend that session affinity holds this client to. */
-  readonly sticky?: Backend;
+  readonly backends: readonly SetBackend[];
+  /** The backend that the flow will get, where that is not left to chance. */
+  readonly chosen?: { readonly backend: SetBackend; readonly by: 'affinity' | 'maglev' };
   /** A socket hook translates the connection, so it needs no flow. */
   readonly atConnect?: boolean;
 }
@@ -79,7 +91,7 @@ export interface Witness {
   /** Undefined for a Service that is unknown, and when nobody can be asked. */
   recordsOf(service: string): Promise<Records | undefined>;
   /** An undefined source is the node itself. */
-  rule(source: string | undefined, target: Target): Promise<Ruling>;
+  rule(source: string | undefined, target: Target, sourcePort?: number): Promise<Ruling>;
   exitTo(backend: Backend, ruling: Ruling): Promise<Exit>;
   /** What it cannot know or had to assume, and what else bears on this ruling. */
   notesOn(ruling: Ruling, target: Target): string[];
