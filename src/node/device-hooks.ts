@@ -145,8 +145,8 @@ export class DeviceHooks {
     try {
       if (state?.plan.hooked) this.#hook(state, foreignFilters, stage);
       else this.#unhook(ifindex, state);
-      if (!state?.plan.hooked || (this.#tc !== this.#clsact && stage === 'complete'))
-        await this.#clsact.releaseQdisc(ifindex);
+      // After a move to tcx the empty qdisc stays, because removing one drops packets for a moment.
+      if (!state?.plan.hooked) await this.#clsact.releaseQdisc(ifindex);
       if (state) state.error = undefined;
     } catch (cause) {
       const error = messageOf(cause);

@@ -227,7 +227,6 @@ test('a restart swaps programs in place, prunes, and moves between tcx and clsac
       [chainOf('eth0'), chainOf('eth0', 'egress')],
       [[programs.id('ingress')], [programs.id('egress')]],
     );
-    assert.equal(tc('qdisc show dev eth0').includes('clsact'), mode === 'clsact');
   }
   assert.deepEqual(network.repairs, { hook: 0, device: 0, netlink: 0 });
 });

@@ -11,7 +11,7 @@ import { cable } from '../lab/topology.js';
 import { until } from '../lab/wait.js';
 import { loadNeighbour } from './neighbour.js';
 
-let lab, n1, web, earlier, later;
+let lab, n1, web, shop, earlier, later;
 
 const indexOf = async (name) => (await n1.links()).find(({ ifname }) => ifname === name).ifindex;
 const repairs = (kind) => n1.metric('veer_repairs_total', { kind });
@@ -23,7 +23,8 @@ async function underTraffic(action) {
   const loads = await Promise.all([
     lab.c1.load(web.clusterIP[4], 80),
     n1.load(web.clusterIP[6], 80, { protocol: 'udp' }),
-    lab.ext.load(n1.ip[4], web.nodePort),
+    // Node.js accepts one connection a turn, so on a busy machine two streams would outrun one backend.
+    lab.ext.load(n1.ip[4], shop.nodePort),
   ]);
   try {
     await action();
@@ -50,6 +51,9 @@ before(async () => {
   [lab, earlier, later] = await Promise.all([startLab({ proxy: 'none' }), loadNeighbour(), loadNeighbour()]);
   ({ n1 } = lab);
   web = await lab.service('web', { type: 'NodePort', endpoints: [lab.b1] });
+  shop = await lab.service('shop', { type: 'NodePort', endpoints: [lab.b2] });
+  // The kernel stops a device for a moment when it gets a qdisc, which would cost a datagram.
+  await n1.exec(['tc', 'qdisc', 'add', 'dev', n1.uplink, 'clsact']);
 });
 after(() => lab.close());
 
@@ -126,13 +130,27 @@ for (const [mode, other] of [
   });
 }
 
-test('cleanup removes only what veer added', async () => {
+test('hooks of the other mode stand by while a device has both', async () => {
+  const ifindex = await indexOf(n1.uplink);
+  const former = [];
+  for (const direction of ['ingress', 'egress']) {
+    const [id] = n1.within(() => addon().queryTcx(ifindex, direction));
+    const path = join(n1.pinDir, `../former-${direction}`);
+    await n1.exec(['bpftool', 'prog', 'pin', 'id', id, path]);
+    former.push([addon().openPinnedProgram(path), ifindex, direction]);
+  }
   await startVeer('clsact');
+  const links = n1.within(() => former.map((hook) => addon().attachTcx(...hook)));
+  await assertPaths([{ from: lab.ext, to: n1.ip, port: web.nodePort, reaches: lab.b1 }]);
+  for (const link of links) link.close();
+});
+
+test('cleanup removes only what veer added', async () => {
   await n1.removeProxy();
   const { stdout: qdiscs } = await n1.exec(['tc', 'qdisc']);
   assert.deepEqual(
     [...qdiscs.matchAll(/clsact \S+ dev (\w+)/g)].map(([, name]) => name),
-    [lab.a1.veth],
+    [n1.uplink, lab.a1.veth],
   );
   const { stdout: filters } = await n1.exec(['tc', 'filter', 'show', 'dev', lab.a1.veth, 'ingress']);
   assert.deepEqual(
