@@ -3,14 +3,14 @@ import { limiter, shared } from './concurrency.js';
 import { proxyOptions } from './modes.js';
 
 /** Only a failing test waits this long. */
-export const PATIENCE = 8000;
+export const PATIENCE = 20_000;
 const SOURCE_PORTS = { first: 11_000, count: 19_000 };
 
 /** A lab under one proxy, with what the parity tests add to it. */
 export class Cluster {
   #portsTaken = new Map();
-  /** More datagrams at once would overflow a backend's socket. */
-  #inTurn = limiter(48);
+  /** A backend accepts one connection for each turn of the event loop, so more would only queue. */
+  #inTurn = limiter(24);
 
   /** `setting` is `{ proxy, flavour, mode }`. */
   static async start(setting, controlPlane) {

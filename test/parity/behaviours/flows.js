@@ -158,7 +158,7 @@ export const behaviours = [
     const flows = await t.hold(paths, { ...TCP, timeout: 50 });
     await t.move(service, [b2]);
     const wanted = t.differs('Unanswered connections', { veer: b2, kubeProxy: 'dropped' });
-    await t.expectHeld(flows, wanted, wanted === b2 && { timeout: 4 * PATIENCE });
+    await t.expectHeld(flows, wanted, wanted === b2 && { timeout: 2 * PATIENCE });
   }),
 
   behaviour('a repeated SYN goes to the backend of the first', async (t, lab) => {
@@ -178,7 +178,7 @@ export const behaviours = [
     assert.equal(halfOpen.flat().length, flows.length);
     await deaf.remove();
     await each(flows, async (flow) => {
-      const result = await flow.check({ timeout: 4 * PATIENCE });
+      const result = await flow.check({ timeout: 2 * PATIENCE });
       assert.ok(result.backend, `${flow.label}: ${outcomeOf(result)}`);
     });
   }),

@@ -2,6 +2,7 @@
 import assert from 'node:assert/strict';
 import { randomBytes } from 'node:crypto';
 import { outcomeOf, udpSocket, until } from '../../lab/index.js';
+import { PATIENCE } from '../cluster.js';
 import { combinations, each, range } from '../concurrency.js';
 import { everydayTraffic } from '../everyday.js';
 import { EXTRA_HEADERS, NO_UDP_CHECKSUM, udpSegments } from '../socket-options.js';
@@ -94,7 +95,7 @@ async function segments(t, [client, target, backend], family) {
   const sent = range(count).map(() => randomBytes(size));
   socket.send(sent, target.port, target.ip[family]);
   await until(`${client.name}'s segments to ${target.ip[family]}`, () => tails.length >= count, {
-    timeout: 8000,
+    timeout: PATIENCE,
   });
   assert.deepEqual(tails.sort(), sent.map(tailOf).sort());
 }

@@ -23,14 +23,10 @@ function checkSources(t, host) {
 /** A proxy needs a moment to notice a new device. Until then, flows that cross it fail. */
 const untilServed = (t, client, { ip, port }) =>
   each(t.lab.families, (family) =>
-    until(
-      `${client.name} to reach ${ip[family]}`,
-      async () => {
-        const result = await t.cluster.probe(client, ip[family], port, { protocol: 'udp', timeout: 100 });
-        return result.backend;
-      },
-      { timeout: 10_000 },
-    ),
+    until(`${client.name} to reach ${ip[family]}`, async () => {
+      const result = await t.cluster.probe(client, ip[family], port, { protocol: 'udp', timeout: 100 });
+      return result.backend;
+    }),
   );
 
 /** A second NIC from n1 to the router, which admits on each link only the sources that it routes there. */

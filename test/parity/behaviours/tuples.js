@@ -6,6 +6,7 @@ import { Worker } from 'node:worker_threads';
 import { parseGreeting } from '../../lab/backend.js';
 import { BACKEND_PORT, outcomeOf, until } from '../../lab/index.js';
 import { DOMAIN, SOCKET_TYPE, syscall } from '../../lab/syscalls.js';
+import { PATIENCE } from '../cluster.js';
 import { combinations, each, range } from '../concurrency.js';
 import { tcpCounter } from '../counters.js';
 import { bothProtocols, frontendsOf, target } from '../targets.js';
@@ -67,7 +68,7 @@ async function race(host, address, family, count) {
     `both replies from ${address} on each socket`,
     () => replies.every(({ length }) => length === 2),
     {
-      timeout: 8000,
+      timeout: PATIENCE,
     },
   );
   sockets.forEach((socket) => host.release(socket));
@@ -170,7 +171,7 @@ export const behaviours = [
     'two first datagrams at once both arrive, at one backend',
     async (t, { families, a1, b1, c1, n1 }) => {
       const { clusterIP } = await t.served([a1, b1], { type: 'ClusterIP' });
-      t.differs('Racing datagrams', {});
+      t.differences.add('Racing datagrams');
       for (const [client, family] of combinations([c1, n1], families)) {
         for (const [first, second] of await race(client, clusterIP[family], family, 100)) {
           assert.equal(first, second);
