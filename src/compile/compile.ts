@@ -9,7 +9,7 @@ import type { Backend, Frontend, PortPlan, ServicePlan } from '../model/plan.js'
 import { familyOf, type Cidr } from '../support/address.js';
 import { aliasesOf } from './aliases.js';
 import { rangesIdOf, serviceIdOf, setIdOf } from './ids.js';
-import { maglevRows } from './maglev.js';
+import { MAGLEV_ROWS, maglevRows } from './maglev.js';
 import { byTable, idBytesOf, NO_ENTRIES, rowOf, type Entries, type Row, type Table } from './rows.js';
 
 export const MAX_SET_SIZE = 65_535;
@@ -169,13 +169,17 @@ export function reasonTooLarge(
   sizes: Readonly<Record<Table, number>>,
 ): string | undefined {
   let members = 0;
+  let slots = 0;
   let frontends = 0;
   for (const port of plan.ports) {
     const largest = Math.max(port.cluster.length, port.local.length);
     if (largest > MAX_SET_SIZE) return `a port has ${largest} backends, and the limit is ${MAX_SET_SIZE}`;
     members += port.serving.length;
+    slots += port.cluster.length;
+    if (port.cluster.length > 0 && port.balancing.algorithm === 'maglev') slots += MAGLEV_ROWS;
     frontends += port.frontends.length;
   }
   if (members > sizes.members) return `it has ${members} backends; raise --max-backends`;
+  if (slots > sizes.backends) return `its sets take ${slots} entries; raise --max-backends`;
   return frontends > sizes.frontends ? `it has ${frontends} frontends; raise --max-frontends` : undefined;
 }

@@ -9,6 +9,8 @@ import { rowOf, type Row } from './rows.js';
 
 const FREE = 0xffff;
 
+export const MAGLEV_ROWS = Math.ceil(Maglev.POSITIONS / Maglev.ROW_POSITIONS);
+
 /** The slot of the backend at each position. */
 export function maglevTable(backends: readonly Backend[]): Uint16Array {
   const claimants = backends.map(({ address, port, weight = DEFAULT_WEIGHT }) => {
@@ -32,7 +34,7 @@ export function maglevTable(backends: readonly Backend[]): Uint16Array {
 
 export function maglevRows(setId: bigint, backends: readonly Backend[]): Row[] {
   const table = maglevTable(backends);
-  return Array.from({ length: Math.ceil(table.length / Maglev.ROW_POSITIONS) }, (_, row) => {
+  return Array.from({ length: MAGLEV_ROWS }, (_, row) => {
     const slots = [...table.subarray(row * Maglev.ROW_POSITIONS, (row + 1) * Maglev.ROW_POSITIONS)];
     return rowOf(maglevRow, { key: { setId, slot: Maglev.FIRST_SLOT + row }, slots });
   });

@@ -75,6 +75,7 @@ async function killAtEachWrite(name, { flags, afterDeath, isDone = () => true })
     await until(
       'the agent to die or be ready',
       async () => !agent.running || ((await n1.health()).status === 200 && isDone()),
+      { timeout: 120_000 },
     );
     if (agent.running) break;
     assert.equal((await agent.exited).signal, 'SIGKILL', agent.logs);

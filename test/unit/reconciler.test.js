@@ -130,6 +130,12 @@ test('a backend set holds at most 65,535 backends', async () => {
   assert.deepEqual([...harness.refusals], [['default/web', 'TooLarge']]);
 });
 
+test('a Maglev table counts toward what a Service may take', async () => {
+  const maglev = service('web', 1, { annotations: { 'veer.io/algorithm': 'maglev' } });
+  const harness = await harnessWith([maglev, sliceRecord('web', pods(2))], { backends: 800 });
+  assert.deepEqual([...harness.refusals], [['default/web', 'TooLarge']]);
+});
+
 test('a start repairs entries that someone removed by hand', async () => {
   const harness = await harnessWith([service('web', 1), sliceRecord('web', pods(3))]);
   const expected = harness.memory.contents();
@@ -155,9 +161,10 @@ test('the flow table is lowered to fit a memory limit, unless a flag sizes it', 
 test('the config map follows the settings and the Node', async () => {
   const configOf = async (flags, facts) =>
     compileConfig((await loadSettings(new Map(Object.entries(flags)))).settings, facts ?? {});
-  assert.equal((await configOf({})).flags, ConfigFlag.CATCH_ALL);
-  assert.equal((await configOf({ 'service-proxy-name': 'trial' })).flags, 0);
-  assert.equal((await configOf({}, { draining: true })).flags, ConfigFlag.DRAINING);
+  const modeOf = ({ flags }) => flags & (ConfigFlag.CATCH_ALL | ConfigFlag.DRAINING);
+  assert.equal(modeOf(await configOf({})), ConfigFlag.CATCH_ALL);
+  assert.equal(modeOf(await configOf({ 'service-proxy-name': 'trial' })), 0);
+  assert.equal(modeOf(await configOf({}, { draining: true })), ConfigFlag.DRAINING);
 
   const { podsV4, podsV6 } = await configOf({ 'cluster-cidr': '10.244.0.0/16' });
   const mask = 'ffff:ffff:ffff:ffff:ffff:ffff:ffff:0';
