@@ -40,7 +40,7 @@ const lab = await startLab({
   proxy: 'none',
   nodeCount: Math.max(3, options.contenders.length * 2),
 });
-const tools = await buildTools();
+const tools = await buildTools(lab);
 reusePorts(lab.ext);
 const contenders = [];
 for (const [index, name] of options.contenders.entries()) {

@@ -1,15 +1,15 @@
-// Sends one frame many times into a veth, as a NIC would deliver it, and counts what comes back out.
-//   flood OBJECT DEVICE COUNT <FRAME    prints {"perSecond": N}
-// The peer works on this same CPU, so the rate is that of one core.
+// Sends one frame many times out of a veth, and counts the UDP that arrives at a device.
+//   flood OBJECT FROM_DEVICE TO_DEVICE COUNT <FRAME    prints {"perSecond": N}
+// Whatever lies between the two works on this same CPU, so the rate is that of one core.
 #include <bpf/bpf.h>
 #include <bpf/libbpf.h>
+#include <linux/if_packet.h>
 #include <net/if.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/socket.h>
+#include <time.h>
 #include <unistd.h>
-
-// No more than the peer takes in one poll, so that none is lost on the way in.
-#define BATCH 32
 
 static void require(int holds, const char *what) {
     if (holds)
@@ -18,25 +18,34 @@ static void require(int holds, const char *what) {
     exit(1);
 }
 
+static int open_sender(const char *device) {
+    const struct sockaddr_ll address = {.sll_family = AF_PACKET, .sll_ifindex = (int)if_nametoindex(device)};
+    const int on = 1;
+    const int fd = socket(AF_PACKET, SOCK_RAW, 0);
+    require(fd >= 0 && bind(fd, (const struct sockaddr *)&address, sizeof address) == 0 &&
+                setsockopt(fd, SOL_PACKET, PACKET_QDISC_BYPASS, &on, sizeof on) == 0,
+            "socket");
+    return fd;
+}
+
 int main(int argc, char **argv) {
-    require(argc == 4, "usage: flood OBJECT DEVICE COUNT <FRAME");
+    require(argc == 5, "usage: flood OBJECT FROM_DEVICE TO_DEVICE COUNT <FRAME");
     char frame[128];
     const ssize_t length = read(STDIN_FILENO, frame, sizeof frame);
-    const int ifindex = (int)if_nametoindex(argv[2]);
     struct bpf_object *object = bpf_object__open(argv[1]);
-    require(length > 0 && ifindex && object && bpf_object__load(object) == 0, "load");
-    require(bpf_program__attach_xdp(bpf_object__find_program_by_name(object, "sink"), ifindex) != NULL,
-            "attach");
+    require(length > 0 && object && bpf_object__load(object) == 0, "load");
+    const struct bpf_program *sink = bpf_object__find_program_by_name(object, "sink");
+    require(bpf_program__attach_xdp(sink, (int)if_nametoindex(argv[3])) != NULL, "attach");
+    const int fd = open_sender(argv[2]);
 
-    struct xdp_md context = {.data_end = length, .ingress_ifindex = ifindex};
-    LIBBPF_OPTS(bpf_test_run_opts, run, .data_in = frame, .data_size_in = length, .ctx_in = &context,
-                .ctx_size_in = sizeof context, .repeat = (int)strtol(argv[3], NULL, 10),
-                .flags = BPF_F_TEST_XDP_LIVE_FRAMES, .batch_size = BATCH);
-    const int source = bpf_program__fd(bpf_object__find_program_by_name(object, "source"));
-    require(bpf_prog_test_run_opts(source, &run) == 0, "run");
+    struct timespec start;
+    struct timespec end;
+    clock_gettime(CLOCK_MONOTONIC, &start);
+    for (long left = strtol(argv[4], NULL, 10); left > 0; left--)
+        send(fd, frame, length, 0);
+    clock_gettime(CLOCK_MONOTONIC, &end);
 
-    // The run's own clock leaves out its setting up and taking down, which wait for the other CPUs.
-    const double seconds = (double)run.duration * run.repeat / 1e9;
+    const double seconds = (double)(end.tv_sec - start.tv_sec) + (double)(end.tv_nsec - start.tv_nsec) / 1e9;
     const __u32 first = 0;
     __u64 received = 0;
     require(bpf_map_lookup_elem(bpf_object__find_map_fd_by_name(object, ".bss"), &first, &received) == 0,

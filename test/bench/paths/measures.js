@@ -8,15 +8,22 @@ import { CONNECTIONS_PORT, DATAGRAM_PORT, IPERF_PORT, PINNED } from './contender
 
 const SECONDS = 0.1;
 const IPERF_BYTES = '250M';
-const FLOOD_FRAMES = 100_000;
+const FLOOD_FRAMES = 30_000;
+const SINK = join(REPOSITORY, 'out/test-bpf/sink.bpf.o');
+/** A veth pair with no node on it, to measure what sending and counting cost. */
+const BARE_WIRE = ['bare0', 'bare1'];
 const FLOOD_PORT = 39_000;
 /** With its headers and the frame check sequence, this makes 64 bytes on a wire. */
 const FLOOD_PAYLOAD = Buffer.alloc(18, 1);
 
-export async function buildTools() {
+export async function buildTools(lab) {
   const tools = { connections: join(SCRATCH, 'connections'), flood: join(SCRATCH, 'flood') };
   await exec(['cc', '-O2', '-o', tools.connections, join(REPOSITORY, 'deploy/bench/connections.c')]);
   await exec(['cc', '-O2', '-o', tools.flood, join(import.meta.dirname, 'flood.c'), '-lbpf']);
+  await lab.switch.configure(
+    `link add ${BARE_WIRE[0]} type veth peer name ${BARE_WIRE[1]}`,
+    BARE_WIRE.map((end) => `link set ${end} up`),
+  );
   return tools;
 }
 
@@ -63,9 +70,11 @@ async function flood({ lab, tools, contender: { entry }, client, to }) {
     payload: FLOOD_PAYLOAD,
   });
   const link = ethernetHeader(await macOf(entry, entry.uplink), await macOf(lab.rtr, 'eth0'), 4);
-  const argv = [tools.flood, join(REPOSITORY, 'out/test-bpf/wire.bpf.o'), entry.name, FLOOD_FRAMES];
-  const { perSecond } = await run(lab.switch, argv, { input: Buffer.concat([link, datagramOf(packet)]) });
-  return { packets: perSecond / 1e6 };
+  const input = Buffer.concat([link, datagramOf(packet)]);
+  const rate = async (...devices) =>
+    (await run(lab.switch, [tools.flood, SINK, ...devices, FLOOD_FRAMES], { input })).perSecond / 1e6;
+  const [packets, toolAlone] = [await rate(entry.name, entry.name), await rate(...BARE_WIRE)];
+  return { packets, netPackets: 1 / (1 / packets - 1 / toolAlone) };
 }
 
 /** `take` gives one sample of each of its `figures`. */
@@ -103,9 +112,12 @@ export const MEASURES = {
     take: ({ tools, client, to }) =>
       run(client, [tools.connections, ...to(CONNECTIONS_PORT), SECONDS, 'requests']),
   },
-  // Last, because a veth takes such frames only with GRO on, which would change the other measures.
+  // Last, because GRO, which makes a veth receive as a NIC does, would change the other measures.
   packets: {
-    figures: { packets: { label: '64-byte packets/s on one core, millions' } },
+    figures: {
+      packets: { label: '64-byte packets/s on one core, millions' },
+      netPackets: { label: 'the same, less the time of the sender' },
+    },
     paths: ['outside-remote'],
     prepare: ({ entry }) => entry.exec(['ethtool', '-K', entry.uplink, 'gro', 'on']),
     take: flood,

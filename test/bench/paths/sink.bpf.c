@@ -1,4 +1,4 @@
-// The two ends of the packet-rate benchmark, both on the switch port of the node under test.
+// The far end of the packet-rate benchmark: counts UDP and drops it, as cheaply as can be.
 #include <linux/bpf.h>
 
 #include <bpf/bpf_helpers.h>
@@ -8,12 +8,6 @@
 #define UDP 17
 
 __u64 received;
-
-SEC("xdp")
-int source(struct xdp_md *frame) {
-    (void)frame;
-    return XDP_TX;
-}
 
 SEC("xdp")
 int sink(struct xdp_md *frame) {
