@@ -12,9 +12,9 @@ const sticky = (timeoutSeconds = 10_800) => ({
 });
 
 /** Opens one flow for each path, family and protocol, and gives each as `{ backend, again(wanted, count) }`. */
-function firstChoices(t, paths) {
+function firstChoices(t, paths, options) {
   return each(combinations(paths, t.lab.families, PROTOCOLS), async ([[client, to], family, protocol]) => {
-    const result = await t.cluster.probe(client, to.ip[family], to.port, { protocol });
+    const result = await t.cluster.probe(client, to.ip[family], to.port, { protocol, ...options });
     assert.ok(result.backend, `${client.name} to ${to.name}: ${outcomeOf(result)}`);
     const again = (wanted, count, target = to) =>
       t.expect(client, target, wanted, { families: [family], protocols: [protocol], count });
@@ -85,11 +85,10 @@ export const behaviours = [
   behaviour('each new flow renews the affinity', async (t, lab) => {
     const seconds = 5;
     const service = await t.served([lab.a1, lab.a2, lab.b1, lab.b2], sticky(seconds));
-    const choices = await firstChoices(t, onePathEach(lab, service.at));
-    const end = performance.now() + (seconds + 1.2) * 1000;
-    while (performance.now() < end) {
-      await sleep(500);
-      await stays(choices, 1);
-    }
+    const ask = () => firstChoices(t, onePathEach(lab, service.at), { slow: true });
+    // No round waits for another, so a slow answer cannot let the affinity lapse.
+    const rounds = await each(range(2 * seconds + 4), (round) => sleep(500 * round).then(ask));
+    const [first, ...later] = rounds.map((choices) => choices.map(({ backend }) => backend));
+    for (const backends of later) assert.deepEqual(backends, first);
   }),
 ];

@@ -1,7 +1,7 @@
 // Services as they are created, edited and deleted.
 import assert from 'node:assert/strict';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { until } from '../../lab/index.js';
-import { PATIENCE } from '../cluster.js';
 import { combinations, each } from '../concurrency.js';
 import { bothProtocols, frontendsOf, pathsTo, target } from '../targets.js';
 import { behaviour } from '../trial.js';
@@ -183,20 +183,24 @@ export const behaviours = [
         [n1, service.at.clusterIP],
         [ext, service.at.loadBalancerIP],
       ];
-      const loads = await each(combinations(paths, lab.families), ([[client, { ip, port }], family]) =>
-        client.load(ip[family], port, { held: 1, interval: 40, timeout: PATIENCE }),
-      );
-      t.after(() => each(loads, (load) => load.stop()));
-      const draining = (host) => ({ host, terminating: true });
-      for (const step of [
-        [draining(a1), b1],
-        [draining(a1), a2, draining(b1), b2],
-        [a2, b2],
-      ]) {
-        await t.move(service, step);
-        await each(loads, (load) => load.advance(3));
+      let updating = true;
+      async function keepAsking([[client, { name, ip, port }], family]) {
+        while (updating) {
+          const result = await t.cluster.probe(client, ip[family], port, { protocol: 'tcp' });
+          assert.ok(result.backend, `${client.name} to ${name}: ${result}`);
+          await sleep(10);
+        }
       }
-      for (const { failures } of await each(loads, (load) => load.stop())) assert.deepEqual(failures, {});
+      async function update() {
+        const draining = (host) => ({ host, terminating: true });
+        await t.move(service, [draining(a1), b1]);
+        await t.move(service, [draining(a1), a2, draining(b1), b2]);
+        await t.move(service, [a2, b2]);
+      }
+      await Promise.all([
+        each(combinations(paths, lab.families), keepAsking),
+        update().finally(() => (updating = false)),
+      ]);
     },
     { alone: true },
   ),
