@@ -19,7 +19,7 @@ function forward(host) {
   host.sysctl('net.ipv6.conf.all.forwarding', 1);
 }
 
-function setBridgeNetfilter(host, on) {
+export function setBridgeNetfilter(host, on) {
   if (!on && !existsSync('/proc/sys/net/bridge')) return;
   for (const table of ['iptables', 'ip6tables'])
     host.sysctl(`net.bridge.bridge-nf-call-${table}`, Number(on));

@@ -38,9 +38,13 @@ function cluster(name, families, define) {
   });
 }
 
+cluster('an IPv6-only cluster', [6], (controlPlane) => {
+  suite({ flavour: 'ptp', mode: 'xdp-generic' }, controlPlane, core);
+});
+
 cluster('a dual-stack cluster', [4, 6], (controlPlane) => {
-  suite({ flavour: 'ptp', mode: 'xdp-native' }, controlPlane);
   suite({ flavour: 'bridge', mode: 'tc' }, controlPlane);
+  suite({ flavour: 'ptp', mode: 'xdp-native' }, controlPlane);
   suite({ flavour: 'vxlan', mode: 'sockets' }, controlPlane);
   suite({ flavour: 'ptp', mode: 'fast-forward' }, controlPlane, core);
 
@@ -50,8 +54,4 @@ cluster('a dual-stack cluster', [4, 6], (controlPlane) => {
     assert.ok(mismatches.length === 0, mismatches.join('\n'));
     assert.deepEqual(Object.keys(kinds).sort(), ['answered', 'dropped', 'refused']);
   });
-});
-
-cluster('an IPv6-only cluster', [6], (controlPlane) => {
-  suite({ flavour: 'ptp', mode: 'xdp-generic' }, controlPlane, core);
 });

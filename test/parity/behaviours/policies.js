@@ -125,7 +125,7 @@ export const behaviours = [
       });
     },
     {
-      // kube-proxy needs bridge netfilter for a backend on the client's own bridge.
+      // kube-proxy needs the bridge's hairpin mode, which this flavour has off.
       when: ({ proxy, flavour }) => proxy === 'veer' || flavour !== 'bridge',
     },
   ),

@@ -17,7 +17,7 @@ const wholeNumber = (least) => (text) => {
 const options = new Command('npm run test:differential --')
   .option('--seed <number>', 'a seed to repeat, in place of a random one', wholeNumber(0))
   .option('--probes <number>', 'how many probes to compare', wholeNumber(1), 10_000)
-  // Without bridge netfilter, kube-proxy cannot serve the bridge flavour.
+  // kube-proxy needs hairpin mode, which the bridge flavour has off.
   .addOption(new Option('--flavour <name>', 'CNI flavour').choices(['ptp', 'vxlan']).default('ptp'))
   .addOption(new Option('--mode <name>', "veer's mode").choices(Object.keys(MODES)).default('sockets'))
   .parse()
