@@ -5,6 +5,7 @@
 #include "layout/flows.h"
 #include "layout/node.h"
 #include "layout/services.h"
+#include "layout/trace.h"
 
 #include <bpf/bpf_helpers.h>
 
@@ -47,6 +48,14 @@ struct {
     __uint(type, BPF_MAP_TYPE_RINGBUF);
     __uint(max_entries, 1 << 16);
 } shortcut_offers SEC(".maps");
+
+// Shared with `veer trace`. The agent only pins them.
+MAP(ARRAY, __u32, struct trace_filter, 1, 0) trace_filter SEC(".maps");
+MAP(ARRAY, __u32, struct trace_tally, 1, 0) trace_tally SEC(".maps");
+struct {
+    __uint(type, BPF_MAP_TYPE_RINGBUF);
+    __uint(max_entries, 1 << 18);
+} trace_records SEC(".maps");
 
 // A byte for each port that a flow was ever sent to, so that most other traffic skips the flow table.
 struct port_marks {

@@ -1,19 +1,23 @@
 // Every drop and every new flow is reported here.
 #pragma once
 
-#include "packet/packet.h"
-
-static __always_inline struct service *service_of(__u64 service_id) {
-    return bpf_map_lookup_elem(&services, &service_id);
-}
+#include "trace.h"
 
 // Counts a packet that goes no further, against the Service of packet->flow.
-__noinline int report_drop(const struct packet *packet, enum drop_reason reason) {
+__noinline int report_turned_away(const struct packet *packet, enum trace_verdict verdict,
+                                  enum drop_reason reason) {
     count_in(&drops, reason);
-    struct service *service = packet ? service_of(packet->flow.service_id) : NULL;
+    if (!packet)
+        return 0;
+    struct service *service = service_of(packet->flow.service_id);
     if (service)
         __sync_fetch_and_add(&service->turned_away, 1);
+    trace_drop(packet, verdict, reason);
     return 0;
+}
+
+static __always_inline void report_drop(const struct packet *packet, enum drop_reason reason) {
+    report_turned_away(packet, TRACE_DROPPED, reason);
 }
 
 static __always_inline int drop(const struct packet *packet, enum drop_reason reason) {

@@ -103,6 +103,8 @@ __noinline int try_source_port(struct __sk_buff *skb, struct packet *packet, __u
         return -EFAULT;
     struct flow_key *to = &packet->flow.to;
     struct flow_key *key = &packet->spare_key;
+    if (attempt == 1 || attempt == PATIENT_ATTEMPTS)
+        count_event(attempt == 1 ? EVENT_PORT_RETRIED : EVENT_PORTS_SCARCE);
     if (attempt > 0)
         to->source_port = random_source_port();
     if ((attempt > 0 || source_is_the_nodes(packet)) && is_reserved_port(to))

@@ -111,6 +111,7 @@ __noinline int open_flow(struct __sk_buff *skb, struct packet *packet, bool exac
         return reason_for(error);
     count_event(EVENT_FLOW_OPENED);
     report_connection(packet->flow.service_id);
+    trace_flow(packet);
     return DROP_NONE;
 }
 

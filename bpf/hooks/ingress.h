@@ -97,8 +97,10 @@ int ingress(struct __sk_buff *skb) {
 
     int verdict = NEXT;
     if (has_ports(packet) && may_have_flow(&packet->ip.key)) {
-        if (closes_anothers_flow(skb, packet))
-            return drop(NULL, DROP_FORGED_SOURCE);
+        if (closes_anothers_flow(skb, packet)) {
+            packet->flow.service_id = 0;
+            return drop(packet, DROP_FORGED_SOURCE);
+        }
         verdict = follow_flow(skb, packet);
         if (verdict == NEXT && is_bridge_port(&packet->device) && route_switched_reply(skb, packet))
             return NEXT;

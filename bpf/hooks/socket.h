@@ -43,6 +43,7 @@ static __always_inline bool connect_to_backend(struct bpf_sock_addr *call, struc
     origin->backend_port = *port = decision.backend.port;
     count_event(EVENT_SOCKET_CONNECTED);
     report_connection(decision.frontend.service_id);
+    trace_connect(&decision);
     return true;
 }
 

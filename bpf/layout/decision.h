@@ -43,6 +43,8 @@ enum event {
     EVENT_SYN_REDIRECTED,
     EVENT_BACKEND_SIDELINED,
     EVENT_FLOW_CUT,
+    EVENT_PORT_RETRIED, // A flow's own source port was taken.
+    EVENT_PORTS_SCARCE, // And so were the next PATIENT_ATTEMPTS - 1 that it tried.
 };
 
 enum outcome {

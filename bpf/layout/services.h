@@ -25,6 +25,7 @@ enum frontend_flag {
     FRONTEND_FLAG_LOCAL_POLICY = 1,
     FRONTEND_FLAG_SIDELINE = 2,
     FRONTEND_FLAG_DRAIN_DEADLINE = 4,
+    FRONTEND_FLAG_WEIGHTS = 8, // Only to be shown: the backends carry their weights.
 };
 
 enum algorithm {
@@ -51,7 +52,7 @@ struct frontend {
     __u8 kind;      // enum frontend_kind
     __u8 algorithm; // enum algorithm
     __u32 slow_start_seconds;
-    __u32 spare_word;
+    __u32 drain_deadline_seconds; // For the commands that read a node. The agent keeps the time.
     __u64 spare[3];
 };
 

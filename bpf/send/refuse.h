@@ -75,9 +75,9 @@ static __always_inline void turn_around(struct datagram *ip) {
 
 // Drops the packet and tells its sender. It must not have been rewritten yet.
 __noinline int refuse(struct __sk_buff *skb, struct packet *packet, enum drop_reason reason) {
-    report_drop(packet, reason);
     if (!packet || !deserves_answer(packet))
-        return DROP;
+        return drop(packet, reason);
+    report_turned_away(packet, TRACE_REFUSED, reason);
     struct datagram *ip = &packet->ip;
     bool resets = ip->protocol == IPPROTO_TCP && has_l4_header(packet) && reason != DROP_TOO_BIG &&
                   reason != DROP_TTL_EXPIRED;

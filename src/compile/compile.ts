@@ -74,9 +74,11 @@ function addSet(
   return { id: setId, count: backends.length };
 }
 
-function balancingFlags({ sideline, drainDeadlineSeconds }: Balancing): number {
+function balancingFlags({ sideline, weights, drainDeadlineSeconds }: Balancing): number {
   return (
-    (sideline ? FrontendFlag.SIDELINE : 0) | (drainDeadlineSeconds > 0 ? FrontendFlag.DRAIN_DEADLINE : 0)
+    (sideline ? FrontendFlag.SIDELINE : 0) |
+    (weights ? FrontendFlag.WEIGHTS : 0) |
+    (drainDeadlineSeconds > 0 ? FrontendFlag.DRAIN_DEADLINE : 0)
   );
 }
 
@@ -147,6 +149,7 @@ export function compileService(fullName: string, plan: ServicePlan): Entries {
         flags: (frontend.local ? FrontendFlag.LOCAL_POLICY : 0) | balancingFlags(port.balancing),
         algorithm: ALGORITHM_NUMBERS[port.balancing.algorithm],
         slowStartSeconds: port.balancing.slowStartSeconds,
+        drainDeadlineSeconds: port.balancing.drainDeadlineSeconds,
         kind: FRONTEND_KINDS[frontend.kind],
       });
       output.frontends.push(row);

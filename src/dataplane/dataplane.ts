@@ -22,6 +22,9 @@ export type MapName =
   | 'events'
   | 'port_marks'
   | 'shortcut_offers'
+  | 'trace_filter'
+  | 'trace_tally'
+  | 'trace_records'
   | 'flows'
   | 'flow_tables';
 

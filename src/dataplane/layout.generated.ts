@@ -40,6 +40,8 @@ export const Event = {
   SYN_REDIRECTED: 10,
   BACKEND_SIDELINED: 11,
   FLOW_CUT: 12,
+  PORT_RETRIED: 13,
+  PORTS_SCARCE: 14,
 } as const;
 export type Event = (typeof Event)[keyof typeof Event];
 
@@ -106,8 +108,9 @@ export interface Frontend {
   kind: number;
   algorithm: number;
   slowStartSeconds: number;
+  drainDeadlineSeconds: number;
 }
-export const frontend = field.struct<Frontend>(112, '88049b3a9b0349f4', {
+export const frontend = field.struct<Frontend>(112, '2088baaf4edb7aed', {
   key: [0, frontendKey],
   serviceId: [24, field.u64],
   cluster: [32, backendSet],
@@ -118,6 +121,7 @@ export const frontend = field.struct<Frontend>(112, '88049b3a9b0349f4', {
   kind: [78, field.u8],
   algorithm: [79, field.u8],
   slowStartSeconds: [80, field.u32],
+  drainDeadlineSeconds: [84, field.u32],
 });
 
 export interface BackendKey {
@@ -160,7 +164,7 @@ export interface Decision {
   frontend: Frontend;
   backend: Backend;
 }
-export const decision = field.struct<Decision>(248, '4d94c299e610e1b1', {
+export const decision = field.struct<Decision>(248, '38a0e1fc40288f70', {
   question: [0, question],
   outcome: [64, field.u8],
   reason: [65, field.u8],
@@ -479,7 +483,7 @@ export const localAddress = field.struct<LocalAddress>(32, 'a5d1b065a4cd44d3', {
 export const FrontendKind = { CLUSTER_IP: 0, NODE_PORT: 1, EXTERNAL_IP: 2, LOAD_BALANCER: 3 } as const;
 export type FrontendKind = (typeof FrontendKind)[keyof typeof FrontendKind];
 
-export const FrontendFlag = { LOCAL_POLICY: 1, SIDELINE: 2, DRAIN_DEADLINE: 4 } as const;
+export const FrontendFlag = { LOCAL_POLICY: 1, SIDELINE: 2, DRAIN_DEADLINE: 4, WEIGHTS: 8 } as const;
 export type FrontendFlag = (typeof FrontendFlag)[keyof typeof FrontendFlag];
 
 export const Algorithm = { RANDOM: 0, MAGLEV: 1, LEAST_CONNECTIONS: 2 } as const;
@@ -603,4 +607,69 @@ export const affinity = field.struct<Affinity>(56, '09edddc346fb5e37', {
   address: [32, field.address],
   port: [48, field.be16],
   lastUsed: [52, field.u32],
+});
+
+export const TraceVerdict = { OPENED: 1, REFUSED: 2, DROPPED: 4 } as const;
+export type TraceVerdict = (typeof TraceVerdict)[keyof typeof TraceVerdict];
+
+export const TraceFlag = { AT_CONNECT: 1, SNAT_LATER: 2 } as const;
+export type TraceFlag = (typeof TraceFlag)[keyof typeof TraceFlag];
+
+export interface TraceFilter {
+  leaseUntil: number;
+  listener: number;
+  recordsPerSecond: number;
+  port: number;
+  verdicts: number;
+  network: string;
+  mask: string;
+  name: Buffer;
+  nameMask: Buffer;
+}
+export const traceFilter = field.struct<TraceFilter>(336, 'f9adf258884a01ce', {
+  leaseUntil: [0, field.u32],
+  listener: [4, field.u32],
+  recordsPerSecond: [8, field.u32],
+  port: [12, field.be16],
+  verdicts: [14, field.u8],
+  network: [16, field.address],
+  mask: [32, field.address],
+  name: [48, field.bytes(128)],
+  nameMask: [176, field.bytes(128)],
+});
+
+export interface TraceTally {
+  second: number;
+  records: number;
+  overRate: bigint;
+  overflowed: bigint;
+}
+export const traceTally = field.struct<TraceTally>(32, 'adf01ed6bf9e85e4', {
+  second: [0, field.u32],
+  records: [4, field.u32],
+  overRate: [8, field.u64],
+  overflowed: [16, field.u64],
+});
+
+export interface TraceRecord {
+  nanoseconds: bigint;
+  listener: number;
+  verdict: number;
+  reason: number;
+  path: number;
+  flags: number;
+  packet: FlowKey;
+  to: FlowKey;
+  name: Buffer;
+}
+export const traceRecord = field.struct<TraceRecord>(224, '972dde5fa4625325', {
+  nanoseconds: [0, field.u64],
+  listener: [8, field.u32],
+  verdict: [12, field.u8],
+  reason: [13, field.u8],
+  path: [14, field.u8],
+  flags: [15, field.u8],
+  packet: [16, flowKey],
+  to: [56, flowKey],
+  name: [96, field.bytes(128)],
 });
