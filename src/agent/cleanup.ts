@@ -26,9 +26,12 @@ function removeIfEmpty(directory: string): void {
 }
 
 /** Removes all that veer put on the node. If it is cut short, it can be run again. */
-export async function cleanUp(pinDir: string, log: Logger): Promise<void> {
+export async function cleanUp(pinDir: string, log: Logger): Promise<{ removed: boolean; hooks: number }> {
   requireCapabilities(['BPF', 'NET_ADMIN']);
-  if (!existsSync(pinDir) || !isOnBpffs(pinDir)) return log.info(`${pinDir} holds no state of veer`);
+  if (!existsSync(pinDir) || !isOnBpffs(pinDir)) {
+    log.info(`${pinDir} holds no state of veer`);
+    return { removed: false, hooks: 0 };
+  }
   const lock = await lockPinDir(pinDir, 'stop the agent first');
   try {
     const pins = new Pins(pinDir);
@@ -46,6 +49,7 @@ export async function cleanUp(pinDir: string, log: Logger): Promise<void> {
       version === undefined ? `${pinDir} holds no state of veer` : 'removed veer from this node',
     );
     if (existsSync(pinDir)) log.info(`${pinDir} stays, because it is a mount or holds what is not veer's`);
+    return { removed: version !== undefined, hooks };
   } finally {
     lock.close();
   }

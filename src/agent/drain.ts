@@ -43,10 +43,15 @@ export async function awaitDrained(
 }
 
 /** `veer drain`. A running agent goes on following endpoints meanwhile; without one, the pins are enough. */
-export async function drainNode(pinDir: string, timeoutMs: number, log: Logger): Promise<void> {
+export async function drainNode(
+  pinDir: string,
+  timeoutMs: number,
+  log: Logger,
+): Promise<{ state: DrainState; flows: number }> {
   requireCapabilities(['BPF']);
   if (!existsSync(pinDir) || !isOnBpffs(pinDir) || new Pins(pinDir).storedVersion() === undefined) {
-    return log.info(`${pinDir} holds no state of veer, so there is nothing to drain`);
+    log.info(`${pinDir} holds no state of veer, so there is nothing to drain`);
+    return { state: 'drained', flows: 0 };
   }
   const dataplane = openPinned(pinDir);
   if ((await askAgent(pinDir, { command: 'drain', timeoutMs })) === undefined) {
@@ -58,5 +63,6 @@ export async function drainNode(pinDir: string, timeoutMs: number, log: Logger):
     updateConfig(config, { flags: whileDraining(readConfig(config).flags) });
     lock.close();
   }
-  await awaitDrained(dataplane, timeoutMs, log);
+  const state = await awaitDrained(dataplane, timeoutMs, log);
+  return { state, flows: readFlowUsage(dataplane).flows };
 }

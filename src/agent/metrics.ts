@@ -3,11 +3,15 @@
 import { TABLE_NAMES } from '../compile/rows.js';
 import { readConfig } from '../dataplane/config-map.js';
 import { readDrops, readEvents, readFlowUsage } from '../dataplane/counters.js';
+import { countSidelined } from '../dataplane/service-counters.js';
 import type { Metrics } from '../health/metrics.js';
+import type { NodeNetwork } from '../node/network.js';
 import type { Agent } from './agent.js';
+import { addServiceMetrics } from './service-metrics.js';
 import { MAX_PROBLEMS } from './status.js';
 
 const DRAIN_STATES = ['off', 'draining', 'drained', 'timed out'];
+const HOOK_MODES = ['tcx', 'clsact', 'xdp_native', 'xdp_generic', 'socket'];
 
 function tally(keys: Iterable<string>): Map<string, number> {
   const counts = new Map<string, number>();
@@ -15,11 +19,17 @@ function tally(keys: Iterable<string>): Map<string, number> {
   return counts;
 }
 
+function hooksByMode(network: NodeNetwork): [string, number][] {
+  const counts = tally(network.status().flatMap(({ tc, xdp }) => [tc, `xdp_${xdp}`]));
+  counts.set('socket', Number(network.socketHooks()));
+  return HOOK_MODES.map((mode) => [mode, counts.get(mode) ?? 0]);
+}
+
 export function addAgentMetrics(metrics: Metrics, agent: Agent): void {
   const { loaded, tables, cluster, network, problems } = agent;
   const { dataplane } = loaded;
   const typeOf = (name: string) => (name.endsWith('_total') ? 'counter' : 'gauge');
-  const plain = (name: string, help: string, read: () => number) =>
+  const plain = (name: string, help: string, read: () => number | Promise<number>) =>
     metrics.collect(typeOf(name), { name, help }, read);
   const labelled = (
     name: string,
@@ -58,6 +68,14 @@ export function addAgentMetrics(metrics: Metrics, agent: Agent): void {
   labelled('veer_hooked_devices', 'kind', 'Devices with tc hooks.', () =>
     tally(network.status().flatMap(({ kind, tc }) => (tc === 'none' ? [] : [kind]))),
   );
+  labelled('veer_hooks', 'mode', 'Devices with hooks of each mode, and 1 for the socket hooks.', () =>
+    hooksByMode(network),
+  );
+  plain(
+    'veer_unhooked_devices',
+    'Devices that could not be hooked.',
+    () => network.status().filter(({ error }) => error !== undefined).length,
+  );
   labelled('veer_repairs_total', 'kind', 'Hooks put back, and netlink overflows overcome.', () =>
     Object.entries(network.repairs),
   );
@@ -67,6 +85,10 @@ export function addAgentMetrics(metrics: Metrics, agent: Agent): void {
   labelled('veer_balanced_services', 'option', 'Services with each balancing option in force.', () =>
     tally(agent.balanced.options()),
   );
+  plain('veer_sidelined_backends', 'Backends that get no new flows because they were silent.', () =>
+    agent.balanced.options().includes('sideline') ? countSidelined(dataplane) : 0,
+  );
+  addServiceMetrics(metrics, dataplane, agent.settings.maxServiceMetrics);
   labelled('veer_problems', 'reason', 'Problems with Services.', () =>
     tally([...problems.list()].map(({ reason }) => reason)),
   );

@@ -1,4 +1,5 @@
 import type { Command } from 'commander';
+import { outputOption, toJson, type Format } from '../inspect/output.js';
 import { examples, pinDirOption } from './options.js';
 
 export function addCleanupCommand(program: Command): void {
@@ -8,14 +9,16 @@ export function addCleanupCommand(program: Command): void {
     .description(
       "Detach veer's hooks and remove its maps. Stop the agent first. Connections that veer translated will break.",
     )
+    .addOption(outputOption())
     .addOption(pinDirOption())
     .addHelpText(
       'after',
       examples(['After the agent has stopped', 'veer cleanup --pin-dir=/sys/fs/bpf/veer']),
     )
-    .action(async ({ pinDir }: { pinDir: string }) => {
+    .action(async ({ pinDir, output }: { pinDir: string; output: Format }) => {
       const { createLogger } = await import('../support/log.js');
       const { cleanUp } = await import('../agent/cleanup.js');
-      await cleanUp(pinDir, createLogger('info'));
+      const result = await cleanUp(pinDir, createLogger('info'));
+      if (output === 'json') console.log(toJson(result));
     });
 }

@@ -1,6 +1,7 @@
 import { Option, type Command } from 'commander';
 import { parseValue } from '../config/catalog.js';
 import { VEER_FLAGS } from '../config/veer-flags.js';
+import { outputOption, toJson, type Format } from '../inspect/output.js';
 import { examples, pinDirOption } from './options.js';
 
 function timeoutOption(): Option {
@@ -20,11 +21,13 @@ export function addDrainCommand(program: Command): void {
         ' It works with or without a running agent, and lasts until the next agent starts.',
     )
     .addOption(timeoutOption())
+    .addOption(outputOption())
     .addOption(pinDirOption())
     .addHelpText('after', examples(['Once kube-proxy runs again', 'veer drain --timeout=5m && veer cleanup']))
-    .action(async ({ pinDir, timeout }: { pinDir: string; timeout: number }) => {
+    .action(async ({ pinDir, timeout, output }: { pinDir: string; output: Format; timeout: number }) => {
       const { createLogger } = await import('../support/log.js');
       const { drainNode } = await import('../agent/drain.js');
-      await drainNode(pinDir, timeout, createLogger('info'));
+      const result = await drainNode(pinDir, timeout, createLogger('info'));
+      if (output === 'json') console.log(toJson(result));
     });
 }

@@ -6,11 +6,21 @@ import { addDrainCommand } from './drain.js';
 import { addDoctorCommand } from './doctor.js';
 import { addExplainCommand } from './explain.js';
 import { examples } from './options.js';
+import { addFlowsCommand } from './flows.js';
 import { addRunCommand } from './run.js';
+import { addServicesCommand } from './services.js';
+import { addStatusCommand } from './status.js';
+import { addTopCommand } from './top.js';
+import { addTraceCommand } from './trace.js';
 
 /** A command's file only declares it, and imports its code when it runs, so that each loads only what it needs. */
 const COMMANDS = [
   addRunCommand,
+  addStatusCommand,
+  addServicesCommand,
+  addFlowsCommand,
+  addTopCommand,
+  addTraceCommand,
   addExplainCommand,
   addDoctorCommand,
   addDrainCommand,

@@ -29,7 +29,8 @@ async function run(flags: Texts): Promise<void> {
   if (settings.writeConfigTo !== undefined) return writeConfiguration(settings.writeConfigTo, configuration);
   if (settings.cleanup) {
     const { cleanUp } = await import('../agent/cleanup.js');
-    return cleanUp(settings.pinDir, log);
+    await cleanUp(settings.pinDir, log);
+    return;
   }
   if (settings.initOnly) {
     const { tuneConntrack } = await import('../node/sysctls.js');

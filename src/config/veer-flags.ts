@@ -117,6 +117,12 @@ export const VEER_FLAGS = {
     type: tableSize,
     help: 'Size of the table of clients remembered for session affinity. Defaults to 65536.',
   },
+  maxServiceMetrics: {
+    flag: 'max-service-metrics',
+    type: types.integer(0, 10_000),
+    default: '250',
+    help: 'How many Service ports get metrics of their own, at five series each. 0 turns them off.',
+  },
   tcpIdleTimeoutMs: {
     flag: 'tcp-idle-timeout',
     type: types.idleTimeout,

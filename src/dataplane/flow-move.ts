@@ -7,7 +7,7 @@ import { slotKey } from './counters.js';
 import { FlowTableSlot } from './layout.generated.js';
 import type { Loaded } from './load.js';
 
-const PREVIOUS_PIN = 'flows_previous';
+export const PREVIOUS_PIN = 'flows_previous';
 const ANY_PACKET = Buffer.alloc(64);
 
 function holds({ dataplane }: Loaded, slot: FlowTableSlot, table: BpfMap): boolean {

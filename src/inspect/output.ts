@@ -24,14 +24,16 @@ export function paint(text: string, style?: Style): string {
   return style && usesColour() ? `\x1b[${STYLES[style]}m${printable(text)}\x1b[0m` : printable(text);
 }
 
-/** The lines of a table in kubectl's manner. The first row is the heading, if there is to be one. */
-export function table(rows: readonly (readonly Cell[])[]): string[] {
+/**
+ * The lines of a table in kubectl's manner. The first row is the heading, if there is to be one.
+ * A table that is printed in parts passes the same `widths` each time, and they grow as needed.
+ */
+export function table(rows: readonly (readonly Cell[])[], widths: number[] = []): string[] {
   const cells = rows.map((row) =>
     row.map((cell) =>
       typeof cell === 'object' ? { ...cell, text: printable(cell.text) } : { text: printable(String(cell)) },
     ),
   );
-  const widths: number[] = [];
   for (const row of cells) {
     row.forEach(({ text }, column) => (widths[column] = Math.max(widths[column] ?? 0, text.length)));
   }

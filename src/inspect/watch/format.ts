@@ -1,0 +1,51 @@
+// Values of the maps, in words.
+import { once } from 'node:events';
+import { addon } from '../../native/addon.js';
+import { formatHostPort, type AddressPort } from '../../support/address.js';
+import type { Cell } from '../output.js';
+
+export const NONE = '<none>';
+
+/** The name of an enum's value, in lower case as in metrics. */
+export function nameOf(names: Readonly<Record<string, number>>, value: number): string {
+  return (
+    Object.keys(names)
+      .find((name) => names[name] === value)
+      ?.toLowerCase() ?? String(value)
+  );
+}
+
+export function formatEnd(end: AddressPort | undefined): string {
+  return end ? formatHostPort(end.address, end.port) : NONE;
+}
+
+export function formatBytes(bytes: number): string {
+  const units = ['B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB'];
+  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), units.length - 1);
+  return `${(bytes / 1024 ** power).toFixed(power === 0 ? 0 : 1)}${units[power]}`;
+}
+
+/** In the largest unit of which there are two, as kubectl shows an age. */
+export function formatAge(seconds: number): string {
+  const units = [
+    ['d', 86_400],
+    ['h', 3600],
+    ['m', 60],
+  ] as const;
+  const [unit, length] = units.find(([, each]) => seconds >= 2 * each) ?? ['s', 1];
+  return `${Math.floor(seconds / length)}${unit}`;
+}
+
+export function redUnlessZero(count: number, text = String(count)): Cell {
+  return count > 0 ? { text, style: 'red' } : text;
+}
+
+/** The clock of every time in a map. */
+export function mapSeconds(): number {
+  return Number(addon().monotonicNs() / 1_000_000_000n);
+}
+
+/** Waits for a slow reader, so that output never piles up in memory. */
+export async function writeLines(lines: readonly string[]): Promise<void> {
+  if (lines.length > 0 && !process.stdout.write(`${lines.join('\n')}\n`)) await once(process.stdout, 'drain');
+}

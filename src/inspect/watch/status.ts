@@ -1,0 +1,147 @@
+// `veer status`: the node at a glance.
+import { TABLE_NAMES } from '../../compile/rows.js';
+import { readConfig, wasProgrammed } from '../../dataplane/config-map.js';
+import { readDrops, readEvents, readFlowUsage } from '../../dataplane/counters.js';
+import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
+import { ConfigFlag, device, DeviceFlag, DeviceKind } from '../../dataplane/layout.generated.js';
+import { countSidelined } from '../../dataplane/service-counters.js';
+import type { BpfMap } from '../../native/addon.js';
+import { scanMap } from '../../native/scan.js';
+import { Pins as Links } from '../../node/hooks/pins.js';
+import { table, type Cell } from '../output.js';
+import { serviceNamesIn, valuesIn } from '../pinned.js';
+import { counted } from '../words.js';
+import { viewAgent, type AgentView } from './agent-view.js';
+import { formatAge, nameOf } from './format.js';
+
+const PRESSURE = 0.8;
+
+interface Usage {
+  readonly used: number;
+  readonly size: number;
+}
+
+function usageOf(map: BpfMap): Usage {
+  let used = 0;
+  for (const { count } of scanMap(map)) used += count;
+  return { used, size: map.info().maxEntries };
+}
+
+function readHooks(pinDir: string, dataplane: Dataplane) {
+  const links = [...valuesIn(dataplane.map('devices'), device)].map(({ link }) => link);
+  const ofKind = (wanted: number) => links.filter(({ kind }) => kind === wanted).length;
+  const flagged = (flag: number) => links.filter(({ flags }) => flags & flag).length;
+  return {
+    tc: readConfig(dataplane.map('config')).clsactServes ? 'clsact' : 'tcx',
+    uplinks: ofKind(DeviceKind.UPLINK),
+    pods: ofKind(DeviceKind.POD),
+    xdpNative: flagged(DeviceFlag.XDP_NATIVE),
+    xdpGeneric: flagged(DeviceFlag.XDP_GENERIC),
+    socket: new Links(pinDir).names().some((name) => name.startsWith('cgroup-')),
+  };
+}
+
+export async function readStatus(pinDir: string) {
+  const dataplane = openPinned(pinDir);
+  const config = readConfig(dataplane.map('config'));
+  const { flows, halfOpen } = readFlowUsage(dataplane);
+  const tables: Record<string, Usage> = {
+    flows: { used: flows, size: config.maxFlows },
+    halfOpenFlows: { used: halfOpen, size: config.maxHalfOpen },
+  };
+  for (const name of [...TABLE_NAMES, 'affinities'] as const) tables[name] = usageOf(dataplane.map(name));
+  return {
+    programmed: wasProgrammed(dataplane.map('config')),
+    layoutVersion: config.layoutVersion,
+    features: Object.values(ConfigFlag).flatMap((flag) =>
+      config.flags & flag ? [nameOf(ConfigFlag, flag)] : [],
+    ),
+    services: new Set(serviceNamesIn(dataplane).values()).size,
+    sidelinedBackends: await countSidelined(dataplane),
+    hooks: readHooks(pinDir, dataplane),
+    tables,
+    drops: Object.fromEntries(readDrops(dataplane)),
+    events: Object.fromEntries(readEvents(dataplane)),
+    agent: await viewAgent(pinDir),
+  };
+}
+
+export type NodeStatus = Awaited<ReturnType<typeof readStatus>>;
+
+function agentRows(agent: AgentView): Cell[][] {
+  if (agent.state === 'not answering') return [['Agent:', { text: agent.error, style: 'red' }]];
+  if (agent.state === 'not running')
+    return [['Agent:', { text: 'not running; no change reaches this node', style: 'yellow' }]];
+  const stale = Math.max(0, ...Object.values(agent.stalenessSeconds));
+  const unready = agent.unready.join('; ');
+  return [
+    ['Agent:', `veer ${agent.version} on ${agent.nodeName ?? agent.wantedNodeName}`],
+    [
+      'Health:',
+      unready ? { text: `not ready: ${unready}`, style: 'red' } : { text: 'ready', style: 'green' },
+    ],
+    ['API server:', stale >= 1 ? { text: `no news for ${formatAge(stale)}`, style: 'red' } : 'current'],
+    ['Conntrack:', agent.usesConntrack ? 'consulted' : 'not consulted'],
+  ];
+}
+
+function describeHooks({ tc, uplinks, pods, xdpNative, xdpGeneric, socket }: NodeStatus['hooks']): string {
+  return [
+    `${tc} on ${counted(uplinks, 'uplink')} and ${counted(pods, 'pod')}`,
+    ...(xdpNative ? [`native XDP on ${xdpNative}`] : []),
+    ...(xdpGeneric ? [`generic XDP on ${xdpGeneric}`] : []),
+    ...(socket ? ['socket hooks'] : []),
+  ].join(', ');
+}
+
+function describeServing({ programmed, features, services, sidelinedBackends }: NodeStatus): Cell {
+  if (!programmed) return { text: 'nothing is programmed yet', style: 'red' };
+  const text =
+    counted(services, 'Service') +
+    (sidelinedBackends ? `, ${counted(sidelinedBackends, 'backend')} sidelined` : '');
+  return features.includes('draining')
+    ? { text: `${text}; draining, so no new flows`, style: 'yellow' }
+    : text;
+}
+
+function usageRow([name, { used, size }]: [string, Usage]): Cell[] {
+  const text = `${Math.floor((100 * used) / Math.max(size, 1))}%`;
+  return [
+    name === 'halfOpenFlows' ? 'half-open flows' : name,
+    used,
+    size,
+    used >= size * PRESSURE ? { text, style: 'red' } : text,
+  ];
+}
+
+export function describeStatus(status: NodeStatus): string[] {
+  const { agent } = status;
+  const { devices = [], problems = [] } = agent.state === 'running' ? agent : {};
+  const section = (heading: Cell[], rows: Cell[][]) =>
+    rows.length > 0 ? ['', ...table([heading, ...rows])] : [];
+  return [
+    ...table([
+      ...agentRows(agent),
+      ['Serving:', describeServing(status)],
+      ['Hooks:', describeHooks(status.hooks)],
+    ]),
+    ...section(
+      ['DEVICE', 'KIND', 'TC', 'XDP', 'SNAT-SOURCES', 'NOTE'],
+      devices
+        .filter(({ kind, error }) => kind === 'uplink' || error !== undefined)
+        .map(({ name, kind, tc, xdp, sources, error, xdpReason, why }) => [
+          ...[name, kind, tc, xdp, sources.join()],
+          error === undefined ? (xdpReason ?? why) : { text: error, style: 'red' },
+        ]),
+    ),
+    ...section(['TABLE', 'USED', 'SIZE', 'FULL'], Object.entries(status.tables).map(usageRow)),
+    ...section(
+      ['DROP-REASON', 'PACKETS'],
+      Object.entries(status.drops).filter(([, packets]) => packets > 0n),
+    ),
+    ...section(
+      ['SERVICE', 'PROBLEM', 'MESSAGE'],
+      problems.map(({ namespace, name, reason, message }) => [`${namespace}/${name}`, reason, message]),
+    ),
+  ];
+}

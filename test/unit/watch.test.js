@@ -1,0 +1,77 @@
+import assert from 'node:assert/strict';
+import { test } from 'node:test';
+import { Roster } from '../../dist/agent/service-metrics.js';
+import { createProgram } from '../../dist/cli/program.js';
+import { includesService, selectServices } from '../../dist/inspect/watch/selection.js';
+import { trafficBetween } from '../../dist/inspect/watch/top.js';
+
+const HOUR = 3_600_000;
+
+test('a port keeps its metrics until it is deleted, or idles for an hour while another is active', () => {
+  const roster = new Roster(2);
+  const choose = (activity, now) =>
+    roster
+      .choose(new Map(Object.entries(activity)), now)
+      .sort()
+      .join();
+  assert.equal(choose({ a: 5, b: 1, c: 9 }, 0), 'a,c');
+  assert.equal(choose({ a: 5, b: 900, c: 9 }, HOUR - 1), 'a,c');
+  assert.equal(choose({ a: 6, b: 900, c: 9 }, HOUR), 'a,c');
+  assert.equal(choose({ a: 6, b: 901, c: 9 }, HOUR + 1), 'a,b');
+  assert.equal(choose({ b: 901, c: 9 }, HOUR + 2), 'b,c');
+});
+
+test('a rate never falls below zero when ports go or start over', () => {
+  const port = (connections) => ({
+    service: 'a/b',
+    connections,
+    bytesToBackends: 0,
+    bytesFromBackends: 0,
+    unanswered: 0,
+    turnedAway: 0,
+  });
+  const reading = (counts) => new Map(Object.entries(counts).map(([id, count]) => [id, port(count)]));
+  const [{ perSecond, total }] = trafficBetween(
+    reading({ kept: 10, gone: 500, anew: 90 }),
+    reading({ kept: 14, anew: 2, added: 4 }),
+    2,
+  );
+  assert.deepEqual([perSecond.connections, total.connections], [5, 20]);
+});
+
+test('Services are named as in kubectl', () => {
+  const selected = (...args) =>
+    ['default/web', 'shop/web', 'shop/webapp', 'shops/web'].filter((name) =>
+      includesService(selectServices(...args), name),
+    );
+  assert.deepEqual(selected('web'), ['default/web']);
+  assert.deepEqual(selected('web', 'shop'), ['shop/web']);
+  assert.deepEqual(selected(undefined, 'shop'), ['shop/web', 'shop/webapp']);
+  for (const bad of [['a/b/c'], ['/web'], ['x'.repeat(64)], ['shop/web', 'other'], [undefined, '']])
+    assert.throws(() => selectServices(...bad), { name: 'OperatorError' });
+});
+
+const mistakes = [
+  [['trace', '--verdict=lost'], /--verdict cannot be "lost".*opened, refused, dropped/],
+  [['trace', '--verdict=,'], /--verdict cannot be/],
+  [['trace', '--rate=0'], /--rate cannot be "0"/],
+  [['flows', '--address=web'], /--address cannot be "web"; give an IP address or a CIDR/],
+  [['flows', '--port=65536'], /--port cannot be/],
+  [['top', '--interval=1ms'], /give a duration from 100ms to 24h/],
+];
+for (const [args, message] of mistakes) {
+  test(`veer ${args.join(' ')} is refused`, () =>
+    assert.rejects(
+      createProgram().parseAsync([...args, '--pin-dir=/nonexistent'], { from: 'user' }),
+      message,
+    ));
+}
+
+test('every command has examples, and all but the agent have -o', () => {
+  for (const command of createProgram().commands) {
+    let help = '';
+    command.configureOutput({ writeOut: (text) => (help += text) }).outputHelp();
+    assert.match(help, new RegExp(`Examples:.*veer ${command.name()}`, 's'));
+    assert.equal(help.includes('-o, --output'), command.name() !== 'run', command.name());
+  }
+});
