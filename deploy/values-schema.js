@@ -60,6 +60,8 @@ export const VALUES_SCHEMA = {
       address: matching('^[0-9a-fA-F.:]+$'),
       port,
       podMonitor: fields({ enabled: boolean, interval: duration, labels: stringMap }),
+      rules: fields({ enabled: boolean, labels: stringMap }),
+      dashboard: fields({ enabled: boolean, labels: stringMap }),
     }),
     socketHooks: fields({ enabled: boolean, hostPath: matching('^/') }),
     mountBpffs: boolean,

@@ -33,6 +33,15 @@ metrics:
     enabled: false
     interval: 30s
     labels: {}
+  rules:
+    # The alerts, as a PrometheusRule of the Prometheus Operator.
+    enabled: false
+    labels: {}
+  dashboard:
+    # A ConfigMap for Grafana's dashboard sidecar.
+    enabled: false
+    labels:
+      grafana_dashboard: '1'
 
 socketHooks:
   # Translate the node's own TCP at connect. When false, tc does that and no cgroup is mounted.

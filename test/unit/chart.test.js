@@ -17,7 +17,7 @@ async function render(values) {
   const objects = parseAllDocuments(stdout).map((document) => document.toJS());
   const find = (kind) => objects.find((object) => object?.kind === kind && object.metadata.name === 'veer');
   const pod = find('DaemonSet').spec.template;
-  return { find, pod, agent: pod.spec.containers[0] };
+  return { objects, find, pod, agent: pod.spec.containers[0] };
 }
 
 async function settingsOf({ args }) {
@@ -107,4 +107,13 @@ test("the PodMonitor selects the agent's metrics port", async () => {
   const { selector, podMetricsEndpoints } = find('PodMonitor').spec;
   assert.deepEqual(selector.matchLabels, pod.metadata.labels);
   assert.equal(agent.ports.find(({ name }) => name === podMetricsEndpoints[0].port).containerPort, 10249);
+});
+
+test('the chart offers the alerts and the dashboard unchanged', async () => {
+  const { find, objects } = await render({
+    metrics: { rules: { enabled: true }, dashboard: { enabled: true } },
+  });
+  assert.deepEqual(find('PrometheusRule').spec, readYaml('monitoring/alerts.yaml'));
+  const { data } = objects.find((object) => object?.metadata.labels?.grafana_dashboard === '1');
+  assert.deepEqual(JSON.parse(data['veer.json']), readYaml('monitoring/dashboard.json'));
 });

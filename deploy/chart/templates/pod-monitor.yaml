@@ -17,6 +17,8 @@ spec:
   podMetricsEndpoints:
     - port: metrics
       interval: {{ .interval }}
+      # Keeps a Service's namespace from being replaced by veer's own.
+      honorLabels: true
       relabelings:
         - sourceLabels: [__meta_kubernetes_pod_node_name]
           targetLabel: node
