@@ -59,7 +59,7 @@ enum device_flag {
     DEVICE_FLAG_XDP_GENERIC = 8,
     // Known to transmit what native XDP hands it.
     DEVICE_FLAG_XDP_TARGET = 16,
-    // Has a qdisc or a classic tc filter that is not ours.
+    // Has a qdisc, a classic tc filter or a tcx program that is not ours.
     DEVICE_FLAG_SHAPED = 32,
 };
 

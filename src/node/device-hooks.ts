@@ -6,7 +6,7 @@ import { encodeDevice, type Entries } from './entries.js';
 import { ClsactHooks } from './hooks/clsact.js';
 import { DIRECTIONS, identify, type Program, type TcHooks } from './hooks/hook.js';
 import type { Pins } from './hooks/pins.js';
-import { TcxHooks, usesTcx } from './hooks/tcx.js';
+import { kernelHasTcx, TcxHooks, usesTcx } from './hooks/tcx.js';
 import { XdpHooks, type XdpOutcome } from './hooks/xdp.js';
 import type { Channel } from './netlink/channel.js';
 import { planDevice, type DevicePlan } from './plan.js';
@@ -44,6 +44,7 @@ interface State {
   plan: DevicePlan;
   /** Both tc hooks were there at the last look. */
   hooked: boolean;
+  foreignTcx?: boolean;
   error?: string;
   xdp?: XdpOutcome;
   /** The conditions of the last XDP attempt. A NIC may reset its link at each, so a refusal is not repeated. */
@@ -69,6 +70,8 @@ export class DeviceHooks {
   readonly #programs: Readonly<Record<Direction, Program>>;
   readonly #xdpProgram: Program | undefined;
   readonly #clsact: ClsactHooks;
+  /** Undefined on a kernel without tcx. */
+  readonly #tcx: TcxHooks | undefined;
   readonly #tc: TcHooks;
   readonly #unusedTc: TcHooks;
   readonly #xdp: XdpHooks;
@@ -83,6 +86,7 @@ export class DeviceHooks {
     this.#clsact = new ClsactHooks(pins, channel, (ifindex) => view.devices.qdiscsOf(ifindex).ingress);
     const tcx = new TcxHooks(pins);
     [this.#tc, this.#unusedTc] = usesTcx(view.settings.tcAttach) ? [tcx, this.#clsact] : [this.#clsact, tcx];
+    this.#tcx = kernelHasTcx() ? tcx : undefined;
     this.#xdp = new XdpHooks(pins);
   }
 
@@ -125,6 +129,7 @@ export class DeviceHooks {
     if (state?.error || state?.xdp?.occupied) return false;
     if (!state?.hooked) return true;
     try {
+      if (this.#hasForeignTcx(ifindex) !== state.foreignTcx) return false;
       if (state.xdp?.mode && this.#xdp.modeOf(ifindex) !== state.xdp.mode) return false;
       return DIRECTIONS.every((direction) =>
         this.#tc.isAttached(ifindex, direction, this.#programs[direction]),
@@ -158,6 +163,12 @@ export class DeviceHooks {
     }
   }
 
+  #hasForeignTcx(ifindex: number): boolean {
+    return DIRECTIONS.some((direction) =>
+      this.#tcx?.hasForeignPrograms(ifindex, direction, this.#programs[direction]),
+    );
+  }
+
   #replan(plan: DevicePlan): State {
     const { ifindex, name } = plan.link;
     const state = this.#states.get(ifindex) ?? { plan, hooked: false };
@@ -182,8 +193,10 @@ export class DeviceHooks {
   #hook(state: State, foreignFilters: boolean, stage: Stage): void {
     const { plan } = state;
     const { ifindex } = plan.link;
+    state.foreignTcx = this.#hasForeignTcx(ifindex);
+    const foreignPrograms = foreignFilters || state.foreignTcx;
     const writeEntry = (xdp: XdpMode | undefined): void =>
-      this.#options.entries.setDevice(ifindex, encodeDevice(plan, { xdp, foreignFilters }));
+      this.#options.entries.setDevice(ifindex, encodeDevice(plan, { xdp, foreignPrograms }));
     writeEntry(this.#xdp.modeOf(ifindex));
 
     const wasHooked = state.hooked;
@@ -228,7 +241,7 @@ export class DeviceHooks {
     for (const direction of DIRECTIONS.toReversed()) {
       for (const hooks of [this.#tc, this.#unusedTc]) hooks.remove(ifindex, direction);
     }
-    const entry = state && encodeDevice(state.plan, { xdp: undefined, foreignFilters: false });
+    const entry = state && encodeDevice(state.plan, { xdp: undefined, foreignPrograms: false });
     this.#options.entries.setDevice(ifindex, entry);
   }
 }

@@ -21,7 +21,7 @@ const KINDS = {
 /** What only the kernel's present state tells. */
 export interface DeviceFacts {
   readonly xdp: XdpMode | undefined;
-  readonly foreignFilters: boolean;
+  readonly foreignPrograms: boolean;
 }
 
 /** Undefined for a device that gets no entry. */
@@ -43,7 +43,7 @@ export function encodeDevice(plan: DevicePlan, facts: DeviceFacts): Buffer | und
         (facts.xdp === 'native' ? DeviceFlag.XDP_NATIVE : 0) |
         (facts.xdp === 'generic' ? DeviceFlag.XDP_GENERIC : 0) |
         (plan.xdpTarget ? DeviceFlag.XDP_TARGET : 0) |
-        (plan.shaped || facts.foreignFilters ? DeviceFlag.SHAPED : 0),
+        (plan.shaped || facts.foreignPrograms ? DeviceFlag.SHAPED : 0),
     },
     sourceV4: sources.IPv4,
     sourceV6: sources.IPv6,

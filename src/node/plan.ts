@@ -35,7 +35,7 @@ export interface DevicePlan extends Role {
   readonly essential: boolean;
   readonly sources: Sources;
   readonly podSource: boolean;
-  /** By a qdisc. Filters on clsact are looked up separately. */
+  /** By a qdisc. Other tools' programs are looked up separately. */
   readonly shaped: boolean;
   readonly xdp: XdpPlan;
   readonly xdpTarget: boolean;

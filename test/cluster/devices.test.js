@@ -42,6 +42,7 @@ const veth = (name) => [cable(name, name, far), `link set ${name} up`];
 const statusOf = (name) => network.status().find((device) => device.name === name);
 const indexOf = (name) => JSON.parse(execFileSync('ip', ['-json', 'link', 'show', name]))[0].ifindex;
 const tc = (command) => execFileSync('tc', command.split(' '), { encoding: 'utf8' });
+const isShaped = (name) => (entryOf(indexOf(name)).link.flags & DeviceFlag.SHAPED) !== 0;
 const pins = () => readdirSync(join(PIN_DIR, 'links')).sort();
 const pinOf = (name) => join(PIN_DIR, 'links', name);
 
@@ -238,7 +239,6 @@ test('clsact leaves the qdiscs and filters of others alone', async () => {
   tc('qdisc add dev shared clsact');
   tc('filter add dev shared ingress priority 1 u32 match u32 0 0');
   await start({ 'tc-attach': 'clsact' });
-  const isShaped = (name) => (entryOf(indexOf(name)).link.flags & DeviceFlag.SHAPED) !== 0;
   assert.deepEqual(['eth0', 'bare', 'shared', 'limited'].map(isShaped), [false, false, true, true]);
   assert.deepEqual(chainOf('shared'), [ours.id('ingress')]);
   assert.match(statusOf('limited').error, /another qdisc/);
@@ -263,6 +263,19 @@ test('clsact leaves the qdiscs and filters of others alone', async () => {
   assert.deepEqual([chainOf('eth0'), chainOf('eth0', 'egress')], [[], [theirs.id('egress')]]);
   assert.match(tc('filter show dev shared ingress'), /u32/);
   assert.equal(existsSync(join(PIN_DIR, 'links')), false);
+});
+
+test("a device counts as shaped while it has another's tcx program", async () => {
+  const attachTheirs = (name) => addon().attachTcx(theirs.program('egress'), indexOf(name), 'egress');
+  const shaped = () => ['eth0', 'bare', 'lo'].map(isShaped);
+  const earlier = attachTheirs('eth0');
+  await start();
+  assert.deepEqual(chainOf('eth0', 'egress'), [ours.id('egress'), theirs.id('egress')]);
+  assert.deepEqual(shaped(), [true, false, false]);
+  const later = attachTheirs('bare');
+  earlier.close();
+  await becomes(shaped, [false, true, false]);
+  later.close();
 });
 
 test('XDP follows what the device can do, and displaces nobody', async () => {

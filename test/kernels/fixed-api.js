@@ -1,13 +1,10 @@
 // An API server whose objects never change. The real one takes minutes to start on an emulated CPU.
-import { writeFileSync } from 'node:fs';
 import http from 'node:http';
-import { join } from 'node:path';
-import { SCRATCH } from '../lab/sandbox.js';
 import { listen } from '../lab/sockets.js';
 
 const PORT = 6443;
 
-/** Serves the objects on the host's loopback, and resolves to the path of a kubeconfig. */
+/** Serves the objects on the host's loopback, and resolves to the URL. */
 export async function serveObjects(host, objects) {
   const server = http.createServer((request, response) => {
     const { pathname, searchParams } = new URL(request.url, 'http://api');
@@ -27,17 +24,5 @@ export async function serveObjects(host, objects) {
     return answer(200, { kind: 'List', metadata: { resourceVersion: '1' }, items });
   });
   await listen(host, server, PORT, '127.0.0.1');
-
-  const path = join(SCRATCH, 'fixed.kubeconfig');
-  const cluster = { server: `http://127.0.0.1:${PORT}`, 'insecure-skip-tls-verify': true };
-  const config = {
-    apiVersion: 'v1',
-    kind: 'Config',
-    clusters: [{ name: 'fixed', cluster }],
-    users: [{ name: 'fixed', user: {} }],
-    contexts: [{ name: 'fixed', context: { cluster: 'fixed', user: 'fixed' } }],
-    'current-context': 'fixed',
-  };
-  writeFileSync(path, JSON.stringify(config));
-  return path;
+  return `http://127.0.0.1:${PORT}`;
 }

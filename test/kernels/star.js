@@ -148,7 +148,7 @@ export async function buildStar(kinds) {
   const services = backends.flatMap((host, index) =>
     publish(host, host === pod ? node.name : 'n2', index + 1),
   );
-  lab.kubeconfig = await serveObjects(node, [node.object, ...services]);
+  const server = await serveObjects(node, [node.object, ...services]);
 
   const hosts = [node, client, ...backends];
   return {
@@ -157,8 +157,10 @@ export async function buildStar(kinds) {
     pod,
     machines,
     hosts,
-    async startVeer(options) {
-      await node.startVeer({ ...options, ready: false });
+    async startVeer({ flags = [], ...options }) {
+      // Reading a kubeconfig takes a large library, which is slow to load here.
+      const access = { kubeconfig: false, flags: [`--master=${server}`, ...flags] };
+      await node.startVeer({ ...options, ...access, ready: false });
       await node.ready({ timeout: 300_000, interval: 500 });
     },
     close: () => Promise.all(hosts.map((host) => host.destroy())),

@@ -17,19 +17,25 @@ function programsOf(path) {
   return names;
 }
 
-/** One at a time, so that a rejection does not hide the next. */
-async function verify(path, name) {
-  const object = addon().openObject(path);
+async function verify(file, names) {
+  const object = addon().openObject(join(OBJECTS, file));
   try {
-    for (const other of object.programs()) object.setAutoload(other.name, other.name === name);
+    for (const { name } of object.programs()) object.setAutoload(name, names.includes(name));
     await object.load();
-    const program = object.program(name);
-    const { verifiedInstructions } = program.info();
-    program.close();
-    return `${verifiedInstructions} instructions verified`;
+    for (const name of names) {
+      const program = object.program(name);
+      console.log(`${file} ${name}: ${program.info().verifiedInstructions} instructions verified`);
+      program.close();
+    }
   } catch (error) {
     process.exitCode = 1;
-    return `REJECTED: ${error.message}\n${(error.log ?? '').split('\n').slice(-LOG_LINES).join('\n')}`;
+    if (names.length > 1) {
+      // One at a time, so that a rejection does not hide the next.
+      for (const name of names) await verify(file, [name]);
+    } else {
+      const log = (error.log ?? '').split('\n').slice(-LOG_LINES).join('\n');
+      console.log(`${file} ${names[0]}: REJECTED: ${error.message}\n${log}`);
+    }
   } finally {
     object.close();
   }
@@ -41,9 +47,8 @@ execFileSync('/run/modprobe', ['nf_conntrack']);
 const wanted = process.argv.slice(2);
 console.log(`Linux ${release()}`);
 for (const file of readdirSync(OBJECTS).filter((name) => name.endsWith('.bpf.o'))) {
-  const path = join(OBJECTS, file);
-  for (const name of programsOf(path)) {
-    if (wanted.every((word) => [file, name].includes(word)))
-      console.log(`${file} ${name}: ${await verify(path, name)}`);
-  }
+  const names = programsOf(join(OBJECTS, file)).filter((name) =>
+    wanted.every((word) => [file, name].includes(word)),
+  );
+  if (names.length > 0) await verify(file, names);
 }

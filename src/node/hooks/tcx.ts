@@ -8,7 +8,7 @@ const LOOPBACK_IFINDEX = 1;
 
 const pinName = (ifindex: number, direction: Direction): string => `tcx-${ifindex}-${direction}`;
 
-function kernelHasTcx(): boolean {
+export function kernelHasTcx(): boolean {
   try {
     addon().queryTcx(LOOPBACK_IFINDEX, 'ingress');
     return true;
@@ -49,6 +49,13 @@ export class TcxHooks implements TcHooks {
 
   isAttached(ifindex: number, direction: Direction, program: Program): boolean {
     return addon().queryTcx(ifindex, direction).includes(program.id);
+  }
+
+  /** `program` spares the look at the pin when it is the only one. */
+  hasForeignPrograms(ifindex: number, direction: Direction, program: Program): boolean {
+    const [first, second] = addon().queryTcx(ifindex, direction);
+    if (first === undefined || second !== undefined) return second !== undefined;
+    return first !== program.id && first !== this.pins.info(pinName(ifindex, direction))?.programId;
   }
 
   ensure(ifindex: number, direction: Direction, program: Program): boolean {
