@@ -49,12 +49,14 @@ Napi::Value Program::testRun(Call call) const {
     const Napi::Env env = call.Env();
     const Napi::Object run = toObject(call[0], "run");
     const Napi::Value repeat = run.Get("repeat");
+    const Napi::Value flags = run.Get("flags");
     std::vector<uint8_t> data = copyOfOptional(run, "data");
     std::vector<uint8_t> context = copyOfOptional(run, "context");
 
     // The kernel has read each input before it writes the output, so one vector serves as both.
     auto options = libbpfOptions<bpf_test_run_opts>();
     options.repeat = repeat.IsUndefined() ? 0 : toInt(repeat, "repeat");
+    options.flags = flags.IsUndefined() ? 0 : toInt(flags, "flags");
     if (!data.empty()) {
         options.data_size_in = data.size();
         data.resize(data.size() + TEST_RUN_SLACK_BYTES);

@@ -91,6 +91,8 @@ export interface TestRun {
   /** A struct __sk_buff or xdp_md, or the argument of a syscall program. It is left unchanged. */
   readonly context?: Buffer;
   readonly repeat?: number;
+  /** BPF_F_TEST_ bits. */
+  readonly flags?: number;
 }
 
 export interface TestRunResult {

@@ -11,6 +11,9 @@ const XDP = { dataEnd: 4, ifindex: 12, size: 24 };
 
 const context = Buffer.alloc(SKB.size);
 
+/** From Linux 6.11: the frame comes with a NIC's sum of it, and the run throws EBADMSG if that is wrong afterwards. */
+export const WITH_NIC_SUM = 4;
+
 /** Every bit is set, so a hook that clears any is caught. */
 export const MARK = 0xffff_ffff;
 
@@ -20,7 +23,7 @@ export function runTc(
   hook,
   { ifindex, headerLength },
   frame,
-  { tag = 0, mark = MARK, cameBy = 0, gsoSize = 0, repeat } = {},
+  { tag = 0, mark = MARK, cameBy = 0, gsoSize = 0, repeat, flags } = {},
 ) {
   const fields = {
     mark,
@@ -32,7 +35,7 @@ export function runTc(
     gsoSize,
   };
   for (const name in fields) context.writeUInt32LE(fields[name], SKB[name]);
-  const result = runner.testRun({ data: frame, context, repeat });
+  const result = runner.testRun({ data: frame, context, repeat, flags });
   return {
     verdict: VERDICTS[result.retval] ?? result.retval,
     frame: result.data,

@@ -19,7 +19,7 @@ import { parseCidr } from '../../dist/support/address.js';
 import { CLUSTER_CIDR, SERVICE_CIDR } from '../lab/addresses.js';
 import * as objects from '../lab/objects.js';
 import { audit, entriesOf, isHead } from './flow-table.js';
-import { MARK, runTc, runXdp, TC_HOOKS } from './hooks.js';
+import { MARK, runTc, runXdp, TC_HOOKS, WITH_NIC_SUM } from './hooks.js';
 import { ADDRESSES, DEVICES } from './network.js';
 import { datagramOf, ethernetHeader, familyOf, portsIn } from './packets.js';
 
@@ -54,6 +54,7 @@ function clear(map) {
 
 export class PacketNode {
   #holdings = new Map();
+  #sumFlag = WITH_NIC_SUM;
   #drops;
   #events;
 
@@ -79,6 +80,12 @@ export class PacketNode {
     node.useTable(layout.FlowTableSlot.CURRENT, (node.table = node.map('flows')));
     await node.#hold('ServiceCIDRs', compileServiceCidrs(Object.values(SERVICE_CIDR).map(parseCidr)));
     await node.reset();
+    try {
+      node.run('ingress', 'eth0', Buffer.alloc(64), { flags: WITH_NIC_SUM });
+    } catch (error) {
+      if (error.code !== 'EINVAL') throw error;
+      node.#sumFlag = 0;
+    }
     return node;
   }
 
@@ -185,18 +192,29 @@ export class PacketNode {
   }
 
   /**
-   * Takes a packet through hooks, and returns what it has become. A step is [hook, device, verdict, changes].
+   * Takes a packet through hooks, and returns what it has become. A step is [hook, device, verdict, changes, { mark }].
    * The verdict of a packet that is turned away is followed by the reason: 'drop no_route'. What leaves each
    * hook must equal, byte for byte, a packet built anew with the changes; `{ becomes }` gives a whole other one.
    */
   journey(first, ...steps) {
     let [packet, tag, cameBy] = [first, 0, 0];
-    for (const [hook, deviceName, outcome, changes] of steps) {
+    for (const [hook, deviceName, outcome, changes, { mark = MARK } = {}] of steps) {
       const where = `${hook} of ${deviceName}`;
-      const result = this.run(hook, deviceName, packet, { tag, cameBy });
+      // Whoever receives a packet without a checksum ignores the NIC's sum.
+      const isSummed =
+        hook === 'ingress' &&
+        outcome === 'next' &&
+        DEVICES[deviceName].headerLength &&
+        packet.checksum !== 'none';
+      const result = this.run(hook, deviceName, packet, {
+        tag,
+        mark,
+        cameBy,
+        flags: isSummed ? this.#sumFlag : 0,
+      });
       const verdict = [result.verdict, ...Object.keys(this.newDrops())].join(' ');
       assert.equal(`${where}: ${verdict}`, `${where}: ${outcome}`);
-      if (hook !== 'xdp') assert.equal(result.mark, MARK, `${where} changed the mark`);
+      if (hook !== 'xdp') assert.equal(result.mark, mark, `${where} changed the mark`);
       if (result.verdict === 'drop') return undefined;
 
       const hasLinkHeader = DEVICES[deviceName].headerLength > 0 || result.verdict === 'redirect';
