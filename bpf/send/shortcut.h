@@ -61,12 +61,18 @@ __noinline int note_admission(struct __sk_buff *skb, struct packet *packet) {
         return 0;
     const struct device_link *device = &packet->device;
     __u32 length = wire_length(skb, packet);
-    if (packet->flow.admission.second == packet->now && length <= packet->flow.admission.length)
+    const struct admission *before = &packet->flow.admission;
+    bool is_flooded = before->second == packet->now && before->ifindex != device->ifindex;
+    if (before->second == packet->now && length <= before->length && !is_flooded)
         return 0;
     struct macs macs;
     struct flow_entry *live = flow_get_own(&packet->ip.key, packet->flow.id);
     if (!live || bpf_skb_load_bytes(skb, 0, &macs, sizeof(macs)))
         return 0;
+    if (is_flooded) { // A bridge sent it to every port, so none of them is known to be the right one.
+        live->admission.length = 0;
+        return 0;
+    }
     __builtin_memcpy(live->macs, &macs, sizeof(macs));
     live->admission.ifindex = device->ifindex;
     live->admission.length = length;

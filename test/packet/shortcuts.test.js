@@ -1,0 +1,65 @@
+// A connection that has been granted a shortcut, packet by packet.
+import assert from 'node:assert/strict';
+import { shortcutOffer, Side } from '../../dist/dataplane/layout.generated.js';
+import { Connection } from './connection.js';
+import { DEVICES, from, packetTest, TcpFlag, to, withinOneSecond } from './harness.js';
+
+const TCP = { protocols: ['tcp'] };
+
+function granted(node, at, pod) {
+  const connection = new Connection(node, at, 'tcp', pod).establish();
+  const { key, to: tracked, id } = connection.flow;
+  const data = shortcutOffer.encode({
+    head: key,
+    tracked: { ...tracked, side: Side.EGRESS },
+    id,
+    granted: 1,
+  });
+  assert.equal(node.program('grant_shortcut').testRun({ data }).retval, 1);
+  return connection;
+}
+
+/** The steps of a request, the long way by these devices and the short way. */
+function waysOf(at, pod, backend, devices) {
+  const translated = to(at[backend], 8080);
+  return {
+    long: [
+      ['ingress', pod, 'next', translated],
+      ...devices.map((device) => ['egress', device, 'next', undefined, { mark: 0 }]),
+    ],
+    short: ['ingress', pod, 'redirect', { ...translated, ttl: 63, macs: [DEVICES[devices[0]].peerMac] }],
+  };
+}
+
+packetTest('packets like one that the stack let through go the short way', TCP, async ({ node, at }) => {
+  await node.serve(['remote']);
+  const { long, short } = waysOf(at, 'client', 'remote', ['eth0']);
+  withinOneSecond(() => {
+    const { clientPacket, backendPacket } = granted(node, at, 'client');
+    node.journey(clientPacket, long[0], ['egress', 'eth0', 'next']);
+    node.journey(clientPacket, ...long);
+    node.journey(clientPacket, short);
+    for (const unlike of [{ payload: Buffer.alloc(9) }, { ttl: 2 }, { flags: TcpFlag.FIN | TcpFlag.ACK }]) {
+      node.journey({ ...clientPacket, ...unlike }, long[0]);
+    }
+
+    const restored = from(at.clusterIP, 80);
+    node.journey(
+      backendPacket,
+      ['ingress', 'eth0', 'next'],
+      ['egress', 'client', 'next', restored, { mark: 0 }],
+    );
+    node.journey(backendPacket, ['ingress', 'stranger', 'next']);
+    node.journey(backendPacket, ['ingress', 'eth0', 'redirect', { ...restored, ttl: 63 }]);
+  });
+});
+
+packetTest('a packet that a bridge floods shows no way to go', TCP, async ({ node, at }) => {
+  await node.serve(['bridgedLocal']);
+  const { long } = waysOf(at, 'bridgedClient', 'bridgedLocal', ['bridgedStranger', 'bridgedLocal']);
+  withinOneSecond(() => {
+    const { clientPacket } = granted(node, at, 'bridgedClient');
+    node.journey(clientPacket, ...long);
+    node.journey(clientPacket, ...long);
+  });
+});
