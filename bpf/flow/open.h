@@ -98,12 +98,14 @@ __noinline int open_flow(struct __sk_buff *skb, struct packet *packet, bool exac
     mark_port(packet->ip.key.destination_port);
     mark_port(packet->flow.to.destination_port);
     partner_key(&packet->spare_key, &packet->flow);
-    enum drop_reason reason =
-        exact ? reason_for(flow_insert(&packet->spare_key, &packet->reply)) : claim_reply_tuple(skb, packet);
+    int error = exact ? flow_insert(&packet->spare_key, &packet->reply) : 0;
+    if (error == -EEXIST) // Such a flow changes nothing, so the packet can do without it.
+        return DROP_NONE;
+    enum drop_reason reason = exact ? reason_for(error) : claim_reply_tuple(skb, packet);
     if (reason)
         return reason;
 
-    int error = insert_head(packet, usage);
+    error = insert_head(packet, usage);
     // Two packets of one socket raced, as A and AAAA queries do: the loser joins the winner's flow.
     if (error == -EEXIST)
         return flow_read(&packet->ip.key, &packet->flow) ? DROP_NONE : DROP_UPDATE_RACE;

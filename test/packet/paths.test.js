@@ -1,7 +1,18 @@
 // Each way through the node, there and back.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { ANY_PORT, answer, crc32c, DEVICES, from, NODE_PORT, opening, packetTest, to } from './harness.js';
+import {
+  ANY_PORT,
+  OBJECTS,
+  answer,
+  crc32c,
+  DEVICES,
+  from,
+  NODE_PORT,
+  opening,
+  packetTest,
+  to,
+} from './harness.js';
 
 const intoPod = (name) => ({ macs: [DEVICES[name].peerMac, DEVICES[name].mac] });
 
@@ -315,5 +326,20 @@ packetTest(
       node.journey(routed, ['egress', port, 'next', from(at.bridge)]),
     );
     node.journey(answer(request), ['ingress', 'bridgedLocal', 'next', to(at.outside)]);
+  },
+);
+
+packetTest(
+  "without conntrack, an answer to a datagram that left from a node port's number is no new client",
+  { objects: [OBJECTS[1]], protocols: ['udp'] },
+  async ({ node, at }) => {
+    await node.serve(['remote']);
+    const sent = opening('udp', at.node, at.outside, 53, { sourcePort: NODE_PORT });
+    node.journey(answer(node.journey(sent, ['egress', 'eth0', 'next'])), ['ingress', 'eth0', 'next']);
+
+    // Where a client has the tuple already, the datagram still leaves.
+    const client = opening('udp', at.outside, at.node, NODE_PORT);
+    node.journey(client, ['ingress', 'eth0', 'next', to(at.remote, 8080)]);
+    node.journey(answer(client), ['egress', 'eth0', 'next']);
   },
 );
