@@ -1,6 +1,6 @@
 // Every finding of `veer doctor`, caused for real. n1 runs veer; n2 has pods and never gets it.
 import assert from 'node:assert/strict';
-import { existsSync, mkdirSync, readdirSync } from 'node:fs';
+import { existsSync, mkdirSync, readdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { after, before, describe, test } from 'node:test';
 import { serviceIdOf } from '../../dist/compile/ids.js';
@@ -132,6 +132,21 @@ describe('on vxlan nodes', () => {
     assert.match(stdout, /\n1 error, 0 warnings; 1 check passed\.\n$/);
   });
 
+  // Waiting for a stopped agent takes 10 s, so the tests of the other nodes run meanwhile.
+  let whileStopped;
+  test("a --bind-address that is not the Node's", async () => {
+    lab.n1.proxy.child.kill('SIGSTOP');
+    whileStopped = doctor(lab.n1);
+    const file = join(SCRATCH, 'doctor.json');
+    const header = { apiVersion: 'kubeproxy.config.k8s.io/v1alpha1', kind: 'KubeProxyConfiguration' };
+    const fields = { bindAddress: '10.0.2.15', clientConnection: { kubeconfig: lab.kubeconfig } };
+    writeFileSync(file, JSON.stringify({ ...header, ...fields }));
+    assertFindings(
+      await doctor(lab.n2, [`--config=${file}`, '--hostname-override=n2', '--skip=kernel,cluster-cidr']),
+      /^warning node-address: --bind-address is 10.0.2.15, which is not an address of Node "n2"/,
+    );
+  });
+
   test('a node name or a cluster CIDR that disagrees with the Nodes', async () => {
     const [unknown, other, narrow, wide] = await Promise.all([
       doctor(lab.n2, withApi('n2.example.com', ALL_CIDRS)),
@@ -154,15 +169,18 @@ describe('on vxlan nodes', () => {
 
   test('a Node whose address no device has', async (t) => {
     await withAddresses(t, lab.n3, ['192.168.50.99']);
-    const [named, nameless] = await Promise.all([
-      doctor(lab.n3, withApi('n3')),
-      doctor(lab.n3, withApi('other')),
-    ]);
+    t.after(() => lab.n3.removeProxy());
+    const agent = await lab.n3.startVeer({ nodeName: 'other', ready: false });
     assertFindings(
-      named,
+      await doctor(lab.n3, withApi('n3', `--pin-dir=${lab.n2.pinDir}`)),
       /^error node-address: Node "n3" has the address 192.168.50.99, but no device here does/,
     );
-    assertFindings(nameless, /^error node-name: no Node is named "other", and no single Node lists/);
+    await agent.logged(/loaded the programs/);
+    assertFindings(
+      await doctor(lab.n3, ['--skip=hooks']),
+      /^error node-name: no Node is named "other", and no single Node lists/,
+      /^error agent: no Service has been programmed yet/,
+    );
   });
 
   test('a Node address on the NAT adapter', async (t) => {
@@ -216,6 +234,11 @@ describe('on vxlan nodes', () => {
       await doctor(n3, ['--skip=kernel,forwarding,firewall']),
       /^warning kube-proxy: kube-proxy's rules are on this node/,
     );
+  });
+
+  test('an agent that does not answer', async () => {
+    const report = await whileStopped.finally(() => lab.n1.proxy.child.kill('SIGCONT'));
+    assertFindings(report, /^error agent: the agent does not answer \(it timed out\)/);
   });
 
   test("no route to a backend, and kube-proxy's rules beside veer", async (t) => {
@@ -325,8 +348,9 @@ describe('on vxlan nodes', () => {
     assert.equal(await c1.probe(web.clusterIP[4], 80, { timeout: 300 }), 'dropped');
   });
 
-  test('a stale link to the API server', async (t) => {
+  test('a drain, and a stale link to the API server', async (t) => {
     const { n1 } = lab;
+    await n1.veer(['drain', '--timeout=1ms']);
     const rule = [
       'OUTPUT',
       '-p',
@@ -347,7 +371,11 @@ describe('on vxlan nodes', () => {
       async () => (await n1.metric('veer_api_staleness_seconds', { resource: 'endpointslices' })) > 2,
     );
     const report = await doctor(n1, ['--skip=tables']);
-    assertFindings(report, /^warning api: the agent has had no news of .*endpointslices.* for \d+ s/);
+    assertFindings(
+      report,
+      /^warning agent: veer is draining/,
+      /^warning api: the agent has had no news of .*endpointslices.* for \d+ s/,
+    );
     assert.match(report.unchecked.find(({ check }) => check === 'node-name').why, /cannot reach/);
   });
 });

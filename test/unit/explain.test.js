@@ -115,6 +115,8 @@ describe('questions', () => {
     [['node', 'default/web'], 'name it with --node; there are n1 and n2'],
     [['node', 'default/web', { node: 'n9' }], 'holds no Node "n9"'],
     [['10.244.1.10', 'default/webb'], 'did you mean default/web'],
+    [['10.244.1.10', 'default/dns'], 'did you mean kube-system/dns'],
+    [['10.244.1.10', 'default/shop'], 'check its namespace and name'],
     [['10.244.1.10', 'default/db'], 'veer does not serve default/db: it has no cluster IP'],
     [['10.244.1.10', 'kube-system/dns'], 'several ports; name one of 53/tcp, 53/udp, 9153/tcp'],
     [['10.244.1.10', 'default/web:https'], 'no such port'],

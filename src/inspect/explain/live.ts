@@ -6,12 +6,7 @@ import { readConfig } from '../../dataplane/config-map.js';
 import { readFlowUsage } from '../../dataplane/counters.js';
 import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
 import * as layout from '../../dataplane/layout.generated.js';
-import {
-  Arrival,
-  ConfigFlag,
-  DeviceKind,
-  FrontendFlag,
-} from '../../dataplane/layout.generated.js';
+import { Arrival, ConfigFlag, DeviceKind, FrontendFlag } from '../../dataplane/layout.generated.js';
 import { requireOwnNamespace } from '../../dataplane/load.js';
 import type { Backend } from '../../model/plan.js';
 import { Pins } from '../../node/hooks/pins.js';

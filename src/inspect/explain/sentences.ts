@@ -77,7 +77,8 @@ function source(it: Explanation): string[] {
   }
   const isPod = it.source.class === 'pod';
   let why = 'no --cluster-cidr of this family tells pods apart';
-  if (pods.by === 'cidr') why = `it is ${isPod ? 'in' : 'not in'} ${listOf(pods.cidrs)}`;
+  if (pods.by === 'cidr')
+    why = `it is ${isPod ? 'in' : 'not in'} ${pods.cidrs.length > 1 ? "the Nodes' podCIDRs" : listOf(pods.cidrs)}`;
   if (pods.by === 'device') why = `it ${isPod ? 'comes' : 'does not come'} from a device of this node's pods`;
   return [
     `${address} counts as ${isPod ? 'a pod' : 'outside'}: ${why}.${device ? ` It arrives on ${device}.` : ''}`,

@@ -19,6 +19,15 @@ export function portText({ port, protocol }: Target): string {
   return `${port}/${protocol.toLowerCase()}`;
 }
 
+/** The same name in another namespace, else a similar one in the same. */
+function guessAt(service: string, known: readonly string[]): string | undefined {
+  const [namespace, name = ''] = service.split('/');
+  const prefix = `${namespace}/`;
+  const neighbours = known.flatMap((each) => (each.startsWith(prefix) ? each.slice(prefix.length) : []));
+  const similar = nearestName(name, neighbours);
+  return known.find((each) => each.endsWith(`/${name}`)) ?? (similar && prefix + similar);
+}
+
 async function whyUnknown(service: string, witness: Witness): Promise<OperatorError> {
   const records = await witness.recordsOf(service);
   if (records) {
@@ -30,7 +39,7 @@ async function whyUnknown(service: string, witness: Witness): Promise<OperatorEr
           'see its Events and "veer doctor"',
         );
   }
-  const guess = nearestName(service, witness.serviceNames());
+  const guess = guessAt(service, [...witness.serviceNames()]);
   const fix = guess ? `did you mean ${guess}?` : 'check its namespace and name';
   return new OperatorError(`there is no Service ${service} in ${witness.name}`, fix);
 }
