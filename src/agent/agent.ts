@@ -28,6 +28,7 @@ import { Cluster } from './cluster.js';
 import { serveControl, type Handlers } from './control.js';
 import { awaitDrained, type DrainState } from './drain.js';
 import { DrainDeadlines } from './drain-deadlines.js';
+import { keepHeapSmall } from './heap.js';
 import { lockPinDir } from './lock.js';
 import { addAgentMetrics } from './metrics.js';
 import { AGENT_CAPABILITIES, requireCapabilities, requireLastingBpffs } from './preflight.js';
@@ -307,6 +308,7 @@ export async function runAgent(settings: Settings, log: Logger): Promise<void> {
       process.exit(0);
     });
   }
+  keepHeapSmall();
   requireCapabilities(AGENT_CAPABILITIES);
   requireLastingBpffs(settings.pinDir);
   // A fresh node is hooked only after its first sync, which is too late to hear of a bad flag.
