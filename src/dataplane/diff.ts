@@ -1,4 +1,4 @@
-import type { Row } from '../compile/rows.js';
+import { idAt, type Row } from '../compile/rows.js';
 
 export interface Diff {
   /** Rows whose key is new. */
@@ -11,30 +11,52 @@ export interface Diff {
 
 const NONE: readonly Row[] = [];
 
-export function diffRows(before: readonly Row[], after: readonly Row[], keySize: number): Diff {
-  if (before.length === 0 || after.length === 0) {
-    return { added: after, changed: NONE, replaced: NONE, removed: before };
-  }
-  // Rows are compiled in a stable order, so most of an unchanged run needs no lookup.
-  const shorter = Math.min(before.length, after.length);
-  let head = 0;
-  while (head < shorter && before[head] === after[head]) head++;
-  let tail = 0;
-  while (head + tail < shorter && before.at(-1 - tail) === after.at(-1 - tail)) tail++;
+/** Whether no key can be in both, as when a backend set replaces another: keys start with the set's id. */
+function areDisjoint(before: readonly Row[], after: readonly Row[]): boolean {
+  if (before[0] === undefined) return true;
+  const id = idAt(before[0], 0);
+  const hasId = (row: Row) => row.startsWith(id);
+  return after.length === 0 || (!after.some(hasId) && before.every(hasId));
+}
 
-  const unmatched = new Map<string, Row>();
-  for (const row of before.slice(head, before.length - tail)) unmatched.set(row.slice(0, keySize), row);
-  const added = [];
-  const changed = [];
-  const replaced = [];
-  for (const row of after.slice(head, after.length - tail)) {
-    const key = row.slice(0, keySize);
-    const old = unmatched.get(key);
-    if (old === undefined) added.push(row);
-    else if (unmatched.delete(key) && old !== row) {
-      changed.push(row);
-      replaced.push(old);
+export function diffRows(before: readonly Row[], after: readonly Row[], keySize: number): Diff {
+  if (areDisjoint(before, after)) return { added: after, changed: NONE, replaced: NONE, removed: before };
+  const removed = new Map<string, Row>();
+  const added = new Map<string, Row>();
+  const changed: Row[] = [];
+  const replaced: Row[] = [];
+  const pair = (old: Row, row: Row) => {
+    if (old === row) return;
+    changed.push(row);
+    replaced.push(old);
+  };
+
+  // Rows are compiled in a stable order, so the two lists fall back into step after each difference,
+  // and only the rows around one need a lookup.
+  for (let b = 0, a = 0; b < before.length || a < after.length;) {
+    const old = before[b];
+    const row = after[a];
+    if (old !== row) {
+      const oldKey = old?.slice(0, keySize) ?? '';
+      const key = row?.slice(0, keySize) ?? '';
+      if (removed.has(key)) {
+        pair(removed.get(key)!, after[a++]!);
+        removed.delete(key);
+        continue;
+      }
+      if (added.has(oldKey)) {
+        pair(before[b++]!, added.get(oldKey)!);
+        added.delete(oldKey);
+        continue;
+      }
+      if (oldKey === key) pair(old!, row!);
+      else {
+        if (old) removed.set(oldKey, old);
+        if (row) added.set(key, row);
+      }
     }
+    b++;
+    a++;
   }
-  return { added, changed, replaced, removed: [...unmatched.values()] };
+  return { added: [...added.values()], changed, replaced, removed: [...removed.values()] };
 }
