@@ -10,7 +10,16 @@ import { familyOf, type Cidr } from '../support/address.js';
 import { aliasesOf } from './aliases.js';
 import { rangesIdOf, serviceIdOf, setIdOf } from './ids.js';
 import { MAGLEV_ROWS, maglevRows } from './maglev.js';
-import { byTable, idBytesOf, NO_ENTRIES, rowOf, type Entries, type Row, type Table } from './rows.js';
+import {
+  addRows,
+  byTable,
+  idBytesOf,
+  NO_ENTRIES,
+  rowOf,
+  type Entries,
+  type Row,
+  type Table,
+} from './rows.js';
 
 export const MAX_SET_SIZE = 65_535;
 
@@ -31,6 +40,16 @@ export const ALGORITHM_NUMBERS: Readonly<Record<Balancing['algorithm'], layout.A
 
 const RANGE_PREFIX_BITS = (layout.rangeKey.offsets.address - 4) * 8;
 const RANGE_VALUE = '\x01\0\0\0';
+
+// Each key stands first in its value, so its fields have the same offsets there.
+const setSlot = layout.backendKey.setter('slot');
+const setAddress = layout.backend.setter('address');
+const setPort = layout.backend.setter('port');
+const setFlags = layout.backend.setter('flags');
+const setWeight = layout.backend.setter('weight');
+const setMemberAddress = layout.memberKey.setter('address');
+const setMemberPort = layout.memberKey.setter('port');
+const setMemberFlags = layout.member.setter('flags');
 
 type Output = Record<Table, Row[]>;
 
@@ -55,20 +74,14 @@ function addSet(
   if (backends.length === 0) return { id: 0n, count: 0 };
   const setId = setIdOf(serviceId, backends, algorithm === 'maglev');
   const aliases = aliasesOf(backends);
-  backends.forEach(({ address, port, local, weight = DEFAULT_WEIGHT }, slot) => {
-    const flags = local ? BackendFlag.ON_NODE : 0;
+  addRows(output.backends, layout.backend, { key: { setId } }, backends, (buffer, at, backend, slot) => {
+    setSlot(buffer, at, slot);
+    setAddress(buffer, at, backend.address);
+    setPort(buffer, at, backend.port);
+    setFlags(buffer, at, backend.local ? BackendFlag.ON_NODE : 0);
+    setWeight(buffer, at, backend.weight ?? DEFAULT_WEIGHT);
     const alias = aliases?.[slot];
-    output.backends.push(
-      rowOf(layout.backend, {
-        key: { setId, slot },
-        address,
-        port,
-        flags,
-        weight,
-        alias: alias?.slot,
-        handsOn: alias?.share,
-      }),
-    );
+    if (alias) layout.backend.store(buffer, at, { alias: alias.slot, handsOn: alias.share });
   });
   if (algorithm === 'maglev') output.backends.push(...maglevRows(setId, backends));
   return { id: setId, count: backends.length };
@@ -102,7 +115,7 @@ function addSets(
 function addMembers(output: Output, serviceId: bigint, { serving, cluster, local }: PortPlan): void {
   let inCluster = 0;
   let inLocal = 0;
-  for (const backend of serving) {
+  addRows(output.members, layout.member, { key: { serviceId } }, serving, (buffer, at, backend) => {
     let flags = backend.local ? BackendFlag.ON_NODE : 0;
     if (isSame(backend, cluster[inCluster])) {
       flags |= BackendFlag.IN_CLUSTER_SET;
@@ -112,9 +125,10 @@ function addMembers(output: Output, serviceId: bigint, { serving, cluster, local
       flags |= BackendFlag.IN_LOCAL_SET;
       inLocal++;
     }
-    const key = { serviceId, address: backend.address, port: backend.port };
-    output.members.push(rowOf(layout.member, { key, flags }));
-  }
+    setMemberAddress(buffer, at, backend.address);
+    setMemberPort(buffer, at, backend.port);
+    setMemberFlags(buffer, at, flags);
+  });
 }
 
 export function compileService(fullName: string, plan: ServicePlan): Entries {

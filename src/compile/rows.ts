@@ -36,11 +36,32 @@ export function byTable<T>(make: (table: Table) => T): Record<Table, T> {
 
 export const NO_ENTRIES: Entries = byTable(() => []);
 
-const scratch = Buffer.alloc(512);
+const scratch = Buffer.alloc(8192);
 
 export function rowOf<T>(codec: Codec<T>, value: Sparse<T>): Row {
   codec.write(scratch, 0, value);
   return scratch.toString('latin1', 0, codec.size);
+}
+
+/** Adds a row for each item: `common`, with what `vary` then stores. Far quicker than as many `rowOf`. */
+export function addRows<T, Item>(
+  rows: Row[],
+  codec: Codec<T>,
+  common: Sparse<T>,
+  items: readonly Item[],
+  vary: (buffer: Buffer, offset: number, item: Item, index: number) => void,
+): void {
+  const { size } = codec;
+  codec.write(scratch, 0, common);
+  for (let index = 0; index < items.length;) {
+    let end = size;
+    for (; index < items.length && end + size <= scratch.length; index++, end += size) {
+      scratch.copyWithin(end, 0, size);
+      vary(scratch, end, items[index]!, index);
+    }
+    const run = scratch.toString('latin1', size, end);
+    for (let offset = 0; offset < run.length; offset += size) rows.push(run.slice(offset, offset + size));
+  }
 }
 
 export function readRow<T>(codec: Codec<T>, row: Row): T {

@@ -23,7 +23,9 @@ export interface Codec<T> extends Field<T> {
   readonly offsets: Readonly<Record<keyof T, number>>;
   /** Writes the whole struct, with zeros for what `value` leaves out. */
   write(buffer: Buffer, offset: number, value: Sparse<T>): void;
-  /** The same, into a new Buffer. */
+  /** Stores one field of the struct at an offset. In a hot loop it is several times as fast as `store`. */
+  setter<Name extends keyof T>(name: Name): Field<T[Name]>['store'];
+  /** Like `write`, into a new Buffer. */
   encode(value: Sparse<T>): Buffer;
 }
 
@@ -31,24 +33,26 @@ function scalar<T>(size: number, read: Field<T>['read'], store: Field<T>['store'
   return { size, read, store };
 }
 
-function integer(size: number, kind: 'UIntLE' | 'IntLE' | 'UIntBE'): Field<number> {
-  const read = `read${kind}` as const;
-  const write = `write${kind}` as const;
+type Integer = 'UInt8' | 'Int8' | `${'UInt' | 'Int'}${16 | 32}${'LE' | 'BE'}`;
+
+function integer(size: number, kind: Integer): Field<number> {
+  const read = (Buffer.prototype as Buffer)[`read${kind}`];
+  const write = (Buffer.prototype as Buffer)[`write${kind}`];
   return scalar<number>(
     size,
-    (buffer, offset) => buffer[read](offset, size),
-    (buffer, offset, value) => buffer[write](value, offset, size),
+    (buffer, offset) => read.call(buffer, offset),
+    (buffer, offset, value) => write.call(buffer, value, offset),
   );
 }
 
-export const u8 = integer(1, 'UIntLE');
-export const u16 = integer(2, 'UIntLE');
-export const u32 = integer(4, 'UIntLE');
-export const s8 = integer(1, 'IntLE');
-export const s16 = integer(2, 'IntLE');
-export const s32 = integer(4, 'IntLE');
-export const be16 = integer(2, 'UIntBE');
-export const be32 = integer(4, 'UIntBE');
+export const u8 = integer(1, 'UInt8');
+export const u16 = integer(2, 'UInt16LE');
+export const u32 = integer(4, 'UInt32LE');
+export const s8 = integer(1, 'Int8');
+export const s16 = integer(2, 'Int16LE');
+export const s32 = integer(4, 'Int32LE');
+export const be16 = integer(2, 'UInt16BE');
+export const be32 = integer(4, 'UInt32BE');
 export const u64 = scalar<bigint>(
   8,
   (buffer, offset) => buffer.readBigUInt64LE(offset),
@@ -119,6 +123,10 @@ export function struct<T>(
     },
     write(buffer, offset, value) {
       store(buffer.fill(0, offset, offset + size), offset, value);
+    },
+    setter(name) {
+      const [at, field] = members[name];
+      return (buffer, offset, value) => field.store(buffer, offset + at, value);
     },
     encode(value) {
       const buffer = Buffer.alloc(size);
