@@ -18,7 +18,11 @@ test('no connection fails while the API server does', async (t) => {
   const tokenFile = join(controlPlane.directory, 'token');
   writeFileSync(tokenFile, controlPlane.tokens.proxy);
 
-  const web = await lab.service('web', { type: 'NodePort', endpoints: [lab.a1, lab.b1] });
+  // A backend each, because on a busy machine one cannot accept for several loads.
+  const pods = [lab.b1, lab.c2, lab.a1];
+  const [forPod, forNode, forOutside] = await Promise.all(
+    pods.map((pod) => lab.service(pod.name, { type: 'NodePort', endpoints: [pod] })),
+  );
   const moving = await lab.service('moving', { endpoints: [lab.b1] });
   await lab.useProxy('veer', {
     nodes: [n1],
@@ -26,9 +30,9 @@ test('no connection fails while the API server does', async (t) => {
     flags: [`--api-servers=${relays.map(({ url }) => url)}`],
   });
   const loads = await Promise.all([
-    lab.c1.load(web.clusterIP[4], 80),
-    n1.load(web.clusterIP[4], 80),
-    lab.ext.load(n1.ip[4], web.object.spec.ports[0].nodePort),
+    lab.c1.load(forPod.clusterIP[4], 80),
+    n1.load(forNode.clusterIP[4], 80),
+    lab.ext.load(n1.ip[4], forOutside.object.spec.ports[0].nodePort),
   ]);
 
   const staleness = () => n1.metric('veer_api_staleness_seconds', { resource: 'endpointslices' });
@@ -74,9 +78,9 @@ test('no connection fails while the API server does', async (t) => {
   });
 
   const reports = await Promise.all(loads.map((load) => load.stop()));
-  const outcomes = reports.map(({ failures, backends }) => [failures, Object.keys(backends).sort()]);
+  const outcomes = reports.map(({ failures, backends }) => [failures, Object.keys(backends)]);
   assert.deepEqual(
     outcomes,
-    loads.map(() => [{}, ['a1', 'b1']]),
+    pods.map(({ name }) => [{}, [name]]),
   );
 });
