@@ -67,7 +67,13 @@ export const behaviours = [
   ),
 
   variant('with masqueradeAll', { masqueradeAll: true }, { flags: ['--masquerade-all'] }),
-  variant('without a cluster CIDR', { detectLocal: 'none' }, { clusterCidr: false }),
+  variant(
+    'without a cluster CIDR',
+    { detectLocal: 'none' },
+    { clusterCidr: false },
+    // There kube-proxy leaves the node's flows with the address that every node has, and they get no answer.
+    ({ proxy, flavour }) => proxy === 'veer' || flavour !== 'vxlan',
+  ),
   variant('under NodeCIDR', { detectLocal: 'NodeCIDR' }, { flags: ['--detect-local-mode=NodeCIDR'] }),
   variant(
     'under BridgeInterface',
