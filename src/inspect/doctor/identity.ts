@@ -6,7 +6,8 @@ import { listOf } from '../words.js';
 import { CannotCheck, error, warning, type Finding } from './finding.js';
 import { addressesOf, type Patient } from './patient.js';
 
-export const podCidrsOf = (node: NodeRecord) => node.podCIDRs.flatMap((text) => parseCidr(text) ?? []);
+export const podCidrsOf = (node: NodeRecord): Cidr[] =>
+  node.podCIDRs.flatMap((text) => parseCidr(text) ?? []);
 
 export async function* checkNodeName(patient: Patient): AsyncGenerator<Finding> {
   const name = patient.settings.nodeName;

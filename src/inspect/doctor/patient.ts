@@ -29,7 +29,7 @@ const ignore = () => {};
 /** Why the pins are of no use here. */
 export type Absence = 'not installed' | 'not permitted' | OperatorError;
 
-export const addressesOf = (node: NodeRecord) =>
+export const addressesOf = (node: NodeRecord): string[] =>
   node.addresses.flatMap((text) => canonicalAddress(text) ?? []);
 
 function once<T>(make: () => Promise<T>): () => Promise<T> {

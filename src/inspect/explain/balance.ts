@@ -1,12 +1,10 @@
 // How a flow gets one of the eligible backends, in words.
-import { DEFAULT_WEIGHT } from '../../model/weights.js';
 import { counted } from '../words.js';
 import type { EligibleBackend, Explanation } from './explain.js';
 
 type Column = (backend: EligibleBackend, explanation: Explanation) => string | undefined;
 
-const isWeighted = ({ backends }: Explanation) =>
-  backends.some(({ weight = DEFAULT_WEIGHT }) => weight !== DEFAULT_WEIGHT);
+const isWeighted = ({ frontend }: Explanation) => frontend?.weights === true;
 
 function restraintOn({ sidelinedSeconds, rampPercent }: EligibleBackend): string | undefined {
   if (sidelinedSeconds === 0) return 'sidelined, due for a trial';
@@ -15,7 +13,7 @@ function restraintOn({ sidelinedSeconds, rampPercent }: EligibleBackend): string
 }
 
 export const BALANCE_COLUMNS: Readonly<Record<string, Column>> = {
-  WEIGHT: ({ weight = DEFAULT_WEIGHT }, it) => (isWeighted(it) ? String(weight) : undefined),
+  WEIGHT: ({ weight }, it) => (isWeighted(it) ? String(weight) : undefined),
   CONNECTIONS: ({ connections }) => connections?.toString(),
   'HELD BACK': restraintOn,
 };
@@ -33,9 +31,8 @@ function algorithm(it: Explanation): string {
 
 export function choice(it: Explanation): string[] {
   if (!it.frontend || it.backendCount === 0) return [];
-  const { affinitySeconds, sideline, slowStartSeconds, drainDeadline } = it.frontend;
+  const { affinitySeconds, sideline, slowStartSeconds, drainDeadlineSeconds } = it.frontend;
   const isSticky = it.chosenBy === 'affinity';
-  const deadline = it.endpoints?.drainDeadlineSeconds;
   return [
     isSticky &&
       `Session affinity holds this client to the first backend below, until it has been idle for ${affinitySeconds} s.`,
@@ -47,7 +44,6 @@ export function choice(it: Explanation): string[] {
       'An unanswered SYN goes to another backend, and one that stays silent is sidelined' +
         (it.sidelinedCount > 0 ? `, as ${counted(it.sidelinedCount, 'is', 'are')} now.` : '.'),
     slowStartSeconds > 0 && `A new backend works up to its full share over ${slowStartSeconds} s.`,
-    drainDeadline &&
-      `A removed endpoint's connections are reset ${deadline ? `after ${deadline} s` : 'at a drain deadline'}.`,
+    drainDeadlineSeconds > 0 && `A removed endpoint's connections are reset after ${drainDeadlineSeconds} s.`,
   ].filter((line) => line !== false);
 }

@@ -64,7 +64,6 @@ export interface Explanation {
         readonly others: readonly OtherEndpoint[];
         readonly readyOn: readonly string[];
         readonly sourceRanges: readonly string[];
-        readonly drainDeadlineSeconds: number;
       }
     | undefined;
   readonly notes: readonly string[];
@@ -191,7 +190,6 @@ export async function explain(query: Query, witness: Witness): Promise<Explanati
         .map(({ address, port, node, reason }) => ({ address, port, node, reason })),
       readyOn: [...new Set(endpoints.flatMap(({ ready, node }) => (ready && node) || []))].sort(),
       sourceRanges: records.service.sourceRanges,
-      drainDeadlineSeconds: plan.balancing.drainDeadlineSeconds,
     },
     notes: [...caveatsOn(ruling, members, backends), ...witness.notesOn(ruling, target)],
   };

@@ -271,7 +271,8 @@ export class LiveWitness implements Witness {
       algorithm: keyOf(ALGORITHM_NUMBERS, frontend.algorithm),
       sideline: (flags & FrontendFlag.SIDELINE) !== 0,
       slowStartSeconds,
-      drainDeadline: (flags & FrontendFlag.DRAIN_DEADLINE) !== 0,
+      weights: (flags & FrontendFlag.WEIGHTS) !== 0,
+      drainDeadlineSeconds: frontend.drainDeadlineSeconds,
     };
   }
 }

@@ -234,9 +234,7 @@ export class OfflineWitness implements Witness {
     for (const address of plan.clusterIPs) this.#clusterIPs.add(address);
     for (const { message } of plan.problems) this.#problems.push({ service: name, message });
     return plan.ports.flatMap((port) => {
-      const { protocol, affinitySeconds } = port;
-      const { algorithm, sideline, slowStartSeconds, drainDeadlineSeconds } = port.balancing;
-      const balancing = { algorithm, sideline, slowStartSeconds, drainDeadline: drainDeadlineSeconds > 0 };
+      const { protocol, affinitySeconds, balancing } = port;
       const shared = {
         service: name,
         serviceId: serviceIdOf(name, port),

@@ -10,15 +10,13 @@ export type Outcome = 'pass' | 'translate' | 'refuse' | 'drop';
 /** As in veer's metrics. */
 export type Reason = Lowercase<keyof typeof DropReason>;
 
-export interface ServiceFrontend
-  extends Target, Pick<Balancing, 'algorithm' | 'sideline' | 'slowStartSeconds'> {
+export interface ServiceFrontend extends Target, Balancing {
   /** namespace/name */
   readonly service: string;
   readonly serviceId: bigint;
   readonly kind: FrontendKind;
   readonly policy: 'Cluster' | 'Local';
   readonly affinitySeconds: number;
-  readonly drainDeadline: boolean;
 }
 
 /** Each of its own fields is there only on a live node, and while its balancing option bears on the backend. */
