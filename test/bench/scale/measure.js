@@ -1,7 +1,7 @@
 // One proxy on n1, timed by real connections from a pod on it.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { cpuPercentDuring, mapMegabytesOf, memoryOf } from './usage.js';
-import { PORT, sampleAddresses } from './workload.js';
+import { ENDPOINTS_PER_SERVICE, PORT, sampleAddresses } from './workload.js';
 
 const STALL_PROBE = new URL('stall-probe.js', import.meta.url);
 const CHANGE_GAP_MS = 100;
@@ -68,6 +68,14 @@ async function longestStall(proxy) {
   return Number((await proxy.logged(/longest stall: ([\d.]+)/))[1]);
 }
 
+/** Above this size, veer's default tables are too small. */
+const DEFAULT_TABLES_HOLD = 80_000;
+
+function tableFlags(services) {
+  if (services <= DEFAULT_TABLES_HOLD) return [];
+  return [`--max-frontends=${services * 3}`, `--max-backends=${services * (ENDPOINTS_PER_SERVICE + 2)}`];
+}
+
 /** Start-up, changes, memory and idle CPU with `services` Services. */
 export function measureSize(
   lab,
@@ -75,14 +83,15 @@ export function measureSize(
   { services, flipper, changes, settleSeconds, idleSeconds, ...options },
 ) {
   const addresses = [flipper.address, ...sampleAddresses(services)];
-  return withProxy(lab, contender, { addresses, ...options }, async (proxy, startMs, limitMs) => {
+  const isVeer = contender.name === 'veer';
+  const flags = isVeer ? tableFlags(services) : [];
+  return withProxy(lab, contender, { addresses, flags, ...options }, async (proxy, startMs, limitMs) => {
     const changeSamplesMs = [];
     const deadline = performance.now() + CHANGE_BUDGET_MS;
     while (changeSamplesMs.length < (performance.now() < deadline ? changes : Math.min(changes, 3))) {
       await sleep(CHANGE_GAP_MS);
       changeSamplesMs.push(await timeChange(lab, flipper, limitMs));
     }
-    const isVeer = contender.name === 'veer';
     const stallMs = isVeer ? await longestStall(proxy) : undefined;
     await sleep(settleSeconds * 1000);
     return {
