@@ -41,6 +41,11 @@ export class Roster {
   }
 }
 
+/** Without a BigInt, which would be garbage for every Service at every scrape. */
+function counterAt(values: Buffer, offset: number): number {
+  return values.readUInt32LE(offset) + values.readUInt32LE(offset + 4) * 2 ** 32;
+}
+
 async function readChosen(
   dataplane: Dataplane,
   roster: Roster,
@@ -49,11 +54,13 @@ async function readChosen(
   const { connections, turnedAway, bytesToBackends } = service.offsets;
   const activity = new Map<bigint, number>();
   await visitEntries(map, (values, offset, keys, keyOffset) => {
-    const counter = (at: number) => Number(values.readBigUInt64LE(offset + at));
-    const attempts = counter(connections) + counter(turnedAway);
+    const attempts = counterAt(values, offset + connections) + counterAt(values, offset + turnedAway);
     // Bytes keep a port with only long connections active, and weigh little beside a new connection.
     if (attempts > 0)
-      activity.set(keys.readBigUInt64LE(keyOffset), attempts + counter(bytesToBackends) / 2 ** 20);
+      activity.set(
+        keys.readBigUInt64LE(keyOffset),
+        attempts + counterAt(values, offset + bytesToBackends) / 2 ** 20,
+      );
   });
   const key = Buffer.alloc(8);
   const chosen = roster.choose(activity, performance.now());

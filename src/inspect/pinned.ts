@@ -3,6 +3,7 @@ import ipaddr from 'ipaddr.js';
 import type { Dataplane } from '../dataplane/dataplane.js';
 import type { Codec } from '../dataplane/layout-codec.js';
 import { PodDetection, service, type PodRange } from '../dataplane/layout.generated.js';
+import { nameIn } from '../dataplane/service-counters.js';
 import type { BpfMap } from '../native/addon.js';
 import { scanMap } from '../native/scan.js';
 import { familyOf, type Cidr } from '../support/address.js';
@@ -19,7 +20,7 @@ export function serviceNamesIn(dataplane: Dataplane): Map<bigint, string> {
   for (const { count, keys, values } of scanMap(dataplane.map('services'))) {
     for (let index = 0; index < count; index++) {
       const { name } = service.read(values, index * service.size);
-      names.set(keys.readBigUInt64LE(index * 8), name.toString().replace(/\0+$/, ''));
+      names.set(keys.readBigUInt64LE(index * 8), nameIn(name));
     }
   }
   return names;

@@ -180,6 +180,18 @@ test('veer flows shows the ends, SNAT, state and path of each flow', async (t) =
     new RegExp(`^SERVICE .*\ndefault/web +TCP +${ext.ip[4]}:${localPort} .* established +bypass +no .*\n$`),
   );
   assert.equal((await json('flows', '--limit=2')).length, 2);
+  const masqueraded = await json('flows', `--address=${source}/23`, `--port=${held[3].first.sourcePort}`);
+  assert.deepEqual(
+    masqueraded.map(({ service }) => service),
+    ['default/far'],
+  );
+
+  await until('a shortcut', async () => {
+    for (let round = 0; round < 10; round++) await held[0].check({ size: 100_000, timeout: 10_000 });
+    return (await n1.metric('veer_events_total', { event: 'shortcut_granted' })) > 0;
+  });
+  const [busy] = await json('flows', `--address=${c1.ip[6]}`, `--port=${held[0].first.localPort}`);
+  assert.equal(busy.shortcut, true);
 });
 
 test('veer services and the metrics show balancing options and a sidelined backend', async (t) => {
@@ -201,7 +213,6 @@ test('veer services and the metrics show balancing options and a sidelined backe
   );
 
   const { stdout } = await n1.veer(['services', 'tuned']);
-  t.diagnostic(stdout);
   const rows = stdout.split('\n').map((line) => line.split(/ {2,}/));
   assert.deepEqual(rows[1].slice(0, 7), [
     'default/tuned',
@@ -295,9 +306,8 @@ describe('the metrics', () => {
   });
 });
 
-test('veer status adds what the agent knows, and every command works without it', async (t) => {
+test('veer status adds what the agent knows, and every command works without it', async () => {
   const { stdout } = await n1.veer(['status']);
-  t.diagnostic(stdout);
   assert.match(
     stdout,
     /^Health: +ready$.*^Hooks: +\w+ on 1 uplink and 3 pods, native XDP on 1, socket hooks$.*^no_backend +\d+$/ms,

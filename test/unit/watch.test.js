@@ -2,6 +2,7 @@ import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { Roster } from '../../dist/agent/service-metrics.js';
 import { createProgram } from '../../dist/cli/program.js';
+import { clip } from '../../dist/inspect/watch/screen.js';
 import { includesService, selectServices } from '../../dist/inspect/watch/selection.js';
 import { trafficBetween } from '../../dist/inspect/watch/top.js';
 
@@ -37,6 +38,11 @@ test('a rate never falls below zero when ports go or start over', () => {
     2,
   );
   assert.deepEqual([perSecond.connections, total.connections], [5, 20]);
+});
+
+test('a line is clipped by what shows, and keeps its colour codes', () => {
+  const line = 'web \x1b[31m1234\x1b[0m';
+  assert.deepEqual([clip(line, 8), clip(line, 7)], [line, 'web \x1b[31m12\x1b[0m…']);
 });
 
 test('Services are named as in kubectl', () => {

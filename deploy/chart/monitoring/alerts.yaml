@@ -78,7 +78,8 @@ groups:
           summary: Over 5 % of the handshakes with {{ $labels.namespace }}/{{ $labels.name }} get no answer.
           description: A ready backend is dead, or a NetworkPolicy drops them. See "veer flows --state=unanswered".
       - alert: VeerBackendsSidelined
-        expr: veer_sidelined_backends > 0
+        # A backend stays sidelined until a flow tries it, so a quiet Service proves nothing.
+        expr: veer_sidelined_backends > 0 and on (job, instance) rate(veer_events_total{event="syn_redirected"}[5m]) > 0
         for: 10m
         labels: { severity: warning }
         annotations:

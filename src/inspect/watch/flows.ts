@@ -7,7 +7,6 @@ import {
   FlowPath,
   FlowRole,
   FlowState,
-  type FlowEntry,
   type FlowKey,
 } from '../../dataplane/layout.generated.js';
 import { PREVIOUS_PIN } from '../../dataplane/flow-move.js';
@@ -15,19 +14,16 @@ import { Pins } from '../../dataplane/pins.js';
 import { protocolName } from '../../dataplane/service-counters.js';
 import type { BpfMap } from '../../native/addon.js';
 import { scanMap } from '../../native/scan.js';
-import type { AddressPort } from '../../support/address.js';
-import { table, toJson, type Cell, type Format } from '../output.js';
+import { mappedPrefixLength } from '../../compile/compile.js';
+import { ADDRESS_BYTES, writeAddress, type AddressPort } from '../../support/address.js';
+import { type Cell, type Format } from '../output.js';
 import { serviceNamesIn } from '../pinned.js';
-import { formatAge, formatBytes, formatEnd, mapSeconds, nameOf, NONE, writeLines } from './format.js';
-import {
-  absenceOf,
-  includesEnd,
-  includesService,
-  type EndSelection,
-  type ServiceSelection,
-} from './selection.js';
+import { formatAge, formatBytes, formatEnd, mapSeconds, nameOf, NONE } from './format.js';
+import { writeJson, writeTable } from './list.js';
+import { absenceOf, includesService, type EndSelection, type ServiceSelection } from './selection.js';
 
 const FLOWS_PER_WRITE = 500;
+const STATUS_PORT_BYTE = 2;
 const HEADING = [
   'SERVICE',
   'PROTO',
@@ -82,31 +78,63 @@ function stateOf(status: number): State {
 function replyKeyOf(to: Buffer): Buffer {
   const { source, destination, sourcePort, destinationPort } = flowKey.offsets;
   const key = Buffer.from(to);
-  to.copy(key, source, destination, destination + 16);
-  to.copy(key, destination, source, source + 16);
+  to.copy(key, source, destination, destination + ADDRESS_BYTES);
+  to.copy(key, destination, source, source + ADDRESS_BYTES);
   to.copy(key, sourcePort, destinationPort, destinationPort + 2);
   to.copy(key, destinationPort, sourcePort, sourcePort + 2);
   return key;
 }
 
-function ownEntry(tables: readonly BpfMap[], key: Buffer, id: number): FlowEntry | undefined {
+function ownValue(tables: readonly BpfMap[], key: Buffer, head: Buffer): Buffer | undefined {
+  const { id } = flowEntry.offsets;
   for (const map of tables) {
     const value = map.lookup(key);
-    if (value?.readUInt32LE(flowEntry.offsets.id) === id) return flowEntry.read(value, 0);
+    if (value?.readUInt32LE(id) === head.readUInt32LE(id)) return value;
   }
   return undefined;
 }
 
-function flowOf(tables: readonly BpfMap[], key: FlowKey, value: Buffer, service: string | undefined): Flow {
+function targetOf(value: Buffer): Buffer {
+  return value.subarray(flowEntry.offsets.to, flowEntry.offsets.to + flowKey.size);
+}
+
+/** The tuple with which a head's packets leave veer. A SNAT entry has its port in its status word. */
+function finalTupleOf(tables: readonly BpfMap[], head: Buffer): Buffer {
+  const { flags, status } = flowEntry.offsets;
+  const snat =
+    head.readUInt16LE(flags) & EntryFlag.HAS_SNAT_PAIR ? ownValue(tables, targetOf(head), head) : undefined;
+  const port = snat?.readUInt16BE(status + STATUS_PORT_BYTE);
+  if (!snat || !port) return targetOf(head);
+  targetOf(snat).writeUInt16BE(port, flowKey.offsets.sourcePort);
+  return targetOf(snat);
+}
+
+/** Whether either end of a tuple is wanted. It compares bytes, since decoding a million flows is slow. */
+function tupleMatcher({ address, port }: EndSelection): (tuple: Buffer) => boolean {
+  const network = Buffer.alloc(ADDRESS_BYTES);
+  if (address) writeAddress(network, 0, address.address);
+  const bits = address ? mappedPrefixLength(address) : 0;
+  const matches = (tuple: Buffer, addressAt: number, portAt: number): boolean => {
+    if (port !== undefined && tuple.readUInt16BE(portAt) !== port) return false;
+    for (let byte = 0; byte * 8 < bits; byte++)
+      if ((tuple[addressAt + byte]! ^ network[byte]!) >> Math.max(0, byte * 8 + 8 - bits)) return false;
+    return true;
+  };
+  const { source, sourcePort, destination, destinationPort } = flowKey.offsets;
+  return (tuple) => matches(tuple, source, sourcePort) || matches(tuple, destination, destinationPort);
+}
+
+function flowOf(
+  tables: readonly BpfMap[],
+  key: FlowKey,
+  value: Buffer,
+  final: FlowKey,
+  service: string | undefined,
+): Flow {
   const head = flowEntry.read(value, 0);
-  const to = value.subarray(flowEntry.offsets.to, flowEntry.offsets.to + flowKey.size);
-  const reply = ownEntry(tables, replyKeyOf(to), head.id);
-  const pair = head.flags & EntryFlag.HAS_SNAT_PAIR ? ownEntry(tables, to, head.id) : undefined;
-  const pairPort = Number(((pair?.status ?? 0n) >> 16n) & 0xffffn);
-  const seen =
-    pair && pairPort
-      ? { address: pair.to.source, port: pairPort }
-      : { address: head.to.source, port: head.to.sourcePort };
+  const replyValue = ownValue(tables, replyKeyOf(targetOf(value)), value);
+  const reply = replyValue && flowEntry.read(replyValue, 0);
+  const seen = { address: final.source, port: final.sourcePort };
   const now = mapSeconds();
   return {
     service,
@@ -131,6 +159,7 @@ function* flowsIn(
   filter: FlowFilter,
 ): Generator<Flow> {
   const { role, serviceId, status } = flowEntry.offsets;
+  const isWanted = tupleMatcher(filter);
   for (const map of tables) {
     const { valueBytes } = map.info();
     for (const { count, keys, values } of scanMap(map)) {
@@ -140,11 +169,11 @@ function* flowsIn(
         const service = names.get(values.readBigUInt64LE(at + serviceId));
         if (!includesService(filter, service ?? '')) continue;
         if (filter.states?.includes(stateOf(values.readUInt16LE(at + status))) === false) continue;
-        const flow = flowOf(tables, flowKey.read(keys, index * flowKey.size), values.subarray(at), service);
-        if (
-          [flow.client, flow.frontend, flow.backend, flow.snat].some((end) => end && includesEnd(filter, end))
-        )
-          yield flow;
+        const key = keys.subarray(index * flowKey.size);
+        const value = values.subarray(at);
+        const final = finalTupleOf(tables, value);
+        if (isWanted(key) || isWanted(final))
+          yield flowOf(tables, flowKey.read(key, 0), value, flowKey.read(final, 0), service);
       }
     }
   }
@@ -176,25 +205,6 @@ function rowOf(flow: Flow): Cell[] {
   ];
 }
 
-async function writeTable(batches: Iterable<Flow[]>): Promise<void> {
-  const widths: number[] = [];
-  for (const batch of batches)
-    await writeLines(table([...(widths.length === 0 ? [HEADING] : []), ...batch.map(rowOf)], widths));
-  if (widths.length === 0) process.stderr.write('No flows found.\n');
-}
-
-/** One array, with a flow on each line. */
-async function writeJson(batches: Iterable<Flow[]>): Promise<void> {
-  let last: string | undefined;
-  await writeLines(['[']);
-  for (const batch of batches) {
-    const lines = [...(last === undefined ? [] : [last]), ...batch.map((flow) => toJson(flow, 0))];
-    last = lines.pop();
-    await writeLines(lines.map((line) => `${line},`));
-  }
-  await writeLines(last === undefined ? [']'] : [last, ']']);
-}
-
 export async function printFlows(pinDir: string, filter: FlowFilter, output: Format): Promise<void> {
   const dataplane = openPinned(pinDir);
   const names = serviceNamesIn(dataplane);
@@ -202,5 +212,8 @@ export async function printFlows(pinDir: string, filter: FlowFilter, output: For
   if (absence) throw absence;
   // During a resize flows move from the previous table to the current one, so this order misses none.
   const tables = [new Pins(pinDir).openMap(PREVIOUS_PIN) ?? [], dataplane.map('flows')].flat();
-  await (output === 'json' ? writeJson : writeTable)(inBatches(flowsIn(tables, names, filter), filter.limit));
+  const batches = inBatches(flowsIn(tables, names, filter), filter.limit);
+  if (output === 'json') await writeJson(batches);
+  else if (!(await writeTable(batches, HEADING, (flow) => [rowOf(flow)])))
+    process.stderr.write('No flows found.\n');
 }

@@ -1,5 +1,4 @@
 // Values of the maps, in words.
-import { once } from 'node:events';
 import { addon } from '../../native/addon.js';
 import { formatHostPort, type AddressPort } from '../../support/address.js';
 import type { Cell } from '../output.js';
@@ -43,9 +42,4 @@ export function redUnlessZero(count: number, text = String(count)): Cell {
 /** The clock of every time in a map. */
 export function mapSeconds(): number {
   return Number(addon().monotonicNs() / 1_000_000_000n);
-}
-
-/** Waits for a slow reader, so that output never piles up in memory. */
-export async function writeLines(lines: readonly string[]): Promise<void> {
-  if (lines.length > 0 && !process.stdout.write(`${lines.join('\n')}\n`)) await once(process.stdout, 'drain');
 }

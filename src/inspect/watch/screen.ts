@@ -1,5 +1,6 @@
 // A full-screen view that leaves the terminal as it found it.
 
+const ESCAPE = '\x1b';
 /** The alternate screen, with no cursor and no wrapping of long lines. */
 const ENTER = '\x1b[?1049h\x1b[?25l\x1b[?7l';
 const LEAVE = '\x1b[?7h\x1b[?25h\x1b[?1049l';
@@ -10,6 +11,21 @@ const CLEAR_BELOW = '\x1b[J';
 const QUIT_KEYS = ['q', '\x03', '\x04'];
 /** `kubectl exec -t` may start a command before its terminal has a size. */
 const FALLBACK_HEIGHT = 24;
+
+/** Ends a line that is too long with an ellipsis, so that no number passes for a smaller one. */
+export function clip(line: string, width: number): string {
+  // Colour codes land on the odd places, and take no room.
+  const parts = line.split(new RegExp(`(${ESCAPE}\\[\\d+m)`));
+  if (parts.reduce((length, part, at) => length + (at % 2 ? 0 : part.length), 0) <= width) return line;
+  let room = width - 1;
+  const kept = parts.map((part, at) => {
+    if (at % 2) return part;
+    const fitting = part.slice(0, room);
+    room -= fitting.length;
+    return fitting;
+  });
+  return `${kept.join('')}…`;
+}
 
 /** It lasts until the process ends, which a quit key makes it do. */
 export class Screen {
@@ -39,7 +55,7 @@ export class Screen {
     const height = process.stdout.rows || FALLBACK_HEIGHT;
     const lines = this.frame(height)
       .slice(0, height)
-      .map((line) => CLEAR_LINE + line);
+      .map((line) => CLEAR_LINE + clip(line, process.stdout.columns || Infinity));
     const rest = lines.length < height ? `\r\n${CLEAR_BELOW}` : '';
     process.stdout.write(HOME + lines.join('\r\n') + rest);
   }

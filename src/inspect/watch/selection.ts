@@ -1,13 +1,6 @@
 // Which Services and addresses a command is asked about.
 import { quote } from '../../config/catalog.js';
-import {
-  canonicalAddress,
-  cidrContains,
-  familyOf,
-  parseCidr,
-  type AddressPort,
-  type Cidr,
-} from '../../support/address.js';
+import { canonicalAddress, familyOf, parseCidr, type Cidr } from '../../support/address.js';
 import { OperatorError } from '../../support/errors.js';
 import { nearestName } from '../../support/nearest.js';
 
@@ -69,8 +62,4 @@ export function parseAddressOrCidr(text: string): Cidr {
   const cidr = address ? { address, prefixLength: familyOf(address) === 'IPv4' ? 32 : 128 } : parseCidr(text);
   if (cidr) return cidr;
   throw new OperatorError(`--address cannot be ${quote(text)}`, 'give an IP address or a CIDR');
-}
-
-export function includesEnd({ address, port }: EndSelection, end: AddressPort): boolean {
-  return (port === undefined || end.port === port) && (!address || cidrContains(address, end.address));
 }

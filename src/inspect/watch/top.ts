@@ -1,7 +1,7 @@
 // `veer top`: rates by Service, from two readings of its counters.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { readFlowUsage } from '../../dataplane/counters.js';
-import { openPinned } from '../../dataplane/dataplane.js';
+import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
 import {
   COUNTERS,
   readUsedPorts,
@@ -10,7 +10,8 @@ import {
 } from '../../dataplane/service-counters.js';
 import { paint, table, toJson, type Cell, type Format } from '../output.js';
 import { serviceNamesIn } from '../pinned.js';
-import { formatBytes, redUnlessZero, writeLines } from './format.js';
+import { formatBytes, redUnlessZero } from './format.js';
+import { writeLines } from './list.js';
 import { Screen } from './screen.js';
 import { absenceOf, includesService, type ServiceSelection } from './selection.js';
 
@@ -104,17 +105,31 @@ function render({ time, flows, halfOpen, services }: Sample, sort: Sort, rows = 
   ];
 }
 
+/** The pins are opened for each sample, because an agent that restarts with other sizes replaces the maps. */
+async function withPins<T>(pinDir: string, read: (dataplane: Dataplane) => T | Promise<T>): Promise<T> {
+  const dataplane = openPinned(pinDir);
+  try {
+    return await read(dataplane);
+  } finally {
+    dataplane.close();
+  }
+}
+
 export async function top(pinDir: string, selection: ServiceSelection, options: TopOptions): Promise<void> {
   const { output, intervalMs, count = Infinity } = options;
-  const dataplane = openPinned(pinDir);
-  const absence = selection.name && absenceOf(selection, serviceNamesIn(dataplane).values());
+  const absence = selection.name && absenceOf(selection, (await withPins(pinDir, serviceNamesIn)).values());
   if (absence) throw absence;
-  const read = async () => ({ at: performance.now(), ports: await readUsedPorts(dataplane) });
+  const read = () =>
+    withPins(pinDir, async (dataplane) => ({
+      at: performance.now(),
+      usage: readFlowUsage(dataplane),
+      ports: await readUsedPorts(dataplane),
+    }));
   let { sort } = options;
   let before = await read();
   const sampleOf = (now: typeof before): Sample => ({
     time: new Date().toISOString(),
-    ...readFlowUsage(dataplane),
+    ...now.usage,
     services: trafficBetween(before.ports, now.ports, (now.at - before.at) / 1000 || 1).filter(
       ({ service }) => includesService(selection, service),
     ),
