@@ -87,9 +87,11 @@ export class Entries {
     store(this.devicesMap, Buffer.from(Uint32Array.of(ifindex).buffer), value);
   }
 
-  setAddress(address: string, use: { servesNodePorts: boolean } | undefined): void {
-    const value =
-      use && localAddress.encode({ key: { address }, servesNodePorts: Number(use.servesNodePorts) });
-    store(this.addressesMap, localAddressKey.encode({ address }), value);
+  /** While `servesNodePorts` is not known, an entry that is there stays as it is. */
+  setAddress(address: string, use: { servesNodePorts: boolean | undefined } | undefined): void {
+    const key = localAddressKey.encode({ address });
+    if (use && use.servesNodePorts === undefined && this.addressesMap.lookup(key)) return;
+    const value = use && localAddress.encode({ key: { address }, servesNodePorts: use.servesNodePorts ? 1 : 0 });
+    store(this.addressesMap, key, value);
   }
 }

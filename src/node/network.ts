@@ -237,8 +237,11 @@ export class NodeNetwork {
   }
 
   #writeAddresses(entries: Entries, addresses: Iterable<string>): void {
+    // A restart attaches before the API server has answered, and must not close the node ports meanwhile.
+    const awaitsNode =
+      this.#options.settings.nodePortAddresses === 'primary' && this.#view.nodeAddresses.length === 0;
     for (const address of addresses) {
-      const servesNodePorts = !isLoopback(address) && this.#isNodePortAddress(address);
+      const servesNodePorts = awaitsNode ? undefined : !isLoopback(address) && this.#isNodePortAddress(address);
       try {
         entries.setAddress(address, this.#view.devices.findAddress(address) && { servesNodePorts });
       } catch (error) {

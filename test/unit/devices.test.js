@@ -1,8 +1,10 @@
 import assert from 'node:assert/strict';
 import { describe, test } from 'node:test';
+import { localAddress } from '../../dist/dataplane/layout.generated.js';
 import { fallbackSources, isNodePortAddress } from '../../dist/node/addresses.js';
 import { namePattern } from '../../dist/node/classify.js';
 import { Devices } from '../../dist/node/devices.js';
+import { Entries } from '../../dist/node/entries.js';
 import { planDevice } from '../../dist/node/plan.js';
 import { parseCidr } from '../../dist/support/address.js';
 
@@ -252,4 +254,14 @@ test('node-port addresses', () => {
       expected,
     );
   }
+});
+
+test('an address keeps its node ports while their choice waits for the Node', () => {
+  let stored;
+  const entries = new Entries(undefined, { lookup: () => stored, update: (_, value) => (stored = value) });
+  const servesAfter = (servesNodePorts) => {
+    entries.setAddress(NODE, { servesNodePorts });
+    return localAddress.read(stored, 0).servesNodePorts;
+  };
+  assert.deepEqual([undefined, true, undefined, false].map(servesAfter), [0, 1, 1, 0]);
 });
