@@ -25,7 +25,7 @@ import type { Logger } from '../support/log.js';
 import { packageVersion } from '../support/version.js';
 import { BalancedServices } from './balanced.js';
 import { Cluster } from './cluster.js';
-import { serveControl, type Handlers } from './control.js';
+import { requireProof, serveControl, type Handlers } from './control.js';
 import { awaitDrained, type DrainState } from './drain.js';
 import { DrainDeadlines } from './drain-deadlines.js';
 import { keepHeapSmall } from './heap.js';
@@ -236,8 +236,10 @@ export class Agent {
     return {
       ...questionsFor(this),
       status: () => this.status(),
-      drain: ({ timeoutMs }) =>
-        this.#drain(typeof timeoutMs === 'number' ? timeoutMs : this.settings.drainTimeoutMs),
+      drain: ({ timeoutMs, proof }) => {
+        requireProof(this.settings.pinDir, proof);
+        return this.#drain(typeof timeoutMs === 'number' ? timeoutMs : this.settings.drainTimeoutMs);
+      },
     };
   }
 

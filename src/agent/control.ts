@@ -1,9 +1,11 @@
 // How commands talk to a running agent: one line of JSON each way, on an abstract Unix socket.
 // Such a socket belongs to the network namespace and has no permissions, so both ends check the other's uid.
 
+import { randomBytes } from 'node:crypto';
 import { statSync } from 'node:fs';
 import { createServer, Socket } from 'node:net';
 import { addon } from '../native/addon.js';
+import { Pins } from '../node/hooks/pins.js';
 import { codeOf, messageOf, OperatorError } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
 
@@ -21,13 +23,33 @@ interface Response {
 }
 
 /** From the directory's identity, since each container may mount it at another path. */
-export function socketNameOf(pinDir: string): string {
+function socketNameOf(pinDir: string): string {
   const { dev, ino } = statSync(pinDir, { bigint: true });
   return `veer/${dev}/${ino}`;
 }
 
 function isTrusted(fd: number): boolean {
   return [0, process.geteuid?.()].includes(addon().peerCredentials(fd).uid);
+}
+
+/**
+ * Any host-network pod may run as root and reach the socket. So a command that changes the node also shows
+ * that its sender can write to the pin directory, by naming a mark that it has made there.
+ */
+export async function withProof<T>(pinDir: string, ask: (proof: string) => Promise<T>): Promise<T> {
+  const pins = new Pins(pinDir);
+  const proof = `proof_${randomBytes(16).toString('hex')}`;
+  pins.mark(proof);
+  try {
+    return await ask(proof);
+  } finally {
+    pins.unmark(proof);
+  }
+}
+
+export function requireProof(pinDir: string, proof: unknown): void {
+  if (typeof proof === 'string' && /^proof_[0-9a-f]{32}$/.test(proof) && new Pins(pinDir).has(proof)) return;
+  throw new Error('this command takes write access to the pin directory');
 }
 
 /** Node.js has no public way to a socket's descriptor. */
@@ -48,13 +70,13 @@ function readLine(socket: Socket, maxLength: number): Promise<string> {
   });
 }
 
-async function answer(socket: Socket, handlers: Handlers): Promise<Response> {
+async function answer(socket: Socket, handlers: Handlers): Promise<string> {
   try {
     const request = JSON.parse(await readLine(socket, MAX_REQUEST_BYTES)) as Request;
     if (!Object.hasOwn(handlers, request.command)) throw new Error('the agent has no such command');
-    return { result: await handlers[request.command]!(request) };
+    return JSON.stringify({ result: await handlers[request.command]!(request) });
   } catch (error) {
-    return { error: messageOf(error) };
+    return JSON.stringify({ error: messageOf(error) });
   }
 }
 
@@ -70,7 +92,7 @@ export function serveControl(pinDir: string, handlers: Handlers, log: Logger, is
   }
   const serve = (socket: Socket): void => {
     if (!isTrusted(descriptorOf(socket))) return void socket.destroy();
-    void answer(socket, handlers).then((response) => socket.end(`${JSON.stringify(response)}\n`));
+    void answer(socket, handlers).then((response) => socket.end(`${response}\n`));
   };
   createServer({ allowHalfOpen: true }, serve)
     .on('error', (error) => log.warn(`the socket for veer's commands failed: ${error.message}`))

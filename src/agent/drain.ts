@@ -10,7 +10,7 @@ import { ConfigFlag } from '../dataplane/layout.generated.js';
 import { Pins } from '../dataplane/pins.js';
 import { OperatorError } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
-import { askAgent } from './control.js';
+import { askAgent, withProof } from './control.js';
 import { lockPinDir } from './lock.js';
 import { isOnBpffs, requireCapabilities } from './preflight.js';
 
@@ -54,7 +54,8 @@ export async function drainNode(
     return { state: 'drained', flows: 0 };
   }
   const dataplane = openPinned(pinDir);
-  if ((await askAgent(pinDir, { command: 'drain', timeoutMs })) === undefined) {
+  const answer = await withProof(pinDir, (proof) => askAgent(pinDir, { command: 'drain', timeoutMs, proof }));
+  if (answer === undefined) {
     const lock = await lockPinDir(
       pinDir,
       "wait until it has started, and run this in the node's network namespace",

@@ -183,6 +183,10 @@ test('the status is told to root and to nobody else', async () => {
     n1.within(() => askAgent(n1.pinDir, { command: 'toString' })),
     /no such command/,
   );
+  await assert.rejects(
+    n1.within(() => askAgent(n1.pinDir, { command: 'drain' })),
+    /write access to the pin directory/,
+  );
   assert.equal(await askAgent(n1.pinDir, { command: 'status' }), undefined, 'from another namespace');
 
   // The kernel notes who connects, which askAgent does before it first waits.
