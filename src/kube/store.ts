@@ -26,6 +26,10 @@ export class Store<T> {
     private readonly handler: RecordHandler<T>,
   ) {}
 
+  get isEmpty(): boolean {
+    return this.namespaces.size === 0;
+  }
+
   *records(): Generator<T> {
     for (const entries of this.namespaces.values()) for (const { record } of entries.values()) yield record;
   }

@@ -97,7 +97,9 @@ export class Watch<T> {
   private async recover(error: unknown): Promise<number> {
     const { timing, servers, log } = this.client;
     const code = codeOfStatus(error);
-    if (this.resource.optional && (code === 403 || code === 404)) {
+    // A server that has just started may refuse everyone until it has read its roles, so 403 takes nothing away.
+    const isAbsent = code === 404 || (code === 403 && this.store.isEmpty);
+    if (this.resource.optional && isAbsent) {
       log.debug({ resource: this.resource.name, error: messageOf(error) }, 'treating an API as empty');
       this.beginList();
       await this.endList('');
