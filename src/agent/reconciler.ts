@@ -71,6 +71,8 @@ export class Reconciler {
   readonly #listener: ReconcilerListener;
   readonly #tracked = new Map<string, Tracked>();
   readonly #waitingForRoom = new Map<string, Shortage>();
+  /** One timer each, however often a Service changes while its writes fail. */
+  readonly #waitingToRetry = new Set<string>();
   #dirty = new Set<string>();
   #everythingIsDirty = true;
   #context: PlanContext | undefined;
@@ -199,6 +201,15 @@ export class Reconciler {
     }
   }
 
+  #retryLater(name: string): void {
+    if (this.#waitingToRetry.has(name)) return;
+    this.#waitingToRetry.add(name);
+    setTimeout(() => {
+      this.#waitingToRetry.delete(name);
+      this.#touch(name);
+    }, FAILED_WRITE_RETRY_MS).unref();
+  }
+
   #compile(name: string, { service, slices }: Tracked, plan: ServicePlan | undefined): Holding {
     const context = this.#context!;
     if (name === SERVICE_CIDRS)
@@ -245,7 +256,7 @@ export class Reconciler {
       return refuse('TableFull', `the ${table} table is full${flag ? `; raise ${flag}` : ''}`);
     }
     if (outcome.kind === 'failed') {
-      setTimeout(() => this.#touch(name), FAILED_WRITE_RETRY_MS).unref();
+      this.#retryLater(name);
       return refuse('WriteFailed', messageOf(outcome.error));
     }
     tracked.holder = wanted.holder;

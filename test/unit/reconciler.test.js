@@ -175,3 +175,15 @@ test('the config map follows the settings and the Node', async () => {
   assert.equal('podsV6' in (await configOf(byNode)), false, 'the stored ranges stay until the Node is known');
   assert.equal((await configOf(byNode, { node: { podCIDRs: ['fd00:1::/64'] } })).podsV6.network, 'fd00:1::');
 });
+
+test('a Service whose writes fail has one retry waiting, however often it changes', async (t) => {
+  const harness = await harnessWith([service('web', 1)]);
+  const timers = t.mock.method(globalThis, 'setTimeout', () => ({ unref() {} }));
+  harness.memory.isOutOfMemory = () => true;
+  for (const count of [1, 2, 3]) {
+    harness.put(sliceRecord('web', pods(count)));
+    await harness.settled();
+  }
+  assert.equal(harness.refusals.get('default/web'), 'WriteFailed');
+  assert.equal(timers.mock.callCount(), 1);
+});
