@@ -1,7 +1,7 @@
 // Keeps the maps in step with the Services, one Service at a time.
 
 import { isDeepStrictEqual } from 'node:util';
-import { compileService, compileServiceCidrs, reasonTooLarge } from '../compile/compile.js';
+import { compileInSteps, compileService, compileServiceCidrs, reasonTooLarge } from '../compile/compile.js';
 import type { Holder, Holding } from '../compile/frontend-claims.js';
 import { fullNameOf } from '../compile/ids.js';
 import type { Entries } from '../compile/rows.js';
@@ -210,12 +210,20 @@ export class Reconciler {
     }, FAILED_WRITE_RETRY_MS).unref();
   }
 
-  #compile(name: string, { service, slices }: Tracked, plan: ServicePlan | undefined): Holding {
+  /** Call it in the turn that made the plan: it takes its inputs before it first pauses. */
+  async #compile(name: string, { service, slices }: Tracked, plan: ServicePlan | undefined): Promise<Holding> {
     const context = this.#context!;
     if (name === SERVICE_CIDRS)
       return keeping(NOTHING.holder.service, compileServiceCidrs(context.serviceCidrs));
     if (!service || !plan) return NOTHING;
-    const entries = compileService(name, plan);
+    const steps = compileInSteps(name, plan);
+    let step;
+    do {
+      const pause = pauseIfDue();
+      if (pause) await pause;
+      step = steps.next();
+    } while (!step.done);
+    const entries = step.value;
     if (entries.members.length >= KEEP_ENTRIES_FROM) return keeping(service, entries);
     return { holder: new Inputs(service, slices, context), entries };
   }
@@ -240,7 +248,7 @@ export class Reconciler {
       plan = service && planService(service, tracked.slices, this.#context!);
       const excess = plan && reasonTooLarge(plan, tables.sizes);
       if (excess !== undefined) return refuse('TooLarge', excess);
-      wanted = this.#compile(name, tracked, plan);
+      wanted = await this.#compile(name, tracked, plan);
     } catch (error) {
       return refuse('CompileFailed', messageOf(error));
     }

@@ -17,7 +17,7 @@ import {
   NO_ENTRIES,
   rowOf,
   type Entries,
-  type Row,
+  type Row, type Steps,
   type Table,
 } from './rows.js';
 
@@ -65,16 +65,16 @@ function rangeRows(rangesId: bigint, ranges: readonly Cidr[]): Row[] {
   });
 }
 
-function addSet(
+function* addSet(
   output: Output,
   serviceId: bigint,
   backends: readonly Backend[],
   { algorithm }: Balancing,
-): layout.BackendSet {
+): Steps<layout.BackendSet> {
   if (backends.length === 0) return { id: 0n, count: 0 };
   const setId = setIdOf(serviceId, backends, algorithm === 'maglev');
   const aliases = aliasesOf(backends);
-  addRows(output.backends, layout.backend, { key: { setId } }, backends, (buffer, at, backend, slot) => {
+  yield* addRows(output.backends, layout.backend, { key: { setId } }, backends, (buffer, at, backend, slot) => {
     setSlot(buffer, at, slot);
     setAddress(buffer, at, backend.address);
     setPort(buffer, at, backend.port);
@@ -99,23 +99,23 @@ function isSame(a: Backend, b: Backend | undefined): boolean {
   return a.address === b?.address && a.port === b.port;
 }
 
-function addSets(
+function* addSets(
   output: Output,
   serviceId: bigint,
   plan: PortPlan,
-): Pick<layout.Frontend, 'cluster' | 'local'> {
-  const cluster = addSet(output, serviceId, plan.cluster, plan.balancing);
+): Steps<Pick<layout.Frontend, 'cluster' | 'local'>> {
+  const cluster = yield* addSet(output, serviceId, plan.cluster, plan.balancing);
   const count = plan.local.length;
   if (!plan.frontends.some((frontend) => frontend.local)) return { cluster, local: { id: 0n, count } };
   const equal = count === cluster.count && plan.local.every((each, at) => isSame(each, plan.cluster[at]));
-  return { cluster, local: equal ? cluster : addSet(output, serviceId, plan.local, plan.balancing) };
+  return { cluster, local: equal ? cluster : yield* addSet(output, serviceId, plan.local, plan.balancing) };
 }
 
 /** Both sets are sorted like `serving` and lie within it, so one walk finds each member's flags. */
-function addMembers(output: Output, serviceId: bigint, { serving, cluster, local }: PortPlan): void {
+function* addMembers(output: Output, serviceId: bigint, { serving, cluster, local }: PortPlan): Steps {
   let inCluster = 0;
   let inLocal = 0;
-  addRows(output.members, layout.member, { key: { serviceId } }, serving, (buffer, at, backend) => {
+  yield* addRows(output.members, layout.member, { key: { serviceId } }, serving, (buffer, at, backend) => {
     let flags = backend.local ? BackendFlag.ON_NODE : 0;
     if (isSame(backend, cluster[inCluster])) {
       flags |= BackendFlag.IN_CLUSTER_SET;
@@ -132,6 +132,13 @@ function addMembers(output: Output, serviceId: bigint, { serving, cluster, local
 }
 
 export function compileService(fullName: string, plan: ServicePlan): Entries {
+  const steps = compileInSteps(fullName, plan);
+  let step = steps.next();
+  while (!step.done) step = steps.next();
+  return step.value;
+}
+
+export function* compileInSteps(fullName: string, plan: ServicePlan): Steps<Entries> {
   const output: Output = byTable(() => []);
   const name = Buffer.from(fullName);
   const rangesIds = new Map<readonly Cidr[], bigint>();
@@ -150,8 +157,8 @@ export function compileService(fullName: string, plan: ServicePlan): Entries {
     const protocol = PROTOCOL_NUMBERS[port.protocol];
     const label = { name, port: port.frontends[0]?.port, protocol, isV6: Number(port.family === 'IPv6') };
     output.services.push(idBytesOf(serviceId) + rowOf(layout.service, label));
-    const { cluster, local } = addSets(output, serviceId, port);
-    addMembers(output, serviceId, port);
+    const { cluster, local } = yield* addSets(output, serviceId, port);
+    yield* addMembers(output, serviceId, port);
     for (const frontend of port.frontends) {
       const row = rowOf(layout.frontend, {
         key: { address: frontend.address, port: frontend.port, protocol },
@@ -168,6 +175,7 @@ export function compileService(fullName: string, plan: ServicePlan): Entries {
       });
       output.frontends.push(row);
     }
+    yield;
   }
   // Markers come last: a cluster IP must not refuse a port that is about to be written.
   for (const address of plan.clusterIPs) {

@@ -43,17 +43,22 @@ export function rowOf<T>(codec: Codec<T>, value: Sparse<T>): Row {
   return scratch.toString('latin1', 0, codec.size);
 }
 
+/** Long work that yields wherever its caller may let other work run. */
+export type Steps<Result = void> = Generator<void, Result, void>;
+
 /** Adds a row for each item: `common`, with what `vary` then stores. Far quicker than as many `rowOf`. */
-export function addRows<T, Item>(
+export function* addRows<T, Item>(
   rows: Row[],
   codec: Codec<T>,
   common: Sparse<T>,
   items: readonly Item[],
   vary: (buffer: Buffer, offset: number, item: Item, index: number) => void,
-): void {
+): Steps {
   const { size } = codec;
-  codec.write(scratch, 0, common);
   for (let index = 0; index < items.length;) {
+    if (index > 0) yield;
+    // Others use the scratch buffer between two steps.
+    codec.write(scratch, 0, common);
     let end = size;
     for (; index < items.length && end + size <= scratch.length; index++, end += size) {
       scratch.copyWithin(end, 0, size);

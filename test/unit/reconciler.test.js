@@ -1,10 +1,12 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
+import { compileInSteps, compileService } from '../../dist/compile/compile.js';
 import { compileConfig } from '../../dist/compile/node-config.js';
 import { loadSettings } from '../../dist/config/load.js';
 import * as layout from '../../dist/dataplane/layout.generated.js';
 import { limitsOf } from '../../dist/dataplane/sizes.js';
-import { Harness, serviceRecord, sliceRecord } from './reconciler-harness.js';
+import { planService } from '../../dist/model/service.js';
+import { CONTEXT, Harness, serviceRecord, sliceRecord } from './reconciler-harness.js';
 
 const { BackendFlag, ConfigFlag, PodDetection } = layout;
 
@@ -186,4 +188,15 @@ test('a Service whose writes fail has one retry waiting, however often it change
   }
   assert.equal(harness.refusals.get('default/web'), 'WriteFailed');
   assert.equal(timers.mock.callCount(), 1);
+});
+
+test('a large Service is compiled in many steps, which other compiles may come between', () => {
+  const planOf = (name, count) => planService(service(name, 1), [sliceRecord(name, pods(count))], CONTEXT);
+  const [large, small] = [planOf('large', 5000), planOf('small', 3)];
+  const steps = compileInSteps('default/large', large);
+  let step;
+  let count = 0;
+  for (; !(step = steps.next()).done; count++) compileService('default/small', small);
+  assert.ok(count >= 50, `${count} steps`);
+  assert.deepEqual(step.value, compileService('default/large', large));
 });
