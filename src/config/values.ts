@@ -1,7 +1,6 @@
 import { resolve } from 'node:path';
-import { parsePeriod, PERIOD_EXPECTED } from '../model/balancing.js';
 import { canonicalAddress, familyOf, parseCidr, type Cidr } from '../support/address.js';
-import { parseDuration } from '../support/duration.js';
+import { parseDuration, parsePeriod, PERIOD_EXPECTED } from '../support/duration.js';
 
 /** How a value is written in a KubeProxyConfiguration. */
 export type Shape = 'string' | 'scalar' | 'number' | 'boolean' | 'duration' | 'list' | 'map';

@@ -4,6 +4,7 @@ import { addressBytesOf, isMarker, isOuter } from '../compile/frontend-claims.js
 import { byTable, ID_BYTES, idAt, idBytesOf, type Entries, type Row, type Table } from '../compile/rows.js';
 import * as layout from './layout.generated.js';
 import type { RowMap } from './row-map.js';
+import { nameIn } from './service-counters.js';
 
 /** The owner of the ServiceCIDRs' ranges. No Service has this name. */
 export const SERVICE_CIDRS = 'ServiceCIDRs';
@@ -27,11 +28,6 @@ const newOwner = (): Owner => byTable(() => []);
 /** The programs count in the end of these rows, which is no difference from what a Service compiles to. */
 const withoutCounts = (row: Row, from: number): Row => row.slice(0, from).padEnd(row.length, '\0');
 
-function nameIn(row: Row): string {
-  const bytes = Buffer.from(row.slice(ID_BYTES, ID_BYTES + layout.service.offsets.port), 'latin1');
-  return bytes.toString().replace(/\0+$/, '');
-}
-
 export async function dumpTables(tables: Readonly<Record<Table, RowMap>>): Promise<Dump> {
   const strays = newOwner();
   const owned = new Map([[SERVICE_CIDRS, newOwner()]]);
@@ -40,7 +36,7 @@ export async function dumpTables(tables: Readonly<Record<Table, RowMap>>): Promi
   const ownerAt = (row: Row, offset: number) => byId.get(idAt(row, offset)) ?? strays;
 
   await tables.services.forEach((row) => {
-    const name = nameIn(row);
+    const name = nameIn(Buffer.from(row.slice(ID_BYTES, ID_BYTES + layout.service.offsets.port), 'latin1'));
     const owner = owned.get(name) ?? newOwner();
     owned.set(name, owner);
     byId.set(idAt(row, 0), owner);

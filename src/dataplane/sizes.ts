@@ -7,7 +7,7 @@ export interface Limits {
   readonly maxAffinity: number;
 }
 
-export const ENTRIES_PER_FLOW = 4;
+const ENTRIES_PER_FLOW = 4;
 
 const DEFAULTS: Limits = {
   maxFlows: 262_144,

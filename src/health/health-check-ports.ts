@@ -1,3 +1,4 @@
+import { fullNameOf } from '../compile/ids.js';
 import type { HealthCheck } from '../model/plan.js';
 import { formatHostPort } from '../support/address.js';
 import { Listener, type Reply } from './listener.js';
@@ -25,10 +26,6 @@ interface Port<Service> {
   readonly listeners: Map<string | undefined, Listener>;
 }
 
-function keyOf({ namespace, name }: ServiceName): string {
-  return `${namespace}/${name}`;
-}
-
 function ownerOf<Service>(port: Port<Service>): Claim<Service> {
   return [...port.claims.values()].at(-1)!;
 }
@@ -46,7 +43,7 @@ export class HealthCheckPorts<Service extends ServiceName = ServiceName> {
 
   /** Opens, updates or, given undefined, closes the Service's port. */
   set(service: Service, check: HealthCheck | undefined): void {
-    const key = keyOf(service);
+    const key = fullNameOf(service);
     if (this.#portOfService.get(key) !== check?.port) this.remove(service);
     if (check === undefined) return;
     const port = this.#ports.get(check.port) ?? { claims: new Map(), listeners: new Map() };
@@ -57,7 +54,7 @@ export class HealthCheckPorts<Service extends ServiceName = ServiceName> {
   }
 
   remove(service: ServiceName): void {
-    const key = keyOf(service);
+    const key = fullNameOf(service);
     const number = this.#portOfService.get(key);
     if (number === undefined) return;
     this.#portOfService.delete(key);

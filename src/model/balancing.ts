@@ -1,7 +1,7 @@
 // How a Service shares out its flows, where that is not kube-proxy's way.
 
 import { ANNOTATION_PREFIX, type Annotations, type Protocol, type ServiceRecord } from '../kube/records.js';
-import { parseDuration } from '../support/duration.js';
+import { parsePeriod, PERIOD_EXPECTED } from '../support/duration.js';
 import { nearestName } from '../support/nearest.js';
 import type { Report } from './frontends.js';
 
@@ -25,15 +25,7 @@ export const PLAIN_BALANCING: Balancing = {
 };
 
 /** Past this, a backend has so few of the table's positions that shares differ by more than 5 %. */
-export const MAX_MAGLEV_BACKENDS = 800;
-
-export const PERIOD_EXPECTED = '0, or a duration from 1s to 24h such as 30s or 5m';
-
-/** In whole seconds. */
-export function parsePeriod(text: string): number | undefined {
-  const seconds = (parseDuration(text) ?? NaN) / 1000;
-  return seconds === 0 || (seconds >= 1 && seconds <= 86_400) ? Math.ceil(seconds) : undefined;
-}
+const MAX_MAGLEV_BACKENDS = 800;
 
 interface Option {
   readonly field: keyof Balancing;

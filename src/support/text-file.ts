@@ -9,7 +9,7 @@ const READ_FAILURES: Readonly<Record<string, readonly [string, string]>> = {
 };
 
 /** UTF-8 or UTF-16, with or without a byte order mark. PowerShell's `>` writes UTF-16. */
-export function decodeText(bytes: Buffer): string {
+function decodeText(bytes: Buffer): string {
   const [first, second] = bytes;
   const isLittleEndian = (first === 0xff && second === 0xfe) || (first !== 0 && second === 0);
   const isBigEndian = (first === 0xfe && second === 0xff) || (first === 0 && second !== 0);
