@@ -211,7 +211,11 @@ export class Reconciler {
   }
 
   /** Call it in the turn that made the plan: it takes its inputs before it first pauses. */
-  async #compile(name: string, { service, slices }: Tracked, plan: ServicePlan | undefined): Promise<Holding> {
+  async #compile(
+    name: string,
+    { service, slices }: Tracked,
+    plan: ServicePlan | undefined,
+  ): Promise<Holding> {
     const context = this.#context!;
     if (name === SERVICE_CIDRS)
       return keeping(NOTHING.holder.service, compileServiceCidrs(context.serviceCidrs));

@@ -17,7 +17,8 @@ import {
   NO_ENTRIES,
   rowOf,
   type Entries,
-  type Row, type Steps,
+  type Row,
+  type Steps,
   type Table,
 } from './rows.js';
 
@@ -74,15 +75,21 @@ function* addSet(
   if (backends.length === 0) return { id: 0n, count: 0 };
   const setId = setIdOf(serviceId, backends, algorithm === 'maglev');
   const aliases = aliasesOf(backends);
-  yield* addRows(output.backends, layout.backend, { key: { setId } }, backends, (buffer, at, backend, slot) => {
-    setSlot(buffer, at, slot);
-    setAddress(buffer, at, backend.address);
-    setPort(buffer, at, backend.port);
-    setFlags(buffer, at, backend.local ? BackendFlag.ON_NODE : 0);
-    setWeight(buffer, at, backend.weight ?? DEFAULT_WEIGHT);
-    const alias = aliases?.[slot];
-    if (alias) layout.backend.store(buffer, at, { alias: alias.slot, handsOn: alias.share });
-  });
+  yield* addRows(
+    output.backends,
+    layout.backend,
+    { key: { setId } },
+    backends,
+    (buffer, at, backend, slot) => {
+      setSlot(buffer, at, slot);
+      setAddress(buffer, at, backend.address);
+      setPort(buffer, at, backend.port);
+      setFlags(buffer, at, backend.local ? BackendFlag.ON_NODE : 0);
+      setWeight(buffer, at, backend.weight ?? DEFAULT_WEIGHT);
+      const alias = aliases?.[slot];
+      if (alias) layout.backend.store(buffer, at, { alias: alias.slot, handsOn: alias.share });
+    },
+  );
   if (algorithm === 'maglev') output.backends.push(...maglevRows(setId, backends));
   return { id: setId, count: backends.length };
 }

@@ -91,7 +91,8 @@ export class Entries {
   setAddress(address: string, use: { servesNodePorts: boolean | undefined } | undefined): void {
     const key = localAddressKey.encode({ address });
     if (use && use.servesNodePorts === undefined && this.addressesMap.lookup(key)) return;
-    const value = use && localAddress.encode({ key: { address }, servesNodePorts: use.servesNodePorts ? 1 : 0 });
+    const value =
+      use && localAddress.encode({ key: { address }, servesNodePorts: use.servesNodePorts ? 1 : 0 });
     store(this.addressesMap, key, value);
   }
 }

@@ -241,7 +241,9 @@ export class NodeNetwork {
     const awaitsNode =
       this.#options.settings.nodePortAddresses === 'primary' && this.#view.nodeAddresses.length === 0;
     for (const address of addresses) {
-      const servesNodePorts = awaitsNode ? undefined : !isLoopback(address) && this.#isNodePortAddress(address);
+      const servesNodePorts = awaitsNode
+        ? undefined
+        : !isLoopback(address) && this.#isNodePortAddress(address);
       try {
         entries.setAddress(address, this.#view.devices.findAddress(address) && { servesNodePorts });
       } catch (error) {
