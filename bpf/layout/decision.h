@@ -26,6 +26,7 @@ enum drop_reason {
     DROP_REWRITE_FAILED,
     DROP_UPDATE_RACE,    // The maps changed under every attempt.
     DROP_DRAIN_DEADLINE, // Reset: its endpoint was removed too long ago.
+    DROP_NO_LISTENER,    // Refused: the backend is on this node's own network, and its port is closed.
 };
 
 // Slots of the events map. Only ever append.

@@ -48,6 +48,18 @@ __noinline int forward(struct __sk_buff *skb, struct packet *packet) {
     return too_big ? split(skb, packet) : send_by_route(skb, packet);
 }
 
+__noinline int has_tcp_socket(struct __sk_buff *skb, const struct flow_key *key) {
+    if (!key)
+        return false;
+    struct bpf_sock_tuple tuple = {};
+    __u32 size = fill_socket_tuple(&tuple, key, false);
+    struct bpf_sock *socket = bpf_skc_lookup_tcp(skb, &tuple, size, BPF_F_CURRENT_NETNS, 0);
+    if (!socket)
+        return false;
+    bpf_sk_release(socket);
+    return true;
+}
+
 // At lo's ingress hook, for a packet that `relay` or `split` sent there.
 __noinline int finish_relay(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     if (!packet)
@@ -58,6 +70,12 @@ __noinline int finish_relay(struct __sk_buff *skb, struct packet *packet, enum t
         return drop(packet, reason);
     struct flow_key *key = &packet->ip.key;
     if (is_local_address(&key->destination)) {
+        // IPv4 resets a SYN to a closed port only if its route is of the local type, and the one below is
+        // not.
+        if (is_syn(packet) && !packet->ip.is_v6 && !has_tcp_socket(skb, key)) {
+            packet->flow.service_id = 0;
+            return refuse(skb, packet, DROP_NO_LISTENER);
+        }
         // Sent through lo with a local route attached, it skips the checks that reject a local or loopback
         // source, so neither accept_local nor route_localnet is needed.
         set_tag(skb, TAG_RECEIVED);

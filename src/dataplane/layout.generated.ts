@@ -23,6 +23,7 @@ export const DropReason = {
   REWRITE_FAILED: 18,
   UPDATE_RACE: 19,
   DRAIN_DEADLINE: 20,
+  NO_LISTENER: 21,
 } as const;
 export type DropReason = (typeof DropReason)[keyof typeof DropReason];
 

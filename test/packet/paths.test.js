@@ -1,5 +1,7 @@
 // Each way through the node, there and back.
 import assert from 'node:assert/strict';
+import { once } from 'node:events';
+import { createServer } from 'node:net';
 import { test } from 'node:test';
 import {
   ANY_PORT,
@@ -139,6 +141,9 @@ packetTest(
   'the node reaches a host-network backend of its own through lo',
   async ({ node, at, protocol }) => {
     await node.serve(['node']);
+    // Without a listener, veer itself would refuse an IPv4 SYN.
+    const listener = createServer().listen(8080).unref();
+    await once(listener, 'listening');
     const request = node.journey(
       opening(protocol, at.node, at.clusterIP, 80),
       ['egress', 'eth0', 'redirect', to(at.node, 8080)],
@@ -146,6 +151,7 @@ packetTest(
       ['egress', 'lo', 'next'],
       ['ingress', 'lo', 'next'],
     );
+    listener.close();
     node.journey(
       answer(request),
       ['egress', 'lo', 'next'],

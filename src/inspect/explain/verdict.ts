@@ -53,6 +53,7 @@ const OBSTACLES: Partial<Record<Reason, Sentence>> = {
   table_full: (it) => `the flow table of ${thisNode(it)} is full. Raise --max-flows.`,
   half_open_limit: (it) =>
     `unanswered flows fill half of the flow table of ${thisNode(it)}. Look for a dead backend or a SYN flood.`,
+  no_listener: () => 'the backend is on this node and nothing listens on its port.',
   update_race: () => 'the maps changed under every attempt to read them. Ask again.',
 };
 

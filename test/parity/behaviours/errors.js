@@ -88,7 +88,11 @@ async function answerTheDeparted(t, [client, target], backend, family, port) {
 export const behaviours = [
   behaviour("a backend's refusal reaches the client", async (t, { a1, b1, n1, n2 }) => {
     await each([a1, b1, n1, n2], async (backend) => {
-      await t.expectEverywhere(await t.served([backend], { ports: bothProtocols(80, 9) }), 'refused');
+      const service = await t.served([backend], {
+        name: `closed-${backend.name}`,
+        ports: bothProtocols(80, 9),
+      });
+      await t.expectEverywhere(service, 'refused');
     });
   }),
 

@@ -3,6 +3,7 @@ import assert from 'node:assert/strict';
 import { BACKEND_PORT } from '../../lab/index.js';
 import { each } from '../concurrency.js';
 import { everydayTraffic } from '../everyday.js';
+import { MODES } from '../modes.js';
 import { mark } from '../socket-options.js';
 import { bothProtocols, target } from '../targets.js';
 import { behaviour } from '../trial.js';
@@ -180,7 +181,10 @@ export const behaviours = [
         if (t.bypass === 'all') continue;
         const shaped = (await shapedBytes(n1)).map((bytes, index) => bytes - before[index]);
         const whole = shaped.map((bytes) => bytes >= size * t.lab.families.length);
-        assert.deepEqual(whole, [true, true], `${client.name} to ${to.name}: ${shaped} bytes were shaped`);
+        // Without socket hooks, a reply to the node is redirected before the plugin's filter sees it.
+        const escapes = client === n1 && MODES[t.setting.mode]?.cgroupRoot === false;
+        const egress = escapes ? t.differs('Shaping of replies to the node', { veer: false }) : true;
+        assert.deepEqual(whole, [true, egress], `${client.name} to ${to.name}: ${shaped} bytes were shaped`);
       }
     },
     ALONE,
