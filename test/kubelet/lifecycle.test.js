@@ -161,6 +161,7 @@ test("pods on either network reach a Deployment's Service, and veer runs under k
   }
   const veer = (...args) => cluster.kubectl(['exec', SYSTEM, 'ds/veer', '--', 'veer', ...args]);
   assert.match(await veer('explain', '--from=node', 'default/web'), /10\.244\./);
+  assert.match(await veer('status'), /^Agent: +veer \S+ on n[12]$/m);
   // It exits with 0 only if nothing on the node would break Services.
   t.diagnostic(await veer('doctor'));
   // The lab's containerd gives no pod a negative oom_score_adj.

@@ -21,13 +21,36 @@ interface Usage {
   readonly size: number;
 }
 
+interface Hooks {
+  readonly tc: 'tcx' | 'clsact';
+  /** These four count devices. */
+  readonly uplinks: number;
+  readonly pods: number;
+  readonly xdpNative: number;
+  readonly xdpGeneric: number;
+  readonly socket: boolean;
+}
+
+export interface NodeStatus {
+  readonly programmed: boolean;
+  readonly layoutVersion: number;
+  readonly features: readonly string[];
+  readonly services: number;
+  readonly sidelinedBackends: number;
+  readonly hooks: Hooks;
+  readonly tables: Readonly<Record<string, Usage>>;
+  readonly drops: Readonly<Record<string, bigint>>;
+  readonly events: Readonly<Record<string, bigint>>;
+  readonly agent: AgentView;
+}
+
 function usageOf(map: BpfMap): Usage {
   let used = 0;
   for (const { count } of scanMap(map)) used += count;
   return { used, size: map.info().maxEntries };
 }
 
-function readHooks(pinDir: string, dataplane: Dataplane) {
+function readHooks(pinDir: string, dataplane: Dataplane): Hooks {
   const links = [...valuesIn(dataplane.map('devices'), device)].map(({ link }) => link);
   const ofKind = (wanted: number) => links.filter(({ kind }) => kind === wanted).length;
   const flagged = (flag: number) => links.filter(({ flags }) => flags & flag).length;
@@ -41,7 +64,7 @@ function readHooks(pinDir: string, dataplane: Dataplane) {
   };
 }
 
-export async function readStatus(pinDir: string) {
+export async function readStatus(pinDir: string): Promise<NodeStatus> {
   const dataplane = openPinned(pinDir);
   const config = readConfig(dataplane.map('config'));
   const { flows, halfOpen } = readFlowUsage(dataplane);
@@ -66,8 +89,6 @@ export async function readStatus(pinDir: string) {
   };
 }
 
-export type NodeStatus = Awaited<ReturnType<typeof readStatus>>;
-
 function agentRows(agent: AgentView): Cell[][] {
   if (agent.state === 'not answering') return [['Agent:', { text: agent.error, style: 'red' }]];
   if (agent.state === 'not running')
@@ -85,7 +106,7 @@ function agentRows(agent: AgentView): Cell[][] {
   ];
 }
 
-function describeHooks({ tc, uplinks, pods, xdpNative, xdpGeneric, socket }: NodeStatus['hooks']): string {
+function describeHooks({ tc, uplinks, pods, xdpNative, xdpGeneric, socket }: Hooks): string {
   return [
     `${tc} on ${counted(uplinks, 'uplink')} and ${counted(pods, 'pod')}`,
     ...(xdpNative ? [`native XDP on ${xdpNative}`] : []),
