@@ -36,8 +36,10 @@ function scalar<T>(size: number, read: Field<T>['read'], store: Field<T>['store'
 type Integer = 'UInt8' | 'Int8' | `${'UInt' | 'Int'}${16 | 32}${'LE' | 'BE'}`;
 
 function integer(size: number, kind: Integer): Field<number> {
-  const read = (Buffer.prototype as Buffer)[`read${kind}`];
-  const write = (Buffer.prototype as Buffer)[`write${kind}`];
+  // Looked up once, because a lookup by a varying name costs more than the call.
+  const methods = Buffer.prototype as Record<`${'read' | 'write'}${Integer}`, (...args: number[]) => number>;
+  const read = methods[`read${kind}`];
+  const write = methods[`write${kind}`];
   return scalar<number>(
     size,
     (buffer, offset) => read.call(buffer, offset),
