@@ -4,7 +4,7 @@
 import type { Holder } from '../compile/frontend-claims.js';
 import { TABLE_NAMES, type Table } from '../compile/rows.js';
 import type { ServiceTables } from '../dataplane/service-tables.js';
-import { pauseIfDue } from '../kube/pacing.js';
+import { pauseIfDue } from '../support/pacing.js';
 import type { Reconciler } from './reconciler.js';
 
 /** Well within the control socket's timeout. */

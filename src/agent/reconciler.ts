@@ -8,7 +8,7 @@ import type { Entries } from '../compile/rows.js';
 import { SERVICE_CIDRS } from '../dataplane/dump.js';
 import { NOTHING, type ServiceTables, type Shortage } from '../dataplane/service-tables.js';
 import { SIZE_FLAGS } from '../dataplane/sizes.js';
-import { pauseIfDue } from '../kube/pacing.js';
+import { pauseIfDue } from '../support/pacing.js';
 import type { ServiceRecord, SliceRecord } from '../kube/records.js';
 import type { PlanContext, ServicePlan } from '../model/plan.js';
 import { planService } from '../model/service.js';

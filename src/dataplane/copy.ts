@@ -1,4 +1,4 @@
-import { pauseIfDue } from '../kube/pacing.js';
+import { pauseIfDue } from '../support/pacing.js';
 import type { BpfMap } from '../native/addon.js';
 import { scanMap, type Chunk } from '../native/scan.js';
 import type { Entry } from './layout-version.js';

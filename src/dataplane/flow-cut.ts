@@ -1,5 +1,5 @@
 import { PROTOCOL_NUMBERS } from '../compile/compile.js';
-import { pauseIfDue } from '../kube/pacing.js';
+import { pauseIfDue } from '../support/pacing.js';
 import { scanMap } from '../native/scan.js';
 import { familyOf } from '../support/address.js';
 import type { Dataplane } from './dataplane.js';

@@ -1,7 +1,7 @@
 // Changes the flow table under traffic. The programs look in both tables while one is PREVIOUS, and the pin
 // flows_previous tells the next start that a move was cut short.
 
-import { pauseIfDue } from '../kube/pacing.js';
+import { pauseIfDue } from '../support/pacing.js';
 import type { BpfMap } from '../native/addon.js';
 import { slotKey } from './counters.js';
 import { FlowTableSlot } from './layout.generated.js';

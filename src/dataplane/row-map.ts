@@ -1,5 +1,5 @@
 import { TABLES, type Row, type Table } from '../compile/rows.js';
-import { pauseIfDue } from '../kube/pacing.js';
+import { pauseIfDue } from '../support/pacing.js';
 import type { BpfMap } from '../native/addon.js';
 import { scanMap } from '../native/scan.js';
 import { member, service } from './layout.generated.js';

@@ -1,7 +1,7 @@
 // What the programs count for each Service. The scans give way to other work, because the agent runs them too.
 
 import { PROTOCOL_NUMBERS } from '../compile/compile.js';
-import { pauseIfDue } from '../kube/pacing.js';
+import { pauseIfDue } from '../support/pacing.js';
 import type { BpfMap } from '../native/addon.js';
 import { scanMap } from '../native/scan.js';
 import type { Family } from '../support/address.js';

@@ -2,7 +2,7 @@
 
 import { FrontendClaims, type Holder, type Holding } from '../compile/frontend-claims.js';
 import { byTable, idAt, NO_ENTRIES, TABLE_NAMES, TABLES, type Table } from '../compile/rows.js';
-import { pauseIfDue } from '../kube/pacing.js';
+import { pauseIfDue } from '../support/pacing.js';
 import type { BpfMap } from '../native/addon.js';
 import { diffRows, type Diff } from './diff.js';
 import { dumpTables } from './dump.js';

@@ -3,7 +3,7 @@ import { messageOf } from '../support/errors.js';
 import { readBody, SilenceError, StatusError, type ApiClient, type Reply } from './client.js';
 import { encodingOf, type ApiObject, type Encoding } from './encoding.js';
 import type { Metadata } from './metadata.js';
-import { pauseIfDue } from './pacing.js';
+import { pauseIfDue } from '../support/pacing.js';
 import type { Resource } from './resources.js';
 import { Store, type RecordHandler } from './store.js';
 

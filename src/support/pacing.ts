@@ -5,7 +5,7 @@ const BUDGET_MS = 5;
 let turnStarted: number | undefined;
 
 /**
- * Keeps decoding from holding up the event loop. All watches share one budget a turn. This gives a promise
+ * Keeps long work from holding up the event loop. All callers share one budget a turn. This gives a promise
  * to await once it is spent and nothing before, so that a lone event is never delayed.
  */
 export function pauseIfDue(): Promise<void> | undefined {
