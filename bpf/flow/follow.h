@@ -131,7 +131,6 @@ __noinline int follow_flow(struct __sk_buff *skb, struct packet *packet) {
     if (!live)
         return NEXT;
     const struct flow_entry *flow = &packet->flow;
-    packet->now = now_seconds();
 
     bool replace = false;
     if (!came_the_expected_way(packet)) {

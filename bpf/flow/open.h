@@ -33,7 +33,6 @@ __noinline int draft_flow(struct packet *packet, enum flow_path path, __u64 serv
     if (!packet)
         return 0;
     __u32 id = bpf_get_prandom_u32() | 1;
-    packet->now = now_seconds();
     packet->flow = (struct flow_entry){
         .id = id,
         .to = packet->ip.key,

@@ -8,12 +8,13 @@
 #include "../packet/rewrite.h"
 
 static __always_inline bool parse_frame(struct xdp_md *frame, struct packet *packet) {
+    if (!meet_on_device(packet, frame->ingress_ifindex))
+        return false;
     const struct ethhdr *ethernet = (void *)(long)frame->data;
     if ((const void *)(ethernet + 1) > (void *)(long)frame->data_end)
         return false;
     bool is_v6 = ethernet->h_proto == bpf_htons(ETH_P_IPV6);
-    if ((!is_v6 && ethernet->h_proto != bpf_htons(ETH_P_IP)) ||
-        !read_link(frame->ingress_ifindex, &packet->device))
+    if (!is_v6 && ethernet->h_proto != bpf_htons(ETH_P_IP))
         return false;
     const __u16 *mac = (const __u16 *)ethernet->h_dest;
     const __u16 *ours = (const __u16 *)packet->device.mac;
@@ -60,31 +61,40 @@ static __always_inline bool needs_tc(const struct packet *packet) {
            (flow->role == ROLE_HEAD && packet->ip.protocol == IPPROTO_UDP && flow->epoch != current_epoch());
 }
 
-// Fills packet->route, and says whether XDP can send the frame there.
+// Admits packet->flow by the route, unless tc or an earlier frame has.
 __noinline int find_xdp_route(struct xdp_md *frame, struct packet *packet) {
-    struct device_link out = {};
-    if (!packet ||
-        look_up_route(frame, packet, &packet->flow.to, LOOPBACK_IFINDEX, packet->ip.length) !=
-            BPF_FIB_LKUP_RET_SUCCESS ||
-        !read_link(packet->route.ifindex, &out))
+    if (!packet || look_up_route(frame, packet, &packet->flow.to, LOOPBACK_IFINDEX, packet->ip.length) !=
+                       BPF_FIB_LKUP_RET_SUCCESS)
         return false;
-    if (packet->device.flags & DEVICE_FLAG_XDP_NATIVE)
-        return (out.flags & DEVICE_FLAG_XDP_TARGET) != 0;
-    return (out.flags & (DEVICE_FLAG_XDP_NATIVE | DEVICE_FLAG_XDP_GENERIC)) != 0;
+    admit_by_route(packet, &packet->flow);
+    return true;
+}
+
+static __always_inline bool can_send_frame(struct xdp_md *frame, struct packet *packet) {
+    if (!is_admitted(packet, &packet->flow, packet->ip.length) && !find_xdp_route(frame, packet))
+        return false;
+    const struct device_link *out = recent_link(packet, packet->flow.admission.ifindex);
+    __u16 wanted = packet->device.flags & DEVICE_FLAG_XDP_NATIVE
+                       ? DEVICE_FLAG_XDP_TARGET
+                       : DEVICE_FLAG_XDP_NATIVE | DEVICE_FLAG_XDP_GENERIC;
+    return out && (out->flags & wanted);
+}
+
+__noinline int missing_frame_checksum(struct xdp_md *frame, struct packet *packet) {
+    return packet ? missing_checksum(frame, true, packet, &packet->ip.key) : 0;
 }
 
 // The transport checksum after the rewrite.
-__noinline int checksum_for_frame(struct xdp_md *frame, struct packet *packet) {
-    __u16 checksum;
-    if (!packet || bpf_xdp_load_bytes(frame, packet->ip.l4 + checksum_offset(packet->ip.protocol), &checksum,
-                                      sizeof(checksum)))
-        return 0;
+static __always_inline __u16 checksum_for_frame(struct xdp_md *frame, struct packet *packet) {
+    __u16 checksum = packet->l4_checksum;
     const struct flow_key *from = &packet->ip.key;
     const struct flow_key *to = &packet->flow.to;
     bool is_udp = from->protocol == IPPROTO_UDP;
     if (is_udp && !checksum)
         return 0;
-    __u16 missing = packet->device.flags & DEVICE_FLAG_VETH ? missing_checksum(frame, true, packet, from) : 0;
+    bool may_miss = (packet->device.flags & DEVICE_FLAG_VETH) &&
+                    checksum == pseudo_header_sum(from, from->protocol, l4_length(packet));
+    __u16 missing = may_miss ? missing_frame_checksum(frame, packet) : 0;
     // Generic XDP keeps the skb, which still asks for offload. A native frame has lost that wish.
     if (missing && !(packet->device.flags & DEVICE_FLAG_XDP_NATIVE))
         return pseudo_header_sum(to, to->protocol, l4_length(packet));
@@ -93,26 +103,31 @@ __noinline int checksum_for_frame(struct xdp_md *frame, struct packet *packet) {
     return is_udp && !checksum ? 0xffff : checksum;
 }
 
+// `length` is an even constant.
+static __always_inline long store_header(struct xdp_md *frame, __u32 offset, void *from, __u32 length) {
+    void *header = header_at(frame, true, offset, length);
+    if (!header)
+        return bpf_xdp_store_bytes(frame, offset, from, length);
+    __builtin_memcpy(__builtin_assume_aligned(header, 2), __builtin_assume_aligned(from, 2), length);
+    return 0;
+}
+
 static __always_inline long rewrite_frame(struct xdp_md *frame, struct packet *packet) {
     const struct datagram *ip = &packet->ip;
     struct flow_key *to = &packet->flow.to;
     __u16 checksum = checksum_for_frame(frame, packet);
-    long error =
-        bpf_xdp_store_bytes(frame, ip->l4 + checksum_offset(ip->protocol), &checksum, sizeof(checksum)) |
-        bpf_xdp_store_bytes(frame, ip->l4, &to->source_port, 4);
+    long error = store_header(frame, ip->l4 + checksum_offset(ip->protocol), &checksum, sizeof(checksum)) |
+                 store_header(frame, ip->l4, &to->source_port, 4);
     if (ip->is_v6) {
         __u8 hop_limit = ip->ttl - 1;
-        error |= bpf_xdp_store_bytes(frame, ETH_HLEN + IPV6_HOP_LIMIT_OFFSET, &hop_limit, 1) |
-                 bpf_xdp_store_bytes(frame, ETH_HLEN + offsetof(struct ipv6hdr, saddr), to,
-                                     2 * sizeof(struct address));
+        error |=
+            bpf_xdp_store_bytes(frame, ETH_HLEN + IPV6_HOP_LIMIT_OFFSET, &hop_limit, 1) |
+            store_header(frame, ETH_HLEN + offsetof(struct ipv6hdr, saddr), to, 2 * sizeof(struct address));
     } else {
         struct ipv4_tail tail = ipv4_tail(ip, to, address_change(&ip->key, to), 1);
-        error |= bpf_xdp_store_bytes(frame, ETH_HLEN + offsetof(struct iphdr, ttl), &tail, sizeof(tail));
+        error |= store_header(frame, ETH_HLEN + offsetof(struct iphdr, ttl), &tail, sizeof(tail));
     }
-    struct macs macs;
-    __builtin_memcpy(macs.destination, packet->route.dmac, ETH_ALEN);
-    __builtin_memcpy(macs.source, packet->route.smac, ETH_ALEN);
-    return error | bpf_xdp_store_bytes(frame, 0, &macs, sizeof(macs));
+    return error | store_header(frame, 0, packet->flow.macs, sizeof(struct macs));
 }
 
 __noinline int forward_frame(struct xdp_md *frame, struct packet *packet) {
@@ -123,7 +138,7 @@ __noinline int forward_frame(struct xdp_md *frame, struct packet *packet) {
         return XDP_DROP;
     }
     count_event(EVENT_XDP_FORWARDED);
-    __u32 out = packet->route.ifindex;
+    __u32 out = packet->flow.admission.ifindex;
     return out == packet->device.ifindex ? XDP_TX : (int)bpf_redirect(out, 0);
 }
 
@@ -136,8 +151,7 @@ int xdp_ingress(struct xdp_md *frame) {
         may_have_flow(&packet->ip.key) ? flow_read(&packet->ip.key, &packet->flow) : NULL;
     if (!live)
         return drop_by_policy(packet);
-    packet->now = now_seconds();
-    if (needs_tc(packet) || !find_xdp_route(frame, packet))
+    if (needs_tc(packet) || !can_send_frame(frame, packet))
         return XDP_PASS;
     track(packet, live);
     return forward_frame(frame, packet);

@@ -60,11 +60,12 @@ enum flow_state {
     STATE_CUT = 128, // Past its drain deadline.
 };
 
-// Where the kernel last sent a packet that matched an egress entry, and what it let through.
+// Where an entry's packets may go for the rest of a second without asking the kernel, and how long they may
+// be. It is learnt from a packet that the stack let out, or for a bypass from the route.
 struct admission {
     __u32 second;
     __u32 ifindex;
-    __u16 length; // The longest packet of that second.
+    __u16 length;
     __u8 dscp;
     __u8 into_pod;
 };

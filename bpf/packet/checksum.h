@@ -29,6 +29,11 @@ static __always_inline __u16 change_of(__u64 old_sum, __u64 new_sum) {
     return fold(new_sum + (__u16)~fold(old_sum));
 }
 
+// Ones' complement has two zeros.
+static __always_inline bool is_no_change(__u16 change) {
+    return change == 0 || change == 0xffff;
+}
+
 static __always_inline __u16 address_change(const struct flow_key *from, const struct flow_key *to) {
     return change_of(address_sum(&from->source) + address_sum(&from->destination),
                      address_sum(&to->source) + address_sum(&to->destination));

@@ -19,7 +19,8 @@ enum sctp_chunk {
 
 static __always_inline bool read_ipv4(void *context, bool in_xdp, struct datagram *ip) {
     struct iphdr header;
-    if (load_bytes(context, in_xdp, ip->l3, &header, sizeof(header)) || header.version != 4 || header.ihl < 5)
+    if (load_header(context, in_xdp, ip->l3, &header, sizeof(header)) || header.version != 4 ||
+        header.ihl < 5)
         return false;
     __u16 fragment = bpf_ntohs(header.frag_off);
     set_v4(&ip->key.source, header.saddr);
@@ -42,7 +43,7 @@ static __always_inline bool read_ipv4(void *context, bool in_xdp, struct datagra
 // Without its extension headers.
 static __always_inline bool read_ipv6(void *context, bool in_xdp, struct datagram *ip) {
     struct ipv6hdr header __attribute__((aligned(8)));
-    if (load_bytes(context, in_xdp, ip->l3, &header, sizeof(header)) || header.version != 6)
+    if (load_header(context, in_xdp, ip->l3, &header, sizeof(header)) || header.version != 6)
         return false;
     ip->key.source = *(const struct address *)&header.saddr;
     ip->key.destination = *(const struct address *)&header.daddr;
@@ -79,15 +80,17 @@ static __always_inline bool read_transport(void *context, bool in_xdp, struct pa
     struct tcp_header header = {};
     __u32 available = l4_length(packet);
     if (ip->protocol == IPPROTO_TCP) {
-        if (available < sizeof(header) || load_bytes(context, in_xdp, ip->l4, &header, sizeof(header)))
+        if (available < sizeof(header) || load_header(context, in_xdp, ip->l4, &header, sizeof(header)))
             return false;
         packet->seq = bpf_ntohl(header.seq);
         packet->ack = bpf_ntohl(header.ack);
         packet->tcp_flags = header.flags;
+        packet->l4_checksum = header.checksum;
         packet->l4_header_length = (header.words >> 4) * 4;
     } else if (ip->protocol == IPPROTO_UDP) {
-        if (available < UDP_HEADER_LENGTH || load_bytes(context, in_xdp, ip->l4, &header, UDP_HEADER_LENGTH))
+        if (available < UDP_HEADER_LENGTH || load_header(context, in_xdp, ip->l4, &header, UDP_HEADER_LENGTH))
             return false;
+        packet->l4_checksum = ((const struct udp_header *)&header)->checksum;
         packet->l4_header_length = UDP_HEADER_LENGTH;
     } else if (ip->protocol == IPPROTO_SCTP && !in_xdp) {
         __be32 initiate_tag = 0;

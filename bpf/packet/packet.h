@@ -53,6 +53,13 @@ struct tcp_header {
     __be16 urgent;
 };
 
+struct udp_header {
+    __be16 source_port;
+    __be16 destination_port;
+    __be16 length;
+    __u16 checksum;
+};
+
 struct icmp_header {
     __u8 type;
     __u8 code;
@@ -79,6 +86,16 @@ struct flow_draft {
 };
 
 #define BUFFER_BYTES 1280
+#define RECENT_LINKS 16
+// Where the headers of nearly every packet have begun.
+#define USUAL_HEADER_BYTES 128
+
+// Kept from one packet to the next (see recent.h).
+struct recent {
+    __u64 jiffy;
+    __u32 known_links; // A bit for each of `links`.
+    struct device_link links[RECENT_LINKS] __attribute__((aligned(8)));
+};
 
 struct packet {
     struct datagram ip;
@@ -87,12 +104,14 @@ struct packet {
     // SCTP is described in TCP's terms, with verification tags for sequence numbers.
     __u32 seq;
     __u32 ack;
+    __u16 l4_checksum;
     __u8 tcp_flags;
     __u8 l4_header_length;
     __u8 shape; // enum shape
     __u8 is_icmp_error;
     __u8 is_retry;          // A repeated SYN that silent_backend did not answer.
     struct flow_entry flow; // A copy of the entry that it matched, or the one being made for it.
+    struct recent recent;
 
     // The rest is set only by the steps that need it.
     struct datagram quote;
@@ -135,4 +154,24 @@ static __always_inline __u32 l4_length(const struct packet *packet) {
 static __always_inline long load_bytes(void *context, bool in_xdp, __u32 offset, void *to, __u64 length) {
     return in_xdp ? bpf_xdp_load_bytes(context, offset, to, length)
                   : bpf_skb_load_bytes(context, offset, to, length);
+}
+
+// The same place in the frame itself, or null where only a helper can reach it. `length` is a constant.
+static __always_inline void *header_at(void *context, bool in_xdp, __u64 offset, __u32 length) {
+    const struct xdp_md *frame = context;
+    const struct __sk_buff *skb = context;
+    OPAQUE(offset);
+    if (offset > USUAL_HEADER_BYTES)
+        return NULL;
+    __u8 *start = (__u8 *)(long)(in_xdp ? frame->data : skb->data) + offset;
+    return start + length <= (__u8 *)(long)(in_xdp ? frame->data_end : skb->data_end) ? start : NULL;
+}
+
+// load_bytes for a constant length, mostly without a call.
+static __always_inline long load_header(void *context, bool in_xdp, __u32 offset, void *to, __u32 length) {
+    const void *header = header_at(context, in_xdp, offset, length);
+    if (!header)
+        return load_bytes(context, in_xdp, offset, to, length);
+    __builtin_memcpy(__builtin_assume_aligned(to, 4), __builtin_assume_aligned(header, 4), length);
+    return 0;
 }

@@ -1,8 +1,8 @@
 // From an skb to a packet with a flow key.
 #pragma once
 
-#include "../node.h"
 #include "headers.h"
+#include "recent.h"
 
 #define MAX_EXTENSION_HEADERS 8
 
@@ -111,7 +111,7 @@ __noinline int parse(struct __sk_buff *skb, struct packet *packet, enum side sid
     bool is_v6 = skb->protocol == bpf_htons(ETH_P_IPV6);
     // A tagged frame is met again on its VLAN device.
     if (!packet || (!is_v6 && skb->protocol != bpf_htons(ETH_P_IP)) || skb->vlan_present ||
-        !read_link(skb->ifindex, &packet->device))
+        !meet_on_device(packet, skb->ifindex))
         return false;
 
     struct datagram *ip = &packet->ip;

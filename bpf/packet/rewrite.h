@@ -2,6 +2,7 @@
 // because only they know whether the field is a full checksum or is waiting for offload.
 #pragma once
 
+#include "headers.h"
 #include "sctp.h"
 
 #define IPV6_HOP_LIMIT_OFFSET 7
@@ -91,6 +92,45 @@ __noinline int rewrite_icmp_error(struct __sk_buff *skb, struct packet *packet) 
            (packet->ip.is_v6 && bpf_l4_csum_replace(skb, checksum, 0, addresses, BPF_F_PSEUDO_HDR));
 }
 
+// A sender's bundle of UDP segments holds the pseudo-header's sum even where its device has no offload, and
+// the helpers would take that for a full checksum.
+static __always_inline bool is_own_udp_bundle(const struct __sk_buff *skb, const struct packet *packet) {
+    return packet->ip.protocol == IPPROTO_UDP && skb->gso_size && packet->flow.path == PATH_NODE &&
+           packet->ip.key.side == SIDE_EGRESS;
+}
+
+// TCP or UDP right behind an IPv4 header, where one write can cover every change. `addresses` must be a real
+// change: the way in which the helper applies it then shows what kind of checksum the packet has.
+static __always_inline long rewrite_plain_ipv4(struct __sk_buff *skb, const struct packet *packet,
+                                               __u16 addresses, bool is_udp) {
+    const struct datagram *ip = &packet->ip;
+    const struct flow_key *to = &packet->flow.to;
+    struct {
+        struct ipv4_tail ip;
+        union {
+            struct tcp_header tcp;
+            struct udp_header udp;
+        };
+    } headers;
+    __u32 length = is_udp ? sizeof(headers.udp) : sizeof(headers.tcp);
+    if (bpf_l4_csum_replace(skb, ip->l4 + (is_udp ? UDP_CHECKSUM_OFFSET : TCP_CHECKSUM_OFFSET), 0, addresses,
+                            BPF_F_PSEUDO_HDR | (is_udp ? BPF_F_MARK_MANGLED_0 : 0)) ||
+        load_header(skb, false, ip->l4, &headers.tcp, length))
+        return -EFAULT;
+
+    // A full checksum falls by the change, and covers the ports too. One that waits for offload rises by it.
+    __u16 *checksum = is_udp ? &headers.udp.checksum : &headers.tcp.checksum;
+    if (is_no_change(change_of(packet->l4_checksum, (__u64)*checksum + addresses))) {
+        *checksum = updated_checksum(*checksum, port_change(&ip->key, to));
+        if (is_udp && !*checksum)
+            *checksum = 0xffff;
+    }
+    headers.ip = ipv4_tail(ip, to, addresses, hops_taken(packet));
+    headers.tcp.source_port = to->source_port;
+    headers.tcp.destination_port = to->destination_port;
+    return bpf_skb_store_bytes(skb, ip->l4 - sizeof(headers.ip), &headers, sizeof(headers.ip) + length, 0);
+}
+
 // Returns why it could not, or DROP_NONE.
 __noinline int rewrite(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
@@ -101,6 +141,12 @@ __noinline int rewrite(struct __sk_buff *skb, struct packet *packet) {
     const struct datagram *ip = &packet->ip;
     const struct flow_key *to = &packet->flow.to;
     __u16 addresses = address_change(&ip->key, to);
+    if (has_l4_header(packet) && ip->l4 == ip->l3 + sizeof(struct iphdr) && !is_no_change(addresses) &&
+        ip->protocol != IPPROTO_SCTP && !is_own_udp_bundle(skb, packet)) {
+        long error = ip->protocol == IPPROTO_UDP ? rewrite_plain_ipv4(skb, packet, addresses, true)
+                                                 : rewrite_plain_ipv4(skb, packet, addresses, false);
+        return error ? DROP_REWRITE_FAILED : DROP_NONE;
+    }
     if (write_addresses(skb, ip, to, addresses, hops_taken(packet), BPF_F_RECOMPUTE_CSUM))
         return DROP_REWRITE_FAILED;
     if (!has_l4_header(packet))
@@ -117,10 +163,7 @@ __noinline int rewrite(struct __sk_buff *skb, struct packet *packet) {
     }
 
     __u32 checksum = ip->l4 + checksum_offset(ip->protocol);
-    if (ip->protocol == IPPROTO_UDP && skb->gso_size && packet->flow.path == PATH_NODE &&
-        ip->key.side == SIDE_EGRESS) {
-        // A sender's bundle of segments holds the pseudo-header's sum even where its device has no offload,
-        // and the helpers would take that for a full checksum.
+    if (is_own_udp_bundle(skb, packet)) {
         __u16 pseudo = pseudo_header_sum(to, IPPROTO_UDP, l4_length(packet));
         bool failed = bpf_skb_store_bytes(skb, checksum, &pseudo, sizeof(pseudo), 0) ||
                       bpf_skb_store_bytes(skb, ip->l4, &to->source_port, 4, 0);

@@ -15,6 +15,16 @@ static __always_inline __u32 wire_length(const struct __sk_buff *skb, const stru
     return skb->gso_size && segment < packet->ip.length ? segment : packet->ip.length;
 }
 
+// The packet in hand still goes by the neighbour table, which keeps its entry fresh.
+__noinline int remember_route(struct packet *packet) {
+    const struct device_link *out = packet ? recent_link(packet, packet->route.ifindex) : NULL;
+    struct flow_entry *live =
+        out && out->header_length ? flow_get_own(&packet->ip.key, packet->flow.id) : NULL;
+    if (live && !(live->flags & ENTRY_TO_POD))
+        admit_by_route(packet, live);
+    return 0;
+}
+
 // Does a router's work, for the paths that go round the kernel's.
 __noinline int forward(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
@@ -27,8 +37,11 @@ __noinline int forward(struct __sk_buff *skb, struct packet *packet) {
     }
     bool too_big = false;
     bool unresolved = false;
-    if (!(flow->flags & (ENTRY_TO_POD | ENTRY_TO_NODE))) {
+    bool admitted = is_admitted(packet, flow, wire_length(skb, packet));
+    if (!admitted && !(flow->flags & (ENTRY_TO_POD | ENTRY_TO_NODE))) {
         int answer = find_route(skb, packet, &flow->to, wire_length(skb, packet));
+        if (answer == BPF_FIB_LKUP_RET_SUCCESS && flow->path == PATH_BYPASS)
+            remember_route(packet);
         too_big = answer == BPF_FIB_LKUP_RET_FRAG_NEEDED;
         unresolved = answer == BPF_FIB_LKUP_RET_NO_NEIGH;
         if (too_big && !may_split(skb, packet))
@@ -42,6 +55,8 @@ __noinline int forward(struct __sk_buff *skb, struct packet *packet) {
         return drop(packet, reason);
     if (flow->flags & ENTRY_TO_POD)
         return send_into_pod(skb, packet);
+    if (admitted)
+        return send_as_admitted(skb, packet);
     // A packet that has waited for a neighbour leaves by the route attached to it, here the frontend's.
     if ((flow->flags & ENTRY_TO_NODE) || (unresolved && packet->ip.key.side == SIDE_EGRESS))
         return relay(skb, packet);

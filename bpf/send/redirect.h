@@ -82,6 +82,15 @@ __noinline int send_by_route(struct __sk_buff *skb, struct packet *packet) {
                        : send_to_next_hop(packet);
 }
 
+// Out of the device of packet->flow's admission, through its qdisc, so that shaping holds.
+static __always_inline int send_as_admitted(struct __sk_buff *skb, struct packet *packet) {
+    if (ensure_ethernet(skb, packet) ||
+        bpf_skb_store_bytes(skb, 0, packet->flow.macs, sizeof(struct macs), 0))
+        return drop(packet, DROP_REWRITE_FAILED);
+    set_tag(skb, TAG_SENT);
+    return (int)bpf_redirect(packet->flow.admission.ifindex, 0);
+}
+
 // Straight into the pod's namespace, past both ends' queues.
 static __always_inline int send_into_pod(struct __sk_buff *skb, struct packet *packet) {
     if (ensure_ethernet(skb, packet) ||

@@ -1,8 +1,7 @@
 // Asking the kernel's routes where a packet would go.
 #pragma once
 
-#include "../node.h"
-#include "../packet/packet.h"
+#include "../packet/recent.h"
 
 #define AF_INET 2
 #define AF_INET6 10
@@ -68,6 +67,21 @@ static __always_inline void expect_from(struct flow_entry *entry, const struct d
     entry->from_ifindex = link->ifindex;
     if (link->kind == DEVICE_POD)
         entry->flags |= ENTRY_FROM_POD;
+}
+
+static __always_inline bool is_admitted(const struct packet *packet, const struct flow_entry *entry,
+                                        __u32 length) {
+    return entry->admission.second == packet->now && length <= entry->admission.length;
+}
+
+// Keeps a successful answer in packet->route for the rest of this second.
+static __always_inline void admit_by_route(const struct packet *packet, struct flow_entry *entry) {
+    __builtin_memcpy(entry->macs, packet->route.dmac, ETH_ALEN);
+    __builtin_memcpy(entry->macs + ETH_ALEN, packet->route.smac, ETH_ALEN);
+    entry->admission.ifindex = packet->route.ifindex;
+    entry->admission.length = packet->route.mtu_result;
+    COMPILER_BARRIER();
+    entry->admission.second = packet->now;
 }
 
 // Makes an entry send its packets straight into the pod that sent this one.

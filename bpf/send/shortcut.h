@@ -1,12 +1,13 @@
-// Speeding up a busy TCP connection without taking it from netfilter.
+// Speeding up a busy TCP or UDP flow without taking it from netfilter.
 //
 // A packet that reaches its egress hook has been admitted: routed, filtered and not masqueraded. For the rest
 // of that second, packets like it go from the ingress hook straight to where it went. Then one takes the long
 // way again, so a policy that changes its mind is obeyed within a second. SYN, FIN and RST always take the
 // long way.
 //
-// Conntrack would call what follows a gap invalid. So a connection is first offered to the agent, which tells
-// conntrack to accept gaps in that one, as nftables does for its flowtables, and then grants the shortcut.
+// Conntrack would call what follows a gap invalid. So a flow is first offered to the agent, which tells
+// conntrack to accept gaps in that one TCP connection, as nftables does for its flowtables, and then grants
+// the shortcut.
 #pragma once
 
 #include "forward.h"
@@ -25,7 +26,7 @@ static __always_inline bool deserves_shortcut(const struct packet *packet) {
         return false;
     bool is_due = flow->last_seen != packet->now ||
                   flow->bytes % OFFER_EVERY_BYTES + packet->ip.length >= OFFER_EVERY_BYTES;
-    return is_due && flow->path == PATH_STACK && flow->service_id && flow->to.protocol == IPPROTO_TCP &&
+    return is_due && flow->path == PATH_STACK && flow->service_id && flow->to.protocol != IPPROTO_SCTP &&
            configured(CONFIG_SHORTCUTS);
 }
 
@@ -144,8 +145,8 @@ __noinline int take_shortcut(struct __sk_buff *skb, struct packet *packet) {
         return CONTINUE;
     if (packet->tcp_flags & TCP_RST)
         return send_reset_ahead(skb, packet);
-    if (outbound->admission.second != packet->now || outbound->admission.dscp != dscp_of(packet) ||
-        wire_length(skb, packet) > outbound->admission.length)
+    if (!is_admitted(packet, outbound, wire_length(skb, packet)) ||
+        outbound->admission.dscp != dscp_of(packet))
         return CONTINUE;
 
     join_entries(packet);
@@ -153,10 +154,5 @@ __noinline int take_shortcut(struct __sk_buff *skb, struct packet *packet) {
     count_event(EVENT_SHORTCUT_TAKEN);
     if (rewrite(skb, packet))
         return drop(packet, DROP_REWRITE_FAILED);
-    if (packet->flow.admission.into_pod)
-        return send_into_pod(skb, packet);
-    if (bpf_skb_store_bytes(skb, 0, packet->flow.macs, sizeof(struct macs), 0))
-        return drop(packet, DROP_REWRITE_FAILED);
-    set_tag(skb, TAG_SENT);
-    return (int)bpf_redirect(packet->flow.to_ifindex, 0); // Through the device's qdisc, so shaping holds.
+    return packet->flow.admission.into_pod ? send_into_pod(skb, packet) : send_as_admitted(skb, packet);
 }

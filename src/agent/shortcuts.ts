@@ -1,6 +1,7 @@
 // Answers the programs' offers of busy connections; bpf/send/shortcut.h has the whole story.
 // A connection that gets no answer, as while the agent is down, simply keeps going through the stack.
 
+import { PROTOCOL_NUMBERS } from '../compile/compile.js';
 import type { Dataplane } from '../dataplane/dataplane.js';
 import { shortcutOffer, type ShortcutOffer } from '../dataplane/layout.generated.js';
 import { addon } from '../native/addon.js';
@@ -21,6 +22,7 @@ export function grantShortcuts(dataplane: Dataplane, log: Logger): void {
   let warned = false;
 
   async function prepareConntrack({ tracked }: ShortcutOffer): Promise<boolean> {
+    if (tracked.protocol !== PROTOCOL_NUMBERS.TCP) return true;
     try {
       await acceptGaps((channel ??= new Channel(NETLINK_NETFILTER)), tracked);
       return true;

@@ -21,15 +21,15 @@ after(() => controlPlane.close());
 
 const eventCount = (node, event) => node.metric('veer_events_total', { event });
 
-async function exchange(connection) {
-  assert.equal(typeof (await connection.check({ size: CHUNK, timeout: 10_000 })), 'object');
+async function exchange(connection, size = CHUNK) {
+  assert.equal(typeof (await connection.check({ size, timeout: 10_000 })), 'object');
 }
 
 /** Keeps a connection busy until `node` has sent a few hundred of its packets by the shortcut. */
-async function speedUp(connection, node) {
+async function speedUp(connection, node, size) {
   const before = await eventCount(node, 'shortcut_taken');
   await until('packets take the shortcut', async () => {
-    for (let round = 0; round < 10; round++) await exchange(connection);
+    for (let round = 0; round < 10; round++) await exchange(connection, size);
     return (await eventCount(node, 'shortcut_taken')) > before + 200;
   });
 }
@@ -72,6 +72,16 @@ for (const flavour of ['ptp', 'bridge', 'vxlan']) {
       }
       const { stdout } = await lab.n1.exec(['nft', 'list', 'table', 'inet', 'strict']);
       assert.match(stdout, /invalid counter packets 0 /);
+    });
+
+    test('a busy UDP flow is sped up, and still follows its endpoints', async () => {
+      const service = await lab.service('datagrams', { endpoints: [lab.a1] });
+      await lab.settled();
+      const flow = await lab.c1.connect(service.clusterIP[4], 80, { protocol: 'udp' });
+      await speedUp(flow, lab.n1, 1200);
+      await service.setEndpoints([lab.b1]);
+      await lab.settled();
+      assert.equal((await flow.check()).backend, 'b1');
     });
 
     test('a reset reaches the backend', async () => {

@@ -117,6 +117,8 @@ export class PacketNode {
     const link = { ...DEVICES[name], ...changes };
     const [sourceV4, sourceV6] = link.own && !link.sourceless ? inBothFamilies(link.own) : [];
     this.entries.setDevice(link.ifindex, layout.device.encode({ link, sourceV4, sourceV6 }));
+    // Or the programs would go by what they recall of the device for another jiffy.
+    this.map('workspace').update(slotKey(0), Buffer.alloc(this.map('workspace').info().valueBytes));
   }
 
   /** An empty flow table. Only an object can make one, because its values hold a timer. */

@@ -69,7 +69,13 @@ function addFlows(dataplane, ifindex) {
 export async function crowd({ entry, client }) {
   const limits = limitsOf({ maxFlows: 1_000_000 }, 0);
   const { dataplane } = await entry.within(() =>
-    loadDataplane({ pinDir: entry.pinDir, limits, xdp: false, socketHooks: false, log: createLogger('warn') }),
+    loadDataplane({
+      pinDir: entry.pinDir,
+      limits,
+      xdp: false,
+      socketHooks: false,
+      log: createLogger('warn'),
+    }),
   );
   await addServices(dataplane);
   const { ifindex } = (await entry.links()).find(({ ifname }) => ifname === client.veth);
