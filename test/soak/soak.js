@@ -103,6 +103,7 @@ Faults:           ${listed(Object.entries(injected))}
 Connections made: ${traffic.total('opened')}, and ${traffic.total('exchanges')} exchanges on those held throughout
 Failures:         ${listed(traffic.failures())}
 Drops:            ${nodes.map((node) => `${node.name}: ${listed(dropsOf(node))}`).join('; ')}
+                  (the lab's probes of whether an agent has caught up count as no_backend and undefined_port)
 Memory at start:  ${atStart.join('; ')}
 Memory at end:    ${atEnd.join('; ')}`);
 await lab.close();
