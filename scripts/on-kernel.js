@@ -13,5 +13,8 @@ if (series === undefined) {
 }
 execFileSync(join(REPOSITORY, 'scripts/setup-kernels'), [series], { stdio: 'inherit' });
 const argv = command.length > 0 ? command : [process.execPath, 'test/kernels/verify.js'];
-const { code } = await runOnKernel(series, argv, { onOutput: (text) => process.stdout.write(text) });
+const { code } = await runOnKernel(series, argv, {
+  timeout: 0,
+  onOutput: (text) => process.stdout.write(text),
+});
 process.exitCode = code;

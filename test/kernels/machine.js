@@ -88,7 +88,9 @@ export async function runOnKernel(series, argv, { timeout = 600_000, cpus = 1, o
     const kernelLog = existsSync(consoleFile) ? readFileSync(consoleFile, 'utf8') : '';
     const [, code] = /^job ended with (\d+)/m.exec(kernelLog) ?? [];
     if (code === undefined)
-      throw new Error(`Linux ${series} did not finish the job:\n${output.slice(-4000)}\n${kernelLog}`);
+      throw new Error(
+        `Linux ${series} did not finish the job${qemu.killed ? ' in time' : ''}:\n${output.slice(-4000)}\n${kernelLog}`,
+      );
     return { code: Number(code), output };
   } finally {
     rmSync(directory, { recursive: true, force: true });
