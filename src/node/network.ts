@@ -18,7 +18,7 @@ export type { DeviceStatus, Repairs };
 /** A link is detached without a netlink event, so the hooks are also checked by the clock. */
 const CHECK_INTERVAL_MS = 2000;
 /** Uplinks are checked every time, and pods in turns. */
-const PODS_PER_CHECK = 256;
+const PODS_PER_CHECK = 128;
 /** How long attaching may keep the event loop before it lets other work in. */
 const TIME_SLICE_MS = 5;
 

@@ -1,6 +1,5 @@
 // Has the guest's kernel verify each program of each object, and prints its instruction count or the verifier's log.
 // usage: scripts/on-kernel.js SERIES node test/kernels/verify.js [OBJECT_FILE] [PROGRAM]
-import { execFileSync } from 'node:child_process';
 import { readdirSync } from 'node:fs';
 import { release } from 'node:os';
 import { join } from 'node:path';
@@ -40,9 +39,6 @@ async function verify(file, names) {
     object.close();
   }
 }
-
-// One of the objects calls into this module.
-execFileSync('/run/modprobe', ['nf_conntrack']);
 
 const wanted = process.argv.slice(2);
 console.log(`Linux ${release()}`);
