@@ -76,7 +76,9 @@ function injectKills() {
 function injectRejection() {
   const native = addon();
   const { openObject } = native;
-  native.openObject = (path) => openObject(new RegExp(rejected).test(path) ? REJECTED_OBJECT : path);
+  // The stand-in has none of the real object's settings.
+  const standIn = () => Object.defineProperty(openObject(REJECTED_OBJECT), 'setInitialValue', { value() {} });
+  native.openObject = (path) => (new RegExp(rejected).test(path) ? standIn() : openObject(path));
 }
 
 // The agent's children inherit the preload.
