@@ -264,9 +264,9 @@ test('veer top and the metrics count what was sent', async () => {
 describe('the metrics', () => {
   test('have all that the dashboard and the alerts use', async () => {
     const exported = await n1.metrics();
-    const { panels, templating } = JSON.parse(read('deploy/monitoring/dashboard.json'));
+    const { panels, templating } = JSON.parse(read('deploy/chart/monitoring/dashboard.json'));
     const queries = [
-      ...parse(read('deploy/monitoring/alerts.yaml')).groups.flatMap(({ rules }) =>
+      ...parse(read('deploy/chart/monitoring/alerts.yaml')).groups.flatMap(({ rules }) =>
         rules.map(({ expr }) => expr),
       ),
       ...panels.flatMap(({ targets }) => targets.map(({ expr }) => expr)),
