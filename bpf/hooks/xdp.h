@@ -56,22 +56,13 @@ static __always_inline bool needs_tc(const struct packet *packet) {
         flow->role == ROLE_HEAD ? !(flow->status & STATE_ESTABLISHED) : packet->tcp_flags & TCP_SYN;
     if ((flow->status & STATE_CUT) || ((flow->flags & ENTRY_SIDELINES) && in_handshake))
         return true;
-    // One packet a second goes by tc, whose redirect keeps the neighbour entry fresh.
-    return flow->last_seen != packet->now ||
-           (flow->role == ROLE_HEAD && packet->ip.protocol == IPPROTO_UDP && flow->epoch != current_epoch());
+    return flow->role == ROLE_HEAD && packet->ip.protocol == IPPROTO_UDP && flow->epoch != current_epoch();
 }
 
-// Admits packet->flow by the route, unless tc or an earlier frame has.
-__noinline int find_xdp_route(struct xdp_md *frame, struct packet *packet) {
-    if (!packet || look_up_route(frame, packet, &packet->flow.to, LOOPBACK_IFINDEX, packet->ip.length) !=
-                       BPF_FIB_LKUP_RET_SUCCESS)
-        return false;
-    admit_by_route(packet, &packet->flow);
-    return true;
-}
-
-static __always_inline bool can_send_frame(struct xdp_md *frame, struct packet *packet) {
-    if (!is_admitted(packet, &packet->flow, packet->ip.length) && !find_xdp_route(frame, packet))
+// Only tc admits a route, for the rest of a second. XDP could look it up, but would never tell the kernel
+// that the neighbour is in use, and a stale entry would stay.
+static __always_inline bool can_send_frame(struct packet *packet) {
+    if (!is_admitted(packet, &packet->flow, packet->ip.length))
         return false;
     const struct device_link *out = recent_link(packet, packet->flow.admission.ifindex);
     __u16 wanted = packet->device.flags & DEVICE_FLAG_XDP_NATIVE
@@ -151,7 +142,7 @@ int xdp_ingress(struct xdp_md *frame) {
         may_have_flow(&packet->ip.key) ? flow_read(&packet->ip.key, &packet->flow) : NULL;
     if (!live)
         return drop_by_policy(packet);
-    if (needs_tc(packet) || !can_send_frame(frame, packet))
+    if (needs_tc(packet) || !can_send_frame(packet))
         return XDP_PASS;
     track(packet, live);
     return forward_frame(frame, packet);

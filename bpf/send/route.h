@@ -9,16 +9,18 @@
 // A length that fits every route. Zero would have the kernel check the packet in hand instead.
 #define ANY_LENGTH 1
 
-// Fills packet->route for a packet with `key`, as if it came in by `ifindex`. Returns the kernel's answer.
-static __always_inline long look_up_route(void *context, struct packet *packet, const struct flow_key *key,
-                                          __u32 ifindex, __u32 length) {
+// Fills packet->route for a packet with `key` that this node sends. Returns the kernel's answer.
+__noinline int find_route(struct __sk_buff *skb, struct packet *packet, const struct flow_key *key,
+                          __u32 length) {
+    if (!packet || !key)
+        return -EFAULT;
     struct bpf_fib_lookup *route = &packet->route;
     *route = (struct bpf_fib_lookup){
         .l4_protocol = key->protocol,
         .sport = key->source_port,
         .dport = key->destination_port,
         .tot_len = length > 0xffff ? 0xffff : length,
-        .ifindex = ifindex,
+        .ifindex = LOOPBACK_IFINDEX,
     };
     if (packet->ip.is_v6) {
         route->family = AF_INET6;
@@ -29,13 +31,7 @@ static __always_inline long look_up_route(void *context, struct packet *packet, 
         route->ipv4_src = key->source.words[3];
         route->ipv4_dst = key->destination.words[3];
     }
-    return bpf_fib_lookup(context, route, sizeof(*route), 0);
-}
-
-// The same for a packet that this node sends.
-__noinline int find_route(struct __sk_buff *skb, struct packet *packet, const struct flow_key *key,
-                          __u32 length) {
-    return packet && key ? (int)look_up_route(skb, packet, key, LOOPBACK_IFINDEX, length) : -EFAULT;
+    return (int)bpf_fib_lookup(skb, route, sizeof(*route), 0);
 }
 
 // An unknown neighbour is no obstacle: bpf_redirect_neigh resolves it.

@@ -23,15 +23,20 @@ function runXdpOn(node, flags = XDP_NATIVE | XDP_TARGET) {
   for (const name of ['eth0', 'narrow']) node.setDevice(name, { flags });
 }
 
-/** Opens a flow through tc, and returns the client's next packet and the backend's first. */
-function openFlow(node, at, protocol, backend = at.remote, source = at.node) {
+/** Sends each end's first packet, which XDP leaves to tc, and returns the next of each. */
+function openFlow(node, at, protocol, { backend = at.remote, source = at.node, device = 'eth0' } = {}) {
   const first = opening(protocol, at.outside, at.node, NODE_PORT);
   const request = node.journey(
     first,
     ['xdp', 'eth0', 'pass'],
     ['ingress', 'eth0', 'redirect', { ...from(source), ...to(backend, 8080), ttl: 63 }],
   );
-  return { next: answer(answer(first)), reply: answer(request) };
+  node.journey(
+    answer(request),
+    ['xdp', device, 'pass'],
+    ['ingress', device, 'redirect', { ...from(at.node, NODE_PORT), ...to(at.outside), ttl: 63 }],
+  );
+  return { next: answer(answer(first)), reply: answer(answer(answer(request))) };
 }
 
 packetTest(
@@ -45,7 +50,7 @@ packetTest(
     ]) {
       await node.serve([backend]);
       withinOneSecond(() => {
-        const { next, reply } = openFlow(node, at, protocol, at[backend], source);
+        const { next, reply } = openFlow(node, at, protocol, { backend: at[backend], source, device });
         node.newEvents();
         node.journey(reply, [
           'xdp',
@@ -92,7 +97,8 @@ packetTest('XDP leaves to tc what it cannot finish', TCP_AND_UDP, async ({ node,
   runXdpOn(node);
   await node.serve(['behindNarrow']);
   withinOneSecond(() => {
-    const { next, reply } = openFlow(node, at, protocol, at.behindNarrow, at.narrowNode);
+    const way = { backend: at.behindNarrow, source: at.narrowNode, device: 'narrow' };
+    const { next, reply } = openFlow(node, at, protocol, way);
     for (const packet of [
       { ...next, ttl: 1 },
       { ...next, payload: Buffer.alloc(1400) },
