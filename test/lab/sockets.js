@@ -13,7 +13,7 @@ const IPPROTO_SCTP = 132;
 
 const anyAddress = (family) => EVERYWHERE[family].split('/')[0];
 
-function openSocket(host, protocol, family, { source, sourcePort, socketOptions = [] }) {
+export function openSocket(host, protocol, family, { source, sourcePort, socketOptions = [] } = {}) {
   // Node.js takes a one-to-one SCTP socket for a TCP one.
   const kind = protocol === 'sctp' ? [SOCKET_TYPE.tcp, IPPROTO_SCTP] : [SOCKET_TYPE[protocol], 0];
   const fd = host.within(() => syscall('socket', DOMAIN[family], ...kind));

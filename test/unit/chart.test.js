@@ -113,7 +113,7 @@ test('the chart offers the alerts and the dashboard unchanged', async () => {
   const { find, objects } = await render({
     metrics: { rules: { enabled: true }, dashboard: { enabled: true } },
   });
-  assert.deepEqual(find('PrometheusRule').spec, readYaml('monitoring/alerts.yaml'));
+  assert.deepEqual(find('PrometheusRule').spec, readYaml('chart/monitoring/alerts.yaml'));
   const { data } = objects.find((object) => object?.metadata.labels?.grafana_dashboard === '1');
-  assert.deepEqual(JSON.parse(data['veer.json']), readYaml('monitoring/dashboard.json'));
+  assert.deepEqual(JSON.parse(data['veer.json']), readYaml('chart/monitoring/dashboard.json'));
 });

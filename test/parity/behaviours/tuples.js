@@ -5,7 +5,7 @@ import { once } from 'node:events';
 import { Worker } from 'node:worker_threads';
 import { parseGreeting } from '../../lab/backend.js';
 import { BACKEND_PORT, outcomeOf, until } from '../../lab/index.js';
-import { DOMAIN, SOCKET_TYPE, syscall } from '../../lab/syscalls.js';
+import { openSocket } from '../../lab/sockets.js';
 import { PATIENCE } from '../cluster.js';
 import { combinations, each, range } from '../concurrency.js';
 import { tcpCounter } from '../counters.js';
@@ -50,9 +50,8 @@ const clashes = (who, clientOf) =>
 
 /** Two threads send the first datagrams of each of `count` sockets at once. Gives each socket's replies. */
 async function race(host, address, family, count) {
-  const fds = range(count).map(() =>
-    host.within(() => syscall('socket', DOMAIN[family], SOCKET_TYPE.udp, 0)),
-  );
+  // Bound first: of two threads that send from an unbound socket, the kernel may give one source port 0.
+  const fds = range(count).map(() => openSocket(host, 'udp', family));
   const sockets = fds.map((fd) => host.own(dgram.createSocket(`udp${family}`).bind({ fd })));
   const replies = sockets.map((socket) => {
     const received = [];
