@@ -1,6 +1,8 @@
 // Counts TCP connections made one after the other. Each is opened, carries one byte and is reset.
 //   connections serve PORT
 //   connections ADDRESS PORT SECONDS    prints {"perSecond": N, "failed": N}
+//   connections ADDRESS PORT SECONDS closing
+//       the same, but each also carries a request, and ends with the server's FIN and the client's
 //   connections ADDRESS PORT SECONDS requests
 //       times one-byte round trips on one connection, and prints {"p50": MICROSECONDS, "p99": MICROSECONDS}
 #include <netdb.h>
@@ -13,6 +15,7 @@
 #include <unistd.h>
 
 static const struct timeval PATIENCE = {.tv_sec = 2};
+static const char PLEASE_CLOSE = 1;
 
 static void fail(const char *what) {
     perror(what);
@@ -46,16 +49,17 @@ static void serve(const char *port) {
         const int client = accept(listener, NULL, NULL);
         if (client < 0)
             continue;
-        // The client's reset ends the wait, so that neither side is left in TIME_WAIT.
+        // No client closes first, or TIME_WAIT would use up its ports.
         setsockopt(client, SOL_SOCKET, SO_RCVTIMEO, &PATIENCE, sizeof PATIENCE);
-        while (send(client, &byte, 1, MSG_NOSIGNAL) == 1 && recv(client, &byte, 1, 0) == 1) {
+        while (send(client, &byte, 1, MSG_NOSIGNAL) == 1 && recv(client, &byte, 1, 0) == 1 &&
+               byte != PLEASE_CLOSE) {
         }
         close(client);
     }
 }
 
-static bool connect_once(const struct addrinfo *server) {
-    const struct linger reset = {.l_onoff = 1};
+static bool connect_once(const struct addrinfo *server, bool closing) {
+    const struct linger reset = {.l_onoff = !closing};
     const int fd = socket(server->ai_family, SOCK_STREAM, 0);
     if (fd < 0)
         fail("socket");
@@ -63,17 +67,19 @@ static bool connect_once(const struct addrinfo *server) {
     setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &PATIENCE, sizeof PATIENCE);
     setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &PATIENCE, sizeof PATIENCE);
     char byte = 0;
-    const bool answered = connect(fd, server->ai_addr, server->ai_addrlen) == 0 && recv(fd, &byte, 1, 0) == 1;
+    bool answered = connect(fd, server->ai_addr, server->ai_addrlen) == 0 && recv(fd, &byte, 1, 0) == 1;
+    if (answered && closing)
+        answered = send(fd, &PLEASE_CLOSE, 1, MSG_NOSIGNAL) == 1 && recv(fd, &byte, 1, 0) == 0;
     close(fd);
     return answered;
 }
 
-static void measure(const struct addrinfo *server, double seconds) {
+static void measure(const struct addrinfo *server, double seconds, bool closing) {
     const double start = now();
     long answered = 0;
     long failed = 0;
     do {
-        if (connect_once(server))
+        if (connect_once(server, closing))
             answered++;
         else
             failed++;
@@ -115,10 +121,12 @@ int main(int argc, char **argv) {
         time_requests(resolve(argv[1], argv[2]), strtod(argv[3], NULL));
         return 0;
     }
-    if (argc != 4) {
-        (void)fputs("usage: connections serve PORT | connections ADDRESS PORT SECONDS [requests]\n", stderr);
+    const bool closing = argc == 5 && strcmp(argv[4], "closing") == 0;
+    if (argc != 4 && !closing) {
+        (void)fputs("usage: connections serve PORT | connections ADDRESS PORT SECONDS [closing|requests]\n",
+                    stderr);
         return 2;
     }
-    measure(resolve(argv[1], argv[2]), strtod(argv[3], NULL));
+    measure(resolve(argv[1], argv[2]), strtod(argv[3], NULL), closing);
     return 0;
 }

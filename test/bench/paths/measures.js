@@ -54,6 +54,17 @@ export const PATHS = {
 const run = async (host, argv, options) =>
   JSON.parse((await host.exec([...PINNED, ...argv], options)).stdout);
 
+async function connectionRate({ tools, contender, client, to }, ...mode) {
+  const { perSecond, failed } = await run(client, [
+    tools.connections,
+    ...to(CONNECTIONS_PORT),
+    SECONDS,
+    ...mode,
+  ]);
+  assert.equal(failed, 0, `${failed} connections failed under ${contender.label}`);
+  return perSecond;
+}
+
 const macOf = async (host, device) =>
   Buffer.from(
     (await host.links()).find(({ ifname }) => ifname === device).address.replaceAll(':', ''),
@@ -80,12 +91,14 @@ async function flood({ lab, tools, contender: { entry }, client, to }) {
 /** `take` gives one sample of each of its `figures`. */
 export const MEASURES = {
   connections: {
-    figures: { connections: { label: 'connections/s' } },
-    async take({ tools, client, to }) {
-      const { perSecond, failed } = await run(client, [tools.connections, ...to(CONNECTIONS_PORT), SECONDS]);
-      assert.equal(failed, 0, 'connections failed');
-      return { connections: perSecond };
-    },
+    figures: { connections: { label: 'connections/s, ended by a reset' } },
+    take: async (setting) => ({ connections: await connectionRate(setting) }),
+  },
+  closing: {
+    figures: { closing: { label: 'connections/s, closed in order' } },
+    // Each has a server to itself and no masquerading. Elsewhere the server's TIME-WAIT sockets stall any proxy.
+    paths: ['pod-local', 'pod-remote'],
+    take: async (setting) => ({ closing: await connectionRate(setting, 'closing') }),
   },
   iperf3: {
     figures: { throughput: { label: 'iperf3, Gbit/s' } },
