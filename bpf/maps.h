@@ -11,6 +11,7 @@
 
 #define SIZED_BY_AGENT 1024
 #define COUNTER_SLOTS 64
+#define PORT_WORDS (65536 / 64)
 
 // A macro argument that names a type cannot take parentheses.
 // NOLINTBEGIN(bugprone-macro-parentheses)
@@ -57,11 +58,21 @@ struct {
     __uint(max_entries, 1 << 18);
 } trace_records SEC(".maps");
 
-// A byte for each port that a flow was ever sent to, so that most other traffic skips the flow table.
+// A bit for each port that a flow was ever sent to, by side and direction. Most lookups that would miss are
+// never made.
 struct port_marks {
-    __u8 marked[1 << 16];
+    __u64 requests[2][PORT_WORDS];
+    __u64 replies[2][PORT_WORDS];
 };
 MAP(ARRAY, __u32, struct port_marks, 1, 0) port_marks SEC(".maps");
+
+// New flows, until they have ended or have a timer of their own (see flow/young.h).
+struct {
+    __uint(type, BPF_MAP_TYPE_QUEUE);
+    __type(value, struct young_flow);
+    __uint(max_entries, 1 << 16);
+} young_flows SEC(".maps");
+MAP(ARRAY, __u32, struct young_timer, 1, 0) young_timer SEC(".maps");
 
 // Four entries for each flow. The programs reach it through flow_tables, where the agent puts it, so that one
 // write switches every hook to a table of another size.

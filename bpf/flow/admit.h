@@ -80,7 +80,8 @@ __noinline int give_way(struct __sk_buff *skb, struct packet *packet) {
     const struct flow_key *key = &packet->ip.key;
     bool inbound = key->side == SIDE_INGRESS;
     reverse_key(&packet->spare_key, key, inbound ? SIDE_EGRESS : SIDE_INGRESS);
-    bool clashes = may_have_flow(key) && holder_after_eviction(&packet->spare_key) == HELD_FOR_REPLIES;
+    bool clashes =
+        may_have_flow(&packet->spare_key) && holder_after_eviction(&packet->spare_key) == HELD_FOR_REPLIES;
     if (!clashes && !hides_behind_node_port(packet))
         return NEXT;
 
@@ -118,7 +119,8 @@ __noinline int catch_leftover(struct __sk_buff *skb, struct packet *packet) {
     const struct flow_key *key = &packet->ip.key;
     packet->flow.service_id = 0;
     if (has_l4_header(packet) && !may_open_flow(packet)) {
-        bool was_ours = may_have_flow(key) && configured(CONFIG_CATCH_ALL) && was_for_a_frontend(skb, packet);
+        bool was_ours = was_ever_requested(key->destination_port) && configured(CONFIG_CATCH_ALL) &&
+                        was_for_a_frontend(skb, packet);
         return was_ours ? refuse(skb, packet, DROP_UNKNOWN_FLOW) : NEXT;
     }
     packet->decision.question.destination = key->destination;

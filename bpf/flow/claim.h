@@ -90,12 +90,12 @@ static __always_inline bool used_on_another_path(const struct packet *packet, st
     const struct flow_entry *flow = &packet->flow;
     if (flow->flags & ENTRY_HAS_SNAT_PAIR) {
         *key = flow->to;
-        return flow_get(key) != NULL;
-    }
-    if (flow->path != PATH_BYPASS || source_is_the_nodes(packet))
+    } else if (flow->path == PATH_BYPASS && !source_is_the_nodes(packet)) {
+        reverse_key(key, &flow->to, SIDE_EGRESS);
+    } else {
         return false;
-    reverse_key(key, &flow->to, SIDE_EGRESS);
-    return flow_get(key) != NULL;
+    }
+    return may_have_flow(key) && flow_get(key);
 }
 
 __noinline int try_source_port(struct __sk_buff *skb, struct packet *packet, __u32 attempt) {

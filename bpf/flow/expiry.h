@@ -1,4 +1,4 @@
-// The end of a flow. Each head has a kernel timer, so flows expire whether or not the agent runs.
+// The end of a flow. Kernel timers see to it, so flows expire whether or not the agent runs.
 #pragma once
 
 #include "state.h"
@@ -20,9 +20,16 @@
 #define TIMER_GRAIN_MASK ((1ULL << 25) - 1)
 
 static __always_inline void remove_snat_pair(struct flow_key *key, __u32 id) {
-    struct flow_entry *snat = flow_get(key);
-    // Marked first, so that a port that is being allocated on another CPU is given back there.
-    __u64 status = snat ? add_to_status(snat, id, STATE_REMOVED) : 0;
+    struct flow_entry *snat = NULL;
+    __u64 status = 0;
+#pragma nounroll
+    for (int attempt = 0; attempt < MOVE_ATTEMPTS && !status; attempt++) {
+        snat = flow_get(key);
+        if (!snat)
+            return;
+        // Marked first, so that a port that is being allocated on another CPU is given back there.
+        status = add_to_status(snat, id, STATE_REMOVED);
+    }
     if (!status)
         return;
     struct address source = snat->to.source;
@@ -99,12 +106,12 @@ static __always_inline long start_timer(struct bpf_timer *timer, __u32 seconds) 
     return bpf_timer_start(timer, ((now + seconds * NANOSECONDS) | TIMER_GRAIN_MASK) - now, 0);
 }
 
-static int look_at_flow(void *table, struct flow_key *head_key, struct flow_value *value) {
-    (void)table;
-    struct flow_entry *head = &value->entry;
+// Removes the flow if its time is up. Returns the seconds until the next look, or 0 if it is gone.
+static __always_inline __u32 expire_if_due(const struct flow_key *head_key, struct flow_entry *head,
+                                           __u32 id) {
     struct flow_key key;
     partner_key(&key, head);
-    struct flow_entry *reply = flow_get_own(&key, head->id);
+    struct flow_entry *reply = flow_get_own(&key, id);
     __u32 last_seen = head->last_seen;
     // A backend repeats its SYN-ACK for half a minute, which must not keep a flood's flows that long.
     bool is_handshake = head->to.protocol != IPPROTO_UDP && !(head->status & STATE_ESTABLISHED);
@@ -116,7 +123,7 @@ static int look_at_flow(void *table, struct flow_key *head_key, struct flow_valu
     __s32 left = (__s32)(last_seen + idle_limit(head, last_seen) + 1 - now);
     if (left <= 0) {
         key = *head_key;
-        if (remove_flow(&key, head->id)) {
+        if (remove_flow(&key, id)) {
             count_event(EVENT_FLOW_EXPIRED);
             return 0;
         }
@@ -125,12 +132,19 @@ static int look_at_flow(void *table, struct flow_key *head_key, struct flow_valu
     report_bytes(head);
     if (reply)
         report_bytes(reply);
-    start_timer(&value->timer, at_most(left, at_most(now - head->created + 1, LONGEST_LOOK_SECONDS)));
+    return at_most(left, at_most(now - head->created + 1, LONGEST_LOOK_SECONDS));
+}
+
+static int look_at_flow(void *table, struct flow_key *head_key, struct flow_value *value) {
+    (void)table;
+    __u32 seconds = expire_if_due(head_key, &value->entry, value->entry.id);
+    if (seconds)
+        start_timer(&value->timer, seconds);
     return 0;
 }
 
-// For a head that was just put in the current table.
-__noinline int start_expiry(const struct flow_key *head_key) {
+// Gives a head its timer.
+__noinline int start_expiry(const struct flow_key *head_key, __u32 seconds) {
     if (!head_key)
         return -EFAULT;
         // The tables may have been switched since.
@@ -142,9 +156,9 @@ __noinline int start_expiry(const struct flow_key *head_key) {
             continue;
         long error = bpf_timer_init(&value->timer, table, CLOCK_MONOTONIC);
         if (error)
-            return error == -EBUSY ? 0 : (int)error; // Busy: a newer flow, which has its timer.
+            return error == -EBUSY ? 0 : (int)error; // Busy: it has one.
         bpf_timer_set_callback(&value->timer, look_at_flow);
-        return (int)start_timer(&value->timer, FIRST_LOOK_SECONDS);
+        return (int)start_timer(&value->timer, seconds);
     }
     return 0;
 }

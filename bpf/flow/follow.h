@@ -140,7 +140,8 @@ __noinline int follow_flow(struct __sk_buff *skb, struct packet *packet) {
         expect_from(live, &packet->device);
     }
     if (replace || is_outdated(packet, live)) {
-        remove_flow(&packet->ip.key, flow->id);
+        if (!remove_flow(&packet->ip.key, flow->id) && has_moved(live))
+            remove_flow(&packet->ip.key, flow->id);
         return NEXT;
     }
 

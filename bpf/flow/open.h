@@ -3,6 +3,7 @@
 
 #include "claim.h"
 #include "sideline.h"
+#include "young.h"
 
 // A bridge may flood a request to all its ports, so only the first answer tells which pod is the backend.
 static __always_inline void expect_answers(struct packet *packet) {
@@ -76,7 +77,7 @@ static __always_inline int insert_head(struct packet *packet, struct flow_usage 
         count_connection(&packet->flow, 1);
     if (packet->flow.flags & ENTRY_SECOND_CHOICE)
         remember_suspect(packet);
-    if (!start_expiry(&packet->ip.key))
+    if (!watch_new_flow(packet))
         return 0;
     remove_flow(&packet->ip.key, packet->flow.id);
     return -ENOMEM;
@@ -94,8 +95,6 @@ __noinline int open_flow(struct __sk_buff *skb, struct packet *packet, bool exac
     if (usage->half_open >= settings->max_half_open)
         return DROP_HALF_OPEN_LIMIT;
 
-    mark_port(packet->ip.key.destination_port);
-    mark_port(packet->flow.to.destination_port);
     partner_key(&packet->spare_key, &packet->flow);
     int error = exact ? flow_insert(&packet->spare_key, &packet->reply) : 0;
     if (error == -EEXIST) // Such a flow changes nothing, so the packet can do without it.
@@ -116,6 +115,29 @@ __noinline int open_flow(struct __sk_buff *skb, struct packet *packet, bool exac
     return DROP_NONE;
 }
 
+// The port is published in the status word, where a racing packet or the flow's removal makes it fail.
+__noinline int publish_snat(const struct packet *packet) {
+    if (!packet)
+        return false;
+    const struct flow_entry *flow = &packet->flow;
+#pragma nounroll
+    for (int attempt = 0; attempt < STATE_ATTEMPTS; attempt++) {
+        struct flow_entry *live = flow_get(&packet->ip.key);
+        if (!live)
+            return false;
+        __u64 status = ONCE(live->status);
+        if (status & MOVE_DONE)
+            continue;
+        if ((status & ~(__u64)MOVE_CLAIMED) != (__u64)flow->id << STATUS_ID_SHIFT)
+            return false;
+        live->to.source = flow->to.source;
+        __u64 allocated = status | (__u64)flow->to.source_port << STATUS_PORT_SHIFT;
+        if (__sync_val_compare_and_swap(&live->status, status, allocated) == status)
+            return true;
+    }
+    return false;
+}
+
 // Gives the pending SNAT entry in packet->flow this device's address and a port.
 // Returns why it could not, or DROP_NONE.
 __noinline int allocate_snat(struct __sk_buff *skb, struct packet *packet) {
@@ -130,15 +152,8 @@ __noinline int allocate_snat(struct __sk_buff *skb, struct packet *packet) {
     if (reason)
         return reason;
 
-    // The port is published in the status word, where a racing packet or the flow's removal makes it fail.
-    __u64 pending = (__u64)flow->id << STATUS_ID_SHIFT;
-    __u64 allocated = pending | (__u64)flow->to.source_port << STATUS_PORT_SHIFT;
-    struct flow_entry *live = flow_get(&packet->ip.key);
-    if (live && ONCE(live->status) == pending) {
-        live->to.source = flow->to.source;
-        if (__sync_val_compare_and_swap(&live->status, pending, allocated) == pending)
-            return DROP_NONE;
-    }
+    if (publish_snat(packet))
+        return DROP_NONE;
     partner_key(&packet->spare_key, flow);
     flow_delete(&packet->spare_key);
     if (!flow_read(&packet->ip.key, flow) || !snat_port(flow->status))

@@ -27,7 +27,7 @@ static __always_inline __u64 add_to_status(struct flow_entry *entry, __u32 id, _
 #pragma nounroll
     for (int attempt = 0; attempt < STATE_ATTEMPTS; attempt++) {
         __u64 status = ONCE(entry->status);
-        if (id_of(status) != id || (status & STATE_REMOVED) || (status & bits) == bits)
+        if (id_of(status) != id || (status & (STATE_REMOVED | MOVE_DONE)) || (status & bits) == bits)
             return 0;
         if (__sync_val_compare_and_swap(&entry->status, status, status | bits) == status)
             return status;
@@ -65,10 +65,12 @@ static __always_inline __u64 state_after_close(const struct packet *packet, __u3
     return flow->role == ROLE_HEAD ? STATE_CLIENT_FIN : STATE_BACKEND_FIN;
 }
 
-// Returns whether this packet finishes the handshake.
+enum progress { NOTHING_NEW, MILESTONE, HEAD_MOVED };
+
+// The milestone is the end of the handshake.
 __noinline int track_client(const struct packet *packet) {
     if (!packet)
-        return 0;
+        return NOTHING_NEW;
     const struct flow_entry *flow = &packet->flow;
     __u64 state = 0;
     // Only a client that saw the answer knows what to acknowledge, so a blind flood stays half open.
@@ -83,19 +85,23 @@ __noinline int track_client(const struct packet *packet) {
             state |= state_after_close(packet, reply->last_ack);
     }
     struct flow_entry *head = state ? flow_get(&packet->ip.key) : NULL;
-    return head && advance(head, flow->id, state) && (state & STATE_ESTABLISHED);
+    if (!head)
+        return NOTHING_NEW;
+    if (!advance(head, flow->id, state))
+        return has_moved(head) ? HEAD_MOVED : NOTHING_NEW;
+    return state & STATE_ESTABLISHED ? MILESTONE : NOTHING_NEW;
 }
 
-// Returns whether this is the backend's first answer.
+// The milestone is the backend's first answer.
 __noinline int track_backend(const struct packet *packet) {
     if (!packet)
-        return false;
+        return NOTHING_NEW;
     const struct flow_entry *flow = &packet->flow;
     struct flow_key key;
     partner_key(&key, flow);
     struct flow_entry *head = flow_get_own(&key, flow->id);
     if (!head)
-        return false;
+        return NOTHING_NEW;
 
     __u64 state = STATE_ANSWERED;
     if (key.protocol == IPPROTO_UDP) {
@@ -103,7 +109,7 @@ __noinline int track_backend(const struct packet *packet) {
     } else if (head->status & STATE_ESTABLISHED) {
         state = packet->tcp_flags & (TCP_FIN | TCP_RST) ? state_after_close(packet, head->last_ack) : 0;
     } else if (packet->ack - head->first_seq > CERTAIN_WINDOW) {
-        return false; // Not an answer to this SYN.
+        return NOTHING_NEW; // Not an answer to this SYN.
     } else if (packet->tcp_flags & TCP_RST) {
         state |= STATE_RESET;
     } else if (packet->tcp_flags & TCP_SYN) {
@@ -112,7 +118,16 @@ __noinline int track_backend(const struct packet *packet) {
         state |= STATE_BACKEND_FIN;
     }
     __u64 before = state ? advance(head, flow->id, state) : 0;
-    return before && !(before & STATE_ANSWERED);
+    if (!before)
+        return has_moved(head) ? HEAD_MOVED : NOTHING_NEW;
+    return before & STATE_ANSWERED ? NOTHING_NEW : MILESTONE;
+}
+
+static __always_inline bool track_state(const struct packet *packet, bool from_client) {
+    enum progress progress = from_client ? track_client(packet) : track_backend(packet);
+    if (progress == HEAD_MOVED)
+        progress = from_client ? track_client(packet) : track_backend(packet);
+    return progress == MILESTONE;
 }
 
 // Notes a packet in the entry that it matched. Returns whether it is a milestone: the backend's first answer,
@@ -135,9 +150,9 @@ static __always_inline bool track(struct packet *packet, struct flow_entry *live
     bool is_udp = packet->ip.key.protocol == IPPROTO_UDP;
     bool is_control = packet->tcp_flags & (TCP_SYN | TCP_FIN | TCP_RST);
     if (from_client)
-        return !is_udp && (is_control || !established) && track_client(packet);
+        return !is_udp && (is_control || !established) && track_state(packet, true);
     // A UDP reply entry keeps the fact too, which spares later replies the look at the head.
     if (is_udp ? established || !add_to_status(live, flow->id, STATE_ESTABLISHED) : !is_control)
         return false;
-    return track_backend(packet);
+    return track_state(packet, false);
 }

@@ -1,12 +1,20 @@
-// The flow table. While the agent resizes it there are two: entries move from the previous one to the current
-// one by insert, then delete, so whoever looks in that order misses none.
+// The flow table. While the agent resizes it there are two, and a key that the previous one holds is that
+// one's until its entry says that it has moved (see hooks/move_flows.h).
 #pragma once
 
 #include "../checked_read.h"
 #include "../packet/packet.h"
+#include "marks.h"
 
 #define STATUS_ID_SHIFT 32
 #define STATUS_PORT_SHIFT 16
+
+// More bits of the status word, only in the previous table and only for a moment.
+enum move_state {
+    MOVE_CLAIMED = 256,  // The mover has the entry, and will delete it if anyone has to.
+    MOVE_DONE = 512,     // The copy in the current table counts. This status changes no more.
+    MOVE_DELETED = 1024, // It counts as absent.
+};
 
 static __always_inline void *flow_table(__u32 slot) {
     return bpf_map_lookup_elem(&flow_tables, &slot);
@@ -26,8 +34,18 @@ static __always_inline long delete_from(void *table, const struct flow_key *key)
 
 static __always_inline struct flow_entry *flow_get(const struct flow_key *key) {
     void *previous = flow_table(TABLE_PREVIOUS);
-    struct flow_value *value = previous ? look_in(previous, key) : NULL;
-    return (struct flow_entry *)(value ? value : look_in(flow_table(TABLE_CURRENT), key));
+    struct flow_value *old = previous ? look_in(previous, key) : NULL;
+    __u64 status = old ? ONCE(old->entry.status) : MOVE_DONE;
+    if (status & MOVE_DONE)
+        return (struct flow_entry *)look_in(flow_table(TABLE_CURRENT), key);
+    return status & MOVE_DELETED ? NULL : &old->entry;
+}
+
+#define MOVE_ATTEMPTS 2
+
+// A change that failed for this reason is made again, on what flow_get gives now.
+static __always_inline bool has_moved(const struct flow_entry *entry) {
+    return ONCE(entry->status) & MOVE_DONE;
 }
 
 static __always_inline __u32 id_of(__u64 status) {
@@ -80,9 +98,11 @@ static __always_inline int insert_in_current(const struct flow_key *key, const s
 // Claims `key`, atomically. -EEXIST says that another flow has it.
 static __always_inline int insert_draft(const struct flow_key *key, struct flow_draft *draft) {
     void *previous = flow_table(TABLE_PREVIOUS);
-    if (previous && look_in(previous, key))
+    const struct flow_value *old = previous ? look_in(previous, key) : NULL;
+    if (old && !has_moved(&old->entry))
         return -EEXIST;
     draft->entry.key_check = key_check(key);
+    mark_entry(key, draft->entry.role);
     return insert_in_current(key, draft);
 }
 
@@ -96,9 +116,12 @@ __noinline int flow_insert(const struct flow_key *key, const struct flow_entry *
 
 static __always_inline void flow_delete(const struct flow_key *key) {
     void *previous = flow_table(TABLE_PREVIOUS);
-    if (previous)
+    struct flow_value *old = previous ? look_in(previous, key) : NULL;
+    __u64 status = old ? __sync_fetch_and_or(&old->entry.status, MOVE_DELETED) : MOVE_DONE;
+    if (status & MOVE_DONE)
+        delete_from(flow_table(TABLE_CURRENT), key);
+    else if (!(status & MOVE_CLAIMED))
         delete_from(previous, key);
-    delete_from(flow_table(TABLE_CURRENT), key);
 }
 
 // The key of the other entry of a pair.
@@ -108,16 +131,4 @@ static __always_inline void partner_key(struct flow_key *key, const struct flow_
 
 static __always_inline __be16 snat_port(__u64 status) {
     return status >> STATUS_PORT_SHIFT;
-}
-
-// Every entry's key holds the port of a frontend or of a backend, on one side or the other.
-static __always_inline bool may_have_flow(const struct flow_key *key) {
-    const struct port_marks *ports = only_entry(&port_marks);
-    return ports && (ports->marked[key->source_port] | ports->marked[key->destination_port]);
-}
-
-static __always_inline void mark_port(__be16 port) {
-    struct port_marks *ports = only_entry(&port_marks);
-    if (ports && !ports->marked[port]) // Not written again, so that the CPUs can share the cache line.
-        ports->marked[port] = 1;
 }

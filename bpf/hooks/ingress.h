@@ -15,14 +15,16 @@ static __always_inline bool is_for_this_node(struct __sk_buff *skb, const struct
            mac[1] == ours[1] && mac[2] == ours[2];
 }
 
+__noinline int is_reply_key(const struct flow_key *key) {
+    const struct flow_entry *entry = key ? flow_get(key) : NULL;
+    return entry && entry->role == ROLE_REPLY;
+}
+
 // Whether the packet is a reply that will be translated where it leaves.
-__noinline int is_reply_through_stack(struct packet *packet) {
-    if (!packet)
-        return false;
+static __always_inline bool is_reply_through_stack(struct packet *packet) {
     packet->spare_key = packet->ip.key;
     packet->spare_key.side = SIDE_EGRESS;
-    const struct flow_entry *entry = flow_get(&packet->spare_key);
-    return entry && entry->role == ROLE_REPLY;
+    return may_have_flow(&packet->spare_key) && is_reply_key(&packet->spare_key);
 }
 
 // The egress hook would believe this FIN or RST, since it cannot see who sent it.
@@ -96,12 +98,13 @@ int ingress(struct __sk_buff *skb) {
         return finish_relay(skb, packet, tag);
 
     int verdict = NEXT;
-    if (has_ports(packet) && may_have_flow(&packet->ip.key)) {
+    if (has_ports(packet)) {
         if (closes_anothers_flow(skb, packet)) {
             packet->flow.service_id = 0;
             return drop(packet, DROP_FORGED_SOURCE);
         }
-        verdict = follow_flow(skb, packet);
+        if (may_have_flow(&packet->ip.key))
+            verdict = follow_flow(skb, packet);
         if (verdict == NEXT && is_bridge_port(&packet->device) && route_switched_reply(skb, packet))
             return NEXT;
     }

@@ -11,29 +11,36 @@ struct move {
     int error;
 };
 
+// Packets go on changing and deleting the entry meanwhile. It moves in the one step that sets MOVE_DONE, and
+// if its status has changed by then, the next run tries again. Returns whether a head moved, or an error.
 __noinline int move_entry(const struct flow_key *key) {
     void *previous = flow_table(TABLE_PREVIOUS);
     if (!key || !previous)
         return -EINVAL;
-    const struct flow_value *old = look_in(previous, key);
+    struct flow_value *old = look_in(previous, key);
     if (!old)
         return 0;
-    struct flow_draft draft = {.entry = old->entry};
-    COMPILER_BARRIER();
-    if (old->entry.key_check != key_check(key))
-        return 0;
-    int error = insert_in_current(key, &draft);
-    if (error && error != -EEXIST)
-        return error;
-
-    // Until the delete, packets still change the old entry.
     __u64 status = ONCE(old->entry.status);
-    if (status != draft.entry.status || delete_from(previous, key)) {
-        if (!error) // It ended or changed meanwhile. If it is still there, the next run moves it.
-            delete_from(flow_table(TABLE_CURRENT), key);
+    __u64 claimed = status | MOVE_CLAIMED;
+    if ((status & (STATE_REMOVED | MOVE_DELETED)) ||
+        __sync_val_compare_and_swap(&old->entry.status, status, claimed) != status)
         return 0;
+
+    struct flow_draft draft = {.entry = old->entry};
+    draft.entry.status = status;
+    int error = insert_in_current(key, &draft);
+    // The key is taken only if two flows raced for it while the tables were switched.
+    bool has_place = !error || error == -EEXIST;
+    if (has_place &&
+        __sync_val_compare_and_swap(&old->entry.status, claimed, claimed | MOVE_DONE) == claimed) {
+        delete_from(previous, key);
+        return draft.entry.role == ROLE_HEAD;
     }
-    return draft.entry.role == ROLE_HEAD;
+    if (!error)
+        delete_from(flow_table(TABLE_CURRENT), key);
+    if (__sync_fetch_and_and(&old->entry.status, ~(__u64)MOVE_CLAIMED) & MOVE_DELETED)
+        delete_from(previous, key);
+    return has_place ? 0 : error;
 }
 
 static long move_one(void *table, const struct flow_key *live_key, struct flow_value *value,
@@ -46,7 +53,7 @@ static long move_one(void *table, const struct flow_key *live_key, struct flow_v
         move->error = result;
         return 1;
     }
-    if (result && start_expiry(&key)) {
+    if (result && start_expiry(&key, FIRST_LOOK_SECONDS)) {
         const struct flow_entry *head = flow_get(&key);
         if (head) // Without a timer it would stay for ever.
             remove_flow(&key, head->id);

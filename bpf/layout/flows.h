@@ -100,6 +100,18 @@ struct flow_value {
     struct bpf_timer timer;
 };
 
+struct young_flow {
+    struct flow_key head;
+    __u32 id;
+    __u32 created;
+};
+
+struct young_timer {
+    struct bpf_timer timer;
+    __u32 started; // The second in which a packet last did that.
+    __u32 spare;
+};
+
 // A busy connection, from the programs to the agent and back with its answer.
 struct shortcut_offer {
     struct flow_key head;

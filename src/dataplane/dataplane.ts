@@ -25,6 +25,8 @@ export type MapName =
   | 'trace_filter'
   | 'trace_tally'
   | 'trace_records'
+  | 'young_flows'
+  | 'young_timer'
   | 'flows'
   | 'flow_tables';
 

@@ -294,6 +294,22 @@ export interface FlowValue {
 }
 export const flowValue = field.struct<FlowValue>(160, '9c3c391fa7528e0b', { entry: [0, flowEntry] });
 
+export interface YoungFlow {
+  head: FlowKey;
+  id: number;
+  created: number;
+}
+export const youngFlow = field.struct<YoungFlow>(48, 'a3ed25647716a2ea', {
+  head: [0, flowKey],
+  id: [40, field.u32],
+  created: [44, field.u32],
+});
+
+export interface YoungTimer {
+  started: number;
+}
+export const youngTimer = field.struct<YoungTimer>(24, '40eef9ebe99dc743', { started: [16, field.u32] });
+
 export interface ShortcutOffer {
   head: FlowKey;
   tracked: FlowKey;

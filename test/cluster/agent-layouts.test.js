@@ -56,11 +56,9 @@ async function record() {
   await lab.useProxy('veer', { nodes: [lab.n1] });
   const observed = await observe();
   const isKept = (name, key) => name !== 'flows' || layout.flowKey.read(key, 0).protocol === 17;
-  const { entries, markedPorts } = withMaps(lab.n1, (map) => ({
+  const { entries, portMarks } = withMaps(lab.n1, (map) => ({
     entries: RECORDED_MAPS.map((name) => [name, entriesOf(map(name)).filter(([key]) => isKept(name, key))]),
-    markedPorts: [...map('port_marks').lookup(FIRST_SLOT).entries()].flatMap(([at, mark]) =>
-      mark ? at : [],
-    ),
+    portMarks: [...map('port_marks').lookup(FIRST_SLOT).entries()].filter(([, bits]) => bits),
   }));
   const { created, lastSeen, fromIfindex, toIfindex } = layout.flowEntry.offsets;
   const inHex = (pairs) => pairs.map((pair) => pair.map((bytes) => bytes.toString('hex')));
@@ -74,7 +72,7 @@ async function record() {
       flows: { times: [created, lastSeen], devices: [fromIfindex, toIfindex] },
       affinities: { times: [layout.affinity.offsets.lastUsed], devices: [] },
     },
-    markedPorts,
+    portMarks,
     entries: Object.fromEntries(entries.map(([name, pairs]) => [name, inHex(pairs)])),
   };
   writeFileSync(fixtureOf(LAYOUT.version), `${JSON.stringify(fixture, null, 2)}\n`);
@@ -96,7 +94,7 @@ async function restore(fixture) {
       }
     }
     const marks = map('port_marks').lookup(FIRST_SLOT);
-    for (const at of fixture.markedPorts) marks[at] = 1;
+    for (const [at, bits] of fixture.portMarks) marks[at] = bits;
     map('port_marks').update(FIRST_SLOT, marks);
     const config = map('config').lookup(FIRST_SLOT);
     config.writeUInt32LE(fixture.version);

@@ -4,8 +4,10 @@ import { test } from 'node:test';
 import { flowKey, flowValue } from '../../dist/dataplane/layout.generated.js';
 import { until } from '../lab/wait.js';
 import { backendOf, Connection } from './connection.js';
-import { entriesOf, isHead, usageOf } from './flow-table.js';
+import { countEntries, entriesOf, isHead, usageOf } from './flow-table.js';
 import { ADDRESSES, NODE_PORT, OBJECTS, opening, packetTest, PacketNode, TcpFlag } from './harness.js';
+import { masqueradedSteps } from './masqueraded.js';
+import { converse } from './stream.js';
 
 const { FIN, RST, ACK } = TcpFlag;
 const [HOUR, DAY] = [3600, 86_400];
@@ -82,6 +84,17 @@ async function everyPathLeavesNothing(node, at) {
   assert.deepEqual(usageOf(node), { flows: 0, halfOpen: 0 });
 }
 
+/** Half-open flows outlive their first look, so both those in the queue and those past it need a timer. */
+async function moreThanTheQueueHolds(node, at) {
+  const flows = node.map('young_flows').info().maxEntries + 2000;
+  const syns = [at.outside, at.otherOutside].map((client) => masqueradedSteps(at, client).syn.slice(0, 1));
+  await node.serve(['local'], { externalTrafficPolicy: 'Local' });
+  for (let index = 0; index < flows; index++) converse(node.runner, syns[index % 2], 2000 + (index >> 1));
+  assert.equal(node.newEvents().flow_opened, flows);
+  await until('an empty table', () => countEntries(node.table) === 0, { interval: 500, timeout: 60_000 });
+  assert.deepEqual(usageOf(node), { flows: 0, halfOpen: 0 });
+}
+
 packetTest(
   'flows are served from both tables during a move',
   { objects: [OBJECTS[0]] },
@@ -113,6 +126,9 @@ test('flows expire by themselves', { concurrency: true }, async (t) => {
     ),
     t.test('leaving nothing, on every path', async () =>
       everyPathLeavesNothing(await PacketNode.load(OBJECTS[1]), ADDRESSES[4]),
+    ),
+    t.test('also when more are new than the queue holds', async () =>
+      moreThanTheQueueHolds(await PacketNode.load(OBJECTS[0], { maxFlows: 70_000 }), ADDRESSES[4]),
     ),
   ]);
 });
