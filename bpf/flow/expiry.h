@@ -155,8 +155,8 @@ __noinline int start_expiry(const struct flow_key *head_key, __u32 seconds) {
         if (!table || !value)
             continue;
         long error = bpf_timer_init(&value->timer, table, CLOCK_MONOTONIC);
-        if (error)
-            return error == -EBUSY ? 0 : (int)error; // Busy: it has one.
+        if (error && error != -EBUSY) // Busy: it has one, which may never have been started.
+            return (int)error;
         bpf_timer_set_callback(&value->timer, look_at_flow);
         return (int)start_timer(&value->timer, seconds);
     }

@@ -81,8 +81,8 @@ __noinline int track_client(const struct packet *packet) {
         struct flow_key key;
         partner_key(&key, flow);
         const struct flow_entry *reply = flow_get_own(&key, flow->id);
-        if (reply)
-            state |= state_after_close(packet, reply->last_ack);
+        if (reply) // A move can lose the first acknowledgement.
+            state |= state_after_close(packet, reply->last_ack ? reply->last_ack : flow->first_seq + 1);
     }
     struct flow_entry *head = state ? flow_get(&packet->ip.key) : NULL;
     if (!head)
@@ -152,7 +152,8 @@ static __always_inline bool track(struct packet *packet, struct flow_entry *live
     if (from_client)
         return !is_udp && (is_control || !established) && track_state(packet, true);
     // A UDP reply entry keeps the fact too, which spares later replies the look at the head.
-    if (is_udp ? established || !add_to_status(live, flow->id, STATE_ESTABLISHED) : !is_control)
+    if (is_udp ? established || (!add_to_status(live, flow->id, STATE_ESTABLISHED) && !has_moved(live))
+               : !is_control)
         return false;
     return track_state(packet, false);
 }

@@ -19,9 +19,10 @@ __noinline int look_at_oldest(__u32 now) {
     __u32 seconds = head ? expire_if_due(&young.head, head, young.id) : 0;
     if (!seconds || !start_expiry(&young.head, seconds))
         return true;
-    // There is no memory for a timer. It waits another round, or it would stay for ever.
+    // There is no memory for a timer, so it waits another round. If the queue is full too, an open connection
+    // is left without an end, which is better than cutting it.
     young.created = now;
-    if (bpf_map_push_elem(&young_flows, &young, 0))
+    if (bpf_map_push_elem(&young_flows, &young, 0) && head && !(head->status & STATE_ESTABLISHED))
         remove_flow(&young.head, young.id);
     return true;
 }
@@ -35,7 +36,7 @@ static int look_at_young_flows(void *array, __u32 *slot, struct young_timer *sha
     while (count < YOUNG_FLOWS_PER_RUN && look_at_oldest(now))
         count++;
     struct young_flow young = {};
-    if (bpf_map_peek_elem(&young_flows, &young) != -ENOENT)
+    if ((int)bpf_map_peek_elem(&young_flows, &young) != -ENOENT)
         bpf_timer_start(&shared->timer,
                         count == YOUNG_FLOWS_PER_RUN ? BUSY_PAUSE_NANOSECONDS : IDLE_PAUSE_NANOSECONDS, 0);
     return 0;

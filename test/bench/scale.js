@@ -33,7 +33,7 @@ const options = new Command('npm run bench:scale --')
   .option('--idle <seconds>', 'time over which idle CPU is measured', count, 5)
   .option('--rolling <endpoints>', 'size of the rolling Service, or 0', count, 5000)
   .option('--rate <updates>', 'its slice updates a second', count, 100)
-  .option('--rolling-seconds <seconds>', 'how long it rolls', count, 5)
+  .option('--rolling-seconds <seconds>', 'how long it rolls', count, 20)
   .option('--out <directory>', 'where scale.md, scale.json and scale.svg go', join(REPOSITORY, 'out/bench'))
   .parse()
   .opts();
