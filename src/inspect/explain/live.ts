@@ -18,6 +18,7 @@ import { NETLINK_ROUTE } from '../../node/netlink/message.js';
 import { bridgePortOf, routeTo, type ChosenRoute } from '../../node/netlink/routes.js';
 import { familyOf, formatCidr, type Family } from '../../support/address.js';
 import { messageOf, OperatorError } from '../../support/errors.js';
+import { keyOf, nameOf } from '../enums.js';
 import { podCidrOf, serviceNamesIn, valuesIn } from '../pinned.js';
 import { needsFlow, readChosenSet } from './backend-set.js';
 import type { Target } from './query.js';
@@ -26,14 +27,6 @@ import type { Client, Exit, PodRule, Records, Ruling, ServiceFrontend, Witness }
 /** A set can be retired between the program's run and the reading of its slots. */
 const ATTEMPTS = 5;
 const ARRIVALS = { node: Arrival.NODE, pod: Arrival.POD, uplink: Arrival.UPLINK } as const;
-
-function keyOf<Key extends string>(numbers: Readonly<Record<Key, number>>, number: number): Key {
-  return (Object.keys(numbers) as Key[]).find((key) => numbers[key] === number)!;
-}
-
-function nameOf<Key extends string>(numbers: Readonly<Record<Key, number>>, number: number): Lowercase<Key> {
-  return (keyOf(numbers, number)?.toLowerCase() ?? String(number)) as Lowercase<Key>;
-}
 
 export class LiveWitness implements Witness {
   readonly name = "this node's maps";
@@ -262,13 +255,13 @@ export class LiveWitness implements Witness {
     return {
       service: this.#services.get(serviceId) ?? 'an unnamed Service',
       serviceId,
-      kind: keyOf(FRONTEND_KINDS, kind),
+      kind: keyOf(FRONTEND_KINDS, kind)!,
       address: key.address,
       port: key.port,
-      protocol: keyOf(PROTOCOL_NUMBERS, key.protocol),
+      protocol: keyOf(PROTOCOL_NUMBERS, key.protocol)!,
       policy: flags & FrontendFlag.LOCAL_POLICY ? 'Local' : 'Cluster',
       affinitySeconds,
-      algorithm: keyOf(ALGORITHM_NUMBERS, frontend.algorithm),
+      algorithm: keyOf(ALGORITHM_NUMBERS, frontend.algorithm)!,
       sideline: (flags & FrontendFlag.SIDELINE) !== 0,
       slowStartSeconds,
       weights: (flags & FrontendFlag.WEIGHTS) !== 0,

@@ -16,9 +16,10 @@ import type { BpfMap } from '../../native/addon.js';
 import { scanMap } from '../../native/scan.js';
 import { mappedPrefixLength } from '../../compile/compile.js';
 import { ADDRESS_BYTES, writeAddress, type AddressPort } from '../../support/address.js';
+import { nameOf } from '../enums.js';
 import { type Cell, type Format } from '../output.js';
 import { serviceNamesIn } from '../pinned.js';
-import { formatAge, formatBytes, formatEnd, mapSeconds, nameOf, NONE } from './format.js';
+import { formatAge, formatBytes, formatEnd, mapSeconds, NONE } from './format.js';
 import { writeJson, writeTable } from './list.js';
 import { absenceOf, includesService, type EndSelection, type ServiceSelection } from './selection.js';
 

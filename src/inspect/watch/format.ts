@@ -5,15 +5,6 @@ import type { Cell } from '../output.js';
 
 export const NONE = '<none>';
 
-/** The name of an enum's value, in lower case as in metrics. */
-export function nameOf(names: Readonly<Record<string, number>>, value: number): string {
-  return (
-    Object.keys(names)
-      .find((name) => names[name] === value)
-      ?.toLowerCase() ?? String(value)
-  );
-}
-
 export function formatEnd(end: AddressPort | undefined): string {
   return end ? formatHostPort(end.address, end.port) : NONE;
 }

@@ -6,7 +6,8 @@ import { Algorithm, BackendFlag, FrontendFlag } from '../../dataplane/layout.gen
 import { readServicePort, visitEntries, type ServicePort } from '../../dataplane/service-counters.js';
 import { PLAIN_BALANCING, type Balancing } from '../../model/balancing.js';
 import type { AddressPort } from '../../support/address.js';
-import { formatEnd, mapSeconds, nameOf } from './format.js';
+import { nameOf } from '../enums.js';
+import { formatEnd, mapSeconds } from './format.js';
 
 export interface Frontend extends AddressPort {
   readonly kind: string;

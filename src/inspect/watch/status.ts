@@ -8,11 +8,12 @@ import { countSidelined } from '../../dataplane/service-counters.js';
 import type { BpfMap } from '../../native/addon.js';
 import { scanMap } from '../../native/scan.js';
 import { Pins as Links } from '../../node/hooks/pins.js';
+import { nameOf } from '../enums.js';
 import { table, type Cell } from '../output.js';
 import { serviceNamesIn, valuesIn } from '../pinned.js';
 import { counted } from '../words.js';
 import { viewAgent, type AgentView } from './agent-view.js';
-import { formatAge, nameOf } from './format.js';
+import { formatAge } from './format.js';
 
 const PRESSURE = 0.8;
 

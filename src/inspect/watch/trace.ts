@@ -10,9 +10,10 @@ import {
 import { nameIn, protocolName } from '../../dataplane/service-counters.js';
 import { addon } from '../../native/addon.js';
 import type { AddressPort } from '../../support/address.js';
+import { nameOf } from '../enums.js';
 import { table, toJson, type Cell, type Format, type Style } from '../output.js';
 import { serviceNamesIn } from '../pinned.js';
-import { formatEnd, nameOf, NONE } from './format.js';
+import { formatEnd, NONE } from './format.js';
 import { Listener, type Filter } from './listener.js';
 import { absenceOf } from './selection.js';
 
