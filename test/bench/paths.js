@@ -19,7 +19,7 @@ const QUICK = {
 const some = (name, table) =>
   new Option(`--${name} <name...>`).choices(Object.keys(table)).default(Object.keys(table), 'all');
 const command = new Command('npm run bench --')
-  .option('--rounds <n>', 'rounds of each measure', (text) => Math.max(1, Number.parseInt(text) || 1), 15)
+  .option('--rounds <n>', 'rounds of each measure', (text) => Math.max(1, Number.parseInt(text) || 1), 21)
   .addOption(some('contenders', CONTENDERS))
   .addOption(some('paths', PATHS))
   .addOption(some('measures', MEASURES))

@@ -3,6 +3,8 @@ import { until } from '../../lab/wait.js';
 import { crowd } from './crowd.js';
 
 export const CONNECTIONS_PORT = 7000;
+/** A port of its own, so that no state of the other connections is in the way. */
+export const CLOSING_PORT = 7001;
 export const IPERF_PORT = 5201;
 export const DATAGRAM_PORT = 8080;
 /** Every measuring process runs here, client and server alike. */
@@ -30,8 +32,9 @@ export const CONTENDERS = {
   },
 };
 
+const TCP_PORTS = [CONNECTIONS_PORT, CLOSING_PORT, IPERF_PORT];
 const PORTS = [
-  ...[CONNECTIONS_PORT, IPERF_PORT].map((port) => ({ port, targetPort: port })),
+  ...TCP_PORTS.map((port) => ({ port, targetPort: port })),
   { port: DATAGRAM_PORT, targetPort: DATAGRAM_PORT, protocol: 'UDP' },
 ];
 
@@ -41,11 +44,11 @@ export const reusePorts = (host) => host.sysctl('net.ipv4.ip_local_port_range', 
 async function addServer(lab, name, node, connections) {
   const pod = await lab.addPod(name, node);
   reusePorts(pod);
-  pod.spawn([...PINNED, connections, 'serve', CONNECTIONS_PORT]);
+  for (const port of [CONNECTIONS_PORT, CLOSING_PORT]) pod.spawn([...PINNED, connections, 'serve', port]);
   pod.spawn([...PINNED, 'iperf3', '--server', '--port', IPERF_PORT]);
   await until(`the servers of ${name}`, async () => {
     const { stdout } = await pod.exec(['ss', '-Hltn']);
-    return [CONNECTIONS_PORT, IPERF_PORT].every((port) => stdout.includes(`:${port} `));
+    return TCP_PORTS.every((port) => stdout.includes(`:${port} `));
   });
   return { pod, service: await lab.service(name, { type: 'NodePort', ports: PORTS, endpoints: [pod] }) };
 }

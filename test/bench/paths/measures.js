@@ -4,7 +4,7 @@ import { exec } from '../../lab/process.js';
 import { SCRATCH } from '../../lab/sandbox.js';
 import { REPOSITORY } from '../../lab/tools.js';
 import { datagramOf, ethernetHeader, opening } from '../../packet/packets.js';
-import { CONNECTIONS_PORT, DATAGRAM_PORT, IPERF_PORT, PINNED } from './contenders.js';
+import { CLOSING_PORT, CONNECTIONS_PORT, DATAGRAM_PORT, IPERF_PORT, PINNED } from './contenders.js';
 
 const SECONDS = 0.1;
 const IPERF_BYTES = '250M';
@@ -54,13 +54,8 @@ export const PATHS = {
 const run = async (host, argv, options) =>
   JSON.parse((await host.exec([...PINNED, ...argv], options)).stdout);
 
-async function connectionRate({ tools, contender, client, to }, ...mode) {
-  const { perSecond, failed } = await run(client, [
-    tools.connections,
-    ...to(CONNECTIONS_PORT),
-    SECONDS,
-    ...mode,
-  ]);
+async function connectionRate({ tools, contender, client, to }, port, ...mode) {
+  const { perSecond, failed } = await run(client, [tools.connections, ...to(port), SECONDS, ...mode]);
   assert.equal(failed, 0, `${failed} connections failed under ${contender.label}`);
   return perSecond;
 }
@@ -92,13 +87,13 @@ async function flood({ lab, tools, contender: { entry }, client, to }) {
 export const MEASURES = {
   connections: {
     figures: { connections: { label: 'connections/s, ended by a reset' } },
-    take: async (setting) => ({ connections: await connectionRate(setting) }),
+    take: async (setting) => ({ connections: await connectionRate(setting, CONNECTIONS_PORT) }),
   },
   closing: {
     figures: { closing: { label: 'connections/s, closed in order' } },
     // Each has a server to itself and no masquerading. Elsewhere the server's TIME-WAIT sockets stall any proxy.
     paths: ['pod-local', 'pod-remote'],
-    take: async (setting) => ({ closing: await connectionRate(setting, 'closing') }),
+    take: async (setting) => ({ closing: await connectionRate(setting, CLOSING_PORT, 'closing') }),
   },
   iperf3: {
     figures: { throughput: { label: 'iperf3, Gbit/s' } },
