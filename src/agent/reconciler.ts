@@ -188,8 +188,9 @@ export class Reconciler {
   }
 
   /** The ServiceCIDRs come last, because they drop what goes to a cluster IP that is not written yet. */
-  #allNames(): string[] {
-    return [...[...this.#tracked.keys()].filter((name) => name !== SERVICE_CIDRS), SERVICE_CIDRS];
+  *#allNames(): Generator<string> {
+    for (const name of this.#tracked.keys()) if (name !== SERVICE_CIDRS) yield name;
+    yield SERVICE_CIDRS;
   }
 
   #retryWhereThereIsRoom(tables: ServiceTables): void {

@@ -68,6 +68,8 @@ export class RowMap {
   }
 
   async forEach(visit: (row: Row) => void): Promise<void> {
+    // The kernel walks a large empty table in one call, with no chunk to pause after.
+    await pauseIfDue();
     for (const { count, keys, values } of scanMap(this.#map)) {
       const valueSize = values.length / count;
       for (let index = 0; index < count; index++) {

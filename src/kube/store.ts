@@ -63,6 +63,7 @@ export class Store<T> {
 
   /** The namespace and name of each object that has not been put since `beginList`. */
   *unlisted(): Generator<[string, string]> {
+    if (this.list === 1) return; // Nothing is older than the first list.
     for (const [namespace, entries] of this.namespaces) {
       for (const [name, entry] of entries) if (entry.list !== this.list) yield [namespace, name];
     }
