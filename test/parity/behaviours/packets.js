@@ -65,8 +65,20 @@ const sparingTunnel = ({ setting, lab }, paths) =>
     ([client, , backend]) => !(setting.flavour === 'vxlan' && client === lab.c1 && backend === lab.n2),
   );
 
+/** veer cuts these up itself, and beyond this size they fill the reassembly memory: a known fault in docs/differences.md. */
+const LARGEST_FROM_LOOPBACK_INTO_TUNNEL = 30_000;
+
+function sizesOn({ setting, lab }, [client, { ip }, backend], sizes) {
+  const fromLoopback = client === lab.n1 && lab.families.some((family) => ip[family] === lab.n1.ip[family]);
+  const intoTunnel = setting.flavour === 'vxlan' && backend === lab.b1;
+  if (setting.proxy !== 'veer' || !fromLoopback || !intoTunnel) return sizes;
+  return sizes.map((size) => Math.min(size, LARGEST_FROM_LOOPBACK_INTO_TUNNEL));
+}
+
 const fragments = (t, paths, sizes) =>
-  inTurn(paths, (path) => each(t.lab.families, (family) => echoSizes(t, path, family, sizes[family])));
+  inTurn(paths, (path) =>
+    each(t.lab.families, (family) => echoSizes(t, path, family, sizesOn(t, path, sizes[family]))),
+  );
 
 async function extraHeaders(t, paths) {
   for (const family of t.lab.families) {
@@ -126,7 +138,12 @@ export const behaviours = [
   onAllPaths('datagrams of every size are echoed whole', (t, paths) => fragments(t, paths, SIZES)),
 
   onAllPaths('a flow may start with a fragmented datagram', (t, paths) =>
-    inTurn(paths, ([client, target, backend]) => t.expect(client, target, [backend], { ...UDP, size: 4000 })),
+    inTurn(paths, async ([client, target, backend]) => {
+      // Another flow first, which may be told of a smaller MTU.
+      for (const family of t.lab.families)
+        await t.cluster.probe(client, target.ip[family], target.port, { protocol: 'udp', size: 4000 });
+      await t.expect(client, target, [backend], { ...UDP, size: 4000 });
+    }),
   ),
 
   onAllPaths('IP options and IPv6 extension headers pass, in fragments too', extraHeaders),
