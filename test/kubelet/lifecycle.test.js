@@ -228,15 +228,10 @@ test('the benchmark runs from a kubeconfig', async (t) => {
 test('no connection fails during a rollback to kube-proxy, which leaves nothing of veer', async () => {
   await label('veer');
   const manifest = kubeProxy({ server: lab.server, clusterCidr: CLUSTER_CIDR[4] });
-  const patch = [
-    'patch',
-    'daemonset/kube-proxy',
-    SYSTEM,
-    `--patch-file=${deploy('migration/kube-proxy-patch.yaml')}`,
-  ];
+  const patch = (how) => cluster.kubectl(['patch', 'daemonset/kube-proxy', SYSTEM, how]);
   await apply(manifest);
-  await cluster.kubectl(patch);
-  await running(KUBE_PROXY, 0);
+  await patch(`--patch-file=${deploy('migration/kube-proxy-patch.yaml')}`);
+  await patch('--patch={"spec":{"template":{"spec":{"nodeSelector":null}}}}');
 
   await underLoad(0, async () => {
     await underLoad(2, async () => {

@@ -55,6 +55,10 @@ export function web() {
   );
 }
 
+/**
+ * It runs nowhere until its node selector is removed. One that ran before its patch would leave rules, and
+ * kube-proxy 1.34.3 refuses connections when it starts over those.
+ */
 export function kubeProxy({ server, clusterCidr }) {
   const metadata = { name: 'kube-proxy', namespace: 'kube-system' };
   const account = '/var/run/secrets/kubernetes.io/serviceaccount';
@@ -87,6 +91,7 @@ export function kubeProxy({ server, clusterCidr }) {
   const pod = {
     hostNetwork: true,
     serviceAccountName: 'kube-proxy',
+    nodeSelector: { matches: 'no-node' },
     containers: [container],
     volumes: [{ name: 'kube-proxy', configMap: { name: 'kube-proxy' } }],
   };
