@@ -8,6 +8,9 @@ import { behaviour } from '../trial.js';
 
 const SKIP_LABELS = ['service.kubernetes.io/service-proxy-name', 'service.kubernetes.io/headless'];
 
+/** Labs share an API server, which may keep an address allocated after its range is deleted. */
+let laterAddresses = 0;
+
 export const behaviours = [
   behaviour('new flows follow endpoints as they come and go', async (t, { a1, b1, b2 }) => {
     const service = await t.service([]);
@@ -162,10 +165,11 @@ export const behaviours = [
       };
       await api.create(range);
       t.after(() => api.delete(range));
-      const clusterIPs = pick({ 4: '10.200.0.10', 6: 'fd00:200::10' });
-      const service = await until('the API server to take the range', () =>
-        t.service([b1], { type: 'ClusterIP', clusterIP: clusterIPs[0], clusterIPs }),
-      );
+      const service = await until('the API server to take the range', () => {
+        const host = 10 + (laterAddresses++ % 240);
+        const clusterIPs = pick({ 4: `10.200.0.${host}`, 6: `fd00:200::${host.toString(16)}` });
+        return t.service([b1], { type: 'ClusterIP', clusterIP: clusterIPs[0], clusterIPs });
+      });
 
       await t.settled();
       await t.expect(c1, service.at.clusterIP, [b1], { source: c1 });
