@@ -7,7 +7,7 @@ test('Linux 6.1 verifies every program, and a confined agent serves there', asyn
   const script = '"$0" test/kernels/verify.js && "$0" test/kernels/confined.guest.js';
   const { code, output } = await runOnKernel('6.1', ['sh', '-c', script, process.execPath]);
   assert.equal(code, 0, output);
-  assert.match(output, /^# pass 1$/m);
+  assert.match(output, /^(#|ℹ) pass 1$/m);
   for (const object of ['veer', 'veer-conntrack']) {
     assert.match(output, new RegExp(`^${object}.bpf.o ingress: \\d+ instructions verified$`, 'm'));
   }

@@ -1,4 +1,5 @@
-import { mkdirSync, writeFileSync } from 'node:fs';
+import { mkdirSync } from 'node:fs';
+import { join, relative } from 'node:path';
 import { exec } from './process.js';
 import './sandbox.js';
 import { REPOSITORY } from './tools.js';
@@ -9,9 +10,11 @@ const HOME = '/run/nobody';
 /** The command that runs veer as a user without any privilege. Call it once. */
 export async function veerAsNobody() {
   mkdirSync(`${HOME}/veer`, { recursive: true });
-  writeFileSync(`${HOME}/node`, '');
+  mkdirSync(`${HOME}/node`);
   await exec(['mount', '--bind', REPOSITORY, `${HOME}/veer`]);
-  await exec(['mount', '--bind', process.execPath, `${HOME}/node`]);
+  // Its whole prefix, because some builds find their libraries beside the program.
+  const prefix = join(process.execPath, '../..');
+  await exec(['mount', '--bind', prefix, `${HOME}/node`]);
   const user = ['setpriv', '--reuid=65534', '--regid=65534', '--clear-groups'];
-  return [...user, `${HOME}/node`, `${HOME}/veer/dist/cli/main.js`];
+  return [...user, join(HOME, 'node', relative(prefix, process.execPath)), `${HOME}/veer/dist/cli/main.js`];
 }
