@@ -9,6 +9,15 @@
 #define BUSY_PAUSE_NANOSECONDS 200000
 #define IDLE_PAUSE_NANOSECONDS (NANOSECONDS / 4)
 
+// There is no memory for a timer, so the flow waits a round in the queue. If that is full too, an open
+// connection is left without an end, which is better than cutting it.
+static __always_inline void wait_without_timer(struct young_flow *young, const struct flow_entry *head,
+                                               __u32 now) {
+    young->created = now;
+    if (bpf_map_push_elem(&young_flows, young, 0) && head && !(head->status & STATE_ESTABLISHED))
+        remove_flow(&young->head, young->id);
+}
+
 // Returns whether a flow was due.
 __noinline int look_at_oldest(__u32 now) {
     struct young_flow young = {};
@@ -17,13 +26,8 @@ __noinline int look_at_oldest(__u32 now) {
         return false;
     struct flow_entry *head = flow_get_own(&young.head, young.id);
     __u32 seconds = head ? expire_if_due(&young.head, head, young.id) : 0;
-    if (!seconds || !start_expiry(&young.head, seconds))
-        return true;
-    // There is no memory for a timer, so it waits another round. If the queue is full too, an open connection
-    // is left without an end, which is better than cutting it.
-    young.created = now;
-    if (bpf_map_push_elem(&young_flows, &young, 0) && head && !(head->status & STATE_ESTABLISHED))
-        remove_flow(&young.head, young.id);
+    if (seconds && start_expiry(&young.head, seconds))
+        wait_without_timer(&young, head, now);
     return true;
 }
 

@@ -2,13 +2,14 @@
 // only a program can start a timer.
 #pragma once
 
-#include "../flow/expiry.h"
+#include "../flow/young.h"
 
 #define ENTRIES_PER_RUN 4096
 
 struct move {
     int moved;
     int error;
+    int queued;
 };
 
 // Packets go on changing and deleting the entry meanwhile. It moves in the one step that sets MOVE_DONE, and
@@ -47,16 +48,18 @@ static long move_one(void *table, const struct flow_key *live_key, struct flow_v
                      struct move *move) {
     (void)table;
     (void)value;
-    struct flow_key key = *live_key;
-    int result = move_entry(&key);
+    struct young_flow flow = {.head = *live_key};
+    int result = move_entry(&flow.head);
     if (result < 0) {
         move->error = result;
         return 1;
     }
-    if (result && start_expiry(&key, FIRST_LOOK_SECONDS)) {
-        const struct flow_entry *head = flow_get(&key);
-        if (head) // Without a timer it would stay for ever.
-            remove_flow(&key, head->id);
+    bool lacks_timer = result && start_expiry(&flow.head, FIRST_LOOK_SECONDS);
+    const struct flow_entry *head = lacks_timer ? flow_get(&flow.head) : NULL;
+    if (head) {
+        flow.id = head->id;
+        wait_without_timer(&flow, head, now_seconds());
+        move->queued = true;
     }
     return ++move->moved >= ENTRIES_PER_RUN;
 }
@@ -69,5 +72,7 @@ int move_flows(struct __sk_buff *skb) {
     void *previous = flow_table(TABLE_PREVIOUS);
     if (previous)
         bpf_for_each_map_elem(previous, move_one, &move, 0);
+    if (move.queued)
+        keep_timer_running(now_seconds());
     return move.error ? move.error : move.moved;
 }

@@ -66,6 +66,20 @@ async function eachFlowLivesItsTime(node, at) {
   );
 }
 
+/** The kernel gives no timer to a table that user space has let go of, as when it is out of memory. */
+async function moveWithoutTimers(node, at) {
+  await node.serve(['remote']);
+  const open = new Connection(node, at, 'tcp').establish();
+  const halfOpen = new Connection(node, at, 'tcp');
+  backdate(node, halfOpen.flow.id, 10);
+  node.beginMove(await node.newTable());
+  node.table.close();
+  node.finishMove();
+  assert.equal(backendOf(node, open.clientPacket), open.backend);
+  await until('the half-open flow to expire', () => usageOf(node).halfOpen === 0);
+  assert.deepEqual(usageOf(node), { flows: 1, halfOpen: 0 });
+}
+
 async function everyPathLeavesNothing(node, at) {
   const open = (source, hook, device, ...later) => {
     const { verdict, frame, tag } = node.run(hook, device, opening('udp', source, at.node, NODE_PORT));
@@ -126,6 +140,9 @@ test('flows expire by themselves', { concurrency: true }, async (t) => {
     ),
     t.test('leaving nothing, on every path', async () =>
       everyPathLeavesNothing(await PacketNode.load(OBJECTS[1]), ADDRESSES[4]),
+    ),
+    t.test('also after a move that could start no timer, which open connections survive', async () =>
+      moveWithoutTimers(await PacketNode.load(OBJECTS[1]), ADDRESSES[4]),
     ),
     t.test('also when more are new than the queue holds', async () =>
       moreThanTheQueueHolds(await PacketNode.load(OBJECTS[0], { maxFlows: 70_000 }), ADDRESSES[4]),
