@@ -66,6 +66,18 @@ struct port_marks {
 };
 MAP(ARRAY, __u32, struct port_marks, 1, 0) port_marks SEC(".maps");
 
+// Connections that pass untranslated (see flow/direct.h).
+#define SIGHTING_SET_BITS 14
+#define SIGHTINGS_PER_SET 4
+struct sighting {
+    __u32 fingerprint;
+    __u32 second;
+};
+struct sightings {
+    struct sighting sets[1 << SIGHTING_SET_BITS][SIGHTINGS_PER_SET];
+};
+MAP(ARRAY, __u32, struct sightings, 1, 0) sightings SEC(".maps");
+
 // New flows, until they have ended or have a timer of their own (see flow/young.h).
 struct {
     __uint(type, BPF_MAP_TYPE_QUEUE);

@@ -3,6 +3,7 @@
 
 #include "../service/frontend.h"
 #include "conntrack.h"
+#include "direct.h"
 #include "expiry.h"
 
 #define FIRST_SOURCE_PORT 1024
@@ -113,6 +114,8 @@ __noinline int try_source_port(struct __sk_buff *skb, struct packet *packet, __u
         reverse_key(key, to, to->side);
         if (holder_after_eviction(key) != HELD_BY_NOBODY)
             return -EEXIST;
+    } else if (is_direct_connection(to, packet->now)) { // A sighting may be stale or forged, so not for ever.
+        return -EEXIST;
     }
     if (used_on_another_path(packet, key))
         return -EEXIST;

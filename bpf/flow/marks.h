@@ -25,6 +25,13 @@ static __always_inline bool was_ever_requested(__be16 port) {
            (is_marked(marks->requests[SIDE_INGRESS], port) || is_marked(marks->requests[SIDE_EGRESS], port));
 }
 
+// Judged by the ports alone. Between two backends' ports it could as well be a request.
+static __always_inline bool looks_like_backends_reply(const struct flow_key *key) {
+    const struct port_marks *marks = only_entry(&port_marks);
+    return marks && is_marked(marks->replies[SIDE_EGRESS], key->source_port) &&
+           !is_marked(marks->replies[SIDE_EGRESS], key->destination_port);
+}
+
 // Before the entry goes in.
 static __always_inline void mark_entry(const struct flow_key *key, enum flow_role role) {
     struct port_marks *marks = only_entry(&port_marks);

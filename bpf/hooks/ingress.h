@@ -110,5 +110,7 @@ int ingress(struct __sk_buff *skb) {
     }
     if (verdict == NEXT)
         verdict = admit_inbound(skb, packet);
+    if (verdict == NEXT && has_l4_header(packet) && packet->device.kind != DEVICE_LOOPBACK)
+        note_direct_packet(packet);
     return verdict == CONTINUE ? translate_inbound(skb, packet) : verdict;
 }

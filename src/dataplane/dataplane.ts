@@ -21,6 +21,7 @@ export type MapName =
   | 'drops'
   | 'events'
   | 'port_marks'
+  | 'sightings'
   | 'shortcut_offers'
   | 'trace_filter'
   | 'trace_tally'

@@ -6,6 +6,7 @@ import { join } from 'node:path';
 import { after, before, describe, test } from 'node:test';
 import {
   assertPaths,
+  BACKEND_PORT,
   CGROUP,
   FLAVOURS,
   objects,
@@ -30,6 +31,8 @@ const MODES = [
 let controlPlane;
 let lab;
 let created = 0;
+/** Below the ephemeral range, so that no other socket has it. */
+let nextSourcePort = 20_000;
 
 before(async () => (controlPlane = await startControlPlane()));
 after(() => controlPlane?.close());
@@ -129,6 +132,45 @@ async function flushedFirewall(t) {
   assert.deepEqual(checks.map(outcomeOf), Array(open.length).fill('b1'));
   await everyServiceFromEverywhere();
   assert.deepEqual(await Promise.all(lab.nodes.map((node) => node.firewall())), ['', '', '']);
+}
+
+/** With no rule left, conntrack tracks nothing. Each pair becomes one tuple on the way to its backend. */
+async function sharedPortsWithoutConntrack(t) {
+  const { c1, n1, n2, b1 } = lab;
+  const [toNode, toPod] = await publish(
+    ...[n2, b1].map((backend) => ({ type: 'NodePort', endpoints: [backend] })),
+  );
+  await flushFirewalls(t);
+  const pairs = [
+    [n2, { from: c1, ...viaNodePort(toNode, n1) }, { from: n1, ...viaNodePort(toNode, n2) }],
+    [b1, { from: c1, ...viaClusterIP(toPod) }, { from: c1, ...viaNodePort(toPod, n2) }],
+    [b1, { from: c1, to: b1.ip, port: BACKEND_PORT }, { from: c1, ...viaClusterIP(toPod) }],
+  ];
+  for (const [backend, ...paths] of pairs) {
+    for (const order of [paths, paths.toReversed()]) await sharePort(order, backend);
+  }
+}
+
+async function sharePort(paths, backend) {
+  const sourcePort = nextSourcePort++;
+  const flows = [];
+  for (const { from, to, port } of paths) {
+    for (const address of Object.values(to)) {
+      for (const protocol of ['tcp', 'udp']) {
+        const connection = await from.connect(address, port, { protocol, sourcePort });
+        flows.push({ connection, label: `${from.name} to ${address} ${protocol}/${port}` });
+      }
+    }
+  }
+  const problems = [];
+  for (const { connection, label } of flows) {
+    const { first } = connection;
+    const again = await connection.check();
+    await connection.close({ reset: true });
+    if (again.backend !== backend.name) problems.push(`${label}: ${outcomeOf(again)}`);
+    else if (again.sourcePort !== first.sourcePort) problems.push(`${label}: its source port changed`);
+  }
+  assert.deepEqual(problems, []);
 }
 
 async function flushedFirewallLosesAll(t) {
@@ -244,6 +286,7 @@ for (const flavour of FLAVOURS) {
         test('1. a pod reaches itself', hairpin);
         test('2. the Local policy serves only where a backend is', localPolicy);
         test('3. a flushed firewall breaks nothing', flushedFirewall);
+        test('3. nor do flows that share a source port then', sharedPortsWithoutConntrack);
         test("4. the load balancer's address answers from inside", loadBalancerFromInside);
         test('5. every Service answers from everywhere', everyServiceFromEverywhere);
         if (xdp !== 'off') test('XDP forwards on routed networks and leaves an overlay to tc', xdpIsInUse);

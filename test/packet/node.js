@@ -52,6 +52,8 @@ function clear(map) {
   for (const keys of Array.from(scanMap(map), (chunk) => Buffer.from(chunk.keys))) map.deleteBatch(keys);
 }
 
+const zero = (map) => map.update(slotKey(0), Buffer.alloc(map.info().valueBytes));
+
 export class PacketNode {
   #holdings = new Map();
   #sumFlag = WITH_NIC_SUM;
@@ -94,6 +96,7 @@ export class PacketNode {
     for (const name of this.#holdings.keys()) if (name.includes('/')) await this.#hold(name, NOTHING.entries);
     for (const map of [this.table, this.map('affinities'), this.map('fragments')]) clear(map);
     this.map('flow_usage').update(slotKey(0), layout.flowUsage.encode({}));
+    zero(this.map('sightings'));
     for (const [name, { own }] of Object.entries(DEVICES)) {
       this.setDevice(name);
       for (const address of own ? inBothFamilies(own) : [])
@@ -118,7 +121,7 @@ export class PacketNode {
     const [sourceV4, sourceV6] = link.own && !link.sourceless ? inBothFamilies(link.own) : [];
     this.entries.setDevice(link.ifindex, layout.device.encode({ link, sourceV4, sourceV6 }));
     // Or the programs would go by what they recall of the device for another jiffy.
-    this.map('workspace').update(slotKey(0), Buffer.alloc(this.map('workspace').info().valueBytes));
+    zero(this.map('workspace'));
   }
 
   /** An empty flow table. Only an object can make one, because its values hold a timer. */

@@ -2,7 +2,7 @@
 import ipaddr from 'ipaddr.js';
 
 export const PROTOCOLS = { tcp: 6, udp: 17, sctp: 132 };
-export const TcpFlag = { FIN: 1, SYN: 2, RST: 4, ACK: 16 };
+export const TcpFlag = { FIN: 1, SYN: 2, RST: 4, PSH: 8, ACK: 16 };
 export const SctpChunk = { DATA: 0, INIT: 1, INIT_ACK: 2, ABORT: 6, COOKIE_ECHO: 10 };
 export const Extension = { HOP_BY_HOP: 0, ROUTING: 43, FRAGMENT: 44, DESTINATION: 60 };
 
