@@ -136,7 +136,9 @@ export const behaviours = [
   behaviour("masquerading keeps the client's port when it is free", async (t, { a1, b1, ext }) => {
     // Flannel masquerades what enters the overlay by itself, with random ports.
     await each(t.setting.flavour === 'vxlan' ? [a1] : [a1, b1], async (backend) => {
-      const { at } = await t.served([backend]);
+      // No other flow goes to this port, so none can have drawn the client's at random.
+      await t.serve(backend, 8092);
+      const { at } = await t.served([backend], { ports: bothProtocols(80, 8092) });
       const flows = await t.hold([[ext, at.nodePort]], { sourcePort: backend === a1 ? 7001 : 7002 });
       await t.expectHeld(flows, backend);
       const kept = flows.every(({ first }) => first.sourcePort === first.localPort);
