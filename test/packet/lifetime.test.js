@@ -70,8 +70,11 @@ async function eachFlowLivesItsTime(node, at) {
 async function moveWithoutTimers(node, at) {
   await node.serve(['remote']);
   const open = new Connection(node, at, 'tcp').establish();
-  const halfOpen = new Connection(node, at, 'tcp');
-  backdate(node, halfOpen.flow.id, 10);
+  const halfOpen = new Connection(node, at, 'tcp').flow;
+  // When this one is gone, the others have left the queue of new flows, so only the move can put them there.
+  new Connection(node, at, 'tcp').establish().fromClient({ flags: RST });
+  await until('the first look', () => usageOf(node).flows < 3);
+  backdate(node, halfOpen.id, 10);
   node.beginMove(await node.newTable());
   node.table.close();
   node.finishMove();
