@@ -74,7 +74,8 @@ struct sighting {
     __u32 second;
 };
 struct sightings {
-    struct sighting sets[1 << SIGHTING_SET_BITS][SIGHTINGS_PER_SET];
+    // UDP has a half of its own: it never says that it is over, and would push out idle connections.
+    struct sighting sets[2][1 << SIGHTING_SET_BITS][SIGHTINGS_PER_SET];
 };
 MAP(ARRAY, __u32, struct sightings, 1, 0) sightings SEC(".maps");
 

@@ -23,7 +23,8 @@ static __always_inline struct sighting *find_sighting(const struct flow_key *key
         return NULL;
     __u64 hash = hash_connection(key);
     *fingerprint = hash >> 32;
-    struct sighting *set = all->sets[mix(hash, 0) >> (64 - SIGHTING_SET_BITS)];
+    __u64 index = mix(hash, 0) >> (64 - SIGHTING_SET_BITS);
+    struct sighting *set = key->protocol == IPPROTO_UDP ? all->sets[1][index] : all->sets[0][index];
     struct sighting *oldest = set;
 #pragma unroll
     for (int way = 0; way < SIGHTINGS_PER_SET; way++) {
@@ -40,7 +41,7 @@ static __always_inline bool is_sign_of_life(const struct packet *packet) {
     return packet->ip.key.protocol != IPPROTO_TCP || (packet->tcp_flags & (TCP_SYN | TCP_PSH));
 }
 
-// At the ingress hook, for a packet that has no flow and gets none.
+// For a packet that has no flow and gets none.
 __noinline int note_direct_packet(const struct packet *packet) {
     if (!packet)
         return 0;

@@ -5,6 +5,11 @@
 #include "../flow/admit.h"
 #include "../send/shortcut.h"
 
+// By netfilter, so it has a tuple that no ingress hook saw.
+static __always_inline bool was_masqueraded(const struct __sk_buff *skb, const struct packet *packet) {
+    return skb->ingress_ifindex && is_local_address(&packet->ip.key.source);
+}
+
 static __always_inline int admit_outbound(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     int verdict = NEXT;
     if (may_open_flow(packet) && tag != TAG_JUDGED && tag != TAG_TRANSLATED)
@@ -13,6 +18,8 @@ static __always_inline int admit_outbound(struct __sk_buff *skb, struct packet *
         verdict = catch_leftover(skb, packet);
     if (verdict == NEXT && may_open_flow(packet))
         verdict = give_way(skb, packet);
+    if (!HAS_CONNTRACK && verdict == NEXT && may_open_flow(packet) && was_masqueraded(skb, packet))
+        note_direct_packet(packet);
     return verdict;
 }
 

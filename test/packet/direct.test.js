@@ -1,11 +1,24 @@
 // A flow leaves a direct connection its tuple. No conntrack entry or socket tells of one here.
 import assert from 'node:assert/strict';
-import { answer, BACKEND_PORT, opening, packetTest, secondNow, TcpFlag } from './harness.js';
+import { PLAIN_OBJECT } from '../../dist/dataplane/load.js';
 import { until } from '../lab/wait.js';
+import {
+  answer,
+  BACKEND_PORT,
+  DEVICES,
+  frameOf,
+  opening,
+  packetTest,
+  secondNow,
+  TcpFlag,
+} from './harness.js';
+import { converse } from './stream.js';
 
 const { FIN, RST, PSH, ACK } = TcpFlag;
 const TCP = { protocols: ['tcp'] };
 const ONE_CASE = { families: [4], protocols: ['tcp'] };
+/** Nanoseconds that the programs' coarse clock may be behind. */
+const CLOCK_LAG = 100_000_000n;
 
 /** Sends the opening packet of a pod's connection to the backend's own address. */
 function goDirect(node, at, protocol, rest) {
@@ -24,14 +37,42 @@ function flowKeepsPort(node, at, { protocol, sourcePort }) {
 packetTest('a flow takes another port than a direct connection has', async ({ node, at, protocol }) => {
   await node.serve(['remote']);
   const direct = goDirect(node, at, protocol);
+  assert.equal(flowKeepsPort(node, at, { protocol, sourcePort: 2000 }), true);
   assert.equal(flowKeepsPort(node, at, direct), false);
-  assert.equal(flowKeepsPort(node, at, { protocol, sourcePort: direct.sourcePort - 20_000 }), true);
   node.journey(answer(direct), ['ingress', 'eth0', 'next'], ['egress', 'client', 'next']);
 });
 
 packetTest('one that is older than the hooks is known by its data', TCP, async ({ node, at }) => {
   await node.serve(['remote']);
   assert.equal(flowKeepsPort(node, at, goDirect(node, at, 'tcp', { flags: PSH | ACK })), false);
+});
+
+packetTest(
+  "the node's flow avoids what the CNI masqueraded, with no conntrack to ask",
+  { objects: [PLAIN_OBJECT] },
+  async ({ node, at, protocol }) => {
+    await node.serve(['remote']);
+    const masqueraded = opening(protocol, at.node, at.remote, BACKEND_PORT);
+    node.run('egress', 'eth0', masqueraded, { cameBy: DEVICES.client.ifindex });
+    const { sourcePort } = masqueraded;
+    const own = opening(protocol, at.node, at.clusterIP, 80, { sourcePort });
+    node.run('egress', 'eth0', own);
+    assert.notEqual(node.flowOf(own).to.sourcePort, sourcePort);
+  },
+);
+
+packetTest('a flood of UDP does not push an idle connection out', ONE_CASE, async ({ node, at }) => {
+  await node.serve(['remote']);
+  const idle = goDirect(node, at, 'tcp');
+  const opened = secondNow();
+  await until('it to be the oldest', () => secondNow(CLOCK_LAG) > opened);
+  // Three times what the record holds.
+  for (let port = 1; port <= 3; port++) {
+    const datagram = frameOf('ingress', 'stranger', opening('udp', at.stranger, at.remote, port));
+    const steps = [['ingress', DEVICES.stranger, datagram, true]];
+    for (let sourcePort = 1; sourcePort < 65_536; sourcePort++) converse(node.runner, steps, sourcePort);
+  }
+  assert.equal(flowKeepsPort(node, at, idle), false);
 });
 
 packetTest('the port is free once that connection has ended', TCP, async ({ node, at }) => {
@@ -49,7 +90,7 @@ packetTest('or both ends have been silent for the idle timeout', ONE_CASE, async
   node.configure({ udpIdleTimeoutMs: 1000 });
   const [silent, answered, tcp] = ['udp', 'udp', 'tcp'].map((protocol) => goDirect(node, at, protocol));
   const sent = secondNow();
-  await until('the timeout to pass', () => secondNow(100_000_000n) > sent + 1);
+  await until('the timeout to pass', () => secondNow(CLOCK_LAG) > sent + 1);
   assert.equal(flowKeepsPort(node, at, silent), true);
   assert.equal(flowKeepsPort(node, at, tcp), false);
   node.run('ingress', 'eth0', answer(answered));
