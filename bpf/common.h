@@ -4,6 +4,7 @@
 // must check its pointer arguments for null, and must return an int.
 #pragma once
 
+#include "barrier.h"
 #include "maps.h"
 
 #include <bpf/bpf_endian.h>
@@ -21,8 +22,6 @@
 #define DROP TC_ACT_SHOT
 #define CONTINUE (-2)
 
-#define ONCE(field) (*(volatile __typeof__(field) *)&(field))
-#define COMPILER_BARRIER() asm volatile("" ::: "memory")
 // Hides what the compiler knows of a value, so that it keeps a bounds check that the verifier needs.
 #define OPAQUE(value) asm volatile("" : "+r"(value))
 
