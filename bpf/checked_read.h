@@ -1,19 +1,26 @@
 // Reading a hash map that changes under the reader.
 //
-// The kernel hands a replaced or deleted element to the next write at once, so a value can turn into another
-// key's while it is being read. Each value therefore starts with its key: copy it, then see that the key is
-// still there. A writer overwrites the key first.
+// The kernel hands a replaced or deleted element to the next write at once, and that write does not order its
+// stores. So a copy can be a mix of two values, even if it starts with the right key. But the kernel links an
+// element only after it has filled it, with a release, so what a lookup finds was whole at that moment. The
+// reader therefore copies the value, waits for those loads with a barrier, and looks the key up again. It
+// accepts the copy if it starts with the key and equals what the second lookup found. A mixed copy could pass
+// only if that element were recycled as well during the comparison, and mixed into the very same bytes.
 #pragma once
 
+#include "barrier.h"
 #include "common.h"
 
 #define READ_ATTEMPTS 3
 
-static __always_inline bool same_words(const __u64 *a, const __u64 *b, __u32 bytes) {
+// A word at a time, or the compiler would keep them all in registers and spill those to the scarce stack.
+static __always_inline bool same_words(const void *a, const void *b, __u32 bytes) {
     __u64 difference = 0;
 #pragma unroll
-    for (__u32 word = 0; word < bytes / sizeof(__u64); word++)
-        difference |= a[word] ^ b[word];
+    for (__u32 word = 0; word < bytes / sizeof(__u64); word++) {
+        difference |= ((const volatile __u64 *)a)[word] ^ ((const volatile __u64 *)b)[word];
+        OPAQUE(difference);
+    }
     return difference == 0;
 }
 
@@ -24,17 +31,31 @@ static __always_inline void *look_twice(void *map, const void *key) {
     return value ? value : bpf_map_lookup_elem(map, key);
 }
 
-// Copies the value of `key_pointer` to `*copy`, and says whether there is one.
-#define READ_CHECKED(map, key_pointer, copy)                                                                 \
+// Runs `take` and then tests `is_confirmed`, which both see the value as `live`, until a copy is confirmed.
+#define READ_UNTIL_CONFIRMED(map, key_pointer, live, take, is_confirmed)                                     \
     ({                                                                                                       \
         bool found_ = false;                                                                                 \
         _Pragma("nounroll") for (int attempt_ = 0; attempt_ < READ_ATTEMPTS && !found_; attempt_++) {        \
-            const __typeof__(*(copy)) *live_ = look_twice(&(map), key_pointer);                              \
-            if (!live_)                                                                                      \
+            (live) = look_twice(map, key_pointer);                                                           \
+            if (!(live))                                                                                     \
                 break;                                                                                       \
-            *(copy) = *live_;                                                                                \
-            COMPILER_BARRIER();                                                                              \
-            found_ = same_words((const __u64 *)live_, (const __u64 *)(key_pointer), sizeof(*(key_pointer))); \
+            take;                                                                                            \
+            memory_barrier();                                                                                \
+            (live) = bpf_map_lookup_elem(map, key_pointer);                                                  \
+            found_ = (live) && (is_confirmed);                                                               \
         }                                                                                                    \
         found_;                                                                                              \
     })
+
+// Copies the value of `key_pointer` to `*copy`, and says whether there is one. Only the first `bytes` are
+// checked, which leaves out what the programs count. `map` is a pointer, and null stands for an empty map.
+#define READ_CHECKED_PREFIX(map, key_pointer, copy, bytes)                                                   \
+    ({                                                                                                       \
+        void *map_ = (map);                                                                                  \
+        const __typeof__(*(copy)) *live_ = NULL;                                                             \
+        map_ &&READ_UNTIL_CONFIRMED(map_, key_pointer, live_, *(copy) = *live_,                              \
+                                    same_words((copy), (key_pointer), sizeof(*(key_pointer))) &&             \
+                                        same_words((copy), live_, bytes));                                   \
+    })
+
+#define READ_CHECKED(map, key_pointer, copy) READ_CHECKED_PREFIX(map, key_pointer, copy, sizeof(*(copy)))

@@ -4,17 +4,9 @@
 #include "checked_read.h"
 
 static __always_inline bool read_link(__u32 ifindex, struct device_link *link) {
-#pragma nounroll
-    for (int attempt = 0; attempt < READ_ATTEMPTS; attempt++) {
-        const struct device *device = look_twice(&devices, &ifindex);
-        if (!device)
-            return false;
-        *link = device->link;
-        COMPILER_BARRIER();
-        if (device->link.ifindex == ifindex)
-            return true;
-    }
-    return false;
+    const struct device *device = NULL;
+    return READ_UNTIL_CONFIRMED(&devices, &ifindex, device, *link = device->link,
+                                link->ifindex == ifindex && same_words(link, &device->link, sizeof(*link)));
 }
 
 static __always_inline bool device_exists(__u32 ifindex) {
@@ -29,29 +21,30 @@ static __always_inline bool is_bridged_pod(const struct device_link *link) {
     return link->kind == DEVICE_POD && is_bridge_port(link);
 }
 
+static __always_inline const struct address *source_like(const struct device *device,
+                                                         const struct address *family) {
+    return is_v4(family) ? &device->source_v4 : &device->source_v6;
+}
+
 // Replaces `address` with the one of its family that SNAT uses on a device.
 __noinline int take_source_address(__u32 ifindex, struct address *address) {
     if (!address)
         return false;
-    for (int attempt = 0; attempt < READ_ATTEMPTS; attempt++) {
-        const struct device *device = look_twice(&devices, &ifindex);
-        if (!device)
-            return false;
-        struct address source = is_v4(address) ? device->source_v4 : device->source_v6;
-        COMPILER_BARRIER();
-        if (device->link.ifindex != ifindex)
-            continue;
-        if (!source.halves[0] && !source.halves[1])
-            return false;
-        *address = source;
-        return true;
-    }
-    return false;
+    const struct device *device = NULL;
+    struct address source = {};
+    __u32 owner = 0;
+    bool found = READ_UNTIL_CONFIRMED(
+        &devices, &ifindex, device, (owner = device->link.ifindex, source = *source_like(device, address)),
+        owner == ifindex && same_address(&source, source_like(device, address)));
+    if (!found || (!source.halves[0] && !source.halves[1]))
+        return false;
+    *address = source;
+    return true;
 }
 
 static __always_inline bool read_local_address(const struct address *address, struct local_address *local) {
     struct local_address_key key = {.address = *address};
-    return READ_CHECKED(local_addresses, &key, local);
+    return READ_CHECKED(&local_addresses, &key, local);
 }
 
 static __always_inline bool is_local_address(const struct address *address) {

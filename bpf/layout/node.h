@@ -72,7 +72,7 @@ struct device_link {
     __u8 header_length;   // 14, or 0 on an L3 device.
     __u8 mac[6];          // Of routed_ifindex.
     __u16 spare;
-};
+} __attribute__((aligned(8)));
 
 // Keyed by ifindex.
 struct device {

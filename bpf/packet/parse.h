@@ -98,7 +98,7 @@ __noinline int pair_fragment(struct packet *packet) {
         first.protocol = key->protocol;
         return !bpf_map_update_elem(&fragments, &identity, &first, BPF_ANY);
     }
-    if (!READ_CHECKED(fragments, &identity, &first))
+    if (!READ_CHECKED(&fragments, &identity, &first))
         return false;
     key->source_port = first.source_port;
     key->destination_port = first.destination_port;

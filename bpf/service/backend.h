@@ -17,7 +17,7 @@ __noinline int confirm_backend(struct decision *decision) {
     struct backend *backend = &decision->backend;
     struct member_key key = member_key(decision->frontend.service_id, &backend->address, backend->port);
     struct member member = {};
-    if (!READ_CHECKED(members, &key, &member))
+    if (!READ_CHECKED_PREFIX(&members, &key, &member, offsetof(struct member, seen)))
         return false;
     backend->flags = member.flags & BACKEND_ON_NODE;
     return (member.flags & (decision->uses_local_set ? BACKEND_IN_LOCAL_SET : BACKEND_IN_CLUSTER_SET)) != 0;
@@ -30,7 +30,7 @@ __noinline int recall_backend(struct decision *decision) {
         return NEVER_SEEN;
     struct affinity_key key = affinity_key(decision);
     struct affinity affinity = {};
-    if (!READ_CHECKED(affinities, &key, &affinity))
+    if (!READ_CHECKED(&affinities, &key, &affinity))
         return NEVER_SEEN;
     decision->backend.address = affinity.address;
     decision->backend.port = affinity.port;

@@ -46,9 +46,9 @@ __noinline int find_frontend(struct decision *decision) {
         .port = question->port,
         .protocol = question->protocol,
     };
-    if (!READ_CHECKED(frontends, &key, &decision->frontend)) {
+    if (!READ_CHECKED(&frontends, &key, &decision->frontend)) {
         key = node_port_key(&question->destination, question->protocol, question->port);
-        if (!READ_CHECKED(frontends, &key, &decision->frontend))
+        if (!READ_CHECKED(&frontends, &key, &decision->frontend))
             return false;
     }
     return decision->frontend.kind != FRONTEND_NODE_PORT || serves_node_ports(question);

@@ -109,6 +109,7 @@ async function loadObject(file: string, options: LoadOptions): Promise<Loaded> {
     if (reused.has('config')) requireOwnNamespace(pinDir, reused.get('config')!);
     for (const [name, map] of reused) object.reuseMap(name, map);
     object.setInitialValue('.rodata.attach', Buffer.of(Number(options.clsact ?? false)));
+    object.setInitialValue('.rodata.order', Buffer.of(Number(process.arch === 'x64')));
     const programNames = [];
     for (const program of object.programs()) {
       object.setAutoload(program.name, isWanted(program, options));
