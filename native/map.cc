@@ -78,6 +78,54 @@ void Map::update(Call call) const {
     check(call.Env(), bpf_map_update_elem(fd(), key, value, flag), action("update"));
 }
 
+namespace {
+
+// It has a descriptor of its own for each map, so their handles may be closed meanwhile.
+class InnerMapWriter : public Napi::AsyncWorker {
+  public:
+    InnerMapWriter(Napi::Env env, int outerFd, uint32_t slot, int innerFd, std::string action)
+        : AsyncWorker(env, "veer:setInnerMap"), outcome(env), outer(Descriptor::duplicate(env, outerFd)),
+          inner(Descriptor::duplicate(env, innerFd)), slot(slot), action(std::move(action)) {}
+
+    Napi::Promise::Deferred outcome;
+
+  private:
+    void Execute() override {
+        const int value = inner.get();
+        result = bpf_map_update_elem(outer.get(), &slot, &value, BPF_ANY);
+    }
+
+    void OnOK() override {
+        if (result < 0)
+            outcome.Reject(nativeError(Env(), -result, action).Value());
+        else
+            outcome.Resolve(Env().Undefined());
+    }
+
+    Descriptor outer;
+    Descriptor inner;
+    uint32_t slot;
+    std::string action;
+    int result = 0;
+};
+
+} // namespace
+
+Napi::Value Map::setInnerMap(Call call) const {
+    if (definition.type != BPF_MAP_TYPE_ARRAY_OF_MAPS)
+        throw nativeError(call.Env(), EINVAL, action("put a map into"));
+    const uint32_t slot = toUint32(call[0], "slot");
+    const auto inner = Handle<Map>::unwrap(call[1], "inner");
+    auto *writer = new InnerMapWriter(call.Env(), fd(), slot, inner->fd(), action("update"));
+    const Napi::Promise promise = writer->outcome.Promise();
+    writer->Queue(); // It deletes itself.
+    return promise;
+}
+
+Napi::Value Map::duplicate(Call call) const {
+    return wrap(call.Env(), Descriptor::duplicate(call.Env(), fd()));
+}
+
 Napi::Value Map::remove(Call call) const {
     const int result = bpf_map_delete_elem(fd(), toExactBytes(call[0], "key", keyBytes));
     return Napi::Boolean::New(call.Env(), checkUnless(call.Env(), result, ENOENT, action("delete from")));
@@ -215,6 +263,8 @@ void exportMaps(Napi::Env env, Napi::Object exports) {
                            Class::method<&Map::memlock>("memlock"),
                            Class::method<&Map::lookup>("lookup"),
                            Class::method<&Map::update>("update"),
+                           Class::method<&Map::setInnerMap>("setInnerMap"),
+                           Class::method<&Map::duplicate>("duplicate"),
                            Class::method<&Map::remove>("delete"),
                            Class::method<&Map::nextKey>("nextKey"),
                            Class::method<&Map::updateBatch>("updateBatch"),

@@ -20,6 +20,8 @@ class Map : public Pinnable {
     Napi::Value memlock(Call call) const;
     Napi::Value lookup(Call call) const;
     void update(Call call) const;
+    Napi::Value setInnerMap(Call call) const;
+    Napi::Value duplicate(Call call) const;
     Napi::Value remove(Call call) const;
     Napi::Value nextKey(Call call) const;
     Napi::Value updateBatch(Call call) const;

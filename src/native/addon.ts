@@ -1,4 +1,4 @@
-// The typed boundary of native/. Every call is synchronous, except BpfObject.load.
+// The typed boundary of native/. Every call is synchronous, except BpfObject.load and BpfMap.setInnerMap.
 import { existsSync } from 'node:fs';
 import { createRequire } from 'node:module';
 import { fileURLToPath } from 'node:url';
@@ -59,6 +59,13 @@ export interface BpfMap extends Pinnable {
   memlock(): number;
   lookup(key: Buffer): Buffer | undefined;
   update(key: Buffer, value: Buffer, flag?: UpdateFlag): void;
+  /**
+   * Writes a slot of an array of maps. The kernel then waits until no program still uses the map that was there,
+   * which takes milliseconds, so this runs on a worker thread.
+   */
+  setInnerMap(slot: number, inner: BpfMap): Promise<void>;
+  /** Another handle of the same map. */
+  duplicate(): BpfMap;
   /** False if the key was absent. */
   delete(key: Buffer): boolean;
   /** The first key, or the one after `key`. A hash map starts over when `key` is absent. */

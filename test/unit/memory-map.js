@@ -24,6 +24,12 @@ class MemoryMap {
     return this;
   }
 
+  duplicate() {
+    return this;
+  }
+
+  close() {}
+
   get(key) {
     return this.entries.get(key.toString('hex'));
   }
