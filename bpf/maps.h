@@ -1,4 +1,5 @@
-// Every map. The agent sets the sizes marked SIZED_BY_AGENT before it loads the programs.
+// Every map but those of service/maps.h. The agent sets the sizes marked SIZED_BY_AGENT before it loads the
+// programs.
 #pragma once
 
 #include "layout/decision.h"
@@ -30,14 +31,8 @@
 MAP(ARRAY, __u32, struct config, 1, 0) config SEC(".maps");
 HASH_MAP(__u32, struct device, 16384) devices SEC(".maps");
 HASH_MAP(struct local_address_key, struct local_address, 65536) local_addresses SEC(".maps");
-HASH_MAP(struct frontend_key, struct frontend, SIZED_BY_AGENT) frontends SEC(".maps");
-HASH_MAP(struct backend_key, struct backend, SIZED_BY_AGENT) backends SEC(".maps");
-HASH_MAP(struct member_key, struct member, SIZED_BY_AGENT) members SEC(".maps");
-HASH_MAP(__u64, struct service, SIZED_BY_AGENT) services SEC(".maps");
-MAP(LPM_TRIE, struct range_key, __u32, 1 << 20, BPF_F_NO_PREALLOC) ranges SEC(".maps");
 
 // Written by the programs.
-MAP(LRU_HASH, struct affinity_key, struct affinity, SIZED_BY_AGENT, 0) affinities SEC(".maps");
 MAP(LRU_HASH, struct fragment_key, struct fragment, 8192, 0) fragments SEC(".maps");
 MAP(LRU_HASH, __u32, struct suspect, 8192, 0) suspects SEC(".maps");
 MAP(SK_STORAGE, int, struct socket_origin, 0, BPF_F_NO_PREALLOC) socket_origins SEC(".maps");

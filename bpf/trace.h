@@ -2,6 +2,7 @@
 #pragma once
 
 #include "packet/packet.h"
+#include "service/maps.h"
 
 #define NAME_WORDS (sizeof(((struct service *)0)->name) / sizeof(__u64))
 
@@ -12,7 +13,7 @@ static __always_inline bool is_traced(void) {
 }
 
 static __always_inline struct service *service_of(__u64 service_id) {
-    return bpf_map_lookup_elem(&services, &service_id);
+    return lookup_in(&service_table, &service_id);
 }
 
 // A listener that was killed cannot switch tracing off, so the first record after its lease does.

@@ -62,7 +62,7 @@ static __always_inline struct member *suspect_of(__u32 flow_id) {
         return NULL;
     struct member_key key = suspect->backend;
     COMPILER_BARRIER();
-    return suspect->flow_id == flow_id ? bpf_map_lookup_elem(&members, &key) : NULL;
+    return suspect->flow_id == flow_id ? lookup_in(&member_table, &key) : NULL;
 }
 
 // For a flow with ENTRY_SECOND_CHOICE that has just been established. Its question is in packet->decision.

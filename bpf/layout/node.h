@@ -40,7 +40,12 @@ struct config {
     __u64 netns_cookie;
     struct pod_range pods_v4;
     struct pod_range pods_v6;
-    __u64 spare[16];
+    __u64 spare[14];
+    // The limits that the Service tables may grow to, for the commands that read a node.
+    __u32 max_frontends;
+    __u32 max_backends;
+    __u32 max_affinity;
+    __u32 spare_word;
 };
 
 enum device_kind {

@@ -17,7 +17,7 @@ __noinline int confirm_backend(struct decision *decision) {
     struct backend *backend = &decision->backend;
     struct member_key key = member_key(decision->frontend.service_id, &backend->address, backend->port);
     struct member member = {};
-    if (!READ_CHECKED_PREFIX(&members, &key, &member, offsetof(struct member, seen)))
+    if (!READ_CHECKED_PREFIX(map_in(&member_table), &key, &member, offsetof(struct member, seen)))
         return false;
     backend->flags = member.flags & BACKEND_ON_NODE;
     return (member.flags & (decision->uses_local_set ? BACKEND_IN_LOCAL_SET : BACKEND_IN_CLUSTER_SET)) != 0;
@@ -30,7 +30,7 @@ __noinline int recall_backend(struct decision *decision) {
         return NEVER_SEEN;
     struct affinity_key key = affinity_key(decision);
     struct affinity affinity = {};
-    if (!READ_CHECKED(&affinities, &key, &affinity))
+    if (!READ_CHECKED(map_in(&affinity_table), &key, &affinity))
         return NEVER_SEEN;
     decision->backend.address = affinity.address;
     decision->backend.port = affinity.port;
@@ -39,7 +39,8 @@ __noinline int recall_backend(struct decision *decision) {
 
 // False when another CPU chose first for a client that neither had seen.
 __noinline int remember_backend(const struct decision *decision, enum recollection recollection) {
-    if (!decision)
+    void *affinities = map_in(&affinity_table);
+    if (!decision || !affinities)
         return true;
     struct affinity affinity = {
         .key = affinity_key(decision),
@@ -48,7 +49,7 @@ __noinline int remember_backend(const struct decision *decision, enum recollecti
         .last_used = now_seconds(),
     };
     __u64 mode = recollection == NEVER_SEEN ? BPF_NOEXIST : BPF_ANY;
-    return bpf_map_update_elem(&affinities, &affinity.key, &affinity, mode) != -EEXIST;
+    return bpf_map_update_elem(affinities, &affinity.key, &affinity, mode) != -EEXIST;
 }
 
 // Whether the backend's replies would miss this node, or the client, without masquerading.

@@ -23,7 +23,7 @@ __noinline int read_slot(struct decision *decision, __u32 slot) {
     if (!decision)
         return false;
     struct backend_key key = {.set_id = chosen_set(decision)->id, .slot = slot};
-    return READ_CHECKED(&backends, &key, &decision->backend);
+    return READ_CHECKED(map_in(&backend_table), &key, &decision->backend);
 }
 
 // Of the client alone: a node port has another address on every node.

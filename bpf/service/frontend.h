@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../node.h"
+#include "maps.h"
 
 static __always_inline struct frontend_key node_port_key(const struct address *family, __u8 protocol,
                                                          __be16 port) {
@@ -13,12 +14,12 @@ static __always_inline struct frontend_key node_port_key(const struct address *f
 
 static __always_inline bool is_node_port(const struct address *family, __u8 protocol, __be16 port) {
     struct frontend_key key = node_port_key(family, protocol, port);
-    return bpf_map_lookup_elem(&frontends, &key) != NULL;
+    return lookup_in(&frontend_table, &key) != NULL;
 }
 
 static __always_inline bool is_cluster_ip(const struct address *address) {
     struct frontend_key marker = {.address = *address};
-    return bpf_map_lookup_elem(&frontends, &marker) != NULL;
+    return lookup_in(&frontend_table, &marker) != NULL;
 }
 
 static __always_inline bool in_ranges(__u64 ranges_id, const struct address *address) {
@@ -46,9 +47,9 @@ __noinline int find_frontend(struct decision *decision) {
         .port = question->port,
         .protocol = question->protocol,
     };
-    if (!READ_CHECKED(&frontends, &key, &decision->frontend)) {
+    if (!READ_CHECKED(map_in(&frontend_table), &key, &decision->frontend)) {
         key = node_port_key(&question->destination, question->protocol, question->port);
-        if (!READ_CHECKED(&frontends, &key, &decision->frontend))
+        if (!READ_CHECKED(map_in(&frontend_table), &key, &decision->frontend))
             return false;
     }
     return decision->frontend.kind != FRONTEND_NODE_PORT || serves_node_ports(question);

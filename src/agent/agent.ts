@@ -5,7 +5,7 @@ import { compileConfig } from '../compile/node-config.js';
 import type { Settings } from '../config/settings.js';
 import { raiseEpoch, updateConfig, wasProgrammed } from '../dataplane/config-map.js';
 import { cutFlows } from '../dataplane/flow-cut.js';
-import { install, retireOldMaps } from '../dataplane/install.js';
+import { collectOldAffinities, install, retireOldMaps } from '../dataplane/install.js';
 import { loadDataplane, type Loaded } from '../dataplane/load.js';
 import { ServiceTables } from '../dataplane/service-tables.js';
 import { limitsOf } from '../dataplane/sizes.js';
@@ -132,7 +132,7 @@ export class Agent {
     tuneNode(settings, log);
     if (settings.drain) this.#drain(settings.drainTimeoutMs);
     this.#writeConfig();
-    this.tables = new ServiceTables((table) => dataplane.map(table));
+    this.tables = new ServiceTables((table) => dataplane.map(table), this.loaded.resizable);
     addAgentMetrics(this.#metrics, this);
     serveControl(settings.pinDir, this.#commands(), log);
     log.info(
@@ -229,6 +229,7 @@ export class Agent {
     this.#hooked = true;
     this.#reportHooks();
     if (this.settings.shortcuts) grantShortcuts(dataplane, this.log);
+    await collectOldAffinities(this.loaded);
     retireOldMaps(this.loaded, this.log).catch(this.#failure.reject);
   }
 

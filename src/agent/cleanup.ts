@@ -3,6 +3,7 @@ import { join } from 'node:path';
 import { LAYOUT } from '../dataplane/layout-version.js';
 import { openObject, pinnedMapsOf, PLAIN_OBJECT } from '../dataplane/load.js';
 import { Pins } from '../dataplane/pins.js';
+import { RESIZABLE_NAMES } from '../dataplane/resizable-maps.js';
 import { removeHooks } from '../node/hooks/remove.js';
 import { codeOf } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
@@ -11,9 +12,9 @@ import { isOnBpffs, requireCapabilities } from './preflight.js';
 
 function ownNames(): Set<string> {
   const object = openObject(PLAIN_OBJECT);
-  const names = new Set([...pinnedMapsOf(object), ...object.programs()].map(({ name }) => name));
+  const names = [...pinnedMapsOf(object), ...object.programs()].map(({ name }) => name);
   object.close();
-  return names;
+  return new Set([...names, ...RESIZABLE_NAMES]);
 }
 
 function removeIfEmpty(directory: string): void {

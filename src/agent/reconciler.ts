@@ -4,7 +4,7 @@ import { isDeepStrictEqual } from 'node:util';
 import { compileInSteps, compileService, compileServiceCidrs, reasonTooLarge } from '../compile/compile.js';
 import type { Holder, Holding } from '../compile/frontend-claims.js';
 import { fullNameOf } from '../compile/ids.js';
-import type { Entries } from '../compile/rows.js';
+import type { Entries, Table } from '../compile/rows.js';
 import { SERVICE_CIDRS } from '../dataplane/dump.js';
 import { NOTHING, type ServiceTables, type Shortage } from '../dataplane/service-tables.js';
 import { SIZE_FLAGS } from '../dataplane/sizes.js';
@@ -167,6 +167,20 @@ export class Reconciler {
     // A Service that is gone outranks all others until its turn, which hands each frontend to its final owner.
     const identify = (name: string) => this.#tracked.get(name)?.service ?? NOTHING.holder.service;
     for (const [name, holder] of await tables.adopt(identify)) this.#touch(name).holder = holder;
+    // This only saves growing in steps. If it fails, each Service that needs the room tries again and reports it.
+    await tables.reserve(this.#expectedEntries(), false).catch(() => {});
+  }
+
+  /** About what the records will compile to, without planning them. */
+  #expectedEntries(): Record<Table, number> {
+    let [ports, frontends, backends] = [0, 0, 0];
+    for (const { service, slices } of this.#tracked.values()) {
+      if (!service?.clusterIPs.length) continue;
+      ports += service.clusterIPs.length * service.ports.length;
+      frontends += service.clusterIPs.length * (service.ports.length + 1);
+      for (const slice of slices) backends += slice.ports.length * slice.endpoints.length;
+    }
+    return { services: ports, ranges: 0, backends, members: backends, frontends };
   }
 
   async #work(tables: ServiceTables): Promise<void> {
@@ -183,6 +197,7 @@ export class Reconciler {
       this.#retryWhereThereIsRoom(tables);
       const moreQueued = this.#everythingIsDirty || this.#dirty.size > 0;
       this.#listener.batchDone({ scope, seconds: (performance.now() - started) / 1000, moreQueued });
+      if (scope === 'full') await tables.trim();
     }
     this.#working = false;
   }

@@ -50,10 +50,9 @@ async function readChosen(
   dataplane: Dataplane,
   roster: Roster,
 ): Promise<{ ports: ServicePort[]; omitted: number }> {
-  const map = dataplane.map('services');
   const { connections, turnedAway, bytesToBackends } = service.offsets;
   const activity = new Map<bigint, number>();
-  await visitEntries(map, (values, offset, keys, keyOffset) => {
+  await visitEntries(dataplane.map('services'), (values, offset, keys, keyOffset) => {
     const attempts = counterAt(values, offset + connections) + counterAt(values, offset + turnedAway);
     // Bytes keep a port with only long connections active, and weigh little beside a new connection.
     if (attempts > 0)
@@ -66,7 +65,7 @@ async function readChosen(
   const chosen = roster.choose(activity, performance.now());
   const ports = chosen.flatMap((id) => {
     key.writeBigUInt64LE(id);
-    const value = map.lookup(key);
+    const value = dataplane.map('services').lookup(key);
     return value ? [readServicePort(value, 0)] : [];
   });
   return { ports, omitted: activity.size - chosen.length };

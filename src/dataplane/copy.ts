@@ -1,47 +1,103 @@
-import { pauseIfDue } from '../support/pacing.js';
+// Copies a table that the programs go on writing to, and afterwards carries over what they wrote meanwhile.
+
 import type { BpfMap } from '../native/addon.js';
-import { scanMap, type Chunk } from '../native/scan.js';
-import type { Entry } from './layout-version.js';
-import { affinity } from './layout.generated.js';
-import type { Outdated } from './load.js';
+import { scanMap } from '../native/scan.js';
+import { pauseIfDue } from '../support/pacing.js';
+import { affinity, member, memberSightings, service } from './layout.generated.js';
+import { COUNTERS, visitEntries } from './service-counters.js';
 
-function entriesOf({ count, keys, values }: Chunk, convert: Outdated['convert']): Entry[] {
-  const part = (buffer: Buffer, index: number) =>
-    buffer.subarray((index * buffer.length) / count, ((index + 1) * buffer.length) / count);
-  const entries = Array.from({ length: count }, (_, at) => ({
-    key: part(keys, at),
-    value: part(values, at),
-  }));
-  return convert ? entries.map(convert) : entries;
-}
+/** By key, the programs' part of each value at the time of the copy. Parts that were all zero are left out. */
+export type Snapshot = ReadonlyMap<string, string>;
 
-function converted(chunk: Chunk, convert: Outdated['convert']): Pick<Chunk, 'keys' | 'values'> {
-  if (!convert) return chunk;
-  const entries = entriesOf(chunk, convert);
-  return {
-    keys: Buffer.concat(entries.map(({ key }) => key)),
-    values: Buffer.concat(entries.map(({ value }) => value)),
-  };
+/** Where in a value the programs' own part starts. */
+export const COUNTERS_AT: Readonly<Record<string, number>> = {
+  services: service.offsets.connections,
+  members: member.offsets.seen,
+};
+
+/** Brings `current` up to date with `old`. `copied` is what both started from, unless that is unknown. */
+type Merge = (current: Buffer, old: Buffer, copied: Buffer | undefined) => void;
+
+const MERGES: Readonly<Record<string, Merge>> = {
+  services(current, old, copied = old) {
+    for (const counter of COUNTERS) {
+      const at = service.offsets[counter] - service.offsets.connections;
+      const last = old.readBigUInt64LE(at);
+      const sum = current.readBigUInt64LE(at) + last - copied.readBigUInt64LE(at);
+      current.writeBigUInt64LE(sum > last ? sum : last, at);
+    }
+  },
+  members(current, old, copied = old) {
+    if (current.equals(copied)) return void old.copy(current);
+    const [now, last, first] = [current, old, copied].map((part) => memberSightings.read(part, 0));
+    memberSightings.store(current, 0, {
+      since: last!.since || now!.since,
+      connections: Math.max(0, now!.connections + last!.connections - first!.connections),
+    });
+  },
+};
+
+function isZero(buffer: Buffer, from: number, to: number): boolean {
+  for (let at = from; at < to; at += 4) if (buffer.readInt32LE(at) !== 0) return false;
+  return true;
 }
 
 /** Throws E2BIG when the target is too small. */
-export async function copyEntries({ map, convert }: Outdated, target: BpfMap): Promise<void> {
-  for (const chunk of scanMap(map)) {
-    const { keys, values } = converted(chunk, convert);
+export async function copyEntries(name: string, source: BpfMap, target: BpfMap): Promise<Snapshot> {
+  const { keySize, valueSize } = source.info();
+  const countersAt = COUNTERS_AT[name] ?? valueSize;
+  const snapshot = new Map<string, string>();
+  for (const { count, keys, values } of scanMap(source)) {
     const { error } = target.updateBatch(keys, values);
     if (error) throw error;
-    await pauseIfDue();
-  }
-}
-
-/** For a target that the programs already write: of two entries for one client, the later used stays. */
-export async function mergeAffinities({ map, convert }: Outdated, target: BpfMap): Promise<void> {
-  const lastUsed = (value: Buffer) => value.readUInt32LE(affinity.offsets.lastUsed);
-  for (const chunk of scanMap(map)) {
-    for (const { key, value } of entriesOf(chunk, convert)) {
-      const known = target.lookup(key);
-      if (!known || lastUsed(known) < lastUsed(value)) target.update(key, value);
+    for (let index = 0; index < count; index++) {
+      const from = index * valueSize + countersAt;
+      const to = (index + 1) * valueSize;
+      if (isZero(values, from, to)) continue;
+      const key = keys.toString('latin1', index * keySize, (index + 1) * keySize);
+      snapshot.set(key, values.toString('latin1', from, to));
     }
     await pauseIfDue();
   }
+  return snapshot;
+}
+
+/** Of two entries for one client, the later used stays. */
+function mergeAffinities(old: BpfMap, target: BpfMap): Promise<void> {
+  const { keySize, valueSize } = old.info();
+  const lastUsed = (value: Buffer) => value.readUInt32LE(affinity.offsets.lastUsed);
+  return visitEntries(old, (values, offset) => {
+    const value = values.subarray(offset, offset + valueSize);
+    const key = value.subarray(0, keySize);
+    const known = target.lookup(key);
+    if (!known || lastUsed(known) < lastUsed(value)) target.update(key, value);
+  });
+}
+
+/**
+ * Call it once the programs have left `old` for `target`. Only entries that they changed during the copy are
+ * written. Without a snapshot, as after a kill, a counter keeps the higher of its two values.
+ */
+export async function mergeLateWrites(
+  name: string,
+  old: BpfMap,
+  target: BpfMap,
+  snapshot?: Snapshot,
+): Promise<void> {
+  if (name === 'affinities') return mergeAffinities(old, target);
+  const merge = MERGES[name];
+  if (!merge) return;
+  const countersAt = COUNTERS_AT[name]!;
+  const { keySize, valueSize } = old.info();
+  const zeros = '\0'.repeat(valueSize - countersAt);
+  await visitEntries(old, (values, offset, keys, keyOffset) => {
+    const last = values.toString('latin1', offset + countersAt, offset + valueSize);
+    const copied = snapshot?.get(keys.toString('latin1', keyOffset, keyOffset + keySize)) ?? zeros;
+    if (last === copied) return;
+    const key = keys.subarray(keyOffset, keyOffset + keySize);
+    const value = target.lookup(key);
+    if (!value) return;
+    merge(value.subarray(countersAt), Buffer.from(last, 'latin1'), snapshot && Buffer.from(copied, 'latin1'));
+    target.update(key, value);
+  });
 }

@@ -1,9 +1,13 @@
+import type { Table } from '../compile/rows.js';
 import type { BpfMap, BpfProgram, Handle } from '../native/addon.js';
 import { codeOf, OperatorError } from '../support/errors.js';
+import { readConfig } from './config-map.js';
 import { LAYOUT, requireKnownVersion } from './layout-version.js';
 import { Pins } from './pins.js';
+import { isInSlot, isResizable, RESIZABLE, type Resizable } from './resizable-maps.js';
+import { limitOf } from './sizes.js';
 
-/** The maps of bpf/maps.h that are pinned. */
+/** The pinned maps, less the arrays that hold the resizable ones. */
 export type MapName =
   | 'config'
   | 'devices'
@@ -31,26 +35,10 @@ export type MapName =
   | 'flows'
   | 'flow_tables';
 
-/** Handles by name. The same name gives the same handle, which lives until close(). */
+/** Handles by name. They live until close(), but that of a resizable table only until a resize: do not keep it. */
 export interface Dataplane extends Handle {
   map(name: MapName): BpfMap;
   program(name: string): BpfProgram;
-}
-
-/** Opens each handle on first use. */
-export function lazyDataplane(
-  openMap: (name: string) => BpfMap,
-  openProgram: (name: string) => BpfProgram,
-): Dataplane {
-  const maps = new Map<string, BpfMap>();
-  const programs = new Map<string, BpfProgram>();
-  const cached = <T>(cache: Map<string, T>, name: string, open: (name: string) => T): T =>
-    cache.get(name) ?? cache.set(name, open(name)).get(name)!;
-  return {
-    map: (name) => cached(maps, name, openMap),
-    program: (name) => cached(programs, name, openProgram),
-    close: () => [...maps.values(), ...programs.values()].forEach((handle) => handle.close()),
-  };
 }
 
 /** For commands that read a node, with or without a running agent. The only program is `explain`. */
@@ -67,9 +55,34 @@ export function openPinned(pinDir: string): Dataplane {
     if (codeOf(cause) !== 'EACCES' && codeOf(cause) !== 'EPERM') throw cause;
     throw new OperatorError(`no permission to read ${pinDir}`, 'run this as root', { cause });
   }
-  requireKnownVersion(pinDir, version, { version: LAYOUT.version, migrations: {} });
-  return lazyDataplane(
-    (name) => required(pins.openMap(name), `map ${name}`),
-    (name) => required(pins.openProgram(name), `program ${name}`),
-  );
+  requireKnownVersion(pinDir, version, LAYOUT.version);
+  const maps = new Map<string, BpfMap>();
+  const programs = new Map<string, BpfProgram>();
+  const openMap = (name: string) => required(pins.openMap(name), `map ${name}`);
+  const map = (name: string) => maps.get(name) ?? maps.set(name, openMap(name)).get(name)!;
+  // A command such as `top` runs for long enough to see a table resized.
+  const followResize = (name: Resizable) => {
+    if (isInSlot(map(RESIZABLE[name].outer), map(name))) return;
+    const pinned = openMap(name);
+    if (pinned.info().id === map(name).info().id) return pinned.close();
+    map(name).close();
+    maps.set(name, pinned);
+  };
+  return {
+    map(name) {
+      if (isResizable(name) && maps.has(name)) followResize(name);
+      return map(name);
+    },
+    program: (name) =>
+      programs.get(name) ??
+      programs.set(name, required(pins.openProgram(name), `program ${name}`)).get(name)!,
+    close: () => [...maps.values(), ...programs.values()].forEach((handle) => handle.close()),
+  };
+}
+
+/** How many entries a table may grow to. */
+export function tableLimit(dataplane: Dataplane, name: Table | Resizable): number {
+  return isResizable(name)
+    ? limitOf(name, readConfig(dataplane.map('config')))
+    : dataplane.map(name).info().maxEntries;
 }

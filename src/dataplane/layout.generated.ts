@@ -423,8 +423,11 @@ export interface Config {
   netnsCookie: bigint;
   podsV4: PodRange;
   podsV6: PodRange;
+  maxFrontends: number;
+  maxBackends: number;
+  maxAffinity: number;
 }
-export const config = field.struct<Config>(248, '874991126372fa70', {
+export const config = field.struct<Config>(248, '58800f779817f330', {
   layoutVersion: [0, field.u32],
   flags: [4, field.u32],
   epoch: [8, field.u32],
@@ -436,6 +439,9 @@ export const config = field.struct<Config>(248, '874991126372fa70', {
   netnsCookie: [32, field.u64],
   podsV4: [40, podRange],
   podsV6: [80, podRange],
+  maxFrontends: [232, field.u32],
+  maxBackends: [236, field.u32],
+  maxAffinity: [240, field.u32],
 });
 
 export const DeviceKind = { UPLINK: 0, POD: 1, LOOPBACK: 2, BRIDGE: 3 } as const;

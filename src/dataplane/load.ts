@@ -6,10 +6,11 @@ import { addon, isNativeError, type BpfMap, type BpfObject, type MapDefinition }
 import { codeOf, messageOf, OperatorError } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
 import { readConfig } from './config-map.js';
-import { lazyDataplane, type Dataplane } from './dataplane.js';
-import { conversionOf, LAYOUT, requireKnownVersion, type Conversion, type Layout } from './layout-version.js';
+import type { Dataplane } from './dataplane.js';
+import { LAYOUT, requireKnownVersion } from './layout-version.js';
 import { Pins } from './pins.js';
-import { mapSizesOf, type Limits } from './sizes.js';
+import { definitionOf, isResizable, RESIZABLE_NAMES, ResizableMaps } from './resizable-maps.js';
+import { capacityFor, limitOf, mapSizesOf, type Limits } from './sizes.js';
 
 export const CONNTRACK_OBJECT = 'veer-conntrack.bpf.o';
 export const PLAIN_OBJECT = 'veer.bpf.o';
@@ -22,13 +23,6 @@ export interface LoadOptions {
   /** The tc programs will be attached to clsact, not tcx. */
   readonly clsact?: boolean;
   readonly log: Logger;
-  readonly layout?: Layout;
-}
-
-/** A pinned map that the programs do not use, because its size or layout is another. */
-export interface Outdated {
-  readonly map: BpfMap;
-  readonly convert: Conversion | undefined;
 }
 
 export interface Loaded {
@@ -40,7 +34,9 @@ export interface Loaded {
   readonly usesConntrack: boolean;
   /** The maps that have no pin yet, by name. */
   readonly unpinned: ReadonlyMap<string, BpfMap>;
-  readonly outdated: ReadonlyMap<string, Outdated>;
+  /** The pinned maps that the programs do not use, because their size is another. */
+  readonly outdated: ReadonlyMap<string, BpfMap>;
+  readonly resizable: ResizableMaps;
 }
 
 export function openObject(file: string): BpfObject {
@@ -82,32 +78,32 @@ export function requireOwnNamespace(pinDir: string, config: BpfMap): void {
 }
 
 async function loadObject(file: string, options: LoadOptions): Promise<Loaded> {
-  const { pinDir, limits, layout = LAYOUT } = options;
+  const { pinDir, limits } = options;
   const pins = new Pins(pinDir);
   const storedVersion = pins.storedVersion();
-  if (storedVersion !== undefined) requireKnownVersion(pinDir, storedVersion, layout);
+  if (storedVersion !== undefined) requireKnownVersion(pinDir, storedVersion, 1);
   pins.requireNothingForeign();
 
   const object = openObject(file);
-  const outdated = new Map<string, Outdated>();
+  const outdated = new Map<string, BpfMap>();
   const reused = new Map<string, BpfMap>();
   try {
     const sizes = mapSizesOf(limits);
-    const definitions = pinnedMapsOf(object);
+    const definitions = [
+      ...pinnedMapsOf(object),
+      ...RESIZABLE_NAMES.map((name) => definitionOf(name, capacityFor(0, limitOf(name, limits)))),
+    ];
     for (const definition of definitions) {
       const { name } = definition;
       const size = sizes.get(name);
       if (size !== undefined) object.setMaxEntries(name, size);
-      const map = storedVersion === undefined ? undefined : pins.openCurrentMap(name, storedVersion);
+      const map = storedVersion === undefined ? undefined : pins.openCurrentMap(name);
       if (!map) continue;
-      const convert = conversionOf(name, storedVersion!, layout);
-      if (convert || (size !== undefined && size !== map.info().maxEntries))
-        outdated.set(name, { map, convert });
-      else reused.set(name, map);
-      if (!convert) requireSameShape(pins.path('maps', name), map.info(), definition);
+      (size !== undefined && size !== map.info().maxEntries ? outdated : reused).set(name, map);
+      requireSameShape(pins.path('maps', name), map.info(), definition);
     }
     if (reused.has('config')) requireOwnNamespace(pinDir, reused.get('config')!);
-    for (const [name, map] of reused) object.reuseMap(name, map);
+    for (const [name, map] of reused) if (!isResizable(name)) object.reuseMap(name, map);
     object.setInitialValue('.rodata.attach', Buffer.of(Number(options.clsact ?? false)));
     object.setInitialValue('.rodata.order', Buffer.of(Number(process.arch === 'x64')));
     const programNames = [];
@@ -117,23 +113,29 @@ async function loadObject(file: string, options: LoadOptions): Promise<Loaded> {
     }
 
     await object.load();
-    const maps = new Map(definitions.map(({ name }) => [name, object.map(name)]));
+    const take = (definition: MapDefinition) =>
+      isResizable(definition.name)
+        ? (reused.get(definition.name)?.duplicate() ?? addon().createMap(definition))
+        : object.map(definition.name);
+    const maps = new Map(definitions.map((definition) => [definition.name, take(definition)]));
     const programs = new Map(programNames.map((name) => [name, object.program(name)]));
     return {
-      dataplane: lazyDataplane(
-        (name) => maps.get(name)!,
-        (name) => programs.get(name)!,
-      ),
+      dataplane: {
+        map: (name) => maps.get(name)!,
+        program: (name) => programs.get(name)!,
+        close: () => [...maps.values(), ...programs.values()].forEach((handle) => handle.close()),
+      },
       pins,
-      version: layout.version,
+      version: LAYOUT.version,
       storedVersion,
       limits,
       usesConntrack: file === CONNTRACK_OBJECT,
       unpinned: new Map([...maps].filter(([name]) => !reused.has(name) && !outdated.has(name))),
       outdated,
+      resizable: new ResizableMaps(maps, pins, limits),
     };
   } catch (error) {
-    for (const { map } of outdated.values()) map.close();
+    for (const map of outdated.values()) map.close();
     throw error;
   } finally {
     for (const map of reused.values()) map.close();

@@ -9,7 +9,7 @@ export const FIRST_SLOT = Buffer.alloc(4);
 
 const FOLDERS = ['maps', 'programs', 'links'];
 /** The name of a pin on its way in or out is its map's or program's, and one of these. */
-const PASSING_SUFFIX = /_(v\d+|previous)$/;
+const PASSING_SUFFIX = /_(v1|next|previous)$/;
 
 function list(directory: string): string[] {
   return existsSync(directory) ? readdirSync(directory) : [];
@@ -78,33 +78,42 @@ export class Pins {
     rmSync(this.path('maps', name), { force: true });
   }
 
-  /**
-   * A replacement is first staged under its layout version. It counts from the moment that the config map has
-   * that version, so several maps change at one stroke, and `promote` only tidies up.
-   */
-  stageMap(name: string, version: number, map: BpfMap): void {
-    this.pinMap(`${name}_v${version}`, map);
+  /** A replacement is pinned as NAME_next, and then renamed over NAME in one step. */
+  pinNextMap(name: string, map: BpfMap): void {
+    this.pinMap(`${name}_next`, map);
   }
 
-  openCurrentMap(name: string, storedVersion: number): BpfMap | undefined {
-    return this.openMap(`${name}_v${storedVersion}`) ?? this.openMap(name);
+  openNextMap(name: string): BpfMap | undefined {
+    return this.openMap(`${name}_next`);
   }
 
-  /** Moves what was staged for this version into place, and drops what was staged for any other. */
-  promote(version: number): void {
-    for (const pin of list(this.path('maps'))) {
-      const [, name, staged] = /^(.+)_v(\d+)$/.exec(pin) ?? [];
-      if (Number(staged) === version) renameSync(this.path('maps', pin), this.path('maps', name));
-      else if (staged !== undefined) this.unpinMap(pin);
+  unpinNextMap(name: string): void {
+    this.unpinMap(`${name}_next`);
+  }
+
+  promoteNextMap(name: string): void {
+    renameSync(this.path('maps', `${name}_next`), this.path('maps', name));
+  }
+
+  /** Layout 1 pinned a whole, resized map as NAME_v1, which counted from then on, and renamed it later. */
+  openCurrentMap(name: string): BpfMap | undefined {
+    return this.openMap(`${name}_v1`) ?? this.openMap(name);
+  }
+
+  /** Does the renaming that an agent of layout 1 did not get to. */
+  promoteLayout1Pins(): void {
+    for (const folder of ['maps', 'programs'] as const) {
+      for (const pin of list(this.path(folder)).filter((name) => name.endsWith('_v1')))
+        renameSync(this.path(folder, pin), this.path(folder, pin.replace(PASSING_SUFFIX, '')));
     }
   }
 
-  replaceProgram(name: string, version: number, program: BpfProgram): void {
-    const staged = this.path('programs', `${name}_v${version}`);
+  replaceProgram(name: string, program: BpfProgram): void {
+    const next = this.path('programs', `${name}_next`);
     mkdirSync(this.path('programs'), { recursive: true });
-    rmSync(staged, { force: true });
-    program.pin(staged);
-    renameSync(staged, this.path('programs', name));
+    rmSync(next, { force: true });
+    program.pin(next);
+    renameSync(next, this.path('programs', name));
   }
 
   /** Unpins every map and program whose name passes the test. */

@@ -1,12 +1,13 @@
 // Takes the maps from one state of a Service to the next, with no moment at which a packet finds half of it.
 
 import { FrontendClaims, type Holder, type Holding } from '../compile/frontend-claims.js';
-import { byTable, idAt, NO_ENTRIES, TABLE_NAMES, TABLES, type Table } from '../compile/rows.js';
+import { byTable, idAt, NO_ENTRIES, TABLE_NAMES, TABLES, type Entries, type Table } from '../compile/rows.js';
 import { pauseIfDue } from '../support/pacing.js';
 import type { BpfMap } from '../native/addon.js';
 import { diffRows, type Diff } from './diff.js';
 import { dumpTables } from './dump.js';
 import { frontend } from './layout.generated.js';
+import { isResizable, RESIZABLE_NAMES, type Resizable, type ResizableMaps } from './resizable-maps.js';
 import { RowMap } from './row-map.js';
 
 /** A change writes the new before it frees the old. Growth leaves this share of a table free for that. */
@@ -31,17 +32,30 @@ export type Outcome =
   | { readonly kind: 'no room'; readonly shortage: Shortage }
   | { readonly kind: 'failed'; readonly error: unknown };
 
+type Resizer = Pick<ResizableMaps, 'limit' | 'capacity' | 'grow' | 'shrink'>;
+
+function hasAffinity({ frontends }: Entries): boolean {
+  return frontends.some((row) => !row.startsWith('\0\0\0\0', frontend.offsets.affinitySeconds));
+}
+
 export class ServiceTables {
+  /** The limits. The maps are smaller until they need to be that large. */
   readonly sizes: Readonly<Record<Table, number>>;
   /** A claim that lost its frontend counts too, so that it always has room to take over. */
   readonly used = byTable(() => 0);
   readonly claims = new FrontendClaims();
   readonly #tables: Record<Table, RowMap>;
+  readonly #resizer: Resizer | undefined;
+  #servicesWithAffinity = 0;
   #flowsMustRecheck = true;
 
-  constructor(mapOf: (table: Table) => BpfMap) {
-    this.#tables = byTable((table) => new RowMap(table, mapOf(table)));
-    this.sizes = byTable((table) => mapOf(table).info().maxEntries);
+  /** Without a resizer, the maps keep their sizes. */
+  constructor(mapOf: (table: Table) => BpfMap, resizer?: Resizer) {
+    this.#tables = byTable((table) => new RowMap(table, () => mapOf(table)));
+    this.#resizer = resizer;
+    this.sizes = byTable((table) =>
+      resizer && isResizable(table) ? resizer.limit(table) : mapOf(table).info().maxEntries,
+    );
   }
 
   /** Takes over what the maps hold, less what nothing refers to. Call it once, before any `replace`. */
@@ -53,7 +67,7 @@ export class ServiceTables {
       const holder = { service: identify(name), entries: () => entries };
       holders.set(name, holder);
       this.claims.replace(NOTHING, { holder, entries });
-      for (const table of TABLE_NAMES) this.used[table] += entries[table].length;
+      this.#count(entries, 1);
       await pauseIfDue();
     }
     return holders;
@@ -77,6 +91,15 @@ export class ServiceTables {
     const shortage = this.#shortageOf(diffs);
     if (shortage) return { kind: 'no room', shortage };
 
+    try {
+      await this.reserve(
+        byTable((table) => this.used[table] + diffs[table].added.length),
+        hasAffinity(to.entries),
+      );
+    } catch (error) {
+      return { kind: 'failed', error };
+    }
+
     let reachedFrontends = false;
     try {
       for (const table of SUPPORTING_TABLES) await this.#put(table, diffs[table]);
@@ -91,10 +114,32 @@ export class ServiceTables {
     for (const table of SUPPORTING_TABLES.toReversed())
       await this.#tables[table].remove(diffs[table].removed);
 
-    for (const table of TABLE_NAMES)
-      this.used[table] += to.entries[table].length - from.entries[table].length;
+    this.#count(from.entries, -1);
+    this.#count(to.entries, 1);
     if (diffs.members.removed.length + diffs.members.changed.length > 0) this.#flowsMustRecheck = true;
     return { kind: 'applied' };
+  }
+
+  /** Grows the maps for so many entries in all. Not during a `replace`. */
+  async reserve(entries: Readonly<Record<Table, number>>, withAffinity: boolean): Promise<void> {
+    const resizer = this.#resizer;
+    if (!resizer) return;
+    const needOf = (name: Resizable) => this.#needOf(name, entries, withAffinity);
+    const tooSmall = RESIZABLE_NAMES.filter((name) => needOf(name) > resizer.capacity(name));
+    if (tooSmall.length === 0) return;
+    // Side by side, the swaps share one wait for the kernel. All must have ended before anything else is written.
+    const results = await Promise.allSettled(tooSmall.map((name) => resizer.grow(name, needOf(name))));
+    for (const result of results) if (result.status === 'rejected') throw result.reason;
+  }
+
+  /** Shrinks the maps that are far larger than their contents. Not during a `replace`. */
+  async trim(): Promise<void> {
+    const resizer = this.#resizer;
+    if (!resizer) return;
+    // A map that cannot be shrunk serves as well as before.
+    await Promise.allSettled(
+      RESIZABLE_NAMES.map((name) => resizer.shrink(name, this.#needOf(name, this.used, false))),
+    );
   }
 
   /** Whether a flow may have lost its backend or frontend since the last call. True at first. */
@@ -102,6 +147,18 @@ export class ServiceTables {
     const due = this.#flowsMustRecheck;
     this.#flowsMustRecheck = false;
     return due;
+  }
+
+  /** The programs add affinities while no agent runs, so that table has its full size as soon as it is in use. */
+  #needOf(name: Resizable, entries: Readonly<Record<Table, number>>, withAffinity: boolean): number {
+    const limit = this.#resizer!.limit(name);
+    if (name === 'affinities') return withAffinity || this.#servicesWithAffinity > 0 ? limit : 0;
+    return Math.min(entries[name], limit);
+  }
+
+  #count(entries: Entries, sign: 1 | -1): void {
+    for (const table of TABLE_NAMES) this.used[table] += sign * entries[table].length;
+    if (hasAffinity(entries)) this.#servicesWithAffinity += sign;
   }
 
   #shortageOf(diffs: Record<Table, Diff>): Shortage | undefined {

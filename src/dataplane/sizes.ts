@@ -8,6 +8,8 @@ export interface Limits {
 }
 
 const ENTRIES_PER_FLOW = 4;
+const GROWTH_FACTOR = 8;
+const SMALLEST_CAPACITY = 1024;
 
 const DEFAULTS: Limits = {
   maxFlows: 262_144,
@@ -49,12 +51,26 @@ export function limitsOf(settings: Pick<Settings, keyof Limits>, memoryBytes: nu
 }
 
 export function mapSizesOf(limits: Limits): ReadonlyMap<string, number> {
-  return new Map([
-    ['flows', limits.maxFlows * ENTRIES_PER_FLOW],
-    ['frontends', limits.maxFrontends],
-    ['services', limits.maxFrontends],
-    ['backends', limits.maxBackends],
-    ['members', limits.maxBackends],
-    ['affinities', limits.maxAffinity],
-  ]);
+  return new Map([['flows', limits.maxFlows * ENTRIES_PER_FLOW]]);
+}
+
+const LIMIT_OF = {
+  frontends: 'maxFrontends',
+  services: 'maxFrontends',
+  backends: 'maxBackends',
+  members: 'maxBackends',
+  affinities: 'maxAffinity',
+} as const;
+
+export function limitOf(table: keyof typeof LIMIT_OF, limits: Limits): number {
+  return limits[LIMIT_OF[table]];
+}
+
+/**
+ * The size of a map for so many entries: the limit, or an eighth of it, or an eighth of that. An empty place costs
+ * a tenth of an entry, and a resize holds each entry twice, so few large steps take less memory than doubling.
+ */
+export function capacityFor(entries: number, limit: number): number {
+  const smaller = Math.floor(limit / GROWTH_FACTOR);
+  return smaller >= Math.max(entries, SMALLEST_CAPACITY) ? capacityFor(entries, smaller) : limit;
 }

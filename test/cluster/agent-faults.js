@@ -14,7 +14,7 @@ const {
   VEER_KILL_EVERY_WRITE: exhaustive,
 } = process.env;
 const REJECTED_OBJECT = fileURLToPath(new URL('../../out/test-bpf/probe.bpf.o', import.meta.url));
-const WRITES = ['pin', 'update', 'delete', 'updateBatch', 'deleteBatch', 'detach', 'testRun'];
+const WRITES = ['pin', 'update', 'setInnerMap', 'delete', 'updateBatch', 'deleteBatch', 'detach', 'testRun'];
 /** To save time. The property test dies after every entry of these. */
 const PASSED_OVER = ['services', 'ranges', 'members'];
 
@@ -24,6 +24,7 @@ function after(target, method, action) {
   if (!original) return;
   const value = (...parameters) => {
     const result = original.apply(target, parameters);
+    if (result instanceof Promise) return result.then(() => action(undefined, ...parameters));
     action(result, ...parameters);
     return result;
   };
@@ -42,8 +43,9 @@ function injectKills() {
     fs.appendFileSync(journal, `${write}\n`);
     process.kill(process.pid, 'SIGKILL');
   };
-  const pinKind = (path) => /previous|_v\d|links|config/.exec(path)?.[0] ?? 'new';
+  const pinKind = (path) => /previous|next|links|config/.exec(path)?.[0] ?? 'new';
   const observe = (handle) => {
+    after(handle, 'duplicate', observe);
     for (const method of WRITES) {
       after(handle, method, (_, first) => {
         if (method === 'pin') return wrote(`pin ${pinKind(first)}`, basename(first));
@@ -56,7 +58,7 @@ function injectKills() {
   };
   const native = addon();
   after(native, 'openObject', (object) => ['map', 'program'].forEach((each) => after(object, each, observe)));
-  for (const open of ['openPinnedMap', 'openPinnedLink']) after(native, open, observe);
+  for (const open of ['createMap', 'openPinnedMap', 'openPinnedLink']) after(native, open, observe);
   for (const attach of ['attachTcx', 'attachXdp', 'attachCgroup', 'attachFilter']) {
     after(native, attach, (link) => {
       wrote(attach);

@@ -121,7 +121,7 @@ after(() => lab?.close());
 test('within a layout version, a struct only gains fields in its spare room', () => {
   for (const [name, { size, offsets }] of Object.entries(read(fixtureOf(LAYOUT.version)).structs)) {
     const now = structs()[name];
-    const advice = `${name} has changed: raise LAYOUT.version, add a migration, and record a fixture`;
+    const advice = `${name} has changed: raise LAYOUT.version, upgrade from the old one, and record a fixture`;
     assert.deepEqual(now, { size, offsets: { ...now?.offsets, ...offsets } }, advice);
   }
 });

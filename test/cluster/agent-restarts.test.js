@@ -118,6 +118,8 @@ test('an upgrade to other sizes can be killed at any write, and keeps flows and 
   const [firstStuck, firstHooks, firstPins] = [await stuckTo(), await hooks(), pinsOf(n1, 'maps')];
 
   const firstFlowTable = idsOf('flows');
+  const isShrunk = () =>
+    withMaps(n1, (map) => ['backends', 'affinities'].every((name) => map(name).info().maxEntries === 1000));
 
   await underTraffic(async (traffic) => {
     await n1.proxy.kill();
@@ -126,11 +128,13 @@ test('an upgrade to other sizes can be killed at any write, and keeps flows and 
     const writes = await killAtEachWrite('upgrade', {
       flags: SIZES,
       afterDeath: () => traffic.advance(1),
-      isDone: () => !pinsOf(n1, 'maps').some((pin) => pin.endsWith('previous')),
+      isDone: () => !pinsOf(n1, 'maps').some((pin) => /previous|next/.test(pin)) && isShrunk(),
     });
     t.diagnostic(`killed ${writes.split('\n').length - 1} times`);
     for (const step of [
       /pin previous/,
+      /pin next/,
+      /setInnerMap/,
       /rename/,
       /flow_tables1/,
       /update link/,

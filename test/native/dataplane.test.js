@@ -4,39 +4,49 @@ import assert from 'node:assert/strict';
 import { readdirSync } from 'node:fs';
 import { join } from 'node:path';
 import { test } from 'node:test';
-import { readConfig } from '../../dist/dataplane/config-map.js';
-import { openPinned } from '../../dist/dataplane/dataplane.js';
-import { install, retireOldMaps } from '../../dist/dataplane/install.js';
+import { raiseEpoch } from '../../dist/dataplane/config-map.js';
+import { openPinned, tableLimit } from '../../dist/dataplane/dataplane.js';
+import { collectOldAffinities, install } from '../../dist/dataplane/install.js';
 import {
   affinity,
   affinityKey,
   flowUsage,
   member,
   memberKey,
+  service,
 } from '../../dist/dataplane/layout.generated.js';
 import { loadDataplane } from '../../dist/dataplane/load.js';
 import { FIRST_SLOT, Pins } from '../../dist/dataplane/pins.js';
+import { definitionOf, isInSlot, RESIZABLE } from '../../dist/dataplane/resizable-maps.js';
 import { limitsOf } from '../../dist/dataplane/sizes.js';
+import { addon } from '../../dist/native/addon.js';
 import { createLogger } from '../../dist/support/log.js';
 
 const pinDir = join(BPFFS, 'veer');
 const pins = new Pins(pinDir);
 const log = createLogger('error');
 
-const load = (sizes = {}, layout = undefined) =>
-  loadDataplane({ pinDir, limits: limitsOf(sizes, 0), xdp: false, socketHooks: false, log, layout });
+const load = (sizes = {}) =>
+  loadDataplane({ pinDir, limits: limitsOf(sizes, 0), xdp: false, socketHooks: false, log });
 const pinnedMaps = () => readdirSync(join(pinDir, 'maps')).map((name) => [name, pins.openMap(name)]);
 const pinnedIds = () => Object.fromEntries(pinnedMaps().map(([name, map]) => [name, map.info().id]));
 
 const MEMBER = { serviceId: 7n, address: '10.0.0.1', port: 80 };
 const CLIENT = { serviceId: 7n, client: '10.0.0.2' };
 
-test('an empty node with the default sizes holds under 64 MB of maps', async () => {
+test('an empty node with the default sizes holds under 6 MB of maps beside the flows', async () => {
   assert.throws(() => openPinned(pinDir), /holds no state of veer/);
   await install(await load());
-  const bytes = pinnedMaps().reduce((sum, [, map]) => sum + map.memlock(), 0);
-  assert.ok(bytes > 0 && bytes < 64e6, `${bytes} bytes`);
-  assert.equal(openPinned(pinDir).program('explain').info().name, 'explain');
+  const bytes = pinnedMaps()
+    .filter(([name]) => !name.includes('flows'))
+    .reduce((sum, [, map]) => sum + map.memlock(), 0);
+  assert.ok(bytes > 0 && bytes < 6e6, `${bytes} bytes`);
+  const pinned = openPinned(pinDir);
+  assert.equal(pinned.program('explain').info().name, 'explain');
+  assert.deepEqual(
+    ['frontends', 'members', 'affinities'].map((name) => tableLimit(pinned, name)),
+    [262_144, 524_288, 65_536],
+  );
 });
 
 test('sizes below what is in use are refused, and the pins stay', async () => {
@@ -45,57 +55,102 @@ test('sizes below what is in use are refused, and the pins stay', async () => {
     pins.openMap('members').update(memberKey.encode(key), member.encode({ key, flags: 1 }));
   }
   const before = pinnedIds();
-  const loaded = await load({ maxFlows: 10, maxBackends: 2 });
-  await assert.rejects(install(loaded), /--max-backends is too small/);
+  await assert.rejects(install(await load({ maxBackends: 2 })), /--max-backends is too small/);
   pins.openMap('flow_usage').update(FIRST_SLOT, flowUsage.encode({ flows: 11n }));
-  await assert.rejects(install(loaded), /--max-flows is too small for what this node holds \(11 flows\)/);
+  await assert.rejects(
+    install(await load({ maxFlows: 10 })),
+    /--max-flows is too small for what this node holds \(11 flows\)/,
+  );
   assert.deepEqual(pinnedIds(), before);
 });
 
-test('a later layout converts the maps that changed exactly once, even if its start is cut short', async (t) => {
-  pins.openMap('affinities').update(affinityKey.encode(CLIENT), affinity.encode({ key: CLIENT, port: 1 }));
-  const adding =
-    (codec, field, step) =>
-    ({ key, value }) => {
-      const fields = codec.read(value, 0);
-      return { key, value: codec.encode({ ...fields, [field]: fields[field] + step }) };
-    };
-  const migrations = {
-    1: { members: adding(member, 'flags', 10) },
-    2: { members: adding(member, 'flags', 100), affinities: adding(affinity, 'port', 1) },
+async function start() {
+  const loaded = await load();
+  await install(loaded);
+  return loaded;
+}
+
+const isServed = (name) => isInSlot(pins.openMap(RESIZABLE[name].outer), pins.openMap(name));
+const SERVICE_KEY = Buffer.alloc(8, 7);
+
+/** Counts a connection as the programs do. */
+function countIn(map, name) {
+  const [key, at] =
+    name === 'services'
+      ? [SERVICE_KEY, service.offsets.connections]
+      : [memberKey.encode(MEMBER), member.offsets.seen + 4];
+  const value = map.lookup(key);
+  value.writeUInt32LE(value.readUInt32LE(at) + 1, at);
+  map.update(key, value);
+  return value.readUInt32LE(at);
+}
+
+/** Runs `action` with the old and the new map when the copy is whole, before the swap. */
+function afterCopy(t, action) {
+  const { pinNextMap } = Pins.prototype;
+  return t.mock.method(Pins.prototype, 'pinNextMap', function (name, next) {
+    pinNextMap.call(this, name, next);
+    action(pins.openMap(name), next, name);
+  }).mock;
+}
+
+test('a table that grows keeps what the programs count before, during and after the copy', async (t) => {
+  const { resizable, dataplane } = await start();
+  raiseEpoch(dataplane.map('config'));
+  dataplane.map('services').update(SERVICE_KEY, service.encode({}));
+  const reader = openPinned(pinDir);
+  afterCopy(t, (old, next, name) => [old, old, next].forEach((map) => countIn(map, name)));
+  for (const name of ['services', 'members']) {
+    countIn(reader.map(name), name);
+    await resizable.grow(name, 5000);
+    assert.ok(isServed(name) && reader.map(name).info().maxEntries >= 5000);
+    assert.equal(countIn(reader.map(name), name), 5, name);
+  }
+});
+
+test('a resize that is cut short is undone before the swap, and finished after it', async () => {
+  for (const isSwapped of [false, true]) {
+    const [old, next] = [pins.openMap('services'), addon().createMap(definitionOf('services', 50_000))];
+    next.update(SERVICE_KEY, old.lookup(SERVICE_KEY));
+    pins.pinNextMap('services', next);
+    const counted = countIn(old, 'services');
+    if (isSwapped) await pins.openMap('service_table').setInnerMap(0, next);
+    const { dataplane } = await start();
+    assert.equal(dataplane.map('services').info().id, (isSwapped ? next : old).info().id);
+    assert.ok(isServed('services') && !pins.openNextMap('services'));
+    assert.equal(countIn(dataplane.map('services'), 'services'), counted + 1);
+  }
+});
+
+test('the maps of layout 1 are adopted as they are, also from the middle of a resize, and then shrink', async (t) => {
+  const remember = (map, client) => {
+    const key = { ...CLIENT, client };
+    map.update(affinityKey.encode(key), affinity.encode({ key, lastUsed: 1 }));
   };
-  await assert.rejects(
-    load({}, { version: 3, migrations: { 2: migrations[2] } }),
-    /layout 1 from an older veer/,
-  );
+  const clients = ['10.0.0.2', '10.0.0.3', '10.0.0.4'];
+  const [staged, previous] = [1, 2].map(() => addon().createMap(definitionOf('affinities', 65_536)));
+  remember(staged, clients[0]);
+  pins.pinMap('affinities_v1', staged);
+  pins.pinMap('affinities_previous', previous);
+  for (const { outer } of Object.values(RESIZABLE)) pins.unpinMap(outer);
   const before = pinnedIds();
-  const start = async () => {
-    const loaded = await load({}, { version: 3, migrations });
-    await install(loaded);
-    await retireOldMaps(loaded, log);
-  };
 
-  // Just before the new version is written, and just after.
-  const { stageMap, promote } = Pins.prototype;
-  const staging = t.mock.method(Pins.prototype, 'stageMap', function (...parameters) {
-    stageMap.apply(this, parameters);
-    throw new Error('cut short');
-  });
-  await assert.rejects(start(), /cut short/);
-  assert.equal(pins.storedVersion(), 1);
-  staging.mock.restore();
-  const promoting = t.mock.method(Pins.prototype, 'promote', function (version) {
-    if (version === 3) throw new Error('cut short');
-    promote.call(this, version);
-  });
-  await assert.rejects(start(), /cut short/);
-  promoting.mock.restore();
-  await start();
+  const loaded = await start();
+  assert.deepEqual([pinnedIds().affinities, pinnedIds().members], [before.affinities_v1, before.members]);
+  assert.ok(Object.keys(RESIZABLE).every(isServed));
+  remember(previous, clients[1]);
+  await collectOldAffinities(loaded);
+  afterCopy(t, (old) => remember(old, clients[2]));
+  await loaded.resizable.shrink('affinities', 0);
 
-  assert.equal(readConfig(pins.openMap('config')).layoutVersion, 3);
-  assert.equal(member.read(pins.openMap('members').lookup(memberKey.encode(MEMBER)), 0).flags, 111);
-  assert.equal(affinity.read(pins.openMap('affinities').lookup(affinityKey.encode(CLIENT)), 0).port, 2);
-  const replaced = Object.entries(pinnedIds()).flatMap(([name, id]) => (id === before[name] ? [] : name));
-  assert.deepEqual(replaced.sort(), ['affinities', 'members']);
-  assert.throws(() => openPinned(pinDir), /layout 3 from a newer veer/);
+  const map = pins.openMap('affinities');
+  assert.equal(map.info().maxEntries, 1024);
+  assert.deepEqual(
+    clients.filter((client) => map.lookup(affinityKey.encode({ ...CLIENT, client }))),
+    clients,
+  );
+  assert.deepEqual(
+    Object.keys(pinnedIds()).filter((name) => /_(v1|next|previous)$/.test(name)),
+    [],
+  );
 });

@@ -8,8 +8,9 @@ import { raiseEpoch, updateConfig } from '../../dist/dataplane/config-map.js';
 import { readDrops, readEvents, slotKey } from '../../dist/dataplane/counters.js';
 import * as layout from '../../dist/dataplane/layout.generated.js';
 import { openObject } from '../../dist/dataplane/load.js';
+import { definitionOf, RESIZABLE, RESIZABLE_NAMES } from '../../dist/dataplane/resizable-maps.js';
 import { NOTHING, ServiceTables } from '../../dist/dataplane/service-tables.js';
-import { mapSizesOf } from '../../dist/dataplane/sizes.js';
+import { limitOf, mapSizesOf } from '../../dist/dataplane/sizes.js';
 import { serviceFromJson, sliceFromJson } from '../../dist/kube/json.js';
 import { planService } from '../../dist/model/service.js';
 import { addon } from '../../dist/native/addon.js';
@@ -72,6 +73,12 @@ export class PacketNode {
     const [maps, programs] = [new Map(), new Map()];
     node.map = (name) => maps.get(name) ?? maps.set(name, object.map(name)).get(name);
     node.program = (name) => programs.get(name) ?? programs.set(name, object.program(name)).get(name);
+    await Promise.all(
+      RESIZABLE_NAMES.map((name) => {
+        maps.set(name, addon().createMap(definitionOf(name, limitOf(name, node.limits))));
+        return node.map(RESIZABLE[name].outer).setInnerMap(0, node.map(name));
+      }),
+    );
     node.harness = runner;
     node.runner = runner.program('run_hook');
     TC_HOOKS.forEach((hook, slot) =>

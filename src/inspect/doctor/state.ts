@@ -5,6 +5,7 @@ import { wasProgrammed } from '../../dataplane/config-map.js';
 import { readFlowUsage } from '../../dataplane/counters.js';
 import { ConfigFlag, localAddressKey } from '../../dataplane/layout.generated.js';
 import { RESERVED_SHARE } from '../../dataplane/service-tables.js';
+import { tableLimit } from '../../dataplane/dataplane.js';
 import { SIZE_FLAGS } from '../../dataplane/sizes.js';
 import { scanMap } from '../../native/scan.js';
 import { counted, listOf } from '../words.js';
@@ -75,7 +76,7 @@ export function* checkTables({ dataplane, config }: Patient): Generator<Finding>
   }
   for (const table of [...TABLE_NAMES, 'affinities'] as const) {
     const map = dataplane.map(table);
-    const size = Math.ceil(map.info().maxEntries * (table === 'affinities' ? 1 : 1 - RESERVED_SHARE));
+    const size = Math.ceil(tableLimit(dataplane, table) * (table === 'affinities' ? 1 : 1 - RESERVED_SHARE));
     let used = 0;
     for (const { count } of scanMap(map)) used += count;
     if (used < size * PRESSURE) continue;

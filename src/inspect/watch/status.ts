@@ -2,7 +2,7 @@
 import { TABLE_NAMES } from '../../compile/rows.js';
 import { readConfig, wasProgrammed } from '../../dataplane/config-map.js';
 import { readDrops, readEvents, readFlowUsage } from '../../dataplane/counters.js';
-import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
+import { openPinned, tableLimit, type Dataplane } from '../../dataplane/dataplane.js';
 import { ConfigFlag, device, DeviceFlag, DeviceKind } from '../../dataplane/layout.generated.js';
 import { countSidelined } from '../../dataplane/service-counters.js';
 import type { BpfMap } from '../../native/addon.js';
@@ -45,10 +45,10 @@ export interface NodeStatus {
   readonly agent: AgentView;
 }
 
-function usageOf(map: BpfMap): Usage {
+function usageOf(map: BpfMap, size: number): Usage {
   let used = 0;
   for (const { count } of scanMap(map)) used += count;
-  return { used, size: map.info().maxEntries };
+  return { used, size };
 }
 
 function readHooks(pinDir: string, dataplane: Dataplane): Hooks {
@@ -73,7 +73,8 @@ export async function readStatus(pinDir: string): Promise<NodeStatus> {
     flows: { used: flows, size: config.maxFlows },
     halfOpenFlows: { used: halfOpen, size: config.maxHalfOpen },
   };
-  for (const name of [...TABLE_NAMES, 'affinities'] as const) tables[name] = usageOf(dataplane.map(name));
+  for (const name of [...TABLE_NAMES, 'affinities'] as const)
+    tables[name] = usageOf(dataplane.map(name), tableLimit(dataplane, name));
   return {
     programmed: wasProgrammed(dataplane.map('config')),
     layoutVersion: config.layoutVersion,

@@ -28,8 +28,8 @@ const AT = {
 /** Outside the lab's ServiceCIDR, so that none is a real Service's. */
 const clusterIpOf = (index) => `10.200.${index >> 8}.${index & 255}`;
 
-async function addServices(dataplane) {
-  const tables = new ServiceTables((table) => dataplane.map(table));
+async function addServices({ dataplane, resizable }) {
+  const tables = new ServiceTables((table) => dataplane.map(table), resizable);
   for (let index = 0; index < SERVICES; index++) {
     const name = `filler-${index}`;
     const service = serviceFromJson(objects.service(name, { clusterIP: clusterIpOf(index), ports: [80] }));
@@ -68,7 +68,7 @@ function addFlows(dataplane, ifindex) {
 
 export async function crowd({ entry, client }) {
   const limits = limitsOf({ maxFlows: 1_000_000 }, 0);
-  const { dataplane } = await entry.within(() =>
+  const { dataplane, resizable } = await entry.within(() =>
     loadDataplane({
       pinDir: entry.pinDir,
       limits,
@@ -77,7 +77,7 @@ export async function crowd({ entry, client }) {
       log: createLogger('warn'),
     }),
   );
-  await addServices(dataplane);
+  await addServices({ dataplane, resizable });
   const { ifindex } = (await entry.links()).find(({ ifname }) => ifname === client.veth);
   entry.within(() => addFlows(dataplane, ifindex));
   const { flows, halfOpen } = readFlowUsage(dataplane);

@@ -1,0 +1,40 @@
+// The maps that Services are compiled into, and the clients' affinities.
+#pragma once
+
+#include "../common.h"
+
+// A one-slot array that holds a hash map, so that the agent can swap in one of another size with one write
+// (src/dataplane/resizable-maps.ts). The slot is empty until the table first has an entry.
+#define RESIZABLE(kind, key_type, value_type, options)                                                       \
+    struct {                                                                                                 \
+        __uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);                                                            \
+        __type(key, __u32);                                                                                  \
+        __uint(max_entries, 1);                                                                              \
+        __array(                                                                                             \
+            values, struct {                                                                                 \
+                __uint(type, BPF_MAP_TYPE_##kind);                                                           \
+                __uint(key_size, sizeof(key_type));                                                          \
+                __uint(value_size, sizeof(value_type));                                                      \
+                __uint(max_entries, 1);                                                                      \
+                __uint(map_flags, options);                                                                  \
+            });                                                                                              \
+    }
+
+RESIZABLE(HASH, struct frontend_key, struct frontend, BPF_F_NO_PREALLOC) frontend_table SEC(".maps");
+RESIZABLE(HASH, struct backend_key, struct backend, BPF_F_NO_PREALLOC) backend_table SEC(".maps");
+RESIZABLE(HASH, struct member_key, struct member, BPF_F_NO_PREALLOC) member_table SEC(".maps");
+RESIZABLE(HASH, __u64, struct service, BPF_F_NO_PREALLOC) service_table SEC(".maps");
+RESIZABLE(LRU_HASH, struct affinity_key, struct affinity, 0) affinity_table SEC(".maps");
+MAP(LPM_TRIE, struct range_key, __u32, 1 << 20, BPF_F_NO_PREALLOC) ranges SEC(".maps");
+
+// Null while the slot is empty. The verifier turns this lookup into a load. Its key is a constant, because
+// the deepest chain of calls has no stack to spare.
+static __always_inline void *map_in(void *table) {
+    static const __u32 slot = 0;
+    return bpf_map_lookup_elem(table, &slot);
+}
+
+static __always_inline void *lookup_in(void *table, const void *key) {
+    void *map = map_in(table);
+    return map ? bpf_map_lookup_elem(map, key) : NULL;
+}
