@@ -45,12 +45,12 @@ static __always_inline bool configured(enum config_flag flag) {
 }
 
 // Set by the agent before it loads the programs.
-const volatile bool attached_to_clsact SEC(".rodata.attach") = false;
+const volatile __u8 attached_as SEC(".rodata.attach") = HOOKS_TCX;
 
-// While the hooks move between tcx and clsact a device has both, and only one may act on a packet.
+// While the hooks move between tcx and clsact, or from layout 1, a device has two, and only one may act.
 static __always_inline bool is_in_service(void) {
     const struct config *settings = only_entry(&config);
-    return settings && settings->clsact_serves == attached_to_clsact;
+    return settings && settings->hooks_in_service == attached_as;
 }
 
 static __always_inline __u32 current_epoch(void) {
@@ -74,6 +74,10 @@ static __always_inline void count_event(enum event event) {
 
 static __always_inline __u32 at_most(__u32 value, __u32 limit) {
     return value < limit ? value : limit;
+}
+
+static __always_inline __u32 random_below(__u32 limit) {
+    return (__u64)bpf_get_prandom_u32() * limit >> 32;
 }
 
 // One step of a hash whose result is its high half.

@@ -10,7 +10,7 @@
 
 #include <bpf/bpf_helpers.h>
 
-#define SIZED_BY_AGENT 1024
+#define SIZED_BY_AGENT 1
 #define COUNTER_SLOTS 64
 #define PORT_WORDS (65536 / 64)
 
@@ -34,9 +34,9 @@ HASH_MAP(struct local_address_key, struct local_address, 65536) local_addresses 
 
 // Written by the programs.
 MAP(LRU_HASH, struct fragment_key, struct fragment, 8192, 0) fragments SEC(".maps");
+MAP(ARRAY, __u32, struct held_ring, HELD_RINGS, 0) held_fragments SEC(".maps");
 MAP(LRU_HASH, __u32, struct suspect, 8192, 0) suspects SEC(".maps");
 MAP(SK_STORAGE, int, struct socket_origin, 0, BPF_F_NO_PREALLOC) socket_origins SEC(".maps");
-MAP(ARRAY, __u32, struct flow_usage, 1, 0) flow_usage SEC(".maps");
 MAP(PERCPU_ARRAY, __u32, __u64, COUNTER_SLOTS, 0) drops SEC(".maps");
 MAP(PERCPU_ARRAY, __u32, __u64, COUNTER_SLOTS, 0) events SEC(".maps");
 
@@ -74,27 +74,21 @@ struct sightings {
 };
 MAP(ARRAY, __u32, struct sightings, 1, 0) sightings SEC(".maps");
 
-// New flows, until they have ended or have a timer of their own (see flow/young.h).
-struct {
-    __uint(type, BPF_MAP_TYPE_QUEUE);
-    __type(value, struct young_flow);
-    __uint(max_entries, 1 << 16);
-} young_flows SEC(".maps");
-MAP(ARRAY, __u32, struct young_timer, 1, 0) young_timer SEC(".maps");
+MAP(ARRAY, __u32, struct flow_config, 1, 0) flow_config SEC(".maps");
 
-// Four entries for each flow. The programs reach it through flow_tables, where the agent puts it, so that one
-// write switches every hook to a table of another size.
-struct flow_table {
-    __uint(type, BPF_MAP_TYPE_HASH);
-    __type(key, struct flow_key);
-    __type(value, struct flow_value);
+// Being mappable aligns the pages with cache lines.
+struct flow_pages {
+    __uint(type, BPF_MAP_TYPE_ARRAY);
+    __uint(key_size, sizeof(__u32));
+    __uint(value_size, sizeof(struct flow_page));
     __uint(max_entries, SIZED_BY_AGENT);
-    __uint(map_flags, BPF_F_NO_PREALLOC);
-} flows SEC(".maps");
+    __uint(map_flags, BPF_F_MMAPABLE);
+} flow_table SEC(".maps");
 
+// Behind an array, so that the agent can take it from the programs once it is empty.
 struct {
     __uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
     __type(key, __u32);
-    __uint(max_entries, 2);
-    __array(values, struct flow_table);
-} flow_tables SEC(".maps");
+    __uint(max_entries, 1);
+    __array(values, struct flow_pages);
+} previous_flow_table SEC(".maps");

@@ -21,25 +21,11 @@ static __always_inline bool is_bridged_pod(const struct device_link *link) {
     return link->kind == DEVICE_POD && is_bridge_port(link);
 }
 
-static __always_inline const struct address *source_like(const struct device *device,
-                                                         const struct address *family) {
-    return is_v4(family) ? &device->source_v4 : &device->source_v6;
-}
-
-// Replaces `address` with the one of its family that SNAT uses on a device.
-__noinline int take_source_address(__u32 ifindex, struct address *address) {
-    if (!address)
-        return false;
+static __always_inline bool read_device(__u32 ifindex, struct device *copy) {
     const struct device *device = NULL;
-    struct address source = {};
-    __u32 owner = 0;
-    bool found = READ_UNTIL_CONFIRMED(
-        &devices, &ifindex, device, (owner = device->link.ifindex, source = *source_like(device, address)),
-        owner == ifindex && same_address(&source, source_like(device, address)));
-    if (!found || (!source.halves[0] && !source.halves[1]))
-        return false;
-    *address = source;
-    return true;
+    return READ_UNTIL_CONFIRMED(&devices, &ifindex, device, *copy = *device,
+                                copy->link.ifindex == ifindex &&
+                                    same_words((const __u64 *)copy, (const __u64 *)device, sizeof(*copy)));
 }
 
 static __always_inline bool read_local_address(const struct address *address, struct local_address *local) {

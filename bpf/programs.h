@@ -8,6 +8,7 @@
 #include "hooks/ingress.h"
 #include "hooks/move_flows.h"
 #include "hooks/socket.h"
+#include "hooks/sweep_flows.h"
 #include "hooks/xdp.h"
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";

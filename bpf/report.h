@@ -3,13 +3,13 @@
 
 #include "trace.h"
 
-// Counts a packet that goes no further, against the Service of packet->flow.
+// Counts a packet that goes no further, against the packet's Service.
 __noinline int report_turned_away(const struct packet *packet, enum trace_verdict verdict,
                                   enum drop_reason reason) {
     count_in(&drops, reason);
     if (!packet)
         return 0;
-    struct service *service = service_of(packet->flow.service_id);
+    struct service *service = service_of(packet->service_id);
     if (service)
         __sync_fetch_and_add(&service->turned_away, 1);
     trace_drop(packet, verdict, reason);
@@ -31,13 +31,24 @@ static __always_inline void report_connection(__u64 service_id) {
         __sync_fetch_and_add(&service->connections, 1);
 }
 
-// A flow counts bytes in its own entries, and hands them to its Service once a second and when it ends.
-static __always_inline void report_bytes(struct flow_entry *entry) {
-    __u64 bytes = ONCE(entry->bytes);
-    __s64 unreported = (__s64)(bytes - __sync_lock_test_and_set(&entry->bytes_reported, bytes));
-    struct service *service = unreported ? service_of(entry->service_id) : NULL;
-    if (service)
-        __sync_fetch_and_add(entry->role == ROLE_HEAD ? &service->bytes_to_backends
-                                                      : &service->bytes_from_backends,
-                             unreported);
+// Of two CPUs that try at once, only one gets the bytes.
+static __always_inline __u32 take_unreported(struct flow_direction *direction) {
+    __u32 reported = ONCE(direction->bytes_reported);
+    memory_barrier();
+    __u32 bytes = ONCE(direction->bytes);
+    if (bytes == reported ||
+        __sync_val_compare_and_swap(&direction->bytes_reported, reported, bytes) != reported)
+        return 0;
+    return bytes - reported;
+}
+
+// A flow counts its own bytes, and hands them to its Service once a second and when it closes.
+static __always_inline void report_bytes(struct flow_record *record) {
+    __u64 sent = take_unreported(&record->directions[DIRECTION_REQUESTS]);
+    __u64 received = take_unreported(&record->directions[DIRECTION_REPLIES]);
+    struct service *service = sent | received ? service_of(record->flow.service_id) : NULL;
+    if (!service)
+        return;
+    __sync_fetch_and_add(&service->bytes_to_backends, sent);
+    __sync_fetch_and_add(&service->bytes_from_backends, received);
 }

@@ -97,15 +97,15 @@ __noinline int trace(const struct flow_key *key, const struct flow_key *to, __u6
 static __always_inline void trace_drop(const struct packet *packet, enum trace_verdict verdict,
                                        enum drop_reason reason) {
     if (is_traced())
-        trace(&packet->ip.key, NULL, packet->flow.service_id, verdict | reason << 8);
+        trace(&packet->ip.key, NULL, packet->service_id, verdict | reason << 8);
 }
 
 static __always_inline void trace_flow(const struct packet *packet) {
-    const struct flow_entry *flow = &packet->flow;
+    const struct flow *flow = &packet->flow;
     if (!is_traced())
         return;
-    __u32 flags = flow->flags & ENTRY_HAS_SNAT_PAIR ? TRACE_FLAG_SNAT_LATER : 0;
-    trace(&packet->ip.key, &flow->to, flow->service_id, TRACE_OPENED | flow->path << 16 | flags << 24);
+    __u32 flags = flow->path == PATH_STACK && (flow->flags & FLOW_MASQUERADES) ? TRACE_FLAG_SNAT_LATER : 0;
+    trace(&packet->ip.key, &packet->to, flow->service_id, TRACE_OPENED | flow->path << 16 | flags << 24);
 }
 
 static __always_inline void trace_connect(const struct decision *decision) {

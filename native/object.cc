@@ -69,6 +69,12 @@ class ElfObject : public std::enable_shared_from_this<ElfObject> {
         check(call.Env(), bpf_map__reuse_fd(findMap(call[0]), existing->fd()), "reuse a map");
     }
 
+    void shapeInnerMaps(Call call) {
+        requireState(call, State::OPEN);
+        const auto model = Handle<Map>::unwrap(call[1], "model");
+        check(call.Env(), bpf_map__set_inner_map_fd(findMap(call[0]), model->fd()), "shape a map of maps");
+    }
+
     void setInitialValue(Call call) {
         requireState(call, State::OPEN);
         bpf_map *map = findMap(call[0]);
@@ -185,6 +191,7 @@ void exportObjects(Napi::Env env, Napi::Object exports) {
                            Class::method<&ElfObject::programs>("programs"),
                            Class::method<&ElfObject::setMaxEntries>("setMaxEntries"),
                            Class::method<&ElfObject::reuseMap>("reuseMap"),
+                           Class::method<&ElfObject::shapeInnerMaps>("shapeInnerMaps"),
                            Class::method<&ElfObject::setInitialValue>("setInitialValue"),
                            Class::method<&ElfObject::setAutoload>("setAutoload"),
                            Class::method<&ElfObject::load>("load"),

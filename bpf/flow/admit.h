@@ -22,7 +22,8 @@ static __always_inline bool belongs_to_netfilter(struct __sk_buff *skb, struct p
     enum conntrack_answer answer = ask_conntrack(skb, packet, key);
     return answer == CONNTRACK_REPLY ||
            (answer == CONNTRACK_TRANSLATED &&
-            is_member(decision->frontend.service_id, &decision->backend.address, decision->backend.port));
+            is_member(decision->frontend.service_id, &packet->conntrack_backend.address,
+                      packet->conntrack_backend.port));
 }
 
 // A socket hook has chosen this connection's backend, whose address happens to be a frontend too.
@@ -54,11 +55,11 @@ __noinline int admit_to_service(struct __sk_buff *skb, struct packet *packet) {
     enum outcome outcome = decide(decision, FOR_A_FLOW);
     if (outcome == OUTCOME_PASS)
         return NEXT;
-    packet->flow.service_id = decision->frontend.service_id;
+    packet->service_id = decision->frontend.service_id;
     if (outcome != OUTCOME_TRANSLATE)
         return turn_away(skb, packet);
-    enum drop_reason reason =
-        from_node ? plan_node_flow(skb, packet, epoch) : plan_inbound_flow(skb, packet, epoch);
+    draft_service_flow(packet, epoch);
+    enum drop_reason reason = from_node ? plan_node_flow(skb, packet) : plan_inbound_flow(skb, packet);
     return reason ? drop(packet, reason) : open_or_drop(skb, packet, false);
 }
 
@@ -79,9 +80,15 @@ __noinline int give_way(struct __sk_buff *skb, struct packet *packet) {
         return NEXT;
     const struct flow_key *key = &packet->ip.key;
     bool inbound = key->side == SIDE_INGRESS;
-    reverse_key(&packet->spare_key, key, inbound ? SIDE_EGRESS : SIDE_INGRESS);
+    struct flow_key *reply = &packet->other_side;
+    reverse_key(reply, key, inbound ? SIDE_EGRESS : SIDE_INGRESS);
+    if (layout_1_table(0))
+        import_flow(packet, reply);
+    packet->handle.place = NO_PLACE;
+    // A remapped connection would hold up a drain, so then it takes the tuple even from TIME-WAIT.
     bool clashes =
-        may_have_flow(&packet->spare_key) && holder_after_eviction(&packet->spare_key) == HELD_FOR_REPLIES;
+        may_have_flow(reply) && is_taken(packet, reply, ROLE_REVERSE | ROLE_SNAT_REVERSE,
+                                         configured(CONFIG_DRAINING) ? PHASE_TIME_WAIT : PHASE_CUT);
     if (!clashes && !hides_behind_node_port(packet))
         return NEXT;
 
@@ -89,9 +96,9 @@ __noinline int give_way(struct __sk_buff *skb, struct packet *packet) {
     // On lo both ends share one conntrack, which must see the changed packet as a connection of its own.
     draft_flow(packet, inbound ? PATH_STACK : on_loopback ? PATH_NODE : PATH_ASIDE, 0);
     if (on_loopback)
-        packet->flow.flags |= ENTRY_TO_NODE;
+        packet->flow.flags |= FLOW_TO_NODE;
     if (!inbound)
-        expect_answers(packet);
+        packet->new_directions[DIRECTION_REPLIES].expected = expected_backend_device(&packet->device);
     if (clashes)
         count_event(EVENT_PORT_CLASH);
     return open_or_drop(skb, packet, !clashes);
@@ -117,7 +124,6 @@ __noinline int catch_leftover(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return NEXT;
     const struct flow_key *key = &packet->ip.key;
-    packet->flow.service_id = 0;
     if (has_l4_header(packet) && !may_open_flow(packet)) {
         bool was_ours = was_ever_requested(key->destination_port) && configured(CONFIG_CATCH_ALL) &&
                         was_for_a_frontend(skb, packet);

@@ -8,7 +8,7 @@ enum conntrack_answer {
     CONNTRACK_NOTHING, // Or a TCP connection that is over.
     CONNTRACK_REQUEST,
     CONNTRACK_REPLY,
-    CONNTRACK_TRANSLATED, // A request that it sends elsewhere: to packet->decision.backend.
+    CONNTRACK_TRANSLATED, // A request that it sends elsewhere: to packet->conntrack_backend.
 };
 
 // Returns the size that the kernel expects with it.
@@ -71,7 +71,7 @@ struct nf_conn *bpf_skb_ct_lookup(struct __sk_buff *skb, struct bpf_sock_tuple *
 void bpf_ct_release(struct nf_conn *connection) __ksym;
 
 static __always_inline void read_translation(const struct nf_conn *connection, struct packet *packet) {
-    struct backend *backend = &packet->decision.backend;
+    struct member_key *backend = &packet->conntrack_backend;
     backend->port = connection->tuplehash[1].tuple.src.u.all;
     backend->address.words[0] = connection->tuplehash[1].tuple.src.u3.all[0];
     backend->address.words[1] = connection->tuplehash[1].tuple.src.u3.all[1];

@@ -2,162 +2,143 @@
 #pragma once
 
 #include "claim.h"
+#include "room.h"
 #include "sideline.h"
-#include "young.h"
+
+static __always_inline __u32 expected_device(const struct device_link *link) {
+    return link->kind == DEVICE_POD ? link->ifindex | EXPECTED_POD : link->ifindex;
+}
 
 // A bridge may flood a request to all its ports, so only the first answer tells which pod is the backend.
-static __always_inline void expect_answers(struct packet *packet) {
-    if (is_bridged_pod(&packet->device))
-        packet->reply.from_ifindex = packet->device.routed_ifindex;
-    else
-        expect_from(&packet->reply, &packet->device);
+static __always_inline __u32 expected_backend_device(const struct device_link *link) {
+    return is_bridged_pod(link) ? link->routed_ifindex : expected_device(link);
 }
 
-// Starts packet->reply as the partner of packet->flow: it turns an answer back into one to this packet.
-static __always_inline void draft_reply(struct packet *packet, enum flow_role role) {
-    const struct flow_entry *flow = &packet->flow;
-    packet->reply = (struct flow_entry){
-        .id = flow->id,
-        .path = flow->path,
-        .role = role,
-        .to_ifindex = packet->device.routed_ifindex,
-        .service_id = flow->service_id,
-        .created = packet->now,
-        .last_seen = packet->now,
-        .status = (__u64)flow->id << STATUS_ID_SHIFT,
-    };
-    reverse_key(&packet->reply.to, &packet->ip.key, packet->ip.key.side);
-}
-
-// Starts packet->flow and packet->reply as a flow that changes nothing yet.
-__noinline int draft_flow(struct packet *packet, enum flow_path path, __u64 service_id) {
-    if (!packet)
-        return 0;
-    __u32 id = bpf_get_prandom_u32() | 1;
-    packet->flow = (struct flow_entry){
-        .id = id,
-        .to = packet->ip.key,
+// Starts packet->flow as one that changes nothing yet.
+static __always_inline void draft_flow(struct packet *packet, enum flow_path path, __u64 service_id) {
+    const struct flow_key *key = &packet->ip.key;
+    packet->flow = (struct flow){
+        .client = key->source,
+        .frontend = key->destination,
+        .backend = key->destination,
+        .client_port = key->source_port,
+        .frontend_port = key->destination_port,
+        .backend_port = key->destination_port,
+        .inner_port = key->source_port,
+        .masquerade_port = key->source_port,
+        .protocol = key->protocol,
         .path = path,
-        .role = ROLE_HEAD,
         .service_id = service_id,
         .created = packet->now,
-        .last_seen = packet->now,
-        .first_seq = packet->seq,
-        .bytes = packet->ip.length,
-        .status = (__u64)id << STATUS_ID_SHIFT,
+        .return_ifindex = packet->device.routed_ifindex,
     };
-    // Only a flow through the stack is undone on the way out.
-    packet->flow.to.side = path == PATH_STACK ? SIDE_EGRESS : SIDE_INGRESS;
-    expect_from(&packet->flow, &packet->device);
-    draft_reply(packet, ROLE_REPLY);
-    return 0;
+    packet->new_directions[DIRECTION_REQUESTS] = (struct flow_direction){
+        .bytes = packet->ip.length, .expected = expected_device(&packet->device), .seq = packet->seq};
+    packet->new_directions[DIRECTION_REPLIES] = (struct flow_direction){.ack = packet->seq + 1};
 }
 
-// Its address and port are chosen at the device that the kernel routes the flow to.
-static __always_inline int insert_pending_snat(struct packet *packet) {
-    struct flow_entry *snat = &packet->reply;
-    draft_reply(packet, ROLE_SNAT);
-    snat->to = packet->flow.to;
-    snat->to.side = SIDE_INGRESS;
-    return flow_insert(&packet->flow.to, snat);
-}
-
-// The head goes in last, so no packet ever finds half a flow.
-static __always_inline int insert_head(struct packet *packet, struct flow_usage *usage) {
-    int error = packet->flow.flags & ENTRY_HAS_SNAT_PAIR ? insert_pending_snat(packet) : 0;
-    if (!error)
-        error = flow_insert(&packet->ip.key, &packet->flow);
-    if (error) {
-        remove_followers(&packet->flow.to, packet->flow.id, packet->flow.flags);
-        return error;
+// A pod is known by its veth, since it can forge its address. An outside IPv6 client is known by its /64.
+static __always_inline __u64 source_status(const struct flow *flow, __u32 ifindex, bool is_outside) {
+    const struct flow_config *settings = only_entry(&flow_config);
+    __u64 source = ifindex % STATUS_SOURCE_OUTSIDE;
+    if (is_outside && settings) {
+        __u64 network = is_v4(&flow->client) ? flow->client.halves[1] : flow->client.halves[0];
+        source = mix(mix(settings->hash_key[0], network), 0) >> 48 | STATUS_SOURCE_OUTSIDE;
     }
-    __sync_fetch_and_add(&usage->flows, 1);
-    __sync_fetch_and_add(&usage->half_open, 1);
-    if (packet->flow.flags & ENTRY_COUNTED)
-        count_connection(&packet->flow, 1);
-    if (packet->flow.flags & ENTRY_SECOND_CHOICE)
-        remember_suspect(packet);
-    if (!watch_new_flow(packet))
-        return 0;
-    remove_flow(&packet->ip.key, packet->flow.id);
-    return -ENOMEM;
+    return source << STATUS_SOURCE_SHIFT;
+}
+
+// Writes packet->flow and its directions to a new place, which stays locked, and links its original tuple.
+// Returns why it could not, or DROP_NONE.
+static __always_inline enum drop_reason place_flow(struct packet *packet, __u32 table, __u64 status,
+                                                   bool has_share) {
+    struct flow *flow = &packet->flow;
+    enum drop_reason reason = take_place(packet, table, hash_of(flow, FLOW_HAS_ORIGINAL), status, has_share);
+    struct flow_record *record = reason ? NULL : record_of(&packet->handle);
+    if (!record)
+        return reason ? reason : DROP_TABLE_FULL;
+    mark_ports(flow, (flow->flags & FLOW_MASQUERADES) || (status & STATE_SHORTCUT));
+    __builtin_memcpy(record->directions, packet->new_directions, sizeof(record->directions));
+    if (add_tuple(packet, record, FLOW_HAS_ORIGINAL))
+        return DROP_NONE;
+    vacate(&packet->handle, END_SILENTLY);
+    return DROP_TABLE_FULL;
+}
+
+// The same for a flow from another table, which keeps all its tuples, and is not held to a share.
+__noinline int place_copy(struct packet *packet, __u64 status) {
+    if (!packet)
+        return false;
+    __u32 tuples = packet->flow.flags;
+    packet->flow.flags &= ~(FLOW_HAS_ORIGINAL | FLOW_HAS_INNER | FLOW_HAS_MASQUERADE);
+    struct flow_record *record =
+        place_flow(packet, TABLE_OWN, status, false) ? NULL : record_of(&packet->handle);
+    if (!record)
+        return false;
+    if ((!(tuples & FLOW_HAS_INNER) || add_tuple(packet, record, FLOW_HAS_INNER)) &&
+        (!(tuples & FLOW_HAS_MASQUERADE) || add_tuple(packet, record, FLOW_HAS_MASQUERADE))) {
+        give_up_tuples(&packet->handle, &record->flow, ~tuples & FLOW_HAS_ORIGINAL);
+        return true;
+    }
+    vacate(&packet->handle, END_SILENTLY);
+    return false;
+}
+
+// Two packets of one socket can race, as A and AAAA queries do. If each sees the other, the one with the
+// higher place withdraws, and the other waits for that.
+static __always_inline bool wins_original(struct packet *packet) {
+#pragma nounroll
+    for (int attempt = 0; attempt < FIND_ATTEMPTS; attempt++) {
+        if (!is_taken(packet, &packet->claimed, ANY_ROLE, PHASE_FREE))
+            return true;
+        if (!(packet->rival.status & STATE_LOCKED) ||
+            (packet->rival.place < packet->handle.place &&
+             phase_of(packet->rival.status) == phase_of(packet->handle.status)))
+            break;
+        wait_for_lock(&packet->rival);
+    }
+    return false;
 }
 
 // Inserts the drafted flow, and leaves in packet->flow the one to use. Returns why it could not, or
 // DROP_NONE. With `exact`, the flow keeps its source port whoever else has it.
 __noinline int open_flow(struct __sk_buff *skb, struct packet *packet, bool exact) {
-    const struct config *settings = only_entry(&config);
-    struct flow_usage *usage = only_entry(&flow_usage);
-    if (!packet || !settings || !usage)
-        return DROP_NO_MEMORY;
-    if (usage->flows >= settings->max_flows)
+    const struct flow_config *settings = only_entry(&flow_config);
+    if (!packet || !settings)
         return DROP_TABLE_FULL;
-    if (usage->half_open >= settings->max_half_open)
-        return DROP_HALF_OPEN_LIMIT;
-
-    partner_key(&packet->spare_key, &packet->flow);
-    int error = exact ? flow_insert(&packet->spare_key, &packet->reply) : 0;
-    if (error == -EEXIST) // Such a flow changes nothing, so the packet can do without it.
-        return DROP_NONE;
-    enum drop_reason reason = exact ? reason_for(error) : claim_reply_tuple(skb, packet);
-    if (reason)
+    struct flow *flow = &packet->flow;
+    bool inbound = packet->ip.key.side == SIDE_INGRESS;
+    __u32 came_by = inbound ? packet->device.ifindex : ONCE(skb->ingress_ifindex);
+    bool is_outside = inbound && packet->device.kind == DEVICE_UPLINK;
+    __u64 status =
+        seen_at(source_status(flow, came_by ? came_by : LOOPBACK_IFINDEX, is_outside), packet->now) |
+        (flow->protocol == IPPROTO_UDP ? PHASE_UDP_UNANSWERED : PHASE_SYN_SENT);
+    __u32 table = previous_table() && ONCE(settings->table) != tables.serial ? TABLE_PREVIOUS : TABLE_OWN;
+    enum drop_reason reason = place_flow(packet, table, status, true);
+    struct flow_page *page = reason ? NULL : page_of(&packet->handle);
+    if (!page)
         return reason;
-
-    error = insert_head(packet, usage);
-    // Two packets of one socket raced, as A and AAAA queries do: the loser joins the winner's flow.
-    if (error == -EEXIST)
-        return flow_read(&packet->ip.key, &packet->flow) ? DROP_NONE : DROP_UPDATE_RACE;
-    if (error)
-        return reason_for(error);
-    count_event(EVENT_FLOW_OPENED);
-    report_connection(packet->flow.service_id);
-    trace_flow(packet);
-    return DROP_NONE;
-}
-
-// The port is published in the status word, where a racing packet or the flow's removal makes it fail.
-__noinline int publish_snat(const struct packet *packet) {
-    if (!packet)
-        return false;
-    const struct flow_entry *flow = &packet->flow;
-#pragma nounroll
-    for (int attempt = 0; attempt < STATE_ATTEMPTS; attempt++) {
-        struct flow_entry *live = flow_get(&packet->ip.key);
-        if (!live)
-            return false;
-        __u64 status = ONCE(live->status);
-        if (status & MOVE_DONE)
-            continue;
-        if ((status & ~(__u64)MOVE_CLAIMED) != (__u64)flow->id << STATUS_ID_SHIFT)
-            return false;
-        live->to.source = flow->to.source;
-        __u64 allocated = status | (__u64)flow->to.source_port << STATUS_PORT_SHIFT;
-        if (__sync_val_compare_and_swap(&live->status, status, allocated) == status)
-            return true;
+    if (!wins_original(packet)) {
+        vacate(&packet->handle, END_SILENTLY);
+        return find_flow(packet) == FOUND_FLOW ? DROP_NONE : DROP_UPDATE_RACE;
     }
-    return false;
-}
+    bool masquerades_now = (flow->flags & FLOW_MASQUERADES) && flow->path != PATH_STACK;
+    if (exact ? !add_tuple(packet, &page->records[row_of(&packet->handle)], FLOW_HAS_INNER)
+              : !claim_source_port(skb, packet, masquerades_now ? FLOW_HAS_MASQUERADE : FLOW_HAS_INNER)) {
+        vacate(&packet->handle, END_SILENTLY);
+        return DROP_NO_SOURCE_PORT;
+    }
+    page->records[row_of(&packet->handle)].flow.masquerade_port = flow->masquerade_port;
+    if (flow->flags & FLOW_COUNTED)
+        count_connection(flow, 1);
+    unlock_flow(page, &packet->handle);
 
-// Gives the pending SNAT entry in packet->flow this device's address and a port.
-// Returns why it could not, or DROP_NONE.
-__noinline int allocate_snat(struct __sk_buff *skb, struct packet *packet) {
-    if (!packet)
-        return DROP_NO_MEMORY;
-    struct flow_entry *flow = &packet->flow;
-    if (!take_source_address(packet->device.ifindex, &flow->to.source))
-        return DROP_NO_SOURCE_ADDRESS;
-    draft_reply(packet, ROLE_SNAT_REPLY);
-    expect_answers(packet);
-    enum drop_reason reason = claim_reply_tuple(skb, packet);
-    if (reason)
-        return reason;
-
-    if (publish_snat(packet))
-        return DROP_NONE;
-    partner_key(&packet->spare_key, flow);
-    flow_delete(&packet->spare_key);
-    if (!flow_read(&packet->ip.key, flow) || !snat_port(flow->status))
-        return DROP_UPDATE_RACE;
-    flow->to.source_port = snat_port(flow->status);
+    take_role(packet, ROLE_FORWARD);
+    packet->bytes_before = 0;
+    if (flow->flags & FLOW_SECOND_CHOICE)
+        remember_suspect(packet);
+    count_event(EVENT_FLOW_OPENED);
+    report_connection(flow->service_id);
+    trace_flow(packet);
     return DROP_NONE;
 }

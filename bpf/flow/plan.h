@@ -1,25 +1,26 @@
 // From a decision to a drafted flow: which path it takes, and which source its backend sees.
 #pragma once
 
-#include "../send/route.h"
+#include "../send/next_hop.h"
 #include "open.h"
 
-static __always_inline void draft_service_flow(struct packet *packet, enum flow_path path, __u32 epoch) {
+static __always_inline void draft_service_flow(struct packet *packet, __u32 epoch) {
     const struct decision *decision = &packet->decision;
-    draft_flow(packet, path, decision->frontend.service_id);
-    packet->flow.epoch = epoch;
-    packet->flow.to.destination = decision->backend.address;
-    packet->flow.to.destination_port = decision->backend.port;
+    struct flow *flow = &packet->flow;
+    draft_flow(packet, PATH_STACK, decision->frontend.service_id);
+    if (flow->protocol == IPPROTO_UDP)
+        packet->new_directions[DIRECTION_REQUESTS].seq = epoch;
+    flow->backend = decision->backend.address;
+    flow->backend_port = decision->backend.port;
     if (decision->masquerades)
-        packet->flow.flags |= ENTRY_SOURCE_CHANGED;
+        flow->flags |= FLOW_MASQUERADES;
     if (decision->frontend.algorithm == ALGORITHM_LEAST_CONNECTIONS)
-        packet->flow.flags |= ENTRY_COUNTED;
+        flow->flags |= FLOW_COUNTED;
     if (!(decision->frontend.flags & FRONTEND_FLAG_SIDELINE))
         return;
-    packet->flow.flags |= ENTRY_SIDELINES;
-    packet->reply.flags |= ENTRY_SIDELINES;
+    flow->flags |= FLOW_SIDELINES;
     if (packet->is_retry && !is_avoided(decision))
-        packet->flow.flags |= ENTRY_SECOND_CHOICE;
+        flow->flags |= FLOW_SECOND_CHOICE;
 }
 
 static __always_inline bool runs_xdp(const struct device_link *link) {
@@ -33,83 +34,81 @@ static __always_inline bool may_leave_cluster(const struct decision *decision) {
            !(pods && in_pod_range(pods, &decision->backend.address));
 }
 
-// Drafts the flow as one that goes round the stack, if the operator asked for that and it is safe.
-__noinline int plan_bypass(struct __sk_buff *skb, struct packet *packet, __u32 epoch) {
-    if (!packet)
+static __always_inline bool take_source(struct packet *packet, __u32 ifindex) {
+    const struct address *source = source_on(packet, ifindex);
+    if (source)
+        packet->flow.masquerade = *source;
+    return source != NULL;
+}
+
+// Has the drafted flow go round the stack, if that is safe.
+__noinline int plan_bypass(struct __sk_buff *skb, struct packet *packet, bool everywhere) {
+    if (!packet || may_leave_cluster(&packet->decision) || !source_is_behind_device(skb, packet))
         return false;
-    const struct decision *decision = &packet->decision;
-    bool everywhere = configured(CONFIG_FAST_FORWARD);
-    if (!everywhere && !(runs_xdp(&packet->device) && decision->masquerades))
-        return false;
-    if (may_leave_cluster(decision) || !source_is_behind_device(skb, packet))
+    tuple_of(&packet->to, &packet->flow, FLOW_HAS_INNER);
+    int answer = find_route(skb, packet, &packet->to, ANY_LENGTH);
+    const struct device_link *out = has_route(answer) ? recent_link(packet, packet->route.ifindex) : NULL;
+    if (!out || !(everywhere || runs_xdp(out)) ||
+        (packet->decision.masquerades && !take_source(packet, packet->route.ifindex)))
         return false;
 
-    struct flow_entry *flow = &packet->flow;
-    struct device_link out = {};
-    draft_service_flow(packet, PATH_BYPASS, epoch);
-    int answer = find_route(skb, packet, &flow->to, ANY_LENGTH);
-    if (!has_route(answer) || !read_link(packet->route.ifindex, &out) || !(everywhere || runs_xdp(&out)))
-        return false;
-    if (decision->masquerades && !take_source_address(out.ifindex, &flow->to.source))
-        return false;
-
-    expect_from(&packet->reply, &out);
+    packet->flow.path = PATH_BYPASS;
+    packet->new_directions[DIRECTION_REPLIES].expected = expected_device(out);
     if (packet->device.kind == DEVICE_POD)
-        aim_at_sender(skb, packet, &packet->reply);
-    if (out.kind == DEVICE_POD && out.peer_netns >= 0 && answer == BPF_FIB_LKUP_RET_SUCCESS) {
-        __builtin_memcpy(flow->macs, packet->route.dmac, ETH_ALEN);
-        __builtin_memcpy(flow->macs + ETH_ALEN, packet->route.smac, ETH_ALEN);
-        flow->to_ifindex = out.ifindex;
-        flow->flags |= ENTRY_TO_POD;
+        aim_at_sender(skb, packet, &packet->new_directions[DIRECTION_REPLIES].hop);
+    if (out->kind == DEVICE_POD && out->peer_netns >= 0 && answer == BPF_FIB_LKUP_RET_SUCCESS) {
+        struct next_hop hop = routed_hop(packet);
+        hop.into_pod = true;
+        write_hop(packet, &packet->new_directions[DIRECTION_REQUESTS].hop, hop);
     }
     return true;
 }
 
-// For a pod's or an outside client's flow. Returns why there can be none, or DROP_NONE.
-__noinline int plan_inbound_flow(struct __sk_buff *skb, struct packet *packet, __u32 epoch) {
-    if (!packet)
-        return DROP_NO_MEMORY;
-    const struct decision *decision = &packet->decision;
-    if (packet->device.kind == DEVICE_POD &&
-        same_address(&packet->ip.key.source, &decision->backend.address)) {
+// For a pod's or an outside client's drafted flow. Returns why there can be none, or DROP_NONE.
+static __always_inline enum drop_reason plan_inbound_flow(struct __sk_buff *skb, struct packet *packet) {
+    struct flow *flow = &packet->flow;
+    if (packet->device.kind == DEVICE_POD && same_address(&flow->client, &flow->backend)) {
         // A pod would discard a packet from its own address, so it sees the frontend's.
-        draft_service_flow(packet, PATH_HAIRPIN, epoch);
-        packet->flow.to.source = packet->ip.key.destination;
-        expect_from(&packet->reply, &packet->device);
+        flow->path = PATH_HAIRPIN;
+        flow->masquerade = flow->frontend;
+        packet->new_directions[DIRECTION_REPLIES].expected = expected_device(&packet->device);
         return source_is_behind_device(skb, packet) ? DROP_NONE : DROP_FORGED_SOURCE;
     }
-    if (plan_bypass(skb, packet, epoch))
+    bool everywhere = configured(CONFIG_FAST_FORWARD);
+    if ((everywhere || (runs_xdp(&packet->device) && packet->decision.masquerades)) &&
+        plan_bypass(skb, packet, everywhere))
         return DROP_NONE;
-    draft_service_flow(packet, PATH_STACK, epoch);
-    if (decision->masquerades)
-        packet->flow.flags |= ENTRY_HAS_SNAT_PAIR;
+    // So that the address's owner can take the tuple back.
     if (is_bridged_pod(&packet->device) && !source_is_behind_device(skb, packet))
-        packet->flow.flags &= ~ENTRY_FROM_POD; // So that the address's owner can take the tuple back.
+        packet->new_directions[DIRECTION_REQUESTS].expected &= ~EXPECTED_POD;
     if (packet->device.kind == DEVICE_POD)
-        packet->reply.to_ifindex = 0; // There is only one way to a pod, so its replies need no steering.
+        flow->return_ifindex = 0; // There is only one way to a pod.
     return DROP_NONE;
 }
 
-// For the node's own flow, whose source was chosen for the route to the frontend and may not suit the
+// For the node's own drafted flow, whose source was chosen for the route to the frontend and may not suit the
 // backend. Returns why there can be none, or DROP_NONE.
-__noinline int plan_node_flow(struct __sk_buff *skb, struct packet *packet, __u32 epoch) {
+__noinline int plan_node_flow(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
-        return DROP_NO_MEMORY;
-    struct flow_entry *flow = &packet->flow;
-    draft_service_flow(packet, PATH_NODE, epoch);
-    if (is_local_address(&flow->to.destination)) {
-        flow->to.source = flow->to.destination;
-        flow->flags |= ENTRY_TO_NODE;
-        packet->reply.from_ifindex = LOOPBACK_IFINDEX;
+        return DROP_NO_ROUTE;
+    struct flow *flow = &packet->flow;
+    const struct bpf_sock *socket = skb->sk;
+    flow->path = PATH_NODE;
+    if (socket && socket->bound_dev_if)
+        flow->flags |= FLOW_BOUND;
+    if (is_local_address(&flow->backend)) {
+        flow->masquerade = flow->backend;
+        flow->flags |= FLOW_TO_NODE;
+        packet->new_directions[DIRECTION_REPLIES].expected = LOOPBACK_IFINDEX;
         return DROP_NONE;
     }
 
-    struct device_link out = {};
-    flow->to.source = (struct address){};
-    if (!packet->ip.is_v6)
-        set_v4(&flow->to.source, 0);
-    if (!has_route(find_route(skb, packet, &flow->to, ANY_LENGTH)) || !read_link(packet->route.ifindex, &out))
+    tuple_of(&packet->to, flow, FLOW_HAS_MASQUERADE); // Its source is still unspecified.
+    const struct device_link *out = has_route(find_route(skb, packet, &packet->to, ANY_LENGTH))
+                                        ? recent_link(packet, packet->route.ifindex)
+                                        : NULL;
+    if (!out)
         return DROP_NO_ROUTE;
-    expect_from(&packet->reply, &out);
-    return take_source_address(out.ifindex, &flow->to.source) ? DROP_NONE : DROP_NO_SOURCE_ADDRESS;
+    packet->new_directions[DIRECTION_REPLIES].expected = expected_device(out);
+    return take_source(packet, packet->route.ifindex) ? DROP_NONE : DROP_NO_SOURCE_ADDRESS;
 }

@@ -6,23 +6,26 @@
 #pragma once
 
 #include "../service/balance.h"
-#include "table.h"
+#include "find.h"
 
 #define STRIKES_TO_SIDELINE 3
 #define FIRST_SIDELINE_SECONDS 2
 
 // A repeat within the same second is no timeout.
 static __always_inline bool went_unanswered(const struct packet *packet) {
-    const struct flow_entry *flow = &packet->flow;
-    return (flow->flags & ENTRY_SIDELINES) && !(flow->status & STATE_ANSWERED) &&
-           packet->now != flow->created;
+    return (packet->flow.flags & FLOW_SIDELINES) && !(packet->handle.status & STATE_ANSWERED) &&
+           packet->now != packet->flow.created;
+}
+
+static __always_inline __u32 flow_id(const struct packet *packet) {
+    return hash_of(&packet->flow, FLOW_HAS_ORIGINAL) + packet->flow.created;
 }
 
 // For the flow in packet->flow, just opened in place of one whose backend was silent.
 __noinline int remember_suspect(const struct packet *packet) {
     if (!packet)
         return 0;
-    __u32 id = packet->flow.id;
+    __u32 id = flow_id(packet);
     struct suspect suspect = {.flow_id = id, .backend = packet->silent_backend};
     count_event(EVENT_SYN_REDIRECTED);
     return (int)bpf_map_update_elem(&suspects, &id, &suspect, BPF_ANY);
@@ -56,18 +59,18 @@ static __always_inline bool can_spare_one(struct decision *decision, bool local)
     return (census.sidelined + 1) * 2 <= count;
 }
 
-static __always_inline struct member *suspect_of(__u32 flow_id) {
-    const struct suspect *suspect = bpf_map_lookup_elem(&suspects, &flow_id);
-    if (!suspect)
-        return NULL;
-    struct member_key key = suspect->backend;
-    COMPILER_BARRIER();
-    return suspect->flow_id == flow_id ? lookup_in(&member_table, &key) : NULL;
+static __always_inline struct member *suspect_of(__u32 id) {
+    __u64 key = id;
+    struct suspect suspect = {};
+    // The map's key is the low half of that word.
+    return READ_CHECKED(&suspects, &key, &suspect)
+               ? live_member(suspect.backend.service_id, &suspect.backend.address, suspect.backend.port)
+               : NULL;
 }
 
-// For a flow with ENTRY_SECOND_CHOICE that has just been established. Its question is in packet->decision.
+// For a flow with FLOW_SECOND_CHOICE that has just been established. Its question is in packet->decision.
 __noinline int strike_suspect(struct packet *packet) {
-    struct member *member = packet ? suspect_of(packet->flow.id) : NULL;
+    struct member *member = packet ? suspect_of(flow_id(packet)) : NULL;
     if (!member || member->seen.sidelined_until || ++member->seen.strikes < STRIKES_TO_SIDELINE)
         return 0;
     struct decision *decision = &packet->decision;
@@ -83,7 +86,7 @@ __noinline int strike_suspect(struct packet *packet) {
     return 0;
 }
 
-// For a backend's first answer in a flow with ENTRY_SIDELINES.
+// For a backend's first answer in a flow with FLOW_SIDELINES.
 __noinline int acquit_backend(const struct packet *packet) {
     if (!packet)
         return 0;

@@ -1,159 +1,155 @@
 // How far a connection has come. This decides only how long a flow is kept: no packet is judged by it.
 #pragma once
 
-#include "../report.h"
-#include "../service/member.h"
-#include "table.h"
+#include "end.h"
 
-#define STATE_ATTEMPTS 8
 #define STATE_BOTH_FINS (STATE_CLIENT_FIN | STATE_BACKEND_FIN)
+#define STATE_BOTH_FINS_ACKED (STATE_CLIENT_FIN_ACKED | STATE_BACKEND_FIN_ACKED)
+// An answered UDP flow that lasts longer than this is a stream.
+#define UDP_STREAM_AGE_SECONDS 2
 
 // How far a sequence number may be from what the other end last acknowledged. A forged reset must not shorten
 // the life of a flow whose ends ignore it.
 #define CERTAIN_WINDOW (1U << 16)
 #define PLAUSIBLE_WINDOW (1U << 26)
 
-static __always_inline bool is_closed(__u64 status) {
-    return (status & (STATE_RESET | STATE_CUT | STATE_REMOVED)) ||
-           (status & STATE_BOTH_FINS) == STATE_BOTH_FINS;
-}
-
-static __always_inline bool is_half_open(__u64 status) {
-    return !(status & (STATE_ESTABLISHED | STATE_RESET | STATE_REMOVED));
-}
-
-// Returns the status from before, or 0 if this call changed nothing.
-static __always_inline __u64 add_to_status(struct flow_entry *entry, __u32 id, __u64 bits) {
-#pragma nounroll
-    for (int attempt = 0; attempt < STATE_ATTEMPTS; attempt++) {
-        __u64 status = ONCE(entry->status);
-        if (id_of(status) != id || (status & (STATE_REMOVED | MOVE_DONE)) || (status & bits) == bits)
-            return 0;
-        if (__sync_val_compare_and_swap(&entry->status, status, status | bits) == status)
-            return status;
-    }
-    return 0;
-}
-
-// The same for a head, which also settles the budgets: exactly one caller sees each change.
-static __always_inline __u64 advance(struct flow_entry *head, __u32 id, __u64 state) {
-    __u64 before = add_to_status(head, id, state);
-    struct flow_usage *usage = only_entry(&flow_usage);
-    if (!before || !usage)
-        return 0;
-    if (is_half_open(before) && !is_half_open(before | state))
-        __sync_fetch_and_add(&usage->half_open, -1);
-    if ((head->flags & ENTRY_COUNTED) && !is_closed(before) && is_closed(before | state))
-        count_connection(head, -1);
-    if (state & STATE_REMOVED)
-        __sync_fetch_and_add(&usage->flows, -1);
-    return before;
-}
-
 static __always_inline bool within(__u32 seq, __u32 expected, __u32 window) {
     return seq - expected + window < 2 * window;
 }
 
-static __always_inline __u64 state_after_close(const struct packet *packet, __u32 peer_ack) {
-    const struct flow_entry *flow = &packet->flow;
-    if (packet->ip.protocol == IPPROTO_SCTP) // An abort may carry either end's tag.
-        return packet->seq == peer_ack || packet->seq == flow->last_ack ? STATE_RESET : 0;
-    if (!within(packet->seq, peer_ack, PLAUSIBLE_WINDOW))
-        return 0;
-    if (packet->tcp_flags & TCP_RST)
-        return within(packet->seq, peer_ack, CERTAIN_WINDOW) ? STATE_RESET : STATE_MAYBE_RESET;
-    return flow->role == ROLE_HEAD ? STATE_CLIENT_FIN : STATE_BACKEND_FIN;
+static __always_inline __u64 status_after_datagram(const struct packet *packet, __u64 status) {
+    if (!(status & STATE_ANSWERED))
+        return is_request(packet) ? status : with_phase(status | STATE_ANSWERED, PHASE_UDP_ANSWERED);
+    bool is_stream = (__s32)(packet->now - packet->flow.created) > UDP_STREAM_AGE_SECONDS;
+    return is_stream ? with_phase(status, PHASE_UDP_STREAM) : status;
 }
 
-enum progress { NOTHING_NEW, MILESTONE, HEAD_MOVED };
-
-// The milestone is the end of the handshake.
-__noinline int track_client(const struct packet *packet) {
-    if (!packet)
-        return NOTHING_NEW;
-    const struct flow_entry *flow = &packet->flow;
-    __u64 state = 0;
-    // Only a client that saw the answer knows what to acknowledge, so a blind flood stays half open.
-    if ((flow->status & (STATE_ANSWERED | STATE_ESTABLISHED)) == STATE_ANSWERED &&
-        (packet->tcp_flags & (TCP_ACK | TCP_RST)) == TCP_ACK && packet->ack - flow->last_ack < CERTAIN_WINDOW)
-        state = STATE_ESTABLISHED;
-    if (packet->tcp_flags & (TCP_FIN | TCP_RST)) {
-        struct flow_key key;
-        partner_key(&key, flow);
-        const struct flow_entry *reply = flow_get_own(&key, flow->id);
-        if (reply) // A move can lose the first acknowledgement.
-            state |= state_after_close(packet, reply->last_ack ? reply->last_ack : flow->first_seq + 1);
+static __always_inline __u64 status_in_handshake(const struct packet *packet, struct flow_direction *client,
+                                                 __u64 status) {
+    __u8 flags = packet->tcp_flags;
+    if (is_request(packet)) {
+        // Only a client that saw the answer knows what to acknowledge, so a blind flood stays half open.
+        bool completes = (status & STATE_ANSWERED) && (flags & (TCP_ACK | TCP_RST)) == TCP_ACK &&
+                         packet->ack - client->ack < CERTAIN_WINDOW;
+        return completes ? with_phase(status | STATE_ESTABLISHED, PHASE_ESTABLISHED) : status;
     }
-    struct flow_entry *head = state ? flow_get(&packet->ip.key) : NULL;
-    if (!head)
-        return NOTHING_NEW;
-    if (!advance(head, flow->id, state))
-        return has_moved(head) ? HEAD_MOVED : NOTHING_NEW;
-    return state & STATE_ESTABLISHED ? MILESTONE : NOTHING_NEW;
+    if (!(flags & (TCP_SYN | TCP_RST)) || packet->ack - client->seq > CERTAIN_WINDOW)
+        return status; // Not an answer to this SYN.
+    if (!(flags & TCP_RST))
+        client->ack = packet->seq + 1; // What the client has to acknowledge.
+    return with_phase(status | STATE_ANSWERED, flags & TCP_RST ? PHASE_RESET : PHASE_SYN_RECEIVED);
 }
 
-// The milestone is the backend's first answer.
-__noinline int track_backend(const struct packet *packet) {
-    if (!packet)
-        return NOTHING_NEW;
-    const struct flow_entry *flow = &packet->flow;
-    struct flow_key key;
-    partner_key(&key, flow);
-    struct flow_entry *head = flow_get_own(&key, flow->id);
-    if (!head)
-        return NOTHING_NEW;
+// A live peer acknowledges whatever carries data or a FIN. So a flow whose last packet did, in the place
+// where a retransmission would be, has lost its peer, and is kept only for as long as conntrack would keep
+// it.
+static __always_inline enum flow_phase phase_of_connection(__u64 status, bool awaits_ack) {
+    __u64 fins = status & STATE_BOTH_FINS;
+    __u64 acked_fins = (status & STATE_BOTH_FINS_ACKED) / (STATE_CLIENT_FIN_ACKED / STATE_CLIENT_FIN);
+    if (acked_fins == STATE_BOTH_FINS)
+        return PHASE_TIME_WAIT;
+    if (awaits_ack && fins == acked_fins)
+        return PHASE_UNACKNOWLEDGED;
+    if (awaits_ack)
+        return fins == STATE_BOTH_FINS ? PHASE_LAST_ACK : PHASE_FIN_WAIT;
+    return fins || (status & STATE_MAYBE_RESET) ? PHASE_HALF_CLOSED : PHASE_ESTABLISHED;
+}
 
-    __u64 state = STATE_ANSWERED;
-    if (key.protocol == IPPROTO_UDP) {
-        state |= STATE_ESTABLISHED;
-    } else if (head->status & STATE_ESTABLISHED) {
-        state = packet->tcp_flags & (TCP_FIN | TCP_RST) ? state_after_close(packet, head->last_ack) : 0;
-    } else if (packet->ack - head->first_seq > CERTAIN_WINDOW) {
-        return NOTHING_NEW; // Not an answer to this SYN.
-    } else if (packet->tcp_flags & TCP_RST) {
-        state |= STATE_RESET;
-    } else if (packet->tcp_flags & TCP_SYN) {
-        head->last_ack = packet->seq + 1; // What the client has to acknowledge.
-    } else if (packet->tcp_flags & TCP_FIN) {
-        state |= STATE_BACKEND_FIN;
+static __always_inline __u64 status_after_segment(const struct packet *packet, struct flow_record *record,
+                                                  __u64 status) {
+    bool from_client = is_request(packet);
+    struct flow_direction *own = direction_in(record, from_client);
+    struct flow_direction *peer = direction_in(record, !from_client);
+    __u8 flags = packet->tcp_flags;
+    if (!(status & STATE_ESTABLISHED)) {
+        status = status_in_handshake(packet, &record->directions[DIRECTION_REQUESTS], status);
+        // With Fast Open, a backend can be done before the client's end of the handshake has come.
+        bool ends = from_client ? flags & TCP_RST : (flags & TCP_FIN) && (status & STATE_ANSWERED);
+        if (!(status & STATE_ESTABLISHED) && !ends)
+            return status;
     }
-    __u64 before = state ? advance(head, flow->id, state) : 0;
-    if (!before)
-        return has_moved(head) ? HEAD_MOVED : NOTHING_NEW;
-    return before & STATE_ANSWERED ? NOTHING_NEW : MILESTONE;
-}
-
-static __always_inline bool track_state(const struct packet *packet, bool from_client) {
-    enum progress progress = from_client ? track_client(packet) : track_backend(packet);
-    if (progress == HEAD_MOVED)
-        progress = from_client ? track_client(packet) : track_backend(packet);
-    return progress == MILESTONE;
-}
-
-// Notes a packet in the entry that it matched. Returns whether it is a milestone: the backend's first answer,
-// or the client's end of the handshake.
-static __always_inline bool track(struct packet *packet, struct flow_entry *live) {
-    const struct flow_entry *flow = &packet->flow;
-    if (flow->role > ROLE_REPLY || packet->shape == SHAPE_ICMP_ERROR)
-        return false;
-    bool from_client = flow->role == ROLE_HEAD;
-    bool established = flow->status & STATE_ESTABLISHED;
-
-    live->bytes += packet->ip.length;
-    if ((packet->tcp_flags & TCP_ACK) && (established || !from_client))
-        live->last_ack = packet->ack;
-    if (flow->last_seen != packet->now) {
-        live->last_seen = packet->now;
-        report_bytes(live);
+    if (packet->ip.protocol == IPPROTO_SCTP) { // An abort may carry either end's tag.
+        bool aborts = (flags & TCP_RST) && (packet->seq == peer->ack || packet->seq == own->ack);
+        return aborts ? with_phase(status, PHASE_RESET) : status;
     }
+    if (flags & TCP_SYN)
+        return status;
+    bool is_certain = within(packet->seq, peer->ack, CERTAIN_WINDOW);
+    bool is_plausible = within(packet->seq, peer->ack, PLAUSIBLE_WINDOW);
+    if ((flags & TCP_RST) && is_certain)
+        return with_phase(status, PHASE_RESET);
+    if (flags & TCP_RST)
+        return is_plausible && (status & STATE_ESTABLISHED)
+                   ? with_phase(status | STATE_MAYBE_RESET, PHASE_HALF_CLOSED)
+                   : status;
 
-    bool is_udp = packet->ip.key.protocol == IPPROTO_UDP;
-    bool is_control = packet->tcp_flags & (TCP_SYN | TCP_FIN | TCP_RST);
-    if (from_client)
-        return !is_udp && (is_control || !established) && track_state(packet, true);
-    // A UDP reply entry keeps the fact too, which spares later replies the look at the head.
-    if (is_udp ? established || (!add_to_status(live, flow->id, STATE_ESTABLISHED) && !has_moved(live))
-               : !is_control)
-        return false;
-    return track_state(packet, false);
+    __u32 length = l4_length(packet) - packet->l4_header_length;
+    if ((flags & TCP_FIN) && is_plausible && !packet->ip.is_fragment) {
+        own->seq = packet->seq + length + 1; // The compare-and-swap that follows publishes it.
+        status |= from_client ? STATE_CLIENT_FIN : STATE_BACKEND_FIN;
+    }
+    if ((flags & TCP_ACK) && packet->ack == peer->seq &&
+        (status & (from_client ? STATE_BACKEND_FIN : STATE_CLIENT_FIN)))
+        status |= from_client ? STATE_BACKEND_FIN_ACKED : STATE_CLIENT_FIN_ACKED;
+    // Data counts once a second, or a busy flow's two directions would fight over its status.
+    bool awaits_ack =
+        (flags & TCP_FIN) || (length && (packet->starts_second || phase_of(status) >= PHASE_UNACKNOWLEDGED));
+    return status & STATE_ESTABLISHED
+               ? with_phase(status, phase_of_connection(status, is_certain && awaits_ack))
+               : status;
+}
+
+static __always_inline __u64 status_after(const struct packet *packet, struct flow_record *record) {
+    __u64 status = packet->handle.status;
+    if (packet->ip.key.protocol == IPPROTO_UDP)
+        status = status_after_datagram(packet, status);
+    else if (!is_closed(status) && has_l4_header(packet))
+        status = status_after_segment(packet, record, status);
+    // A backend repeats its SYN-ACK for half a minute, which must not keep a flood's flows that long.
+    bool is_repeat = !is_request(packet) && phase_of(status) <= PHASE_SYN_RECEIVED && !is_closed(status) &&
+                     status == packet->handle.status;
+    return is_repeat ? status : seen_at(status, packet->now);
+}
+
+enum progress { PROGRESS_NONE, PROGRESS_MILESTONE, PROGRESS_RACED };
+
+// The milestones are the backend's first answer, and the client's end of the handshake.
+__noinline int advance(struct packet *packet) {
+    struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
+    if (!page)
+        return PROGRESS_NONE;
+    struct flow_record *record = &page->records[row_of(&packet->handle)];
+    __u64 before = packet->handle.status;
+    __u64 after = status_after(packet, record);
+    if (after != before && !change_status(page, &packet->handle, after))
+        return PROGRESS_RACED;
+    __sync_fetch_and_add(&direction_in(record, is_request(packet))->bytes, packet->ip.length);
+    bool closes = is_closed(after) && !is_closed(before);
+    if (closes || packet->starts_second)
+        report_bytes(record);
+    if (closes)
+        report_close(&packet->flow, after);
+    return (after ^ before) & (STATE_ANSWERED | STATE_ESTABLISHED) ? PROGRESS_MILESTONE : PROGRESS_NONE;
+}
+
+// Notes a packet in its flow. After PROGRESS_RACED, find the flow again and repeat it.
+static __always_inline enum progress track(struct packet *packet, struct flow_record *record) {
+    struct flow_direction *own = direction_in(record, is_request(packet));
+    __u64 status = packet->handle.status;
+    packet->bytes_before = 0;
+    if (packet->role > ROLE_REVERSE || packet->shape == SHAPE_ICMP_ERROR)
+        return PROGRESS_NONE;
+    packet->bytes_before = own->bytes;
+    packet->starts_second = idle_seconds(status, packet->now) > 0;
+    bool is_steady = !packet->starts_second && !(packet->tcp_flags & (TCP_SYN | TCP_FIN | TCP_RST)) &&
+                     phase_of(status) >= PHASE_UDP_ANSWERED && phase_of(status) <= PHASE_ESTABLISHED;
+    enum progress progress = PROGRESS_NONE;
+    if (is_steady)
+        __sync_fetch_and_add(&own->bytes, packet->ip.length);
+    else
+        progress = advance(packet);
+    if ((packet->tcp_flags & TCP_ACK) &&
+        (packet->handle.status & (is_request(packet) ? STATE_ESTABLISHED : STATE_ANSWERED)))
+        own->ack = packet->ack;
+    return progress;
 }

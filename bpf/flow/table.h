@@ -1,134 +1,121 @@
-// The flow table. While the agent resizes it there are two, and a key that the previous one holds is that
-// one's until its entry says that it has moved (see hooks/move_flows.h).
+// The flow table: pages of a fixed size, in which a flow has a record and a status word.
+//
+// The status guards the record as a sequence lock does. A writer takes the lock with a compare-and-swap that
+// also raises the version, and gives it back with an exchange; both are fully ordered. A reader loads the
+// status, copies the flow, and loads the status again, with a barrier on either side of the copy. If the
+// first load showed no lock and the version held, no writer came between. Every other change of a status is a
+// compare-and-swap from the value that was read, so it can neither undo another nor hit the place's next
+// flow.
+//
+// Nothing runs when a flow's time is up. It just stops counting, and its place is free to whoever needs it.
 #pragma once
 
-#include "../checked_read.h"
 #include "../packet/packet.h"
-#include "marks.h"
 
-#define STATUS_ID_SHIFT 32
-#define STATUS_PORT_SHIFT 16
+#define VERSION_MASK (0xffULL << STATUS_VERSION_SHIFT)
+#define SECOND_MASK (~0ULL << STATUS_SECOND_SHIFT)
+// A lock is held for well under a microsecond, unless the search for a port is long. This is about 200.
+#define LOCK_SPINS (1 << 16)
 
-// More bits of the status word, only in the previous table and only for a moment.
-enum move_state {
-    MOVE_CLAIMED = 256,  // The mover has the entry, and will delete it if anyone has to.
-    MOVE_DONE = 512,     // The copy in the current table counts. This status changes no more.
-    MOVE_DELETED = 1024, // It counts as absent.
-};
+const volatile struct flow_table_sizes tables SEC(".rodata.flows") = {};
 
-static __always_inline void *flow_table(__u32 slot) {
-    return bpf_map_lookup_elem(&flow_tables, &slot);
+static __always_inline void *previous_table(void) {
+    return tables.pages[TABLE_PREVIOUS] ? only_entry(&previous_flow_table) : NULL;
 }
 
-// Linux 6.1 takes a map key from the stack or from a map, but not from a function's pointer argument. Hence
-// the copies here and below.
-static __always_inline struct flow_value *look_in(void *table, const struct flow_key *key) {
-    struct flow_key copy = *key;
-    return table ? bpf_map_lookup_elem(table, &copy) : NULL;
+static __always_inline __u32 pages_of(__u32 table) {
+    return table == TABLE_OWN ? tables.pages[TABLE_OWN] : tables.pages[TABLE_PREVIOUS];
 }
 
-static __always_inline long delete_from(void *table, const struct flow_key *key) {
-    struct flow_key copy = *key;
-    return table ? bpf_map_delete_elem(table, &copy) : -ENOENT;
-}
-
-static __always_inline struct flow_entry *flow_get(const struct flow_key *key) {
-    void *previous = flow_table(TABLE_PREVIOUS);
-    struct flow_value *old = previous ? look_in(previous, key) : NULL;
-    __u64 status = old ? ONCE(old->entry.status) : MOVE_DONE;
-    if (status & MOVE_DONE)
-        return (struct flow_entry *)look_in(flow_table(TABLE_CURRENT), key);
-    return status & MOVE_DELETED ? NULL : &old->entry;
-}
-
-#define MOVE_ATTEMPTS 2
-
-// A change that failed for this reason is made again, on what flow_get gives now.
-static __always_inline bool has_moved(const struct flow_entry *entry) {
-    return ONCE(entry->status) & MOVE_DONE;
-}
-
-static __always_inline __u32 id_of(__u64 status) {
-    return status >> STATUS_ID_SHIFT;
-}
-
-// The entry, if it belongs to that flow.
-static __always_inline struct flow_entry *flow_get_own(const struct flow_key *key, __u32 id) {
-    struct flow_entry *entry = flow_get(key);
-    return entry && id_of(ONCE(entry->status)) == id ? entry : NULL;
-}
-
-static __always_inline __u32 key_check(const struct flow_key *key) {
-    const __u64 *words = (const __u64 *)key;
-    __u64 hash = 0;
-#pragma unroll
-    for (__u32 word = 0; word < sizeof(*key) / sizeof(*words); word++)
-        hash = mix(hash, words[word]);
-    return hash >> 32;
-}
-
-// Copies the entry for `key` and returns the live one. An element that the kernel reuses is overwritten from
-// the front, so the copy is whole if the id at its end, read first, matches the one at its start, read last.
-static __always_inline struct flow_entry *flow_read(const struct flow_key *key, struct flow_entry *copy) {
-    struct flow_entry *whole = NULL;
-#pragma nounroll
-    for (int attempt = 0; attempt < 2 && !whole; attempt++) {
-        struct flow_entry *live = flow_get(key);
-        if (!live)
-            break;
-        __u64 status = ONCE(live->status);
-        COMPILER_BARRIER();
-        *copy = *live;
-        copy->status = status;
-        COMPILER_BARRIER();
-        if (live->id == id_of(status) && live->key_check == key_check(key))
-            whole = live;
+static __always_inline struct flow_page *page_at(__u32 table, __u32 index) {
+    void *previous = previous_table();
+    if (previous && table != TABLE_OWN) {
+        struct flow_page *page = bpf_map_lookup_elem(previous, &index);
+        OPAQUE(page); // Or the compiler makes one call of the two, which the kernel could not inline.
+        return page;
     }
-    // Or the caller's null check becomes one of a flag on the stack, which Linux 6.1 cannot follow.
-    OPAQUE(whole);
-    return whole;
+    return table == TABLE_OWN ? bpf_map_lookup_elem(&flow_table, &index) : NULL;
 }
 
-static __always_inline int insert_in_current(const struct flow_key *key, const struct flow_draft *draft) {
-    void *table = flow_table(TABLE_CURRENT);
-    struct flow_key copy = *key;
-    return table ? (int)bpf_map_update_elem(table, &copy, draft, BPF_NOEXIST) : -ENOMEM;
+static __always_inline struct flow_page *page_of(const struct flow_handle *handle) {
+    return page_at(handle->table, handle->place / PAGE_FLOWS);
 }
 
-// Claims `key`, atomically. -EEXIST says that another flow has it.
-static __always_inline int insert_draft(const struct flow_key *key, struct flow_draft *draft) {
-    void *previous = flow_table(TABLE_PREVIOUS);
-    const struct flow_value *old = previous ? look_in(previous, key) : NULL;
-    if (old && !has_moved(&old->entry))
-        return -EEXIST;
-    draft->entry.key_check = key_check(key);
-    mark_entry(key, draft->entry.role);
-    return insert_in_current(key, draft);
+static __always_inline __u64 row_of(const struct flow_handle *handle) {
+    return handle->place % PAGE_FLOWS;
 }
 
-__noinline int flow_insert(const struct flow_key *key, const struct flow_entry *entry) {
-    struct packet *packet = only_entry(&workspace);
-    if (!packet || !key || !entry)
-        return -EFAULT;
-    packet->draft.entry = *entry;
-    return insert_draft(key, &packet->draft);
+static __always_inline struct flow_record *record_of(const struct flow_handle *handle) {
+    struct flow_page *page = page_of(handle);
+    return page ? &page->records[row_of(handle)] : NULL;
 }
 
-static __always_inline void flow_delete(const struct flow_key *key) {
-    void *previous = flow_table(TABLE_PREVIOUS);
-    struct flow_value *old = previous ? look_in(previous, key) : NULL;
-    __u64 status = old ? __sync_fetch_and_or(&old->entry.status, MOVE_DELETED) : MOVE_DONE;
-    if (status & MOVE_DONE)
-        delete_from(flow_table(TABLE_CURRENT), key);
-    else if (!(status & MOVE_CLAIMED))
-        delete_from(previous, key);
+static __always_inline enum flow_phase phase_of(__u64 status) {
+    return status & STATUS_PHASE_MASK;
 }
 
-// The key of the other entry of a pair.
-static __always_inline void partner_key(struct flow_key *key, const struct flow_entry *entry) {
-    reverse_key(key, &entry->to, entry->to.side);
+static __always_inline bool is_closed(__u64 status) {
+    return phase_of(status) <= PHASE_TIME_WAIT;
 }
 
-static __always_inline __be16 snat_port(__u64 status) {
-    return status >> STATUS_PORT_SHIFT;
+static __always_inline bool is_evictable(__u64 status) {
+    return phase_of(status) < PHASE_UDP_STREAM && !(status & STATE_LOCKED);
+}
+
+static __always_inline __u16 source_of(__u64 status) {
+    return status >> STATUS_SOURCE_SHIFT;
+}
+
+static __always_inline __u64 with_phase(__u64 status, enum flow_phase phase) {
+    return (status & ~(__u64)STATUS_PHASE_MASK) | phase;
+}
+
+static __always_inline __u64 seen_at(__u64 status, __u32 now) {
+    return (status & ~SECOND_MASK) | (__u64)now << STATUS_SECOND_SHIFT;
+}
+
+// Signed, because another CPU's clock may be a tick ahead.
+static __always_inline __s64 idle_seconds(__u64 status, __u32 now) {
+    return (__s64)(((__u64)now << STATUS_SECOND_SHIFT) - (status & SECOND_MASK)) >> STATUS_SECOND_SHIFT;
+}
+
+static __always_inline bool is_live(const struct flow_config *settings, __u64 status, __u32 now) {
+    return phase_of(status) != PHASE_FREE &&
+           idle_seconds(status, now) <= settings->timeouts[phase_of(status)];
+}
+
+static __always_inline bool change_status(struct flow_page *page, struct flow_handle *handle, __u64 status) {
+    if (__sync_val_compare_and_swap(&page->statuses[row_of(handle)], handle->status, status) !=
+        handle->status)
+        return false;
+    handle->status = status;
+    return true;
+}
+
+// Fails if the status is no longer the handle's.
+static __always_inline bool lock_flow(struct flow_page *page, struct flow_handle *handle) {
+    __u64 status = handle->status;
+    __u64 version = (status + (1ULL << STATUS_VERSION_SHIFT)) & VERSION_MASK;
+    return !(status & STATE_LOCKED) &&
+           change_status(page, handle, (status & ~VERSION_MASK) | version | STATE_LOCKED);
+}
+
+static __always_inline void unlock_flow(struct flow_page *page, struct flow_handle *handle) {
+    handle->status &= ~(__u64)STATE_LOCKED;
+    __sync_lock_test_and_set(&page->statuses[row_of(handle)], handle->status);
+}
+
+static long is_unlocked(__u32 spin, __u64 **status) {
+    (void)spin;
+    return !(ONCE(**status) & STATE_LOCKED);
+}
+
+// The holder is a program on another CPU, which nothing but an interrupt or a hypervisor can delay.
+__noinline int wait_for_lock(const struct flow_handle *handle) {
+    struct flow_page *page = handle ? page_of(handle) : NULL;
+    if (!page)
+        return 0;
+    __u64 *status = &page->statuses[row_of(handle)];
+    bpf_loop(LOCK_SPINS, is_unlocked, &status, 0);
+    return 0;
 }

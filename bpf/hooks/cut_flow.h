@@ -1,12 +1,12 @@
 // Attached nowhere. The agent runs it for a TCP flow that has outlived its drain deadline, with a frame that
-// holds a struct flow_cut. It resets both ends, since a client that only waits would never hear of it
+// holds a struct flow_name. It resets both ends, since a client that only waits would never hear of it
 // otherwise.
 #pragma once
 
-#include "../flow/expiry.h"
 #include "../packet/rebuild.h"
 #include "../send/tag.h"
 #include "../node.h"
+#include "named_flow.h"
 
 // Makes the frame a reset with `key`, and has it arrive at a device.
 __noinline int send_reset(struct __sk_buff *skb, const struct flow_key *key, __u32 seq, __u32 ifindex) {
@@ -37,28 +37,26 @@ __noinline int send_reset(struct __sk_buff *skb, const struct flow_key *key, __u
 // Returns whether the flow was still open.
 SEC("tc")
 int cut_flow(struct __sk_buff *skb) {
-    struct flow_cut cut;
-    if (bpf_skb_load_bytes(skb, ETH_HLEN, &cut, sizeof(cut)))
+    struct flow_name name;
+    struct packet *packet = agent_workspace();
+    if (!packet || bpf_skb_load_bytes(skb, ETH_HLEN, &name, sizeof(name)))
         return -EINVAL;
-    struct flow_entry *head = flow_get_own(&cut.head, cut.id);
-    if (!head || is_closed(head->status) || !advance(head, cut.id, STATE_CUT))
+    if (!change_named_flow(packet, &name, STATUS_PHASE_MASK, PHASE_CUT))
+        return false;
+    struct flow_record *record = record_of(&packet->handle);
+    if (!record)
         return false;
     count_event(EVENT_FLOW_CUT);
+    report_close(&packet->flow, packet->handle.status);
 
-    struct flow_key key;
-    reverse_key(&key, &cut.head, SIDE_EGRESS);
-    send_reset(skb, &key, head->last_ack, LOOPBACK_IFINDEX);
-
-    partner_key(&key, head);
-    const struct flow_entry *reply = flow_get_own(&key, cut.id);
-    if (!reply)
-        return true;
+    const struct flow_direction *requests = &record->directions[DIRECTION_REQUESTS];
+    __u32 backend_expects = record->directions[DIRECTION_REPLIES].ack;
+    reverse_key(&packet->other_side, &name.original, SIDE_EGRESS);
+    send_reset(skb, &packet->other_side, requests->ack, LOOPBACK_IFINDEX);
     // In the client's name and by its way in, so that conntrack lets go of the connection too.
-    if (head->path == PATH_NODE) {
-        key = head->to;
-        send_reset(skb, &key, reply->last_ack, LOOPBACK_IFINDEX);
-    } else {
-        send_reset(skb, &cut.head, reply->last_ack, head->from_ifindex);
-    }
+    if (packet->flow.path == PATH_NODE)
+        send_reset(skb, &packet->to, backend_expects, LOOPBACK_IFINDEX);
+    else
+        send_reset(skb, &name.original, backend_expects, requests->expected & ~EXPECTED_POD);
     return true;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../flow/admit.h"
+#include "../send/reorder.h"
 #include "../send/shortcut.h"
 
 // By netfilter, so it has a tuple that no ingress hook saw.
@@ -11,7 +12,7 @@ static __always_inline bool was_masqueraded(const struct __sk_buff *skb, const s
 }
 
 static __always_inline int admit_outbound(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
-    int verdict = NEXT;
+    int verdict = packet->shape == SHAPE_STRAY_FRAGMENT ? hold_fragment(skb, packet) : NEXT;
     if (may_open_flow(packet) && tag != TAG_JUDGED && tag != TAG_TRANSLATED)
         verdict = admit_to_service(skb, packet);
     if (verdict == NEXT && packet->device.kind == DEVICE_UPLINK && tag != TAG_TRANSLATED)
@@ -24,31 +25,26 @@ static __always_inline int admit_outbound(struct __sk_buff *skb, struct packet *
 }
 
 static __always_inline bool leaves_by_another_uplink(const struct packet *packet) {
-    const struct flow_entry *flow = &packet->flow;
-    return flow->role == ROLE_REPLY && packet->device.kind == DEVICE_UPLINK && flow->service_id &&
-           flow->to_ifindex && flow->to_ifindex != packet->device.routed_ifindex;
+    const struct flow *flow = &packet->flow;
+    return packet->role == ROLE_REVERSE && packet->device.kind == DEVICE_UPLINK && flow->service_id &&
+           flow->return_ifindex && flow->return_ifindex != packet->device.routed_ifindex;
 }
 
 static __always_inline int translate_outbound(struct __sk_buff *skb, struct packet *packet) {
-    struct flow_entry *flow = &packet->flow;
     if (needs_another_reset(packet))
         return refuse(skb, packet, DROP_DRAIN_DEADLINE);
-    if (flow->path == PATH_NODE)
+    if (packet->flow.path == PATH_NODE)
         return forward(skb, packet);
     int verdict = leaves_by_another_uplink(packet) ? steer_reply(skb, packet) : CONTINUE;
     if (verdict != CONTINUE)
         return verdict;
 
-    if (flow->flags & ENTRY_SHORTCUT)
-        note_admission(skb, packet);
+    if (packet->handle.status & STATE_SHORTCUT)
+        cache_next_hop(skb, packet);
     else if (deserves_shortcut(packet))
         offer_shortcut(packet);
 
-    enum drop_reason reason = DROP_NONE;
-    if (flow->role == ROLE_SNAT && snat_port(flow->status))
-        flow->to.source_port = snat_port(flow->status);
-    else if (flow->role == ROLE_SNAT)
-        reason = allocate_snat(skb, packet);
+    enum drop_reason reason = masquerade(skb, packet, packet->device.ifindex);
     if (!reason)
         reason = rewrite(skb, packet);
     return reason ? drop(packet, reason) : NEXT;
@@ -64,9 +60,13 @@ int egress(struct __sk_buff *skb) {
     struct packet *packet = only_entry(&workspace);
     if (tag == TAG_SENT || !packet || !parse(skb, packet, SIDE_EGRESS))
         return NEXT;
+    if (is_held_tag(tag) && !become_piece(skb, packet, tag))
+        return DROP;
 
     int verdict = has_ports(packet) && may_have_flow(&packet->ip.key) ? follow_flow(skb, packet) : NEXT;
     if (verdict == NEXT)
         verdict = admit_outbound(skb, packet, tag);
+    if (verdict == CONTINUE && packet->shape == SHAPE_FIRST_FRAGMENT)
+        verdict = release_fragments(skb, packet);
     return verdict == CONTINUE ? translate_outbound(skb, packet) : verdict;
 }

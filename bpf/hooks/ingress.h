@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../flow/admit.h"
+#include "../send/reorder.h"
 #include "../send/shortcut.h"
 
 // A bridge port also sees frames for the bridge's other ports.
@@ -15,16 +16,12 @@ static __always_inline bool is_for_this_node(struct __sk_buff *skb, const struct
            mac[1] == ours[1] && mac[2] == ours[2];
 }
 
-__noinline int is_reply_key(const struct flow_key *key) {
-    const struct flow_entry *entry = key ? flow_get(key) : NULL;
-    return entry && entry->role == ROLE_REPLY;
-}
-
 // Whether the packet is a reply that will be translated where it leaves.
 static __always_inline bool is_reply_through_stack(struct packet *packet) {
-    packet->spare_key = packet->ip.key;
-    packet->spare_key.side = SIDE_EGRESS;
-    return may_have_flow(&packet->spare_key) && is_reply_key(&packet->spare_key);
+    packet->other_side = packet->ip.key;
+    packet->other_side.side = SIDE_EGRESS;
+    packet->handle.place = NO_PLACE;
+    return may_have_flow(&packet->other_side) && find_rival(packet, &packet->other_side, ROLE_REVERSE);
 }
 
 // The egress hook would believe this FIN or RST, since it cannot see who sent it.
@@ -40,11 +37,8 @@ static __always_inline bool route_switched_reply(struct __sk_buff *skb, struct p
 }
 
 static __always_inline int admit_inbound(struct __sk_buff *skb, struct packet *packet) {
-    if (packet->shape == SHAPE_STRAY_FRAGMENT && configured(CONFIG_CATCH_ALL) &&
-        is_cluster_ip(&packet->ip.key.destination)) {
-        packet->flow.service_id = 0;
-        return drop(packet, DROP_STRAY_FRAGMENT);
-    }
+    if (packet->shape == SHAPE_STRAY_FRAGMENT)
+        return hold_fragment(skb, packet);
     if (!may_open_flow(packet) || !is_for_this_node(skb, packet))
         return NEXT;
     int verdict = admit_to_service(skb, packet);
@@ -55,13 +49,13 @@ static __always_inline int admit_inbound(struct __sk_buff *skb, struct packet *p
 }
 
 static __always_inline int translate_inbound(struct __sk_buff *skb, struct packet *packet) {
-    const struct flow_entry *flow = &packet->flow;
+    const struct flow *flow = &packet->flow;
     const struct device_link *device = &packet->device;
     if (needs_another_reset(packet))
         return refuse(skb, packet, DROP_DRAIN_DEADLINE);
     if (flow->path == PATH_BYPASS)
         return forward(skb, packet);
-    int verdict = flow->flags & ENTRY_SHORTCUT ? take_shortcut(skb, packet) : CONTINUE;
+    int verdict = packet->handle.status & STATE_SHORTCUT ? take_shortcut(skb, packet) : CONTINUE;
     if (verdict != CONTINUE)
         return verdict;
     if (deserves_shortcut(packet))
@@ -72,9 +66,11 @@ static __always_inline int translate_inbound(struct __sk_buff *skb, struct packe
         return drop(packet, reason);
     if (flow->path == PATH_HAIRPIN)
         return reflect(skb, packet);
-    if (flow->path == PATH_NODE &&
-        (flow->to_ifindex != device->routed_ifindex || device->kind == DEVICE_LOOPBACK))
-        return receive_on(skb, packet, flow->to_ifindex);
+    if (flow->path == PATH_NODE) {
+        __u32 ifindex = return_device(skb, packet);
+        if (ifindex != device->routed_ifindex || device->kind == DEVICE_LOOPBACK)
+            return receive_on(skb, packet, ifindex);
+    }
 
     if (flow->path == PATH_STACK && flow->service_id && is_bridge_port(device) &&
         address_frame_to(skb, device))
@@ -96,13 +92,13 @@ int ingress(struct __sk_buff *skb) {
         return NEXT;
     if (tag >= TAG_RELAY && packet->device.kind == DEVICE_LOOPBACK)
         return finish_relay(skb, packet, tag);
+    if (is_held_tag(tag) && !become_piece(skb, packet, tag))
+        return DROP;
 
     int verdict = NEXT;
     if (has_ports(packet)) {
-        if (closes_anothers_flow(skb, packet)) {
-            packet->flow.service_id = 0;
+        if (closes_anothers_flow(skb, packet))
             return drop(packet, DROP_FORGED_SOURCE);
-        }
         if (may_have_flow(&packet->ip.key))
             verdict = follow_flow(skb, packet);
         if (verdict == NEXT && is_bridge_port(&packet->device) && route_switched_reply(skb, packet))
@@ -112,5 +108,7 @@ int ingress(struct __sk_buff *skb) {
         verdict = admit_inbound(skb, packet);
     if (verdict == NEXT && has_l4_header(packet) && packet->device.kind != DEVICE_LOOPBACK)
         note_direct_packet(packet);
+    if (verdict == CONTINUE && packet->shape == SHAPE_FIRST_FRAGMENT)
+        verdict = release_fragments(skb, packet);
     return verdict == CONTINUE ? translate_inbound(skb, packet) : verdict;
 }

@@ -1,78 +1,77 @@
-// Attached nowhere. The agent runs it to move flows into a table of another size, which user space cannot do:
-// only a program can start a timer.
+// Attached nowhere. The agent runs these to empty the table from before a resize, and the one of layout 1.
 #pragma once
 
-#include "../flow/young.h"
+#include "../upgrade/import.h"
+#include "walk.h"
 
-#define ENTRIES_PER_RUN 4096
+#define MOVED_PAGES 64
 
-struct move {
-    int moved;
-    int error;
-    int queued;
-};
-
-// Packets go on changing and deleting the entry meanwhile. It moves in the one step that sets MOVE_DONE, and
-// if its status has changed by then, the next run tries again. Returns whether a head moved, or an error.
-__noinline int move_entry(const struct flow_key *key) {
-    void *previous = flow_table(TABLE_PREVIOUS);
-    if (!key || !previous)
-        return -EINVAL;
-    struct flow_value *old = look_in(previous, key);
-    if (!old)
-        return 0;
-    __u64 status = ONCE(old->entry.status);
-    __u64 claimed = status | MOVE_CLAIMED;
-    if ((status & (STATE_REMOVED | MOVE_DELETED)) ||
-        __sync_val_compare_and_swap(&old->entry.status, status, claimed) != status)
-        return 0;
-
-    struct flow_draft draft = {.entry = old->entry};
-    draft.entry.status = status;
-    int error = insert_in_current(key, &draft);
-    // The key is taken only if two flows raced for it while the tables were switched.
-    bool has_place = !error || error == -EEXIST;
-    if (has_place &&
-        __sync_val_compare_and_swap(&old->entry.status, claimed, claimed | MOVE_DONE) == claimed) {
-        delete_from(previous, key);
-        return draft.entry.role == ROLE_HEAD;
+// Packets go on using the old flow while its copy is locked. Taking the old one's lock shows that its status
+// has not changed meanwhile. Returns whether the place is empty now.
+__noinline int move_flow(struct packet *packet, struct flow_handle *old) {
+    struct flow_page *page = old ? page_of(old) : NULL;
+    if (!packet || !page)
+        return false;
+    const struct flow_record *record = &page->records[row_of(old)];
+    old->status = ONCE(page->statuses[row_of(old)]);
+    if (phase_of(old->status) == PHASE_FREE || (old->status & STATE_LOCKED))
+        return !(old->status & STATE_LOCKED);
+    memory_barrier();
+    packet->flow = record->flow;
+    __builtin_memcpy(packet->new_directions, record->directions, sizeof(record->directions));
+    if (!place_copy(packet, old->status))
+        return is_evictable(old->status) && end_flow(old);
+    struct flow_page *new_page = page_of(&packet->handle);
+    if (!new_page || !lock_flow(page, old)) {
+        vacate(&packet->handle, END_SILENTLY);
+        return false;
     }
-    if (!error)
-        delete_from(flow_table(TABLE_CURRENT), key);
-    if (__sync_fetch_and_and(&old->entry.status, ~(__u64)MOVE_CLAIMED) & MOVE_DELETED)
-        delete_from(previous, key);
-    return has_place ? 0 : error;
+    // Again, for what packets have written without a change of status.
+    __builtin_memcpy(new_page->records[row_of(&packet->handle)].directions, record->directions,
+                     sizeof(record->directions));
+    unlock_flow(new_page, &packet->handle);
+    return vacate(old, END_SILENTLY);
 }
 
-static long move_one(void *table, const struct flow_key *live_key, struct flow_value *value,
-                     struct move *move) {
-    (void)table;
-    (void)value;
-    struct young_flow flow = {.head = *live_key};
-    int result = move_entry(&flow.head);
-    if (result < 0) {
-        move->error = result;
-        return 1;
-    }
-    bool lacks_timer = result && start_expiry(&flow.head, FIRST_LOOK_SECONDS);
-    const struct flow_entry *head = lacks_timer ? flow_get(&flow.head) : NULL;
-    if (head) {
-        flow.id = head->id;
-        wait_without_timer(&flow, head, now_seconds());
-        move->queued = true;
-    }
-    return ++move->moved >= ENTRIES_PER_RUN;
+__noinline int move_page(struct flow_walk *walk) {
+    struct packet *packet = agent_workspace();
+    if (!walk)
+        return 0;
+    struct flow_handle old = next_page(walk);
+#pragma nounroll
+    for (__u32 row = 0; row < PAGE_FLOWS; row++, old.place++)
+        walk->open += !move_flow(packet, &old);
+    return 0;
 }
 
-// Returns how many entries it met, so 0 when it is done, or a negative error.
+// Its frame is a struct flow_walk, in which `open` counts the flows that are left behind.
 SEC("tc")
 int move_flows(struct __sk_buff *skb) {
-    (void)skb;
-    struct move move = {};
-    void *previous = flow_table(TABLE_PREVIOUS);
-    if (previous)
-        bpf_for_each_map_elem(previous, move_one, &move, 0);
-    if (move.queued)
-        keep_timer_running(now_seconds());
-    return move.error ? move.error : move.moved;
+    struct flow_walk walk;
+    if (bpf_skb_load_bytes(skb, 0, &walk, sizeof(walk)))
+        return -EINVAL;
+#pragma nounroll
+    for (int count = 0; previous_table() && count < MOVED_PAGES; count++) {
+        move_page(&walk);
+        if (turn_page(&walk, tables.pages[TABLE_PREVIOUS]))
+            break;
+    }
+    return (int)bpf_skb_store_bytes(skb, 0, &walk, sizeof(walk), 0);
+}
+
+#define IMPORTED_KEYS 64
+
+// Its frame holds up to IMPORTED_KEYS keys of layout 1's table. Returns how many found no room.
+SEC("tc")
+int import_flows(struct __sk_buff *skb) {
+    struct packet *packet = agent_workspace();
+    if (!packet)
+        return -EINVAL;
+    struct flow_key key;
+    __u64 left_behind = 0;
+#pragma nounroll
+    for (__u32 index = 0;
+         index < IMPORTED_KEYS && !bpf_skb_load_bytes(skb, index * sizeof(key), &key, sizeof(key)); index++)
+        left_behind += 1 - import_flow(packet, &key);
+    return (int)left_behind;
 }

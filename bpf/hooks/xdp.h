@@ -4,6 +4,7 @@
 #pragma once
 
 #include "../flow/follow.h"
+#include "../flow/masquerade.h"
 #include "../packet/headers.h"
 #include "../packet/rewrite.h"
 
@@ -42,29 +43,30 @@ __noinline int drop_by_policy(struct packet *packet) {
     // Only conntrack knows whether UDP to one of the node's addresses is a reply, and tc asks it.
     if (packet->ip.protocol == IPPROTO_UDP && is_local_address(&packet->ip.key.destination))
         return XDP_PASS;
-    packet->flow.service_id = decision->frontend.service_id;
+    packet->service_id = decision->frontend.service_id;
     report_drop(packet, decision->reason);
     return XDP_DROP;
 }
 
-static __always_inline bool needs_tc(const struct packet *packet) {
-    const struct flow_entry *flow = &packet->flow;
-    if (flow->path != PATH_BYPASS || (flow->flags & ENTRY_TO_POD) || !came_the_expected_way(packet) ||
+static __always_inline bool needs_tc(const struct packet *packet, const struct flow_direction *own) {
+    __u64 status = packet->handle.status;
+    if (packet->flow.path != PATH_BYPASS || !came_the_expected_way(packet, own->expected) ||
         packet->ip.ttl <= 1 || is_syn(packet))
         return true;
-    bool in_handshake =
-        flow->role == ROLE_HEAD ? !(flow->status & STATE_ESTABLISHED) : packet->tcp_flags & TCP_SYN;
-    if ((flow->status & STATE_CUT) || ((flow->flags & ENTRY_SIDELINES) && in_handshake))
+    bool in_handshake = is_request(packet) ? !(status & STATE_ESTABLISHED) : packet->tcp_flags & TCP_SYN;
+    if (phase_of(status) == PHASE_CUT || ((packet->flow.flags & FLOW_SIDELINES) && in_handshake))
         return true;
-    return flow->role == ROLE_HEAD && packet->ip.protocol == IPPROTO_UDP && flow->epoch != current_epoch();
+    return is_request(packet) && packet->ip.protocol == IPPROTO_UDP && own->seq != current_epoch();
 }
 
-// Only tc admits a route, for the rest of a second. XDP could look it up, but would never tell the kernel
+// Only tc caches a route, for the rest of a second. XDP could look it up, but would never tell the kernel
 // that the neighbour is in use, and a stale entry would stay.
-static __always_inline bool can_send_frame(struct packet *packet) {
-    if (!is_admitted(packet, &packet->flow, packet->ip.length))
+static __always_inline bool can_send_frame(struct packet *packet, const struct flow_direction *own) {
+    const struct next_hop *hop = &packet->hop;
+    if (read_hop(packet, &own->hop) != 0 || hop->into_pod || packet->ip.length > hop->length ||
+        needs_another_source(packet, hop->ifindex))
         return false;
-    const struct device_link *out = recent_link(packet, packet->flow.admission.ifindex);
+    const struct device_link *out = recent_link(packet, hop->ifindex);
     __u16 wanted = packet->device.flags & DEVICE_FLAG_XDP_NATIVE
                        ? DEVICE_FLAG_XDP_TARGET
                        : DEVICE_FLAG_XDP_NATIVE | DEVICE_FLAG_XDP_GENERIC;
@@ -79,7 +81,7 @@ __noinline int missing_frame_checksum(struct xdp_md *frame, struct packet *packe
 static __always_inline __u16 checksum_for_frame(struct xdp_md *frame, struct packet *packet) {
     __u16 checksum = packet->l4_checksum;
     const struct flow_key *from = &packet->ip.key;
-    const struct flow_key *to = &packet->flow.to;
+    const struct flow_key *to = &packet->to;
     bool is_udp = from->protocol == IPPROTO_UDP;
     if (is_udp && !checksum)
         return 0;
@@ -105,7 +107,7 @@ static __always_inline long store_header(struct xdp_md *frame, __u32 offset, voi
 
 static __always_inline long rewrite_frame(struct xdp_md *frame, struct packet *packet) {
     const struct datagram *ip = &packet->ip;
-    struct flow_key *to = &packet->flow.to;
+    struct flow_key *to = &packet->to;
     __u16 checksum = checksum_for_frame(frame, packet);
     long error = store_header(frame, ip->l4 + checksum_offset(ip->protocol), &checksum, sizeof(checksum)) |
                  store_header(frame, ip->l4, &to->source_port, 4);
@@ -118,7 +120,7 @@ static __always_inline long rewrite_frame(struct xdp_md *frame, struct packet *p
         struct ipv4_tail tail = ipv4_tail(ip, to, address_change(&ip->key, to), 1);
         error |= store_header(frame, ETH_HLEN + offsetof(struct iphdr, ttl), &tail, sizeof(tail));
     }
-    return error | store_header(frame, 0, packet->flow.macs, sizeof(struct macs));
+    return error | store_header(frame, 0, packet->hop.macs, sizeof(struct macs));
 }
 
 __noinline int forward_frame(struct xdp_md *frame, struct packet *packet) {
@@ -129,7 +131,7 @@ __noinline int forward_frame(struct xdp_md *frame, struct packet *packet) {
         return XDP_DROP;
     }
     count_event(EVENT_XDP_FORWARDED);
-    __u32 out = packet->flow.admission.ifindex;
+    __u32 out = packet->hop.ifindex;
     return out == packet->device.ifindex ? XDP_TX : (int)bpf_redirect(out, 0);
 }
 
@@ -138,12 +140,15 @@ int xdp_ingress(struct xdp_md *frame) {
     struct packet *packet = only_entry(&workspace);
     if (!packet || !parse_frame(frame, packet))
         return XDP_PASS;
-    struct flow_entry *live =
-        may_have_flow(&packet->ip.key) ? flow_read(&packet->ip.key, &packet->flow) : NULL;
-    if (!live)
+    enum finding finding = may_have_flow(&packet->ip.key) ? find_flow_quickly(packet) : FOUND_NOTHING;
+    // tc imports the flows of layout 1.
+    if (finding == FOUND_NOTHING && !layout_1_table(0))
         return drop_by_policy(packet);
-    if (needs_tc(packet) || !can_send_frame(packet))
+    struct flow_record *record = finding == FOUND_FLOW ? record_of(&packet->handle) : NULL;
+    if (!record)
         return XDP_PASS;
-    track(packet, live);
+    const struct flow_direction *own = direction_in(record, is_request(packet));
+    if (needs_tc(packet, own) || !can_send_frame(packet, own) || track(packet, record) == PROGRESS_RACED)
+        return XDP_PASS;
     return forward_frame(frame, packet);
 }

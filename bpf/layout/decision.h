@@ -13,13 +13,13 @@ enum drop_reason {
     DROP_UNALLOCATED_ADDRESS, // In a ServiceCIDR, but no Service's.
     DROP_UNKNOWN_FLOW,        // Reset: mid-connection, with no flow.
     DROP_TABLE_FULL,
-    DROP_HALF_OPEN_LIMIT,
+    DROP_HALF_OPEN_LIMIT, // Counted only by layout 1.
     DROP_NO_SOURCE_PORT,
     DROP_NO_SOURCE_ADDRESS,
     DROP_NO_MEMORY,
     DROP_NO_ROUTE,
     DROP_FORGED_SOURCE,
-    DROP_STRAY_FRAGMENT, // Came before its first fragment.
+    DROP_STRAY_FRAGMENT, // Its first fragment did not come in time.
     DROP_SCTP_FRAGMENT,  // Its CRC cannot follow a change of port.
     DROP_TOO_BIG,        // Answered with the path's MTU.
     DROP_TTL_EXPIRED,    // Answered with time exceeded.
@@ -27,6 +27,7 @@ enum drop_reason {
     DROP_UPDATE_RACE,    // The maps changed under every attempt.
     DROP_DRAIN_DEADLINE, // Reset: its endpoint was removed too long ago.
     DROP_NO_LISTENER,    // Refused: the backend is on this node's own network, and its port is closed.
+    DROP_SOURCE_LIMIT,   // Its source has its whole share of the flow table.
 };
 
 // Slots of the events map. Only ever append.
@@ -45,7 +46,12 @@ enum event {
     EVENT_BACKEND_SIDELINED,
     EVENT_FLOW_CUT,
     EVENT_PORT_RETRIED, // A flow's own source port was taken.
-    EVENT_PORTS_SCARCE, // And so were the next PATIENT_ATTEMPTS - 1 that it tried.
+    EVENT_PORTS_SCARCE, // And so were the next 15 that it tried.
+    EVENT_EVICTED_CLOSED,
+    EVENT_EVICTED_HALF_OPEN,
+    EVENT_EVICTED_UDP,
+    EVENT_SOURCE_CHANGED, // A flow got another masquerade address.
+    EVENT_FRAGMENT_HELD,
 };
 
 enum outcome {

@@ -27,114 +27,186 @@ enum flow_path {
     PATH_ASIDE,   // Given another source port on the way out, and otherwise left alone.
 };
 
-// A flow is one pair of entries, or two when it is masqueraded after the kernel has routed it.
-enum flow_role {
-    ROLE_HEAD, // Matches the client's packets. Holds the flow's state and timer.
-    ROLE_REPLY,
-    ROLE_SNAT,
-    ROLE_SNAT_REPLY,
+// A flow has up to three tuples, and each is in the index while its flag is set:
+//
+//   original     client:client_port          to frontend:frontend_port
+//   inner        client:inner_port           to backend:backend_port, as netfilter sees a flow through the
+//   stack masquerade   masquerade:masquerade_port  to backend:backend_port
+//
+// The index holds a tuple for both directions and both sides, so a flow can change its path where it is.
+enum flow_flag {
+    FLOW_HAS_ORIGINAL = 1,
+    FLOW_HAS_INNER = 2,
+    FLOW_HAS_MASQUERADE = 4,
+    FLOW_MASQUERADES = 8, // Through the stack, it gets that tuple only at the device where it leaves.
+    FLOW_TO_NODE = 16,    // The backend is an address of this node.
+    FLOW_BOUND = 32,      // The node's socket hears only return_ifindex.
+    FLOW_COUNTED = 64,    // In its member's connections.
+    FLOW_SIDELINES = 128,
+    FLOW_SECOND_CHOICE = 256,
 };
 
-enum entry_flag {
-    ENTRY_FROM_POD = 1,        // from_ifindex is a pod's veth.
-    ENTRY_TO_POD = 2,          // to_ifindex is a pod's veth, and macs address that pod.
-    ENTRY_TO_NODE = 4,         // The backend is an address of this node.
-    ENTRY_HAS_SNAT_PAIR = 8,   // On a head.
-    ENTRY_SOURCE_CHANGED = 16, // The backend sees another address than the client's.
-    ENTRY_OFFERED = 32,        // The agent has been asked for a shortcut, and has answered.
-    ENTRY_SHORTCUT = 64,       // And it granted one.
-    ENTRY_UNCHANGING = 128,    // One of a SNAT pair that is there only to carry a shortcut.
-    ENTRY_COUNTED = 256,       // In its member's connections.
-    ENTRY_SIDELINES = 512,
-    ENTRY_SECOND_CHOICE = 1024,
+// What a flow is. It changes only under the flow's lock.
+struct flow {
+    struct address client;
+    struct address frontend;
+    struct address backend;
+    struct address masquerade;
+    __be16 client_port;
+    __be16 frontend_port;
+    __be16 backend_port;
+    __be16 inner_port;
+    __be16 masquerade_port;
+    __u8 protocol;
+    __u8 path;        // enum flow_path
+    __u32 flags;      // enum flow_flag
+    __u64 service_id; // 0 for a flow that is not a Service's and only had its source port remapped.
+    __u32 created;
+    __u32 return_ifindex; // Where the first request came by. 0 where replies need no steering.
 };
 
-enum flow_state {
-    STATE_ANSWERED = 1,
-    STATE_ESTABLISHED = 2,
-    STATE_CLIENT_FIN = 4,
-    STATE_BACKEND_FIN = 8,
-    STATE_RESET = 16,
-    STATE_MAYBE_RESET = 32, // A reset that the peer may have ignored.
-    STATE_REMOVED = 64,
-    STATE_CUT = 128, // Past its drain deadline.
-};
-
-// Where an entry's packets may go for the rest of a second without asking the kernel, and how long they may
-// be. It is learnt from a packet that the stack let out, or for a bypass from the route.
-struct admission {
-    __u32 second;
+// Where one direction's packets may go without asking the kernel, and how long they may be.
+struct next_hop {
+    __u8 macs[12];
     __u32 ifindex;
     __u16 length;
     __u8 dscp;
     __u8 into_pod;
+    __u32 stamp; // The second in which it was learnt, plus a checksum (see send/next_hop.h).
+} __attribute__((aligned(8)));
+
+enum direction {
+    DIRECTION_REQUESTS,
+    DIRECTION_REPLIES,
 };
 
-struct flow_entry {
-    __u32 key_check; // A hash of the key.
-    __u32 id;        // Random, and the same in all entries of a flow.
-    // What a matching packet becomes. Reversed, it is the key of the pair's other entry, side included.
-    struct flow_key to;
-    __u8 path;   // enum flow_path
-    __u8 role;   // enum flow_role
-    __u16 flags; // enum entry_flag
-    __u32 from_ifindex;
-    __u32 to_ifindex;
-    __u8 macs[12];
-    __u64 service_id; // 0 for a flow that is not a Service's and only had to give way.
-    __u32 created;
-    __u32 last_seen;
-    __u32 first_seq;
-    __u32 last_ack;
-    __u32 epoch;
-    struct admission admission;
+enum expected_device {
+    EXPECTED_POD = 1 << 30, // Beside an ifindex: that device is a pod's veth.
+};
+
+// Packets write these without the lock. Each is one word that stands alone, or carries a checksum.
+struct flow_direction {
     __u64 bytes;
-    __u64 bytes_reported;
-    // id << 32 | SNAT port << 16 | enum flow_state: one word, so that a change can never hit another flow.
-    __u64 status;
+    __u32 bytes_reported; // The low half of `bytes` when the Service last got them.
+    __u32 expected;       // The device that its packets come by; enum expected_device.
+    // The number of the client's SYN, and later the one behind this end's FIN. For UDP requests, the epoch in
+    // which the backend was last checked.
+    __u32 seq;
+    __u32 ack; // What this end last acknowledged.
+    struct next_hop hop;
 };
 
-struct flow_value {
-    struct flow_entry entry;
-    __u64 spare;
-    struct bpf_timer timer;
+struct flow_record {
+    struct flow flow;
+    struct flow_direction directions[2];
 };
 
-struct young_flow {
-    struct flow_key head;
-    __u32 id;
+// A phase has its own timeout. A full table gives up flows in this order, and never one from UDP_STREAM on.
+enum flow_phase {
+    PHASE_FREE,
+    PHASE_RESET,
+    PHASE_CUT, // Reset by veer, past its drain deadline.
+    PHASE_TIME_WAIT,
+    PHASE_SYN_SENT,
+    PHASE_SYN_RECEIVED,
+    PHASE_UDP_UNANSWERED,
+    PHASE_UDP_ANSWERED,
+    PHASE_UDP_STREAM,
+    PHASE_ESTABLISHED,
+    PHASE_HALF_CLOSED,
+    PHASE_UNACKNOWLEDGED,
+    PHASE_FIN_WAIT,
+    PHASE_LAST_ACK,
+};
+
+enum flow_state {
+    STATE_LOCKED = 0x10,
+    STATE_ANSWERED = 0x20,
+    STATE_ESTABLISHED = 0x40,
+    STATE_CLIENT_FIN = 0x80,
+    STATE_BACKEND_FIN = 0x100,
+    STATE_CLIENT_FIN_ACKED = 0x200,
+    STATE_BACKEND_FIN_ACKED = 0x400,
+    STATE_MAYBE_RESET = 0x800, // A reset that the peer may have ignored.
+    STATE_OFFERED = 0x1000,    // The agent has been asked for a shortcut, and has answered.
+    STATE_SHORTCUT = 0x2000,   // And it granted one.
+};
+
+// A flow's status is one word, so that one compare-and-swap changes it. From the low bit up it has the phase,
+// the state, a version that each lock raises, the source, and the second of the last packet.
+enum status_field {
+    STATUS_PHASE_MASK = 0xf,
+    STATUS_VERSION_SHIFT = 14,
+    STATUS_SOURCE_SHIFT = 22,
+    STATUS_SECOND_SHIFT = 38,
+    // A source is the low bits of a pod's ifindex, 1 for the node, or this bit and a hash of an address.
+    STATUS_SOURCE_OUTSIDE = 0x8000,
+};
+
+enum page_size {
+    PAGE_FLOWS = 16,
+    PAGE_BUCKETS = 5,
+    PAGE_BUCKET_SLOTS = 15,
+};
+
+// One cache line of the index. A slot has a flow's place in its low bits, and part of a tuple's hash above.
+struct flow_bucket {
+    __u32 slots[PAGE_BUCKET_SLOTS];
+    __u32 overflow; // How many tuples found it full and went on to another.
+};
+
+// The table is an array of these. A flow's place is its page times PAGE_FLOWS, plus its row there.
+struct flow_page {
+    __u64 statuses[PAGE_FLOWS];
+    struct flow_record records[PAGE_FLOWS];
+    struct flow_bucket buckets[PAGE_BUCKETS];
+};
+_Static_assert(sizeof(struct flow_page) / PAGE_FLOWS == 220, "the manual gives the size of a flow");
+
+struct flow_config {
+    __u32 table; // The serial number of the table that takes new flows.
+    __u32 spare;
+    __u64 hash_key[3];
+    __u32 timeouts[16]; // Seconds of silence, by enum flow_phase.
+    __u64 spare_words[8];
+};
+
+enum flow_table_slot {
+    TABLE_OWN,      // The one that the programs were loaded with.
+    TABLE_PREVIOUS, // The one before, during a resize.
+};
+
+// Constants that the agent sets before it loads the programs.
+struct flow_table_sizes {
+    __u32 serial;         // Of TABLE_OWN.
+    __u32 pages[2];       // By enum flow_table_slot; 0 where there is none.
+    __u32 place_masks[2]; // The bits of an index slot that hold a place.
+    __u32 imports_layout_1;
+};
+
+// Names a flow between the programs and the agent.
+struct flow_name {
+    struct flow_key original;
     __u32 created;
-};
-
-struct young_timer {
-    struct bpf_timer timer;
-    __u32 started; // The second in which a packet last did that.
     __u32 spare;
 };
 
 // A busy connection, from the programs to the agent and back with its answer.
 struct shortcut_offer {
-    struct flow_key head;
+    struct flow_name flow;
     struct flow_key tracked; // As conntrack sees it.
-    __u32 id;
     __u32 granted;
-};
-
-struct flow_cut {
-    struct flow_key head;
-    __u32 id;
     __u32 spare;
 };
 
-enum flow_table_slot {
-    TABLE_CURRENT,
-    TABLE_PREVIOUS, // Set only while flows move to a table of another size.
-};
-
-struct flow_usage {
-    __s64 flows;
-    __s64 half_open;
-    __u64 spare[6];
+// The argument and the result of the programs that walk the tables. The agent runs one until it is done.
+struct flow_walk {
+    __u32 next_page;   // Counting on through both tables. 0 at the start and at the end.
+    __u32 checks_pods; // Whether to end the flows of pods that are gone.
+    __u32 open;        // The flows that are left in the pages so far.
+    __u32 half_open;
+    __u32 closed;
+    __u32 spare;
 };
 
 struct fragment_key {
@@ -153,7 +225,32 @@ struct fragment {
     __be16 source_port;
     __be16 destination_port;
     __u8 protocol;
-    __u8 spare[3];
+    __u8 spare;
+    __u16 second; // The low bits of the one in which it came.
+};
+
+enum held_size {
+    HELD_RINGS = 8,
+    HELD_RING_PIECES = 64,
+    HELD_PIECE_BYTES = 1480, // What a fragment carries at the usual MTU. A longer one makes several pieces.
+};
+
+// Part of a datagram that waits for its first fragment (see send/reorder.h).
+struct held_piece {
+    struct fragment_key datagram;
+    __u32 state;
+    __u16 offset;
+    __u16 length;
+    __u8 protocol;
+    __u8 more_fragments;
+    __u8 replaces_fragment; // The fragment itself was dropped.
+    __u8 spare[5];
+    __u8 bytes[HELD_PIECE_BYTES];
+};
+
+struct held_ring {
+    __u64 next;
+    struct held_piece pieces[HELD_RING_PIECES];
 };
 
 // Kept on a socket that was connected straight to a backend.

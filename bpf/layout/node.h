@@ -27,6 +27,12 @@ struct pod_range {
     __u32 spare;
 };
 
+enum hooks {
+    HOOKS_NONE,
+    HOOKS_TCX,
+    HOOKS_CLSACT,
+};
+
 struct config {
     __u32 layout_version;
     __u32 flags; // enum config_flag
@@ -36,7 +42,7 @@ struct config {
     __u32 max_half_open;
     __u32 tcp_idle_seconds;
     __u32 udp_idle_seconds;
-    __u32 clsact_serves; // Else the hooks attached through tcx do.
+    __u32 layout_1_hooks; // Which of those act: 0 for tcx, 1 for clsact, anything else for none.
     __u64 netns_cookie;
     struct pod_range pods_v4;
     struct pod_range pods_v6;
@@ -45,7 +51,7 @@ struct config {
     __u32 max_frontends;
     __u32 max_backends;
     __u32 max_affinity;
-    __u32 spare_word;
+    __u32 hooks_in_service; // enum hooks
 };
 
 enum device_kind {

@@ -80,22 +80,44 @@ struct macs {
     __u8 source[ETH_ALEN];
 };
 
-// A flow_value with zeros where its timer will be.
-struct flow_draft {
-    struct flow_entry entry;
-    __u8 blank[sizeof(struct flow_value) - sizeof(struct flow_entry)];
+// How a hook's packet belongs to a flow. The last two are for a flow through the stack, at the hooks on the
+// backend's side of netfilter.
+enum flow_role {
+    ROLE_NONE = 0,
+    ROLE_FORWARD = 1,
+    ROLE_REVERSE = 2,
+    ROLE_SNAT = 4,
+    ROLE_SNAT_REVERSE = 8,
 };
 
-#define BUFFER_BYTES 1280
-#define RECENT_LINKS 16
+// Where a flow is, and its status as it was read.
+struct flow_handle {
+    __u32 table; // enum flow_table_slot
+    __u32 place;
+    __u64 status;
+};
+
+// What a page holds, as a new flow's source sees it (see flow/room.h).
+struct page_survey {
+    __u32 held_by_source;
+    __u32 held_by_group;
+    __u32 kept_by_group; // Flows of the group's other sources that cannot be evicted.
+    __u32 kept_by_others;
+    __u32 weight;
+    __u32 best_score;
+    struct flow_handle best;
+};
+
+#define BUFFER_BYTES HELD_PIECE_BYTES
+#define RECENT_DEVICES 16
 // Where the headers of nearly every packet have begun.
 #define USUAL_HEADER_BYTES 128
 
 // Kept from one packet to the next (see recent.h).
 struct recent {
     __u64 jiffy;
-    __u32 known_links; // A bit for each of `links`.
-    struct device_link links[RECENT_LINKS] __attribute__((aligned(8)));
+    __u32 known; // A bit for each of `devices`.
+    struct device devices[RECENT_DEVICES];
 };
 
 struct packet {
@@ -110,25 +132,49 @@ struct packet {
     __u8 l4_header_length;
     __u8 shape; // enum shape
     __u8 is_icmp_error;
-    __u8 is_retry;          // A repeated SYN that silent_backend did not answer.
-    struct flow_entry flow; // A copy of the entry that it matched, or the one being made for it.
+    __u8 is_retry;    // A repeated SYN that silent_backend did not answer.
+    __u8 role;        // enum flow_role
+    __u64 service_id; // Whom a drop is counted against.
+
+    struct flow_handle handle;
+    struct flow flow;    // A copy of the flow that it matched, or the one being made for it.
+    struct flow_key to;  // What it becomes.
+    __u64 bytes_before;  // Of its direction.
+    __u32 starts_second; // It is the flow's first in this second.
+    struct next_hop hop;
     struct recent recent;
 
     // The rest is set only by the steps that need it.
+    struct flow_direction new_directions[2];
+    struct page_survey survey;
+    struct flow_key claimed;
+    struct flow_key claimed_reply;
+    struct flow_handle rival; // A flow that has a tuple which this packet wants.
+    struct flow_key other_side;
+    struct flow_key imported[4]; // The keys of one flow of layout 1.
+    struct flow_key reverse_path;
+    struct fragment_key datagram; // That a fragment is part of.
     struct datagram quote;
     struct address error_sender;
     struct member_key silent_backend;
-    struct flow_key spare_key;
-    struct flow_entry reply;
-    struct flow_draft draft;
+    struct member_key conntrack_backend;
     struct decision decision;
     struct bpf_fib_lookup route;
     __u8 buffer[BUFFER_BYTES] __attribute__((aligned(8)));
 };
 
 // The 512 bytes of stack cannot hold a packet's state. A tc or XDP program keeps its CPU until it returns,
-// so one for each CPU is enough.
-MAP(PERCPU_ARRAY, __u32, struct packet, 1, 0) workspace SEC(".maps");
+// so one for each CPU is enough. The programs that the agent runs have another, because on Linux 6.1 a hook
+// can interrupt them.
+MAP(PERCPU_ARRAY, __u32, struct packet, 2, 0) workspace SEC(".maps");
+
+static __always_inline struct packet *agent_workspace(void) {
+    __u32 second = 1;
+    struct packet *packet = bpf_map_lookup_elem(&workspace, &second);
+    if (packet)
+        packet->now = now_seconds();
+    return packet;
+}
 
 static __always_inline bool has_ports(const struct packet *packet) {
     return packet->shape <= SHAPE_ICMP_ERROR;

@@ -5,6 +5,8 @@
 #include "recent.h"
 
 #define MAX_EXTENSION_HEADERS 8
+// As in the kernel. A first fragment that is older belongs to an earlier datagram with the same id.
+#define REASSEMBLY_SECONDS 30
 
 #define ICMP_UNREACHABLE 3
 #define ICMP_TIME_EXCEEDED 11
@@ -83,6 +85,7 @@ __noinline int pair_fragment(struct packet *packet) {
     struct fragment first = {
         .source_port = key->source_port,
         .destination_port = key->destination_port,
+        .second = packet->now,
     };
     struct fragment_key identity = {
         .source = key->source,
@@ -93,12 +96,14 @@ __noinline int pair_fragment(struct packet *packet) {
         .protocol = packet->ip.is_v6 ? 0 : key->protocol,
         .side = key->side,
     };
+    packet->datagram = identity;
     if (!packet->ip.fragment_offset) {
         first.key = identity;
         first.protocol = key->protocol;
         return !bpf_map_update_elem(&fragments, &identity, &first, BPF_ANY);
     }
-    if (!READ_CHECKED(&fragments, &identity, &first))
+    if (!READ_CHECKED(&fragments, &identity, &first) ||
+        (__u16)(packet->now - first.second + 1) > REASSEMBLY_SECONDS + 1)
         return false;
     key->source_port = first.source_port;
     key->destination_port = first.destination_port;

@@ -10,27 +10,40 @@ static __always_inline void read_clock(struct packet *packet) {
     if (packet->recent.jiffy == jiffy)
         return;
     packet->recent.jiffy = jiffy;
-    packet->recent.known_links = 0;
+    packet->recent.known = 0;
     packet->now = now_seconds();
 }
 
-__noinline int learn_link(struct packet *packet, __u32 ifindex) {
-    __u64 slot = ifindex % RECENT_LINKS;
+__noinline int learn_device(struct packet *packet, __u32 ifindex) {
+    __u64 slot = ifindex % RECENT_DEVICES;
     if (!packet)
         return false;
-    packet->recent.known_links &= ~(1U << slot);
-    if (!read_link(ifindex, &packet->recent.links[slot]))
+    packet->recent.known &= ~(1U << slot);
+    if (!read_device(ifindex, &packet->recent.devices[slot]))
         return false;
-    packet->recent.known_links |= 1U << slot;
+    packet->recent.known |= 1U << slot;
     return true;
 }
 
 // After read_clock. The answer lasts until the next call.
+static __always_inline const struct device *recent_device(struct packet *packet, __u32 ifindex) {
+    __u64 slot = ifindex % RECENT_DEVICES;
+    const struct device *device = &packet->recent.devices[slot];
+    bool is_known = (packet->recent.known >> slot & 1) && device->link.ifindex == ifindex;
+    return is_known || learn_device(packet, ifindex) ? device : NULL;
+}
+
 static __always_inline const struct device_link *recent_link(struct packet *packet, __u32 ifindex) {
-    __u64 slot = ifindex % RECENT_LINKS;
-    const struct device_link *link = &packet->recent.links[slot];
-    bool is_known = (packet->recent.known_links >> slot & 1) && link->ifindex == ifindex;
-    return is_known || learn_link(packet, ifindex) ? link : NULL;
+    return (const struct device_link *)recent_device(packet, ifindex);
+}
+
+// The address that a packet of this family is masqueraded to on a device, if it has one.
+static __always_inline const struct address *source_on(struct packet *packet, __u32 ifindex) {
+    const struct device *device = recent_device(packet, ifindex);
+    if (!device)
+        return NULL;
+    const struct address *source = packet->ip.is_v6 ? &device->source_v6 : &device->source_v4;
+    return source->halves[0] | source->halves[1] ? source : NULL;
 }
 
 // The first step for any packet. False on a device that veer does not know.

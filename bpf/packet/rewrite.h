@@ -1,4 +1,4 @@
-// Turns the packet's tuple into its flow's `to`. Transport checksums change through the kernel's helpers,
+// Turns the packet's tuple into packet->to. Transport checksums change through the kernel's helpers,
 // because only they know whether the field is a full checksum or is waiting for offload.
 #pragma once
 
@@ -51,7 +51,7 @@ static __always_inline __u8 hops_taken(const struct packet *packet) {
 static __always_inline long rewrite_quote(struct __sk_buff *skb, struct packet *packet) {
     const struct datagram *quote = &packet->quote;
     struct flow_key to;
-    reverse_key(&to, &packet->flow.to, 0);
+    reverse_key(&to, &packet->to, 0);
     __u16 addresses = address_change(&quote->key, &to);
     __u16 ports = port_change(&quote->key, &to);
     if (write_addresses(skb, quote, &to, addresses, 0, 0) ||
@@ -81,7 +81,7 @@ __noinline int rewrite_icmp_error(struct __sk_buff *skb, struct packet *packet) 
         return -EFAULT;
 
     // The sender keeps its address unless the flow's source changes here, as under netfilter.
-    struct flow_key to = packet->flow.to;
+    struct flow_key to = packet->to;
     if (same_address(&to.source, &packet->ip.key.source))
         to.source = packet->error_sender;
     __u16 addresses = change_of(address_sum(&packet->error_sender) + address_sum(&packet->ip.key.destination),
@@ -104,7 +104,7 @@ static __always_inline bool is_own_udp_bundle(const struct __sk_buff *skb, const
 static __always_inline long rewrite_plain_ipv4(struct __sk_buff *skb, const struct packet *packet,
                                                __u16 addresses, bool is_udp) {
     const struct datagram *ip = &packet->ip;
-    const struct flow_key *to = &packet->flow.to;
+    const struct flow_key *to = &packet->to;
     struct {
         struct ipv4_tail ip;
         union {
@@ -139,7 +139,7 @@ __noinline int rewrite(struct __sk_buff *skb, struct packet *packet) {
         return rewrite_icmp_error(skb, packet) ? DROP_REWRITE_FAILED : DROP_NONE;
 
     const struct datagram *ip = &packet->ip;
-    const struct flow_key *to = &packet->flow.to;
+    const struct flow_key *to = &packet->to;
     __u16 addresses = address_change(&ip->key, to);
     if (has_l4_header(packet) && ip->l4 == ip->l3 + sizeof(struct iphdr) && !is_no_change(addresses) &&
         ip->protocol != IPPROTO_SCTP && !is_own_udp_bundle(skb, packet)) {

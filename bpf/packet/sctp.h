@@ -31,7 +31,7 @@ __noinline int update_sctp_crc(struct __sk_buff *skb, struct packet *packet) {
         return -EFAULT;
     if (!crc) // Left to offload.
         return 0;
-    __u32 change = both_ports(&packet->ip.key) ^ both_ports(&packet->flow.to);
+    __u32 change = both_ports(&packet->ip.key) ^ both_ports(&packet->to);
     __u32 power = X_TO_THE_EIGHTH;
 #pragma nounroll
     for (int bit = 0; bit < 16; bit++) {

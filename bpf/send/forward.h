@@ -1,8 +1,9 @@
 // Translating a packet whose flow is known, and sending it where the flow's path leads.
 #pragma once
 
-#include "../flow/open.h"
+#include "../flow/masquerade.h"
 #include "../packet/rewrite.h"
+#include "next_hop.h"
 #include "refuse.h"
 #include "split.h"
 
@@ -15,52 +16,75 @@ static __always_inline __u32 wire_length(const struct __sk_buff *skb, const stru
     return skb->gso_size && segment < packet->ip.length ? segment : packet->ip.length;
 }
 
-// The packet in hand still goes by the neighbour table, which keeps its entry fresh.
-__noinline int remember_route(struct packet *packet) {
-    const struct device_link *out = packet ? recent_link(packet, packet->route.ifindex) : NULL;
-    struct flow_entry *live =
-        out && out->header_length ? flow_get_own(&packet->ip.key, packet->flow.id) : NULL;
-    if (live && !(live->flags & ENTRY_TO_POD))
-        admit_by_route(packet, live);
-    return 0;
+// Whether packet->hop, which this sets, is good for the packet. The way into a pod holds while its veth
+// exists: a pod that came back under the same address has another.
+static __always_inline bool has_cached_hop(struct packet *packet, struct next_hop *live, __u32 length) {
+    __s32 age = read_hop(packet, live);
+    if (age < 0 || !packet->hop.into_pod)
+        return age == 0 && length <= packet->hop.length;
+    if (age > 0 && !recent_link(packet, packet->hop.ifindex))
+        return false;
+    if (age > 0)
+        write_hop(packet, live, packet->hop);
+    return true;
 }
 
 // Does a router's work, for the paths that go round the kernel's.
 __noinline int forward(struct __sk_buff *skb, struct packet *packet) {
-    if (!packet)
+    struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
+    if (!record)
         return DROP;
-    const struct flow_entry *flow = &packet->flow;
+    const struct flow *flow = &packet->flow;
+    struct next_hop *hop = &direction_in(record, is_request(packet))->hop;
+    bool is_cached = false;
     if (flow->path == PATH_BYPASS) {
         if (packet->ip.ttl <= 1)
             return refuse(skb, packet, DROP_TTL_EXPIRED);
         count_event(EVENT_BYPASSED);
+        is_cached = has_cached_hop(packet, hop, wire_length(skb, packet));
     }
-    bool too_big = false;
-    bool unresolved = false;
-    bool admitted = is_admitted(packet, flow, wire_length(skb, packet));
-    if (!admitted && !(flow->flags & (ENTRY_TO_POD | ENTRY_TO_NODE))) {
-        int answer = find_route(skb, packet, &flow->to, wire_length(skb, packet));
-        if (answer == BPF_FIB_LKUP_RET_SUCCESS && flow->path == PATH_BYPASS)
-            remember_route(packet);
-        too_big = answer == BPF_FIB_LKUP_RET_FRAG_NEEDED;
-        unresolved = answer == BPF_FIB_LKUP_RET_NO_NEIGH;
-        if (too_big && !may_split(skb, packet))
+    int answer = BPF_FIB_LKUP_RET_SUCCESS;
+    if (!is_cached && !(flow->flags & FLOW_TO_NODE)) {
+        answer = find_route(skb, packet, &packet->to, wire_length(skb, packet));
+        if (answer == BPF_FIB_LKUP_RET_FRAG_NEEDED && !may_split(skb, packet))
             return refuse(skb, packet, DROP_TOO_BIG);
-        if (!too_big && !has_route(answer))
+        if (answer != BPF_FIB_LKUP_RET_FRAG_NEEDED && !has_route(answer))
             return drop(packet, DROP_NO_ROUTE);
+        // The packet in hand still goes by the neighbour table, which keeps its entry fresh.
+        const struct device_link *out = recent_link(packet, packet->route.ifindex);
+        if (answer == BPF_FIB_LKUP_RET_SUCCESS && flow->path == PATH_BYPASS && out && out->header_length)
+            write_hop(packet, hop, routed_hop(packet));
     }
 
-    enum drop_reason reason = rewrite(skb, packet);
+    // The kernel does not name the device of a route that is too narrow.
+    enum drop_reason reason =
+        answer == BPF_FIB_LKUP_RET_FRAG_NEEDED
+            ? DROP_NONE
+            : masquerade(skb, packet, is_cached ? packet->hop.ifindex : packet->route.ifindex);
+    if (!reason)
+        reason = rewrite(skb, packet);
     if (reason)
         return drop(packet, reason);
-    if (flow->flags & ENTRY_TO_POD)
-        return send_into_pod(skb, packet);
-    if (admitted)
-        return send_as_admitted(skb, packet);
+    if (is_cached)
+        return packet->hop.into_pod ? send_into_pod(skb, packet) : send_by_hop(skb, packet);
     // A packet that has waited for a neighbour leaves by the route attached to it, here the frontend's.
-    if ((flow->flags & ENTRY_TO_NODE) || (unresolved && packet->ip.key.side == SIDE_EGRESS))
+    if ((flow->flags & FLOW_TO_NODE) ||
+        (answer == BPF_FIB_LKUP_RET_NO_NEIGH && packet->ip.key.side == SIDE_EGRESS))
         return relay(skb, packet);
-    return too_big ? split(skb, packet) : send_by_route(skb, packet);
+    return answer == BPF_FIB_LKUP_RET_FRAG_NEEDED ? split(skb, packet) : send_by_route(skb, packet);
+}
+
+// The device on which the node expects a reply from packet->to's source. That is the one which it would send
+// to that address by now, whichever the flow started on.
+__noinline int return_device(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return LOOPBACK_IFINDEX;
+    if (packet->flow.return_ifindex == LOOPBACK_IFINDEX || (packet->flow.flags & FLOW_BOUND))
+        return (int)packet->flow.return_ifindex;
+    reverse_key(&packet->reverse_path, &packet->to, SIDE_EGRESS);
+    bool is_routed = has_route(find_route(skb, packet, &packet->reverse_path, ANY_LENGTH)) &&
+                     recent_link(packet, packet->route.ifindex);
+    return is_routed ? (int)packet->route.ifindex : LOOPBACK_IFINDEX;
 }
 
 __noinline int has_tcp_socket(struct __sk_buff *skb, const struct flow_key *key) {
@@ -87,10 +111,8 @@ __noinline int finish_relay(struct __sk_buff *skb, struct packet *packet, enum t
     if (is_local_address(&key->destination)) {
         // IPv4 resets a SYN to a closed port only if its route is of the local type, and the one below is
         // not.
-        if (is_syn(packet) && !packet->ip.is_v6 && !has_tcp_socket(skb, key)) {
-            packet->flow.service_id = 0;
+        if (is_syn(packet) && !packet->ip.is_v6 && !has_tcp_socket(skb, key))
             return refuse(skb, packet, DROP_NO_LISTENER);
-        }
         // Sent through lo with a local route attached, it skips the checks that reject a local or loopback
         // source, so neither accept_local nor route_localnet is needed.
         set_tag(skb, TAG_RECEIVED);
@@ -105,8 +127,8 @@ __noinline int finish_relay(struct __sk_buff *skb, struct packet *packet, enum t
 // is routed back the way the request came, it goes there: that device's hook then translates it.
 __noinline int steer_reply(struct __sk_buff *skb, struct packet *packet) {
     struct device_link origin = {};
-    if (!packet || !read_link(packet->flow.to_ifindex, &origin) || !origin.header_length ||
-        !has_route(find_route(skb, packet, &packet->flow.to, wire_length(skb, packet))) ||
+    if (!packet || !read_link(packet->flow.return_ifindex, &origin) || !origin.header_length ||
+        !has_route(find_route(skb, packet, &packet->to, wire_length(skb, packet))) ||
         packet->route.ifindex != origin.ifindex)
         return CONTINUE;
     return ensure_ethernet(skb, packet) ? drop(packet, DROP_REWRITE_FAILED) : send_to_next_hop(packet);

@@ -82,21 +82,19 @@ __noinline int send_by_route(struct __sk_buff *skb, struct packet *packet) {
                        : send_to_next_hop(packet);
 }
 
-// Out of the device of packet->flow's admission, through its qdisc, so that shaping holds.
-static __always_inline int send_as_admitted(struct __sk_buff *skb, struct packet *packet) {
-    if (ensure_ethernet(skb, packet) ||
-        bpf_skb_store_bytes(skb, 0, packet->flow.macs, sizeof(struct macs), 0))
+// Out of the device of packet->hop, through its qdisc, so that shaping holds.
+static __always_inline int send_by_hop(struct __sk_buff *skb, struct packet *packet) {
+    if (ensure_ethernet(skb, packet) || bpf_skb_store_bytes(skb, 0, packet->hop.macs, sizeof(struct macs), 0))
         return drop(packet, DROP_REWRITE_FAILED);
     set_tag(skb, TAG_SENT);
-    return (int)bpf_redirect(packet->flow.admission.ifindex, 0);
+    return (int)bpf_redirect(packet->hop.ifindex, 0);
 }
 
 // Straight into the pod's namespace, past both ends' queues.
 static __always_inline int send_into_pod(struct __sk_buff *skb, struct packet *packet) {
-    if (ensure_ethernet(skb, packet) ||
-        bpf_skb_store_bytes(skb, 0, packet->flow.macs, sizeof(struct macs), 0))
+    if (ensure_ethernet(skb, packet) || bpf_skb_store_bytes(skb, 0, packet->hop.macs, sizeof(struct macs), 0))
         return drop(packet, DROP_REWRITE_FAILED);
     if (skb->pkt_type != PACKET_HOST) // It was addressed to a bridge, not to its port.
         bpf_skb_change_type(skb, PACKET_HOST);
-    return (int)bpf_redirect_peer(packet->flow.to_ifindex, 0);
+    return (int)bpf_redirect_peer(packet->hop.ifindex, 0);
 }

@@ -51,44 +51,10 @@ static __always_inline bool sent_by_next_hop(struct __sk_buff *skb, const struct
 __noinline int source_is_behind_device(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return false;
-    reverse_key(&packet->spare_key, &packet->ip.key, SIDE_EGRESS);
-    int answer = find_route(skb, packet, &packet->spare_key, ANY_LENGTH);
+    reverse_key(&packet->reverse_path, &packet->ip.key, SIDE_EGRESS);
+    int answer = find_route(skb, packet, &packet->reverse_path, ANY_LENGTH);
     if (!has_route(answer) || packet->route.ifindex != packet->device.routed_ifindex)
         return false;
     return !is_bridged_pod(&packet->device) || answer == BPF_FIB_LKUP_RET_NO_NEIGH ||
            sent_by_next_hop(skb, packet);
-}
-
-static __always_inline void expect_from(struct flow_entry *entry, const struct device_link *link) {
-    entry->from_ifindex = link->ifindex;
-    if (link->kind == DEVICE_POD)
-        entry->flags |= ENTRY_FROM_POD;
-}
-
-static __always_inline bool is_admitted(const struct packet *packet, const struct flow_entry *entry,
-                                        __u32 length) {
-    return entry->admission.second == packet->now && length <= entry->admission.length;
-}
-
-// Keeps a successful answer in packet->route for the rest of this second.
-static __always_inline void admit_by_route(const struct packet *packet, struct flow_entry *entry) {
-    __builtin_memcpy(entry->macs, packet->route.dmac, ETH_ALEN);
-    __builtin_memcpy(entry->macs + ETH_ALEN, packet->route.smac, ETH_ALEN);
-    entry->admission.ifindex = packet->route.ifindex;
-    entry->admission.length = packet->route.mtu_result;
-    COMPILER_BARRIER();
-    entry->admission.second = packet->now;
-}
-
-// Makes an entry send its packets straight into the pod that sent this one.
-static __always_inline void aim_at_sender(struct __sk_buff *skb, const struct packet *packet,
-                                          struct flow_entry *entry) {
-    struct macs macs;
-    if (packet->device.peer_netns < 0 || bpf_skb_load_bytes(skb, 0, &macs, sizeof(macs)))
-        return;
-    __builtin_memcpy(entry->macs, macs.source, ETH_ALEN);
-    __builtin_memcpy(entry->macs + ETH_ALEN, packet->device.mac, ETH_ALEN);
-    entry->to_ifindex = packet->device.ifindex;
-    COMPILER_BARRIER();
-    entry->flags |= ENTRY_TO_POD;
 }

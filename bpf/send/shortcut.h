@@ -10,6 +10,7 @@
 // the shortcut.
 #pragma once
 
+#include "../flow/state.h"
 #include "forward.h"
 
 #define BUSY_BYTES (64ULL * 1024)
@@ -21,12 +22,12 @@ static __always_inline __u8 dscp_of(const struct packet *packet) {
 
 // True once a second and once a megabyte, until the agent has answered.
 static __always_inline bool deserves_shortcut(const struct packet *packet) {
-    const struct flow_entry *flow = &packet->flow;
-    if (flow->bytes < BUSY_BYTES || (flow->flags & ENTRY_OFFERED))
+    const struct flow *flow = &packet->flow;
+    if (packet->bytes_before < BUSY_BYTES || (packet->handle.status & STATE_OFFERED))
         return false;
-    bool is_due = flow->last_seen != packet->now ||
-                  flow->bytes % OFFER_EVERY_BYTES + packet->ip.length >= OFFER_EVERY_BYTES;
-    return is_due && flow->path == PATH_STACK && flow->service_id && flow->to.protocol != IPPROTO_SCTP &&
+    bool is_due = packet->starts_second ||
+                  packet->bytes_before % OFFER_EVERY_BYTES + packet->ip.length >= OFFER_EVERY_BYTES;
+    return is_due && flow->path == PATH_STACK && flow->service_id && flow->protocol != IPPROTO_SCTP &&
            configured(CONFIG_SHORTCUTS);
 }
 
@@ -34,67 +35,48 @@ __noinline int offer_shortcut(const struct packet *packet) {
     struct shortcut_offer *offer = packet ? bpf_ringbuf_reserve(&shortcut_offers, sizeof(*offer), 0) : NULL;
     if (!offer)
         return 0;
-    if (packet->flow.role == ROLE_HEAD) {
-        offer->head = packet->ip.key;
-        offer->tracked = packet->flow.to;
-    } else {
-        partner_key(&offer->head, &packet->flow);
-        reverse_key(&offer->tracked, &packet->ip.key, SIDE_EGRESS);
-    }
-    offer->id = packet->flow.id;
-    offer->granted = false;
+    *offer = (struct shortcut_offer){.flow.created = packet->flow.created};
+    tuple_of(&offer->flow.original, &packet->flow, FLOW_HAS_ORIGINAL);
+    tuple_of(&offer->tracked, &packet->flow, FLOW_HAS_INNER);
     bpf_ringbuf_submit(offer, 0);
     return 0;
 }
 
-// Replies may take the shortcut only from the device that the requests leave by.
-static __always_inline void expect_replies_here(struct packet *packet) {
-    partner_key(&packet->spare_key, &packet->flow);
-    struct flow_entry *partner = flow_get_own(&packet->spare_key, packet->flow.id);
-    if (partner)
-        partner->from_ifindex = packet->device.ifindex;
-}
-
-// At the egress hook. A packet that netfilter marked may need that mark further on, so it admits nothing.
-__noinline int note_admission(struct __sk_buff *skb, struct packet *packet) {
-    if (!packet || packet->shape != SHAPE_WHOLE || skb->mark || !packet->device.header_length ||
+// At the egress hook. A marked packet's hop is not cached, because later rules may depend on the mark.
+__noinline int cache_next_hop(struct __sk_buff *skb, struct packet *packet) {
+    struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
+    if (!record || packet->shape != SHAPE_WHOLE || skb->mark || !packet->device.header_length ||
         !configured(CONFIG_SHORTCUTS))
         return 0;
     const struct device_link *device = &packet->device;
+    struct next_hop *live = &direction_in(record, is_request(packet))->hop;
     __u32 length = wire_length(skb, packet);
-    const struct admission *before = &packet->flow.admission;
-    bool is_flooded = before->second == packet->now && before->ifindex != device->ifindex;
-    if (before->second == packet->now && length <= before->length && !is_flooded)
-        return 0;
-    struct macs macs;
-    struct flow_entry *live = flow_get_own(&packet->ip.key, packet->flow.id);
-    if (!live || bpf_skb_load_bytes(skb, 0, &macs, sizeof(macs)))
-        return 0;
-    if (is_flooded) { // A bridge sent it to every port, so none of them is known to be the right one.
-        live->admission.length = 0;
+    bool is_fresh = read_hop(packet, live) == 0;
+    if (is_fresh && packet->hop.ifindex != device->ifindex) {
+        // A bridge sent it to every port, so none of them is known to be the right one.
+        packet->hop.length = 0;
+        write_hop(packet, live, packet->hop);
         return 0;
     }
-    __builtin_memcpy(live->macs, &macs, sizeof(macs));
-    live->admission.ifindex = device->ifindex;
-    live->admission.length = length;
-    live->admission.dscp = dscp_of(packet);
-    live->admission.into_pod =
+    struct macs macs;
+    if ((is_fresh && length <= packet->hop.length) || bpf_skb_load_bytes(skb, 0, &macs, sizeof(macs)))
+        return 0;
+    struct next_hop hop = hop_to(macs.destination, macs.source, device->ifindex);
+    hop.length = length;
+    hop.dscp = dscp_of(packet);
+    hop.into_pod =
         device->kind == DEVICE_POD && device->peer_netns >= 0 && !(device->flags & DEVICE_FLAG_SHAPED);
-    COMPILER_BARRIER();
-    live->admission.second = packet->now;
-    if (packet->flow.flags & ENTRY_UNCHANGING)
-        expect_replies_here(packet);
+    write_hop(packet, live, hop);
+    // Replies may take the shortcut only from the device that the requests leave by.
+    if (packet->role == ROLE_SNAT && !(packet->flow.flags & FLOW_MASQUERADES))
+        ONCE(record->directions[DIRECTION_REPLIES].expected) = device->ifindex;
     return 0;
 }
 
-// Makes packet->flow do both hooks' rewriting, and the kernel's step of the TTL.
-static __always_inline void join_entries(struct packet *packet) {
-    struct flow_entry *flow = &packet->flow;
-    *flow = packet->reply;
-    if (flow->role == ROLE_SNAT)
-        flow->to.source_port = snat_port(flow->status);
-    flow->path = PATH_BYPASS;
-    flow->to_ifindex = flow->admission.ifindex;
+// Has packet->to stand for both hooks' rewriting, and the path for the kernel's step of the TTL.
+static __always_inline void join_hooks(struct packet *packet) {
+    take_role(packet, is_request(packet) ? ROLE_SNAT : ROLE_REVERSE);
+    packet->flow.path = PATH_BYPASS;
 }
 
 // Conntrack's idea of the sequence numbers is stale, and it may find a reset invalid. A copy goes ahead, so
@@ -102,18 +84,18 @@ static __always_inline void join_entries(struct packet *packet) {
 __noinline int send_reset_ahead(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return DROP;
-    struct flow_key for_stack = packet->flow.to;
+    struct flow_key for_stack = packet->to;
     struct macs macs;
-    join_entries(packet);
+    join_hooks(packet);
     bool failed = bpf_skb_load_bytes(skb, 0, &macs, sizeof(macs)) || rewrite(skb, packet) ||
-                  bpf_skb_store_bytes(skb, 0, packet->flow.macs, sizeof(macs), 0);
+                  bpf_skb_store_bytes(skb, 0, packet->hop.macs, sizeof(macs), 0);
     // Now, because a tunnel sends the copy through another hook, which uses the same workspace.
     __builtin_memcpy(macs.destination, packet->device.mac, ETH_ALEN);
     set_tag(skb, TAG_SENT);
     if (!failed)
-        bpf_clone_redirect(skb, packet->flow.to_ifindex, 0);
+        bpf_clone_redirect(skb, packet->hop.ifindex, 0);
 
-    packet->flow.to = for_stack;
+    packet->to = for_stack;
     packet->flow.path = PATH_STACK;
     set_tag(skb, TAG_TRANSLATED);
     failed = failed || bpf_skb_store_bytes(skb, 0, &macs, sizeof(macs), 0) ||
@@ -121,38 +103,38 @@ __noinline int send_reset_ahead(struct __sk_buff *skb, struct packet *packet) {
     return failed ? drop(packet, DROP_REWRITE_FAILED) : NEXT;
 }
 
-// Sends the other end's next packet the long way, so that conntrack sees a FIN acknowledged.
-static __always_inline void withdraw_opposite_admission(struct packet *packet) {
-    partner_key(&packet->spare_key, &packet->flow);
-    struct flow_entry *opposite = flow_get_own(&packet->spare_key, packet->flow.id);
-    if (opposite)
-        opposite->admission.second = 0;
-}
-
 // At the ingress hook. CONTINUE for a packet that has to take the long way.
 __noinline int take_shortcut(struct __sk_buff *skb, struct packet *packet) {
-    if (!packet)
+    struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
+    if (!record)
         return CONTINUE;
+    struct flow_direction *own = direction_in(record, is_request(packet));
+    // The other end's next packet goes the long way too, so that conntrack sees the FIN acknowledged.
     if (packet->tcp_flags & TCP_FIN)
-        withdraw_opposite_admission(packet);
+        direction_in(record, !is_request(packet))->hop.stamp--;
     if (packet->shape != SHAPE_WHOLE || (packet->tcp_flags & (TCP_SYN | TCP_FIN)) || packet->ip.ttl <= 2 ||
-        packet->flow.from_ifindex != packet->device.ifindex || !packet->device.header_length ||
+        (own->expected & ~EXPECTED_POD) != packet->device.ifindex || !packet->device.header_length ||
         (packet->device.flags & DEVICE_FLAG_SHAPED))
         return CONTINUE;
-    const struct flow_entry *outbound = &packet->reply;
-    struct flow_entry *live = flow_read(&packet->flow.to, &packet->reply);
-    if (!live || outbound->id != packet->flow.id || !outbound->admission.ifindex)
+    __s32 age = read_hop(packet, &own->hop);
+    if (age < 0)
         return CONTINUE;
     if (packet->tcp_flags & TCP_RST)
         return send_reset_ahead(skb, packet);
-    if (!is_admitted(packet, outbound, wire_length(skb, packet)) ||
-        outbound->admission.dscp != dscp_of(packet))
+    if (age > 0 || wire_length(skb, packet) > packet->hop.length || packet->hop.dscp != dscp_of(packet) ||
+        needs_another_source(packet, packet->hop.ifindex))
         return CONTINUE;
 
-    join_entries(packet);
-    track(packet, live);
+    // A reply is tracked at the egress hook, which it will not meet.
+    enum flow_role role = packet->role;
+    packet->role = ROLE_REVERSE;
+    bool raced = role == ROLE_SNAT_REVERSE && track(packet, record) == PROGRESS_RACED;
+    packet->role = role;
+    if (raced)
+        return CONTINUE;
+    join_hooks(packet);
     count_event(EVENT_SHORTCUT_TAKEN);
     if (rewrite(skb, packet))
         return drop(packet, DROP_REWRITE_FAILED);
-    return packet->flow.admission.into_pod ? send_into_pod(skb, packet) : send_as_admitted(skb, packet);
+    return packet->hop.into_pod ? send_into_pod(skb, packet) : send_by_hop(skb, packet);
 }

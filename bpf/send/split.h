@@ -21,7 +21,7 @@ static __always_inline bool may_split(const struct __sk_buff *skb, const struct 
 __noinline int split(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return DROP;
-    __u16 checksum = packet->ip.is_fragment ? 0 : missing_checksum(skb, false, packet, &packet->flow.to);
+    __u16 checksum = packet->ip.is_fragment ? 0 : missing_checksum(skb, false, packet, &packet->to);
     if (checksum &&
         bpf_skb_store_bytes(skb, packet->ip.l4 + UDP_CHECKSUM_OFFSET, &checksum, sizeof(checksum), 0))
         return drop(packet, DROP_REWRITE_FAILED);

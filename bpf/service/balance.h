@@ -14,10 +14,6 @@ enum purpose {
     FOR_AN_EXPLANATION, // Leaves no trace.
 };
 
-static __always_inline __u32 random_below(__u32 limit) {
-    return (__u64)bpf_get_prandom_u32() * limit >> 32;
-}
-
 // False when the agent has retired the set since the frontend was read.
 __noinline int read_slot(struct decision *decision, __u32 slot) {
     if (!decision)

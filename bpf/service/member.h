@@ -21,12 +21,11 @@ static __always_inline bool is_member(__u64 service_id, const struct address *ad
     return live_member(service_id, address, port) != NULL;
 }
 
-// For a head with ENTRY_COUNTED: +1 when it opens, -1 when it closes.
-__noinline int count_connection(const struct flow_entry *head, int change) {
-    struct member *member =
-        head ? live_member(head->service_id, &head->to.destination, head->to.destination_port) : NULL;
+// For a flow with FLOW_COUNTED: +1 when it opens, -1 when it closes.
+__noinline int count_connection(const struct flow *flow, int change) {
+    struct member *member = flow ? live_member(flow->service_id, &flow->backend, flow->backend_port) : NULL;
     // A member that was written anew since the flow opened never counted it.
-    if (member && member->seen.since && member->seen.since <= head->created &&
+    if (member && member->seen.since && member->seen.since <= flow->created &&
         member->seen.connections + change >= 0)
         __sync_fetch_and_add(&member->seen.connections, change);
     return 0;

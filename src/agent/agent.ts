@@ -3,9 +3,12 @@
 import { byTable } from '../compile/rows.js';
 import { compileConfig } from '../compile/node-config.js';
 import type { Settings } from '../config/settings.js';
-import { raiseEpoch, updateConfig, wasProgrammed } from '../dataplane/config-map.js';
+import { raiseEpoch, readConfig, updateConfig, wasProgrammed } from '../dataplane/config-map.js';
 import { cutFlows } from '../dataplane/flow-cut.js';
-import { collectOldAffinities, install, retireOldMaps } from '../dataplane/install.js';
+import { configureFlows } from '../dataplane/flow-tables.js';
+import { collectOldAffinities, collectOldFlows, install } from '../dataplane/install.js';
+import { putInService } from '../dataplane/layout-1.js';
+import { Hooks } from '../dataplane/layout.generated.js';
 import { loadDataplane, type Loaded } from '../dataplane/load.js';
 import { ServiceTables } from '../dataplane/service-tables.js';
 import { limitsOf } from '../dataplane/sizes.js';
@@ -38,6 +41,7 @@ import { Reconciler } from './reconciler.js';
 import { Reporter } from './reporter.js';
 import { grantShortcuts } from './shortcuts.js';
 import { MAX_PROBLEMS, type Status } from './status.js';
+import { keepSweeping } from './sweeper.js';
 
 /** A promise with its two ends. */
 function deferred(): { promise: Promise<void>; resolve: () => void; reject: (error: unknown) => void } {
@@ -63,6 +67,7 @@ export class Agent {
   readonly #drainDeadlines: DrainDeadlines;
   readonly #synced = deferred();
   readonly #programmed = deferred();
+  readonly #flowsCollected = deferred();
   readonly #failure = deferred();
   #events: EventRecorder | undefined;
   #installed = false;
@@ -80,7 +85,10 @@ export class Agent {
       (fullName) => this.reconciler.inputsOf(fullName)?.service?.uid,
     );
     this.#reporter = new Reporter(this.#health, this.#metrics, this.problems);
-    this.#drainDeadlines = new DrainDeadlines((isOverdue) => cutFlows(this.loaded.dataplane, isOverdue), log);
+    this.#drainDeadlines = new DrainDeadlines(
+      (isOverdue) => this.#flowsCollected.promise.then(() => cutFlows(this.loaded.dataplane, isOverdue)),
+      log,
+    );
     this.reconciler = new Reconciler({
       applied: (fullName, service, plan) => {
         this.#reporter.applied(fullName, service, plan);
@@ -132,6 +140,7 @@ export class Agent {
     tuneNode(settings, log);
     if (settings.drain) this.#drain(settings.drainTimeoutMs);
     this.#writeConfig();
+    configureFlows(dataplane.map('flow_config'), readConfig(dataplane.map('config')));
     this.tables = new ServiceTables((table) => dataplane.map(table), this.loaded.resizable);
     addAgentMetrics(this.#metrics, this);
     serveControl(settings.pinDir, this.#commands(), log);
@@ -224,13 +233,14 @@ export class Agent {
       localAddresses: dataplane.map('local_addresses'),
       program: (name) => dataplane.program(name),
       putInService: (mode) =>
-        updateConfig(dataplane.map('config'), { clsactServes: Number(mode === 'clsact') }),
+        putInService(dataplane.map('config'), mode === 'clsact' ? Hooks.CLSACT : Hooks.TCX),
     });
     this.#hooked = true;
     this.#reportHooks();
     if (this.settings.shortcuts) grantShortcuts(dataplane, this.log);
     await collectOldAffinities(this.loaded);
-    retireOldMaps(this.loaded, this.log).catch(this.#failure.reject);
+    collectOldFlows(this.loaded, this.log).then(this.#flowsCollected.resolve, this.#failure.reject);
+    keepSweeping(dataplane).catch(this.#failure.reject);
   }
 
   #commands(): Handlers {
@@ -248,7 +258,7 @@ export class Agent {
     if (this.drainState === 'draining') return this.drainState;
     this.drainState = 'draining';
     this.#writeConfig();
-    awaitDrained(this.loaded.dataplane, timeoutMs, this.log).then(
+    awaitDrained(this.loaded.dataplane, this.loaded.pins, timeoutMs, this.log).then(
       (state) => (this.drainState = state),
       this.#failure.reject,
     );

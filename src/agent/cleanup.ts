@@ -1,7 +1,8 @@
 import { existsSync, rmdirSync } from 'node:fs';
 import { join } from 'node:path';
+import { LAYOUT_1_PINS } from '../dataplane/layout-1.js';
 import { LAYOUT } from '../dataplane/layout-version.js';
-import { openObject, pinnedMapsOf, PLAIN_OBJECT } from '../dataplane/load.js';
+import { openObject, PLAIN_OBJECT } from '../dataplane/load.js';
 import { Pins } from '../dataplane/pins.js';
 import { RESIZABLE_NAMES } from '../dataplane/resizable-maps.js';
 import { removeHooks } from '../node/hooks/remove.js';
@@ -12,9 +13,9 @@ import { isOnBpffs, requireCapabilities } from './preflight.js';
 
 function ownNames(): Set<string> {
   const object = openObject(PLAIN_OBJECT);
-  const names = [...pinnedMapsOf(object), ...object.programs()].map(({ name }) => name);
+  const names = [...object.maps(), ...object.programs()].map(({ name }) => name);
   object.close();
-  return new Set([...names, ...RESIZABLE_NAMES]);
+  return new Set([...names, ...RESIZABLE_NAMES, ...LAYOUT_1_PINS]);
 }
 
 function removeIfEmpty(directory: string): void {

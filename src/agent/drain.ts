@@ -4,8 +4,9 @@ import { existsSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { whileDraining } from '../compile/node-config.js';
 import { readConfig, updateConfig } from '../dataplane/config-map.js';
-import { readFlowUsage } from '../dataplane/counters.js';
+import { readFlowUsage } from '../dataplane/flow-walk.js';
 import { openPinned, type Dataplane } from '../dataplane/dataplane.js';
+import { countLayout1Flows } from '../dataplane/layout-1.js';
 import { ConfigFlag } from '../dataplane/layout.generated.js';
 import { Pins } from '../dataplane/pins.js';
 import { OperatorError } from '../support/errors.js';
@@ -21,16 +22,17 @@ export type DrainState = 'off' | 'draining' | 'drained' | 'timed out';
 /** Waits until no flow is left or the time is up, and logs which. */
 export async function awaitDrained(
   dataplane: Dataplane,
+  pins: Pins,
   timeoutMs: number,
   log: Logger,
 ): Promise<DrainState> {
   const deadline = performance.now() + timeoutMs;
-  log.info(readFlowUsage(dataplane), 'draining: new flows are left to the other proxy');
+  log.info(await readFlowUsage(dataplane), 'draining: new flows are left to the other proxy');
   for (; ; await sleep(POLL_MS)) {
     if (!(readConfig(dataplane.map('config')).flags & ConfigFlag.DRAINING)) {
       throw new OperatorError('an agent has started and takes new flows again', 'stop it, and drain again');
     }
-    const { flows } = readFlowUsage(dataplane);
+    const flows = countLayout1Flows(pins) + (await readFlowUsage(dataplane)).flows;
     if (flows === 0) {
       log.info('drained: no flow is left, so "veer cleanup" breaks nothing');
       return 'drained';
@@ -64,6 +66,6 @@ export async function drainNode(
     updateConfig(config, { flags: whileDraining(readConfig(config).flags) });
     lock.close();
   }
-  const state = await awaitDrained(dataplane, timeoutMs, log);
-  return { state, flows: readFlowUsage(dataplane).flows };
+  const state = await awaitDrained(dataplane, new Pins(pinDir), timeoutMs, log);
+  return { state, flows: (await readFlowUsage(dataplane)).flows };
 }

@@ -2,7 +2,8 @@
 
 import { TABLE_NAMES } from '../compile/rows.js';
 import { readConfig } from '../dataplane/config-map.js';
-import { readDrops, readEvents, readFlowUsage } from '../dataplane/counters.js';
+import { readDrops, readEvents } from '../dataplane/counters.js';
+import { readFlowUsage } from '../dataplane/flow-walk.js';
 import { countSidelined } from '../dataplane/service-counters.js';
 import type { Metrics } from '../health/metrics.js';
 import type { NodeNetwork } from '../node/network.js';
@@ -44,10 +45,18 @@ export function addAgentMetrics(metrics: Metrics, agent: Agent): void {
 
   labelled('veer_drops_total', 'reason', 'Packets dropped or refused.', () => readDrops(dataplane));
   labelled('veer_events_total', 'event', 'What else the programs did.', () => readEvents(dataplane));
-  plain('veer_flows', 'Flows in the flow table.', () => readFlowUsage(dataplane).flows);
+  plain('veer_flows', 'Open flows in the flow table.', async () => (await readFlowUsage(dataplane)).flows);
   plain('veer_flows_limit', 'The most flows.', () => config().maxFlows);
-  plain('veer_half_open_flows', 'Flows that are not established.', () => readFlowUsage(dataplane).halfOpen);
-  plain('veer_half_open_flows_limit', 'The most half-open flows.', () => config().maxHalfOpen);
+  plain(
+    'veer_half_open_flows',
+    'Flows that are not established.',
+    async () => (await readFlowUsage(dataplane)).halfOpen,
+  );
+  plain(
+    'veer_half_open_flows_limit',
+    'The most flows of one source, half open or not.',
+    () => config().maxHalfOpen,
+  );
   plain('veer_conntrack_lookups', '1 if the programs can consult conntrack.', () =>
     Number(loaded.usesConntrack),
   );
@@ -56,7 +65,7 @@ export function addAgentMetrics(metrics: Metrics, agent: Agent): void {
   labelled('veer_table_memory_bytes', 'table', 'Kernel memory of the larger maps.', () =>
     [...TABLE_NAMES, 'flows' as const, 'affinities' as const].map((name) => [
       name,
-      dataplane.map(name).memlock(),
+      dataplane.map(name === 'flows' ? 'flow_table' : name).memlock(),
     ]),
   );
   labelled('veer_api_staleness_seconds', 'resource', 'Time since a watch was known to be current.', () =>

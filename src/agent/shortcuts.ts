@@ -3,7 +3,7 @@
 
 import { PROTOCOL_NUMBERS } from '../compile/compile.js';
 import type { Dataplane } from '../dataplane/dataplane.js';
-import { shortcutOffer, type ShortcutOffer } from '../dataplane/layout.generated.js';
+import { flowName, shortcutOffer, type ShortcutOffer } from '../dataplane/layout.generated.js';
 import { addon } from '../native/addon.js';
 import { acceptGaps } from '../node/conntrack.js';
 import { Channel } from '../node/netlink/channel.js';
@@ -15,7 +15,7 @@ import type { Logger } from '../support/log.js';
 const ANSWERS_PER_SECOND = 200;
 
 export function grantShortcuts(dataplane: Dataplane, log: Logger): void {
-  const answering = new Set<number>();
+  const answering = new Set<string>();
   let channel: Channel | undefined;
   let second = 0;
   let answered = 0;
@@ -49,7 +49,7 @@ export function grantShortcuts(dataplane: Dataplane, log: Logger): void {
   }
 
   addon().consumeRingBuffer(dataplane.map('shortcut_offers'), (record) => {
-    const id = record.readUInt32LE(shortcutOffer.offsets.id);
+    const id = record.toString('latin1', 0, flowName.size);
     if (answering.has(id) || !hasTurn()) return;
     answering.add(id);
     answer(shortcutOffer.read(record, 0))

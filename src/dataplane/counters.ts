@@ -1,6 +1,5 @@
 import type { Dataplane } from './dataplane.js';
-import { DropReason, Event, flowUsage } from './layout.generated.js';
-import { FIRST_SLOT } from './pins.js';
+import { DropReason, Event } from './layout.generated.js';
 import type { BpfMap } from '../native/addon.js';
 
 export function slotKey(slot: number): Buffer {
@@ -9,16 +8,16 @@ export function slotKey(slot: number): Buffer {
   return key;
 }
 
-/** Sums each slot over the CPUs. The names are in lower case, as in metrics. */
+function sumOverCpus(map: BpfMap, slot: number): bigint {
+  const perCpu = map.lookup(slotKey(slot))!;
+  let total = 0n;
+  for (let offset = 0; offset < perCpu.length; offset += 8) total += perCpu.readBigUInt64LE(offset);
+  return total;
+}
+
+/** The names are in lower case, as in metrics. */
 function readSlots(map: BpfMap, slots: Readonly<Record<string, number>>): Map<string, bigint> {
-  const totals = new Map<string, bigint>();
-  for (const [name, slot] of Object.entries(slots)) {
-    const perCpu = map.lookup(slotKey(slot))!;
-    let total = 0n;
-    for (let offset = 0; offset < perCpu.length; offset += 8) total += perCpu.readBigUInt64LE(offset);
-    totals.set(name.toLowerCase(), total);
-  }
-  return totals;
+  return new Map(Object.entries(slots).map(([name, slot]) => [name.toLowerCase(), sumOverCpus(map, slot)]));
 }
 
 export function readDrops(dataplane: Dataplane): Map<string, bigint> {
@@ -31,7 +30,6 @@ export function readEvents(dataplane: Dataplane): Map<string, bigint> {
   return readSlots(dataplane.map('events'), Event);
 }
 
-export function readFlowUsage(dataplane: Dataplane): { flows: number; halfOpen: number } {
-  const { flows, halfOpen } = flowUsage.read(dataplane.map('flow_usage').lookup(FIRST_SLOT)!, 0);
-  return { flows: Math.max(0, Number(flows)), halfOpen: Math.max(0, Number(halfOpen)) };
+export function readEvent(dataplane: Dataplane, event: Event): bigint {
+  return sumOverCpus(dataplane.map('events'), event);
 }

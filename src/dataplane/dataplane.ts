@@ -21,7 +21,7 @@ export type MapName =
   | 'fragments'
   | 'suspects'
   | 'socket_origins'
-  | 'flow_usage'
+  | 'held_fragments'
   | 'drops'
   | 'events'
   | 'port_marks'
@@ -30,10 +30,9 @@ export type MapName =
   | 'trace_filter'
   | 'trace_tally'
   | 'trace_records'
-  | 'young_flows'
-  | 'young_timer'
-  | 'flows'
-  | 'flow_tables';
+  | 'flow_config'
+  | 'flow_table'
+  | 'previous_flow_table';
 
 /** Handles by name. They live until close(), but that of a resizable table only until a resize: do not keep it. */
 export interface Dataplane extends Handle {
@@ -41,7 +40,7 @@ export interface Dataplane extends Handle {
   program(name: string): BpfProgram;
 }
 
-/** For commands that read a node, with or without a running agent. The only program is `explain`. */
+/** For commands that read a node, with or without a running agent. Of the programs it has `explain` and `sweep_flows`. */
 export function openPinned(pinDir: string): Dataplane {
   const pins = new Pins(pinDir);
   const required = <T>(handle: T | undefined, what: string): T => {

@@ -1,7 +1,7 @@
 import { OperatorError } from '../support/errors.js';
 
 /** Giving a meaning to a spare field, where zero is the old behaviour, needs no new version. */
-export const LAYOUT = { version: 1 } as const;
+export const LAYOUT = { version: 2 } as const;
 
 /** The agent upgrades from every earlier layout. The commands that read a node know only the current one. */
 export function requireKnownVersion(pinDir: string, stored: number, oldest: number): void {
@@ -10,6 +10,8 @@ export function requireKnownVersion(pinDir: string, stored: number, oldest: numb
   throw new OperatorError(
     `${pinDir} holds state of layout ${stored} from ${isNewer ? 'a newer' : 'an older'} veer, and this one` +
       ` has layout ${LAYOUT.version}`,
-    'run that version, or "veer cleanup", which breaks open connections',
+    isNewer
+      ? 'run that version, or "veer cleanup", which breaks open connections'
+      : 'run the command of that version, or start this agent, which converts the state',
   );
 }

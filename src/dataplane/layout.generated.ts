@@ -24,6 +24,7 @@ export const DropReason = {
   UPDATE_RACE: 19,
   DRAIN_DEADLINE: 20,
   NO_LISTENER: 21,
+  SOURCE_LIMIT: 22,
 } as const;
 export type DropReason = (typeof DropReason)[keyof typeof DropReason];
 
@@ -43,6 +44,11 @@ export const Event = {
   FLOW_CUT: 12,
   PORT_RETRIED: 13,
   PORTS_SCARCE: 14,
+  EVICTED_CLOSED: 15,
+  EVICTED_HALF_OPEN: 16,
+  EVICTED_UDP: 17,
+  SOURCE_CHANGED: 18,
+  FRAGMENT_HELD: 19,
 } as const;
 export type Event = (typeof Event)[keyof typeof Event];
 
@@ -201,147 +207,227 @@ export const flowKey = field.struct<FlowKey>(40, 'fc5dd999b4e49510', {
 export const FlowPath = { STACK: 0, BYPASS: 1, HAIRPIN: 2, NODE: 3, ASIDE: 4 } as const;
 export type FlowPath = (typeof FlowPath)[keyof typeof FlowPath];
 
-export const FlowRole = { HEAD: 0, REPLY: 1, SNAT: 2, SNAT_REPLY: 3 } as const;
-export type FlowRole = (typeof FlowRole)[keyof typeof FlowRole];
-
-export const EntryFlag = {
-  FROM_POD: 1,
-  TO_POD: 2,
-  TO_NODE: 4,
-  HAS_SNAT_PAIR: 8,
-  SOURCE_CHANGED: 16,
-  OFFERED: 32,
-  SHORTCUT: 64,
-  UNCHANGING: 128,
-  COUNTED: 256,
-  SIDELINES: 512,
-  SECOND_CHOICE: 1024,
+export const FlowFlag = {
+  HAS_ORIGINAL: 1,
+  HAS_INNER: 2,
+  HAS_MASQUERADE: 4,
+  MASQUERADES: 8,
+  TO_NODE: 16,
+  BOUND: 32,
+  COUNTED: 64,
+  SIDELINES: 128,
+  SECOND_CHOICE: 256,
 } as const;
-export type EntryFlag = (typeof EntryFlag)[keyof typeof EntryFlag];
+export type FlowFlag = (typeof FlowFlag)[keyof typeof FlowFlag];
 
-export const FlowState = {
-  ANSWERED: 1,
-  ESTABLISHED: 2,
-  CLIENT_FIN: 4,
-  BACKEND_FIN: 8,
-  RESET: 16,
-  MAYBE_RESET: 32,
-  REMOVED: 64,
-  CUT: 128,
-} as const;
-export type FlowState = (typeof FlowState)[keyof typeof FlowState];
+export interface Flow {
+  client: string;
+  frontend: string;
+  backend: string;
+  masquerade: string;
+  clientPort: number;
+  frontendPort: number;
+  backendPort: number;
+  innerPort: number;
+  masqueradePort: number;
+  protocol: number;
+  path: number;
+  flags: number;
+  serviceId: bigint;
+  created: number;
+  returnIfindex: number;
+}
+export const flow = field.struct<Flow>(96, 'aa31441d358fc162', {
+  client: [0, field.address],
+  frontend: [16, field.address],
+  backend: [32, field.address],
+  masquerade: [48, field.address],
+  clientPort: [64, field.be16],
+  frontendPort: [66, field.be16],
+  backendPort: [68, field.be16],
+  innerPort: [70, field.be16],
+  masqueradePort: [72, field.be16],
+  protocol: [74, field.u8],
+  path: [75, field.u8],
+  flags: [76, field.u32],
+  serviceId: [80, field.u64],
+  created: [88, field.u32],
+  returnIfindex: [92, field.u32],
+});
 
-export interface Admission {
-  second: number;
+export interface NextHop {
+  macs: Buffer;
   ifindex: number;
   length: number;
   dscp: number;
   intoPod: number;
+  stamp: number;
 }
-export const admission = field.struct<Admission>(12, 'cf53812e8fcad818', {
-  second: [0, field.u32],
-  ifindex: [4, field.u32],
-  length: [8, field.u16],
-  dscp: [10, field.u8],
-  intoPod: [11, field.u8],
+export const nextHop = field.struct<NextHop>(24, 'c2b90d9b7a3d88b6', {
+  macs: [0, field.bytes(12)],
+  ifindex: [12, field.u32],
+  length: [16, field.u16],
+  dscp: [18, field.u8],
+  intoPod: [19, field.u8],
+  stamp: [20, field.u32],
 });
 
-export interface FlowEntry {
-  keyCheck: number;
-  id: number;
-  to: FlowKey;
-  path: number;
-  role: number;
-  flags: number;
-  fromIfindex: number;
-  toIfindex: number;
-  macs: Buffer;
-  serviceId: bigint;
-  created: number;
-  lastSeen: number;
-  firstSeq: number;
-  lastAck: number;
-  epoch: number;
-  admission: Admission;
+export const Direction = { REQUESTS: 0, REPLIES: 1 } as const;
+export type Direction = (typeof Direction)[keyof typeof Direction];
+
+export const ExpectedDevice = { POD: 1073741824 } as const;
+export type ExpectedDevice = (typeof ExpectedDevice)[keyof typeof ExpectedDevice];
+
+export interface FlowDirection {
   bytes: bigint;
-  bytesReported: bigint;
-  status: bigint;
+  bytesReported: number;
+  expected: number;
+  seq: number;
+  ack: number;
+  hop: NextHop;
 }
-export const flowEntry = field.struct<FlowEntry>(136, 'd1496169df0917d5', {
-  keyCheck: [0, field.u32],
-  id: [4, field.u32],
-  to: [8, flowKey],
-  path: [48, field.u8],
-  role: [49, field.u8],
-  flags: [50, field.u16],
-  fromIfindex: [52, field.u32],
-  toIfindex: [56, field.u32],
-  macs: [60, field.bytes(12)],
-  serviceId: [72, field.u64],
-  created: [80, field.u32],
-  lastSeen: [84, field.u32],
-  firstSeq: [88, field.u32],
-  lastAck: [92, field.u32],
-  epoch: [96, field.u32],
-  admission: [100, admission],
-  bytes: [112, field.u64],
-  bytesReported: [120, field.u64],
-  status: [128, field.u64],
+export const flowDirection = field.struct<FlowDirection>(48, '7dcd0d6479811705', {
+  bytes: [0, field.u64],
+  bytesReported: [8, field.u32],
+  expected: [12, field.u32],
+  seq: [16, field.u32],
+  ack: [20, field.u32],
+  hop: [24, nextHop],
 });
 
-export interface FlowValue {
-  entry: FlowEntry;
+export interface FlowRecord {
+  flow: Flow;
+  directions: FlowDirection[];
 }
-export const flowValue = field.struct<FlowValue>(160, '9c3c391fa7528e0b', { entry: [0, flowEntry] });
-
-export interface YoungFlow {
-  head: FlowKey;
-  id: number;
-  created: number;
-}
-export const youngFlow = field.struct<YoungFlow>(48, 'a3ed25647716a2ea', {
-  head: [0, flowKey],
-  id: [40, field.u32],
-  created: [44, field.u32],
+export const flowRecord = field.struct<FlowRecord>(192, '0a0af6b470917127', {
+  flow: [0, flow],
+  directions: [96, field.array(flowDirection, 2)],
 });
 
-export interface YoungTimer {
-  started: number;
-}
-export const youngTimer = field.struct<YoungTimer>(24, '40eef9ebe99dc743', { started: [16, field.u32] });
+export const FlowPhase = {
+  FREE: 0,
+  RESET: 1,
+  CUT: 2,
+  TIME_WAIT: 3,
+  SYN_SENT: 4,
+  SYN_RECEIVED: 5,
+  UDP_UNANSWERED: 6,
+  UDP_ANSWERED: 7,
+  UDP_STREAM: 8,
+  ESTABLISHED: 9,
+  HALF_CLOSED: 10,
+  UNACKNOWLEDGED: 11,
+  FIN_WAIT: 12,
+  LAST_ACK: 13,
+} as const;
+export type FlowPhase = (typeof FlowPhase)[keyof typeof FlowPhase];
 
-export interface ShortcutOffer {
-  head: FlowKey;
-  tracked: FlowKey;
-  id: number;
-  granted: number;
+export const FlowState = {
+  LOCKED: 16,
+  ANSWERED: 32,
+  ESTABLISHED: 64,
+  CLIENT_FIN: 128,
+  BACKEND_FIN: 256,
+  CLIENT_FIN_ACKED: 512,
+  BACKEND_FIN_ACKED: 1024,
+  MAYBE_RESET: 2048,
+  OFFERED: 4096,
+  SHORTCUT: 8192,
+} as const;
+export type FlowState = (typeof FlowState)[keyof typeof FlowState];
+
+export const StatusField = {
+  PHASE_MASK: 15,
+  VERSION_SHIFT: 14,
+  SOURCE_SHIFT: 22,
+  SECOND_SHIFT: 38,
+  SOURCE_OUTSIDE: 32768,
+} as const;
+export type StatusField = (typeof StatusField)[keyof typeof StatusField];
+
+export const PageSize = { FLOWS: 16, BUCKETS: 5, BUCKET_SLOTS: 15 } as const;
+export type PageSize = (typeof PageSize)[keyof typeof PageSize];
+
+export interface FlowBucket {
+  slots: number[];
+  overflow: number;
 }
-export const shortcutOffer = field.struct<ShortcutOffer>(88, '7e33ad83593f0d02', {
-  head: [0, flowKey],
-  tracked: [40, flowKey],
-  id: [80, field.u32],
-  granted: [84, field.u32],
+export const flowBucket = field.struct<FlowBucket>(64, '8b5bab3136068734', {
+  slots: [0, field.array(field.u32, 15)],
+  overflow: [60, field.u32],
 });
 
-export interface FlowCut {
-  head: FlowKey;
-  id: number;
+export interface FlowPage {
+  statuses: bigint[];
+  records: FlowRecord[];
+  buckets: FlowBucket[];
 }
-export const flowCut = field.struct<FlowCut>(48, '02ccf96f803bd63d', {
-  head: [0, flowKey],
-  id: [40, field.u32],
+export const flowPage = field.struct<FlowPage>(3520, '518e167c39b9bee4', {
+  statuses: [0, field.array(field.u64, 16)],
+  records: [128, field.array(flowRecord, 16)],
+  buckets: [3200, field.array(flowBucket, 5)],
 });
 
-export const FlowTableSlot = { CURRENT: 0, PREVIOUS: 1 } as const;
+export interface FlowConfig {
+  table: number;
+  hashKey: bigint[];
+  timeouts: number[];
+}
+export const flowConfig = field.struct<FlowConfig>(160, '25e5a091442f811a', {
+  table: [0, field.u32],
+  hashKey: [8, field.array(field.u64, 3)],
+  timeouts: [32, field.array(field.u32, 16)],
+});
+
+export const FlowTableSlot = { OWN: 0, PREVIOUS: 1 } as const;
 export type FlowTableSlot = (typeof FlowTableSlot)[keyof typeof FlowTableSlot];
 
-export interface FlowUsage {
-  flows: bigint;
-  halfOpen: bigint;
+export interface FlowTableSizes {
+  serial: number;
+  pages: number[];
+  placeMasks: number[];
+  importsLayout1: number;
 }
-export const flowUsage = field.struct<FlowUsage>(64, 'f2c250c3ab51f3ca', {
-  flows: [0, field.s64],
-  halfOpen: [8, field.s64],
+export const flowTableSizes = field.struct<FlowTableSizes>(24, '359a1cd85e284c9f', {
+  serial: [0, field.u32],
+  pages: [4, field.array(field.u32, 2)],
+  placeMasks: [12, field.array(field.u32, 2)],
+  importsLayout1: [20, field.u32],
+});
+
+export interface FlowName {
+  original: FlowKey;
+  created: number;
+}
+export const flowName = field.struct<FlowName>(48, 'bdd8f6949f993cb9', {
+  original: [0, flowKey],
+  created: [40, field.u32],
+});
+
+export interface ShortcutOffer {
+  flow: FlowName;
+  tracked: FlowKey;
+  granted: number;
+}
+export const shortcutOffer = field.struct<ShortcutOffer>(96, '2b6affac5184f5b1', {
+  flow: [0, flowName],
+  tracked: [48, flowKey],
+  granted: [88, field.u32],
+});
+
+export interface FlowWalk {
+  nextPage: number;
+  checksPods: number;
+  open: number;
+  halfOpen: number;
+  closed: number;
+}
+export const flowWalk = field.struct<FlowWalk>(24, 'ff39a2f6afc3c32a', {
+  nextPage: [0, field.u32],
+  checksPods: [4, field.u32],
+  open: [8, field.u32],
+  halfOpen: [12, field.u32],
+  closed: [16, field.u32],
 });
 
 export interface FragmentKey {
@@ -366,12 +452,47 @@ export interface Fragment {
   sourcePort: number;
   destinationPort: number;
   protocol: number;
+  second: number;
 }
-export const fragment = field.struct<Fragment>(56, 'bf0e5df8bbccafce', {
+export const fragment = field.struct<Fragment>(56, '19dbe271dd48a6b3', {
   key: [0, fragmentKey],
   sourcePort: [48, field.be16],
   destinationPort: [50, field.be16],
   protocol: [52, field.u8],
+  second: [54, field.u16],
+});
+
+export const HeldSize = { RINGS: 8, RING_PIECES: 64, PIECE_BYTES: 1480 } as const;
+export type HeldSize = (typeof HeldSize)[keyof typeof HeldSize];
+
+export interface HeldPiece {
+  datagram: FragmentKey;
+  state: number;
+  offset: number;
+  length: number;
+  protocol: number;
+  moreFragments: number;
+  replacesFragment: number;
+  bytes: Buffer;
+}
+export const heldPiece = field.struct<HeldPiece>(1544, 'c0859063520df921', {
+  datagram: [0, fragmentKey],
+  state: [48, field.u32],
+  offset: [52, field.u16],
+  length: [54, field.u16],
+  protocol: [56, field.u8],
+  moreFragments: [57, field.u8],
+  replacesFragment: [58, field.u8],
+  bytes: [64, field.bytes(1480)],
+});
+
+export interface HeldRing {
+  next: bigint;
+  pieces: HeldPiece[];
+}
+export const heldRing = field.struct<HeldRing>(98824, '9c97a5339a0c4119', {
+  next: [0, field.u64],
+  pieces: [8, field.array(heldPiece, 64)],
 });
 
 export interface SocketOrigin {
@@ -411,6 +532,9 @@ export const podRange = field.struct<PodRange>(40, '40f20bfe92de5faf', {
   detection: [32, field.u32],
 });
 
+export const Hooks = { NONE: 0, TCX: 1, CLSACT: 2 } as const;
+export type Hooks = (typeof Hooks)[keyof typeof Hooks];
+
 export interface Config {
   layoutVersion: number;
   flags: number;
@@ -419,15 +543,16 @@ export interface Config {
   maxHalfOpen: number;
   tcpIdleSeconds: number;
   udpIdleSeconds: number;
-  clsactServes: number;
+  layout1Hooks: number;
   netnsCookie: bigint;
   podsV4: PodRange;
   podsV6: PodRange;
   maxFrontends: number;
   maxBackends: number;
   maxAffinity: number;
+  hooksInService: number;
 }
-export const config = field.struct<Config>(248, '58800f779817f330', {
+export const config = field.struct<Config>(248, '70afac381f21333c', {
   layoutVersion: [0, field.u32],
   flags: [4, field.u32],
   epoch: [8, field.u32],
@@ -435,13 +560,14 @@ export const config = field.struct<Config>(248, '58800f779817f330', {
   maxHalfOpen: [16, field.u32],
   tcpIdleSeconds: [20, field.u32],
   udpIdleSeconds: [24, field.u32],
-  clsactServes: [28, field.u32],
+  layout1Hooks: [28, field.u32],
   netnsCookie: [32, field.u64],
   podsV4: [40, podRange],
   podsV6: [80, podRange],
   maxFrontends: [232, field.u32],
   maxBackends: [236, field.u32],
   maxAffinity: [240, field.u32],
+  hooksInService: [244, field.u32],
 });
 
 export const DeviceKind = { UPLINK: 0, POD: 1, LOOPBACK: 2, BRIDGE: 3 } as const;

@@ -7,10 +7,13 @@ import { codeOf, messageOf, OperatorError } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
 import { readConfig } from './config-map.js';
 import type { Dataplane } from './dataplane.js';
+import { findFlowTables, FLOW_TABLE_MAPS, prepareObject, type FlowTables } from './flow-tables.js';
+import { LAYOUT_1_SLOTS } from './layout-1.js';
 import { LAYOUT, requireKnownVersion } from './layout-version.js';
+import { Hooks } from './layout.generated.js';
 import { Pins } from './pins.js';
 import { definitionOf, isResizable, RESIZABLE_NAMES, ResizableMaps } from './resizable-maps.js';
-import { capacityFor, limitOf, mapSizesOf, type Limits } from './sizes.js';
+import { capacityFor, limitOf, type Limits } from './sizes.js';
 
 export const CONNTRACK_OBJECT = 'veer-conntrack.bpf.o';
 export const PLAIN_OBJECT = 'veer.bpf.o';
@@ -34,8 +37,7 @@ export interface Loaded {
   readonly usesConntrack: boolean;
   /** The maps that have no pin yet, by name. */
   readonly unpinned: ReadonlyMap<string, BpfMap>;
-  /** The pinned maps that the programs do not use, because their size is another. */
-  readonly outdated: ReadonlyMap<string, BpfMap>;
+  readonly flowTables: FlowTables;
   readonly resizable: ResizableMaps;
 }
 
@@ -50,9 +52,11 @@ export function openObject(file: string): BpfObject {
   }
 }
 
-/** All but the per-CPU scratch space and libbpf's maps of global data. */
-export function pinnedMapsOf(object: BpfObject): MapDefinition[] {
-  return object.maps().filter(({ name }) => name !== 'workspace' && !name.includes('.'));
+/** The maps that every load shares: all but the flow tables, the per-CPU scratch space and global data. */
+function sharedMapsOf(object: BpfObject): MapDefinition[] {
+  return object
+    .maps()
+    .filter(({ name }) => !['workspace', ...FLOW_TABLE_MAPS].includes(name) && !name.includes('.'));
 }
 
 function isWanted({ type }: { type: string }, options: LoadOptions): boolean {
@@ -85,26 +89,25 @@ async function loadObject(file: string, options: LoadOptions): Promise<Loaded> {
   pins.requireNothingForeign();
 
   const object = openObject(file);
-  const outdated = new Map<string, BpfMap>();
+  let flowTables: FlowTables | undefined;
   const reused = new Map<string, BpfMap>();
   try {
-    const sizes = mapSizesOf(limits);
     const definitions = [
-      ...pinnedMapsOf(object),
+      ...sharedMapsOf(object),
       ...RESIZABLE_NAMES.map((name) => definitionOf(name, capacityFor(0, limitOf(name, limits)))),
     ];
     for (const definition of definitions) {
       const { name } = definition;
-      const size = sizes.get(name);
-      if (size !== undefined) object.setMaxEntries(name, size);
       const map = storedVersion === undefined ? undefined : pins.openCurrentMap(name);
       if (!map) continue;
-      (size !== undefined && size !== map.info().maxEntries ? outdated : reused).set(name, map);
+      reused.set(name, map);
       requireSameShape(pins.path('maps', name), map.info(), definition);
     }
     if (reused.has('config')) requireOwnNamespace(pinDir, reused.get('config')!);
     for (const [name, map] of reused) if (!isResizable(name)) object.reuseMap(name, map);
-    object.setInitialValue('.rodata.attach', Buffer.of(Number(options.clsact ?? false)));
+    flowTables = await findFlowTables(pins, limits.maxFlows);
+    prepareObject(object, flowTables, reused.has(LAYOUT_1_SLOTS));
+    object.setInitialValue('.rodata.attach', Buffer.of(options.clsact ? Hooks.CLSACT : Hooks.TCX));
     object.setInitialValue('.rodata.order', Buffer.of(Number(process.arch === 'x64')));
     const programNames = [];
     for (const program of object.programs()) {
@@ -118,6 +121,8 @@ async function loadObject(file: string, options: LoadOptions): Promise<Loaded> {
         ? (reused.get(definition.name)?.duplicate() ?? addon().createMap(definition))
         : object.map(definition.name);
     const maps = new Map(definitions.map((definition) => [definition.name, take(definition)]));
+    const unpinned = new Map([...maps].filter(([name]) => !reused.has(name) && name !== LAYOUT_1_SLOTS));
+    for (const name of FLOW_TABLE_MAPS) maps.set(name, object.map(name));
     const programs = new Map(programNames.map((name) => [name, object.program(name)]));
     return {
       dataplane: {
@@ -130,15 +135,16 @@ async function loadObject(file: string, options: LoadOptions): Promise<Loaded> {
       storedVersion,
       limits,
       usesConntrack: file === CONNTRACK_OBJECT,
-      unpinned: new Map([...maps].filter(([name]) => !reused.has(name) && !outdated.has(name))),
-      outdated,
+      unpinned,
+      flowTables,
       resizable: new ResizableMaps(maps, pins, limits),
     };
   } catch (error) {
-    for (const map of outdated.values()) map.close();
+    flowTables?.previous?.close();
     throw error;
   } finally {
     for (const map of reused.values()) map.close();
+    flowTables?.own?.close();
     object.close();
   }
 }

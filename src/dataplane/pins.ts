@@ -8,8 +8,8 @@ import { codeOf, OperatorError } from '../support/errors.js';
 export const FIRST_SLOT = Buffer.alloc(4);
 
 const FOLDERS = ['maps', 'programs', 'links'];
-/** The name of a pin on its way in or out is its map's or program's, and one of these. */
-const PASSING_SUFFIX = /_(v1|next|previous)$/;
+/** The name of a pin on its way in or out, or with a serial number, is its map's or program's, and one of these. */
+const PASSING_SUFFIX = /_(v1|next|previous|\d+)$/;
 
 function list(directory: string): string[] {
   return existsSync(directory) ? readdirSync(directory) : [];

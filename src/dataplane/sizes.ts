@@ -1,4 +1,5 @@
 import type { Settings } from '../config/settings.js';
+import { OperatorError } from '../support/errors.js';
 
 export interface Limits {
   readonly maxFlows: number;
@@ -7,7 +8,6 @@ export interface Limits {
   readonly maxAffinity: number;
 }
 
-const ENTRIES_PER_FLOW = 4;
 const GROWTH_FACTOR = 8;
 const SMALLEST_CAPACITY = 1024;
 
@@ -50,8 +50,14 @@ export function limitsOf(settings: Pick<Settings, keyof Limits>, memoryBytes: nu
   };
 }
 
-export function mapSizesOf(limits: Limits): ReadonlyMap<string, number> {
-  return new Map([['flows', limits.maxFlows * ENTRIES_PER_FLOW]]);
+/** The most flows that one pod, the node, or all outside clients may hold (see bpf/flow/room.h). */
+export function shareOf(places: number): number {
+  return Math.floor((places * 3) / 4);
+}
+
+export function tooSmall(map: string, detail: string): OperatorError {
+  const flag = SIZE_FLAGS[map] ?? 'the size';
+  return new OperatorError(`${flag} is too small for what this node holds (${detail})`, `raise ${flag}`);
 }
 
 const LIMIT_OF = {

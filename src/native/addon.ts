@@ -152,6 +152,8 @@ export interface BpfObject extends Handle {
   setMaxEntries(map: string, maxEntries: number): void;
   /** Uses `existing` in place of a new map. The caller checks that their layouts agree. */
   reuseMap(map: string, existing: BpfMap): void;
+  /** Makes a map of maps one for maps like `model`, which must stay open until the load has ended. */
+  shapeInnerMaps(map: string, model: BpfMap): void;
   setInitialValue(map: string, value: Buffer): void;
   setAutoload(program: string, autoload: boolean): void;
   /** Runs the verifier on a worker thread. Until it settles, every other method throws EBUSY, and close() is deferred. */

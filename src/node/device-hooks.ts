@@ -4,7 +4,7 @@ import type { Logger } from '../support/log.js';
 import type { DeviceKind } from './classify.js';
 import { encodeDevice, type Entries } from './entries.js';
 import { ClsactHooks } from './hooks/clsact.js';
-import { DIRECTIONS, identify, type Program, type TcHooks } from './hooks/hook.js';
+import { DIRECTIONS, identify, LAYOUT_1_SEAT, type Program, type TcHooks } from './hooks/hook.js';
 import type { Pins } from './hooks/pins.js';
 import { kernelHasTcx, TcxHooks, usesTcx } from './hooks/tcx.js';
 import { XdpHooks, type XdpOutcome } from './hooks/xdp.js';
@@ -61,8 +61,11 @@ export interface DeviceHooksOptions {
   readonly program: (name: string) => BpfProgram;
 }
 
-/** A first attach takes all devices through each stage in turn. Only the last removes the other mode's hooks. */
-export type Stage = 'egress' | 'ingress' | 'complete';
+/**
+ * A first attach takes all devices through each stage in turn, and puts the hooks in service before the last.
+ * That one is like any later update, and also removes the hooks of layout 1.
+ */
+export type Stage = 'egress' | 'ingress' | 'switched' | 'update';
 
 /** Brings one device at a time in line with its plan: its entry, then egress, ingress and XDP. */
 export class DeviceHooks {
@@ -140,7 +143,7 @@ export class DeviceHooks {
   }
 
   /** Never rejects: a failure goes into the device's status. */
-  async apply(ifindex: number, stage: Stage = 'complete'): Promise<void> {
+  async apply(ifindex: number, stage: Stage = 'update'): Promise<void> {
     const { view, log } = this.#options;
     // A failed look counts as a filter, which only costs speed.
     const foreignFilters = await this.#clsact.hasForeignFilters(ifindex).catch(() => true);
@@ -148,6 +151,7 @@ export class DeviceHooks {
     const state = link && this.#replan(planDevice(link, view));
     if (!state) this.#states.delete(ifindex);
     try {
+      if (stage === 'switched') this.#removeLayout1(ifindex);
       if (state?.plan.hooked) this.#hook(state, foreignFilters, stage);
       else this.#unhook(ifindex, state);
       // After a move to tcx the empty qdisc stays, because removing one drops packets for a moment.
@@ -160,6 +164,12 @@ export class DeviceHooks {
         log.warn({ device: link?.name ?? ifindex }, `cannot update a device's hooks: ${error}`);
       }
       if (state) state.error = error;
+    }
+  }
+
+  #removeLayout1(ifindex: number): void {
+    for (const direction of DIRECTIONS.toReversed()) {
+      for (const hooks of [this.#tc, this.#unusedTc]) hooks.remove(ifindex, direction, LAYOUT_1_SEAT);
     }
   }
 
@@ -206,7 +216,7 @@ export class DeviceHooks {
         this.#countRepair(plan, direction);
     }
     state.hooked = stage !== 'egress';
-    if (stage !== 'complete') return;
+    if (stage === 'egress' || stage === 'ingress') return;
     for (const direction of DIRECTIONS) this.#unusedTc.remove(ifindex, direction);
     this.#hookXdp(state, writeEntry);
     writeEntry(state.xdp?.mode);

@@ -35,8 +35,8 @@ export interface Attachment {
   readonly devices: BpfMap;
   readonly localAddresses: BpfMap;
   readonly program: (name: string) => BpfProgram;
-  /** Has the tc hooks of this mode act, and those of the other stand by, in one write. */
-  readonly putInService: (mode: 'tcx' | 'clsact') => void;
+  /** Has the tc hooks of this mode act, and all others stand by. */
+  readonly putInService: (mode: 'tcx' | 'clsact') => Promise<void>;
 }
 
 interface Attached {
@@ -141,8 +141,8 @@ export class NodeNetwork {
     else removeSocketHooks(pins);
 
     const all = new Set([...view.devices.links.keys(), ...entries.devices(), ...pins.devices()]);
-    for (const stage of ['egress', 'ingress', 'complete'] as const) {
-      if (stage === 'complete') putInService(hooks.mode);
+    for (const stage of ['egress', 'ingress', 'switched'] as const) {
+      if (stage === 'switched') await putInService(hooks.mode);
       for (const ifindex of all) {
         if (!(await this.#pace())) return;
         await hooks.apply(ifindex, stage);

@@ -115,9 +115,9 @@ for (const file of OBJECTS) {
         verdicts[verdict] = (verdicts[verdict] ?? 0) + 1;
         if (verdict === 'drop') drops++;
       }
-      if (drops > 0)
-        assert.ok(Object.values(node.newDrops()).reduce((sum, count) => sum + count, 0) >= drops);
-      else node.newDrops();
+      // A fragment that waits for its first is counted as a drop only if that never comes.
+      const counted = [...Object.values(node.newDrops()), node.newEvents().fragment_held ?? 0];
+      assert.ok(counted.reduce((sum, count) => sum + count) >= drops);
     });
     t.diagnostic(JSON.stringify(verdicts));
     assert.ok(verdicts.drop && verdicts.redirect && verdicts.next && verdicts.pass);

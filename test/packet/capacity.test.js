@@ -1,7 +1,7 @@
 // How many outside connections one node can masquerade to a single backend, and what happens past that.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { usageOf } from './flow-table.js';
+import { readFlowUsage } from '../../dist/dataplane/flow-walk.js';
 import { ADDRESSES, OBJECTS, PacketNode } from './harness.js';
 import { masqueradedSteps } from './masqueraded.js';
 import { converse } from './stream.js';
@@ -29,7 +29,7 @@ test('50,000 connections share one backend, and running out of ports has its own
   let index = 0;
   while (index < CONNECTIONS) connect(index++);
   assert.deepEqual([ports.size, ports.has(0), node.newDrops()], [CONNECTIONS, false, {}]);
-  assert.deepEqual(usageOf(node), { flows: CONNECTIONS, halfOpen: 0 });
+  assert.deepEqual(await readFlowUsage(node), { flows: CONNECTIONS, halfOpen: 0 });
 
   let refused = 0;
   while (refused < 20) if (!connect(index++)) refused++;

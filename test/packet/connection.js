@@ -11,10 +11,10 @@ export function backendOf(node, packet, device = 'client') {
 
 export class Connection {
   /** Sends the opening packet. */
-  constructor(node, at, protocol, pod = 'client') {
+  constructor(node, at, protocol, pod = 'client', first = opening(protocol, at[pod], at.clusterIP, 80)) {
     this.node = node;
     this.pod = pod;
-    this.first = opening(protocol, at[pod], at.clusterIP, 80);
+    this.first = first;
     this.backend = backendOf(node, this.first, pod);
     this.reply = answer({ ...this.first, destination: this.backend, destinationPort: 8080 });
     /** What each end would send once the handshake is over. */
@@ -40,6 +40,14 @@ export class Connection {
   fromBackend(changes) {
     this.node.run('egress', this.pod, { ...this.backendPacket, ...changes });
     return this;
+  }
+
+  /** The numbers of each end's packet once the other's FIN has come, and unless `fin` is false its own has gone. */
+  get afterFins() {
+    const next =
+      ({ seq, ack }) =>
+      ({ fin = true } = {}) => ({ seq: seq + Number(fin), ack: ack + 1 });
+    return { client: next(this.clientPacket), backend: next(this.backendPacket) };
   }
 
   get flow() {

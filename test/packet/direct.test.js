@@ -31,7 +31,7 @@ function goDirect(node, at, protocol, rest) {
 function flowKeepsPort(node, at, { protocol, sourcePort }) {
   const packet = opening(protocol, at.client, at.clusterIP, 80, { sourcePort });
   node.run('ingress', 'client', packet);
-  return node.flowOf(packet).to.sourcePort === sourcePort;
+  return node.flowOf(packet).innerPort === sourcePort;
 }
 
 packetTest('a flow takes another port than a direct connection has', async ({ node, at, protocol }) => {
@@ -57,7 +57,7 @@ packetTest(
     const { sourcePort } = masqueraded;
     const own = opening(protocol, at.node, at.clusterIP, 80, { sourcePort });
     node.run('egress', 'eth0', own);
-    assert.notEqual(node.flowOf(own).to.sourcePort, sourcePort);
+    assert.notEqual(node.flowOf(own).masqueradePort, sourcePort);
   },
 );
 

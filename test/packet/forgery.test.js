@@ -1,5 +1,6 @@
 // Packets that claim another pod's address. The forger knows the flow's ports and sequence numbers.
 import assert from 'node:assert/strict';
+import { ExpectedDevice } from '../../dist/dataplane/layout.generated.js';
 import { answer, DEVICES, from, icmpError, opening, packetTest, TcpFlag, to } from './harness.js';
 
 const { FIN, RST, ACK } = TcpFlag;
@@ -72,9 +73,9 @@ forgeryTest(
   ({ node, first, request, reply, isDropped }) => {
     const next = answer(request(answer(reply(answer(request(first))))));
     for (const flags of [RST, FIN | ACK]) isDropped({ ...next, flags });
-    assert.deepEqual(node.flowOf(first).states, ['answered', 'established']);
+    assert.equal(node.flowOf(first).phase, 'established');
     reply({ ...next, flags: RST });
-    assert.deepEqual(node.flowOf(first).states, ['answered', 'established', 'reset']);
+    assert.equal(node.flowOf(first).phase, 'reset');
   },
 );
 
@@ -86,7 +87,7 @@ forgeryTest(
     const genuine = answer(request(first));
     isDropped(genuine);
     request(answer(reply(genuine)));
-    assert.equal(node.flowOf(first).toIfindex, DEVICES[pods.backend].ifindex);
+    assert.equal(node.flowOf(first).requests.hop.ifindex, DEVICES[pods.backend].ifindex);
   },
 );
 
@@ -96,7 +97,7 @@ forgeryTest(
   ({ node, pods, first, request, reply }) => {
     node.run('ingress', pods.forger, first);
     reply(answer(request(first)));
-    assert.equal(node.flowOf(first).fromIfindex, DEVICES[pods.client].ifindex);
+    assert.equal(node.flowOf(first).requests.expected & ~ExpectedDevice.POD, DEVICES[pods.client].ifindex);
   },
 );
 

@@ -2,7 +2,6 @@
 import { test } from 'node:test';
 import { CONNTRACK_OBJECT, PLAIN_OBJECT } from '../../dist/dataplane/load.js';
 import { addon } from '../../dist/native/addon.js';
-import { until } from '../lab/wait.js';
 import { ADDRESSES, buildNetwork } from './network.js';
 import { PacketNode } from './node.js';
 
@@ -24,7 +23,7 @@ export function sharedNode(file) {
 
 /**
  * A test that runs `body({ node, at, family, protocol })` on a clean node for each object, family and protocol.
- * `at` has the family's addresses. Afterwards the flow table must agree with its budgets.
+ * `at` has the family's addresses. Afterwards the flow table must agree with its index.
  */
 export function packetTest(name, options, body = options) {
   const { objects = OBJECTS, families = [4, 6], protocols = ['tcp', 'udp', 'sctp'] } = options;
@@ -37,8 +36,7 @@ export function packetTest(name, options, body = options) {
       await node.reset();
       try {
         await body({ node, at: ADDRESSES[family], family, protocol });
-        // A timer may be halfway through removing a flow.
-        await until('a consistent flow table', () => node.audit() ?? true, { timeout: 1000 });
+        node.audit();
       } catch (cause) {
         throw new Error(`${protocol} over IPv${family} in ${file}: ${cause.message}`, { cause });
       }

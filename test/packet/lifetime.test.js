@@ -1,154 +1,247 @@
-// Flows end by the kernel's timers, with no agent, and survive a move to another table.
+// A flow ends when its time is up, with no agent and no timer, and survives a move to a table of another size.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { flowKey, flowValue } from '../../dist/dataplane/layout.generated.js';
-import { until } from '../lab/wait.js';
+import { readFlowUsage } from '../../dist/dataplane/flow-walk.js';
+import { readUsedPorts } from '../../dist/dataplane/service-counters.js';
 import { backendOf, Connection } from './connection.js';
-import { countEntries, entriesOf, isHead, usageOf } from './flow-table.js';
-import { ADDRESSES, NODE_PORT, OBJECTS, opening, packetTest, PacketNode, TcpFlag } from './harness.js';
+import { audit, backdate, flowsOf } from './flow-table.js';
+import {
+  ADDRESSES,
+  DEVICES,
+  NODE_PORT,
+  OBJECTS,
+  opening,
+  packetTest,
+  PacketNode,
+  TcpFlag,
+  to,
+} from './harness.js';
 import { masqueradedSteps } from './masqueraded.js';
 import { converse } from './stream.js';
 
 const { FIN, RST, ACK } = TcpFlag;
 const [HOUR, DAY] = [3600, 86_400];
-/** A timer first looks at its flow after five seconds. This allows for that and for a slow machine. */
-const MARGIN = 20;
+/** The clock counts whole seconds, and goes on during a test. */
+const MARGIN = 4;
+const DATA = { payload: Buffer.alloc(10) };
 
 const established = (it) => it.establish();
-const oneFin = (it) => it.establish().fromClient({ flags: FIN | ACK });
+const later = (it) => (backdate(it.node.table, it.flow, 3), it);
+const backendFin = (it) => it.establish().fromBackend({ flags: FIN | ACK });
+const halfClosed = (it) => backendFin(it).fromClient(it.afterFins.client({ fin: false }));
+const bothFins = (it) =>
+  backendFin(it).fromClient({ ...it.afterFins.client({ fin: false }), flags: FIN | ACK });
+const stream = (it) => later(it.establish()).fromClient();
 
-/** [protocol, what happens, the seconds it has been silent, whether it stays, its age, the entries that were silent] */
+/** [protocol, what happens, for how many seconds of silence it is kept] */
 const LIVES = {
-  'idle for almost a day': ['tcp', established, DAY - MARGIN, true],
-  'idle for a day': ['tcp', established, DAY, false],
-  'a year old and in use': ['tcp', established, 0, true, 365 * DAY],
-  'half closed for almost an hour': ['tcp', oneFin, HOUR - MARGIN, true],
-  'half closed for an hour': ['tcp', oneFin, HOUR, false],
-  closed: ['tcp', (it) => oneFin(it).fromBackend({ flags: FIN | ACK }), 0, false],
-  reset: ['tcp', (it) => it.establish().fromClient({ flags: RST }), 0, false],
-  'half open for ten seconds': ['tcp', (it) => it.answer(), 10, false],
-  'half open, with a backend that still answers': ['tcp', (it) => it.answer(), 10, false, 10, isHead],
-  'kept by the backend alone': ['tcp', established, DAY, true, DAY, isHead],
-  'an association idle for almost a day': ['sctp', established, DAY - MARGIN, true],
-  'a recent exchange': ['udp', established, 30 - MARGIN, true],
-  'an old exchange': ['udp', established, 30, false],
-  'a paused stream': ['udp', established, 120 - MARGIN, true, HOUR],
-  'an ended stream': ['udp', established, 120, false, HOUR],
-  'datagrams that nobody answered': ['udp', (it) => it, 30, false, HOUR],
+  'an unanswered SYN': ['tcp', (it) => it, 10],
+  'an answered SYN': ['tcp', (it) => it.answer(), 60],
+  'an idle connection': ['tcp', established, DAY],
+  'data that a vanished client does not acknowledge': [
+    'tcp',
+    (it) => later(it.establish()).fromBackend(DATA),
+    300,
+  ],
+  'data that is acknowledged': ['tcp', (it) => later(it.establish()).fromBackend(DATA).fromClient(), DAY],
+  'a FIN that a vanished client does not acknowledge': ['tcp', backendFin, 120],
+  'a half-closed connection': ['tcp', halfClosed, HOUR],
+  'a last FIN that is not acknowledged': ['tcp', bothFins, 30],
+  'TIME-WAIT': ['tcp', (it) => bothFins(it).fromBackend(it.afterFins.backend()), 120],
+  'a reset': ['tcp', (it) => it.establish().fromClient({ flags: RST }), 10],
+  'a reset that may have been ignored': [
+    'tcp',
+    (it) => it.establish().fromBackend({ flags: RST, seq: it.backendPacket.seq + 2 ** 20 }),
+    HOUR,
+  ],
+  'a FIN that may be forged': [
+    'tcp',
+    (it) => it.establish().fromBackend({ flags: FIN | ACK, seq: it.backendPacket.seq + 2 ** 20 }),
+    HOUR,
+  ],
+  'an idle association': ['sctp', established, DAY],
+  'datagrams that nobody answered': ['udp', (it) => later(it).fromClient(), 30],
+  'an exchange': ['udp', established, 30],
+  'a stream': ['udp', stream, 120],
 };
 
-/** A write from here cancels an entry's timer. Moving the flow starts it again. */
-function backdate(node, id, silence, age = silence, which = () => true) {
-  for (const entry of entriesOf(node.table).filter((each) => each.id === id && which(each))) {
-    const times = { lastSeen: (entry.lastSeen - silence) >>> 0, created: (entry.created - age) >>> 0 };
-    node.table.update(flowKey.encode(entry.key), flowValue.encode({ entry: { ...entry, ...times } }));
-  }
+/** Whether the backend's next packet still gets the frontend's address. */
+function isTranslated({ node, backendPacket }) {
+  const { frame } = node.run('egress', 'client', backendPacket);
+  return frame.readUInt16BE(backendPacket.source.includes(':') ? 54 : 34) === 80;
 }
 
-async function eachFlowLivesItsTime(node, at) {
+packetTest('each flow is kept for its own time', { protocols: ['tcp'] }, async ({ node, at }) => {
   await node.serve(['remote']);
-  const names = new Map();
-  for (const [name, [protocol, history, silence, , age, which]] of Object.entries(LIVES)) {
-    const { id } = history(new Connection(node, at, protocol)).flow;
-    backdate(node, id, silence, age, which);
-    names.set(id, name);
+  for (const [name, [protocol, history, seconds]] of Object.entries(LIVES)) {
+    const outcomes = [seconds - MARGIN, seconds + 1].map((silence) => {
+      const connection = history(new Connection(node, at, protocol));
+      backdate(node.table, connection.flow, silence);
+      return isTranslated(connection);
+    });
+    assert.deepEqual({ [name]: outcomes }, { [name]: [true, false] });
   }
-  node.beginMove(await node.newTable());
-  node.finishMove();
-  const staying = Object.keys(LIVES).filter((name) => LIVES[name][3]);
-  await until('flows to expire', () => usageOf(node).flows <= staying.length && (node.audit() ?? true));
-  assert.deepEqual(
-    node
-      .flows()
-      .map(({ id }) => names.get(id))
-      .sort(),
-    staying.sort(),
-  );
-}
-
-/** The kernel gives no timer to a table that user space has let go of, as when it is out of memory. */
-async function moveWithoutTimers(node, at) {
-  await node.serve(['remote']);
-  const open = new Connection(node, at, 'tcp').establish();
-  const halfOpen = new Connection(node, at, 'tcp').flow;
-  // When this one is gone, the others have left the queue of new flows, so only the move can put them there.
-  new Connection(node, at, 'tcp').establish().fromClient({ flags: RST });
-  await until('the first look', () => usageOf(node).flows < 3);
-  backdate(node, halfOpen.id, 10);
-  node.beginMove(await node.newTable());
-  node.table.close();
-  node.finishMove();
-  assert.equal(backendOf(node, open.clientPacket), open.backend);
-  await until('the half-open flow to expire', () => usageOf(node).halfOpen === 0);
-  assert.deepEqual(usageOf(node), { flows: 1, halfOpen: 0 });
-}
-
-async function everyPathLeavesNothing(node, at) {
-  const open = (source, hook, device, ...later) => {
-    const { verdict, frame, tag } = node.run(hook, device, opening('udp', source, at.node, NODE_PORT));
-    if (later.length > 0 && verdict === 'next') node.run(...later, frame, { tag });
-  };
-  await node.serve(['client']);
-  for (const fastForward of [false, true]) {
-    node.configure({ fastForward, udpIdleTimeoutMs: 1000 });
-    open(at.outside, 'ingress', 'eth0');
-    open(at.outside, 'ingress', 'eth0', 'egress', 'client');
-    open(at.client, 'ingress', 'client');
-    open(at.node, 'egress', 'lo');
-  }
-  assert.deepEqual(usageOf(node), { flows: 8, halfOpen: 8 });
-  await until('an empty table', () => entriesOf(node.table).length === 0);
-  assert.deepEqual(usageOf(node), { flows: 0, halfOpen: 0 });
-}
-
-/** Half-open flows outlive their first look, so both those in the queue and those past it need a timer. */
-async function moreThanTheQueueHolds(node, at) {
-  const flows = node.map('young_flows').info().maxEntries + 2000;
-  const syns = [at.outside, at.otherOutside].map((client) => masqueradedSteps(at, client).syn.slice(0, 1));
-  await node.serve(['local'], { externalTrafficPolicy: 'Local' });
-  for (let index = 0; index < flows; index++) converse(node.runner, syns[index % 2], 2000 + (index >> 1));
-  assert.equal(node.newEvents().flow_opened, flows);
-  await until('an empty table', () => countEntries(node.table) === 0, { interval: 500, timeout: 60_000 });
-  assert.deepEqual(usageOf(node), { flows: 0, halfOpen: 0 });
-}
+});
 
 packetTest(
-  'flows are served from both tables during a move',
-  { objects: [OBJECTS[0]] },
+  "a backend's repeated answer does not keep a half-open flow",
+  { protocols: ['tcp'] },
+  async ({ node, at }) => {
+    await node.serve(['remote']);
+    const connection = new Connection(node, at, 'tcp').answer();
+    backdate(node.table, connection.flow, 40);
+    backdate(node.table, connection.answer().flow, 40);
+    assert.equal(isTranslated(connection), false);
+  },
+);
+
+packetTest(
+  'a sweep clears out expired flows of every path, and counts the unanswered',
+  { protocols: ['tcp'] },
+  async ({ node, at }) => {
+    const open = (source, hook, device, ...next) => {
+      const { verdict, frame, tag } = node.run(hook, device, opening('tcp', source, at.node, NODE_PORT));
+      if (next.length > 0 && verdict === 'next') node.run(...next, frame, { tag });
+    };
+    await node.serve(['client']);
+    for (const fastForward of [false, true]) {
+      node.configure({ fastForward });
+      open(at.outside, 'ingress', 'eth0');
+      open(at.outside, 'ingress', 'eth0', 'egress', 'client');
+      open(at.client, 'ingress', 'client');
+      open(at.node, 'egress', 'lo');
+    }
+    assert.deepEqual(await readFlowUsage(node), { flows: 8, halfOpen: 8 });
+    for (const flow of node.flows()) backdate(node.table, flow, 11);
+    assert.deepEqual(await readFlowUsage(node), { flows: 0, halfOpen: 0 });
+    assert.deepEqual([node.flows(), node.newEvents().flow_expired], [[], 8]);
+    assert.deepEqual(
+      [...(await readUsedPorts(node)).values()].map(({ unanswered }) => unanswered),
+      [8],
+    );
+  },
+);
+
+packetTest('the flows of a pod that is gone end after ten silent seconds', async ({ node, at, protocol }) => {
+  await node.serve(['remote']);
+  const pods = ['client', 'client', 'stranger'];
+  const [, recent, others] = pods.map((pod, index) => {
+    const connection = new Connection(node, at, protocol, pod).establish();
+    backdate(node.table, connection.flow, index === 1 ? 0 : 10);
+    return connection.flow.place;
+  });
+  node.entries.setDevice(DEVICES.client.ifindex, undefined);
+  await node.sweep();
+  assert.deepEqual(new Set(node.flows().map(({ place }) => place)), new Set([recent, others]));
+});
+
+test("a masquerade port stays out of other clients' reach during the backend's TIME-WAIT", async () => {
+  const at = ADDRESSES[4];
+  const node = await PacketNode.load(OBJECTS[0]);
+  const [first, second] = [at.outside, at.otherOutside].map((client) => masqueradedSteps(at, client));
+  const connect = ({ syn, synAck, ack, close }) =>
+    converse(node.runner, [...syn, ...synAck, ...ack, ...close], 40_000);
+  await node.serve(['remote']);
+  assert.equal(connect(first), 40_000);
+  assert.deepEqual(
+    node.flows().map(({ phase }) => phase),
+    ['time_wait'],
+  );
+  const remapped = connect(second);
+  assert.notEqual(remapped, 40_000);
+  assert.deepEqual(
+    [connect(first), connect(second)],
+    [40_000, remapped],
+    'each client may use its port again',
+  );
+
+  // Also when the client's port has gone on to another backend.
+  await node.serve(['otherRemote']);
+  converse(node.runner, first.syn, 40_000);
+  await node.serve(['remote']);
+  const third = masqueradedSteps(at, at.router);
+  assert.ok(![40_000, remapped].includes(converse(node.runner, third.syn, 40_000)));
+
+  for (const flow of node.flows()) backdate(node.table, flow, 121);
+  assert.equal(connect(third), 40_000);
+  node.audit();
+});
+
+packetTest(
+  'a masqueraded flow follows a change of the address',
+  { protocols: ['tcp', 'udp'] },
   async ({ node, at, protocol }) => {
     await node.serve(['remote']);
-    const old = new Connection(node, at, protocol);
-    const previous = node.table;
-    node.spareTable ??= await node.newTable();
-    node.beginMove(node.spareTable);
-    await node.serve(['remote', 'otherRemote']);
-    old.establish();
-    const fresh = new Connection(node, at, protocol).establish();
-    assert.deepEqual([entriesOf(previous).length, entriesOf(node.table).length], [2, 2]);
-    node.finishMove();
-    node.spareTable = previous;
-
-    assert.deepEqual(entriesOf(previous), []);
-    for (const connection of [old, fresh]) {
-      assert.equal(backendOf(node, connection.clientPacket), connection.backend);
-      assert.deepEqual(connection.flow.states, ['answered', 'established']);
+    for (const fastForward of [false, true]) {
+      node.configure({ fastForward });
+      const request = opening(protocol, at.outside, at.loadBalancer, 80);
+      const seenAs = (source) => {
+        const masqueraded = { source, ...to(at.remote, 8080) };
+        const steps = fastForward
+          ? [['ingress', 'eth0', 'redirect', { ...masqueraded, ttl: 63 }]]
+          : [
+              ['ingress', 'eth0', 'next', to(at.remote, 8080)],
+              ['egress', 'eth0', 'next', masqueraded],
+            ];
+        node.journey(request, ...steps);
+      };
+      seenAs(at.node);
+      node.setDevice('eth0', { own: 'narrowNode' });
+      seenAs(at.node);
+      node.entries.setAddress(at.node, undefined);
+      seenAs(at.narrowNode);
+      assert.equal(node.newEvents().source_changed, 1);
+      node.setDevice('eth0');
+      node.entries.setAddress(at.node, { servesNodePorts: true });
     }
   },
 );
 
-test('flows expire by themselves', { concurrency: true }, async (t) => {
-  await Promise.all([
-    t.test('each after its own time', async () =>
-      eachFlowLivesItsTime(await PacketNode.load(OBJECTS[0]), ADDRESSES[6]),
-    ),
-    t.test('leaving nothing, on every path', async () =>
-      everyPathLeavesNothing(await PacketNode.load(OBJECTS[1]), ADDRESSES[4]),
-    ),
-    t.test('also after a move that could start no timer, which open connections survive', async () =>
-      moveWithoutTimers(await PacketNode.load(OBJECTS[1]), ADDRESSES[4]),
-    ),
-    t.test('also when more are new than the queue holds', async () =>
-      moreThanTheQueueHolds(await PacketNode.load(OBJECTS[0], { maxFlows: 70_000 }), ADDRESSES[4]),
-    ),
-  ]);
+packetTest(
+  'UDP takes the address of the device that its route moves to, and TCP keeps its own',
+  { protocols: ['tcp', 'udp'] },
+  async ({ node, at, protocol }) => {
+    await node.serve(['remote']);
+    const request = opening(protocol, at.outside, at.node, NODE_PORT);
+    const leaves = (device, source) =>
+      node.journey(
+        request,
+        ['ingress', 'eth0', 'next', to(at.remote, 8080)],
+        ['egress', device, 'next', { source }],
+      );
+    leaves('eth0', at.node);
+    leaves('narrow', protocol === 'udp' ? at.narrowNode : at.node);
+  },
+);
+
+test('flows are served from both tables during a resize, and all arrive in the new one', async () => {
+  const node = await PacketNode.load(OBJECTS[1], { maxFlows: 256 });
+  const open = () =>
+    [4, 6].flatMap((family) =>
+      ['tcp', 'udp', 'sctp'].map((protocol) => new Connection(node, ADDRESSES[family], protocol)),
+    );
+  await node.serve(['remote']);
+  const old = open();
+  const previous = node.table;
+  await node.beginResize(64);
+  await node.serve(['remote', 'otherRemote']);
+  const early = open();
+  assert.deepEqual([flowsOf(previous).length, node.flows().length], [12, 0]);
+  node.openFlowsInOwnTable();
+  const all = [...old, ...early, ...open()].map((connection) => connection.establish());
+  assert.deepEqual([flowsOf(previous).length, node.flows().length], [12, 6]);
+  assert.deepEqual(await readFlowUsage(node), { flows: 18, halfOpen: 0 });
+
+  // A tuple of the previous table is taken for the new one too.
+  const direct = { ...old[0].first, ...to(old[0].backend, 8080) };
+  node.run('ingress', 'client', direct);
+  assert.notEqual(node.flowOf(direct).innerPort, direct.sourcePort);
+
+  await node.finishResize();
+  assert.deepEqual(flowsOf(previous), []);
+  for (const connection of all) {
+    assert.equal(backendOf(node, connection.clientPacket), connection.backend);
+    assert.ok(isTranslated(connection));
+  }
+  [previous, node.table].forEach(audit);
 });

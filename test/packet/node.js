@@ -6,11 +6,18 @@ import { compileConfig } from '../../dist/compile/node-config.js';
 import { loadSettings } from '../../dist/config/load.js';
 import { raiseEpoch, updateConfig } from '../../dist/dataplane/config-map.js';
 import { readDrops, readEvents, slotKey } from '../../dist/dataplane/counters.js';
+import {
+  configureFlows,
+  FLOW_TABLE_MAPS,
+  pagesFor,
+  prepareObject,
+} from '../../dist/dataplane/flow-tables.js';
+import { finishWalk } from '../../dist/dataplane/flow-walk.js';
 import * as layout from '../../dist/dataplane/layout.generated.js';
-import { openObject } from '../../dist/dataplane/load.js';
+import { CONNTRACK_OBJECT, openObject } from '../../dist/dataplane/load.js';
 import { definitionOf, RESIZABLE, RESIZABLE_NAMES } from '../../dist/dataplane/resizable-maps.js';
 import { NOTHING, ServiceTables } from '../../dist/dataplane/service-tables.js';
-import { limitOf, mapSizesOf } from '../../dist/dataplane/sizes.js';
+import { limitOf } from '../../dist/dataplane/sizes.js';
 import { serviceFromJson, sliceFromJson } from '../../dist/kube/json.js';
 import { planService } from '../../dist/model/service.js';
 import { addon } from '../../dist/native/addon.js';
@@ -19,7 +26,7 @@ import { Entries } from '../../dist/node/entries.js';
 import { parseCidr } from '../../dist/support/address.js';
 import { CLUSTER_CIDR, SERVICE_CIDR } from '../lab/addresses.js';
 import * as objects from '../lab/objects.js';
-import { audit, entriesOf, isHead } from './flow-table.js';
+import { audit, clearTable, flowOf, flowsOf } from './flow-table.js';
 import { MARK, runTc, runXdp, TC_HOOKS, WITH_NIC_SUM } from './hooks.js';
 import { ADDRESSES, DEVICES } from './network.js';
 import { datagramOf, ethernetHeader, familyOf, portsIn } from './packets.js';
@@ -53,11 +60,18 @@ function clear(map) {
   for (const keys of Array.from(scanMap(map), (chunk) => Buffer.from(chunk.keys))) map.deleteBatch(keys);
 }
 
-const zero = (map) => map.update(slotKey(0), Buffer.alloc(map.info().valueBytes));
+function zero(map) {
+  const { maxEntries, valueBytes } = map.info();
+  for (let slot = 0; slot < maxEntries; slot++) map.update(slotKey(slot), Buffer.alloc(valueBytes));
+}
 
 export class PacketNode {
   #holdings = new Map();
   #sumFlag = WITH_NIC_SUM;
+  #maps = new Map();
+  #programs = new Map();
+  #serial = 0;
+  #previous;
   #drops;
   #events;
 
@@ -66,27 +80,18 @@ export class PacketNode {
     const node = new PacketNode();
     node.file = file;
     node.limits = { ...LIMITS, ...limits };
-    const [object, runner] = [openObject(file), addon().openObject(RUNNER)];
-    for (const [name, size] of mapSizesOf(node.limits)) object.setMaxEntries(name, size);
-    for (const { name, type } of object.programs()) object.setAutoload(name, !type.startsWith('cgroup'));
-    await Promise.all([object.load(), runner.load()]);
-    const [maps, programs] = [new Map(), new Map()];
-    node.map = (name) => maps.get(name) ?? maps.set(name, object.map(name)).get(name);
-    node.program = (name) => programs.get(name) ?? programs.set(name, object.program(name)).get(name);
+    node.harness = addon().openObject(RUNNER);
+    await node.harness.load();
+    node.runner = node.harness.program('run_hook');
+    await node.#loadPrograms(node.limits.maxFlows);
     await Promise.all(
       RESIZABLE_NAMES.map((name) => {
-        maps.set(name, addon().createMap(definitionOf(name, limitOf(name, node.limits))));
+        node.#maps.set(name, addon().createMap(definitionOf(name, limitOf(name, node.limits))));
         return node.map(RESIZABLE[name].outer).setInnerMap(0, node.map(name));
       }),
     );
-    node.harness = runner;
-    node.runner = runner.program('run_hook');
-    TC_HOOKS.forEach((hook, slot) =>
-      runner.map('hooks').update(slotKey(slot), slotKey(node.program(hook).fd)),
-    );
     node.tables = new ServiceTables(node.map);
     node.entries = new Entries(node.map('devices'), node.map('local_addresses'));
-    node.useTable(layout.FlowTableSlot.CURRENT, (node.table = node.map('flows')));
     await node.#hold('ServiceCIDRs', compileServiceCidrs(Object.values(SERVICE_CIDR).map(parseCidr)));
     await node.reset();
     try {
@@ -98,12 +103,45 @@ export class PacketNode {
     return node;
   }
 
+  map = (name) => this.#maps.get(name);
+  program = (name) => this.#programs.get(name);
+
+  get table() {
+    return this.map('flow_table');
+  }
+
+  /** Over the maps that are there, with a new flow table. The object without conntrack runs as on arm64. */
+  async #loadPrograms(maxFlows, previous) {
+    const object = openObject(this.file);
+    const names = object.maps().flatMap(({ name }) => (name.includes('.') ? [] : name));
+    for (const name of names)
+      if (this.#maps.has(name) && !FLOW_TABLE_MAPS.includes(name)) object.reuseMap(name, this.map(name));
+    prepareObject(object, { serial: this.#serial, pages: pagesFor(maxFlows), previous }, false);
+    object.setInitialValue(
+      '.rodata.order',
+      Buffer.of(Number(this.file === CONNTRACK_OBJECT && process.arch === 'x64')),
+    );
+    const programs = object
+      .programs()
+      .filter(({ type }) => !type.startsWith('cgroup'))
+      .map(({ name }) => name);
+    for (const { name } of object.programs()) object.setAutoload(name, programs.includes(name));
+    await object.load();
+    for (const name of names)
+      if (!this.#maps.has(name) || FLOW_TABLE_MAPS.includes(name)) this.#maps.set(name, object.map(name));
+    if (previous) await this.map('previous_flow_table').setInnerMap(0, previous);
+    for (const name of programs) this.#programs.set(name, object.program(name));
+    object.close();
+    const hooks = this.harness.map('hooks');
+    TC_HOOKS.forEach((hook, slot) => hooks.update(slotKey(slot), slotKey(this.program(hook).fd)));
+  }
+
   /** Back to no Services, no flows, default settings and zero counters. */
   async reset() {
     for (const name of this.#holdings.keys()) if (name.includes('/')) await this.#hold(name, NOTHING.entries);
-    for (const map of [this.table, this.map('affinities'), this.map('fragments')]) clear(map);
-    this.map('flow_usage').update(slotKey(0), layout.flowUsage.encode({}));
-    zero(this.map('sightings'));
+    for (const name of ['affinities', 'fragments']) clear(this.map(name));
+    for (const name of ['sightings', 'held_fragments']) zero(this.map(name));
+    clearTable(this.table);
     for (const [name, { own }] of Object.entries(DEVICES)) {
       this.setDevice(name);
       for (const address of own ? inBothFamilies(own) : [])
@@ -116,10 +154,10 @@ export class PacketNode {
 
   /** Changes to the default Settings, and then to the config map itself. */
   configure(settings, config) {
-    const { maxFlows } = this.limits;
     const facts = { draining: settings?.drain, coversLoopback: true };
     const compiled = compileConfig({ ...SETTINGS, ...settings }, facts);
-    updateConfig(this.map('config'), { ...compiled, maxFlows, maxHalfOpen: maxFlows, ...config });
+    updateConfig(this.map('config'), { ...compiled, hooksInService: layout.Hooks.TCX, ...config });
+    configureFlows(this.map('flow_config'), compiled);
   }
 
   /** `changes` are fields of its link, and `sourceless` for a device without an address. */
@@ -131,33 +169,28 @@ export class PacketNode {
     zero(this.map('workspace'));
   }
 
-  /** An empty flow table. Only an object can make one, because its values hold a timer. */
-  async newTable() {
-    const object = openObject(this.file);
-    object.setMaxEntries('flows', mapSizesOf(this.limits).get('flows'));
-    for (const { name } of object.programs()) object.setAutoload(name, false);
-    await object.load();
-    const table = object.map('flows');
-    object.close();
-    return table;
+  /** The three steps of a resize, as the agent takes them. */
+  async beginResize(maxFlows) {
+    this.#serial++;
+    this.#previous = this.table;
+    await this.#loadPrograms(maxFlows, this.#previous);
   }
 
-  beginMove(table) {
-    this.useTable(layout.FlowTableSlot.PREVIOUS, this.table);
-    this.useTable(layout.FlowTableSlot.CURRENT, (this.table = table));
+  openFlowsInOwnTable() {
+    const stored = this.map('flow_config').lookup(slotKey(0));
+    stored.writeUInt32LE(this.#serial, layout.flowConfig.offsets.table);
+    this.map('flow_config').update(slotKey(0), stored);
   }
 
-  finishMove() {
-    for (let met; met !== 0;) {
-      met = this.program('move_flows').testRun({ data: Buffer.alloc(64) }).retval;
-      assert.ok(met >= 0, `move_flows failed with ${met}`);
-    }
-    this.useTable(layout.FlowTableSlot.PREVIOUS, undefined);
+  async finishResize() {
+    // It waits for the programs that are running.
+    await this.map('previous_flow_table').setInnerMap(0, this.#previous);
+    while ((await finishWalk(this.program('move_flows'))).open > 0);
+    this.map('previous_flow_table').delete(slotKey(0));
   }
 
-  useTable(slot, table) {
-    if (table) this.map('flow_tables').update(slotKey(slot), slotKey(table.fd));
-    else this.map('flow_tables').delete(slotKey(slot));
+  sweep() {
+    return finishWalk(this.program('sweep_flows'), true);
   }
 
   /**
@@ -258,20 +291,16 @@ export class PacketNode {
     return growth(before, (this.#events = readEvents(this)));
   }
 
-  /** The head of each flow. */
   flows() {
-    return entriesOf(this.table).filter(isHead);
+    return flowsOf(this.table);
   }
 
-  /** The head that a client's packet matches, if any. */
-  flowOf({ source, sourcePort, destination }) {
-    return this.flows().find(
-      ({ key }) => key.source === source && key.sourcePort === sourcePort && key.destination === destination,
-    );
+  flowOf(packet) {
+    return flowOf(this.flows(), packet);
   }
 
   audit() {
-    audit(this, entriesOf(this.table));
+    audit(this.table);
   }
 
   async #hold(name, entries) {

@@ -8,8 +8,10 @@ import { slotKey } from '../../dist/dataplane/counters.js';
 import { decision } from '../../dist/dataplane/layout.generated.js';
 import { BPFFS } from '../lab/sandbox.js';
 import { until } from '../lab/wait.js';
-import { ADDRESSES, DEVICES, OBJECTS, PacketNode } from './harness.js';
+import { Connection } from './connection.js';
+import { ADDRESSES, DEVICES, frameOf, OBJECTS, PacketNode, TcpFlag } from './harness.js';
 import { masqueradedSteps } from './masqueraded.js';
+import { audit } from './flow-table.js';
 import { converse } from './stream.js';
 
 const at = ADDRESSES[4];
@@ -18,6 +20,9 @@ const [STOP, ROUNDS] = [0, 1];
 
 // Small tables, so that keys share hash buckets.
 const node = await PacketNode.load(OBJECTS[0], { maxFrontends: 64, maxBackends: 128 });
+
+/** How many rounds the other thread did in the last race. */
+let theirRounds;
 
 /** Repeats `step` beside a job of racer.js until both have done their rounds. Resolves to the job's failed rounds. */
 async function race(program, job, { ours, theirs }, step) {
@@ -34,7 +39,9 @@ async function race(program, job, { ours, theirs }, step) {
     Atomics.store(signals, STOP, 1);
     rmSync(pin);
   }
-  return (await finished)[0];
+  const [failed] = await finished;
+  theirRounds = Atomics.load(signals, ROUNDS);
+  return failed;
 }
 
 test('while backend sets are replaced, no lookup misses or finds a wrong backend', async (t) => {
@@ -60,35 +67,77 @@ test('while backend sets are replaced, no lookup misses or finds a wrong backend
   assert.deepEqual({ missed, wrong }, { missed: 0, wrong: 0 });
 });
 
-test('two cores that open and close the same flows leak no entry and no budget', async () => {
+const conversationOf = (client) => {
+  const { syn, synAck, ack, reset } = masqueradedSteps(at, client);
+  return [...syn, ...synAck, ...ack, ...reset];
+};
+const portsFrom = (first, count) => Array.from({ length: count }, (_, index) => first + index);
+
+test('two cores that open and close the same flows leave one flow for each, and a whole index', async () => {
   await node.reset();
   await node.serve(['remote']);
-  const steps = Object.values(masqueradedSteps(at, at.outside)).flat();
-  const ports = [50_000, 50_001];
+  const [steps, ports] = [conversationOf(at.outside), [50_000, 50_001]];
   await race(node.runner, { job: 'converse', steps, ports }, { ours: 5000, theirs: 5000 }, (round) =>
     converse(node.runner, steps, ports[round % 2]),
   );
   assert.ok(node.flows().length <= ports.length);
-  await until('a consistent flow table', () => node.audit() ?? true, { timeout: 1000 });
+  node.audit();
 });
 
-test('flows that open, talk and close while the table is switched stay whole', async () => {
+test('two clients that race for the same masquerade ports never share one', async () => {
   await node.reset();
   await node.serve(['remote']);
-  const tables = [await node.newTable(), node.table];
-  const steps = Object.values(masqueradedSteps(at, at.outside)).flat();
-  const ports = Array.from({ length: 8 }, (_, index) => 50_000 + index);
+  const [ours, theirs] = [at.outside, at.otherOutside].map(conversationOf);
+  const ports = portsFrom(50_000, 4);
+  let lost = 0;
   const failed = await race(
     node.runner,
-    { job: 'converse', steps, ports },
-    { ours: 10, theirs: 2000 },
+    { job: 'converse', steps: theirs, ports },
+    { ours: 5000, theirs: 5000 },
     (round) => {
-      node.beginMove(tables[round % 2]);
-      node.finishMove();
+      if (!converse(node.runner, ours, ports[round % ports.length])) lost++;
     },
   );
-  // A SYN is dropped if it replaces a closed flow in the instant in which that flow moves.
-  const { update_race: repeatedSyns = 0, ...otherDrops } = node.newDrops();
-  assert.deepEqual([failed.length, otherDrops], [repeatedSyns, {}]);
-  await until('a consistent flow table', () => node.audit() ?? true, { timeout: 1000 });
+  assert.deepEqual([lost, failed], [0, []]);
+  node.audit();
+});
+
+test('when two cores change one flow at once, both changes hold', async () => {
+  await node.reset();
+  await node.serve(['remote']);
+  const connection = new Connection(node, at, 'tcp').establish();
+  const { requests, replies } = connection.flow;
+  // The client's data and its acknowledgements take the flow from one phase to another and back.
+  const frames = [{ flags: TcpFlag.FIN | TcpFlag.ACK }, {}].map((changes) =>
+    frameOf('ingress', 'client', { ...connection.clientPacket, ...changes }),
+  );
+  const steps = [['ingress', DEVICES.client, frames[0], true]];
+  let ours = 0;
+  const job = { job: 'converse', steps, ports: [connection.first.sourcePort] };
+  await race(node.runner, job, { ours: 20_000, theirs: 20_000 }, (round) => {
+    node.run('ingress', 'client', frames[1]);
+    if (round === 10_000) connection.fromBackend({ flags: TcpFlag.FIN | TcpFlag.ACK });
+    ours++;
+  });
+  const { flow } = connection;
+  const length = frames[0].length - 14;
+  const sent = ours + theirRounds - (node.newDrops().update_race ?? 0);
+  assert.equal(Number(flow.requests.bytes - requests.bytes), sent * length);
+  assert.equal(Number(flow.replies.bytes - replies.bytes), length);
+  assert.deepEqual(flow.states, ['answered', 'established', 'client_fin', 'backend_fin']);
+});
+
+test('flows that open, talk and close during resizes stay whole', async () => {
+  await node.reset();
+  await node.serve(['remote']);
+  const job = { job: 'converse', steps: conversationOf(at.outside), ports: portsFrom(50_000, 8) };
+  const tables = [];
+  const failed = await race(node.runner, job, { ours: 4, theirs: 2000 }, async (round) => {
+    tables.push(node.table);
+    await node.beginResize(64 << (round % 3));
+    node.openFlowsInOwnTable();
+    await node.finishResize();
+  });
+  assert.deepEqual([failed, node.newDrops()], [[], {}]);
+  [...tables, node.table].forEach(audit);
 });

@@ -108,22 +108,6 @@ packetTest('a connection whose flow is gone is reset', { protocols: ['tcp'] }, a
   );
 });
 
-packetTest('each budget refuses new flows and keeps the old', async ({ node, at, protocol }) => {
-  await node.serve(['remote']);
-  node.configure({}, { maxFlows: 2, maxHalfOpen: 1 });
-  const [first, second, third] = [1, 2, 3].map(() => opening(protocol, at.client, at.clusterIP, 80));
-  const passes = ['ingress', 'client', 'next', to(at.remote, 8080)];
-  const request = node.journey(first, passes);
-  node.journey(second, ['ingress', 'client', 'drop half_open_limit']);
-  node.journey(
-    answer(node.journey(answer(request), ['egress', 'client', 'next', from(at.clusterIP, 80)])),
-    passes,
-  );
-  node.journey(second, passes);
-  node.journey(third, ['ingress', 'client', 'drop table_full']);
-  node.journey(answer(answer(first)), passes);
-});
-
 packetTest('a flow needs a route and a source address', async ({ node, at, protocol }) => {
   const fromNode = () => opening(protocol, at.node, at.clusterIP, 80);
   await node.serve(['unreachable']);
@@ -162,13 +146,6 @@ packetTest(
 packetTest('broken maps give named drops', { protocols: ['udp'] }, async ({ node, at }) => {
   const fromPod = () => opening('udp', at.client, at.clusterIP, 80);
   await node.serve(['remote']);
-  node.useTable(0, undefined);
-  try {
-    node.journey(fromPod(), ['ingress', 'client', 'drop no_memory']);
-  } finally {
-    node.useTable(0, node.table);
-  }
-
   const [{ keys, values }] = scanMap(node.map('backends'));
   node.map('backends').deleteBatch(keys);
   node.journey(fromPod(), ['ingress', 'client', 'drop update_race']);

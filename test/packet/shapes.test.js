@@ -61,22 +61,6 @@ packetTest(
   },
 );
 
-packetTest('a fragment that overtakes the first is a counted drop', UDP, async ({ node, at }) => {
-  await node.serve(['remote']);
-  const late = { payload: bytes(2000), id: 5, fragment: [1200] };
-  node.journey(opening('udp', at.client, at.clusterIP, 80, late), [
-    'ingress',
-    'client',
-    'drop stray_fragment',
-  ]);
-  node.journey(opening('udp', at.node, at.clusterIP, 80, late), ['egress', 'eth0', 'drop stray_fragment']);
-  node.journey(
-    opening('udp', at.client, at.remote, 80, late),
-    ['ingress', 'client', 'next'],
-    ['egress', 'eth0', 'next'],
-  );
-});
-
 packetTest(
   "a datagram too large for the backend's route is cut into fragments",
   UDP,

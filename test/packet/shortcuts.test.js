@@ -1,6 +1,6 @@
 // A connection that has been granted a shortcut, packet by packet.
 import assert from 'node:assert/strict';
-import { shortcutOffer, Side } from '../../dist/dataplane/layout.generated.js';
+import { shortcutOffer } from '../../dist/dataplane/layout.generated.js';
 import { Connection } from './connection.js';
 import { DEVICES, from, packetTest, TcpFlag, to, withinOneSecond } from './harness.js';
 
@@ -8,13 +8,10 @@ const TCP = { protocols: ['tcp'] };
 
 function granted(node, at, pod) {
   const connection = new Connection(node, at, 'tcp', pod).establish();
-  const { key, to: tracked, id } = connection.flow;
-  const data = shortcutOffer.encode({
-    head: key,
-    tracked: { ...tracked, side: Side.EGRESS },
-    id,
-    granted: 1,
-  });
+  const { flow, first } = connection;
+  const original = { ...first, protocol: flow.protocol };
+  const tracked = { ...original, ...to(flow.backend, flow.backendPort) };
+  const data = shortcutOffer.encode({ flow: { original, created: flow.created }, tracked, granted: 1 });
   assert.equal(node.program('grant_shortcut').testRun({ data }).retval, 1);
   return connection;
 }

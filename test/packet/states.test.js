@@ -9,6 +9,7 @@ const { FIN, RST, ACK } = TcpFlag;
 const TCP = { protocols: ['tcp'] };
 const BOTH = ['remote', 'otherRemote'];
 const OPEN = ['answered', 'established'];
+const stateOf = ({ flow }) => [flow.phase, ...flow.states];
 /** Enough for a fair choice between two backends to differ, but once in 2 ** 40. */
 const TRIES = 41;
 
@@ -24,47 +25,74 @@ const fromBackend =
 const answered = (it) => it.answer();
 const established = (it) => it.establish();
 
+const acknowledging = (end, changes) => (it) =>
+  end === 'client'
+    ? it.fromClient({ ...it.afterFins.client(changes), ...changes })
+    : it.fromBackend({ ...it.afterFins.backend(changes), ...changes });
+
+/** [what happens, the phase and the states] */
 const TCP_STATES = {
-  'a SYN': [[], []],
-  'a blind ACK': [[fromClient(ACK)], []],
-  'an answer to another SYN': [[(it) => it.fromBackend({ ...it.reply, ack: 5 })], []],
-  'a refusal': [[fromBackend(RST | ACK)], ['answered', 'reset']],
-  'a wrong acknowledgement': [[answered, (it) => it.fromClient({ ack: 5 })], ['answered']],
+  'a SYN': [[], ['syn_sent']],
+  'a blind ACK': [[fromClient(ACK)], ['syn_sent']],
+  'an answer to another SYN': [[(it) => it.fromBackend({ ...it.reply, ack: 5 })], ['syn_sent']],
+  'a refusal': [[fromBackend(RST | ACK)], ['reset', 'answered']],
+  'a wrong acknowledgement': [
+    [answered, (it) => it.fromClient({ ack: 5 })],
+    ['syn_received', 'answered'],
+  ],
   'a reset of the answer': [
     [answered, fromClient(RST)],
-    ['answered', 'reset'],
+    ['reset', 'answered'],
   ],
   'a blind reset in the handshake': [
     [fromClient(RST, 2 ** 29), answered, fromClient(RST, 2 ** 29), fromClient(ACK)],
-    OPEN,
+    ['established', ...OPEN],
   ],
-  'a handshake': [[established], OPEN],
+  'a handshake': [[established], ['established', ...OPEN]],
   'one FIN': [
     [established, fromClient(FIN | ACK)],
-    [...OPEN, 'client_fin'],
+    ['fin_wait', ...OPEN, 'client_fin'],
   ],
-  'both FINs': [
-    [established, fromBackend(FIN | ACK), fromClient(FIN | ACK)],
-    [...OPEN, 'client_fin', 'backend_fin'],
+  'an acknowledged FIN': [
+    [established, fromClient(FIN | ACK), acknowledging('backend', { fin: false })],
+    ['half_closed', ...OPEN, 'client_fin', 'client_fin_acked'],
+  ],
+  'two FINs, of which the last is lost': [
+    [established, fromClient(FIN | ACK), acknowledging('backend', { fin: false, flags: FIN | ACK })],
+    ['last_ack', ...OPEN, 'client_fin', 'backend_fin', 'client_fin_acked'],
+  ],
+  'two FINs that cross, and their acknowledgements': [
+    [
+      established,
+      fromBackend(FIN | ACK),
+      fromClient(FIN | ACK),
+      acknowledging('client'),
+      acknowledging('backend'),
+    ],
+    ['time_wait', ...OPEN, 'client_fin', 'backend_fin', 'client_fin_acked', 'backend_fin_acked'],
+  ],
+  'a backend that is done before the handshake is': [
+    [answered, fromBackend(FIN | ACK), acknowledging('client', { fin: false })],
+    ['half_closed', ...OPEN, 'backend_fin', 'backend_fin_acked'],
   ],
   "the client's reset": [
     [established, fromClient(RST)],
-    [...OPEN, 'reset'],
+    ['reset', ...OPEN],
   ],
   "the backend's reset, after data": [
     [established, fromBackend(RST | ACK, 3000)],
-    [...OPEN, 'reset'],
+    ['reset', ...OPEN],
   ],
   'a reset far ahead': [
     [established, fromBackend(RST, 2 ** 20)],
-    [...OPEN, 'maybe_reset'],
+    ['half_closed', ...OPEN, 'maybe_reset'],
   ],
   'resets and FINs out of the window': [
     [
       established,
       ...[RST, FIN | ACK].flatMap((flags) => [fromClient(flags, 2 ** 29), fromBackend(flags, 2 ** 29)]),
     ],
-    OPEN,
+    ['established', ...OPEN],
   ],
 };
 
@@ -73,7 +101,7 @@ packetTest("a TCP flow's state follows only what the ends would believe", TCP, a
   for (const [name, [steps, states]] of Object.entries(TCP_STATES)) {
     const connection = new Connection(node, at, 'tcp');
     for (const step of steps) step(connection);
-    assert.deepEqual({ [name]: connection.flow.states }, { [name]: states });
+    assert.deepEqual({ [name]: stateOf(connection) }, { [name]: states });
   }
 });
 
@@ -84,8 +112,8 @@ packetTest(
     await node.serve(['remote']);
     for (const end of ['fromClient', 'fromBackend']) {
       const association = new Connection(node, at, 'sctp').establish();
-      assert.deepEqual(association[end]({ chunk: SctpChunk.ABORT, tag: 0x9999 }).flow.states, OPEN);
-      assert.deepEqual(association[end]({ chunk: SctpChunk.ABORT }).flow.states, [...OPEN, 'reset']);
+      assert.equal(association[end]({ chunk: SctpChunk.ABORT, tag: 0x9999 }).flow.phase, 'established');
+      assert.equal(association[end]({ chunk: SctpChunk.ABORT }).flow.phase, 'reset');
     }
   },
 );
@@ -103,10 +131,9 @@ packetTest('a repeated opening packet keeps its backend', async ({ node, at, pro
 packetTest('a new SYN chooses again, unless the connection is open', TCP, async ({ node, at }) => {
   await node.serve(BOTH);
   const connection = new Connection(node, at, 'tcp').establish();
-  const { id } = connection.flow;
   const newSyn = (index) => backendOf(node, { ...connection.first, seq: index });
   assert.deepEqual(distinct(newSyn), new Set([connection.backend]));
-  assert.equal(connection.flow.id, id);
+  assert.deepEqual(node.newEvents(), { flow_opened: 1 });
   connection.fromClient({ flags: RST });
   assert.equal(distinct(newSyn).size, 2);
   assert.equal(node.flows().length, 1);

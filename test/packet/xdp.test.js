@@ -65,7 +65,7 @@ packetTest(
           { ...from(source), ...to(at[backend], 8080), ...outOf(device) },
         ]);
         assert.deepEqual(node.newEvents(), { xdp_forwarded: 2 });
-        assert.deepEqual(node.flowOf(next).states, ['answered', 'established']);
+        assert.equal(node.flowOf(next).phase, protocol === 'udp' ? 'udp_answered' : 'established');
       });
     }
   },

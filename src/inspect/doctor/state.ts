@@ -2,12 +2,13 @@
 import type { AuditPage, Difference } from '../../agent/audit.js';
 import { TABLE_NAMES, type Table } from '../../compile/rows.js';
 import { wasProgrammed } from '../../dataplane/config-map.js';
-import { readFlowUsage } from '../../dataplane/counters.js';
+import { readFlowUsage } from '../../dataplane/flow-walk.js';
 import { ConfigFlag, localAddressKey } from '../../dataplane/layout.generated.js';
 import { RESERVED_SHARE } from '../../dataplane/service-tables.js';
 import { tableLimit } from '../../dataplane/dataplane.js';
-import { SIZE_FLAGS } from '../../dataplane/sizes.js';
+import { shareOf, SIZE_FLAGS } from '../../dataplane/sizes.js';
 import { scanMap } from '../../native/scan.js';
+import { describeSource, heaviestSource } from '../heaviest-source.js';
 import { counted, listOf } from '../words.js';
 import { CannotCheck, error, warning, type Finding } from './finding.js';
 import type { Patient } from './patient.js';
@@ -59,21 +60,34 @@ export function* checkServices(patient: Patient): Generator<Finding> {
   }
 }
 
-export function* checkTables({ dataplane, config }: Patient): Generator<Finding> {
-  const { flows, halfOpen } = readFlowUsage(dataplane);
-  const budgets = [
-    { what: 'flows', used: flows, size: config.maxFlows, fix: 'raise --max-flows' },
-    {
-      what: 'unanswered flows',
-      used: halfOpen,
-      size: config.maxHalfOpen,
-      fix: 'look for a dead backend or a SYN flood, or raise --max-flows',
-    },
-  ];
-  for (const { what, used, size, fix } of budgets) {
-    if (used >= size) yield error(`all ${size} places for ${what} are taken, so new flows are dropped`, fix);
-    else if (used >= size * PRESSURE) yield warning(`${used} of ${size} places for ${what} are taken`, fix);
-  }
+async function* checkFlowTable({ dataplane, config, pinDir }: Patient): AsyncGenerator<Finding> {
+  const { flows, halfOpen } = await readFlowUsage(dataplane);
+  const source = heaviestSource(pinDir, dataplane);
+  if (!source) return;
+  const size = config.maxFlows;
+  const share = source.kind === 'outside address' ? shareOf(shareOf(size)) : shareOf(size);
+  const who = describeSource(source);
+  const look = `${halfOpen > flows / 2 ? 'look for a flood or a dead backend' : 'see why'} with "veer flows --address ${source.address}"`;
+  if (flows - halfOpen >= size)
+    yield error(
+      `all ${size} places for flows are taken, most by ${who}, so new flows may be dropped`,
+      `raise --max-flows, or ${look}`,
+    );
+  else if (flows >= size * PRESSURE)
+    yield warning(
+      `${flows} of ${size} places for flows are taken, about ${source.flows} of them by ${who}`,
+      `raise --max-flows, or ${look}`,
+    );
+  else if (source.flows >= share * PRESSURE)
+    yield warning(
+      `about ${source.flows} flows are from ${who}; past ${share}, its new flows evict its others or are dropped`,
+      `${look}, or raise --max-flows`,
+    );
+}
+
+export async function* checkTables(patient: Patient): AsyncGenerator<Finding> {
+  const { dataplane } = patient;
+  yield* checkFlowTable(patient);
   for (const table of [...TABLE_NAMES, 'affinities'] as const) {
     const map = dataplane.map(table);
     const size = Math.ceil(tableLimit(dataplane, table) * (table === 'affinities' ? 1 : 1 - RESERVED_SHARE));

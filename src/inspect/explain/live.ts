@@ -3,7 +3,7 @@ import { askAgent } from '../../agent/control.js';
 import type { Status } from '../../agent/status.js';
 import { ALGORITHM_NUMBERS, FRONTEND_KINDS, PROTOCOL_NUMBERS } from '../../compile/compile.js';
 import { readConfig } from '../../dataplane/config-map.js';
-import { readFlowUsage } from '../../dataplane/counters.js';
+import { readFlowUsage } from '../../dataplane/flow-walk.js';
 import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
 import * as layout from '../../dataplane/layout.generated.js';
 import { Arrival, ConfigFlag, DeviceKind, FrontendFlag } from '../../dataplane/layout.generated.js';
@@ -131,10 +131,10 @@ export class LiveWitness implements Witness {
     if (ruling.atConnect || ruling.outcome === 'pass') return ruling;
     if (isNode && !toTarget) return { ...ruling, outcome: 'drop', reason: 'no_route', backends: [] };
     if (ruling.outcome !== 'translate') return ruling;
-    const { flows, halfOpen } = readFlowUsage(this.dataplane);
-    if (flows >= this.#config.maxFlows) return { ...ruling, outcome: 'drop', reason: 'table_full' };
-    return halfOpen >= this.#config.maxHalfOpen
-      ? { ...ruling, outcome: 'drop', reason: 'half_open_limit' }
+    // A new flow takes the place of one that is half open.
+    const { flows, halfOpen } = await readFlowUsage(this.dataplane);
+    return flows - halfOpen >= this.#config.maxFlows
+      ? { ...ruling, outcome: 'drop', reason: 'table_full' }
       : ruling;
   }
 

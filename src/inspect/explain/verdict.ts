@@ -51,8 +51,6 @@ const OBSTACLES: Partial<Record<Reason, Sentence>> = {
       : `${thisNode(it)} has no route to ${it.destination.address}, so its own packets never reach a hook.` +
         ' Add a default route, or one for the cluster IPs.',
   table_full: (it) => `the flow table of ${thisNode(it)} is full. Raise --max-flows.`,
-  half_open_limit: (it) =>
-    `unanswered flows fill half of the flow table of ${thisNode(it)}. Look for a dead backend or a SYN flood.`,
   no_listener: () => 'the backend is on this node and nothing listens on its port.',
   update_race: () => 'the maps changed under every attempt to read them. Ask again.',
 };

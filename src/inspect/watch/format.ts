@@ -1,5 +1,4 @@
 // Values of the maps, in words.
-import { addon } from '../../native/addon.js';
 import { formatHostPort, type AddressPort } from '../../support/address.js';
 import type { Cell } from '../output.js';
 
@@ -28,9 +27,4 @@ export function formatAge(seconds: number): string {
 
 export function redUnlessZero(count: number, text = String(count)): Cell {
   return count > 0 ? { text, style: 'red' } : text;
-}
-
-/** The clock of every time in a map. */
-export function mapSeconds(): number {
-  return Number(addon().monotonicNs() / 1_000_000_000n);
 }

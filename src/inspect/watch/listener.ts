@@ -5,10 +5,10 @@ import { tryLock } from '../../agent/lock.js';
 import { mappedPrefixLength } from '../../compile/compile.js';
 import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
 import { traceFilter, traceRecord, traceTally, type TraceRecord } from '../../dataplane/layout.generated.js';
+import { mapSeconds } from '../../dataplane/flow-rows.js';
 import { FIRST_SLOT, Pins } from '../../dataplane/pins.js';
 import { addon, type Handle } from '../../native/addon.js';
 import { OperatorError } from '../../support/errors.js';
-import { mapSeconds } from './format.js';
 import type { EndSelection, ServiceSelection } from './selection.js';
 
 const LEASE_SECONDS = 5;

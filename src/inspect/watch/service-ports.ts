@@ -7,7 +7,8 @@ import { readServicePort, visitEntries, type ServicePort } from '../../dataplane
 import { PLAIN_BALANCING, type Balancing } from '../../model/balancing.js';
 import type { AddressPort } from '../../support/address.js';
 import { nameOf } from '../enums.js';
-import { formatEnd, mapSeconds } from './format.js';
+import { mapSeconds } from '../../dataplane/flow-rows.js';
+import { formatEnd } from './format.js';
 
 export interface Frontend extends AddressPort {
   readonly kind: string;

@@ -1,9 +1,16 @@
 // `veer status`: the node at a glance.
 import { TABLE_NAMES } from '../../compile/rows.js';
 import { readConfig, wasProgrammed } from '../../dataplane/config-map.js';
-import { readDrops, readEvents, readFlowUsage } from '../../dataplane/counters.js';
+import { readDrops, readEvents } from '../../dataplane/counters.js';
+import { readFlowUsage } from '../../dataplane/flow-walk.js';
 import { openPinned, tableLimit, type Dataplane } from '../../dataplane/dataplane.js';
-import { ConfigFlag, device, DeviceFlag, DeviceKind } from '../../dataplane/layout.generated.js';
+import {
+  ConfigFlag,
+  device,
+  DeviceFlag,
+  DeviceKind,
+  Hooks as HookMode,
+} from '../../dataplane/layout.generated.js';
 import { countSidelined } from '../../dataplane/service-counters.js';
 import type { BpfMap } from '../../native/addon.js';
 import { scanMap } from '../../native/scan.js';
@@ -56,7 +63,7 @@ function readHooks(pinDir: string, dataplane: Dataplane): Hooks {
   const ofKind = (wanted: number) => links.filter(({ kind }) => kind === wanted).length;
   const flagged = (flag: number) => links.filter(({ flags }) => flags & flag).length;
   return {
-    tc: readConfig(dataplane.map('config')).clsactServes ? 'clsact' : 'tcx',
+    tc: readConfig(dataplane.map('config')).hooksInService === HookMode.CLSACT ? 'clsact' : 'tcx',
     uplinks: ofKind(DeviceKind.UPLINK),
     pods: ofKind(DeviceKind.POD),
     xdpNative: flagged(DeviceFlag.XDP_NATIVE),
@@ -68,7 +75,7 @@ function readHooks(pinDir: string, dataplane: Dataplane): Hooks {
 export async function readStatus(pinDir: string): Promise<NodeStatus> {
   const dataplane = openPinned(pinDir);
   const config = readConfig(dataplane.map('config'));
-  const { flows, halfOpen } = readFlowUsage(dataplane);
+  const { flows, halfOpen } = await readFlowUsage(dataplane);
   const tables: Record<string, Usage> = {
     flows: { used: flows, size: config.maxFlows },
     halfOpenFlows: { used: halfOpen, size: config.maxHalfOpen },

@@ -1,13 +1,14 @@
 // `veer top`: rates by Service, from two readings of its counters.
 import { setTimeout as sleep } from 'node:timers/promises';
-import { readFlowUsage } from '../../dataplane/counters.js';
 import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
+import { readFlowUsage } from '../../dataplane/flow-walk.js';
 import {
   COUNTERS,
   readUsedPorts,
   type Counters,
   type ServicePort,
 } from '../../dataplane/service-counters.js';
+import { describeSource, heaviestSource, type Source } from '../heaviest-source.js';
 import { paint, table, toJson, type Cell, type Format } from '../output.js';
 import { serviceNamesIn } from '../pinned.js';
 import { formatBytes, redUnlessZero } from './format.js';
@@ -50,6 +51,7 @@ interface Sample {
   readonly time: string;
   readonly flows: number;
   readonly halfOpen: number;
+  readonly heaviestSource: Source | undefined;
   readonly services: Traffic[];
 }
 
@@ -95,10 +97,12 @@ function rowOf({ service, perSecond, total }: Traffic): Cell[] {
   ];
 }
 
-function render({ time, flows, halfOpen, services }: Sample, sort: Sort, rows = Infinity): string[] {
+function render(sample: Sample, sort: Sort, rows = Infinity): string[] {
+  const { time, flows, halfOpen, heaviestSource: source, services } = sample;
+  const heaviest = source ? `   most from ${describeSource(source)} (${source.flows})` : '';
   return [
     paint(
-      `${time.slice(11, 19)}   flows: ${flows} (${halfOpen} half open)   Services with traffic: ${services.length}`,
+      `${time.slice(11, 19)}   flows: ${flows} (${halfOpen} half open)   Services with traffic: ${services.length}${heaviest}`,
       'bold',
     ),
     ...table([HEADING, ...sorted(services, sort).slice(0, rows).map(rowOf)]),
@@ -122,7 +126,7 @@ export async function top(pinDir: string, selection: ServiceSelection, options: 
   const read = () =>
     withPins(pinDir, async (dataplane) => ({
       at: performance.now(),
-      usage: readFlowUsage(dataplane),
+      usage: { ...(await readFlowUsage(dataplane)), heaviestSource: heaviestSource(pinDir, dataplane) },
       ports: await readUsedPorts(dataplane),
     }));
   let { sort } = options;

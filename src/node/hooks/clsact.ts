@@ -2,23 +2,21 @@ import { addon, type Direction, type FilterSlot } from '../../native/addon.js';
 import { codeOf, OperatorError } from '../../support/errors.js';
 import type { Channel } from '../netlink/channel.js';
 import { deleteClsact, filterHandles } from '../netlink/traffic-control.js';
-import type { Program, TcHooks } from './hook.js';
+import { SEAT, type Program, type Seat, type TcHooks } from './hook.js';
 import type { Pins } from './pins.js';
 
-/** "veer" in ASCII. Other tools take handle 1, or let the kernel count up from there. */
-const HANDLE = 0x76656572;
 /** BPF filters can share a priority, and the newest runs first. One of another kind keeps its priority to itself. */
 const PRIORITIES = [1, 2, 3, 4];
 
 const qdiscMark = (ifindex: number): string => `qdisc-${ifindex}`;
 
-function slotsOf(ifindex: number, direction: Direction): FilterSlot[] {
-  return PRIORITIES.map((priority) => ({ ifindex, direction, priority, handle: HANDLE }));
+function slotsOf(ifindex: number, direction: Direction, { handle } = SEAT): FilterSlot[] {
+  return PRIORITIES.map((priority) => ({ ifindex, direction, priority, handle }));
 }
 
-export function findSlot(ifindex: number, direction: Direction): FilterSlot | undefined {
+export function findSlot(ifindex: number, direction: Direction, seat?: Seat): FilterSlot | undefined {
   try {
-    return slotsOf(ifindex, direction).find((slot) => addon().queryFilter(slot) !== undefined);
+    return slotsOf(ifindex, direction, seat).find((slot) => addon().queryFilter(slot) !== undefined);
   } catch (error) {
     if (codeOf(error) === 'ENODEV') return undefined;
     throw error;
@@ -62,14 +60,14 @@ export class ClsactHooks implements TcHooks {
     });
   }
 
-  remove(ifindex: number, direction: Direction): boolean {
-    const slot = this.#mayHaveFilters(ifindex) ? findSlot(ifindex, direction) : undefined;
+  remove(ifindex: number, direction: Direction, seat?: Seat): boolean {
+    const slot = this.#mayHaveFilters(ifindex) ? findSlot(ifindex, direction, seat) : undefined;
     return slot !== undefined && addon().detachFilter(slot);
   }
 
   async hasForeignFilters(ifindex: number): Promise<boolean> {
     if (this.qdiscOf(ifindex) !== 'clsact') return false;
-    return (await filterHandles(this.channel, ifindex)).some((handle) => handle !== HANDLE);
+    return (await filterHandles(this.channel, ifindex)).some((handle) => handle !== SEAT.handle);
   }
 
   /** Removes the qdisc if veer added it and nobody else has come to use it. */

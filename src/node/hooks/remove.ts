@@ -2,7 +2,7 @@ import { withChannel } from '../netlink/channel.js';
 import { NETLINK_ROUTE } from '../netlink/message.js';
 import { parseQdisc, QdiscMessage, TC_HEADER_BYTES } from '../netlink/traffic-control.js';
 import { ClsactHooks } from './clsact.js';
-import { DIRECTIONS } from './hook.js';
+import { DIRECTIONS, LAYOUT_1_SEAT, SEAT } from './hook.js';
 import { Pins } from './pins.js';
 import { removeSocketHooks } from './sockets.js';
 import { TcxHooks } from './tcx.js';
@@ -29,7 +29,8 @@ export function removeHooks(pinDir: string): Promise<number> {
     let removed = removeSocketHooks(pins) + devices.filter((ifindex) => xdp.remove(ifindex)).length;
     for (const direction of DIRECTIONS.toReversed()) {
       for (const hooks of [new TcxHooks(pins), clsact]) {
-        removed += devices.filter((ifindex) => hooks.remove(ifindex, direction)).length;
+        for (const seat of [LAYOUT_1_SEAT, SEAT])
+          removed += devices.filter((ifindex) => hooks.remove(ifindex, direction, seat)).length;
       }
     }
     for (const ifindex of devices) await clsact.releaseQdisc(ifindex);

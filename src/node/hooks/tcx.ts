@@ -1,12 +1,13 @@
 import type { Settings } from '../../config/settings.js';
 import { addon, type Direction, type LinkInfo } from '../../native/addon.js';
 import { codeOf, messageOf, OperatorError } from '../../support/errors.js';
-import type { Program, TcHooks } from './hook.js';
+import { SEAT, type Program, type Seat, type TcHooks } from './hook.js';
 import type { Pins } from './pins.js';
 
 const LOOPBACK_IFINDEX = 1;
 
-const pinName = (ifindex: number, direction: Direction): string => `tcx-${ifindex}-${direction}`;
+const pinName = (ifindex: number, direction: Direction, seat = SEAT): string =>
+  `${seat.prefix}-${ifindex}-${direction}`;
 
 export function kernelHasTcx(): boolean {
   try {
@@ -70,7 +71,7 @@ export class TcxHooks implements TcHooks {
     return true;
   }
 
-  remove(ifindex: number, direction: Direction): boolean {
-    return this.pins.remove(pinName(ifindex, direction));
+  remove(ifindex: number, direction: Direction, seat?: Seat): boolean {
+    return this.pins.remove(pinName(ifindex, direction, seat));
   }
 }

@@ -1,4 +1,4 @@
-// Which keys the flow table cannot hold. A lookup that misses still costs a cache miss in a table this large.
+// Which ports no flow has. A lookup that misses still costs a cache miss in a table this large.
 #pragma once
 
 #include "../common.h"
@@ -32,15 +32,27 @@ static __always_inline bool looks_like_backends_reply(const struct flow_key *key
            !is_marked(marks->replies[SIDE_EGRESS], key->destination_port);
 }
 
-// Before the entry goes in.
-static __always_inline void mark_entry(const struct flow_key *key, enum flow_role role) {
+static __always_inline void mark_port(__u64 *words, __be16 port) {
+    if (!is_marked(words, port)) // Not written again, so that the CPUs can share the cache line.
+        __sync_fetch_and_or(&words[port / 64], bit_of(port));
+}
+
+static __always_inline bool starts_on_egress(const struct flow *flow) {
+    return flow->path == PATH_NODE || flow->path == PATH_ASIDE;
+}
+
+// Before the flow is in the index. With `both_sides`, it has work at the hooks on either side of netfilter.
+static __always_inline void mark_ports(const struct flow *flow, bool both_sides) {
     struct port_marks *marks = only_entry(&port_marks);
     if (!marks)
         return;
-    __u32 side = key->side & 1;
-    bool is_request = role == ROLE_HEAD || role == ROLE_SNAT;
-    __u64 *words = is_request ? marks->requests[side] : marks->replies[side];
-    __be16 port = is_request ? key->destination_port : key->source_port;
-    if (!is_marked(words, port)) // Not written again, so that the CPUs can share the cache line.
-        __sync_fetch_and_or(&words[port / 64], bit_of(port));
+    bool through_stack = flow->path == PATH_STACK;
+    mark_port(starts_on_egress(flow) ? marks->requests[SIDE_EGRESS] : marks->requests[SIDE_INGRESS],
+              flow->frontend_port);
+    if (through_stack)
+        mark_port(marks->replies[SIDE_EGRESS], flow->backend_port);
+    if (through_stack && both_sides)
+        mark_port(marks->requests[SIDE_EGRESS], flow->backend_port);
+    if (!through_stack || both_sides)
+        mark_port(marks->replies[SIDE_INGRESS], flow->backend_port);
 }

@@ -1,0 +1,72 @@
+// The end of a flow.
+#pragma once
+
+#include "../report.h"
+#include "../service/member.h"
+#include "find.h"
+
+// For whoever closed the flow, or ends it while it is open. Exactly one does.
+static __always_inline void report_close(const struct flow *flow, __u64 status) {
+    if (flow->flags & FLOW_COUNTED)
+        count_connection(flow, -1);
+    if ((status & STATE_ANSWERED) || flow->protocol == IPPROTO_UDP)
+        return;
+    struct service *service = service_of(flow->service_id);
+    if (service)
+        __sync_fetch_and_add(&service->unanswered, 1);
+}
+
+// For a locked flow. `which` are flags FLOW_HAS_.
+static __always_inline void give_up_tuples(const struct flow_handle *handle, struct flow *flow, __u32 which) {
+    which &= flow->flags;
+    if (which & FLOW_HAS_ORIGINAL)
+        unlink_tuple(handle, hash_of(flow, FLOW_HAS_ORIGINAL));
+    if (which & FLOW_HAS_INNER)
+        unlink_tuple(handle, hash_of(flow, FLOW_HAS_INNER));
+    if (which & FLOW_HAS_MASQUERADE)
+        unlink_tuple(handle, hash_of(flow, FLOW_HAS_MASQUERADE));
+    flow->flags &= ~which;
+}
+
+enum ending {
+    END_SILENTLY = 1, // The flow never counted, or lives on in another table.
+    END_KEEPS_LOCK = 2,
+};
+
+// Empties a locked place.
+__noinline int vacate(struct flow_handle *handle, __u32 ending) {
+    struct flow_page *page = handle ? page_of(handle) : NULL;
+    if (!page)
+        return false;
+    struct flow_record *record = &page->records[row_of(handle)];
+    give_up_tuples(handle, &record->flow, FLOW_HAS_ORIGINAL | FLOW_HAS_INNER | FLOW_HAS_MASQUERADE);
+    if (!(ending & END_SILENTLY)) {
+        report_bytes(record);
+        if (!is_closed(handle->status))
+            report_close(&record->flow, handle->status);
+    }
+    handle->status &= VERSION_MASK | STATE_LOCKED;
+    if (!(ending & END_KEEPS_LOCK))
+        unlock_flow(page, handle);
+    return true;
+}
+
+// Fails if the flow has changed since the handle was read, as when a packet has just renewed it.
+static __always_inline bool end_flow(struct flow_handle *handle) {
+    struct flow_page *page = page_of(handle);
+    return page && lock_flow(page, handle) && vacate(handle, 0);
+}
+
+// Makes way for a new flow with the same original tuple. The backend of a masqueraded connection may be in
+// TIME-WAIT, so that flow keeps its other tuples from other clients.
+static __always_inline bool supersede_flow(struct packet *packet) {
+    struct flow_handle *handle = &packet->handle;
+    if (phase_of(handle->status) != PHASE_TIME_WAIT || !(packet->flow.flags & FLOW_HAS_MASQUERADE))
+        return end_flow(handle);
+    struct flow_page *page = page_of(handle);
+    if (!page || !lock_flow(page, handle))
+        return false;
+    give_up_tuples(handle, &page->records[row_of(handle)].flow, FLOW_HAS_ORIGINAL);
+    unlock_flow(page, handle);
+    return true;
+}

@@ -1,0 +1,160 @@
+// Finding the flow that a packet belongs to, and what the packet becomes.
+#pragma once
+
+#include "index.h"
+#include "port_filter.h"
+
+#define FIND_ATTEMPTS 4
+
+enum finding { FOUND_NOTHING, FOUND_FLOW, FOUND_LOCKED };
+
+// `which` is one of the flags FLOW_HAS_.
+static __always_inline void tuple_of(struct flow_key *tuple, const struct flow *flow, __u32 which) {
+    bool is_original = which == FLOW_HAS_ORIGINAL;
+    tuple->source = *(which == FLOW_HAS_MASQUERADE ? &flow->masquerade : &flow->client);
+    tuple->destination = *(is_original ? &flow->frontend : &flow->backend);
+    tuple->source_port = is_original               ? flow->client_port
+                         : which == FLOW_HAS_INNER ? flow->inner_port
+                                                   : flow->masquerade_port;
+    tuple->destination_port = is_original ? flow->frontend_port : flow->backend_port;
+    tuple->protocol = flow->protocol;
+    tuple->side = !is_original || starts_on_egress(flow) ? SIDE_EGRESS : SIDE_INGRESS;
+}
+
+static __always_inline __u64 hash_of(const struct flow *flow, __u32 which) {
+    struct flow_key tuple;
+    tuple_of(&tuple, flow, which);
+    return hash_tuple(&tuple);
+}
+
+// Whether the flow has that tuple, and `key` is a request's with it, or else a reply's.
+static __always_inline bool has_tuple(const struct flow *flow, __u32 which, const struct flow_key *key,
+                                      bool is_request) {
+    struct flow_key own;
+    tuple_of(&own, flow, which);
+    return own.source_port == (is_request ? key->source_port : key->destination_port) &&
+           own.destination_port == (is_request ? key->destination_port : key->source_port) &&
+           (flow->flags & which) && own.protocol == key->protocol &&
+           same_address(&own.source, is_request ? &key->source : &key->destination) &&
+           same_address(&own.destination, is_request ? &key->destination : &key->source);
+}
+
+static __always_inline enum flow_role role_of(const struct flow *flow, __u64 status,
+                                              const struct flow_key *key) {
+    bool on_egress = key->side == SIDE_EGRESS;
+    if (on_egress == starts_on_egress(flow) && has_tuple(flow, FLOW_HAS_ORIGINAL, key, true))
+        return ROLE_FORWARD;
+    bool through_stack = flow->path == PATH_STACK;
+    bool masquerades = flow->flags & FLOW_MASQUERADES;
+    // Only a flow through the stack is undone on the way out.
+    if (on_egress && through_stack && has_tuple(flow, FLOW_HAS_INNER, key, false))
+        return ROLE_REVERSE;
+    if (through_stack && !masquerades && !(status & STATE_SHORTCUT))
+        return ROLE_NONE;
+    if (on_egress)
+        return through_stack && has_tuple(flow, FLOW_HAS_INNER, key, true) ? ROLE_SNAT : ROLE_NONE;
+    if (masquerades ? has_tuple(flow, FLOW_HAS_MASQUERADE, key, false)
+                    : has_tuple(flow, FLOW_HAS_INNER, key, false))
+        return through_stack ? ROLE_SNAT_REVERSE : ROLE_REVERSE;
+    return ROLE_NONE;
+}
+
+static __always_inline bool is_request(const struct packet *packet) {
+    return packet->role & (ROLE_FORWARD | ROLE_SNAT);
+}
+
+static __always_inline struct flow_direction *direction_in(struct flow_record *record, bool requests) {
+    return requests ? &record->directions[DIRECTION_REQUESTS] : &record->directions[DIRECTION_REPLIES];
+}
+
+// Gives the packet its role in packet->flow, and with it packet->to.
+static __always_inline void take_role(struct packet *packet, enum flow_role role) {
+    const struct flow *flow = &packet->flow;
+    struct flow_key *to = &packet->to;
+    struct flow_key request;
+    packet->role = role;
+    packet->service_id = flow->service_id;
+    if (role == ROLE_REVERSE) {
+        tuple_of(&request, flow, FLOW_HAS_ORIGINAL);
+        reverse_key(to, &request, SIDE_EGRESS);
+    } else if (role == ROLE_SNAT_REVERSE) {
+        tuple_of(&request, flow, FLOW_HAS_INNER);
+        reverse_key(to, &request, SIDE_EGRESS);
+    } else if ((flow->flags & FLOW_MASQUERADES) && (role == ROLE_SNAT || flow->path != PATH_STACK)) {
+        tuple_of(to, flow, FLOW_HAS_MASQUERADE);
+    } else {
+        tuple_of(to, flow, FLOW_HAS_INNER);
+    }
+}
+
+// Sets packet->handle and packet->flow, if the flow at that place is the packet's.
+static __always_inline enum finding read_flow(struct packet *packet, __u32 table, __u32 place) {
+    const struct flow_config *settings = only_entry(&flow_config);
+    const struct flow_page *page = page_at(table, place / PAGE_FLOWS);
+    if (!page || !settings)
+        return FOUND_NOTHING;
+    __u64 row = place % PAGE_FLOWS;
+    __u64 status = ONCE(page->statuses[row]);
+    memory_barrier();
+    packet->flow = page->records[row].flow;
+    memory_barrier();
+    bool is_whole = !(status & STATE_LOCKED) && !((status ^ ONCE(page->statuses[row])) & VERSION_MASK);
+    // A tuple that stays is written over with the same bytes, so even a torn copy of it matches.
+    enum flow_role role = role_of(&packet->flow, status, &packet->ip.key);
+    if (role == ROLE_NONE || (is_whole && !is_live(settings, status, packet->now)))
+        return FOUND_NOTHING;
+    packet->handle = (struct flow_handle){.table = table, .place = place, .status = status};
+    take_role(packet, role);
+    return is_whole ? FOUND_FLOW : FOUND_LOCKED;
+}
+
+// Leaves a locked flow in packet->rival and goes on, since that may be a claim which is about to fail.
+__noinline int consider_place(struct packet *packet, __u32 table, __u32 place) {
+    enum finding finding = packet ? read_flow(packet, table, place) : FOUND_NOTHING;
+    if (finding == FOUND_LOCKED) {
+        packet->rival = packet->handle;
+        packet->rival.status |= STATE_LOCKED;
+    }
+    return finding == FOUND_FLOW;
+}
+
+__noinline int search_table(struct packet *packet, __u32 table, __u64 hash) {
+    return packet && SEARCH_INDEX(table, hash, place, consider_place(packet, table, place));
+}
+
+// A flow moves from the previous table to the own one, so this order of searches cannot miss it.
+__noinline int find_flow(struct packet *packet) {
+    if (!packet)
+        return FOUND_NOTHING;
+    __u64 hash = hash_tuple(&packet->ip.key);
+#pragma nounroll
+    for (int attempt = 0; attempt < FIND_ATTEMPTS; attempt++) {
+        packet->rival.status = 0;
+        if (previous_table() && search_table(packet, TABLE_PREVIOUS, hash))
+            return FOUND_FLOW;
+        memory_barrier();
+        if (search_table(packet, TABLE_OWN, hash))
+            return FOUND_FLOW;
+        if (!packet->rival.status)
+            return FOUND_NOTHING;
+        wait_for_lock(&packet->rival);
+    }
+    return FOUND_LOCKED;
+}
+
+// The same without a call, for the usual packet: its tuple's first bucket has one slot for it, or none.
+static __always_inline enum finding find_flow_quickly(struct packet *packet) {
+    __u64 hash = hash_tuple(&packet->ip.key);
+    const struct flow_bucket *bucket = bucket_at(TABLE_OWN, hash, 0);
+    if (!bucket || previous_table())
+        return find_flow(packet);
+    __u32 tag = tag_of(TABLE_OWN, hash);
+    __u32 mask = place_mask(TABLE_OWN);
+    __u32 place = ~0U;
+#pragma nounroll
+    for (int slot = 0; slot < PAGE_BUCKET_SLOTS && place > mask; slot++)
+        place = ONCE(bucket->slots[slot]) ^ tag;
+    if (place > mask ? !ONCE(bucket->overflow) : read_flow(packet, TABLE_OWN, place) == FOUND_FLOW)
+        return place > mask ? FOUND_NOTHING : FOUND_FLOW;
+    return find_flow(packet);
+}

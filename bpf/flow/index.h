@@ -1,0 +1,99 @@
+// From a tuple to the places of the flows that may have it. A slot is only a hint: the record decides.
+//
+// A tuple is claimed by linking it first and looking for a rival afterwards. The link is a fully ordered
+// compare-and-swap, so of two CPUs that claim one tuple, at least one sees the other.
+#pragma once
+
+#include "table.h"
+
+// With three tuples for every flow, all of these buckets are full for less than one tuple in a million.
+#define INDEX_PROBES 8
+
+static __always_inline __u64 hash_keyed_end(const __u64 *key, const struct address *address, __be16 port) {
+    __u64 high = address->halves[0] + key[0];
+    __u64 low = address->halves[1] + key[1];
+    return mix((high >> 32) * (__u32)high + (low >> 32) * (__u32)low, port * key[2]);
+}
+
+// The same for both directions and sides. Its key is secret, so that no client can aim at a bucket.
+static __always_inline __u64 hash_tuple(const struct flow_key *tuple) {
+    const struct flow_config *settings = only_entry(&flow_config);
+    if (!settings)
+        return 0;
+    __u64 hash = mix(hash_keyed_end(settings->hash_key, &tuple->source, tuple->source_port) +
+                         hash_keyed_end(settings->hash_key, &tuple->destination, tuple->destination_port),
+                     tuple->protocol);
+    return hash ^ hash >> 32;
+}
+
+static __always_inline __u32 place_mask(__u32 table) {
+    return table == TABLE_OWN ? tables.place_masks[TABLE_OWN] : tables.place_masks[TABLE_PREVIOUS];
+}
+
+// The high bit tells a slot from an empty one.
+static __always_inline __u32 tag_of(__u32 table, __u64 hash) {
+    return ((__u32)hash | 1U << 31) & ~place_mask(table);
+}
+
+// Pages in its high half, and a fraction of a page in its low half.
+static __always_inline __u64 position_of(__u32 table, __u64 hash, __u32 probe) {
+    return (__u64)(__u32)((hash >> 32) + probe * (__u32)hash) * pages_of(table);
+}
+
+static __always_inline struct flow_bucket *bucket_at(__u32 table, __u64 hash, __u32 probe) {
+    __u64 position = position_of(table, hash, probe);
+    struct flow_page *page = page_at(table, position >> 32);
+    __u64 bucket = (__u64)(__u32)position * PAGE_BUCKETS >> 32;
+    OPAQUE(bucket);
+    return page && bucket < PAGE_BUCKETS ? &page->buckets[bucket] : NULL;
+}
+
+// Evaluates `test` with `place` set to each place that the index has for `hash`, up to the first result that
+// is not 0, and gives that result.
+#define SEARCH_INDEX(table, hash, place, test)                                                               \
+    ({                                                                                                       \
+        int result_ = 0;                                                                                     \
+        _Pragma("nounroll") for (__u32 probe_ = 0; probe_ < INDEX_PROBES; probe_++) {                        \
+            struct flow_bucket *bucket_ = bucket_at(table, hash, probe_);                                    \
+            __u32 tag_ = tag_of(table, hash);                                                                \
+            _Pragma("nounroll") for (int slot_ = 0; bucket_ && slot_ < PAGE_BUCKET_SLOTS; slot_++) {         \
+                __u32 place = ONCE(bucket_->slots[slot_]) ^ tag_;                                            \
+                if (place <= place_mask(table) && (result_ = (test)))                                        \
+                    break;                                                                                   \
+            }                                                                                                \
+            if (result_ || !bucket_ || !ONCE(bucket_->overflow))                                             \
+                break;                                                                                       \
+        }                                                                                                    \
+        result_;                                                                                             \
+    })
+
+// Replaces the first slot of `hash` that holds `from` with `to`, and adds `step` to the overflow of the
+// buckets before it.
+static __always_inline bool swap_slot(__u32 table, __u64 hash, __u32 from, __u32 to, int step) {
+#pragma nounroll
+    for (__u32 probe = 0; probe < INDEX_PROBES; probe++) {
+        struct flow_bucket *bucket = bucket_at(table, hash, probe);
+        if (!bucket)
+            return false;
+#pragma nounroll
+        for (int slot = 0; slot < PAGE_BUCKET_SLOTS; slot++)
+            if (ONCE(bucket->slots[slot]) == from &&
+                __sync_val_compare_and_swap(&bucket->slots[slot], from, to) == from)
+                return true;
+        __sync_fetch_and_add(&bucket->overflow, step);
+    }
+    return false;
+}
+
+__noinline int unlink_tuple(const struct flow_handle *handle, __u64 hash) {
+    return handle && swap_slot(handle->table, hash, tag_of(handle->table, hash) | handle->place, 0, -1);
+}
+
+__noinline int link_tuple(const struct flow_handle *handle, __u64 hash) {
+    if (!handle)
+        return false;
+    if (swap_slot(handle->table, hash, 0, tag_of(handle->table, hash) | handle->place, 1))
+        return true;
+    unlink_tuple(handle, hash); // It finds nothing, and so takes back each overflow.
+    return false;
+}

@@ -1,0 +1,67 @@
+// Giving a flow the address of the device that its requests leave by, and another when that one is no good.
+#pragma once
+
+#include "open.h"
+
+static __always_inline bool has_source_of(struct packet *packet, __u32 ifindex) {
+    const struct address *source = source_on(packet, ifindex);
+    return source && same_address(source, &packet->flow.masquerade);
+}
+
+// UDP follows its route to another device. TCP would not survive that, so it keeps an address that exists.
+static __always_inline bool keeps_source(const struct flow *flow, const struct flow_record *record,
+                                         const struct device_link *out) {
+    __u32 before = record->directions[DIRECTION_REPLIES].expected & ~EXPECTED_POD;
+    bool moved =
+        flow->protocol == IPPROTO_UDP && out && before != out->ifindex && before != out->routed_ifindex;
+    return (flow->flags & FLOW_HAS_MASQUERADE) && !moved && is_local_address(&flow->masquerade);
+}
+
+__noinline int change_source(struct __sk_buff *skb, struct packet *packet, __u32 ifindex) {
+    struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
+    if (!page)
+        return DROP_NO_SOURCE_ADDRESS;
+    struct flow_record *record = &page->records[row_of(&packet->handle)];
+    struct flow *flow = &packet->flow;
+    const struct address *source = source_on(packet, ifindex);
+    const struct device_link *out = source ? recent_link(packet, ifindex) : NULL;
+    if (((flow->flags & FLOW_HAS_MASQUERADE) && has_source_of(packet, ifindex)) ||
+        keeps_source(flow, record, out))
+        return DROP_NONE;
+    if (!source || !out)
+        return DROP_NO_SOURCE_ADDRESS;
+    if (!lock_flow(page, &packet->handle))
+        return DROP_UPDATE_RACE;
+    if (flow->flags & FLOW_HAS_MASQUERADE)
+        count_event(EVENT_SOURCE_CHANGED);
+    give_up_tuples(&packet->handle, flow, FLOW_HAS_MASQUERADE);
+    record->flow.flags = flow->flags;
+    flow->masquerade = *source;
+    record->directions[DIRECTION_REPLIES].expected = expected_backend_device(out);
+    bool has_port = claim_source_port(skb, packet, FLOW_HAS_MASQUERADE);
+    unlock_flow(page, &packet->handle);
+    take_role(packet, packet->role);
+    return has_port ? DROP_NONE : DROP_NO_SOURCE_PORT;
+}
+
+// Whether `masquerade` has anything to look into.
+static __always_inline bool needs_another_source(struct packet *packet, __u32 ifindex) {
+    __u32 flags = packet->flow.flags;
+    return (flags & (FLOW_MASQUERADES | FLOW_TO_NODE)) == FLOW_MASQUERADES && is_request(packet) &&
+           !((flags & FLOW_HAS_MASQUERADE) && has_source_of(packet, ifindex));
+}
+
+// For a request that is about to leave by that device. Returns why it cannot, or DROP_NONE.
+static __always_inline enum drop_reason masquerade(struct __sk_buff *skb, struct packet *packet,
+                                                   __u32 ifindex) {
+    if (!needs_another_source(packet, ifindex))
+        return DROP_NONE;
+    enum drop_reason reason = DROP_UPDATE_RACE;
+#pragma nounroll
+    for (int attempt = 0; attempt < FIND_ATTEMPTS && reason == DROP_UPDATE_RACE; attempt++) {
+        if (attempt > 0 && find_flow(packet) != FOUND_FLOW)
+            break;
+        reason = change_source(skb, packet, ifindex);
+    }
+    return reason;
+}

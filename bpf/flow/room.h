@@ -1,0 +1,160 @@
+// Finding a place for a new flow, so that overload hurts only its cause.
+//
+// A source is a pod, the node, or an outside address; the outside addresses together are a group, and any
+// other source is a group by itself. In each page, a group may hold three quarters of the places that the
+// other groups' established flows leave, and so may a source within its group. A flow can go in any page, so
+// the same holds for the whole table, and yet no count is kept.
+#pragma once
+
+#include "end.h"
+
+#define PAGE_ATTEMPTS 32
+// No open flow is evicted for the first few, so that one crowded page is not taken for a full table.
+#define FIRST_EVICTING_ATTEMPT 4
+// Another source's only evictable flow in a page is more likely a query under way than part of a flood.
+#define FIRST_DESPERATE_ATTEMPT 24
+#define FREE_SCORE (1U << 31)
+
+static __always_inline bool same_group(__u16 a, __u16 b) {
+    return a == b || (a & b & STATUS_SOURCE_OUTSIDE);
+}
+
+static __always_inline __u32 share_of(__u32 places) {
+    return places > 1 ? places * 3 / 4 : 1;
+}
+
+static __always_inline void keep_best(struct page_survey *survey, __u32 score, __u32 row, __u64 status) {
+    if (score <= survey->best_score)
+        return;
+    survey->best_score = score;
+    survey->best.place = (survey->best.place & -PAGE_FLOWS) | row;
+    survey->best.status = status;
+}
+
+// Counts the open flows, and finds a free place or else the flow that closed first.
+static __always_inline void survey_page(struct packet *packet, const struct flow_page *page, __u16 source) {
+    const struct flow_config *settings = only_entry(&flow_config);
+    struct page_survey *survey = &packet->survey;
+#pragma nounroll
+    for (__u32 row = 0; settings && row < PAGE_FLOWS; row++) {
+        __u64 status = ONCE(page->statuses[row]);
+        bool is_free = !is_live(settings, status, packet->now);
+        if (is_free || is_closed(status)) {
+            if (!(status & STATE_LOCKED))
+                keep_best(survey, is_free ? FREE_SCORE : idle_seconds(status, packet->now) + 2, row, status);
+        } else if (source_of(status) == source) {
+            survey->held_by_source++;
+            survey->held_by_group++;
+        } else if (same_group(source_of(status), source)) {
+            survey->held_by_group++;
+            survey->kept_by_group += !is_evictable(status);
+        } else {
+            survey->kept_by_others += !is_evictable(status);
+        }
+    }
+}
+
+// Two points for each evictable open flow that the source has in the page, and one for the rest of its
+// group's.
+__noinline int weigh_source(struct packet *packet, const struct flow_page *page, __u32 source) {
+    if (!packet || !page)
+        return 0;
+    packet->survey.weight = 0;
+#pragma nounroll
+    for (__u32 row = 0; row < PAGE_FLOWS; row++) {
+        __u64 status = ONCE(page->statuses[row]);
+        if (is_evictable(status) && !is_closed(status) && same_group(source_of(status), source))
+            packet->survey.weight += source_of(status) == source ? 2 : 1;
+    }
+    return (int)packet->survey.weight;
+}
+
+enum scope { SCOPE_SOURCE, SCOPE_GROUP, SCOPE_CROWDING, SCOPE_ANY };
+
+// Keeps that row as the best if it is the weakest so far: of the source with the most such flows in the page,
+// the asker's own, the longest silent, and answered, in that order.
+__noinline int rate_victim(struct packet *packet, const struct flow_page *page, __u32 row, __u32 source,
+                           enum scope scope) {
+    const struct flow_config *settings = only_entry(&flow_config);
+    if (!packet || !page || !settings)
+        return 0;
+    __u64 status = ONCE(page->statuses[row % PAGE_FLOWS]);
+    bool is_own = source_of(status) == source;
+    bool in_group = same_group(source_of(status), source);
+    if (!is_evictable(status) || is_closed(status) || !is_live(settings, status, packet->now) ||
+        (scope == SCOPE_SOURCE && !is_own) || (scope == SCOPE_GROUP && !in_group))
+        return 0;
+    __u32 weight = weigh_source(packet, page, source_of(status));
+    if (in_group || weight > 2 || scope == SCOPE_ANY)
+        keep_best(&packet->survey,
+                  weight << 20 | is_own << 19 | at_most(idle_seconds(status, packet->now) + 1, 0xff) << 9 |
+                      (phase_of(status) == PHASE_UDP_ANSWERED) << 8 | (bpf_get_prandom_u32() & 0xff),
+                  row % PAGE_FLOWS, status);
+    return 0;
+}
+
+static __always_inline enum event eviction_event(const struct page_survey *survey) {
+    if (survey->best_score == FREE_SCORE)
+        return EVENT_FLOW_EXPIRED;
+    if (is_closed(survey->best.status))
+        return EVENT_EVICTED_CLOSED;
+    return phase_of(survey->best.status) == PHASE_UDP_ANSWERED ? EVENT_EVICTED_UDP : EVENT_EVICTED_HALF_OPEN;
+}
+
+// Locks packet->survey.best, which starts at some page, for a flow with that status. Returns why it could
+// not, or DROP_NONE.
+__noinline int take_place_in_page(struct packet *packet, __u64 status, __u32 attempt, bool has_share) {
+    struct flow_page *page = packet ? page_of(&packet->survey.best) : NULL;
+    if (!page)
+        return DROP_TABLE_FULL;
+    struct page_survey *survey = &packet->survey;
+    __u16 source = source_of(status);
+    survey_page(packet, page, source);
+    COMPILER_BARRIER();
+    __u32 group_share = share_of(PAGE_FLOWS - survey->kept_by_others);
+    __u32 source_share = source & STATUS_SOURCE_OUTSIDE
+                             ? share_of(group_share - at_most(survey->kept_by_group, group_share))
+                             : group_share;
+    enum scope scope = attempt < FIRST_DESPERATE_ATTEMPT ? SCOPE_CROWDING : SCOPE_ANY;
+    if (has_share && (survey->held_by_source >= source_share || survey->held_by_group >= group_share)) {
+        scope = survey->held_by_source >= source_share ? SCOPE_SOURCE : SCOPE_GROUP;
+        survey->best_score = 0;
+    }
+    if (!survey->best_score && attempt >= FIRST_EVICTING_ATTEMPT) {
+#pragma nounroll
+        for (__u32 row = 0; row < PAGE_FLOWS; row++)
+            rate_victim(packet, page, row, source, scope);
+    }
+    if (!survey->best_score || !lock_flow(page, &survey->best))
+        return scope <= SCOPE_GROUP && survey->kept_by_others + survey->held_by_group < PAGE_FLOWS
+                   ? DROP_SOURCE_LIMIT
+                   : DROP_TABLE_FULL;
+    if (phase_of(survey->best.status) != PHASE_FREE) {
+        count_event(eviction_event(survey));
+        vacate(&survey->best, END_KEEPS_LOCK);
+    }
+    // Under the lock already, so that the place counts against its source at once.
+    survey->best.status = (survey->best.status & VERSION_MASK) | (status & ~VERSION_MASK) | STATE_LOCKED;
+    ONCE(page->statuses[row_of(&survey->best)]) = survey->best.status;
+    return DROP_NONE;
+}
+
+// Sets packet->handle to an empty, locked place. The first page tried is the one with the tuple's bucket,
+// which is in the cache. Returns why there is none, or DROP_NONE.
+static __always_inline enum drop_reason take_place(struct packet *packet, __u32 table, __u64 hash,
+                                                   __u64 status, bool has_share) {
+    enum drop_reason reason = DROP_TABLE_FULL;
+#pragma nounroll
+    for (__u32 attempt = 0; attempt < PAGE_ATTEMPTS; attempt++) {
+        __u32 page = attempt ? random_below(pages_of(table)) : position_of(table, hash, 0) >> 32;
+        packet->survey = (struct page_survey){.best = {.table = table, .place = page * PAGE_FLOWS}};
+        enum drop_reason refusal = take_place_in_page(packet, status, attempt, has_share);
+        if (refusal == DROP_NONE) {
+            packet->handle = packet->survey.best;
+            return DROP_NONE;
+        }
+        if (refusal == DROP_SOURCE_LIMIT)
+            reason = DROP_SOURCE_LIMIT;
+    }
+    return reason;
+}

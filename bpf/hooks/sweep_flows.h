@@ -1,0 +1,74 @@
+// Attached nowhere. It counts the flows, for the agent and for commands. On its way it clears out those whose
+// time is up, so that their Services' counters need not wait until the places are used again.
+#pragma once
+
+#include "../flow/end.h"
+#include "../node.h"
+#include "../send/reorder.h"
+#include "walk.h"
+
+// About a tenth of a millisecond, and a few when every flow has expired.
+#define SWEPT_PAGES 512
+// Long enough for a pod whose veth is being made anew to speak again.
+#define GONE_POD_SECONDS 10
+// A flow that falls silent has not handed its last bytes to its Service.
+#define SILENT_SECONDS 1
+
+// Replies to a pod that is gone meet no hook, so its backend's resets would go unseen.
+static __always_inline bool has_lost_its_pod(const struct flow_record *record) {
+    __u32 expected = record->directions[DIRECTION_REQUESTS].expected;
+    return (expected & EXPECTED_POD) && !device_exists(expected & ~EXPECTED_POD);
+}
+
+__noinline int sweep_flow(struct flow_walk *walk, struct flow_handle *handle, __u32 now) {
+    const struct flow_config *settings = only_entry(&flow_config);
+    struct flow_record *record = handle ? record_of(handle) : NULL;
+    if (!walk || !settings || !record)
+        return 0;
+    __u64 status = handle->status;
+    __s64 idle = idle_seconds(status, now);
+    bool is_over = !is_live(settings, status, now) || (walk->checks_pods && idle >= GONE_POD_SECONDS &&
+                                                       !is_closed(status) && has_lost_its_pod(record));
+    if (is_over && end_flow(handle)) {
+        count_event(EVENT_FLOW_EXPIRED);
+    } else if (is_closed(status)) {
+        walk->closed++;
+    } else {
+        walk->open++;
+        walk->half_open += phase_of(status) <= PHASE_UDP_UNANSWERED;
+        if (idle >= SILENT_SECONDS && idle <= SILENT_SECONDS + 1 && !(status & STATE_LOCKED))
+            report_bytes(record);
+    }
+    return 0;
+}
+
+struct sweep {
+    struct flow_walk walk;
+    __u32 now;
+};
+
+static long sweep_page(__u32 count, struct sweep *sweep) {
+    (void)count;
+    struct flow_handle first = next_page(&sweep->walk);
+    const struct flow_page *page = page_of(&first);
+#pragma nounroll
+    for (__u32 row = 0; page && row < PAGE_FLOWS; row++) {
+        struct flow_handle handle = {first.table, first.place + row, ONCE(page->statuses[row])};
+        if (phase_of(handle.status) != PHASE_FREE)
+            sweep_flow(&sweep->walk, &handle, sweep->now);
+    }
+    return turn_page(&sweep->walk, tables.pages[TABLE_PREVIOUS] + tables.pages[TABLE_OWN]);
+}
+
+// Its frame is a struct flow_walk.
+SEC("tc")
+int sweep_flows(struct __sk_buff *skb) {
+    struct sweep sweep = {.now = now_seconds()};
+    if (bpf_skb_load_bytes(skb, 0, &sweep.walk, sizeof(sweep.walk)))
+        return -EINVAL;
+#pragma nounroll
+    for (__u32 ring = 0; sweep.walk.next_page == 0 && ring < HELD_RINGS; ring++)
+        sweep_ring(ring, sweep.now);
+    bpf_loop(SWEPT_PAGES, sweep_page, &sweep, 0);
+    return (int)bpf_skb_store_bytes(skb, 0, &sweep.walk, sizeof(sweep.walk), 0);
+}

@@ -1,0 +1,56 @@
+// A flow's cached next hop.
+//
+// Packets write it without the flow's lock, and two may do so at once; one may even be so late that the place
+// has gone to another flow. So its stamp is the second in which it was learnt, plus a checksum of the hop and
+// of the flow. A reader takes the checksum off its own copy, and gets a recent second only if that copy is
+// whole and this flow's. That needs no ordering.
+#pragma once
+
+#include "../flow/find.h"
+#include "route.h"
+
+static __always_inline __u32 checksum_of(const struct next_hop *hop, const struct flow *flow) {
+    const __u64 *words = (const __u64 *)hop;
+    __u64 owner = flow->client.halves[1] + (flow->backend.halves[1] >> 24) +
+                  ((__u64)flow->created << 16 | flow->client_port);
+    return (mix(words[0], owner >> 32) + mix(words[1], (__u32)owner) * 3 + mix((__u32)words[2], 0)) >> 32;
+}
+
+// Copies a hop to packet->hop, and returns its age in seconds, or -1 if there is none.
+static __always_inline __s32 read_hop(struct packet *packet, const struct next_hop *live) {
+    packet->hop = *live;
+    COMPILER_BARRIER();
+    __u32 age = packet->now - (packet->hop.stamp - checksum_of(&packet->hop, &packet->flow));
+    return packet->hop.ifindex && age <= packet->now - packet->flow.created ? (__s32)age : -1;
+}
+
+static __always_inline void write_hop(const struct packet *packet, struct next_hop *live,
+                                      struct next_hop hop) {
+    hop.stamp = packet->now + checksum_of(&hop, &packet->flow);
+    *live = hop;
+}
+
+static __always_inline struct next_hop hop_to(const __u8 *destination, const __u8 *source, __u32 ifindex) {
+    struct next_hop hop = {.ifindex = ifindex};
+    __builtin_memcpy(hop.macs, destination, ETH_ALEN);
+    __builtin_memcpy(hop.macs + ETH_ALEN, source, ETH_ALEN);
+    return hop;
+}
+
+// Of a successful answer in packet->route.
+static __always_inline struct next_hop routed_hop(const struct packet *packet) {
+    struct next_hop hop = hop_to(packet->route.dmac, packet->route.smac, packet->route.ifindex);
+    hop.length = packet->route.mtu_result;
+    return hop;
+}
+
+// Sends one direction's packets straight into the pod that sent this one.
+static __always_inline void aim_at_sender(struct __sk_buff *skb, const struct packet *packet,
+                                          struct next_hop *live) {
+    struct macs macs;
+    if (packet->device.peer_netns < 0 || bpf_skb_load_bytes(skb, 0, &macs, sizeof(macs)))
+        return;
+    struct next_hop hop = hop_to(macs.source, packet->device.mac, packet->device.ifindex);
+    hop.into_pod = true;
+    write_hop(packet, live, hop);
+}

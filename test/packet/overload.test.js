@@ -1,0 +1,129 @@
+// What a full table gives up, and how much of it one source can take.
+import assert from 'node:assert/strict';
+import { test } from 'node:test';
+import { backendOf, Connection } from './connection.js';
+import { backdate } from './flow-table.js';
+import { ADDRESSES, NODE_PORT, OBJECTS, opening, PacketNode, TcpFlag } from './harness.js';
+import { masqueradedSteps } from './masqueraded.js';
+import { converse } from './stream.js';
+
+const at = ADDRESSES[4];
+const PLACES = 256;
+const node = await PacketNode.load(OBJECTS[0], { maxFlows: PLACES });
+
+function overloadTest(name, body) {
+  test(name, async () => {
+    await node.reset();
+    await node.serve(['remote']);
+    await body();
+    node.audit();
+  });
+}
+
+const times = (count, action) => Array.from({ length: count }, (_, index) => action(index));
+const heldBy = (address) => node.flows().filter(({ client }) => client === address).length;
+const evictions = () => Object.keys(node.newEvents()).filter((name) => name.startsWith('evicted'));
+
+/** Opens connections until well after the first refusal, and returns those that were let in. */
+function takeAll(pod) {
+  const connections = [];
+  for (let tries = 0; tries < 4 * PLACES; tries++) {
+    const first = opening('tcp', at[pod], at.clusterIP, 80);
+    if (node.run('ingress', pod, first).verdict !== 'drop')
+      connections.push(new Connection(node, at, 'tcp', pod, first).establish());
+  }
+  return connections;
+}
+
+function takeAllFromOutside(client) {
+  const { syn, synAck, ack } = masqueradedSteps(at, client);
+  times(4 * PLACES, (index) => converse(node.runner, [...syn, ...synAck, ...ack], 2000 + index));
+}
+
+function assertAlive(connections) {
+  for (const { clientPacket, backend, pod } of connections)
+    assert.equal(backendOf(node, clientPacket, pod), backend);
+}
+
+overloadTest('a pod gets three quarters of what the others leave, and no connection is evicted', () => {
+  const greedy = takeAll('client');
+  assert.deepEqual([greedy.length, Object.keys(node.newDrops())], [192, ['source_limit']]);
+  const [second, third] = [takeAll('local'), takeAll('stranger')];
+  assert.deepEqual([second.length, third.length], [48, 16]);
+  node.newDrops();
+  node.journey(opening('udp', at.node, at.clusterIP, 80), ['egress', 'eth0', 'drop table_full']);
+  assertAlive([...greedy, ...second, ...third]);
+  assert.deepEqual(evictions(), []);
+
+  greedy[0].fromClient({ flags: TcpFlag.RST });
+  times(200, () => node.run('egress', 'eth0', opening('udp', at.node, at.clusterIP, 80)));
+  assert.equal(heldBy(at.node), 1);
+});
+
+overloadTest('a pod is known by its veth, whatever address it sends from', () => {
+  times(10 * PLACES, (index) =>
+    node.run('ingress', 'client', opening('udp', `10.244.1.${index % 250}`, at.clusterIP, 80)),
+  );
+  assert.deepEqual([node.flows().length, node.newDrops(), evictions()], [192, {}, ['evicted_half_open']]);
+});
+
+overloadTest('outside clients share three quarters, and one address gets three quarters of that', () => {
+  takeAllFromOutside(at.outside);
+  assert.equal(heldBy(at.outside), 144);
+  for (const host of [10, 11, 12, 13]) takeAllFromOutside(`203.0.113.${host}`);
+  assert.deepEqual([node.flows().length, Object.keys(node.newDrops())], [192, ['source_limit']]);
+  assert.equal(takeAll('client').length, 48);
+});
+
+overloadTest('half-open flows count towards a share, so they cannot be finished past it', () => {
+  const opened = times(4 * PLACES, () => new Connection(node, at, 'tcp'));
+  for (const connection of opened) connection.establish();
+  assert.equal(node.flows().filter(({ phase }) => phase === 'established').length, 192);
+});
+
+overloadTest("floods evict their own flows, and leave other sources' handshakes and queries alone", () => {
+  const held = times(32, () => new Connection(node, at, 'tcp', 'local').establish());
+  const flood = (count) =>
+    times(count, (index) => {
+      const query = new Connection(node, at, 'udp');
+      if (index % 2) query.answer();
+      node.run('ingress', 'eth0', opening('tcp', `198.18.${index % 200}.1`, at.node, NODE_PORT));
+    });
+  flood(2 * PLACES);
+  for (const protocol of ['tcp', 'udp', 'tcp', 'udp']) {
+    const victim = new Connection(node, at, protocol, 'stranger');
+    flood(2 * PLACES);
+    assert.ok(victim.establish().flow.states.includes('answered'));
+    backdate(node.table, victim.flow, 100_000);
+  }
+  assertAlive(held);
+  assert.deepEqual([node.newDrops(), evictions()], [{}, ['evicted_half_open', 'evicted_udp']]);
+});
+
+test('a full page gives up expired flows, then closed ones, then the oldest of the rest', async () => {
+  const page = await PacketNode.load(OBJECTS[1], { maxFlows: 16 });
+  await page.serve(['remote']);
+  const open = (protocol, pod = 'client') => new Connection(page, at, protocol, pod);
+  const weak = {
+    flow_expired: open('tcp').establish(),
+    evicted_closed: open('tcp').establish().fromClient({ flags: TcpFlag.RST }),
+    evicted_udp: open('udp').establish(),
+    evicted_half_open: open('tcp'),
+  };
+  const stream = open('udp').establish();
+  backdate(page.table, stream.flow, 3);
+  stream.fromClient();
+  times(5, () => open('tcp').establish());
+  times(6, () => open('tcp', 'local').establish());
+  backdate(page.table, weak.flow_expired.flow, 100_000);
+  backdate(page.table, weak.evicted_udp.flow, 5);
+  backdate(page.table, stream.flow, 100);
+  page.newEvents();
+  const pods = ['stranger', 'bridgedClient', 'bridgedLocal', 'bridgedStranger'];
+  for (const [event, connection] of Object.entries(weak)) {
+    open('tcp', pods.pop()).establish();
+    assert.deepEqual([page.newEvents(), connection.flow], [{ flow_opened: 1, [event]: 1 }, undefined]);
+  }
+  page.journey(opening('udp', at.node, at.clusterIP, 80), ['egress', 'eth0', 'drop table_full']);
+  page.audit();
+});
