@@ -44,11 +44,11 @@ __noinline int move_page(struct flow_walk *walk) {
     return 0;
 }
 
-// Its frame is a struct flow_walk, in which `open` counts the flows that are left behind.
+// Its frame holds a struct flow_walk, in which `open` counts the flows that are left behind.
 SEC("tc")
 int move_flows(struct __sk_buff *skb) {
     struct flow_walk walk;
-    if (bpf_skb_load_bytes(skb, 0, &walk, sizeof(walk)))
+    if (bpf_skb_load_bytes(skb, ETH_HLEN, &walk, sizeof(walk)))
         return -EINVAL;
 #pragma nounroll
     for (int count = 0; previous_table() && count < MOVED_PAGES; count++) {
@@ -56,7 +56,7 @@ int move_flows(struct __sk_buff *skb) {
         if (turn_page(&walk, tables.pages[TABLE_PREVIOUS]))
             break;
     }
-    return (int)bpf_skb_store_bytes(skb, 0, &walk, sizeof(walk), 0);
+    return (int)bpf_skb_store_bytes(skb, ETH_HLEN, &walk, sizeof(walk), 0);
 }
 
 #define IMPORTED_KEYS 64
@@ -71,7 +71,8 @@ int import_flows(struct __sk_buff *skb) {
     __u64 left_behind = 0;
 #pragma nounroll
     for (__u32 index = 0;
-         index < IMPORTED_KEYS && !bpf_skb_load_bytes(skb, index * sizeof(key), &key, sizeof(key)); index++)
+         index < IMPORTED_KEYS && !bpf_skb_load_bytes(skb, ETH_HLEN + index * sizeof(key), &key, sizeof(key));
+         index++)
         left_behind += 1 - import_flow(packet, &key);
     return (int)left_behind;
 }

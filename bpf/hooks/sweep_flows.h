@@ -60,15 +60,15 @@ static long sweep_page(__u32 count, struct sweep *sweep) {
     return turn_page(&sweep->walk, tables.pages[TABLE_PREVIOUS] + tables.pages[TABLE_OWN]);
 }
 
-// Its frame is a struct flow_walk.
+// Its frame holds a struct flow_walk.
 SEC("tc")
 int sweep_flows(struct __sk_buff *skb) {
     struct sweep sweep = {.now = now_seconds()};
-    if (bpf_skb_load_bytes(skb, 0, &sweep.walk, sizeof(sweep.walk)))
+    if (bpf_skb_load_bytes(skb, ETH_HLEN, &sweep.walk, sizeof(sweep.walk)))
         return -EINVAL;
 #pragma nounroll
     for (__u32 ring = 0; sweep.walk.next_page == 0 && ring < HELD_RINGS; ring++)
         sweep_ring(ring, sweep.now);
     bpf_loop(SWEPT_PAGES, sweep_page, &sweep, 0);
-    return (int)bpf_skb_store_bytes(skb, 0, &sweep.walk, sizeof(sweep.walk), 0);
+    return (int)bpf_skb_store_bytes(skb, ETH_HLEN, &sweep.walk, sizeof(sweep.walk), 0);
 }

@@ -11,13 +11,18 @@ export interface FlowUsage {
   readonly halfOpen: number;
 }
 
+/** Goes before a program's argument, whose bytes the kernel would otherwise take for a protocol, and check. */
+const LINK_HEADER = Buffer.alloc(14);
+
+export const frameOf = (argument: Buffer): Buffer => Buffer.concat([LINK_HEADER, argument]);
+
 export async function finishWalk(program: BpfProgram, checksPods = false): Promise<FlowWalk> {
-  let data = flowWalk.encode({ checksPods: Number(checksPods) });
+  let data = frameOf(flowWalk.encode({ checksPods: Number(checksPods) }));
   do {
     await pauseIfDue();
     ({ data } = program.testRun({ data }));
-  } while (data.readUInt32LE(flowWalk.offsets.nextPage) !== 0);
-  return flowWalk.read(data, 0);
+  } while (data.readUInt32LE(LINK_HEADER.length + flowWalk.offsets.nextPage) !== 0);
+  return flowWalk.read(data, LINK_HEADER.length);
 }
 
 export async function readFlowUsage(dataplane: Pick<Dataplane, 'program'>): Promise<FlowUsage> {

@@ -8,6 +8,7 @@ import { pauseIfDue } from '../support/pacing.js';
 import { readConfig, updateConfig } from './config-map.js';
 import { slotKey } from './counters.js';
 import type { Dataplane } from './dataplane.js';
+import { frameOf } from './flow-walk.js';
 import { flowKey, Hooks } from './layout.generated.js';
 import { FIRST_SLOT, type Pins } from './pins.js';
 
@@ -52,7 +53,7 @@ async function importTable(dataplane: Dataplane, table: BpfMap): Promise<number>
   let leftBehind = 0;
   for (const { keys } of scanMap(table)) {
     for (let at = 0; at < keys.length; at += KEYS_PER_RUN * flowKey.size) {
-      const data = keys.subarray(at, at + KEYS_PER_RUN * flowKey.size);
+      const data = frameOf(keys.subarray(at, at + KEYS_PER_RUN * flowKey.size));
       leftBehind += dataplane.program('import_flows').testRun({ data }).retval;
       await pauseIfDue();
     }
