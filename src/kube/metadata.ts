@@ -30,7 +30,16 @@ export class Metadata {
   labelledHeadless = false;
   triggeredAt = 0;
   endsInitialEvents = false;
-  annotations = NO_ANNOTATIONS;
+  #annotations: Record<string, string> | undefined;
+
+  /** Most objects have none, and share one empty record. */
+  get annotations(): Annotations {
+    return this.#annotations ?? NO_ANNOTATIONS;
+  }
+
+  annotate(key: string, value: string): void {
+    (this.#annotations ??= {})[key] = value;
+  }
 }
 
 type Setter = (metadata: Metadata, value: string) => void;
@@ -57,7 +66,7 @@ export const labelSetter: SetterFor = (key) => LABELS.get(key);
 
 export const annotationSetter: SetterFor = (key) =>
   key.startsWith(ANNOTATION_PREFIX)
-    ? (metadata, value) => (metadata.annotations = { ...metadata.annotations, [key]: value })
+    ? (metadata, value) => metadata.annotate(key, value)
     : ANNOTATIONS.get(key);
 
 /** An array grown by `push` keeps room for 16 more items, which a long-lived record must not. */

@@ -194,8 +194,8 @@ function readEndpoint(wire: Wire): Endpoint | undefined {
   let serving = true;
   let terminating = false;
   let nodeName = '';
-  let forZones = compact<string>([]);
-  let forNodes = forZones;
+  const forZones: string[] = [];
+  const forNodes: string[] = [];
 
   for (const endpoint = wire.enter(); wire.next(endpoint);) {
     const field: number = wire.field;
@@ -209,13 +209,21 @@ function readEndpoint(wire: Wire): Endpoint | undefined {
       }
     } else if (field === ENDPOINT.hints) {
       for (const outer = wire.enter(); wire.next(outer);) {
-        if (wire.field === HINTS.forZones) forZones = forZones.concat(unwrap(wire, readWord, ''));
-        else if (wire.field === HINTS.forNodes) forNodes = forNodes.concat(unwrap(wire, readWord, ''));
+        if (wire.field === HINTS.forZones) forZones.push(unwrap(wire, readWord, ''));
+        else if (wire.field === HINTS.forNodes) forNodes.push(unwrap(wire, readWord, ''));
       }
     }
   }
   if (address === undefined) return undefined;
-  return { address, ready, serving, terminating, nodeName, forZones, forNodes };
+  return {
+    address,
+    ready,
+    serving,
+    terminating,
+    nodeName,
+    forZones: compact(forZones),
+    forNodes: compact(forNodes),
+  };
 }
 
 export function readSlice(wire: Wire, metadata: Metadata): SliceRecord {

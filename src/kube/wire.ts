@@ -6,6 +6,8 @@ const NOTHING_PENDING = -1;
 
 /** Recently seen words by hash. A clash only replaces a word, so the table never grows. */
 const words = new Array<string>(1 << 14).fill('');
+/** The longest name in Kubernetes. The table outlives the objects, so it must not keep their long values. */
+const MAX_WORD_BYTES = 253;
 
 function spells(word: string, bytes: Buffer, start: number, end: number): boolean {
   if (word.length !== end - start) return false;
@@ -86,6 +88,7 @@ export class Wire {
     const end = this.valueEnd();
     const start = this.reader.pos;
     this.reader.pos = end;
+    if (end - start > MAX_WORD_BYTES) return this.buffer.toString('utf8', start, end);
     let hash = 0;
     for (let index = start; index < end; index++) hash = (Math.imul(hash, 31) + this.buffer[index]!) | 0;
     const slot = (hash ^ (hash >>> 14)) & (words.length - 1);
