@@ -4,6 +4,8 @@ import { messageOf } from '../support/errors.js';
 import { StatusError, type ApiClient } from './client.js';
 
 const MAX_QUEUED = 100;
+/** So that one object's Events leave room for the others'. */
+const MAX_QUEUED_PER_SUBJECT = 10;
 const MAX_REMEMBERED = 1000;
 const MAX_MESSAGE_LENGTH = 1000;
 const MAX_ATTEMPTS = 5;
@@ -55,6 +57,10 @@ export class EventRecorder {
     const now = performance.now();
     if (now - (this.recordedAt.get(key) ?? -Infinity) < this.limits.repeatMs) return;
     if (this.queue.length >= MAX_QUEUED || this.stopping.signal.aborted) return;
+    const waiting = this.queue.filter(
+      ({ subject: other }) => other.name === name && other.namespace === namespace && other.kind === kind,
+    );
+    if (waiting.length >= MAX_QUEUED_PER_SUBJECT) return;
 
     this.recordedAt.delete(key);
     this.recordedAt.set(key, now);

@@ -199,12 +199,14 @@ describe('Events', { concurrency: true }, () => {
   test('a flood is slowed, and cut to the length of the queue', async (t) => {
     const { relay, warn } = await openRecorder(t, { intervalMs: 30 });
     const started = performance.now();
-    for (let index = 0; index < 5000; index++) warn('flood', String(index));
+    for (let index = 0; index < 5000; index++) warn(`flood-${Math.floor(index / 500)}`, String(index));
+    warn('flood-10', 'no room');
     await until('the queue to drain', () => relay.requests.length === 100);
     assert.ok(relay.requests.at(-1).at - started >= 94 * 30);
     warn('after-flood', 'sent');
     await until('a later Event', async () => (await eventsAbout('after-flood')).length === 1);
-    assert.equal((await eventsAbout('flood')).length, 100);
+    assert.equal((await eventsAbout('flood-0')).length, 10, 'one Service leaves room for the others');
+    assert.equal((await eventsAbout('flood-10')).length, 0);
   });
 });
 
