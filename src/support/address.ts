@@ -83,11 +83,20 @@ export function formatCidr(cidr: Cidr): string {
   return `${cidr.address}/${cidr.prefixLength}`;
 }
 
+const networks = new WeakMap<Cidr, ipaddr.IPv4 | ipaddr.IPv6>();
+
+/** Tests many ranges for one address. Parsing is most of the cost, so each is parsed once. */
+export function containing(address: string): (cidr: Cidr) => boolean {
+  const parsed = ipaddr.parse(address);
+  return (cidr) => {
+    let network = networks.get(cidr);
+    if (!network) networks.set(cidr, (network = ipaddr.parse(cidr.address)));
+    return network.kind() === parsed.kind() && parsed.match(network, cidr.prefixLength);
+  };
+}
+
 export function cidrContains(cidr: Cidr, address: string): boolean {
-  return (
-    familyOf(cidr.address) === familyOf(address) &&
-    ipaddr.parse(address).match(ipaddr.parse(cidr.address), cidr.prefixLength)
-  );
+  return familyOf(cidr.address) === familyOf(address) && containing(address)(cidr);
 }
 
 export function formatHostPort(host: string, port: number): string {
