@@ -5,6 +5,7 @@ import { fullNameOf } from '../compile/ids.js';
 import { readRow } from '../compile/rows.js';
 import { frontend, FrontendKind } from '../dataplane/layout.generated.js';
 import type { Subject } from '../kube/events.js';
+import { MAX_PROBLEMS_PER_REASON, moreProblems } from '../model/problems.js';
 import { formatHostPort } from '../support/address.js';
 import type { Logger } from '../support/log.js';
 
@@ -63,7 +64,9 @@ export class Problems {
     for (const conflict of conflicts) {
       const name = fullNameOf(conflict.loser);
       if (!byLoser.has(name)) byLoser.set(name, []);
-      byLoser.get(name)!.push(describe(conflict));
+      const findings = byLoser.get(name)!;
+      if (findings.length < MAX_PROBLEMS_PER_REASON) findings.push(describe(conflict));
+      else if (findings.length === MAX_PROBLEMS_PER_REASON) findings.push(moreProblems('FrontendConflict'));
     }
     for (const [name, findings] of byLoser) this.set('conflict', name, findings);
   }

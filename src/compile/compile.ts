@@ -200,6 +200,7 @@ export function reasonTooLarge(
   plan: ServicePlan,
   sizes: Readonly<Record<Table, number>>,
 ): string | undefined {
+  if (plan.excess !== undefined) return plan.excess;
   let members = 0;
   let slots = 0;
   let frontends = 0;

@@ -2,8 +2,8 @@
 // allocator. The hash is cryptographic because tenants choose its input.
 
 import { hash } from 'node:crypto';
-import type { PortIdentity } from '../model/backends.js';
 import type { Backend } from '../model/plan.js';
+import type { PortIdentity } from '../model/targets.js';
 import { formatCidr, type Cidr } from '../support/address.js';
 
 /** 0 means "none" and 1 is the ranges id of the ServiceCIDRs. */

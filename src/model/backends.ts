@@ -1,15 +1,10 @@
 // From a Service's slices to the backend sets of one of its ports.
 
-import type { Endpoint, Protocol, SliceRecord } from '../kube/records.js';
-import { canonicalAddress, familyOf, type Family } from '../support/address.js';
+import type { Endpoint, SliceRecord } from '../kube/records.js';
+import { canonicalAddress, familyOf } from '../support/address.js';
 import { compareText } from './claims.js';
 import type { Backend, BackendSets, PlanContext } from './plan.js';
-
-export interface PortIdentity {
-  readonly name: string;
-  readonly protocol: Protocol;
-  readonly family: Family;
-}
+import type { Target } from './targets.js';
 
 export type Place = Pick<PlanContext, 'nodeName' | 'zone' | 'nodeHints'>;
 
@@ -25,14 +20,12 @@ const NONE: readonly never[] = [];
 
 /** Below this many endpoints, sorting a slice again costs less than remembering it. */
 const CACHE_FROM = 32;
+/** The cache lasts as long as the slice, whose ports could multiply it thousands of times. */
+const MAX_CACHED_PORTS = 4;
 const sortedSlices = new WeakMap<
   SliceRecord,
   { nodeName: string; byPort: Map<number, readonly Candidate[]> }
 >();
-
-export function isPort(port: number): boolean {
-  return port >= 1 && port <= 65535;
-}
 
 function compareBackends(a: Backend, b: Backend): number {
   return compareText(a.address, b.address) || a.port - b.port;
@@ -117,38 +110,14 @@ function sortSliceOnce(slice: SliceRecord, port: number, nodeName: string): read
   if (slice.endpoints.length < CACHE_FROM) return sortSlice(slice, port, nodeName);
   let known = sortedSlices.get(slice);
   if (known?.nodeName !== nodeName) sortedSlices.set(slice, (known = { nodeName, byPort: new Map() }));
-  let sorted = known.byPort.get(port);
-  if (!sorted) known.byPort.set(port, (sorted = sortSlice(slice, port, nodeName)));
+  const sorted = known.byPort.get(port) ?? sortSlice(slice, port, nodeName);
+  if (known.byPort.size < MAX_CACHED_PORTS) known.byPort.set(port, sorted);
   return sorted;
 }
 
-/** The number on which a slice's endpoints serve a Service port, if they do. */
-export function targetPortOf(
-  slice: SliceRecord,
-  { name, protocol, family }: PortIdentity,
-): number | undefined {
-  if (slice.addressType !== family) return undefined;
-  return slice.ports.find((port) => port.name === name && port.protocol === protocol && isPort(port.port))
-    ?.port;
-}
-
 /** Every distinct backend of a Service port, sorted. */
-export function candidatesOf(
-  identity: PortIdentity,
-  slices: readonly SliceRecord[],
-  nodeName: string,
-): readonly Candidate[] {
-  const lists = [];
-  for (const slice of inNameOrder(slices)) {
-    const port = targetPortOf(slice, identity);
-    if (port !== undefined) lists.push(sortSliceOnce(slice, port, nodeName));
-  }
-  return mergeAll(lists);
-}
-
-/** So that the order in which slices arrived never decides between two copies of a backend. */
-function inNameOrder(slices: readonly SliceRecord[]): readonly SliceRecord[] {
-  return slices.length <= 1 ? slices : slices.toSorted((a, b) => compareText(a.name, b.name));
+export function candidatesOf(targets: readonly Target[], nodeName: string): readonly Candidate[] {
+  return mergeAll(targets.map(({ slice, port }) => sortSliceOnce(slice, port, nodeName)));
 }
 
 /** A filter that spares memory: it returns the very array when all pass, and none with spare room. */

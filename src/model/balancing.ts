@@ -26,6 +26,8 @@ export const PLAIN_BALANCING: Balancing = {
 
 /** Past this, a backend has so few of the table's positions that shares differ by more than 5 %. */
 const MAX_MAGLEV_BACKENDS = 800;
+/** Each port has up to four tables, and other Services wait while they are filled. */
+const MAX_MAGLEV_PORTS = 32;
 
 interface Option {
   readonly field: keyof Balancing;
@@ -95,18 +97,26 @@ export function balancingOf(
   return balancing;
 }
 
-/** What is left of a Service's wishes on one port, whose largest set has `backends`. */
-export function forPort(asked: Balancing, protocol: Protocol, backends: number, report: Report): Balancing {
+/** What is left of a Service's wishes on one of its `ports`, whose largest set has `backends`. */
+export function forPort(
+  asked: Balancing,
+  protocol: Protocol,
+  { ports, backends }: { ports: number; backends: number },
+  report: Report,
+): Balancing {
   let balancing = asked;
   if (protocol !== 'TCP' && (asked.sideline || asked.drainDeadlineSeconds > 0)) {
     balancing = { ...balancing, sideline: false, drainDeadlineSeconds: 0 };
   }
   if (asked.algorithm !== 'maglev') return balancing;
   // Each node ramps on its own clock, and they would disagree.
-  if (backends <= MAX_MAGLEV_BACKENDS) return { ...balancing, slowStartSeconds: 0 };
+  if (backends <= MAX_MAGLEV_BACKENDS && ports <= MAX_MAGLEV_PORTS)
+    return { ...balancing, slowStartSeconds: 0 };
   report(
     'TooManyForMaglev',
-    `Maglev takes at most ${MAX_MAGLEV_BACKENDS} backends, so they are chosen at random`,
+    ports > MAX_MAGLEV_PORTS
+      ? `Maglev takes at most ${MAX_MAGLEV_PORTS} ports of a Service, so backends are chosen at random`
+      : `Maglev takes at most ${MAX_MAGLEV_BACKENDS} backends, so they are chosen at random`,
   );
   return { ...balancing, algorithm: 'random' };
 }

@@ -7,12 +7,11 @@ import {
   clusterRule,
   follows,
   localRule,
-  targetPortOf,
   type Place,
-  type PortIdentity,
   type Rule,
 } from './backends.js';
 import { PLAIN_BALANCING, type Balancing } from './balancing.js';
+import { targetsOf, type PortIdentity } from './targets.js';
 import { weighed } from './weights.js';
 
 export interface Membership {
@@ -56,7 +55,9 @@ export function explainEndpoints(
   place: Place,
 ): EndpointVerdict[] {
   const slices = weighed(records, identity.balancing ?? PLAIN_BALANCING, () => undefined);
-  const candidates = candidatesOf(identity, slices, place.nodeName);
+  const [targets = []] = targetsOf([identity], identity.family, slices);
+  const portsBySlice = new Map(targets.map(({ slice, port }) => [slice, port]));
+  const candidates = candidatesOf(targets, place.nodeName);
   const chosen = new Set(candidates.map(({ endpoint }) => endpoint));
   const forCluster = clusterRule(candidates, place);
   const forLocal = localRule(candidates);
@@ -79,7 +80,7 @@ export function explainEndpoints(
   return slices
     .filter((slice) => slice.addressType === identity.family)
     .flatMap((slice) => {
-      const port = targetPortOf(slice, identity);
+      const port = portsBySlice.get(slice);
       return slice.endpoints.map((endpoint) => ({
         slice: slice.name,
         endpoint,

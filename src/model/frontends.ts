@@ -3,7 +3,7 @@
 import type { ServicePort, ServiceRecord } from '../kube/records.js';
 import {
   canonicalAddress,
-  cidrContains,
+  containing,
   familyOf,
   formatCidr,
   formatHostPort,
@@ -11,8 +11,9 @@ import {
   type Cidr,
   type Family,
 } from '../support/address.js';
-import { isPort } from './backends.js';
+import { quoted } from './balancing.js';
 import type { Frontend, FrontendKind, PlanContext, Problem } from './plan.js';
+import { isPort } from './targets.js';
 
 const UNSPECIFIED: Record<Family, string> = { IPv4: '0.0.0.0', IPv6: '::' };
 const ANY_SOURCE: readonly Cidr[] = [];
@@ -37,7 +38,7 @@ export interface OuterAddress {
 const nameOf = (kind: FrontendKind) => (kind === 'loadBalancer' ? 'load-balancer IP' : 'external IP');
 
 function objectionTo(address: string, context: PlanContext): string | undefined {
-  const holds = (range: Cidr) => cidrContains(range, address);
+  const holds = containing(address);
   const reserved = RESERVED.find(({ range }) => holds(range));
   if (reserved) return `it is ${reserved.name}`;
   const serviceCidr = context.serviceCidrs.find(holds);
@@ -58,8 +59,7 @@ function sourceRangesOf(
   const add = (range: Cidr) => ranges.set(formatCidr(range), range);
   for (const text of service.sourceRanges) {
     const range = parseCidr(text);
-    if (!range)
-      report('InvalidSourceRange', `source range ${JSON.stringify(text)} is ignored: it is not a CIDR`);
+    if (!range) report('InvalidSourceRange', `source range ${quoted(text)} is ignored: it is not a CIDR`);
     else if (familyOf(range.address) === family) add(range);
   }
   const given = [...ranges.values()];
@@ -67,7 +67,7 @@ function sourceRangesOf(
 
   // Where the load balancer's IP is a local address, the node's own connections to it have it as their source.
   const primary = context.nodeAddresses.find((address) => familyOf(address) === family);
-  if (primary !== undefined && given.some((range) => cidrContains(range, primary))) {
+  if (primary !== undefined && given.some(containing(primary))) {
     for (const address of balancerIPs) add({ address, prefixLength: family === 'IPv4' ? 32 : 128 });
   }
   return [...ranges.values()];
@@ -85,7 +85,7 @@ export function outerAddressesOf(
   const admit = (kind: FrontendKind, text: string): string[] => {
     const address = canonicalAddress(text);
     if (address === undefined) {
-      report('InvalidAddress', `${nameOf(kind)} ${JSON.stringify(text)} is ignored: it is not an address`);
+      report('InvalidAddress', `${nameOf(kind)} ${quoted(text)} is ignored: it is not an address`);
       return [];
     }
     if (familyOf(address) !== family || seen.has(address)) return [];

@@ -94,6 +94,8 @@ export interface ServicePlan {
   readonly ports: readonly PortPlan[];
   readonly healthCheck: HealthCheck | undefined;
   readonly problems: readonly Problem[];
+  /** The limit that the Service is past. Such a plan has no ports, and must not be compiled. */
+  readonly excess?: string;
 }
 
 /** A Service's claim on one address, protocol and port. */

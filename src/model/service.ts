@@ -1,9 +1,12 @@
 import type { ServiceRecord, SliceRecord } from '../kube/records.js';
 import { canonicalAddress, familyOf } from '../support/address.js';
-import { backendSetsOf, candidatesOf, isPort } from './backends.js';
-import { balancingOf, forPort } from './balancing.js';
+import { backendSetsOf, candidateOf, candidatesOf } from './backends.js';
+import { balancingOf, forPort, quoted } from './balancing.js';
 import { frontendsOf, outerAddressesOf, type Report } from './frontends.js';
+import { excessOf } from './limits.js';
 import type { PlanContext, PortPlan, Problem, ServicePlan } from './plan.js';
+import { addProblem } from './problems.js';
+import { isPort, targetsOf, type Target } from './targets.js';
 import { weighed } from './weights.js';
 
 const NONE: readonly never[] = [];
@@ -26,10 +29,29 @@ function clusterIPsOf(service: ServiceRecord, report: Report): string[] {
   for (const text of service.clusterIPs) {
     const address = canonicalAddress(text);
     if (address === undefined) {
-      report('InvalidAddress', `cluster IP ${JSON.stringify(text)} is ignored: it is not an address`);
+      report('InvalidAddress', `cluster IP ${quoted(text)} is ignored: it is not an address`);
     } else if (!addresses.some((other) => familyOf(other) === familyOf(address))) addresses.push(address);
   }
   return addresses.slice();
+}
+
+function countEndpoints(targetsByPort: readonly (readonly Target[])[]): number {
+  let count = 0;
+  for (const targets of targetsByPort) for (const { slice } of targets) count += slice.endpoints.length;
+  return count;
+}
+
+/** Distinct addresses among the ready endpoints on this node, for a Service whose ports are not planned. */
+function countReadyHere(targetsByPort: readonly (readonly Target[])[], nodeName: string): number {
+  const addresses = new Set<string>();
+  for (const slice of new Set(targetsByPort.flatMap((targets) => targets.map(({ slice }) => slice)))) {
+    for (const endpoint of slice.endpoints) {
+      const candidate =
+        endpoint.ready && endpoint.nodeName === nodeName && candidateOf(endpoint, slice, 0, nodeName);
+      if (candidate) addresses.add(candidate.address);
+    }
+  }
+  return addresses.size;
 }
 
 /** Everything that one Service asks of this node. `slices` are that Service's, in any order. */
@@ -39,31 +61,56 @@ export function planService(
   context: PlanContext,
 ): ServicePlan {
   if (reasonToIgnore(service, context.proxyName) !== undefined) return EMPTY_PLAN;
-  let problems: Map<string, Problem> | undefined;
-  const report: Report = (reason, message) => (problems ??= new Map()).set(message, { reason, message });
+  const problems: Problem[] = [];
+  const report: Report = (reason, message) => addProblem(problems, reason, message);
   const checked =
     service.type === 'LoadBalancer' && service.externalLocal && isPort(service.healthCheckNodePort);
-  let localEndpoints = 0;
+  const healthCheckWith = (localEndpoints: number) =>
+    checked ? { port: service.healthCheckNodePort, localEndpoints } : undefined;
 
   const asked = balancingOf(service, context.balancing, report);
   const sources = weighed(slices, asked, report);
-  const ports: PortPlan[] = [];
   const clusterIPs = clusterIPsOf(service, report);
-  for (const clusterIP of clusterIPs) {
+  const families = clusterIPs.map((clusterIP) => ({
+    clusterIP,
+    targets: targetsOf(service.ports, familyOf(clusterIP), sources),
+  }));
+  const backends = families.reduce((sum, { targets }) => sum + countEndpoints(targets), 0);
+  const excess = excessOf(service, families.length, backends);
+  if (excess !== undefined) {
+    // The Service keeps its last state, so its load balancer must still get an answer.
+    const counts = checked ? families.map(({ targets }) => countReadyHere(targets, context.nodeName)) : [];
+    return {
+      clusterIPs,
+      ports: NONE,
+      healthCheck: healthCheckWith(Math.max(0, ...counts)),
+      problems,
+      excess,
+    };
+  }
+
+  const ports: PortPlan[] = [];
+  let localEndpoints = 0;
+  for (const { clusterIP, targets } of families) {
     const family = familyOf(clusterIP);
     const outer = outerAddressesOf(service, family, context, report);
     const readyHere = checked ? new Set<string>() : undefined;
-    for (const port of service.ports) {
+    for (const [index, port] of service.ports.entries()) {
       if (!isPort(port.port)) {
         report('InvalidPort', `port ${port.port} is ignored: it is out of range`);
         continue;
       }
       const { name, protocol } = port;
-      const candidates = candidatesOf({ name, protocol, family }, sources, context.nodeName);
+      const candidates = candidatesOf(targets[index]!, context.nodeName);
       const { cluster, local, serving, listed } = backendSetsOf(candidates, context);
       const frontends = frontendsOf(service, port, clusterIP, outer, context, report);
       const { affinitySeconds } = service;
-      const balancing = forPort(asked, protocol, Math.max(cluster.length, local.length), report);
+      const balancing = forPort(
+        asked,
+        protocol,
+        { ports: service.ports.length, backends: Math.max(cluster.length, local.length) },
+        report,
+      );
       ports.push({
         name,
         protocol,
@@ -85,7 +132,7 @@ export function planService(
   return {
     clusterIPs,
     ports: ports.slice(),
-    healthCheck: checked ? { port: service.healthCheckNodePort, localEndpoints } : undefined,
-    problems: problems ? [...problems.values()] : NONE,
+    healthCheck: healthCheckWith(localEndpoints),
+    problems,
   };
 }

@@ -4,6 +4,7 @@ import { ANNOTATION_PREFIX, type Endpoint, type SliceRecord } from '../kube/reco
 import { canonicalAddress } from '../support/address.js';
 import { hasAny, quoted, type Balancing } from './balancing.js';
 import type { Report } from './frontends.js';
+import { MAX_PROBLEMS_PER_REASON } from './problems.js';
 
 export const DEFAULT_WEIGHT = 100;
 const MAX_WEIGHT = 1000;
@@ -73,7 +74,8 @@ function weigh(slice: SliceRecord): Weighed {
   const endpoints = slice.endpoints.map((endpoint) =>
     withWeight(endpoint, byAddress.get(canonicalAddress(endpoint.address) ?? '') ?? common),
   );
-  return { slice: { ...slice, endpoints }, complaints };
+  // One more than is listed, which shows that some are left out.
+  return { slice: { ...slice, endpoints }, complaints: complaints.slice(0, MAX_PROBLEMS_PER_REASON + 1) };
 }
 
 /** The slices with their weights on their endpoints. */

@@ -233,6 +233,10 @@ export class OfflineWitness implements Witness {
     const plan = planService(service, slices, context);
     for (const address of plan.clusterIPs) this.#clusterIPs.add(address);
     for (const { message } of plan.problems) this.#problems.push({ service: name, message });
+    if (plan.excess !== undefined) {
+      const message = `the Service at ${plan.clusterIPs.join(' and ')} keeps its last state, which a file does not show: ${plan.excess}`;
+      this.#problems.push({ service: name, message });
+    }
     return plan.ports.flatMap((port) => {
       const { protocol, affinitySeconds, balancing } = port;
       const shared = {

@@ -1,7 +1,7 @@
 // What the operator typed: a source and a destination.
 import { quote } from '../../config/catalog.js';
 import type { Protocol } from '../../kube/records.js';
-import { isPort } from '../../model/backends.js';
+import { isPort } from '../../model/targets.js';
 import { canonicalAddress, familyOf, type AddressPort } from '../../support/address.js';
 import { OperatorError } from '../../support/errors.js';
 

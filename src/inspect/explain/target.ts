@@ -1,7 +1,7 @@
 // From namespace/service[:port] to the frontend that such a source would use.
 import { serviceIdOf } from '../../compile/ids.js';
 import type { FrontendKind } from '../../model/plan.js';
-import { reasonToIgnore } from '../../model/service.js';
+import { planService, reasonToIgnore } from '../../model/service.js';
 import { familyOf } from '../../support/address.js';
 import { OperatorError } from '../../support/errors.js';
 import { nearestName } from '../../support/nearest.js';
@@ -31,6 +31,9 @@ function guessAt(service: string, known: readonly string[]): string | undefined 
 async function whyUnknown(service: string, witness: Witness): Promise<OperatorError> {
   const records = await witness.recordsOf(service);
   if (records) {
+    const { excess } = planService(records.service, records.slices, records.context);
+    if (excess !== undefined)
+      return new OperatorError(`${service} is too large: ${excess}`, 'split it into smaller Services');
     const reason = reasonToIgnore(records.service, records.context.proxyName);
     return reason
       ? new OperatorError(`veer does not serve ${service}: ${reason}`, 'its traffic passes untouched')
@@ -87,10 +90,9 @@ export async function resolveTarget(
   const kinds = client.arrival === 'uplink' && sourceClass === 'outside' ? FROM_OUTSIDE : [];
   const outer = kinds.flatMap((kind) =>
     all.flatMap((each) => {
+      if (each.kind !== kind || each.serviceId !== clusterIP.serviceId) return [];
       const address = kind === 'nodePort' ? witness.nodePortAddress(familyOf(each.address)) : each.address;
-      return each.kind === kind && each.serviceId === clusterIP.serviceId && address
-        ? { ...each, address }
-        : [];
+      return address ? { ...each, address } : [];
     }),
   );
   const { address, port, protocol } = outer[0] ?? clusterIP;

@@ -1,0 +1,37 @@
+// What one Service may ask for. A small object can describe a huge plan, because ports multiply both addresses
+// and endpoints. So the products are counted first, and a Service past a limit is never planned.
+
+import type { ServiceRecord } from '../kube/records.js';
+
+/** A change to a Service at any one of these fits a heap of 100 MB. Other Services wait while it is compiled. */
+export const SERVICE_LIMITS = {
+  frontends: 32_768,
+  /** Room for the largest backend set in both families. */
+  backends: 131_072,
+  sourceRanges: 16_384,
+} as const;
+
+/**
+ * The limit that a Service is past, if any. `backends` is the number of endpoints summed over its ports and families.
+ * Values count before they are validated, since an invalid one costs time too.
+ */
+export function excessOf(service: ServiceRecord, families: number, backends: number): string | undefined {
+  const { ports, externalIPs, ingress, sourceRanges } = service;
+  const addresses = families + externalIPs.length + ingress.filter(({ mode }) => mode === 'VIP').length;
+  const nodePorts = ports.filter(({ nodePort }) => nodePort !== 0).length;
+  const frontends = ports.length * addresses + nodePorts * families;
+  const limit = (what: keyof typeof SERVICE_LIMITS) =>
+    `and the limit for a Service is ${SERVICE_LIMITS[what]}`;
+
+  if (frontends > SERVICE_LIMITS.frontends) {
+    const factors = `spec.ports (${ports.length}) and its cluster, external and load-balancer IPs (${addresses})`;
+    return `${factors} make ${frontends} frontends, ${limit('frontends')}`;
+  }
+  if (backends > SERVICE_LIMITS.backends) {
+    const factors = `spec.ports (${ports.length}) and the endpoints of its EndpointSlices`;
+    return `${factors} make ${backends} backends, ${limit('backends')}`;
+  }
+  return sourceRanges.length > SERVICE_LIMITS.sourceRanges
+    ? `spec.loadBalancerSourceRanges has ${sourceRanges.length} entries, ${limit('sourceRanges')}`
+    : undefined;
+}
