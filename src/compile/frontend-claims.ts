@@ -33,6 +33,7 @@ const MARKER_SUFFIX = '\0'.repeat(frontendKey.size - ADDRESS_BYTES);
 
 const keyOf = (row: Row) => row.slice(0, frontendKey.size);
 const kindOf = (row: Row) => row.charCodeAt(frontend.offsets.kind);
+const frontendsByKey = ({ frontends }: Entries) => new Map(frontends.map((row) => [keyOf(row), row]));
 
 export function addressBytesOf(row: Row): string {
   return row.slice(0, ADDRESS_BYTES);
@@ -93,13 +94,15 @@ export class FrontendClaims {
   /** The full claims on each frontend of either holder, and on each outer frontend at their cluster IPs. */
   #open(from: Holding, to: Holding): Map<string, RowClaim[]> {
     const touched = new Map<string, RowClaim[]>();
-    const ownRows = new Map(from.entries.frontends.map((row) => [keyOf(row), row]));
+    // A holder may have to compile its entries, so each is asked once, however many of its frontends are touched.
+    const rowsByHolder = new Map([[from.holder, frontendsByKey(from.entries)]]);
     const open = (key: string): void => {
       if (touched.has(key)) return;
       const known = this.#claims.get(key) ?? [];
       if (Array.isArray(known)) return void touched.set(key, known);
-      const row = ownRows.get(key) ?? known.entries().frontends.find((each) => each.startsWith(key))!;
-      touched.set(key, [claimOf(known, row)]);
+      let rows = rowsByHolder.get(known);
+      if (!rows) rowsByHolder.set(known, (rows = frontendsByKey(known.entries())));
+      touched.set(key, [claimOf(known, rows.get(key)!)]);
     };
     for (const row of [...to.entries.frontends, ...from.entries.frontends]) {
       open(keyOf(row));
