@@ -11,23 +11,36 @@ const FREE = 0xffff;
 
 export const MAGLEV_ROWS = Math.ceil(Maglev.POSITIONS / Maglev.ROW_POSITIONS);
 
+/**
+ * The slots in the order of their turns. In each round the heaviest backend has one, and the others in proportion.
+ * The order repeats, so it is worked out once: with very unequal weights, nearly every visit to a backend is idle.
+ */
+function turnsOf(backends: readonly Backend[]): number[] {
+  const weights = backends.map(({ weight = DEFAULT_WEIGHT }) => weight);
+  const heaviest = Math.max(...weights);
+  const turns: number[] = [];
+  for (let round = 1; round <= heaviest && turns.length < Maglev.POSITIONS; round++) {
+    weights.forEach((weight, slot) => {
+      if ((round * weight) % heaviest < weight) turns.push(slot);
+    });
+  }
+  return turns;
+}
+
 /** The slot of the backend at each position. */
 export function maglevTable(backends: readonly Backend[]): Uint16Array {
-  const claimants = backends.map(({ address, port, weight = DEFAULT_WEIGHT }) => {
+  const claimants = backends.map(({ address, port }) => {
     const digest = hash('sha256', `${address} ${port}`, 'buffer');
     const step = (digest.readUInt32LE(4) % (Maglev.POSITIONS - 1)) + 1;
-    return { next: digest.readUInt32LE(0) % Maglev.POSITIONS, step, weight, credit: 0 };
+    return { next: digest.readUInt32LE(0) % Maglev.POSITIONS, step };
   });
-  const heaviest = Math.max(...claimants.map(({ weight }) => weight));
+  const turns = turnsOf(backends);
   const table = new Uint16Array(Maglev.POSITIONS).fill(FREE);
-  for (let free = table.length, slot = 0; free > 0; slot = (slot + 1) % claimants.length) {
+  for (let turn = 0; turn < table.length; turn++) {
+    const slot = turns[turn % turns.length]!;
     const claimant = claimants[slot]!;
-    claimant.credit += claimant.weight;
-    if (claimant.credit < heaviest) continue;
-    claimant.credit -= heaviest;
     while (table[claimant.next] !== FREE) claimant.next = (claimant.next + claimant.step) % table.length;
     table[claimant.next] = slot;
-    free--;
   }
   return table;
 }
