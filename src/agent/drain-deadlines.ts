@@ -9,12 +9,15 @@ import type { Logger } from '../support/log.js';
 /** After a search the next waits so many times as long, which bounds their share of a core. */
 const REST_FACTOR = 9;
 const SHORTEST_REST_MS = 250;
+/** A deadline can be a day away, and each change can remove all of a Service's backends or ports. */
+const MAX_REMOVED_BACKENDS = 65_536;
+const MAX_DELETED_PORTS = 16_384;
 
 interface Port {
   listed: readonly Backend[];
   deadlineMs: number;
-  /** For backends that were gone before this port was first seen, as after a restart. */
-  readonly strangersDue: number;
+  /** For removed backends that `due` lacks: they left before a restart, or while it had no room. */
+  strangersDue: number;
   readonly due: Map<string, number>;
 }
 
@@ -28,6 +31,8 @@ export class DrainDeadlines {
   /** The ports with a deadline still to come, and the earliest of each. */
   readonly #pending = new Map<bigint, number>();
   readonly #deleted = new Set<bigint>();
+  /** The size of every port's `due` together. */
+  #removedBackends = 0;
   #timer: NodeJS.Timeout | undefined;
   #timerAt = Infinity;
   #restUntil = 0;
@@ -56,6 +61,10 @@ export class DrainDeadlines {
       this.#deleted.add(id);
       this.#update(id, [], this.#ports.get(id)!.deadlineMs);
     }
+    for (const oldest of this.#deleted) {
+      if (this.#deleted.size <= MAX_DELETED_PORTS) break;
+      this.#forget(oldest);
+    }
     const ids = [...present].filter((id) => this.#ports.has(id));
     if (ids.length > 0) this.#idsByService.set(fullName, ids);
     else this.#idsByService.delete(fullName);
@@ -70,12 +79,22 @@ export class DrainDeadlines {
     }
     const remaining = namesOf(listed);
     const removed = [...namesOf(port.listed)].filter((name) => !remaining.has(name));
-    for (const name of removed) port.due.set(name, due);
+    for (const name of removed) {
+      if (port.due.delete(name)) this.#removedBackends--;
+      if (this.#removedBackends < MAX_REMOVED_BACKENDS) {
+        port.due.set(name, due);
+        this.#removedBackends++;
+      } else {
+        // The rest share the latest deadline, so a reset may come late but never early.
+        port.strangersDue = Math.max(port.strangersDue, due);
+      }
+    }
     if (removed.length > 0 || this.#deleted.has(id)) this.#expect(id, due);
     Object.assign(port, { listed, deadlineMs });
   }
 
   #forget(id: bigint): void {
+    this.#removedBackends -= this.#ports.get(id)?.due.size ?? 0;
     this.#ports.delete(id);
     this.#pending.delete(id);
     this.#deleted.delete(id);
@@ -130,8 +149,11 @@ export class DrainDeadlines {
     if (!port) return;
     let next = port.strangersDue > now ? port.strangersDue : Infinity;
     for (const [name, due] of port.due) {
-      if (due <= now && port.strangersDue <= now) port.due.delete(name);
-      else if (due > now) next = Math.min(next, due);
+      if (due > now) next = Math.min(next, due);
+      else if (port.strangersDue <= now) {
+        port.due.delete(name);
+        this.#removedBackends--;
+      }
     }
     if (next < Infinity) this.#pending.set(id, next);
     else if (this.#deleted.has(id)) this.#forget(id);
