@@ -13,6 +13,7 @@ import type { ServiceRecord, SliceRecord } from '../kube/records.js';
 import type { PlanContext, ServicePlan } from '../model/plan.js';
 import { planService } from '../model/service.js';
 import { messageOf } from '../support/errors.js';
+import { slicesIn, withoutSlice, withSlice, type SliceSet } from './slice-set.js';
 
 /** Below this many backends, compiling a Service again costs little, and keeping its entries much. */
 const KEEP_ENTRIES_FROM = 256;
@@ -43,7 +44,7 @@ export interface ReconcilerListener {
 
 interface Tracked {
   service: ServiceRecord | undefined;
-  slices: readonly SliceRecord[];
+  slices: SliceSet;
   /** What the maps hold. */
   holder: Holder;
 }
@@ -87,8 +88,11 @@ export class Reconciler {
   }
 
   /** The records that the agent has for a Service, which the maps may lag behind. */
-  inputsOf(fullName: string): Readonly<Pick<Tracked, 'service' | 'slices'>> | undefined {
-    return this.#tracked.get(fullName);
+  inputsOf(
+    fullName: string,
+  ): { service: ServiceRecord | undefined; slices: readonly SliceRecord[] } | undefined {
+    const tracked = this.#tracked.get(fullName);
+    return tracked && { service: tracked.service, slices: slicesIn(tracked.slices) };
   }
 
   get context(): PlanContext | undefined {
@@ -121,13 +125,13 @@ export class Reconciler {
     if (previous) this.removeSlice(previous);
     if (slice.serviceName === '') return;
     const tracked = this.#touch(`${slice.namespace}/${slice.serviceName}`);
-    tracked.slices = tracked.slices.concat(slice);
+    tracked.slices = withSlice(tracked.slices, slice);
   }
 
   removeSlice(slice: SliceRecord): void {
     if (slice.serviceName === '') return;
     const tracked = this.#touch(`${slice.namespace}/${slice.serviceName}`);
-    tracked.slices = tracked.slices.filter(({ name }) => name !== slice.name);
+    tracked.slices = withoutSlice(tracked.slices, slice.name);
   }
 
   setContext(context: PlanContext): void {
@@ -236,6 +240,7 @@ export class Reconciler {
     if (name === SERVICE_CIDRS)
       return keeping(NOTHING.holder.service, compileServiceCidrs(context.serviceCidrs));
     if (!service || !plan) return NOTHING;
+    const inputs = slicesIn(slices);
     const steps = compileInSteps(name, plan);
     let step;
     do {
@@ -245,7 +250,7 @@ export class Reconciler {
     } while (!step.done);
     const entries = step.value;
     if (entries.members.length >= KEEP_ENTRIES_FROM) return keeping(service, entries);
-    return { holder: new Inputs(service, slices, context), entries };
+    return { holder: new Inputs(service, inputs, context), entries };
   }
 
   async #reconcile(name: string, tables: ServiceTables): Promise<void> {
@@ -265,7 +270,7 @@ export class Reconciler {
 
     let wanted;
     try {
-      plan = service && planService(service, tracked.slices, this.#context!);
+      plan = service && planService(service, slicesIn(tracked.slices), this.#context!);
       const excess = plan && reasonTooLarge(plan, tables.sizes);
       if (excess !== undefined) return refuse('TooLarge', excess);
       wanted = await this.#compile(name, tracked, plan);
@@ -288,7 +293,8 @@ export class Reconciler {
       return refuse('WriteFailed', messageOf(outcome.error));
     }
     tracked.holder = wanted.holder;
-    if (wanted === NOTHING && !tracked.service && tracked.slices.length === 0) this.#tracked.delete(name);
+    if (wanted === NOTHING && !tracked.service && slicesIn(tracked.slices).length === 0)
+      this.#tracked.delete(name);
     this.#listener.applied(name, service, plan);
   }
 }
