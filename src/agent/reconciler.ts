@@ -182,7 +182,7 @@ export class Reconciler {
       if (!service?.clusterIPs.length) continue;
       ports += service.clusterIPs.length * service.ports.length;
       frontends += service.clusterIPs.length * (service.ports.length + 1);
-      for (const slice of slices) backends += slice.ports.length * slice.endpoints.length;
+      for (const slice of slices.values()) backends += slice.ports.length * slice.endpoints.length;
     }
     return { services: ports, ranges: 0, backends, members: backends, frontends };
   }
