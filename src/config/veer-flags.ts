@@ -100,7 +100,7 @@ export const VEER_FLAGS = {
   maxFlows: {
     flag: 'max-flows',
     type: tableSize,
-    help: "Size of the flow table. When it is full, new flows are refused and open ones stay. Defaults to 262144, or what fits the agent's memory limit.",
+    help: "Size of the flow table, at 220 bytes a flow. One pod, the node, or all outside clients get three quarters of it at most. Defaults to 262144, or what fits the agent's memory limit.",
   },
   maxFrontends: {
     flag: 'max-frontends',

@@ -15,7 +15,7 @@ export function timeoutsOf({ tcpIdleSeconds, udpIdleSeconds }: IdleTimeouts): nu
     CUT: 10,
     TIME_WAIT: 120,
     SYN_SENT: 10,
-    SYN_RECEIVED: 60,
+    SYN_RECEIVED: tcp(60),
     UDP_UNANSWERED: udp(30),
     UDP_ANSWERED: udp(30),
     UDP_STREAM: udpIdleSeconds,

@@ -8,6 +8,7 @@ import { mergeLateWrites } from './copy.js';
 import { moveFlows, pinFlowTables } from './flow-tables.js';
 import { finishWalk } from './flow-walk.js';
 import { countLayout1Flows, importFlows, Layout1Hooks } from './layout-1.js';
+import { PageSize } from './layout.generated.js';
 import type { Loaded } from './load.js';
 import { RESIZABLE_NAMES } from './resizable-maps.js';
 import { countEntries } from './row-map.js';
@@ -61,7 +62,8 @@ export async function install(loaded: Loaded): Promise<void> {
   await resizable.adopt(wasProgrammed(dataplane.map('config')));
   await pinFlowTables(dataplane, pins, flowTables);
   for (const name of PINNED_PROGRAMS) pins.replaceProgram(name, dataplane.program(name));
-  const { maxFlows, maxFrontends, maxBackends, maxAffinity } = limits;
+  const maxFlows = flowTables.pages * PageSize.FLOWS;
+  const { maxFrontends, maxBackends, maxAffinity } = limits;
   updateConfig(dataplane.map('config'), {
     layoutVersion: version,
     ...{ maxFlows, maxHalfOpen: shareOf(maxFlows), maxFrontends, maxBackends, maxAffinity },

@@ -3,12 +3,11 @@ import assert from 'node:assert/strict';
 import { after, before, test } from 'node:test';
 import { objects, outcomeOf, until } from '../lab/index.js';
 import {
-  entriesOf,
   eventsAbout,
+  flowUsageOf,
   startLabWithOneAgent,
   startTraffic,
   tableCounts,
-  withMaps,
 } from './agent-helpers.js';
 
 const FLAGS = [
@@ -188,10 +187,7 @@ test('a drain serves the old flows, takes no new one, and ends with the last flo
   assert.equal(outcomeOf(await held.check()), 'b1');
   await held.close();
   assert.match((await patient).stderr, /no flow is left/);
-  assert.deepEqual(
-    withMaps(n1, (map) => entriesOf(map('flows'))),
-    [],
-  );
+  assert.deepEqual(await flowUsageOf(n1), { flows: 0, halfOpen: 0 });
 
   await n1.startVeer({ flags: [...FLAGS, '--drain'] });
   await until('--drain to find no flow', () => n1.metric('veer_drain_state', { state: 'drained' }));

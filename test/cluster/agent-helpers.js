@@ -3,8 +3,11 @@ import { existsSync, readdirSync } from 'node:fs';
 import { join } from 'node:path';
 import { TABLE_NAMES } from '../../dist/compile/rows.js';
 import { openPinned } from '../../dist/dataplane/dataplane.js';
+import { openFlowTables } from '../../dist/dataplane/flow-tables.js';
+import { readFlowUsage } from '../../dist/dataplane/flow-walk.js';
+import { Pins } from '../../dist/dataplane/pins.js';
 import { scanMap } from '../../dist/native/scan.js';
-import { startLab } from '../lab/index.js';
+import { exec, startLab, until } from '../lab/index.js';
 
 /** Only n1 runs veer. The pods of n2 are backends, which need no proxy. */
 export async function startLabWithOneAgent(options) {
@@ -50,6 +53,28 @@ export async function startTraffic({ c1, n1, ext }, service) {
       );
     },
   };
+}
+
+export async function untilFreed(mapIds) {
+  for (const id of mapIds) {
+    const show = () => exec(['bpftool', 'map', 'show', 'id', id], { check: false });
+    await until(`the kernel to free map ${id}`, async () => /No such file/.test((await show()).stderr));
+  }
+}
+
+/** Runs `action` on the table that takes the node's new flows. */
+export function withFlowTable({ pinDir }, action) {
+  const tables = openFlowTables(new Pins(pinDir));
+  try {
+    return action(tables.at(-1));
+  } finally {
+    for (const table of tables) table.close();
+  }
+}
+
+export async function flowUsageOf({ pinDir }) {
+  const dataplane = openPinned(pinDir);
+  return readFlowUsage(dataplane).finally(() => dataplane.close());
 }
 
 export function withMaps({ pinDir }, action) {

@@ -13,9 +13,12 @@ import {
   startLabWithOneAgent,
   startTraffic,
   tableCounts,
+  untilFreed,
   withFaults,
+  withFlowTable,
   withMaps,
 } from './agent-helpers.js';
+import { killAtEachWrite } from './agent-kills.js';
 
 const SIZES = ['--max-flows=50000', '--max-frontends=1000', '--max-backends=1000', '--max-affinity=1000'];
 
@@ -57,38 +60,13 @@ async function assertHookedOnce() {
   );
 }
 
+const flowTableId = () => withFlowTable(n1, (table) => table.info().id);
 const idsOf = (...names) => withMaps(n1, (map) => names.map((name) => map(name).info().id));
-
-async function untilFreed(mapIds) {
-  for (const id of mapIds) {
-    const show = () => exec(['bpftool', 'map', 'show', 'id', id], { check: false });
-    await until(`the kernel to free map ${id}`, async () => /No such file/.test((await show()).stderr));
-  }
-}
-
-/** Starts agents, each of which gets one write further than the last, until one has nothing new to write. */
-async function killAtEachWrite(name, { flags, afterDeath, isDone = () => true }) {
-  const journal = join(SCRATCH, name);
-  writeFileSync(journal, '');
-  for (;;) {
-    const agent = await n1.startVeer({ flags, env: withFaults({ VEER_TEST_KILL: journal }), ready: false });
-    await until(
-      'the agent to die or be ready',
-      async () => !agent.running || ((await n1.health()).status === 200 && isDone()),
-      { timeout: 120_000 },
-    );
-    if (agent.running) break;
-    assert.equal((await agent.exited).signal, 'SIGKILL', agent.logs);
-    await afterDeath?.();
-  }
-  await n1.startVeer({ flags });
-  return readFileSync(journal, 'utf8');
-}
 
 test('a first start can be killed at any write, and harms no other traffic', async (t) => {
   const direct = await lab.c1.load(lab.b1.ip[4], 8080, { held: 2, interval: 50, ...PATIENT });
   t.after(() => direct.stop());
-  const writes = await killAtEachWrite('first-start', {
+  const writes = await killAtEachWrite(n1, 'first-start', {
     afterDeath() {
       const isHooked = pinsOf(n1, 'links').length > 0;
       if (isHooked)
@@ -117,7 +95,7 @@ test('an upgrade to other sizes can be killed at any write, and keeps flows and 
     );
   const [firstStuck, firstHooks, firstPins] = [await stuckTo(), await hooks(), pinsOf(n1, 'maps')];
 
-  const firstFlowTable = idsOf('flows');
+  const firstFlowTable = flowTableId();
   const isShrunk = () =>
     withMaps(n1, (map) => ['backends', 'affinities'].every((name) => map(name).info().maxEntries === 1000));
 
@@ -125,21 +103,22 @@ test('an upgrade to other sizes can be killed at any write, and keeps flows and 
     await n1.proxy.kill();
     await Promise.all([web.setEndpoints([lab.a1, lab.a2, lab.b1, lab.b2]), doomed.delete()]);
     await lab.addPod('early', n1, { serve: false });
-    const writes = await killAtEachWrite('upgrade', {
+    const writes = await killAtEachWrite(n1, 'upgrade', {
       flags: SIZES,
       afterDeath: () => traffic.advance(1),
-      isDone: () => !pinsOf(n1, 'maps').some((pin) => /previous|next/.test(pin)) && isShrunk(),
+      isDone: () => !pinsOf(n1, 'maps').some((pin) => /^flow_table_0|next/.test(pin)) && isShrunk(),
     });
     t.diagnostic(`killed ${writes.split('\n').length - 1} times`);
     for (const step of [
-      /pin previous/,
+      /pin flow_table_1/,
       /pin next/,
       /setInnerMap/,
       /rename/,
-      /flow_tables1/,
+      /update flow_config/,
+      /delete previous_flow/,
       /update link/,
       /attachTcx/,
-      /testRun/,
+      /testRun move_flows/,
       /deleteBatch backends/,
     ]) {
       assert.match(writes, step);
@@ -147,12 +126,15 @@ test('an upgrade to other sizes can be killed at any write, and keeps flows and 
   });
 
   assert.deepEqual(await stuckTo(), firstStuck);
-  assert.deepEqual(pinsOf(n1, 'maps'), firstPins);
-  await untilFreed(firstFlowTable);
-  const sizes = withMaps(n1, (map) =>
-    ['flows', 'backends', 'affinities'].map((name) => map(name).info().maxEntries),
+  assert.deepEqual(
+    pinsOf(n1, 'maps'),
+    firstPins.map((pin) => pin.replace('flow_table_0', 'flow_table_1')),
   );
-  assert.deepEqual(sizes, [200_000, 1000, 1000]);
+  await untilFreed([firstFlowTable]);
+  const sizes = withMaps(n1, (map) =>
+    ['flow_table_1', 'backends', 'affinities'].map((name) => map(name).info().maxEntries),
+  );
+  assert.deepEqual(sizes, [50_000 / 16, 1000, 1000]);
   await assertHookedOnce();
   const oldPrograms = Object.values(firstHooks).flat();
   assert.deepEqual(
@@ -260,7 +242,7 @@ test('cleanup leaves nothing of veer, spares the rest, and can be repeated', asy
   });
   foreign.pin(join(n1.pinDir, 'maps/theirs'));
   foreign.close();
-  const maps = idsOf('config', 'flows', 'backends');
+  const maps = [...idsOf('config', 'backends'), flowTableId()];
   await n1.veer(['cleanup']);
   await untilFreed(maps);
   assert.deepEqual(Object.values(await hooks()).flat(), []);

@@ -205,7 +205,7 @@ test('what was lost in a netlink overflow is read again', async () => {
 test('a restart swaps programs in place, prunes, and moves between tcx and clsact', async () => {
   await start();
   const linkId = () => {
-    const link = addon().openPinnedLink(pinOf(`tcx-${indexOf('eth0')}-ingress`));
+    const link = addon().openPinnedLink(pinOf(`tc-${indexOf('eth0')}-ingress`));
     const { id } = link.info();
     link.close();
     return id;

@@ -299,11 +299,8 @@ describe('on vxlan nodes', () => {
     await n1.proxy.kill();
     const late = await lab.addPod('late', n1);
     const { ifindex } = (await n1.links()).find(({ ifname }) => ifname === n1.uplink);
-    assert.ok(
-      readdirSync(join(n1.pinDir, 'links')).includes(`tcx-${ifindex}-ingress`),
-      'this test needs tcx',
-    );
-    new Pins(n1.pinDir).remove(`tcx-${ifindex}-ingress`);
+    assert.ok(readdirSync(join(n1.pinDir, 'links')).includes(`tc-${ifindex}-ingress`), 'this test needs tcx');
+    new Pins(n1.pinDir).remove(`tc-${ifindex}-ingress`);
     assertFindings(
       await doctor(n1),
       /^warning agent: no agent is running/,
@@ -327,25 +324,38 @@ describe('on vxlan nodes', () => {
   });
 
   test('a flow table under pressure, then full, which explain knows too', async () => {
-    const { n1, c1 } = lab;
+    const { n1, c1, a1, a2 } = lab;
+    const flags = ['--tc-attach=clsact'];
     await n1.removeProxy();
-    await n1.startVeer({ flags: ['--max-flows=10', '--tc-attach=clsact'] });
-    const open = async (count) => {
-      for (let made = 0; made < count; made++) await c1.connect(web.clusterIP[4], 80);
+    await n1.startVeer({ flags: [...flags, '--max-flows=32'] });
+    const open = async (pod, count) => {
+      for (let made = 0; made < count; made++) await pod.connect(web.clusterIP[4], 80);
     };
-    await open(8);
+    const explain = async (pod) => (await n1.veer(['explain', '--from', pod.ip[4], 'default/web'])).stdout;
+    await open(c1, 24);
     assertFindings(
       await doctor(n1),
-      /^warning tables: 8 of 10 places for flows are taken; raise --max-flows/,
+      new RegExp(`^warning tables: about 24 flows are from the pod ${c1.ip[4]}; past 24, its new flows`),
     );
-    await open(2);
-    const [report, explained] = await Promise.all([
-      doctor(n1),
-      n1.veer(['explain', '--from', c1.ip[4], 'default/web']),
-    ]);
-    assertFindings(report, /^error tables: all 10 places for flows are taken/);
-    assert.match(explained.stdout, /^Dropped: the flow table of this node \(n1\) is full/);
+    assert.match(await explain(c1), /^Dropped: this client has used up its share of the flow table/);
     assert.equal(await c1.probe(web.clusterIP[4], 80, { timeout: 300 }), 'dropped');
+    assert.match(await explain(a1), /^Forwarded/);
+
+    await open(a1, 6);
+    assertFindings(
+      await doctor(n1),
+      /^warning tables: 30 of 32 places for flows are taken, about 24 of them by the pod/,
+    );
+    await open(a2, 2);
+    const [report, explained] = await Promise.all([doctor(n1), explain(a2)]);
+    assertFindings(report, /^error tables: all 32 places for flows are taken, most by the pod/);
+    assert.match(explained, /^Dropped: the flow table of this node \(n1\) is full/);
+    assert.equal(await a2.probe(web.clusterIP[4], 80, { timeout: 300 }), 'dropped');
+
+    const smaller = await n1.startVeer({ flags: [...flags, '--max-flows=16'], ready: false });
+    await smaller.exited;
+    assert.match(smaller.logs, /--max-flows is too small for what this node holds \(32 flows\)/);
+    await n1.startVeer({ flags });
   });
 
   test('a drain, and a stale link to the API server', async (t) => {

@@ -2,12 +2,11 @@
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
 import { readDrops } from '../../dist/dataplane/counters.js';
-import { FlowRole } from '../../dist/dataplane/layout.generated.js';
 import { BACKEND_PORT, outcomeOf, startControlPlane, startLab, until } from '../lab/index.js';
 import { sendRaw } from '../lab/raw.js';
-import { entriesOf, isHead } from '../packet/flow-table.js';
+import * as table from '../packet/flow-table.js';
 import { from, opening, TcpFlag, to } from '../packet/packets.js';
-import { PATIENT, withMaps } from './agent-helpers.js';
+import { PATIENT, withFlowTable, withMaps } from './agent-helpers.js';
 
 const { FIN, SYN, RST, ACK } = TcpFlag;
 
@@ -16,16 +15,10 @@ let lastPort = 20_000;
 
 const forgedDrops = () => withMaps(lab.n1, (map) => Number(readDrops({ map }).get('forged_source')));
 
-function flowOf({ source, sourcePort }) {
-  const entries = withMaps(lab.n1, (map) => entriesOf(map('flows')));
-  const head = entries.find(
-    (entry) => isHead(entry) && entry.key.source === source && entry.key.sourcePort === sourcePort,
-  );
-  return { head, reply: entries.find(({ id, role }) => id === head?.id && role === FlowRole.REPLY) };
-}
+const flowOf = (request) => table.flowOf(withFlowTable(lab.n1, table.flowsOf), request);
 
 /** The packets that would end or move a connection if they were believed. */
-function forgeriesOf(request, backend, { head, reply }) {
+function forgeriesOf(request, backend, { requests, replies }) {
   if (request.protocol === 'udp') return [request];
   const answer = {
     protocol: 'tcp',
@@ -33,8 +26,8 @@ function forgeriesOf(request, backend, { head, reply }) {
     ...to(request.source, request.sourcePort),
   };
   return [
-    ...[SYN, RST, FIN | ACK].map((flags) => ({ ...request, flags, seq: reply.lastAck, ack: head.lastAck })),
-    ...[RST, FIN | ACK].map((flags) => ({ ...answer, flags, seq: head.lastAck, ack: reply.lastAck })),
+    ...[SYN, RST, FIN | ACK].map((flags) => ({ ...request, flags, seq: replies.ack, ack: requests.ack })),
+    ...[RST, FIN | ACK].map((flags) => ({ ...answer, flags, seq: requests.ack, ack: replies.ack })),
   ];
 }
 
@@ -43,7 +36,7 @@ async function resists(backend, family, protocol) {
   const address = services.get(backend).clusterIP[family];
   const request = opening(protocol, c1.ip[family], address, 80, { sourcePort: lastPort++ });
   sendRaw(a2, [request]);
-  await until("the flow that a2 opened in c1's name", () => flowOf(request).head);
+  await until("the flow that a2 opened in c1's name", () => flowOf(request));
 
   const connection = await c1.connect(address, 80, { protocol, sourcePort: request.sourcePort, ...PATIENT });
   assert.equal(outcomeOf(connection.first), backend.name);
@@ -54,11 +47,12 @@ async function resists(backend, family, protocol) {
   await until('every forgery to be dropped', () => forgedDrops() === expected, { timeout: PATIENT.timeout });
 
   assert.equal(outcomeOf(await connection.check()), backend.name);
-  const { id, states, fromIfindex } = flowOf(request).head;
+  const { place, created, states, requests } = flowOf(request);
   assert.deepEqual(
-    [id, states, fromIfindex],
-    [flow.head.id, ['answered', 'established'], flow.head.fromIfindex],
+    [place, created, states, requests.expected],
+    [flow.place, flow.created, flow.states, flow.requests.expected],
   );
+  assert.ok(states.includes('answered'));
   await connection.close();
 }
 

@@ -76,7 +76,7 @@ test('programs attached before and after veer still see packets', async () => {
 });
 
 const REMOVALS = {
-  tcx: async () => rmSync(join(n1.pinDir, `links/tcx-${await indexOf(lab.a2.veth)}-ingress`)),
+  tcx: async () => rmSync(join(n1.pinDir, `links/tc-${await indexOf(lab.a2.veth)}-ingress`)),
   clsact: () => n1.exec(['tc', 'filter', 'delete', 'dev', lab.a2.veth, 'ingress']),
 };
 

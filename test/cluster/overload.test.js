@@ -2,12 +2,12 @@
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
 import { readConfig } from '../../dist/dataplane/config-map.js';
-import { readDrops } from '../../dist/dataplane/counters.js';
+import { readDrops, readEvents } from '../../dist/dataplane/counters.js';
 import { OUTSIDE_NETWORK, outcomeOf, startLab, until } from '../lab/index.js';
 import { sendRaw } from '../lab/raw.js';
-import { countEntries, usageOf } from '../packet/flow-table.js';
+import { audit } from '../packet/flow-table.js';
 import { opening } from '../packet/packets.js';
-import { PATIENT, withMaps } from './agent-helpers.js';
+import { flowUsageOf, PATIENT, withFlowTable, withMaps } from './agent-helpers.js';
 
 const MAX_FLOWS = 256;
 const FLOOD = 10 * MAX_FLOWS;
@@ -19,11 +19,11 @@ const SMALL = [
   `--udp-idle-timeout=${IDLE_SECONDS}s`,
 ];
 
-let lab, web;
+let lab, web, silent;
 
 const dropsOf = (node, reason) => withMaps(node, (map) => Number(readDrops({ map }).get(reason)));
-const tableOf = (node) =>
-  withMaps(node, (map) => ({ ...usageOf({ map }), entries: countEntries(map('flows')) }));
+const eventsOf = (node, event) => withMaps(node, (map) => Number(readEvents({ map }).get(event)));
+const flowsOn = async (node) => (await flowUsageOf(node)).flows;
 
 function pathsThrough(node, pod) {
   return lab.families.flatMap((family) => [
@@ -40,68 +40,57 @@ const overBoth = (paths, action) =>
     ),
   );
 
-/** Holds connections open through `flood`, and then sees the node recover and its table empty. */
+/** Holds connections open through `flood`, opens new ones after each of its waves, and sees them all end. */
 async function survives(node, pod, flood) {
   const paths = pathsThrough(node, pod);
   const held = await overBoth(paths, (host, to, options) => host.connect(...to, options));
   const outcomes = new Set();
-  const checkAll = async () => {
-    for (const result of await Promise.all(held.map((connection) => connection.check())))
-      outcomes.add(outcomeOf(result));
-  };
-  const { flows: before } = tableOf(node);
-  assert.ok(before >= held.length);
-
-  await flood(checkAll);
-  const isOver = async () => (await checkAll(), tableOf(node).flows <= before);
-  await until(`the flood's flows on ${node.name} to expire`, isOver, { interval: 250, timeout: 60_000 });
-  const fresh = await overBoth(paths, (host, to, options) => host.probe(...to, options));
-  await checkAll();
-  assert.deepEqual([...outcomes, ...new Set(fresh.map(outcomeOf))], ['n3', 'n3']);
+  for (let sent = 0; sent < FLOOD; sent += WAVE) {
+    await flood();
+    const fresh = await overBoth(paths, (host, to, options) => host.probe(...to, options));
+    const checked = await Promise.all(held.map((connection) => connection.check()));
+    for (const result of [...fresh, ...checked]) outcomes.add(outcomeOf(result));
+  }
+  assert.deepEqual([...outcomes], ['n3']);
+  assert.deepEqual(
+    ['table_full', 'source_limit'].map((reason) => dropsOf(node, reason)),
+    [0, 0],
+  );
 
   await Promise.all(held.map((connection) => connection.close()));
-  await until(`the table of ${node.name} to empty`, () => tableOf(node).entries === 0, { timeout: 60_000 });
-  assert.deepEqual(tableOf(node), { flows: 0, halfOpen: 0, entries: 0 });
+  await until(`the flows of ${node.name} to end`, async () => (await flowsOn(node)) === 0, {
+    timeout: 60_000,
+    interval: 250,
+  });
+  await node.proxy.stop();
+  withFlowTable(node, audit);
 }
 
 before(async () => {
   lab = await startLab({ proxy: 'none' });
   web = await lab.service('web', { type: 'NodePort', endpoints: [lab.n3] });
+  silent = await lab.service('silent', { type: 'NodePort', endpoints: [OUTSIDE_NETWORK.host(98)[4]] });
   // Without socket hooks, the node's TCP needs the table too.
   await lab.useProxy('veer', { flags: SMALL, cgroupRoot: false });
 });
 after(() => lab.close());
 
 describe('overload', { concurrency: true }, () => {
-  test('half-open flows get only their own budget, and expire while the agent is down', async () => {
+  test('forged SYNs evict only each other, also while the agent is down', async () => {
     const { n1, c1, ext } = lab;
     await n1.proxy.kill();
-    // Nobody has this address, so the backend's answers are never acknowledged.
-    const absent = OUTSIDE_NETWORK.host(99)[4];
-    await survives(n1, c1, async (checkAll) => {
-      for (let sent = 0; sent < FLOOD; sent += WAVE) {
-        sendRaw(
-          ext,
-          Array.from({ length: WAVE }, () => opening('tcp', absent, n1.ip[4], web.nodePort)),
-        );
-        assert.ok(tableOf(n1).halfOpen <= MAX_FLOWS / 2 + 1);
-        await checkAll();
-      }
-      assert.ok(dropsOf(n1, 'half_open_limit') >= FLOOD / 2);
-      assert.equal(dropsOf(n1, 'table_full'), 0);
-    });
+    const forged = () => opening('tcp', OUTSIDE_NETWORK.host(99)[4], n1.ip[4], silent.nodePort);
+    await survives(n1, c1, () => sendRaw(ext, Array.from({ length: WAVE }, forged)));
+    assert.ok(eventsOf(n1, 'evicted_half_open') >= FLOOD / 2);
   });
 
-  test('short flows fill the table, and are refused until there is room', async () => {
+  test('short connections take the places of closed ones', async () => {
     const { n2, c2 } = lab;
-    await survives(n2, c2, async (checkAll) => {
-      for (let sent = 0; sent < FLOOD; sent += WAVE) {
-        await c2.reach(web.clusterIP[4], 80, { count: WAVE, timeout: 150 });
-        assert.ok(tableOf(n2).flows <= MAX_FLOWS + 1);
-        await checkAll();
-      }
-      assert.ok((await n2.metric('veer_drops_total', { reason: 'table_full' })) >= MAX_FLOWS);
+    await survives(n2, c2, async () => {
+      for (let opened = 0; opened < WAVE; opened += 32)
+        assert.deepEqual(await c2.reach(web.clusterIP[4], 80, { count: 32, ...PATIENT }), ['n3']);
     });
+    assert.ok(eventsOf(n2, 'evicted_closed') >= FLOOD / 2);
   });
 
   test('a connection that was idle past the timeout is reset at once, and the default is a day', async () => {
@@ -118,7 +107,7 @@ describe('overload', { concurrency: true }, () => {
     ]);
     const idle = await Promise.all(paths.map(([host, ...to]) => host.connect(...to, PATIENT)));
     assert.deepEqual(new Set(idle.map(({ first }) => outcomeOf(first))), new Set(['b1']));
-    await until('the flows to expire', () => tableOf(n3).entries === 0, { timeout: 60_000 });
+    await until('the flows to expire', async () => (await flowsOn(n3)) === 0, { timeout: 60_000 });
     assert.deepEqual(
       await Promise.all(idle.map((connection) => connection.check())),
       idle.map(() => 'reset'),

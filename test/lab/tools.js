@@ -13,3 +13,10 @@ export function tool(name) {
   if (!existsSync(path)) throw new Error(`${path} is missing; run scripts/setup`);
   return path;
 }
+
+/** The command of a release that scripts/setup builds. */
+export function releasedVeer(commit) {
+  const main = join(TOOLS, 'releases', commit, 'dist/cli/main.js');
+  if (!existsSync(main)) throw new Error(`${main} is missing; run scripts/setup`);
+  return [process.execPath, main];
+}

@@ -7,16 +7,9 @@ import { test } from 'node:test';
 import { raiseEpoch } from '../../dist/dataplane/config-map.js';
 import { openPinned, tableLimit } from '../../dist/dataplane/dataplane.js';
 import { collectOldAffinities, install } from '../../dist/dataplane/install.js';
-import {
-  affinity,
-  affinityKey,
-  flowUsage,
-  member,
-  memberKey,
-  service,
-} from '../../dist/dataplane/layout.generated.js';
+import { affinity, affinityKey, member, memberKey, service } from '../../dist/dataplane/layout.generated.js';
 import { loadDataplane } from '../../dist/dataplane/load.js';
-import { FIRST_SLOT, Pins } from '../../dist/dataplane/pins.js';
+import { Pins } from '../../dist/dataplane/pins.js';
 import { definitionOf, isInSlot, RESIZABLE } from '../../dist/dataplane/resizable-maps.js';
 import { limitsOf } from '../../dist/dataplane/sizes.js';
 import { addon } from '../../dist/native/addon.js';
@@ -38,7 +31,7 @@ test('an empty node with the default sizes holds under 6 MB of maps beside the f
   assert.throws(() => openPinned(pinDir), /holds no state of veer/);
   await install(await load());
   const bytes = pinnedMaps()
-    .filter(([name]) => !name.includes('flows'))
+    .filter(([name]) => !name.startsWith('flow_table_'))
     .reduce((sum, [, map]) => sum + map.memlock(), 0);
   assert.ok(bytes > 0 && bytes < 6e6, `${bytes} bytes`);
   const pinned = openPinned(pinDir);
@@ -56,11 +49,6 @@ test('sizes below what is in use are refused, and the pins stay', async () => {
   }
   const before = pinnedIds();
   await assert.rejects(install(await load({ maxBackends: 2 })), /--max-backends is too small/);
-  pins.openMap('flow_usage').update(FIRST_SLOT, flowUsage.encode({ flows: 11n }));
-  await assert.rejects(
-    install(await load({ maxFlows: 10 })),
-    /--max-flows is too small for what this node holds \(11 flows\)/,
-  );
   assert.deepEqual(pinnedIds(), before);
 });
 

@@ -11,8 +11,8 @@ const FLOWS = 1_000_000;
 const NOWHERE = '10.244.9.9';
 const QUIET_CHANGES = 100;
 
-// Unanswered flows may take half of the table.
-const lab = await startLabWithOneAgent({ flags: [`--max-flows=${2 * FLOWS + 10_000}`] });
+// One pod may take three quarters of the table.
+const lab = await startLabWithOneAgent({ flags: [`--max-flows=${1.6 * FLOWS}`] });
 const { n1, c1, b1, b2 } = lab;
 // The node discards the datagrams before conntrack would keep them.
 await n1.configure(`route add blackhole ${NOWHERE}`);

@@ -73,8 +73,8 @@ export function faultsOf({ lab, web, backends, flags, random, traffic }) {
       const { ifindex } = (await n1.links()).find(({ ifname }) => ifname === lab.a2.veth);
       const before = await repairs();
       const pin = random.pick([
-        `tcx-${ifindex}-ingress`,
-        `tcx-${ifindex}-egress`,
+        `tc-${ifindex}-ingress`,
+        `tc-${ifindex}-egress`,
         'cgroup-connect4',
         'cgroup-connect6',
       ]);

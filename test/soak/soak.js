@@ -4,9 +4,9 @@ import { Command, InvalidArgumentError, Option } from 'commander';
 import { readDrops } from '../../dist/dataplane/counters.js';
 import { describeMachine } from '../bench/report.js';
 import { mapMegabytesOf, memoryOf } from '../bench/scale/usage.js';
-import { PATIENT, withMaps } from '../cluster/agent-helpers.js';
+import { PATIENT, withFlowTable, withMaps } from '../cluster/agent-helpers.js';
 import { FLAVOURS, startLab, until } from '../lab/index.js';
-import { audit, entriesOf } from '../packet/flow-table.js';
+import { audit } from '../packet/flow-table.js';
 import { seededRandom } from '../unit/seeded.js';
 import { faultsOf } from './faults.js';
 
@@ -87,11 +87,11 @@ await traffic.advance(5);
 const atEnd = nodes.map(memoryLine);
 await traffic.stop();
 for (const node of nodes) {
-  const isConsistent = (map) => audit({ map }, entriesOf(map('flows'))) ?? true;
+  // The agent's sweeps change the table between the pages that are read.
+  await node.proxy.stop();
   await until(
-    `the flow table of ${node.name} to agree with its budgets`,
-    () => withMaps(node, isConsistent),
-    { timeout: 90_000, interval: 1000 },
+    `the flow table of ${node.name} to agree with its index`,
+    () => withFlowTable(node, audit) ?? true,
   );
 }
 

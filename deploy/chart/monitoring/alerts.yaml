@@ -29,13 +29,13 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: The flow table on {{ $labels.instance }} is {{ $value | humanizePercentage }} full.
-          description: A full table drops new flows. Raise --max-flows.
+          description: 'A table of established flows drops new ones. "veer top" there names the heaviest source; or raise --max-flows.'
       - alert: VeerHalfOpenFlowsFilling
         expr: veer_half_open_flows / veer_half_open_flows_limit > 0.8
         for: 2m
         labels: { severity: warning }
         annotations:
-          summary: Half-open flows on {{ $labels.instance }} take {{ $value | humanizePercentage }} of their share.
+          summary: Half-open flows on {{ $labels.instance }} take {{ $value | humanizePercentage }} of one source's share.
           description: Look for a dead backend or a SYN flood with "veer flows --state=unanswered".
       - alert: VeerServiceTableFilling
         # Growth stops at seven eighths.
@@ -53,7 +53,7 @@ groups:
           summary: veer on {{ $labels.instance }} is running out of source ports for a backend.
           description: Add backends, reuse connections, or use externalTrafficPolicy Local, which needs no SNAT.
       - alert: VeerDroppingForLackOfRoom
-        expr: rate(veer_drops_total{reason=~"table_full|half_open_limit|no_source_port|no_memory"}[5m]) > 0
+        expr: rate(veer_drops_total{reason=~"table_full|source_limit|no_source_port|no_memory"}[5m]) > 0
         for: 2m
         labels: { severity: critical }
         annotations:

@@ -8,7 +8,7 @@ import { RESERVED_SHARE } from '../../dataplane/service-tables.js';
 import { tableLimit } from '../../dataplane/dataplane.js';
 import { shareOf, SIZE_FLAGS } from '../../dataplane/sizes.js';
 import { scanMap } from '../../native/scan.js';
-import { describeSource, heaviestSource } from '../heaviest-source.js';
+import { describeSource, heaviestOf, readSources } from '../flow-sources.js';
 import { counted, listOf } from '../words.js';
 import { CannotCheck, error, warning, type Finding } from './finding.js';
 import type { Patient } from './patient.js';
@@ -62,7 +62,7 @@ export function* checkServices(patient: Patient): Generator<Finding> {
 
 async function* checkFlowTable({ dataplane, config, pinDir }: Patient): AsyncGenerator<Finding> {
   const { flows, halfOpen } = await readFlowUsage(dataplane);
-  const source = heaviestSource(pinDir, dataplane);
+  const source = heaviestOf(readSources(pinDir, dataplane));
   if (!source) return;
   const size = config.maxFlows;
   const share = source.kind === 'outside address' ? shareOf(shareOf(size)) : shareOf(size);

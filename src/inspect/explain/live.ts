@@ -3,7 +3,6 @@ import { askAgent } from '../../agent/control.js';
 import type { Status } from '../../agent/status.js';
 import { ALGORITHM_NUMBERS, FRONTEND_KINDS, PROTOCOL_NUMBERS } from '../../compile/compile.js';
 import { readConfig } from '../../dataplane/config-map.js';
-import { readFlowUsage } from '../../dataplane/flow-walk.js';
 import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
 import * as layout from '../../dataplane/layout.generated.js';
 import { Arrival, ConfigFlag, DeviceKind, FrontendFlag } from '../../dataplane/layout.generated.js';
@@ -12,6 +11,7 @@ import type { Backend } from '../../model/plan.js';
 import { Pins } from '../../node/hooks/pins.js';
 import { hasSocketHooks } from '../../node/hooks/sockets.js';
 import { isHooked } from '../../node/hooks/present.js';
+import { lackOfRoom, readSources } from '../flow-sources.js';
 import { withChannel } from '../../node/netlink/channel.js';
 import { LINK_HEADER_BYTES, LinkMessage, parseLink } from '../../node/netlink/links.js';
 import { NETLINK_ROUTE } from '../../node/netlink/message.js';
@@ -131,11 +131,8 @@ export class LiveWitness implements Witness {
     if (ruling.atConnect || ruling.outcome === 'pass') return ruling;
     if (isNode && !toTarget) return { ...ruling, outcome: 'drop', reason: 'no_route', backends: [] };
     if (ruling.outcome !== 'translate') return ruling;
-    // A new flow takes the place of one that is half open.
-    const { flows, halfOpen } = await readFlowUsage(this.dataplane);
-    return flows - halfOpen >= this.#config.maxFlows
-      ? { ...ruling, outcome: 'drop', reason: 'table_full' }
-      : ruling;
+    const reason = lackOfRoom(readSources(this.pinDir, this.dataplane), this.#config.maxFlows, client);
+    return reason ? { ...ruling, outcome: 'drop', reason } : ruling;
   }
 
   async exitTo({ address, local }: Backend, { atConnect }: Ruling): Promise<Exit> {

@@ -51,6 +51,8 @@ const OBSTACLES: Partial<Record<Reason, Sentence>> = {
       : `${thisNode(it)} has no route to ${it.destination.address}, so its own packets never reach a hook.` +
         ' Add a default route, or one for the cluster IPs.',
   table_full: (it) => `the flow table of ${thisNode(it)} is full. Raise --max-flows.`,
+  source_limit: (it) =>
+    `this client has used up its share of the flow table of ${thisNode(it)}. See "veer top", or raise --max-flows.`,
   no_listener: () => 'the backend is on this node and nothing listens on its port.',
   update_race: () => 'the maps changed under every attempt to read them. Ask again.',
 };

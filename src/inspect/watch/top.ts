@@ -8,7 +8,7 @@ import {
   type Counters,
   type ServicePort,
 } from '../../dataplane/service-counters.js';
-import { describeSource, heaviestSource, type Source } from '../heaviest-source.js';
+import { describeSource, heaviestOf, readSources, type Source } from '../flow-sources.js';
 import { paint, table, toJson, type Cell, type Format } from '../output.js';
 import { serviceNamesIn } from '../pinned.js';
 import { formatBytes, redUnlessZero } from './format.js';
@@ -126,7 +126,10 @@ export async function top(pinDir: string, selection: ServiceSelection, options: 
   const read = () =>
     withPins(pinDir, async (dataplane) => ({
       at: performance.now(),
-      usage: { ...(await readFlowUsage(dataplane)), heaviestSource: heaviestSource(pinDir, dataplane) },
+      usage: {
+        ...(await readFlowUsage(dataplane)),
+        heaviestSource: heaviestOf(readSources(pinDir, dataplane)),
+      },
       ports: await readUsedPorts(dataplane),
     }));
   let { sort } = options;

@@ -1,7 +1,7 @@
 // Fills a node's maps as a large, busy cluster would, without asking that of the API server or of sockets.
 import assert from 'node:assert/strict';
 import { compileService } from '../../../dist/compile/compile.js';
-import { readFlowUsage } from '../../../dist/dataplane/counters.js';
+import { readFlowUsage } from '../../../dist/dataplane/flow-walk.js';
 import { loadDataplane } from '../../../dist/dataplane/load.js';
 import { NOTHING, ServiceTables } from '../../../dist/dataplane/service-tables.js';
 import { limitsOf } from '../../../dist/dataplane/sizes.js';
@@ -80,7 +80,7 @@ export async function crowd({ entry, client }) {
   await addServices({ dataplane, resizable });
   const { ifindex } = (await entry.links()).find(({ ifname }) => ifname === client.veth);
   entry.within(() => addFlows(dataplane, ifindex));
-  const { flows, halfOpen } = readFlowUsage(dataplane);
+  const { flows, halfOpen } = await readFlowUsage(dataplane);
   assert.ok(flows - halfOpen >= FLOWS, `only ${flows - halfOpen} flows were established`);
   dataplane.close();
 }
