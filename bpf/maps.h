@@ -43,7 +43,7 @@ MAP(PERCPU_ARRAY, __u32, __u64, COUNTER_SLOTS, 0) events SEC(".maps");
 struct {
     __uint(type, BPF_MAP_TYPE_RINGBUF);
     __uint(max_entries, 1 << 16);
-} shortcut_offers SEC(".maps");
+} busy_flows SEC(".maps");
 
 // Shared with `veer trace`. The agent only pins them.
 MAP(ARRAY, __u32, struct trace_filter, 1, 0) trace_filter SEC(".maps");

@@ -8,35 +8,52 @@
 
 enum finding { FOUND_NOTHING, FOUND_FLOW, FOUND_LOCKED };
 
+// The two ends of one of a flow's tuples, as a request has them.
+struct ends {
+    const struct address *source;
+    const struct address *destination;
+    __be16 source_port;
+    __be16 destination_port;
+};
+
 // `which` is one of the flags FLOW_HAS_.
+static __always_inline struct ends ends_of(const struct flow *flow, __u32 which) {
+    if (which == FLOW_HAS_ORIGINAL)
+        return (struct ends){&flow->client, &flow->frontend, flow->client_port, flow->frontend_port};
+    if (which == FLOW_HAS_INNER)
+        return (struct ends){&flow->client, &flow->backend, flow->inner_port, flow->backend_port};
+    return (struct ends){&flow->masquerade, &flow->backend, flow->masquerade_port, flow->backend_port};
+}
+
+static __always_inline struct ends reversed(struct ends ends) {
+    return (struct ends){ends.destination, ends.source, ends.destination_port, ends.source_port};
+}
+
+static __always_inline void set_ends(struct flow_key *key, struct ends ends, __u8 protocol) {
+    key->source_port = ends.source_port;
+    key->destination_port = ends.destination_port;
+    key->protocol = protocol;
+    key->source = *ends.source;
+    key->destination = *ends.destination;
+}
+
 static __always_inline void tuple_of(struct flow_key *tuple, const struct flow *flow, __u32 which) {
-    bool is_original = which == FLOW_HAS_ORIGINAL;
-    tuple->source = *(which == FLOW_HAS_MASQUERADE ? &flow->masquerade : &flow->client);
-    tuple->destination = *(is_original ? &flow->frontend : &flow->backend);
-    tuple->source_port = is_original               ? flow->client_port
-                         : which == FLOW_HAS_INNER ? flow->inner_port
-                                                   : flow->masquerade_port;
-    tuple->destination_port = is_original ? flow->frontend_port : flow->backend_port;
-    tuple->protocol = flow->protocol;
-    tuple->side = !is_original || starts_on_egress(flow) ? SIDE_EGRESS : SIDE_INGRESS;
+    set_ends(tuple, ends_of(flow, which), flow->protocol);
+    tuple->side = which != FLOW_HAS_ORIGINAL || starts_on_egress(flow) ? SIDE_EGRESS : SIDE_INGRESS;
 }
 
 static __always_inline __u64 hash_of(const struct flow *flow, __u32 which) {
-    struct flow_key tuple;
-    tuple_of(&tuple, flow, which);
-    return hash_tuple(&tuple);
+    struct ends ends = ends_of(flow, which);
+    return hash_ends(ends.source, ends.source_port, ends.destination, ends.destination_port, flow->protocol);
 }
 
 // Whether the flow has that tuple, and `key` is a request's with it, or else a reply's.
 static __always_inline bool has_tuple(const struct flow *flow, __u32 which, const struct flow_key *key,
                                       bool is_request) {
-    struct flow_key own;
-    tuple_of(&own, flow, which);
-    return own.source_port == (is_request ? key->source_port : key->destination_port) &&
-           own.destination_port == (is_request ? key->destination_port : key->source_port) &&
-           (flow->flags & which) && own.protocol == key->protocol &&
-           same_address(&own.source, is_request ? &key->source : &key->destination) &&
-           same_address(&own.destination, is_request ? &key->destination : &key->source);
+    struct ends ends = is_request ? ends_of(flow, which) : reversed(ends_of(flow, which));
+    return ends.source_port == key->source_port && ends.destination_port == key->destination_port &&
+           (flow->flags & which) && flow->protocol == key->protocol &&
+           same_address(ends.source, &key->source) && same_address(ends.destination, &key->destination);
 }
 
 static __always_inline enum flow_role role_of(const struct flow *flow, __u64 status,
@@ -70,21 +87,15 @@ static __always_inline struct flow_direction *direction_in(struct flow_record *r
 // Gives the packet its role in packet->flow, and with it packet->to.
 static __always_inline void take_role(struct packet *packet, enum flow_role role) {
     const struct flow *flow = &packet->flow;
-    struct flow_key *to = &packet->to;
-    struct flow_key request;
+    bool is_masqueraded = (flow->flags & FLOW_MASQUERADES) && (role == ROLE_SNAT || flow->path != PATH_STACK);
     packet->role = role;
     packet->service_id = flow->service_id;
-    if (role == ROLE_REVERSE) {
-        tuple_of(&request, flow, FLOW_HAS_ORIGINAL);
-        reverse_key(to, &request, SIDE_EGRESS);
-    } else if (role == ROLE_SNAT_REVERSE) {
-        tuple_of(&request, flow, FLOW_HAS_INNER);
-        reverse_key(to, &request, SIDE_EGRESS);
-    } else if ((flow->flags & FLOW_MASQUERADES) && (role == ROLE_SNAT || flow->path != PATH_STACK)) {
-        tuple_of(to, flow, FLOW_HAS_MASQUERADE);
-    } else {
-        tuple_of(to, flow, FLOW_HAS_INNER);
-    }
+    if (role == ROLE_REVERSE)
+        set_ends(&packet->to, reversed(ends_of(flow, FLOW_HAS_ORIGINAL)), flow->protocol);
+    else if (role == ROLE_SNAT_REVERSE)
+        set_ends(&packet->to, reversed(ends_of(flow, FLOW_HAS_INNER)), flow->protocol);
+    else
+        set_ends(&packet->to, ends_of(flow, is_masqueraded ? FLOW_HAS_MASQUERADE : FLOW_HAS_INNER), flow->protocol);
 }
 
 // Sets packet->handle and packet->flow, if the flow at that place is the packet's.

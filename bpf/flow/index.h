@@ -16,14 +16,18 @@ static __always_inline __u64 hash_keyed_end(const __u64 *key, const struct addre
 }
 
 // The same for both directions and sides. Its key is secret, so that no client can aim at a bucket.
-static __always_inline __u64 hash_tuple(const struct flow_key *tuple) {
+static __always_inline __u64 hash_ends(const struct address *a, __be16 a_port, const struct address *b,
+                                       __be16 b_port, __u8 protocol) {
     const struct flow_config *settings = only_entry(&flow_config);
     if (!settings)
         return 0;
-    __u64 hash = mix(hash_keyed_end(settings->hash_key, &tuple->source, tuple->source_port) +
-                         hash_keyed_end(settings->hash_key, &tuple->destination, tuple->destination_port),
-                     tuple->protocol);
+    __u64 hash = hash_keyed_end(settings->hash_key, a, a_port) + hash_keyed_end(settings->hash_key, b, b_port);
+    hash = mix(hash, protocol);
     return hash ^ hash >> 32;
+}
+
+static __always_inline __u64 hash_tuple(const struct flow_key *key) {
+    return hash_ends(&key->source, key->source_port, &key->destination, key->destination_port, key->protocol);
 }
 
 static __always_inline __u32 place_mask(__u32 table) {

@@ -17,21 +17,15 @@ static __always_inline __u32 expected_backend_device(const struct device_link *l
 // Starts packet->flow as one that changes nothing yet.
 static __always_inline void draft_flow(struct packet *packet, enum flow_path path, __u64 service_id) {
     const struct flow_key *key = &packet->ip.key;
-    packet->flow = (struct flow){
-        .client = key->source,
-        .frontend = key->destination,
-        .backend = key->destination,
-        .client_port = key->source_port,
-        .frontend_port = key->destination_port,
-        .backend_port = key->destination_port,
-        .inner_port = key->source_port,
-        .masquerade_port = key->source_port,
-        .protocol = key->protocol,
-        .path = path,
-        .service_id = service_id,
-        .created = packet->now,
-        .return_ifindex = packet->device.routed_ifindex,
-    };
+    struct flow *flow = &packet->flow;
+    *flow = (struct flow){.path = path, .service_id = service_id};
+    flow->client = key->source;
+    flow->backend = flow->frontend = key->destination;
+    flow->masquerade_port = flow->inner_port = flow->client_port = key->source_port;
+    flow->backend_port = flow->frontend_port = key->destination_port;
+    flow->protocol = key->protocol;
+    flow->created = packet->now;
+    flow->return_ifindex = packet->device.routed_ifindex;
     packet->new_directions[DIRECTION_REQUESTS] = (struct flow_direction){
         .bytes = packet->ip.length, .expected = expected_device(&packet->device), .seq = packet->seq};
     packet->new_directions[DIRECTION_REPLIES] = (struct flow_direction){.ack = packet->seq + 1};

@@ -32,7 +32,7 @@ static __always_inline bool deserves_shortcut(const struct packet *packet) {
 }
 
 __noinline int offer_shortcut(const struct packet *packet) {
-    struct shortcut_offer *offer = packet ? bpf_ringbuf_reserve(&shortcut_offers, sizeof(*offer), 0) : NULL;
+    struct shortcut_offer *offer = packet ? bpf_ringbuf_reserve(&busy_flows, sizeof(*offer), 0) : NULL;
     if (!offer)
         return 0;
     *offer = (struct shortcut_offer){.flow.created = packet->flow.created};

@@ -48,7 +48,7 @@ export function grantShortcuts(dataplane: Dataplane, log: Logger): void {
     return answered++ < ANSWERS_PER_SECOND;
   }
 
-  addon().consumeRingBuffer(dataplane.map('shortcut_offers'), (record) => {
+  addon().consumeRingBuffer(dataplane.map('busy_flows'), (record) => {
     const id = record.toString('latin1', 0, flowName.size);
     if (answering.has(id) || !hasTurn()) return;
     answering.add(id);

@@ -26,7 +26,7 @@ export type MapName =
   | 'events'
   | 'port_marks'
   | 'sightings'
-  | 'shortcut_offers'
+  | 'busy_flows'
   | 'trace_filter'
   | 'trace_tally'
   | 'trace_records'

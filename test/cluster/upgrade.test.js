@@ -7,7 +7,7 @@ import { PATIENT, pinsOf, startTraffic, untilFreed } from './agent-helpers.js';
 import { killAtEachWrite, killAtWrite } from './agent-kills.js';
 
 const RELEASE = releasedVeer('0a21970');
-const LAYOUT_1_PIN = /^(flows|flow_tables|flow_usage|young_|.*_(v1|previous|next)$)/;
+const LAYOUT_1_PIN = /^(flows|flow_tables|flow_usage|young_|shortcut_offers|.*_(v1|previous|next)$)/;
 
 let controlPlane;
 before(async () => (controlPlane = await startControlPlane()));
