@@ -3,9 +3,11 @@ import { behaviours as affinity } from './behaviours/affinity.js';
 import { behaviours as endpoints } from './behaviours/endpoints.js';
 import { behaviours as errors } from './behaviours/errors.js';
 import { behaviours as flows } from './behaviours/flows.js';
+import { behaviours as lifetimes } from './behaviours/lifetimes.js';
 import { behaviours as netfilter } from './behaviours/netfilter.js';
 import { behaviours as packets } from './behaviours/packets.js';
 import { behaviours as policies } from './behaviours/policies.js';
+import { behaviours as reordering } from './behaviours/reordering.js';
 import { behaviours as routing } from './behaviours/routing.js';
 import { behaviours as services } from './behaviours/services.js';
 import { behaviours as tuples } from './behaviours/tuples.js';
@@ -18,8 +20,10 @@ import { Trial, underVeer } from './trial.js';
 const AT_ONCE = 12;
 
 export const BEHAVIOURS = [
+  // These mostly wait, so they start first and the others run meanwhile.
+  lifetimes,
   ...[policies, endpoints, services, addresses, affinity, flows],
-  ...[tuples, packets, errors, netfilter, routing],
+  ...[tuples, packets, reordering, errors, netfilter, routing],
 ].flat();
 
 async function dropCounters({ nodes }) {

@@ -3,18 +3,30 @@ import { closeSync, constants, openSync, readSync, writeSync } from 'node:fs';
 import { NODE_NETWORK, until, withPrefix } from '../lab/index.js';
 import { syscall } from '../lab/syscalls.js';
 import { cable } from '../lab/topology.js';
+import { each } from './concurrency.js';
 
 const TUNSETIFF = 0x400454ca;
 const IFF_TUN_WITHOUT_HEADER = 0x1001;
 
-/** The two ends of link number `number`, each as `{ 4, 6 }`. */
-const endsOf = (lab, number) =>
-  [1, 2].map((end) => lab.only({ 4: `172.30.${number}.${end}`, 6: `fd00:30:${number}::${end}` }));
+/** An address on link number `number`, as `{ 4, 6 }`. */
+export const addressOnLink = (lab, number, host) =>
+  lab.only({ 4: `172.30.${number}.${host}`, 6: `fd00:30:${number}::${host}` });
+
+const endsOf = (lab, number) => [1, 2].map((end) => addressOnLink(lab, number, end));
 
 const bringUp = (host, device, ip) =>
   host.configure(
     Object.values(ip).map((address) => `address add ${withPrefix(address)} dev ${device}`),
     `link set ${device} up`,
+  );
+
+/** A proxy needs a moment to notice a new device. Until then, flows that cross it fail. */
+export const untilServed = (t, client, { ip, port }) =>
+  each(t.lab.families, (family) =>
+    until(`${client.name} to reach ${ip[family]}`, async () => {
+      const result = await t.cluster.probe(client, ip[family], port, { protocol: 'udp', timeout: 100 });
+      return result.backend;
+    }),
   );
 
 /** A host beside the nodes, with this host number. */

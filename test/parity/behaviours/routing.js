@@ -1,12 +1,12 @@
 // Beside a CNI's routes and devices.
 import assert from 'node:assert/strict';
-import { BACKEND_PORT, until } from '../../lab/index.js';
+import { BACKEND_PORT } from '../../lab/index.js';
 import { combinations, each } from '../concurrency.js';
 import { tcpCounter } from '../counters.js';
 import { everydayTraffic } from '../everyday.js';
 import { frontendsOf, target } from '../targets.js';
 import { behaviour } from '../trial.js';
-import { addCable, addTunnel, plugIntoSwitch } from '../wiring.js';
+import { addCable, addTunnel, plugIntoSwitch, untilServed } from '../wiring.js';
 
 const ALONE = { alone: true };
 
@@ -19,15 +19,6 @@ function checkSources(t, host) {
     meta nfproto ipv6 meta l4proto { tcp, udp } iif != lo fib saddr . iif oif missing drop; }`,
   );
 }
-
-/** A proxy needs a moment to notice a new device. Until then, flows that cross it fail. */
-const untilServed = (t, client, { ip, port }) =>
-  each(t.lab.families, (family) =>
-    until(`${client.name} to reach ${ip[family]}`, async () => {
-      const result = await t.cluster.probe(client, ip[family], port, { protocol: 'udp', timeout: 100 });
-      return result.backend;
-    }),
-  );
 
 /** A second NIC from n1 to the router, which admits on each link only the sources that it routes there. */
 async function secondNic(t) {

@@ -1,0 +1,159 @@
+// Flows that must last: through loss, through TIME-WAIT, and through changes to the node's addresses and routes.
+import assert from 'node:assert/strict';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { outcomeOf, until } from '../../lab/index.js';
+import { sendRaw } from '../../lab/raw.js';
+import {
+  backendEndOf,
+  closeFromBackend,
+  halfClose,
+  loseReplies,
+  patientBackend,
+  SILENCE_SECONDS,
+} from '../closing.js';
+import { PATIENCE } from '../cluster.js';
+import { combinations, each, range } from '../concurrency.js';
+import { backendBehindLinks, ORDERS } from '../renumbering.js';
+import { pathsTo } from '../targets.js';
+import { behaviour } from '../trial.js';
+import { addCable, untilServed } from '../wiring.js';
+
+const ALONE = { alone: true };
+const TCP = { protocols: ['tcp'] };
+/** A backend in TIME-WAIT takes another client's SYN if its timestamp happens to be later, so half the time. */
+const SHARED_PORTS = 8;
+
+/** Runs `action(backend, service)` for a patient backend on the entry node and for one on another. */
+const nearAndFar = (t, action) =>
+  each([t.lab.n1, t.lab.n2], async (node) => {
+    const backend = await patientBackend(t, node);
+    await action(backend, await t.served([backend]));
+  });
+
+/** A proxy needs a moment to notice a change, so a UDP flow may lose datagrams until then. */
+const untilAnswered = (flow, isWanted = () => true) =>
+  until(
+    `${flow.label} to go on`,
+    async () => {
+      const result = await flow.check({ timeout: 200 });
+      assert.ok(result.backend, result);
+      assert.ok(isWanted(result), `the backend saw ${result.source}`);
+      return true;
+    },
+    { timeout: PATIENCE },
+  );
+
+/** The client stays silent until it has heard from the backend. */
+async function speakFirst(backend, server, flow) {
+  const { protocol, family, first } = flow;
+  const payload = Buffer.from('news');
+  let heard = false;
+  flow.socket.once(protocol === 'tcp' ? 'data' : 'message', (data) => (heard = data.equals(payload)));
+  if (protocol === 'tcp') backendEndOf(server, flow).write(payload);
+  const datagram = {
+    protocol,
+    payload,
+    source: backend.ip[family],
+    sourcePort: first.backendPort,
+    destination: first.source,
+    destinationPort: first.sourcePort,
+  };
+  const hasHeard = () => {
+    if (protocol === 'udp' && !heard) sendRaw(backend, [datagram]);
+    return heard;
+  };
+  await until(`${flow.label} to hear from its backend`, hasHeard, { timeout: PATIENCE });
+}
+
+/** Gives n1 a NIC with a default route that wins over the one it has. */
+async function preferredNic(t, device) {
+  const { n1, families } = t.lab;
+  const [, gateway] = await addCable(t, [n1, await t.host()], device, 5);
+  const routes = {
+    4: `route prepend default via ${gateway[4]}`,
+    // An IPv6 address stops being local when its device goes down, which no connection survives.
+    6: `route add default via ${gateway[6]} metric 1 src ${n1.ip[6]}`,
+  };
+  await n1.configure(families.map((family) => routes[family]));
+}
+
+export const behaviours = [
+  behaviour('the answer to a half-close arrives although it is lost for several seconds', (t, lab) =>
+    nearAndFar(t, (_, service) =>
+      each([lab.c1, lab.n1, lab.ext], async (client) => {
+        const paths = pathsTo(lab, service).filter(([host]) => host === client);
+        const flows = await t.hold(paths, TCP);
+        const loss = await loseReplies(t, client, flows);
+        const outcomes = flows.map(halfClose);
+        await loss.lost();
+        await loss.end();
+        await each(flows, async ({ label }, index) => {
+          const outcome = await outcomes[index]();
+          assert.ok(outcome === 'answered', `${label}: ${outcome}`);
+        });
+      }),
+    ),
+  ),
+
+  behaviour("a second client may use a source port during the backend's TIME-WAIT", (t, { ext }) =>
+    nearAndFar(t, async (backend, { at }) => {
+      const paths = [at.nodePort, at.loadBalancerIP].map((to) => [ext, to]);
+      const flows = (
+        await each(combinations(paths, range(SHARED_PORTS / 2)), ([path]) => t.hold([path], TCP))
+      ).flat();
+      await each(flows, (flow) => closeFromBackend(backend, flow));
+      await sleep(SILENCE_SECONDS * 1000);
+      await each(flows, async ({ label, target, family, first }) => {
+        const options = { source: ext.otherIp[family], sourcePort: first.localPort, reset: true };
+        const outcome = outcomeOf(await t.cluster.probe(ext, target.ip[family], target.port, options));
+        assert.ok(outcome === backend.name, `the client after ${label}: ${outcome}`);
+      });
+    }),
+  ),
+
+  behaviour(
+    "a masqueraded UDP flow goes on when the node's address changes",
+    async (t, lab) => {
+      const { n1, ext } = lab;
+      const backend = await backendBehindLinks(t, [n1]);
+      const service = await t.served([backend]);
+      await untilServed(t, ext, service.at.nodePort);
+      const flows = await t.hold(pathsTo(lab, service), { protocols: ['udp'] });
+      const seenAtPresentAddress = (flow) =>
+        untilAnswered(flow, ({ source }) => source === backend.addressOf(n1)[flow.family]);
+      await each(flows, seenAtPresentAddress);
+      for (const order of ORDERS) {
+        await backend.renumber(n1, order);
+        await each(flows, seenAtPresentAddress);
+      }
+    },
+    ALONE,
+  ),
+
+  behaviour(
+    "the node's own flows go on when the default route's NIC goes down",
+    async (t, { a1, b1, n1 }) => {
+      const port = 8094;
+      const ports = ['TCP', 'UDP'].map((protocol) => ({ port: 80, targetPort: port, protocol }));
+      const services = await each([a1, b1], (backend) => t.served([backend], { ports }));
+      const servers = await each([a1, b1], (backend) => t.serve(backend, port));
+      await preferredNic(t, 'eth3');
+      const held = await each([a1, b1], async (backend, index) => {
+        const path = [n1, services[index].at.clusterIP];
+        await untilServed(t, ...path);
+        const [asking, listening] = await each(range(2), () => t.hold([path]));
+        await t.expectHeld([...asking, ...listening], backend);
+        return { backend, server: servers[index], asking, listening };
+      });
+
+      await n1.configure('link set eth3 down');
+      await each(held, ({ backend, server, asking, listening }) =>
+        each([...listening, ...asking], (flow) => {
+          if (listening.includes(flow)) return speakFirst(backend, server, flow);
+          return flow.protocol === 'udp' ? untilAnswered(flow) : t.expectHeld([flow], backend);
+        }),
+      );
+    },
+    ALONE,
+  ),
+];
