@@ -1,4 +1,4 @@
-import { podNetwork, SERVICE_CIDR, startLab } from '../lab/index.js';
+import { EVERYWHERE, podNetwork, SERVICE_CIDR, startLab } from '../lab/index.js';
 import { setBridgeNetfilter } from '../lab/topology.js';
 import { limiter, shared } from './concurrency.js';
 import { proxyOptions } from './modes.js';
@@ -22,6 +22,8 @@ export class Cluster {
     // Over IPv6, a TCP client notices kube-proxy's refusal only when it sends its SYN again.
     cluster.silence = proxy === 'veer' ? 300 : 1500;
     for (const host of [lab.rtr, ...lab.nodes]) host.sysctl('net.ipv6.icmp.ratemask', '\n');
+    // The gateway that leads nowhere would answer some packets with an error, as its rate limit allows.
+    await lab.nat.configure(lab.families.map((family) => `route add blackhole ${EVERYWHERE[family]}`));
     // Without it, kube-proxy never sees the reply of a backend on the client's own bridge.
     if (proxy !== 'veer' && flavour === 'bridge') lab.nodes.forEach((node) => setBridgeNetfilter(node, true));
     await cluster.#addRemotePod();
