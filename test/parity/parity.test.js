@@ -7,8 +7,10 @@ import { runSuite } from './suite.js';
 // Each flavour gets the whole suite in one mode, and the other modes get its core.
 // `npm run test:parity -- --all` runs all of it in every pair, and under kube-proxy too.
 
-const CORE =
-  /holds for the source|UDP flows follow|outlive|health-check|refusal|every size|headers pass|bulk|learns the MTU/;
+const CORE = [
+  /holds for the source|UDP flows follow|outlive|health-check|refusal|every size|headers pass|bulk|learns the MTU/,
+  /half-close|TIME-WAIT|address changes|NIC goes down|out of order/,
+];
 /** A restart with other flags is slow and does not depend on the flavour, so each is left to one of them. */
 const RESTARTS = {
   ptp: /InterfaceNamePrefix|masqueradeAll/,
@@ -20,7 +22,7 @@ function whole(flavour) {
   return ({ name, restart }) => !restart || homeOf(name) === flavour;
 }
 
-const core = ({ name }) => CORE.test(name);
+const core = ({ name }) => CORE.some((pattern) => pattern.test(name));
 
 function suite(setting, controlPlane, select = whole(setting.flavour)) {
   test(`${setting.flavour}, ${setting.mode}`, { concurrency: true }, (t) => {
@@ -50,8 +52,16 @@ cluster('a dual-stack cluster', [4, 6], (controlPlane) => {
 
   test('generated Services behave as under kube-proxy', async () => {
     const run = { flavour: 'ptp', mode: 'sockets', seed: 1, probes: 300, probesPerRound: 150 };
-    const { mismatches, kinds } = await differ({ controlPlane: controlPlane(), ...run });
+    const { mismatches, kinds, outcomes } = await differ({ controlPlane: controlPlane(), ...run });
     assert.ok(mismatches.length === 0, mismatches.join('\n'));
     assert.deepEqual(Object.keys(kinds).sort(), ['answered', 'dropped', 'refused']);
+    // Conversations that failed under both proxies would be equal too.
+    assert.deepEqual(Object.keys(outcomes).sort(), [
+      'exchange: answered',
+      'exchange: answered, and seen at another address',
+      'fragments: echoed',
+      'halfClose: answered',
+      'portReuse: answered',
+    ]);
   });
 });

@@ -1,9 +1,13 @@
 // Turns a seed into rounds of changes and probes. They name hosts and frontends, so any lab can play them.
 import { seededRandom } from '../../unit/seeded.js';
 import { range } from '../concurrency.js';
+import { FRAGMENT_BYTES } from '../fragments.js';
+import { ORDERS } from '../renumbering.js';
 
 const SERVICES = 12;
 const MOST_ENDPOINTS = 4;
+const CONVERSATIONS_PER_ROUND = 32;
+const MOST_FRAGMENTS = 24;
 const BACKENDS = ['a1', 'a2', 'b1', 'b2', 'n1', 'n2'];
 const CLIENTS = ['c1', 'a1', 'c2', 'b1', 'n1', 'n2', 'n3', 'ext', 'ext'];
 const NODES = ['n1', 'n2', 'n3'];
@@ -74,13 +78,65 @@ function probe(random, services) {
   };
 }
 
-/** Rounds as `{ services, probes }`. A Service with a new name replaces the one that was in its place. */
+function shuffled(random, items) {
+  const left = [...items];
+  return items.map(() => left.splice(random.int(left.length), 1)[0]);
+}
+
+const PODS = ['pod1', 'pod2'];
+
+/** What each kind of conversation adds to its path, or replaces in it. */
+const CONVERSATIONS = {
+  exchange: (random) => ({
+    backend: random.pick([...PODS, 'outside', 'outside', 'outside']),
+    protocol: random.pick(['tcp', 'udp', 'udp']),
+    loss: sometimes(random, 2),
+  }),
+  halfClose: (random) => ({ protocol: 'tcp', loss: !sometimes(random, 4) }),
+  portReuse: (random, { client }) => ({
+    protocol: 'tcp',
+    fromOtherAddress: client === 'ext' && !sometimes(random, 4),
+  }),
+  fragments(random) {
+    const count = 2 + random.int(MOST_FRAGMENTS - 1);
+    const size = (count - 1) * FRAGMENT_BYTES + random.int(FRAGMENT_BYTES - 8);
+    return { protocol: 'udp', size, order: shuffled(random, range(count)) };
+  },
+};
+
+function conversation(random) {
+  const kind = random.pick(Object.keys(CONVERSATIONS));
+  const client = random.pick(['c1', 'c2', 'n1', 'n3', 'ext', 'ext', 'ext']);
+  const path = {
+    client,
+    frontend: random.pick(['nodePort', client === 'ext' ? 'loadBalancerIP' : 'clusterIP']),
+    node: random.pick(NODES),
+    family: random.pick([4, 6]),
+    backend: random.pick(PODS),
+  };
+  return { kind, ...path, ...CONVERSATIONS[kind](random, path) };
+}
+
+const renumberings = (random) =>
+  NODES.filter(() => !sometimes(random, 3)).map((node) => ({ node, order: random.pick(ORDERS) }));
+
+/**
+ * Rounds as `{ services, probes, conversations, renumberings }`. A Service with a new name replaces the one that was
+ * in its place.
+ */
 export function generate({ seed, probes, probesPerRound }) {
   const random = seededRandom(seed);
+  // A stream of their own, so that a seed's conversations do not depend on the number of probes.
+  const second = seededRandom(~seed - 1);
   let services = range(SERVICES).map((place) => newService(random, `s${place}`));
   return range(Math.ceil(probes / probesPerRound)).map((round) => {
     if (round > 0) services = services.map((old, place) => changed(random, old, `s${place}-${round}`));
     const count = Math.min(probesPerRound, probes - round * probesPerRound);
-    return { services, probes: range(count).map(() => probe(random, services)) };
+    return {
+      services,
+      probes: range(count).map(() => probe(random, services)),
+      conversations: range(CONVERSATIONS_PER_ROUND).map(() => conversation(second)),
+      renumberings: renumberings(second),
+    };
   });
 }

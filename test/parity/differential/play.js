@@ -3,6 +3,7 @@ import { objects } from '../../lab/index.js';
 import { PATIENCE } from '../cluster.js';
 import { combinations, each } from '../concurrency.js';
 import { frontendsOf } from '../targets.js';
+import { Conversations } from './conversations.js';
 
 const SKIP_LABEL = 'service.kubernetes.io/service-proxy-name';
 /** By the number of backends seen, the flows after which the odds of one more are below one in ten million. */
@@ -114,14 +115,21 @@ async function observe(cluster, present, probes, references) {
   );
 }
 
-/** Gives `{ answer, flows }` for each probe of each round. `references` is that of an earlier play. */
+/**
+ * Gives each round's `{ probes, conversations }`: `{ answer, flows }` for each probe, and each conversation's outcome.
+ * `references` is that of an earlier play.
+ */
 export async function play(cluster, rounds, { references, onRound }) {
+  const conversations = await Conversations.start(cluster);
   const observations = [];
   let present = [];
-  for (const [number, { services, probes }] of rounds.entries()) {
-    present = await each(services, (wanted, place) => apply(cluster.lab, present[place], wanted));
+  for (const [number, round] of rounds.entries()) {
+    // The changes and the probes fill the silence that the conversations need.
+    const finish = await conversations.begin(round);
+    present = await each(round.services, (wanted, place) => apply(cluster.lab, present[place], wanted));
     await cluster.settled();
-    observations.push(await observe(cluster, present, probes, references?.[number]));
+    const probes = await observe(cluster, present, round.probes, references?.[number].probes);
+    observations.push({ probes, conversations: await finish() });
     onRound?.(cluster.setting.proxy, number + 1, rounds.length);
   }
   return observations;
