@@ -28,6 +28,13 @@ static __always_inline void give_up_tuples(const struct flow_handle *handle, str
     flow->flags &= ~which;
 }
 
+static __always_inline void give_up_socket_tuple(const struct flow_handle *handle,
+                                                 struct flow_record *record) {
+    if (record->flow.flags & FLOW_HAS_SOCKET)
+        unlink_tuple(handle, hash_of(&record->flow, FLOW_HAS_SOCKET));
+    record->flow.flags &= ~FLOW_HAS_SOCKET;
+}
+
 enum ending {
     END_SILENTLY = 1, // The flow never counted, or lives on in another table.
     END_KEEPS_LOCK = 2,
@@ -40,6 +47,7 @@ __noinline int vacate(struct flow_handle *handle, __u32 ending) {
         return false;
     struct flow_record *record = &page->records[row_of(handle)];
     give_up_tuples(handle, &record->flow, FLOW_HAS_ORIGINAL | FLOW_HAS_INNER | FLOW_HAS_MASQUERADE);
+    give_up_socket_tuple(handle, record);
     if (!(ending & END_SILENTLY)) {
         report_bytes(record);
         if (!is_closed(handle->status))
@@ -67,6 +75,7 @@ static __always_inline bool supersede_flow(struct packet *packet) {
     if (!page || !lock_flow(page, handle))
         return false;
     give_up_tuples(handle, &page->records[row_of(handle)].flow, FLOW_HAS_ORIGINAL);
+    give_up_socket_tuple(handle, &page->records[row_of(handle)]);
     unlock_flow(page, handle);
     return true;
 }

@@ -16,10 +16,18 @@ struct ends {
     __be16 destination_port;
 };
 
-// `which` is one of the flags FLOW_HAS_.
+// The node's flows cache no next hop, so that room holds it.
+static __always_inline struct address *socket_address_in(const struct flow_record *record) {
+    return (struct address *)&record->directions[DIRECTION_REQUESTS].hop;
+}
+
+// `which` is one of the flags FLOW_HAS_. The socket's tuple needs a flow that is in its record.
 static __always_inline struct ends ends_of(const struct flow *flow, __u32 which) {
     if (which == FLOW_HAS_ORIGINAL)
         return (struct ends){&flow->client, &flow->frontend, flow->client_port, flow->frontend_port};
+    if (which == FLOW_HAS_SOCKET)
+        return (struct ends){socket_address_in((const struct flow_record *)flow), &flow->frontend,
+                             flow->inner_port, flow->frontend_port};
     if (which == FLOW_HAS_INNER)
         return (struct ends){&flow->client, &flow->backend, flow->inner_port, flow->backend_port};
     return (struct ends){&flow->masquerade, &flow->backend, flow->masquerade_port, flow->backend_port};
@@ -95,7 +103,8 @@ static __always_inline void take_role(struct packet *packet, enum flow_role role
     else if (role == ROLE_SNAT_REVERSE)
         set_ends(&packet->to, reversed(ends_of(flow, FLOW_HAS_INNER)), flow->protocol);
     else
-        set_ends(&packet->to, ends_of(flow, is_masqueraded ? FLOW_HAS_MASQUERADE : FLOW_HAS_INNER), flow->protocol);
+        set_ends(&packet->to, ends_of(flow, is_masqueraded ? FLOW_HAS_MASQUERADE : FLOW_HAS_INNER),
+                 flow->protocol);
 }
 
 // Sets packet->handle and packet->flow, if the flow at that place is the packet's.

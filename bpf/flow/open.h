@@ -1,7 +1,7 @@
 // Putting a new flow in the table.
 #pragma once
 
-#include "claim.h"
+#include "rebind.h"
 #include "room.h"
 #include "sideline.h"
 
@@ -64,13 +64,16 @@ __noinline int place_copy(struct packet *packet, __u64 status) {
     if (!packet)
         return false;
     __u32 tuples = packet->flow.flags;
-    packet->flow.flags &= ~(FLOW_HAS_ORIGINAL | FLOW_HAS_INNER | FLOW_HAS_MASQUERADE);
+    packet->flow.flags &= ~(FLOW_HAS_ORIGINAL | FLOW_HAS_INNER | FLOW_HAS_MASQUERADE | FLOW_HAS_SOCKET);
     struct flow_record *record =
         place_flow(packet, TABLE_OWN, status, false) ? NULL : record_of(&packet->handle);
     if (!record)
         return false;
     if ((!(tuples & FLOW_HAS_INNER) || add_tuple(packet, record, FLOW_HAS_INNER)) &&
         (!(tuples & FLOW_HAS_MASQUERADE) || add_tuple(packet, record, FLOW_HAS_MASQUERADE))) {
+        if ((tuples & FLOW_HAS_SOCKET) &&
+            link_tuple(&packet->handle, hash_of(&record->flow, FLOW_HAS_SOCKET)))
+            record->flow.flags |= FLOW_HAS_SOCKET;
         give_up_tuples(&packet->handle, &record->flow, ~tuples & FLOW_HAS_ORIGINAL);
         return true;
     }
@@ -123,6 +126,8 @@ __noinline int open_flow(struct __sk_buff *skb, struct packet *packet, bool exac
         return DROP_NO_SOURCE_PORT;
     }
     page->records[row_of(&packet->handle)].flow.masquerade_port = flow->masquerade_port;
+    if (flow->path == PATH_NODE && masquerades_now && read_socket_tuple(skb, packet))
+        add_socket_tuple(packet, &page->records[row_of(&packet->handle)]);
     if (flow->flags & FLOW_COUNTED)
         count_connection(flow, 1);
     unlock_flow(page, &packet->handle);

@@ -63,10 +63,15 @@ int egress(struct __sk_buff *skb) {
     if (is_held_tag(tag) && !become_piece(skb, packet, tag))
         return DROP;
 
-    int verdict = has_ports(packet) && may_have_flow(&packet->ip.key) ? follow_flow(skb, packet) : NEXT;
+    int verdict = NEXT;
+    if (has_ports(packet) && may_have_flow(&packet->ip.key)) {
+        verdict = follow_flow(skb, packet);
+        if (verdict == NEXT && !skb->ingress_ifindex && rebind_flow(skb, packet))
+            verdict = follow_flow(skb, packet);
+    }
     if (verdict == NEXT)
         verdict = admit_outbound(skb, packet, tag);
-    if (verdict == CONTINUE && packet->shape == SHAPE_FIRST_FRAGMENT)
+    if (verdict == CONTINUE && leaves_fragments_behind(packet))
         verdict = release_fragments(skb, packet);
     return verdict == CONTINUE ? translate_outbound(skb, packet) : verdict;
 }

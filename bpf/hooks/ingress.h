@@ -33,7 +33,11 @@ static __always_inline bool closes_anothers_flow(struct __sk_buff *skb, struct p
 // A request to a backend on the same bridge is routed. Its reply would be switched, and conntrack would see
 // half a connection; addressed to the bridge, it is routed too.
 static __always_inline bool route_switched_reply(struct __sk_buff *skb, struct packet *packet) {
-    return is_reply_through_stack(packet) && !address_frame_to(skb, &packet->device);
+    if (!is_reply_through_stack(packet) || address_frame_to(skb, &packet->device))
+        return false;
+    if (packet->shape == SHAPE_FIRST_FRAGMENT) // Those that came before it were switched.
+        release_fragments(skb, packet);
+    return true;
 }
 
 static __always_inline int admit_inbound(struct __sk_buff *skb, struct packet *packet) {
@@ -61,16 +65,16 @@ static __always_inline int translate_inbound(struct __sk_buff *skb, struct packe
     if (deserves_shortcut(packet))
         offer_shortcut(packet);
 
+    __u32 ifindex = flow->path == PATH_NODE ? return_device(skb, packet) : 0;
+    if (flow->flags & FLOW_HAS_SOCKET)
+        address_reply_to_socket(skb, packet, ifindex);
     enum drop_reason reason = rewrite(skb, packet);
     if (reason)
         return drop(packet, reason);
     if (flow->path == PATH_HAIRPIN)
         return reflect(skb, packet);
-    if (flow->path == PATH_NODE) {
-        __u32 ifindex = return_device(skb, packet);
-        if (ifindex != device->routed_ifindex || device->kind == DEVICE_LOOPBACK)
-            return receive_on(skb, packet, ifindex);
-    }
+    if (flow->path == PATH_NODE && (ifindex != device->routed_ifindex || device->kind == DEVICE_LOOPBACK))
+        return receive_on(skb, packet, ifindex);
 
     if (flow->path == PATH_STACK && flow->service_id && is_bridge_port(device) &&
         address_frame_to(skb, device))
@@ -108,7 +112,7 @@ int ingress(struct __sk_buff *skb) {
         verdict = admit_inbound(skb, packet);
     if (verdict == NEXT && has_l4_header(packet) && packet->device.kind != DEVICE_LOOPBACK)
         note_direct_packet(packet);
-    if (verdict == CONTINUE && packet->shape == SHAPE_FIRST_FRAGMENT)
+    if (verdict == CONTINUE && leaves_fragments_behind(packet))
         verdict = release_fragments(skb, packet);
     return verdict == CONTINUE ? translate_inbound(skb, packet) : verdict;
 }

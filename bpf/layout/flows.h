@@ -44,6 +44,8 @@ enum flow_flag {
     FLOW_COUNTED = 64,    // In its member's connections.
     FLOW_SIDELINES = 128,
     FLOW_SECOND_CHOICE = 256,
+    FLOW_HAS_SOCKET =
+        512, // The node's flow has its socket's tuple in place of an inner one (see flow/rebind.h).
 };
 
 // What a flow is. It changes only under the flow's lock.

@@ -151,6 +151,7 @@ struct packet {
     struct flow_key claimed_reply;
     struct flow_handle rival; // A flow that has a tuple which this packet wants.
     struct flow_key other_side;
+    struct flow_key socket_tuple;
     struct flow_key imported[4]; // The keys of one flow of layout 1.
     struct flow_key reverse_path;
     struct fragment_key datagram; // That a fragment is part of.

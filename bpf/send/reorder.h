@@ -94,12 +94,17 @@ __noinline int hold_fragment(struct __sk_buff *skb, struct packet *packet) {
     return is_held ? DROP : drop(packet, DROP_STRAY_FRAGMENT);
 }
 
-// For a first fragment whose flow is known. Returns CONTINUE or DROP.
+// For a packet whose flow is known. Where the addresses stay, early fragments were right as they passed.
+static __always_inline bool leaves_fragments_behind(const struct packet *packet) {
+    return packet->shape == SHAPE_FIRST_FRAGMENT &&
+           !(same_address(&packet->to.source, &packet->ip.key.source) &&
+             same_address(&packet->to.destination, &packet->ip.key.destination));
+}
+
+// For a first fragment. Returns CONTINUE or DROP.
 __noinline int release_fragments(struct __sk_buff *skb, struct packet *packet) {
     const struct held_ring *ring = packet ? ring_for(packet) : NULL;
-    // Where the addresses stay, the early fragments were right as they passed.
-    if (!ring || (same_address(&packet->to.source, &packet->ip.key.source) &&
-                  same_address(&packet->to.destination, &packet->ip.key.destination)))
+    if (!ring)
         return CONTINUE;
     struct fragment_key datagram = packet->datagram;
     bool on_egress = datagram.side == SIDE_EGRESS;

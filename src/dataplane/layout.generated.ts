@@ -217,6 +217,7 @@ export const FlowFlag = {
   COUNTED: 64,
   SIDELINES: 128,
   SECOND_CHOICE: 256,
+  HAS_SOCKET: 512,
 } as const;
 export type FlowFlag = (typeof FlowFlag)[keyof typeof FlowFlag];
 

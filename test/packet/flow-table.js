@@ -6,7 +6,7 @@ import { scanMap } from '../../dist/native/scan.js';
 
 const { flowBucket, FlowFlag, flowPage, FlowPhase, flowRecord, FlowState, PageSize, StatusField } = layout;
 const PHASES = Object.keys(FlowPhase).map((name) => name.toLowerCase());
-const TUPLES = [FlowFlag.HAS_ORIGINAL, FlowFlag.HAS_INNER, FlowFlag.HAS_MASQUERADE];
+const TUPLES = [FlowFlag.HAS_ORIGINAL, FlowFlag.HAS_INNER, FlowFlag.HAS_MASQUERADE, FlowFlag.HAS_SOCKET];
 const SECOND = 1n << BigInt(StatusField.SECOND_SHIFT);
 
 function* pagesOf(table) {

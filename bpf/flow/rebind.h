@@ -1,0 +1,105 @@
+// The node's own flows under the CNI's masquerade rule.
+//
+// That rule runs before the egress hook, and gives such a flow the address of the device that its frontend is
+// routed to. When the route fails over, the same connection turns up with another source. Its socket still
+// has the same one, so the flow is found by that, and takes the new source as its client.
+#pragma once
+
+#include "claim.h"
+
+// Sets packet->socket_tuple to the packet's as its socket has it. False unless a socket of the node is
+// connected so.
+__noinline int read_socket_tuple(struct __sk_buff *skb, struct packet *packet) {
+    const struct bpf_sock *socket = skb->sk;
+    if (!packet || !socket || skb->ingress_ifindex || socket->dst_port != packet->ip.key.destination_port)
+        return false;
+    struct flow_key *tuple = &packet->socket_tuple;
+    tuple->source_port = bpf_htons(socket->src_port);
+    tuple->destination_port = packet->ip.key.destination_port;
+    tuple->protocol = packet->ip.key.protocol;
+    tuple->side = SIDE_EGRESS;
+    if (packet->ip.is_v6) {
+#pragma unroll
+        for (int word = 0; word < 4; word++) {
+            tuple->source.words[word] = ONCE(socket->src_ip6[word]);
+            tuple->destination.words[word] = ONCE(socket->dst_ip6[word]);
+        }
+    } else {
+        set_v4(&tuple->source, ONCE(socket->src_ip4));
+        set_v4(&tuple->destination, ONCE(socket->dst_ip4));
+    }
+    return same_address(&tuple->destination, &packet->ip.key.destination);
+}
+
+// For a locked flow, after read_socket_tuple. Where the socket has the client's address and port, the
+// original tuple serves for both.
+static __always_inline void add_socket_tuple(struct packet *packet, struct flow_record *record) {
+    const struct flow_key *tuple = &packet->socket_tuple;
+    if (has_tuple(&packet->flow, FLOW_HAS_ORIGINAL, tuple, true) ||
+        !link_tuple(&packet->handle, hash_tuple(tuple)))
+        return;
+    *socket_address_in(record) = tuple->source;
+    record->flow.inner_port = packet->flow.inner_port = tuple->source_port;
+    record->flow.flags = packet->flow.flags |= FLOW_HAS_SOCKET;
+}
+
+// Locks the flow at that place, if it is the socket's.
+__noinline int lock_sockets_flow(struct packet *packet, __u32 table, __u32 place) {
+    const struct flow_config *settings = only_entry(&flow_config);
+    struct flow_page *page = page_at(table, place / PAGE_FLOWS);
+    if (!packet || !page || !settings)
+        return false;
+    const struct flow *flow = &page->records[place % PAGE_FLOWS].flow;
+    __u64 status = ONCE(page->statuses[place % PAGE_FLOWS]);
+    memory_barrier();
+    packet->handle = (struct flow_handle){.table = table, .place = place, .status = status};
+    bool is_sockets = flow->flags & FLOW_HAS_SOCKET
+                          ? has_tuple(flow, FLOW_HAS_SOCKET, &packet->socket_tuple, true)
+                          : has_tuple(flow, FLOW_HAS_ORIGINAL, &packet->socket_tuple, true);
+    return is_sockets && flow->path == PATH_NODE && flow->service_id && !is_closed(status) &&
+           is_live(settings, status, packet->now) && lock_flow(page, &packet->handle);
+}
+
+__noinline int find_sockets_flow(struct packet *packet, __u32 table) {
+    __u64 hash = packet ? hash_tuple(&packet->socket_tuple) : 0;
+    return SEARCH_INDEX(table, hash, place, lock_sockets_flow(packet, table, place));
+}
+
+// For a packet of the node's that matched no flow. Returns whether it does now.
+__noinline int rebind_flow(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet || !has_l4_header(packet) || is_syn(packet) || !read_socket_tuple(skb, packet) ||
+        !((previous_table() && find_sockets_flow(packet, TABLE_PREVIOUS)) ||
+          find_sockets_flow(packet, TABLE_OWN)))
+        return false;
+    struct flow_page *page = page_of(&packet->handle);
+    if (!page)
+        return false;
+    struct flow_record *record = &page->records[row_of(&packet->handle)];
+    give_up_tuples(&packet->handle, &record->flow, FLOW_HAS_ORIGINAL);
+    give_up_socket_tuple(&packet->handle, record);
+    packet->flow = record->flow;
+    packet->flow.client = packet->ip.key.source;
+    packet->flow.client_port = packet->ip.key.source_port;
+    packet->flow.return_ifindex = packet->device.routed_ifindex;
+    add_tuple(packet, record, FLOW_HAS_ORIGINAL);
+    add_socket_tuple(packet, record);
+    unlock_flow(page, &packet->handle);
+    return true;
+}
+
+// For a reply that is to arrive by that device. If the backend speaks first after the route has failed over,
+// conntrack no longer knows the client's address, and only the socket's own will do.
+__noinline int address_reply_to_socket(struct __sk_buff *skb, struct packet *packet, __u32 ifindex) {
+    struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
+    if (!record || (ifindex == packet->flow.return_ifindex && is_local_address(&packet->flow.client)) ||
+        ask_conntrack(skb, packet, &packet->to) != CONNTRACK_NOTHING)
+        return 0;
+    struct address address = *socket_address_in(record);
+    memory_barrier();
+    const struct flow_page *page = page_of(&packet->handle);
+    if (!page || ((ONCE(page->statuses[row_of(&packet->handle)]) ^ packet->handle.status) & VERSION_MASK))
+        return 0;
+    packet->to.destination = address;
+    packet->to.destination_port = packet->flow.inner_port;
+    return 0;
+}
