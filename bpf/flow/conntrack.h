@@ -107,7 +107,9 @@ __noinline int ask_conntrack(struct __sk_buff *skb, struct packet *packet, const
 
 static __always_inline int ask_conntrack(struct __sk_buff *skb, struct packet *packet,
                                          const struct flow_key *key) {
-    (void)skb;
+    asm volatile(""
+                 :
+                 : "r"(skb)); // Or the compiler stops passing it to a caller, which the verifier refuses.
     (void)packet;
     (void)key;
     return CONNTRACK_NOTHING;

@@ -35,6 +35,12 @@ static __always_inline void give_up_socket_tuple(const struct flow_handle *handl
     record->flow.flags &= ~FLOW_HAS_SOCKET;
 }
 
+static __always_inline enum event eviction_event(__u64 status) {
+    if (is_closed(status))
+        return EVENT_EVICTED_CLOSED;
+    return phase_of(status) == PHASE_UDP_ANSWERED ? EVENT_EVICTED_UDP : EVENT_EVICTED_HALF_OPEN;
+}
+
 enum ending {
     END_SILENTLY = 1, // The flow never counted, or lives on in another table.
     END_KEEPS_LOCK = 2,

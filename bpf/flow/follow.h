@@ -118,8 +118,10 @@ static __always_inline void note_milestone(struct __sk_buff *skb, struct packet 
 static __always_inline enum finding find_packets_flow(struct packet *packet) {
     enum finding finding = find_flow_quickly(packet);
     if (finding == FOUND_NOTHING && layout_1_table(0)) {
-        import_flow(packet, &packet->ip.key);
+        bool is_imported = import_flow(packet, &packet->ip.key);
         finding = find_flow(packet); // Also if it was not there, since another CPU may have just imported it.
+        if (finding == FOUND_NOTHING && !is_imported)
+            return FOUND_LOCKED;
     }
     return finding;
 }

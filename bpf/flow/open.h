@@ -60,13 +60,12 @@ static __always_inline enum drop_reason place_flow(struct packet *packet, __u32 
 }
 
 // The same for a flow from another table, which keeps all its tuples, and is not held to a share.
-__noinline int place_copy(struct packet *packet, __u64 status) {
+__noinline int place_copy(struct packet *packet, __u32 table, __u64 status) {
     if (!packet)
         return false;
     __u32 tuples = packet->flow.flags;
     packet->flow.flags &= ~(FLOW_HAS_ORIGINAL | FLOW_HAS_INNER | FLOW_HAS_MASQUERADE | FLOW_HAS_SOCKET);
-    struct flow_record *record =
-        place_flow(packet, TABLE_OWN, status, false) ? NULL : record_of(&packet->handle);
+    struct flow_record *record = place_flow(packet, table, status, false) ? NULL : record_of(&packet->handle);
     if (!record)
         return false;
     if ((!(tuples & FLOW_HAS_INNER) || add_tuple(packet, record, FLOW_HAS_INNER)) &&
@@ -86,7 +85,7 @@ __noinline int place_copy(struct packet *packet, __u64 status) {
 static __always_inline bool wins_original(struct packet *packet) {
 #pragma nounroll
     for (int attempt = 0; attempt < FIND_ATTEMPTS; attempt++) {
-        if (!is_taken(packet, &packet->claimed, ANY_ROLE, PHASE_FREE))
+        if (!is_taken(packet, &packet->claimed, ANY_ROLE, NEED_NONE))
             return true;
         if (!(packet->rival.status & STATE_LOCKED) ||
             (packet->rival.place < packet->handle.place &&
@@ -100,8 +99,7 @@ static __always_inline bool wins_original(struct packet *packet) {
 // Inserts the drafted flow, and leaves in packet->flow the one to use. Returns why it could not, or
 // DROP_NONE. With `exact`, the flow keeps its source port whoever else has it.
 __noinline int open_flow(struct __sk_buff *skb, struct packet *packet, bool exact) {
-    const struct flow_config *settings = only_entry(&flow_config);
-    if (!packet || !settings)
+    if (!packet)
         return DROP_TABLE_FULL;
     struct flow *flow = &packet->flow;
     bool inbound = packet->ip.key.side == SIDE_INGRESS;
@@ -110,8 +108,7 @@ __noinline int open_flow(struct __sk_buff *skb, struct packet *packet, bool exac
     __u64 status =
         seen_at(source_status(flow, came_by ? came_by : LOOPBACK_IFINDEX, is_outside), packet->now) |
         (flow->protocol == IPPROTO_UDP ? PHASE_UDP_UNANSWERED : PHASE_SYN_SENT);
-    __u32 table = previous_table() && ONCE(settings->table) != tables.serial ? TABLE_PREVIOUS : TABLE_OWN;
-    enum drop_reason reason = place_flow(packet, table, status, true);
+    enum drop_reason reason = place_flow(packet, table_for_new_flows(), status, true);
     struct flow_page *page = reason ? NULL : page_of(&packet->handle);
     if (!page)
         return reason;

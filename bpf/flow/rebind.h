@@ -50,14 +50,21 @@ __noinline int lock_sockets_flow(struct packet *packet, __u32 table, __u32 place
     if (!packet || !page || !settings)
         return false;
     const struct flow *flow = &page->records[place % PAGE_FLOWS].flow;
-    __u64 status = ONCE(page->statuses[place % PAGE_FLOWS]);
-    memory_barrier();
-    packet->handle = (struct flow_handle){.table = table, .place = place, .status = status};
-    bool is_sockets = flow->flags & FLOW_HAS_SOCKET
-                          ? has_tuple(flow, FLOW_HAS_SOCKET, &packet->socket_tuple, true)
-                          : has_tuple(flow, FLOW_HAS_ORIGINAL, &packet->socket_tuple, true);
-    return is_sockets && flow->path == PATH_NODE && flow->service_id && !is_closed(status) &&
-           is_live(settings, status, packet->now) && lock_flow(page, &packet->handle);
+    const struct flow_key *tuple = &packet->socket_tuple;
+#pragma nounroll
+    for (int attempt = 0; attempt < FIND_ATTEMPTS; attempt++) {
+        __u64 status = ONCE(page->statuses[place % PAGE_FLOWS]);
+        memory_barrier();
+        packet->handle = (struct flow_handle){.table = table, .place = place, .status = status};
+        bool is_sockets = flow->flags & FLOW_HAS_SOCKET ? has_tuple(flow, FLOW_HAS_SOCKET, tuple, true)
+                                                        : has_tuple(flow, FLOW_HAS_ORIGINAL, tuple, true);
+        if (!is_sockets || flow->path != PATH_NODE || !flow->service_id || is_closed(status) ||
+            !is_live(settings, status, packet->now))
+            break;
+        if (lock_flow(page, &packet->handle))
+            return true;
+    }
+    return false;
 }
 
 __noinline int find_sockets_flow(struct packet *packet, __u32 table) {

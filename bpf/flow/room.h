@@ -1,9 +1,8 @@
 // Finding a place for a new flow, so that overload hurts only its cause.
 //
-// A source is a pod, the node, or an outside address; the outside addresses together are a group, and any
-// other source is a group by itself. In each page, a group may hold three quarters of the places that the
-// other groups' established flows leave, and so may a source within its group. A flow can go in any page, so
-// the same holds for the whole table, and yet no count is kept.
+// A source is a pod, the node, or an outside address. In each page, a group of sources may hold three
+// quarters of the places that the other groups' established flows leave, and so may a source within its
+// group. A flow can go in any page, so the same holds for the whole table, and yet no count is kept.
 #pragma once
 
 #include "end.h"
@@ -14,10 +13,6 @@
 // Another source's only evictable flow in a page is more likely a query under way than part of a flood.
 #define FIRST_DESPERATE_ATTEMPT 24
 #define FREE_SCORE (1U << 31)
-
-static __always_inline bool same_group(__u16 a, __u16 b) {
-    return a == b || (a & b & STATUS_SOURCE_OUTSIDE);
-}
 
 static __always_inline __u32 share_of(__u32 places) {
     return places > 1 ? places * 3 / 4 : 1;
@@ -40,6 +35,7 @@ static __always_inline void survey_page(struct packet *packet, const struct flow
         __u64 status = ONCE(page->statuses[row]);
         bool is_free = !is_live(settings, status, packet->now);
         if (is_free || is_closed(status)) {
+            survey->unused++;
             if (!(status & STATE_LOCKED))
                 keep_best(survey, is_free ? FREE_SCORE : idle_seconds(status, packet->now) + 2, row, status);
         } else if (source_of(status) == source) {
@@ -93,14 +89,6 @@ __noinline int rate_victim(struct packet *packet, const struct flow_page *page, 
     return 0;
 }
 
-static __always_inline enum event eviction_event(const struct page_survey *survey) {
-    if (survey->best_score == FREE_SCORE)
-        return EVENT_FLOW_EXPIRED;
-    if (is_closed(survey->best.status))
-        return EVENT_EVICTED_CLOSED;
-    return phase_of(survey->best.status) == PHASE_UDP_ANSWERED ? EVENT_EVICTED_UDP : EVENT_EVICTED_HALF_OPEN;
-}
-
 // Locks packet->survey.best, which starts at some page, for a flow with that status. Returns why it could
 // not, or DROP_NONE.
 __noinline int take_place_in_page(struct packet *packet, __u64 status, __u32 attempt, bool has_share) {
@@ -120,17 +108,23 @@ __noinline int take_place_in_page(struct packet *packet, __u64 status, __u32 att
         scope = survey->held_by_source >= source_share ? SCOPE_SOURCE : SCOPE_GROUP;
         survey->best_score = 0;
     }
+    // Two floods that grow side by side each stay within their share, so the last place is kept from both.
+    bool is_kept_out = has_share && survey->unused == 1 && survey->held_by_group >= 2;
+    if (is_kept_out)
+        survey->best_score = 0;
     if (!survey->best_score && attempt >= FIRST_EVICTING_ATTEMPT) {
 #pragma nounroll
         for (__u32 row = 0; row < PAGE_FLOWS; row++)
             rate_victim(packet, page, row, source, scope);
     }
     if (!survey->best_score || !lock_flow(page, &survey->best))
-        return scope <= SCOPE_GROUP && survey->kept_by_others + survey->held_by_group < PAGE_FLOWS
+        return is_kept_out ||
+                       (scope <= SCOPE_GROUP && survey->kept_by_others + survey->held_by_group < PAGE_FLOWS)
                    ? DROP_SOURCE_LIMIT
                    : DROP_TABLE_FULL;
     if (phase_of(survey->best.status) != PHASE_FREE) {
-        count_event(eviction_event(survey));
+        count_event(survey->best_score == FREE_SCORE ? EVENT_FLOW_EXPIRED
+                                                     : eviction_event(survey->best.status));
         vacate(&survey->best, END_KEEPS_LOCK);
     }
     // Under the lock already, so that the place counts against its source at once.

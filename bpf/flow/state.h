@@ -92,8 +92,9 @@ static __always_inline __u64 status_after_segment(const struct packet *packet, s
         (status & (from_client ? STATE_BACKEND_FIN : STATE_CLIENT_FIN)))
         status |= from_client ? STATE_BACKEND_FIN_ACKED : STATE_CLIENT_FIN_ACKED;
     // Data counts once a second, or a busy flow's two directions would fight over its status.
-    bool awaits_ack =
-        (flags & TCP_FIN) || (length && (packet->starts_second || phase_of(status) >= PHASE_UNACKNOWLEDGED));
+    bool counts = (flags & TCP_FIN) || packet->starts_second || phase_of(status) >= PHASE_UNACKNOWLEDGED;
+    __u32 taken = length + !!(flags & TCP_FIN);
+    bool awaits_ack = counts && taken && (__s32)(packet->seq + taken - peer->ack) > 0;
     return status & STATE_ESTABLISHED
                ? with_phase(status, phase_of_connection(status, is_certain && awaits_ack))
                : status;

@@ -14,13 +14,21 @@
 
 #define VERSION_MASK (0xffULL << STATUS_VERSION_SHIFT)
 #define SECOND_MASK (~0ULL << STATUS_SECOND_SHIFT)
-// A lock is held for well under a microsecond, unless the search for a port is long. This is about 200.
+// A lock is held for well under a microsecond, unless the search for a port is long. A wait gives up after
+// about a tenth of a millisecond.
 #define LOCK_SPINS (1 << 16)
 
 const volatile struct flow_table_sizes tables SEC(".rodata.flows") = {};
 
 static __always_inline void *previous_table(void) {
     return tables.pages[TABLE_PREVIOUS] ? only_entry(&previous_flow_table) : NULL;
+}
+
+// In a resize, the previous one until every hook can see the own one.
+static __always_inline __u32 table_for_new_flows(void) {
+    const struct flow_config *settings = only_entry(&flow_config);
+    return previous_table() && settings && ONCE(settings->table) != tables.serial ? TABLE_PREVIOUS
+                                                                                  : TABLE_OWN;
 }
 
 static __always_inline __u32 pages_of(__u32 table) {
@@ -64,6 +72,11 @@ static __always_inline bool is_evictable(__u64 status) {
 
 static __always_inline __u16 source_of(__u64 status) {
     return status >> STATUS_SOURCE_SHIFT;
+}
+
+// The outside addresses together are one group. Any other source is a group by itself.
+static __always_inline bool same_group(__u16 a, __u16 b) {
+    return a == b || (a & b & STATUS_SOURCE_OUTSIDE);
 }
 
 static __always_inline __u64 with_phase(__u64 status, enum flow_phase phase) {

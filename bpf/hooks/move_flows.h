@@ -19,7 +19,7 @@ __noinline int move_flow(struct packet *packet, struct flow_handle *old) {
     memory_barrier();
     packet->flow = record->flow;
     __builtin_memcpy(packet->new_directions, record->directions, sizeof(record->directions));
-    if (!place_copy(packet, old->status))
+    if (!place_copy(packet, TABLE_OWN, old->status))
         return is_evictable(old->status) && end_flow(old);
     struct flow_page *new_page = page_of(&packet->handle);
     if (!new_page || !lock_flow(page, old)) {
@@ -61,7 +61,7 @@ int move_flows(struct __sk_buff *skb) {
 
 #define IMPORTED_KEYS 64
 
-// Its frame holds up to IMPORTED_KEYS keys of layout 1's table. Returns how many found no room.
+// Its frame holds up to IMPORTED_KEYS keys of layout 1's table. Returns how many are left behind.
 SEC("tc")
 int import_flows(struct __sk_buff *skb) {
     struct packet *packet = agent_workspace();

@@ -99,6 +99,7 @@ struct flow_handle {
 
 // What a page holds, as a new flow's source sees it (see flow/room.h).
 struct page_survey {
+    __u32 unused; // Free places and closed flows.
     __u32 held_by_source;
     __u32 held_by_group;
     __u32 kept_by_group; // Flows of the group's other sources that cannot be evicted.

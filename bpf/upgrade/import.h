@@ -73,6 +73,8 @@ __noinline int import_head(struct packet *packet, const struct flow_key *key) {
         .service_id = head->service_id,
         .created = head->created,
     };
+    if (head->path == PATH_NODE) // Its socket may be bound, and layout 1 did not ask.
+        packet->flow.flags |= FLOW_BOUND;
     packet->new_directions[DIRECTION_REQUESTS] = (struct flow_direction){};
     packet->new_directions[DIRECTION_REPLIES] = (struct flow_direction){.ack = head->first_seq + 1};
     packet->imported[LAYOUT_1_SNAT] = *to;
@@ -136,7 +138,8 @@ __noinline int delete_layout_1_entry(const struct flow_key *key) {
     return 0;
 }
 
-// Imports the flow that has an entry with `key`, if there is one. False if the table has no room for it.
+// Imports the flow that has an entry with `key`, if there is one. False if the table has no room for it, or
+// another CPU is at it.
 __noinline int import_flow(struct packet *packet, const struct flow_key *key) {
     if (!packet || !key)
         return true;
@@ -160,13 +163,13 @@ __noinline int import_flow(struct packet *packet, const struct flow_key *key) {
         source_status(flow, is_nodes ? LOOPBACK_IFINDEX : expected, !is_nodes && !(expected & EXPECTED_POD)) |
         (__u32)import_state(old, flow->protocol == IPPROTO_UDP,
                             seen - flow->created > UDP_STREAM_AGE_SECONDS);
-    if (!place_copy(packet, seen_at(status, seen)))
+    if (!place_copy(packet, table_for_new_flows(), seen_at(status, seen)))
         return false;
     struct flow_page *page = page_of(&packet->handle);
     tuple_of(&packet->claimed, flow, FLOW_HAS_ORIGINAL);
     if (!page || !wins_original(packet)) {
         vacate(&packet->handle, END_SILENTLY);
-        return true;
+        return false;
     }
     unlock_flow(page, &packet->handle);
 #pragma nounroll

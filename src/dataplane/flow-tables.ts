@@ -7,16 +7,16 @@
 
 import { randomBytes } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
-import type { BpfMap, BpfObject } from '../native/addon.js';
+import type { BpfMap, BpfObject, BpfProgram } from '../native/addon.js';
 import type { Logger } from '../support/log.js';
 import type { Dataplane } from './dataplane.js';
 import { timeoutsOf, type IdleTimeouts } from './flow-timeouts.js';
 import { finishWalk } from './flow-walk.js';
 import { flowConfig, flowTableSizes, PageSize, type FlowConfig } from './layout.generated.js';
 import { FIRST_SLOT, type Pins } from './pins.js';
-import { tooSmall } from './sizes.js';
 
 const PREVIOUS_SLOT = 'previous_flow_table';
+const WALKS = 3;
 const RETRY_MS = 1000;
 
 /** The object's maps that belong to one load of the programs. */
@@ -72,26 +72,33 @@ function dropPrevious(pins: Pins, slot: BpfMap, serial: number): void {
   pins.unpinMap(pinOf(serial - 1));
 }
 
+/** A flow that changes while it is copied waits for the next walk. False if flows are left, for lack of room. */
+async function emptyPrevious(mover: BpfProgram): Promise<boolean> {
+  for (let walks = 0; walks < WALKS; walks++) if ((await finishWalk(mover)).open === 0) return true;
+  return false;
+}
+
 /** The programs have room for one previous table, so the pinned ones first end a resize that was cut short. */
-async function endEarlierResize(pins: Pins, serial: number): Promise<void> {
+async function endEarlierResize(pins: Pins, serial: number): Promise<boolean> {
   const [mover, slot] = [pins.openProgram('move_flows')!, pins.openMap(PREVIOUS_SLOT)!];
-  try {
-    if ((await finishWalk(mover)).open > 0) throw tooSmall('flows', 'an earlier resize has not ended');
-    dropPrevious(pins, slot, serial);
-  } finally {
-    mover.close();
-    slot.close();
-  }
+  const isEmpty = await emptyPrevious(mover);
+  if (isEmpty) dropPrevious(pins, slot, serial);
+  mover.close();
+  slot.close();
+  return isEmpty;
 }
 
 /** The caller closes `own` once the object has it, and `moveFlows` closes `previous`. */
-export async function findFlowTables(pins: Pins, maxFlows: number): Promise<FlowTables> {
+export async function findFlowTables(pins: Pins, maxFlows: number, log: Logger): Promise<FlowTables> {
   const [serial, pages] = [serialIn(pins), pagesFor(maxFlows)];
   const [current, earlier] = [pins.openMap(pinOf(serial)), pins.openMap(pinOf(serial - 1))];
-  if (!current || current.info().maxEntries === pages)
-    return { serial, pages, own: current, previous: earlier };
+  const asItIs = { serial, pages: current?.info().maxEntries ?? pages, own: current, previous: earlier };
+  if (asItIs.pages === pages) return asItIs;
+  if (earlier && !(await endEarlierResize(pins, serial))) {
+    log.warn('the flow table keeps its size until the next start, because an earlier resize has not ended');
+    return asItIs;
+  }
   earlier?.close();
-  if (earlier) await endEarlierResize(pins, serial);
   return { serial: serial + 1, pages, own: undefined, previous: current };
 }
 
@@ -128,10 +135,9 @@ export async function moveFlows(
   updateFlowConfig(dataplane.map('flow_config'), { table: serial });
   // The write returns when every program that was running has ended, and with it the last new flow there.
   await dataplane.map(PREVIOUS_SLOT).setInnerMap(0, previous);
-  // A flow that changes while it is copied waits for the next walk.
-  for (let walks = 1; (await finishWalk(dataplane.program('move_flows'))).open > 0; walks++) {
-    if (walks === 3) log.warn('the new flow table is full; flows stay in the old one until there is room');
-    if (walks >= 3) await sleep(RETRY_MS);
+  for (let retries = 0; !(await emptyPrevious(dataplane.program('move_flows'))); retries++) {
+    if (retries === 0) log.warn('the new flow table is full; flows stay in the old one until there is room');
+    await sleep(RETRY_MS);
   }
   dropPrevious(pins, dataplane.map(PREVIOUS_SLOT), serial);
   previous.close();

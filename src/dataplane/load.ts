@@ -105,7 +105,7 @@ async function loadObject(file: string, options: LoadOptions): Promise<Loaded> {
     }
     if (reused.has('config')) requireOwnNamespace(pinDir, reused.get('config')!);
     for (const [name, map] of reused) if (!isResizable(name)) object.reuseMap(name, map);
-    flowTables = await findFlowTables(pins, limits.maxFlows);
+    flowTables = await findFlowTables(pins, limits.maxFlows, options.log);
     prepareObject(object, flowTables, reused.has(LAYOUT_1_SLOTS));
     object.setInitialValue('.rodata.attach', Buffer.of(options.clsact ? Hooks.CLSACT : Hooks.TCX));
     object.setInitialValue('.rodata.order', Buffer.of(Number(process.arch === 'x64')));

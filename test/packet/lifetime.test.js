@@ -44,6 +44,11 @@ const LIVES = {
     300,
   ],
   'data that is acknowledged': ['tcp', (it) => later(it.establish()).fromBackend(DATA).fromClient(), DAY],
+  'a needless retransmission whose acknowledgement is lost': [
+    'tcp',
+    (it) => later(it.establish()).fromBackend({ ...DATA, seq: it.backendPacket.seq - DATA.payload.length }),
+    DAY,
+  ],
   'a FIN that a vanished client does not acknowledge': ['tcp', backendFin, 120],
   'a half-closed connection': ['tcp', halfClosed, HOUR],
   'a last FIN that is not acknowledged': ['tcp', bothFins, 30],

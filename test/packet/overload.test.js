@@ -100,6 +100,31 @@ overloadTest("floods evict their own flows, and leave other sources' handshakes 
   assert.deepEqual([node.newDrops(), evictions()], [{}, ['evicted_half_open', 'evicted_udp']]);
 });
 
+overloadTest('two floods that grow side by side and become streams leave room for a third source', () => {
+  const queries = times(2 * PLACES, () =>
+    ['client', 'local'].map((pod) => new Connection(node, at, 'udp', pod).answer()),
+  ).flat();
+  for (const flow of node.flows()) backdate(node.table, flow, 3);
+  for (const query of queries) query.answer();
+  assert.equal(node.flows().filter(({ phase }) => phase === 'udp_stream').length, 240);
+  assert.equal(takeAll('stranger').length, 16);
+});
+
+test('a flood that has every masquerade port takes its own, and gives some up to others', async () => {
+  const large = await PacketNode.load(OBJECTS[0], { maxFlows: 131_072 });
+  await large.serve(['remote']);
+  const floods = [at.outside, at.otherOutside].map((client) => masqueradedSteps(at, client).syn);
+  const flood = (from, count) =>
+    times(count, (index) => converse(large.runner, floods[index % 2], from + (index >> 1)));
+  flood(1024, 64_000);
+  const queries = times(50, () => opening('tcp', at.node, at.clusterIP, 80));
+  for (const query of queries) large.run('egress', 'eth0', query);
+  flood(40_000, 4000);
+  assert.deepEqual(large.newDrops(), {});
+  assert.equal(large.flows().filter(({ client }) => client === at.node).length, queries.length);
+  large.audit();
+});
+
 test('a full page gives up expired flows, then closed ones, then the oldest of the rest', async () => {
   const page = await PacketNode.load(OBJECTS[1], { maxFlows: 16 });
   await page.serve(['remote']);
@@ -114,7 +139,8 @@ test('a full page gives up expired flows, then closed ones, then the oldest of t
   backdate(page.table, stream.flow, 3);
   stream.fromClient();
   times(5, () => open('tcp').establish());
-  times(6, () => open('tcp', 'local').establish());
+  times(5, () => open('tcp', 'local').establish());
+  new Connection(page, at, 'tcp', 'eth0', opening('tcp', at.outside, at.clusterIP, 80)).establish();
   backdate(page.table, weak.flow_expired.flow, 100_000);
   backdate(page.table, weak.evicted_udp.flow, 5);
   backdate(page.table, stream.flow, 100);
