@@ -1,34 +1,49 @@
 // Reads back what an earlier agent wrote, which may have died at any point of a change.
 
 import { addressBytesOf, isMarker, isOuter } from '../compile/frontend-claims.js';
-import { byTable, ID_BYTES, idAt, idBytesOf, type Entries, type Row, type Table } from '../compile/rows.js';
+import { detached, ID_BYTES, idAt, idBytesOf, type Entries, type Row, type Table } from '../compile/rows.js';
 import * as layout from './layout.generated.js';
 import type { RowMap } from './row-map.js';
+import { EMPTY_LIST, RowStore } from './row-store.js';
 import { nameIn } from './service-counters.js';
 
 /** The owner of the ServiceCIDRs' ranges. No Service has this name. */
 export const SERVICE_CIDRS = 'ServiceCIDRs';
 
+/** The rows of one owner. */
+class Owner {
+  #list = EMPTY_LIST;
+
+  constructor(private readonly store: RowStore) {}
+
+  add(table: Table, row: Row): void {
+    this.#list = this.store.append(this.#list, table, row);
+  }
+
+  /** Unpacks them anew at each call. */
+  entries(): Entries {
+    return this.store.read(this.#list);
+  }
+}
+
 export interface Dump {
   /** By the Service's full name. */
-  readonly owned: ReadonlyMap<string, Entries>;
+  readonly owned: ReadonlyMap<string, Pick<Owner, 'entries'>>;
   /** What no Service's frontend leads to, such as half a backend set. */
   readonly strays: Entries;
 }
-
-type Owner = Record<Table, Row[]>;
 
 const NO_ID = idBytesOf(0n);
 const COUNTERS_AT = ID_BYTES + layout.service.offsets.connections;
 const { frontend, rangeKey } = layout;
 const REFERENCES = [frontend.offsets.cluster, frontend.offsets.local, frontend.offsets.rangesId];
 
-const newOwner = (): Owner => byTable(() => []);
-
 /** The programs count in the end of these rows, which is no difference from what a Service compiles to. */
 const withoutCounts = (row: Row, from: number): Row => row.slice(0, from).padEnd(row.length, '\0');
 
 export async function dumpTables(tables: Readonly<Record<Table, RowMap>>): Promise<Dump> {
+  const store = new RowStore();
+  const newOwner = () => new Owner(store);
   const strays = newOwner();
   const owned = new Map([[SERVICE_CIDRS, newOwner()]]);
   // Service, set and ranges ids never collide.
@@ -40,31 +55,32 @@ export async function dumpTables(tables: Readonly<Record<Table, RowMap>>): Promi
     const owner = owned.get(name) ?? newOwner();
     owned.set(name, owner);
     byId.set(idAt(row, 0), owner);
-    owner.services.push(withoutCounts(row, COUNTERS_AT));
+    owner.add('services', withoutCounts(row, COUNTERS_AT));
   });
 
   const markers = new Set<string>();
-  await tables.frontends.forEach((row) => isMarker(row) && markers.add(addressBytesOf(row)));
+  await tables.frontends.forEach((row) => isMarker(row) && markers.add(detached(addressBytesOf(row))));
   const byClusterIP = new Map<string, Owner>();
   await tables.frontends.forEach((row) => {
     if (isMarker(row)) return;
     const overruled = isOuter(row) && markers.has(addressBytesOf(row));
     const owner = overruled ? strays : ownerAt(row, frontend.offsets.serviceId);
-    owner.frontends.push(row);
+    owner.add('frontends', row);
     if (owner === strays) return;
-    if (!isOuter(row)) byClusterIP.set(addressBytesOf(row), owner);
+    if (!isOuter(row)) byClusterIP.set(detached(addressBytesOf(row)), owner);
     for (const offset of REFERENCES) if (idAt(row, offset) !== NO_ID) byId.set(idAt(row, offset), owner);
   });
   await tables.frontends.forEach((row) => {
-    if (isMarker(row)) (byClusterIP.get(addressBytesOf(row)) ?? strays).frontends.push(row);
+    if (isMarker(row)) (byClusterIP.get(addressBytesOf(row)) ?? strays).add('frontends', row);
   });
 
-  await tables.backends.forEach((row) => ownerAt(row, layout.backendKey.offsets.setId).backends.push(row));
+  await tables.backends.forEach((row) => ownerAt(row, layout.backendKey.offsets.setId).add('backends', row));
   await tables.members.forEach((row) =>
-    ownerAt(row, layout.memberKey.offsets.serviceId).members.push(
+    ownerAt(row, layout.memberKey.offsets.serviceId).add(
+      'members',
       withoutCounts(row, layout.member.offsets.seen),
     ),
   );
-  await tables.ranges.forEach((row) => ownerAt(row, rangeKey.offsets.rangesId).ranges.push(row));
-  return { owned, strays };
+  await tables.ranges.forEach((row) => ownerAt(row, rangeKey.offsets.rangesId).add('ranges', row));
+  return { owned, strays: strays.entries() };
 }
