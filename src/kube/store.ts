@@ -3,6 +3,8 @@ import type { Metadata } from './metadata.js';
 import type { Resource } from './resources.js';
 
 export interface RecordHandler<T> {
+  /** Asked of every event. An object that is ignored is not decoded, and counts as absent. */
+  ignores?(metadata: Metadata, isDeleted: boolean): boolean;
   upsert(record: T, previous: T | undefined): void;
   /** Gets the record of the last `upsert`. */
   remove(record: T): void;

@@ -8,6 +8,9 @@ import type { Resource } from './resources.js';
 import { Store, type RecordHandler } from './store.js';
 
 const PAGE_SIZE = 500;
+/** A page is held whole, so pages of large objects get fewer of them. The first finds out how large they are. */
+const PAGE_BYTES = 2 * 1024 * 1024;
+const FIRST_PAGE_SIZE = 100;
 const MAX_PAGE_BYTES = 1024 * 1024 * 1024;
 const MAX_RETRY_AFTER_SECONDS = 60;
 const REPEAT_WARNING_MS = 60_000;
@@ -35,6 +38,11 @@ export class Watch<T> {
 
   private readonly store: Store<T>;
   private readonly stopping = new AbortController();
+  /** Ends the request that is open. */
+  private request = new AbortController();
+  /** Who waits for a list that has not started, and for the one under way. */
+  private listWanted: (() => void) | undefined;
+  private listAwaited: (() => void) | undefined;
   /** Where to resume. Empty while a list is needed. */
   private version = '';
   private listByPages = false;
@@ -65,7 +73,21 @@ export class Watch<T> {
     return this.live ? 0 : (performance.now() - this.currentAt) / 1000;
   }
 
+  /** Removes a record as if its object had been deleted. The object's next change, or a list, brings it back. */
+  forget({ namespace, name }: Pick<Metadata, 'namespace' | 'name'>): void {
+    this.store.delete(namespace, name);
+  }
+
+  /** Resolves at the end of a list that starts after this call. One call at a time. */
+  relist(): Promise<void> {
+    return new Promise((resolve) => {
+      this.listWanted = resolve;
+      this.request.abort();
+    });
+  }
+
   stop(): void {
+    this.request.abort();
     this.stopping.abort();
   }
 
@@ -77,6 +99,11 @@ export class Watch<T> {
     while (!this.stopped) {
       const started = performance.now();
       let delayMs;
+      if (this.listWanted) {
+        [this.listAwaited, this.listWanted] = [this.listWanted, undefined];
+        this.request = new AbortController();
+        this.version = '';
+      }
       try {
         if (this.version === '' && this.listByPages) await this.listPages();
         await this.stream();
@@ -85,6 +112,7 @@ export class Watch<T> {
         delayMs = this.client.timing.minBackoffMs - (performance.now() - started);
       } catch (error) {
         if (this.stopped) return;
+        if (this.listWanted) continue;
         if (performance.now() - started > this.client.timing.maxBackoffMs && this.live) this.failures = 0;
         this.live = false;
         delayMs = await this.recover(error);
@@ -136,7 +164,7 @@ export class Watch<T> {
 
   private async get(query: Record<string, string>, read: (reply: Reply) => Promise<void>): Promise<void> {
     const { path, selectors } = this.resource;
-    const { signal } = this.stopping;
+    const { signal } = this.request;
     const reply = await this.client.request({ path, query: { ...selectors, ...query }, signal });
     try {
       await read(reply);
@@ -144,7 +172,7 @@ export class Watch<T> {
       reply.body.destroy();
       // Neither an expired version nor a refused streaming list speaks against the server.
       const excused = needsNewList(error) || (error instanceof StatusError && this.version === '');
-      if (!this.stopped && !excused) this.client.servers.failOver(reply.server);
+      if (!this.stopped && !signal.aborted && !excused) this.client.servers.failOver(reply.server);
       throw error;
     }
   }
@@ -153,11 +181,14 @@ export class Watch<T> {
   private async listPages(): Promise<void> {
     this.beginList();
     let page = { version: '', continuation: '' };
+    let size = FIRST_PAGE_SIZE;
     do {
-      const query = { limit: String(PAGE_SIZE), ...(page.continuation && { continue: page.continuation }) };
+      const query = { limit: String(size), ...(page.continuation && { continue: page.continuation }) };
       await this.get(query, async ({ body }) => {
         const encoding = encodingOf(body.headers['content-type']);
-        const { items, ...position } = encoding.page(await readBody(body, MAX_PAGE_BYTES));
+        const bytes = await readBody(body, MAX_PAGE_BYTES);
+        const { items, ...position } = encoding.page(bytes);
+        size = Math.min(PAGE_SIZE, Math.ceil((size * PAGE_BYTES) / bytes.length));
         if (position.version === '') throw new Error('the reply is not a list');
         page = position;
         for (const item of items) {
@@ -252,8 +283,10 @@ export class Watch<T> {
     let metadata;
     try {
       metadata = object.metadata();
-      if (type === 'ADDED' || type === 'MODIFIED') this.store.put(object, metadata);
-      else if (type === 'DELETED') this.store.delete(metadata.namespace, metadata.name);
+      const isDeleted = type === 'DELETED';
+      if (!isDeleted && type !== 'ADDED' && type !== 'MODIFIED') return metadata;
+      if (this.handler.ignores?.(metadata, isDeleted) || isDeleted) this.forget(metadata);
+      else this.store.put(object, metadata);
     } catch (error) {
       this.skip(error, metadata);
     }
@@ -280,6 +313,8 @@ export class Watch<T> {
     }
     this.version = version;
     this.markCurrent();
+    this.listAwaited?.();
+    this.listAwaited = undefined;
     if (this.synced) return;
     this.synced = true;
     this.guard(() => this.handler.synced());
