@@ -1,5 +1,6 @@
 // Wires the API server, the maps and the hooks together.
 
+import { setTimeout as sleep } from 'node:timers/promises';
 import { byTable } from '../compile/rows.js';
 import { compileConfig } from '../compile/node-config.js';
 import type { Settings } from '../config/settings.js';
@@ -12,6 +13,7 @@ import { Hooks } from '../dataplane/layout.generated.js';
 import { loadDataplane, type Loaded } from '../dataplane/load.js';
 import { ServiceTables } from '../dataplane/service-tables.js';
 import { limitsOf } from '../dataplane/sizes.js';
+import { emptySurvey, surveyPins } from '../dataplane/survey.js';
 import { Metrics } from '../health/metrics.js';
 import { ProxyHealth } from '../health/proxy-health.js';
 import { startServers } from '../health/servers.js';
@@ -26,7 +28,9 @@ import { NodeNetwork } from '../node/network.js';
 import { tuneNode } from '../node/sysctls.js';
 import type { Logger } from '../support/log.js';
 import { packageVersion } from '../support/version.js';
+import { Admission } from './admission.js';
 import { BalancedServices } from './balanced.js';
+import { Budget, memoryLimit } from './budget.js';
 import { Cluster } from './cluster.js';
 import { requireProof, serveControl, type Handlers } from './control.js';
 import { awaitDrained, type DrainState } from './drain.js';
@@ -42,6 +46,10 @@ import { Reporter } from './reporter.js';
 import { grantShortcuts } from './shortcuts.js';
 import { MAX_PROBLEMS, type Status } from './status.js';
 import { keepSweeping } from './sweeper.js';
+
+const ADMISSION_RETRY_MS = 2000;
+/** Flows that find no room in a smaller table can keep the old one for long, and Services must not wait for that. */
+const OLD_FLOWS_PATIENCE_MS = 30_000;
 
 /** A promise with its two ends. */
 function deferred(): { promise: Promise<void>; resolve: () => void; reject: (error: unknown) => void } {
@@ -65,6 +73,7 @@ export class Agent {
   readonly #metrics: Metrics;
   readonly #reporter: Reporter;
   readonly #drainDeadlines: DrainDeadlines;
+  readonly #admission: Admission;
   readonly #synced = deferred();
   readonly #programmed = deferred();
   readonly #flowsCollected = deferred();
@@ -77,6 +86,8 @@ export class Agent {
   constructor(
     readonly settings: Settings,
     private readonly log: Logger,
+    private readonly budget: Budget,
+    inherited: Set<string>,
   ) {
     this.#metrics = new Metrics(log);
     this.problems = new Problems(
@@ -89,20 +100,38 @@ export class Agent {
       (isOverdue) => this.#flowsCollected.promise.then(() => cutFlows(this.loaded.dataplane, isOverdue)),
       log,
     );
-    this.reconciler = new Reconciler({
-      applied: (fullName, service, plan) => {
-        this.#reporter.applied(fullName, service, plan);
-        this.#drainDeadlines.follow(fullName, plan);
-        this.balanced.follow(fullName, plan);
-      },
-      refused: (...outcome) => this.#reporter.refused(...outcome),
-      batchDone: ({ scope, seconds, moreQueued }) => {
-        this.#finishBatch();
-        this.#reporter.batchDone(scope, seconds, moreQueued);
-        this.#programmed.resolve();
-      },
-      failed: this.#failure.reject,
+    this.#admission = new Admission({
+      budget,
+      inherited,
+      reconciler: () => this.reconciler,
+      forget: (record) =>
+        ('endpoints' in record ? this.cluster.slices : this.cluster.services).forget(record),
+      relist: () => Promise.all([this.cluster.services.relist(), this.cluster.slices.relist()]),
+      report: (fullName, isRefused) => this.problems.set('write', fullName, isRefused ? memoryFull : []),
     });
+    // One list for all of them, because there may be very many.
+    const memoryFull = [
+      { reason: 'MemoryFull', message: `the Service keeps its last state: ${this.#admission.advice}` },
+    ];
+    this.reconciler = new Reconciler(
+      {
+        applied: (fullName, service, plan) => {
+          this.#reporter.applied(fullName, service, plan);
+          // Its records may have been dropped during the write.
+          if (this.#admission.lacksRecords(fullName)) this.problems.set('write', fullName, memoryFull);
+          this.#drainDeadlines.follow(fullName, plan);
+          this.balanced.follow(fullName, plan);
+        },
+        refused: (...outcome) => this.#reporter.refused(...outcome),
+        batchDone: ({ scope, seconds, moreQueued }) => {
+          this.#finishBatch();
+          this.#reporter.batchDone(scope, seconds, moreQueued);
+          this.#programmed.resolve();
+        },
+        failed: this.#failure.reject,
+      },
+      this.#admission,
+    );
   }
 
   /** Only ever rejects. */
@@ -119,6 +148,7 @@ export class Agent {
       unready: this.#health.reasons(),
       settings: { ...settings, configz: undefined },
       limits: loaded.limits,
+      memory: this.budget.status(),
       usesConntrack: loaded.usesConntrack,
       stalenessSeconds: cluster.stalenessSeconds(),
       devices: network.status(),
@@ -152,10 +182,14 @@ export class Agent {
     // Maps that were once complete serve new pods better than no hook does. Empty ones would drop their traffic.
     if (wasProgrammed(dataplane.map('config'))) await this.#attach();
     await this.#synced.promise;
+    // The budget has room for a second flow table or for reading the maps back, but not for both at once.
+    if (this.#hooked && this.budget.limit)
+      await Promise.race([this.#flowsCollected.promise, sleep(OLD_FLOWS_PATIENCE_MS)]);
     this.reconciler.start(this.tables);
     await this.#programmed.promise;
     if (!this.#hooked) await this.#attach();
     log.info({ node: this.cluster.node?.name, ...this.tables.used }, 'serving');
+    setInterval(() => void this.#admission.retryIfDue(), ADMISSION_RETRY_MS).unref();
 
     for (const { problem, fix } of await inspectFirewall()) log.warn(`${problem}; ${fix}`);
     addon().trimHeap();
@@ -165,7 +199,7 @@ export class Agent {
     const { settings, log } = this;
     return loadDataplane({
       pinDir: settings.pinDir,
-      limits: limitsOf(settings, process.constrainedMemory() ?? 0),
+      limits: this.budget.limits,
       xdp: settings.xdp !== 'off',
       socketHooks: settings.cgroupRoot !== undefined,
       clsact: !usesTcx(settings.tcAttach),
@@ -200,7 +234,7 @@ export class Agent {
       client,
       events: this.#events,
       machineAddresses: () => network.machineAddresses(),
-      services: {
+      services: this.#admission.guard('service', {
         upsert(service) {
           reporter.serviceChanged();
           reconciler.upsertService(service);
@@ -209,8 +243,8 @@ export class Agent {
           reporter.serviceChanged();
           reconciler.removeService(service);
         },
-      },
-      slices: {
+      }),
+      slices: this.#admission.guard('slice', {
         upsert(slice, previous) {
           reporter.sliceChanged(slice, previous);
           reconciler.upsertSlice(slice, previous);
@@ -219,7 +253,7 @@ export class Agent {
           reporter.sliceChanged();
           reconciler.removeSlice(slice);
         },
-      },
+      }),
       onIdentity: (identity) => this.#setIdentity(identity),
       onContext: () => this.#updateContext(),
     });
@@ -321,11 +355,15 @@ export async function runAgent(settings: Settings, log: Logger): Promise<void> {
       process.exit(0);
     });
   }
-  keepHeapSmall();
+  const limit = memoryLimit();
+  keepHeapSmall(limit > 0);
   requireCapabilities(AGENT_CAPABILITIES);
   requireLastingBpffs(settings.pinDir);
   // A fresh node is hooked only after its first sync, which is too late to hear of a bad flag.
   if (settings.cgroupRoot !== undefined) cgroupIdOf(settings.cgroupRoot);
   await lockPinDir(settings.pinDir, 'stop it, or give this one another --pin-dir');
-  await new Agent(settings, log).run();
+  const survey = limit ? await surveyPins(settings.pinDir) : emptySurvey();
+  const budget = new Budget(limit, limitsOf(settings, limit), survey);
+  budget.requireRoom(settings);
+  await new Agent(settings, log, budget, survey.served).run();
 }

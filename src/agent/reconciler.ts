@@ -4,25 +4,25 @@ import { isDeepStrictEqual } from 'node:util';
 import { compileInSteps, compileService, compileServiceCidrs, reasonTooLarge } from '../compile/compile.js';
 import type { Holder, Holding } from '../compile/frontend-claims.js';
 import { fullNameOf } from '../compile/ids.js';
-import type { Entries, Table } from '../compile/rows.js';
+import { MAGLEV_ROWS } from '../compile/maglev.js';
+import { byTable, NO_ENTRIES, type Entries, type Table } from '../compile/rows.js';
 import { SERVICE_CIDRS } from '../dataplane/dump.js';
-import { NOTHING, type ServiceTables, type Shortage } from '../dataplane/service-tables.js';
+import { NOTHING, type ServiceTables } from '../dataplane/service-tables.js';
 import { SIZE_FLAGS } from '../dataplane/sizes.js';
 import { pauseIfDue } from '../support/pacing.js';
 import type { ServiceRecord, SliceRecord } from '../kube/records.js';
-import type { PlanContext, ServicePlan } from '../model/plan.js';
+import type { PlanContext, PortPlan, ServicePlan } from '../model/plan.js';
 import { planService } from '../model/service.js';
 import { messageOf } from '../support/errors.js';
-import { slicesIn, withoutSlice, withSlice, type SliceSet } from './slice-set.js';
+import { addCounts, expectedEntries, KEEP_ENTRIES_FROM, type Counts } from './costs.js';
+import { isEmpty, slicesIn, withoutSlice, withSlice, type SliceSet } from './slice-set.js';
 
-/** Below this many backends, compiling a Service again costs little, and keeping its entries much. */
-const KEEP_ENTRIES_FROM = 256;
 /** Of the Services that wait for room, so many are tried in one batch. */
 const RETRIES_PER_BATCH = 64;
 const FAILED_WRITE_RETRY_MS = 2000;
 
 export interface Refusal {
-  readonly reason: 'TableFull' | 'TooLarge' | 'CompileFailed' | 'WriteFailed';
+  readonly reason: 'TableFull' | 'MemoryFull' | 'TooLarge' | 'CompileFailed' | 'WriteFailed';
   readonly message: string;
 }
 
@@ -42,6 +42,19 @@ export interface ReconcilerListener {
   failed(error: unknown): void;
 }
 
+/** What the reconciler asks of the memory budget, and tells it. */
+export interface Gate {
+  /** The message for a Service that does not fit. */
+  readonly advice: string;
+  /** Whether some of a Service's records were dropped, so that it must stay as it is. */
+  lacksRecords(fullName: string): boolean;
+  canCompile(counts: Counts): boolean;
+  testOfChange(fullName: string, from: Entries, to: Entries): () => boolean;
+  /** `changed` follows for each Service that the maps hold. */
+  adopting(): void;
+  changed(fullName: string, from: Entries, to: Entries): void;
+}
+
 interface Tracked {
   service: ServiceRecord | undefined;
   slices: SliceSet;
@@ -53,7 +66,7 @@ interface Tracked {
 class Inputs implements Holder {
   constructor(
     readonly service: ServiceRecord,
-    private readonly slices: readonly SliceRecord[],
+    readonly slices: readonly SliceRecord[],
     private readonly context: PlanContext,
   ) {}
 
@@ -66,12 +79,29 @@ function keeping(service: Holder['service'], entries: Entries): Holding {
   return { holder: { service, entries: () => entries }, entries };
 }
 
+function addExpected(sum: Record<Table, number>, { service, slices }: Tracked): Counts {
+  if (!service) return sum;
+  for (const slice of slices.values()) addCounts(sum, expectedEntries(slice));
+  return addCounts(sum, expectedEntries(service));
+}
+
+/** The records do not show these rows. A port can have a table for each of its two sets. */
+function maglevRowsIn({ ports }: ServicePlan): number {
+  const tablesOf = ({ cluster, local }: PortPlan) => Math.sign(cluster.length) + Math.sign(local.length);
+  return ports.reduce(
+    (sum, port) => sum + (port.balancing.algorithm === 'maglev' ? tablesOf(port) * MAGLEV_ROWS : 0),
+    0,
+  );
+}
+
 const NO_SLICES: readonly SliceRecord[] = [];
 
 export class Reconciler {
   readonly #listener: ReconcilerListener;
+  readonly #gate: Gate;
   readonly #tracked = new Map<string, Tracked>();
-  readonly #waitingForRoom = new Map<string, Shortage>();
+  /** With the test of whether there is room now. */
+  readonly #waitingForRoom = new Map<string, () => boolean>();
   /** One timer each, however often a Service changes while its writes fail. */
   readonly #waitingToRetry = new Set<string>();
   #dirty = new Set<string>();
@@ -79,11 +109,14 @@ export class Reconciler {
   #context: PlanContext | undefined;
   #tables: ServiceTables | undefined;
   #working = true;
+  /** The Service whose turn it is. */
+  #current: string | undefined;
   /** The Service whose entries are being written. */
   #writing: string | undefined;
   #writeCount = 0;
 
-  constructor(listener: ReconcilerListener) {
+  constructor(listener: ReconcilerListener, gate: Gate) {
+    this.#gate = gate;
     this.#listener = listener;
   }
 
@@ -93,6 +126,32 @@ export class Reconciler {
   ): { service: ServiceRecord | undefined; slices: readonly SliceRecord[] } | undefined {
     const tracked = this.#tracked.get(fullName);
     return tracked && { service: tracked.service, slices: slicesIn(tracked.slices) };
+  }
+
+  hasRecords(fullName: string): boolean {
+    const tracked = this.#tracked.get(fullName);
+    return tracked !== undefined && (tracked.service !== undefined || !isEmpty(tracked.slices));
+  }
+
+  isServed(fullName: string): boolean {
+    return (this.#tracked.get(fullName)?.holder ?? NOTHING.holder) !== NOTHING.holder;
+  }
+
+  /** The records that the state in the maps keeps alive. */
+  recordsHeldBy(fullName: string): (ServiceRecord | SliceRecord)[] {
+    const holder = this.#tracked.get(fullName)?.holder;
+    return holder instanceof Inputs ? [holder.service, ...holder.slices] : [];
+  }
+
+  recheck(fullName: string): void {
+    this.#touch(fullName);
+  }
+
+  /** Frees what is kept of a Service without records or entries, ahead of its turn. */
+  forgetIfUnused(fullName: string): void {
+    if (fullName === this.#current || this.hasRecords(fullName) || this.isServed(fullName)) return;
+    this.#tracked.delete(fullName);
+    this.#waitingForRoom.delete(fullName);
   }
 
   get context(): PlanContext | undefined {
@@ -170,21 +229,16 @@ export class Reconciler {
   async #adopt(tables: ServiceTables): Promise<void> {
     // A Service that is gone outranks all others until its turn, which hands each frontend to its final owner.
     const identify = (name: string) => this.#tracked.get(name)?.service ?? NOTHING.holder.service;
-    for (const [name, holder] of await tables.adopt(identify)) this.#touch(name).holder = holder;
+    this.#gate.adopting();
+    await tables.adopt(identify, (name, { holder, entries }) => {
+      this.#touch(name).holder = holder;
+      this.#gate.changed(name, NO_ENTRIES, entries);
+    });
+    if (tables.used.frontends > 0) return;
+    const expected = byTable(() => 0);
+    for (const tracked of this.#tracked.values()) addExpected(expected, tracked);
     // This only saves growing in steps. If it fails, each Service that needs the room tries again and reports it.
-    await tables.reserve(this.#expectedEntries(), false).catch(() => {});
-  }
-
-  /** About what the records will compile to, without planning them. */
-  #expectedEntries(): Record<Table, number> {
-    let [ports, frontends, backends] = [0, 0, 0];
-    for (const { service, slices } of this.#tracked.values()) {
-      if (!service?.clusterIPs.length) continue;
-      ports += service.clusterIPs.length * service.ports.length;
-      frontends += service.clusterIPs.length * (service.ports.length + 1);
-      for (const slice of slices.values()) backends += slice.ports.length * slice.endpoints.length;
-    }
-    return { services: ports, ranges: 0, backends, members: backends, frontends };
+    await tables.reserve(expected, false).catch(() => {});
   }
 
   async #work(tables: ServiceTables): Promise<void> {
@@ -195,10 +249,12 @@ export class Reconciler {
       this.#dirty = new Set();
       this.#everythingIsDirty = false;
       for (const name of names) {
+        this.#current = name;
         await this.#reconcile(name, tables);
+        this.#current = undefined;
         await pauseIfDue();
       }
-      this.#retryWhereThereIsRoom(tables);
+      this.#retryWhereThereIsRoom();
       const moreQueued = this.#everythingIsDirty || this.#dirty.size > 0;
       this.#listener.batchDone({ scope, seconds: (performance.now() - started) / 1000, moreQueued });
       if (scope === 'full') await tables.trim();
@@ -212,13 +268,18 @@ export class Reconciler {
     yield SERVICE_CIDRS;
   }
 
-  #retryWhereThereIsRoom(tables: ServiceTables): void {
+  #retryWhereThereIsRoom(): void {
     let retries = 0;
-    for (const [name, shortage] of this.#waitingForRoom) {
-      if (!tables.hasRoom(shortage)) continue;
+    for (const [name, hasRoom] of this.#waitingForRoom) {
+      if (!hasRoom()) continue;
       this.#dirty.add(name);
       if (++retries === RETRIES_PER_BATCH) return;
     }
+  }
+
+  /** A closure made in #reconcile would keep the whole plan alive while its Service waits. */
+  #testOfCompiling(counts: Counts): () => boolean {
+    return () => this.#gate.canCompile(counts);
   }
 
   #retryLater(name: string): void {
@@ -258,6 +319,7 @@ export class Reconciler {
     this.#dirty.delete(name);
     const tracked = this.#tracked.get(name);
     if (!tracked) return;
+    if (this.#gate.lacksRecords(name)) return;
     const { service, holder } = tracked;
     let plan: ServicePlan | undefined;
     const refuse = (reason: Refusal['reason'], message: string) =>
@@ -268,23 +330,38 @@ export class Reconciler {
         holder === NOTHING.holder ? undefined : plan,
       );
 
+    const waitForMemory = (hasRoom: () => boolean) => {
+      this.#waitingForRoom.set(name, hasRoom);
+      refuse('MemoryFull', this.#gate.advice);
+    };
+
     let wanted;
     try {
+      const expected = addExpected(
+        byTable(() => 0),
+        tracked,
+      );
+      if (!this.#gate.canCompile(expected)) return waitForMemory(this.#testOfCompiling(expected));
       plan = service && planService(service, slicesIn(tracked.slices), this.#context!);
       const excess = plan && reasonTooLarge(plan, tables.sizes);
       if (excess !== undefined) return refuse('TooLarge', excess);
+      const toCompile = { ...expected, backends: expected.backends + (plan ? maglevRowsIn(plan) : 0) };
+      if (!this.#gate.canCompile(toCompile)) return waitForMemory(this.#testOfCompiling(toCompile));
       wanted = await this.#compile(name, tracked, plan);
     } catch (error) {
       return refuse('CompileFailed', messageOf(error));
     }
     await pauseIfDue();
+    const entries = holder.entries();
+    const fits = this.#gate.testOfChange(name, entries, wanted.entries);
+    if (!fits()) return waitForMemory(fits);
     this.#writing = name;
     this.#writeCount++;
-    const outcome = await tables.replace({ holder, entries: holder.entries() }, wanted);
+    const outcome = await tables.replace({ holder, entries }, wanted);
     this.#writing = undefined;
     if (outcome.kind === 'no room') {
       const { table } = outcome.shortage;
-      this.#waitingForRoom.set(name, outcome.shortage);
+      this.#waitingForRoom.set(name, tables.hasRoom.bind(tables, outcome.shortage));
       const flag = SIZE_FLAGS[table];
       return refuse('TableFull', `the ${table} table is full${flag ? `; raise ${flag}` : ''}`);
     }
@@ -293,8 +370,8 @@ export class Reconciler {
       return refuse('WriteFailed', messageOf(outcome.error));
     }
     tracked.holder = wanted.holder;
-    if (wanted === NOTHING && !tracked.service && slicesIn(tracked.slices).length === 0)
-      this.#tracked.delete(name);
+    this.#gate.changed(name, entries, wanted.entries);
+    if (wanted === NOTHING && !this.hasRecords(name)) this.#tracked.delete(name);
     this.#listener.applied(name, service, plan);
   }
 }

@@ -20,6 +20,10 @@ export function withoutSlice(slices: SliceSet, name: string): SliceSet {
   return slices;
 }
 
+export function isEmpty(slices: SliceSet): boolean {
+  return (slices instanceof Map ? slices.size : slices.length) === 0;
+}
+
 /** Later changes to the set leave this array as it is. */
 export function slicesIn(slices: SliceSet): readonly SliceRecord[] {
   return slices instanceof Map ? [...slices.values()] : slices;

@@ -1,6 +1,7 @@
 import type { Table } from '../compile/rows.js';
 import type { Limits } from '../dataplane/sizes.js';
 import type { DeviceStatus } from '../node/network.js';
+import type { BudgetStatus } from './budget.js';
 import type { DrainState } from './drain.js';
 import type { ServiceProblem } from './problems.js';
 
@@ -15,6 +16,7 @@ export interface Status {
   /** Settings, less /configz's copy of them. */
   readonly settings: Readonly<Record<string, unknown>>;
   readonly limits: Limits;
+  readonly memory: BudgetStatus;
   readonly usesConntrack: boolean;
   readonly stalenessSeconds: Readonly<Record<string, number>>;
   readonly devices: readonly DeviceStatus[];

@@ -7,7 +7,7 @@ import { addon, type BpfMap, type MapDefinition } from '../native/addon.js';
 import { copyEntries, mergeLateWrites, type Snapshot } from './copy.js';
 import * as layout from './layout.generated.js';
 import { FIRST_SLOT, type Pins } from './pins.js';
-import { capacityFor, limitOf, type Limits } from './sizes.js';
+import { capacityFor, GROWTH_FACTOR, limitOf, type Limits } from './sizes.js';
 
 const NO_PREALLOC = 1;
 
@@ -94,7 +94,10 @@ export class ResizableMaps {
   /** Leaves room for twice the entries. Layout 1's programs do not use the slots, so switch the hooks first. */
   async shrink(name: Resizable, entries: number): Promise<void> {
     const capacity = capacityFor(2 * entries, this.limit(name));
-    if (capacity < this.#inner(name).info().maxEntries) await this.#resize(name, capacity);
+    const { maxEntries } = this.#inner(name).info();
+    // The copy of a well-filled hash map would take more memory than the empty places that it frees.
+    const isWorthIt = name === 'affinities' || entries * GROWTH_FACTOR <= maxEntries;
+    if (capacity < maxEntries && isWorthIt) await this.#resize(name, capacity);
   }
 
   #outer(name: Resizable): BpfMap {

@@ -34,6 +34,18 @@ export type Outcome =
 
 type Resizer = Pick<ResizableMaps, 'limit' | 'capacity' | 'grow' | 'shrink'>;
 
+/** What an earlier agent wrote for a Service. */
+class Adopted implements Holder {
+  constructor(
+    readonly service: Holder['service'],
+    private readonly rows: Pick<Holder, 'entries'>,
+  ) {}
+
+  entries(): Entries {
+    return this.rows.entries();
+  }
+}
+
 function hasAffinity({ frontends }: Entries): boolean {
   return frontends.some((row) => !row.startsWith('\0\0\0\0', frontend.offsets.affinitySeconds));
 }
@@ -59,18 +71,19 @@ export class ServiceTables {
   }
 
   /** Takes over what the maps hold, less what nothing refers to. Call it once, before any `replace`. */
-  async adopt(identify: (fullName: string) => Holder['service']): Promise<Map<string, Holder>> {
+  async adopt(
+    identify: (fullName: string) => Holder['service'],
+    take: (fullName: string, holding: Holding) => void,
+  ): Promise<void> {
     const { owned, strays } = await dumpTables(this.#tables);
     for (const table of TABLE_NAMES.toReversed()) await this.#tables[table].remove(strays[table]);
-    const holders = new Map<string, Holder>();
-    for (const [name, entries] of owned) {
-      const holder = { service: identify(name), entries: () => entries };
-      holders.set(name, holder);
-      this.claims.replace(NOTHING, { holder, entries });
-      this.#count(entries, 1);
+    for (const [name, rows] of owned) {
+      const holding = { holder: new Adopted(identify(name), rows), entries: rows.entries() };
+      take(name, holding);
+      this.claims.replace(NOTHING, holding);
+      this.#count(holding.entries, 1);
       await pauseIfDue();
     }
-    return holders;
   }
 
   /** For reading. */

@@ -8,7 +8,7 @@ export interface Limits {
   readonly maxAffinity: number;
 }
 
-const GROWTH_FACTOR = 8;
+export const GROWTH_FACTOR = 8;
 const SMALLEST_CAPACITY = 1024;
 
 const DEFAULTS: Limits = {
@@ -18,9 +18,9 @@ const DEFAULTS: Limits = {
   maxAffinity: 65_536,
 };
 
-const FLOW_BYTES = 1200;
 const FEWEST_FLOWS = 16_384;
-/** The agent and the empty maps. A larger memory limit suggests a larger cluster, so a third stays free too. */
+/** The default gives the flow table one flow for so many bytes of the memory limit, beyond the first 160 MiB. */
+const LIMIT_BYTES_PER_FLOW = 1200;
 const BASE_BYTES = 160 * 2 ** 20;
 
 /** The flag that sizes each map. */
@@ -33,17 +33,16 @@ export const SIZE_FLAGS: Readonly<Record<string, string>> = {
   affinities: '--max-affinity',
 };
 
-/** Maps are charged to the cgroup that made them, so a full flow table must fit its limit. 0 means no limit. */
-function flowsThatFit(memoryBytes: number): number {
+/** It depends on nothing else, so a restart never resizes the table. 0 means no limit. */
+function defaultFlows(memoryBytes: number): number {
   if (!memoryBytes) return DEFAULTS.maxFlows;
-  const room = memoryBytes - Math.max(BASE_BYTES, memoryBytes / 3);
-  const flows = Math.floor(room / FLOW_BYTES / 1024) * 1024;
+  const flows = Math.floor((memoryBytes - BASE_BYTES) / LIMIT_BYTES_PER_FLOW / 1024) * 1024;
   return Math.min(DEFAULTS.maxFlows, Math.max(FEWEST_FLOWS, flows));
 }
 
 export function limitsOf(settings: Pick<Settings, keyof Limits>, memoryBytes: number): Limits {
   return {
-    maxFlows: settings.maxFlows ?? flowsThatFit(memoryBytes),
+    maxFlows: settings.maxFlows ?? defaultFlows(memoryBytes),
     maxFrontends: settings.maxFrontends ?? DEFAULTS.maxFrontends,
     maxBackends: settings.maxBackends ?? DEFAULTS.maxBackends,
     maxAffinity: settings.maxAffinity ?? DEFAULTS.maxAffinity,

@@ -14,6 +14,14 @@ export const CONTEXT = {
   allowedExternalIPs: undefined,
 };
 
+const NO_BUDGET = {
+  lacksRecords: () => false,
+  canCompile: () => true,
+  testOfChange: () => () => true,
+  adopting() {},
+  changed() {},
+};
+
 export function serviceRecord(name, fields) {
   return {
     ...{ namespace: 'default', name, uid: name, createdAt: 1, type: 'ClusterIP', annotations: {} },
@@ -59,12 +67,15 @@ export class Harness {
   restart(memory = this.memory.copy()) {
     const refusals = new Map();
     const agent = { busy: true };
-    agent.reconciler = new Reconciler({
-      applied: (name) => refusals.delete(name),
-      refused: (name, { reason }) => refusals.set(name, reason),
-      batchDone: ({ moreQueued }) => (agent.busy = moreQueued),
-      failed: (error) => (agent.error = error),
-    });
+    agent.reconciler = new Reconciler(
+      {
+        applied: (name) => refusals.delete(name),
+        refused: (name, { reason }) => refusals.set(name, reason),
+        batchDone: ({ moreQueued }) => (agent.busy = moreQueued),
+        failed: (error) => (agent.error = error),
+      },
+      NO_BUDGET,
+    );
     for (const service of this.services.values()) agent.reconciler.upsertService(service);
     for (const slice of this.slices.values()) agent.reconciler.upsertSlice(slice, undefined);
     agent.reconciler.setContext(this.context);

@@ -1,4 +1,5 @@
 // `veer status`: the node at a glance.
+import { formatMebibytes, type BudgetStatus } from '../../agent/budget.js';
 import { TABLE_NAMES } from '../../compile/rows.js';
 import { readConfig, wasProgrammed } from '../../dataplane/config-map.js';
 import { readDrops, readEvents } from '../../dataplane/counters.js';
@@ -98,6 +99,14 @@ export async function readStatus(pinDir: string): Promise<NodeStatus> {
   };
 }
 
+function describeBudget({ limit, used, fixed, services, reserve }: BudgetStatus): Cell {
+  const [all, ...parts] = [used, fixed, services, reserve].map(formatMebibytes);
+  const text =
+    `${all} budgeted ${limit ? `of ${formatMebibytes(limit)}` : 'with no limit'}: ` +
+    `${parts[0]} fixed, ${parts[1]} for Services, ${parts[2]} in reserve`;
+  return limit && used >= limit * PRESSURE ? { text, style: 'red' } : text;
+}
+
 function agentRows(agent: AgentView): Cell[][] {
   if (agent.state === 'not answering') return [['Agent:', { text: agent.error, style: 'red' }]];
   if (agent.state === 'not running')
@@ -111,6 +120,7 @@ function agentRows(agent: AgentView): Cell[][] {
       unready ? { text: `not ready: ${unready}`, style: 'red' } : { text: 'ready', style: 'green' },
     ],
     ['API server:', stale >= 1 ? { text: `no news for ${formatAge(stale)}`, style: 'red' } : 'current'],
+    ['Memory:', describeBudget(agent.memory)],
     ['Conntrack:', agent.usesConntrack ? 'consulted' : 'not consulted'],
   ];
 }

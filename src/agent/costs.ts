@@ -1,0 +1,149 @@
+// What each thing takes of the agent's memory cgroup, in bytes. docs/memory.md says how these were measured.
+// The figures for the heap include the garbage that heap.ts lets V8 keep.
+
+import { isOuter } from '../compile/frontend-claims.js';
+import type { Entries, Table } from '../compile/rows.js';
+import { capacityFor, GROWTH_FACTOR, type Limits } from '../dataplane/sizes.js';
+import type { Annotations, ServiceRecord, SliceRecord } from '../kube/records.js';
+
+export type Counts = Readonly<Record<Table, number>>;
+
+export const MIB = 2 ** 20;
+
+/** Node.js with its code, the programs, and the small maps. */
+const AGENT = 76 * MIB;
+/** What the socket hooks keep on 16,384 of the node's own connections. */
+const SOCKET_ORIGINS = 16_384 * 320;
+const FLOW = 220;
+const AFFINITY = 136;
+const BUCKET = 16;
+
+/** One element, as Linux 6.1 lays it out and rounds it. A trie has up to one inner node for each range. */
+const IN_KERNEL: Counts = { services: 264, ranges: 192, backends: 136, members: 200, frontends: 200 };
+/** The claim on a frontend. An external or load-balancer IP keeps its whole row. */
+const CLAIM = 100;
+const OUTER_CLAIM = 800;
+const KEPT_ROW = 140;
+/** Below this many backends, compiling a Service again costs little, and keeping its entries much. */
+export const KEEP_ENTRIES_FROM = 256;
+
+/** A row while a start reads the maps back. A Service's id and name are among those of its `services` row. */
+const DUMPED: Counts = { services: 700, ranges: 50, backends: 50, members: 50, frontends: 130 };
+/** A row while its Service is planned, compiled and compared with its last state. */
+const IN_WORK: Counts = { services: 1500, ranges: 600, backends: 300, members: 300, frontends: 1500 };
+
+const SERVICE = 900;
+const SLICE = 500;
+const ENDPOINT = 150;
+/** The model remembers the sorted endpoints of a slice that has this many, for each port. */
+const SORTED_FROM = 32;
+const SORTED_ENDPOINT = 80;
+/** A port, an address, a range or a hint. */
+const LIST_ITEM = 90;
+/** The name and the problem of a Service whose records are not kept. */
+export const REFUSED_SERVICE = 250;
+
+// These run for every record and every change, and named fields are far quicker than a loop over the tables.
+function weigh(counts: Counts, costs: Counts): number {
+  return (
+    counts.services * costs.services +
+    counts.ranges * costs.ranges +
+    counts.backends * costs.backends +
+    counts.members * costs.members +
+    counts.frontends * costs.frontends
+  );
+}
+
+export function addCounts(
+  sum: Record<Table, number>,
+  counts: Counts,
+  sign: 1 | -1 = 1,
+): Record<Table, number> {
+  sum.services += sign * counts.services;
+  sum.ranges += sign * counts.ranges;
+  sum.backends += sign * counts.backends;
+  sum.members += sign * counts.members;
+  sum.frontends += sign * counts.frontends;
+  return sum;
+}
+
+/** The kernel rounds their number up to a power of two. */
+const bucketBytes = (capacity: number) => BUCKET * 2 ** (32 - Math.clz32(capacity - 1));
+
+export const flowTableBytes = (maxFlows: number): number => maxFlows * FLOW;
+export const dumpBytes = (counts: Counts): number => weigh(counts, DUMPED);
+export const workBytes = (counts: Counts): number => weigh(counts, IN_WORK);
+export const kernelBytes = (counts: Counts): number => weigh(counts, IN_KERNEL);
+
+/** All that does not depend on the Services. The affinities count in full, since any Service may ask for them. */
+export function fixedBytes({ maxFlows, maxAffinity }: Limits): number {
+  return (
+    AGENT + SOCKET_ORIGINS + flowTableBytes(maxFlows) + maxAffinity * AFFINITY + bucketBytes(maxAffinity)
+  );
+}
+
+/** The buckets of the hash maps at the sizes that hold so many entries, and the entries copied on the way there. */
+export function tableOverhead(
+  counts: Counts,
+  { maxFrontends, maxBackends }: Limits,
+): { buckets: number; copies: number } {
+  const overhead = { buckets: 0, copies: 0 };
+  const add = (entries: number, limit: number, cost: number) => {
+    const capacity = capacityFor(entries, limit);
+    overhead.buckets += bucketBytes(capacity);
+    overhead.copies += Math.min(entries, capacity / GROWTH_FACTOR) * cost;
+  };
+  add(counts.services, maxFrontends, IN_KERNEL.services);
+  add(counts.frontends, maxFrontends, IN_KERNEL.frontends);
+  add(counts.backends, maxBackends, IN_KERNEL.backends);
+  add(counts.members, maxBackends, IN_KERNEL.members);
+  return overhead;
+}
+
+/** The heap that stays taken while one Service has so many entries. */
+export function heapBytes(counts: Counts, outerFrontends: number): number {
+  const keptRows =
+    counts.members >= KEEP_ENTRIES_FROM ? counts.members + counts.backends + counts.frontends : 0;
+  return counts.frontends * CLAIM + outerFrontends * OUTER_CLAIM + keptRows * KEPT_ROW;
+}
+
+export function entriesHeapBytes(entries: Entries, counts: Counts): number {
+  return heapBytes(
+    counts,
+    entries.frontends.reduce((sum, row) => sum + Number(isOuter(row)), 0),
+  );
+}
+
+function annotationBytes(annotations: Annotations): number {
+  let bytes = 0;
+  for (const key in annotations) bytes += LIST_ITEM + 2 * (key.length + annotations[key]!.length);
+  return bytes;
+}
+
+export function recordBytes(record: ServiceRecord | SliceRecord): number {
+  const common =
+    record.ports.length * LIST_ITEM + 2 * record.name.length + annotationBytes(record.annotations);
+  if (!('endpoints' in record)) {
+    const { externalIPs, ingress, sourceRanges } = record;
+    return SERVICE + common + (externalIPs.length + ingress.length + sourceRanges.length) * LIST_ITEM;
+  }
+  let hints = 0;
+  for (const { forZones, forNodes } of record.endpoints) hints += forZones.length + forNodes.length;
+  const { length } = record.endpoints;
+  const sorted = length >= SORTED_FROM ? record.ports.length * SORTED_ENDPOINT : 0;
+  return SLICE + common + length * (ENDPOINT + sorted) + hints * LIST_ITEM;
+}
+
+/** About what a record adds to the tables, without planning its Service. */
+export function expectedEntries(record: ServiceRecord | SliceRecord): Counts {
+  if ('endpoints' in record) {
+    const backends = record.ports.length * record.endpoints.length;
+    return { services: 0, ranges: 0, backends, members: backends, frontends: 0 };
+  }
+  const { clusterIPs, ports, externalIPs, ingress, sourceRanges } = record;
+  const services = clusterIPs.length * ports.length;
+  const nodePorts = ports.some(({ nodePort }) => nodePort) ? services : 0;
+  const outer = clusterIPs.length > 0 ? (externalIPs.length + ingress.length) * ports.length : 0;
+  const frontends = services + clusterIPs.length + nodePorts + outer;
+  return { services, ranges: sourceRanges.length, backends: 0, members: 0, frontends };
+}

@@ -1,0 +1,43 @@
+// What an earlier agent left in the maps. It is read before anything is loaded or listed, for the memory budget.
+
+import { byTable, TABLE_NAMES, type Table } from '../compile/rows.js';
+import { readConfig } from './config-map.js';
+import { service } from './layout.generated.js';
+import { LAYOUT } from './layout-version.js';
+import { Pins } from './pins.js';
+import { countEntries } from './row-map.js';
+import { nameIn, visitEntries } from './service-counters.js';
+
+export interface Survey {
+  /** The full names of the Services that the node serves. */
+  readonly served: Set<string>;
+  readonly entries: Record<Table, number>;
+  /** The size of the pinned flow table, or 0. */
+  maxFlows: number;
+}
+
+export function emptySurvey(): Survey {
+  return { served: new Set(), entries: byTable(() => 0), maxFlows: 0 };
+}
+
+/** Pins that are not veer's, or of an unknown layout, count as nothing: the load refuses them. */
+export async function surveyPins(pinDir: string): Promise<Survey> {
+  const pins = new Pins(pinDir);
+  const survey = emptySurvey();
+  if ((pins.storedVersion() ?? Infinity) > LAYOUT.version) return survey;
+  const settings = pins.openMap('config')!;
+  survey.maxFlows = readConfig(settings).maxFlows;
+  settings.close();
+  for (const table of TABLE_NAMES) {
+    const map = pins.openCurrentMap(table);
+    if (!map) continue;
+    survey.entries[table] = await countEntries(map);
+    if (table === 'services') {
+      await visitEntries(map, (values, offset) => {
+        survey.served.add(nameIn(values.subarray(offset, offset + service.offsets.port)));
+      });
+    }
+    map.close();
+  }
+  return survey;
+}
