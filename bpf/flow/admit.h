@@ -87,7 +87,7 @@ __noinline int give_way(struct __sk_buff *skb, struct packet *packet) {
     packet->handle.place = NO_PLACE;
     // A remapped connection would hold up a drain, so then it takes the tuple even from TIME-WAIT.
     bool clashes =
-        may_have_flow(reply) && is_taken(packet, reply, ROLE_REVERSE | ROLE_SNAT_REVERSE,
+        may_have_flow(reply) && is_taken(packet, reply, hash_tuple(reply), ROLE_REVERSE | ROLE_SNAT_REVERSE,
                                          configured(CONFIG_DRAINING) ? NEED_TIME_WAIT : NEED_SCARCE);
     if (!clashes && !hides_behind_node_port(packet))
         return NEXT;

@@ -1,6 +1,7 @@
 // Claiming a flow's tuples, with a source port by which its replies can be told from everyone else's.
 #pragma once
 
+#include "../packet/checksum.h"
 #include "../service/frontend.h"
 #include "../upgrade/layout_1.h"
 #include "conntrack.h"
@@ -17,16 +18,29 @@
 // With 95 % of the ports taken, this many random tries fail twice in a million.
 #define PORT_ATTEMPTS 256
 
-// Puts packet->flow with one more tuple, which is left in packet->claimed, in its locked record and the
-// index.
-static __always_inline bool add_tuple(struct packet *packet, struct flow_record *record, __u32 which) {
+static __always_inline void want_tuple(struct packet *packet, __u32 which) {
     tuple_of(&packet->claimed, &packet->flow, which);
+    COMPILER_BARRIER(); // Or the tuple is kept on the stack as well, of which Linux 6.1 allows little.
+    packet->claimed_hash = hash_tuple(&packet->claimed);
+}
+
+static __always_inline bool is_claim_taken(struct packet *packet, __u32 uses, __u32 need) {
+    return is_taken(packet, &packet->claimed, packet->claimed_hash, uses, need);
+}
+
+// Puts packet->flow with the wanted tuple in its locked record, and that tuple in the index.
+static __always_inline bool link_claim(struct packet *packet, struct flow_record *record, __u32 which) {
     packet->flow.flags |= which;
     record->flow = packet->flow;
-    if (link_tuple(&packet->handle, hash_tuple(&packet->claimed)))
+    if (link_tuple(&packet->handle, packet->claimed_hash))
         return true;
     record->flow.flags = packet->flow.flags &= ~which;
     return false;
+}
+
+static __always_inline bool add_tuple(struct packet *packet, struct flow_record *record, __u32 which) {
+    want_tuple(packet, which);
+    return link_claim(packet, record, which);
 }
 
 // Whether a socket of that network namespace would receive the replies to `key`.
@@ -45,8 +59,9 @@ static __always_inline bool socket_receives(struct __sk_buff *skb, const struct 
 }
 
 // Whether a connection that has no flow already uses packet->claimed.
-__noinline int used_without_flow(struct __sk_buff *skb, struct packet *packet, bool is_nodes) {
-    if (!packet)
+__noinline int used_without_flow(struct __sk_buff *skb, struct packet *packet, bool is_nodes, __u32 attempt) {
+    // The record of a direct connection may be stale or forged, so it does not count for ever.
+    if (!packet || (attempt < NEED_TIME_WAIT && is_direct_connection(&packet->claimed, packet->now)))
         return true;
     struct flow_key *reply = &packet->claimed_reply;
     reverse_key(reply, &packet->claimed, SIDE_INGRESS);
@@ -57,6 +72,16 @@ __noinline int used_without_flow(struct __sk_buff *skb, struct packet *packet, b
         socket_receives(skb, reply, is_nodes ? BPF_F_CURRENT_NETNS : packet->device.peer_netns))
         return true;
     return ask_conntrack(skb, packet, reply) != CONNTRACK_NOTHING;
+}
+
+// A busy client comes back to its ports. Had a connection without a flow taken the tuple meanwhile, it would
+// have ended the closed flow or got another port.
+static __always_inline bool was_just_released(const struct packet *packet) {
+    const struct flow_key *claimed = &packet->claimed;
+    const struct flow_key *released = &packet->released;
+    return packet->has_released && both_ports(claimed) == both_ports(released) &&
+           same_address(&claimed->destination, &released->destination) &&
+           same_address(&claimed->source, &released->source);
 }
 
 static __always_inline __be16 random_source_port(void) {
@@ -82,17 +107,15 @@ __noinline int try_source_port(struct __sk_buff *skb, struct packet *packet, __u
     if (attempt > 0)
         *port = random_source_port();
     // Where ports are scarce most tries fail, and a look costs less than a claim that is taken back.
-    tuple_of(&packet->claimed, flow, which);
-    if ((attempt > 0 && is_taken(packet, &packet->claimed, ANY_USE, attempt)) ||
-        ((attempt > 0 || is_nodes) && is_reserved_port(flow, *port)) || !add_tuple(packet, record, which))
+    want_tuple(packet, which);
+    if ((attempt > 0 && is_claim_taken(packet, ANY_USE, attempt)) ||
+        ((attempt > 0 || is_nodes) && is_reserved_port(flow, *port)) || !link_claim(packet, record, which))
         return false;
-    // The record of a direct connection may be stale or forged, so it does not count for ever.
     if (!(layout_1_table(0) && layout_1_has_tuple(&packet->claimed)) &&
-        !is_taken(packet, &packet->claimed, ANY_USE, NEED_NONE) &&
-        !(attempt < NEED_TIME_WAIT && is_direct_connection(&packet->claimed, packet->now)) &&
-        !used_without_flow(skb, packet, is_nodes))
+        !is_claim_taken(packet, ANY_USE, NEED_NONE) &&
+        (was_just_released(packet) || !used_without_flow(skb, packet, is_nodes, attempt)))
         return true;
-    unlink_tuple(&packet->handle, hash_tuple(&packet->claimed));
+    unlink_tuple(&packet->handle, packet->claimed_hash);
     record->flow.flags = flow->flags &= ~which;
     return false;
 }

@@ -75,6 +75,8 @@ static __always_inline bool end_flow(struct flow_handle *handle) {
 // TIME-WAIT, so that flow keeps its other tuples from other clients.
 static __always_inline bool supersede_flow(struct packet *packet) {
     struct flow_handle *handle = &packet->handle;
+    packet->released = packet->to;
+    packet->has_released = is_closed(handle->status);
     if (phase_of(handle->status) != PHASE_TIME_WAIT || !(packet->flow.flags & FLOW_HAS_MASQUERADE))
         return end_flow(handle);
     struct flow_page *page = page_of(handle);

@@ -85,7 +85,7 @@ __noinline int place_copy(struct packet *packet, __u32 table, __u64 status) {
 static __always_inline bool wins_original(struct packet *packet) {
 #pragma nounroll
     for (int attempt = 0; attempt < FIND_ATTEMPTS; attempt++) {
-        if (!is_taken(packet, &packet->claimed, ANY_ROLE, NEED_NONE))
+        if (!is_claim_taken(packet, ANY_ROLE, NEED_NONE))
             return true;
         if (!(packet->rival.status & STATE_LOCKED) ||
             (packet->rival.place < packet->handle.place &&

@@ -38,21 +38,20 @@ __noinline int is_rival(struct packet *packet, const struct flow_key *key, __u32
            uses_tuple(flow, FLOW_HAS_ORIGINAL, key);
 }
 
-__noinline int find_rival_in(struct packet *packet, const struct flow_key *key, __u32 uses, __u32 table) {
-    if (!packet || !key)
-        return false;
-    __u64 hash = hash_tuple(key);
-    return SEARCH_INDEX(table, hash, place,
-                        (place != packet->handle.place || table != packet->handle.table) &&
-                            is_rival(packet, key, uses, table, place));
+__noinline int find_rival_in(struct packet *packet, const struct flow_key *key, __u64 hash, __u32 uses,
+                             __u32 table) {
+    return packet && SEARCH_INDEX(table, hash, place,
+                                  (place != packet->handle.place || table != packet->handle.table) &&
+                                      is_rival(packet, key, uses, table, place));
 }
 
 // Sets packet->rival to a flow, other than packet->handle's, for which `key` has one of those uses.
-static __always_inline bool find_rival(struct packet *packet, const struct flow_key *key, __u32 uses) {
-    if (previous_table() && find_rival_in(packet, key, uses, TABLE_PREVIOUS))
+static __always_inline bool find_rival(struct packet *packet, const struct flow_key *key, __u64 hash,
+                                       __u32 uses) {
+    if (previous_table() && find_rival_in(packet, key, hash, uses, TABLE_PREVIOUS))
         return true;
     memory_barrier();
-    return find_rival_in(packet, key, uses, TABLE_OWN);
+    return find_rival_in(packet, key, hash, uses, TABLE_OWN);
 }
 
 // A closed connection's tuple may go to the same client's next one: the backend can tell those two apart.
@@ -96,11 +95,11 @@ __noinline int end_rival(struct packet *packet, __u32 need) {
 }
 
 // A tuple has two flows at most: one that translates to it, and one that was remapped because of that.
-static __always_inline bool is_taken(struct packet *packet, const struct flow_key *key, __u32 uses,
-                                     __u32 need) {
+static __always_inline bool is_taken(struct packet *packet, const struct flow_key *key, __u64 hash,
+                                     __u32 uses, __u32 need) {
 #pragma nounroll
     for (int rivals = 0; rivals <= 2; rivals++) {
-        if (!find_rival(packet, key, uses))
+        if (!find_rival(packet, key, hash, uses))
             return false;
         if (!end_rival(packet, need))
             break;

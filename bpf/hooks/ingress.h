@@ -21,7 +21,8 @@ static __always_inline bool is_reply_through_stack(struct packet *packet) {
     packet->other_side = packet->ip.key;
     packet->other_side.side = SIDE_EGRESS;
     packet->handle.place = NO_PLACE;
-    return may_have_flow(&packet->other_side) && find_rival(packet, &packet->other_side, ROLE_REVERSE);
+    return may_have_flow(&packet->other_side) &&
+           find_rival(packet, &packet->other_side, hash_tuple(&packet->other_side), ROLE_REVERSE);
 }
 
 // The egress hook would believe this FIN or RST, since it cannot see who sent it.

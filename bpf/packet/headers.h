@@ -118,6 +118,7 @@ static __always_inline void start_packet(struct packet *packet, enum side side) 
     packet->tcp_flags = 0;
     packet->is_icmp_error = false;
     packet->is_retry = false;
+    packet->has_released = false;
     packet->service_id = 0;
     packet->shape = SHAPE_WHOLE;
 }

@@ -133,9 +133,10 @@ struct packet {
     __u8 l4_header_length;
     __u8 shape; // enum shape
     __u8 is_icmp_error;
-    __u8 is_retry;    // A repeated SYN that silent_backend did not answer.
-    __u8 role;        // enum flow_role
-    __u64 service_id; // Whom a drop is counted against.
+    __u8 is_retry;     // A repeated SYN that silent_backend did not answer.
+    __u8 has_released; // It has ended a flow that had the tuple `released`.
+    __u8 role;         // enum flow_role
+    __u64 service_id;  // Whom a drop is counted against.
 
     struct flow_handle handle;
     struct flow flow;    // A copy of the flow that it matched, or the one being made for it.
@@ -148,7 +149,9 @@ struct packet {
     // The rest is set only by the steps that need it.
     struct flow_direction new_directions[2];
     struct page_survey survey;
+    struct flow_key released;
     struct flow_key claimed;
+    __u64 claimed_hash;
     struct flow_key claimed_reply;
     struct flow_handle rival; // A flow that has a tuple which this packet wants.
     struct flow_key other_side;

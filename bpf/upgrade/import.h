@@ -166,7 +166,7 @@ __noinline int import_flow(struct packet *packet, const struct flow_key *key) {
     if (!place_copy(packet, table_for_new_flows(), seen_at(status, seen)))
         return false;
     struct flow_page *page = page_of(&packet->handle);
-    tuple_of(&packet->claimed, flow, FLOW_HAS_ORIGINAL);
+    want_tuple(packet, FLOW_HAS_ORIGINAL);
     if (!page || !wins_original(packet)) {
         vacate(&packet->handle, END_SILENTLY);
         return false;
