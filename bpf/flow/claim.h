@@ -6,7 +6,7 @@
 #include "../upgrade/layout_1.h"
 #include "conntrack.h"
 #include "direct.h"
-#include "rival.h"
+#include "../table/rival.h"
 
 #define FIRST_SOURCE_PORT 1024
 // Kubernetes' default range. Node ports outside it are avoided one by one.

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../packet/packet.h"
-#include "port_filter.h"
+#include "../table/port_filter.h"
 
 static __always_inline __u64 hash_end(const struct address *address, __be16 port) {
     return mix(mix(mix(0, address->halves[0]), address->halves[1]), port);

@@ -9,27 +9,27 @@ static __always_inline bool has_source_of(struct packet *packet, __u32 ifindex) 
 }
 
 // UDP follows its route to another device. TCP would not survive that, so it keeps an address that exists.
-static __always_inline bool keeps_source(const struct flow *flow, const struct flow_record *record,
-                                         const struct device_link *out) {
+__noinline int keeps_source(struct packet *packet, __u32 ifindex) {
+    const struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
+    if (!record || !(packet->flow.flags & FLOW_HAS_MASQUERADE))
+        return false;
+    const struct device_link *out = source_on(packet, ifindex) ? recent_link(packet, ifindex) : NULL;
     __u32 before = record->directions[DIRECTION_REPLIES].expected & ~EXPECTED_POD;
     bool moved =
-        flow->protocol == IPPROTO_UDP && out && before != out->ifindex && before != out->routed_ifindex;
-    return (flow->flags & FLOW_HAS_MASQUERADE) && !moved && is_local_address(&flow->masquerade);
+        packet->flow.protocol == IPPROTO_UDP && out && before != ifindex && before != out->routed_ifindex;
+    return has_source_of(packet, ifindex) || (!moved && is_local_address(&packet->flow.masquerade));
 }
 
 __noinline int change_source(struct __sk_buff *skb, struct packet *packet, __u32 ifindex) {
+    if (keeps_source(packet, ifindex))
+        return DROP_NONE;
     struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
-    if (!page)
+    const struct device *out = page ? recent_device(packet, ifindex) : NULL;
+    const struct address *source = out ? source_in(packet, out) : NULL;
+    if (!source)
         return DROP_NO_SOURCE_ADDRESS;
     struct flow_record *record = &page->records[row_of(&packet->handle)];
     struct flow *flow = &packet->flow;
-    const struct address *source = source_on(packet, ifindex);
-    const struct device_link *out = source ? recent_link(packet, ifindex) : NULL;
-    if (((flow->flags & FLOW_HAS_MASQUERADE) && has_source_of(packet, ifindex)) ||
-        keeps_source(flow, record, out))
-        return DROP_NONE;
-    if (!source || !out)
-        return DROP_NO_SOURCE_ADDRESS;
     if (!lock_flow(page, &packet->handle))
         return DROP_UPDATE_RACE;
     if (flow->flags & FLOW_HAS_MASQUERADE)
@@ -37,7 +37,7 @@ __noinline int change_source(struct __sk_buff *skb, struct packet *packet, __u32
     give_up_tuples(&packet->handle, flow, FLOW_HAS_MASQUERADE);
     record->flow.flags = flow->flags;
     flow->masquerade = *source;
-    record->directions[DIRECTION_REPLIES].expected = expected_backend_device(out);
+    record->directions[DIRECTION_REPLIES].expected = expected_backend_device(&out->link);
     bool has_port = claim_source_port(skb, packet, FLOW_HAS_MASQUERADE);
     unlock_flow(page, &packet->handle);
     take_role(packet, packet->role);

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "../service/balance.h"
-#include "find.h"
+#include "../table/find.h"
 
 #define STRIKES_TO_SIDELINE 3
 #define FIRST_SIDELINE_SECONDS 2

@@ -1,7 +1,7 @@
 // How far a connection has come. This decides only how long a flow is kept: no packet is judged by it.
 #pragma once
 
-#include "end.h"
+#include "../table/end.h"
 
 #define STATE_BOTH_FINS (STATE_CLIENT_FIN | STATE_BACKEND_FIN)
 #define STATE_BOTH_FINS_ACKED (STATE_CLIENT_FIN_ACKED | STATE_BACKEND_FIN_ACKED)

@@ -2,7 +2,7 @@
 // time is up, so that their Services' counters need not wait until the places are used again.
 #pragma once
 
-#include "../flow/end.h"
+#include "../table/end.h"
 #include "../node.h"
 #include "../send/reorder.h"
 #include "walk.h"

@@ -1,7 +1,7 @@
 // For the programs that visit every flow, a few pages in each run.
 #pragma once
 
-#include "../flow/table.h"
+#include "../table/pages.h"
 
 // The first place of the walk's next page.
 static __always_inline struct flow_handle next_page(const struct flow_walk *walk) {

@@ -97,7 +97,7 @@ struct flow_handle {
     __u64 status;
 };
 
-// What a page holds, as a new flow's source sees it (see flow/room.h).
+// What a page holds, as a new flow's source sees it (see table/room.h).
 struct page_survey {
     __u32 unused; // Free places and closed flows.
     __u32 held_by_source;

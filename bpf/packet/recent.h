@@ -38,12 +38,15 @@ static __always_inline const struct device_link *recent_link(struct packet *pack
 }
 
 // The address that a packet of this family is masqueraded to on a device, if it has one.
-static __always_inline const struct address *source_on(struct packet *packet, __u32 ifindex) {
-    const struct device *device = recent_device(packet, ifindex);
-    if (!device)
-        return NULL;
+static __always_inline const struct address *source_in(const struct packet *packet,
+                                                       const struct device *device) {
     const struct address *source = packet->ip.is_v6 ? &device->source_v6 : &device->source_v4;
     return source->halves[0] | source->halves[1] ? source : NULL;
+}
+
+static __always_inline const struct address *source_on(struct packet *packet, __u32 ifindex) {
+    const struct device *device = recent_device(packet, ifindex);
+    return device ? source_in(packet, device) : NULL;
 }
 
 // The first step for any packet. False on a device that veer does not know.

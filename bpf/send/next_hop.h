@@ -6,7 +6,7 @@
 // whole and this flow's. That needs no ordering.
 #pragma once
 
-#include "../flow/find.h"
+#include "../table/find.h"
 #include "route.h"
 
 static __always_inline __u32 checksum_of(const struct next_hop *hop, const struct flow *flow) {

@@ -9,7 +9,7 @@
 // lock is only a hint, and is read again with it.
 #pragma once
 
-#include "../flow/find.h"
+#include "../table/find.h"
 #include "../packet/parse.h"
 #include "../packet/rebuild.h"
 #include "../report.h"

@@ -51,7 +51,6 @@ function describe(types, id, place) {
   const primitive = (codec, tsType) => ({ type: tsType, codec: `field.${codec}`, shape: codec });
   if (type.name === '__be16' || type.name === '__be32') return primitive(type.name.slice(2), 'number');
   if (type.kind === 'struct' && type.name === 'address') return primitive('address', 'string');
-  if (type.kind === 'struct' && type.name === 'bpf_timer') return { shape: 'timer' };
   if (type.kind === 'struct' && type.name !== '') {
     return { type: pascalCase(type.name), codec: camelCase(type.name), shape: fingerprintOf(types, type) };
   }
@@ -92,7 +91,7 @@ function fingerprintOf(types, struct) {
 }
 
 function renderStruct(types, struct) {
-  const members = membersOf(types, struct).filter(({ codec }) => codec !== undefined);
+  const members = membersOf(types, struct);
   const type = pascalCase(struct.name);
   const codecs = members.map(({ name, offset, codec }) => `${name}: [${offset}, ${codec}]`);
   return `export interface ${type} { ${members.map((member) => `${member.name}: ${member.type}`).join('; ')} }

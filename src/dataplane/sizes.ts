@@ -49,7 +49,7 @@ export function limitsOf(settings: Pick<Settings, keyof Limits>, memoryBytes: nu
   };
 }
 
-/** The most flows that one pod, the node, or all outside clients may hold (see bpf/flow/room.h). */
+/** The most flows that one pod, the node, or all outside clients may hold (see bpf/table/room.h). */
 export function shareOf(places: number): number {
   return Math.floor((places * 3) / 4);
 }

@@ -70,7 +70,7 @@ export function heaviestOf(sources: readonly Source[]): Source | undefined {
   return { ...heaviest, flows: Math.round(heaviest.flows), established: Math.round(heaviest.established) };
 }
 
-/** Why a table of that size has no place for a client's next flow, if it has none (see bpf/flow/room.h). */
+/** Why a table of that size has no place for a client's next flow, if it has none (see bpf/table/room.h). */
 export function lackOfRoom(
   sources: readonly Source[],
   places: number,

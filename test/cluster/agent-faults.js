@@ -83,7 +83,12 @@ function injectKills(native) {
 function injectRejection(native) {
   const { openObject } = native;
   // The stand-in has none of the real object's settings.
-  const standIn = () => Object.defineProperty(openObject(REJECTED_OBJECT), 'setInitialValue', { value() {} });
+  const ignored = { value() {} };
+  const standIn = () =>
+    Object.defineProperties(openObject(REJECTED_OBJECT), {
+      setInitialValue: ignored,
+      setMaxEntries: ignored,
+    });
   native.openObject = (path) => (new RegExp(rejected).test(path) ? standIn() : openObject(path));
 }
 

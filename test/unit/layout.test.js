@@ -21,7 +21,7 @@ async function generate(declarations) {
 const layout = await generate([
   'struct pair { __be16 port; __s16 delta; };',
   `struct all_kinds { struct address peer_address; __u64 big; __be32 wire; __u8 mac[3]; __u8 spare;
-     struct pair pairs[2]; struct bpf_timer timer; };`,
+     struct pair pairs[2]; };`,
   'enum drop_reason { DROP_NO_BACKEND, DROP_NO_ROUTE = 5 };',
   'enum device_flag { DEVICE_FLAG_ONLY_ONE = 4 };',
 ]);
@@ -45,7 +45,7 @@ test('a codec writes the bytes that C expects, and reads them back', () => {
     '07080900',
     '0050feff01bb0100',
   ];
-  assert.equal(bytes.toString('hex'), expected.join('') + '00'.repeat(16));
+  assert.equal(bytes.toString('hex'), expected.join(''));
   assert.deepEqual(layout.allKinds.read(Buffer.concat([Buffer.alloc(3), bytes]), 3), value);
   assert.deepEqual(layout.allKinds.offsets, { peerAddress: 0, big: 16, wire: 24, mac: 28, pairs: 32 });
 });

@@ -4,7 +4,7 @@
 // compare-and-swap, so of two CPUs that claim one tuple, at least one sees the other.
 #pragma once
 
-#include "table.h"
+#include "pages.h"
 
 // With three tuples for every flow, all of these buckets are full for less than one tuple in a million.
 #define INDEX_PROBES 8
@@ -21,7 +21,8 @@ static __always_inline __u64 hash_ends(const struct address *a, __be16 a_port, c
     const struct flow_config *settings = only_entry(&flow_config);
     if (!settings)
         return 0;
-    __u64 hash = hash_keyed_end(settings->hash_key, a, a_port) + hash_keyed_end(settings->hash_key, b, b_port);
+    __u64 hash =
+        hash_keyed_end(settings->hash_key, a, a_port) + hash_keyed_end(settings->hash_key, b, b_port);
     hash = mix(hash, protocol);
     return hash ^ hash >> 32;
 }
