@@ -30,8 +30,8 @@ enum flow_path {
 // A flow has up to three tuples, and each is in the index while its flag is set:
 //
 //   original     client:client_port          to frontend:frontend_port
-//   inner        client:inner_port           to backend:backend_port, as netfilter sees a flow through the
-//   stack masquerade   masquerade:masquerade_port  to backend:backend_port
+//   inner        client:inner_port           to backend:backend_port, as netfilter sees it
+//   masquerade   masquerade:masquerade_port  to backend:backend_port
 //
 // The index holds a tuple for both directions and both sides, so a flow can change its path where it is.
 enum flow_flag {

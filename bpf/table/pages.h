@@ -4,8 +4,7 @@
 // also raises the version, and gives it back with an exchange; both are fully ordered. A reader loads the
 // status, copies the flow, and loads the status again, with a barrier on either side of the copy. If the
 // first load showed no lock and the version held, no writer came between. Every other change of a status is a
-// compare-and-swap from the value that was read, so it can neither undo another nor hit the place's next
-// flow.
+// compare-and-swap from the value that was read, so it neither undoes another nor hits a later flow.
 //
 // Nothing runs when a flow's time is up. It just stops counting, and its place is free to whoever needs it.
 #pragma once

@@ -15,7 +15,14 @@ import { FIRST_SLOT, type Pins } from './pins.js';
 /** The array through which programs reach the old tables. It is unpinned last, so it says that some may be left. */
 export const LAYOUT_1_SLOTS = 'flow_tables';
 const TABLES = ['flows_previous', 'flows'];
-export const LAYOUT_1_PINS = [...TABLES, 'flow_usage', 'young_flows', 'young_timer', 'shortcut_offers', LAYOUT_1_SLOTS];
+export const LAYOUT_1_PINS = [
+  ...TABLES,
+  'flow_usage',
+  'young_flows',
+  'young_timer',
+  'shortcut_offers',
+  LAYOUT_1_SLOTS,
+];
 
 /** The values of config.layout1Hooks. */
 export const Layout1Hooks = { TCX: 0, CLSACT: 1, NONE: 2 } as const;

@@ -13,8 +13,7 @@ const lab = await startLabWithOneAgent({});
 const { n1, b1, ext } = lab;
 const { nodePort } = await lab.service('one', { type: 'NodePort', ports: [PORT], endpoints: [b1] });
 await lab.settled();
-const tableMegabytes = async () => (await n1.metric('veer_table_memory_bytes', { table: 'flows' })) / 2 ** 20;
-const [emptyMegabytes, dropsBefore] = [await tableMegabytes(), await n1.metric('veer_drops_total')];
+const dropsBefore = await n1.metric('veer_drops_total');
 
 const each = (action) => Promise.all(Array.from({ length: PROCESSES }, (_, index) => action(index)));
 await each(() => b1.spawn([...HELPER, 'echo', b1.ip[4], PORT]).logged(/listening/, SLOW));
@@ -30,8 +29,6 @@ await each((index) => clients[index].logged(/used/, SLOW));
 const { stdout } = await b1.exec(['ss', '-Htn', 'state', 'established', 'dst', n1.ip[4]]);
 const seen = stdout.trim().split('\n').length;
 const drops = (await n1.metric('veer_drops_total')) - dropsBefore;
-const grown = (await tableMegabytes()) - emptyMegabytes;
 console.log(`${seen} connections open at the backend, each used once after all were open; ${drops} drops`);
-console.log(`The flow table grew by ${grown.toFixed(1)} MB`);
 await lab.close();
 assert.deepEqual({ seen, drops }, { seen: PROCESSES * EACH, drops: 0 });
