@@ -42,7 +42,7 @@ static __always_inline __u32 tag_of(__u32 table, __u64 hash) {
 
 // Pages in its high half, and a fraction of a page in its low half.
 static __always_inline __u64 position_of(__u32 table, __u64 hash, __u32 probe) {
-    return (__u64)(__u32)((hash >> 32) + probe * (__u32)hash) * pages_of(table);
+    return (__u64)(__u32)((hash >> 32) + probe * hash) * pages_of(table);
 }
 
 static __always_inline struct flow_bucket *bucket_at(__u32 table, __u64 hash, __u32 probe) {
@@ -63,7 +63,7 @@ static __always_inline struct flow_bucket *bucket_at(__u32 table, __u64 hash, __
             __u32 tag_ = tag_of(table, hash);                                                                \
             _Pragma("nounroll") for (int slot_ = 0; bucket_ && slot_ < PAGE_BUCKET_SLOTS; slot_++) {         \
                 __u32 place = ONCE(bucket_->slots[slot_]) ^ tag_;                                            \
-                if (place <= place_mask(table) && (result_ = (test)))                                        \
+                if ((place) <= place_mask(table) && (result_ = (test)))                                      \
                     break;                                                                                   \
             }                                                                                                \
             if (result_ || !bucket_ || !ONCE(bucket_->overflow))                                             \

@@ -1,12 +1,12 @@
 // The agent dies, is upgraded and is taken off the node, under traffic. The tests build on each other.
 import assert from 'node:assert/strict';
-import { existsSync, readFileSync, writeFileSync } from 'node:fs';
+import { existsSync } from 'node:fs';
 import { join } from 'node:path';
 import { after, before, test } from 'node:test';
 import { askAgent } from '../../dist/agent/control.js';
 import { readConfig, updateConfig } from '../../dist/dataplane/config-map.js';
 import { addon } from '../../dist/native/addon.js';
-import { exec, outcomeOf, SCRATCH, until } from '../lab/index.js';
+import { outcomeOf } from '../lab/index.js';
 import {
   PATIENT,
   pinsOf,
@@ -14,7 +14,6 @@ import {
   startTraffic,
   tableCounts,
   untilFreed,
-  withFaults,
   withFlowTable,
   withMaps,
 } from './agent-helpers.js';

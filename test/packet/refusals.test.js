@@ -1,7 +1,7 @@
 // Every packet that goes no further: its verdict, its counter, and the answer that its sender gets.
 import assert from 'node:assert/strict';
 import { scanMap } from '../../dist/native/scan.js';
-import { answer, DEVICES, from, icmpError, NODE_PORT, opening, packetTest, TcpFlag, to } from './harness.js';
+import { answer, DEVICES, icmpError, NODE_PORT, opening, packetTest, TcpFlag, to } from './harness.js';
 import { NARROW_MTU } from './network.js';
 
 const { RST, ACK } = TcpFlag;
