@@ -27,12 +27,17 @@ export async function awaitDrained(
   log: Logger,
 ): Promise<DrainState> {
   const deadline = performance.now() + timeoutMs;
-  log.info(await readFlowUsage(dataplane), 'draining: new flows are left to the other proxy');
+  const usage = async () => {
+    const waiting = countLayout1Flows(pins);
+    const { flows, halfOpen } = await readFlowUsage(dataplane);
+    return { flows: waiting + flows, halfOpen };
+  };
+  log.info(await usage(), 'draining: new flows are left to the other proxy');
   for (; ; await sleep(POLL_MS)) {
     if (!(readConfig(dataplane.map('config')).flags & ConfigFlag.DRAINING)) {
       throw new OperatorError('an agent has started and takes new flows again', 'stop it, and drain again');
     }
-    const flows = countLayout1Flows(pins) + (await readFlowUsage(dataplane)).flows;
+    const { flows } = await usage();
     if (flows === 0) {
       log.info('drained: no flow is left, so "veer cleanup" breaks nothing');
       return 'drained';

@@ -10,6 +10,8 @@ const STATUS_BYTES = 8;
 const SECOND_SHIFT = StatusField.SECOND_SHIFT - 32;
 
 export interface FlowRow {
+  /** Counted from the start of its chunk. */
+  readonly page: number;
   readonly phase: FlowPhase;
   /** FlowState bits. */
   readonly state: number;
@@ -39,7 +41,14 @@ function* rowsIn(pages: Buffer, timeouts: readonly number[], now: number): Gener
       const source =
         ((state >>> StatusField.SOURCE_SHIFT) | (high << (32 - StatusField.SOURCE_SHIFT))) & 0xffff;
       const at = page + flowPage.offsets.records + row * flowRecord.size;
-      yield { phase, state, source, idleSeconds, record: pages.subarray(at, at + flowRecord.size) };
+      yield {
+        page: page / flowPage.size,
+        phase,
+        state,
+        source,
+        idleSeconds,
+        record: pages.subarray(at, at + flowRecord.size),
+      };
     }
   }
 }

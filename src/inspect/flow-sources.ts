@@ -4,88 +4,89 @@ import { isClosed, scanFlows } from '../dataplane/flow-rows.js';
 import { openFlowTables, readTimeouts } from '../dataplane/flow-tables.js';
 import { flow, FlowPhase, StatusField } from '../dataplane/layout.generated.js';
 import { Pins } from '../dataplane/pins.js';
-import { shareOf } from '../dataplane/sizes.js';
+import type { BpfMap } from '../native/addon.js';
 import { readAddress } from '../support/address.js';
 
-/** Flows spread evenly over the pages, so of a large table these stand for all. That is 16,384 places. */
-const SAMPLED_PAGES = 1024;
-const NODE = 1;
-/** A share is rounded down in each page, and the last few places of it are hard to find. */
-const NEARLY_ALL = 0.97;
+/** Flows spread evenly over the pages, so the first few stand for all in a table that is well filled. */
+const FEWEST_PAGES = 1024;
+const MOST_PAGES = 65_536;
+export const NODE_SOURCE = 1;
 
 export interface Source {
   /** The client address of one of its flows. */
   readonly address: string;
   /** `outside` is all outside clients together. */
   readonly kind: 'pod' | 'node' | 'outside address' | 'outside';
-  /** Open flows, and those of them that are never evicted. They are estimates in a table of more than 16,384. */
+  /** Open flows, and those of them that are never evicted. They are estimates beyond a few thousand. */
   flows: number;
   established: number;
 }
 
-function kindOf(source: number): Source['kind'] {
-  if (source & StatusField.SOURCE_OUTSIDE) return 'outside address';
-  return source === NODE ? 'node' : 'pod';
+export interface OpenFlow {
+  /** The number by which the programs know its source. */
+  readonly source: number;
+  readonly evictable: boolean;
 }
 
-const total = (sources: readonly Source[], field: 'flows' | 'established'): number =>
+export interface TableSample {
+  readonly pages: readonly (readonly OpenFlow[])[];
+  readonly sources: ReadonlyMap<number, Source>;
+}
+
+function kindOf(source: number): Source['kind'] {
+  if (source & StatusField.SOURCE_OUTSIDE) return 'outside address';
+  return source === NODE_SOURCE ? 'node' : 'pod';
+}
+
+export const total = (sources: readonly Source[], field: 'flows' | 'established'): number =>
   sources.reduce((sum, source) => sum + source[field], 0);
 
-const isOutside = ({ kind }: Source): boolean => kind === 'outside address';
-
-/** The heaviest comes first. */
-export function readSources(pinDir: string, dataplane: Dataplane): Source[] {
+/** Reads on until it has seen `enough` open flows. */
+export function sampleTable(table: BpfMap, timeouts: readonly number[], enough = 4096): TableSample {
+  let seen = 0;
+  const pages: OpenFlow[][] = [];
   const sources = new Map<number, Source>();
-  for (const table of openFlowTables(new Pins(pinDir))) {
-    const weight = Math.max(1, table.info().maxEntries / SAMPLED_PAGES);
-    let sampled = 0;
-    for (const { pages, rows } of scanFlows(table, readTimeouts(dataplane))) {
-      for (const row of rows) {
-        if (isClosed(row)) continue;
-        const source = sources.get(row.source) ?? {
-          address: readAddress(row.record, flow.offsets.client),
-          kind: kindOf(row.source),
-          flows: 0,
-          established: 0,
-        };
-        sources.set(row.source, source);
-        source.flows += weight;
-        if (row.phase >= FlowPhase.UDP_STREAM) source.established += weight;
-      }
-      if ((sampled += pages) >= SAMPLED_PAGES) break;
+  for (const chunk of scanFlows(table, timeouts)) {
+    const first = pages.length;
+    for (let page = 0; page < chunk.pages; page++) pages.push([]);
+    for (const row of chunk.rows) {
+      if (isClosed(row)) continue;
+      const evictable = row.phase < FlowPhase.UDP_STREAM;
+      pages[first + row.page]!.push({ source: row.source, evictable });
+      const source = sources.get(row.source) ?? {
+        address: readAddress(row.record, flow.offsets.client),
+        kind: kindOf(row.source),
+        flows: 0,
+        established: 0,
+      };
+      sources.set(row.source, source);
+      seen++;
+      source.flows++;
+      if (!evictable) source.established++;
     }
-    table.close();
+    if (pages.length >= (seen >= enough ? FEWEST_PAGES : MOST_PAGES)) break;
   }
-  return [...sources.values()].sort((a, b) => b.flows - a.flows);
+  const scaled = (count: number) => Math.round((count * table.info().maxEntries) / pages.length);
+  for (const source of sources.values())
+    [source.flows, source.established] = [scaled(source.flows), scaled(source.established)];
+  return { pages, sources };
+}
+
+/** Of the table that takes the node's new flows. */
+export function samplePinnedTable(pinDir: string, dataplane: Dataplane, enough?: number): TableSample {
+  const tables = openFlowTables(new Pins(pinDir));
+  const sample = sampleTable(tables.at(-1)!, readTimeouts(dataplane), enough);
+  for (const table of tables) table.close();
+  return sample;
 }
 
 /** Outside clients count together, unless one address has most of their flows. */
-export function heaviestOf(sources: readonly Source[]): Source | undefined {
-  const outside = sources.filter(isOutside);
+export function heaviestOf({ sources }: TableSample): Source | undefined {
+  const sorted = [...sources.values()].sort((a, b) => b.flows - a.flows);
+  const outside = sorted.filter(({ kind }) => kind === 'outside address');
   const [flows, established] = [total(outside, 'flows'), total(outside, 'established')];
-  let [heaviest] = sources;
-  if (!heaviest) return undefined;
-  if (outside[0] && outside[0].flows <= flows / 2 && flows > heaviest.flows)
-    heaviest = { address: outside[0].address, kind: 'outside', flows, established };
-  return { ...heaviest, flows: Math.round(heaviest.flows), established: Math.round(heaviest.established) };
-}
-
-/** Why a table of that size has no place for a client's next flow, if it has none (see bpf/table/room.h). */
-export function lackOfRoom(
-  sources: readonly Source[],
-  places: number,
-  client: { readonly address: string; readonly arrival: 'node' | 'pod' | 'uplink' },
-): 'table_full' | 'source_limit' | undefined {
-  if (total(sources, 'established') >= places) return 'table_full';
-  const own = sources.filter(({ address, kind }) =>
-    client.arrival === 'node' ? kind === 'node' : kind !== 'node' && address === client.address,
-  );
-  const group = client.arrival === 'uplink' ? sources.filter(isOutside) : own;
-  const [held, heldByGroup] = [total(own, 'established'), total(group, 'established')];
-  const groupShare = shareOf(places - total(sources, 'established') + heldByGroup);
-  const share = group === own ? groupShare : shareOf(groupShare - heldByGroup + held);
-  const isUsedUp = (flows: number, limit: number) => flows > 0 && flows >= limit * NEARLY_ALL;
-  return isUsedUp(held, share) || isUsedUp(heldByGroup, groupShare) ? 'source_limit' : undefined;
+  if (!outside[0] || outside[0].flows > flows / 2 || flows <= sorted[0]!.flows) return sorted[0];
+  return { address: outside[0].address, kind: 'outside', flows, established };
 }
 
 export function describeSource({ address, kind }: Source): string {

@@ -332,10 +332,16 @@ describe('on vxlan nodes', () => {
       for (let made = 0; made < count; made++) await pod.connect(web.clusterIP[4], 80);
     };
     const explain = async (pod) => (await n1.veer(['explain', '--from', pod.ip[4], 'default/web'])).stdout;
-    await open(c1, 24);
+    await open(c1, 20);
+    const most = `about 24 of them by the pod ${c1.ip[4]}`;
     assertFindings(
       await doctor(n1),
-      new RegExp(`^warning tables: about 24 flows are from the pod ${c1.ip[4]}; past 24, its new flows`),
+      /^warning tables: 20 of 32 places for flows are taken, .* whose share is about 24/,
+    );
+    await open(c1, 4);
+    assertFindings(
+      await doctor(n1),
+      new RegExp(`^error tables: new flows of the pod ${c1.ip[4]} are dropped, .*${most}`),
     );
     assert.match(await explain(c1), /^Dropped: this client has used up its share of the flow table/);
     assert.equal(await c1.probe(web.clusterIP[4], 80, { timeout: 300 }), 'dropped');
@@ -344,11 +350,12 @@ describe('on vxlan nodes', () => {
     await open(a1, 6);
     assertFindings(
       await doctor(n1),
-      /^warning tables: 30 of 32 places for flows are taken, about 24 of them by the pod/,
+      new RegExp(`^error tables: new flows of .* and the pod ${a1.ip[4]} are dropped`),
     );
+    assert.match(await explain(a1), /^Dropped: this client has used up its share/);
     await open(a2, 2);
     const [report, explained] = await Promise.all([doctor(n1), explain(a2)]);
-    assertFindings(report, /^error tables: all 32 places for flows are taken, most by the pod/);
+    assertFindings(report, new RegExp(`^error tables: new flows are dropped: 32 of 32 places .*${most}`));
     assert.match(explained, /^Dropped: the flow table of this node \(n1\) is full/);
     assert.equal(await a2.probe(web.clusterIP[4], 80, { timeout: 300 }), 'dropped');
 

@@ -1,6 +1,9 @@
 // What a full table gives up, and how much of it one source can take.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
+import { readTimeouts } from '../../dist/dataplane/flow-tables.js';
+import { lackOfRoom, sourceOf } from '../../dist/inspect/flow-room.js';
+import { sampleTable } from '../../dist/inspect/flow-sources.js';
 import { backendOf, Connection } from './connection.js';
 import { backdate } from './flow-table.js';
 import { ADDRESSES, NODE_PORT, OBJECTS, opening, PacketNode, TcpFlag } from './harness.js';
@@ -58,6 +61,26 @@ overloadTest('a pod gets three quarters of what the others leave, and no connect
   greedy[0].fromClient({ flags: TcpFlag.RST });
   times(200, () => node.run('egress', 'eth0', opening('udp', at.node, at.clusterIP, 80)));
   assert.equal(heldBy(at.node), 1);
+});
+
+overloadTest('the commands tell who is locked out as the programs do, whatever the others hold', () => {
+  const clients = { client: 'pod', local: 'pod', stranger: 'pod', outside: 'uplink', otherOutside: 'uplink' };
+  const verdicts = () => {
+    const sample = sampleTable(node.table, readTimeouts(node));
+    return Object.entries(clients).map(([name, arrival]) =>
+      lackOfRoom(sample, sourceOf(sample, { address: at[name], arrival })),
+    );
+  };
+  times(70, () => new Connection(node, at, 'tcp').establish());
+  assert.deepEqual(verdicts(), Array(5).fill(undefined));
+  for (const [index, [name, arrival]] of [...Object.entries(clients).entries()].toReversed()) {
+    if (arrival === 'pod') takeAll(name);
+    else takeAllFromOutside(at[name]);
+    node.newDrops();
+    node.run('ingress', arrival === 'pod' ? name : 'eth0', opening('tcp', at[name], at.node, NODE_PORT));
+    assert.deepEqual([verdicts()[index]], Object.keys(node.newDrops()), name);
+    if (name === 'otherOutside') assert.deepEqual(verdicts().slice(0, 4), Array(4).fill(undefined));
+  }
 });
 
 overloadTest('a pod is known by its veth, whatever address it sends from', () => {

@@ -46,7 +46,8 @@ async function measure(name, goesOn) {
 await measure('Before', (done) => done < QUIET_CHANGES);
 await c1.exec([...HELPER, 'flows', FLOWS, sink.clusterIP[4]], { timeout: 600_000 });
 const [peak, before] = [await unanswered(), await expired()];
-console.log(`${peak} flows in the table`);
+const evicted = await n1.metric('veer_events_total', { event: 'evicted_half_open' });
+console.log(`${peak} flows in the table, and ${evicted} evicted`);
 await until('the first to expire', async () => (await unanswered()) < peak, {
   timeout: 60_000,
   interval: 200,
@@ -59,6 +60,6 @@ console.log(
 await measure('After', (done) => done < QUIET_CHANGES);
 await lab.close();
 assert.ok(
-  peak >= FLOWS,
+  peak + evicted >= FLOWS,
   'the first flows expired before the last was made; run this on a machine that is less busy',
 );

@@ -2,18 +2,16 @@
 import type { AuditPage, Difference } from '../../agent/audit.js';
 import { TABLE_NAMES, type Table } from '../../compile/rows.js';
 import { wasProgrammed } from '../../dataplane/config-map.js';
-import { readFlowUsage } from '../../dataplane/flow-walk.js';
 import { ConfigFlag, localAddressKey } from '../../dataplane/layout.generated.js';
 import { RESERVED_SHARE } from '../../dataplane/service-tables.js';
 import { tableLimit } from '../../dataplane/dataplane.js';
-import { shareOf, SIZE_FLAGS } from '../../dataplane/sizes.js';
+import { SIZE_FLAGS } from '../../dataplane/sizes.js';
 import { scanMap } from '../../native/scan.js';
-import { describeSource, heaviestOf, readSources } from '../flow-sources.js';
 import { counted, listOf } from '../words.js';
 import { CannotCheck, error, warning, type Finding } from './finding.js';
+import { checkFlowTable, PRESSURE } from './flow-table.js';
 import type { Patient } from './patient.js';
 
-const PRESSURE = 0.8;
 /** A watch that reconnects is stale for a moment. */
 const STALE_SECONDS = { warning: 2, error: 60 };
 const UNAPPLIED = new Set(['TableFull', 'TooLarge', 'CompileFailed', 'WriteFailed']);
@@ -58,31 +56,6 @@ export function* checkServices(patient: Patient): Generator<Finding> {
         )
       : warning(`${namespace}/${name}: ${message}`, `correct the Service; its ${reason} Event says the same`);
   }
-}
-
-async function* checkFlowTable({ dataplane, config, pinDir }: Patient): AsyncGenerator<Finding> {
-  const { flows, halfOpen } = await readFlowUsage(dataplane);
-  const source = heaviestOf(readSources(pinDir, dataplane));
-  if (!source) return;
-  const size = config.maxFlows;
-  const share = source.kind === 'outside address' ? shareOf(shareOf(size)) : shareOf(size);
-  const who = describeSource(source);
-  const look = `${halfOpen > flows / 2 ? 'look for a flood or a dead backend' : 'see why'} with "veer flows --address ${source.address}"`;
-  if (flows - halfOpen >= size)
-    yield error(
-      `all ${size} places for flows are taken, most by ${who}, so new flows may be dropped`,
-      `raise --max-flows, or ${look}`,
-    );
-  else if (flows >= size * PRESSURE)
-    yield warning(
-      `${flows} of ${size} places for flows are taken, about ${source.flows} of them by ${who}`,
-      `raise --max-flows, or ${look}`,
-    );
-  else if (source.flows >= share * PRESSURE)
-    yield warning(
-      `about ${source.flows} flows are from ${who}; past ${share}, its new flows evict its others or are dropped`,
-      `${look}, or raise --max-flows`,
-    );
 }
 
 export async function* checkTables(patient: Patient): AsyncGenerator<Finding> {

@@ -11,7 +11,8 @@ import type { Backend } from '../../model/plan.js';
 import { Pins } from '../../node/hooks/pins.js';
 import { hasSocketHooks } from '../../node/hooks/sockets.js';
 import { isHooked } from '../../node/hooks/present.js';
-import { lackOfRoom, readSources } from '../flow-sources.js';
+import { lackOfRoom, sourceOf } from '../flow-room.js';
+import { samplePinnedTable } from '../flow-sources.js';
 import { withChannel } from '../../node/netlink/channel.js';
 import { LINK_HEADER_BYTES, LinkMessage, parseLink } from '../../node/netlink/links.js';
 import { NETLINK_ROUTE } from '../../node/netlink/message.js';
@@ -131,7 +132,8 @@ export class LiveWitness implements Witness {
     if (ruling.atConnect || ruling.outcome === 'pass') return ruling;
     if (isNode && !toTarget) return { ...ruling, outcome: 'drop', reason: 'no_route', backends: [] };
     if (ruling.outcome !== 'translate') return ruling;
-    const reason = lackOfRoom(readSources(this.pinDir, this.dataplane), this.#config.maxFlows, client);
+    const sample = samplePinnedTable(this.pinDir, this.dataplane, 0);
+    const reason = lackOfRoom(sample, sourceOf(sample, client));
     return reason ? { ...ruling, outcome: 'drop', reason } : ruling;
   }
 

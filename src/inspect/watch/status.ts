@@ -1,5 +1,6 @@
 // `veer status`: the node at a glance.
 import { formatMebibytes, type BudgetStatus } from '../../agent/budget.js';
+import { MIB } from '../../agent/costs.js';
 import { TABLE_NAMES } from '../../compile/rows.js';
 import { readConfig, wasProgrammed } from '../../dataplane/config-map.js';
 import { readDrops, readEvents } from '../../dataplane/counters.js';
@@ -100,7 +101,8 @@ export async function readStatus(pinDir: string): Promise<NodeStatus> {
 }
 
 function describeBudget({ limit, used, fixed, services, reserve }: BudgetStatus): Cell {
-  const [all, ...parts] = [used, fixed, services, reserve].map(formatMebibytes);
+  const sizes = [fixed, services, reserve].map((bytes) => Math.ceil(bytes / MIB) * MIB);
+  const [all, ...parts] = [sizes.reduce((sum, size) => sum + size), ...sizes].map(formatMebibytes);
   const text =
     `${all} budgeted ${limit ? `of ${formatMebibytes(limit)}` : 'with no limit'}: ` +
     `${parts[0]} fixed, ${parts[1]} for Services, ${parts[2]} in reserve`;

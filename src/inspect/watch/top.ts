@@ -8,7 +8,7 @@ import {
   type Counters,
   type ServicePort,
 } from '../../dataplane/service-counters.js';
-import { describeSource, heaviestOf, readSources, type Source } from '../flow-sources.js';
+import { describeSource, heaviestOf, samplePinnedTable, type Source } from '../flow-sources.js';
 import { paint, table, toJson, type Cell, type Format } from '../output.js';
 import { serviceNamesIn } from '../pinned.js';
 import { formatBytes, redUnlessZero } from './format.js';
@@ -128,7 +128,7 @@ export async function top(pinDir: string, selection: ServiceSelection, options: 
       at: performance.now(),
       usage: {
         ...(await readFlowUsage(dataplane)),
-        heaviestSource: heaviestOf(readSources(pinDir, dataplane)),
+        heaviestSource: heaviestOf(samplePinnedTable(pinDir, dataplane)),
       },
       ports: await readUsedPorts(dataplane),
     }));
