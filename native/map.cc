@@ -3,10 +3,12 @@
 #include "exports.h"
 #include "handle.h"
 
+#include <bpf/btf.h>
 #include <bpf/libbpf.h>
 
 #include <algorithm>
 #include <fstream>
+#include <memory>
 
 namespace veer {
 
@@ -236,6 +238,16 @@ Napi::Value Map::lookupBatch(Call call) const {
     return chunk;
 }
 
+// Adds a struct of so many bytes, and returns its type id.
+static uint32_t describeBytes(Napi::Env env, btf *types, uint32_t size) {
+    const auto added = [env](int result) { return check(env, result, "describe a map"); };
+    const int index = added(btf__add_int(types, "index", sizeof(uint32_t), 0));
+    const int bytes = added(btf__add_array(types, index, added(btf__add_int(types, "byte", 1, 0)), size));
+    const int id = added(btf__add_struct(types, nullptr, size));
+    added(btf__add_field(types, "bytes", bytes, 0, 0));
+    return id;
+}
+
 static Napi::Value createMap(Call call) {
     const Napi::Object definition = toObject(call[0], "definition");
     const std::string name = toString(definition.Get("name"), "name");
@@ -246,6 +258,15 @@ static Napi::Value createMap(Call call) {
     const uint32_t maxEntries = toUint32(definition.Get("maxEntries"), "maxEntries");
     auto options = libbpfOptions<bpf_map_create_opts>();
     options.map_flags = toUint32(definition.Get("flags"), "flags");
+    // Linux 6.1 takes a hash map into an array of maps only if it has BTF, as the array's template does.
+    const std::unique_ptr<btf, decltype(&btf__free)> types(btf__new_empty(), btf__free);
+    if (types && (type == BPF_MAP_TYPE_HASH || type == BPF_MAP_TYPE_LRU_HASH) && keySize > 0 &&
+        valueSize > 0) {
+        options.btf_key_type_id = describeBytes(call.Env(), types.get(), keySize);
+        options.btf_value_type_id = describeBytes(call.Env(), types.get(), valueSize);
+        check(call.Env(), btf__load_into_kernel(types.get()), "create map " + name);
+        options.btf_fd = btf__fd(types.get());
+    }
     const int fd = bpf_map_create(type, name.c_str(), keySize, valueSize, maxEntries, &options);
     return Map::wrap(call.Env(), Descriptor(check(call.Env(), fd, "create map " + name)));
 }

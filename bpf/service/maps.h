@@ -3,6 +3,13 @@
 
 #include "../common.h"
 
+// Linux 6.1 tells maps with BTF from those without, and layout 1's have it. Clang leaves a named struct out
+// of an inner map's BTF, so these are described as plain bytes.
+#define BYTES_OF(type)                                                                                       \
+    struct {                                                                                                 \
+        __u8 bytes[sizeof(type)];                                                                            \
+    }
+
 // A one-slot array that holds a hash map, so that the agent can swap in one of another size with one write
 // (src/dataplane/resizable-maps.ts). The slot is empty until the table first has an entry.
 #define RESIZABLE(kind, key_type, value_type, options)                                                       \
@@ -13,8 +20,8 @@
         __array(                                                                                             \
             values, struct {                                                                                 \
                 __uint(type, BPF_MAP_TYPE_##kind);                                                           \
-                __uint(key_size, sizeof(key_type));                                                          \
-                __uint(value_size, sizeof(value_type));                                                      \
+                __type(key, BYTES_OF(key_type));                                                             \
+                __type(value, BYTES_OF(value_type));                                                         \
                 __uint(max_entries, 1);                                                                      \
                 __uint(map_flags, options);                                                                  \
             });                                                                                              \

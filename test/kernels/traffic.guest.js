@@ -70,7 +70,7 @@ describe('privileged, with XDP, without offload', () => {
 });
 
 describe('with --fast-forward', () => {
-  before(() => star.startVeer({ flags: ['--fast-forward'] }));
+  before(() => star.startVeer({ flags: ['--fast-forward', '--max-flows=4096'] }));
   testEveryLink();
 });
 

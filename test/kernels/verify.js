@@ -3,6 +3,7 @@
 import { readdirSync } from 'node:fs';
 import { release } from 'node:os';
 import { join } from 'node:path';
+import { flowTableSizes } from '../../dist/dataplane/layout.generated.js';
 import { addon } from '../../dist/native/addon.js';
 import { REPOSITORY } from '../lab/tools.js';
 
@@ -20,6 +21,9 @@ async function verify(file, names) {
   const object = addon().openObject(join(OBJECTS, file));
   try {
     for (const { name } of object.programs()) object.setAutoload(name, names.includes(name));
+    // With the code of a resize and of an upgrade, which is otherwise left out.
+    const sizes = { pages: [1, 1], placeMasks: [15, 15], importsLayout1: 1 };
+    object.setInitialValue('.rodata.flows', flowTableSizes.encode(sizes));
     await object.load();
     for (const name of names) {
       const program = object.program(name);
