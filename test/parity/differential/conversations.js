@@ -26,7 +26,8 @@ const KINDS = {
   async exchange({ flow, loss }) {
     if (loss) await flow.check({ timeout: 0 });
     return async () => {
-      if (flow.protocol === 'tcp') return describe(flow, await flow.check());
+      // The backend sends no FIN here. Node.js reports a reset as an end if it comes in one poll with the last data.
+      if (flow.protocol === 'tcp') return describe(flow, await flow.check()).replace('closed', 'reset');
       let result;
       const isAnswered = async () => (result = await flow.check({ timeout: 200 })).backend;
       await until('an answer', isAnswered, { timeout: RECOVERY }).catch(() => {});
