@@ -5,6 +5,7 @@ import { Command, Option } from 'commander';
 import { startLab } from '../lab/index.js';
 import { REPOSITORY } from '../lab/tools.js';
 import { CONTENDERS, reusePorts, setUpContender } from './paths/contenders.js';
+import { crowd } from './paths/crowd.js';
 import { buildTools, MEASURES, PATHS } from './paths/measures.js';
 import { chartOf, summarise, tablesOf } from './paths/summary.js';
 import { describeMachine, writeResults } from './report.js';
@@ -48,6 +49,8 @@ for (const [index, name] of options.contenders.entries()) {
   contenders.push(await setUpContender(lab, name, index, tools.connections));
 }
 await lab.settled();
+// This replaces maps behind the agent's back, so no later change would reach that node's programs.
+for (const contender of contenders) if (contender.crowded) await crowd(contender);
 
 const samples = {};
 for (const name of Object.keys(MEASURES).filter((each) => options.measures.includes(each))) {

@@ -1,6 +1,5 @@
 // Each contender has two nodes of its own in the one lab, so that a round can take them all in turn within a second.
 import { until } from '../../lab/wait.js';
-import { crowd } from './crowd.js';
 
 export const CONNECTIONS_PORT = 7000;
 /** A port of its own, so that no state of the other connections is in the way. */
@@ -54,7 +53,7 @@ async function addServer(lab, name, node, connections) {
 }
 
 export async function setUpContender(lab, name, index, connections) {
-  const { proxy, flags, crowded } = CONTENDERS[name];
+  const { proxy, flags } = CONTENDERS[name];
   const [entry, other] = lab.nodes.slice(index * 2, index * 2 + 2);
   const client = await lab.addPod(`${name}-client`, entry, { serve: false });
   [client, entry].forEach(reusePorts);
@@ -68,7 +67,5 @@ export async function setUpContender(lab, name, index, connections) {
     flags: flags?.filter((flag) => !/xdp|max-flows/.test(flag)),
     cgroupRoot: false,
   });
-  const contender = { name, ...CONTENDERS[name], entry, client, near, far };
-  if (crowded) await crowd(contender);
-  return contender;
+  return { name, ...CONTENDERS[name], entry, client, near, far };
 }

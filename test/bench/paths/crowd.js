@@ -1,6 +1,7 @@
 // Fills a node's maps as a large, busy cluster would, without asking that of the API server or of sockets.
 import assert from 'node:assert/strict';
 import { compileService } from '../../../dist/compile/compile.js';
+import { byTable } from '../../../dist/compile/rows.js';
 import { readFlowUsage } from '../../../dist/dataplane/flow-walk.js';
 import { loadDataplane } from '../../../dist/dataplane/load.js';
 import { NOTHING, ServiceTables } from '../../../dist/dataplane/service-tables.js';
@@ -13,6 +14,7 @@ import { answer, datagramOf, ethernetHeader, opening } from '../../packet/packet
 
 const SERVICES = 50_000;
 const FLOWS = 500_000;
+const AGENT_ENTRIES = 1000;
 const BACKEND = '10.244.250.10';
 const CONTEXT = { nodeName: '', zone: '', nodeAddresses: [], apiServers: [], serviceCidrs: [] };
 /** Offsets in the frame, and in struct __sk_buff. */
@@ -30,6 +32,11 @@ const clusterIpOf = (index) => `10.200.${index >> 8}.${index & 255}`;
 
 async function addServices({ dataplane, resizable }) {
   const tables = new ServiceTables((table) => dataplane.map(table), resizable);
+  // These tables do not count the agent's own entries, so they would fill a map before growing it.
+  await tables.reserve(
+    byTable(() => SERVICES + AGENT_ENTRIES),
+    false,
+  );
   for (let index = 0; index < SERVICES; index++) {
     const name = `filler-${index}`;
     const service = serviceFromJson(objects.service(name, { clusterIP: clusterIpOf(index), ports: [80] }));
@@ -39,7 +46,7 @@ async function addServices({ dataplane, resizable }) {
     });
     const entries = compileService(`default/${name}`, planService(service, [sliceFromJson(slice)], CONTEXT));
     const outcome = await tables.replace(NOTHING, { holder: { service, entries: () => entries }, entries });
-    assert.equal(outcome.kind, 'applied');
+    assert.deepEqual(outcome, { kind: 'applied' });
   }
 }
 
