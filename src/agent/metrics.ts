@@ -3,7 +3,7 @@
 import { TABLE_NAMES } from '../compile/rows.js';
 import { readConfig } from '../dataplane/config-map.js';
 import { readDrops, readEvents } from '../dataplane/counters.js';
-import { readFlowUsage } from '../dataplane/flow-walk.js';
+import { readFlowUsage, type FlowUsage } from '../dataplane/flow-walk.js';
 import { countSidelined } from '../dataplane/service-counters.js';
 import type { Metrics } from '../health/metrics.js';
 import type { NodeNetwork } from '../node/network.js';
@@ -42,16 +42,15 @@ export function addAgentMetrics(metrics: Metrics, agent: Agent): void {
       [...read()].map(([key, value]) => [{ [label]: key }, value] as const),
     );
   const config = () => readConfig(dataplane.map('config'));
+  // A scrape reads its metrics at once, so the two that count flows can share one walk of the table.
+  let walk: Promise<FlowUsage> | undefined;
+  const usage = () => (walk ??= readFlowUsage(dataplane).finally(() => (walk = undefined)));
 
   labelled('veer_drops_total', 'reason', 'Packets dropped or refused.', () => readDrops(dataplane));
   labelled('veer_events_total', 'event', 'What else the programs did.', () => readEvents(dataplane));
-  plain('veer_flows', 'Open flows in the flow table.', async () => (await readFlowUsage(dataplane)).flows);
+  plain('veer_flows', 'Open flows in the flow table.', async () => (await usage()).flows);
   plain('veer_flows_limit', 'The most flows.', () => config().maxFlows);
-  plain(
-    'veer_half_open_flows',
-    'Flows that are not established.',
-    async () => (await readFlowUsage(dataplane)).halfOpen,
-  );
+  plain('veer_half_open_flows', 'Flows that are not established.', async () => (await usage()).halfOpen);
   plain(
     'veer_half_open_flows_limit',
     'The most flows of one source, half open or not.',

@@ -8,6 +8,7 @@ import { mergeLateWrites } from './copy.js';
 import { moveFlows, pinFlowTables } from './flow-tables.js';
 import { finishWalk } from './flow-walk.js';
 import { countLayout1Flows, importFlows, Layout1Hooks } from './layout-1.js';
+import { LAYOUT } from './layout-version.js';
 import { PageSize } from './layout.generated.js';
 import type { Loaded } from './load.js';
 import { RESIZABLE_NAMES } from './resizable-maps.js';
@@ -41,10 +42,10 @@ async function requireRoom(loaded: Loaded): Promise<void> {
   }
 }
 
-function pinNewMaps({ dataplane, pins, unpinned, version }: Loaded): void {
+function pinNewMaps({ dataplane, pins, unpinned }: Loaded): void {
   if (unpinned.has('config')) {
     updateConfig(dataplane.map('config'), {
-      layoutVersion: version,
+      layoutVersion: LAYOUT.version,
       netnsCookie: addon().netnsCookie(),
       layout1Hooks: Layout1Hooks.NONE,
     });
@@ -55,7 +56,7 @@ function pinNewMaps({ dataplane, pins, unpinned, version }: Loaded): void {
 
 /** After this the hooks may switch to the loaded programs. Then call `collectOldAffinities` and `collectOldFlows`. */
 export async function install(loaded: Loaded): Promise<void> {
-  const { dataplane, pins, version, limits, resizable, flowTables } = loaded;
+  const { dataplane, pins, limits, resizable, flowTables } = loaded;
   await requireRoom(loaded);
   pins.promoteLayout1Pins();
   pinNewMaps(loaded);
@@ -65,8 +66,12 @@ export async function install(loaded: Loaded): Promise<void> {
   const maxFlows = flowTables.pages * PageSize.FLOWS;
   const { maxFrontends, maxBackends, maxAffinity } = limits;
   updateConfig(dataplane.map('config'), {
-    layoutVersion: version,
-    ...{ maxFlows, maxHalfOpen: shareOf(maxFlows), maxFrontends, maxBackends, maxAffinity },
+    layoutVersion: LAYOUT.version,
+    maxFlows,
+    maxHalfOpen: shareOf(maxFlows),
+    maxFrontends,
+    maxBackends,
+    maxAffinity,
   });
 }
 

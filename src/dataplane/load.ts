@@ -9,7 +9,7 @@ import { readConfig } from './config-map.js';
 import type { Dataplane } from './dataplane.js';
 import { findFlowTables, FLOW_TABLE_MAPS, prepareObject, type FlowTables } from './flow-tables.js';
 import { LAYOUT_1_SLOTS } from './layout-1.js';
-import { LAYOUT, requireKnownVersion } from './layout-version.js';
+import { requireKnownVersion } from './layout-version.js';
 import { Hooks } from './layout.generated.js';
 import { Pins } from './pins.js';
 import { definitionOf, isResizable, RESIZABLE_NAMES, ResizableMaps } from './resizable-maps.js';
@@ -31,7 +31,6 @@ export interface LoadOptions {
 export interface Loaded {
   readonly dataplane: Dataplane;
   readonly pins: Pins;
-  readonly version: number;
   readonly storedVersion: number | undefined;
   readonly limits: Limits;
   readonly usesConntrack: boolean;
@@ -131,7 +130,6 @@ async function loadObject(file: string, options: LoadOptions): Promise<Loaded> {
         close: () => [...maps.values(), ...programs.values()].forEach((handle) => handle.close()),
       },
       pins,
-      version: LAYOUT.version,
       storedVersion,
       limits,
       usesConntrack: file === CONNTRACK_OBJECT,

@@ -31,11 +31,13 @@ export async function surveyPins(pinDir: string): Promise<Survey> {
   for (const table of TABLE_NAMES) {
     const map = pins.openCurrentMap(table);
     if (!map) continue;
-    survey.entries[table] = await countEntries(map);
     if (table === 'services') {
       await visitEntries(map, (values, offset) => {
+        survey.entries.services++;
         survey.served.add(nameIn(values.subarray(offset, offset + service.offsets.port)));
       });
+    } else {
+      survey.entries[table] = await countEntries(map);
     }
     map.close();
   }

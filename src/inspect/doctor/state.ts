@@ -3,10 +3,10 @@ import type { AuditPage, Difference } from '../../agent/audit.js';
 import { TABLE_NAMES, type Table } from '../../compile/rows.js';
 import { wasProgrammed } from '../../dataplane/config-map.js';
 import { ConfigFlag, localAddressKey } from '../../dataplane/layout.generated.js';
+import { countEntries } from '../../dataplane/row-map.js';
 import { RESERVED_SHARE } from '../../dataplane/service-tables.js';
 import { tableLimit } from '../../dataplane/dataplane.js';
 import { SIZE_FLAGS } from '../../dataplane/sizes.js';
-import { scanMap } from '../../native/scan.js';
 import { counted, listOf } from '../words.js';
 import { CannotCheck, error, warning, type Finding } from './finding.js';
 import { checkFlowTable, PRESSURE } from './flow-table.js';
@@ -62,10 +62,8 @@ export async function* checkTables(patient: Patient): AsyncGenerator<Finding> {
   const { dataplane } = patient;
   yield* checkFlowTable(patient);
   for (const table of [...TABLE_NAMES, 'affinities'] as const) {
-    const map = dataplane.map(table);
     const size = Math.ceil(tableLimit(dataplane, table) * (table === 'affinities' ? 1 : 1 - RESERVED_SHARE));
-    let used = 0;
-    for (const { count } of scanMap(map)) used += count;
+    const used = await countEntries(dataplane.map(table));
     if (used < size * PRESSURE) continue;
     const flag = SIZE_FLAGS[table];
     yield warning(

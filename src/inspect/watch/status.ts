@@ -13,9 +13,8 @@ import {
   DeviceKind,
   Hooks as HookMode,
 } from '../../dataplane/layout.generated.js';
+import { countEntries } from '../../dataplane/row-map.js';
 import { countSidelined } from '../../dataplane/service-counters.js';
-import type { BpfMap } from '../../native/addon.js';
-import { scanMap } from '../../native/scan.js';
 import { Pins as Links } from '../../node/hooks/pins.js';
 import { nameOf } from '../enums.js';
 import { table, type Cell } from '../output.js';
@@ -54,12 +53,6 @@ export interface NodeStatus {
   readonly agent: AgentView;
 }
 
-function usageOf(map: BpfMap, size: number): Usage {
-  let used = 0;
-  for (const { count } of scanMap(map)) used += count;
-  return { used, size };
-}
-
 function readHooks(pinDir: string, dataplane: Dataplane): Hooks {
   const links = [...valuesIn(dataplane.map('devices'), device)].map(({ link }) => link);
   const ofKind = (wanted: number) => links.filter(({ kind }) => kind === wanted).length;
@@ -83,7 +76,7 @@ export async function readStatus(pinDir: string): Promise<NodeStatus> {
     halfOpenFlows: { used: halfOpen, size: config.maxHalfOpen },
   };
   for (const name of [...TABLE_NAMES, 'affinities'] as const)
-    tables[name] = usageOf(dataplane.map(name), tableLimit(dataplane, name));
+    tables[name] = { used: await countEntries(dataplane.map(name)), size: tableLimit(dataplane, name) };
   return {
     programmed: wasProgrammed(dataplane.map('config')),
     layoutVersion: config.layoutVersion,
