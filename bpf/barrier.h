@@ -16,12 +16,17 @@
 // The agent sets this on x86, which keeps loads in order and stores in order by itself.
 const volatile bool cpu_keeps_order SEC(".rodata.order") = false;
 
+// Orders an earlier store before a later load too, which no CPU does by itself.
+static __always_inline void full_barrier(void) {
+    __u64 word = 0;
+    COMPILER_BARRIER();
+    __sync_lock_test_and_set(&word, 0);
+    COMPILER_BARRIER();
+}
+
 // Orders earlier loads before later loads, and earlier stores before later stores.
 static __always_inline void memory_barrier(void) {
     COMPILER_BARRIER();
-    if (!cpu_keeps_order) {
-        __u64 word = 0;
-        __sync_lock_test_and_set(&word, 0);
-        COMPILER_BARRIER();
-    }
+    if (!cpu_keeps_order)
+        full_barrier();
 }

@@ -21,6 +21,8 @@
 #define NEXT TC_ACT_UNSPEC
 #define DROP TC_ACT_SHOT
 #define CONTINUE (-2)
+// The hook is to refuse the packet, for the reason in packet->decision.
+#define REFUSE (-4)
 
 // Hides what the compiler knows of a value, so that it keeps a bounds check that the verifier needs.
 #define OPAQUE(value) asm volatile("" : "+r"(value))

@@ -1,7 +1,7 @@
-// What becomes of a packet that has no flow. Each step returns a verdict, or CONTINUE with packet->flow set.
+// What becomes of a packet that has no flow. Each step returns a verdict, REFUSE, or CONTINUE with
+// packet->flow set.
 #pragma once
 
-#include "../send/refuse.h"
 #include "follow.h"
 #include "plan.h"
 
@@ -34,10 +34,8 @@ static __always_inline bool was_connected_to_backend(struct __sk_buff *skb) {
     return socket && bpf_sk_storage_get(&socket_origins, socket, NULL, 0);
 }
 
-static __always_inline int turn_away(struct __sk_buff *skb, struct packet *packet) {
-    const struct decision *decision = &packet->decision;
-    return decision->outcome == OUTCOME_REFUSE ? refuse(skb, packet, decision->reason)
-                                               : drop(packet, decision->reason);
+static __always_inline int turn_away(const struct packet *packet) {
+    return packet->decision.outcome == OUTCOME_REFUSE ? REFUSE : drop(packet, packet->decision.reason);
 }
 
 // NEXT if the packet is for no frontend.
@@ -57,7 +55,7 @@ __noinline int admit_to_service(struct __sk_buff *skb, struct packet *packet) {
         return NEXT;
     packet->service_id = decision->frontend.service_id;
     if (outcome != OUTCOME_TRANSLATE)
-        return turn_away(skb, packet);
+        return turn_away(packet);
     draft_service_flow(packet, epoch);
     enum drop_reason reason = from_node ? plan_node_flow(skb, packet) : plan_inbound_flow(skb, packet);
     return reason ? drop(packet, reason) : open_or_drop(skb, packet, false);
@@ -127,10 +125,11 @@ __noinline int catch_leftover(struct __sk_buff *skb, struct packet *packet) {
     if (has_l4_header(packet) && !may_open_flow(packet)) {
         bool was_ours = was_ever_requested(key->destination_port) && configured(CONFIG_CATCH_ALL) &&
                         was_for_a_frontend(skb, packet);
-        return was_ours ? refuse(skb, packet, DROP_UNKNOWN_FLOW) : NEXT;
+        packet->decision.reason = DROP_UNKNOWN_FLOW;
+        return was_ours ? REFUSE : NEXT;
     }
     packet->decision.question.destination = key->destination;
     if (judge_leftover(&packet->decision) == OUTCOME_PASS)
         return NEXT;
-    return packet->ip.fragment_offset ? drop(packet, DROP_STRAY_FRAGMENT) : turn_away(skb, packet);
+    return packet->ip.fragment_offset ? drop(packet, DROP_STRAY_FRAGMENT) : turn_away(packet);
 }

@@ -12,7 +12,7 @@ static __always_inline bool was_masqueraded(const struct __sk_buff *skb, const s
 }
 
 static __always_inline int admit_outbound(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
-    int verdict = packet->shape == SHAPE_STRAY_FRAGMENT ? hold_fragment(skb, packet) : NEXT;
+    int verdict = NEXT;
     if (may_open_flow(packet) && tag != TAG_JUDGED && tag != TAG_TRANSLATED)
         verdict = admit_to_service(skb, packet);
     if (verdict == NEXT && packet->device.kind == DEVICE_UPLINK && tag != TAG_TRANSLATED)
@@ -22,6 +22,16 @@ static __always_inline int admit_outbound(struct __sk_buff *skb, struct packet *
     if (!HAS_CONNTRACK && verdict == NEXT && may_open_flow(packet) && was_masqueraded(skb, packet))
         note_direct_packet(packet);
     return verdict;
+}
+
+static __always_inline int judge_outbound(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
+    int verdict = NEXT;
+    if (has_ports(packet) && may_have_flow(&packet->ip.key)) {
+        verdict = follow_flow(skb, packet);
+        if (verdict == NEXT && !skb->ingress_ifindex && rebind_flow(skb, packet))
+            verdict = follow_flow(skb, packet);
+    }
+    return verdict == NEXT ? admit_outbound(skb, packet, tag) : verdict;
 }
 
 static __always_inline bool leaves_by_another_uplink(const struct packet *packet) {
@@ -60,18 +70,14 @@ int egress(struct __sk_buff *skb) {
     struct packet *packet = only_entry(&workspace);
     if (tag == TAG_SENT || !packet || !parse(skb, packet, SIDE_EGRESS))
         return NEXT;
-    if (is_held_tag(tag) && !become_piece(skb, packet, tag))
-        return DROP;
+    int verdict = packet->ip.is_fragment ? meet_fragment(skb, packet, tag) : CONTINUE;
+    if (verdict != CONTINUE)
+        return verdict;
 
-    int verdict = NEXT;
-    if (has_ports(packet) && may_have_flow(&packet->ip.key)) {
-        verdict = follow_flow(skb, packet);
-        if (verdict == NEXT && !skb->ingress_ifindex && rebind_flow(skb, packet))
-            verdict = follow_flow(skb, packet);
-    }
-    if (verdict == NEXT)
-        verdict = admit_outbound(skb, packet, tag);
-    if (verdict == CONTINUE && leaves_fragments_behind(packet))
-        verdict = release_fragments(skb, packet);
+    verdict = judge_outbound(skb, packet, tag);
+    if (packet->shape == SHAPE_FIRST_FRAGMENT)
+        verdict = settle_datagram(skb, packet, verdict);
+    if (verdict == REFUSE)
+        return refuse(skb, packet, packet->decision.reason);
     return verdict == CONTINUE ? translate_outbound(skb, packet) : verdict;
 }

@@ -32,18 +32,14 @@ static __always_inline bool closes_anothers_flow(struct __sk_buff *skb, struct p
 }
 
 // A request to a backend on the same bridge is routed. Its reply would be switched, and conntrack would see
-// half a connection; addressed to the bridge, it is routed too.
+// half a connection; addressed to the bridge, it is routed too. UDP can do without that, and its fragments
+// stay switched: any that came before the first have gone that way, and must not be parted from it.
 static __always_inline bool route_switched_reply(struct __sk_buff *skb, struct packet *packet) {
-    if (!is_reply_through_stack(packet) || address_frame_to(skb, &packet->device))
-        return false;
-    if (packet->shape == SHAPE_FIRST_FRAGMENT) // Those that came before it were switched.
-        release_fragments(skb, packet);
-    return true;
+    bool stays_switched = packet->ip.is_fragment && packet->ip.key.protocol == IPPROTO_UDP;
+    return is_reply_through_stack(packet) && (stays_switched || !address_frame_to(skb, &packet->device));
 }
 
 static __always_inline int admit_inbound(struct __sk_buff *skb, struct packet *packet) {
-    if (packet->shape == SHAPE_STRAY_FRAGMENT)
-        return hold_fragment(skb, packet);
     if (!may_open_flow(packet) || !is_for_this_node(skb, packet))
         return NEXT;
     int verdict = admit_to_service(skb, packet);
@@ -51,6 +47,23 @@ static __always_inline int admit_inbound(struct __sk_buff *skb, struct packet *p
         return verdict;
     set_tag(skb, TAG_JUDGED);
     return give_way(skb, packet);
+}
+
+static __always_inline int judge_inbound(struct __sk_buff *skb, struct packet *packet) {
+    int verdict = NEXT;
+    if (has_ports(packet)) {
+        if (closes_anothers_flow(skb, packet))
+            return drop(packet, DROP_FORGED_SOURCE);
+        if (may_have_flow(&packet->ip.key))
+            verdict = follow_flow(skb, packet);
+        if (verdict == NEXT && is_bridge_port(&packet->device) && route_switched_reply(skb, packet))
+            return NEXT;
+    }
+    if (verdict == NEXT)
+        verdict = admit_inbound(skb, packet);
+    if (verdict == NEXT && has_l4_header(packet) && packet->device.kind != DEVICE_LOOPBACK)
+        note_direct_packet(packet);
+    return verdict;
 }
 
 static __always_inline int translate_inbound(struct __sk_buff *skb, struct packet *packet) {
@@ -97,23 +110,14 @@ int ingress(struct __sk_buff *skb) {
         return NEXT;
     if (tag >= TAG_RELAY && packet->device.kind == DEVICE_LOOPBACK)
         return finish_relay(skb, packet, tag);
-    if (is_held_tag(tag) && !become_piece(skb, packet, tag))
-        return DROP;
+    int verdict = packet->ip.is_fragment ? meet_fragment(skb, packet, tag) : CONTINUE;
+    if (verdict != CONTINUE)
+        return verdict;
 
-    int verdict = NEXT;
-    if (has_ports(packet)) {
-        if (closes_anothers_flow(skb, packet))
-            return drop(packet, DROP_FORGED_SOURCE);
-        if (may_have_flow(&packet->ip.key))
-            verdict = follow_flow(skb, packet);
-        if (verdict == NEXT && is_bridge_port(&packet->device) && route_switched_reply(skb, packet))
-            return NEXT;
-    }
-    if (verdict == NEXT)
-        verdict = admit_inbound(skb, packet);
-    if (verdict == NEXT && has_l4_header(packet) && packet->device.kind != DEVICE_LOOPBACK)
-        note_direct_packet(packet);
-    if (verdict == CONTINUE && leaves_fragments_behind(packet))
-        verdict = release_fragments(skb, packet);
+    verdict = judge_inbound(skb, packet);
+    if (packet->shape == SHAPE_FIRST_FRAGMENT)
+        verdict = settle_datagram(skb, packet, verdict);
+    if (verdict == REFUSE)
+        return refuse(skb, packet, packet->decision.reason);
     return verdict == CONTINUE ? translate_inbound(skb, packet) : verdict;
 }

@@ -4,7 +4,7 @@
 
 #include "../table/end.h"
 #include "../node.h"
-#include "../send/reorder.h"
+#include "../packet/held.h"
 #include "walk.h"
 
 // About a tenth of a millisecond, and a few when every flow has expired.

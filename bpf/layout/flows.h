@@ -221,13 +221,20 @@ struct fragment_key {
     __u8 spare[6];
 };
 
+enum fragment_fate {
+    FATE_UNKNOWN, // Recorded by layout 1, which did not note the second either.
+    FATE_PASSED,  // With the addresses that it came with.
+    FATE_TRANSLATED,
+    FATE_DROPPED,
+};
+
 // The ports of a first fragment, for those that follow it.
 struct fragment {
     struct fragment_key key;
     __be16 source_port;
     __be16 destination_port;
     __u8 protocol;
-    __u8 spare;
+    __u8 fate;    // enum fragment_fate
     __u16 second; // The low bits of the one in which it came.
 };
 

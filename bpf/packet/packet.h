@@ -159,6 +159,7 @@ struct packet {
     struct flow_key imported[4]; // The keys of one flow of layout 1.
     struct flow_key reverse_path;
     struct fragment_key datagram; // That a fragment is part of.
+    enum fragment_fate fate;      // Of that datagram's first fragment.
     struct datagram quote;
     struct address error_sender;
     struct member_key silent_backend;

@@ -1,12 +1,11 @@
 // From an skb to a packet with a flow key.
 #pragma once
 
+#include "fragments.h"
 #include "headers.h"
 #include "recent.h"
 
 #define MAX_EXTENSION_HEADERS 8
-// As in the kernel. A first fragment that is older belongs to an earlier datagram with the same id.
-#define REASSEMBLY_SECONDS 30
 
 #define ICMP_UNREACHABLE 3
 #define ICMP_TIME_EXCEEDED 11
@@ -77,38 +76,10 @@ __noinline int read_icmp_error(struct __sk_buff *skb, struct packet *packet) {
     return true;
 }
 
-// Only the first fragment has the ports, so it leaves them for the others.
-__noinline int pair_fragment(struct packet *packet) {
-    if (!packet)
-        return false;
-    struct flow_key *key = &packet->ip.key;
-    struct fragment first = {
-        .source_port = key->source_port,
-        .destination_port = key->destination_port,
-        .second = packet->now,
-    };
-    struct fragment_key identity = {
-        .source = key->source,
-        .destination = key->destination,
-        .id = packet->ip.fragment_id,
-        .ifindex = packet->device.ifindex,
-        // An IPv6 fragment may name an extension header in place of the transport.
-        .protocol = packet->ip.is_v6 ? 0 : key->protocol,
-        .side = key->side,
-    };
-    packet->datagram = identity;
-    if (!packet->ip.fragment_offset) {
-        first.key = identity;
-        first.protocol = key->protocol;
-        return !bpf_map_update_elem(&fragments, &identity, &first, BPF_ANY);
-    }
-    if (!READ_CHECKED(&fragments, &identity, &first) ||
-        (__u16)(packet->now - first.second + 1) > REASSEMBLY_SECONDS + 1)
-        return false;
-    key->source_port = first.source_port;
-    key->destination_port = first.destination_port;
-    key->protocol = first.protocol;
-    return true;
+// Whether a later fragment could be part of a flow's datagram.
+static __always_inline bool may_have_ports(const struct datagram *ip) {
+    return ip->protocol == IPPROTO_UDP || ip->protocol == IPPROTO_TCP || ip->protocol == IPPROTO_SCTP ||
+           is_extension_header(ip->protocol);
 }
 
 // False for what veer never touches: anything but well-formed IP on a device that it knows.
@@ -129,13 +100,15 @@ __noinline int parse(struct __sk_buff *skb, struct packet *packet, enum side sid
         return false;
 
     start_packet(packet, side);
+    if (ip->is_fragment)
+        identify_datagram(packet);
     if (ip->fragment_offset) {
-        packet->shape = pair_fragment(packet) ? SHAPE_LATER_FRAGMENT : SHAPE_STRAY_FRAGMENT;
+        if (!find_first_fragment(packet))
+            packet->shape = may_have_ports(ip) ? SHAPE_STRAY_FRAGMENT : SHAPE_PORTLESS;
     } else if (!read_transport(skb, false, packet)) {
         packet->shape = read_icmp_error(skb, packet) ? SHAPE_ICMP_ERROR : SHAPE_PORTLESS;
     } else if (ip->more_fragments) {
         packet->shape = SHAPE_FIRST_FRAGMENT;
-        pair_fragment(packet);
     }
     return true;
 }

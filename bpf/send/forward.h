@@ -103,6 +103,9 @@ __noinline int has_tcp_socket(struct __sk_buff *skb, const struct flow_key *key)
 __noinline int finish_relay(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     if (!packet)
         return DROP;
+    // The later fragments are routed by its ports.
+    if (packet->shape == SHAPE_FIRST_FRAGMENT)
+        record_first_fragment(packet, FATE_PASSED);
     enum drop_reason reason =
         tag >= TAG_FIRST_PIECE ? cut_piece(skb, packet, tag - TAG_FIRST_PIECE) : DROP_NONE;
     if (reason)

@@ -13,7 +13,8 @@ enum tag {
     TAG_JUDGED,                        // The ingress hook found no frontend for it.
     TAG_TRANSLATED,                    // The ingress hook chose its backend.
     TAG_RELAY,                         // Finished but for its route; lo's ingress hook sends it on.
-    TAG_FIRST_HELD = TAG_SENT + 0x40,  // Plus n: a copy of a first fragment, to become the nth held piece.
+    TAG_OVERLAP = TAG_SENT + 0x3f,     // A copy of a fragment, to overlap those that came early.
+    TAG_FIRST_HELD = TAG_SENT + 0x40,  // Plus n: a copy of a fragment, to become the nth held piece.
     TAG_FIRST_PIECE = TAG_SENT + 0x80, // Plus n: as TAG_RELAY, after cutting out the nth fragment.
 };
 

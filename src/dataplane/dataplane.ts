@@ -21,6 +21,7 @@ export type MapName =
   | 'fragments'
   | 'suspects'
   | 'socket_origins'
+  | 'fragment_gaps'
   | 'held_fragments'
   | 'drops'
   | 'events'

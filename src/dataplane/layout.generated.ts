@@ -448,18 +448,23 @@ export const fragmentKey = field.struct<FragmentKey>(48, '6905e5df435e2e88', {
   side: [41, field.u8],
 });
 
+export const FragmentFate = { UNKNOWN: 0, PASSED: 1, TRANSLATED: 2, DROPPED: 3 } as const;
+export type FragmentFate = (typeof FragmentFate)[keyof typeof FragmentFate];
+
 export interface Fragment {
   key: FragmentKey;
   sourcePort: number;
   destinationPort: number;
   protocol: number;
+  fate: number;
   second: number;
 }
-export const fragment = field.struct<Fragment>(56, '19dbe271dd48a6b3', {
+export const fragment = field.struct<Fragment>(56, '105380ea3af3468e', {
   key: [0, fragmentKey],
   sourcePort: [48, field.be16],
   destinationPort: [50, field.be16],
   protocol: [52, field.u8],
+  fate: [53, field.u8],
   second: [54, field.u16],
 });
 

@@ -1,8 +1,10 @@
 // Real sockets over the kinds of link that the development kernel lacks. It runs in a guest; see all.js.
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
+import { udpSocket, until } from '../lab/index.js';
 import { assertPaths } from '../lab/paths.js';
-import { buildStar, CONFINED, LINK_KINDS, pathsTo, PROTOCOLS } from './star.js';
+import { incompleteDatagrams, sendFragments } from '../parity/fragments.js';
+import { buildStar, CONFINED, LINK_KINDS, pathsTo, PROTOCOLS, TIMEOUT } from './star.js';
 
 /** Many segments, and enough of them that a flow takes the shortcut. */
 const BULK_BYTES = 100_000;
@@ -24,6 +26,21 @@ before(async () => {
   ]);
 });
 after(() => star.close());
+
+/** The pod answers a request whose fragments are reversed, and the node keeps none of them. */
+async function assertReordered(machine) {
+  const { node, pod } = star;
+  for (const [family, address] of Object.entries(machine.ip)) {
+    const socket = udpSocket(machine, Number(family), { source: address });
+    let answered = false;
+    socket.once('message', () => (answered = true));
+    const frontend = { address: machine.gateway[family], port: pod.service.nodePort };
+    sendFragments(machine, socket.address(), frontend, 4000, (fragments) => fragments.toReversed());
+    await until(`an answer over IPv${family}`, () => answered, { timeout: TIMEOUT });
+    machine.release(socket);
+  }
+  assert.equal(incompleteDatagrams(node), 0);
+}
 
 function testEveryLink() {
   LINK_KINDS.forEach((kind, index) => {
@@ -47,6 +64,7 @@ function testEveryLink() {
         paths.map((path) => ({ ...path, size: BULK_BYTES })),
         { protocols: ['tcp'] },
       );
+      await assertReordered(machine);
     });
   });
 }

@@ -1,10 +1,12 @@
 // Fragments that come before their first. A test run sends no copy through a hook, so the tests make the copies.
 import assert from 'node:assert/strict';
 import { slotKey } from '../../dist/dataplane/counters.js';
-import { heldPiece, heldRing, HeldSize } from '../../dist/dataplane/layout.generated.js';
-import { datagramOf, NODE_PORT, opening, packetTest, to } from './harness.js';
+import { fragment as record, heldPiece, heldRing, HeldSize } from '../../dist/dataplane/layout.generated.js';
+import { scanMap } from '../../dist/native/scan.js';
+import { datagramOf, icmpError, NODE_PORT, opening, packetTest, to } from './harness.js';
 
 const UDP = { protocols: ['udp'] };
+const TAG_OVERLAP = 0xee3f;
 const TAG_FIRST_HELD = 0xee40;
 const payloadOf = (length) => Buffer.from(Array.from({ length }, (_, index) => index % 251));
 
@@ -15,6 +17,25 @@ function released(node, device, first) {
   );
   return results.filter(({ verdict }) => verdict !== 'drop').map(({ frame }) => frame.toString('hex', 14));
 }
+
+/** The records of first fragments, as `[key, value]`. */
+function records(node) {
+  const map = node.map('fragments');
+  const { keySize } = map.info();
+  const keys = Buffer.concat(Array.from(scanMap(map), (chunk) => Buffer.from(chunk.keys)));
+  return Array.from({ length: keys.length / keySize }, (_, index) => {
+    const key = keys.subarray(index * keySize, (index + 1) * keySize);
+    return [key, map.lookup(key)];
+  });
+}
+
+function changeRecords(node, change) {
+  for (const [key, value] of records(node))
+    node.map('fragments').update(key, record.encode(change(record.read(value, 0))));
+}
+
+const toNodePort = (at, size, id = 5) =>
+  opening('udp', at.outside, at.node, NODE_PORT, { payload: payloadOf(size), id });
 
 function agePieces(node, seconds) {
   const map = node.map('held_fragments');
@@ -65,4 +86,90 @@ packetTest('a dropped fragment is counted once its first has not come in time', 
 
   for (let id = 1; id <= HeldSize.RING_PIECES + 10; id++) node.run('ingress', 'client', early(id));
   assert.deepEqual(node.newDrops(), { stray_fragment: 10 });
+});
+
+packetTest(
+  'early fragments that went to the kernel are followed by one that overlaps them',
+  UDP,
+  async ({ node, at }) => {
+    await node.serve(['remote']);
+    // With a tail of 3 bytes, the overlap has to end where the datagram does.
+    const cases = [
+      { size: 5000, early: [[4000], [2400, 4000]], overlap: [2392, 2408] },
+      { size: 2395, early: [[2400]], overlap: [2392] },
+    ];
+    for (const [id, { size, early, overlap }] of cases.entries()) {
+      const whole = toNodePort(at, size, id);
+      for (const fragment of early) node.journey({ ...whole, fragment }, ['ingress', 'eth0', 'next']);
+      const first = { ...whole, fragment: [0, 1200] };
+      node.run('ingress', 'eth0', first);
+      const { verdict, frame } = node.run('ingress', 'eth0', first, { tag: TAG_OVERLAP });
+      const zeros = { ...whole, payload: Buffer.alloc(size), ttl: 1, fragment: overlap };
+      assert.deepEqual([verdict, frame.toString('hex', 14)], ['next', datagramOf(zeros).toString('hex')]);
+      assert.equal(released(node, 'eth0', first).length, early.length === 1 ? 1 : 3);
+      assert.equal(node.run('ingress', 'eth0', first, { tag: TAG_OVERLAP }).verdict, 'drop');
+    }
+  },
+);
+
+packetTest("a datagram's record goes with its last gap, and not before", UDP, async ({ node, at }) => {
+  await node.serve(['remote']);
+  const [first, second, third, last] = [[0, 1200], [1200, 2400], [2400, 3600], [3600]];
+  const orders = [
+    [first, second, third, last],
+    [first, last, third, second],
+    [third, last, first, second],
+    [last, third, second, first],
+  ];
+  for (const [port, order] of [NODE_PORT, 9].flatMap((port) => orders.map((order) => [port, order]))) {
+    const whole = { ...toNodePort(at, 4000), destinationPort: port };
+    for (const [turn, fragment] of order.entries()) {
+      node.run('ingress', 'eth0', { ...whole, fragment });
+      // Pieces of a datagram that passes unchanged are forgotten without a copy.
+      if (fragment === first)
+        assert.equal(released(node, 'eth0', { ...whole, fragment }).length, port === NODE_PORT ? turn : 0);
+      assert.equal(records(node).length, Number(turn >= order.indexOf(first) && turn < order.length - 1));
+    }
+  }
+
+  // The repeated fragment makes up for the missing one's bytes.
+  const whole = toNodePort(at, 4000);
+  for (const fragment of [first, second, second, last, third])
+    node.journey({ ...whole, fragment }, ['ingress', 'eth0', 'next', to(at.remote, 8080)]);
+});
+
+packetTest(
+  'a record holds for 30 seconds, and one of layout 1 until it is replaced',
+  UDP,
+  async ({ node, at }) => {
+    await node.serve(['remote']);
+    const whole = toNodePort(at, 5000);
+    const meet = (fragment, changes) =>
+      node.journey({ ...whole, fragment }, ['ingress', 'eth0', 'next', changes]);
+    const age = (seconds) =>
+      changeRecords(node, (first) => ({ ...first, second: (first.second - seconds) & 0xffff }));
+    meet([0, 1200], to(at.remote, 8080));
+    age(25);
+    meet([1200, 2400], to(at.remote, 8080));
+    age(7);
+    meet([2400, 3600]);
+    changeRecords(node, (first) => ({ ...first, fate: 0, second: 0 }));
+    meet([3600], to(at.remote, 8080));
+  },
+);
+
+packetTest('the later fragments of a datagram that is turned away are dropped', UDP, async ({ node, at }) => {
+  await node.serve(['remote'], { externalTrafficPolicy: 'Local' });
+  const whole = toNodePort(at, 2000);
+  node.journey({ ...whole, fragment: [0, 1200] }, ['ingress', 'eth0', 'drop no_local_backend']);
+  node.journey({ ...whole, fragment: [1200] }, ['ingress', 'eth0', 'drop stray_fragment']);
+  assert.deepEqual(records(node), []);
+});
+
+packetTest('fragments of a protocol without ports are not held', UDP, async ({ node, at }) => {
+  const error = icmpError('port unreachable', at.node, toNodePort(at, 2000), { id: 5 });
+  node.journey({ ...error, fragment: [1200] }, ['ingress', 'eth0', 'next']);
+  assert.equal(node.newEvents().fragment_held, undefined);
+  node.journey({ ...toNodePort(at, 2000), fragment: [1200] }, ['ingress', 'eth0', 'next']);
+  assert.equal(node.newEvents().fragment_held, 1);
 });

@@ -1,3 +1,6 @@
+import { once } from 'node:events';
+import { Worker } from 'node:worker_threads';
+
 /** Runs `action` for all items at once. It waits for all of them, then throws one error for all that failed. */
 export async function each(items, action) {
   const results = await Promise.allSettled(items.map(async (item, index) => action(item, index)));
@@ -44,4 +47,13 @@ export function shared(action) {
     }
     return next;
   };
+}
+
+/** Two threads each send a list of `{ fd, bytes }`, the nth of both at the same instant. */
+export function sendTogether(lists, address, port) {
+  const arrivals = new Int32Array(new SharedArrayBuffer(4 * lists[0].length));
+  const script = new URL('send-together.js', import.meta.url);
+  return each(lists, (sends) =>
+    once(new Worker(script, { workerData: { sends, address, port, arrivals } }), 'exit'),
+  );
 }

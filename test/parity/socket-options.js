@@ -26,3 +26,5 @@ export const udpSegments = (size) => [UDP, 103, size];
 export const hopLimit = (family, hops) => (family === 4 ? [IP, 2, hops] : [IPV6, 16, hops]);
 /** Makes a UDP socket report errors that the kernel takes for passing ones. */
 export const reportErrors = (family) => (family === 4 ? [IP, 11, 1] : [IPV6, 25, 1]);
+/** SO_RCVBUFFORCE, which the machine's limit does not bind. */
+export const receiveBuffer = (bytes) => [SOCKET, 33, bytes];

@@ -1,49 +1,68 @@
 // Fragments that overtake the first one, which alone has the ports.
 import assert from 'node:assert/strict';
-import { udpSocket, until } from '../../lab/index.js';
-import { PATIENCE } from '../cluster.js';
-import { combinations } from '../concurrency.js';
-import { sendFragments } from '../fragments.js';
+import { closeSync } from 'node:fs';
+import { until } from '../../lab/index.js';
+import { rawSocket } from '../../lab/raw.js';
+import { datagramOf } from '../../packet/packets.js';
+import { combinations, range, sendTogether } from '../concurrency.js';
+import {
+  FRAGMENT_BYTES,
+  fragmentsOf,
+  freshId,
+  inbox,
+  incompleteDatagrams,
+  sendFragments,
+} from '../fragments.js';
+import { receiveBuffer } from '../socket-options.js';
 import { pathsTo, target } from '../targets.js';
 import { behaviour } from '../trial.js';
 import { plugIntoSwitch } from '../wiring.js';
 
 const PORT = 8093;
+const PORTS = [{ port: 80, targetPort: PORT, protocol: 'UDP' }];
 /** Other behaviours may turn on conntrack in a sender, which would put the fragments back in order. */
 const ALONE = { alone: true };
+const RACES = 1000;
 
+const inOrder = (fragments) => fragments;
 const reversed = (fragments) => fragments.toReversed();
+const LARGEST = { name: '60 kB, reversed', size: 60_000, reorder: reversed };
 const SHAPES = [
   { name: 'two fragments, swapped', size: 2000, reorder: reversed },
+  { name: 'a last fragment of one byte, swapped', size: FRAGMENT_BYTES - 7, reorder: reversed },
   {
     name: 'the first fragment in the middle',
     size: 6000,
     reorder: ([first, ...rest]) => rest.toSpliced(2, 0, first),
   },
-  { name: '60 kB, reversed', size: 60_000, reorder: reversed },
+  LARGEST,
 ];
+/** Their early fragments take more than the 4 MB that a kernel spends on reassembly. */
+const STREAM = range(45).map((turn) => ({ ...LARGEST, name: `datagram ${turn} of a stream` }));
 
-/** A UDP socket that keeps what it gets. */
-function inbox(t, host, family, port) {
-  const address = host.ip[family];
-  const socket = udpSocket(host, family, { source: address, sourcePort: port });
-  t.after(() => host.release(socket));
-  const received = [];
-  socket.on('message', (message, sender) => received.push({ message, sender }));
-  const copiesOf = (payload) => received.filter(({ message }) => message.equals(payload));
-  const senderOf = async (payload, what) =>
-    (await until(what, () => copiesOf(payload)[0], { timeout: PATIENCE, interval: 1 })).sender;
-  return { address, port, socket, copiesOf, senderOf };
+/** Runs `action`, after which no host may have more datagrams waiting for reassembly than before. */
+async function leavingNothing(hosts, label, action) {
+  const before = hosts.map(incompleteDatagrams);
+  const result = await action();
+  for (const [index, host] of hosts.entries()) {
+    // The kernel gives up on them by itself after 30 seconds.
+    await until(
+      `${host.name} to keep no fragment of ${label}`,
+      () => incompleteDatagrams(host) <= before[index],
+      { timeout: 5000, interval: 1 },
+    );
+  }
+  return result;
 }
 
 /**
  * Plays each shape on a new flow of each `[client, target, server]`, one at a time, since a socket has room for only
  * two of the largest. `play` gives the datagrams that arrived, as `[inbox, payload]`; none may arrive again.
  */
-async function onEach(t, paths, play) {
+async function onEach(t, paths, play, shapes = SHAPES) {
   const servers = new Map();
   const delivered = [];
-  for (const [[client, to, server], family, shape] of combinations(paths, t.lab.families, SHAPES)) {
+  for (const [[client, to, server], family, shape] of combinations(paths, t.lab.families, shapes)) {
     const key = `${server.name} ${family}`;
     if (!servers.has(key)) servers.set(key, inbox(t, server, family, PORT));
     const label = `${client.name} to ${to.name} at ${to.ip[family]}, served by ${server.name} (${shape.name})`;
@@ -55,45 +74,71 @@ async function onEach(t, paths, play) {
       near: inbox(t, client, family, t.cluster.freshPort(client)),
       far: servers.get(key),
     };
-    delivered.push(...(await play(flow, shape)).map((datagram) => [label, ...datagram]));
+    const arrived = await leavingNothing([client, server, ...t.lab.nodes], label, () => play(flow, shape));
+    delivered.push(...arrived.map((datagram) => [label, ...datagram]));
   }
   for (const [label, { copiesOf }, payload] of delivered) assert.equal(copiesOf(payload).length, 1, label);
 }
 
-/** The first request opens the flow, and the second finds it. */
-async function requests({ label, client, frontend, near, far }, { size, reorder }) {
-  const delivered = [];
-  for (const turn of ['first', 'second']) {
-    const payload = sendFragments(client, near, frontend, size, reorder);
-    await far.senderOf(payload, `the ${turn} request of ${label}`);
-    delivered.push([far, payload]);
-  }
-  return delivered;
+async function request({ label, client, frontend, near, far }, { size, reorder, id }, which = 'the') {
+  const payload = sendFragments(client, near, frontend, size, reorder, { id });
+  await far.senderOf(payload, `${which} request of ${label}`);
+  return [[far, payload]];
 }
 
 async function reply({ label, server, frontend, near, far }, { size, reorder }) {
-  const request = Buffer.from(label);
-  near.socket.send(request, frontend.port, frontend.address);
-  const peer = await far.senderOf(request, `the request of ${label}`);
+  const question = Buffer.from(label);
+  near.socket.send(question, frontend.port, frontend.address);
+  const peer = await far.senderOf(question, `the request of ${label}`);
   const payload = sendFragments(server, far, peer, size, reorder);
   const { address, port } = await near.senderOf(payload, `the reply of ${label}`);
   assert.deepEqual({ address, port }, frontend, label);
   return [[near, payload]];
 }
 
+/** The first request opens the flow, and the second finds it. */
+const requests = async (flow, shape) => [
+  ...(await request(flow, shape, 'the first')),
+  ...(await request(flow, shape, 'the second')),
+];
+
+const exchange = async (flow, shape) => [...(await request(flow, shape)), ...(await reply(flow, shape))];
+
 /** Backends on the entry node, on another, and on a host whose fragments no node has put in order. */
 async function servicePaths(t, hostNumber) {
   const { a1, b1, ext } = t.lab;
-  const ports = [{ port: 80, targetPort: PORT, protocol: 'UDP' }];
   const backends = [a1, b1, await plugIntoSwitch(t, hostNumber)];
   const [local, ...services] = await Promise.all([
-    t.served([a1], { ports, externalTrafficPolicy: 'Local' }),
-    ...backends.map((backend) => t.served([backend], { ports })),
+    t.served([a1], { ports: PORTS, externalTrafficPolicy: 'Local' }),
+    ...backends.map((backend) => t.served([backend], { ports: PORTS })),
   ]);
   const paths = services.flatMap((service, index) =>
     pathsTo(t.lab, service).map((path) => [...path, backends[index]]),
   );
   return [...paths, [ext, local.at.loadBalancerIP, a1]];
+}
+
+/** Two threads send the two fragments of each datagram at once. Every other datagram opens a flow. */
+async function race(t, client, to, far, family) {
+  const sources = range(RACES / 2).map(() => ({
+    address: client.ip[family],
+    port: t.cluster.freshPort(client),
+  }));
+  const frontend = { address: to.ip[family], port: to.port };
+  const datagrams = range(RACES).map((turn) =>
+    fragmentsOf(sources[turn >> 1], frontend, 100, { fragmentBytes: 64 }),
+  );
+  const lists = range(2).map((index) => {
+    const fd = client.within(() => rawSocket(family));
+    t.after(() => closeSync(fd));
+    return datagrams.map((fragments) => ({ fd, bytes: new Uint8Array(datagramOf(fragments[index])) }));
+  });
+  await sendTogether(lists, frontend.address);
+  for (const [turn, [{ payload }]] of datagrams.entries()) {
+    const label = `datagram ${turn} of ${client.name} to ${to.name} at ${frontend.address}`;
+    await far.senderOf(payload, label);
+    assert.equal(far.copiesOf(payload).length, 1, label);
+  }
 }
 
 export const behaviours = [
@@ -118,7 +163,84 @@ export const behaviours = [
     async (t, { a1, b1, c1, n1, ext }) => {
       const pairs = [...[a1, b1, n1, ext].map((server) => [c1, server]), [ext, n1]];
       const paths = pairs.map(([client, server]) => [client, target(server.name, server.ip, PORT), server]);
-      await onEach(t, paths, async (...both) => [...(await requests(...both)), ...(await reply(...both))]);
+      await onEach(t, paths, exchange);
+    },
+    ALONE,
+  ),
+
+  behaviour(
+    "a stream of datagrams out of order does not fill the node's reassembly memory",
+    async (t, { a1, ext }) => {
+      const service = await t.served([a1], { ports: PORTS });
+      await onEach(t, [[ext, service.at.nodePort, a1]], exchange, STREAM);
+    },
+    ALONE,
+  ),
+
+  behaviour(
+    'a datagram that is turned away leaves no fragment on the node, in order or out of order',
+    async (t, { n1, ext }) => {
+      const [refusing, dropping] = await Promise.all([
+        t.served([], { ports: PORTS }),
+        t.served([t.lab.b1], { ports: PORTS, externalTrafficPolicy: 'Local' }),
+      ]);
+      const paths = [...pathsTo(t.lab, refusing), [ext, dropping.at.nodePort]].filter(
+        ([client]) => client !== n1,
+      );
+      const shapes = [...SHAPES, { name: 'in order', size: 6000, reorder: inOrder }];
+      const plain = await t.served([t.lab.a1]);
+      for (const [[client, to], family, shape] of combinations(paths, t.lab.families, shapes)) {
+        const from = { address: client.ip[family], port: t.cluster.freshPort(client) };
+        await leavingNothing([n1], `${client.name} to ${to.name} at ${to.ip[family]} (${shape.name})`, () => {
+          sendFragments(client, from, { address: to.ip[family], port: to.port }, shape.size, shape.reorder);
+          // By its answer the fragments have arrived.
+          return t.expect(client, plain.at.nodePort, [t.lab.a1], {
+            families: [family],
+            protocols: ['udp'],
+            count: 1,
+          });
+        });
+      }
+    },
+    ALONE,
+  ),
+
+  behaviour(
+    'a datagram out of order may have the IP id of an earlier one to another port',
+    async (t, { a1, b1, n1, ext }) => {
+      const services = await Promise.all([a1, b1].map((backend) => t.served([backend], { ports: PORTS })));
+      const paths = [
+        [ext, services[0].at.nodePort, a1],
+        [ext, services[1].at.nodePort, b1],
+        [ext, target(n1.name, n1.ip, PORT), n1],
+      ];
+      const id = freshId();
+      // Each path begins with an early fragment, and follows another path's datagram of either kind.
+      const [early, late] = [reversed, inOrder].map((reorder) => ({
+        name: reorder.name,
+        size: 3000,
+        reorder,
+        id,
+      }));
+      const flows = [];
+      await onEach(t, paths, (flow) => (flows.push(flow), []), [early]);
+      for (const [earlier, shape, later] of combinations(flows, [early, late], flows)) {
+        await request(earlier, shape, 'the earlier');
+        await request(later, early, `after that of ${earlier.label}, the`);
+      }
+    },
+    ALONE,
+  ),
+
+  behaviour(
+    'a datagram is delivered when its fragments arrive on two CPUs at once, in order or out of order',
+    async (t, { a1, c1, ext }) => {
+      const { at } = await t.served([a1], { ports: PORTS });
+      for (const family of t.lab.families) {
+        const far = inbox(t, a1, family, PORT, [receiveBuffer(16 * 2 ** 20)]);
+        await race(t, c1, at.clusterIP, far, family);
+        await race(t, ext, at.nodePort, far, family);
+      }
     },
     ALONE,
   ),

@@ -1,13 +1,11 @@
 // Flows that compete for one tuple.
 import assert from 'node:assert/strict';
 import dgram from 'node:dgram';
-import { once } from 'node:events';
-import { Worker } from 'node:worker_threads';
 import { parseGreeting } from '../../lab/backend.js';
 import { BACKEND_PORT, outcomeOf, until } from '../../lab/index.js';
 import { openSocket } from '../../lab/sockets.js';
 import { PATIENCE } from '../cluster.js';
-import { combinations, each, range } from '../concurrency.js';
+import { combinations, each, range, sendTogether } from '../concurrency.js';
 import { tcpCounter } from '../counters.js';
 import { bothProtocols, frontendsOf, target } from '../targets.js';
 import { behaviour, underVeer } from '../trial.js';
@@ -60,9 +58,8 @@ async function race(host, address, family, count) {
     });
     return received;
   });
-  const workerData = { fds, address, port: 80, arrivals: new Int32Array(new SharedArrayBuffer(4 * count)) };
-  const script = new URL('../send-together.js', import.meta.url);
-  await each(range(2), () => once(new Worker(script, { workerData }), 'exit'));
+  const sends = fds.map((fd) => ({ fd, bytes: Buffer.alloc(64) }));
+  await sendTogether([sends, sends], address, 80);
   await until(
     `both replies from ${address} on each socket`,
     () => replies.every(({ length }) => length === 2),

@@ -1,0 +1,91 @@
+// Only the first fragment of a datagram has the ports, so it leaves a record for the others.
+//
+// The record goes when the last of them has passed, because the next datagram may have the same id and other
+// ports. To notice that in any order, each fragment adds a hash of its end to a sum and subtracts a hash of
+// its start. The datagram's own two ends are left out, so the sum is zero once no gap remains. A lost or
+// repeated fragment, or two datagrams that share a sum, only leave the record until it is too old.
+#pragma once
+
+#include "../checked_read.h"
+#include "packet.h"
+
+// As in the kernel.
+#define REASSEMBLY_SECONDS 30
+
+static __always_inline void identify_datagram(struct packet *packet) {
+    const struct flow_key *key = &packet->ip.key;
+    packet->datagram = (struct fragment_key){
+        .source = key->source,
+        .destination = key->destination,
+        .id = packet->ip.fragment_id,
+        .ifindex = packet->device.ifindex,
+        // An IPv6 fragment may name an extension header in place of the transport.
+        .protocol = packet->ip.is_v6 ? 0 : key->protocol,
+        .side = key->side,
+    };
+}
+
+static __always_inline __u64 hash_datagram(const struct fragment_key *datagram) {
+    __u64 hash = mix(mix(datagram->id, datagram->source.halves[1]), datagram->destination.halves[1]);
+    return mix(hash, (__u64)datagram->ifindex << 8 | datagram->side);
+}
+
+// Mixed twice, or the hashes of evenly spaced offsets could cancel each other.
+static __always_inline __u64 hash_edge(__u64 datagram_hash, __u32 offset) {
+    return mix(mix(datagram_hash, offset), 0);
+}
+
+static __always_inline __u64 *gaps_of(__u64 datagram_hash) {
+    __u32 slot = (datagram_hash >> 32) % FRAGMENT_GAP_SUMS;
+    return bpf_map_lookup_elem(&fragment_gaps, &slot);
+}
+
+__noinline int record_first_fragment(struct packet *packet, enum fragment_fate fate) {
+    if (!packet)
+        return 0;
+    __u64 hash = hash_datagram(&packet->datagram);
+    __u64 *gaps = gaps_of(hash);
+    if (gaps)
+        ONCE(*gaps) = hash_edge(hash, l4_length(packet));
+    packet->fate = fate;
+    struct fragment first = {
+        .key = packet->datagram,
+        .source_port = packet->ip.key.source_port,
+        .destination_port = packet->ip.key.destination_port,
+        .protocol = packet->ip.key.protocol,
+        .fate = fate,
+        .second = packet->now,
+    };
+    bpf_map_update_elem(&fragments, &first.key, &first, BPF_ANY);
+    return 0;
+}
+
+// Gives a later fragment the ports and the fate of its first, if that has come.
+__noinline int find_first_fragment(struct packet *packet) {
+    if (!packet)
+        return false;
+    struct fragment_key datagram = packet->datagram; // Linux 6.1 wants a map's key on the stack.
+    struct fragment first;
+    if (!READ_CHECKED(&fragments, &datagram, &first) ||
+        (first.fate != FATE_UNKNOWN && (__u16)(packet->now - first.second + 1) > REASSEMBLY_SECONDS + 1))
+        return false;
+    packet->ip.key.source_port = first.source_port;
+    packet->ip.key.destination_port = first.destination_port;
+    packet->ip.key.protocol = first.protocol;
+    packet->fate = first.fate;
+    packet->shape = SHAPE_LATER_FRAGMENT;
+    return true;
+}
+
+// Notes that a part of the packet's datagram, other than its first fragment, needs the record no more.
+__noinline int close_gap(struct packet *packet, __u32 offset, __u32 length, bool more_fragments) {
+    if (!packet)
+        return 0;
+    struct fragment_key datagram = packet->datagram;
+    __u64 hash = hash_datagram(&datagram);
+    __u64 *gaps = gaps_of(hash);
+    __u64 change = (more_fragments ? hash_edge(hash, offset + length) : 0) - hash_edge(hash, offset);
+    if (gaps && __sync_fetch_and_add(gaps, change) + change == 0)
+        bpf_map_delete_elem(&fragments, &datagram);
+    return 0;
+}

@@ -1,0 +1,105 @@
+// The bytes of fragments that wait for their datagram's first (see send/reorder.h).
+//
+// A piece's `state` is its lock, taken and given back with fully ordered atomics. What is read without the
+// lock is only a hint, and is read again with it.
+#pragma once
+
+#include "../checked_read.h"
+#include "packet.h"
+
+#define HELD_SECONDS 2
+#define PIECE_FREE 0
+#define PIECE_LOCKED 1
+// Any other state is this plus the second in which the piece came.
+#define PIECE_HELD 2
+
+// A pod is known by its veth, so that it can push out only the pieces that share its ring.
+static __always_inline struct held_ring *ring_for(const struct packet *packet) {
+    __u64 sender =
+        packet->device.kind == DEVICE_POD ? packet->device.ifindex : packet->ip.key.source.halves[1];
+    __u32 ring = (mix(0, sender) >> 32) % HELD_RINGS;
+    return bpf_map_lookup_elem(&held_fragments, &ring);
+}
+
+static __always_inline bool is_fresh(__u32 state, __u32 now) {
+    return state >= PIECE_HELD && (__s32)(now + PIECE_HELD - state) <= HELD_SECONDS;
+}
+
+static __always_inline bool is_part_of(const struct held_piece *piece, const struct fragment_key *datagram) {
+    return same_words(&piece->datagram, datagram, sizeof(*datagram));
+}
+
+__noinline int is_waiting(const struct held_piece *piece, const struct fragment_key *datagram, __u32 now) {
+    return piece && datagram && is_fresh(ONCE(piece->state), now) && is_part_of(piece, datagram);
+}
+
+static __always_inline bool lock_piece(struct held_piece *piece, __u32 state) {
+    return state != PIECE_LOCKED && __sync_val_compare_and_swap(&piece->state, state, PIECE_LOCKED) == state;
+}
+
+static __always_inline void unlock_piece(struct held_piece *piece, __u32 state) {
+    __sync_lock_test_and_set(&piece->state, state);
+}
+
+// Locks a piece if it is part of the packet's datagram.
+__noinline int take_piece(struct held_piece *piece, const struct packet *packet) {
+    if (!piece || !packet)
+        return false;
+    __u32 state = ONCE(piece->state);
+    if (state < PIECE_HELD || !is_part_of(piece, &packet->datagram) || !lock_piece(piece, state))
+        return false;
+    if (is_part_of(piece, &packet->datagram))
+        return true;
+    unlock_piece(piece, state);
+    return false;
+}
+
+// Locks a piece to empty it. One that stood for a dropped fragment makes that drop final.
+static __always_inline bool discard_piece(struct held_piece *piece, __u32 state) {
+    if (!lock_piece(piece, state))
+        return false;
+    if (state != PIECE_FREE && piece->replaces_fragment)
+        count_in(&drops, DROP_STRAY_FRAGMENT);
+    return true;
+}
+
+// Keeps the fragment's bytes from `start` on, as many as fit a piece, in place of the ring's oldest.
+__noinline int hold_piece(struct __sk_buff *skb, struct packet *packet, __u32 start, bool is_dropped) {
+    struct held_ring *ring = packet ? ring_for(packet) : NULL;
+    if (!ring)
+        return false;
+    const struct datagram *ip = &packet->ip;
+    // A fragment for a load balancer's address goes back and forth between the node and its router.
+#pragma nounroll
+    for (__u32 slot = 0; slot < HELD_RING_PIECES; slot++)
+        if (ring->pieces[slot].offset == ip->fragment_offset + start &&
+            is_waiting(&ring->pieces[slot], &packet->datagram, packet->now))
+            return true;
+    struct held_piece *piece = &ring->pieces[__sync_fetch_and_add(&ring->next, 1) % HELD_RING_PIECES];
+    if (!discard_piece(piece, ONCE(piece->state)))
+        return false;
+    __u64 length = at_most(l4_length(packet) - start, HELD_PIECE_BYTES);
+    bool is_whole = IS_USABLE_LENGTH(length, HELD_PIECE_BYTES) &&
+                    !bpf_skb_load_bytes(skb, ip->l4 + start, piece->bytes, length);
+    piece->datagram = packet->datagram;
+    piece->offset = ip->fragment_offset + start;
+    piece->length = length;
+    piece->protocol = ip->protocol;
+    piece->more_fragments = ip->more_fragments || start + length < l4_length(packet);
+    piece->replaces_fragment = is_dropped && start == 0;
+    unlock_piece(piece, is_whole ? packet->now + PIECE_HELD : PIECE_FREE);
+    return is_whole;
+}
+
+// Empties the pieces of one ring whose first fragment never came.
+__noinline int sweep_ring(__u32 index, __u32 now) {
+    struct held_ring *ring = bpf_map_lookup_elem(&held_fragments, &index);
+#pragma nounroll
+    for (__u32 slot = 0; ring && slot < HELD_RING_PIECES; slot++) {
+        struct held_piece *piece = &ring->pieces[slot];
+        __u32 state = ONCE(piece->state);
+        if (state >= PIECE_HELD && !is_fresh(state, now) && discard_piece(piece, state))
+            unlock_piece(piece, PIECE_FREE);
+    }
+    return 0;
+}
