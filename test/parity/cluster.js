@@ -26,6 +26,7 @@ export class Cluster {
     await lab.nat.configure(lab.families.map((family) => `route add blackhole ${EVERYWHERE[family]}`));
     // Without it, kube-proxy never sees the reply of a backend on the client's own bridge.
     if (proxy !== 'veer' && flavour === 'bridge') lab.nodes.forEach((node) => setBridgeNetfilter(node, true));
+    if (proxy !== 'veer') await cluster.#announceZones();
     await cluster.#addRemotePod();
     return cluster;
   }
@@ -49,6 +50,17 @@ export class Cluster {
     this.addresses ??= Promise.all(this.lab.nodes.map((node) => addressesOf(node)));
     const addresses = await this.addresses;
     return this.lab.nodes.filter((_, index) => addresses[index].includes(address)).map(({ name }) => name);
+  }
+
+  /**
+   * kube-proxy 1.34 can see its Node before it has registered the handler for it. It then ignores zone hints until
+   * the zone changes, so this changes each zone and puts it back.
+   */
+  async #announceZones() {
+    for (const { object } of this.lab.nodes) {
+      for (const labels of [{ 'topology.kubernetes.io/zone': 'elsewhere' }, object.metadata.labels])
+        await this.lab.api.patch(object, { metadata: { labels } });
+    }
   }
 
   /**
