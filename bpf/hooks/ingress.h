@@ -32,8 +32,9 @@ static __always_inline bool closes_anothers_flow(struct __sk_buff *skb, struct p
 }
 
 // A request to a backend on the same bridge is routed. Its reply would be switched, and conntrack would see
-// half a connection; addressed to the bridge, it is routed too. UDP can do without that, and its fragments
-// stay switched: any that came before the first have gone that way, and must not be parted from it.
+// half a connection; addressed to the bridge, it is routed too. That parts a first fragment from any that
+// came before it. TCP and SCTP send again what is lost, and need conntrack to see it. UDP does neither, so
+// its fragments stay switched.
 static __always_inline bool route_switched_reply(struct __sk_buff *skb, struct packet *packet) {
     bool stays_switched = packet->ip.is_fragment && packet->ip.key.protocol == IPPROTO_UDP;
     return is_reply_through_stack(packet) && (stays_switched || !address_frame_to(skb, &packet->device));

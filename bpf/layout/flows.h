@@ -240,6 +240,7 @@ struct fragment {
 
 enum held_size {
     HELD_RINGS = 8,
+    HELD_EGRESS_RINGS = 2, // Of those. With conntrack on, a node puts in order what it routes.
     HELD_RING_PIECES = 64,
     HELD_PIECE_BYTES = 1480, // What a fragment carries at the usual MTU. A longer one makes several pieces.
 };
@@ -253,7 +254,8 @@ struct held_piece {
     __u8 protocol;
     __u8 more_fragments;
     __u8 replaces_fragment; // The fragment itself was dropped.
-    __u8 spare[5];
+    __u8 spare;
+    __u32 is_claimed; // A copy is on its way to become it.
     __u8 bytes[HELD_PIECE_BYTES];
 };
 

@@ -46,7 +46,9 @@ struct config {
     __u64 netns_cookie;
     struct pod_range pods_v4;
     struct pod_range pods_v6;
-    __u64 spare[14];
+    __u64 spare[13];
+    __u32 spare_word;
+    __u32 layout_1_ended; // The second in which its hooks stopped acting.
     // The limits that the Service tables may grow to, for the commands that read a node.
     __u32 max_frontends;
     __u32 max_backends;

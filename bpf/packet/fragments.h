@@ -3,7 +3,8 @@
 // The record goes when the last of them has passed, because the next datagram may have the same id and other
 // ports. To notice that in any order, each fragment adds a hash of its end to a sum and subtracts a hash of
 // its start. The datagram's own two ends are left out, so the sum is zero once no gap remains. A lost or
-// repeated fragment, or two datagrams that share a sum, only leave the record until it is too old.
+// repeated fragment, an IPv6 extension header behind the fragment header, or two datagrams that share a sum
+// only leave the record until it is too old.
 #pragma once
 
 #include "../checked_read.h"
@@ -60,14 +61,20 @@ __noinline int record_first_fragment(struct packet *packet, enum fragment_fate f
     return 0;
 }
 
+static __always_inline bool is_too_old(const struct fragment *first, __u32 now) {
+    const struct config *settings = only_entry(&config);
+    __u16 second = first->fate == FATE_UNKNOWN && settings ? settings->layout_1_ended : first->second;
+    // Another CPU's clock may be a second ahead.
+    return (__u16)(now - second + 1) > REASSEMBLY_SECONDS + 1;
+}
+
 // Gives a later fragment the ports and the fate of its first, if that has come.
 __noinline int find_first_fragment(struct packet *packet) {
     if (!packet)
         return false;
     struct fragment_key datagram = packet->datagram; // Linux 6.1 wants a map's key on the stack.
     struct fragment first;
-    if (!READ_CHECKED(&fragments, &datagram, &first) ||
-        (first.fate != FATE_UNKNOWN && (__u16)(packet->now - first.second + 1) > REASSEMBLY_SECONDS + 1))
+    if (!READ_CHECKED(&fragments, &datagram, &first) || is_too_old(&first, packet->now))
         return false;
     packet->ip.key.source_port = first.source_port;
     packet->ip.key.destination_port = first.destination_port;

@@ -13,11 +13,15 @@
 // Any other state is this plus the second in which the piece came.
 #define PIECE_HELD 2
 
-// A pod is known by its veth, so that it can push out only the pieces that share its ring.
+// A pod is known by its veth, so that it can push out only the pieces that share its ring. Each side has its
+// own rings, because a fragment may be held on both and would then push out the rest of its datagram.
 static __always_inline struct held_ring *ring_for(const struct packet *packet) {
     __u64 sender =
         packet->device.kind == DEVICE_POD ? packet->device.ifindex : packet->ip.key.source.halves[1];
-    __u32 ring = (mix(0, sender) >> 32) % HELD_RINGS;
+    __u32 hash = mix(0, sender) >> 32;
+    __u32 ring = packet->ip.key.side == SIDE_EGRESS
+                     ? hash % HELD_EGRESS_RINGS
+                     : HELD_EGRESS_RINGS + hash % (HELD_RINGS - HELD_EGRESS_RINGS);
     return bpf_map_lookup_elem(&held_fragments, &ring);
 }
 
@@ -31,6 +35,15 @@ static __always_inline bool is_part_of(const struct held_piece *piece, const str
 
 __noinline int is_waiting(const struct held_piece *piece, const struct fragment_key *datagram, __u32 now) {
     return piece && datagram && is_fresh(ONCE(piece->state), now) && is_part_of(piece, datagram);
+}
+
+// True for one caller only, if the piece starts in the `length` bytes from `start` of that datagram.
+__noinline int claim_piece(struct held_piece *piece, const struct fragment_key *datagram, __u32 now,
+                           __u32 start, __u32 length) {
+    if (!piece || !is_waiting(piece, datagram, now))
+        return false;
+    memory_barrier();
+    return ONCE(piece->offset) - start < length && !__sync_lock_test_and_set(&piece->is_claimed, true);
 }
 
 static __always_inline bool lock_piece(struct held_piece *piece, __u32 state) {
@@ -87,6 +100,7 @@ __noinline int hold_piece(struct __sk_buff *skb, struct packet *packet, __u32 st
     piece->protocol = ip->protocol;
     piece->more_fragments = ip->more_fragments || start + length < l4_length(packet);
     piece->replaces_fragment = is_dropped && start == 0;
+    piece->is_claimed = false;
     unlock_piece(piece, is_whole ? packet->now + PIECE_HELD : PIECE_FREE);
     return is_whole;
 }

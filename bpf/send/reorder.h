@@ -11,7 +11,7 @@
 //
 // An early fragment is held and then looks for the record of the first. The first is recorded and then looks
 // for pieces. Each has a full barrier between its two steps, so if they run at once, at least one sees the
-// other. If both do, the piece's lock lets only one copy have it.
+// other. If both do, the one that claims the piece sends its copy.
 #pragma once
 
 #include "../packet/held.h"
@@ -49,21 +49,25 @@ __noinline int forget_piece(struct held_piece *piece, struct packet *packet) {
     return 0;
 }
 
-// Returns whether it sent any copy. On egress, those have by then been through the hook and its workspace.
+// Sends copies for the pieces of a first fragment's datagram, or for a later fragment's own pieces. Returns
+// whether it sent any. On egress, those have by then been through the hook and its workspace.
 __noinline int release_pieces(struct __sk_buff *skb, struct packet *packet) {
     struct held_ring *ring = packet ? ring_for(packet) : NULL;
     if (!ring)
         return false;
     struct fragment_key datagram = packet->datagram;
+    __u32 start = packet->ip.fragment_offset;
+    __u32 length = start ? l4_length(packet) : MAX_DATAGRAM_BYTES;
     bool sends = needs_pieces(packet);
-    bool needs_overlap = !drops_early_fragments(packet);
+    bool needs_overlap = !start && !drops_early_fragments(packet);
     bool has_sent = false;
 #pragma nounroll
     for (__u32 slot = 0; slot < HELD_RING_PIECES; slot++) {
-        if (!is_waiting(&ring->pieces[slot], &datagram, packet->now))
+        struct held_piece *piece = &ring->pieces[slot];
+        if (!claim_piece(piece, &datagram, packet->now, start, length))
             continue;
         if (!sends) {
-            forget_piece(&ring->pieces[slot], packet);
+            forget_piece(piece, packet);
             continue;
         }
         if (needs_overlap && !has_sent)
@@ -74,7 +78,7 @@ __noinline int release_pieces(struct __sk_buff *skb, struct packet *packet) {
     return has_sent;
 }
 
-// For a packet with SHAPE_STRAY_FRAGMENT. Returns CONTINUE or DROP.
+// For a packet with SHAPE_STRAY_FRAGMENT. Returns CONTINUE, or the hook's verdict.
 __noinline int hold_fragment(struct __sk_buff *skb, struct packet *packet) {
     if (!packet || packet->device.kind == DEVICE_LOOPBACK)
         return CONTINUE;
@@ -88,12 +92,10 @@ __noinline int hold_fragment(struct __sk_buff *skb, struct packet *packet) {
     if (!is_held)
         return is_dropped ? drop(packet, DROP_STRAY_FRAGMENT) : CONTINUE;
     count_event(EVENT_FRAGMENT_HELD);
-    // Unlocking the piece was the barrier.
-    if (find_first_fragment(packet)) {
-        is_dropped = needs_pieces(packet);
-        release_pieces(skb, packet);
-    }
-    return is_dropped ? DROP : CONTINUE;
+    if (!find_first_fragment(packet)) // Unlocking the piece was the barrier.
+        return is_dropped ? DROP : CONTINUE;
+    // If the first fragment got to the piece, it has sent an overlap, which needs something to overlap.
+    return release_pieces(skb, packet) || is_dropped ? DROP : NEXT;
 }
 
 // Turns a copy of a fragment into a piece of its datagram, and parses that. False if the piece is gone.
@@ -176,6 +178,7 @@ __noinline int settle_datagram(struct __sk_buff *skb, struct packet *packet, int
         return verdict;
     bool on_egress = packet->ip.key.side == SIDE_EGRESS;
     __u64 service_id = packet->service_id;
+    enum drop_reason reason = packet->decision.reason;
     record_first_fragment(packet, fate_of(packet, verdict));
     full_barrier();
     if (!release_pieces(skb, packet) || !on_egress || verdict == DROP)
@@ -183,5 +186,6 @@ __noinline int settle_datagram(struct __sk_buff *skb, struct packet *packet, int
     bool is_restored =
         parse(skb, packet, SIDE_EGRESS) && (verdict != CONTINUE || find_flow(packet) == FOUND_FLOW);
     packet->service_id = service_id;
+    packet->decision.reason = reason;
     return is_restored ? verdict : drop(packet, DROP_UPDATE_RACE);
 }

@@ -8,6 +8,7 @@ import { pauseIfDue } from '../support/pacing.js';
 import { readConfig, updateConfig } from './config-map.js';
 import { slotKey } from './counters.js';
 import type { Dataplane } from './dataplane.js';
+import { mapSeconds } from './flow-rows.js';
 import { frameOf } from './flow-walk.js';
 import { flowKey, Hooks } from './layout.generated.js';
 import { FIRST_SLOT, type Pins } from './pins.js';
@@ -48,6 +49,8 @@ export function countLayout1Flows(pins: Pins): number {
 export async function putInService(config: BpfMap, hooksInService: Hooks): Promise<void> {
   const { layout1Hooks } = readConfig(config);
   const runAhead = layout1Hooks === Layout1Hooks.TCX && hooksInService === Hooks.CLSACT;
+  // Its records of first fragments have no time of their own, and count as made now.
+  if (layout1Hooks !== Layout1Hooks.NONE) updateConfig(config, { layout1Ended: mapSeconds() });
   if (layout1Hooks !== Layout1Hooks.NONE && !runAhead) {
     updateConfig(config, { hooksInService });
     await sleep(OVERLAP_MS);

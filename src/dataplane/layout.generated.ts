@@ -468,7 +468,7 @@ export const fragment = field.struct<Fragment>(56, '105380ea3af3468e', {
   second: [54, field.u16],
 });
 
-export const HeldSize = { RINGS: 8, RING_PIECES: 64, PIECE_BYTES: 1480 } as const;
+export const HeldSize = { RINGS: 8, EGRESS_RINGS: 2, RING_PIECES: 64, PIECE_BYTES: 1480 } as const;
 export type HeldSize = (typeof HeldSize)[keyof typeof HeldSize];
 
 export interface HeldPiece {
@@ -479,9 +479,10 @@ export interface HeldPiece {
   protocol: number;
   moreFragments: number;
   replacesFragment: number;
+  isClaimed: number;
   bytes: Buffer;
 }
-export const heldPiece = field.struct<HeldPiece>(1544, 'c0859063520df921', {
+export const heldPiece = field.struct<HeldPiece>(1544, '2ed89b1dd932b944', {
   datagram: [0, fragmentKey],
   state: [48, field.u32],
   offset: [52, field.u16],
@@ -489,6 +490,7 @@ export const heldPiece = field.struct<HeldPiece>(1544, 'c0859063520df921', {
   protocol: [56, field.u8],
   moreFragments: [57, field.u8],
   replacesFragment: [58, field.u8],
+  isClaimed: [60, field.u32],
   bytes: [64, field.bytes(1480)],
 });
 
@@ -496,7 +498,7 @@ export interface HeldRing {
   next: bigint;
   pieces: HeldPiece[];
 }
-export const heldRing = field.struct<HeldRing>(98824, '9c97a5339a0c4119', {
+export const heldRing = field.struct<HeldRing>(98824, 'c2fa893129875404', {
   next: [0, field.u64],
   pieces: [8, field.array(heldPiece, 64)],
 });
@@ -553,12 +555,13 @@ export interface Config {
   netnsCookie: bigint;
   podsV4: PodRange;
   podsV6: PodRange;
+  layout1Ended: number;
   maxFrontends: number;
   maxBackends: number;
   maxAffinity: number;
   hooksInService: number;
 }
-export const config = field.struct<Config>(248, '70afac381f21333c', {
+export const config = field.struct<Config>(248, '424d42b861b51665', {
   layoutVersion: [0, field.u32],
   flags: [4, field.u32],
   epoch: [8, field.u32],
@@ -570,6 +573,7 @@ export const config = field.struct<Config>(248, '70afac381f21333c', {
   netnsCookie: [32, field.u64],
   podsV4: [40, podRange],
   podsV6: [80, podRange],
+  layout1Ended: [228, field.u32],
   maxFrontends: [232, field.u32],
   maxBackends: [236, field.u32],
   maxAffinity: [240, field.u32],

@@ -1,8 +1,10 @@
 // A node that runs the release of layout 1 is upgraded under traffic.
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
-import { outcomeOf, startControlPlane, startLab, until } from '../lab/index.js';
+import { outcomeOf, startControlPlane, startLab, udpSocket, until } from '../lab/index.js';
+import { sendRaw } from '../lab/raw.js';
 import { releasedVeer } from '../lab/tools.js';
+import { fragmentsOf } from '../parity/fragments.js';
 import { PATIENT, pinsOf, startTraffic, untilFreed } from './agent-helpers.js';
 import { killAtEachWrite, killAtWrite } from './agent-kills.js';
 
@@ -47,6 +49,22 @@ async function holdSilent(lab) {
     { interval: 1000 },
   );
   return { count: held.length, assertKept };
+}
+
+/** Sends the first fragment of a request. The result sends the rest, and waits for the answer. */
+async function startDatagram(lab) {
+  const { c1, b1 } = lab;
+  const service = await lab.service('halved', { endpoints: [b1] });
+  await lab.settled();
+  const socket = udpSocket(c1, 4, { source: c1.ip[4] });
+  let answered = false;
+  socket.once('message', () => (answered = true));
+  const [first, ...rest] = fragmentsOf(socket.address(), { address: service.clusterIP[4], port: 80 }, 3000);
+  sendRaw(c1, [first]);
+  return async () => {
+    sendRaw(c1, rest);
+    await until('an answer to the datagram that was begun under layout 1', () => answered);
+  };
 }
 
 /** `upgrade(lab, traffic)` leaves n1 with a ready agent of this version. */
@@ -124,11 +142,13 @@ upgradeTest(
   async ({ lab, options, traffic }) => {
     const { n1 } = lab;
     const resized = { ...options, flags: [...options.flags, '--max-flows=5000', '--max-affinity=5000'] };
+    const finishDatagram = await startDatagram(lab);
     await killAtWrite(n1, 'update flow_tables0', { command: RELEASE, ...resized });
     assert.ok(pinsOf(n1, 'maps').includes('flows_previous'));
     await traffic.advance();
     await killAtWrite(n1, 'update config 2 2 1', options);
     await traffic.advance();
     await n1.startVeer(options);
+    await finishDatagram();
   },
 );

@@ -35,7 +35,9 @@ async function assertReordered(machine) {
     let answered = false;
     socket.once('message', () => (answered = true));
     const frontend = { address: machine.gateway[family], port: pod.service.nodePort };
-    sendFragments(machine, socket.address(), frontend, 4000, (fragments) => fragments.toReversed());
+    // The echo fits every link, or over IPv6 it would be lost to path-MTU discovery.
+    const reverse = (fragments) => fragments.toReversed();
+    sendFragments(machine, socket.address(), frontend, 1000, reverse, { fragmentBytes: 256 });
     await until(`an answer over IPv${family}`, () => answered, { timeout: TIMEOUT });
     machine.release(socket);
   }

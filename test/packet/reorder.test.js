@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import { slotKey } from '../../dist/dataplane/counters.js';
 import { fragment as record, heldPiece, heldRing, HeldSize } from '../../dist/dataplane/layout.generated.js';
 import { scanMap } from '../../dist/native/scan.js';
-import { datagramOf, icmpError, NODE_PORT, opening, packetTest, to } from './harness.js';
+import { datagramOf, icmpError, NODE_PORT, opening, packetTest, secondNow, to } from './harness.js';
 
 const UDP = { protocols: ['udp'] };
 const TAG_OVERLAP = 0xee3f;
@@ -139,7 +139,7 @@ packetTest("a datagram's record goes with its last gap, and not before", UDP, as
 });
 
 packetTest(
-  'a record holds for 30 seconds, and one of layout 1 until it is replaced',
+  'a record holds for 30 seconds, and one of layout 1 for as long after the upgrade',
   UDP,
   async ({ node, at }) => {
     await node.serve(['remote']);
@@ -154,7 +154,10 @@ packetTest(
     age(7);
     meet([2400, 3600]);
     changeRecords(node, (first) => ({ ...first, fate: 0, second: 0 }));
-    meet([3600], to(at.remote, 8080));
+    node.configure({}, { layout1Ended: secondNow() - 25 });
+    meet([3600, 4800], to(at.remote, 8080));
+    node.configure({}, { layout1Ended: secondNow() - 32 });
+    meet([4800]);
   },
 );
 
@@ -173,3 +176,21 @@ packetTest('fragments of a protocol without ports are not held', UDP, async ({ n
   node.journey({ ...toNodePort(at, 2000), fragment: [1200] }, ['ingress', 'eth0', 'next']);
   assert.equal(node.newEvents().fragment_held, 1);
 });
+
+packetTest(
+  'a fragment that is held on both sides of the node takes its room once',
+  UDP,
+  async ({ node, at }) => {
+    await node.serve(['remote']);
+    const whole = opening('udp', at.outside, at.loadBalancer, 80, { payload: payloadOf(60_000), id: 5 });
+    for (let start = 1200; start < 60_000; start += 1200)
+      node.journey(
+        { ...whole, fragment: [start, start + 1200] },
+        ['ingress', 'eth0', 'next'],
+        ['egress', 'eth0', 'next'],
+      );
+    const first = { ...whole, fragment: [0, 1200] };
+    node.run('ingress', 'eth0', first);
+    assert.equal(released(node, 'eth0', first).length, 49);
+  },
+);

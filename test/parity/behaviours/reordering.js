@@ -169,10 +169,23 @@ export const behaviours = [
   ),
 
   behaviour(
-    "a stream of datagrams out of order does not fill the node's reassembly memory",
+    "a stream of datagrams out of order, served or refused, does not fill the node's reassembly memory",
     async (t, { a1, ext }) => {
-      const service = await t.served([a1], { ports: PORTS });
-      await onEach(t, [[ext, service.at.nodePort, a1]], exchange, STREAM);
+      const [served, refused] = await Promise.all(
+        [[a1], []].map((backends) => t.served(backends, { ports: PORTS })),
+      );
+      const play = (flow, shape) => {
+        const { client, near, frontend } = flow;
+        sendFragments(
+          client,
+          near,
+          { ...frontend, port: refused.at.nodePort.port },
+          shape.size,
+          shape.reorder,
+        );
+        return exchange(flow, shape);
+      };
+      await onEach(t, [[ext, served.at.nodePort, a1]], play, STREAM);
     },
     ALONE,
   ),
@@ -234,12 +247,12 @@ export const behaviours = [
 
   behaviour(
     'a datagram is delivered when its fragments arrive on two CPUs at once, in order or out of order',
-    async (t, { a1, c1, ext }) => {
+    async (t, { a1, c1, n1, ext }) => {
       const { at } = await t.served([a1], { ports: PORTS });
       for (const family of t.lab.families) {
         const far = inbox(t, a1, family, PORT, [receiveBuffer(16 * 2 ** 20)]);
         await race(t, c1, at.clusterIP, far, family);
-        await race(t, ext, at.nodePort, far, family);
+        await leavingNothing([n1], 'racing datagrams', () => race(t, ext, at.nodePort, far, family));
       }
     },
     ALONE,
