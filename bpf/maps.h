@@ -12,7 +12,7 @@
 
 #define SIZED_BY_AGENT 1
 #define COUNTER_SLOTS 64
-#define FRAGMENT_GAP_SUMS 4096
+#define DATAGRAM_NOTES 2048
 #define PORT_WORDS (65536 / 64)
 
 // A macro argument that names a type cannot take parentheses.
@@ -35,7 +35,7 @@ HASH_MAP(struct local_address_key, struct local_address, 65536) local_addresses 
 
 // Written by the programs.
 MAP(LRU_HASH, struct fragment_key, struct fragment, 8192, 0) fragments SEC(".maps");
-MAP(ARRAY, __u32, __u64, FRAGMENT_GAP_SUMS, 0) fragment_gaps SEC(".maps");
+MAP(ARRAY, __u32, struct datagram_notes, DATAGRAM_NOTES, 0) datagram_notes SEC(".maps");
 MAP(ARRAY, __u32, struct held_ring, HELD_RINGS, 0) held_fragments SEC(".maps");
 MAP(LRU_HASH, __u32, struct suspect, 4096, 0) suspects SEC(".maps");
 MAP(SK_STORAGE, int, struct socket_origin, 0, BPF_F_NO_PREALLOC) socket_origins SEC(".maps");

@@ -31,13 +31,17 @@ static __always_inline bool closes_anothers_flow(struct __sk_buff *skb, struct p
            is_reply_through_stack(packet) && !source_is_behind_device(skb, packet);
 }
 
+// Routing a fragment that the bridge would switch parts it from any that came before the first. TCP and SCTP
+// send again what is lost, and need conntrack to see it. UDP does neither, so its fragments stay switched.
+static __always_inline bool stays_switched(const struct packet *packet) {
+    return packet->ip.is_fragment && packet->ip.key.protocol == IPPROTO_UDP;
+}
+
 // A request to a backend on the same bridge is routed. Its reply would be switched, and conntrack would see
-// half a connection; addressed to the bridge, it is routed too. That parts a first fragment from any that
-// came before it. TCP and SCTP send again what is lost, and need conntrack to see it. UDP does neither, so
-// its fragments stay switched.
+// half a connection; addressed to the bridge, it is routed too.
 static __always_inline bool route_switched_reply(struct __sk_buff *skb, struct packet *packet) {
-    bool stays_switched = packet->ip.is_fragment && packet->ip.key.protocol == IPPROTO_UDP;
-    return is_reply_through_stack(packet) && (stays_switched || !address_frame_to(skb, &packet->device));
+    return is_reply_through_stack(packet) &&
+           (stays_switched(packet) || !address_frame_to(skb, &packet->device));
 }
 
 static __always_inline int admit_inbound(struct __sk_buff *skb, struct packet *packet) {
@@ -92,7 +96,7 @@ static __always_inline int translate_inbound(struct __sk_buff *skb, struct packe
         return receive_on(skb, packet, ifindex);
 
     if (flow->path == PATH_STACK && flow->service_id && is_bridge_port(device) &&
-        address_frame_to(skb, device))
+        !(stays_switched(packet) && keeps_addresses(packet)) && address_frame_to(skb, device))
         return drop(packet, DROP_REWRITE_FAILED);
     set_tag(skb, TAG_TRANSLATED);
     return NEXT;

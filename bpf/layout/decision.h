@@ -19,7 +19,7 @@ enum drop_reason {
     DROP_NO_MEMORY,
     DROP_NO_ROUTE,
     DROP_FORGED_SOURCE,
-    DROP_STRAY_FRAGMENT, // Its first fragment was turned away, or did not come in time.
+    DROP_STRAY_FRAGMENT, // Another of its datagram was turned away, was late, or found no room.
     DROP_SCTP_FRAGMENT,  // Its CRC cannot follow a change of port.
     DROP_TOO_BIG,        // Answered with the path's MTU.
     DROP_TTL_EXPIRED,    // Answered with time exceeded.

@@ -238,6 +238,14 @@ struct fragment {
     __u16 second; // The low bits of the one in which it came.
 };
 
+// Shared by the datagrams with one hash (see packet/fragments.h).
+struct datagram_notes {
+    __u64 gaps;
+    __u64 lost_from; // The hash of a datagram that has lost an early fragment.
+    __u32 lost_second;
+    __u32 lost_start; // The lowest of those lost.
+};
+
 enum held_size {
     HELD_RINGS = 8,
     HELD_EGRESS_RINGS = 2, // Of those. With conntrack on, a node puts in order what it routes.
@@ -256,11 +264,12 @@ struct held_piece {
     __u8 replaces_fragment; // The fragment itself was dropped.
     __u8 spare;
     __u32 is_claimed; // A copy is on its way to become it.
+    __u64 serial;     // Its ring's count when it came.
     __u8 bytes[HELD_PIECE_BYTES];
 };
 
 struct held_ring {
-    __u64 next;
+    __u64 count; // Of the pieces that it has ever taken.
     struct held_piece pieces[HELD_RING_PIECES];
 };
 

@@ -36,18 +36,18 @@ static __always_inline __u64 hash_edge(__u64 datagram_hash, __u32 offset) {
     return mix(mix(datagram_hash, offset), 0);
 }
 
-static __always_inline __u64 *gaps_of(__u64 datagram_hash) {
-    __u32 slot = (datagram_hash >> 32) % FRAGMENT_GAP_SUMS;
-    return bpf_map_lookup_elem(&fragment_gaps, &slot);
+static __always_inline struct datagram_notes *notes_of(__u64 datagram_hash) {
+    __u32 slot = (datagram_hash >> 32) % DATAGRAM_NOTES;
+    return bpf_map_lookup_elem(&datagram_notes, &slot);
 }
 
 __noinline int record_first_fragment(struct packet *packet, enum fragment_fate fate) {
     if (!packet)
         return 0;
     __u64 hash = hash_datagram(&packet->datagram);
-    __u64 *gaps = gaps_of(hash);
-    if (gaps)
-        ONCE(*gaps) = hash_edge(hash, l4_length(packet));
+    struct datagram_notes *notes = notes_of(hash);
+    if (notes)
+        ONCE(notes->gaps) = hash_edge(hash, l4_length(packet));
     packet->fate = fate;
     struct fragment first = {
         .key = packet->datagram,
@@ -90,9 +90,9 @@ __noinline int close_gap(struct packet *packet, __u32 offset, __u32 length, bool
         return 0;
     struct fragment_key datagram = packet->datagram;
     __u64 hash = hash_datagram(&datagram);
-    __u64 *gaps = gaps_of(hash);
+    struct datagram_notes *notes = notes_of(hash);
     __u64 change = (more_fragments ? hash_edge(hash, offset + length) : 0) - hash_edge(hash, offset);
-    if (gaps && __sync_fetch_and_add(gaps, change) + change == 0)
+    if (notes && __sync_fetch_and_add(&notes->gaps, change) + change == 0)
         bpf_map_delete_elem(&fragments, &datagram);
     return 0;
 }

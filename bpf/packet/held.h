@@ -4,14 +4,56 @@
 // lock is only a hint, and is read again with it.
 #pragma once
 
-#include "../checked_read.h"
-#include "packet.h"
+#include "fragments.h"
 
 #define HELD_SECONDS 2
 #define PIECE_FREE 0
 #define PIECE_LOCKED 1
 // Any other state is this plus the second in which the piece came.
 #define PIECE_HELD 2
+
+#define FRAGMENT_UNIT 8
+#define NO_START 0xffffff
+
+// Where an early fragment starts, as one number that sorts by offset. The low byte is its length if the
+// datagram ends within its first unit, and otherwise 0.
+static __always_inline __u32 start_at(__u16 offset, __u32 length, bool more_fragments) {
+    return offset << 8 | (more_fragments || length > FRAGMENT_UNIT ? 0 : length);
+}
+
+static __always_inline __u32 start_of(const struct held_piece *piece) {
+    return start_at(piece->offset, piece->length, piece->more_fragments);
+}
+
+static __always_inline __u32 lost_start_in(const struct datagram_notes *notes, __u64 hash, __u32 now) {
+    bool is_current = notes->lost_from == hash && (__s32)(now - notes->lost_second) <= HELD_SECONDS;
+    return is_current ? notes->lost_start : NO_START;
+}
+
+// Tells the first fragment that its datagram cannot be completed. This takes no lock: a note that is torn or
+// overwritten only leaves the datagram's fragments to the kernel's timeout.
+__noinline int note_loss(const struct fragment_key *datagram, __u32 start, __u32 now) {
+    __u64 hash = datagram ? hash_datagram(datagram) : 0;
+    struct datagram_notes *notes = notes_of(hash);
+    if (!notes)
+        return 0;
+    notes->lost_start = at_most(start, lost_start_in(notes, hash, now));
+    notes->lost_second = now;
+    notes->lost_from = hash;
+    return 0;
+}
+
+// The lowest start of what the packet's datagram has lost, or NO_START.
+__noinline int take_loss(const struct packet *packet) {
+    if (!packet)
+        return NO_START;
+    __u64 hash = hash_datagram(&packet->datagram);
+    struct datagram_notes *notes = notes_of(hash);
+    __u32 start = notes ? lost_start_in(notes, hash, packet->now) : NO_START;
+    if (notes && start != NO_START)
+        notes->lost_from = 0;
+    return (int)start;
+}
 
 // A pod is known by its veth, so that it can push out only the pieces that share its ring. Each side has its
 // own rings, because a fragment may be held on both and would then push out the rest of its datagram.
@@ -76,7 +118,39 @@ static __always_inline bool discard_piece(struct held_piece *piece, __u32 state)
     return true;
 }
 
-// Keeps the fragment's bytes from `start` on, as many as fit a piece, in place of the ring's oldest.
+// How much a piece deserves to be pushed out, or 0 if it must stay.
+__noinline int age_of(const struct held_piece *piece, __u64 serial, __u32 now) {
+    if (!piece || (piece->is_claimed && is_fresh(ONCE(piece->state), now)) || piece->serial >= serial)
+        return 0;
+    return (int)at_most(serial - piece->serial, 0xffffff);
+}
+
+// Locks a free piece, or else the oldest, so that a sender who fills the ring rarely reaches another's piece
+// in the moment for which it waits. Returns its slot, or -1.
+__noinline int make_room(const struct packet *packet, __u64 serial) {
+    struct held_ring *ring = packet ? ring_for(packet) : NULL;
+    if (!ring)
+        return -1;
+    __u32 oldest = 0;
+#pragma nounroll
+    for (__u32 slot = 0; slot < HELD_RING_PIECES; slot++) {
+        struct held_piece *piece = &ring->pieces[slot];
+        if (ONCE(piece->state) == PIECE_FREE && lock_piece(piece, PIECE_FREE))
+            return (int)slot;
+        __u32 rank = (__u32)age_of(piece, serial, packet->now) * HELD_RING_PIECES + slot;
+        oldest = rank > oldest ? rank : oldest;
+    }
+    __u32 slot = oldest % HELD_RING_PIECES;
+    struct held_piece *piece = &ring->pieces[slot];
+    __u32 state = ONCE(piece->state);
+    if (oldest < HELD_RING_PIECES || !discard_piece(piece, state))
+        return -1;
+    if (is_fresh(state, packet->now))
+        note_loss(&piece->datagram, start_of(piece), packet->now);
+    return (int)slot;
+}
+
+// Keeps the fragment's bytes from `start` on, as many as fit a piece.
 __noinline int hold_piece(struct __sk_buff *skb, struct packet *packet, __u32 start, bool is_dropped) {
     struct held_ring *ring = packet ? ring_for(packet) : NULL;
     if (!ring)
@@ -88,9 +162,11 @@ __noinline int hold_piece(struct __sk_buff *skb, struct packet *packet, __u32 st
         if (ring->pieces[slot].offset == ip->fragment_offset + start &&
             is_waiting(&ring->pieces[slot], &packet->datagram, packet->now))
             return true;
-    struct held_piece *piece = &ring->pieces[__sync_fetch_and_add(&ring->next, 1) % HELD_RING_PIECES];
-    if (!discard_piece(piece, ONCE(piece->state)))
+    __u64 serial = __sync_fetch_and_add(&ring->count, 1);
+    int slot = make_room(packet, serial);
+    if (slot < 0)
         return false;
+    struct held_piece *piece = &ring->pieces[(__u32)slot % HELD_RING_PIECES];
     __u64 length = at_most(l4_length(packet) - start, HELD_PIECE_BYTES);
     bool is_whole = IS_USABLE_LENGTH(length, HELD_PIECE_BYTES) &&
                     !bpf_skb_load_bytes(skb, ip->l4 + start, piece->bytes, length);
@@ -101,6 +177,7 @@ __noinline int hold_piece(struct __sk_buff *skb, struct packet *packet, __u32 st
     piece->more_fragments = ip->more_fragments || start + length < l4_length(packet);
     piece->replaces_fragment = is_dropped && start == 0;
     piece->is_claimed = false;
+    piece->serial = serial;
     unlock_piece(piece, is_whole ? packet->now + PIECE_HELD : PIECE_FREE);
     return is_whole;
 }

@@ -9,6 +9,8 @@
 // node's memory for reassembly. So one more copy becomes a fragment that overlaps it, which makes the kernel
 // discard the datagram (RFC 5722; Linux does the same for IPv4).
 //
+// A datagram that has lost a piece for lack of room is dropped whole, or its rest would wait in the same way.
+//
 // An early fragment is held and then looks for the record of the first. The first is recorded and then looks
 // for pieces. Each has a full barrier between its two steps, so if they run at once, at least one sees the
 // other. If both do, the one that claims the piece sends its copy.
@@ -23,7 +25,8 @@
 #include "tag.h"
 
 #define PIECES_PER_FRAGMENT (MAX_DATAGRAM_BYTES / HELD_PIECE_BYTES + 1)
-#define FRAGMENT_UNIT 8
+// What an overlap's copy is told beside its tag: an early fragment's start, and this flag.
+#define OVERLAP_IS_REPLY (NO_START + 1)
 
 static __always_inline bool drops_early_fragments(const struct packet *packet) {
     return configured(CONFIG_CATCH_ALL) && is_cluster_ip(&packet->ip.key.destination);
@@ -34,11 +37,16 @@ static __always_inline bool needs_pieces(const struct packet *packet) {
     return packet->fate != FATE_PASSED || drops_early_fragments(packet);
 }
 
-static __always_inline void send_copy(struct __sk_buff *skb, const struct fragment_key *datagram, __u32 tag) {
+// The copy's hook finds `detail` in the last word of the control buffer.
+static __always_inline void send_copy(struct __sk_buff *skb, const struct fragment_key *datagram, __u32 tag,
+                                      __u32 detail) {
     __u32 own_tag = skb->tc_index;
+    __u32 own_word = skb->cb[4];
+    skb->cb[4] = detail;
     set_tag(skb, tag);
     bpf_clone_redirect(skb, datagram->ifindex, datagram->side == SIDE_EGRESS ? 0 : BPF_F_INGRESS);
     set_tag(skb, own_tag);
+    skb->cb[4] = own_word;
 }
 
 __noinline int forget_piece(struct held_piece *piece, struct packet *packet) {
@@ -50,32 +58,29 @@ __noinline int forget_piece(struct held_piece *piece, struct packet *packet) {
 }
 
 // Sends copies for the pieces of a first fragment's datagram, or for a later fragment's own pieces. Returns
-// whether it sent any. On egress, those have by then been through the hook and its workspace.
+// their lowest start, or NO_START. On egress, they have by then been through the hook and its workspace.
 __noinline int release_pieces(struct __sk_buff *skb, struct packet *packet) {
     struct held_ring *ring = packet ? ring_for(packet) : NULL;
     if (!ring)
-        return false;
+        return NO_START;
     struct fragment_key datagram = packet->datagram;
-    __u32 start = packet->ip.fragment_offset;
-    __u32 length = start ? l4_length(packet) : MAX_DATAGRAM_BYTES;
+    __u32 offset = packet->ip.fragment_offset;
+    __u32 length = offset ? l4_length(packet) : MAX_DATAGRAM_BYTES;
     bool sends = needs_pieces(packet);
-    bool needs_overlap = !start && !drops_early_fragments(packet);
-    bool has_sent = false;
+    __u32 lowest = NO_START;
 #pragma nounroll
     for (__u32 slot = 0; slot < HELD_RING_PIECES; slot++) {
         struct held_piece *piece = &ring->pieces[slot];
-        if (!claim_piece(piece, &datagram, packet->now, start, length))
+        if (!claim_piece(piece, &datagram, packet->now, offset, length))
             continue;
         if (!sends) {
             forget_piece(piece, packet);
             continue;
         }
-        if (needs_overlap && !has_sent)
-            send_copy(skb, &datagram, TAG_OVERLAP);
-        send_copy(skb, &datagram, TAG_FIRST_HELD + slot);
-        has_sent = true;
+        lowest = at_most(start_of(piece), lowest);
+        send_copy(skb, &datagram, TAG_FIRST_HELD + slot, 0);
     }
-    return has_sent;
+    return (int)lowest;
 }
 
 // For a packet with SHAPE_STRAY_FRAGMENT. Returns CONTINUE, or the hook's verdict.
@@ -89,13 +94,17 @@ __noinline int hold_fragment(struct __sk_buff *skb, struct packet *packet) {
     for (__u32 piece = 0;
          piece < PIECES_PER_FRAGMENT && is_held && piece * HELD_PIECE_BYTES < l4_length(packet); piece++)
         is_held = hold_piece(skb, packet, piece * HELD_PIECE_BYTES, is_dropped);
-    if (!is_held)
+    if (!is_held) {
+        const struct datagram *ip = &packet->ip;
+        note_loss(&packet->datagram, start_at(ip->fragment_offset, l4_length(packet), ip->more_fragments),
+                  packet->now);
         return is_dropped ? drop(packet, DROP_STRAY_FRAGMENT) : CONTINUE;
+    }
     count_event(EVENT_FRAGMENT_HELD);
     if (!find_first_fragment(packet)) // Unlocking the piece was the barrier.
         return is_dropped ? DROP : CONTINUE;
     // If the first fragment got to the piece, it has sent an overlap, which needs something to overlap.
-    return release_pieces(skb, packet) || is_dropped ? DROP : NEXT;
+    return release_pieces(skb, packet) != NO_START || is_dropped ? DROP : NEXT;
 }
 
 // Turns a copy of a fragment into a piece of its datagram, and parses that. False if the piece is gone.
@@ -119,30 +128,21 @@ __noinline int become_piece(struct __sk_buff *skb, struct packet *packet, __u32 
     return false;
 }
 
-// Moves packet->ip to a piece that starts before it. Returns the piece's length then, and otherwise `length`.
-__noinline int prefer_lower_piece(const struct held_piece *piece, struct packet *packet, __u32 length) {
-    if (!piece || !packet || !is_waiting(piece, &packet->datagram, packet->now) ||
-        (length && piece->offset >= packet->ip.fragment_offset))
-        return (int)length;
-    packet->ip.fragment_offset = piece->offset;
-    packet->ip.more_fragments = piece->more_fragments || piece->length > FRAGMENT_UNIT;
-    return (int)at_most(piece->length, FRAGMENT_UNIT);
-}
-
 // Turns a copy of a fragment into zeros on both sides of the place where the lowest early fragment starts.
-// The kernel would take an overlap further in for a repeat, and ignore it. No router passes this on.
+// The kernel would take an overlap further in for a repeat, and ignore it.
 __noinline int become_overlap(struct __sk_buff *skb, struct packet *packet) {
-    const struct held_ring *ring = packet ? ring_for(packet) : NULL;
-    if (!ring)
+    __u32 detail = skb->cb[4];
+    __u16 offset = (detail >> 8) & -FRAGMENT_UNIT;
+    __u32 tail = detail & 0xff;
+    if (!packet || !offset || tail > FRAGMENT_UNIT)
         return false;
-    __u32 length = 0;
-#pragma nounroll
-    for (__u32 slot = 0; slot < HELD_RING_PIECES; slot++)
-        length = prefer_lower_piece(&ring->pieces[slot], packet, length);
-    packet->ip.fragment_offset -= FRAGMENT_UNIT;
-    packet->ip.ttl = 1;
+    packet->ip.fragment_offset = offset - FRAGMENT_UNIT;
+    packet->ip.more_fragments = !tail;
+    // A router would send one for a load balancer's address back, and it would be translated like the rest.
+    if (!(detail & OVERLAP_IS_REPLY))
+        packet->ip.ttl = 1;
     __builtin_memset(packet->buffer, 0, 2ULL * FRAGMENT_UNIT);
-    return length && !rebuild(skb, packet, FRAGMENT_UNIT + length);
+    return !rebuild(skb, packet, FRAGMENT_UNIT + (tail ? tail : FRAGMENT_UNIT));
 }
 
 // A hook's first step for any fragment. Returns CONTINUE, or the hook's verdict. A pod can set any tag, but
@@ -163,12 +163,15 @@ __noinline int meet_fragment(struct __sk_buff *skb, struct packet *packet, enum 
     return packet->fate == FATE_DROPPED ? drop(packet, DROP_STRAY_FRAGMENT) : CONTINUE;
 }
 
+static __always_inline bool keeps_addresses(const struct packet *packet) {
+    return same_address(&packet->to.source, &packet->ip.key.source) &&
+           same_address(&packet->to.destination, &packet->ip.key.destination);
+}
+
 static __always_inline enum fragment_fate fate_of(const struct packet *packet, int verdict) {
     if (verdict != CONTINUE)
         return verdict == NEXT ? FATE_PASSED : FATE_DROPPED;
-    bool keeps_addresses = same_address(&packet->to.source, &packet->ip.key.source) &&
-                           same_address(&packet->to.destination, &packet->ip.key.destination);
-    return keeps_addresses ? FATE_PASSED : FATE_TRANSLATED;
+    return keeps_addresses(packet) ? FATE_PASSED : FATE_TRANSLATED;
 }
 
 // For a first fragment that has its verdict, and has not been changed yet. Only now do the others learn its
@@ -176,15 +179,26 @@ static __always_inline enum fragment_fate fate_of(const struct packet *packet, i
 __noinline int settle_datagram(struct __sk_buff *skb, struct packet *packet, int verdict) {
     if (!packet)
         return verdict;
-    bool on_egress = packet->ip.key.side == SIDE_EGRESS;
+    struct fragment_key datagram = packet->datagram;
     __u64 service_id = packet->service_id;
     enum drop_reason reason = packet->decision.reason;
+    __u32 direction = verdict == CONTINUE && !is_request(packet) ? OVERLAP_IS_REPLY : 0;
+    packet->fate = fate_of(packet, verdict);
+    bool needs_overlap = packet->fate != FATE_PASSED && !drops_early_fragments(packet);
+    __u32 lost = take_loss(packet);
+    if (lost != NO_START && packet->fate != FATE_DROPPED && needs_pieces(packet))
+        verdict = drop(packet, DROP_STRAY_FRAGMENT);
+
     record_first_fragment(packet, fate_of(packet, verdict));
     full_barrier();
-    if (!release_pieces(skb, packet) || !on_egress || verdict == DROP)
+    __u32 lowest = at_most(release_pieces(skb, packet), lost);
+    if (lowest != NO_START && needs_overlap)
+        send_copy(skb, &datagram, TAG_OVERLAP, lowest | direction);
+    if (lowest == NO_START || datagram.side != SIDE_EGRESS || verdict == DROP || verdict == NEXT)
         return verdict;
+
     bool is_restored =
-        parse(skb, packet, SIDE_EGRESS) && (verdict != CONTINUE || find_flow(packet) == FOUND_FLOW);
+        parse(skb, packet, SIDE_EGRESS) && (verdict == REFUSE || find_flow(packet) == FOUND_FLOW);
     packet->service_id = service_id;
     packet->decision.reason = reason;
     return is_restored ? verdict : drop(packet, DROP_UPDATE_RACE);

@@ -21,7 +21,7 @@ export type MapName =
   | 'fragments'
   | 'suspects'
   | 'socket_origins'
-  | 'fragment_gaps'
+  | 'datagram_notes'
   | 'held_fragments'
   | 'drops'
   | 'events'

@@ -468,6 +468,19 @@ export const fragment = field.struct<Fragment>(56, '105380ea3af3468e', {
   second: [54, field.u16],
 });
 
+export interface DatagramNotes {
+  gaps: bigint;
+  lostFrom: bigint;
+  lostSecond: number;
+  lostStart: number;
+}
+export const datagramNotes = field.struct<DatagramNotes>(24, 'bbdc4fee0f7bcbbf', {
+  gaps: [0, field.u64],
+  lostFrom: [8, field.u64],
+  lostSecond: [16, field.u32],
+  lostStart: [20, field.u32],
+});
+
 export const HeldSize = { RINGS: 8, EGRESS_RINGS: 2, RING_PIECES: 64, PIECE_BYTES: 1480 } as const;
 export type HeldSize = (typeof HeldSize)[keyof typeof HeldSize];
 
@@ -480,9 +493,10 @@ export interface HeldPiece {
   moreFragments: number;
   replacesFragment: number;
   isClaimed: number;
+  serial: bigint;
   bytes: Buffer;
 }
-export const heldPiece = field.struct<HeldPiece>(1544, '2ed89b1dd932b944', {
+export const heldPiece = field.struct<HeldPiece>(1552, '61bf622343a821b9', {
   datagram: [0, fragmentKey],
   state: [48, field.u32],
   offset: [52, field.u16],
@@ -491,15 +505,16 @@ export const heldPiece = field.struct<HeldPiece>(1544, '2ed89b1dd932b944', {
   moreFragments: [57, field.u8],
   replacesFragment: [58, field.u8],
   isClaimed: [60, field.u32],
-  bytes: [64, field.bytes(1480)],
+  serial: [64, field.u64],
+  bytes: [72, field.bytes(1480)],
 });
 
 export interface HeldRing {
-  next: bigint;
+  count: bigint;
   pieces: HeldPiece[];
 }
-export const heldRing = field.struct<HeldRing>(98824, 'c2fa893129875404', {
-  next: [0, field.u64],
+export const heldRing = field.struct<HeldRing>(99336, 'dc9426026228afdf', {
+  count: [0, field.u64],
   pieces: [8, field.array(heldPiece, 64)],
 });
 

@@ -6,7 +6,17 @@ const XDP_VERDICTS = { 1: 'drop', 2: 'pass', 3: 'tx', 4: 'redirect' };
 export const TC_HOOKS = ['ingress', 'egress', 'explain'];
 
 /** Offsets in struct __sk_buff and struct xdp_md. */
-const SKB = { mark: 8, cameBy: 36, ifindex: 40, tag: 48, hook: 52, isL3: 60, gsoSize: 176, size: 192 };
+const SKB = {
+  mark: 8,
+  cameBy: 36,
+  ifindex: 40,
+  tag: 48,
+  hook: 52,
+  isL3: 60,
+  detail: 64,
+  gsoSize: 176,
+  size: 192,
+};
 const XDP = { dataEnd: 4, ifindex: 12, size: 24 };
 
 const context = Buffer.alloc(SKB.size);
@@ -23,13 +33,14 @@ export function runTc(
   hook,
   { ifindex, headerLength },
   frame,
-  { tag = 0, mark = MARK, cameBy = 0, gsoSize = 0, repeat, flags } = {},
+  { tag = 0, detail = 0, mark = MARK, cameBy = 0, gsoSize = 0, repeat, flags } = {},
 ) {
   const fields = {
     mark,
     cameBy,
     ifindex,
     tag,
+    detail,
     hook: TC_HOOKS.indexOf(hook),
     isL3: Number(!headerLength),
     gsoSize,

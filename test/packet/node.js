@@ -140,7 +140,7 @@ export class PacketNode {
   async reset() {
     for (const name of this.#holdings.keys()) if (name.includes('/')) await this.#hold(name, NOTHING.entries);
     for (const name of ['affinities', 'fragments']) clear(this.map(name));
-    for (const name of ['sightings', 'held_fragments']) zero(this.map(name));
+    for (const name of ['sightings', 'held_fragments', 'datagram_notes']) zero(this.map(name));
     clearTable(this.table);
     for (const [name, { own }] of Object.entries(DEVICES)) {
       this.setDevice(name);

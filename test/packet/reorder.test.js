@@ -7,6 +7,7 @@ import { datagramOf, icmpError, NODE_PORT, opening, packetTest, secondNow, to } 
 
 const UDP = { protocols: ['udp'] };
 const TAG_OVERLAP = 0xee3f;
+const OVERLAP_IS_REPLY = 1 << 24;
 const TAG_FIRST_HELD = 0xee40;
 const payloadOf = (length) => Buffer.from(Array.from({ length }, (_, index) => index % 251));
 
@@ -89,26 +90,63 @@ packetTest('a dropped fragment is counted once its first has not come in time', 
 });
 
 packetTest(
-  'early fragments that went to the kernel are followed by one that overlaps them',
+  'an overlap straddles the start of an early fragment, and only a reply passes a router',
   UDP,
   async ({ node, at }) => {
     await node.serve(['remote']);
     // With a tail of 3 bytes, the overlap has to end where the datagram does.
     const cases = [
-      { size: 5000, early: [[4000], [2400, 4000]], overlap: [2392, 2408] },
-      { size: 2395, early: [[2400]], overlap: [2392] },
+      { size: 5000, detail: 2400 << 8, expected: { fragment: [2392, 2408], ttl: 1 } },
+      { size: 2395, detail: (2400 << 8) | 3, expected: { fragment: [2392], ttl: 1 } },
+      { size: 5000, detail: (2400 << 8) | OVERLAP_IS_REPLY, expected: { fragment: [2392, 2408] } },
     ];
-    for (const [id, { size, early, overlap }] of cases.entries()) {
-      const whole = toNodePort(at, size, id);
-      for (const fragment of early) node.journey({ ...whole, fragment }, ['ingress', 'eth0', 'next']);
-      const first = { ...whole, fragment: [0, 1200] };
-      node.run('ingress', 'eth0', first);
-      const { verdict, frame } = node.run('ingress', 'eth0', first, { tag: TAG_OVERLAP });
-      const zeros = { ...whole, payload: Buffer.alloc(size), ttl: 1, fragment: overlap };
-      assert.deepEqual([verdict, frame.toString('hex', 14)], ['next', datagramOf(zeros).toString('hex')]);
-      assert.equal(released(node, 'eth0', first).length, early.length === 1 ? 1 : 3);
-      assert.equal(node.run('ingress', 'eth0', first, { tag: TAG_OVERLAP }).verdict, 'drop');
+    for (const { size, detail, expected } of cases) {
+      const first = { ...toNodePort(at, size), fragment: [0, 1200] };
+      const { verdict, frame } = node.run('ingress', 'eth0', first, { tag: TAG_OVERLAP, detail });
+      const zeros = datagramOf({ ...first, payload: Buffer.alloc(size), ...expected });
+      assert.deepEqual([verdict, frame.toString('hex', 14)], ['next', zeros.toString('hex')]);
+      for (const senseless of [0, detail | 0xff])
+        assert.equal(
+          node.run('ingress', 'eth0', first, { tag: TAG_OVERLAP, detail: senseless }).verdict,
+          'drop',
+        );
     }
+  },
+);
+
+packetTest(
+  'a piece is pushed out only of a full ring, the oldest first, and its datagram is dropped',
+  UDP,
+  async ({ node, at }) => {
+    await node.serve(['remote']);
+    const meet = (id, fragment, outcome = 'next', { changes, ...fields } = {}) =>
+      node.journey({ ...toNodePort(at, 2000, id), fragment, ...fields }, [
+        'ingress',
+        'eth0',
+        outcome,
+        changes,
+      ]);
+    const [first, last] = [[0, 1200], [1200]];
+    const translated = { changes: to(at.remote, 8080) };
+    const other = { destinationPort: 9 };
+    meet(1, last, 'next', other);
+    for (const id of [2, 3, 4]) meet(id, last);
+    // This frees the first slot, so that the oldest piece is in another.
+    meet(1, first, 'next', other);
+    for (let id = 100; id < 300; id++)
+      for (const fragment of [last, first]) meet(id, fragment, 'next', other);
+    meet(2, first, 'next', translated);
+
+    // Its piece waits for its copy, and stays.
+    for (let id = 300; id < 300 + HeldSize.RING_PIECES - 2; id++) meet(id, last, 'next', other);
+    meet(3, first, 'drop stray_fragment');
+    meet(4, first, 'next', translated);
+    for (const id of [2, 4])
+      assert.equal(released(node, 'eth0', { ...toNodePort(at, 2000, id), fragment: first }).length, 1);
+
+    // What is no Service's has passed whole, and does not depend on the ring.
+    for (let id = 400; id < 500; id++) meet(id, last, 'next', other);
+    meet(400, first, 'next', other);
   },
 );
 

@@ -191,6 +191,44 @@ export const behaviours = [
   ),
 
   behaviour(
+    'a flow that is busy enough for a shortcut loses no datagram that is out of order',
+    async (t, { a1, b1, c1, ext }) => {
+      const [near, far] = await Promise.all([a1, b1].map((backend) => t.served([backend], { ports: PORTS })));
+      const paths = [
+        [c1, near.at.clusterIP, a1],
+        [c1, far.at.clusterIP, b1],
+        [ext, near.at.nodePort, a1],
+      ];
+      const play = async (flow, shape) => {
+        for (const turn of range(100))
+          await exchange({ ...flow, label: `${flow.label}, turn ${turn}` }, shape);
+        return [];
+      };
+      await onEach(t, paths, play, [{ name: '12 kB, reversed', size: 12_000, reorder: reversed }]);
+    },
+    ALONE,
+  ),
+
+  behaviour(
+    'datagrams with more fragments out of order than can be held harm no others',
+    async (t, { a1, ext }) => {
+      const service = await t.served([a1], { ports: PORTS });
+      // 126 fragments come early. The kernel may give up on such a datagram too, so only the next one must arrive.
+      const play = (flow, shape) => {
+        sendFragments(flow.client, flow.near, flow.frontend, 16_200, shape.reorder, { fragmentBytes: 128 });
+        return request(flow, SHAPES[0], 'the next');
+      };
+      const ascending = ([first, ...rest]) => [...rest, first];
+      const shapes = range(50).map((turn) => ({
+        name: `turn ${turn}`,
+        reorder: turn % 2 ? reversed : ascending,
+      }));
+      await onEach(t, [[ext, service.at.nodePort, a1]], play, shapes);
+    },
+    ALONE,
+  ),
+
+  behaviour(
     'a datagram that is turned away leaves no fragment on the node, in order or out of order',
     async (t, { n1, ext }) => {
       const [refusing, dropping] = await Promise.all([
