@@ -12,7 +12,7 @@
 
 #define SIZED_BY_AGENT 1
 #define COUNTER_SLOTS 64
-#define DATAGRAM_NOTES 2048
+#define DATAGRAM_NOTES 1024
 #define PORT_WORDS (65536 / 64)
 
 // A macro argument that names a type cannot take parentheses.

@@ -238,10 +238,10 @@ struct fragment {
     __u16 second; // The low bits of the one in which it came.
 };
 
-// Shared by the datagrams with one hash (see packet/fragments.h).
+// Shared by the datagrams with one hash (see packet/fragments.h and packet/lost.h).
 struct datagram_notes {
     __u64 gaps;
-    __u64 lost_from; // The hash of a datagram that has lost an early fragment.
+    struct fragment_key lost_from; // A datagram that has lost an early fragment.
     __u32 lost_second;
     __u32 lost_start; // The lowest of those lost.
 };
@@ -262,9 +262,8 @@ struct held_piece {
     __u8 protocol;
     __u8 more_fragments;
     __u8 replaces_fragment; // The fragment itself was dropped.
-    __u8 spare;
-    __u32 is_claimed; // A copy is on its way to become it.
-    __u64 serial;     // Its ring's count when it came.
+    __u8 spare[5];
+    __u64 serial; // Its number in its ring, from 1. Whoever claims the piece sets this to 0.
     __u8 bytes[HELD_PIECE_BYTES];
 };
 

@@ -49,8 +49,24 @@ static __always_inline void send_copy(struct __sk_buff *skb, const struct fragme
     skb->cb[4] = own_word;
 }
 
-__noinline int forget_piece(struct held_piece *piece, struct packet *packet) {
-    if (piece && take_piece(piece, packet)) {
+// What releasing needs of a fragment, kept apart because a copy on egress overwrites the workspace.
+struct release {
+    struct fragment_key datagram;
+    __u32 offset;
+    __u32 length;
+    __u32 sends;
+    __u32 lowest;
+};
+
+__noinline int release_piece(struct __sk_buff *skb, struct packet *packet, struct release *release,
+                             struct held_piece *piece, __u32 slot) {
+    if (!packet || !release || !piece ||
+        !claim_piece(piece, &release->datagram, packet->now, release->offset, release->length))
+        return 0;
+    if (release->sends) {
+        release->lowest = at_most(start_of(piece), release->lowest);
+        send_copy(skb, &release->datagram, TAG_FIRST_HELD + slot, 0);
+    } else if (take_piece(piece, packet)) {
         close_gap(packet, piece->offset, piece->length, piece->more_fragments);
         unlock_piece(piece, PIECE_FREE);
     }
@@ -63,24 +79,17 @@ __noinline int release_pieces(struct __sk_buff *skb, struct packet *packet) {
     struct held_ring *ring = packet ? ring_for(packet) : NULL;
     if (!ring)
         return NO_START;
-    struct fragment_key datagram = packet->datagram;
-    __u32 offset = packet->ip.fragment_offset;
-    __u32 length = offset ? l4_length(packet) : MAX_DATAGRAM_BYTES;
-    bool sends = needs_pieces(packet);
-    __u32 lowest = NO_START;
+    struct release release = {
+        .datagram = packet->datagram,
+        .offset = packet->ip.fragment_offset,
+        .length = packet->ip.fragment_offset ? l4_length(packet) : MAX_DATAGRAM_BYTES,
+        .sends = needs_pieces(packet),
+        .lowest = NO_START,
+    };
 #pragma nounroll
-    for (__u32 slot = 0; slot < HELD_RING_PIECES; slot++) {
-        struct held_piece *piece = &ring->pieces[slot];
-        if (!claim_piece(piece, &datagram, packet->now, offset, length))
-            continue;
-        if (!sends) {
-            forget_piece(piece, packet);
-            continue;
-        }
-        lowest = at_most(start_of(piece), lowest);
-        send_copy(skb, &datagram, TAG_FIRST_HELD + slot, 0);
-    }
-    return (int)lowest;
+    for (__u32 slot = 0; slot < HELD_RING_PIECES; slot++)
+        release_piece(skb, packet, &release, &ring->pieces[slot], slot);
+    return (int)release.lowest;
 }
 
 // For a packet with SHAPE_STRAY_FRAGMENT. Returns CONTINUE, or the hook's verdict.

@@ -470,15 +470,15 @@ export const fragment = field.struct<Fragment>(56, '105380ea3af3468e', {
 
 export interface DatagramNotes {
   gaps: bigint;
-  lostFrom: bigint;
+  lostFrom: FragmentKey;
   lostSecond: number;
   lostStart: number;
 }
-export const datagramNotes = field.struct<DatagramNotes>(24, 'bbdc4fee0f7bcbbf', {
+export const datagramNotes = field.struct<DatagramNotes>(64, 'f1a736820c2c4d3c', {
   gaps: [0, field.u64],
-  lostFrom: [8, field.u64],
-  lostSecond: [16, field.u32],
-  lostStart: [20, field.u32],
+  lostFrom: [8, fragmentKey],
+  lostSecond: [56, field.u32],
+  lostStart: [60, field.u32],
 });
 
 export const HeldSize = { RINGS: 8, EGRESS_RINGS: 2, RING_PIECES: 64, PIECE_BYTES: 1480 } as const;
@@ -492,11 +492,10 @@ export interface HeldPiece {
   protocol: number;
   moreFragments: number;
   replacesFragment: number;
-  isClaimed: number;
   serial: bigint;
   bytes: Buffer;
 }
-export const heldPiece = field.struct<HeldPiece>(1552, '61bf622343a821b9', {
+export const heldPiece = field.struct<HeldPiece>(1552, 'eabdc28f81471ef6', {
   datagram: [0, fragmentKey],
   state: [48, field.u32],
   offset: [52, field.u16],
@@ -504,7 +503,6 @@ export const heldPiece = field.struct<HeldPiece>(1552, '61bf622343a821b9', {
   protocol: [56, field.u8],
   moreFragments: [57, field.u8],
   replacesFragment: [58, field.u8],
-  isClaimed: [60, field.u32],
   serial: [64, field.u64],
   bytes: [72, field.bytes(1480)],
 });
@@ -513,7 +511,7 @@ export interface HeldRing {
   count: bigint;
   pieces: HeldPiece[];
 }
-export const heldRing = field.struct<HeldRing>(99336, 'dc9426026228afdf', {
+export const heldRing = field.struct<HeldRing>(99336, 'c1149b6403789963', {
   count: [0, field.u64],
   pieces: [8, field.array(heldPiece, 64)],
 });

@@ -232,3 +232,22 @@ packetTest(
     assert.equal(released(node, 'eth0', first).length, 49);
   },
 );
+
+packetTest('a lost piece costs no other datagram that has its id', UDP, async ({ node, at }) => {
+  await node.serve(['remote']);
+  for (let id = 1; id <= HeldSize.RING_PIECES + 1; id++) {
+    const other = opening('tcp', at.outside, at.node, NODE_PORT, {
+      payload: payloadOf(2000),
+      id,
+      fragment: [1200],
+    });
+    // IPv6 tells datagrams apart by their addresses and id alone.
+    node.run('ingress', 'eth0', { ...other, source: other.source.replace(/^2001:/, '2abc:') });
+  }
+  node.journey({ ...toNodePort(at, 2000, 1), fragment: [0, 1200] }, [
+    'ingress',
+    'eth0',
+    'next',
+    to(at.remote, 8080),
+  ]);
+});

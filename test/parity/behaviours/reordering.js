@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import { closeSync } from 'node:fs';
 import { until } from '../../lab/index.js';
 import { rawSocket } from '../../lab/raw.js';
-import { datagramOf } from '../../packet/packets.js';
+import { datagramOf, familyOf } from '../../packet/packets.js';
 import { combinations, range, sendTogether } from '../concurrency.js';
 import {
   FRAGMENT_BYTES,
@@ -15,7 +15,7 @@ import {
 } from '../fragments.js';
 import { receiveBuffer } from '../socket-options.js';
 import { pathsTo, target } from '../targets.js';
-import { behaviour } from '../trial.js';
+import { behaviour, underVeer } from '../trial.js';
 import { plugIntoSwitch } from '../wiring.js';
 
 const PORT = 8093;
@@ -118,24 +118,27 @@ async function servicePaths(t, hostNumber) {
   return [...paths, [ext, local.at.loadBalancerIP, a1]];
 }
 
-/** Two threads send the two fragments of each datagram at once. Every other datagram opens a flow. */
-async function race(t, client, to, far, family) {
+/** Datagrams of two fragments from a client to a frontend. Every other one opens a flow. */
+function halvedDatagrams(t, client, to, family) {
   const sources = range(RACES / 2).map(() => ({
     address: client.ip[family],
     port: t.cluster.freshPort(client),
   }));
   const frontend = { address: to.ip[family], port: to.port };
-  const datagrams = range(RACES).map((turn) =>
-    fragmentsOf(sources[turn >> 1], frontend, 100, { fragmentBytes: 64 }),
-  );
-  const lists = range(2).map((index) => {
-    const fd = client.within(() => rawSocket(family));
+  return range(RACES).map((turn) => fragmentsOf(sources[turn >> 1], frontend, 100, { fragmentBytes: 64 }));
+}
+
+/** Two threads send a list of fragments each, in step. Then each of `datagrams` must have arrived, once. */
+async function race(t, client, lists, datagrams, far) {
+  const { destination } = lists[0][0];
+  const sends = lists.map((list) => {
+    const fd = client.within(() => rawSocket(familyOf(list[0])));
     t.after(() => closeSync(fd));
-    return datagrams.map((fragments) => ({ fd, bytes: new Uint8Array(datagramOf(fragments[index])) }));
+    return list.map((fragment) => ({ fd, bytes: new Uint8Array(datagramOf(fragment)) }));
   });
-  await sendTogether(lists, frontend.address);
+  await sendTogether(sends, destination);
   for (const [turn, [{ payload }]] of datagrams.entries()) {
-    const label = `datagram ${turn} of ${client.name} to ${to.name} at ${frontend.address}`;
+    const label = `datagram ${turn} of ${client.name} to ${destination}`;
     await far.senderOf(payload, label);
     assert.equal(far.copiesOf(payload).length, 1, label);
   }
@@ -200,11 +203,16 @@ export const behaviours = [
         [ext, near.at.nodePort, a1],
       ];
       const play = async (flow, shape) => {
+        const arrived = [];
         for (const turn of range(100))
-          await exchange({ ...flow, label: `${flow.label}, turn ${turn}` }, shape);
-        return [];
+          arrived.push(...(await exchange({ ...flow, label: `${flow.label}, turn ${turn}` }, shape)));
+        return arrived;
       };
+      const granted = () => t.lab.n1.metric('veer_events_total', { event: 'shortcut_granted' });
+      const hasShortcuts = underVeer(t.setting) && t.setting.mode === 'tc';
+      const before = hasShortcuts && (await granted());
       await onEach(t, paths, play, [{ name: '12 kB, reversed', size: 12_000, reorder: reversed }]);
+      if (hasShortcuts) assert.ok((await granted()) > before, 'no flow got a shortcut');
     },
     ALONE,
   ),
@@ -289,10 +297,29 @@ export const behaviours = [
       const { at } = await t.served([a1], { ports: PORTS });
       for (const family of t.lab.families) {
         const far = inbox(t, a1, family, PORT, [receiveBuffer(16 * 2 ** 20)]);
-        await race(t, c1, at.clusterIP, far, family);
-        await leavingNothing([n1], 'racing datagrams', () => race(t, ext, at.nodePort, far, family));
+        for (const [client, to] of [
+          [c1, at.clusterIP],
+          [ext, at.nodePort],
+        ]) {
+          const datagrams = halvedDatagrams(t, client, to, family);
+          const lists = range(2).map((index) => datagrams.map((fragments) => fragments[index]));
+          await leavingNothing([n1], 'racing datagrams', () => race(t, client, lists, datagrams, far));
+        }
       }
     },
     ALONE,
+  ),
+
+  behaviour(
+    'a datagram out of order is delivered while another CPU gets fragments whose first never comes',
+    async (t, { a1, c1, families: [family] }) => {
+      const { at } = await t.served([a1], { ports: PORTS });
+      const far = inbox(t, a1, family, PORT, [receiveBuffer(16 * 2 ** 20)]);
+      const [datagrams, ...others] = range(3).map(() => halvedDatagrams(t, c1, at.clusterIP, family));
+      const orphans = others.flat().map(([, last]) => last);
+      await race(t, c1, [datagrams.flatMap(reversed), orphans], datagrams, far);
+    },
+    // Under kube-proxy they would stay in the node's reassembly memory, at the expense of later behaviours.
+    { ...ALONE, when: underVeer },
   ),
 ];
