@@ -315,9 +315,11 @@ export const behaviours = [
     async (t, { a1, c1, families: [family] }) => {
       const { at } = await t.served([a1], { ports: PORTS });
       const far = inbox(t, a1, family, PORT, [receiveBuffer(16 * 2 ** 20)]);
-      const [datagrams, ...others] = range(3).map(() => halvedDatagrams(t, c1, at.clusterIP, family));
-      const orphans = others.flat().map(([, last]) => last);
-      await race(t, c1, [datagrams.flatMap(reversed), orphans], datagrams, far);
+      const [datagrams, ...others] = range(5).map(() => halvedDatagrams(t, c1, at.clusterIP, family));
+      const [fillers, ...orphans] = others.map((list) => list.map(([, last]) => last));
+      // A filler takes the place that the datagram before has freed, so both CPUs find the ring full.
+      const own = datagrams.flatMap(([first, last], turn) => [fillers[turn], last, first]);
+      await race(t, c1, [own, orphans.flat()], datagrams, far);
     },
     // Under kube-proxy they would stay in the node's reassembly memory, at the expense of later behaviours.
     { ...ALONE, when: underVeer },
