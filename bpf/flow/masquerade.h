@@ -3,20 +3,30 @@
 
 #include "open.h"
 
+static __always_inline void use_source(struct packet *packet, const struct address *source,
+                                       bool is_borrowed) {
+    packet->flow.masquerade = *source;
+    packet->flow.flags =
+        (packet->flow.flags & ~FLOW_BORROWS_SOURCE) | (is_borrowed ? FLOW_BORROWS_SOURCE : 0);
+}
+
 static __always_inline bool has_source_of(struct packet *packet, __u32 ifindex) {
     const struct address *source = source_on(packet, ifindex);
     return source && same_address(source, &packet->flow.masquerade);
 }
 
-// UDP follows its route to another device. TCP would not survive that, so it keeps an address that exists.
+// UDP follows its route to another device, and gives a borrowed address back once the device has its own,
+// since the backend may have no route to the other. TCP would survive neither, so it keeps an address that
+// exists.
 __noinline int keeps_source(struct packet *packet, __u32 ifindex) {
     const struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
     if (!record || !(packet->flow.flags & FLOW_HAS_MASQUERADE))
         return false;
-    const struct device_link *out = source_on(packet, ifindex) ? recent_link(packet, ifindex) : NULL;
+    const struct device *out = source_on(packet, ifindex) ? recent_device(packet, ifindex) : NULL;
     __u32 before = record->directions[DIRECTION_REPLIES].expected & ~EXPECTED_POD;
-    bool moved =
-        packet->flow.protocol == IPPROTO_UDP && out && before != ifindex && before != out->routed_ifindex;
+    bool moved = packet->flow.protocol == IPPROTO_UDP && out &&
+                 ((before != ifindex && before != out->link.routed_ifindex) ||
+                  ((packet->flow.flags & FLOW_BORROWS_SOURCE) && !borrows_source(packet, out)));
     return has_source_of(packet, ifindex) || (!moved && is_local_address(&packet->flow.masquerade));
 }
 
@@ -35,8 +45,8 @@ __noinline int change_source(struct __sk_buff *skb, struct packet *packet, __u32
     if (flow->flags & FLOW_HAS_MASQUERADE)
         count_event(EVENT_SOURCE_CHANGED);
     give_up_tuples(&packet->handle, flow, FLOW_HAS_MASQUERADE);
+    use_source(packet, source, borrows_source(packet, out));
     record->flow.flags = flow->flags;
-    flow->masquerade = *source;
     record->directions[DIRECTION_REPLIES].expected = expected_backend_device(&out->link);
     bool has_port = claim_source_port(skb, packet, FLOW_HAS_MASQUERADE);
     unlock_flow(page, &packet->handle);

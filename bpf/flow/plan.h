@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../send/next_hop.h"
+#include "masquerade.h"
 #include "open.h"
 
 static __always_inline void draft_service_flow(struct packet *packet, __u32 epoch) {
@@ -35,9 +36,10 @@ static __always_inline bool may_leave_cluster(const struct decision *decision) {
 }
 
 static __always_inline bool take_source(struct packet *packet, __u32 ifindex) {
-    const struct address *source = source_on(packet, ifindex);
+    const struct device *device = recent_device(packet, ifindex);
+    const struct address *source = device ? source_in(packet, device) : NULL;
     if (source)
-        packet->flow.masquerade = *source;
+        use_source(packet, source, borrows_source(packet, device));
     return source != NULL;
 }
 

@@ -46,6 +46,7 @@ enum flow_flag {
     FLOW_SECOND_CHOICE = 256,
     FLOW_HAS_SOCKET =
         512, // The node's flow has its socket's tuple in place of an inner one (see flow/rebind.h).
+    FLOW_BORROWS_SOURCE = 1024, // It was masqueraded on a device that had no address.
 };
 
 // What a flow is. It changes only under the flow's lock.

@@ -93,7 +93,9 @@ struct device {
     // What SNAT uses for flows that leave here; :: when there is none.
     struct address source_v4;
     struct address source_v6;
-    __u64 spare[2];
+    __u8 borrows_v4; // It has no such address of its own, so that source is another device's.
+    __u8 borrows_v6;
+    __u8 spare[14];
 };
 
 struct local_address_key {

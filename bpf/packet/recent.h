@@ -44,6 +44,10 @@ static __always_inline const struct address *source_in(const struct packet *pack
     return source->halves[0] | source->halves[1] ? source : NULL;
 }
 
+static __always_inline bool borrows_source(const struct packet *packet, const struct device *device) {
+    return packet->ip.is_v6 ? device->borrows_v6 : device->borrows_v4;
+}
+
 static __always_inline const struct address *source_on(struct packet *packet, __u32 ifindex) {
     const struct device *device = recent_device(packet, ifindex);
     return device ? source_in(packet, device) : NULL;

@@ -218,6 +218,7 @@ export const FlowFlag = {
   SIDELINES: 128,
   SECOND_CHOICE: 256,
   HAS_SOCKET: 512,
+  BORROWS_SOURCE: 1024,
 } as const;
 export type FlowFlag = (typeof FlowFlag)[keyof typeof FlowFlag];
 
@@ -629,11 +630,15 @@ export interface Device {
   link: DeviceLink;
   sourceV4: string;
   sourceV6: string;
+  borrowsV4: number;
+  borrowsV6: number;
 }
-export const device = field.struct<Device>(72, '9dfa6009385b3c17', {
+export const device = field.struct<Device>(72, 'acafd4416ed48e9a', {
   link: [0, deviceLink],
   sourceV4: [24, field.address],
   sourceV6: [40, field.address],
+  borrowsV4: [56, field.u8],
+  borrowsV6: [57, field.u8],
 });
 
 export interface LocalAddressKey {

@@ -1,6 +1,6 @@
 // Which of the machine's addresses serve node ports, and which one SNAT uses on each device.
 import type { Settings } from '../config/settings.js';
-import { cidrContains, familyOf, type Family } from '../support/address.js';
+import { cidrContains, FAMILIES, familyOf, type Family } from '../support/address.js';
 import type { Surroundings } from './classify.js';
 import type { InterfaceAddress } from './netlink/links.js';
 
@@ -47,6 +47,11 @@ export function fallbackSources(around: Surroundings, gatewayDevices: readonly n
     gatewayDevices.map((ifindex) => sourceOn(ifindex, family, around)).find(Boolean) ??
     firstLocal(around.devices.addresses(), family);
   return { IPv4: choose('IPv4'), IPv6: choose('IPv6') };
+}
+
+/** The families in which the device has no source of its own. */
+export function borrowedFamilies(ifindex: number, around: Surroundings): Family[] {
+  return FAMILIES.filter((family) => sourceOn(ifindex, family, around) === undefined);
 }
 
 export function sourcesOn(ifindex: number, around: Surroundings, fallback: Sources): Sources {

@@ -47,6 +47,8 @@ export function encodeDevice(plan: DevicePlan, facts: DeviceFacts): Buffer | und
     },
     sourceV4: sources.IPv4,
     sourceV6: sources.IPv6,
+    borrowsV4: Number(plan.borrows.includes('IPv4')),
+    borrowsV6: Number(plan.borrows.includes('IPv6')),
   });
 }
 

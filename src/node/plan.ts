@@ -1,7 +1,8 @@
 // All that veer wants for one device. Pure.
 import type { Settings } from '../config/settings.js';
 import type { XdpMode } from '../native/addon.js';
-import { sourcesOn, type Sources } from './addresses.js';
+import type { Family } from '../support/address.js';
+import { borrowedFamilies, sourcesOn, type Sources } from './addresses.js';
 import { classify, ETHERNET, routedLinkOf, whyOutward, type Role, type Surroundings } from './classify.js';
 import type { Link } from './netlink/links.js';
 import type { XdpSupport } from './netlink/xdp-features.js';
@@ -34,6 +35,8 @@ export interface DevicePlan extends Role {
   /** Services break without its hooks. Those of a pod's veth are not: the uplink's catch its packets. */
   readonly essential: boolean;
   readonly sources: Sources;
+  /** The families whose source is another device's address. */
+  readonly borrows: readonly Family[];
   readonly podSource: boolean;
   /** By a qdisc. Other tools' programs are looked up separately. */
   readonly shaped: boolean;
@@ -59,6 +62,7 @@ export function planDevice(link: Link, context: PlanContext): DevicePlan {
     sources: isLoopback
       ? context.fallbackSources
       : sourcesOn(routed.ifindex, context, context.fallbackSources),
+    borrows: isLoopback ? [] : borrowedFamilies(routed.ifindex, context),
     podSource: isPodSource(routed, context.settings),
     shaped: SHAPERS.has(root) || ingress === 'ingress',
     xdp: wantsXdp ? planXdp(link, routed, context.settings.xdp, support) : { modes: [] },

@@ -130,6 +130,8 @@ test('devices and addresses are followed as they come and go', async () => {
     },
     sourceV4: '10.244.1.1',
     sourceV6: '::',
+    borrowsV4: 0,
+    borrowsV6: 1,
   });
   await becomes(
     () => ['lo', 'eth0', 'pod', 'tun0', 'cni0'].map((name) => chainOf(name).length),

@@ -219,6 +219,31 @@ packetTest(
   },
 );
 
+packetTest(
+  'UDP gives back a borrowed address once its device has one, and TCP keeps it',
+  { protocols: ['tcp', 'udp'] },
+  async ({ node, at, protocol }) => {
+    await node.serve(['remote']);
+    for (const fastForward of [false, true]) {
+      node.configure({ fastForward });
+      const request = opening(protocol, at.outside, at.node, NODE_PORT, { sourcePort: 41000 + fastForward });
+      const sourceOfRequest = () => {
+        const { frame, verdict, tag } = node.run('ingress', 'eth0', request);
+        assert.equal(verdict, fastForward ? 'redirect' : 'next');
+        if (!fastForward) node.run('egress', 'eth0', frame, { tag, cameBy: DEVICES.eth0.ifindex });
+        return node.flowOf(request).masquerade;
+      };
+      node.setDevice('eth0', { own: 'narrowNode', borrows: true });
+      assert.equal(sourceOfRequest(), at.narrowNode);
+      node.setDevice('eth0');
+      assert.equal(sourceOfRequest(), protocol === 'udp' ? at.node : at.narrowNode);
+      // An address of its own it keeps, although the device comes to prefer another.
+      node.setDevice('eth0', { own: 'narrowNode' });
+      assert.equal(sourceOfRequest(), protocol === 'udp' ? at.node : at.narrowNode);
+    }
+  },
+);
+
 test('flows are served from both tables during a resize, and all arrive in the new one', async () => {
   const node = await PacketNode.load(OBJECTS[1], { maxFlows: 256 });
   const open = () =>

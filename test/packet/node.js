@@ -160,11 +160,15 @@ export class PacketNode {
     configureFlows(this.map('flow_config'), compiled);
   }
 
-  /** `changes` are fields of its link, and `sourceless` for a device without an address. */
+  /** `changes` are fields of its link, `sourceless` for a device without a source, and `borrows` for one with another's. */
   setDevice(name, changes) {
     const link = { ...DEVICES[name], ...changes };
+    const borrows = Number(link.borrows ?? 0);
     const [sourceV4, sourceV6] = link.own && !link.sourceless ? inBothFamilies(link.own) : [];
-    this.entries.setDevice(link.ifindex, layout.device.encode({ link, sourceV4, sourceV6 }));
+    this.entries.setDevice(
+      link.ifindex,
+      layout.device.encode({ link, sourceV4, sourceV6, borrowsV4: borrows, borrowsV6: borrows }),
+    );
     // Or the programs would go by what they recall of the device for another jiffy.
     zero(this.map('workspace'));
   }
