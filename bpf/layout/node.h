@@ -74,6 +74,9 @@ enum device_flag {
     DEVICE_FLAG_XDP_TARGET = 16,
     // Has a qdisc, a classic tc filter or a tcx program that is not ours.
     DEVICE_FLAG_SHAPED = 32,
+    // Has a classic tc filter or a tcx program that is not ours, and that must see the addresses which it
+    // would see under kube-proxy.
+    DEVICE_FLAG_FOREIGN_PROGRAMS = 64,
 };
 
 struct device_link {

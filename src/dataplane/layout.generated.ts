@@ -604,6 +604,7 @@ export const DeviceFlag = {
   XDP_GENERIC: 8,
   XDP_TARGET: 16,
   SHAPED: 32,
+  FOREIGN_PROGRAMS: 64,
 } as const;
 export type DeviceFlag = (typeof DeviceFlag)[keyof typeof DeviceFlag];
 

@@ -43,7 +43,8 @@ export function encodeDevice(plan: DevicePlan, facts: DeviceFacts): Buffer | und
         (facts.xdp === 'native' ? DeviceFlag.XDP_NATIVE : 0) |
         (facts.xdp === 'generic' ? DeviceFlag.XDP_GENERIC : 0) |
         (plan.xdpTarget ? DeviceFlag.XDP_TARGET : 0) |
-        (plan.shaped || facts.foreignPrograms ? DeviceFlag.SHAPED : 0),
+        (plan.shaped || facts.foreignPrograms ? DeviceFlag.SHAPED : 0) |
+        (facts.foreignPrograms ? DeviceFlag.FOREIGN_PROGRAMS : 0),
     },
     sourceV4: sources.IPv4,
     sourceV6: sources.IPv6,

@@ -1,0 +1,194 @@
+// The node's netfilter rules in one form, whichever of nftables, iptables-nft and legacy iptables holds them.
+// It keeps what bears on a Service's flow. Whatever a reader does not understand becomes an opaque match or
+// action that claims the most it could do, so that ignorance leads to the more careful way.
+import type { Family } from '../../support/address.js';
+import type { Ranges } from './ranges.js';
+
+/** A packet's fields, and those of its conntrack entry's two tuples. */
+export type Field =
+  | 'protocol'
+  | 'source'
+  | 'sourcePort'
+  | 'destination'
+  | 'destinationPort'
+  | 'originalSource'
+  | 'originalSourcePort'
+  | 'originalDestination'
+  | 'originalDestinationPort'
+  | 'replySource'
+  | 'replySourcePort'
+  | 'replyDestination'
+  | 'replyDestinationPort';
+
+/** Conntrack's states, its two NAT status bits, and the reply direction. */
+export type State = 'new' | 'established' | 'related' | 'invalid' | 'untracked' | 'dnat' | 'snat' | 'reply';
+
+export type Test =
+  | { readonly kind: 'family'; readonly family: Family }
+  | { readonly kind: 'value'; readonly field: Field; readonly ranges: Ranges }
+  /** Of an ipset with one dimension of addresses. Any other is opaque. */
+  | { readonly kind: 'ipset'; readonly field: 'source' | 'destination'; readonly index: number }
+  /** The address is one of the node's own. */
+  | { readonly kind: 'local'; readonly field: 'source' | 'destination' }
+  /** Any of these devices. A number is an ifindex, and a name that ends in * is a prefix. */
+  | { readonly kind: 'device'; readonly side: 'in' | 'out'; readonly devices: readonly (string | number)[] }
+  /** Any of these states. */
+  | { readonly kind: 'state'; readonly states: readonly State[] }
+  | { readonly kind: 'mark'; readonly mask: number; readonly value: number }
+  /** Any of these lists of matches, as for a set of concatenations. None at all never matches. */
+  | { readonly kind: 'any'; readonly alternatives: readonly (readonly Match[])[] }
+  /** It may or may not match. `traits` are the READS_ traits and PER_PACKET, as far as they may apply. */
+  | { readonly kind: 'opaque'; readonly traits: number };
+
+export type Match = Test & { readonly negated?: boolean };
+
+export type Action =
+  /** `drop` stands for reject too. `queue` hands the packet to a program, which may drop it. */
+  | { readonly kind: 'accept' | 'drop' | 'return' | 'queue' | 'notrack' }
+  | { readonly kind: 'jump' | 'goto'; readonly chain: string }
+  /** Also REDIRECT, and TPROXY. */
+  | { readonly kind: 'dnat' }
+  /** Without `to`, it masquerades. `to` is the first address of its range, or 'unknown' for a map. */
+  | { readonly kind: 'snat'; readonly to?: bigint | 'unknown' }
+  /** `bits` are those of the packet's mark that it may set. */
+  | { readonly kind: 'mark'; readonly bits: number }
+  /** It gives a new conntrack entry something that one made by veer lacks. */
+  | { readonly kind: 'zone' | 'helper' | 'label' }
+  /** Any other effect, after which the packet goes on: a log, a connection mark, a set's update, a changed header. */
+  | { readonly kind: 'other'; readonly traits: number };
+
+/**
+ * It acts if all of its matches hold. One of the kernel's rules can make several of these, as with a verdict map
+ * or two statements, and one that only counts makes none.
+ */
+export interface Rule {
+  /** The kernel's name for it: a handle in nftables, and its position from 1 in legacy iptables. */
+  readonly id: number;
+  readonly comment?: string;
+  readonly matches: readonly Match[];
+  readonly action: Action;
+}
+
+/** What a rule reads and does, as bits, so that most chains and rules need no closer look. */
+export const Trait = {
+  /** The packet's source address or port. */
+  READS_SOURCE: 1,
+  READS_DESTINATION: 2,
+  /** A conntrack tuple or NAT status bit. */
+  READS_NAT: 4,
+  READS_OUT_DEVICE: 8,
+  /** It may treat two packets of one direction of an open connection differently, or must see each of them. */
+  PER_PACKET: 16,
+  /** It accepts, returns, or goes to another chain for good. */
+  ENDS: 32,
+  JUMPS: 64,
+  /** It drops or queues. */
+  STOPS: 128,
+  /** It changes the destination, or turns tracking off. */
+  DIVERTS: 256,
+  MASQUERADES: 512,
+  /** A zone, a helper or a label. */
+  EXTENDS_ENTRY: 1024,
+  /** It sets a mark, or has an effect of the kind `other`. */
+  ALTERS: 2048,
+} as const;
+
+export const READS_ANYTHING =
+  Trait.READS_SOURCE | Trait.READS_DESTINATION | Trait.READS_NAT | Trait.READS_OUT_DEVICE;
+
+function traitOfField(field: Field): number {
+  if (field === 'protocol') return 0;
+  if (field.startsWith('source')) return Trait.READS_SOURCE;
+  return field.startsWith('destination') ? Trait.READS_DESTINATION : Trait.READS_NAT;
+}
+
+export function traitsOfMatch(match: Match): number {
+  switch (match.kind) {
+    case 'value':
+    case 'ipset':
+    case 'local':
+      return traitOfField(match.field);
+    case 'device':
+      return match.side === 'out' ? Trait.READS_OUT_DEVICE : 0;
+    case 'state':
+      return match.states.includes('dnat') || match.states.includes('snat') ? Trait.READS_NAT : 0;
+    case 'any':
+      return match.alternatives.flat().reduce((traits, each) => traits | traitsOfMatch(each), 0);
+    case 'opaque':
+      return match.traits;
+    default:
+      return 0;
+  }
+}
+
+const ACTION_TRAITS: Readonly<Record<Action['kind'], number>> = {
+  accept: Trait.ENDS,
+  return: Trait.ENDS,
+  goto: Trait.ENDS | Trait.JUMPS,
+  jump: Trait.JUMPS,
+  drop: Trait.STOPS,
+  queue: Trait.STOPS | Trait.PER_PACKET,
+  notrack: Trait.DIVERTS,
+  dnat: Trait.DIVERTS,
+  snat: Trait.MASQUERADES,
+  zone: Trait.EXTENDS_ENTRY,
+  helper: Trait.EXTENDS_ENTRY,
+  label: Trait.EXTENDS_ENTRY,
+  mark: Trait.ALTERS,
+  other: Trait.ALTERS,
+};
+
+export function traitsOf({ matches, action }: Rule): number {
+  const own = ACTION_TRAITS[action.kind] | (action.kind === 'other' ? action.traits : 0);
+  return matches.reduce((traits, match) => traits | traitsOfMatch(match), own);
+}
+
+export interface Hook {
+  /**
+   * `ingress` stands for all that comes before IP's prerouting: netdev and inet ingress, and a bridge's prerouting
+   * and input. `egress` stands for all that follows its postrouting.
+   */
+  readonly name: 'ingress' | 'prerouting' | 'input' | 'forward' | 'output' | 'postrouting' | 'egress';
+  readonly priority: number;
+  readonly isNat: boolean;
+  readonly policy: 'accept' | 'drop';
+}
+
+/** A chain that changes is replaced by a new object. */
+export interface Chain {
+  readonly backend: 'nftables' | 'iptables-legacy';
+  /** As nft spells it. */
+  readonly family: 'ip' | 'ip6' | 'inet' | 'netdev' | 'bridge';
+  readonly table: string;
+  readonly name: string;
+  /** Of a base chain. */
+  readonly hook?: Hook;
+  /** Those of all its rules together. */
+  readonly traits: number;
+  /** The packet mark's bits that its rules may set. */
+  readonly markBits: number;
+  /** The chains that its rules jump or go to. */
+  readonly targets: ReadonlySet<string>;
+  /** In order, the rules that have any of these traits. They are decoded only now, to keep a large ruleset small. */
+  rules(traits: number): Iterable<Rule>;
+}
+
+/** The rules at one moment. kube-proxy's own chains and dormant tables are left out. */
+export interface Ruleset {
+  readonly baseChains: readonly Chain[];
+  /** A chain of the same table. Undefined for one of kube-proxy's. */
+  find(beside: Chain, name: string): Chain | undefined;
+  /** The members of an ipset that a NAT table uses, unless it is too large or of another type. */
+  ipset(index: number): Ranges | undefined;
+  /** The families in which some rule keeps conntrack on, and some chain keeps the NAT hooks on. */
+  readonly translates: readonly Family[];
+  /** Whether veer's own table is there. It is not among the chains, and does not count in `translates`. */
+  readonly hasOwnTable: boolean;
+  /** The tables that hold kube-proxy's rules, each as "BACKEND FAMILY TABLE". */
+  readonly kubeProxyTables: readonly string[];
+  /** Why a backend's rules are missing here, for each that could not be read. */
+  readonly failures: readonly string[];
+}
+
+/** The name of the one table that veer may add, in the family inet. */
+export const OWN_TABLE = 'veer';
