@@ -5,6 +5,7 @@ import { LAYOUT } from '../dataplane/layout-version.js';
 import { openObject, PLAIN_OBJECT } from '../dataplane/load.js';
 import { Pins } from '../dataplane/pins.js';
 import { RESIZABLE_NAMES } from '../dataplane/resizable-maps.js';
+import { removeOwnTable } from '../node/firewall/own-table.js';
 import { removeHooks } from '../node/hooks/remove.js';
 import { codeOf } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
@@ -42,6 +43,7 @@ export async function cleanUp(pinDir: string, log: Logger): Promise<{ removed: b
     if (version !== undefined) {
       const names = ownNames();
       hooks = await removeHooks(pinDir);
+      await removeOwnTable();
       // A newer veer has maps that this one cannot know by name.
       pins.removeAll((name) => version > LAYOUT.version || names.has(name));
     }
