@@ -66,6 +66,7 @@ export const VALUES_SCHEMA = {
     socketHooks: fields({ enabled: boolean, hostPath: matching('^/') }),
     mountBpffs: boolean,
     tuneConntrack: boolean,
+    grantSysAdmin: boolean,
     extraCapabilities: { type: 'array', items: matching('^[A-Z_]+$') },
     labelledNodesOnly: boolean,
     drainTimeout: duration,

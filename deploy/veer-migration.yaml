@@ -120,11 +120,11 @@ spec:
               memory: 160Mi
           securityContext:
             runAsUser: 0
-            allowPrivilegeEscalation: false
+            allowPrivilegeEscalation: true
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ ALL ]
-              add: [ BPF, NET_ADMIN, PERFMON ]
+              add: [ BPF, NET_ADMIN, PERFMON, SYS_ADMIN ]
             seccompProfile:
               type: RuntimeDefault
             # The runtimes' default AppArmor profile and SELinux type forbid writing under /sys/fs/bpf.
@@ -139,6 +139,8 @@ spec:
             - name: cgroup
               mountPath: /run/cgroup
               readOnly: true
+            - name: netfilter-sysctls
+              mountPath: /host/proc/sys/net/netfilter
             - name: kube-proxy
               mountPath: /var/lib/kube-proxy
       volumes:
@@ -149,6 +151,10 @@ spec:
         - name: cgroup
           hostPath:
             path: "/sys/fs/cgroup"
+            type: Directory
+        - name: netfilter-sysctls
+          hostPath:
+            path: /proc/sys/net/netfilter
             type: Directory
         - name: kube-proxy
           configMap:

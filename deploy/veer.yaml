@@ -90,9 +90,6 @@ spec:
             - "--api-servers=$(API_SERVERS)"
             - "--cgroup-root=/run/cgroup"
             - "--cluster-cidr=$(CLUSTER_CIDR)"
-            - "--conntrack-max-per-core=0"
-            - "--conntrack-tcp-timeout-close-wait=0s"
-            - "--conntrack-tcp-timeout-established=0s"
             - "--healthz-bind-address=0.0.0.0:10256"
             - "--hostname-override=$(NODE_NAME)"
             - "--metrics-bind-address=127.0.0.1:10249"
@@ -133,11 +130,11 @@ spec:
               memory: 160Mi
           securityContext:
             runAsUser: 0
-            allowPrivilegeEscalation: false
+            allowPrivilegeEscalation: true
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ ALL ]
-              add: [ BPF, NET_ADMIN, PERFMON ]
+              add: [ BPF, NET_ADMIN, PERFMON, SYS_ADMIN ]
             seccompProfile:
               type: RuntimeDefault
             # The runtimes' default AppArmor profile and SELinux type forbid writing under /sys/fs/bpf.
@@ -152,6 +149,8 @@ spec:
             - name: cgroup
               mountPath: /run/cgroup
               readOnly: true
+            - name: netfilter-sysctls
+              mountPath: /host/proc/sys/net/netfilter
       volumes:
         - name: bpffs
           hostPath:
@@ -160,6 +159,10 @@ spec:
         - name: cgroup
           hostPath:
             path: "/sys/fs/cgroup"
+            type: Directory
+        - name: netfilter-sysctls
+          hostPath:
+            path: /proc/sys/net/netfilter
             type: Directory
 ---
 # Runs only on nodes labelled kube-veer/proxy=remove-veer. A pod is Ready once veer is off its node.

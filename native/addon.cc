@@ -14,6 +14,7 @@ static Napi::Object initialize(Napi::Env env, Napi::Object exports) {
     exportNetlink(env, exports);
     exportClsact(exports);
     exportSystem(exports);
+    exportCapabilities(exports);
     return exports;
 }
 

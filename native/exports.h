@@ -17,5 +17,6 @@ void exportLinks(Napi::Env env, Napi::Object exports);
 void exportNetlink(Napi::Env env, Napi::Object exports);
 void exportClsact(Napi::Object exports);
 void exportSystem(Napi::Object exports);
+void exportCapabilities(Napi::Object exports);
 
 } // namespace veer

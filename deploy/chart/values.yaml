@@ -51,9 +51,12 @@ socketHooks:
 
 # A privileged init container mounts a bpffs on the host's /sys/fs/bpf, if there is none. kind needs it.
 mountBpffs: false
-# A privileged init container sets conntrack's limit and timeouts as kube-proxy does, for the CNI's sake.
-tuneConntrack: false
-# Added to BPF, NET_ADMIN and PERFMON. docs/security.md says when SYS_ADMIN helps.
+# Set conntrack's limit, hash size and timeouts as kube-proxy does, through the host's /proc/sys/net/netfilter.
+tuneConntrack: true
+# The agent starts with SYS_ADMIN, and gives it up once its programs are loaded. Where conntrack is a kernel module
+# they cannot use it otherwise, and drop the flows that the node's firewall needs to go through it.
+grantSysAdmin: true
+# Added to BPF, NET_ADMIN and PERFMON.
 extraCapabilities: []
 
 # For a migration: run only on the nodes labelled kube-veer/proxy=veer.

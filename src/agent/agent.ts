@@ -31,6 +31,7 @@ import { packageVersion } from '../support/version.js';
 import { Admission } from './admission.js';
 import { BalancedServices } from './balanced.js';
 import { Budget, memoryLimit } from './budget.js';
+import { dropSysAdmin } from './capabilities.js';
 import { Cluster } from './cluster.js';
 import { requireProof, serveControl, type Handlers } from './control.js';
 import { awaitDrained, type DrainState } from './drain.js';
@@ -162,8 +163,10 @@ export class Agent {
   async #start(): Promise<void> {
     const { settings, log } = this;
     this.#reportHooks();
-    // The verifier runs on another thread while the first lists arrive. Nothing is pinned until both can go on.
-    [this.loaded] = await Promise.all([this.#load(), this.#follow()]);
+    this.loaded = await this.#load();
+    // Before the agent listens, reads from the API server or starts a credential plugin.
+    await dropSysAdmin(log);
+    await this.#follow();
     const { dataplane, limits, storedVersion } = this.loaded;
     await install(this.loaded);
     this.#installed = true;

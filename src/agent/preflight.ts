@@ -3,20 +3,19 @@
 import { existsSync, readFileSync, realpathSync, statfsSync } from 'node:fs';
 import { dirname, resolve } from 'node:path';
 import { OperatorError } from '../support/errors.js';
+import { hasCapability } from './capabilities.js';
 
 const BPF_FS_MAGIC = 0xcafe4a11;
-const CAPABILITY_BITS = { NET_ADMIN: 12n, SYS_ADMIN: 21n, PERFMON: 38n, BPF: 39n };
 
-export type Capability = Exclude<keyof typeof CAPABILITY_BITS, 'SYS_ADMIN'>;
+export type Capability = 'BPF' | 'NET_ADMIN' | 'PERFMON';
 
 export const AGENT_CAPABILITIES: readonly Capability[] = ['BPF', 'NET_ADMIN', 'PERFMON'];
 
 export function requireCapabilities(needed: readonly Capability[]): void {
-  const [, mask = '0'] = /^CapEff:\s*(\w+)$/m.exec(readFileSync('/proc/self/status', 'utf8')) ?? [];
-  const has = (name: keyof typeof CAPABILITY_BITS) =>
-    ((BigInt(`0x${mask}`) >> CAPABILITY_BITS[name]) & 1n) === 1n;
   // BPF and PERFMON were split off from SYS_ADMIN, which still includes them.
-  const missing = needed.filter((name) => !has(name) && (name === 'NET_ADMIN' || !has('SYS_ADMIN')));
+  const missing = needed.filter(
+    (name) => !hasCapability(name) && (name === 'NET_ADMIN' || !hasCapability('SYS_ADMIN')),
+  );
   if (missing.length === 0) return;
   throw new OperatorError(
     `veer lacks ${missing.map((name) => `CAP_${name}`).join(', ')}`,

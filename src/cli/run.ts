@@ -33,6 +33,8 @@ async function run(flags: Texts): Promise<void> {
     return;
   }
   if (settings.initOnly) {
+    const { loadConntrackModules } = await import('../node/conntrack-modules.js');
+    await loadConntrackModules(log);
     const { tuneConntrack } = await import('../node/sysctls.js');
     return tuneConntrack(settings, log);
   }

@@ -3,6 +3,7 @@
 import { release } from 'node:os';
 import { fileURLToPath } from 'node:url';
 import { addon, isNativeError, type BpfMap, type BpfObject, type MapDefinition } from '../native/addon.js';
+import { loadConntrackModules } from '../node/conntrack-modules.js';
 import { codeOf, messageOf, OperatorError } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
 import { readConfig } from './config-map.js';
@@ -17,6 +18,15 @@ import { capacityFor, limitOf, type Limits } from './sizes.js';
 
 export const CONNTRACK_OBJECT = 'veer-conntrack.bpf.o';
 export const PLAIN_OBJECT = 'veer.bpf.o';
+
+export const WITHOUT_CONNTRACK = {
+  problem:
+    "veer's programs cannot consult conntrack, so they drop the flows that the node's firewall needs to go " +
+    'through it, and cannot keep clear of flows that the CNI or kube-proxy translated',
+  fix:
+    'use a kernel that has nf_conntrack and nf_nat with BTF, and where those are modules grant the agent ' +
+    "CAP_SYS_ADMIN (the chart's grantSysAdmin)",
+} as const;
 
 export interface LoadOptions {
   readonly pinDir: string;
@@ -166,11 +176,22 @@ function fixFor(code: string | undefined): string {
   return 'veer needs Linux 6.1 or later with BPF and BTF; --log-level=debug shows the whole log';
 }
 
+/** A function that the kernel lacks fails the load before the verifier starts, so the first try costs little. */
+async function loadWithConntrack(options: LoadOptions): Promise<Loaded> {
+  try {
+    return await loadObject(CONNTRACK_OBJECT, options);
+  } catch (error) {
+    if (!isNativeError(error)) throw error;
+    await loadConntrackModules(options.log);
+    return loadObject(CONNTRACK_OBJECT, options);
+  }
+}
+
 export async function loadDataplane(options: LoadOptions): Promise<Loaded> {
   const { log } = options;
   let withConntrack;
   try {
-    return await loadObject(CONNTRACK_OBJECT, options);
+    return await loadWithConntrack(options);
   } catch (error) {
     if (!isNativeError(error)) throw error;
     withConntrack = error;
@@ -178,10 +199,7 @@ export async function loadDataplane(options: LoadOptions): Promise<Loaded> {
   }
   try {
     const loaded = await loadObject(PLAIN_OBJECT, options);
-    log.warn(
-      { reason: describe(withConntrack) },
-      'the programs cannot consult conntrack; where it is a module, load it and grant CAP_SYS_ADMIN',
-    );
+    log.warn({ reason: describe(withConntrack) }, `${WITHOUT_CONNTRACK.problem}; ${WITHOUT_CONNTRACK.fix}`);
     return loaded;
   } catch (cause) {
     if (!isNativeError(cause)) throw cause;

@@ -248,6 +248,8 @@ export interface Addon {
   /** As ethtool -i prints it. Undefined for a device that names none, such as lo. */
   driverName(device: string): string | undefined;
   mountBpffs(directory: string): void;
+  /** Has a thread of this process set no_new_privs and give up CAP_SYS_ADMIN. It does so when it next runs. */
+  askToDropSysAdmin(thread: number): void;
   /** Hands the C heap's free pages back to the kernel. */
   trimHeap(): void;
 }

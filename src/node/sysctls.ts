@@ -1,5 +1,5 @@
-// kube-proxy's side duties. veer keeps its own flows, but the CNI's masquerading and NetworkPolicy live on conntrack.
-import { constants, readFileSync, statSync, writeFileSync } from 'node:fs';
+// kube-proxy's side duties. The CNI's masquerading, NetworkPolicy and the flows that a firewall must see live on conntrack.
+import { constants, existsSync, readFileSync, statSync, writeFileSync } from 'node:fs';
 import { availableParallelism, cpus } from 'node:os';
 import { join } from 'node:path';
 import type { Settings } from '../config/settings.js';
@@ -7,7 +7,7 @@ import { codeOf, messageOf } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
 
 export interface Machine {
-  /** The directory that holds proc and sys. */
+  /** The directory that holds proc. */
   readonly root: string;
   readonly cpuCount: number;
 }
@@ -20,8 +20,8 @@ interface Tunable {
 }
 
 const NETFILTER = 'proc/sys/net/netfilter';
-const LIMIT = `${NETFILTER}/nf_conntrack_max`;
-const HASH_SIZE = 'sys/module/nf_conntrack/parameters/hashsize';
+/** A container's own /proc/sys is read-only, and runtimes allow no mount inside it, so the chart mounts the host's here. */
+const HOST_NETFILTER = `host/${NETFILTER}`;
 const ENTRIES_PER_BUCKET = 4;
 const LARGEST_LIMIT = 2 ** 31 - 1;
 
@@ -49,7 +49,7 @@ function apply({ path, value, onlyRaise }: Tunable, machine: Machine, log: Logge
   }
 }
 
-function perNamespaceTunables(settings: Settings): Tunable[] {
+function perNamespaceTunables(settings: Settings, directory: string): Tunable[] {
   const values = {
     nf_conntrack_tcp_timeout_established: settings.conntrackTcpEstablishedMs / 1000,
     nf_conntrack_tcp_timeout_close_wait: settings.conntrackTcpCloseWaitMs / 1000,
@@ -59,11 +59,12 @@ function perNamespaceTunables(settings: Settings): Tunable[] {
   };
   return Object.entries(values)
     .filter(([, value]) => value > 0)
-    .map(([name, value]) => ({ path: `${NETFILTER}/${name}`, value: Math.ceil(value) }));
+    .map(([name, value]) => ({ path: `${directory}/${name}`, value: Math.ceil(value) }));
 }
 
 /** Applies the conntrack limit and timeouts that the settings ask for, and warns once about those it cannot. */
 export function tuneConntrack(settings: Settings, log: Logger, machine = thisMachine()): void {
+  const directory = existsSync(join(machine.root, HOST_NETFILTER)) ? HOST_NETFILTER : NETFILTER;
   const failures: string[] = [];
   const set = (tunable: Tunable): boolean => {
     const error = apply(tunable, machine, log);
@@ -73,17 +74,18 @@ export function tuneConntrack(settings: Settings, log: Logger, machine = thisMac
   if (settings.conntrackMaxPerCore > 0) {
     const wanted = Math.max(settings.conntrackMaxPerCore * machine.cpuCount, settings.conntrackMin);
     const limit = Math.min(wanted, LARGEST_LIMIT);
-    // Outside the first network namespace the kernel makes the limit read-only, but not the hash size.
-    // That is just as machine-wide, so a node that is only a namespace, as in kind, leaves it alone.
-    if (set({ path: LIMIT, value: limit, onlyRaise: true }) && isWritable(join(machine.root, LIMIT))) {
-      set({ path: HASH_SIZE, value: Math.floor(limit / ENTRIES_PER_BUCKET), onlyRaise: true });
+    const path = `${directory}/nf_conntrack_max`;
+    // Both are machine-wide, so the kernel makes them read-only on a node that is only a namespace, as in kind.
+    if (set({ path, value: limit, onlyRaise: true }) && isWritable(join(machine.root, path))) {
+      const buckets = Math.floor(limit / ENTRIES_PER_BUCKET);
+      set({ path: `${directory}/nf_conntrack_buckets`, value: buckets, onlyRaise: true });
     }
   }
-  perNamespaceTunables(settings).forEach(set);
+  perNamespaceTunables(settings, directory).forEach(set);
   if (failures.length > 0) {
     log.warn(
-      `cannot set ${failures.join(', ')}; veer does not need conntrack, but the CNI may: set these on the host ` +
-        'with nf_conntrack loaded, or run "veer run --init-only" in a privileged init container',
+      `cannot set ${failures.join(', ')}; set these on the host, or mount its /${NETFILTER} on ` +
+        `/${HOST_NETFILTER}, as the chart's tuneConntrack does`,
     );
   }
 }

@@ -6,6 +6,7 @@ import { after, before, test } from 'node:test';
 import { buildBenchImage } from '../../deploy/bench/image.js';
 import { findProgram } from '../../deploy/image/root.js';
 import { buildVeerImage } from '../../deploy/image/veer.js';
+import { AFTER_LOADING, privilegesIn } from '../lab/capabilities.js';
 import { CGROUP, CLUSTER_CIDR, exec, REPOSITORY, SCRATCH, tool } from '../lab/index.js';
 import { buildToolImage, startKubeletLab } from '../lab/kubelet-lab.js';
 import { greet, KUBE_PROXY_IMAGE, kubeProxy, web } from './workloads.js';
@@ -14,6 +15,7 @@ const AGENT = 'app.kubernetes.io/name=veer';
 const REMOVER = 'app.kubernetes.io/name=veer-remover';
 const KUBE_PROXY = 'k8s-app=kube-proxy';
 const WEB = 'app=web';
+const CLOSE_WAIT = 'net.netfilter.nf_conntrack_tcp_timeout_close_wait';
 const SYSTEM = '--namespace=kube-system';
 
 const deploy = (name) => join(REPOSITORY, 'deploy', name);
@@ -97,6 +99,11 @@ before(async () => {
     const { stdout } = await kubelet.exec(['stat', '--format=%i', '/sys/fs/cgroup']);
     assert.equal(Number(stdout), statSync(join(CGROUP, kubelet.node.name)).ino);
   });
+  // It also tunes conntrack, whose limit and hash size are the machine's. No node may be able to write those.
+  await onBothNodes(async (kubelet) => {
+    const files = ['max', 'buckets'].map((name) => `/proc/sys/net/netfilter/nf_conntrack_${name}`);
+    assert.equal((await kubelet.exec(['stat', '--format=%a', ...files])).stdout, '444\n444\n');
+  });
 });
 
 after(() => cluster?.close());
@@ -109,8 +116,9 @@ test('the image is under 60 MB and holds no program but node and veer', async (t
   assert.deepEqual(stdout.match(/^\.(\/usr)?\/s?bin\/.+/gm), ['./usr/bin/node', './usr/bin/veer']);
 });
 
-test('the plain manifest runs with no kube-proxy, and refuses a node that has no bpffs', async () => {
+test('the plain manifest runs with no kube-proxy, tunes conntrack, and refuses a node that has no bpffs', async () => {
   await cluster.kubelets[0].mountBpffs();
+  assert.equal(lab.n1.sysctl(CLOSE_WAIT), '60');
   const settings = [`api-servers=${lab.server}`, `cluster-cidr=${CLUSTER_CIDR[4]}`];
   await cluster.kubectl([
     'create',
@@ -129,6 +137,8 @@ test('the plain manifest runs with no kube-proxy, and refuses a node that has no
 
   const agentOn = async (node) => (await cluster.pods(AGENT)).find((pod) => pod.spec.nodeName === node);
   await cluster.until('veer to be ready on n1', async () => isReady(await agentOn('n1')));
+  assert.equal(lab.n1.sysctl(CLOSE_WAIT), '3600');
+  assert.equal(lab.n1.sysctl('net.netfilter.nf_conntrack_tcp_timeout_established'), '86400');
   const refusal = await cluster.until('veer to give up on n2', async () => {
     const [{ state, lastState }] = (await agentOn('n2')).status.containerStatuses;
     return (state.terminated ?? lastState.terminated)?.message;
@@ -164,17 +174,20 @@ test("pods on either network reach a Deployment's Service, and veer runs under k
   assert.match(await veer('status'), /^Agent: +veer \S+ on n[12]$/m);
   // It exits with 0 only if nothing on the node would break Services.
   t.diagnostic(await veer('doctor'));
-  // The lab's containerd gives no pod a negative oom_score_adj.
-  for (const pod of agents)
-    assert.doesNotMatch(await logsOf(pod), /"level":"(warn|error)"(?!.*oom_score_adj)/);
+  // The lab's containerd gives no pod a negative oom_score_adj, and the machine's conntrack limit may be low.
+  const unexpected = /"level":"(warn|error)"(?!.*(oom_score_adj|set nf_conntrack_max=\d+ \(read-only\);))/;
+  for (const pod of agents) assert.doesNotMatch(await logsOf(pod), unexpected);
 });
 
-test('the agent has three capabilities, a seccomp filter and a read-only root', async (t) => {
+test('each thread of the agent is left with three capabilities, a seccomp filter and a read-only root', async (t) => {
   const [agent] = await cluster.pods(AGENT);
   const script = "fs.readFileSync('/proc/1/status') + fs.readFileSync('/proc/1/mounts')";
   const facts = await inPod(agent, ['node', '--print', script]);
-  const [NET_ADMIN, PERFMON, BPF] = [12n, 38n, 39n].map((bit) => 1n << bit);
-  assert.equal(BigInt(`0x${facts.match(/^CapEff:\s(\w+)/m)[1]}`), NET_ADMIN | PERFMON | BPF);
+  const readThreads = `JSON.stringify(
+    fs.readdirSync('/proc/1/task').map((id) => fs.readFileSync('/proc/1/task/' + id + '/status', 'utf8')))`;
+  const threads = JSON.parse(await inPod(agent, ['node', '--print', readThreads]));
+  assert.deepEqual(privilegesIn(threads), AFTER_LOADING);
+  assert.equal(await lab.n1.metric('veer_conntrack_lookups'), 1);
   t.diagnostic(
     `${facts.match(/^VmRSS:\s+(.*)/m)[1]} resident, ${await lab.n1.metric('veer_table_memory_bytes')} bytes of tables`,
   );
@@ -195,18 +208,14 @@ test('no connection fails while the Deployment rolls', async () => {
 
 test('no connection fails while a changed flag rolls the DaemonSet', async () => {
   const former = await cluster.pods(AGENT);
+  lab.n1.sysctl(CLOSE_WAIT, 61);
   await underLoad(2, async () => {
-    await helm(
-      'upgrade',
-      'flags.masquerade-all=true',
-      'tuneConntrack=true',
-      'flags.conntrack-max-per-core=0',
-    );
+    await helm('upgrade', 'flags.masquerade-all=true', 'tuneConntrack=false', 'grantSysAdmin=false');
     await running(AGENT, 2, former);
   });
   const { source } = await lab.c1.probe(service.spec.clusterIP, 80);
   assert.notEqual(source, lab.c1.ip[4]);
-  assert.equal(lab.n1.sysctl('net.netfilter.nf_conntrack_tcp_timeout_close_wait'), '3600');
+  assert.equal(lab.n1.sysctl(CLOSE_WAIT), '61');
 });
 
 test('the benchmark runs from a kubeconfig', async (t) => {

@@ -13,8 +13,8 @@ test("--init-only sets its network namespace's conntrack timeouts, and exits", a
     'udp_timeout_stream',
   ];
   const files = names.map((name) => `/proc/sys/net/netfilter/nf_conntrack_${name}`);
-  // The rule loads conntrack where it is a module. The limit is machine-wide, and stays out of this.
-  const script = `nft 'add table t; add chain t c; add rule t c ct state new' && "$@" && cat ${files.join(' ')}`;
+  // The limit is machine-wide, and stays out of this. Having the modules loaded must leave no rule.
+  const script = `"$@" && cat ${files.join(' ')} && nft list ruleset`;
   const { stdout, stderr } = await exec([
     ...['unshare', '--net', 'sh', '-c', script, 'sh', process.execPath, join(REPOSITORY, 'dist/cli/main.js')],
     ...['run', '--init-only', '--conntrack-max-per-core=0', '--conntrack-tcp-be-liberal'],

@@ -82,9 +82,44 @@ test('without socket hooks no cgroup is mounted', async () => {
   const { pod, agent } = await render({ ...readYaml('kind/values.yaml'), socketHooks: { enabled: false } });
   assert.deepEqual(
     pod.spec.volumes.map(({ name }) => name),
-    ['bpffs'],
+    ['bpffs', 'netfilter-sysctls'],
   );
   assert.equal((await settingsOf(agent)).cgroupRoot, undefined);
+});
+
+for (const [values, agentGets, removerGets] of [
+  [{}, ['SYS_ADMIN'], []],
+  [{ grantSysAdmin: false }, [], []],
+  [{ extraCapabilities: ['SYS_RESOURCE'] }, ['SYS_ADMIN', 'SYS_RESOURCE'], ['SYS_RESOURCE']],
+  [{ extraCapabilities: ['SYS_ADMIN'] }, ['SYS_ADMIN'], ['SYS_ADMIN']],
+]) {
+  test(`the capabilities with ${JSON.stringify(values)}`, async () => {
+    const { objects, agent } = await render(values);
+    const remover = objects.find((object) => object?.metadata.name === 'veer-remover').spec.template.spec;
+    for (const [{ securityContext }, more] of [
+      [agent, agentGets],
+      ...remover.initContainers.map((container) => [container, removerGets]),
+    ]) {
+      assert.deepEqual(securityContext.capabilities.add, ['BPF', 'NET_ADMIN', 'PERFMON', ...more]);
+      assert.equal(securityContext.allowPrivilegeEscalation, more.includes('SYS_ADMIN'));
+    }
+  });
+}
+
+test('conntrack is tuned with no privileged container, unless tuneConntrack is off', async () => {
+  const tuning = async (values) => {
+    const { pod, agent } = await render({ flags: { 'api-servers': 'https://a.example' }, ...values });
+    assert.equal(pod.spec.initContainers, undefined);
+    const settings = await settingsOf(agent);
+    return [
+      pod.spec.volumes.some(({ hostPath }) => hostPath?.path.startsWith('/proc')),
+      settings.conntrackMaxPerCore,
+      settings.conntrackTcpEstablishedMs,
+      settings.conntrackTcpCloseWaitMs,
+    ];
+  };
+  assert.deepEqual(await tuning({}), [true, 32768, 86_400_000, 3_600_000]);
+  assert.deepEqual(await tuning({ tuneConntrack: false }), [false, 0, 0, 0]);
 });
 
 test("a trial keeps off kube-proxy's ports", async () => {

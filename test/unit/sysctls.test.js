@@ -9,7 +9,7 @@ import { recordingLog } from '../lab/recording-log.js';
 
 const FILES = {
   limit: 'proc/sys/net/netfilter/nf_conntrack_max',
-  buckets: 'sys/module/nf_conntrack/parameters/hashsize',
+  buckets: 'proc/sys/net/netfilter/nf_conntrack_buckets',
   established: 'proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established',
   closeWait: 'proc/sys/net/netfilter/nf_conntrack_tcp_timeout_close_wait',
   oom: 'proc/self/oom_score_adj',
@@ -39,6 +39,7 @@ const cases = {
     readOnly: ['limit'],
     after: { ...TUNED, limit: 1e6, buckets: FRESH.buckets },
   },
+  "writes to the host's directory where it is mounted": { mounted: true, after: TUNED },
   'warns of what it cannot set, and sets the rest': {
     flags: { 'conntrack-udp-timeout': '45s' },
     readOnly: ['limit', 'oom'],
@@ -53,17 +54,18 @@ for (const [name, options] of Object.entries(cases)) {
     const { flags = {}, cpuCount = 8, before = FRESH, readOnly = [], after, warnings = /^$/ } = options;
     const root = mkdtempSync(join(tmpdir(), 'veer-sysctls-'));
     t.after(() => rmSync(root, { recursive: true }));
-    for (const [key, file] of Object.entries(FILES)) {
+    const files = Object.entries(FILES).map(([key, file]) => [
+      key,
+      options.mounted ? file.replace('proc/sys', 'host/proc/sys') : file,
+    ]);
+    for (const [key, file] of files) {
       mkdirSync(dirname(join(root, file)), { recursive: true });
       writeFileSync(join(root, file), `${before[key]}\n`);
       if (readOnly.includes(key)) chmodSync(join(root, file), 0o444);
     }
     const log = recordingLog();
     tuneNode((await loadSettings(new Map(Object.entries(flags)))).settings, log, { root, cpuCount });
-    const values = Object.entries(FILES).map(([key, file]) => [
-      key,
-      Number(readFileSync(join(root, file), 'utf8')),
-    ]);
+    const values = files.map(([key, file]) => [key, Number(readFileSync(join(root, file), 'utf8'))]);
     assert.deepEqual(Object.fromEntries(values), after);
     assert.match(log.warnings.join('\n'), warnings);
   });

@@ -41,14 +41,16 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 
+{{/* Takes the list of capabilities to add to the three that every command needs. */}}
 {{- define "veer.securityContext" -}}
 securityContext:
   runAsUser: 0
-  allowPrivilegeEscalation: {{ has "SYS_ADMIN" .Values.extraCapabilities }}
+  {{- /* Kubernetes does not let a container with SYS_ADMIN forbid it. The agent sets no_new_privs itself. */}}
+  allowPrivilegeEscalation: {{ or (has "SYS_ADMIN" .) (has "CAP_SYS_ADMIN" .) }}
   readOnlyRootFilesystem: true
   capabilities:
     drop: [ALL]
-    add: [{{ concat (list "BPF" "NET_ADMIN" "PERFMON") .Values.extraCapabilities | uniq | join ", " }}]
+    add: [{{ concat (list "BPF" "NET_ADMIN" "PERFMON") . | uniq | join ", " }}]
   seccompProfile:
     type: RuntimeDefault
   # The runtimes' default AppArmor profile and SELinux type forbid writing under /sys/fs/bpf.

@@ -28,9 +28,8 @@ spec:
       {{- else }}
       {{- include "veer.affinity" (list "NotIn" (list "kube-proxy" "remove-veer")) | nindent 6 }}
       {{- end }}
-      {{- if or .Values.mountBpffs .Values.tuneConntrack }}
+      {{- if .Values.mountBpffs }}
       initContainers:
-        {{- if .Values.mountBpffs }}
         - name: mount-bpffs
           {{- include "veer.image" . | nindent 10 }}
           command: [veer, mount-bpffs]
@@ -39,21 +38,6 @@ spec:
             - name: bpffs
               mountPath: /sys/fs/bpf
               mountPropagation: Bidirectional
-        {{- end }}
-        {{- if .Values.tuneConntrack }}
-        - name: tune-conntrack
-          {{- include "veer.image" . | nindent 10 }}
-          command: [veer, run, --init-only]
-          args:
-            {{- include "veer.flags" . | trim | nindent 12 }}
-          {{- include "veer.env" . | nindent 10 }}
-          {{- include "veer.privileged" . | nindent 10 }}
-          {{- if .Values.kubeProxy.configMap }}
-          volumeMounts:
-            - name: kube-proxy
-              mountPath: /var/lib/kube-proxy
-          {{- end }}
-        {{- end }}
       {{- end }}
       containers:
         - name: veer
@@ -81,13 +65,18 @@ spec:
             failureThreshold: 5
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
-          {{- include "veer.securityContext" . | nindent 10 }}
+          {{- $forLoading := ternary (list "SYS_ADMIN") (list) .Values.grantSysAdmin }}
+          {{- include "veer.securityContext" (concat $forLoading .Values.extraCapabilities) | nindent 10 }}
           volumeMounts:
             {{- include "veer.bpffsMount" . | nindent 12 }}
             {{- if .Values.socketHooks.enabled }}
             - name: cgroup
               mountPath: /run/cgroup
               readOnly: true
+            {{- end }}
+            {{- if .Values.tuneConntrack }}
+            - name: netfilter-sysctls
+              mountPath: /host/proc/sys/net/netfilter
             {{- end }}
             {{- if .Values.kubeProxy.configMap }}
             - name: kube-proxy
@@ -99,6 +88,12 @@ spec:
         - name: cgroup
           hostPath:
             path: {{ .Values.socketHooks.hostPath | quote }}
+            type: Directory
+        {{- end }}
+        {{- if .Values.tuneConntrack }}
+        - name: netfilter-sysctls
+          hostPath:
+            path: /proc/sys/net/netfilter
             type: Directory
         {{- end }}
         {{- with .Values.kubeProxy.configMap }}

@@ -26,7 +26,7 @@ spec:
         - name: {{ first . }}
           {{- include "veer.image" $ | nindent 10 }}
           command: {{ concat (list "veer") . (list $pinDir) | toJson }}
-          {{- include "veer.securityContext" $ | nindent 10 }}
+          {{- include "veer.securityContext" $.Values.extraCapabilities | nindent 10 }}
           volumeMounts:
             {{- include "veer.bpffsMount" $ | nindent 12 }}
         {{- end }}

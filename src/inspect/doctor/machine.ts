@@ -1,7 +1,7 @@
 // Whether veer can run on this machine at all. The requirements are the agent's own.
 import { release } from 'node:os';
 import { AGENT_CAPABILITIES, requireCapabilities, requireLastingBpffs } from '../../agent/preflight.js';
-import { loadDataplane } from '../../dataplane/load.js';
+import { loadDataplane, WITHOUT_CONNTRACK } from '../../dataplane/load.js';
 import { cgroupIdOf } from '../../node/hooks/sockets.js';
 import { OperatorError } from '../../support/errors.js';
 import { CannotCheck, refusal, refusalsOf, warning, type Finding } from './finding.js';
@@ -13,10 +13,7 @@ const TRIAL_LIMITS = { maxFlows: 64, maxFrontends: 64, maxBackends: 64, maxAffin
 
 const lacksCapabilities = () => [...refusalsOf(() => requireCapabilities(AGENT_CAPABILITIES))];
 
-const WITHOUT_CONNTRACK = warning(
-  "veer's programs cannot consult conntrack, so they cannot keep clear of flows that the CNI or kube-proxy translated",
-  'use a kernel with BTF, load nf_conntrack, and where that is a module grant the agent CAP_SYS_ADMIN',
-);
+const NO_CONNTRACK = warning(WITHOUT_CONNTRACK.problem, WITHOUT_CONNTRACK.fix);
 
 export async function* checkKernel({
   status,
@@ -25,7 +22,7 @@ export async function* checkKernel({
   settings,
   log,
 }: Patient): AsyncGenerator<Finding> {
-  if (status && !status.usesConntrack) yield WITHOUT_CONNTRACK;
+  if (status && !status.usesConntrack) yield NO_CONNTRACK;
   // Pinned programs have passed this kernel's verifier.
   if (absence === undefined) return;
   // Only a warning, because distributions backport.
@@ -48,7 +45,7 @@ export async function* checkKernel({
     };
     const { usesConntrack, dataplane } = await loadDataplane(options);
     dataplane.close();
-    if (!usesConntrack) yield WITHOUT_CONNTRACK;
+    if (!usesConntrack) yield NO_CONNTRACK;
   } catch (thrown) {
     yield refusal(thrown);
   }

@@ -39,6 +39,9 @@ interface Change {
   readonly attributes: readonly Buffer[];
 }
 
+/** The kernel checks a batch that has no end like any other, and then undoes it. */
+type Ending = 'commit' | 'abort';
+
 const change = (command: number, ...attributes: Buffer[]): Change => ({ command, attributes });
 const nest = (type: number, ...children: Buffer[]): Buffer =>
   attribute(type | NESTED, Buffer.concat(children));
@@ -87,7 +90,7 @@ const ENABLE_CONNTRACK = [
 ];
 
 /** Only the last change is acknowledged, and errors come before that, so the first reply is the outcome. */
-function encodeBatch(changes: readonly Change[]): Buffer {
+function encodeBatch(changes: readonly Change[], ending: Ending): Buffer {
   const boundary = (type: number): Buffer =>
     encodeMessage({ type, flags: Flag.REQUEST, body: Buffer.of(0, 0, 0, NFTABLES) });
   const messages = changes.map(({ command, attributes }, index) =>
@@ -100,11 +103,12 @@ function encodeBatch(changes: readonly Change[]): Buffer {
       body: Buffer.concat([Buffer.of(INET, 0, 0, 0), ...attributes]),
     }),
   );
-  return Buffer.concat([boundary(Batch.BEGIN), ...messages, boundary(Batch.END)]);
+  if (ending === 'commit') messages.push(boundary(Batch.END));
+  return Buffer.concat([boundary(Batch.BEGIN), ...messages]);
 }
 
 /** Makes all of the changes or none. Rejects with the errno's name as `code`. */
-async function commit(what: string, changes: readonly Change[]): Promise<void> {
+async function sendBatch(what: string, changes: readonly Change[], ending: Ending = 'commit'): Promise<void> {
   let socket: NetlinkSocket | undefined;
   try {
     const result = await new Promise<number>((resolve, reject) => {
@@ -117,7 +121,7 @@ async function commit(what: string, changes: readonly Change[]): Promise<void> {
         onOverflow: () => reject(new Error(`cannot ${what}: the kernel's reply was lost`)),
         onError: reject,
       });
-      socket.send(encodeBatch(changes));
+      socket.send(encodeBatch(changes, ending));
     });
     if (result === 0) return;
     const code = getSystemErrorName(result);
@@ -129,7 +133,7 @@ async function commit(what: string, changes: readonly Change[]): Promise<void> {
 
 /** Replaces a table that is there, which mends a flushed one. Conntrack and NAT stay on meanwhile. */
 export function addOwnTable(): Promise<void> {
-  return commit(`add the nftables table inet ${OWN_TABLE}`, [
+  return sendBatch(`add the nftables table inet ${OWN_TABLE}`, [
     NEW_TABLE,
     DELETE_TABLE,
     NEW_TABLE,
@@ -138,9 +142,14 @@ export function addOwnTable(): Promise<void> {
   ]);
 }
 
+/** Changes no rule, but makes the kernel load the modules that a NAT chain needs. */
+export function rehearseNatChain(): Promise<void> {
+  return sendBatch('try a NAT chain', [NEW_TABLE, ENABLE_NAT], 'abort');
+}
+
 export async function removeOwnTable(): Promise<void> {
   try {
-    await commit(`remove the nftables table inet ${OWN_TABLE}`, [DELETE_TABLE]);
+    await sendBatch(`remove the nftables table inet ${OWN_TABLE}`, [DELETE_TABLE]);
   } catch (error) {
     // There is no such table, the kernel has no nftables, or it has no netfilter sockets at all.
     if (!['ENOENT', 'ENOTSUP', 'EPROTONOSUPPORT'].includes(codeOf(error) ?? '')) throw error;
