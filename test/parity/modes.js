@@ -1,6 +1,8 @@
+import { veerWithoutConntrack } from '../lab/without-conntrack.js';
+
 /**
  * The ways to run veer. `bypass` says which flows skip the entry node's netfilter and traffic shaping:
- * 'transit' for those from outside to another node, or 'all'.
+ * 'transit' for those from outside to another node, or 'all'. `command` gives another installation.
  */
 export const MODES = {
   tc: { flags: [], cgroupRoot: false },
@@ -8,11 +10,13 @@ export const MODES = {
   'xdp-native': { flags: ['--xdp=native'], bypass: 'transit' },
   'xdp-generic': { flags: ['--xdp=generic'], cgroupRoot: false, bypass: 'transit' },
   'fast-forward': { flags: ['--fast-forward'], bypass: 'all' },
+  'no-conntrack': { flags: [], command: veerWithoutConntrack },
 };
 
 /** The lab's options for a proxy. kube-proxy has no modes. */
 export function proxyOptions({ proxy, mode }, { flags = [], ...others } = {}) {
   if (proxy !== 'veer') return { flags, ...others };
   if (!MODES[mode]) throw new Error(`no mode "${mode}"; use one of ${Object.keys(MODES).join(', ')}`);
-  return { flags: [...MODES[mode].flags, ...flags], cgroupRoot: MODES[mode].cgroupRoot, ...others };
+  const { flags: own, cgroupRoot, command } = MODES[mode];
+  return { flags: [...own, ...flags], cgroupRoot, command: command?.(), ...others };
 }
