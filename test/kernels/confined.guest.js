@@ -1,10 +1,17 @@
 // The agent with no more capabilities than the chart grants. It runs in a guest; see oldest.test.js.
 import assert from 'node:assert/strict';
+import { readFileSync } from 'node:fs';
 import { test } from 'node:test';
+import { AFTER_LOADING, privilegesOfThreads } from '../lab/capabilities.js';
 import { outcomeOf } from '../lab/client.js';
 import { assertPaths } from '../lab/paths.js';
+import { exec } from '../lab/process.js';
 import { releasedVeer } from '../lab/tools.js';
-import { buildStar, CONFINED, pathsTo, PROTOCOLS, TIMEOUT } from './star.js';
+import { buildStar, CONFINED, pathsTo, PROTOCOLS, TIMEOUT, WITHOUT_SYS_ADMIN } from './star.js';
+
+/** Each comes before those that it depends on. */
+const netfilterModules = () =>
+  readFileSync('/proc/modules', 'utf8').match(/^(nf|x_tables|ip6?_?table)\w*/gm) ?? [];
 
 test('a confined agent takes over from the first release, and serves a pod, the node and outside', async (t) => {
   const star = await buildStar(['veth']);
@@ -15,7 +22,7 @@ test('a confined agent takes over from the first release, and serves a pod, the 
     pod,
     machines: [outside],
   } = star;
-  await star.startVeer({ wrapper: CONFINED, command: releasedVeer('0a21970') });
+  await star.startVeer({ wrapper: WITHOUT_SYS_ADMIN, command: releasedVeer('0a21970') });
   const paths = [
     pathsTo(pod, client),
     pathsTo(outside, client),
@@ -25,7 +32,17 @@ test('a confined agent takes over from the first release, and serves a pod, the 
   const held = await Promise.all(
     paths.flat().map(({ from, to, port }) => from.connect(Object.values(to)[0], port, { timeout: TIMEOUT })),
   );
+  // The first release loads nf_tables when it looks for kube-proxy's rules.
+  await node.proxy.stop();
+  for (const name of netfilterModules()) await exec(['rmmod', name]);
+  assert.deepEqual(netfilterModules(), []);
+
   await star.startVeer({ wrapper: CONFINED });
+  assert.equal(await node.metric('veer_conntrack_lookups'), 1, node.proxy.logs);
+  for (const name of ['nf_conntrack', 'nf_conntrack_netlink', 'nf_nat'])
+    assert.ok(netfilterModules().includes(name), name);
+  assert.equal((await node.exec(['nft', 'list', 'ruleset'])).stdout, '');
+  assert.deepEqual(privilegesOfThreads(node.proxy.pid), AFTER_LOADING);
   assert.deepEqual(
     await Promise.all(held.map(async (connection) => outcomeOf(await connection.check()))),
     paths.flat().map(({ reaches }) => reaches.name),

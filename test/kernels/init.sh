@@ -28,9 +28,7 @@ END
 chmod +x /host/run/modprobe
 echo /run/modprobe >/host/proc/sys/kernel/modprobe
 
-# One of the BPF objects calls into nf_conntrack.
 exec switch_root /host /run/busybox sh -c '
-  /run/modprobe nf_conntrack
   /run/busybox stty -F /dev/ttyS1 raw
   { /bin/sh /run/job 2>&1; echo "job ended with $?" >/dev/console; } </dev/null | /run/busybox cat >/dev/ttyS1
   /run/busybox poweroff -f'

@@ -19,9 +19,12 @@ import { REPOSITORY, TOOLS } from '../lab/tools.js';
 
 const ROOT_MODULES = ['virtio_pci', '9pnet_virtio', '9p'];
 
+/** One of the BPF objects calls into these, and only the agent has them loaded by itself. */
+const CONNTRACK_MODULES = ['nf_conntrack', 'nf_nat'];
+
 const quoted = (word) => `'${word.replaceAll("'", "'\\''")}'`;
 
-async function buildInitramfs(kernel, directory, argv) {
+async function buildInitramfs(kernel, directory, argv, preloaded) {
   const root = join(directory, 'root');
   mkdirSync(join(root, 'modules'), { recursive: true });
   copyFileSync('/bin/busybox', join(root, 'busybox'));
@@ -50,31 +53,34 @@ async function buildInitramfs(kernel, directory, argv) {
     KERNEL: kernel,
   };
   const exports = Object.entries(environment).map(([name, value]) => `export ${name}=${quoted(value)}\n`);
+  const loads = preloaded.map((name) => `/run/modprobe ${name}\n`);
   writeFileSync(
     join(root, 'job'),
-    `${exports.join('')}cd ${quoted(REPOSITORY)} && ${argv.map(quoted).join(' ')}\n`,
+    `${[...exports, ...loads].join('')}cd ${quoted(REPOSITORY)} && ${argv.map(quoted).join(' ')}\n`,
   );
   await exec(['sh', '-c', 'find . | cpio --quiet --create --format=newc >../initramfs'], { cwd: root });
   return join(directory, 'initramfs');
 }
 
 /** Boots the kernel of a series such as 6.1, runs `argv` in the repository, and resolves to `{ code, output }`. */
-export async function runOnKernel(series, argv, { timeout = 600_000, cpus = 1, onOutput } = {}) {
+export async function runOnKernel(series, argv, options = {}) {
+  const { timeout = 600_000, cpus = 1, modules = CONNTRACK_MODULES, onOutput } = options;
   const kernel = join(TOOLS, 'kernels', series);
   if (!existsSync(kernel)) throw new Error(`${kernel} is missing; run scripts/setup-kernels ${series}`);
   const directory = mkdtempSync(join(tmpdir(), 'veer-kernel-'));
   try {
     const consoleFile = join(directory, 'console');
-    const options = [
+    const initramfs = await buildInitramfs(kernel, directory, argv, modules);
+    const machine = [
       ...['-accel', 'tcg', '-cpu', 'max', '-smp', String(cpus), '-m', '1536'],
       ...['-nodefaults', '-nic', 'none', '-display', 'none', '-no-reboot'],
-      ...['-kernel', join(kernel, 'vmlinuz'), '-initrd', await buildInitramfs(kernel, directory, argv)],
+      ...['-kernel', join(kernel, 'vmlinuz'), '-initrd', initramfs],
       ...['-append', 'console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests'],
       // The first port has the kernel's messages, and the second the command's.
       ...['-serial', `file:${consoleFile}`, '-serial', 'stdio'],
       ...['-virtfs', 'local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap'],
     ];
-    const qemu = spawn('setpriv', ['--pdeathsig', 'KILL', 'qemu-system-x86_64', ...options], {
+    const qemu = spawn('setpriv', ['--pdeathsig', 'KILL', 'qemu-system-x86_64', ...machine], {
       stdio: ['ignore', 'pipe', 'inherit'],
       timeout,
       killSignal: 'SIGKILL',

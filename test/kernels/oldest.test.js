@@ -3,11 +3,26 @@ import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { runOnKernel } from './machine.js';
 
-test('Linux 6.1 verifies every program, and a confined agent serves there', async (t) => {
-  const script = '"$0" test/kernels/verify.js && "$0" test/kernels/confined.guest.js';
-  const { code, output } = await runOnKernel('6.1', ['sh', '-c', script, process.execPath]);
+/**
+ * It changes machine-wide values, so it is only ever given to a guest. The directory is mounted before the modules
+ * are loaded, as the chart's is.
+ */
+const TUNE_CONNTRACK = `
+  echo "netfilter modules at boot: $(grep -c ^nf /proc/modules)"
+  mkdir /run/netfilter
+  mount --bind /proc/sys/net/netfilter /run/netfilter
+  setpriv --bounding-set=-all,+net_admin "$0" dist/cli/main.js run --init-only --conntrack-min=1048576
+  (cd /run/netfilter && echo tuned: $(cat nf_conntrack_max nf_conntrack_buckets nf_conntrack_tcp_timeout_close_wait))`;
+const GUEST_TESTS = ['kernels/confined.guest.js', 'kernels/verify.js', 'native/own-table.test.js'];
+
+test('Linux 6.1 verifies every program, and a confined agent uses conntrack and serves there', async (t) => {
+  const script = `${TUNE_CONNTRACK}\nfor file; do "$0" "test/$file"; done`;
+  const argv = ['sh', '-ec', script, process.execPath, ...GUEST_TESTS];
+  const { code, output } = await runOnKernel('6.1', argv, { modules: [] });
   assert.equal(code, 0, output);
-  assert.match(output, /^(#|ℹ) pass 1$/m);
+  assert.match(output, /^netfilter modules at boot: 0$/m);
+  assert.match(output, /^tuned: 1048576 262144 3600$/m);
+  assert.deepEqual(output.match(/(?<=^(#|ℹ) pass )\d+$/gm), ['1', '3']);
   for (const object of ['veer', 'veer-conntrack']) {
     assert.match(output, new RegExp(`^${object}.bpf.o ingress: \\d+ instructions verified$`, 'm'));
   }

@@ -168,7 +168,9 @@ export async function buildStar(kinds) {
 }
 
 /** A wrapper that leaves the agent only the capabilities that the chart grants. */
-export const CONFINED = ['setpriv', '--bounding-set=-all,+bpf,+net_admin,+perfmon'];
+export const CONFINED = ['setpriv', '--bounding-set=-all,+bpf,+net_admin,+perfmon,+sys_admin'];
+/** The same with `grantSysAdmin: false`, which is also what the first release's chart granted. */
+export const WITHOUT_SYS_ADMIN = ['setpriv', '--bounding-set=-all,+bpf,+net_admin,+perfmon'];
 
 /** The paths of assertPaths from `from` to the Service of `backend`: its node port on `gateway`, or else its cluster IP. */
 export function pathsTo(backend, from, gateway) {
