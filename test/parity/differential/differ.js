@@ -1,15 +1,27 @@
 // Plays one seed under kube-proxy and under veer, and compares the answers.
 import { Cluster } from '../cluster.js';
-import { generate } from './generate.js';
-import { isAnswered, play } from './play.js';
-
-const NODE_OF = { a1: 'n1', b1: 'n2' };
+import { generate, nodeOf } from './generate.js';
+import { isAnswered } from './observe.js';
+import { play } from './play.js';
 
 /** kube-proxy's answer, with the deliberate differences of docs/differences.md applied. */
 function expectedOfVeer(answer, { client, frontend }) {
-  if (frontend === 'nodePort') return answer;
-  const hairpin = `${client} saw ${NODE_OF[client]}`;
+  if (frontend === 'nodePort' || nodeOf(client) === client) return answer;
+  const hairpin = `${client} saw ${nodeOf(client)}`;
   return answer.map((outcome) => (outcome === hairpin ? `${client} saw the frontend` : outcome)).sort();
+}
+
+const backendsIn = (answer) => answer.filter(isAnswered).map((outcome) => outcome.split(' ')[0]);
+
+/** Whether a flow reached a backend that none reached under kube-proxy. */
+const passesMore = (expected, actual) =>
+  backendsIn(actual).some((name) => !backendsIn(expected).includes(name));
+
+/** The nodes that a probe's flows may cross. The router sends every frontend but a node port to n1. */
+function wayOf({ client, frontend, node }, { endpoints }) {
+  const entry = frontend === 'nodePort' ? [client, node] : [client === 'ext' ? 'n1' : client];
+  const hosts = [...entry, ...endpoints.map(({ host }) => host)].filter((host) => host !== 'ext');
+  return [...new Set(hosts.map(nodeOf))];
 }
 
 async function playUnder(setting, controlPlane, rounds, options) {
@@ -33,38 +45,90 @@ function describeMismatch(round, path, expected, actual, details) {
   ].join('\n');
 }
 
+function describeRules(round, { away }, { listings, errors }) {
+  const lines = Object.entries(listings).flatMap(([node, listing]) => [
+    ...listing.map((line) => `  ${node}: ${line}`),
+    ...errors[node].map(({ problem }) => `  ${node}: doctor: ${problem}`),
+  ]);
+  return [`the rules of round ${round + 1}${away ? `, with the agents ${away}` : ''}:`, ...lines].join('\n');
+}
+
 const count = (counts, key) => (counts[key] = (counts[key] ?? 0) + 1);
 
+function compareProbes(report, proxy, round, { services, probes, rules }, [references, results]) {
+  let differs = false;
+  for (const [index, probe] of probes.entries()) {
+    const [reference, result] = [references.probes[index], results.probes[index]];
+    count(report.kinds, reference.answer.some(isAnswered) ? 'answered' : reference.answer[0]);
+    report.flows.kubeProxy += reference.flows;
+    report.flows.veer += result.flows;
+    if (rules) report.rules.probes++;
+    if (rules && !reference.answer.includes(references.unruled[index])) report.rules.changed++;
+    const expected = proxy === 'veer' ? expectedOfVeer(reference.answer, probe) : reference.answer;
+    if (String(expected) === String(result.answer)) continue;
+
+    differs = true;
+    const service = services[probe.service];
+    const leaks = rules && passesMore(expected, result.answer);
+    const isReported =
+      rules && !leaks && wayOf(probe, service).some((node) => results.errors[node].length > 0);
+    const details = { to: result.to, ...service };
+    const text = describeMismatch(round, probe, reference.answer, result.answer, details);
+    if (leaks) report.rules.leaks++;
+    if (isReported) report.reported.push(text);
+    else report.mismatches.push(leaks ? `LEAK in ${text}` : text);
+  }
+  if (differs && rules) report.listings.push(describeRules(round, rules, results));
+}
+
+function compareConversations(report, round, { conversations, renumberings }, plays) {
+  for (const [index, conversation] of conversations.entries()) {
+    const [reference, result] = plays.map((play) => play.conversations[index]);
+    count(report.outcomes, `${conversation.kind}: ${reference}`);
+    if (reference === result) continue;
+    const details = { ...conversation, renumberings };
+    report.mismatches.push(describeMismatch(round, conversation, [reference], [result], details));
+  }
+}
+
+function countRules({ rules: counts, translated }, { rules }, results) {
+  translated[rules ? (rules.away ? 'away' : 'withRules') : 'withoutRules'] += results.translated;
+  if (!rules) return;
+  counts.rulesets += Object.values(rules.rulesets).filter((ruleset) => ruleset.length > 0).length;
+  counts.withErrors += Object.values(results.errors).filter((errors) => errors.length > 0).length;
+}
+
 /**
- * Resolves to `{ mismatches, kinds, outcomes, flows }`. `kinds` counts the probes that were answered, refused and
- * dropped, and `outcomes` the conversations by kind and outcome. With `proxy: 'nftables'`, kube-proxy plays in veer's
- * place too, which shows what differs by chance.
+ * With `proxy: 'nftables'`, kube-proxy plays in veer's place too, which shows what differs by chance. Resolves to:
+ *
+ * - `mismatches`: the differences that fail the test, as text.
+ * - `reported`: those on whose way `veer doctor` reported an error. None of them passes what kube-proxy blocks.
+ * - `listings`: the rules of each round that has a difference.
+ * - `kinds`: how many probes were answered, refused and dropped. `outcomes`: the conversations by kind and outcome.
+ * - `rules`: the `probes` under rules, how many of them the rules `changed`, and the `leaks` among the mismatches;
+ *   the `rulesets`, and those `withErrors` from `doctor`.
+ * - `flows`: how many each play opened. `translated`: how many of the second play's went through conntrack.
  */
 export async function differ({ controlPlane, proxy = 'veer', flavour, mode, onRound, ...size }) {
   const rounds = generate(size);
   const references = await playUnder({ proxy: 'nftables', flavour }, controlPlane, rounds, { onRound });
   const results = await playUnder({ proxy, flavour, mode }, controlPlane, rounds, { references, onRound });
 
-  const report = { mismatches: [], kinds: {}, outcomes: {}, flows: { kubeProxy: 0, veer: 0 } };
-  for (const [round, { services, probes, conversations, renumberings }] of rounds.entries()) {
-    for (const [index, probe] of probes.entries()) {
-      const [reference, result] = [references, results].map((play) => play[round].probes[index]);
-      count(report.kinds, isAnswered(reference.answer[0]) ? 'answered' : reference.answer[0]);
-      report.flows.kubeProxy += reference.flows;
-      report.flows.veer += result.flows;
-      const expected = proxy === 'veer' ? expectedOfVeer(reference.answer, probe) : reference.answer;
-      if (String(expected) === String(result.answer)) continue;
-      report.mismatches.push(
-        describeMismatch(round, probe, reference.answer, result.answer, services[probe.service]),
-      );
-    }
-    for (const [index, conversation] of conversations.entries()) {
-      const [reference, result] = [references, results].map((play) => play[round].conversations[index]);
-      count(report.outcomes, `${conversation.kind}: ${reference}`);
-      if (reference === result) continue;
-      const details = { ...conversation, renumberings };
-      report.mismatches.push(describeMismatch(round, conversation, [reference], [result], details));
-    }
+  const report = {
+    mismatches: [],
+    reported: [],
+    listings: [],
+    kinds: {},
+    outcomes: {},
+    rules: { probes: 0, changed: 0, leaks: 0, rulesets: 0, withErrors: 0 },
+    flows: { kubeProxy: 0, veer: 0 },
+    translated: { withRules: 0, away: 0, withoutRules: 0 },
+  };
+  for (const [number, round] of rounds.entries()) {
+    const plays = [references[number], results[number]];
+    compareProbes(report, proxy, number, round, plays);
+    compareConversations(report, number, round, plays);
+    countRules(report, round, results[number]);
   }
   return report;
 }

@@ -3,10 +3,13 @@ import { seededRandom } from '../../unit/seeded.js';
 import { range } from '../concurrency.js';
 import { FRAGMENT_BYTES } from '../fragments.js';
 import { ORDERS } from '../renumbering.js';
+import { generateRules } from './generate-rules.js';
 
 const SERVICES = 12;
 const MOST_ENDPOINTS = 4;
 const CONVERSATIONS_PER_ROUND = 32;
+/** In a run with rules, every sixth round has conversations instead. */
+const ROUNDS_PER_CYCLE = 6;
 const MOST_FRAGMENTS = 24;
 const BACKENDS = ['a1', 'a2', 'b1', 'b2', 'n1', 'n2'];
 const CLIENTS = ['c1', 'a1', 'c2', 'b1', 'n1', 'n2', 'n3', 'ext', 'ext'];
@@ -17,6 +20,11 @@ const RANGES = [
   ...['203.0.113.2/32', '10.244.1.0/24', '10.244.0.0/16', '192.168.50.0/24'],
   ...['2001:db8:e::2/128', 'fd00:244:0:1::/64', 'fd00:244::/56', 'fd00:50::/64'],
 ];
+
+const NODE_OF = { c1: 'n1', a1: 'n1', a2: 'n1', c2: 'n2', b1: 'n2', b2: 'n2' };
+
+/** A pod's node. Any other host stands for itself. */
+export const nodeOf = (host) => NODE_OF[host] ?? host;
 
 const sometimes = (random, oneIn) => random.int(oneIn) === 0;
 
@@ -60,8 +68,9 @@ function changed(random, service, newName) {
   return part === 'everything' ? newService(random, newName) : { ...service, [part]: PARTS[part](random) };
 }
 
-function probe(random, services) {
-  const service = random.int(services.length);
+export const isUsable = ({ ready, serving, terminating }) => ready || (serving && terminating);
+
+function probe(random, services, service = random.int(services.length)) {
   const { type } = services[service];
   const frontends = [
     ...['clusterIP', 'clusterIP', 'externalIP'],
@@ -76,6 +85,12 @@ function probe(random, services) {
     family: random.pick([4, 6]),
     protocol: random.pick(['tcp', 'udp']),
   };
+}
+
+/** Rules have most to change where there are backends, so most of these probes go there. */
+function probeForRules(random, services) {
+  const served = range(services.length).filter((place) => services[place].endpoints.some(isUsable));
+  return probe(random, services, sometimes(random, 4) ? undefined : random.pick(served));
 }
 
 function shuffled(random, items) {
@@ -122,9 +137,9 @@ const renumberings = (random) =>
 
 /**
  * Rounds as `{ services, probes, conversations, renumberings }`. A Service with a new name replaces the one that was
- * in its place.
+ * in its place. With `rules`, most rounds have `rules` in place of conversations and renumberings.
  */
-export function generate({ seed, probes, probesPerRound }) {
+export function generate({ seed, probes, probesPerRound, rules = false }) {
   const random = seededRandom(seed);
   // A stream of their own, so that a seed's conversations do not depend on the number of probes.
   const second = seededRandom(~seed - 1);
@@ -132,6 +147,10 @@ export function generate({ seed, probes, probesPerRound }) {
   return range(Math.ceil(probes / probesPerRound)).map((round) => {
     if (round > 0) services = services.map((old, place) => changed(random, old, `s${place}-${round}`));
     const count = Math.min(probesPerRound, probes - round * probesPerRound);
+    if (rules && (round + 1) % ROUNDS_PER_CYCLE !== 0) {
+      const made = { services, probes: range(count).map(() => probeForRules(random, services)) };
+      return { ...made, rules: generateRules(random, made), conversations: [], renumberings: [] };
+    }
     return {
       services,
       probes: range(count).map(() => probe(random, services)),

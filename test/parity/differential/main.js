@@ -5,7 +5,8 @@ import { startControlPlane } from '../../lab/index.js';
 import { MODES } from '../modes.js';
 import { differ } from './differ.js';
 
-const PROBES_PER_ROUND = 400;
+/** Short rounds try more rulesets. Long ones fill the time that conversations take. */
+const PROBES_PER_ROUND = { withRules: 150, withoutRules: 400 };
 
 const wholeNumber = (least) => (text) => {
   if (!/^\d{1,9}$/.test(text) || Number(text) < least) {
@@ -17,6 +18,7 @@ const wholeNumber = (least) => (text) => {
 const options = new Command('npm run test:differential --')
   .option('--seed <number>', 'a seed to repeat, in place of a random one', wholeNumber(0))
   .option('--probes <number>', 'how many probes to compare', wholeNumber(1), 10_000)
+  .option('--no-rules', 'generate Services only, and no netfilter rules')
   .addOption(
     new Option('--proxy <name>', 'what to compare with kube-proxy')
       .choices(['veer', 'nftables'])
@@ -27,30 +29,48 @@ const options = new Command('npm run test:differential --')
   .addOption(new Option('--mode <name>', "veer's mode").choices(Object.keys(MODES)).default('sockets'))
   .parse()
   .opts();
-const { seed = randomInt(1e9), probes, proxy, flavour, mode } = options;
+const { seed = randomInt(1e9), probes, rules, proxy, flavour, mode } = options;
+
+function summary({ mismatches, reported, kinds, outcomes, rules: ruled, flows, translated }) {
+  const counts = Object.entries(kinds).map(([kind, count]) => `${count} ${kind}`);
+  const conversations = Object.values(outcomes).reduce((sum, count) => sum + count, 0);
+  const aboutRules = [
+    `${ruled.rulesets} rulesets changed the answer of ${ruled.changed} of the ${ruled.probes} probes under them`,
+    `flows through conntrack under ${proxy}: ${translated.withRules} with rules, ` +
+      `${translated.away} with the agents away, ${translated.withoutRules} without rules`,
+    `doctor reported errors for ${ruled.withErrors} rulesets, which cover ${reported.length} more differences`,
+    `${ruled.leaks} probes passed what kube-proxy blocks`,
+  ];
+  return [
+    `${counts.join(', ')}; ${flows.kubeProxy} flows under kube-proxy, ${flows.veer} under ${proxy}`,
+    ...Object.entries(outcomes)
+      .sort()
+      .map(([outcome, count]) => `${count} ${outcome}`),
+    ...(rules ? aboutRules : []),
+    `${mismatches.length} of ${probes} probes and ${conversations} conversations differ`,
+  ];
+}
 
 console.log(`seed ${seed}, ${probes} probes, ${flavour}, ${proxy === 'veer' ? `veer ${mode}` : proxy}`);
 const onRound = (player, done, all) => console.error(`${player}: round ${done} of ${all}`);
 const controlPlane = await startControlPlane();
 try {
-  const size = { seed, probes, probesPerRound: PROBES_PER_ROUND };
-  const { mismatches, kinds, outcomes, flows } = await differ({
+  const probesPerRound = PROBES_PER_ROUND[rules ? 'withRules' : 'withoutRules'];
+  const report = await differ({
     controlPlane,
     proxy,
     flavour,
     mode,
     onRound,
-    ...size,
+    seed,
+    probes,
+    probesPerRound,
+    rules,
   });
-  for (const mismatch of mismatches) console.log(mismatch);
-  const counts = Object.entries(kinds).map(([kind, count]) => `${count} ${kind}`);
-  console.log(
-    `${counts.join(', ')}; ${flows.kubeProxy} flows under kube-proxy, ${flows.veer} under ${proxy}`,
-  );
-  for (const [outcome, count] of Object.entries(outcomes).sort()) console.log(`${count} ${outcome}`);
-  const conversations = Object.values(outcomes).reduce((sum, count) => sum + count);
-  console.log(`${mismatches.length} of ${probes} probes and ${conversations} conversations differ`);
-  if (mismatches.length > 0) process.exitCode = 1;
+  const reported = report.reported.map((text) => `reported by doctor in ${text}`);
+  for (const text of [...report.listings, ...reported, ...report.mismatches, ...summary(report)])
+    console.log(text);
+  if (report.mismatches.length > 0) process.exitCode = 1;
 } finally {
   await controlPlane.close();
 }

@@ -1,17 +1,11 @@
 // Plays generated rounds under one proxy and writes down what each probe meets.
 import { objects } from '../../lab/index.js';
-import { PATIENCE } from '../cluster.js';
 import { combinations, each } from '../concurrency.js';
-import { frontendsOf } from '../targets.js';
 import { Conversations } from './conversations.js';
+import { Firewalls } from './firewalls.js';
+import { glance, observe, observeUnderRules } from './observe.js';
 
 const SKIP_LABEL = 'service.kubernetes.io/service-proxy-name';
-/** By the number of backends seen, the flows after which the odds of one more are below one in ten million. */
-const FLOWS_TO_BE_SURE = [1, 24, 40, 57];
-/** Flows that a probe opens at least, when the answer of the other proxy is known. */
-const FLOWS_TO_CONFIRM = 6;
-/** With nothing to go by, silence has to last this long. */
-const SILENCE = 3000;
 
 const portsOf = ({ protocols, port }) => protocols.map((protocol) => ({ protocol, port, targetPort: 8080 }));
 
@@ -67,69 +61,43 @@ async function apply(lab, present, wanted) {
   return { service, wanted };
 }
 
-/** The name of whoever has the address that a backend saw. */
-async function ownerOf(cluster, { client, family }, source, frontend) {
-  if (source === cluster.lab[client].ip[family]) return client;
-  const nodes = await cluster.nodesWith(source);
-  if (nodes.length > 0) return nodes.includes(client) ? client : nodes.join(' or ');
-  return source === frontend ? 'the frontend' : source;
-}
-
-/** Opens one flow, and gives its outcome: "b1 saw c1", "refused" and so on. */
-async function openFlow(cluster, service, probe, options) {
-  const { client, family, protocol } = probe;
-  const { ip, port } = frontendsOf(service, cluster.lab[probe.node])[probe.frontend];
-  const result = await cluster.probe(cluster.lab[client], ip[family], port, {
-    protocol,
-    reset: true,
-    ...options,
-  });
-  if (!result.backend) return result;
-  const peer = result.peer === ip[family] && result.peerPort === port ? '' : ` from ${result.peer}`;
-  return `${result.backend} saw ${await ownerOf(cluster, probe, result.source, ip[family])}${peer}`;
-}
-
-export const isAnswered = (outcome) => outcome.includes(' saw ');
-
-/** Opens more flows until it knows the answer: their sorted distinct outcomes. */
-async function sample(cluster, { service, wanted }, probe, first, reference) {
-  const seen = new Set([first]);
-  let flows = 1;
-  const isEnough = () =>
-    ![...seen].every(isAnswered) ||
-    seen.size >= wanted.endpoints.length ||
-    flows >= (reference?.length === seen.size ? FLOWS_TO_CONFIRM : FLOWS_TO_BE_SURE[seen.size]);
-  for (; !isEnough(); flows++) seen.add(await openFlow(cluster, service, probe));
-  return { answer: [...seen].sort(), flows };
-}
-
-async function observe(cluster, present, probes, references) {
-  // The first flows have the lab to themselves, so that silence means a drop.
-  const firsts = await each(probes, (probe, index) => {
-    const expected = references?.[index].answer[0];
-    const timeout = !expected ? SILENCE : expected === 'dropped' ? cluster.silence : PATIENCE;
-    return openFlow(cluster, present[probe.service].service, probe, { slow: true, timeout });
-  });
-  return each(probes, (probe, index) =>
-    sample(cluster, present[probe.service], probe, firsts[index], references?.[index].answer),
-  );
-}
-
 /**
- * Gives each round's `{ probes, conversations }`: `{ answer, flows }` for each probe, and each conversation's outcome.
- * `references` is that of an earlier play.
+ * Gives each round's `{ probes, conversations, translated }`: `{ answer, flows }` for each probe, each conversation's
+ * outcome, and the number of flows that conntrack translated. A round with rules has `listings` and `errors` too, and
+ * `unruled`, the outcome of one flow of each probe before the rules came in the first play.
+ * `references` is the result of an earlier play.
  */
 export async function play(cluster, rounds, { references, onRound }) {
-  const conversations = await Conversations.start(cluster);
-  const observations = [];
+  const conversations = rounds.some(({ rules }) => !rules) && (await Conversations.start(cluster));
+  const firewalls = await Firewalls.start(cluster);
   let present = [];
-  for (const [number, round] of rounds.entries()) {
+
+  async function changeServices({ services }) {
+    present = await each(services, (wanted, place) => apply(cluster.lab, present[place], wanted));
+    await cluster.settled();
+  }
+
+  async function withConversations(round, reference) {
+    await firewalls.read();
     // The changes and the probes fill the silence that the conversations need.
     const finish = await conversations.begin(round);
-    present = await each(round.services, (wanted, place) => apply(cluster.lab, present[place], wanted));
-    await cluster.settled();
-    const probes = await observe(cluster, present, round.probes, references?.[number].probes);
-    observations.push({ probes, conversations: await finish() });
+    await changeServices(round);
+    const probes = await observe(cluster, present, round.probes, reference?.probes);
+    return { probes, conversations: await finish() };
+  }
+
+  async function withRules(round, reference) {
+    await changeServices(round);
+    const unruled = reference?.unruled ?? (await glance(cluster, present, round.probes));
+    const services = present.map(({ service }) => service);
+    const probe = () => observeUnderRules(cluster, present, round.probes, unruled, reference?.probes);
+    return { ...(await firewalls.under(round.rules, services, probe)), unruled, conversations: [] };
+  }
+
+  const observations = [];
+  for (const [number, round] of rounds.entries()) {
+    const observed = await (round.rules ? withRules : withConversations)(round, references?.[number]);
+    observations.push({ ...observed, translated: await firewalls.countTranslated() });
     onRound?.(cluster.setting.proxy, number + 1, rounds.length);
   }
   return observations;
