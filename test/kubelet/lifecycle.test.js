@@ -6,6 +6,7 @@ import { after, before, test } from 'node:test';
 import { buildBenchImage } from '../../deploy/bench/image.js';
 import { findProgram } from '../../deploy/image/root.js';
 import { buildVeerImage } from '../../deploy/image/veer.js';
+import { addOwnTable } from '../../dist/node/firewall/own-table.js';
 import { AFTER_LOADING, privilegesIn } from '../lab/capabilities.js';
 import { CGROUP, CLUSTER_CIDR, exec, REPOSITORY, SCRATCH, tool } from '../lab/index.js';
 import { buildToolImage, startKubeletLab } from '../lab/kubelet-lab.js';
@@ -251,6 +252,7 @@ test('no connection fails during a rollback to kube-proxy, which leaves nothing 
           node.metric('kubeproxy_sync_proxy_rules_duration_seconds_count', { ip_family: 'IPv4' }),
         ),
       );
+      await onBothNodes(({ node }) => node.within(addOwnTable));
       await label('remove-veer');
       await cluster.until('both nodes to drain', async () => {
         const logs = await Promise.all(
@@ -263,6 +265,7 @@ test('no connection fails during a rollback to kube-proxy, which leaves nothing 
     await running(REMOVER, 2);
   });
   assert.deepEqual(await onBothNodes(pinsOf), ['', '']);
+  await onBothNodes(async ({ node }) => assert.doesNotMatch(await rulesOf(node), /inet veer/));
   await cluster.helm(['uninstall', 'veer', SYSTEM]);
 });
 
