@@ -13,6 +13,7 @@ static Napi::Object initialize(Napi::Env env, Napi::Object exports) {
     exportLinks(env, exports);
     exportNetlink(env, exports);
     exportClsact(exports);
+    exportIptables(exports);
     exportSystem(exports);
     exportCapabilities(exports);
     return exports;

@@ -16,6 +16,7 @@ void exportPrograms(Napi::Env env, Napi::Object exports);
 void exportLinks(Napi::Env env, Napi::Object exports);
 void exportNetlink(Napi::Env env, Napi::Object exports);
 void exportClsact(Napi::Object exports);
+void exportIptables(Napi::Object exports);
 void exportSystem(Napi::Object exports);
 void exportCapabilities(Napi::Object exports);
 

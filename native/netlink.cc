@@ -21,6 +21,16 @@ class NetlinkSocket : public Reader {
         check(call.Env(), orErrno(::send(fd(), datagram.data, datagram.size, 0)), "send to netlink");
     }
 
+    void pause(Call /*call*/) {
+        isPaused = true;
+        stop();
+    }
+
+    void resume(Call /*call*/) {
+        isPaused = false;
+        start();
+    }
+
   private:
     static Napi::FunctionReference callback(Napi::Object options, const char *name) {
         return Napi::Persistent(toFunction(options.Get(name), name));
@@ -60,6 +70,8 @@ class NetlinkSocket : public Reader {
     }
 
     bool readOne(Napi::Env env) override {
+        if (isPaused)
+            return false;
         int size = orErrno(recv(fd(), nullptr, 0, MSG_PEEK | MSG_TRUNC));
         if (size >= 0) {
             auto datagram = Napi::Buffer<uint8_t>::New(env, size);
@@ -83,6 +95,7 @@ class NetlinkSocket : public Reader {
     Napi::FunctionReference onData;
     Napi::FunctionReference onOverflow;
     Napi::FunctionReference onError;
+    bool isPaused = false;
 };
 
 static Napi::Value openNetlink(Call call) {
@@ -92,7 +105,9 @@ static Napi::Value openNetlink(Call call) {
 
 void exportNetlink(Napi::Env env, Napi::Object exports) {
     using Class = Handle<NetlinkSocket>;
-    Class::define(env, {Class::method<&NetlinkSocket::send>("send")});
+    Class::define(env,
+                  {Class::method<&NetlinkSocket::send>("send"), Class::method<&NetlinkSocket::pause>("pause"),
+                   Class::method<&NetlinkSocket::resume>("resume")});
     exportFunction<openNetlink>(exports, "openNetlink");
 }
 

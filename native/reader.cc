@@ -13,12 +13,16 @@ Reader::Reader(Napi::Env env, Descriptor descriptor, const char *name)
     check(env, uv_poll_init(loop, created.get(), fd()), "poll a file descriptor");
     poll = created.release();
     poll->data = this;
-    uv_poll_start(poll, UV_READABLE, onReadable);
+    start();
 }
 
 Reader::~Reader() {
     uv_close(reinterpret_cast<uv_handle_t *>(poll),
              [](uv_handle_t *closed) { delete reinterpret_cast<uv_poll_t *>(closed); });
+}
+
+void Reader::start() {
+    uv_poll_start(poll, UV_READABLE, onReadable);
 }
 
 void Reader::stop() {

@@ -23,6 +23,7 @@ class Reader : public std::enable_shared_from_this<Reader> {
     virtual bool readOne(Napi::Env env) = 0;
 
     void deliver(const Napi::FunctionReference &callback, std::initializer_list<napi_value> arguments) const;
+    void start();
     void stop();
     int fd() const { return descriptor.get(); }
 

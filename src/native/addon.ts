@@ -1,4 +1,4 @@
-// The typed boundary of native/. Every call is synchronous, except BpfObject.load and BpfMap.setInnerMap.
+// The typed boundary of native/. Every call is synchronous, except those that return a promise.
 import { existsSync } from 'node:fs';
 import { createRequire } from 'node:module';
 import { fileURLToPath } from 'node:url';
@@ -192,6 +192,28 @@ export interface NetlinkOptions {
 /** Keeps the process alive until it is closed. */
 export interface NetlinkSocket extends Handle {
   send(datagram: Buffer): void;
+  /** Leaves what arrives in the kernel's buffer, until resume(). */
+  pause(): void;
+  resume(): void;
+}
+
+export interface IptablesRequest {
+  readonly family: 'IPv4' | 'IPv6';
+  /** Asking for a table that does not exist creates it. */
+  readonly table: string;
+  /** Chains whose names start with one of these are left out. */
+  readonly omit: readonly string[];
+  /** A larger table rejects with EFBIG. */
+  readonly maxBytes: number;
+  /** That of an earlier reading, or empty. */
+  readonly digest: string;
+}
+
+export interface IptablesReading {
+  /** It does not depend on the counters. */
+  readonly digest: string;
+  /** As native/iptables.cc describes them. Absent if the digest is the one that was given. */
+  readonly records?: Buffer;
 }
 
 export interface Addon {
@@ -238,6 +260,8 @@ export interface Addon {
   peerCredentials(fd: number): { pid: number; uid: number; gid: number };
   /** getsockopt at the IP level of a fresh socket. The kernel may read `value` before it fills it. */
   readIpOption(family: 'IPv4' | 'IPv6', option: number, value: Buffer): void;
+  /** Reads a table of legacy iptables on a worker thread. */
+  readIptables(request: IptablesRequest): Promise<IptablesReading>;
   /** Takes an exclusive flock without waiting; false if another holds it. Closing the fd releases it. */
   tryLock(fd: number): boolean;
   /** What bpf_get_netns_cookie returns in this network namespace. */

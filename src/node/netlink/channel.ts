@@ -9,6 +9,8 @@ const EVENT_BUFFER_BYTES = 4 * 2 ** 20;
 
 export interface Listener {
   readonly groups: readonly number[];
+  /** How much may wait to be read. The kernel doubles it. */
+  readonly bufferBytes?: number;
   /** Gets notifications and replies alike, in the order in which the kernel made them. */
   onMessage(message: Message): void;
   /** Messages were lost, and the channel has closed. */
@@ -32,6 +34,9 @@ export class Channel {
   readonly #listener: Listener | undefined;
   #pending: Pending | undefined;
   #queue: Promise<unknown> = Promise.resolve();
+  #unread: Iterator<Message, void> | undefined;
+  #holds = 0;
+  #isClosed = false;
 
   constructor(protocol: number, listener?: Listener) {
     this.#listener = listener;
@@ -41,9 +46,13 @@ export class Channel {
     };
     this.#socket = addon().openNetlink({
       protocol,
-      ...(listener && { groups: listener.groups, receiveBufferBytes: EVENT_BUFFER_BYTES }),
+      ...(listener && {
+        groups: listener.groups,
+        receiveBufferBytes: listener.bufferBytes ?? EVENT_BUFFER_BYTES,
+      }),
       onData: (datagram) => {
-        for (const message of messagesOf(datagram)) this.#receive(message);
+        this.#unread = messagesOf(datagram);
+        this.#deliver();
       },
       onOverflow: lose,
       onError: lose,
@@ -60,7 +69,19 @@ export class Channel {
     return this.#send({ type, flags: Flag.REQUEST | Flag.DUMP, body: Buffer.concat(body) });
   }
 
+  /** Delivers no further message until `work` has settled. */
+  holdUntil(work: Promise<unknown> | undefined): void {
+    if (!work || this.#isClosed) return;
+    if (this.#holds++ === 0) this.#socket.pause();
+    void work.finally(() => {
+      if (--this.#holds > 0 || this.#isClosed) return;
+      this.#socket.resume();
+      this.#deliver();
+    });
+  }
+
   close(): void {
+    this.#isClosed = true;
     this.#socket.close();
     this.#pending?.reject(failure('EBADF'));
     this.#pending = undefined;
@@ -76,6 +97,14 @@ export class Channel {
     );
     this.#queue = result.catch(() => undefined);
     return result;
+  }
+
+  #deliver(): void {
+    while (this.#holds === 0 && !this.#isClosed) {
+      const message = this.#unread?.next().value;
+      if (!message) return;
+      this.#receive(message);
+    }
   }
 
   #receive(message: Message): void {

@@ -1,0 +1,80 @@
+// Collects the tests and statements of one of the kernel's rules, in order, and makes Rules of them.
+import { Trait, type Action, type Chain, type Match, type Rule } from '../rules.js';
+import { isNever, opaque, UNKNOWN_TRAITS, UNUSUAL_TCP_FLAGS } from './matches.js';
+
+/** Sets of IP families, as bits. */
+export const FamilyBit = { IPv4: 1, IPv6: 2 } as const;
+
+/** Those in which a rule of such a table turns conntrack on, or a NAT chain the NAT hooks. */
+export const FAMILY_BITS: Readonly<Record<Chain['family'], number>> = {
+  ip: 1,
+  ip6: 2,
+  inet: 3,
+  bridge: 3,
+  netdev: 0,
+};
+
+export class RuleBuilder {
+  comment: string | undefined;
+  /** The families in which the rule holds a reference on conntrack. */
+  tracks = 0;
+  readonly ipsets: number[] = [];
+  readonly #matches: Match[] = [];
+  readonly #steps: Pick<Rule, 'matches' | 'action'>[] = [];
+  #allowedTraits = ~0;
+  #unreportedEffect: number | undefined;
+
+  constructor(readonly family: Chain['family']) {}
+
+  /** The tests so far. */
+  get matches(): readonly Match[] {
+    return this.#matches;
+  }
+
+  needsConntrack(families = FAMILY_BITS[this.family]): void {
+    this.tracks |= families;
+  }
+
+  test(matches: readonly Match[]): void {
+    if (matches.length > 0) this.#reportEffect();
+    for (const match of matches) {
+      this.#matches.push(match.kind === 'opaque' ? opaque(match.traits & this.#allowedTraits) : match);
+      if (match === UNUSUAL_TCP_FLAGS) this.#allowedTraits = ~Trait.PER_PACKET;
+    }
+  }
+
+  /** A test that also changes what other rules see. That counts even if the rule then does nothing. */
+  testWithEffect(traits: number): void {
+    this.test([opaque(traits)]);
+    this.#unreportedEffect = traits;
+  }
+
+  /** `guards` are tests for this action alone. */
+  act(action: Action, guards: readonly Match[] = []): void {
+    if (guards.length > 0) this.#reportEffect();
+    this.#unreportedEffect = undefined;
+    const matches = [...this.#matches, ...guards];
+    if (!matches.some(isNever)) this.#steps.push({ matches, action });
+  }
+
+  effect(traits: number): void {
+    this.act({ kind: 'other', traits: traits & this.#allowedTraits });
+  }
+
+  /** For a statement that is not understood. */
+  mayDoAnything(): void {
+    this.act({ kind: 'drop' }, [opaque(UNKNOWN_TRAITS)]);
+  }
+
+  finish(id: number): Rule[] {
+    this.#reportEffect();
+    const { comment } = this;
+    return this.#steps.map(({ matches, action }) =>
+      comment === undefined ? { id, matches, action } : { id, comment, matches, action },
+    );
+  }
+
+  #reportEffect(): void {
+    if (this.#unreportedEffect !== undefined) this.effect(this.#unreportedEffect);
+  }
+}

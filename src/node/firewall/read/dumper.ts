@@ -1,0 +1,61 @@
+import { codeOf } from '../../../support/errors.js';
+import { Channel } from '../../netlink/channel.js';
+import { NETLINK_NETFILTER, type Message } from '../../netlink/message.js';
+import { pace } from './pace.js';
+
+/** Returning false ends the dump. */
+type Visitor = (message: Message) => boolean | void;
+
+/** Runs netfilter's dumps one at a time, without keeping their messages or holding up the event loop. */
+export class Dumper {
+  #channel: Channel | undefined;
+  #visit: Visitor = () => {};
+  #isClosed = false;
+
+  /** Of an object that is not there, it visits nothing. Whether the rules changed meanwhile is for the caller to find out. */
+  async dump(type: number, body: readonly Buffer[], visit: Visitor): Promise<void> {
+    let wasEnded = false;
+    this.#visit = (message) => {
+      if (visit(message) !== false) return;
+      // Only closing its socket stops a dump.
+      wasEnded = true;
+      this.#disconnect();
+    };
+    try {
+      await this.#connect().dump(type, ...body);
+    } catch (error) {
+      if (!wasEnded && codeOf(error) !== 'EINTR' && codeOf(error) !== 'ENOENT') throw error;
+    }
+  }
+
+  /** The one reply. */
+  async get(type: number, ...body: Buffer[]): Promise<Message> {
+    let reply: Message | undefined;
+    this.#visit = (message) => void (reply = message);
+    await this.#connect().request(type, ...body);
+    if (!reply) throw new Error('the kernel sent no reply');
+    return reply;
+  }
+
+  close(): void {
+    this.#isClosed = true;
+    this.#disconnect();
+  }
+
+  #connect(): Channel {
+    if (this.#isClosed) throw new Error('the reader is closed');
+    return (this.#channel ??= new Channel(NETLINK_NETFILTER, {
+      groups: [],
+      onMessage: (message) => {
+        this.#visit(message);
+        this.#channel?.holdUntil(pace(1 + (message.body.length >> 8)));
+      },
+      onLoss: () => this.#disconnect(),
+    }));
+  }
+
+  #disconnect(): void {
+    this.#channel?.close();
+    this.#channel = undefined;
+  }
+}

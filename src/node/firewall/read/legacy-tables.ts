@@ -1,0 +1,165 @@
+// Legacy iptables announces no change, so its tables are read again and again, and compared.
+import { readFileSync } from 'node:fs';
+import { addon } from '../../../native/addon.js';
+import { FAMILIES, type Family } from '../../../support/address.js';
+import { codeOf, messageOf } from '../../../support/errors.js';
+import type { Hook } from '../rules.js';
+import { FamilyBit } from './builder.js';
+import { isKubeProxyChain, SERVICE_CHAIN_PREFIXES, showsKubeProxy } from './kube-proxy.js';
+import { decodeLegacyRule } from './legacy-rules.js';
+import { pace } from './pace.js';
+import { sameOrNew, StoredChain, summarize, type Reading, type Table } from './snapshot.js';
+import { createHash } from 'node:crypto';
+
+/** The kernel copies a table out whole, so this much is in use for some milliseconds of each reading. */
+const MAX_TABLE_BYTES = 64 * 2 ** 20;
+
+const TABLE_LISTS = { IPv4: '/proc/net/ip_tables_names', IPv6: '/proc/net/ip6_tables_names' };
+const HOOKS = ['prerouting', 'input', 'forward', 'output', 'postrouting'] as const;
+const PRIORITIES: Readonly<Record<string, number>> = { raw: -300, mangle: -150, filter: 0, security: 50 };
+const RECORD = { headerBytes: 5, rule: 6 };
+
+function priorityOf(table: string, hook: Hook['name']): number {
+  if (table !== 'nat') return PRIORITIES[table] ?? 0;
+  return hook === 'prerouting' || hook === 'output' ? -100 : 100;
+}
+
+/** Asking for a table that is not listed would create it. */
+function listTables(family: Family): string[] {
+  try {
+    return readFileSync(TABLE_LISTS[family], 'utf8').split('\n').filter(Boolean).sort();
+  } catch (error) {
+    if (codeOf(error) === 'ENOENT') return [];
+    throw error;
+  }
+}
+
+const endOfRecord = (records: Buffer, at: number): number =>
+  at + RECORD.headerBytes + records.readUInt32LE(at + 1);
+
+interface ChainRecords {
+  readonly name: string;
+  readonly hook: Hook['name'] | undefined;
+  /** The records of its rules. The last is the policy, or the return that ends any other chain. */
+  readonly rules: Buffer;
+}
+
+function* chainsIn(records: Buffer): Generator<ChainRecords> {
+  for (let at = 0; at < records.length;) {
+    const [hook, first] = [HOOKS[records.readUInt8(at)], endOfRecord(records, at)];
+    const name = hook?.toUpperCase() ?? records.toString('utf8', at + RECORD.headerBytes, first);
+    for (at = first; records[at] === RECORD.rule;) at = endOfRecord(records, at);
+    yield { name, hook, rules: records.subarray(first, at) };
+  }
+}
+
+class LegacyTable {
+  snapshot: Table | undefined;
+  #digest = '';
+  #chains = new Map<
+    string,
+    { readonly digest: string; readonly chain: StoredChain | undefined; readonly tracks: number }
+  >();
+  readonly #decode = (code: string) => decodeLegacyRule(code, this.family);
+  readonly #place;
+
+  constructor(
+    readonly family: Family,
+    readonly name: string,
+  ) {
+    this.#place = { backend: 'iptables-legacy', family: family === 'IPv4' ? 'ip' : 'ip6' } as const;
+  }
+
+  async read(onStale: () => void): Promise<Table> {
+    const { family, name: table } = this;
+    const request = {
+      family,
+      table,
+      omit: SERVICE_CHAIN_PREFIXES,
+      maxBytes: MAX_TABLE_BYTES,
+      digest: this.#digest,
+    };
+    const { digest, records } = await addon().readIptables(request);
+    if (!records) return this.snapshot!;
+
+    const known = this.#chains;
+    const chains: typeof known = new Map();
+    const visible = new Map<string, StoredChain>();
+    let [tracks, hasKubeProxy] = [0, false];
+    for (const found of chainsIn(records)) {
+      const digest = createHash('sha256').update(found.rules).digest('base64');
+      let entry = known.get(found.name);
+      if (entry?.digest !== digest) {
+        const isHidden = isKubeProxyChain(table, found.name);
+        if (!isHidden) onStale();
+        const chain = await this.#build(found);
+        entry = { digest, chain: isHidden ? undefined : chain, tracks: chain.tracks };
+      }
+      chains.set(found.name, entry);
+      if (entry.chain) visible.set(found.name, entry.chain);
+      tracks |= entry.tracks;
+      hasKubeProxy ||= showsKubeProxy(table, found.name);
+      await pace();
+    }
+    const natHooks = table === 'nat' ? FamilyBit[family] : 0;
+    [this.#digest, this.#chains] = [digest, chains];
+    this.snapshot = sameOrNew(this.snapshot, {
+      ...this.#place,
+      name: table,
+      chains: visible,
+      tracks,
+      natHooks,
+      hasKubeProxy,
+    });
+    return this.snapshot;
+  }
+
+  async #build({ name, hook: hookName, rules }: ChainRecords): Promise<StoredChain> {
+    const codeAt = (at: number): string =>
+      rules.toString('latin1', at + RECORD.headerBytes, endOfRecord(rules, at));
+    let last = 0;
+    while (endOfRecord(rules, last) < rules.length) last = endOfRecord(rules, last);
+    const hook: Hook | undefined = hookName && {
+      name: hookName,
+      priority: priorityOf(this.name, hookName),
+      isNat: this.name === 'nat',
+      policy: this.#decode(codeAt(last)).finish(0)[0]?.action.kind === 'accept' ? 'accept' : 'drop',
+    };
+    const chain = new StoredChain({ ...this.#place, table: this.name, name, hook }, this.#decode);
+    for (let at = 0, id = 1; at < last; at = endOfRecord(rules, at), id++) {
+      const code = codeAt(at);
+      chain.add(id, code, summarize(this.#decode(code)));
+      const pause = pace();
+      if (pause) await pause;
+    }
+    return chain;
+  }
+}
+
+export class LegacyTables {
+  readonly #tables = new Map<string, LegacyTable>();
+
+  /** Calls `onStale` as soon as it meets a chain that has changed. It never rejects. */
+  async read(onStale: () => void): Promise<Reading> {
+    const tables: Table[] = [];
+    const failures = new Set<string>();
+    const fail = (error: unknown): void => {
+      failures.add(`the iptables-legacy rules could not be read (${messageOf(error)})`);
+    };
+    for (const family of FAMILIES) {
+      try {
+        for (const name of listTables(family)) {
+          const key = `${family} ${name}`;
+          if (!this.#tables.has(key)) this.#tables.set(key, new LegacyTable(family, name));
+          await this.#tables
+            .get(key)!
+            .read(onStale)
+            .then((table) => tables.push(table), fail);
+        }
+      } catch (error) {
+        fail(error);
+      }
+    }
+    return { tables, failures: [...failures] };
+  }
+}

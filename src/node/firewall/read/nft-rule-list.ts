@@ -1,0 +1,88 @@
+// The rules of one nftables chain in order, kept up to date from notifications.
+import type { SetContents } from './nft-sets.js';
+import type { Summary } from './snapshot.js';
+
+export interface SetUse {
+  readonly name: string;
+  readonly use: 'read' | 'write';
+  readonly contents: SetContents | undefined;
+}
+
+export class ListedRule {
+  /** Both are worked out when a snapshot first needs them. */
+  summary: Summary | undefined = undefined;
+  sets: readonly SetUse[] | undefined = undefined;
+  previous: ListedRule = this;
+  next: ListedRule = this;
+
+  constructor(
+    readonly handle: number,
+    /** Undefined for a rule that has been named as a position, and is still to be announced. */
+    public code: string | undefined,
+  ) {}
+}
+
+/**
+ * A ring. The kernel announces a transaction's rules in the order they were given, but gives each the position
+ * that it has in the end. So a rule may follow one that is not known yet, and waits in a ring of that one's.
+ */
+export class RuleList {
+  readonly #head = new ListedRule(0, '');
+  readonly #byHandle = new Map<number, ListedRule>();
+  #awaited = 0;
+
+  /** Whether every rule has found its place. */
+  get isWhole(): boolean {
+    return this.#awaited === 0;
+  }
+
+  get lastHandle(): number {
+    return this.#head.previous.handle;
+  }
+
+  get(handle: number): ListedRule | undefined {
+    const rule = this.#byHandle.get(handle);
+    return rule?.code === undefined ? undefined : rule;
+  }
+
+  /** `position` is the handle of the rule before it. False if the rule is there already. */
+  add(handle: number, code: string, position: number | 'first' | 'last'): boolean {
+    let rule = this.#byHandle.get(handle);
+    if (rule?.code !== undefined) return false;
+    if (rule) this.#awaited--;
+    else this.#byHandle.set(handle, (rule = new ListedRule(handle, code)));
+    rule.code = code;
+
+    const before =
+      position === 'first'
+        ? this.#head
+        : position === 'last'
+          ? this.#head.previous
+          : this.#findOrAwait(position);
+    const [last, after] = [rule.previous, before.next];
+    before.next = rule;
+    rule.previous = before;
+    last.next = after;
+    after.previous = last;
+    return true;
+  }
+
+  remove(rule: ListedRule): void {
+    this.#byHandle.delete(rule.handle);
+    rule.previous.next = rule.next;
+    rule.next.previous = rule.previous;
+  }
+
+  *[Symbol.iterator](): Generator<ListedRule> {
+    for (let rule = this.#head.next; rule !== this.#head; rule = rule.next) yield rule;
+  }
+
+  #findOrAwait(handle: number): ListedRule {
+    let rule = this.#byHandle.get(handle);
+    if (!rule) {
+      this.#byHandle.set(handle, (rule = new ListedRule(handle, undefined)));
+      this.#awaited++;
+    }
+    return rule;
+  }
+}
