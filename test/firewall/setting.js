@@ -1,3 +1,3 @@
-/** VEER_PROXY=nftables or VEER_PROXY=iptables puts kube-proxy in veer's place, to show that it meets the same tests. */
+/** VEER_PROXY=nftables puts kube-proxy in veer's place, to show that it meets the same tests. */
 export const PROXY = process.env.VEER_PROXY ?? 'veer';
 export const UNDER_VEER = PROXY === 'veer';
