@@ -52,6 +52,9 @@ struct nf_conn {
     unsigned long status;
     union nf_conntrack_proto {
         struct ip_ct_tcp {
+            struct ip_ct_tcp_state {
+                __u32 td_maxack;
+            } seen[2];
             __u8 state;
         } tcp;
     } proto;
