@@ -59,7 +59,7 @@ static __always_inline bool needs_tc(const struct packet *packet, const struct f
     return is_request(packet) && packet->ip.protocol == IPPROTO_UDP && own->seq != current_epoch();
 }
 
-// Only tc caches a route, for the rest of a second. XDP could look it up, but would never tell the kernel
+// Only tc caches a route, for the rest of a tick. XDP could look it up, but would never tell the kernel
 // that the neighbour is in use, and a stale entry would stay.
 static __always_inline bool can_send_frame(struct packet *packet, const struct flow_direction *own) {
     const struct next_hop *hop = &packet->hop;

@@ -75,7 +75,7 @@ struct next_hop {
     __u16 length;
     __u8 dscp;
     __u8 into_pod;
-    __u32 stamp; // The second in which it was learnt, plus a checksum (see send/next_hop.h).
+    __u32 stamp; // The tick in which it was learnt, plus a checksum (see send/next_hop.h).
 } __attribute__((aligned(8)));
 
 enum direction {

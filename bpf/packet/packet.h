@@ -125,6 +125,7 @@ struct packet {
     struct datagram ip;
     struct device_link device;
     __u32 now;
+    __u32 tick;
     // SCTP is described in TCP's terms, with verification tags for sequence numbers.
     __u32 seq;
     __u32 ack;
@@ -174,11 +175,21 @@ struct packet {
 // can interrupt them.
 MAP(PERCPU_ARRAY, __u32, struct packet, 2, 0) workspace SEC(".maps");
 
+// A tick is 134 ms. A cached hop is good for the rest of one, which bounds how late a new rule takes hold.
+#define TICK_SHIFT 27
+#define MOST_TICKS_IN_SECOND ((__u32)(NANOSECONDS >> TICK_SHIFT) + 1)
+
+static __always_inline void set_time(struct packet *packet) {
+    __u64 nanoseconds = bpf_ktime_get_coarse_ns();
+    packet->now = nanoseconds / NANOSECONDS;
+    packet->tick = nanoseconds >> TICK_SHIFT;
+}
+
 static __always_inline struct packet *agent_workspace(void) {
     __u32 second = 1;
     struct packet *packet = bpf_map_lookup_elem(&workspace, &second);
     if (packet)
-        packet->now = now_seconds();
+        set_time(packet);
     return packet;
 }
 

@@ -11,7 +11,7 @@ static __always_inline void read_clock(struct packet *packet) {
         return;
     packet->recent.jiffy = jiffy;
     packet->recent.known = 0;
-    packet->now = now_seconds();
+    set_time(packet);
 }
 
 __noinline int learn_device(struct packet *packet, __u32 ifindex) {

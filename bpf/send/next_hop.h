@@ -1,8 +1,8 @@
 // A flow's cached next hop.
 //
 // Packets write it without the flow's lock, and two may do so at once; one may even be so late that the place
-// has gone to another flow. So its stamp is the second in which it was learnt, plus a checksum of the hop and
-// of the flow. A reader takes the checksum off its own copy, and gets a recent second only if that copy is
+// has gone to another flow. So its stamp is the tick in which it was learnt, plus a checksum of the hop and
+// of the flow. A reader takes the checksum off its own copy, and gets a recent tick only if that copy is
 // whole and this flow's. That needs no ordering.
 #pragma once
 
@@ -16,17 +16,18 @@ static __always_inline __u32 checksum_of(const struct next_hop *hop, const struc
     return (mix(words[0], owner >> 32) + mix(words[1], (__u32)owner) * 3 + mix((__u32)words[2], 0)) >> 32;
 }
 
-// Copies a hop to packet->hop, and returns its age in seconds, or -1 if there is none.
+// Copies a hop to packet->hop, and returns its age in ticks, or -1 if there is none.
 static __always_inline __s32 read_hop(struct packet *packet, const struct next_hop *live) {
     packet->hop = *live;
     COMPILER_BARRIER();
-    __u32 age = packet->now - (packet->hop.stamp - checksum_of(&packet->hop, &packet->flow));
-    return packet->hop.ifindex && age <= packet->now - packet->flow.created ? (__s32)age : -1;
+    __u32 age = packet->tick - (packet->hop.stamp - checksum_of(&packet->hop, &packet->flow));
+    __u32 oldest = (packet->now - packet->flow.created + 1) * MOST_TICKS_IN_SECOND;
+    return packet->hop.ifindex && age <= oldest ? (__s32)age : -1;
 }
 
 static __always_inline void write_hop(const struct packet *packet, struct next_hop *live,
                                       struct next_hop hop) {
-    hop.stamp = packet->now + checksum_of(&hop, &packet->flow);
+    hop.stamp = packet->tick + checksum_of(&hop, &packet->flow);
     *live = hop;
 }
 

@@ -1,23 +1,29 @@
 // Speeding up a busy TCP or UDP flow without taking it from netfilter.
 //
 // A packet that reaches its egress hook has been admitted: routed, filtered and not masqueraded. For the rest
-// of that second, packets like it go from the ingress hook straight to where it went. Then one takes the long
-// way again, so a policy that changes its mind is obeyed within a second. SYN, FIN and RST always take the
+// of that tick, packets like it go from the ingress hook straight to where it went. Then one takes the long
+// way again, so a policy that changes its mind is obeyed within a tick. SYN, FIN and RST always take the
 // long way.
 //
 // Conntrack would call what follows a gap invalid. So a flow is first offered to the agent, which tells
 // conntrack to accept gaps in that one TCP connection, as nftables does for its flowtables, and then grants
-// the shortcut.
+// the shortcut. gaps.h deals with what else conntrack gets wrong after a gap.
 #pragma once
 
 #include "../flow/state.h"
 #include "forward.h"
+#include "gaps.h"
 
 #define BUSY_BYTES (64ULL * 1024)
 #define OFFER_EVERY_BYTES (1024ULL * 1024)
 
 static __always_inline __u8 dscp_of(const struct packet *packet) {
     return packet->ip.traffic_class >> 2;
+}
+
+static __always_inline bool may_have_shortcut(const struct flow *flow) {
+    return (flow->protocol == IPPROTO_UDP || (HAS_CONNTRACK && flow->protocol == IPPROTO_TCP)) &&
+           configured(CONFIG_SHORTCUTS);
 }
 
 // True once a second and once a megabyte, until the agent has answered.
@@ -27,8 +33,7 @@ static __always_inline bool deserves_shortcut(const struct packet *packet) {
         return false;
     bool is_due = packet->starts_second ||
                   packet->bytes_before % OFFER_EVERY_BYTES + packet->ip.length >= OFFER_EVERY_BYTES;
-    return is_due && flow->path == PATH_STACK && flow->service_id && flow->protocol != IPPROTO_SCTP &&
-           configured(CONFIG_SHORTCUTS);
+    return is_due && flow->path == PATH_STACK && flow->service_id && may_have_shortcut(flow);
 }
 
 __noinline int offer_shortcut(const struct packet *packet) {
@@ -45,8 +50,13 @@ __noinline int offer_shortcut(const struct packet *packet) {
 // At the egress hook. A marked packet's hop is not cached, because later rules may depend on the mark.
 __noinline int cache_next_hop(struct __sk_buff *skb, struct packet *packet) {
     struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
-    if (!record || packet->shape != SHAPE_WHOLE || skb->mark || !packet->device.header_length ||
-        !configured(CONFIG_SHORTCUTS))
+    if (!record)
+        return 0;
+    if (packet->flow.protocol == IPPROTO_TCP)
+        make_up_for_gaps(skb, packet, record);
+    // Conntrack gives an answered UDP flow the timeout of a stream only if it sees a packet late enough.
+    if (packet->shape != SHAPE_WHOLE || skb->mark || !packet->device.header_length ||
+        phase_of(packet->handle.status) == PHASE_UDP_ANSWERED || !may_have_shortcut(&packet->flow))
         return 0;
     const struct device_link *device = &packet->device;
     struct next_hop *live = &direction_in(record, is_request(packet))->hop;
@@ -79,36 +89,14 @@ static __always_inline void join_hooks(struct packet *packet) {
     packet->flow.path = PATH_BYPASS;
 }
 
-// Conntrack's idea of the sequence numbers is stale, and it may find a reset invalid. A copy goes ahead, so
-// that the peer hears of it in any case; the packet itself is left translated for the stack.
-__noinline int send_reset_ahead(struct __sk_buff *skb, struct packet *packet) {
-    if (!packet)
-        return DROP;
-    struct flow_key for_stack = packet->to;
-    struct macs macs;
-    join_hooks(packet);
-    bool failed = bpf_skb_load_bytes(skb, 0, &macs, sizeof(macs)) || rewrite(skb, packet) ||
-                  bpf_skb_store_bytes(skb, 0, packet->hop.macs, sizeof(macs), 0);
-    // Now, because a tunnel sends the copy through another hook, which uses the same workspace.
-    __builtin_memcpy(macs.destination, packet->device.mac, ETH_ALEN);
-    set_tag(skb, TAG_SENT);
-    if (!failed)
-        bpf_clone_redirect(skb, packet->hop.ifindex, 0);
-
-    packet->to = for_stack;
-    packet->flow.path = PATH_STACK;
-    set_tag(skb, TAG_TRANSLATED);
-    failed = failed || bpf_skb_store_bytes(skb, 0, &macs, sizeof(macs), 0) ||
-             !parse(skb, packet, SIDE_INGRESS) || rewrite(skb, packet);
-    return failed ? drop(packet, DROP_REWRITE_FAILED) : NEXT;
-}
-
 // At the ingress hook. CONTINUE for a packet that has to take the long way.
 __noinline int take_shortcut(struct __sk_buff *skb, struct packet *packet) {
     struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
     if (!record)
         return CONTINUE;
     struct flow_direction *own = direction_in(record, is_request(packet));
+    if (packet->tcp_flags & TCP_RST)
+        return prepare_reset(skb, packet, record);
     // The other end's next packet goes the long way too, so that conntrack sees the FIN acknowledged.
     if (packet->tcp_flags & TCP_FIN)
         direction_in(record, !is_request(packet))->hop.stamp--;
@@ -116,13 +104,8 @@ __noinline int take_shortcut(struct __sk_buff *skb, struct packet *packet) {
         (own->expected & ~EXPECTED_POD) != packet->device.ifindex || !packet->device.header_length ||
         (packet->device.flags & DEVICE_FLAG_SHAPED))
         return CONTINUE;
-    __s32 age = read_hop(packet, &own->hop);
-    if (age < 0)
-        return CONTINUE;
-    if (packet->tcp_flags & TCP_RST)
-        return send_reset_ahead(skb, packet);
-    if (age > 0 || wire_length(skb, packet) > packet->hop.length || packet->hop.dscp != dscp_of(packet) ||
-        needs_another_source(packet, packet->hop.ifindex))
+    if (read_hop(packet, &own->hop) != 0 || wire_length(skb, packet) > packet->hop.length ||
+        packet->hop.dscp != dscp_of(packet) || needs_another_source(packet, packet->hop.ifindex))
         return CONTINUE;
 
     // A reply is tracked at the egress hook, which it will not meet.

@@ -1,11 +1,12 @@
 import assert from 'node:assert/strict';
 import { once } from 'node:events';
 import { after, before, describe, test } from 'node:test';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { startControlPlane } from '../lab/control-plane.js';
 import { startLab } from '../lab/index.js';
+import { CHUNK, eventCount, exchange, speedUp } from '../lab/shortcuts.js';
 import { until } from '../lab/wait.js';
 
-const CHUNK = 100_000;
 const STRICT_FIREWALL = `table inet strict {
   set denied { type inet_service; }
   chain forward {
@@ -18,21 +19,6 @@ const STRICT_FIREWALL = `table inet strict {
 let controlPlane;
 before(async () => (controlPlane = await startControlPlane()));
 after(() => controlPlane.close());
-
-const eventCount = (node, event) => node.metric('veer_events_total', { event });
-
-async function exchange(connection, size = CHUNK) {
-  assert.equal(typeof (await connection.check({ size, timeout: 10_000 })), 'object');
-}
-
-/** Keeps a connection busy until `node` has sent a few hundred of its packets by the shortcut. */
-async function speedUp(connection, node, size) {
-  const before = await eventCount(node, 'shortcut_taken');
-  await until('packets take the shortcut', async () => {
-    for (let round = 0; round < 10; round++) await exchange(connection, size);
-    return (await eventCount(node, 'shortcut_taken')) > before + 200;
-  });
-}
 
 async function conntrackState(node, port) {
   const { stdout } = await node.exec(['cat', '/proc/net/nf_conntrack']);
@@ -114,6 +100,28 @@ for (const flavour of ['ptp', 'bridge', 'vxlan']) {
     });
 
     if (flavour !== 'ptp') return;
+
+    const deny = (port) => lab.n1.exec(['nft', `add element inet strict denied { ${port} }`]);
+
+    async function busyConnection(name, port) {
+      const backend = await lab.a1.serve(port);
+      const ports = [{ port: 80, targetPort: port }];
+      const service = await lab.service(name, { ports, endpoints: [lab.a1] });
+      await lab.settled();
+      const connection = await lab.c1.connect(service.clusterIP[4], 80);
+      await speedUp(connection, lab.n1);
+      return { backend, connection };
+    }
+
+    test('a new rule holds within 250 ms, for resets too', async () => {
+      const { backend, connection } = await busyConnection('denied', 8082);
+      await deny(connection.first.localPort);
+      await sleep(250);
+      assert.equal(await connection.check({ timeout: 300 }), 'dropped');
+      connection.close({ reset: true });
+      await sleep(300);
+      assert.equal(backend.connections.size, 1);
+    });
 
     test('a shaped pod is left alone', async () => {
       const limits = { egressRate: 2e9, egressBurst: 2e8, ingressRate: 2e9, ingressBurst: 2e8 };

@@ -48,15 +48,17 @@ export function packetTest(name, options, body = options) {
 const TICK_NS = 20_000_000n;
 export const secondNow = (lag = 0n) => Number((addon().monotonicNs() - lag) / 1_000_000_000n);
 
-/** For steps that hold only within one second of the programs' clock: a run that saw it change does not count. */
-export function withinOneSecond(steps) {
+const hopTickNow = (lag = 0n) => (addon().monotonicNs() - lag) >> 27n;
+
+/** For steps that hold only while a cached hop does, within one tick: a run that saw it change does not count. */
+export function withinOneTick(steps) {
   for (let attempt = 1; ; attempt++) {
-    while (secondNow(TICK_NS) !== secondNow());
-    const second = secondNow();
+    while (hopTickNow(TICK_NS) !== hopTickNow());
+    const tick = hopTickNow();
     try {
       return steps();
     } catch (error) {
-      if (secondNow() === second || attempt === 10) throw error;
+      if (hopTickNow() === tick || attempt === 30) throw error;
     }
   }
 }

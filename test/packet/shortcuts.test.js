@@ -1,10 +1,12 @@
 // A connection that has been granted a shortcut, packet by packet.
 import assert from 'node:assert/strict';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { shortcutOffer } from '../../dist/dataplane/layout.generated.js';
+import { CONNTRACK_OBJECT, PLAIN_OBJECT } from '../../dist/dataplane/load.js';
 import { Connection } from './connection.js';
-import { DEVICES, from, packetTest, TcpFlag, to, withinOneSecond } from './harness.js';
+import { DEVICES, from, packetTest, TcpFlag, to, withinOneTick } from './harness.js';
 
-const TCP = { protocols: ['tcp'] };
+const TCP = { protocols: ['tcp'], objects: [CONNTRACK_OBJECT] };
 
 function granted(node, at, pod) {
   const connection = new Connection(node, at, 'tcp', pod).establish();
@@ -31,7 +33,7 @@ function waysOf(at, pod, backend, devices) {
 packetTest('packets like one that the stack let through go the short way', TCP, async ({ node, at }) => {
   await node.serve(['remote']);
   const { long, short } = waysOf(at, 'client', 'remote', ['eth0']);
-  withinOneSecond(() => {
+  withinOneTick(() => {
     const { clientPacket, backendPacket } = granted(node, at, 'client');
     node.journey(clientPacket, long[0], ['egress', 'eth0', 'next']);
     node.journey(clientPacket, ...long);
@@ -54,9 +56,40 @@ packetTest('packets like one that the stack let through go the short way', TCP, 
 packetTest('a packet that a bridge floods shows no way to go', TCP, async ({ node, at }) => {
   await node.serve(['bridgedLocal']);
   const { long } = waysOf(at, 'bridgedClient', 'bridgedLocal', ['bridgedStranger', 'bridgedLocal']);
-  withinOneSecond(() => {
+  withinOneTick(() => {
     const { clientPacket } = granted(node, at, 'bridgedClient');
     node.journey(clientPacket, ...long);
     node.journey(clientPacket, ...long);
   });
 });
+
+packetTest('a hop is good for one tick', TCP, async ({ node, at }) => {
+  await node.serve(['remote']);
+  const { long, short } = waysOf(at, 'client', 'remote', ['eth0']);
+  let packet;
+  withinOneTick(() => {
+    packet = granted(node, at, 'client').clientPacket;
+    node.journey(packet, ...long);
+    node.journey(packet, short);
+  });
+  await sleep(160);
+  node.journey(packet, long[0]);
+});
+
+packetTest('a reset that the egress hook would turn back is dropped', TCP, async ({ node, at }) => {
+  await node.serve(['remote']);
+  const { clientPacket } = granted(node, at, 'client');
+  const seq = (clientPacket.seq + 2 ** 31) >>> 0;
+  node.journey({ ...clientPacket, flags: TcpFlag.RST, seq }, ['ingress', 'client', 'drop forged_source']);
+});
+
+packetTest(
+  'without conntrack, TCP keeps to the long way',
+  { ...TCP, objects: [PLAIN_OBJECT] },
+  async ({ node, at }) => {
+    await node.serve(['remote']);
+    const { long } = waysOf(at, 'client', 'remote', ['eth0']);
+    const { clientPacket } = granted(node, at, 'client');
+    for (let round = 0; round < 3; round++) node.journey(clientPacket, ...long);
+  },
+);

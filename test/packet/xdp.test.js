@@ -12,7 +12,7 @@ import {
   packetTest,
   TcpFlag,
   to,
-  withinOneSecond,
+  withinOneTick,
 } from './harness.js';
 
 const { XDP_NATIVE, XDP_GENERIC, XDP_TARGET, VETH } = DeviceFlag;
@@ -49,7 +49,7 @@ packetTest(
       ['behindNarrow', 'narrow', at.narrowNode, 'redirect'],
     ]) {
       await node.serve([backend]);
-      withinOneSecond(() => {
+      withinOneTick(() => {
         const { next, reply } = openFlow(node, at, protocol, { backend: at[backend], source, device });
         node.newEvents();
         node.journey(reply, [
@@ -81,7 +81,7 @@ packetTest('XDP keeps each kind of checksum usable', TCP_AND_UDP, async ({ node,
     ...(protocol === 'udp' ? [[XDP_GENERIC, { checksum: 'none' }, 'none']] : []),
   ]) {
     runXdpOn(node, flags);
-    withinOneSecond(() => {
+    withinOneTick(() => {
       const { next } = openFlow(node, at, protocol);
       node.journey({ ...next, ...shape, payload }, [
         'xdp',
@@ -96,7 +96,7 @@ packetTest('XDP keeps each kind of checksum usable', TCP_AND_UDP, async ({ node,
 packetTest('XDP leaves to tc what it cannot finish', TCP_AND_UDP, async ({ node, at, family, protocol }) => {
   runXdpOn(node);
   await node.serve(['behindNarrow']);
-  withinOneSecond(() => {
+  withinOneTick(() => {
     const way = { backend: at.behindNarrow, source: at.narrowNode, device: 'narrow' };
     const { next, reply } = openFlow(node, at, protocol, way);
     for (const packet of [

@@ -1,0 +1,109 @@
+// Making up for the packets of a TCP connection that conntrack has not seen.
+//
+// Conntrack that accepts gaps does not follow them: its sequence numbers stay where the first gap began. So
+// it may wait for ever for data to be acknowledged, and it takes every other 2 GB for the past.
+#pragma once
+
+#include "../flow/conntrack.h"
+#include "../flow/state.h"
+
+#define HALF_SEQUENCE_SPACE (1U << 31)
+
+#ifdef WITH_CONNTRACK
+// The kernel takes a signed number of milliseconds.
+#define LONGEST_CONNTRACK_SECONDS (0x7fffffff / 1000)
+
+int bpf_ct_change_timeout(struct nf_conn *connection, __u32 milliseconds) __ksym;
+
+static __always_inline struct nf_conn *hold_connection(struct __sk_buff *skb, struct packet *packet) {
+    struct bpf_sock_tuple tuple = {};
+    struct bpf_ct_opts options = {.netns_id = BPF_F_CURRENT_NETNS, .l4proto = IPPROTO_TCP};
+    tuple_of(&packet->other_side, &packet->flow, FLOW_HAS_INNER);
+    __u32 size = fill_socket_tuple(&tuple, &packet->other_side, packet->ip.is_v6);
+    return bpf_skb_ct_lookup(skb, &tuple, size, &options, sizeof(options));
+}
+
+// At the egress hook, so after each time that conntrack has chosen a timeout, on whichever CPU. An open
+// connection gets that of its idle flow, and a second for the packets that follow by the shortcut.
+__noinline int keep_tracked(struct __sk_buff *skb, struct packet *packet) {
+    const struct flow_config *settings = only_entry(&flow_config);
+    if (!packet || !settings)
+        return 0;
+    __u64 status = packet->handle.status;
+    if (is_closed(status) || (status & STATE_BOTH_FINS) == STATE_BOTH_FINS)
+        return 0;
+    __u32 seconds = phase_of_connection(status, false) == PHASE_ESTABLISHED
+                        ? settings->timeouts[PHASE_ESTABLISHED]
+                        : settings->timeouts[PHASE_HALF_CLOSED];
+    struct nf_conn *connection = hold_connection(skb, packet);
+    if (!connection)
+        return 0;
+    bpf_ct_change_timeout(connection, (at_most(seconds, LONGEST_CONNTRACK_SECONDS - 1) + 1) * 1000);
+    bpf_ct_release(connection);
+    return 0;
+}
+
+// Conntrack calls a reset invalid if it lies before the last acknowledgement that it followed.
+__noinline int looks_outdated(struct __sk_buff *skb, struct packet *packet) {
+    struct nf_conn *connection = packet ? hold_connection(skb, packet) : NULL;
+    if (!connection)
+        return false;
+    __u32 client_ack = connection->proto.tcp.seen[0].td_maxack;
+    __u32 backend_ack = connection->proto.tcp.seen[1].td_maxack;
+    OPAQUE(client_ack); // The verifier follows only constant offsets into the kernel's structs.
+    OPAQUE(backend_ack);
+    bpf_ct_release(connection);
+    return (__s32)(packet->seq - (is_request(packet) ? backend_ack : client_ack)) < 0;
+}
+#else
+// This object grants TCP no shortcut.
+static __always_inline void keep_tracked(struct __sk_buff *skb, struct packet *packet) {
+    (void)skb;
+    (void)packet;
+}
+
+static __always_inline bool looks_outdated(struct __sk_buff *skb, struct packet *packet) {
+    (void)skb;
+    (void)packet;
+    return false;
+}
+#endif
+
+// Moves the sequence number to the other half of its space, or back.
+static __always_inline long turn_sequence(struct __sk_buff *skb, struct packet *packet) {
+    __u32 checksum_at = packet->ip.l4 + offsetof(struct tcp_header, checksum);
+    __be32 before = bpf_htonl(packet->seq);
+    packet->seq ^= HALF_SEQUENCE_SPACE;
+    __be32 after = bpf_htonl(packet->seq);
+    return bpf_l4_csum_replace(skb, checksum_at, before, after, sizeof(after)) ||
+           bpf_skb_store_bytes(skb, packet->ip.l4 + offsetof(struct tcp_header, seq), &after, sizeof(after),
+                               0) ||
+           bpf_skb_load_bytes(skb, checksum_at, &packet->l4_checksum, sizeof(packet->l4_checksum));
+}
+
+static __always_inline bool is_turned(const struct packet *packet, struct flow_record *record) {
+    __u32 expected = direction_in(record, !is_request(packet))->ack;
+    return within(packet->seq ^ HALF_SEQUENCE_SPACE, expected, PLAUSIBLE_WINDOW);
+}
+
+// At the ingress hook. A timely reset that conntrack would call outdated crosses netfilter turned, so the
+// rules judge it as part of its connection. Only a direction that has a hop is known to meet an egress hook.
+static __always_inline int prepare_reset(struct __sk_buff *skb, struct packet *packet,
+                                         struct flow_record *record) {
+    if (is_turned(packet, record)) // The egress hook would make a timely reset of it.
+        return drop(packet, DROP_FORGED_SOURCE);
+    bool needs_turning =
+        direction_in(record, is_request(packet))->hop.ifindex &&
+        within(packet->seq, direction_in(record, !is_request(packet))->ack, PLAUSIBLE_WINDOW) &&
+        looks_outdated(skb, packet);
+    return needs_turning && turn_sequence(skb, packet) ? drop(packet, DROP_REWRITE_FAILED) : CONTINUE;
+}
+
+// At the egress hook, for each TCP packet of a flow that has a shortcut.
+static __always_inline void make_up_for_gaps(struct __sk_buff *skb, struct packet *packet,
+                                             struct flow_record *record) {
+    // A reply is tracked at this hook, which made nothing of the turned number.
+    if ((packet->tcp_flags & TCP_RST) && is_turned(packet, record) && !turn_sequence(skb, packet))
+        track(packet, record);
+    keep_tracked(skb, packet);
+}
