@@ -56,6 +56,12 @@ describe('what conntrack has missed, behind a firewall that admits only known co
     await until('all has arrived', () => receiver.bytesRead === total);
   }
 
+  async function sendBytes(sender, receiver, size) {
+    const total = receiver.bytesRead + size;
+    sender.write(MEGABYTE.subarray(0, size));
+    while (receiver.bytesRead < total) await once(receiver, 'data');
+  }
+
   async function sendUntilSpedUp(sender, receiver) {
     const before = await eventCount(lab.n1, 'shortcut_taken');
     await until('packets take the shortcut', async () => {
@@ -97,18 +103,31 @@ describe('what conntrack has missed, behind a firewall that admits only known co
       [download.backend, download.client],
       [halfClosed.backend, halfClosed.client],
     ];
-    for (const stream of streams) await sendUntilSpedUp(...stream);
+    // Gaps this small leave later data in conntrack's window, where it waits for an acknowledgement.
+    for (const stream of streams) {
+      await sendBytes(...stream, 70_000);
+      const before = await eventCount(lab.n1, 'shortcut_taken');
+      await until('packets take the shortcut', async () => {
+        for (let round = 0; round < 3; round++) await sendBytes(...stream, 1);
+        return (await eventCount(lab.n1, 'shortcut_taken')) > before + 3;
+      });
+    }
     const datagrams = await lab.c1.connect(service.clusterIP[4], 81, { protocol: 'udp' });
     await speedUp(datagrams, lab.n1, 1200);
     await lab.n1.proxy.kill();
     for (const name of ['unacknowledged', 'max_retrans'])
       lab.n1.sysctl(`net.netfilter.nf_conntrack_tcp_timeout_${name}`, 2);
-    for (const stream of streams) await send(...stream, 8);
+    // Each is longer than the last and takes the long way, while its acknowledgement need not.
+    for (const stream of streams) for (const size of [100, 200, 300, 400]) await sendBytes(...stream, size);
     await sleep(3000);
 
     const { stdout } = await lab.n1.exec(['cat', '/proc/net/nf_conntrack']);
+    for (const { client } of [upload, download, halfClosed])
+      assert.match(stdout, new RegExp(`tcp .* sport=${client.localPort} `));
     const udp = new RegExp(`udp +17 (\\d+) .* sport=${datagrams.first.localPort} `);
     assert.ok(Number(udp.exec(stdout)[1]) > 30, 'conntrack counts it as a stream');
-    for (const { backend, client } of [upload, download, halfClosed]) await send(backend, client, 1);
+    for (const { backend, client } of [upload, download, halfClosed]) {
+      await send(backend, client, 1);
+    }
   });
 });
