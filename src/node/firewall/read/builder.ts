@@ -1,6 +1,7 @@
 // Collects the tests and statements of one of the kernel's rules, in order, and makes Rules of them.
+import { intersect } from '../ranges.js';
 import { Trait, type Action, type Chain, type Match, type Rule } from '../rules.js';
-import { isNever, opaque, UNKNOWN_TRAITS, UNUSUAL_TCP_FLAGS } from './matches.js';
+import { isNever, opaque, UNKNOWN_TRAITS, UNUSUAL_TCP_FLAGS, valueIn } from './matches.js';
 
 /** Sets of IP families, as bits. */
 export const FamilyBit = { IPv4: 1, IPv6: 2 } as const;
@@ -38,7 +39,7 @@ export class RuleBuilder {
   test(matches: readonly Match[]): void {
     if (matches.length > 0) this.#reportEffect();
     for (const match of matches) {
-      this.#matches.push(match.kind === 'opaque' ? opaque(match.traits & this.#allowedTraits) : match);
+      this.#add(match.kind === 'opaque' ? opaque(match.traits & this.#allowedTraits) : match);
       if (match === UNUSUAL_TCP_FLAGS) this.#allowedTraits = ~Trait.PER_PACKET;
     }
   }
@@ -72,6 +73,20 @@ export class RuleBuilder {
     return this.#steps.map(({ matches, action }) =>
       comment === undefined ? { id, matches, action } : { id, comment, matches, action },
     );
+  }
+
+  /** nft writes a range as two comparisons, which become one test again. */
+  #add(match: Match): void {
+    const last = this.#matches.at(-1);
+    if (
+      match.kind === 'value' &&
+      last?.kind === 'value' &&
+      match.field === last.field &&
+      !match.negated &&
+      !last.negated
+    ) {
+      this.#matches.splice(-1, 1, ...valueIn(match.field, intersect(last.ranges, match.ranges)));
+    } else this.#matches.push(match);
   }
 
   #reportEffect(): void {

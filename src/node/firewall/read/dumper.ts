@@ -3,8 +3,8 @@ import { Channel } from '../../netlink/channel.js';
 import { NETLINK_NETFILTER, type Message } from '../../netlink/message.js';
 import { pace } from './pace.js';
 
-/** Returning false ends the dump. */
-type Visitor = (message: Message) => boolean | void;
+/** Returning false ends the dump, and a promise makes it wait. */
+type Visitor = (message: Message) => boolean | void | Promise<boolean>;
 
 /** Runs netfilter's dumps one at a time, without keeping their messages or holding up the event loop. */
 export class Dumper {
@@ -14,17 +14,26 @@ export class Dumper {
 
   /** Of an object that is not there, it visits nothing. Whether the rules changed meanwhile is for the caller to find out. */
   async dump(type: number, body: readonly Buffer[], visit: Visitor): Promise<void> {
-    let wasEnded = false;
-    this.#visit = (message) => {
-      if (visit(message) !== false) return;
+    let [wasEnded, failure] = [false, undefined as Error | undefined];
+    const proceed = (isWanted: boolean | void): void => {
+      if (isWanted !== false) return;
       // Only closing its socket stops a dump.
       wasEnded = true;
       this.#disconnect();
     };
+    const fail = (error: Error): void => {
+      failure = error;
+      this.#disconnect();
+    };
+    this.#visit = (message) => {
+      const outcome = visit(message);
+      if (outcome instanceof Promise) this.#channel?.holdUntil(outcome.then(proceed, fail));
+      else proceed(outcome);
+    };
     try {
       await this.#connect().dump(type, ...body);
     } catch (error) {
-      if (!wasEnded && codeOf(error) !== 'EINTR' && codeOf(error) !== 'ENOENT') throw error;
+      if (!wasEnded && codeOf(error) !== 'EINTR' && codeOf(error) !== 'ENOENT') throw failure ?? error;
     }
   }
 
@@ -47,7 +56,7 @@ export class Dumper {
     return (this.#channel ??= new Channel(NETLINK_NETFILTER, {
       groups: [],
       onMessage: (message) => {
-        this.#visit(message);
+        void this.#visit(message);
         this.#channel?.holdUntil(pace(1 + (message.body.length >> 8)));
       },
       onLoss: () => this.#disconnect(),

@@ -1,4 +1,5 @@
 // Legacy iptables announces no change, so its tables are read again and again, and compared.
+import { createHash } from 'node:crypto';
 import { readFileSync } from 'node:fs';
 import { addon } from '../../../native/addon.js';
 import { FAMILIES, type Family } from '../../../support/address.js';
@@ -9,7 +10,6 @@ import { isKubeProxyChain, SERVICE_CHAIN_PREFIXES, showsKubeProxy } from './kube
 import { decodeLegacyRule } from './legacy-rules.js';
 import { pace } from './pace.js';
 import { sameOrNew, StoredChain, summarize, type Reading, type Table } from './snapshot.js';
-import { createHash } from 'node:crypto';
 
 /** The kernel copies a table out whole, so this much is in use for some milliseconds of each reading. */
 const MAX_TABLE_BYTES = 64 * 2 ** 20;

@@ -17,7 +17,7 @@ export function not(matches: readonly Match[]): readonly Match[] {
   const [first] = matches;
   if (!first) return [NEVER];
   if (matches.length > 1) return [{ kind: 'any', alternatives: [matches], negated: true }];
-  if (first.kind === 'opaque') return matches;
+  if (first.kind === 'opaque') return [opaque(first.traits)];
   const { negated, ...test } = first;
   return [negated ? test : { ...test, negated: true }];
 }

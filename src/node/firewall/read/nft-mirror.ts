@@ -1,21 +1,23 @@
 // Keeps a copy of nftables: one socket follows the notifications, while another dumps what is not known yet.
-// Each chain and set is dumped by itself, and counts if no commit touched it meanwhile. So a commit costs a dump
-// only the part that it was at, and a chain made after the start needs no dump at all.
+// Each chain and set is dumped by itself, so a commit spoils only the part that it touches, and a chain that is
+// made after the start needs no dump at all.
 import { Channel } from '../../netlink/channel.js';
 import { attribute, NETLINK_NETFILTER, type Message } from '../../netlink/message.js';
 import { AttributeList, headerFor } from './attributes.js';
 import { Dumper } from './dumper.js';
 import { codeOfRule } from './nft-expressions.js';
-import { RuleList } from './nft-rule-list.js';
+import { PartialChain } from './nft-partial-chain.js';
 import { Elements, NftSet } from './nft-sets.js';
-import { changeOf, GET, Kind, NftState, RULE, SET, TABLE } from './nft-state.js';
-import type { NftChain, NftTable } from './nft-table.js';
+import { changeOf, GET, Kind, NftState, RULE, SET, TABLE, type Progress } from './nft-state.js';
+import type { NftChain } from './nft-table.js';
 import { pace } from './pace.js';
 import type { Table } from './snapshot.js';
 
 const NFNLGRP_NFTABLES = 7;
 const GENERATION_ID = 1;
 const EVERY_FAMILY = headerFor(0);
+/** More than the kernel dumps ahead of its reader, which is two datagrams of 32 KiB. */
+const RULES_PER_CHECKPOINT = 2048;
 
 /**
  * The kernel makes all of a transaction's notifications before it delivers any, so a large buffer only keeps
@@ -38,6 +40,8 @@ export class NftMirror {
   readonly #listener: MirrorListener;
   readonly #events: Channel;
   readonly #dumper = new Dumper();
+  /** For questions in the middle of a dump. */
+  readonly #asker = new Dumper();
   /** Undefined until the tables, chains and sets have been listed. */
   #state: NftState | undefined;
   #isListTouched = false;
@@ -76,6 +80,7 @@ export class NftMirror {
     this.#isClosed = true;
     this.#events.close();
     this.#dumper.close();
+    this.#asker.close();
     this.#onGeneration?.();
   }
 
@@ -131,17 +136,16 @@ export class NftMirror {
     if (this.#mustCheckOwners) await this.#checkOwners(state);
     for (const [part, progress] of [...state.unread]) {
       if (!state.unread.has(part)) continue;
-      progress.isTouched = false;
-      if (part instanceof NftSet) await this.#dumpSet(progress.table, part, progress);
+      if (part instanceof NftSet) await this.#dumpSet(part, progress);
       else await this.#dumpChain(part, progress);
     }
   }
 
   /** Waits for the notifications of every commit that an earlier dump can have seen. */
   async #catchUp(): Promise<void> {
-    const latest = generationOf(await this.#dumper.get(Kind.GENERATION + GET, EVERY_FAMILY));
+    const latest = generationOf(await this.#asker.get(Kind.GENERATION + GET, EVERY_FAMILY));
     this.#generation ??= latest;
-    while (((latest - this.#generation) | 0) > 0 && !this.#isClosed) {
+    while ((((latest - this.#generation) | 0) > 0 || this.#isInTransaction) && !this.#isClosed) {
       await new Promise<void>((resolve) => (this.#onGeneration = resolve));
     }
   }
@@ -166,38 +170,38 @@ export class NftMirror {
     this.#state = state;
   }
 
-  async #dumpChain(chain: NftChain, progress: { readonly isTouched: boolean }): Promise<void> {
+  async #dumpChain(chain: NftChain, progress: Progress): Promise<void> {
     const { table } = chain;
-    const [rules, tracking] = [new RuleList(), chain.tracking && new Map<number, number>()];
-    let hasGap = false;
+    const partial = (progress.partial ??= new PartialChain());
     const request = [
       headerFor(table.familyNumber),
       attribute(TABLE.name, table.name),
       attribute(RULE.chain, chain.name),
     ];
+    /** True if there is more to dump. */
+    const checkpoint = async (hasEnded: boolean): Promise<boolean> => {
+      await this.#catchUp();
+      if (this.#state?.unread.get(chain)?.partial !== partial) return false;
+      partial.checkpoint(hasEnded);
+      if (!partial.isWhole) return true;
+      this.#state.unread.delete(chain);
+      const installing = chain.install(partial.rules());
+      this.#events.holdUntil(installing);
+      await installing;
+      return false;
+    };
+    partial.startDump();
     await this.#dumper.dump(Kind.RULE + GET, request, (message) => {
       const rule = AttributeList.of(message);
-      const handle = rule.u64(RULE.handle) ?? 0;
-      // A dump resumes by counting rules, and counts those of a transaction that is not committed yet. So it
-      // can repeat rules or skip some, although nothing has changed.
-      if (rules.get(handle)) return true;
-      hasGap = (rule.u64(RULE.position) ?? rules.lastHandle) !== rules.lastHandle;
-      const code = codeOfRule(rule);
-      rules.add(handle, tracking ? '' : code, 'last');
-      const families = tracking && table.tracksOf(code);
-      if (families) tracking.set(handle, families);
-      return !hasGap && !progress.isTouched;
+      partial.noteDumped(rule.u64(RULE.handle) ?? 0, rule.u64(RULE.position), () => codeOfRule(rule));
+      return partial.uncheckedCount < RULES_PER_CHECKPOINT || checkpoint(false);
     });
-    await this.#catchUp();
-    if (hasGap || progress.isTouched) return;
-    if (tracking) chain.tracking = tracking;
-    else chain.rules = rules;
-    chain.snapshot = undefined;
-    table.isDirty = true;
-    this.#state?.unread.delete(chain);
+    await checkpoint(true);
   }
 
-  async #dumpSet(table: NftTable, set: NftSet, progress: { readonly isTouched: boolean }): Promise<void> {
+  async #dumpSet(set: NftSet, progress: Progress): Promise<void> {
+    const { table } = progress;
+    progress.isTouched = false;
     const elements = new Elements(!set.isDynamic);
     const request = [
       headerFor(table.familyNumber),

@@ -8,6 +8,9 @@ export interface SetUse {
   readonly contents: SetContents | undefined;
 }
 
+/** The handle of the rule before it, or an end of the chain. */
+export type Position = number | 'first' | 'last';
+
 export class ListedRule {
   /** Both are worked out when a snapshot first needs them. */
   summary: Summary | undefined = undefined;
@@ -30,14 +33,11 @@ export class RuleList {
   readonly #head = new ListedRule(0, '');
   readonly #byHandle = new Map<number, ListedRule>();
   #awaited = 0;
+  #lastRemovedFirst = 0;
 
   /** Whether every rule has found its place. */
   get isWhole(): boolean {
     return this.#awaited === 0;
-  }
-
-  get lastHandle(): number {
-    return this.#head.previous.handle;
   }
 
   get(handle: number): ListedRule | undefined {
@@ -45,13 +45,15 @@ export class RuleList {
     return rule?.code === undefined ? undefined : rule;
   }
 
-  /** `position` is the handle of the rule before it. False if the rule is there already. */
-  add(handle: number, code: string, position: number | 'first' | 'last'): boolean {
+  /** False if the rule is there already. */
+  add(handle: number, code: string, position: Position): boolean {
     let rule = this.#byHandle.get(handle);
     if (rule?.code !== undefined) return false;
     if (rule) this.#awaited--;
     else this.#byHandle.set(handle, (rule = new ListedRule(handle, code)));
     rule.code = code;
+    // A replacement has the handle of the rule that it replaces, and is announced as appended even if it is first.
+    if (position === 'last' && handle === this.#lastRemovedFirst) position = 'first';
 
     const before =
       position === 'first'
@@ -69,6 +71,7 @@ export class RuleList {
 
   remove(rule: ListedRule): void {
     this.#byHandle.delete(rule.handle);
+    if (rule.previous === this.#head) this.#lastRemovedFirst = rule.handle;
     rule.previous.next = rule.next;
     rule.next.previous = rule.previous;
   }

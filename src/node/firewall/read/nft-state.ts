@@ -4,6 +4,7 @@ import type { Chain } from '../rules.js';
 import { AttributeList } from './attributes.js';
 import { isServiceChain, KUBE_PROXY_TABLE } from './kube-proxy.js';
 import { codeOfRule } from './nft-expressions.js';
+import type { PartialChain } from './nft-partial-chain.js';
 import type { ListedRule } from './nft-rule-list.js';
 import { handleOfSet, NftSet } from './nft-sets.js';
 import { hookOf, NftChain, NftTable } from './nft-table.js';
@@ -47,6 +48,14 @@ const FAMILIES = new Map<number, Chain['family']>([
 /** What is dumped at one go. */
 export type Part = NftChain | NftSet;
 
+export interface Progress {
+  readonly table: NftTable;
+  /** Of a set: a notification has been about it. */
+  isTouched?: boolean;
+  /** Of a chain whose dump has begun. */
+  partial?: PartialChain | undefined;
+}
+
 export function changeOf({ type }: Message): { kind: number; isAdded: boolean } | undefined {
   const destroyed = DESTROYED.get(type);
   if (destroyed) return { kind: destroyed, isAdded: false };
@@ -64,11 +73,11 @@ export interface StateListener {
 
 export class NftState {
   readonly tables = new Map<string, NftTable>();
-  /** The parts whose rules or elements are still to be dumped. `isTouched` is set by any notification about one. */
-  readonly unread = new Map<Part, { readonly table: NftTable; isTouched: boolean }>();
+  /** The parts whose rules or elements are still to be dumped. */
+  readonly unread = new Map<Part, Progress>();
   readonly #listener: StateListener;
   readonly #grown = new Set<NftChain>();
-  /** A replacement is announced as a deletion and then an addition, so a deletion waits for the next message. */
+  /** A deletion waits for the next message, which may put the same rule back with its counters at zero. */
   #deletion: { readonly chain: NftChain; readonly rule: ListedRule } | undefined;
 
   constructor(listener: StateListener) {
@@ -84,7 +93,7 @@ export class NftState {
   }
 
   markUnread(table: NftTable, part: Part): void {
-    if (!this.unread.has(part)) this.unread.set(part, { table, isTouched: true });
+    if (!this.unread.has(part)) this.unread.set(part, { table });
   }
 
   /** Takes a notification. Returns any chain or set that it made. */
@@ -111,6 +120,7 @@ export class NftState {
     this.#finishDeletion();
     for (const chain of this.#grown) if (!chain.rules.isWhole) this.markUnread(chain.table, chain);
     this.#grown.clear();
+    for (const { partial } of this.unread.values()) partial?.endTransaction();
   }
 
   removeTable(table: NftTable): void {
@@ -185,23 +195,27 @@ export class NftState {
     this.#finishDeletion();
     if (!chain) return void (isAdded && !isServiceChain(table.name, name) && this.#listener.onLost());
 
+    // The kernel gives no position for a chain's first rule or its last.
+    const position = attributes.u64(RULE.position) ?? (flags & APPEND ? 'last' : 'first');
     const unread = this.unread.get(chain);
     if (unread) {
-      unread.isTouched = true;
+      if (!isAdded) unread.partial?.remove(handle);
+      else if (unread.partial?.add(handle, codeOfRule(attributes), position) === false)
+        unread.partial = undefined;
     } else if (chain.tracking) {
-      const families = isAdded ? table.tracksOf(codeOfRule(attributes)) : 0;
-      if (families) chain.tracking.set(handle, families);
-      if (families || chain.tracking.delete(handle)) table.isDirty = true;
+      if (isAdded) chain.track(handle, codeOfRule(attributes));
+      else if (chain.tracking.delete(handle)) table.isDirty = true;
     } else if (isAdded) {
-      // The kernel gives no position for a chain's first rule or its last.
-      const position = attributes.u64(RULE.position) ?? (flags & APPEND ? 'last' : 'first');
       this.#touch(chain);
       if (!chain.rules.add(handle, codeOfRule(attributes), position)) this.markUnread(table, chain);
       if (!chain.rules.isWhole) this.#grown.add(chain);
     } else {
       const rule = chain.rules.get(handle);
       if (rule) this.#deletion = { chain, rule };
-      else this.markUnread(table, chain);
+      else {
+        this.#touch(chain);
+        this.markUnread(table, chain);
+      }
     }
   }
 

@@ -43,7 +43,7 @@ export class NftChain {
   /** The sets that the snapshot was made with. */
   sets: readonly SetUse[] = [];
   /** One of kube-proxy's, of which only the rules that keep conntrack on are kept, as their families by handle. */
-  tracking: Map<number, number> | undefined;
+  readonly tracking: Map<number, number> | undefined;
   /** It has no name of its own, and goes with the rule that jumps to it. */
   readonly isAnonymous: boolean;
 
@@ -56,6 +56,32 @@ export class NftChain {
     this.hook = hookOf(table.family, chain);
     this.isAnonymous = Boolean((chain.u32(CHAIN.flags) ?? 0) & CHAIN_BINDING);
     this.tracking = isKubeProxyChain(table.name, name) ? new Map() : undefined;
+  }
+
+  /** Takes the rules of a dump. Nothing may change the chain until this has settled. */
+  async install(rules: Iterable<readonly [handle: number, code: string]>): Promise<void> {
+    this.rules = new RuleList();
+    this.tracking?.clear();
+    this.snapshot = undefined;
+    this.table.isDirty = true;
+    for (const [handle, code] of rules) {
+      if (this.tracking) this.track(handle, code);
+      else this.rules.add(handle, code, 'last');
+      const pause = pace(this.tracking ? 1 : 1 / 8);
+      if (pause) await pause;
+    }
+  }
+
+  /** Notes a rule of kube-proxy's. */
+  track(handle: number, code: string): void {
+    const { tracks } = decodeNftRule(code, {
+      family: this.table.family,
+      isBelowIp: false,
+      set: () => undefined,
+    });
+    if (tracks === 0) return;
+    this.tracking?.set(handle, tracks);
+    this.table.isDirty = true;
   }
 }
 
@@ -87,11 +113,6 @@ export class NftTable {
   removeChain(chain: NftChain): void {
     this.chains.delete(chain.name);
     this.chainHandles.delete(chain.handle);
-  }
-
-  /** The families in which a rule keeps conntrack on. */
-  tracksOf(code: string): number {
-    return decodeNftRule(code, { family: this.family, isBelowIp: false, set: () => undefined }).tracks;
   }
 
   /** Nothing may change the table until this has settled. */

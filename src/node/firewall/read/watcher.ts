@@ -211,7 +211,8 @@ export class RuleWatcher {
         mustReadIpsets || !this.#isCurrent
           ? await readIpsets(ipsetsOfNatTables([nftables, legacy]))
           : this.#contents.ipsets;
-      if (!this.#nftables || !this.#legacy) return;
+      // Whatever has changed meanwhile leads to another call.
+      if (this.#nftables !== nftables || this.#legacy !== legacy) return;
       this.#show(contentsOf([nftables, legacy], ipsets));
     }));
   }

@@ -71,7 +71,7 @@ function tcp({ info }: Extension): Match[] {
 }
 
 function sctp({ info }: Extension): Match[] {
-  const [flags, inverted] = [info.readUInt32LE(288), info.readUInt32LE(292)];
+  const [flags, inverted] = [info.readUInt32LE(284), info.readUInt32LE(288)];
   return [
     ...(flags & 1 ? notIf(inverted & 1, portsAt('sourcePort', info, 4)) : []),
     ...(flags & 2 ? notIf(inverted & 2, portsAt('destinationPort', info, 0)) : []),
@@ -168,7 +168,8 @@ function set({ info, revision }: Extension, rule: RuleBuilder): readonly Match[]
   }
   const counterTests = revision < 3 ? [] : revision === 3 ? [8, 24] : [16, 32];
   if (counterTests.some((at) => info.readUInt8(at))) return [opaque(traits | PER_PACKET)];
-  if (dimensions !== 1 || flags & IPSET_RETURN_NOMATCH) return [opaque(traits)];
+  const options = revision < 3 ? flags : info.readUInt32LE(40);
+  if (dimensions !== 1 || options & IPSET_RETURN_NOMATCH) return [opaque(traits)];
   rule.ipsets.push(index);
   return notIf(flags & 1, [{ kind: 'ipset', field: flags & 2 ? 'source' : 'destination', index }]);
 }

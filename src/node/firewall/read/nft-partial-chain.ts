@@ -1,0 +1,127 @@
+// A chain that is being dumped. A long one may change more often than it can be dumped, and the kernel resumes
+// a dump by counting rules, so that a change makes it skip or repeat some. But each message names the rule
+// before its own. This keeps those links, drops any that a notification puts in doubt, and applies the
+// notifications to the rest, over as many dumps as it takes for the links to run from one end to the other.
+import type { Position } from './nft-rule-list.js';
+
+/** No rule has these handles. */
+const HEAD = 0;
+const TAIL = -1;
+
+class Changes {
+  /** The rules that came, went or got a new neighbour. */
+  readonly handles = new Set<number>();
+  hasDeletion = false;
+}
+
+export class PartialChain {
+  readonly #codes = new Map<number, string>();
+  readonly #next = new Map<number, number>();
+  readonly #previous = new Map<number, number>();
+  /** What the dump has said since the last checkpoint. */
+  #dumped: { previous: number; handle: number; code: string | undefined }[] = [];
+  #lastDumped = HEAD;
+  /** The kernel runs ahead of its reader, so a message may be older than the last checkpoint, but not than two. */
+  #changes = [new Changes(), new Changes()] as const;
+  readonly #justDeleted = new Set<number>();
+
+  get uncheckedCount(): number {
+    return this.#dumped.length;
+  }
+
+  startDump(): void {
+    this.#dumped = [];
+    this.#lastDumped = HEAD;
+    this.#changes = [new Changes(), new Changes()];
+  }
+
+  noteDumped(handle: number, previous: number | undefined, codeOf: () => string): void {
+    this.#dumped.push({ previous: previous ?? HEAD, handle, code: this.#codes.get(handle) ?? codeOf() });
+    this.#lastDumped = handle;
+  }
+
+  /** Accepts what was dumped. Every commit that the dump can have seen must have been applied. */
+  checkpoint(hasEnded: boolean): void {
+    const [older, newer] = this.#changes;
+    if (hasEnded && !older.hasDeletion && !newer.hasDeletion)
+      this.#dumped.push({ previous: this.#lastDumped, handle: TAIL, code: undefined });
+    const isInDoubt = (handle: number): boolean => older.handles.has(handle) || newer.handles.has(handle);
+    for (const { previous, handle, code } of this.#dumped) {
+      if (isInDoubt(handle)) continue;
+      if (code !== undefined) this.#codes.set(handle, code);
+      if (!isInDoubt(previous)) this.#link(previous, handle);
+    }
+    this.#dumped = [];
+    this.#changes = [newer, new Changes()];
+  }
+
+  /** False if the rule is there already. */
+  add(handle: number, code: string, position: Position): boolean {
+    if (this.#codes.has(handle)) return false;
+    this.#codes.set(handle, code);
+    const { handles } = this.#changes[1];
+    handles.add(handle);
+    if (typeof position !== 'number' && this.#justDeleted.has(handle)) {
+      // It replaces the first rule or the last, and the message does not say which.
+      handles.add(HEAD).add(TAIL);
+      this.#link(HEAD, undefined);
+      this.#link(undefined, TAIL);
+      return true;
+    }
+    const before = position === 'last' ? this.#previous.get(TAIL) : position === 'first' ? HEAD : position;
+    const after = position === 'last' ? TAIL : this.#next.get(before!);
+    handles.add(position === 'last' ? TAIL : before!);
+    // Rules of the same transaction may be waiting behind it.
+    let last = handle;
+    while (this.#next.has(last)) last = this.#next.get(last)!;
+    this.#link(before, handle);
+    if (last !== TAIL) this.#link(last, after);
+    return true;
+  }
+
+  remove(handle: number): void {
+    this.#changes[1].handles.add(handle);
+    this.#changes[1].hasDeletion = true;
+    this.#justDeleted.add(handle);
+    this.#codes.delete(handle);
+    this.#link(this.#previous.get(handle), this.#next.get(handle));
+  }
+
+  endTransaction(): void {
+    this.#justDeleted.clear();
+  }
+
+  get isWhole(): boolean {
+    if (this.#next.size !== this.#codes.size + 1) return false;
+    let handle = this.#next.get(HEAD);
+    for (let left = this.#codes.size; left > 0; left--) {
+      if (handle === undefined || !this.#codes.has(handle)) return false;
+      handle = this.#next.get(handle);
+    }
+    return handle === TAIL;
+  }
+
+  /** In order, once it is whole. */
+  *rules(): Generator<readonly [handle: number, code: string]> {
+    for (let handle = this.#next.get(HEAD)!; handle !== TAIL; handle = this.#next.get(handle)!) {
+      yield [handle, this.#codes.get(handle)!];
+    }
+  }
+
+  /** Breaks the links that the two had to other rules, and joins them if both are known. */
+  #link(first: number | undefined, second: number | undefined): void {
+    const oldNext = first === undefined ? undefined : this.#next.get(first);
+    const oldPrevious = second === undefined ? undefined : this.#previous.get(second);
+    if (oldNext !== undefined && oldNext === second) return;
+    if (oldNext !== undefined) this.#unlink(first!, oldNext);
+    if (oldPrevious !== undefined) this.#unlink(oldPrevious, second!);
+    if (first === undefined || second === undefined) return;
+    this.#next.set(first, second);
+    this.#previous.set(second, first);
+  }
+
+  #unlink(first: number, second: number): void {
+    this.#next.delete(first);
+    this.#previous.delete(second);
+  }
+}
