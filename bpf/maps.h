@@ -32,6 +32,7 @@
 MAP(ARRAY, __u32, struct config, 1, 0) config SEC(".maps");
 HASH_MAP(__u32, struct device, 16384) devices SEC(".maps");
 HASH_MAP(struct local_address_key, struct local_address, 65536) local_addresses SEC(".maps");
+MAP(LPM_TRIE, struct local_route_key, __u32, 65536, BPF_F_NO_PREALLOC) local_routes SEC(".maps");
 
 // Written by the programs.
 MAP(LRU_HASH, struct fragment_key, struct fragment, 8192, 0) fragments SEC(".maps");

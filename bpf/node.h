@@ -28,14 +28,38 @@ static __always_inline bool read_device(__u32 ifindex, struct device *copy) {
                                     same_words((const __u64 *)copy, (const __u64 *)device, sizeof(*copy)));
 }
 
-static __always_inline bool read_local_address(const struct address *address, struct local_address *local) {
+// Whether the range serves node ports, or null if no local route covers the address.
+static __always_inline const __u32 *find_local_route(const struct address *address) {
+    struct local_route_key key = {
+        .prefix_length = (sizeof(key) - sizeof(key.prefix_length)) * 8,
+        .is_v6 = !is_v4(address),
+        .address = *address,
+    };
+    return bpf_map_lookup_elem(&local_routes, &key);
+}
+
+static __always_inline bool read_device_address(const struct address *address, struct local_address *local) {
     struct local_address_key key = {.address = *address};
     return READ_CHECKED(&local_addresses, &key, local);
 }
 
-static __always_inline bool is_local_address(const struct address *address) {
+static __always_inline bool read_local_address(const struct address *address, struct local_address *local) {
+    if (read_device_address(address, local))
+        return true;
+    const __u32 *serves_node_ports = find_local_route(address);
+    if (!serves_node_ports)
+        return false;
+    local->serves_node_ports = *serves_node_ports;
+    return true;
+}
+
+static __always_inline bool is_device_address(const struct address *address) {
     struct local_address_key key = {.address = *address};
-    return is_v4_loopback(address) || bpf_map_lookup_elem(&local_addresses, &key);
+    return bpf_map_lookup_elem(&local_addresses, &key);
+}
+
+static __always_inline bool is_local_address(const struct address *address) {
+    return is_v4_loopback(address) || is_device_address(address) || find_local_route(address);
 }
 
 static __always_inline const struct pod_range *pod_range_of(const struct address *address) {

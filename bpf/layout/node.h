@@ -77,6 +77,8 @@ enum device_flag {
     // Has a classic tc filter or a tcx program that is not ours, and that must see the addresses which it
     // would see under kube-proxy.
     DEVICE_FLAG_FOREIGN_PROGRAMS = 64,
+    // It, or its bridge, is the parent of a macvlan that has hooks of its own.
+    DEVICE_FLAG_HAS_MACVLANS = 128,
 };
 
 struct device_link {
@@ -98,12 +100,23 @@ struct device {
     struct address source_v6;
     __u8 borrows_v4; // It has no such address of its own, so that source is another device's.
     __u8 borrows_v6;
-    __u8 spare[14];
+    __u8 spare[6];
+    // Only on lo, and only while its own forwarding is off: a device whose forwarding is on (see
+    // send/route.h).
+    __u32 forwarder_v4;
+    __u32 forwarder_v6;
 };
 
 struct local_address_key {
     struct address address;
     __u64 spare;
+};
+
+// A range that a route of type local makes this node's. Its value says whether it serves node ports.
+struct local_route_key {
+    __u32 prefix_length; // Counts the 32 bits of is_v6, and all 128 of an address.
+    __u32 is_v6;         // Or a short IPv6 prefix would cover IPv4's form.
+    struct address address;
 };
 
 struct local_address {

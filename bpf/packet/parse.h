@@ -5,7 +5,10 @@
 #include "headers.h"
 #include "recent.h"
 
+#include <linux/if_packet.h>
+
 #define MAX_EXTENSION_HEADERS 8
+#define VLAN_ID_MASK 0xfff
 
 #define ICMP_UNREACHABLE 3
 #define ICMP_TIME_EXCEEDED 11
@@ -82,17 +85,43 @@ static __always_inline bool may_have_ports(const struct datagram *ip) {
            is_extension_header(ip->protocol);
 }
 
-// False for what veer never touches: anything but well-formed IP on a device that it knows.
+// A tag with the id 0 holds only a priority, and the kernel treats its frame as untagged.
+static __always_inline bool is_for_a_vlan(const struct __sk_buff *skb) {
+    return skb->vlan_present && (skb->vlan_tci & VLAN_ID_MASK);
+}
+
+// A macvlan's frames cross its parent's hooks too. Those of the node's own macvlans are handled on the
+// macvlan, and those of another namespace's are not the node's.
+static __always_inline bool is_a_macvlans_frame(struct __sk_buff *skb, const struct packet *packet,
+                                                enum side side) {
+    const struct device_link *device = &packet->device;
+    if (device->kind != DEVICE_UPLINK || !device->header_length)
+        return false;
+    if (side == SIDE_INGRESS)
+        return skb->pkt_type == PACKET_OTHERHOST && !is_bridge_port(device);
+    const struct macs *macs = header_at(skb, false, 0, sizeof(*macs));
+    if (!macs)
+        return false;
+    const __u16 *sender = (const __u16 *)macs->source;
+    const __u16 *ours = (const __u16 *)device->mac;
+    if (sender[0] == ours[0] && sender[1] == ours[1] && sender[2] == ours[2])
+        return false;
+    // The MAC address alone is no proof: the device's own may have changed while the agent is away.
+    return (device->flags & DEVICE_FLAG_HAS_MACVLANS) ||
+           (!skb->ingress_ifindex && !is_local_address(&packet->ip.key.source));
+}
+
+// False for what veer never touches: anything but the node's well-formed IP on a device that it knows.
 __noinline int parse(struct __sk_buff *skb, struct packet *packet, enum side side) {
     bool is_v6 = skb->protocol == bpf_htons(ETH_P_IPV6);
-    // A tagged frame is met again on its VLAN device.
-    if (!packet || (!is_v6 && skb->protocol != bpf_htons(ETH_P_IP)) || skb->vlan_present ||
+    // A VLAN's frame is met again on its own device.
+    if (!packet || (!is_v6 && skb->protocol != bpf_htons(ETH_P_IP)) || is_for_a_vlan(skb) ||
         !meet_on_device(packet, skb->ifindex))
         return false;
 
     struct datagram *ip = &packet->ip;
     ip->l3 = packet->device.header_length;
-    if (!read_datagram(skb, ip, is_v6))
+    if (!read_datagram(skb, ip, is_v6) || is_a_macvlans_frame(skb, packet, side))
         return false;
     if (skb->gso_size) // Its length may be too large for the header's field.
         ip->length = skb->len - ip->l3;

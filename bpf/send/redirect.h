@@ -7,10 +7,16 @@
 
 #include <linux/if_packet.h>
 
+// A priority tag is for one link. The kernel removes it from a frame that it receives, but not from one that
+// is redirected.
+static __always_inline long remove_priority_tag(struct __sk_buff *skb) {
+    return skb->vlan_present ? bpf_skb_vlan_pop(skb) : 0;
+}
+
 // The kernel redirects only frames with a link header, and strips it again for an L3 device.
 static __always_inline long ensure_ethernet(struct __sk_buff *skb, const struct packet *packet) {
     if (packet->device.header_length)
-        return 0;
+        return remove_priority_tag(skb);
     __be16 type = bpf_htons(packet->ip.is_v6 ? ETH_P_IPV6 : ETH_P_IP);
     return bpf_skb_change_head(skb, ETH_HLEN, 0) ||
            bpf_skb_store_bytes(skb, offsetof(struct ethhdr, h_proto), &type, sizeof(type), 0);
@@ -51,7 +57,7 @@ __noinline int reflect(struct __sk_buff *skb, struct packet *packet) {
         struct macs macs;
         long error = bpf_skb_load_bytes(skb, ETH_ALEN, macs.destination, ETH_ALEN);
         __builtin_memcpy(macs.source, packet->device.mac, ETH_ALEN);
-        if (error || bpf_skb_store_bytes(skb, 0, &macs, sizeof(macs), 0))
+        if (error || bpf_skb_store_bytes(skb, 0, &macs, sizeof(macs), 0) || remove_priority_tag(skb))
             return drop(packet, DROP_REWRITE_FAILED);
     }
     set_tag(skb, TAG_SENT);

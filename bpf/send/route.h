@@ -31,6 +31,15 @@ __noinline int find_route(struct __sk_buff *skb, struct packet *packet, const st
         route->ipv4_src = key->source.words[3];
         route->ipv4_dst = key->destination.words[3];
     }
+    int answer = (int)bpf_fib_lookup(skb, route, sizeof(*route), 0);
+    if (answer != BPF_FIB_LKUP_RET_FWD_DISABLED)
+        return answer;
+    // The helper answers only for a device that forwards, although the node's own packets need none.
+    __u32 ifindex = LOOPBACK_IFINDEX;
+    const struct device *loopback = look_twice(&devices, &ifindex);
+    if (!loopback)
+        return answer;
+    route->ifindex = packet->ip.is_v6 ? loopback->forwarder_v6 : loopback->forwarder_v4;
     return (int)bpf_fib_lookup(skb, route, sizeof(*route), 0);
 }
 

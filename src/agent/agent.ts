@@ -266,8 +266,7 @@ export class Agent {
   async #attach(): Promise<void> {
     const { dataplane } = this.loaded;
     await this.network.attach({
-      devices: dataplane.map('devices'),
-      localAddresses: dataplane.map('local_addresses'),
+      map: (name) => dataplane.map(name),
       program: (name) => dataplane.program(name),
       putInService: (mode) =>
         putInService(dataplane.map('config'), mode === 'clsact' ? Hooks.CLSACT : Hooks.TCX),

@@ -12,6 +12,7 @@ export type MapName =
   | 'config'
   | 'devices'
   | 'local_addresses'
+  | 'local_routes'
   | 'frontends'
   | 'backends'
   | 'members'

@@ -605,6 +605,7 @@ export const DeviceFlag = {
   XDP_TARGET: 16,
   SHAPED: 32,
   FOREIGN_PROGRAMS: 64,
+  HAS_MACVLANS: 128,
 } as const;
 export type DeviceFlag = (typeof DeviceFlag)[keyof typeof DeviceFlag];
 
@@ -633,13 +634,17 @@ export interface Device {
   sourceV6: string;
   borrowsV4: number;
   borrowsV6: number;
+  forwarderV4: number;
+  forwarderV6: number;
 }
-export const device = field.struct<Device>(72, 'acafd4416ed48e9a', {
+export const device = field.struct<Device>(72, '115ae798731d2b42', {
   link: [0, deviceLink],
   sourceV4: [24, field.address],
   sourceV6: [40, field.address],
   borrowsV4: [56, field.u8],
   borrowsV6: [57, field.u8],
+  forwarderV4: [64, field.u32],
+  forwarderV6: [68, field.u32],
 });
 
 export interface LocalAddressKey {
@@ -647,6 +652,17 @@ export interface LocalAddressKey {
 }
 export const localAddressKey = field.struct<LocalAddressKey>(24, '8e423ed4e0e43b91', {
   address: [0, field.address],
+});
+
+export interface LocalRouteKey {
+  prefixLength: number;
+  isV6: number;
+  address: string;
+}
+export const localRouteKey = field.struct<LocalRouteKey>(24, '2cf04aac4d2cd450', {
+  prefixLength: [0, field.u32],
+  isV6: [4, field.u32],
+  address: [8, field.address],
 });
 
 export interface LocalAddress {

@@ -26,6 +26,13 @@ export function isNodePortAddress(
   return ranges.length === 0 || ranges.some((cidr) => cidrContains(cidr, address));
 }
 
+/** kube-proxy opens node ports on a local route's range only where it opens them on every address of the family. */
+export function servesEveryAddress(family: Family, choice: Settings['nodePortAddresses']): boolean {
+  if (choice === 'primary') return false;
+  const ranges = choice.filter((cidr) => familyOf(cidr.address) === family);
+  return ranges.length === 0 || ranges.some(({ prefixLength }) => prefixLength === 0);
+}
+
 const canBeSource = (entry: InterfaceAddress | undefined, family: Family): entry is InterfaceAddress =>
   entry !== undefined && entry.global && entry.usable && familyOf(entry.address) === family;
 

@@ -3,7 +3,8 @@ import { cidrContains, familyOf, type Cidr } from '../support/address.js';
 import type { Devices } from './devices.js';
 import type { Link } from './netlink/links.js';
 
-export type DeviceKind = 'uplink' | 'pod' | 'loopback' | 'bridge' | 'ignored';
+/** Routes may lead over a `stacked` device, but its parent's hooks serve it. */
+export type DeviceKind = 'uplink' | 'pod' | 'loopback' | 'bridge' | 'stacked' | 'ignored';
 
 export interface Role {
   readonly kind: DeviceKind;
@@ -29,7 +30,8 @@ const LOOPBACK = 772;
 /** ARPHRD_ PPP, RAWIP, TUNNEL, TUNNEL6, SIT, IPGRE, IP6GRE and NONE: tc sees their packets from the IP header on. */
 const HEADERLESS = new Set([512, 519, 768, 769, 776, 778, 823, 0xfffe]);
 const CARRIES_NOTHING_NEW = new Set(['dummy', 'ifb', 'vrf', 'openvswitch']);
-const SHARES_ITS_PARENT = new Set(['macvlan', 'macvtap', 'ipvlan', 'ipvtap']);
+const LEADS_TO_A_GUEST = new Set(['macvtap', 'ipvtap']);
+const STACKED = new Set(['macvlan', 'ipvlan', 'vlan']);
 /** Any other master, such as a bond, sees its slaves' packets again. */
 const TRANSPARENT_MASTERS = new Set(['bridge', 'vrf', 'openvswitch']);
 
@@ -48,18 +50,39 @@ export function routedLinkOf(link: Link, devices: Devices): Link {
   return master?.kind === 'bridge' ? master : link;
 }
 
+/** The device under a macvlan, ipvlan or VLAN, if it is in this namespace. */
+function parentOf(link: Link, devices: Devices): Link | undefined {
+  return STACKED.has(link.kind) && link.peerNetns === -1 ? devices.links.get(link.peer) : undefined;
+}
+
+/** Whether a hook on the parent can tell the device's frames from its own, by a MAC address or a VLAN id. */
+function hasOwnFrames(link: Link, parent: Link): boolean {
+  return link.kind === 'vlan' ? link.vlanId !== 0 : link.kind === 'macvlan' && link.mac !== parent.mac;
+}
+
+export function hasHookedMacvlans(link: Link, around: Surroundings): boolean {
+  return around.devices
+    .dependentsOf(link.ifindex)
+    .some((other) => other.kind === 'macvlan' && classify(other, around).kind === 'uplink');
+}
+
 export function classify(link: Link, around: Surroundings): Role {
   if (link.hardwareType === LOOPBACK) return { kind: 'loopback', why: 'the loopback device' };
   if (link.kind === 'bridge') return { kind: 'bridge', why: 'a bridge, hooked on its ports' };
   const unfit = whyUnfit(link, around.devices);
   if (unfit) return { kind: 'ignored', why: unfit };
 
+  const parent = parentOf(link, around.devices);
+  if (parent && !hasOwnFrames(link, parent)) return { kind: 'stacked', why: `hooked on ${parent.name}` };
+
   const detected = detect(link, around);
   const { uplinkNames } = around;
   if (!uplinkNames) return detected;
   const namedByBridge =
     detected.kind === 'uplink' && uplinkNames.test(routedLinkOf(link, around.devices).name);
-  if (namedByBridge || uplinkNames.test(link.name)) return { kind: 'uplink', why: 'named by --devices' };
+  const namedByParent = link.kind === 'macvlan' && parent !== undefined && uplinkNames.test(parent.name);
+  if (namedByBridge || namedByParent || uplinkNames.test(link.name))
+    return { kind: 'uplink', why: 'named by --devices' };
   return detected.kind === 'uplink' ? { kind: 'ignored', why: 'not named by --devices' } : detected;
 }
 
@@ -67,7 +90,7 @@ function whyUnfit(link: Link, devices: Devices): string | undefined {
   const master = devices.links.get(link.master);
   if (master && !TRANSPARENT_MASTERS.has(master.kind)) return `part of ${master.name}`;
   if (CARRIES_NOTHING_NEW.has(link.kind)) return `no packet enters the node by a device of type ${link.kind}`;
-  if (SHARES_ITS_PARENT.has(link.kind) && link.peerNetns === -1) return 'its parent device sees its packets';
+  if (LEADS_TO_A_GUEST.has(link.kind) && link.peerNetns === -1) return "its packets are a guest's";
   if (link.hardwareType !== ETHERNET && !HEADERLESS.has(link.hardwareType))
     return 'neither Ethernet nor plain IP';
   return undefined;
@@ -80,6 +103,8 @@ function detect(link: Link, around: Surroundings): Role {
   if (outward && routed === link) return { kind: 'uplink', why: outward };
   if (outward && leadsOutOf(routed, link, around))
     return { kind: 'uplink', why: `the way out of ${routed.name}` };
+  const upper = around.devices.dependentsOf(link.ifindex).find(({ kind }) => STACKED.has(kind));
+  if (upper) return { kind: 'uplink', why: `the parent of ${upper.name}` };
   if (hasLocalPeer(link, around.devices))
     return { kind: 'ignored', why: 'both of its ends are on this node' };
   return { kind: 'pod', why: 'a veth with no gateway, subnet or Node address' };

@@ -1,7 +1,11 @@
 import { isDeepStrictEqual } from 'node:util';
+import { FAMILIES, type Family } from '../support/address.js';
 import {
   AddressMessage,
   LinkMessage,
+  LOOPBACK_IFINDEX,
+  NetconfMessage,
+  parseNetconf,
   parseAddress,
   parseLink,
   type InterfaceAddress,
@@ -25,10 +29,13 @@ export interface DeviceListener {
   onRoutesInDoubt(ifindex: number): void;
 }
 
-/** The links, addresses and qdiscs of this namespace. Link-local IPv6 addresses are left out. */
+/** The links, addresses, qdiscs and forwarding settings of this namespace. Link-local IPv6 addresses are left out. */
 export class Devices {
   readonly links = new Map<number, Link>();
   readonly #ports = new Map<number, Set<number>>();
+  /** By device, those that name it as their parent or peer. */
+  readonly #dependents = new Map<number, Set<number>>();
+  readonly #forwarding = { IPv4: new Set<number>(), IPv6: new Set<number>() };
   readonly #addresses = new Map<number, Map<string, InterfaceAddress>>();
   readonly #holders = new Map<string, Set<InterfaceAddress>>();
   readonly #qdiscs = new Map<number, Qdiscs>();
@@ -45,6 +52,22 @@ export class Devices {
       if (port && !test(port)) return false;
     }
     return true;
+  }
+
+  /** The macvlans, VLANs and so on whose parent it is. For a veth, also its other end if that is here. */
+  dependentsOf(ifindex: number): Link[] {
+    return [...(this.#dependents.get(ifindex) ?? [])].flatMap((other) => this.links.get(other) ?? []);
+  }
+
+  /** While lo does not forward, the oldest device that does and is in no VRF. Otherwise 0. */
+  forwarder(family: Family): number {
+    const forwarding = this.#forwarding[family];
+    if (forwarding.has(LOOPBACK_IFINDEX)) return 0;
+    const candidates = [...forwarding].filter((ifindex) => {
+      const link = this.links.get(ifindex);
+      return link?.master === 0 && link.kind !== 'vrf';
+    });
+    return candidates.length > 0 ? Math.min(...candidates) : 0;
   }
 
   addressesOf(ifindex: number): InterfaceAddress[] {
@@ -77,6 +100,10 @@ export class Devices {
       if (place !== 'inner') this.setQdisc(ifindex, place, kind, type === QdiscMessage.NEW);
     } else if (type === FilterMessage.NEW || type === FilterMessage.DELETE) {
       this.listener.onChange(ifindexOfTcMessage(body));
+    } else if (type === NetconfMessage.NEW || type === NetconfMessage.DELETE) {
+      const netconf = parseNetconf(body);
+      const forwards = type === NetconfMessage.NEW && netconf?.forwards;
+      if (netconf && forwards !== undefined) this.#setForwarding(netconf.family, netconf.ifindex, forwards);
     }
   }
 
@@ -84,17 +111,24 @@ export class Devices {
     const before = this.links.get(ifindex);
     if (isDeepStrictEqual(before, link)) return;
     if (before) this.#ports.get(before.master)?.delete(ifindex);
+    if (before) this.#dependents.get(before.peer)?.delete(ifindex);
     if (link) {
       this.links.set(ifindex, link);
+      if (link.peer && link.peerNetns === -1)
+        this.#dependents.set(link.peer, (this.#dependents.get(link.peer) ?? new Set<number>()).add(ifindex));
       if (link.master)
         this.#ports.set(link.master, (this.#ports.get(link.master) ?? new Set<number>()).add(ifindex));
     } else {
       for (const address of this.addressesOf(ifindex)) this.setAddress(address, false);
-      for (const table of [this.links, this.#ports, this.#addresses, this.#qdiscs]) table.delete(ifindex);
+      for (const table of [this.links, this.#ports, this.#dependents, this.#addresses, this.#qdiscs])
+        table.delete(ifindex);
     }
-    if (before?.up && !link?.up) this.listener.onRoutesInDoubt(ifindex);
+    if (!link || (before?.up && !link.up)) this.listener.onRoutesInDoubt(ifindex);
     this.listener.onChange(ifindex);
-    // A veth's role depends on whether its other end is here too.
+    if (FAMILIES.some((family) => !this.#forwarding[family].has(LOOPBACK_IFINDEX)))
+      this.listener.onChange(LOOPBACK_IFINDEX);
+    // A device's role depends on its parent or other end, and theirs on it.
+    for (const dependent of this.dependentsOf(ifindex)) this.listener.onChange(dependent.ifindex);
     const { peer = 0, peerNetns } = link ?? before ?? {};
     if (peerNetns === -1 && this.links.has(peer)) this.listener.onChange(peer);
   }
@@ -127,5 +161,13 @@ export class Devices {
     if (!this.links.has(ifindex) || present === (qdiscs[place] === kind)) return;
     this.#qdiscs.set(ifindex, { ...qdiscs, [place]: present ? kind : undefined });
     this.listener.onChange(ifindex);
+  }
+
+  #setForwarding(family: Family, ifindex: number, forwards: boolean): void {
+    const forwarding = this.#forwarding[family];
+    if (forwards) forwarding.add(ifindex);
+    else forwarding.delete(ifindex);
+    if (ifindex === LOOPBACK_IFINDEX || !forwarding.has(LOOPBACK_IFINDEX))
+      this.listener.onChange(LOOPBACK_IFINDEX);
   }
 }

@@ -1,22 +1,28 @@
-// The `devices` and `local_addresses` maps.
+// The `devices`, `local_addresses` and `local_routes` maps.
 import {
   device,
   DeviceFlag,
   DeviceKind,
   localAddress,
   localAddressKey,
+  localRouteKey,
 } from '../dataplane/layout.generated.js';
 import type { BpfMap, XdpMode } from '../native/addon.js';
 import { scanMap } from '../native/scan.js';
+import { familyOf, formatCidr, parseCidr } from '../support/address.js';
 import { headerLengthOf, isPair } from './classify.js';
 import type { DevicePlan } from './plan.js';
 
 const KINDS = {
   uplink: DeviceKind.UPLINK,
+  stacked: DeviceKind.UPLINK,
   pod: DeviceKind.POD,
   loopback: DeviceKind.LOOPBACK,
   bridge: DeviceKind.BRIDGE,
 } as const;
+
+/** The bits of a local_route_key that come before the prefix. */
+const BITS_BEFORE_PREFIX = { IPv4: 32 + 96, IPv6: 32 } as const;
 
 /** What only the kernel's present state tells. */
 export interface DeviceFacts {
@@ -39,6 +45,7 @@ export function encodeDevice(plan: DevicePlan, facts: DeviceFacts): Buffer | und
       mac: headerLength > 0 ? Buffer.from(routed.mac, 'hex') : undefined,
       flags:
         (plan.podSource ? DeviceFlag.POD_SOURCE : 0) |
+        (plan.hasMacvlans ? DeviceFlag.HAS_MACVLANS : 0) |
         (isPair(link) ? DeviceFlag.VETH : 0) |
         (facts.xdp === 'native' ? DeviceFlag.XDP_NATIVE : 0) |
         (facts.xdp === 'generic' ? DeviceFlag.XDP_GENERIC : 0) |
@@ -50,6 +57,8 @@ export function encodeDevice(plan: DevicePlan, facts: DeviceFacts): Buffer | und
     sourceV6: sources.IPv6,
     borrowsV4: Number(plan.borrows.includes('IPv4')),
     borrowsV6: Number(plan.borrows.includes('IPv6')),
+    forwarderV4: plan.forwarders?.IPv4,
+    forwarderV6: plan.forwarders?.IPv6,
   });
 }
 
@@ -72,6 +81,7 @@ export class Entries {
   constructor(
     private readonly devicesMap: BpfMap,
     private readonly addressesMap: BpfMap,
+    private readonly routesMap: BpfMap,
   ) {}
 
   devices(): number[] {
@@ -84,6 +94,34 @@ export class Entries {
       localAddressKey.size,
       (keys, offset) => localAddressKey.read(keys, offset).address,
     );
+  }
+
+  /** In CIDR notation. */
+  localRanges(): string[] {
+    const ranges = [];
+    // A trie has no batch lookup on every kernel.
+    for (let key = this.routesMap.nextKey(); key; key = this.routesMap.nextKey(key)) {
+      const { address, prefixLength } = localRouteKey.read(key, 0);
+      ranges.push(
+        formatCidr({ address, prefixLength: prefixLength - BITS_BEFORE_PREFIX[familyOf(address)] }),
+      );
+    }
+    return ranges;
+  }
+
+  setLocalRange(range: string, use: { servesNodePorts: boolean } | undefined): void {
+    const cidr = parseCidr(range);
+    // The kernel takes an IPv6 route to v4-mapped addresses, which no packet has.
+    if (!cidr) return;
+    const family = familyOf(cidr.address);
+    const key = localRouteKey.encode({
+      prefixLength: BITS_BEFORE_PREFIX[family] + cidr.prefixLength,
+      isV6: Number(family === 'IPv6'),
+      address: cidr.address,
+    });
+    // A lookup would find a wider range too, so there is nothing to compare with.
+    if (use) this.routesMap.update(key, Buffer.from(Uint32Array.of(Number(use.servesNodePorts)).buffer));
+    else this.routesMap.delete(key);
   }
 
   setDevice(ifindex: number, value: Buffer | undefined): void {

@@ -1,10 +1,12 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { Settings } from '../config/settings.js';
+import type { MapName } from '../dataplane/dataplane.js';
 import type { NodeRecord } from '../kube/records.js';
 import type { BpfMap, BpfProgram } from '../native/addon.js';
+import { familyOf } from '../support/address.js';
 import { messageOf, OperatorError } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
-import { isLoopback, isNodePortAddress } from './addresses.js';
+import { isLoopback, isNodePortAddress, servesEveryAddress } from './addresses.js';
 import { DeviceHooks, type DeviceStatus, type Repairs } from './device-hooks.js';
 import { Entries } from './entries.js';
 import { Pins } from './hooks/pins.js';
@@ -32,8 +34,7 @@ export interface NodeNetworkOptions {
 }
 
 export interface Attachment {
-  readonly devices: BpfMap;
-  readonly localAddresses: BpfMap;
+  readonly map: (name: MapName) => BpfMap;
   readonly program: (name: string) => BpfProgram;
   /** Has the tc hooks of this mode act, and all others stand by. */
   readonly putInService: (mode: 'tcx' | 'clsact') => Promise<void>;
@@ -62,6 +63,7 @@ export class NodeNetwork {
   readonly #newDevices = new Set<number>();
   readonly #changedDevices = new Set<number>();
   readonly #changedAddresses = new Set<string>();
+  readonly #changedRanges = new Set<string>();
   #everythingChanged = false;
   #addressesUnannounced = false;
 
@@ -77,6 +79,10 @@ export class NodeNetwork {
       onAddress: (address) => {
         if (this.#attached) this.#changedAddresses.add(address);
         this.#addressesUnannounced = true;
+      },
+      onLocalRange: (range) => {
+        if (this.#attached) this.#changedRanges.add(range);
+        this.#wake();
       },
       onEverything: () => {
         this.#everythingChanged = this.#addressesUnannounced = true;
@@ -124,10 +130,10 @@ export class NodeNetwork {
   }
 
   /** Adopts the pinned hooks, adds those that are missing and removes the rest. Call it once. */
-  async attach({ devices, localAddresses, program, putInService }: Attachment): Promise<void> {
+  async attach({ map, program, putInService }: Attachment): Promise<void> {
     const { settings, log } = this.#options;
     const pins = new Pins(settings.pinDir);
-    const entries = new Entries(devices, localAddresses);
+    const entries = new Entries(map('devices'), map('local_addresses'), map('local_routes'));
     const [view, channel, repairs] = [this.#view, this.#channel, this.repairs];
     const hooks = new DeviceHooks({ view, entries, pins, channel, repairs, log, program });
     const sockets = settings.cgroupRoot ? new SocketHooks(pins, settings.cgroupRoot, program) : undefined;
@@ -137,6 +143,7 @@ export class NodeNetwork {
     await view.locateGateways(channel);
     view.flush();
     this.#writeAddresses(entries, new Set([...view.devices.addresses(), ...entries.addresses()]));
+    this.#writeRanges(entries, new Set([...view.localRoutes.ranges(), ...entries.localRanges()]));
     if (sockets) attachSockets(sockets);
     else removeSocketHooks(pins);
 
@@ -224,16 +231,31 @@ export class NodeNetwork {
     } while (!this.#closed);
     if (!this.#attached || this.#closed) return;
     const { entries, hooks } = this.#attached;
-    const { devices } = this.#view;
+    const { devices, localRoutes } = this.#view;
     if (this.#everythingChanged) {
       this.#everythingChanged = false;
       this.#addressFailure = undefined;
       for (const ifindex of [...devices.links.keys(), ...hooks.known()]) this.#enqueue(ifindex);
       for (const address of [...devices.addresses(), ...entries.addresses()])
         this.#changedAddresses.add(address);
+      for (const range of [...localRoutes.ranges(), ...entries.localRanges()]) this.#changedRanges.add(range);
     }
     this.#writeAddresses(entries, this.#changedAddresses);
     this.#changedAddresses.clear();
+    this.#writeRanges(entries, this.#changedRanges);
+    this.#changedRanges.clear();
+  }
+
+  #writeRanges(entries: Entries, ranges: Iterable<string>): void {
+    for (const range of ranges) {
+      const servesNodePorts =
+        !isLoopback(range) && servesEveryAddress(familyOf(range), this.#options.settings.nodePortAddresses);
+      try {
+        entries.setLocalRange(range, this.#view.localRoutes.has(range) ? { servesNodePorts } : undefined);
+      } catch (error) {
+        this.#addressFailure = `cannot record the local route ${range}: ${messageOf(error)}`;
+      }
+    }
   }
 
   #writeAddresses(entries: Entries, addresses: Iterable<string>): void {

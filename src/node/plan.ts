@@ -3,7 +3,15 @@ import type { Settings } from '../config/settings.js';
 import type { XdpMode } from '../native/addon.js';
 import type { Family } from '../support/address.js';
 import { borrowedFamilies, sourcesOn, type Sources } from './addresses.js';
-import { classify, ETHERNET, routedLinkOf, whyOutward, type Role, type Surroundings } from './classify.js';
+import {
+  classify,
+  ETHERNET,
+  hasHookedMacvlans,
+  routedLinkOf,
+  whyOutward,
+  type Role,
+  type Surroundings,
+} from './classify.js';
 import type { Link } from './netlink/links.js';
 import type { XdpSupport } from './netlink/xdp-features.js';
 
@@ -38,6 +46,9 @@ export interface DevicePlan extends Role {
   /** The families whose source is another device's address. */
   readonly borrows: readonly Family[];
   readonly podSource: boolean;
+  readonly hasMacvlans: boolean;
+  /** For lo: the devices that stand in for it in route lookups. */
+  readonly forwarders?: Readonly<Record<Family, number>>;
   /** By a qdisc. Other tools' programs are looked up separately. */
   readonly shaped: boolean;
   readonly xdp: XdpPlan;
@@ -46,8 +57,9 @@ export interface DevicePlan extends Role {
 
 export function planDevice(link: Link, context: PlanContext): DevicePlan {
   const role = classify(link, context);
-  const routed = routedLinkOf(link, context.devices);
-  const { root = '', ingress } = context.devices.qdiscsOf(link.ifindex);
+  const { devices } = context;
+  const routed = routedLinkOf(link, devices);
+  const { root = '', ingress } = devices.qdiscsOf(link.ifindex);
   const isUplink = role.kind === 'uplink';
   const isLoopback = role.kind === 'loopback';
   const wantsXdp = isUplink && context.settings.xdp !== 'off';
@@ -64,6 +76,8 @@ export function planDevice(link: Link, context: PlanContext): DevicePlan {
       : sourcesOn(routed.ifindex, context, context.fallbackSources),
     borrows: isLoopback ? [] : borrowedFamilies(routed.ifindex, context),
     podSource: isPodSource(routed, context.settings),
+    hasMacvlans: isUplink && hasHookedMacvlans(routed, context),
+    forwarders: isLoopback ? { IPv4: devices.forwarder('IPv4'), IPv6: devices.forwarder('IPv6') } : undefined,
     shaped: SHAPERS.has(root) || ingress === 'ingress',
     xdp: wantsXdp ? planXdp(link, routed, context.settings.xdp, support) : { modes: [] },
     xdpTarget: wantsXdp && whyNoXdp(link, routed) === undefined && support?.transmits === true,

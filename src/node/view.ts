@@ -8,21 +8,53 @@ import { fallbackSources, type Sources } from './addresses.js';
 import { isPair, namePattern, whyOutward } from './classify.js';
 import { Devices } from './devices.js';
 import { Gateways } from './gateways.js';
+import { LocalRoutes } from './local-routes.js';
 import type { Channel } from './netlink/channel.js';
-import { ADDRESS_HEADER_BYTES, AddressMessage, LINK_HEADER_BYTES, LinkMessage } from './netlink/links.js';
-import { NETLINK_GENERIC, NETLINK_ROUTE } from './netlink/message.js';
+import {
+  ADDRESS_HEADER_BYTES,
+  AddressMessage,
+  LINK_HEADER_BYTES,
+  LinkMessage,
+  NETCONF_HEADER_BYTES,
+  NetconfMessage,
+} from './netlink/links.js';
+import { NETLINK_GENERIC, NETLINK_ROUTE, type Message } from './netlink/message.js';
 import { Mirror } from './netlink/mirror.js';
 import { bridgePortOf, ROUTE_HEADER_BYTES, RouteMessage } from './netlink/routes.js';
 import { QdiscMessage, TC_HEADER_BYTES } from './netlink/traffic-control.js';
 import { findNetdevFamily, XdpFeatures, type XdpSupport } from './netlink/xdp-features.js';
 import type { PlanContext } from './plan.js';
 
-const Group = { LINK: 1, TC: 4, IPV4_ADDRESS: 5, IPV4_ROUTE: 7, IPV6_ADDRESS: 9, IPV6_ROUTE: 11 } as const;
+const Group = {
+  LINK: 1,
+  TC: 4,
+  IPV4_ADDRESS: 5,
+  IPV4_ROUTE: 7,
+  IPV6_ADDRESS: 9,
+  IPV6_ROUTE: 11,
+  IPV4_NETCONF: 24,
+  IPV6_NETCONF: 25,
+} as const;
+
+/** What is kept of the routes. */
+class Routes {
+  constructor(
+    readonly gateways: Gateways,
+    readonly local: LocalRoutes,
+  ) {}
+
+  apply(message: Message): void {
+    this.gateways.apply(message);
+    this.local.apply(message);
+  }
+}
 
 export interface ViewListener {
   /** The plan of this device may have changed, or the device is gone. */
   onDevice(ifindex: number): void;
   onAddress(address: string): void;
+  /** A local route for this range came or went. */
+  onLocalRange?(range: string): void;
   /** Any device or address may have changed. */
   onEverything(): void;
   onOverflow(): void;
@@ -37,7 +69,7 @@ export class NetworkView implements PlanContext {
   fallbackSources: Sources = { IPv4: undefined, IPv6: undefined };
   readonly uplinkNames: RegExp | undefined;
   readonly #devices: Mirror<Devices>;
-  readonly #gateways: Mirror<Gateways>;
+  readonly #routes: Mirror<Routes>;
   #xdpFeatures: Mirror<XdpFeatures> | undefined;
   #gatewayPorts = new Map<number, number[]>();
   /** Bridges that face other machines, each with the ports that decided where it leads out. */
@@ -50,26 +82,38 @@ export class NetworkView implements PlanContext {
     private readonly listener: ViewListener,
   ) {
     this.uplinkNames = namePattern(settings.devices);
-    this.#gateways = new Mirror({
+    this.#routes = new Mirror({
       ...this.#mirrorOptions(NETLINK_ROUTE),
       groups: [Group.IPV4_ROUTE, Group.IPV6_ROUTE],
       dumps: [[RouteMessage.GET, Buffer.alloc(ROUTE_HEADER_BYTES)]],
-      create: () => new Gateways({ onChange: this.#touch, onUnsure: () => this.#gateways.reload() }),
+      create: () =>
+        new Routes(
+          new Gateways({ onChange: this.#touch, onUnsure: () => this.#routes.reload() }),
+          new LocalRoutes((range) => listener.onLocalRange?.(range)),
+        ),
     });
     this.#devices = new Mirror({
       ...this.#mirrorOptions(NETLINK_ROUTE),
-      groups: [Group.LINK, Group.TC, Group.IPV4_ADDRESS, Group.IPV6_ADDRESS],
+      groups: [
+        Group.LINK,
+        Group.TC,
+        Group.IPV4_ADDRESS,
+        Group.IPV6_ADDRESS,
+        Group.IPV4_NETCONF,
+        Group.IPV6_NETCONF,
+      ],
       dumps: [
         [LinkMessage.GET, Buffer.alloc(LINK_HEADER_BYTES)],
         [AddressMessage.GET, Buffer.alloc(ADDRESS_HEADER_BYTES)],
         [QdiscMessage.GET, Buffer.alloc(TC_HEADER_BYTES)],
+        [NetconfMessage.GET, Buffer.alloc(NETCONF_HEADER_BYTES)],
       ],
       create: () =>
         new Devices({
           onChange: this.#touch,
           onAddress: (address) => listener.onAddress(address),
           onRoutesInDoubt: (ifindex) => {
-            if (this.gatewaysOf(ifindex).length > 0) this.#gateways.reload();
+            if (this.gatewaysOf(ifindex).length > 0 || this.localRoutes.areOn(ifindex)) this.#routes.reload();
           },
         }),
     });
@@ -79,8 +123,12 @@ export class NetworkView implements PlanContext {
     return this.#devices.current;
   }
 
+  get localRoutes(): LocalRoutes {
+    return this.#routes.current.local;
+  }
+
   async start(): Promise<void> {
-    await this.#gateways.start();
+    await this.#routes.start();
     await this.#devices.start();
     const family = this.settings.xdp === 'off' ? undefined : await findNetdevFamily();
     if (!family) return;
@@ -90,11 +138,11 @@ export class NetworkView implements PlanContext {
   }
 
   close(): void {
-    for (const mirror of [this.#devices, this.#gateways, this.#xdpFeatures]) mirror?.close();
+    for (const mirror of [this.#devices, this.#routes, this.#xdpFeatures]) mirror?.close();
   }
 
   gatewaysOf(ifindex: number): (string | undefined)[] {
-    return this.#gateways.current.of(ifindex);
+    return this.#routes.current.gateways.of(ifindex);
   }
 
   gatewayPortsOf(bridge: number): readonly number[] {
@@ -117,7 +165,7 @@ export class NetworkView implements PlanContext {
   /** Tells the listener of every device that the changes so far bear on. */
   flush(): void {
     if (this.#touched.size === 0) return;
-    const fallback = fallbackSources(this, [...this.#gateways.current.devices()]);
+    const fallback = fallbackSources(this, [...this.#routes.current.gateways.devices()]);
     if (!isDeepStrictEqual(fallback, this.fallbackSources)) {
       this.fallbackSources = fallback;
       this.listener.onEverything();

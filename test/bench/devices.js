@@ -4,11 +4,9 @@ import { join } from 'node:path';
 import { monitorEventLoopDelay } from 'node:perf_hooks';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { loadSettings } from '../../dist/config/load.js';
-import { device, localAddress, localAddressKey } from '../../dist/dataplane/layout.generated.js';
-import { addon } from '../../dist/native/addon.js';
 import { NodeNetwork } from '../../dist/node/network.js';
 import { createLogger } from '../../dist/support/log.js';
-import { loadNeighbour } from '../cluster/neighbour.js';
+import { loadNeighbour, nodeMaps } from '../cluster/neighbour.js';
 import { Host } from '../lab/host.js';
 import { BPFFS } from '../lab/sandbox.js';
 import { until } from '../lab/wait.js';
@@ -20,8 +18,6 @@ const NEW_PODS = 21;
 
 const times = (count, make) => Array.from({ length: count }, (_, n) => make(n));
 const veth = (n) => `link add v${n} index ${FIRST_INDEX + n} type veth peer name v${n} netns pods`;
-const hashMap = (keySize, valueSize) =>
-  addon().createMap({ name: 'bench', type: 'hash', keySize, valueSize, maxEntries: 16384, flags: 0 });
 
 async function measure(what, action) {
   const stalls = monitorEventLoopDelay();
@@ -42,9 +38,9 @@ await node.configure(
   times(routes, (n) => `route add ${100 + (n >> 16)}.${(n >> 8) & 255}.${n & 255}.0/24 via 192.168.7.1`),
 );
 const { settings } = await loadSettings(new Map([['pin-dir', join(BPFFS, 'bench')]]));
+const maps = nodeMaps();
 const attachment = {
-  devices: hashMap(4, device.size),
-  localAddresses: hashMap(localAddressKey.size, localAddress.size),
+  map: (name) => maps[name],
   program: (await loadNeighbour()).program,
   putInService() {},
 };

@@ -8,6 +8,7 @@ import { isDeepStrictEqual } from 'node:util';
 import { loadSettings } from '../../dist/config/load.js';
 import * as layout from '../../dist/dataplane/layout.generated.js';
 import { addon } from '../../dist/native/addon.js';
+import { Entries } from '../../dist/node/entries.js';
 import { removeHooks } from '../../dist/node/hooks/remove.js';
 import { routeTo } from '../../dist/node/netlink/routes.js';
 import { NodeNetwork } from '../../dist/node/network.js';
@@ -16,7 +17,7 @@ import { Host } from '../lab/host.js';
 import { BPFFS, CGROUP } from '../lab/sandbox.js';
 import { cable } from '../lab/topology.js';
 import { until } from '../lab/wait.js';
-import { loadNeighbour } from './neighbour.js';
+import { loadNeighbour, nodeMaps } from './neighbour.js';
 
 const PIN_DIR = join(BPFFS, 'devices');
 const NODE = { addresses: ['192.168.7.2'], podCIDRs: ['10.244.1.0/24'] };
@@ -25,17 +26,13 @@ const { DeviceFlag, DeviceKind } = layout;
 const [node, far] = [new Host('node'), new Host('far')];
 let ours, theirs, maps, network;
 
-function hashMap(keySize, valueSize) {
-  return addon().createMap({ name: 'test', type: 'hash', keySize, valueSize, maxEntries: 1024, flags: 0 });
-}
-
 /** Stops the last agent, as a crash would, and starts one with these flags. */
 async function start(flags = {}, programs = ours) {
   network?.close();
   const { settings } = await loadSettings(new Map(Object.entries({ 'pin-dir': PIN_DIR, ...flags })));
   network = await NodeNetwork.start({ settings, log: createLogger('error'), onAddresses() {}, onHooks() {} });
   network.setNode(NODE);
-  await network.attach({ ...maps, program: programs.program, putInService() {} });
+  await network.attach({ map: (name) => maps[name], program: programs.program, putInService() {} });
 }
 
 const veth = (name) => [cable(name, name, far), `link set ${name} up`];
@@ -52,7 +49,7 @@ function entryOf(ifindex) {
 }
 
 function servesNodePorts(address) {
-  const value = maps.localAddresses.lookup(layout.localAddressKey.encode({ address }));
+  const value = maps.local_addresses.lookup(layout.localAddressKey.encode({ address }));
   return value && layout.localAddress.read(value, 0).servesNodePorts;
 }
 
@@ -86,10 +83,7 @@ before(async () => {
 });
 
 beforeEach(async () => {
-  maps = {
-    devices: hashMap(4, layout.device.size),
-    localAddresses: hashMap(layout.localAddressKey.size, layout.localAddress.size),
-  };
+  maps = nodeMaps();
   await node.configure(veth('eth0'), 'address add 192.168.7.2/24 dev eth0', veth('bare'));
   await far.configure('link set eth0 up', 'link set bare up');
 });
@@ -132,6 +126,8 @@ test('devices and addresses are followed as they come and go', async () => {
     sourceV6: '::',
     borrowsV4: 0,
     borrowsV6: 1,
+    forwarderV4: 0,
+    forwarderV6: 0,
   });
   await becomes(
     () => ['lo', 'eth0', 'pod', 'tun0', 'cni0'].map((name) => chainOf(name).length),
@@ -156,6 +152,29 @@ test('devices and addresses are followed as they come and go', async () => {
     pins().filter((name) => name.includes(`-${pod}-`)),
     [],
   );
+});
+
+test('local routes are followed, and pruned after a restart', async () => {
+  const ranges = () => new Entries(undefined, undefined, maps.local_routes).localRanges().sort();
+  const LOOPBACK = '127.0.0.0/8';
+  await start();
+  for (const [commands, ...expected] of [
+    ['route add local 198.51.100.0/24 dev bare', '198.51.100.0/24'],
+    ['route add local 198.51.100.0/24 dev eth0 metric 7', '198.51.100.0/24'],
+    ['route delete local 198.51.100.0/24 dev eth0 metric 7', '198.51.100.0/24'],
+    // The kernel removes the route without a word.
+    [['link set bare down', 'link delete bare']],
+    [['route add local default dev lo table 100', 'route add local 2001:db8::/64 dev lo'], '2001:db8::/64'],
+    [['route delete local default dev lo table 100', 'route delete local 2001:db8::/64 dev lo']],
+    ['route add local 198.51.100.7 dev eth0', '198.51.100.7/32'],
+  ]) {
+    await node.configure(commands);
+    await becomes(ranges, [LOOPBACK, ...expected]);
+  }
+  network.close();
+  await node.configure('route delete local 198.51.100.7 dev eth0');
+  await start();
+  assert.deepEqual(ranges(), [LOOPBACK]);
 });
 
 test('a veth is an uplink for as long as it has a gateway', async () => {

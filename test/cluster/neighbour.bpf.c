@@ -1,7 +1,9 @@
-// Programs that change nothing. They stand for another tool's, and for veer's in the tests of attaching.
+// Programs that stand for another tool's, and for veer's in the tests of attaching.
 #include <linux/bpf.h>
+#include <linux/if_ether.h>
 #include <linux/pkt_cls.h>
 
+#include <bpf/bpf_endian.h>
 #include <bpf/bpf_helpers.h>
 
 struct {
@@ -31,3 +33,18 @@ PROGRAM("cgroup/connect4", connect4, 1)
 PROGRAM("cgroup/connect6", connect6, 1)
 PROGRAM("cgroup/getpeername4", getpeername4, 1)
 PROGRAM("cgroup/getpeername6", getpeername6, 1)
+
+// A switch that gives every frame a priority: a tag with the VLAN id 0.
+SEC("tc")
+int add_priority(struct __sk_buff *skb) {
+    const __u16 priority = 5 << 13;
+    if (!skb->vlan_present && !bpf_skb_vlan_push(skb, bpf_htons(ETH_P_8021Q), priority))
+        count_packet();
+    return TC_ACT_UNSPEC;
+}
+
+// A link that has no use for tags.
+SEC("tc")
+int refuse_tags(struct __sk_buff *skb) {
+    return skb->vlan_present ? TC_ACT_SHOT : TC_ACT_UNSPEC;
+}

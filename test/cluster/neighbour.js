@@ -1,6 +1,19 @@
 import { join } from 'node:path';
+import * as layout from '../../dist/dataplane/layout.generated.js';
 import { addon } from '../../dist/native/addon.js';
 import { REPOSITORY } from '../lab/tools.js';
+
+/** Empty maps for a NodeNetwork that runs without veer's programs, by name. */
+export function nodeMaps() {
+  const NO_PREALLOC = 1;
+  const create = (type, keySize, valueSize) =>
+    addon().createMap({ name: 'test', type, keySize, valueSize, maxEntries: 16_384, flags: NO_PREALLOC });
+  return {
+    devices: create('hash', 4, layout.device.size),
+    local_addresses: create('hash', layout.localAddressKey.size, layout.localAddress.size),
+    local_routes: create('lpm_trie', layout.localRouteKey.size, 4),
+  };
+}
 
 /** A fresh load of neighbour.bpf.c: `program(name)`, `id(name)`, the packets it has `seen()`, and `close()`. */
 export async function loadNeighbour() {

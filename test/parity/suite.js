@@ -1,5 +1,6 @@
 import { behaviours as addresses } from './behaviours/addresses.js';
 import { behaviours as affinity } from './behaviours/affinity.js';
+import { behaviours as devices } from './behaviours/devices.js';
 import { behaviours as endpoints } from './behaviours/endpoints.js';
 import { behaviours as errors } from './behaviours/errors.js';
 import { behaviours as flows } from './behaviours/flows.js';
@@ -23,7 +24,7 @@ export const BEHAVIOURS = [
   // These mostly wait, so they start first and the others run meanwhile.
   lifetimes,
   ...[policies, endpoints, services, addresses, affinity, flows],
-  ...[tuples, packets, reordering, errors, netfilter, routing],
+  ...[tuples, packets, reordering, errors, netfilter, routing, devices],
 ].flat();
 
 async function dropCounters({ nodes }) {

@@ -23,7 +23,16 @@ function plansOf(table, options = {}) {
   const indexOf = (name) => names.indexOf(name) + 1;
   const devices = new Devices({ onChange() {}, onAddress() {}, onRoutesInDoubt() {} });
   for (const [name, fields] of Object.entries(table)) {
-    const { kind = '', master, peer, peerNetns = -1, addresses = [], qdiscs = {} } = fields;
+    const {
+      kind = '',
+      master,
+      peer,
+      peerNetns = -1,
+      addresses = [],
+      qdiscs = {},
+      mac = name,
+      vlanId,
+    } = fields;
     const ifindex = indexOf(name);
     const hardwareType = name === 'lo' ? 772 : (HARDWARE_TYPES[kind] ?? 1);
     const relatives = { master: indexOf(master), peer: indexOf(peer), peerNetns };
@@ -34,7 +43,8 @@ function plansOf(table, options = {}) {
       hardwareType,
       up: true,
       mtu: 1500,
-      mac: '',
+      mac,
+      vlanId,
       ...relatives,
     });
     for (const text of addresses) {
@@ -129,9 +139,26 @@ describe('what a device is', () => {
     eno2: ['ignored', { master: 'bond0' }],
     bond0: ['uplink', { kind: 'bond' }],
     'bond0.7': ['uplink', { kind: 'vlan', peer: 'bond0', ...UPLINK }],
-    macvlan0: ['ignored', { kind: 'macvlan', peer: 'bond0' }],
     ib0: ['ignored', { kind: 'ipoib' }],
   });
+  kinds('devices on top of a veth that has no address', {
+    eth0: ['uplink', VETH],
+    macvlan0: ['uplink', { kind: 'macvlan', peer: 'eth0', ...UPLINK }],
+    passthru0: ['stacked', { kind: 'macvlan', peer: 'eth0', mac: 'eth0' }],
+    ipvlan0: ['stacked', { kind: 'ipvlan', peer: 'eth0', mac: 'eth0' }],
+    'eth0.0': ['stacked', { kind: 'vlan', peer: 'eth0', vlanId: 0 }],
+    macvtap0: ['ignored', { kind: 'macvtap', peer: 'eth0' }],
+  });
+  kinds(
+    "--devices by a macvlan's parent",
+    {
+      eth0: ['uplink', UPLINK],
+      eth1: ['ignored'],
+      'vrrp.1': ['uplink', { kind: 'macvlan', peer: 'eth0' }],
+      'vrrp.2': ['ignored', { kind: 'macvlan', peer: 'eth1' }],
+    },
+    { uplinks: ['eth0'] },
+  );
   kinds("a container's macvlan, and a veth with both ends here", {
     eth0: ['uplink', { kind: 'macvlan', peerNetns: 0, ...UPLINK }],
     left: ['ignored', { kind: 'veth', peer: 'right' }],

@@ -81,7 +81,8 @@ async function betterDevice(
 ): Promise<string | undefined> {
   const link = patient.view.devices.links.get(ifindex);
   // An address on lo or a dummy device is meant to be routed to.
-  if (!link || !['uplink', 'bridge'].includes(planDevice(link, patient.view).kind)) return undefined;
+  if (!link || !['uplink', 'bridge', 'stacked'].includes(planDevice(link, patient.view).kind))
+    return undefined;
   const routes = (await Promise.all(peers.slice(0, PEERS_TRIED).map(routeTo))).filter(
     (route) => route && !route.local,
   );

@@ -1,10 +1,9 @@
 import type { Settings } from '../../config/settings.js';
 import { addon, type Direction, type LinkInfo } from '../../native/addon.js';
 import { codeOf, messageOf, OperatorError } from '../../support/errors.js';
+import { LOOPBACK_IFINDEX } from '../netlink/links.js';
 import { SEAT, type Program, type Seat, type TcHooks } from './hook.js';
 import type { Pins } from './pins.js';
-
-const LOOPBACK_IFINDEX = 1;
 
 const pinName = (ifindex: number, direction: Direction, seat = SEAT): string =>
   `${seat.prefix}-${ifindex}-${direction}`;

@@ -1,15 +1,20 @@
 // Links and their addresses, as rtnetlink reports them.
-import { readAddress } from '../../support/address.js';
+import { readAddress, type Family } from '../../support/address.js';
 import { attributesOf, textOf } from './message.js';
 
 export const LinkMessage = { NEW: 16, DELETE: 17, GET: 18 } as const;
 export const AddressMessage = { NEW: 20, DELETE: 21, GET: 22 } as const;
+export const NetconfMessage = { NEW: 80, DELETE: 81, GET: 82 } as const;
+export const NETCONF_HEADER_BYTES = 4;
+export const LOOPBACK_IFINDEX = 1;
 export const LINK_HEADER_BYTES = 16;
 export const ADDRESS_HEADER_BYTES = 8;
 export const AddressFamily = { UNSPECIFIED: 0, INET: 2, BRIDGE: 7, INET6: 10 } as const;
 
 const IFLA = { ADDRESS: 1, NAME: 3, MTU: 4, LINK: 5, MASTER: 10, LINKINFO: 18, LINK_NETNSID: 37 } as const;
-const IFLA_INFO_KIND = 1;
+const IFLA_INFO = { KIND: 1, DATA: 2 } as const;
+const IFLA_VLAN_ID = 1;
+const NETCONFA = { IFINDEX: 1, FORWARDING: 2 } as const;
 const IFF_UP = 1;
 const IFA = { ADDRESS: 1, LOCAL: 2 } as const;
 const IFA_F = { SECONDARY: 1, DAD_FAILED: 8, DEPRECATED: 0x20, TENTATIVE: 0x40 } as const;
@@ -31,6 +36,8 @@ export interface Link {
   readonly peer: number;
   /** The id of the peer's namespace, or -1 if that is this one. */
   readonly peerNetns: number;
+  /** Only for a VLAN device. */
+  readonly vlanId?: number;
 }
 
 export interface InterfaceAddress {
@@ -51,10 +58,12 @@ export function parseLink(body: Buffer): Link | undefined {
   // Wireless events come as link messages too, with little more than the name.
   const mtu = attributes.get(IFLA.MTU)?.readUInt32LE();
   if (mtu === undefined) return undefined;
+  const info = attributesOf(attributes.get(IFLA.LINKINFO));
+  const kind = textOf(info.get(IFLA_INFO.KIND)) ?? '';
   return {
     ifindex: body.readInt32LE(4),
     name: textOf(attributes.get(IFLA.NAME)) ?? '',
-    kind: textOf(attributesOf(attributes.get(IFLA.LINKINFO)).get(IFLA_INFO_KIND)) ?? '',
+    kind,
     hardwareType: body.readUInt16LE(2),
     up: (body.readUInt32LE(8) & IFF_UP) !== 0,
     mtu,
@@ -62,6 +71,9 @@ export function parseLink(body: Buffer): Link | undefined {
     master: attributes.get(IFLA.MASTER)?.readUInt32LE() ?? 0,
     peer: attributes.get(IFLA.LINK)?.readUInt32LE() ?? 0,
     peerNetns: attributes.get(IFLA.LINK_NETNSID)?.readInt32LE() ?? -1,
+    ...(kind === 'vlan' && {
+      vlanId: attributesOf(info.get(IFLA_INFO.DATA)).get(IFLA_VLAN_ID)?.readUInt16LE(),
+    }),
   };
 }
 
@@ -80,6 +92,24 @@ export function parseAddress(body: Buffer): InterfaceAddress | undefined {
     usable: (flags & (IFA_F.DAD_FAILED | IFA_F.DEPRECATED | IFA_F.TENTATIVE)) === 0,
     secondary: (flags & IFA_F.SECONDARY) !== 0,
   };
+}
+
+export interface Netconf {
+  readonly family: Family;
+  readonly ifindex: number;
+  /** Undefined in a message about another setting. */
+  readonly forwards: boolean | undefined;
+}
+
+export function parseNetconf(body: Buffer): Netconf | undefined {
+  if (body[0] !== AddressFamily.INET && body[0] !== AddressFamily.INET6) return undefined;
+  const attributes = attributesOf(body, NETCONF_HEADER_BYTES);
+  const ifindex = attributes.get(NETCONFA.IFINDEX)?.readInt32LE() ?? 0;
+  const forwarding = attributes.get(NETCONFA.FORWARDING)?.readInt32LE();
+  // Negative numbers stand for "all" and "default".
+  if (ifindex <= 0) return undefined;
+  const family = body[0] === AddressFamily.INET ? 'IPv4' : 'IPv6';
+  return { family, ifindex, forwards: forwarding === undefined ? undefined : forwarding !== 0 };
 }
 
 export function addressText(bytes: Buffer): string {

@@ -17,6 +17,8 @@ const RTA = {
   VIA: 18,
 } as const;
 const RTN = { UNICAST: 1, LOCAL: 2 } as const;
+const RT_TABLE_LOCAL = 255;
+const RTPROT_KERNEL = 2;
 const NEXT_HOP_HEADER_BYTES = 8;
 export const RTM_GETNEIGH = 30;
 export const NEIGHBOUR_HEADER_BYTES = 12;
@@ -47,6 +49,30 @@ export function parseRoute(body: Buffer): Route | undefined {
     key: `${family} ${table} ${attributes.get(RTA.DST)?.toString('hex')}/${prefixLength} ${tos} ${priority}`,
     reach: prefixLength === 0 ? 'default' : isHost ? 'host' : 'network',
     nextHops: body[7] === RTN.UNICAST ? nextHopsOf(attributes) : [],
+  };
+}
+
+export interface LocalRoute {
+  readonly key: string;
+  /** In CIDR notation. */
+  readonly range: string;
+  readonly ifindex: number;
+}
+
+/**
+ * Undefined for any other route, and for the one that the kernel adds for each address. A local route in another
+ * table, such as a transparent proxy's, holds only for the packets that a rule sends there.
+ */
+export function parseLocalRoute(body: Buffer): LocalRoute | undefined {
+  const [family, prefixLength, , , table, protocol, , type] = body;
+  const route = type === RTN.LOCAL && table === RT_TABLE_LOCAL ? parseRoute(body) : undefined;
+  if (!route || (route.reach === 'host' && protocol === RTPROT_KERNEL)) return undefined;
+  const attributes = attributesOf(body, ROUTE_HEADER_BYTES);
+  const network = attributes.get(RTA.DST) ?? Buffer.alloc(family === AddressFamily.INET ? 4 : ADDRESS_BYTES);
+  return {
+    key: route.key,
+    range: `${addressText(network)}/${prefixLength}`,
+    ifindex: attributes.get(RTA.OIF)?.readUInt32LE() ?? 0,
   };
 }
 
