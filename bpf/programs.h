@@ -5,6 +5,7 @@
 #include "hooks/egress.h"
 #include "hooks/explain.h"
 #include "hooks/grant_shortcut.h"
+#include "hooks/handover.h"
 #include "hooks/ingress.h"
 #include "hooks/move_flows.h"
 #include "hooks/socket.h"

@@ -75,7 +75,7 @@ enum device_flag {
     // Has a qdisc, a classic tc filter or a tcx program that is not ours.
     DEVICE_FLAG_SHAPED = 32,
     // Has a classic tc filter or a tcx program that is not ours, and that must see the addresses which it
-    // would see under kube-proxy.
+    // would see under kube-proxy. A bridge has it if a port does. So does a device that lacks its hooks.
     DEVICE_FLAG_FOREIGN_PROGRAMS = 64,
     // It, or its bridge, is the parent of a macvlan that has hooks of its own.
     DEVICE_FLAG_HAS_MACVLANS = 128,

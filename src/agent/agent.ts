@@ -122,6 +122,7 @@ export class Agent {
           if (this.#admission.lacksRecords(fullName)) this.problems.set('write', fullName, memoryFull);
           this.#drainDeadlines.follow(fullName, plan);
           this.balanced.follow(fullName, plan);
+          this.network.noteBackends(plan);
         },
         refused: (...outcome) => this.#reporter.refused(...outcome),
         batchDone: ({ scope, seconds, moreQueued }) => {
@@ -227,6 +228,7 @@ export class Agent {
         log,
         onAddresses: () => this.#addressesChanged(),
         onHooks: () => this.#reportHooks(),
+        onConflict: (message) => this.#warnAboutNode('HookConflict', message),
       }),
       startServers({ settings, health: this.#health, metrics: this.#metrics, log }),
     ]);
@@ -313,6 +315,11 @@ export class Agent {
     this.cluster.follower.addressesChanged();
     this.#reporter.healthChecks.setAddresses(this.settings.drain ? [] : this.network.nodePortAddresses());
     this.#writeConfig();
+  }
+
+  #warnAboutNode(reason: string, message: string): void {
+    const { name = this.settings.nodeName, uid } = this.cluster.node ?? {};
+    this.#events?.warn({ kind: 'Node', name, uid }, reason, message);
   }
 
   #reportHooks(): void {

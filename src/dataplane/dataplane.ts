@@ -13,6 +13,8 @@ export type MapName =
   | 'devices'
   | 'local_addresses'
   | 'local_routes'
+  | 'handover_hook'
+  | 'handover_met'
   | 'frontends'
   | 'backends'
   | 'members'

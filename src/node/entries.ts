@@ -28,6 +28,8 @@ const BITS_BEFORE_PREFIX = { IPv4: 32 + 96, IPv6: 32 } as const;
 export interface DeviceFacts {
   readonly xdp: XdpMode | undefined;
   readonly foreignPrograms: boolean;
+  /** By a filter. */
+  readonly shaped: boolean;
 }
 
 /** Undefined for a device that gets no entry. */
@@ -50,7 +52,7 @@ export function encodeDevice(plan: DevicePlan, facts: DeviceFacts): Buffer | und
         (facts.xdp === 'native' ? DeviceFlag.XDP_NATIVE : 0) |
         (facts.xdp === 'generic' ? DeviceFlag.XDP_GENERIC : 0) |
         (plan.xdpTarget ? DeviceFlag.XDP_TARGET : 0) |
-        (plan.shaped || facts.foreignPrograms ? DeviceFlag.SHAPED : 0) |
+        (plan.shaped || facts.shaped || facts.foreignPrograms ? DeviceFlag.SHAPED : 0) |
         (facts.foreignPrograms ? DeviceFlag.FOREIGN_PROGRAMS : 0),
     },
     sourceV4: sources.IPv4,

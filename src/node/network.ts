@@ -2,6 +2,7 @@ import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { Settings } from '../config/settings.js';
 import type { MapName } from '../dataplane/dataplane.js';
 import type { NodeRecord } from '../kube/records.js';
+import type { ServicePlan } from '../model/plan.js';
 import type { BpfMap, BpfProgram } from '../native/addon.js';
 import { familyOf } from '../support/address.js';
 import { messageOf, OperatorError } from '../support/errors.js';
@@ -13,6 +14,7 @@ import { Pins } from './hooks/pins.js';
 import { removeSocketHooks, SocketHooks } from './hooks/sockets.js';
 import { Channel } from './netlink/channel.js';
 import { NETLINK_ROUTE } from './netlink/message.js';
+import { bridgePortOf, routeTo, solicit } from './netlink/routes.js';
 import { NetworkView } from './view.js';
 
 export type { DeviceStatus, Repairs };
@@ -21,6 +23,9 @@ export type { DeviceStatus, Repairs };
 const CHECK_INTERVAL_MS = 2000;
 /** Uplinks are checked every time, and pods in turns. */
 const PODS_PER_CHECK = 128;
+/** The kernel does not announce another tool's tcx program either, and that may keep packets from a hook. */
+const GLANCE_INTERVAL_MS = 100;
+const PODS_PER_GLANCE = 32;
 /** How long attaching may keep the event loop before it lets other work in. */
 const TIME_SLICE_MS = 5;
 
@@ -31,6 +36,8 @@ export interface NodeNetworkOptions {
   onAddresses(): void;
   /** obstacle() has changed. */
   onHooks(): void;
+  /** Another tool keeps a device from being served in full. */
+  onConflict?(message: string): void;
 }
 
 export interface Attachment {
@@ -53,11 +60,13 @@ export class NodeNetwork {
   readonly #view: NetworkView;
   readonly #channel = new Channel(NETLINK_ROUTE);
   #attached: Attached | undefined;
-  #timer: NodeJS.Timeout | undefined;
+  #timers: NodeJS.Timeout[] = [];
   #closed = true;
   #working = false;
   #sliceStart = 0;
-  #podCursor = 0;
+  readonly #podCursors = { check: 0, glance: 0 };
+  /** Addresses of this node's backends, which may be behind veths that await the CNI. */
+  readonly #newBackends = new Set<string>();
 
   /** New devices go first: a pod may be about to send. */
   readonly #newDevices = new Set<number>();
@@ -135,7 +144,8 @@ export class NodeNetwork {
     const pins = new Pins(settings.pinDir);
     const entries = new Entries(map('devices'), map('local_addresses'), map('local_routes'));
     const [view, channel, repairs] = [this.#view, this.#channel, this.repairs];
-    const hooks = new DeviceHooks({ view, entries, pins, channel, repairs, log, program });
+    const onConflict = (message: string): void => this.#options.onConflict?.(message);
+    const hooks = new DeviceHooks({ view, entries, pins, channel, repairs, log, map, program, onConflict });
     const sockets = settings.cgroupRoot ? new SocketHooks(pins, settings.cgroupRoot, program) : undefined;
 
     pins.recover();
@@ -156,13 +166,25 @@ export class NodeNetwork {
       }
     }
     if (this.#closed) return;
+    hooks.releaseOldPrograms();
     this.#attached = { entries, hooks, sockets };
     this.#obstacle = hooks.obstacle() ?? this.#addressFailure;
     this.#options.onHooks();
     // For what changed in the meantime.
     this.#everythingChanged = true;
     this.#wake();
-    this.#timer = setInterval(() => void this.#check(), CHECK_INTERVAL_MS);
+    this.#timers = [
+      setInterval(() => void this.#check(), CHECK_INTERVAL_MS),
+      setInterval(() => this.#glance(), GLANCE_INTERVAL_MS),
+    ];
+  }
+
+  /** A pod becomes an endpoint only after its CNI plugins have finished, so its veth need wait no longer. */
+  noteBackends(plan: ServicePlan | undefined): void {
+    if (!this.#attached?.hooks.awaitingCni().size) return;
+    for (const { listed } of plan?.ports ?? [])
+      for (const { address, local } of listed) if (local) this.#newBackends.add(address);
+    this.#wake();
   }
 
   /** Why Services do not work on this node, if they do not. */
@@ -181,7 +203,7 @@ export class NodeNetwork {
   /** Detaches nothing. */
   close(): void {
     this.#closed = true;
-    clearInterval(this.#timer);
+    this.#timers.forEach(clearInterval);
     this.#view.close();
     this.#channel.close();
   }
@@ -206,6 +228,7 @@ export class NodeNetwork {
   async #work(): Promise<void> {
     this.#sliceStart = performance.now();
     while (await this.#pace()) {
+      if (this.#newBackends.size > 0) await this.#locateBackends();
       this.#collect();
       const [ifindex] = this.#newDevices.size > 0 ? this.#newDevices : this.#changedDevices;
       if (ifindex === undefined) break;
@@ -283,15 +306,50 @@ export class NodeNetwork {
     return !this.#closed;
   }
 
+  async #locateBackends(): Promise<void> {
+    const addresses = [...this.#newBackends];
+    this.#newBackends.clear();
+    for (const address of addresses) {
+      // On a failure the veth waits its time out.
+      const ifindex = await this.#deviceOf(address).catch(() => undefined);
+      if (ifindex === undefined || !this.#attached?.hooks.awaitingCni().has(ifindex)) continue;
+      this.#attached.hooks.finishCni(ifindex);
+      this.#newDevices.add(ifindex);
+    }
+  }
+
+  async #deviceOf(address: string): Promise<number | undefined> {
+    const route = await routeTo(address);
+    if (!route || route.local || this.#attached?.hooks.kindOf(route.ifindex) !== 'bridge')
+      return route?.ifindex;
+    // Over a veth the answer is there by the time that the request returns.
+    await solicit(this.#channel, route.ifindex, address);
+    return bridgePortOf(this.#channel, route.ifindex, address);
+  }
+
+  /** The pods whose turn it is, and every other device. */
+  #nextDevices(hooks: DeviceHooks, round: 'check' | 'glance', podCount: number): number[] {
+    const pods: number[] = [];
+    const others: number[] = [];
+    for (const ifindex of hooks.known()) (hooks.kindOf(ifindex) === 'pod' ? pods : others).push(ifindex);
+    const start = this.#podCursors[round] < pods.length ? this.#podCursors[round] : 0;
+    this.#podCursors[round] = start + podCount;
+    return [...others, ...pods.slice(start, start + podCount)];
+  }
+
+  #glance(): void {
+    if (!this.#attached) return;
+    const { hooks } = this.#attached;
+    for (const ifindex of [...hooks.awaitingCni(), ...this.#nextDevices(hooks, 'glance', PODS_PER_GLANCE)])
+      if (!hooks.isUnchanged(ifindex)) this.#enqueue(ifindex);
+    if (this.#changedDevices.size > 0) this.#wake();
+  }
+
   async #check(): Promise<void> {
     if (!this.#attached) return;
     const { hooks, sockets } = this.#attached;
-    const pods: number[] = [];
-    const due: number[] = [];
-    for (const ifindex of hooks.known()) (hooks.kindOf(ifindex) === 'pod' ? pods : due).push(ifindex);
-    if (this.#podCursor >= pods.length) this.#podCursor = 0;
-    due.push(...pods.slice(this.#podCursor, (this.#podCursor += PODS_PER_CHECK)));
-    for (const ifindex of due) if (!hooks.isIntact(ifindex)) this.#enqueue(ifindex);
+    for (const ifindex of this.#nextDevices(hooks, 'check', PODS_PER_CHECK))
+      if (!hooks.isIntact(ifindex)) this.#enqueue(ifindex);
 
     if (sockets) this.#checkSockets(sockets);
     if (this.#addressFailure) this.#everythingChanged = true;

@@ -38,10 +38,10 @@ await node.configure(
   times(routes, (n) => `route add ${100 + (n >> 16)}.${(n >> 8) & 255}.${n & 255}.0/24 via 192.168.7.1`),
 );
 const { settings } = await loadSettings(new Map([['pin-dir', join(BPFFS, 'bench')]]));
-const maps = nodeMaps();
+const [maps, standIn] = [nodeMaps(), await loadNeighbour()];
 const attachment = {
-  map: (name) => maps[name],
-  program: (await loadNeighbour()).program,
+  map: (name) => maps[name] ?? standIn.map(name),
+  program: standIn.program,
   putInService() {},
 };
 const follow = () =>

@@ -9,6 +9,7 @@ import { loadSettings } from '../../dist/config/load.js';
 import * as layout from '../../dist/dataplane/layout.generated.js';
 import { addon } from '../../dist/native/addon.js';
 import { Entries } from '../../dist/node/entries.js';
+import { LAYOUT_1_SEAT, SEAT } from '../../dist/node/hooks/hook.js';
 import { removeHooks } from '../../dist/node/hooks/remove.js';
 import { routeTo } from '../../dist/node/netlink/routes.js';
 import { NodeNetwork } from '../../dist/node/network.js';
@@ -32,7 +33,11 @@ async function start(flags = {}, programs = ours) {
   const { settings } = await loadSettings(new Map(Object.entries({ 'pin-dir': PIN_DIR, ...flags })));
   network = await NodeNetwork.start({ settings, log: createLogger('error'), onAddresses() {}, onHooks() {} });
   network.setNode(NODE);
-  await network.attach({ map: (name) => maps[name], program: programs.program, putInService() {} });
+  await network.attach({
+    map: (name) => maps[name] ?? programs.map(name),
+    program: programs.program,
+    putInService() {},
+  });
 }
 
 const veth = (name) => [cable(name, name, far), `link set ${name} up`];
@@ -40,6 +45,7 @@ const statusOf = (name) => network.status().find((device) => device.name === nam
 const indexOf = (name) => JSON.parse(execFileSync('ip', ['-json', 'link', 'show', name]))[0].ifindex;
 const tc = (command) => execFileSync('tc', command.split(' '), { encoding: 'utf8' });
 const isShaped = (name) => (entryOf(indexOf(name)).link.flags & DeviceFlag.SHAPED) !== 0;
+const hasForeign = (name) => (entryOf(indexOf(name)).link.flags & DeviceFlag.FOREIGN_PROGRAMS) !== 0;
 const pins = () => readdirSync(join(PIN_DIR, 'links')).sort();
 const pinOf = (name) => join(PIN_DIR, 'links', name);
 
@@ -297,6 +303,103 @@ test("a device counts as shaped while it has another's tcx program", async () =>
   earlier.close();
   await becomes(shaped, [false, true, false]);
   later.close();
+});
+
+const INTRUSIONS = {
+  tcx(ifindex) {
+    const link = addon().attachTcx(theirs.program('end_chain'), ifindex, 'ingress', { first: true });
+    return () => link.close();
+  },
+  clsact(ifindex) {
+    const slot = { ifindex, direction: 'ingress', priority: 1, handle: 1 };
+    addon().attachFilter(theirs.program('end_chain'), slot);
+    return () => addon().detachFilter(slot);
+  },
+};
+
+for (const [mode, intrude] of Object.entries(INTRUSIONS)) {
+  test(`under ${mode} a hook gets back in front, but not for ever`, async () => {
+    await start({ 'tc-attach': mode });
+    const order = [ours.id('ingress'), theirs.id('end_chain')];
+    const state = () => [
+      chainOf('bare'),
+      hasForeign('bare'),
+      statusOf('bare').conflict?.problem.split(', ')[1],
+    ];
+    for (let round = 0; round <= 5; round++) {
+      const withdraw = intrude(indexOf('bare'));
+      const complaint = "another tool keeps putting its tc program before veer's hook";
+      await becomes(state, round < 5 ? [order, true, undefined] : [order.toReversed(), true, complaint]);
+      withdraw();
+      await becomes(state, [[ours.id('ingress')], false, undefined]);
+    }
+  });
+}
+
+test('a restart completes a move that was cut short', async () => {
+  await start({ 'tc-attach': 'clsact' });
+  network.close();
+  const slot = { ifindex: indexOf('bare'), direction: 'ingress', priority: 1, handle: SEAT.handle };
+  addon().attachFilter(ours.program('handover_behind'), slot, { replace: true });
+  addon().attachFilter(ours.program('handover_front'), { ...slot, handle: SEAT.handle + 1 });
+  await start({ 'tc-attach': 'clsact' });
+  assert.deepEqual([chainOf('bare'), hasForeign('bare')], [[ours.id('ingress')], false]);
+});
+
+test("only others' programs count as foreign, and a bridge shares them with its ports", async () => {
+  await node.configure(
+    ['link add cni0 type bridge', 'link add ifb9 type ifb'],
+    ['port', 'sibling', 'limited', 'filtered'].flatMap(veth),
+    ['port', 'sibling'].map((name) => `link set ${name} master cni0`),
+  );
+  for (const name of ['limited', 'filtered']) tc(`qdisc add dev ${name} ingress`);
+  const redirect = 'action mirred egress redirect dev ifb9';
+  tc(`filter add dev limited ingress u32 match u32 0 0 ${redirect}`);
+  tc(`filter add dev filtered ingress protocol ip u32 match ip dst 10.96.0.1 ${redirect}`);
+  tc('qdisc add dev bare clsact');
+  for (const { handle } of [SEAT, LAYOUT_1_SEAT])
+    addon().attachFilter(ours.program('egress'), {
+      ifindex: indexOf('bare'),
+      direction: 'egress',
+      priority: 1,
+      handle,
+    });
+  await start();
+  const foreign = () => ['eth0', 'bare', 'limited', 'filtered', 'cni0', 'port', 'sibling'].filter(hasForeign);
+  assert.deepEqual([foreign(), isShaped('limited')], [['filtered'], true]);
+  for (const [name, ...expected] of [
+    ['port', 'cni0', 'port'],
+    ['cni0', 'cni0', 'port', 'sibling'],
+  ]) {
+    const withdraw = INTRUSIONS.tcx(indexOf(name));
+    await becomes(foreign, ['filtered', ...expected]);
+    withdraw();
+    await becomes(foreign, ['filtered']);
+  }
+});
+
+test("under clsact a new pod's veth is left to the CNI until the pod is an endpoint, or for a time", async () => {
+  await node.configure('link add cni0 up type bridge', 'address add 10.244.1.1/24 dev cni0');
+  await start({ 'tc-attach': 'clsact' });
+  const names = ['routed', 'bridged', 'idle'];
+  await node.configure(
+    names.flatMap(veth),
+    'link set bridged master cni0',
+    'route add 10.244.1.7 dev routed',
+  );
+  await far.configure('link set bridged up', 'address add 10.244.1.8/24 dev bridged');
+  const waiting = () => names.filter((name) => statusOf(name)?.awaitsCni);
+  await becomes(() => [waiting(), hasForeign('cni0')], [names, true]);
+  assert.deepEqual([names.filter(hasForeign), tc('qdisc show dev idle').includes('clsact')], [names, false]);
+  await until('the port to forward', () => execFileSync('bridge', ['link']).includes('state forwarding'));
+
+  const listed = ['10.244.1.7', '10.244.1.8'].map((address) => ({ address, local: true }));
+  network.noteBackends({ ports: [{ listed }] });
+  await becomes(() => [waiting(), hasForeign('cni0')], [['idle'], false]);
+  await becomes(
+    () => names.map((name) => [chainOf(name), hasForeign(name)]),
+    names.map(() => [[ours.id('ingress')], false]),
+  );
 });
 
 test('XDP follows what the device can do, and displaces nobody', async () => {

@@ -93,6 +93,37 @@ for (const [mode, other] of [
         await assertNeighboursSee(lab.a1);
       }));
 
+    test('no connection fails while the hooks get back in front of a program', async () => {
+      const intruder = await loadNeighbour();
+      const removals = [];
+      const firstOn = async (device, ifindex, direction) => {
+        if (mode === 'tcx') return n1.within(() => addon().queryTcx(ifindex, direction))[0];
+        const { stdout } = await n1.exec(['tc', 'filter', 'show', 'dev', device, direction]);
+        return Number(/ id (\d+)/.exec(stdout)[1]);
+      };
+      const intrude = (ifindex, direction) => {
+        const program = intruder.program(direction);
+        const slot = { ifindex, direction, priority: 1, handle: 1 };
+        const link = mode === 'tcx' && addon().attachTcx(program, ifindex, direction, { first: true });
+        if (!link) addon().attachFilter(program, slot);
+        removals.push(() => (link ? link.close() : addon().detachFilter(slot)));
+      };
+      await underTraffic(async () => {
+        for (const device of [n1.uplink, lab.c1.veth]) {
+          const ifindex = await indexOf(device);
+          for (const direction of ['ingress', 'egress']) {
+            const hook = await firstOn(device, ifindex, direction);
+            n1.within(() => intrude(ifindex, direction));
+            await until(
+              'the hook to be first',
+              async () => (await firstOn(device, ifindex, direction)) === hook,
+            );
+          }
+        }
+      }).finally(() => n1.within(() => removals.forEach((remove) => remove())));
+      assert.ok(intruder.seen() > 0);
+    });
+
     test('an uplink that is made again is hooked again', async () => {
       const host = await lab.addHost(`beside-${mode}`);
       const [near, far] = ['172.30.0.1', '172.30.0.2'];

@@ -1,6 +1,9 @@
 // Programs that stand for another tool's, and for veer's in the tests of attaching.
+#include "hooks/handover.h"
+
 #include <linux/bpf.h>
 #include <linux/if_ether.h>
+#include <linux/in.h>
 #include <linux/pkt_cls.h>
 
 #include <bpf/bpf_endian.h>
@@ -33,6 +36,66 @@ PROGRAM("cgroup/connect4", connect4, 1)
 PROGRAM("cgroup/connect6", connect6, 1)
 PROGRAM("cgroup/getpeername4", getpeername4, 1)
 PROGRAM("cgroup/getpeername6", getpeername6, 1)
+
+PROGRAM("tc", end_chain, TC_ACT_OK)
+
+struct connection {
+    __u8 own[16];
+    __u8 peer[16];
+    __be16 own_port;
+    __be16 peer_port;
+    __u32 protocol;
+};
+
+struct {
+    __uint(type, BPF_MAP_TYPE_LRU_HASH);
+    __type(key, struct connection);
+    __type(value, __u32);
+    __uint(max_entries, 4096);
+} connections SEC(".maps");
+
+// False for anything but TCP and UDP. The source of an `outgoing` packet is the guarded side.
+static __always_inline int read_connection(struct __sk_buff *skb, int outgoing, struct connection *key) {
+    void *source = outgoing ? key->own : key->peer;
+    void *destination = outgoing ? key->peer : key->own;
+    __u32 l4 = ETH_HLEN + 20;
+    if (skb->protocol == bpf_htons(ETH_P_IP)) {
+        bpf_skb_load_bytes(skb, ETH_HLEN + 9, &key->protocol, 1);
+        bpf_skb_load_bytes(skb, ETH_HLEN + 12, source, 4);
+        bpf_skb_load_bytes(skb, ETH_HLEN + 16, destination, 4);
+    } else if (skb->protocol == bpf_htons(ETH_P_IPV6)) {
+        bpf_skb_load_bytes(skb, ETH_HLEN + 6, &key->protocol, 1);
+        bpf_skb_load_bytes(skb, ETH_HLEN + 8, source, 16);
+        bpf_skb_load_bytes(skb, ETH_HLEN + 24, destination, 16);
+        l4 = ETH_HLEN + 40;
+    }
+    bpf_skb_load_bytes(skb, l4, outgoing ? &key->own_port : &key->peer_port, 2);
+    bpf_skb_load_bytes(skb, l4 + 2, outgoing ? &key->peer_port : &key->own_port, 2);
+    return key->protocol == IPPROTO_TCP || key->protocol == IPPROTO_UDP;
+}
+
+// A stateful policy, as the AWS network policy agent's. Both of its programs end the chain. This one meets
+// what the guarded side sends.
+SEC("tc")
+int policy_sent(struct __sk_buff *skb) {
+    struct connection key = {};
+    const __u32 known = 1;
+    count_packet();
+    if (read_connection(skb, 1, &key))
+        bpf_map_update_elem(&connections, &key, &known, BPF_ANY);
+    return TC_ACT_OK;
+}
+
+// Admits replies, and whatever is for a port that is open: the lab's backends', the balancers' or a node
+// port.
+SEC("tc")
+int policy_received(struct __sk_buff *skb) {
+    struct connection key = {};
+    if (!read_connection(skb, 0, &key) || bpf_map_lookup_elem(&connections, &key))
+        return TC_ACT_OK;
+    __u16 port = bpf_ntohs(key.own_port);
+    return port == 8080 || port == 80 || (port >= 30000 && port <= 32767) ? TC_ACT_OK : TC_ACT_SHOT;
+}
 
 // A switch that gives every frame a priority: a tag with the VLAN id 0.
 SEC("tc")

@@ -15,17 +15,18 @@ export function nodeMaps() {
   };
 }
 
-/** A fresh load of neighbour.bpf.c: `program(name)`, `id(name)`, the packets it has `seen()`, and `close()`. */
+/** A fresh load of neighbour.bpf.c: `program(name)`, `map(name)`, `id(name)`, the packets it has `seen()`, and `close()`. */
 export async function loadNeighbour() {
   const object = addon().openObject(join(REPOSITORY, 'out/test-bpf/neighbour.bpf.o'));
   await object.load();
   const programs = new Map(object.programs().map(({ name }) => [name, object.program(name)]));
-  const counter = object.map('seen');
+  const maps = new Map(['seen', 'handover_hook', 'handover_met'].map((name) => [name, object.map(name)]));
   object.close();
   return {
     program: (name) => programs.get(name),
+    map: (name) => maps.get(name),
     id: (name) => programs.get(name).info().id,
-    seen: () => Number(counter.lookup(Buffer.alloc(4)).readBigUInt64LE()),
-    close: () => [counter, ...programs.values()].forEach((handle) => handle.close()),
+    seen: () => Number(maps.get('seen').lookup(Buffer.alloc(4)).readBigUInt64LE()),
+    close: () => [...maps.values(), ...programs.values()].forEach((handle) => handle.close()),
   };
 }

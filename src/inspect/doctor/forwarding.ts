@@ -31,7 +31,11 @@ function lackingHooks(plans: readonly DevicePlan[], { dataplane, pinDir, view }:
 export async function* checkHooks(patient: Patient): AsyncGenerator<Finding> {
   const { status, view } = patient;
   const plans = plansOf(patient);
-  let lacking = lackingHooks(plans, patient);
+  for (const { conflict } of status?.devices ?? [])
+    if (conflict) yield warning(conflict.problem, conflict.fix);
+  const awaitsCni = ({ link }: DevicePlan) =>
+    status?.devices.find(({ ifindex }) => ifindex === link.ifindex)?.awaitsCni;
+  let lacking = lackingHooks(plans, patient).filter((plan) => !awaitsCni(plan));
   if (lacking.length > 0 && status) lacking = lackingHooks(await sleep(GRACE_MS, lacking), patient);
   const fixFor = ({ link }: DevicePlan) => {
     const failure = status?.devices.find(({ ifindex }) => ifindex === link.ifindex)?.error;

@@ -1,18 +1,40 @@
 import { addon, type Direction, type FilterSlot } from '../../native/addon.js';
 import { codeOf, OperatorError } from '../../support/errors.js';
 import type { Channel } from '../netlink/channel.js';
-import { deleteClsact, filterHandles } from '../netlink/traffic-control.js';
-import { SEAT, type Program, type Seat, type TcHooks } from './hook.js';
+import { deleteClsact, EVERY_PROTOCOL, readFilters, type Filter } from '../netlink/traffic-control.js';
+import type { Move } from './handover.js';
+import { LAYOUT_1_SEAT, SEAT, type Program, type Seat, type TcHooks } from './hook.js';
 import type { Pins } from './pins.js';
 
 /** BPF filters can share a priority, and the newest runs first. One of another kind keeps its priority to itself. */
 const PRIORITIES = [1, 2, 3, 4];
+/** A hook that moves to the front of priority 1 needs a second handle there. */
+const SPARE_HANDLE = SEAT.handle + 1;
 
 const qdiscMark = (ifindex: number): string => `qdisc-${ifindex}`;
 
-function slotsOf(ifindex: number, direction: Direction, { handle } = SEAT): FilterSlot[] {
-  return PRIORITIES.map((priority) => ({ ifindex, direction, priority, handle }));
+function slotsOf(ifindex: number, direction: Direction, seat = SEAT): FilterSlot[] {
+  const slots = PRIORITIES.map((priority) => ({ ifindex, direction, priority, handle: seat.handle }));
+  return seat === SEAT ? [...slots, { ifindex, direction, priority: 1, handle: SPARE_HANDLE }] : slots;
 }
+
+const isHook = ({ kind, handle }: Filter): boolean =>
+  kind === 'bpf' && [SEAT.handle, SPARE_HANDLE].includes(handle);
+
+export const isForeign = (filter: Filter): boolean =>
+  !isHook(filter) && !(filter.kind === 'bpf' && filter.handle === LAYOUT_1_SEAT.handle);
+
+/** The first filter to run, if that is another tool's. */
+export function filterInFront(filters: readonly Filter[], direction: Direction): Filter | undefined {
+  const first = filters.find(
+    (each) => each.direction === direction && each.chain === 0 && (isHook(each) || isForeign(each)),
+  );
+  return first && isForeign(first) ? first : undefined;
+}
+
+/** No priority comes before 1. */
+export const canBePassed = ({ priority, kind, protocol }: Filter): boolean =>
+  priority > 1 || (kind === 'bpf' && protocol === EVERY_PROTOCOL);
 
 export function findSlot(ifindex: number, direction: Direction, seat?: Seat): FilterSlot | undefined {
   try {
@@ -46,7 +68,7 @@ export class ClsactHooks implements TcHooks {
     }
     this.#ensureQdisc(ifindex);
     let refusal: unknown;
-    for (const free of slotsOf(ifindex, direction)) {
+    for (const free of slotsOf(ifindex, direction).slice(0, PRIORITIES.length)) {
       try {
         addon().attachFilter(program.handle, free);
         return true;
@@ -62,18 +84,44 @@ export class ClsactHooks implements TcHooks {
 
   remove(ifindex: number, direction: Direction, seat?: Seat): boolean {
     const slot = this.#mayHaveFilters(ifindex) ? findSlot(ifindex, direction, seat) : undefined;
-    return slot !== undefined && addon().detachFilter(slot);
+    if (!slot || !addon().detachFilter(slot)) return false;
+    // A move that was cut short leaves two.
+    this.remove(ifindex, direction, seat);
+    return true;
   }
 
-  async hasForeignFilters(ifindex: number): Promise<boolean> {
-    if (this.qdiscOf(ifindex) !== 'clsact') return false;
-    return (await filterHandles(this.channel, ifindex)).some((handle) => handle !== SEAT.handle);
+  /** Everyone's, veer's too. */
+  async filtersOf(ifindex: number): Promise<Filter[]> {
+    const qdisc = this.qdiscOf(ifindex);
+    return qdisc === undefined ? [] : readFilters(this.channel, ifindex, qdisc);
+  }
+
+  /** Completes a move that a crash cut short. */
+  recover(ifindex: number, direction: Direction, filters: readonly Filter[]): void {
+    const [, behind] = filters.filter((filter) => filter.direction === direction && isHook(filter));
+    if (behind)
+      addon().detachFilter({ ifindex, direction, priority: behind.priority, handle: behind.handle });
+  }
+
+  moveToFront(ifindex: number, direction: Direction): Move {
+    let slot = findSlot(ifindex, direction)!;
+    return {
+      replace: (program) => addon().attachFilter(program, slot, { replace: true }),
+      putInFront: (program) => {
+        const old = slot;
+        const handle = old.priority === 1 && old.handle === SEAT.handle ? SPARE_HANDLE : SEAT.handle;
+        addon().attachFilter(program, { ifindex, direction, priority: 1, handle });
+        slot = { ifindex, direction, priority: 1, handle };
+        addon().detachFilter(old);
+      },
+    };
   }
 
   /** Removes the qdisc if veer added it and nobody else has come to use it. */
   async releaseQdisc(ifindex: number): Promise<void> {
     if (!this.pins.has(qdiscMark(ifindex))) return;
-    if ((await filterHandles(this.channel, ifindex)).length === 0) await deleteClsact(this.channel, ifindex);
+    if ((await readFilters(this.channel, ifindex, 'clsact')).length === 0)
+      await deleteClsact(this.channel, ifindex);
     this.pins.unmark(qdiscMark(ifindex));
   }
 
@@ -93,7 +141,7 @@ export class ClsactHooks implements TcHooks {
     // An ingress qdisc would accept the egress filter too, and run it on the wrong side.
     throw new OperatorError(
       'another qdisc has the place of clsact',
-      'use tcx (Linux 6.6 or later), or remove the bandwidth limit or other tool that added it',
+      'use tcx (Linux 6.6 or later), or have the tool that added it use clsact',
     );
   }
 }

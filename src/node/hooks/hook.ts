@@ -15,6 +15,12 @@ export interface Seat {
 export const SEAT: Seat = { prefix: 'tc', handle: 0x56454552 };
 export const LAYOUT_1_SEAT: Seat = { prefix: 'tcx', handle: 0x76656572 };
 
+/** Another tool's program that runs before a hook, and may keep packets from it. */
+export interface Conflict {
+  readonly problem: string;
+  readonly fix: string;
+}
+
 /** A program with its id, which every check compares. */
 export interface Program {
   readonly handle: BpfProgram;

@@ -2,7 +2,8 @@ import type { Settings } from '../../config/settings.js';
 import { addon, type Direction, type LinkInfo } from '../../native/addon.js';
 import { codeOf, messageOf, OperatorError } from '../../support/errors.js';
 import { LOOPBACK_IFINDEX } from '../netlink/links.js';
-import { SEAT, type Program, type Seat, type TcHooks } from './hook.js';
+import type { Move } from './handover.js';
+import { LAYOUT_1_SEAT, SEAT, type Program, type Seat, type TcHooks } from './hook.js';
 import type { Pins } from './pins.js';
 
 const pinName = (ifindex: number, direction: Direction, seat = SEAT): string =>
@@ -41,7 +42,6 @@ export function liveLink(pins: Pins, ifindex: number, direction: Direction): Lin
     : undefined;
 }
 
-/** veer attaches first in the chain, but does not fight a program that later goes before it. */
 export class TcxHooks implements TcHooks {
   readonly mode = 'tcx';
 
@@ -51,11 +51,24 @@ export class TcxHooks implements TcHooks {
     return addon().queryTcx(ifindex, direction).includes(program.id);
   }
 
-  /** `program` spares the look at the pin when it is the only one. */
-  hasForeignPrograms(ifindex: number, direction: Direction, program: Program): boolean {
-    const [first, second] = addon().queryTcx(ifindex, direction);
-    if (first === undefined || second !== undefined) return second !== undefined;
-    return first !== program.id && first !== this.pins.info(pinName(ifindex, direction))?.programId;
+  /** For each program of the chain in running order, whether it is another tool's. */
+  foreignIn(ifindex: number, direction: Direction, program: Program): boolean[] {
+    const isPinned = (id: number): boolean =>
+      [SEAT, LAYOUT_1_SEAT].some(
+        (seat) => this.pins.info(pinName(ifindex, direction, seat))?.programId === id,
+      );
+    return addon()
+      .queryTcx(ifindex, direction)
+      .map((id) => id !== program.id && !isPinned(id));
+  }
+
+  moveToFront(ifindex: number, direction: Direction): Move {
+    const name = pinName(ifindex, direction);
+    return {
+      replace: (program) => this.pins.update(name, program),
+      putInFront: (program) =>
+        this.pins.keep(name, addon().attachTcx(program, ifindex, direction, { first: true })),
+    };
   }
 
   ensure(ifindex: number, direction: Direction, program: Program): boolean {

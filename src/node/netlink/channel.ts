@@ -80,6 +80,20 @@ export class Channel {
     });
   }
 
+  /**
+   * Sends changes in one datagram, which the kernel works through even if this process dies. It goes on after one
+   * that fails, whose error this rejects with; the channel is of no further use then.
+   */
+  async change(...messages: Message[]): Promise<void> {
+    const last = messages.length - 1;
+    await this.#send(
+      ...messages.map((message, index) => ({
+        ...message,
+        flags: message.flags | Flag.REQUEST | (index === last ? Flag.ACK : 0),
+      })),
+    );
+  }
+
   close(): void {
     this.#isClosed = true;
     this.#socket.close();
@@ -87,11 +101,11 @@ export class Channel {
     this.#pending = undefined;
   }
 
-  #send(message: Message): Promise<Message[]> {
+  #send(...messages: Message[]): Promise<Message[]> {
     const result = this.#queue.then(
       () =>
         new Promise<Message[]>((resolve, reject) => {
-          this.#socket.send(encodeMessage(message));
+          this.#socket.send(Buffer.concat(messages.map(encodeMessage)));
           this.#pending = { replies: [], interrupted: false, resolve, reject };
         }),
     );

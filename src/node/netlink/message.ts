@@ -4,7 +4,14 @@ export const NETLINK_ROUTE = 0;
 export const NETLINK_NETFILTER = 12;
 export const NETLINK_GENERIC = 16;
 
-export const Flag = { REQUEST: 1, ACK: 4, DUMP_INTERRUPTED: 0x10, REPLACE: 0x100, DUMP: 0x300 } as const;
+export const Flag = {
+  REQUEST: 1,
+  ACK: 4,
+  DUMP_INTERRUPTED: 0x10,
+  REPLACE: 0x100,
+  DUMP: 0x300,
+  CREATE: 0x400,
+} as const;
 
 const HEADER_BYTES = 16;
 const ATTRIBUTE_TYPE_MASK = 0x3fff;

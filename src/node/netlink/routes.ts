@@ -1,7 +1,7 @@
 import { ADDRESS_BYTES, familyOf, writeAddress } from '../../support/address.js';
 import { tolerate, withChannel, type Channel } from './channel.js';
 import { AddressFamily, addressText } from './links.js';
-import { aligned, attribute, attributesOf, NETLINK_ROUTE, type Attributes } from './message.js';
+import { aligned, attribute, attributesOf, Flag, NETLINK_ROUTE, type Attributes } from './message.js';
 
 export const RouteMessage = { NEW: 24, DELETE: 25, GET: 26 } as const;
 export const ROUTE_HEADER_BYTES = 12;
@@ -20,6 +20,8 @@ const RTN = { UNICAST: 1, LOCAL: 2 } as const;
 const RT_TABLE_LOCAL = 255;
 const RTPROT_KERNEL = 2;
 const NEXT_HOP_HEADER_BYTES = 8;
+const RTM_NEWNEIGH = 28;
+const NTF_USE = 1;
 export const RTM_GETNEIGH = 30;
 export const NEIGHBOUR_HEADER_BYTES = 12;
 export const NDA = { DST: 1, LLADDR: 2, MASTER: 9 } as const;
@@ -130,6 +132,18 @@ export async function routeTo(address: string): Promise<ChosenRoute | undefined>
     gateway: gateway && addressText(gateway),
     source: source && addressText(source),
   };
+}
+
+/** Has the kernel find a neighbour's MAC address, as a packet for it would. */
+export function solicit(channel: Channel, ifindex: number, address: string): Promise<void> {
+  const [header, destination] = questionAbout(address);
+  header.writeInt32LE(ifindex, 4);
+  header[10] = NTF_USE;
+  return channel.change({
+    type: RTM_NEWNEIGH,
+    flags: Flag.CREATE,
+    body: Buffer.concat([header, destination]),
+  });
 }
 
 /** The port on which a bridge last heard from a neighbour, if it remembers. */

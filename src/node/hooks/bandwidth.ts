@@ -1,0 +1,18 @@
+// The CNI bandwidth plugin limits what a pod sends with an ingress qdisc, whose one filter redirects every packet to
+// an ifb device. That qdisc takes the place of clsact, and the plugin fails if it finds the place taken.
+import type { Devices } from '../devices.js';
+import type { Filter } from '../netlink/traffic-control.js';
+
+/** How long a new pod's veth is left without clsact. Nothing tells when its CNI plugins have finished. */
+export const CNI_PATIENCE_MS = 5000;
+
+/** Such a filter looks at no address, and the ifb device hands every packet back. */
+export function isShapingRedirect({ redirectsTo }: Filter, devices: Devices): boolean {
+  return redirectsTo !== undefined && devices.links.get(redirectsTo)?.kind === 'ifb';
+}
+
+/** The plugin's filter, if these are the filters of its ingress qdisc. */
+export function bandwidthFilter(filters: readonly Filter[], devices: Devices): Filter | undefined {
+  const [only, another] = filters;
+  return only && !another && isShapingRedirect(only, devices) ? only : undefined;
+}

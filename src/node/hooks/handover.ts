@@ -1,0 +1,38 @@
+// Moves a hook in front of other tools' programs without a gap (see bpf/hooks/handover.h).
+import type { MapName } from '../../dataplane/dataplane.js';
+import type { BpfMap, BpfProgram } from '../../native/addon.js';
+
+const FIRST = Buffer.alloc(4);
+
+/** The steps that differ between tcx and clsact. */
+export interface Move {
+  /** Replaces the program at the hook's place. */
+  replace(program: BpfProgram): void;
+  /** Attaches this at the front, makes that the hook's place, and then removes the old one. */
+  putInFront(program: BpfProgram): void;
+}
+
+export class Handover {
+  constructor(
+    private readonly map: (name: MapName) => BpfMap,
+    private readonly program: (name: string) => BpfProgram,
+  ) {}
+
+  /** The hook works after each step, so the agent may die at any. */
+  run(hook: BpfProgram, move: Move): void {
+    const met = this.map('handover_met');
+    met.update(FIRST, Buffer.alloc(met.info().valueBytes));
+    this.map('handover_hook').update(FIRST, Buffer.from(Uint32Array.of(hook.fd).buffer));
+    move.replace(this.program('handover_behind'));
+    try {
+      move.putInFront(this.program('handover_front'));
+    } finally {
+      move.replace(hook);
+    }
+  }
+
+  /** Lets go of an earlier agent's program, and so of its maps. Only once every hook has been replaced. */
+  releaseOldHook(): void {
+    this.map('handover_hook').delete(FIRST);
+  }
+}
