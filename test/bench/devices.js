@@ -4,6 +4,7 @@ import { join } from 'node:path';
 import { monitorEventLoopDelay } from 'node:perf_hooks';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { loadSettings } from '../../dist/config/load.js';
+import { addon } from '../../dist/native/addon.js';
 import { NodeNetwork } from '../../dist/node/network.js';
 import { createLogger } from '../../dist/support/log.js';
 import { loadNeighbour, nodeMaps } from '../cluster/neighbour.js';
