@@ -16,6 +16,7 @@
 #include <array>
 #include <functional>
 #include <map>
+#include <memory>
 #include <string_view>
 
 namespace veer {
@@ -62,8 +63,11 @@ constexpr uint8_t RULE = 6;
 class Pages {
   public:
     explicit Pages(size_t size)
-        : size(size), start(mmap(nullptr, size, PROT_READ | PROT_WRITE,
-                                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0)) {}
+        : size(size), start(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) {
+        // Most of the time that a large table takes goes to page faults.
+        if (data() != nullptr)
+            madvise(start, size, MADV_HUGEPAGE);
+    }
     Pages(const Pages &) = delete;
     Pages(Pages &&) = delete;
     Pages &operator=(const Pages &) = delete;
@@ -133,7 +137,7 @@ class IptablesReader : public Napi::AsyncWorker {
         auto reading = Napi::Object::New(Env());
         reading.Set("digest", digest);
         if (digest != knownDigest)
-            reading.Set("records", Napi::Buffer<char>::Copy(Env(), records.data(), records.size()));
+            reading.Set("records", Napi::Buffer<char>::Copy(Env(), records->data(), recordBytes));
         outcome.Resolve(reading);
     }
 
@@ -173,8 +177,13 @@ class IptablesReader : public Napi::AsyncWorker {
         for (uint8_t hook = 0; hook < HOOKS; hook++)
             digest +=
                 (info.validHooks & (1U << hook)) != 0 ? " " + std::to_string(info.hookEntries[hook]) : "";
-        if (digest != knownDigest)
-            writeRecords(entries, info);
+        if (digest == knownDigest)
+            return 0;
+        // No record is twice as long as its entry, and pages that are not written to cost nothing.
+        records = std::make_unique<Pages>(2 * size_t{info.size});
+        if (records->data() == nullptr)
+            return -ENOMEM;
+        writeRecords(entries, info);
         return 0;
     }
 
@@ -202,8 +211,10 @@ class IptablesReader : public Napi::AsyncWorker {
 
     void addRecord(uint8_t kind, std::string_view bytes) {
         const auto length = static_cast<uint32_t>(bytes.size());
-        records.push_back(static_cast<char>(kind));
-        records.append(reinterpret_cast<const char *>(&length), sizeof length).append(bytes);
+        char *record = records->data() + recordBytes;
+        record[0] = static_cast<char>(kind);
+        memcpy(record + 1, &length, sizeof length);
+        recordBytes += 1 + sizeof length + bytes.copy(record + 1 + sizeof length, length);
     }
 
     void addRule(char *entry, size_t at, const std::map<size_t, std::string_view> &chains) {
@@ -264,7 +275,8 @@ class IptablesReader : public Napi::AsyncWorker {
     Descriptor socket;
     int result = 0;
     std::string digest;
-    std::string records;
+    std::unique_ptr<Pages> records;
+    size_t recordBytes = 0;
 };
 
 } // namespace

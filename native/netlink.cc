@@ -8,13 +8,16 @@
 
 namespace veer {
 
+constexpr size_t LARGEST_DUMP_BYTES = 32768;
+
 class NetlinkSocket : public Reader {
   public:
     static constexpr const char *NAME = "NetlinkSocket";
 
     NetlinkSocket(Napi::Env env, Napi::Object options)
         : Reader(env, openSocket(env, options), "veer:netlink"), onData(callback(options, "onData")),
-          onOverflow(callback(options, "onOverflow")), onError(callback(options, "onError")) {}
+          onOverflow(callback(options, "onOverflow")), onError(callback(options, "onError")),
+          peeked(toOption(options, "largeDumps") ? LARGEST_DUMP_BYTES : 0) {}
 
     void send(Call call) const {
         const Bytes datagram = toBytes(call[0], "datagram");
@@ -72,7 +75,7 @@ class NetlinkSocket : public Reader {
     bool readOne(Napi::Env env) override {
         if (isPaused)
             return false;
-        int size = orErrno(recv(fd(), nullptr, 0, MSG_PEEK | MSG_TRUNC));
+        int size = orErrno(recv(fd(), peeked.data(), peeked.size(), MSG_PEEK | MSG_TRUNC));
         if (size >= 0) {
             auto datagram = Napi::Buffer<uint8_t>::New(env, size);
             size = orErrno(recv(fd(), datagram.Data(), datagram.Length(), 0));
@@ -95,6 +98,8 @@ class NetlinkSocket : public Reader {
     Napi::FunctionReference onData;
     Napi::FunctionReference onOverflow;
     Napi::FunctionReference onError;
+    // The kernel makes the datagrams of a dump as large as the largest buffer that it has been offered.
+    std::vector<uint8_t> peeked;
     bool isPaused = false;
 };
 

@@ -181,6 +181,8 @@ export interface NetlinkOptions {
   /** Multicast groups by number, not as a mask. */
   readonly groups?: readonly number[];
   readonly receiveBufferBytes?: number;
+  /** Dumps come in datagrams of 32 KiB instead of a page. Some dumps count from their start for each datagram. */
+  readonly largeDumps?: boolean;
   /** One datagram from the kernel, which holds one message or more. */
   readonly onData: (datagram: Buffer) => void;
   /** The kernel dropped messages (ENOBUFS). The socket goes on working. */

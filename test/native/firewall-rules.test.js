@@ -459,8 +459,22 @@ describe('50,000 rules', () => {
   const COUNT = 50_000;
   /** Well above the usual 10 ms, for the garbage collector, and well below the time that the whole job takes. */
   const LONGEST_STALL_MS = 100;
-  const rules = (version) =>
-    `:FORWARD ACCEPT [0:0]\n${lines(COUNT, (index) => `-A FORWARD -s ${address(index)} -p tcp --dport ${version} -m comment --comment r${index} -j DROP`)}`;
+  const BACKENDS = {
+    nftables: {
+      load: ['nft', '-f'],
+      text: (
+        version,
+      ) => `flush ruleset\ntable ip filter { chain FORWARD { type filter hook forward priority 0;
+        ${lines(COUNT, (index) => `ip saddr ${address(index)} tcp dport ${version} counter drop comment "r${index}"`)}\n}\n}`,
+      change: 'nft insert rule ip filter FORWARD accept',
+    },
+    'iptables-legacy': {
+      load: ['iptables-legacy-restore'],
+      text: (version) =>
+        `*filter\n${lines(COUNT, (index) => `-A FORWARD -s ${address(index)} -p tcp --dport ${version} -m comment --comment r${index} -j DROP`)}\nCOMMIT`,
+      change: 'iptables-legacy -I FORWARD -j ACCEPT',
+    },
+  };
 
   /** Time in which this process did not run is not counted, so that a busy machine does not fail the test. */
   function measureStalls(t) {
@@ -477,30 +491,25 @@ describe('50,000 rules', () => {
     return () => longest;
   }
 
-  for (const [tool, backend] of [
-    ['iptables-nft', 'nftables'],
-    ['iptables-legacy', 'iptables-legacy'],
-  ]) {
-    test(`of ${tool} are read while they change, and followed when all are replaced`, async (t) => {
-      const [first, second] = [1, 2].map((version) =>
-        saved(`version-${version}`, `*filter\n${rules(version)}\nCOMMIT`),
-      );
+  for (const [backend, { load, text, change }] of Object.entries(BACKENDS)) {
+    test(`of ${backend} are read while they change, and followed when all are replaced`, async (t) => {
+      const [first, second] = [1, 2].map((version) => saved(`version-${version}`, text(version)));
       const place = `${backend} ip filter FORWARD`;
-      await exec([`${tool}-restore`, first]);
+      await exec([...load, first]);
       const churn = new Process([
         'sh',
         '-ec',
-        `while [ ! -e ${SCRATCH}/${tool}-done ]; do ${tool} -I FORWARD -j ACCEPT; sleep 1; done`,
+        `while [ ! -e ${SCRATCH}/${backend}-done ]; do ${change}; sleep 1; done`,
       ]);
       t.after(() => churn.kill());
       const longestStall = measureStalls(t);
       const { watcher, events, shows } = await watch(t);
       assert.deepEqual(watcher.current.failures, []);
       await until('a change', () => events.includes('change'));
-      saved(`${tool}-done`, '');
+      saved(`${backend}-done`, '');
       assert.equal((await churn.exited).code, 0, churn.logs);
 
-      await exec([`${tool}-restore`, second]);
+      await exec([...load, second]);
       await shows('the new rules', (ruleset) => {
         const [rule] = baseChain(ruleset, place).rules(EVERY_TRAIT);
         return ruleText(rule).includes('destinationPort=2');
@@ -509,7 +518,8 @@ describe('50,000 rules', () => {
       assert.ok(!events.includes('lost'), 'notifications were lost');
       const expected = lines(COUNT, (index) => `${address(index)} r${index}`);
       const found = [...baseChain(watcher.current, place).rules(EVERY_TRAIT)].map(
-        ({ matches, comment }) => `${rangesText(matches[1].ranges)} ${comment}`,
+        ({ matches, comment }) =>
+          `${rangesText(matches.find(({ field }) => field === 'source').ranges)} ${comment}`,
       );
       assert.ok(found.join('\n') === expected, 'the rules differ');
     });

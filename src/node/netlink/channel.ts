@@ -11,6 +11,8 @@ export interface Listener {
   readonly groups: readonly number[];
   /** How much may wait to be read. The kernel doubles it. */
   readonly bufferBytes?: number;
+  /** See NetlinkOptions. */
+  readonly largeDumps?: boolean;
   /** Gets notifications and replies alike, in the order in which the kernel made them. */
   onMessage(message: Message): void;
   /** Messages were lost, and the channel has closed. */
@@ -48,6 +50,7 @@ export class Channel {
       protocol,
       ...(listener && {
         groups: listener.groups,
+        largeDumps: listener.largeDumps ?? false,
         receiveBufferBytes: listener.bufferBytes ?? EVENT_BUFFER_BYTES,
       }),
       onData: (datagram) => {

@@ -8,10 +8,17 @@ const HEADER_BYTES = 4;
 
 export const headerFor = (family: number): Buffer => Buffer.of(family, 0, 0, 0);
 
+/** A few short names make up nearly all the text, and to compare one is much cheaper than to decode it. */
+const recentTexts = new Array<string>(256).fill('');
+
 export function textAt(bytes: Buffer, start: number, maxLength: number): string {
-  let end = start;
-  while (end < start + maxLength && bytes[end]) end++;
-  return bytes.toString('utf8', start, end);
+  let [end, hash] = [start, 0];
+  while (end < start + maxLength && bytes[end]) hash = (hash * 31 + bytes[end++]!) & 255;
+  const recent = recentTexts[hash]!;
+  let isSame = recent.length === end - start;
+  for (let at = start; isSame && at < end; at++)
+    isSame = bytes[at]! < 128 && bytes[at] === recent.charCodeAt(at - start);
+  return isSame ? recent : (recentTexts[hash] = bytes.toString('utf8', start, end));
 }
 
 export function bigEndian(bytes: Buffer, start = 0, length = bytes.length): bigint {

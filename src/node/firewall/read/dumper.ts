@@ -6,10 +6,12 @@ import { pace } from './pace.js';
 /** Returning false ends the dump, and a promise makes it wait. */
 type Visitor = (message: Message) => boolean | void | Promise<boolean>;
 
+const IGNORE: Visitor = () => {};
+
 /** Runs netfilter's dumps one at a time, without keeping their messages or holding up the event loop. */
 export class Dumper {
   #channel: Channel | undefined;
-  #visit: Visitor = () => {};
+  #visit: Visitor = IGNORE;
   #isClosed = false;
 
   /** Of an object that is not there, it visits nothing. Whether the rules changed meanwhile is for the caller to find out. */
@@ -34,6 +36,9 @@ export class Dumper {
       await this.#connect().dump(type, ...body);
     } catch (error) {
       if (!wasEnded && codeOf(error) !== 'EINTR' && codeOf(error) !== 'ENOENT') throw failure ?? error;
+    } finally {
+      // It may hold all that was dumped.
+      this.#visit = IGNORE;
     }
   }
 
@@ -55,6 +60,7 @@ export class Dumper {
     if (this.#isClosed) throw new Error('the reader is closed');
     return (this.#channel ??= new Channel(NETLINK_NETFILTER, {
       groups: [],
+      largeDumps: true,
       onMessage: (message) => {
         void this.#visit(message);
         this.#channel?.holdUntil(pace(1 + (message.body.length >> 8)));

@@ -17,6 +17,7 @@ const MAX_TABLE_BYTES = 64 * 2 ** 20;
 const TABLE_LISTS = { IPv4: '/proc/net/ip_tables_names', IPv6: '/proc/net/ip6_tables_names' };
 const HOOKS = ['prerouting', 'input', 'forward', 'output', 'postrouting'] as const;
 const PRIORITIES: Readonly<Record<string, number>> = { raw: -300, mangle: -150, filter: 0, security: 50 };
+const HASHED_AT_ONCE = 64 * 2 ** 10;
 const RECORD = { headerBytes: 5, rule: 6 };
 
 function priorityOf(table: string, hook: Hook['name']): number {
@@ -53,6 +54,15 @@ function* chainsIn(records: Buffer): Generator<ChainRecords> {
   }
 }
 
+async function digestOf(bytes: Buffer): Promise<string> {
+  const hash = createHash('sha256');
+  for (let at = 0; at < bytes.length; at += HASHED_AT_ONCE) {
+    hash.update(bytes.subarray(at, at + HASHED_AT_ONCE));
+    await pace(16);
+  }
+  return hash.digest('base64');
+}
+
 class LegacyTable {
   snapshot: Table | undefined;
   #digest = '';
@@ -87,7 +97,7 @@ class LegacyTable {
     const visible = new Map<string, StoredChain>();
     let [tracks, hasKubeProxy] = [0, false];
     for (const found of chainsIn(records)) {
-      const digest = createHash('sha256').update(found.rules).digest('base64');
+      const digest = await digestOf(found.rules);
       let entry = known.get(found.name);
       if (entry?.digest !== digest) {
         const isHidden = isKubeProxyChain(table, found.name);

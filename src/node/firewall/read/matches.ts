@@ -37,7 +37,9 @@ export const valueIn = (field: Field, ranges: Ranges): readonly Match[] =>
 /** What to add to the bytes of an address to get its number. */
 export const addressBase = (family: Family): bigint => (family === 'IPv4' ? ADDRESSES.IPv4[0]![0] : 0n);
 
-export const allOnes = (bytes: number): bigint => (1n << BigInt(8 * bytes)) - 1n;
+const ALL_ONES: bigint[] = [];
+
+export const allOnes = (bytes: number): bigint => (ALL_ONES[bytes] ??= (1n << BigInt(8 * bytes)) - 1n);
 
 /** The bits that a mask leaves out, if it is a prefix. */
 export function hostBits(mask: bigint, bytes: number): bigint | undefined {

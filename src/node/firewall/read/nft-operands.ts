@@ -79,6 +79,7 @@ function fieldMatches(
   { length, mask, xor }: Operand,
   ranges: Ranges,
 ): readonly Match[] | undefined {
+  if (length === size && !family && mask === allOnes(length) && xor === 0n) return valueIn(field, ranges);
   const hosts = hostBits(mask, length);
   if (hosts === undefined || xor !== 0n) return undefined;
   const [unloaded, base] = [BigInt(8 * (size - length)), family ? addressBase(family) : 0n];

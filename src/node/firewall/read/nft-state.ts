@@ -106,7 +106,7 @@ export class NftState {
     if (kind !== Kind.RULE || !isAdded) this.#finishDeletion();
     if (kind === Kind.TABLE) return void this.#applyTable(message.body[0]!, family, attributes, isAdded);
 
-    const table = this.#tableOf(message);
+    const table = this.#tableOf(message, attributes);
     if (!table) return void (isAdded && this.#listener.onLost());
     if (table.isOwn) return undefined;
     if (kind === Kind.CHAIN) return this.#applyChain(table, attributes, isAdded);
@@ -129,8 +129,8 @@ export class NftState {
     this.tables.delete(`${table.familyNumber} ${table.name}`);
   }
 
-  #tableOf(message: Message): NftTable | undefined {
-    return this.tables.get(`${message.body[0]} ${AttributeList.of(message).text(TABLE.name)}`);
+  #tableOf(message: Message, attributes = AttributeList.of(message)): NftTable | undefined {
+    return this.tables.get(`${message.body[0]} ${attributes.text(TABLE.name)}`);
   }
 
   #touch(chain: NftChain): void {

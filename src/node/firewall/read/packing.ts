@@ -27,9 +27,11 @@ export function unpack(packed: string): Buffer {
   if (scratch.length < 8 * packed.length) scratch = Buffer.alloc(8 * packed.length);
   const bytes = scratch;
   let length = 0;
-  for (let at = 0; at < packed.length;) {
-    const bitmap = packed.charCodeAt(at++);
-    for (let bit = 1; bit < 256; bit <<= 1) bytes[length++] = bitmap & bit ? packed.charCodeAt(at++) : 0;
+  bytes.fill(0, 0, 8 * packed.length);
+  for (let at = 0; at < packed.length; length += 8) {
+    for (let bitmap = packed.charCodeAt(at++); bitmap !== 0; bitmap &= bitmap - 1) {
+      bytes[length + 31 - Math.clz32(bitmap & -bitmap)] = packed.charCodeAt(at++);
+    }
   }
   return bytes.subarray(0, length);
 }
