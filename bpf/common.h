@@ -23,6 +23,8 @@
 #define CONTINUE (-2)
 // The hook is to refuse the packet, for the reason in packet->decision.
 #define REFUSE (-4)
+// The packet is for a frontend, but a netfilter rule comes first, so no hook is to touch it.
+#define LEAVE (-6)
 
 // Hides what the compiler knows of a value, so that it keeps a bounds check that the verifier needs.
 #define OPAQUE(value) asm volatile("" : "+r"(value))

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "layout/decision.h"
+#include "layout/firewall.h"
 #include "layout/flows.h"
 #include "layout/node.h"
 #include "layout/services.h"
@@ -33,6 +34,8 @@ MAP(ARRAY, __u32, struct config, 1, 0) config SEC(".maps");
 HASH_MAP(__u32, struct device, 16384) devices SEC(".maps");
 HASH_MAP(struct local_address_key, struct local_address, 65536) local_addresses SEC(".maps");
 MAP(LPM_TRIE, struct local_route_key, __u32, 65536, BPF_F_NO_PREALLOC) local_routes SEC(".maps");
+MAP(ARRAY, __u32, struct reading, 2, 0) readings SEC(".maps");
+MAP(ARRAY, __u32, struct firewall_lease, 1, 0) firewall_lease SEC(".maps");
 
 // Written by the programs.
 MAP(LRU_HASH, struct fragment_key, struct fragment, 8192, 0) fragments SEC(".maps");
@@ -47,6 +50,11 @@ struct {
     __uint(type, BPF_MAP_TYPE_RINGBUF);
     __uint(max_entries, 1 << 16);
 } busy_flows SEC(".maps");
+
+struct {
+    __uint(type, BPF_MAP_TYPE_RINGBUF);
+    __uint(max_entries, 1 << 16);
+} handovers SEC(".maps");
 
 // Shared with `veer trace`. The agent only pins them.
 MAP(ARRAY, __u32, struct trace_filter, 1, 0) trace_filter SEC(".maps");

@@ -4,6 +4,7 @@
 #include "hooks/cut_flow.h"
 #include "hooks/egress.h"
 #include "hooks/explain.h"
+#include "hooks/finish_handover.h"
 #include "hooks/grant_shortcut.h"
 #include "hooks/handover.h"
 #include "hooks/ingress.h"

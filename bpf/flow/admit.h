@@ -1,4 +1,4 @@
-// What becomes of a packet that has no flow. Each step returns a verdict, REFUSE, or CONTINUE with
+// What becomes of a packet that has no flow. Each step returns a verdict, REFUSE, LEAVE, or CONTINUE with
 // packet->flow set.
 #pragma once
 
@@ -19,11 +19,10 @@ static __always_inline bool belongs_to_netfilter(struct __sk_buff *skb, struct p
     struct decision *decision = &packet->decision;
     if (key->protocol != IPPROTO_UDP || key->side != SIDE_INGRESS || !find_frontend(decision))
         return false;
-    enum conntrack_answer answer = ask_conntrack(skb, packet, key);
+    enum conntrack_answer answer = use_conntrack(skb, packet, key, ENTRY_READ);
     return answer == CONNTRACK_REPLY ||
            (answer == CONNTRACK_TRANSLATED &&
-            is_member(decision->frontend.service_id, &packet->conntrack_backend.address,
-                      packet->conntrack_backend.port));
+            is_member(decision->frontend.service_id, &packet->entry.backend, packet->entry.backend_port));
 }
 
 // A socket hook has chosen this connection's backend, whose address happens to be a frontend too.
@@ -38,6 +37,32 @@ static __always_inline int turn_away(const struct packet *packet) {
     return packet->decision.outcome == OUTCOME_REFUSE ? REFUSE : drop(packet, packet->decision.reason);
 }
 
+// The way for a new flow to packet->decision's frontend.
+__noinline int find_way(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return WAY_CLOSED;
+    struct decision *decision = &packet->decision;
+    if (packet->ip.key.side == SIDE_INGRESS) {
+        choose_way(decision,
+                   (packet->device.flags & DEVICE_FLAG_FOREIGN_PROGRAMS) ||
+                       (reading_says(READING_FOREIGN_PROGRAMS) && leaves_by_foreign_program(skb, packet)));
+        if (is_unhooked(packet)) {
+            find_demands(decision, ENTRY_DEMANDS);
+            decision->way = WAY_CONNTRACK;
+        }
+    } else if (choose_way(decision, false) == WAY_NETFILTER &&
+               ask_conntrack(skb, packet, &packet->ip.key) != CONNTRACK_NOTHING) {
+        // The packet has been through the rules, and they did track it.
+        decision->way = way_of_node_flow(decision);
+    }
+    return decision->way;
+}
+
+// Without conntrack, a pod that has no hook is served like the node, which skips the rules about its backend.
+static __always_inline bool cannot_stand_in(const struct packet *packet) {
+    return reading_says(READING_FILTERS) || is_local_address(&packet->ip.key.source);
+}
+
 // NEXT if the packet is for no frontend.
 __noinline int admit_to_service(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
@@ -46,7 +71,12 @@ __noinline int admit_to_service(struct __sk_buff *skb, struct packet *packet) {
     bool from_node = packet->ip.key.side == SIDE_EGRESS;
     // Read before the maps: if they change from here on, the flow's next packet checks its backend.
     __u32 epoch = current_epoch();
-    ask_about(packet, arrival_of(packet));
+    bool stands_in = from_node && skb->ingress_ifindex;
+    ask_about(packet, stands_in ? ARRIVAL_POD : arrival_of(packet));
+    if (stands_in) {
+        decision->question.device = REGION_DEVICE_POD;
+        decision->question.device_flags = DEVICE_FLAG_POD_SOURCE;
+    }
     if (belongs_to_netfilter(skb, packet) || (from_node && was_connected_to_backend(skb)))
         return NEXT;
 
@@ -54,22 +84,28 @@ __noinline int admit_to_service(struct __sk_buff *skb, struct packet *packet) {
     if (outcome == OUTCOME_PASS)
         return NEXT;
     packet->service_id = decision->frontend.service_id;
+    enum way way = find_way(skb, packet);
+    if (way == WAY_NETFILTER) {
+        count_event(EVENT_LEFT_TO_NETFILTER);
+        return LEAVE;
+    }
     if (outcome != OUTCOME_TRANSLATE)
         return turn_away(packet);
+    if (stands_in ? cannot_stand_in(packet) : from_node && way == WAY_CLOSED)
+        return drop(packet, stands_in ? DROP_NO_HOOK : DROP_FIREWALL);
     draft_service_flow(packet, epoch);
     enum drop_reason reason = from_node ? plan_node_flow(skb, packet) : plan_inbound_flow(skb, packet);
     return reason ? drop(packet, reason) : open_or_drop(skb, packet, false);
 }
 
-// Without conntrack to ask, a UDP flow that leaves from a node port's number gets an entry of its own, so
-// that its replies are not taken for a new client's.
-static __always_inline bool hides_behind_node_port(const struct packet *packet) {
-    if (HAS_CONNTRACK)
-        return false;
+// A UDP flow that leaves from a node port's number, and that conntrack does not know of, gets a flow of its
+// own, so that its replies are not taken for a new client's.
+static __always_inline bool hides_behind_node_port(struct __sk_buff *skb, struct packet *packet) {
     const struct flow_key *key = &packet->ip.key;
     return key->protocol == IPPROTO_UDP && key->side == SIDE_EGRESS && packet->device.kind == DEVICE_UPLINK &&
            is_node_port(&key->source, key->protocol, key->source_port) && is_local_address(&key->source) &&
-           !configured(CONFIG_DRAINING);
+           !configured(CONFIG_DRAINING) &&
+           ask_conntrack(skb, packet, &packet->other_side) == CONNTRACK_NOTHING;
 }
 
 // A new connection that is not a Service's gets another source port if a flow would take its replies.
@@ -87,7 +123,7 @@ __noinline int give_way(struct __sk_buff *skb, struct packet *packet) {
     bool clashes =
         may_have_flow(reply) && is_taken(packet, reply, hash_tuple(reply), ROLE_REVERSE | ROLE_SNAT_REVERSE,
                                          configured(CONFIG_DRAINING) ? NEED_TIME_WAIT : NEED_SCARCE);
-    if (!clashes && !hides_behind_node_port(packet))
+    if (!clashes && !hides_behind_node_port(skb, packet))
         return NEXT;
 
     bool on_loopback = packet->device.kind == DEVICE_LOOPBACK;

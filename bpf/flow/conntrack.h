@@ -1,15 +1,21 @@
-// What netfilter knows of a tuple. Read only, and only in the object built WITH_CONNTRACK: where conntrack is
-// a module, resolving its functions takes CAP_SYS_ADMIN.
+// The kernel's connection tracking, in the object built WITH_CONNTRACK: where conntrack is a module,
+// resolving its functions takes CAP_SYS_ADMIN.
 #pragma once
 
 #include "../packet/packet.h"
+#include "../service/firewall.h"
 
 enum conntrack_answer {
     CONNTRACK_NOTHING, // Or a TCP connection that is over.
     CONNTRACK_REQUEST,
     CONNTRACK_REPLY,
-    CONNTRACK_TRANSLATED, // A request that it sends elsewhere: to packet->conntrack_backend.
+    CONNTRACK_TRANSLATED, // A request that it sends elsewhere.
 };
+
+#define CONNTRACK_STATUS_SEEN_REPLY (1 << 1)
+#define CONNTRACK_STATUS_ASSURED (1 << 2)
+#define CONNTRACK_STATUS_SRC_NAT (1 << 4)
+#define CONNTRACK_STATUS_DST_NAT (1 << 5)
 
 // Returns the size that the kernel expects with it.
 static __always_inline __u32 fill_socket_tuple(struct bpf_sock_tuple *tuple, const struct flow_key *key,
@@ -25,66 +31,61 @@ static __always_inline __u32 fill_socket_tuple(struct bpf_sock_tuple *tuple, con
     return sizeof(tuple->ipv4);
 }
 
-#ifdef WITH_CONNTRACK
-#define HAS_CONNTRACK true
+enum entry_use {
+    ENTRY_ASK,    // Only for the answer.
+    ENTRY_READ,   // Also into packet->entry.
+    ENTRY_REMOVE, // After reading it.
+};
 
-#define CONNTRACK_STATUS_DST_NAT (1 << 5)
+#ifdef WITH_CONNTRACK
+#include "conntrack_kernel.h"
+
 #define CONNTRACK_TCP_TIME_WAIT 7
 #define CONNTRACK_TCP_CLOSE 8
+// Enough for the first packet to get there, which gives the entry conntrack's own timeout.
+#define NEW_ENTRY_MILLISECONDS 2000
 
-// The fields that are read; libbpf finds their offsets in the running kernel.
-#pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
-struct nf_conntrack_tuple_hash {
-    struct nf_conntrack_tuple {
-        struct nf_conntrack_man {
-            union nf_inet_addr {
-                __u32 all[4];
-            } u3;
-            union nf_conntrack_man_proto {
-                __be16 all;
-            } u;
-        } src;
-    } tuple;
-};
-
-struct nf_conn {
-    struct nf_conntrack_tuple_hash tuplehash[2];
-    unsigned long status;
-    union nf_conntrack_proto {
-        struct ip_ct_tcp {
-            struct ip_ct_tcp_state {
-                __u32 td_maxack;
-            } seen[2];
-            __u8 state;
-        } tcp;
-    } proto;
-};
-#pragma clang attribute pop
-
-struct bpf_ct_opts {
-    __s32 netns_id;
-    __s32 error;
-    __u8 l4proto;
-    __u8 dir;
-    __u8 reserved[2];
-};
-
-struct nf_conn *bpf_skb_ct_lookup(struct __sk_buff *skb, struct bpf_sock_tuple *tuple, __u32 tuple_size,
-                                  struct bpf_ct_opts *options, __u32 options_size) __ksym;
-void bpf_ct_release(struct nf_conn *connection) __ksym;
-
-static __always_inline void read_translation(const struct nf_conn *connection, struct packet *packet) {
-    struct member_key *backend = &packet->conntrack_backend;
-    backend->port = connection->tuplehash[1].tuple.src.u.all;
-    backend->address.words[0] = connection->tuplehash[1].tuple.src.u3.all[0];
-    backend->address.words[1] = connection->tuplehash[1].tuple.src.u3.all[1];
-    backend->address.words[2] = connection->tuplehash[1].tuple.src.u3.all[2];
-    backend->address.words[3] = connection->tuplehash[1].tuple.src.u3.all[3];
-    if (!packet->ip.is_v6)
-        set_v4(&backend->address, backend->address.words[0]);
+static __always_inline void read_address(struct address *address, const union nf_inet_addr *from,
+                                         bool is_v6) {
+    address->words[0] = from->all[0];
+    address->words[1] = from->all[1];
+    address->words[2] = from->all[2];
+    address->words[3] = from->all[3];
+    if (!is_v6)
+        set_v4(address, address->words[0]);
 }
 
-__noinline int ask_conntrack(struct __sk_buff *skb, struct packet *packet, const struct flow_key *key) {
+// A flush of the rules turns conntrack and NAT off, and nothing would then look at an entry. Both have a hook
+// before routing and one after, and reassembly has a third before.
+static __always_inline bool has_nat_hooks(const struct nf_conn *connection, bool is_v6) {
+    const struct netns_nf *hooks = &connection->ct_net.net->nf;
+    const struct nf_hook_entries *before = hooks->hooks_ipv4[0];
+    const struct nf_hook_entries *after = hooks->hooks_ipv4[4];
+    if (is_v6) {
+        COMPILER_BARRIER(); // Or the compiler picks between two addresses, which the verifier cannot follow.
+        before = hooks->hooks_ipv6[0];
+        after = hooks->hooks_ipv6[4];
+    }
+    return before && after && before->num_hook_entries >= 3 && after->num_hook_entries >= 2;
+}
+
+static __always_inline void read_entry(const struct nf_conn *connection, struct packet *packet) {
+    struct conntrack_entry *entry = &packet->entry;
+    bool is_v6 = packet->ip.is_v6;
+    read_address(&entry->client, &connection->tuplehash[0].tuple.src.u3, is_v6);
+    read_address(&entry->backend, &connection->tuplehash[1].tuple.src.u3, is_v6);
+    read_address(&entry->source, &connection->tuplehash[1].tuple.dst.u3, is_v6);
+    entry->client_port = connection->tuplehash[0].tuple.src.u.all;
+    entry->backend_port = connection->tuplehash[1].tuple.src.u.all;
+    entry->source_port = connection->tuplehash[1].tuple.dst.u.all;
+    entry->status = connection->status;
+    entry->mark = bpf_core_field_exists(connection->mark) ? connection->mark : 0;
+    entry->has_hooks = has_nat_hooks(connection, is_v6);
+}
+
+// Without an entry, packet->entry stays as it was. An entry's status is never 0.
+__noinline int use_conntrack(struct __sk_buff *skb, struct packet *packet, const struct flow_key *key,
+                             enum entry_use use) {
     if (!packet || !key)
         return CONNTRACK_NOTHING;
     struct bpf_sock_tuple tuple = {};
@@ -96,25 +97,78 @@ __noinline int ask_conntrack(struct __sk_buff *skb, struct packet *packet, const
 
     enum conntrack_answer answer = options.dir ? CONNTRACK_REPLY : CONNTRACK_REQUEST;
     __u8 state = connection->proto.tcp.state;
-    if (key->protocol == IPPROTO_TCP && (state == CONNTRACK_TCP_TIME_WAIT || state == CONNTRACK_TCP_CLOSE)) {
+    if (key->protocol == IPPROTO_TCP && (state == CONNTRACK_TCP_TIME_WAIT || state == CONNTRACK_TCP_CLOSE))
         answer = CONNTRACK_NOTHING;
-    } else if (answer == CONNTRACK_REQUEST && (connection->status & CONNTRACK_STATUS_DST_NAT)) {
-        read_translation(connection, packet);
+    else if (answer == CONNTRACK_REQUEST && (connection->status & CONNTRACK_STATUS_DST_NAT))
         answer = CONNTRACK_TRANSLATED;
-    }
+    if (use != ENTRY_ASK)
+        read_entry(connection, packet);
+    if (use == ENTRY_REMOVE)
+        bpf_ct_change_timeout(connection, 0);
     bpf_ct_release(connection);
+    // The next lookup frees an entry that has expired. An insertion would clash with it.
+    if (use == ENTRY_REMOVE && (connection = bpf_skb_ct_lookup(skb, &tuple, size, &options, sizeof(options))))
+        bpf_ct_release(connection);
     return answer;
 }
-#else
-#define HAS_CONNTRACK false
 
-static __always_inline int ask_conntrack(struct __sk_buff *skb, struct packet *packet,
-                                         const struct flow_key *key) {
+static __always_inline long set_nat(struct nf_conn___init *draft, const struct address *address, __be16 port,
+                                    bool is_v6, enum nf_nat_manip_type end) {
+    struct address plain = *address;
+    if (!is_v6)
+        plain = (struct address){.words = {address->words[3]}};
+    return bpf_ct_set_nat_info(draft, (union nf_inet_addr *)&plain, bpf_ntohs(port), end);
+}
+
+// Adds an entry that turns packet->entry_from into packet->entry_to, with packet->entry's status and mark.
+// Returns whether conntrack has it now, and will act on it.
+__noinline int insert_entry(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return false;
+    const struct flow_key *from = &packet->entry_from;
+    const struct flow_key *to = &packet->entry_to;
+    bool is_v6 = packet->ip.is_v6;
+    struct bpf_sock_tuple tuple = {};
+    struct bpf_ct_opts options = {.netns_id = BPF_F_CURRENT_NETNS, .l4proto = from->protocol};
+    __u32 size = fill_socket_tuple(&tuple, from, is_v6);
+    struct nf_conn___init *draft = bpf_skb_ct_alloc(skb, &tuple, size, &options, sizeof(options));
+    if (!draft)
+        return false;
+    set_nat(draft, &to->destination, to->destination_port, is_v6, NF_NAT_MANIP_DST);
+    if (from->source_port != to->source_port || !same_address(&from->source, &to->source))
+        set_nat(draft, &to->source, to->source_port, is_v6, NF_NAT_MANIP_SRC);
+    bpf_ct_set_status(draft, packet->entry.status & (CONNTRACK_STATUS_SEEN_REPLY | CONNTRACK_STATUS_ASSURED));
+    bpf_ct_set_timeout(draft, NEW_ENTRY_MILLISECONDS);
+    struct nf_conn *connection = bpf_ct_insert_entry(draft);
+    if (!connection)
+        return false;
+    if (bpf_core_field_exists(connection->mark))
+        connection->mark = packet->entry.mark;
+    bool has_hooks = has_nat_hooks(connection, is_v6);
+    // Again, since early kernels leave the timeout of an inserted entry counting from boot.
+    bpf_ct_change_timeout(connection, has_hooks ? NEW_ENTRY_MILLISECONDS : 0);
+    bpf_ct_release(connection);
+    return has_hooks;
+}
+#else
+static __always_inline int use_conntrack(struct __sk_buff *skb, struct packet *packet,
+                                         const struct flow_key *key, enum entry_use use) {
     asm volatile(""
                  :
                  : "r"(skb)); // Or the compiler stops passing it to a caller, which the verifier refuses.
-    (void)packet;
     (void)key;
+    (void)packet;
+    (void)use;
     return CONNTRACK_NOTHING;
 }
+
+static __always_inline int insert_entry(struct __sk_buff *skb, struct packet *packet) {
+    use_conntrack(skb, packet, NULL, ENTRY_ASK);
+    return false;
+}
 #endif
+
+static __always_inline enum conntrack_answer ask_conntrack(struct __sk_buff *skb, struct packet *packet,
+                                                           const struct flow_key *key) {
+    return use_conntrack(skb, packet, key, ENTRY_ASK);
+}

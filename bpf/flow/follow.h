@@ -1,9 +1,12 @@
 // Following a packet's flow, and seeing that the flow still holds.
 #pragma once
 
+#include "../packet/parse.h"
+#include "../packet/rewrite.h"
 #include "../send/next_hop.h"
 #include "../service/backend.h"
 #include "../upgrade/import.h"
+#include "conntrack.h"
 #include "state.h"
 
 static __always_inline void ask_about(struct packet *packet, enum arrival arrival) {
@@ -16,6 +19,7 @@ static __always_inline void ask_about(struct packet *packet, enum arrival arriva
         .protocol = key->protocol,
         .arrival = arrival,
         .device_flags = packet->device.flags,
+        .device = arrival == ARRIVAL_NODE ? REGION_DEVICE_NODE : region_device(&packet->device),
     };
     if (packet->is_retry) {
         packet->decision.question.avoid = packet->silent_backend.address;
@@ -37,6 +41,9 @@ __noinline int backend_remains(struct packet *packet) {
     if (!flow->service_id)
         return true;
     ask_about(packet, arrival_of(packet));
+    // Conntrack may have translated the packet already.
+    packet->decision.question.destination = flow->frontend;
+    packet->decision.question.port = flow->frontend_port;
     return find_frontend(&packet->decision) && packet->decision.frontend.service_id == flow->service_id &&
            is_member(flow->service_id, &flow->backend, flow->backend_port);
 }
@@ -63,6 +70,10 @@ static __always_inline bool syn_needs_new_flow(struct packet *packet, const stru
 static __always_inline bool is_outdated(struct packet *packet, struct flow_direction *requests) {
     if (packet->ip.key.protocol != IPPROTO_UDP)
         return syn_needs_new_flow(packet, requests);
+    const struct flow *flow = &packet->flow;
+    // Its entry would keep it at an address that the node has given up.
+    if (flow->path == PATH_NODE && (flow->flags & FLOW_VIA_CONNTRACK) && !is_local_address(&flow->masquerade))
+        return true;
     __u32 epoch = current_epoch();
     if (requests->seq == epoch)
         return false;
@@ -128,6 +139,33 @@ static __always_inline enum finding find_packets_flow(struct packet *packet) {
 
 #define RACED (-3)
 
+// Conntrack would go on sending a flow to its old backend, also when the Service is gone. Returns NEXT, with
+// the packet as its sender made it, or a drop.
+__noinline int leave_conntrack(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return DROP;
+    if (has_tuple(&packet->flow, FLOW_HAS_ORIGINAL, &packet->ip.key, true)) {
+        use_conntrack(skb, packet, &packet->ip.key, ENTRY_REMOVE);
+        return NEXT;
+    }
+    // The node's own packet, which conntrack has translated already.
+    reverse_key(&packet->other_side, &packet->ip.key, SIDE_INGRESS);
+    packet->entry.status = 0;
+    use_conntrack(skb, packet, &packet->other_side, ENTRY_REMOVE);
+    tuple_of(&packet->to, &packet->flow, FLOW_HAS_ORIGINAL);
+    packet->to.source = packet->entry.client;
+    packet->to.source_port = packet->entry.client_port;
+    bool is_restored = packet->entry.status && !packet->ip.is_fragment && !rewrite(skb, packet) &&
+                       parse(skb, packet, SIDE_EGRESS);
+    return is_restored ? NEXT : drop(packet, DROP_UPDATE_RACE);
+}
+
+static __always_inline int start_over(struct __sk_buff *skb, struct packet *packet) {
+    if (!supersede_flow(packet))
+        return RACED;
+    return packet->flow.flags & FLOW_VIA_CONNTRACK ? leave_conntrack(skb, packet) : NEXT;
+}
+
 // Returns CONTINUE with the flow in packet->flow, NEXT when there is none, DROP, or RACED.
 __noinline int try_to_follow(struct __sk_buff *skb, struct packet *packet) {
     enum finding finding = packet ? find_packets_flow(packet) : FOUND_NOTHING;
@@ -140,7 +178,7 @@ __noinline int try_to_follow(struct __sk_buff *skb, struct packet *packet) {
     if (has_moved && !address_has_moved(skb, packet, expected))
         return drop(packet, DROP_FORGED_SOURCE);
     if (packet->role == ROLE_FORWARD && may_open_flow(packet) && (has_moved || is_outdated(packet, own)))
-        return supersede_flow(packet) ? NEXT : RACED;
+        return start_over(skb, packet);
     if (has_moved)
         ONCE(own->expected) = expected_device(&packet->device);
 

@@ -11,7 +11,8 @@ static __always_inline void use_source(struct packet *packet, const struct addre
 }
 
 static __always_inline bool has_source_of(struct packet *packet, __u32 ifindex) {
-    const struct address *source = source_on(packet, ifindex);
+    const struct address *source =
+        packet->flow.flags & FLOW_HAIRPIN ? &packet->flow.frontend : source_on(packet, ifindex);
     return source && same_address(source, &packet->flow.masquerade);
 }
 
@@ -36,6 +37,8 @@ __noinline int change_source(struct __sk_buff *skb, struct packet *packet, __u32
     struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
     const struct device *out = page ? recent_device(packet, ifindex) : NULL;
     const struct address *source = out ? source_in(packet, out) : NULL;
+    if (out && (packet->flow.flags & FLOW_HAIRPIN))
+        source = &packet->flow.frontend;
     if (!source)
         return DROP_NO_SOURCE_ADDRESS;
     struct flow_record *record = &page->records[row_of(&packet->handle)];

@@ -51,7 +51,7 @@ static __always_inline enum drop_reason place_flow(struct packet *packet, __u32 
     struct flow_record *record = reason ? NULL : record_of(&packet->handle);
     if (!record)
         return reason ? reason : DROP_TABLE_FULL;
-    mark_ports(flow, (flow->flags & FLOW_MASQUERADES) || (status & STATE_SHORTCUT));
+    mark_ports(flow, (flow->flags & (FLOW_MASQUERADES | FLOW_VIA_CONNTRACK)) || (status & STATE_SHORTCUT));
     __builtin_memcpy(record->directions, packet->new_directions, sizeof(record->directions));
     if (add_tuple(packet, record, FLOW_HAS_ORIGINAL))
         return DROP_NONE;
@@ -134,6 +134,8 @@ __noinline int open_flow(struct __sk_buff *skb, struct packet *packet, bool exac
     if (flow->flags & FLOW_SECOND_CHOICE)
         remember_suspect(packet);
     count_event(EVENT_FLOW_OPENED);
+    if (flow->flags & FLOW_VIA_CONNTRACK)
+        count_event(EVENT_CONNTRACK_FLOW_OPENED);
     report_connection(flow->service_id);
     trace_flow(packet);
     return DROP_NONE;

@@ -28,13 +28,6 @@ static __always_inline bool runs_xdp(const struct device_link *link) {
     return link->flags & (DEVICE_FLAG_XDP_NATIVE | DEVICE_FLAG_XDP_GENERIC);
 }
 
-// Whether the CNI might masquerade the flow, which it can do only if the kernel forwards it.
-static __always_inline bool may_leave_cluster(const struct decision *decision) {
-    const struct pod_range *pods = pod_range_of(&decision->backend.address);
-    return !decision->masquerades && !(decision->backend.flags & BACKEND_ON_NODE) &&
-           !(pods && in_pod_range(pods, &decision->backend.address));
-}
-
 static __always_inline bool take_source(struct packet *packet, __u32 ifindex) {
     const struct device *device = recent_device(packet, ifindex);
     const struct address *source = device ? source_in(packet, device) : NULL;
@@ -66,22 +59,52 @@ __noinline int plan_bypass(struct __sk_buff *skb, struct packet *packet, bool ev
     return true;
 }
 
+static __always_inline bool is_unhooked(const struct packet *packet) {
+    return packet->device.flags & DEVICE_FLAG_UNHOOKED;
+}
+
+// Another tool's program would see a flow that tc translates under one address in requests, and under another
+// in replies. On the backend's side, that goes only for a flow that is masqueraded.
+__noinline int leaves_by_foreign_program(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet || packet->decision.outcome != OUTCOME_TRANSLATE || !packet->decision.masquerades)
+        return false;
+    packet->to = packet->ip.key;
+    packet->to.destination = packet->decision.backend.address;
+    packet->to.destination_port = packet->decision.backend.port;
+    const struct device_link *out = has_route(find_route(skb, packet, &packet->to, ANY_LENGTH))
+                                        ? recent_link(packet, packet->route.ifindex)
+                                        : NULL;
+    // The route does not tell which port of a bridge.
+    return out && (out->kind == DEVICE_BRIDGE || (out->flags & DEVICE_FLAG_FOREIGN_PROGRAMS));
+}
+
 // For a pod's or an outside client's drafted flow. Returns why there can be none, or DROP_NONE.
 static __always_inline enum drop_reason plan_inbound_flow(struct __sk_buff *skb, struct packet *packet) {
     struct flow *flow = &packet->flow;
+    const struct decision *decision = &packet->decision;
+    bool skips_firewall = configured(CONFIG_FAST_FORWARD) && !is_unhooked(packet);
     if (packet->device.kind == DEVICE_POD && same_address(&flow->client, &flow->backend)) {
+        if (!source_is_behind_device(skb, packet))
+            return DROP_FORGED_SOURCE;
         // A pod would discard a packet from its own address, so it sees the frontend's.
-        flow->path = PATH_HAIRPIN;
         flow->masquerade = flow->frontend;
         packet->new_directions[DIRECTION_REPLIES].expected = expected_device(&packet->device);
-        return source_is_behind_device(skb, packet) ? DROP_NONE : DROP_FORGED_SOURCE;
+        if (skips_firewall) {
+            flow->path = PATH_HAIRPIN;
+            return DROP_NONE;
+        }
+        flow->flags |= FLOW_HAIRPIN;
     }
-    bool everywhere = configured(CONFIG_FAST_FORWARD);
-    if ((everywhere || (runs_xdp(&packet->device) && packet->decision.masquerades)) &&
-        plan_bypass(skb, packet, everywhere))
+    bool suits_xdp = runs_xdp(&packet->device) && decision->masquerades && !is_unhooked(packet) &&
+                     !(decision->demands & DEMANDS(CONNTRACK));
+    if ((skips_firewall || suits_xdp) && plan_bypass(skb, packet, skips_firewall))
         return DROP_NONE;
+    if (decision->way == WAY_CLOSED)
+        return DROP_FIREWALL;
+    if (decision->way == WAY_CONNTRACK)
+        flow->flags |= FLOW_VIA_CONNTRACK | (cni_masquerades(decision) ? FLOW_MASQUERADES : 0);
     // So that the address's owner can take the tuple back.
-    if (is_bridged_pod(&packet->device) && !source_is_behind_device(skb, packet))
+    if (is_unhooked(packet) || (is_bridged_pod(&packet->device) && !source_is_behind_device(skb, packet)))
         packet->new_directions[DIRECTION_REQUESTS].expected &= ~EXPECTED_POD;
     if (packet->device.kind == DEVICE_POD)
         flow->return_ifindex = 0; // There is only one way to a pod.
@@ -96,11 +119,15 @@ __noinline int plan_node_flow(struct __sk_buff *skb, struct packet *packet) {
     struct flow *flow = &packet->flow;
     const struct bpf_sock *socket = skb->sk;
     flow->path = PATH_NODE;
+    if (skb->ingress_ifindex)
+        flow->flags |= FLOW_UNHOOKED;
+    else if (packet->decision.way == WAY_CONNTRACK)
+        flow->flags |= FLOW_VIA_CONNTRACK;
     if (socket && socket->bound_dev_if)
         flow->flags |= FLOW_BOUND;
     if (is_local_address(&flow->backend)) {
         flow->masquerade = flow->backend;
-        flow->flags |= FLOW_TO_NODE;
+        flow->flags |= FLOW_TO_NODE | FLOW_MASQUERADES;
         packet->new_directions[DIRECTION_REPLIES].expected = LOOPBACK_IFINDEX;
         return DROP_NONE;
     }
@@ -112,5 +139,7 @@ __noinline int plan_node_flow(struct __sk_buff *skb, struct packet *packet) {
     if (!out)
         return DROP_NO_ROUTE;
     packet->new_directions[DIRECTION_REPLIES].expected = expected_device(out);
-    return take_source(packet, packet->route.ifindex) ? DROP_NONE : DROP_NO_SOURCE_ADDRESS;
+    return !(flow->flags & FLOW_MASQUERADES) || take_source(packet, packet->route.ifindex)
+               ? DROP_NONE
+               : DROP_NO_SOURCE_ADDRESS;
 }

@@ -2,7 +2,8 @@
 // node's own requests are caught. So are those of a pod whose veth has no hook yet.
 #pragma once
 
-#include "../flow/admit.h"
+#include "../flow/node_via_conntrack.h"
+#include "../flow/unhooked.h"
 #include "../send/reorder.h"
 #include "../send/shortcut.h"
 
@@ -13,8 +14,15 @@ static __always_inline bool was_masqueraded(const struct __sk_buff *skb, const s
 
 static __always_inline int admit_outbound(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     int verdict = NEXT;
-    if (may_open_flow(packet) && tag != TAG_JUDGED && tag != TAG_TRANSLATED)
-        verdict = admit_to_service(skb, packet);
+    if (may_open_flow(packet) && tag != TAG_JUDGED && tag != TAG_TRANSLATED) {
+        verdict = skb->ingress_ifindex ? undo_first_pass(skb, packet) : NO_FIRST_PASS;
+        if (verdict == CONTINUE)
+            return start_second_pass(skb, packet);
+        if (verdict == NO_FIRST_PASS)
+            verdict = admit_to_service(skb, packet);
+        if (verdict == LEAVE)
+            return NEXT;
+    }
     if (verdict == NEXT && packet->device.kind == DEVICE_UPLINK && tag != TAG_TRANSLATED)
         verdict = catch_leftover(skb, packet);
     if (verdict == NEXT && may_open_flow(packet))
@@ -31,7 +39,9 @@ static __always_inline int judge_outbound(struct __sk_buff *skb, struct packet *
         if (verdict == NEXT && !skb->ingress_ifindex && rebind_flow(skb, packet))
             verdict = follow_flow(skb, packet);
     }
-    return verdict == NEXT ? admit_outbound(skb, packet, tag) : verdict;
+    if (verdict == NEXT)
+        verdict = admit_outbound(skb, packet, tag);
+    return verdict == CONTINUE && packet->flow.path == PATH_NODE ? keep_node_way(skb, packet) : verdict;
 }
 
 static __always_inline bool leaves_by_another_uplink(const struct packet *packet) {
@@ -49,6 +59,13 @@ static __always_inline int translate_outbound(struct __sk_buff *skb, struct pack
     if (verdict != CONTINUE)
         return verdict;
 
+    if (packet->flow.flags & FLOW_VIA_CONNTRACK) {
+        // A reply that conntrack found invalid still has its backend's address.
+        enum drop_reason reason = is_request(packet)        ? leave_via_conntrack(skb, packet)
+                                  : keeps_addresses(packet) ? DROP_NONE
+                                                            : rewrite(skb, packet);
+        return reason ? drop(packet, reason) : NEXT;
+    }
     if (packet->handle.status & STATE_SHORTCUT)
         cache_next_hop(skb, packet);
     else if (deserves_shortcut(packet))

@@ -1,14 +1,24 @@
 // Attached nowhere. `veer explain` runs it with a struct decision for a packet, and reads the answer back.
+// If that names a backend, the answer is for a flow that gets this one.
 #pragma once
 
 #include "../service/backend.h"
+#include "../service/firewall.h"
 
 SEC("tc")
 int explain(struct __sk_buff *skb) {
     struct decision decision = {};
-    if (bpf_skb_load_bytes(skb, 0, &decision.question, sizeof(decision.question)))
+    if (bpf_skb_load_bytes(skb, 0, &decision.question, sizeof(decision.question)) ||
+        bpf_skb_load_bytes(skb, offsetof(struct decision, backend), &decision.backend,
+                           sizeof(decision.backend)))
         return -EINVAL;
-    if (decide(&decision, FOR_AN_EXPLANATION) == OUTCOME_PASS)
+    bool is_given = decision.backend.port;
+    enum outcome outcome = is_given ? apply_policy(&decision) : decide(&decision, FOR_AN_EXPLANATION);
+    if (is_given)
+        decision.masquerades |= reply_would_stray(&decision);
+    if (outcome == OUTCOME_PASS)
         judge_leftover(&decision);
+    else
+        choose_way(&decision, decision.question.device_flags & DEVICE_FLAG_FOREIGN_PROGRAMS);
     return (int)bpf_skb_store_bytes(skb, 0, &decision, sizeof(decision), 0);
 }

@@ -14,7 +14,8 @@ int grant_shortcut(struct __sk_buff *skb) {
         return false;
     // A flow that still lacks its masquerade tuple is one that the CNI masquerades first.
     const struct flow *flow = &packet->flow;
-    if ((flow->flags & (FLOW_MASQUERADES | FLOW_HAS_MASQUERADE)) == FLOW_MASQUERADES ||
+    if ((flow->flags & FLOW_VIA_CONNTRACK) ||
+        (flow->flags & (FLOW_MASQUERADES | FLOW_HAS_MASQUERADE)) == FLOW_MASQUERADES ||
         flow->inner_port != offer.tracked.source_port ||
         !same_address(&flow->backend, &offer.tracked.destination))
         return false;

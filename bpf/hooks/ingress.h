@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../flow/admit.h"
+#include "../flow/via_conntrack.h"
 #include "../send/reorder.h"
 #include "../send/shortcut.h"
 
@@ -48,8 +49,11 @@ static __always_inline int admit_inbound(struct __sk_buff *skb, struct packet *p
     if (!may_open_flow(packet) || !is_for_this_node(skb, packet))
         return NEXT;
     int verdict = admit_to_service(skb, packet);
+    // If another tool's DNAT passes a flow over, the egress hook serves it like one that no hook has seen.
+    if (verdict == LEAVE && !(packet->decision.demands & DEMANDS(DIVERTED)))
+        set_tag(skb, TAG_TRANSLATED);
     if (verdict != NEXT)
-        return verdict;
+        return verdict == LEAVE ? NEXT : verdict;
     set_tag(skb, TAG_JUDGED);
     return give_way(skb, packet);
 }
@@ -68,7 +72,20 @@ static __always_inline int judge_inbound(struct __sk_buff *skb, struct packet *p
         verdict = admit_inbound(skb, packet);
     if (verdict == NEXT && has_l4_header(packet) && packet->device.kind != DEVICE_LOOPBACK)
         note_direct_packet(packet);
-    return verdict;
+    return verdict == CONTINUE ? keep_way(skb, packet) : verdict;
+}
+
+// Conntrack is to translate the packet, so it goes on as it is.
+static __always_inline int pass_to_conntrack(struct __sk_buff *skb, struct packet *packet) {
+    const struct device_link *device = &packet->device;
+    set_tag(skb, TAG_TRANSLATED);
+    if (!is_bridge_port(device))
+        return NEXT;
+    // Bridge netfilter would translate it on the bridge, which sends no frame back to its own port.
+    if (packet->flow.flags & FLOW_HAIRPIN)
+        return inject(skb, packet, device->routed_ifindex, TAG_TRANSLATED);
+    bool is_switched = stays_switched(packet) && !is_request(packet);
+    return !is_switched && address_frame_to(skb, device) ? drop(packet, DROP_REWRITE_FAILED) : NEXT;
 }
 
 static __always_inline int translate_inbound(struct __sk_buff *skb, struct packet *packet) {
@@ -76,6 +93,8 @@ static __always_inline int translate_inbound(struct __sk_buff *skb, struct packe
     const struct device_link *device = &packet->device;
     if (needs_another_reset(packet))
         return refuse(skb, packet, DROP_DRAIN_DEADLINE);
+    if (flow->flags & FLOW_VIA_CONNTRACK)
+        return pass_to_conntrack(skb, packet);
     if (flow->path == PATH_BYPASS)
         return forward(skb, packet);
     int verdict = packet->handle.status & STATE_SHORTCUT ? take_shortcut(skb, packet) : CONTINUE;

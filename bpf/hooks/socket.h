@@ -4,6 +4,7 @@
 
 #include "../report.h"
 #include "../service/backend.h"
+#include "../service/firewall.h"
 
 #define ALLOW 1
 
@@ -26,12 +27,13 @@ static __always_inline bool connect_to_backend(struct bpf_sock_addr *call, struc
         .question = {.destination = *address,
                      .port = *port,
                      .protocol = IPPROTO_TCP,
-                     .arrival = ARRIVAL_NODE},
+                     .arrival = ARRIVAL_NODE,
+                     .device = REGION_DEVICE_NODE},
     };
     // A socket that failed to connect may be used again.
     bpf_sk_storage_delete(&socket_origins, call->sk);
     if (!find_frontend(&decision) || needs_a_flow(&decision.frontend) ||
-        decide(&decision, FOR_A_FLOW) != OUTCOME_TRANSLATE)
+        decide(&decision, FOR_A_FLOW) != OUTCOME_TRANSLATE || find_demands(&decision, DEMANDS(NO_SOCKET)))
         return false;
     struct socket_origin *origin =
         bpf_sk_storage_get(&socket_origins, call->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);

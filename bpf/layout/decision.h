@@ -1,6 +1,7 @@
 // The question that a new flow poses, and its answer. `veer explain` puts it to the same code.
 #pragma once
 
+#include "firewall.h"
 #include "services.h"
 
 // Slots of the drops map. Only ever append.
@@ -28,6 +29,9 @@ enum drop_reason {
     DROP_DRAIN_DEADLINE, // Reset: its endpoint was removed too long ago.
     DROP_NO_LISTENER,    // Refused: the backend is on this node's own network, and its port is closed.
     DROP_SOURCE_LIMIT,   // Its source has its whole share of the flow table.
+    DROP_FIREWALL, // The node's firewall might stop it under kube-proxy, and cannot be shown it that way.
+    DROP_HANDOVER, // Its connection waits for the agent to move it into conntrack.
+    DROP_NO_HOOK,  // From a pod that has no hook yet, and cannot be served exactly without one.
 };
 
 // Slots of the events map. Only ever append.
@@ -52,6 +56,10 @@ enum event {
     EVENT_EVICTED_UDP,
     EVENT_SOURCE_CHANGED, // A flow got another masquerade address.
     EVENT_FRAGMENT_HELD,
+    EVENT_CONNTRACK_FLOW_OPENED,
+    EVENT_HANDED_OVER, // An open connection moved into conntrack.
+    EVENT_LEFT_TO_NETFILTER,
+    EVENT_SERVED_WITHOUT_HOOK,
 };
 
 enum outcome {
@@ -83,7 +91,8 @@ struct question {
     __u16 device_flags;   // enum device_flag, of the device that it came in by.
     struct address avoid; // A backend that did not answer, if avoid_port is not 0.
     __be16 avoid_port;
-    __u16 spare[3];
+    __u16 spare;
+    __u32 device; // enum region_device, or an ifindex
 };
 
 struct decision {
@@ -92,9 +101,12 @@ struct decision {
     __u8 reason;       // enum drop_reason
     __u8 source_class; // enum source_class
     __u8 uses_local_set;
-    __u8 masquerades; // For `backend`.
-    __u8 sticky;      // Affinity chose `backend`.
-    __u16 spare;
+    __u8 masquerades;  // For `backend`.
+    __u8 sticky;       // Affinity chose `backend`.
+    __u8 way;          // enum way
+    __u8 is_unsure;    // The reading of the firewall may be out of date.
+    __u16 demands;     // A bit for each enum demand that was looked for and holds.
+    __u8 regions[6];   // For the first demands: the region that made each hold.
     __u64 connections; // Of `backend`, for least connections.
     struct frontend frontend;
     struct backend backend;

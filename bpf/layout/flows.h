@@ -22,7 +22,7 @@ struct flow_key {
 enum flow_path {
     PATH_STACK,   // Translated on the way in, then routed and filtered by the kernel.
     PATH_BYPASS,  // Translated and forwarded on the way in.
-    PATH_HAIRPIN, // From a pod to itself, reflected on its veth.
+    PATH_HAIRPIN, // From a pod to itself, reflected on its veth past the firewall.
     PATH_NODE,    // Translated on the way out and sent to the backend's device.
     PATH_ASIDE,   // Given another source port on the way out, and otherwise left alone.
 };
@@ -47,6 +47,9 @@ enum flow_flag {
     FLOW_HAS_SOCKET =
         512, // The node's flow has its socket's tuple in place of an inner one (see flow/rebind.h).
     FLOW_BORROWS_SOURCE = 1024, // It was masqueraded on a device that had no address.
+    FLOW_VIA_CONNTRACK = 2048,  // Conntrack translates it, and not tc (see flow/via_conntrack.h).
+    FLOW_HAIRPIN = 4096,        // Through the stack from a pod to itself, masqueraded as the frontend.
+    FLOW_UNHOOKED = 8192,       // On the node's path, but from a pod that had no hook.
 };
 
 // What a flow is. It changes only under the flow's lock.
@@ -93,7 +96,8 @@ struct flow_direction {
     __u32 bytes_reported; // The low half of `bytes` when the Service last got them.
     __u32 expected;       // The device that its packets come by; enum expected_device.
     // The number of the client's SYN, and later the one behind this end's FIN. For UDP requests, the epoch in
-    // which the backend was last checked.
+    // which the backend was last checked. For the replies that conntrack is still to translate, not 0 once a
+    // request has passed the firewall.
     __u32 seq;
     __u32 ack; // What this end last acknowledged.
     struct next_hop hop;
@@ -200,6 +204,14 @@ struct shortcut_offer {
     struct flow_key tracked; // As conntrack sees it.
     __u32 granted;
     __u32 spare;
+};
+
+// An open connection that has to go through conntrack from now on, from the programs to the agent.
+struct handover {
+    struct flow_name flow;
+    struct flow_key tracked;    // As conntrack has seen it so far.
+    struct flow_key original;   // As it is to reach conntrack.
+    struct flow_key translated; // As it leaves the node.
 };
 
 // The argument and the result of the programs that walk the tables. The agent runs one until it is done.

@@ -79,6 +79,8 @@ enum device_flag {
     DEVICE_FLAG_FOREIGN_PROGRAMS = 64,
     // It, or its bridge, is the parent of a macvlan that has hooks of its own.
     DEVICE_FLAG_HAS_MACVLANS = 128,
+    // Never in the map: the egress hook stands in for this device's ingress hook (see flow/unhooked.h).
+    DEVICE_FLAG_UNHOOKED = 0x8000,
 };
 
 struct device_link {

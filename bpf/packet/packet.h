@@ -109,6 +109,20 @@ struct page_survey {
     struct flow_handle best;
 };
 
+// What conntrack has for a connection. Its requests go from `client`, and leave as from `source` to
+// `backend`.
+struct conntrack_entry {
+    struct address client;
+    struct address source;
+    struct address backend;
+    __be16 client_port;
+    __be16 source_port;
+    __be16 backend_port;
+    __u16 has_hooks; // Conntrack and NAT are on in its family.
+    __u32 status;
+    __u32 mark;
+};
+
 #define BUFFER_BYTES HELD_PIECE_BYTES
 #define RECENT_DEVICES 16
 // Where the headers of nearly every packet have begun.
@@ -164,7 +178,9 @@ struct packet {
     struct datagram quote;
     struct address error_sender;
     struct member_key silent_backend;
-    struct member_key conntrack_backend;
+    struct conntrack_entry entry;
+    struct flow_key entry_from; // The translation that an entry is to make.
+    struct flow_key entry_to;
     struct decision decision;
     struct bpf_fib_lookup route;
     __u8 buffer[BUFFER_BYTES] __attribute__((aligned(8)));

@@ -13,8 +13,6 @@
 // The kernel takes a signed number of milliseconds.
 #define LONGEST_CONNTRACK_SECONDS (0x7fffffff / 1000)
 
-int bpf_ct_change_timeout(struct nf_conn *connection, __u32 milliseconds) __ksym;
-
 static __always_inline struct nf_conn *hold_connection(struct __sk_buff *skb, struct packet *packet) {
     struct bpf_sock_tuple tuple = {};
     struct bpf_ct_opts options = {.netns_id = BPF_F_CURRENT_NETNS, .l4proto = IPPROTO_TCP};

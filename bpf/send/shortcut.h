@@ -10,7 +10,7 @@
 // the shortcut. gaps.h deals with what else conntrack gets wrong after a gap.
 #pragma once
 
-#include "../flow/state.h"
+#include "../flow/via_conntrack.h"
 #include "forward.h"
 #include "gaps.h"
 
@@ -47,6 +47,13 @@ __noinline int offer_shortcut(const struct packet *packet) {
     return 0;
 }
 
+// Whether the agent vouches that no rule has to see each of the flow's packets, or its frontend.
+__noinline int rules_allow_shortcut(struct packet *packet, __u32 came_by) {
+    const struct device_link *client = packet && reading_is_current() ? recent_link(packet, came_by) : NULL;
+    return client &&
+           !demands_on_flow(packet, region_device(client), DEMANDS(EVERY_PACKET) | DEMANDS(CONNTRACK));
+}
+
 // At the egress hook. A marked packet's hop is not cached, because later rules may depend on the mark.
 __noinline int cache_next_hop(struct __sk_buff *skb, struct packet *packet) {
     struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
@@ -56,7 +63,8 @@ __noinline int cache_next_hop(struct __sk_buff *skb, struct packet *packet) {
         make_up_for_gaps(skb, packet, record);
     // Conntrack gives an answered UDP flow the timeout of a stream only if it sees a packet late enough.
     if (packet->shape != SHAPE_WHOLE || skb->mark || !packet->device.header_length ||
-        phase_of(packet->handle.status) == PHASE_UDP_ANSWERED || !may_have_shortcut(&packet->flow))
+        phase_of(packet->handle.status) == PHASE_UDP_ANSWERED || !may_have_shortcut(&packet->flow) ||
+        !rules_allow_shortcut(packet, record->directions[DIRECTION_REQUESTS].expected & ~EXPECTED_POD))
         return 0;
     const struct device_link *device = &packet->device;
     struct next_hop *live = &direction_in(record, is_request(packet))->hop;

@@ -11,7 +11,7 @@ enum tag {
     TAG_SENT = 0xee00,                 // Finished; the egress hook leaves it alone.
     TAG_RECEIVED,                      // Finished; the ingress hook leaves it alone.
     TAG_JUDGED,                        // The ingress hook found no frontend for it.
-    TAG_TRANSLATED,                    // The ingress hook chose its backend.
+    TAG_TRANSLATED,                    // The ingress hook chose its backend, or left it to netfilter.
     TAG_RELAY,                         // Finished but for its route; lo's ingress hook sends it on.
     TAG_OVERLAP = TAG_SENT + 0x3f,     // A copy of a fragment, to overlap those that came early.
     TAG_FIRST_HELD = TAG_SENT + 0x40,  // Plus n: a copy of a fragment, to become the nth held piece.

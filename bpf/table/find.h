@@ -64,6 +64,25 @@ static __always_inline bool has_tuple(const struct flow *flow, __u32 which, cons
            same_address(ends.source, &key->source) && same_address(ends.destination, &key->destination);
 }
 
+// The tuple with which the flow's requests leave the node.
+static __always_inline __u32 outermost_tuple(const struct flow *flow) {
+    return flow->flags & FLOW_HAS_MASQUERADE ? FLOW_HAS_MASQUERADE : FLOW_HAS_INNER;
+}
+
+// Where conntrack translates, the hooks on either side see the packets as they are on the wire.
+static __always_inline enum flow_role role_via_conntrack(const struct flow *flow,
+                                                         const struct flow_key *key) {
+    if (flow->path == PATH_NODE && has_tuple(flow, FLOW_HAS_MASQUERADE, key, key->side == SIDE_EGRESS))
+        return key->side == SIDE_EGRESS ? ROLE_FORWARD : ROLE_REVERSE;
+    if (flow->path == PATH_NODE)
+        return ROLE_NONE;
+    if (key->side == SIDE_INGRESS)
+        return has_tuple(flow, outermost_tuple(flow), key, false) ? ROLE_SNAT_REVERSE : ROLE_NONE;
+    if (has_tuple(flow, FLOW_HAS_ORIGINAL, key, false))
+        return ROLE_REVERSE;
+    return has_tuple(flow, outermost_tuple(flow), key, true) ? ROLE_SNAT : ROLE_NONE;
+}
+
 static __always_inline enum flow_role role_of(const struct flow *flow, __u64 status,
                                               const struct flow_key *key) {
     bool on_egress = key->side == SIDE_EGRESS;
@@ -74,6 +93,8 @@ static __always_inline enum flow_role role_of(const struct flow *flow, __u64 sta
     // Only a flow through the stack is undone on the way out.
     if (on_egress && through_stack && has_tuple(flow, FLOW_HAS_INNER, key, false))
         return ROLE_REVERSE;
+    if (flow->flags & FLOW_VIA_CONNTRACK)
+        return role_via_conntrack(flow, key);
     if (through_stack && !masquerades && !(status & STATE_SHORTCUT))
         return ROLE_NONE;
     if (on_egress)

@@ -51,7 +51,10 @@ static __always_inline void mark_ports(const struct flow *flow, bool both_sides)
               flow->frontend_port);
     if (through_stack)
         mark_port(marks->replies[SIDE_EGRESS], flow->backend_port);
-    if (through_stack && both_sides)
+    bool via_conntrack = flow->flags & FLOW_VIA_CONNTRACK;
+    if (through_stack && via_conntrack)
+        mark_port(marks->replies[SIDE_EGRESS], flow->frontend_port);
+    if ((through_stack && both_sides) || via_conntrack)
         mark_port(marks->requests[SIDE_EGRESS], flow->backend_port);
     if (!through_stack || both_sides)
         mark_port(marks->replies[SIDE_INGRESS], flow->backend_port);

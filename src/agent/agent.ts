@@ -21,7 +21,7 @@ import { ApiClient } from '../kube/client.js';
 import { EventRecorder } from '../kube/events.js';
 import type { Identity } from '../kube/identity.js';
 import { addon } from '../native/addon.js';
-import { inspectFirewall } from '../node/firewall.js';
+import { leftoversIn } from '../node/firewall/kube-proxy.js';
 import { cgroupIdOf } from '../node/hooks/sockets.js';
 import { usesTcx } from '../node/hooks/tcx.js';
 import { NodeNetwork } from '../node/network.js';
@@ -36,6 +36,8 @@ import { Cluster } from './cluster.js';
 import { requireProof, serveControl, type Handlers } from './control.js';
 import { awaitDrained, type DrainState } from './drain.js';
 import { DrainDeadlines } from './drain-deadlines.js';
+import { FirewallFollower } from './firewall.js';
+import { answerHandovers } from './handovers.js';
 import { keepHeapSmall } from './heap.js';
 import { lockPinDir } from './lock.js';
 import { addAgentMetrics } from './metrics.js';
@@ -183,6 +185,16 @@ export class Agent {
       'loaded the programs',
     );
 
+    answerHandovers(dataplane, log);
+    const { network, loaded } = this;
+    const { usesConntrack } = loaded;
+    const firewall = await FirewallFollower.start({
+      dataplane,
+      network,
+      usesConntrack,
+      log,
+      onFailure: this.#failure.reject,
+    });
     // Maps that were once complete serve new pods better than no hook does. Empty ones would drop their traffic.
     if (wasProgrammed(dataplane.map('config'))) await this.#attach();
     await this.#synced.promise;
@@ -195,7 +207,8 @@ export class Agent {
     log.info({ node: this.cluster.node?.name, ...this.tables.used }, 'serving');
     setInterval(() => void this.#admission.retryIfDue(), ADMISSION_RETRY_MS).unref();
 
-    for (const { problem, fix } of await inspectFirewall()) log.warn(`${problem}; ${fix}`);
+    for (const { problem, fix } of await leftoversIn(firewall.ruleset, network.view))
+      log.warn(`${problem}; ${fix}`);
     addon().trimHeap();
   }
 

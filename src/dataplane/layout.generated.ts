@@ -25,6 +25,9 @@ export const DropReason = {
   DRAIN_DEADLINE: 20,
   NO_LISTENER: 21,
   SOURCE_LIMIT: 22,
+  FIREWALL: 23,
+  HANDOVER: 24,
+  NO_HOOK: 25,
 } as const;
 export type DropReason = (typeof DropReason)[keyof typeof DropReason];
 
@@ -49,6 +52,10 @@ export const Event = {
   EVICTED_UDP: 17,
   SOURCE_CHANGED: 18,
   FRAGMENT_HELD: 19,
+  CONNTRACK_FLOW_OPENED: 20,
+  HANDED_OVER: 21,
+  LEFT_TO_NETFILTER: 22,
+  SERVED_WITHOUT_HOOK: 23,
 } as const;
 export type Event = (typeof Event)[keyof typeof Event];
 
@@ -71,8 +78,9 @@ export interface Question {
   deviceFlags: number;
   avoid: string;
   avoidPort: number;
+  device: number;
 }
-export const question = field.struct<Question>(64, '432a3d0bc43c9fed', {
+export const question = field.struct<Question>(64, '73cc2b9cb38d3d55', {
   client: [0, field.address],
   destination: [16, field.address],
   clientPort: [32, field.be16],
@@ -82,6 +90,7 @@ export const question = field.struct<Question>(64, '432a3d0bc43c9fed', {
   deviceFlags: [38, field.u16],
   avoid: [40, field.address],
   avoidPort: [56, field.be16],
+  device: [60, field.u32],
 });
 
 export interface FrontendKey {
@@ -167,11 +176,15 @@ export interface Decision {
   usesLocalSet: number;
   masquerades: number;
   sticky: number;
+  way: number;
+  isUnsure: number;
+  demands: number;
+  regions: Buffer;
   connections: bigint;
   frontend: Frontend;
   backend: Backend;
 }
-export const decision = field.struct<Decision>(248, '38a0e1fc40288f70', {
+export const decision = field.struct<Decision>(256, '2000ce0f7781e684', {
   question: [0, question],
   outcome: [64, field.u8],
   reason: [65, field.u8],
@@ -179,9 +192,126 @@ export const decision = field.struct<Decision>(248, '38a0e1fc40288f70', {
   usesLocalSet: [67, field.u8],
   masquerades: [68, field.u8],
   sticky: [69, field.u8],
-  connections: [72, field.u64],
-  frontend: [80, frontend],
-  backend: [192, backend],
+  way: [70, field.u8],
+  isUnsure: [71, field.u8],
+  demands: [72, field.u16],
+  regions: [74, field.bytes(6)],
+  connections: [80, field.u64],
+  frontend: [88, frontend],
+  backend: [200, backend],
+});
+
+export const Way = { TC: 0, CONNTRACK: 1, NETFILTER: 2, CLOSED: 3 } as const;
+export type Way = (typeof Way)[keyof typeof Way];
+
+export const Demand = {
+  DIVERTED: 0,
+  UNTRANSLATED: 1,
+  CONNTRACK: 2,
+  CLOSED: 3,
+  NO_SOCKET: 4,
+  ZONE: 5,
+  CLOSED_OPEN: 6,
+  EVERY_PACKET: 7,
+  MASQUERADE: 8,
+  MAY_MASQUERADE: 9,
+  OWN_ENTRY: 10,
+} as const;
+export type Demand = (typeof Demand)[keyof typeof Demand];
+
+export interface AddressRange {
+  first: bigint[];
+  last: bigint[];
+}
+export const addressRange = field.struct<AddressRange>(32, 'e6ecb0ed4798ba23', {
+  first: [0, field.array(field.u64, 2)],
+  last: [16, field.array(field.u64, 2)],
+});
+
+export interface NumberRange {
+  first: number;
+  last: number;
+}
+export const numberRange = field.struct<NumberRange>(8, '5d9b8ca518c3f10e', {
+  first: [0, field.u32],
+  last: [4, field.u32],
+});
+
+export const RegionDevice = { NODE: 0, POD: 1 } as const;
+export type RegionDevice = (typeof RegionDevice)[keyof typeof RegionDevice];
+
+export const RegionProtocol = { TCP: 1, UDP: 2, SCTP: 4 } as const;
+export type RegionProtocol = (typeof RegionProtocol)[keyof typeof RegionProtocol];
+
+export const RegionAnswer = { NO: 1, YES: 2 } as const;
+export type RegionAnswer = (typeof RegionAnswer)[keyof typeof RegionAnswer];
+
+export interface Region {
+  demand: number;
+  protocols: number;
+  frontendIsLocal: number;
+  backendIsLocal: number;
+  masquerades: number;
+  device: NumberRange;
+  frontendPort: NumberRange;
+  backendPort: NumberRange;
+  client: AddressRange;
+  frontend: AddressRange;
+  backend: AddressRange;
+}
+export const region = field.struct<Region>(128, '28d96055706b6e51', {
+  demand: [0, field.u8],
+  protocols: [1, field.u8],
+  frontendIsLocal: [2, field.u8],
+  backendIsLocal: [3, field.u8],
+  masquerades: [4, field.u8],
+  device: [8, numberRange],
+  frontendPort: [16, numberRange],
+  backendPort: [24, numberRange],
+  client: [32, addressRange],
+  frontend: [64, addressRange],
+  backend: [96, addressRange],
+});
+
+export interface RegionReason {
+  text: Buffer;
+}
+export const regionReason = field.struct<RegionReason>(160, 'feb3170966997d2f', {
+  text: [0, field.bytes(160)],
+});
+
+export const ReadingSize = { REGIONS: 256 } as const;
+export type ReadingSize = (typeof ReadingSize)[keyof typeof ReadingSize];
+
+export const ReadingFlag = { TRANSLATES_V4: 1, TRANSLATES_V6: 2, FILTERS: 4, FOREIGN_PROGRAMS: 8 } as const;
+export type ReadingFlag = (typeof ReadingFlag)[keyof typeof ReadingFlag];
+
+export interface Reading {
+  flags: number;
+  second: number;
+  count: number;
+  forwardedDemands: number;
+  nodeDemands: number;
+  regions: Region[];
+  reasons: RegionReason[];
+}
+export const reading = field.struct<Reading>(73744, '084fb8f44d10d28d', {
+  flags: [0, field.u32],
+  second: [4, field.u32],
+  count: [8, field.u32],
+  forwardedDemands: [12, field.u16],
+  nodeDemands: [14, field.u16],
+  regions: [16, field.array(region, 256)],
+  reasons: [32784, field.array(regionReason, 256)],
+});
+
+export interface FirewallLease {
+  generation: number;
+  expires: bigint;
+}
+export const firewallLease = field.struct<FirewallLease>(16, '2daa336093976b8f', {
+  generation: [0, field.u32],
+  expires: [8, field.u64],
 });
 
 export const Side = { INGRESS: 0, EGRESS: 1 } as const;
@@ -219,6 +349,9 @@ export const FlowFlag = {
   SECOND_CHOICE: 256,
   HAS_SOCKET: 512,
   BORROWS_SOURCE: 1024,
+  VIA_CONNTRACK: 2048,
+  HAIRPIN: 4096,
+  UNHOOKED: 8192,
 } as const;
 export type FlowFlag = (typeof FlowFlag)[keyof typeof FlowFlag];
 
@@ -417,6 +550,19 @@ export const shortcutOffer = field.struct<ShortcutOffer>(96, '2b6affac5184f5b1',
   granted: [88, field.u32],
 });
 
+export interface Handover {
+  flow: FlowName;
+  tracked: FlowKey;
+  original: FlowKey;
+  translated: FlowKey;
+}
+export const handover = field.struct<Handover>(168, 'fa06ba98ac38704e', {
+  flow: [0, flowName],
+  tracked: [48, flowKey],
+  original: [88, flowKey],
+  translated: [128, flowKey],
+});
+
 export interface FlowWalk {
   nextPage: number;
   checksPods: number;
@@ -606,6 +752,7 @@ export const DeviceFlag = {
   SHAPED: 32,
   FOREIGN_PROGRAMS: 64,
   HAS_MACVLANS: 128,
+  UNHOOKED: 32768,
 } as const;
 export type DeviceFlag = (typeof DeviceFlag)[keyof typeof DeviceFlag];
 

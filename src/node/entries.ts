@@ -3,6 +3,7 @@ import {
   device,
   DeviceFlag,
   DeviceKind,
+  deviceLink,
   localAddress,
   localAddressKey,
   localRouteKey,
@@ -88,6 +89,14 @@ export class Entries {
 
   devices(): number[] {
     return keysOf(this.devicesMap, 4, (keys, offset) => keys.readUInt32LE(offset));
+  }
+
+  anyDeviceHas(flag: DeviceFlag): boolean {
+    for (const { count, values } of scanMap(this.devicesMap)) {
+      for (let index = 0; index < count; index++)
+        if (values.readUInt16LE(index * device.size + deviceLink.offsets.flags) & flag) return true;
+    }
+    return false;
   }
 
   addresses(): string[] {

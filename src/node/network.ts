@@ -1,6 +1,7 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { Settings } from '../config/settings.js';
 import type { MapName } from '../dataplane/dataplane.js';
+import { DeviceFlag } from '../dataplane/layout.generated.js';
 import type { NodeRecord } from '../kube/records.js';
 import type { ServicePlan } from '../model/plan.js';
 import type { BpfMap, BpfProgram } from '../native/addon.js';
@@ -56,6 +57,8 @@ interface Attached {
 /** Follows the node's devices and addresses, and once attached keeps their hooks and map entries current. */
 export class NodeNetwork {
   readonly repairs: Repairs = { hook: 0, device: 0, netlink: 0 };
+  /** Rises whenever a device or its entry may have changed. */
+  changes = 0;
   readonly #options: NodeNetworkOptions;
   readonly #view: NetworkView;
   readonly #channel = new Channel(NETLINK_ROUTE);
@@ -187,6 +190,15 @@ export class NodeNetwork {
     this.#wake();
   }
 
+  get view(): NetworkView {
+    return this.#view;
+  }
+
+  /** Whether any hooked device has another tool's tc program. */
+  hasForeignPrograms(): boolean {
+    return this.#attached?.entries.anyDeviceHas(DeviceFlag.FOREIGN_PROGRAMS) ?? false;
+  }
+
   /** Why Services do not work on this node, if they do not. */
   obstacle(): string | undefined {
     return this.#obstacle;
@@ -237,6 +249,7 @@ export class NodeNetwork {
       await this.#attached?.hooks.apply(ifindex);
     }
     this.#working = false;
+    this.changes++;
     const obstacle = this.#attached?.hooks.obstacle() ?? this.#addressFailure;
     if (this.#closed || obstacle === this.#obstacle) return;
     this.#obstacle = obstacle;

@@ -1,5 +1,7 @@
 import { rmSync } from 'node:fs';
 import { join } from 'node:path';
+import { openPinned } from '../../dist/dataplane/dataplane.js';
+import { leaseHolds } from '../../dist/dataplane/firewall-map.js';
 import { CLUSTER_CIDR, inFamilies, NODE_NETWORK, podNetwork } from './addresses.js';
 import { FLAVOURS } from './flavours.js';
 import { Host } from './host.js';
@@ -56,6 +58,21 @@ export class Node extends Host {
       await this.exec([restore], { input: '*nat\nCOMMIT\n*filter\nCOMMIT\n' });
     }
     await this.exec(['nft', 'flush', 'ruleset']);
+  }
+
+  /** Waits until a running veer goes by the nftables rules as they are now. */
+  async rulesRead() {
+    if (this.proxyKind !== 'veer' || !this.proxy.running) return;
+    // By its answer it has heard of the change, and has cut its lease short.
+    await this.health();
+    const pinned = openPinned(this.pinDir);
+    try {
+      await this.proxy.until(`${this.name} to read its rules`, () => leaseHolds(pinned, 100), {
+        interval: 5,
+      });
+    } finally {
+      pinned.close();
+    }
   }
 
   /** Every nftables and iptables rule of the node, as text. */

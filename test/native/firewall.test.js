@@ -3,11 +3,26 @@ import { describe, test } from 'node:test';
 import { exec } from '../lab/process.js';
 import { REPOSITORY } from '../lab/tools.js';
 
-const PRINT_FINDINGS = `import('./dist/node/firewall.js').then(async (firewall) => console.log(JSON.stringify(await firewall.inspectFirewall())))`;
+const PRINT_FINDINGS = `
+  import { loadSettings } from './dist/config/load.js';
+  import { forwardDrops, kubeProxyRules } from './dist/node/firewall/kube-proxy.js';
+  import { readRuleset } from './dist/node/firewall/read/watcher.js';
+  import { NetworkView } from './dist/node/view.js';
+  const { settings } = await loadSettings(new Map([['cluster-cidr', '10.244.0.0/16,fd00:244::/56']]));
+  const view = new NetworkView(settings, console, new Proxy({}, { get: () => () => {} }));
+  await view.start();
+  const ruleset = await readRuleset();
+  const named = (kind, advice) => advice.map(({ problem, fix }) => ({ kind, problem, fix }));
+  console.log(JSON.stringify([
+    ...named('forward-drop', await forwardDrops(ruleset, view)),
+    ...named('kube-proxy-rules', kubeProxyRules(ruleset)),
+    ...ruleset.failures.map((problem) => ({ kind: 'unreadable', problem })),
+  ]));
+  view.close();`;
 
 /** Runs a script in a new network namespace. In it, `inspect` prints the findings, with no tool on its PATH. */
 async function inNamespace(script) {
-  const inspect = 'inspect() { "$@" env PATH= "$NODE" -e "$PRINT_FINDINGS"; }';
+  const inspect = 'inspect() { "$@" env PATH= "$NODE" --input-type=module -e "$PRINT_FINDINGS"; }';
   const env = { ...process.env, NODE: process.execPath, PRINT_FINDINGS };
   return (await exec(['unshare', '--net', 'sh', '-ec', `${inspect}\n${script}`], { cwd: REPOSITORY, env }))
     .stdout;
@@ -32,9 +47,17 @@ const cases = {
     'iptables-nft -P FORWARD DROP',
     /^forward-drop: chain FORWARD in nftables ip filter /,
   ],
+  "a policy of DROP behind the CNI's own accept rules": [
+    'iptables-nft -P FORWARD DROP; for end in s d; do iptables-nft -A FORWARD -$end 10.244.0.0/16 -j ACCEPT; done',
+  ],
+  'a policy of DROP behind rules for the requests alone': [
+    'iptables-nft -P FORWARD DROP; iptables-nft -A FORWARD -d 10.244.0.0/16 -j ACCEPT',
+    /^forward-drop: chain FORWARD in nftables ip filter /,
+  ],
   'a policy of drop in nft': [
     nft(forwardChain('inet wall', 'drop')),
-    /^forward-drop: chain gate in nftables inet wall /,
+    /^forward-drop: chain gate in nftables inet wall .* IPv4 /,
+    /^forward-drop: chain gate in nftables inet wall .* IPv6 /,
   ],
   'a policy of DROP in iptables-legacy, behind other rules': [
     ['iptables-legacy', 'ip6tables-legacy']
@@ -67,6 +90,18 @@ describe('inspecting the firewall', { concurrency: 2 }, () => {
   for (const [name, [setUp, ...patterns]] of Object.entries(cases)) {
     test(name, async () => assertFindings(await inNamespace(`${setUp}\ninspect`), patterns));
   }
+
+  test('the fix for a policy of DROP ends the finding', async () => {
+    const setUp = [
+      'iptables-nft -P FORWARD DROP',
+      'ip6tables-legacy -P FORWARD DROP',
+      nft(forwardChain('inet wall', 'drop')),
+    ];
+    const fixes = JSON.parse(await inNamespace([...setUp, 'inspect'].join('\n'))).map(({ fix }) => fix);
+    const commands = [...fixes.join().matchAll(/"([^"]+)"/g)].map(([, command]) => command);
+    assert.equal(commands.length, 8);
+    assert.equal(await inNamespace([...setUp, ...commands, 'inspect'].join('\n')), '[]\n');
+  });
 
   test('finds nothing on a bare node, and creates no table', async () => {
     assert.equal(await inNamespace('inspect; nft list ruleset; cat /proc/net/ip*_tables_names'), '[]\n');

@@ -6,6 +6,7 @@ import { compileConfig } from '../../dist/compile/node-config.js';
 import { loadSettings } from '../../dist/config/load.js';
 import { raiseEpoch, updateConfig } from '../../dist/dataplane/config-map.js';
 import { readDrops, readEvents, slotKey } from '../../dist/dataplane/counters.js';
+import { renewLease, writeReading } from '../../dist/dataplane/firewall-map.js';
 import {
   configureFlows,
   FLOW_TABLE_MAPS,
@@ -148,6 +149,8 @@ export class PacketNode {
         this.entries.setAddress(address, { servesNodePorts: true });
     }
     this.configure();
+    writeReading(this, { flags: 0, regions: [] });
+    renewLease(this, 3_600_000);
     this.#drops = readDrops(this);
     this.#events = readEvents(this);
   }
@@ -241,13 +244,13 @@ export class PacketNode {
   }
 
   /**
-   * Takes a packet through hooks, and returns what it has become. A step is [hook, device, verdict, changes, { mark }].
+   * Takes a packet through hooks, and returns what it has become. A step is [hook, device, verdict, changes, { mark, cameBy }].
    * The verdict of a packet that is turned away is followed by the reason: 'drop no_route'. What leaves each
    * hook must equal, byte for byte, a packet built anew with the changes; `{ becomes }` gives a whole other one.
    */
   journey(first, ...steps) {
     let [packet, tag, cameBy] = [first, 0, 0];
-    for (const [hook, deviceName, outcome, changes, { mark = MARK } = {}] of steps) {
+    for (const [hook, deviceName, outcome, changes, { mark = MARK, ...options } = {}] of steps) {
       const where = `${hook} of ${deviceName}`;
       // Whoever receives a packet without a checksum ignores the NIC's sum.
       const isSummed =
@@ -258,7 +261,7 @@ export class PacketNode {
       const result = this.run(hook, deviceName, packet, {
         tag,
         mark,
-        cameBy,
+        cameBy: options.cameBy ?? cameBy,
         flags: isSummed ? this.#sumFlag : 0,
       });
       const verdict = [result.verdict, ...Object.keys(this.newDrops())].join(' ');

@@ -1,4 +1,6 @@
 // Each way through the node, there and back.
+import { writeReading } from '../../dist/dataplane/firewall-map.js';
+import { ReadingFlag } from '../../dist/dataplane/layout.generated.js';
 import assert from 'node:assert/strict';
 import { once } from 'node:events';
 import { createServer } from 'node:net';
@@ -93,7 +95,27 @@ packetTest(
   },
 );
 
-packetTest('a pod that is its own backend has its packets reflected', async ({ node, at, protocol }) => {
+packetTest(
+  'a pod that is its own backend sees the frontend, through the stack',
+  async ({ node, at, protocol }) => {
+    for (const pod of ['client', 'bridgedClient']) {
+      await node.serve([pod]);
+      const request = node.journey(
+        opening(protocol, at[pod], at.clusterIP, 80),
+        ['ingress', pod, 'next', to(at[pod], 8080)],
+        ['egress', pod, 'next', from(at.clusterIP)],
+      );
+      node.journey(
+        answer(request),
+        ['ingress', pod, 'next', to(at[pod])],
+        ['egress', pod, 'next', from(at.clusterIP, 80)],
+      );
+    }
+  },
+);
+
+packetTest('under --fast-forward, such a pod has its packets reflected', async ({ node, at, protocol }) => {
+  node.configure({ fastForward: true });
   for (const pod of ['client', 'bridgedClient']) {
     await node.serve([pod]);
     const request = node.journey(
@@ -238,20 +260,31 @@ packetTest(
   },
 );
 
-packetTest('a pod whose veth has no hook yet is caught at the uplink', async ({ node, at, protocol }) => {
-  await node.serve(['remote']);
-  const request = node.journey(opening(protocol, at.client, at.clusterIP, 80), [
-    'egress',
-    'eth0',
-    'redirect',
-    { ...from(at.node), ...to(at.remote, 8080) },
-  ]);
-  node.journey(
-    answer(request),
-    ['ingress', 'eth0', 'next', { ...from(at.clusterIP, 80), ...to(at.client) }],
-    ['egress', 'client', 'next'],
-  );
-});
+packetTest(
+  'without any firewall, a pod with no hook is served as itself at the uplink',
+  async ({ node, at, protocol }) => {
+    await node.serve(['remote']);
+    const forwarded = { cameBy: DEVICES.client.ifindex };
+    const first = opening(protocol, at.client, at.clusterIP, 80);
+    const request = node.journey(first, ['egress', 'eth0', 'redirect', to(at.remote, 8080), forwarded]);
+    node.journey(
+      answer(request),
+      ['ingress', 'eth0', 'next', from(at.clusterIP, 80)],
+      ['egress', 'client', 'next'],
+    );
+
+    // A forward rule would never see its backend.
+    writeReading(node, { flags: ReadingFlag.FILTERS, regions: [] });
+    node.journey(first, ['egress', 'eth0', 'drop firewall', undefined, forwarded]);
+    node.journey({ ...first, sourcePort: first.sourcePort + 1 }, [
+      'egress',
+      'eth0',
+      'drop no_hook',
+      undefined,
+      forwarded,
+    ]);
+  },
+);
 
 packetTest('a draining node serves its flows and opens none', async ({ node, at, protocol }) => {
   await node.serve(['remote']);

@@ -2,7 +2,8 @@
 import { quote, type Texts } from '../../config/catalog.js';
 import { messageOf, OperatorError } from '../../support/errors.js';
 import { CannotCheck, type Check, type Finding } from './finding.js';
-import { checkFirewall, checkForwarding, checkHooks, checkKubeProxy } from './forwarding.js';
+import { checkFirewall } from './firewall.js';
+import { checkForwarding, checkHooks, checkKubeProxy } from './forwarding.js';
 import { checkClusterCidr, checkNodeAddress, checkNodeName } from './identity.js';
 import { checkKernel, checkMounts, checkPrivileges } from './machine.js';
 import { Patient } from './patient.js';

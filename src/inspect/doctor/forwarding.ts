@@ -1,15 +1,15 @@
-// What else on the node stands between a client and its backend: hooks, sysctls, netfilter and kube-proxy.
+// What else on the node stands between a client and its backend: hooks, sysctls and kube-proxy.
 import { readdirSync, readFileSync, statSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ConfigFlag, device } from '../../dataplane/layout.generated.js';
-import { inspectFirewall, type FirewallFinding } from '../../node/firewall.js';
+import { kubeProxyRules } from '../../node/firewall/kube-proxy.js';
 import { Pins } from '../../node/hooks/pins.js';
 import { isHooked } from '../../node/hooks/present.js';
 import { planDevice, type DevicePlan } from '../../node/plan.js';
 import { familyOf } from '../../support/address.js';
 import { valuesIn } from '../pinned.js';
 import { counted, listOf } from '../words.js';
-import { CannotCheck, error, warning, type Finding } from './finding.js';
+import { error, warning, type Finding } from './finding.js';
 import type { Patient } from './patient.js';
 
 /** A running agent hooks a new device well within this time. */
@@ -51,7 +51,7 @@ export async function* checkHooks(patient: Patient): AsyncGenerator<Finding> {
   const pods = lacking.filter(({ kind }) => kind === 'pod');
   if (pods[0]) {
     yield warning(
-      `${counted(pods.length, 'pod has', 'pods have')} no hook (${listOf(pods.map(({ link }) => link.name))}); an uplink's hook catches such traffic, and masquerades it`,
+      `${counted(pods.length, 'pod has', 'pods have')} no hook (${listOf(pods.map(({ link }) => link.name))}); the hook where its packets leave serves it, but not at node ports`,
       fixFor(pods[0]),
     );
   }
@@ -100,20 +100,6 @@ export async function* checkForwarding(patient: Patient): AsyncGenerator<Finding
     : error(`IPv4 forwarding is off on ${listOf(off)}`, fix(`net/ipv4/conf/${off[0]}/forwarding`));
 }
 
-function* ofKind(
-  findings: readonly FirewallFinding[],
-  wanted: FirewallFinding['kind'],
-): Generator<FirewallFinding> {
-  yield* findings.filter(({ kind }) => kind === wanted);
-  const unreadable = findings.find(({ kind }) => kind === 'unreadable');
-  if (unreadable)
-    throw new CannotCheck(process.geteuid?.() === 0 ? unreadable.problem : 'only root can read the firewall');
-}
-
-export async function* checkFirewall(): AsyncGenerator<Finding> {
-  for (const { problem, fix } of ofKind(await inspectFirewall(), 'forward-drop')) yield error(problem, fix);
-}
-
 /** Unlike ns/net, anyone may stat this file, and each network namespace has its own. */
 const networkOf = (pid: string) => statSync(`/proc/${pid}/net/dev`).ino;
 
@@ -142,7 +128,7 @@ export async function* checkKubeProxy(patient: Patient): AsyncGenerator<Finding>
   }
   // Rules that nobody updates send the node's traffic to old endpoints. A pod cannot see whether anybody does.
   const areOrphans = installed && process.env.KUBERNETES_SERVICE_HOST === undefined;
-  for (const { problem, fix } of ofKind(await inspectFirewall(), 'kube-proxy-rules')) {
-    yield (areOrphans ? error : warning)(problem, fix);
-  }
+  const ruleset = await patient.ruleset();
+  for (const { problem, fix } of kubeProxyRules(ruleset)) yield (areOrphans ? error : warning)(problem, fix);
+  patient.requireWholeRuleset(ruleset);
 }

@@ -15,13 +15,8 @@ const lacksCapabilities = () => [...refusalsOf(() => requireCapabilities(AGENT_C
 
 const NO_CONNTRACK = warning(WITHOUT_CONNTRACK.problem, WITHOUT_CONNTRACK.fix);
 
-export async function* checkKernel({
-  status,
-  absence,
-  pinDir,
-  settings,
-  log,
-}: Patient): AsyncGenerator<Finding> {
+export async function* checkKernel(patient: Patient): AsyncGenerator<Finding> {
+  const { status, absence, pinDir, settings, log } = patient;
   if (status && !status.usesConntrack) yield NO_CONNTRACK;
   // Pinned programs have passed this kernel's verifier.
   if (absence === undefined) return;
@@ -45,6 +40,7 @@ export async function* checkKernel({
     };
     const { usesConntrack, dataplane } = await loadDataplane(options);
     dataplane.close();
+    patient.usesConntrack = usesConntrack;
     if (!usesConntrack) yield NO_CONNTRACK;
   } catch (thrown) {
     yield refusal(thrown);

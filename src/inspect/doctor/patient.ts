@@ -13,6 +13,8 @@ import { ApiClient } from '../../kube/client.js';
 import { listOnce } from '../../kube/list.js';
 import type { NodeRecord } from '../../kube/records.js';
 import { endpointSlices, nodes, type Resource } from '../../kube/resources.js';
+import { readRuleset } from '../../node/firewall/read/watcher.js';
+import type { Ruleset } from '../../node/firewall/rules.js';
 import { Channel } from '../../node/netlink/channel.js';
 import { NETLINK_ROUTE } from '../../node/netlink/message.js';
 import { NetworkView } from '../../node/view.js';
@@ -77,6 +79,7 @@ export class Patient {
     } catch (error) {
       patient.silence = messageOf((error as Error).cause ?? error);
     }
+    patient.usesConntrack = patient.status?.usesConntrack;
     patient.settings = (patient.status?.settings as Settings | undefined) ?? settings;
     const listener = {
       onDevice: ignore,
@@ -134,7 +137,7 @@ export class Patient {
   }
 
   readonly nodes = once(async (): Promise<NodeRecord[]> => {
-    if (!this.status) return this.#list(nodes());
+    if (!this.status) return this.list(nodes());
     return (await this.ask<NodeRecord[]>({ command: 'nodes' })) ?? [];
   });
 
@@ -158,15 +161,26 @@ export class Patient {
       return found;
     }
     const here = (await this.node())?.name;
-    for (const { endpoints } of await this.#list(endpointSlices(this.settings.serviceProxyName))) {
+    for (const { endpoints } of await this.list(endpointSlices(this.settings.serviceProxyName))) {
       for (const { address, serving, nodeName } of endpoints)
         if (serving) add(canonicalAddress(address), nodeName === here);
     }
     return found;
   });
 
+  readonly ruleset = once(readRuleset);
+
+  /** For after a check has said what it could from the part that was read. */
+  requireWholeRuleset({ failures: [failure] }: Ruleset): void {
+    if (failure)
+      throw new CannotCheck(process.geteuid?.() === 0 ? failure : 'only root can read the firewall');
+  }
+
+  /** Whether the programs that the agent has loaded, or would, can use conntrack. The `kernel` check finds out. */
+  usesConntrack: boolean | undefined;
+
   /** Connects only where the operator said to. */
-  async #list<T>(resource: Resource<T>): Promise<T[]> {
+  async list<T>(resource: Resource<T>): Promise<T[]> {
     const { kubeconfig, apiServers: servers } = this.settings;
     if (!kubeconfig) throw new CannotCheck('the API server is not known; pass --kubeconfig');
     try {

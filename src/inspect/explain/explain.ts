@@ -7,6 +7,7 @@ import { canonicalAddress, familyOf, formatHostPort } from '../../support/addres
 import { sourceSeenBy, type Seen } from './paths.js';
 import type { Query, Target } from './query.js';
 import { resolveTarget } from './target.js';
+import type { FlowWay } from '../firewall-ways.js';
 import type {
   Client,
   Exit,
@@ -31,6 +32,8 @@ export interface EligibleBackend extends SetBackend {
   readonly state: string | undefined;
   readonly exit: Exit;
   readonly sees: Seen;
+  /** Undefined when the node's firewall is not at hand. */
+  readonly way: FlowWay | undefined;
 }
 
 export interface OtherEndpoint {
@@ -51,6 +54,8 @@ export interface Explanation {
   readonly nearby: readonly NamedFrontend[];
   readonly draining: boolean;
   readonly atConnect: boolean;
+  /** That of the first of `backends`, if there are any. */
+  readonly way: FlowWay | undefined;
   readonly backendSet: 'cluster' | 'local' | undefined;
   readonly backendCount: number;
   readonly sidelinedCount: number;
@@ -125,7 +130,7 @@ async function eligibleBackends(ruling: Ruling, members: Endpoints, target: Targ
     const exit = await witness.exitTo(backend, ruling);
     const sees = sourceSeenBy(backend, exit, ruling, target, witness);
     const node = backend.local ? witness.nodeName : endpoint?.node;
-    backends.push({ ...backend, node, state: endpoint?.reason, exit, sees });
+    backends.push({ ...backend, node, state: endpoint?.reason, exit, sees, way: ruling.wayTo?.(backend) });
   }
   return backends;
 }
@@ -164,10 +169,18 @@ export async function explain(query: Query, witness: Witness): Promise<Explanati
   const candidates = ruling.chosen ? backends.slice(0, 1) : backends;
   const isCutOff = candidates.length > 0 && candidates.every(({ exit }) => exit.to === 'nowhere');
   const others = endpoints?.filter(({ member }) => !member) ?? [];
+  const way = backends[0]?.way ?? ruling.wayTo?.();
+  const isClosed = candidates.length > 0 && candidates.every((backend) => backend.way?.by === 'closed');
+  const [outcome, reason]: [Outcome, Reason] =
+    way?.by === 'netfilter'
+      ? ['pass', 'none']
+      : isCutOff || isClosed
+        ? ['drop', isCutOff ? 'no_route' : 'firewall']
+        : [ruling.outcome, ruling.reason];
   return {
     node: witness.nodeName,
-    outcome: isCutOff ? 'drop' : ruling.outcome,
-    reason: isCutOff ? 'no_route' : ruling.reason,
+    outcome,
+    reason,
     source: {
       ...client,
       class: frontend && ruling.sourceClass,
@@ -178,6 +191,7 @@ export async function explain(query: Query, witness: Witness): Promise<Explanati
     nearby: frontend ? [] : nearbyFrontends(target, witness).map(named),
     draining: witness.draining,
     atConnect: ruling.atConnect ?? false,
+    way,
     backendSet: frontend && (ruling.usesLocalSet ? 'local' : 'cluster'),
     backendCount: ruling.backends.length,
     sidelinedCount: ruling.backends.filter(({ sidelinedSeconds }) => sidelinedSeconds).length,

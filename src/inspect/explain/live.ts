@@ -4,6 +4,7 @@ import type { Status } from '../../agent/status.js';
 import { ALGORITHM_NUMBERS, FRONTEND_KINDS, PROTOCOL_NUMBERS } from '../../compile/compile.js';
 import { readConfig } from '../../dataplane/config-map.js';
 import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
+import { readReading } from '../../dataplane/firewall-map.js';
 import * as layout from '../../dataplane/layout.generated.js';
 import { Arrival, ConfigFlag, DeviceKind, FrontendFlag } from '../../dataplane/layout.generated.js';
 import { requireOwnNamespace } from '../../dataplane/load.js';
@@ -20,6 +21,7 @@ import { bridgePortOf, routeTo, type ChosenRoute } from '../../node/netlink/rout
 import { familyOf, formatCidr, type Family } from '../../support/address.js';
 import { messageOf, OperatorError } from '../../support/errors.js';
 import { keyOf, nameOf } from '../enums.js';
+import { wayOf, type FlowWay } from '../firewall-ways.js';
 import { podCidrOf, serviceNamesIn, valuesIn } from '../pinned.js';
 import { needsFlow, readChosenSet } from './backend-set.js';
 import type { Target } from './query.js';
@@ -28,6 +30,14 @@ import type { Client, Exit, PodRule, Records, Ruling, ServiceFrontend, Witness }
 /** A set can be retired between the program's run and the reading of its slots. */
 const ATTEMPTS = 5;
 const ARRIVALS = { node: Arrival.NODE, pod: Arrival.POD, uplink: Arrival.UPLINK } as const;
+
+function regionDeviceOf({ arrival }: Client, device: layout.DeviceLink | undefined): number {
+  if (arrival === 'node') return layout.RegionDevice.NODE;
+  // A bridge stands in for a port that it cannot name, and has no peer.
+  const isLonePod =
+    device?.kind === DeviceKind.POD && device.peerNetns >= 0 && device.routedIfindex === device.ifindex;
+  return !device || isLonePod ? layout.RegionDevice.POD : device.routedIfindex;
+}
 
 export class LiveWitness implements Witness {
   readonly name = "this node's maps";
@@ -128,7 +138,7 @@ export class LiveWitness implements Witness {
       arrival: isNode ? 'node' : device?.kind === DeviceKind.POD ? 'pod' : 'uplink',
       device: isNode || !route ? undefined : this.#deviceNames.get(device?.ifindex ?? route.ifindex),
     };
-    const ruling = this.#decide(client, target, device?.flags ?? 0, sourcePort);
+    const ruling = this.#decide(client, target, device, sourcePort);
     if (ruling.atConnect || ruling.outcome === 'pass') return ruling;
     if (isNode && !toTarget) return { ...ruling, outcome: 'drop', reason: 'no_route', backends: [] };
     if (ruling.outcome !== 'translate') return ruling;
@@ -195,7 +205,7 @@ export class LiveWitness implements Witness {
   #decide(
     client: Client,
     { address, port, protocol }: Target,
-    deviceFlags: number,
+    device: layout.DeviceLink | undefined,
     clientPort?: number,
   ): Ruling {
     const question = {
@@ -204,15 +214,21 @@ export class LiveWitness implements Witness {
       port,
       protocol: PROTOCOL_NUMBERS[protocol],
       arrival: ARRIVALS[client.arrival],
-      deviceFlags,
+      deviceFlags: device?.flags ?? 0,
+      device: regionDeviceOf(client, device),
       clientPort,
     };
-    for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
+    const ask = (given?: Backend): layout.Decision => {
+      const backend = given && { ...given, flags: given.local ? layout.BackendFlag.ON_NODE : 0 };
       const { data, retval } = this.dataplane
         .program('explain')
-        .testRun({ data: layout.decision.encode({ question }) });
+        .testRun({ data: layout.decision.encode({ question, backend }) });
       if (retval !== 0) throw new Error(`the explain program failed with ${retval}`);
-      const decision = layout.decision.read(data, 0);
+      return layout.decision.read(data, 0);
+    };
+    const reading = readReading(this.dataplane);
+    for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
+      const decision = ask();
       const [outcome, reason] = [
         nameOf(layout.Outcome, decision.outcome),
         nameOf(layout.DropReason, decision.reason),
@@ -224,6 +240,20 @@ export class LiveWitness implements Witness {
       const backend = backends.find((each) => each.address === drawn.address && each.port === drawn.port);
       const isHashed = frontend.algorithm === layout.Algorithm.MAGLEV && clientPort !== undefined;
       const by = decision.sticky ? 'affinity' : isHashed ? 'maglev' : undefined;
+      const hasSocketHook =
+        client.arrival === 'node' &&
+        protocol === 'TCP' &&
+        outcome === 'translate' &&
+        !needsFlow(frontend) &&
+        hasSocketHooks(this.#pins);
+      const wayTo = (given?: Backend): FlowWay => {
+        const answer = given ? ask(given) : decision;
+        const atConnect = hasSocketHook && !(answer.demands & (1 << layout.Demand.NO_SOCKET));
+        const way = atConnect ? ({ by: 'socket', reason: undefined } as const) : wayOf(answer, reading);
+        // --fast-forward skips the firewall, and with it the reasons for these two.
+        const skips = this.#config.flags & ConfigFlag.FAST_FORWARD && client.arrival !== 'node';
+        return skips && way.by !== 'netfilter' ? { by: 'tc', reason: undefined } : way;
+      };
       return {
         client,
         outcome,
@@ -233,12 +263,8 @@ export class LiveWitness implements Witness {
         usesLocalSet: decision.usesLocalSet !== 0,
         backends,
         chosen: backend && by && { backend, by },
-        atConnect:
-          client.arrival === 'node' &&
-          protocol === 'TCP' &&
-          outcome === 'translate' &&
-          !needsFlow(frontend) &&
-          hasSocketHooks(this.#pins),
+        atConnect: wayTo().by === 'socket',
+        wayTo: matched ? wayTo : undefined,
       };
     }
     throw new OperatorError(

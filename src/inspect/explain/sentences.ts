@@ -1,6 +1,7 @@
 // An explanation as text. A new topic is one more entry in TOPICS, and a new fact about backends one in COLUMNS.
 import type { FrontendKind } from '../../model/plan.js';
 import { formatHostPort } from '../../support/address.js';
+import type { FlowWay } from '../firewall-ways.js';
 import { paint, table, type Style } from '../output.js';
 import { counted, listOf } from '../words.js';
 import { BALANCE_COLUMNS, choice } from './balance.js';
@@ -116,6 +117,29 @@ function masquerading({ backends }: Explanation): string[] {
   ];
 }
 
+const WAYS: Readonly<Record<FlowWay['by'], string>> = {
+  tc: 'tc translates it',
+  socket: 'a socket hook translates it',
+  conntrack: 'conntrack translates it',
+  netfilter: 'veer leaves it to netfilter',
+  closed: 'veer drops it',
+};
+
+function way({ backends, way: first, outcome }: Explanation): string[] {
+  const takers = new Map<string, string[]>();
+  const ways =
+    backends.length > 0 ? backends : [{ way: outcome === 'pass' ? first : undefined, address: '' }];
+  for (const { way: each, address } of ways) {
+    const text = each && `${WAYS[each.by]}${each.reason ? `, because of ${each.reason}` : ''}.`;
+    if (text) takers.set(text, [...(takers.get(text) ?? []), address]);
+  }
+  return [...takers].map(([text, addresses]) =>
+    takers.size > 1
+      ? `To ${listOf(addresses)}, ${text}`
+      : text.replace(/^[ac]/, (letter) => letter.toUpperCase()),
+  );
+}
+
 function excluded({ endpoints }: Explanation): string[] {
   if (!endpoints?.otherCount) return [];
   const rows = endpoints.others.map(({ address, port, node, reason }) => [
@@ -140,6 +164,7 @@ const TOPICS: Readonly<Record<string, (explanation: Explanation) => string[]>> =
   Choice: choice,
   Eligible: eligible,
   Excluded: excluded,
+  Firewall: way,
   SNAT: masquerading,
   Note: notes,
 };

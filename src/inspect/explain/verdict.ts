@@ -53,6 +53,8 @@ const OBSTACLES: Partial<Record<Reason, Sentence>> = {
   table_full: (it) => `the flow table of ${thisNode(it)} is full. Raise --max-flows.`,
   source_limit: (it) =>
     `this client has used up its share of the flow table of ${thisNode(it)}. See "veer top", or raise --max-flows.`,
+  firewall: (it) =>
+    `veer cannot show this flow to ${it.way?.reason ?? 'the firewall'} as kube-proxy would. Run "veer doctor".`,
   no_listener: () => 'the backend is on this node and nothing listens on its port.',
   update_race: () => 'the maps changed under every attempt to read them. Ask again.',
 };
@@ -60,6 +62,7 @@ const OBSTACLES: Partial<Record<Reason, Sentence>> = {
 const passed: Sentence = (it) => {
   const { address, port } = it.destination;
   if (it.draining) return `${thisNode(it)} is draining, and leaves new flows to the other proxy.`;
+  if (it.way) return `${it.way.reason ?? 'a netfilter rule'} takes this flow before it is translated.`;
   const [near] = it.nearby;
   const start = `${formatHostPort(address, port)} is no frontend on ${thisNode(it)}, so veer leaves the packet alone.`;
   if (!near) return start;

@@ -4,6 +4,7 @@ import type { ServiceRecord, SliceRecord } from '../../kube/records.js';
 import type { Balancing } from '../../model/balancing.js';
 import type { Backend, FrontendKind, PlanContext } from '../../model/plan.js';
 import type { Family } from '../../support/address.js';
+import type { FlowWay } from '../firewall-ways.js';
 import type { Target } from './query.js';
 
 export type Outcome = 'pass' | 'translate' | 'refuse' | 'drop';
@@ -56,6 +57,8 @@ export interface Ruling {
   readonly chosen?: { readonly backend: SetBackend; readonly by: 'affinity' | 'maglev' };
   /** A socket hook translates the connection, so it needs no flow. */
   readonly atConnect?: boolean;
+  /** The way that the node's firewall leaves to the flow, which may depend on its backend. Only on a live node. */
+  readonly wayTo?: (backend?: Backend) => FlowWay;
 }
 
 /** Where the node's routes send a backend's packets. */

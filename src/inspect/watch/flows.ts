@@ -108,7 +108,7 @@ function flowOf(row: FlowRow, service: string | undefined): Flow {
     backend: { address: flow.backend, port: flow.backendPort },
     snat: seen.address === flow.client && seen.port === flow.clientPort ? undefined : seen,
     state: stateOf(row),
-    path: nameOf(FlowPath, flow.path),
+    path: flow.flags & FlowFlag.VIA_CONNTRACK ? 'conntrack' : nameOf(FlowPath, flow.path),
     shortcut: (row.state & FlowState.SHORTCUT) !== 0,
     bytesToBackend: Number(directions[Direction.REQUESTS]!.bytes),
     bytesFromBackend: Number(directions[Direction.REPLIES]!.bytes),

@@ -17,6 +17,7 @@ import { countEntries } from '../../dataplane/row-map.js';
 import { countSidelined } from '../../dataplane/service-counters.js';
 import { Pins as Links } from '../../node/hooks/pins.js';
 import { nameOf } from '../enums.js';
+import { readFirewallStatus, type FirewallStatus } from '../firewall-ways.js';
 import { table, type Cell } from '../output.js';
 import { serviceNamesIn, valuesIn } from '../pinned.js';
 import { counted } from '../words.js';
@@ -47,6 +48,7 @@ export interface NodeStatus {
   readonly services: number;
   readonly sidelinedBackends: number;
   readonly hooks: Hooks;
+  readonly firewall: FirewallStatus;
   readonly tables: Readonly<Record<string, Usage>>;
   readonly drops: Readonly<Record<string, bigint>>;
   readonly events: Readonly<Record<string, bigint>>;
@@ -86,6 +88,7 @@ export async function readStatus(pinDir: string): Promise<NodeStatus> {
     services: new Set(serviceNamesIn(dataplane).values()).size,
     sidelinedBackends: await countSidelined(dataplane),
     hooks: readHooks(pinDir, dataplane),
+    firewall: readFirewallStatus(dataplane),
     tables,
     drops: Object.fromEntries(readDrops(dataplane)),
     events: Object.fromEntries(readEvents(dataplane)),
@@ -129,6 +132,15 @@ function describeHooks({ tc, uplinks, pods, xdpNative, xdpGeneric, socket }: Hoo
   ].join(', ');
 }
 
+function describeFirewall({ current, conntrack, rules }: FirewallStatus): Cell {
+  if (current)
+    return rules.length > 0
+      ? 'tc translates, but for the flows of the rules below'
+      : 'tc translates every flow';
+  const text = `not followed just now; ${conntrack ? 'new flows go through conntrack' : 'its last reading holds'}`;
+  return { text, style: 'yellow' };
+}
+
 function describeServing({ programmed, features, services, sidelinedBackends }: NodeStatus): Cell {
   if (!programmed) return { text: 'nothing is programmed yet', style: 'red' };
   const text =
@@ -159,7 +171,12 @@ export function describeStatus(status: NodeStatus): string[] {
       ...agentRows(agent),
       ['Serving:', describeServing(status)],
       ['Hooks:', describeHooks(status.hooks)],
+      ['Firewall:', describeFirewall(status.firewall)],
     ]),
+    ...section(
+      ['CLIENTS', 'WAY', 'RULE'],
+      status.firewall.rules.map(({ clients, way, rule }) => [clients, way, rule]),
+    ),
     ...section(
       ['DEVICE', 'KIND', 'TC', 'XDP', 'SNAT-SOURCES', 'NOTE'],
       devices

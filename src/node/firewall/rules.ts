@@ -51,7 +51,12 @@ export type Action =
   /** Without `to`, it masquerades. `to` is the first address of its range, or 'unknown' for a map. */
   | { readonly kind: 'snat'; readonly to?: bigint | 'unknown' }
   /** `bits` are those of the packet's mark that it may set. */
-  | { readonly kind: 'mark'; readonly bits: number }
+  | {
+      readonly kind: 'mark';
+      readonly bits: number;
+      /** Where it gives some bits a constant value and leaves the rest alone. */
+      readonly writes?: { readonly mask: number; readonly value: number };
+    }
   /** It gives a new conntrack entry something that one made by veer lacks. */
   | { readonly kind: 'zone' | 'helper' | 'label' }
   /** Any other effect, after which the packet goes on: a log, a connection mark, a set's update, a changed header. */
@@ -169,6 +174,8 @@ export interface Chain {
   readonly markBits: number;
   /** The chains that its rules jump or go to. */
   readonly targets: ReadonlySet<string>;
+  /** How many of the kernel's rules have any of these traits. */
+  count(traits: number): number;
   /** In order, the rules that have any of these traits. They are decoded only now, to keep a large ruleset small. */
   rules(traits: number): Iterable<Rule>;
 }

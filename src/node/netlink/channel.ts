@@ -5,6 +5,8 @@ import { encodeMessage, Flag, messagesOf, type Message } from './message.js';
 
 const NLMSG_ERROR = 2;
 const NLMSG_DONE = 3;
+/** NLM_F_CREATE and NLM_F_EXCL. */
+const CREATE_ONLY = 0x600;
 const EVENT_BUFFER_BYTES = 4 * 2 ** 20;
 
 export interface Listener {
@@ -65,6 +67,11 @@ export class Channel {
   /** The replies, unless a listener takes them. Rejects with the errno's name as `code`. */
   request(type: number, ...body: Buffer[]): Promise<Message[]> {
     return this.#send({ type, flags: Flag.REQUEST | Flag.ACK, body: Buffer.concat(body) });
+  }
+
+  /** A request that may only add an object, and rejects with EEXIST if it is there. */
+  create(type: number, ...body: Buffer[]): Promise<Message[]> {
+    return this.#send({ type, flags: Flag.REQUEST | Flag.ACK | CREATE_ONLY, body: Buffer.concat(body) });
   }
 
   /** Rejects with EINTR when the table changed in a way that may have hidden an entry. */

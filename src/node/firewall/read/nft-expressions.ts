@@ -207,7 +207,12 @@ const meta: Decoder = (data, { rule, registers, surroundings }) => {
   if (key !== META_MARK) return rule.effect(PER_PACKET | registers.read(from).traits);
   const { source, mask, xor, traits } = registers.value(from, 4);
   const bits = source.kind === 'constant' ? source.value : source.kind === 'mark' ? xor : mask | xor;
-  rule.act({ kind: 'mark', bits: swap32(bits) }, guardFor(traits));
+  const isConstant = source.kind === 'constant' || (source.kind === 'mark' && (mask & xor) === 0n);
+  const writes = {
+    mask: swap32(source.kind === 'mark' ? BigInt.asUintN(32, ~mask) : 0xffff_ffff),
+    value: swap32(bits),
+  };
+  rule.act({ kind: 'mark', bits: swap32(bits), ...(isConstant && { writes }) }, guardFor(traits));
 };
 
 const CT_EXTENSIONS = new Map<number, Action>([

@@ -80,6 +80,12 @@ export class StoredChain implements Chain {
       if (!this.ipsets.includes(index)) this.ipsets = [...this.ipsets, index];
   }
 
+  count(traits: number): number {
+    let count = 0;
+    for (let at = 1; at < this.#rules.length; at += 3) if ((this.#rules[at] as number) & traits) count++;
+    return count;
+  }
+
   *rules(traits: number): Iterable<Rule> {
     const stored = this.#rules;
     for (let at = 0; at < stored.length; at += 3) {

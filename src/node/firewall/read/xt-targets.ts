@@ -32,6 +32,12 @@ function ct({ info }: Extension, rule: RuleBuilder): void {
   if (!hasZone && !hasHelper) rule.effect(0);
 }
 
+function mark({ info }: Extension, rule: RuleBuilder): void {
+  const [value, mask] = [info.readUInt32LE(0), info.readUInt32LE(4)];
+  // The value's bits outside the mask are flipped.
+  rule.act({ kind: 'mark', bits: value, ...((value & ~mask) === 0 && { writes: { mask, value } }) });
+}
+
 const CONNMARK_RESTORE = 2;
 
 function connmark({ info, revision }: Extension, rule: RuleBuilder): void {
@@ -59,7 +65,7 @@ const DECODERS = new Map<string, readonly [revision: number, Decoder]>([
   ['SNAT', [2, snat]],
   ['NETMAP', [0, netmap]],
   ['CT', [2, ct]],
-  ['MARK', [2, ({ info }, rule) => rule.act({ kind: 'mark', bits: info.readUInt32LE(0) })]],
+  ['MARK', [2, mark]],
   ['CONNMARK', [2, connmark]],
   [
     'HMARK',

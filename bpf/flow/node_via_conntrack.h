@@ -1,0 +1,114 @@
+// The node's own flows through conntrack.
+//
+// Their first packet has passed netfilter before any hook sees it, and conntrack has an entry for it without
+// NAT. The egress hook replaces that entry, and tc translates this one packet. The kernel translates all the
+// others, which the hooks then see with the flow's masquerade tuple.
+#pragma once
+
+#include "../packet/parse.h"
+#include "../send/redirect.h"
+#include "via_conntrack.h"
+
+#define NODE_DEMANDS (DEMANDS(CONNTRACK) | DEMANDS(CLOSED) | DEMANDS(CLOSED_OPEN) | DEMANDS(ZONE))
+
+// Sets packet->entry_from and packet->entry_to. The CNI's masquerade rule may have changed the source that
+// the hook sees, and the socket's is then in the entry that conntrack made.
+__noinline int describe_node_entry(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return 0;
+    describe_entry(packet);
+    reverse_key(&packet->other_side, &packet->entry_from, SIDE_INGRESS);
+    packet->entry.status = 0;
+    use_conntrack(skb, packet, &packet->other_side, ENTRY_READ);
+    if (packet->entry.status) {
+        packet->entry_from.source = packet->entry.client;
+        packet->entry_from.source_port = packet->entry.client_port;
+    }
+    return 0;
+}
+
+// As enter_conntrack. An entry that is there is the one for a packet that overtook this one.
+__noinline int enter_node_flow(struct __sk_buff *skb, struct packet *packet) {
+    struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
+    if (!page || !lock_flow(page, &packet->handle))
+        return RACED;
+    reverse_key(&packet->other_side, &packet->entry_to, SIDE_INGRESS);
+    packet->entry.status = 0;
+    use_conntrack(skb, packet, &packet->other_side, ENTRY_READ);
+    bool is_there = (packet->flow.protocol == IPPROTO_UDP && packet->entry.has_hooks &&
+                     (packet->entry.status & CONNTRACK_STATUS_DST_NAT)) ||
+                    make_entry(skb, packet);
+    set_way(packet, page, is_there);
+    unlock_flow(page, &packet->handle);
+    return is_there;
+}
+
+// Conntrack would call the answer to a SYN that it has not seen invalid. So a copy of the SYN arrives on lo,
+// as a broadcast frame, which the kernel tracks and then does not forward.
+__noinline int show_syn_to_conntrack(struct __sk_buff *skb, struct packet *packet) {
+    __u8 next_hop[ETH_ALEN];
+    __u64 broadcast = ~0ULL;
+    if (!packet)
+        return -EINVAL;
+    packet->to = packet->entry_from;
+    // Without a link header there is no way to copy it, and the SYN that TCP sends again has to do.
+    if (!packet->device.header_length || bpf_skb_load_bytes(skb, 0, next_hop, ETH_ALEN) ||
+        rewrite(skb, packet) || bpf_skb_store_bytes(skb, 0, &broadcast, ETH_ALEN, 0))
+        return -EINVAL;
+    set_tag(skb, TAG_RECEIVED);
+    bpf_clone_redirect(skb, LOOPBACK_IFINDEX, BPF_F_INGRESS);
+    set_tag(skb, TAG_NONE);
+    if (bpf_skb_store_bytes(skb, 0, next_hop, ETH_ALEN, 0) || !parse(skb, packet, SIDE_EGRESS))
+        return -EINVAL;
+    take_role(packet, ROLE_FORWARD);
+    return 0;
+}
+
+// Returns CONTINUE if tc is to send the request, a drop, or RACED.
+__noinline int try_to_keep_node_way(struct __sk_buff *skb, struct packet *packet, __u32 attempt) {
+    if (!packet || (attempt > 0 && find_flow(packet) != FOUND_FLOW))
+        return RACED;
+    __u64 status = packet->handle.status;
+    __u32 demands = demands_on_flow(packet, REGION_DEVICE_NODE, NODE_DEMANDS);
+    __u32 closing = DEMANDS(CLOSED_OPEN) | (status & STATE_ANSWERED ? 0 : DEMANDS(CLOSED));
+    int is_there = false;
+    if (is_closed(status))
+        return CONTINUE;
+    if (node_needs_conntrack(&packet->decision)) {
+        describe_node_entry(skb, packet);
+        if (!may_open_flow(packet) && (status & STATE_ANSWERED)) {
+            ask_for_entry(packet, &packet->entry_from);
+            return drop(packet, DROP_HANDOVER);
+        }
+        is_there = may_open_flow(packet) ? enter_node_flow(skb, packet) : false;
+    } else if ((packet->flow.flags & FLOW_VIA_CONNTRACK) && !change_flags(packet, FLOW_VIA_CONNTRACK, 0)) {
+        return RACED;
+    }
+    if (is_there == RACED)
+        return RACED;
+    // The rules have not seen this packet's backend. With the entry there, they see that of the next.
+    if (demands & (is_there ? closing & DEMANDS(CLOSED) : closing))
+        return drop(packet, DROP_FIREWALL);
+    bool failed = is_there && is_syn(packet) && show_syn_to_conntrack(skb, packet);
+    return failed ? drop(packet, DROP_HANDOVER) : CONTINUE;
+}
+
+// At the egress hook, for a request of a flow with PATH_NODE. Returns CONTINUE if tc is to send it, or else
+// the hook's verdict.
+static __always_inline int keep_node_way(struct __sk_buff *skb, struct packet *packet) {
+    const struct flow *flow = &packet->flow;
+    // A rule has come that a pod without a hook would get round.
+    if (flow->flags & FLOW_UNHOOKED)
+        return reading_says(READING_FILTERS) ? drop(packet, DROP_FIREWALL) : CONTINUE;
+    if (flow->flags & FLOW_VIA_CONNTRACK) {
+        if (!has_tuple(flow, FLOW_HAS_ORIGINAL, &packet->ip.key, true))
+            return needs_another_reset(packet) ? CONTINUE : NEXT;
+    } else if (!flow->service_id || !may_have_new_demand(flow, NODE_DEMANDS)) {
+        return CONTINUE;
+    }
+    int verdict = has_l4_header(packet) ? RACED : CONTINUE;
+#pragma nounroll
+    for (__u32 attempt = 0; attempt < 2 * FIND_ATTEMPTS && verdict == RACED; attempt++)
+        verdict = try_to_keep_node_way(skb, packet, attempt);
+    return verdict == RACED ? drop(packet, DROP_UPDATE_RACE) : verdict;
+}

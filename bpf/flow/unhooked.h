@@ -1,0 +1,114 @@
+// Serving a pod whose veth has no hook yet, as while the agent is away, from the hook where its packet
+// leaves.
+//
+// That packet has been routed and filtered as one to its frontend, and perhaps masqueraded. The hook undoes
+// this, opens a flow through conntrack, and has the packet arrive by the pod's veth once more. The firewall
+// then judges it as it would under kube-proxy, and the rest of the flow needs no hook.
+#pragma once
+
+#include "../send/redirect.h"
+#include "admit.h"
+#include "via_conntrack.h"
+
+#define NO_FIRST_PASS (-7)
+
+// Makes the workspace that of the packet at the missing ingress hook.
+static __always_inline void stand_in_for_origin(struct packet *packet, const struct device_link *origin) {
+    __u8 header_length = packet->device.header_length;
+    packet->ip.key = packet->to;
+    packet->ip.key.side = SIDE_INGRESS;
+    packet->device = *origin;
+    packet->device.header_length = header_length;
+}
+
+// For a forwarded packet that no ingress hook has judged. Returns CONTINUE once it is as its sender made it,
+// NO_FIRST_PASS if conntrack cannot serve it, or a verdict.
+__noinline int undo_first_pass(struct __sk_buff *skb, struct packet *packet) {
+    struct device_link origin = {};
+    if (!packet)
+        return NEXT;
+    if (!read_link(skb->ingress_ifindex, &origin))
+        origin = (struct device_link){.ifindex = skb->ingress_ifindex,
+                                      .routed_ifindex = skb->ingress_ifindex,
+                                      .kind = DEVICE_POD,
+                                      .flags = DEVICE_FLAG_POD_SOURCE};
+    else if (origin.kind == DEVICE_UPLINK && is_bridge_port(&origin))
+        return NEXT; // The bridge is switching a frame that is not for this node.
+    origin.kind = origin.kind == DEVICE_UPLINK ? DEVICE_UPLINK : DEVICE_POD;
+    origin.flags |= DEVICE_FLAG_UNHOOKED;
+    origin.peer_netns = -1;
+
+    struct decision *decision = &packet->decision;
+    ask_about(packet, origin.kind == DEVICE_POD ? ARRIVAL_POD : ARRIVAL_UPLINK);
+    if (configured(CONFIG_DRAINING) || !find_frontend(decision))
+        return NEXT;
+    reverse_key(&packet->other_side, &packet->ip.key, SIDE_INGRESS);
+    packet->entry.status = 0;
+    use_conntrack(skb, packet, &packet->other_side, ENTRY_READ);
+    if (packet->entry.status & CONNTRACK_STATUS_DST_NAT) // Its destination only happens to be a frontend.
+        return NEXT;
+    if (!packet->entry.status || !packet->entry.has_hooks ||
+        !conntrack_translates(&packet->ip.key.source, packet->ip.key.protocol))
+        return NO_FIRST_PASS;
+
+    packet->to = packet->ip.key;
+    packet->to.source = decision->question.client = packet->entry.client;
+    packet->to.source_port = packet->entry.client_port;
+    decision->question.device_flags = origin.flags;
+    enum outcome outcome = apply_policy(decision);
+    packet->service_id = decision->frontend.service_id;
+    if (outcome != OUTCOME_TRANSLATE)
+        return outcome == OUTCOME_PASS ? NEXT : turn_away(packet);
+
+    use_conntrack(skb, packet, &packet->other_side, ENTRY_REMOVE);
+    packet->flow.path = PATH_STACK;
+    if (rewrite(skb, packet))
+        return drop(packet, DROP_REWRITE_FAILED);
+    stand_in_for_origin(packet, &origin);
+    return CONTINUE;
+}
+
+// Has the packet arrive again by the device that its client is routed to, if that is how it came.
+__noinline int arrive_again(struct __sk_buff *skb, struct packet *packet) {
+    // The other fragments of its datagram have gone on as they were. The next datagram finds the entry.
+    if (!packet || !(packet->flow.flags & FLOW_VIA_CONNTRACK) || packet->ip.is_fragment)
+        return drop(packet, DROP_NO_HOOK);
+    __u32 leaves_by = skb->ifindex;
+    reverse_key(&packet->reverse_path, &packet->ip.key, SIDE_EGRESS);
+    int answer = find_route(skb, packet, &packet->reverse_path, ANY_LENGTH);
+    __u32 ifindex = packet->route.ifindex;
+    const struct device_link *out = recent_link(packet, leaves_by);
+    bool was_switched = out && is_bridge_port(out) && out->routed_ifindex == ifindex;
+    if (!has_route(answer) || (ifindex != packet->device.routed_ifindex && !was_switched))
+        return drop(packet, DROP_FORGED_SOURCE);
+    skb->mark = 0;
+    count_event(EVENT_SERVED_WITHOUT_HOOK);
+    if (recent_link(packet, ifindex))
+        return inject(skb, packet, ifindex, TAG_TRANSLATED);
+    if (ensure_ethernet(skb, packet))
+        return drop(packet, DROP_REWRITE_FAILED);
+    // Only a route with a known neighbour names its device's MAC address. Sending this packet to the pod,
+    // which discards it, has the kernel find that neighbour for the next.
+    if (answer == BPF_FIB_LKUP_RET_NO_NEIGH) {
+        report_drop(packet, DROP_NO_HOOK);
+        use_conntrack(skb, packet, &packet->ip.key, ENTRY_REMOVE);
+        set_tag(skb, TAG_SENT);
+        return send_to_next_hop(packet);
+    }
+    set_tag(skb, TAG_TRANSLATED);
+    return bpf_skb_store_bytes(skb, 0, packet->route.smac, ETH_ALEN, 0)
+               ? drop(packet, DROP_REWRITE_FAILED)
+               : (int)bpf_redirect(ifindex, BPF_F_INGRESS);
+}
+
+// After undo_first_pass. Returns the hook's verdict.
+static __always_inline int start_second_pass(struct __sk_buff *skb, struct packet *packet) {
+    int verdict = follow_flow(skb, packet);
+    if (verdict == NEXT)
+        verdict = admit_to_service(skb, packet);
+    if (verdict == CONTINUE)
+        verdict = keep_way(skb, packet);
+    if (verdict == CONTINUE)
+        return arrive_again(skb, packet);
+    return verdict == DROP ? DROP : drop(packet, DROP_UPDATE_RACE);
+}

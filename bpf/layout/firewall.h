@@ -1,0 +1,108 @@
+// What the agent has learnt from the node's netfilter rules (see src/node/firewall/reading.ts).
+#pragma once
+
+#include "address.h"
+
+// Who translates a flow.
+enum way {
+    WAY_TC,
+    WAY_CONNTRACK, // veer chooses the backend and makes a conntrack entry, and the kernel translates.
+    WAY_NETFILTER, // Nobody: a rule takes the flow before kube-proxy would have seen it.
+    WAY_CLOSED,    // No way is exact, so the flow is dropped.
+};
+
+// What the rules mean for the flows of a region. Each is the number of a bit.
+enum demand {
+    DEMAND_DIVERTED,     // Another tool's DNAT comes first.
+    DEMAND_UNTRANSLATED, // It is dropped, or not tracked, before translation.
+    DEMAND_CONNTRACK,    // A rule would tell a flow that tc has translated from kube-proxy's.
+    DEMAND_CLOSED,       // The node's new flow may be stopped by a rule that does not see its backend.
+    DEMAND_NO_SOCKET,    // A rule has to see the frontend, which a socket hook would hide.
+    DEMAND_ZONE,         // Conntrack would not find an entry that veer makes.
+    DEMAND_CLOSED_OPEN,  // As DEMAND_CLOSED, for a flow that is open.
+    DEMAND_EVERY_PACKET, // No shortcuts.
+    DEMAND_MASQUERADE,   // The CNI masquerades it, which an entry that veer makes has to do too.
+    DEMAND_MAY_MASQUERADE,
+    DEMAND_OWN_ENTRY, // Such an entry would lack a helper, a label or an SNAT address.
+};
+
+// As numbers, high half first. Both ends are included.
+struct address_range {
+    __u64 first[2];
+    __u64 last[2];
+};
+
+struct number_range {
+    __u32 first;
+    __u32 last;
+};
+
+// A flow's device is the one that netfilter sees it come in by, but for these.
+enum region_device {
+    REGION_DEVICE_NODE, // The node's own flows.
+    REGION_DEVICE_POD,  // Any pod's veth that is no bridge's port. This is the ifindex of lo.
+};
+
+enum region_protocol {
+    REGION_PROTOCOL_TCP = 1,
+    REGION_PROTOCOL_UDP = 2,
+    REGION_PROTOCOL_SCTP = 4,
+};
+
+// The answers to a question that a region takes in.
+enum region_answer {
+    REGION_ANSWER_NO = 1,
+    REGION_ANSWER_YES = 2,
+};
+
+struct region {
+    __u8 demand;            // enum demand
+    __u8 protocols;         // enum region_protocol
+    __u8 frontend_is_local; // enum region_answer: is it one of the node's addresses?
+    __u8 backend_is_local;
+    __u8 masquerades; // Would kube-proxy masquerade the flow?
+    __u8 spare[3];
+    struct number_range device; // enum region_device, or an ifindex
+    struct number_range frontend_port;
+    struct number_range backend_port;
+    struct address_range client;
+    struct address_range frontend;
+    struct address_range backend;
+};
+
+// Which rule made a region, for people. Padded with zeros.
+struct region_reason {
+    __u8 text[160];
+};
+
+enum reading_size {
+    READING_REGIONS = 256,
+};
+
+enum reading_flag {
+    // Conntrack and the NAT hooks are on.
+    READING_TRANSLATES_V4 = 1,
+    READING_TRANSLATES_V6 = 2,
+    // Some rule may stop a forwarded packet.
+    READING_FILTERS = 4,
+    // Some device has DEVICE_FLAG_FOREIGN_PROGRAMS.
+    READING_FOREIGN_PROGRAMS = 8,
+};
+
+// There are two. The agent writes the one that is not in force, and then raises the lease's generation.
+struct reading {
+    __u32 flags;  // enum reading_flag
+    __u32 second; // In which it was written. Flows that began later were judged by it.
+    __u32 count;
+    __u16 forwarded_demands; // Those of all regions for pods and outside clients.
+    __u16 node_demands;
+    struct region regions[READING_REGIONS];
+    struct region_reason reasons[READING_REGIONS];
+};
+
+// The agent renews this while it knows the reading to be that of the present rules.
+struct firewall_lease {
+    __u32 generation; // Its low bit chooses the reading.
+    __u32 spare;
+    __u64 expires; // In nanoseconds.
+};

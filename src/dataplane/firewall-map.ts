@@ -1,0 +1,80 @@
+// The `readings` and `firewall_lease` maps.
+import { addon } from '../native/addon.js';
+import { slotKey } from './counters.js';
+import type { Dataplane } from './dataplane.js';
+import { mapSeconds } from './flow-rows.js';
+import {
+  firewallLease,
+  reading,
+  region,
+  RegionDevice,
+  regionReason,
+  type FirewallLease,
+  type Region,
+} from './layout.generated.js';
+import { FIRST_SLOT } from './pins.js';
+
+type Maps = Pick<Dataplane, 'map'>;
+
+export interface StoredReading {
+  /** ReadingFlag bits. */
+  readonly flags: number;
+  readonly regions: readonly (Region & { readonly reason: string })[];
+}
+
+const readLease = (maps: Maps): FirewallLease =>
+  firewallLease.read(maps.map('firewall_lease').lookup(FIRST_SLOT)!, 0);
+
+function writeLease(maps: Maps, changes: Partial<FirewallLease>): void {
+  maps.map('firewall_lease').update(FIRST_SLOT, firewallLease.encode({ ...readLease(maps), ...changes }));
+}
+
+const inForce = (maps: Maps): Buffer => maps.map('readings').lookup(slotKey(readLease(maps).generation & 1))!;
+
+/** Vouches for the reading in force for that much longer. */
+export function renewLease(maps: Maps, milliseconds: number): void {
+  writeLease(maps, { expires: addon().monotonicNs() + BigInt(milliseconds) * 1_000_000n });
+}
+
+export function leaseHolds(maps: Maps, forMilliseconds = 0): boolean {
+  return readLease(maps).expires > addon().monotonicNs() + BigInt(forMilliseconds) * 1_000_000n;
+}
+
+/** Puts a reading in force, unless it is already: open flows are judged again after each change. */
+export function writeReading(maps: Maps, { flags, regions }: StoredReading): void {
+  const demandsOf = (isNodes: boolean): number =>
+    regions
+      .filter(({ device }) => (device.first === RegionDevice.NODE) === isNodes)
+      .reduce((bits, { demand }) => bits | (1 << demand), 0);
+  const stored = inForce(maps);
+  const wanted = reading.encode({
+    flags,
+    second: stored.readUInt32LE(reading.offsets.second),
+    count: regions.length,
+    forwardedDemands: demandsOf(false),
+    nodeDemands: demandsOf(true),
+  });
+  for (const [index, each] of regions.entries()) {
+    region.encode(each).copy(wanted, reading.offsets.regions + index * region.size);
+    wanted.write(each.reason, reading.offsets.reasons + index * regionReason.size, regionReason.size);
+  }
+  if (wanted.equals(stored)) return;
+  // The second may end before the programs see this.
+  wanted.writeUInt32LE(mapSeconds() + 1, reading.offsets.second);
+  const generation = (readLease(maps).generation + 1) >>> 0;
+  maps.map('readings').update(slotKey(generation & 1), wanted);
+  writeLease(maps, { generation });
+}
+
+export function readReading(maps: Maps): StoredReading {
+  const stored = inForce(maps);
+  const reasonAt = (offset: number): string =>
+    stored.toString('utf8', offset, offset + regionReason.size).split('\0', 1)[0]!;
+  return {
+    flags: stored.readUInt32LE(reading.offsets.flags),
+    regions: Array.from({ length: stored.readUInt32LE(reading.offsets.count) }, (_, index) => ({
+      ...region.read(stored, reading.offsets.regions + index * region.size),
+      reason: reasonAt(reading.offsets.reasons + index * regionReason.size),
+    })),
+  };
+}

@@ -1,0 +1,62 @@
+// Replaces an open TCP connection's conntrack entry with one that translates it.
+import type { FlowKey, Handover } from '../dataplane/layout.generated.js';
+import { tolerate, type Channel } from './netlink/channel.js';
+import {
+  Attribute,
+  destinationIn,
+  endOf,
+  HEADER_BYTES,
+  headerFor,
+  liberalTcp,
+  natAttribute,
+  numberAttribute,
+  Request,
+  Status,
+  tupleAttribute,
+} from './netlink/conntrack.js';
+import { attribute, attributesOf, type Attributes } from './netlink/message.js';
+
+/** The request that was dropped is about to come again, and then conntrack's own timeout applies. */
+const TIMEOUT_SECONDS = 300;
+
+const statusOf = (entry: Attributes | undefined): number => entry?.get(Attribute.STATUS)?.readUInt32BE() ?? 0;
+
+export async function handOver(channel: Channel, { original, tracked, translated }: Handover): Promise<void> {
+  const header = headerFor(original);
+  const ask = (type: number, key: FlowKey) =>
+    channel.request(type, header, tupleAttribute(Attribute.ORIGINAL, key)).catch(tolerate('ENOENT'));
+  const get = async (key: FlowKey): Promise<Attributes | undefined> => {
+    const [found] = await ask(Request.GET, key);
+    return found && attributesOf(found.body, HEADER_BYTES);
+  };
+
+  // The answer to an earlier request has made it already.
+  if (statusOf(await get(original)) & Status.DESTINATION_NAT) return;
+  const old = await get(tracked);
+  // The node's own entry names the frontend, and what the CNI made of that never left the node.
+  const wasMasqueradedByCni =
+    statusOf(old) & Status.SOURCE_NAT && tracked.destination === translated.destination;
+  const source = wasMasqueradedByCni
+    ? destinationIn(old?.get(Attribute.REPLY), original)
+    : endOf(translated.source, translated.sourcePort);
+  // A connection that conntrack had forgotten is new to the firewall, as it would be under kube-proxy.
+  const status = Status.CONFIRMED | (statusOf(old) & (Status.SEEN_REPLY | Status.ASSURED));
+  const mark = old?.get(Attribute.MARK);
+  for (const key of [original, tracked]) await ask(Request.DELETE, key);
+  await channel.create(
+    Request.NEW,
+    header,
+    tupleAttribute(Attribute.ORIGINAL, original),
+    tupleAttribute(Attribute.REPLY, original),
+    numberAttribute(Attribute.TIMEOUT, TIMEOUT_SECONDS),
+    numberAttribute(Attribute.STATUS, status),
+    natAttribute(
+      Attribute.DESTINATION_NAT,
+      original,
+      endOf(translated.destination, translated.destinationPort),
+    ),
+    natAttribute(Attribute.SOURCE_NAT, original, source),
+    liberalTcp({ established: true }),
+    ...(mark ? [attribute(Attribute.MARK, mark)] : []),
+  );
+}

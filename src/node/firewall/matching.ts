@@ -1,0 +1,249 @@
+// Which flows a rule's matches hold for, given what its chain sees of them.
+import { RegionDevice } from '../../dataplane/layout.generated.js';
+import type { Family } from '../../support/address.js';
+import { compact, exclude, hull, join, narrow, type Box, type Dimension } from './boxes.js';
+import { complement, intersect, only, subtract, union, type Ranges } from './ranges.js';
+import { Trait, type Field, type Match, type State, type Test } from './rules.js';
+
+/** What stands in a packet's source or destination. */
+export interface End {
+  /** A flow's property, or any one of these addresses. */
+  readonly address: Dimension | Ranges;
+  readonly port?: Dimension;
+  readonly isLocal: Dimension | boolean;
+}
+
+export interface Tuple {
+  readonly source: End;
+  readonly destination: End;
+}
+
+/** What a chain sees of a flow's packets. */
+export interface View extends Tuple {
+  readonly family: Family;
+  /** Of the conntrack entry. Neither is there before conntrack's hook. */
+  readonly original?: Tuple;
+  readonly reply?: Tuple;
+  /** A state that is left out may or may not hold. */
+  readonly states: Readonly<Partial<Record<State, boolean>>>;
+  readonly inDevice: 'client' | 'none' | 'unknown';
+  /** The end whose route gave the packet its output device, if it has one yet. */
+  readonly routedTo?: End;
+}
+
+export interface NamedDevice {
+  readonly name: string;
+  readonly ifindex: number;
+  /** A pod's veth. They come and go, so all of them count as one device. */
+  readonly isPod: boolean;
+}
+
+/** What the matches refer to. */
+export interface Surroundings {
+  readonly devices: readonly NamedDevice[];
+  /** Undefined where the members are not to be relied on. */
+  ipset(index: number): Ranges | undefined;
+  /** The only devices that a packet can leave by, where that is taken as known. */
+  readonly outDevices?: readonly NamedDevice[];
+}
+
+/** The bits of the packet's mark that are known, and their values. */
+export interface Mark {
+  readonly mask: number;
+  readonly value: number;
+}
+
+/** A box cut in three by a match. */
+export interface Partition {
+  readonly yes: Box[];
+  readonly maybe: Box[];
+  readonly no: Box[];
+}
+
+/** For one test: true, false, unknown, or the values of a dimension for which it surely and possibly holds. */
+type Truth = boolean | undefined | { dimension: Dimension; surely: Ranges; possibly: Ranges };
+
+const YES = only(1);
+const MOST_BOXES = 32;
+
+const within = (dimension: Dimension, ranges: Ranges): Truth => ({
+  dimension,
+  surely: ranges,
+  possibly: ranges,
+});
+
+function endOf(field: Exclude<Field, 'protocol'>, view: View): End | undefined {
+  const tuple = field.startsWith('original') ? view.original : field.startsWith('reply') ? view.reply : view;
+  return /source/i.test(field) ? tuple?.source : tuple?.destination;
+}
+
+function valueOf(field: Field, view: View): Dimension | Ranges | undefined {
+  if (field === 'protocol') return 'protocol';
+  return field.endsWith('Port') ? endOf(field, view)?.port : endOf(field, view)?.address;
+}
+
+function truthOfValue(value: Dimension | Ranges | undefined, ranges: Ranges | undefined): Truth {
+  if (value === undefined || ranges === undefined) return undefined;
+  if (typeof value === 'string') return within(value, ranges);
+  if (intersect(value, ranges).length === 0) return false;
+  return subtract(value, ranges).length === 0 || undefined;
+}
+
+const truthOfLocality = ({ isLocal }: End): Truth =>
+  typeof isLocal === 'string' ? within(isLocal, YES) : isLocal;
+
+function names(pattern: string | number, { name, ifindex }: NamedDevice): boolean {
+  if (typeof pattern === 'number') return pattern === ifindex;
+  return pattern.endsWith('*') ? name.startsWith(pattern.slice(0, -1)) : name === pattern;
+}
+
+type Patterns = readonly (string | number)[];
+
+const isNamed = (patterns: Patterns, device: NamedDevice): boolean =>
+  patterns.some((pattern) => names(pattern, device));
+
+function truthOfInDevice(patterns: Patterns, devices: readonly NamedDevice[]): Truth {
+  const [pods, others] = [devices.filter(({ isPod }) => isPod), devices.filter(({ isPod }) => !isPod)];
+  const keyOf = ({ name, ifindex }: NamedDevice): number => (name === 'lo' ? RegionDevice.NODE : ifindex);
+  const named = others.filter((device) => isNamed(patterns, device)).flatMap((device) => only(keyOf(device)));
+  // A pattern that fits no other device may be waiting for a pod.
+  const mayNamePod = patterns.some(
+    (pattern) => pods.some((pod) => names(pattern, pod)) || !others.some((device) => names(pattern, device)),
+  );
+  const prefixes = patterns.filter((pattern) => String(pattern).endsWith('*'));
+  const namesEveryPod = pods.length > 0 && pods.every((pod) => isNamed(prefixes, pod));
+  const withPods = (holds: boolean): Ranges => union([...named, ...(holds ? only(RegionDevice.POD) : [])]);
+  return { dimension: 'device', surely: withPods(namesEveryPod), possibly: withPods(mayNamePod) };
+}
+
+function truthOfOutDevice(patterns: Patterns, { routedTo }: View, { outDevices }: Surroundings): Truth {
+  if (!routedTo) return false;
+  if (patterns.every((pattern) => pattern === 'lo' || pattern === 1)) return truthOfLocality(routedTo);
+  if (!outDevices) return undefined;
+  return outDevices.some((device) => isNamed(patterns, device)) && undefined;
+}
+
+function truthOf(test: Exclude<Test, { kind: 'any' }>, view: View, mark: Mark, around: Surroundings): Truth {
+  switch (test.kind) {
+    case 'family':
+      return test.family === view.family;
+    case 'value':
+      return truthOfValue(valueOf(test.field, view), test.ranges);
+    case 'ipset':
+      return truthOfValue(valueOf(test.field, view), around.ipset(test.index));
+    case 'local':
+      return truthOfLocality(view[test.field]);
+    case 'device':
+      if (test.side === 'out') return truthOfOutDevice(test.devices, view, around);
+      if (view.inDevice === 'client') return truthOfInDevice(test.devices, around.devices);
+      return view.inDevice === 'unknown' && undefined;
+    case 'state': {
+      const truths = test.states.map((state) => view.states[state]);
+      return truths.includes(true) || (truths.includes(undefined) && undefined);
+    }
+    case 'mark':
+      if ((test.value ^ mark.value) & test.mask & mark.mask) return false;
+      return (test.mask & ~mark.mask) === 0 || undefined;
+    case 'opaque':
+      return undefined;
+  }
+}
+
+function partitionByAny(
+  box: Box,
+  alternatives: readonly (readonly Match[])[],
+  ...rest: [View, Mark, Surroundings]
+): Partition {
+  const parts = alternatives.map((matches) => partition(box, matches, ...rest));
+  const [yes, maybe] = [parts.flatMap((part) => part.yes), parts.flatMap((part) => part.maybe)];
+  const all = yes.length + maybe.length > MOST_BOXES ** 2 ? undefined : compact([...yes, ...maybe], join);
+  if (!all || all.length > MOST_BOXES) {
+    const whole = hull([...yes, ...maybe]);
+    return { yes: [], maybe: [whole], no: exclude([box], [whole]) };
+  }
+  const surely = compact(yes, join);
+  return { yes: surely, maybe: exclude(compact(maybe, join), surely), no: exclude([box], all) };
+}
+
+function partitionByOne(box: Box, match: Match, view: View, mark: Mark, around: Surroundings): Partition {
+  let part: Partition;
+  if (match.kind === 'any') part = partitionByAny(box, match.alternatives, view, mark, around);
+  else {
+    const truth = truthOf(match, view, mark, around);
+    part =
+      typeof truth === 'object'
+        ? {
+            yes: narrow(box, truth.dimension, truth.surely),
+            maybe: narrow(box, truth.dimension, subtract(truth.possibly, truth.surely)),
+            no: narrow(box, truth.dimension, complement(truth.possibly)),
+          }
+        : {
+            yes: truth ? [box] : [],
+            maybe: truth === undefined ? [box] : [],
+            no: truth === false ? [box] : [],
+          };
+  }
+  return match.negated ? { yes: part.no, maybe: part.maybe, no: part.yes } : part;
+}
+
+/** By all of the matches together. */
+export function partition(
+  box: Box,
+  matches: readonly Match[],
+  view: View,
+  mark: Mark,
+  around: Surroundings,
+): Partition {
+  let [yes, maybe]: [Box[], Box[]] = [[box], []];
+  const no: Box[] = [];
+  for (const match of matches) {
+    const cut = (each: Box): Partition => partitionByOne(each, match, view, mark, around);
+    const [ofYes, ofMaybe] = [yes.map(cut), maybe.map(cut)];
+    yes = ofYes.flatMap((part) => part.yes);
+    maybe = [
+      ...ofYes.flatMap((part) => part.maybe),
+      ...ofMaybe.flatMap((part) => [...part.yes, ...part.maybe]),
+    ];
+    if (yes.length + maybe.length === 0) return { yes, maybe, no: [box] };
+    no.push(...[...ofYes, ...ofMaybe].flatMap((part) => part.no));
+  }
+  return { yes, maybe, no };
+}
+
+/** The READS_ traits for which two views show a rule different things. */
+export function differingTraits(a: View, b: View): number {
+  const isSameTuple = (x: Tuple | undefined, y: Tuple | undefined): boolean =>
+    x?.source === y?.source && x?.destination === y?.destination;
+  const hasSameNat =
+    isSameTuple(a.original, b.original) &&
+    isSameTuple(a.reply, b.reply) &&
+    a.states.dnat === b.states.dnat &&
+    a.states.snat === b.states.snat;
+  return (
+    (a.source === b.source ? 0 : Trait.READS_SOURCE) |
+    (a.destination === b.destination ? 0 : Trait.READS_DESTINATION) |
+    (hasSameNat ? 0 : Trait.READS_NAT) |
+    (a.routedTo === b.routedTo ? 0 : Trait.READS_OUT_DEVICE)
+  );
+}
+
+/** Whether the match looks at something that the two views show differently. */
+export function tellsApart(match: Match, a: View, b: View): boolean {
+  switch (match.kind) {
+    case 'value':
+    case 'ipset':
+      return valueOf(match.field, a) !== valueOf(match.field, b);
+    case 'local':
+      return a[match.field].isLocal !== b[match.field].isLocal;
+    case 'device':
+      return match.side === 'out' && a.routedTo !== b.routedTo;
+    case 'state':
+      return match.states.some((state) => a.states[state] !== b.states[state]);
+    case 'any':
+      return match.alternatives.some((matches) => matches.some((each) => tellsApart(each, a, b)));
+    case 'opaque':
+      return (match.traits & differingTraits(a, b)) !== 0;
+    default:
+      return false;
+  }
+}

@@ -1,0 +1,323 @@
+// Follows sets of flows through a chain and those that it jumps to. This is a cautious reading and no
+// interpreter: a flow for which a match may hold goes on both ways.
+import { compact, exclude, hull, join, overlap, type Box } from './boxes.js';
+import {
+  differingTraits,
+  partition,
+  tellsApart,
+  type Mark,
+  type Surroundings,
+  type View,
+} from './matching.js';
+import { Trait, traitsOf, type Action, type Chain, type Rule, type Ruleset } from './rules.js';
+
+/** Flows at one place in the rules. */
+interface Flows {
+  readonly box: Box;
+  /** All of them get there. Otherwise any of them may. */
+  readonly sure: boolean;
+  readonly mark: Mark;
+}
+
+/** Flows that a rule acts on. Without a rule, it is the chain's policy, or a chain too large to follow. */
+export interface Hit {
+  readonly box: Box;
+  readonly sure: boolean;
+  readonly chain: Chain;
+  readonly rule?: Rule;
+  /** It meets the flows' replies. */
+  readonly isReply?: boolean;
+}
+
+export interface Search {
+  readonly view: View;
+  /** The rules to report are those with any of these traits. A policy of drop counts as STOPS. */
+  readonly traits: number;
+  /** What is known of the mark at the start. */
+  readonly mark?: Mark;
+  readonly around?: Surroundings;
+}
+
+/** Called often, to let other work in. */
+export type Pace = () => Promise<void> | undefined;
+
+const UNKNOWN_MARK: Mark = { mask: 0, value: 0 };
+const MOST_FLOW_SETS = 24;
+/** A longer chain, such as a list of banned addresses, is not followed: it may do all that its traits allow. */
+const MOST_RULES = 1000;
+const MOST_HITS = 2048;
+/** How many times one search may hold a set of flows against a rule. */
+const MOST_STEPS = 20_000;
+/** The kernel's limit for nftables. */
+const DEEPEST_JUMP = 16;
+const ENDING: readonly Action['kind'][] = ['accept', 'drop', 'dnat', 'snat'];
+
+class TooLarge extends Error {}
+
+function joinFlows(a: Flows, b: Flows): Flows | undefined {
+  const isAlike = a.sure === b.sure && a.mark.mask === b.mark.mask && a.mark.value === b.mark.value;
+  const box = isAlike ? join(a.box, b.box) : undefined;
+  return box && { ...a, box };
+}
+
+function bounded(flows: readonly Flows[]): Flows[] {
+  const joined = flows.length > MOST_FLOW_SETS ** 2 ? flows : compact(flows, joinFlows);
+  if (joined.length <= MOST_FLOW_SETS) return [...joined];
+  return [{ box: hull(joined.map(({ box }) => box)), sure: false, mark: UNKNOWN_MARK }];
+}
+
+const unsure = (flows: Flows): Flows => ({ ...flows, sure: false });
+
+/** What is known of a mark once any of those bits may have been set, and any bit cleared. */
+const stillClear = ({ mask, value }: Mark, bits: number): Mark => ({ mask: mask & ~value & ~bits, value: 0 });
+
+function marked(flows: Flows, action: Extract<Action, { kind: 'mark' }>, surely: boolean): Flows {
+  const { mask, value } = flows.mark;
+  if (!action.writes) return { ...flows, mark: stillClear(flows.mark, action.bits) };
+  const written = action.writes;
+  const known = surely ? mask | written.mask : mask & ~(written.mask & (value ^ written.value));
+  return { ...flows, mark: { mask: known, value: ((value & ~written.mask) | written.value) & known } };
+}
+
+/** One search's state. */
+interface Progress extends Required<Search> {
+  readonly hits: Hit[];
+  /** The flows that a verdict may have ended, in the order in which it did. */
+  readonly ended: Box[];
+  steps: number;
+}
+
+interface Summary {
+  traits: number;
+  markBits: number;
+}
+
+export class Walker {
+  readonly #summaries = new Map<Chain, Summary>();
+
+  constructor(
+    readonly ruleset: Ruleset,
+    readonly around: Surroundings,
+    private readonly pace: Pace,
+  ) {}
+
+  /** Those of the chain's policy and rules, and of all the chains that it can reach. */
+  traitsOf(chain: Chain): number {
+    return this.#summaryOf(chain).traits;
+  }
+
+  /** The bits of the mark that any of those may set. */
+  markBitsOf(chain: Chain): number {
+    return this.#summaryOf(chain).markBits;
+  }
+
+  #summaryOf(chain: Chain): Summary {
+    let summary = this.#summaries.get(chain);
+    if (summary) return summary;
+    summary = {
+      traits: chain.traits | (chain.hook?.policy === 'drop' ? Trait.STOPS : 0),
+      markBits: chain.markBits,
+    };
+    this.#summaries.set(chain, summary);
+    for (const name of chain.targets) {
+      const target = this.ruleset.find(chain, name);
+      const { traits = 0, markBits = 0 } = target ? this.#summaryOf(target) : {};
+      summary.traits |= traits;
+      summary.markBits |= markBits;
+    }
+    return summary;
+  }
+
+  /** The rules with those traits that may act on any of the flows. */
+  async search(chain: Chain, boxes: readonly Box[], search: Search): Promise<Hit[]> {
+    if (!(this.traitsOf(chain) & search.traits)) return [];
+    const progress = this.#start(search);
+    const flows = boxes.map((box) => ({ box, sure: true, mark: progress.mark }));
+    try {
+      const left = await this.#follow(chain, flows, progress, 0);
+      if (chain.hook?.policy === 'drop' && search.traits & Trait.STOPS)
+        progress.hits.push(...left.map(({ box, sure }) => ({ box, sure, chain })));
+    } catch (error) {
+      if (!(error instanceof TooLarge)) throw error;
+      progress.hits.push(...boxes.map((box) => ({ box, sure: false, chain })));
+    }
+    return progress.hits;
+  }
+
+  /**
+   * The flows that a base chain may treat differently under two views. `effects` are the traits that count as
+   * treating a flow. Until the first rule that tells the views apart, a flow takes the same course under both.
+   */
+  async compare(chain: Chain, boxes: readonly Box[], views: [View, View], effects: number): Promise<Hit[]> {
+    const traits = this.traitsOf(chain);
+    if (!(traits & effects) || !(traits & differingTraits(...views))) return [];
+    const progress = this.#start({ view: views[0], traits: effects });
+    try {
+      await this.#compare(chain, boxes, views, progress, 0);
+      return progress.hits;
+    } catch (error) {
+      if (!(error instanceof TooLarge)) throw error;
+      return boxes.map((box) => ({ box, sure: false, chain }));
+    }
+  }
+
+  #start(search: Search): Progress {
+    return { mark: UNKNOWN_MARK, around: this.around, ...search, hits: [], ended: [], steps: 0 };
+  }
+
+  async #step(progress: Progress, count: number, depth: number): Promise<void> {
+    progress.steps += count;
+    if (progress.steps > MOST_STEPS || progress.hits.length > MOST_HITS || depth > DEEPEST_JUMP)
+      throw new TooLarge();
+    await this.pace();
+  }
+
+  /** Returns the flows that come back from the chain. */
+  async #follow(chain: Chain, entering: Flows[], progress: Progress, depth: number): Promise<Flows[]> {
+    const { view, around, traits, hits } = progress;
+    const returned: Flows[] = [];
+    let flows = entering;
+    // A rule that drops is passed over unless it is looked for, which can only widen what reaches the rest.
+    const wanted = traits | Trait.ENDS | Trait.JUMPS | Trait.ALTERS | Trait.DIVERTS | Trait.MASQUERADES;
+    if (chain.count(wanted) > MOST_RULES) {
+      const all = this.traitsOf(chain);
+      if (all & traits) hits.push(...flows.map(({ box }) => ({ box, sure: false, chain })));
+      progress.ended.push(...flows.map(({ box }) => box));
+      return flows.map((each) => ({
+        ...each,
+        sure: false,
+        mark: all & Trait.ALTERS ? UNKNOWN_MARK : each.mark,
+      }));
+    }
+    for (const rule of chain.rules(wanted)) {
+      if (flows.length === 0) break;
+      await this.#step(progress, flows.length, depth);
+      const [yes, maybe, no]: [Flows[], Flows[], Flows[]] = [[], [], []];
+      for (const each of flows) {
+        const parts = partition(each.box, rule.matches, view, each.mark, around);
+        yes.push(...parts.yes.map((box) => ({ ...each, box })));
+        maybe.push(...parts.maybe.map((box) => ({ ...each, box })));
+        no.push(...parts.no.map((box) => ({ ...each, box })));
+      }
+      const hit = [...yes, ...maybe.map(unsure)];
+      if (hit.length === 0) continue;
+      const { action } = rule;
+      if (traitsOf(rule) & traits) hits.push(...hit.map(({ box, sure }) => ({ box, sure, chain, rule })));
+
+      if (action.kind === 'jump') {
+        const target = this.ruleset.find(chain, action.chain);
+        const after = target && (await this.#jump(target, yes, maybe, progress, depth));
+        if (after) flows = bounded([...no, ...after]);
+      } else if (action.kind === 'mark') {
+        const [surely, perhaps] = [true, false].map((is) => (each: Flows) => marked(each, action, is));
+        flows = bounded([...no, ...yes.map(surely!), ...maybe.map(perhaps!)]);
+      } else if (action.kind === 'queue') {
+        progress.ended.push(...hit.map(({ box }) => box));
+        flows = bounded([...no, ...hit.map(unsure)]);
+      } else if (action.kind === 'goto' || action.kind === 'return' || ENDING.includes(action.kind)) {
+        const target = action.kind === 'goto' ? this.ruleset.find(chain, action.chain) : undefined;
+        if (target) returned.push(...(await this.#follow(target, bounded(hit), progress, depth + 1)));
+        else if (ENDING.includes(action.kind)) progress.ended.push(...hit.map(({ box }) => box));
+        else returned.push(...hit);
+        flows = bounded([...no, ...maybe.map(unsure)]);
+      }
+    }
+    return bounded([...returned, ...flows]);
+  }
+
+  /** The flows that go on behind a jump, or undefined if the target has changed nothing for them. */
+  async #jump(
+    target: Chain,
+    yes: Flows[],
+    maybe: Flows[],
+    progress: Progress,
+    depth: number,
+  ): Promise<Flows[] | undefined> {
+    const firstEnded = progress.ended.length;
+    const back = yes.length > 0 ? await this.#follow(target, bounded(yes), progress, depth + 1) : [];
+    if (maybe.length > 0) await this.#follow(target, bounded(maybe.map(unsure)), progress, depth + 1);
+    const ended = progress.ended.slice(firstEnded);
+    const alters = this.traitsOf(target) & Trait.ALTERS;
+    if (ended.length === 0 && !alters) return undefined;
+    // Those that may have jumped go on in any case, and surely so where the target has no verdict for them.
+    const doubtful = ended.length > 0 ? hull(ended) : undefined;
+    const passing = maybe.flatMap((each) => {
+      const mark = alters ? stillClear(each.mark, this.markBitsOf(target)) : each.mark;
+      if (!doubtful) return [{ ...each, mark }];
+      return [
+        ...exclude([each.box], [doubtful]).map((box) => ({ ...each, box, mark })),
+        ...overlap(each.box, doubtful).map((box) => ({ box, sure: false, mark })),
+      ];
+    });
+    return [...back, ...passing];
+  }
+
+  async #compare(
+    chain: Chain,
+    entering: readonly Box[],
+    views: [View, View],
+    progress: Progress,
+    depth: number,
+  ): Promise<void> {
+    const differing = differingTraits(...views);
+    const cut = (boxes: readonly Box[], matches: Rule['matches'], view: View) =>
+      boxes.map((box) => partition(box, matches, view, UNKNOWN_MARK, this.around));
+    const surely = (...args: Parameters<typeof cut>): Box[] => cut(...args).flatMap(({ yes }) => yes);
+    const possibly = (...args: Parameters<typeof cut>): Box[] =>
+      cut(...args).flatMap(({ yes, maybe }) => [...yes, ...maybe]);
+
+    let boxes = entering;
+    // Rules that end a flow's course only narrow what reaches the rest, so they can be passed over.
+    const wanted = [Trait.ENDS, 0]
+      .map((ends) => differing | Trait.JUMPS | ends)
+      .find((traits) => chain.count(traits) <= MOST_RULES);
+    if (wanted === undefined) {
+      progress.hits.push(...boxes.map((box) => ({ box, sure: false, chain })));
+      return;
+    }
+    for (const rule of chain.rules(wanted)) {
+      if (boxes.length === 0) break;
+      await this.#step(progress, boxes.length, depth);
+      const { action } = rule;
+      const telling = rule.matches.filter((match) => tellsApart(match, ...views));
+      const neutral = rule.matches.filter((match) => !telling.includes(match));
+      const reaching = possibly(boxes, neutral, views[0]);
+      if (reaching.length === 0) continue;
+      const target = 'chain' in action ? this.ruleset.find(chain, action.chain) : undefined;
+
+      const alike = surely(surely(reaching, telling, views[0]), telling, views[1]);
+      const actsApart = action.kind === 'other' && action.traits & differing;
+      for (const view of telling.length > 0 || actsApart ? views : []) {
+        const apart = exclude(possibly(reaching, telling, view), actsApart ? [] : alike);
+        const treated =
+          action.kind === 'jump' ? await this.#treatedIn(target, apart, view, progress, depth) : apart;
+        if (traitsOf(rule) & (progress.traits | Trait.ENDS | Trait.JUMPS))
+          progress.hits.push(...treated.map((box) => ({ box, sure: false, chain, rule })));
+      }
+      if (target && this.traitsOf(target) & differing) {
+        const both = possibly(possibly(reaching, telling, views[0]), telling, views[1]);
+        await this.#compare(target, compact(both, join), views, progress, depth + 1);
+      }
+      if (action.kind === 'goto' || action.kind === 'return' || ENDING.includes(action.kind)) {
+        const rest = compact(exclude(boxes, surely(alike, neutral, views[0])), join);
+        if (rest.length <= MOST_FLOW_SETS) boxes = rest;
+      }
+    }
+  }
+
+  /** Those of the flows for which a jump to the chain may be more than a detour. */
+  async #treatedIn(
+    target: Chain | undefined,
+    boxes: Box[],
+    view: View,
+    outer: Progress,
+    depth: number,
+  ): Promise<Box[]> {
+    if (!target || boxes.length === 0) return [];
+    const progress = { ...this.#start({ view, traits: outer.traits }), steps: outer.steps };
+    const flows = boxes.map((box) => ({ box, sure: false, mark: UNKNOWN_MARK }));
+    await this.#follow(target, bounded(flows), progress, depth + 1);
+    outer.steps = progress.steps;
+    return [...progress.hits.map(({ box }) => box), ...progress.ended];
+  }
+}
