@@ -3,6 +3,7 @@ import { behaviours as affinity } from './behaviours/affinity.js';
 import { behaviours as devices } from './behaviours/devices.js';
 import { behaviours as endpoints } from './behaviours/endpoints.js';
 import { behaviours as errors } from './behaviours/errors.js';
+import { behaviours as firewall } from './behaviours/firewall.js';
 import { behaviours as flows } from './behaviours/flows.js';
 import { behaviours as lifetimes } from './behaviours/lifetimes.js';
 import { behaviours as netfilter } from './behaviours/netfilter.js';
@@ -24,7 +25,7 @@ export const BEHAVIOURS = [
   // These mostly wait, so they start first and the others run meanwhile.
   lifetimes,
   ...[policies, endpoints, services, addresses, affinity, flows],
-  ...[tuples, packets, reordering, errors, netfilter, routing, devices],
+  ...[tuples, packets, reordering, errors, netfilter, firewall, routing, devices],
 ].flat();
 
 async function dropCounters({ nodes }) {

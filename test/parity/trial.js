@@ -120,8 +120,9 @@ export class Trial {
   async firewall(host, body) {
     const table = `trial${++names}`;
     const nft = (input) => host.exec(['nft', '-f', '-'], { input });
-    const remove = () => nft(`table inet ${table}\ndelete table inet ${table}\n`);
-    await nft(`table inet ${table} {\n${body}\n}\n`);
+    const change = (input) => nft(input).then(() => host.rulesRead?.());
+    const remove = () => change(`table inet ${table}\ndelete table inet ${table}\n`);
+    await change(`table inet ${table} {\n${body}\n}\n`);
     this.after(remove);
     const count = async (name) =>
       Number((await nft(`list counter inet ${table} ${name}\n`)).stdout.match(/packets (\d+)/)[1]);

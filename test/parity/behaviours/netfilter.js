@@ -4,6 +4,7 @@ import { BACKEND_PORT } from '../../lab/index.js';
 import { each } from '../concurrency.js';
 import { everydayTraffic } from '../everyday.js';
 import { MODES } from '../modes.js';
+import { chain, forFamilies } from '../rules.js';
 import { mark } from '../socket-options.js';
 import { bothProtocols, target } from '../targets.js';
 import { behaviour } from '../trial.js';
@@ -12,13 +13,6 @@ import { addCable } from '../wiring.js';
 const ALONE = { alone: true };
 const KUBE_PROXY_MARK = 0x4000;
 const FOREIGN_MARK = 0x10;
-
-const chain = (hook, rules, priority = 0) =>
-  `chain ${hook}-hook { type filter hook ${hook} priority ${priority};\n${rules.join('\n')}\n}`;
-
-/** One rule for each family. `rule(ip, family)` gets nftables' name for the family. */
-const forFamilies = ({ families }, rule) =>
-  families.flatMap((family) => rule(family === 4 ? 'ip' : 'ip6', family));
 
 /** A NetworkPolicy engine's rules: replies pass, and `rules` judge the first packet of each flow. */
 const policy = (t, node, rules) =>

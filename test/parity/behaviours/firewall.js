@@ -1,0 +1,310 @@
+// Rules that look at a Service's frontend, or at what happens before translation.
+import assert from 'node:assert/strict';
+import { BACKEND_PORT } from '../../lab/index.js';
+import { sendRaw } from '../../lab/raw.js';
+import { each } from '../concurrency.js';
+import { everydayTraffic } from '../everyday.js';
+import { chain, forFamilies } from '../rules.js';
+import { target } from '../targets.js';
+import { behaviour } from '../trial.js';
+
+/** --fast-forward is the operator's choice to skip the firewall. */
+const FIREWALLED = { alone: true, when: ({ mode }) => mode !== 'fast-forward' };
+const PORTS = 'meta l4proto { tcp, udp } th';
+const otherAddressOf = (ext) => ({ name: 'another outside address', host: ext, ip: ext.otherIp });
+
+/** A firewall like firewalld's, which lets in only what is being translated. */
+const onlyTranslated = (hook) =>
+  chain(hook, [
+    'ct state established,related accept',
+    'ct status dnat accept',
+    'iifname lo accept',
+    'meta l4proto ipv6-icmp accept',
+    'reject',
+  ]);
+
+export const behaviours = [
+  behaviour(
+    'a rule before translation closes node ports to all but one source',
+    async (t, { a1, b1, c1, n1, ext }) => {
+      const services = await each([a1, b1, n1], (backend) => t.served([backend]));
+      const rules = forFamilies(
+        t.lab,
+        (ip, family) => `${ip} saddr != ${ext.ip[family]} ${PORTS} dport 30000-32767 ct state new drop`,
+      );
+      await t.firewall(n1, chain('prerouting', rules, -110));
+      await each([a1, b1, n1], async (backend, index) => {
+        const { at } = services[index];
+        await Promise.all([
+          t.expect(ext, at.nodePort, [backend]),
+          t.expect(otherAddressOf(ext), at.nodePort, 'dropped'),
+          t.expect(c1, at.nodePort, 'dropped'),
+          t.expect(otherAddressOf(ext), at.loadBalancerIP, [backend]),
+        ]);
+      });
+    },
+    FIREWALLED,
+  ),
+
+  behaviour(
+    'a closed node port is silent, and not refused, when its Service has no endpoint',
+    async (t, { n1, ext }) => {
+      const { at } = await t.served([]);
+      await t.firewall(n1, chain('prerouting', [`${PORTS} dport ${at.nodePort.port} drop`], -110));
+      await t.expect(ext, at.nodePort, 'dropped');
+    },
+    FIREWALLED,
+  ),
+
+  behaviour(
+    'a firewall that accepts only translated flows lets Services through',
+    async (t, { a1, c1, n1, ext }) => {
+      const everyday = await everydayTraffic(t);
+      const [host, own, outside] = await each([n1, c1, ext], (backend) => t.served([backend]));
+      await t.firewall(n1, ['forward', 'input'].map(onlyTranslated).join('\n'));
+      await everyday();
+      await t.expectEverywhere(host, [n1], { count: 1 });
+      await t.expect(c1, outside.at.clusterIP, [ext], { source: n1 });
+      if (t.setting.proxy === 'veer' || t.setting.flavour !== 'bridge')
+        await t.expect(c1, own.at.clusterIP, [c1]);
+      if (t.setting.flavour === 'ptp') await t.expect(c1, target('a pod', a1.ip, BACKEND_PORT), 'refused');
+    },
+    FIREWALLED,
+  ),
+
+  behaviour(
+    'rules match the original destination, and marks that were set before translation',
+    async (t, { b1, c1, n1, ext }) => {
+      const [byTuple, byMark, open] = await each([0, 1, 2], () => t.served([b1]));
+      const addresses = (service, family) =>
+        `{ ${service.clusterIP[family]}, ${service.loadBalancerIP[family]} }`;
+      const marking = forFamilies(
+        t.lab,
+        (ip, family) => `${ip} daddr ${addresses(byMark, family)} meta mark set 0x20`,
+      );
+      const dropping = forFamilies(
+        t.lab,
+        (ip, family) => `ct original ${ip} daddr ${addresses(byTuple, family)} drop`,
+      );
+      dropping.push('meta mark & 0x20 != 0 drop');
+      await t.firewall(
+        n1,
+        [
+          chain('prerouting', marking, -150),
+          chain('forward', dropping),
+          chain('output', marking, -150),
+          chain('output', dropping),
+        ].join('\n'),
+      );
+      await each([byTuple, byMark, open], ({ at }) => {
+        const wanted = at.clusterIP.name === open.at.clusterIP.name ? [b1] : 'dropped';
+        const paths = [
+          [c1, at.clusterIP],
+          [n1, at.clusterIP],
+          [ext, at.loadBalancerIP],
+        ];
+        return each(paths, ([client, to]) => t.expect(client, to, wanted));
+      });
+    },
+    FIREWALLED,
+  ),
+
+  behaviour(
+    "raw rules about a backend's address spare the flows of its Service",
+    async (t, { a1, c1, n1, ext }) => {
+      const { at } = await t.served([a1]);
+      const rules = forFamilies(
+        t.lab,
+        (ip, family) => `${ip} daddr ${a1.ip[family]} ${PORTS} dport ${BACKEND_PORT} drop`,
+      );
+      await t.firewall(n1, ['prerouting', 'output'].map((hook) => chain(hook, rules, -300)).join('\n'));
+      await each(
+        [
+          [c1, at.clusterIP],
+          [n1, at.clusterIP],
+          [ext, at.nodePort],
+        ],
+        ([client, to]) => t.expect(client, to, [a1]),
+      );
+      await t.expect(n1, target('the backend', a1.ip, BACKEND_PORT), 'dropped');
+    },
+    FIREWALLED,
+  ),
+
+  behaviour(
+    "a rule about a backend stops the node's own flows to it",
+    async (t, { b1, b2, n1 }) => {
+      const [closed, open] = await each([b1, b2], (backend) => t.served([backend]));
+      const held = await t.hold([[n1, closed.at.clusterIP]]);
+      await t.firewall(
+        n1,
+        chain(
+          'output',
+          forFamilies(t.lab, (ip, family) => `${ip} daddr ${b1.ip[family]} drop`),
+        ),
+      );
+      await Promise.all([
+        t.expect(n1, closed.at.clusterIP, 'dropped'),
+        t.expect(n1, open.at.clusterIP, [b2]),
+        t.expectHeld(held, 'dropped'),
+      ]);
+    },
+    { alone: true },
+  ),
+
+  behaviour(
+    "another tool's earlier DNAT takes a frontend, for the clients that it names",
+    async (t, { a2, b1, c1, a1, n1, ext }) => {
+      const { at } = await t.served([b1]);
+      const rules = forFamilies(t.lab, (ip, family) => {
+        const to = `dnat ${ip} to ${family === 4 ? a2.ip[4] : `[${a2.ip[6]}]`}:${BACKEND_PORT}`;
+        return [
+          `${ip} saddr != ${a1.ip[family]} ${ip} daddr ${at.clusterIP.ip[family]} ${PORTS} dport 80 ${to}`,
+          `${ip} saddr ${ext.ip[family]} ${PORTS} dport ${at.nodePort.port} ${to}`,
+          // Whether this one holds is more than veer can read.
+          `${ip} daddr ${at.loadBalancerIP.ip[family]} ${PORTS} sport 7 ${to}`,
+        ];
+      });
+      await t.firewall(
+        n1,
+        ['prerouting', 'output'].map((hook) => chain(hook, rules, -110, 'nat')).join('\n'),
+      );
+      await Promise.all([
+        // Without bridge netfilter, the reply of a pod on the client's bridge misses that DNAT.
+        t.setting.flavour !== 'bridge' && t.expect(c1, at.clusterIP, [a2]),
+        t.expect(n1, at.clusterIP, [a2]),
+        t.expect(a1, at.clusterIP, [b1]),
+        t.expect(ext, at.nodePort, [a2]),
+        t.expect(otherAddressOf(ext), at.nodePort, [b1]),
+        t.expect(ext, at.loadBalancerIP, [b1]),
+      ]);
+    },
+    FIREWALLED,
+  ),
+
+  behaviour(
+    'a frontend that is not tracked is not translated, and reaches a listener at its address',
+    async (t, { b1, c1, n1 }) => {
+      const { at } = await t.served([b1]);
+      await t.add(n1, (family) => `address ${at.clusterIP.ip[family]} dev lo`);
+      await t.serve(n1, 80, { name: 'cache', addresses: Object.values(at.clusterIP.ip) });
+      const rules = forFamilies(t.lab, (ip, family) =>
+        ['d', 's'].map((end) => `${ip} ${end}addr ${at.clusterIP.ip[family]} ${PORTS} ${end}port 80 notrack`),
+      );
+      const table = await t.firewall(
+        n1,
+        ['prerouting', 'output'].map((hook) => chain(hook, rules, -300)).join('\n'),
+      );
+      await each([c1, n1], (client) => t.expect(client, at.clusterIP, ['cache']));
+      await table.remove();
+      await each([c1, n1], (client) => t.expect(client, at.clusterIP, [b1]));
+    },
+    { alone: true },
+  ),
+
+  behaviour(
+    'a policy judges a pod that is its own backend',
+    async (t, { c1, n1 }) => {
+      const { at } = await t.served([c1]);
+      await t.firewall(
+        n1,
+        chain(
+          'forward',
+          forFamilies(
+            t.lab,
+            (ip, family) => `${ip} saddr ${c1.ip[family]} ${ip} daddr ${c1.ip[family]} drop`,
+          ),
+        ),
+      );
+      await t.expect(c1, at.clusterIP, 'dropped');
+    },
+    FIREWALLED,
+  ),
+
+  behaviour(
+    'open flows outlive a new rule about frontends that spares them, and stop at one that does not',
+    async (t, { a1, b1, c1, n1, ext }) => {
+      const services = await each([a1, b1, ext], (backend) => t.served([backend]));
+      const paths = services
+        .flatMap(({ at }) => [
+          [c1, at.clusterIP],
+          [ext, at.nodePort],
+        ])
+        .slice(0, -1);
+      const [spared, doomed] = await Promise.all([t.hold(paths), t.hold(paths)]);
+      const ports = doomed.map(({ first }) => first.localPort);
+      const frontends = `{ 80, ${services.map(({ nodePort }) => nodePort)} }`;
+      const sources = (ip, family) => `${ip} saddr { ${c1.ip[family]}, ${ext.ip[family]} }`;
+      const isDoomed = ({ first }) => ports.includes(first.localPort);
+      const table = await t.firewall(
+        n1,
+        chain(
+          'prerouting',
+          forFamilies(t.lab, (ip, family) => [
+            `${sources(ip, family)} ${PORTS} dport ${frontends} th sport { ${[...new Set(ports)]} } drop`,
+            `${sources(ip, family)} ${PORTS} dport ${frontends} ct state new drop`,
+          ]),
+          -110,
+        ),
+      );
+      const goOn = spared.filter((flow) => !isDoomed(flow));
+      const sameAsBefore = (flows) =>
+        each(flows, async (flow) =>
+          assert.deepEqual([flow.label, await flow.check({ timeout: 10_000 })], [flow.label, flow.first]),
+        );
+      await Promise.all([t.expectHeld(doomed, 'dropped'), sameAsBefore(goOn)]);
+      const streams = goOn.filter(({ protocol }) => protocol === 'tcp');
+      await each(streams, async (flow) =>
+        assert.ok((await flow.check({ size: 1e6, timeout: 10_000 })).backend),
+      );
+      await table.remove();
+      await sameAsBefore(goOn);
+    },
+    { ...FIREWALLED, when: ({ mode }) => !/fast-forward|xdp/.test(mode) },
+  ),
+
+  behaviour(
+    "a backend's packet does not open the firewall for a request that it dropped",
+    async (t, { b1, c1, n1 }) => {
+      const { at } = await t.served([b1]);
+      const rules = forFamilies(
+        t.lab,
+        (ip, family) => `ct original ${ip} daddr ${at.clusterIP.ip[family]} drop`,
+      );
+      await t.firewall(n1, chain('forward', ['ct state established accept', ...rules]));
+      await each(t.lab.families, async (family) => {
+        const sourcePort = t.cluster.freshPort(c1);
+        const options = { protocol: 'udp', sourcePort, timeout: t.cluster.silence };
+        const flow = await c1.connect(at.clusterIP.ip[family], 80, options);
+        t.after(() => flow.close());
+        const ends = {
+          source: b1.ip[family],
+          sourcePort: BACKEND_PORT,
+          destination: c1.ip[family],
+          destinationPort: sourcePort,
+        };
+        sendRaw(b1, [{ protocol: 'udp', ...ends, payload: Buffer.from('unasked') }]);
+        assert.deepEqual(
+          [flow.first, await flow.check(), await flow.check()],
+          ['dropped', 'dropped', 'dropped'],
+        );
+      });
+    },
+    FIREWALLED,
+  ),
+
+  behaviour(
+    "without any netfilter rule, the node's datagram from a node port's number is answered",
+    async (t, { b1, n3, ext }) => {
+      const { at } = await t.served([b1]);
+      await n3.flushFirewall();
+      t.after(() => n3.installCniRules());
+      await n3.rulesRead();
+      for (const family of t.lab.families) {
+        const options = { protocol: 'udp', sourcePort: at.nodePort.port };
+        assert.equal((await n3.probe(ext.ip[family], BACKEND_PORT, options)).backend, 'ext');
+      }
+    },
+    { alone: true, when: ({ proxy }) => proxy === 'veer' },
+  ),
+];

@@ -1,0 +1,8 @@
+// Pieces of nftables' language, for Trial.firewall.
+
+export const chain = (hook, rules, priority = 0, type = 'filter') =>
+  `chain ${hook}-${type}-${Math.abs(priority)} { type ${type} hook ${hook} priority ${priority};\n${rules.join('\n')}\n}`;
+
+/** One rule for each family. `rule(ip, family)` gets nftables' name for the family. */
+export const forFamilies = ({ families }, rule) =>
+  families.flatMap((family) => rule(family === 4 ? 'ip' : 'ip6', family));
