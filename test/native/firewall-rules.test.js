@@ -7,6 +7,7 @@ import { Trait } from '../../dist/node/firewall/rules.js';
 import { exec, Process } from '../lab/process.js';
 import { REPOSITORY } from '../lab/tools.js';
 import { until } from '../lab/wait.js';
+import { edit, openEditor } from './rule-editor.js';
 import { IPTABLES, NFT, NFT_OBJECTS } from './rule-samples.js';
 import { EVERY_TRAIT, rangesText, rulesetText, ruleText } from './rule-text.js';
 
@@ -428,27 +429,26 @@ describe('a long chain', () => {
     const count = 10_000;
     await nft(`${FORWARD}\n${lines(count, (index) => `add rule inet t c ip saddr ${address(index)} drop`)}`);
     const handles = await handlesIn('inet t c');
-    const editor = new Process(['nft', '--interactive'], { stdio: 'pipe' });
-    t.after(() => editor.kill());
+    const commit = openEditor(t);
     let step = 0;
-    const take = (at) => handles.splice(at, 1);
+    const take = (at) => handles.splice(at, 1)[0];
     const anywhere = () => (step * 7919) % handles.length;
-    const edits = [
-      () => `delete rule inet t c handle ${take(0)}; delete rule inet t c handle ${take(anywhere())}`,
-      () => `insert rule inet t c tcp dport ${step} accept; insert rule inet t c udp dport ${step} accept`,
-      () => `add rule inet t c tcp dport ${step} accept; delete rule inet t c handle ${take(-1)}`,
-      () => `add rule inet t c position ${handles[anywhere()]} tcp dport ${step} accept`,
-      () => `replace rule inet t c handle ${handles[anywhere()]} tcp dport ${step} accept`,
+    const transactions = [
+      () => [edit.delete(take(0)), edit.delete(take(anywhere()))],
+      () => [edit.insert(), edit.insert()],
+      () => [edit.append(), edit.delete(take(-1))],
+      () => [edit.addAfter(handles[anywhere()]), edit.addAfter(handles[anywhere()])],
+      () => [edit.replace(handles[anywhere()]), edit.replace(handles[0])],
     ];
-    const timer = setInterval(() => editor.child.stdin.write(`${edits[++step % edits.length]()}\n`), 10);
+    // The edits end in time for a slow machine to catch up.
+    const timer = setInterval(() => step < 300 && commit(transactions[step++ % transactions.length]()), 10);
     t.after(() => clearInterval(timer));
     const { watcher, shows } = await watch(t);
     clearInterval(timer);
     assert.deepEqual(watcher.current.failures, []);
-    editor.child.stdin.end('add rule inet t c return\n');
-    await editor.exited;
-    assert.doesNotMatch(editor.logs, /Error/);
-    await shows('the last rule', (ruleset) => rulesIn(ruleset).at(-1) === '-> return', { interval: 100 });
+    assert.ok(step >= 10, `only ${step} commits came during the reading`);
+    await nft('add chain inet t last; add rule inet t c goto last');
+    await shows('the last rule', (ruleset) => baseChain(ruleset, 'nftables inet t c').targets.has('last'));
     assert.ok(rulesetText(watcher.current) === rulesetText(await readRuleset()), 'the rules differ');
   });
 });

@@ -6,6 +6,9 @@ import { pace } from './pace.js';
 /** Returning false ends the dump, and a promise makes it wait. */
 type Visitor = (message: Message) => boolean | void | Promise<boolean>;
 
+/** The kernel dumps ahead until about this much waits. With the datagram in hand, that is under 128 KiB. */
+const BUFFER_BYTES = 48 * 2 ** 10;
+
 const IGNORE: Visitor = () => {};
 
 /** Runs netfilter's dumps one at a time, without keeping their messages or holding up the event loop. */
@@ -61,6 +64,7 @@ export class Dumper {
     return (this.#channel ??= new Channel(NETLINK_NETFILTER, {
       groups: [],
       largeDumps: true,
+      bufferBytes: BUFFER_BYTES,
       onMessage: (message) => {
         void this.#visit(message);
         this.#channel?.holdUntil(pace(1 + (message.body.length >> 8)));

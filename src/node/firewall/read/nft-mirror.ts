@@ -16,7 +16,7 @@ import type { Table } from './snapshot.js';
 const NFNLGRP_NFTABLES = 7;
 const GENERATION_ID = 1;
 const EVERY_FAMILY = headerFor(0);
-/** More than the kernel dumps ahead of its reader, which is two datagrams of 32 KiB. */
+/** More than the kernel dumps ahead of a Dumper: 128 KiB, at 64 bytes or more for a rule. */
 const RULES_PER_CHECKPOINT = 2048;
 
 /**
