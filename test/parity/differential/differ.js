@@ -75,6 +75,7 @@ function compareProbes(report, proxy, round, { services, probes, rules }, [refer
     const details = { to: result.to, ...service };
     const text = describeMismatch(round, probe, reference.answer, result.answer, details);
     if (leaks) report.rules.leaks++;
+    if (isReported && /^n\d$/.test(probe.client)) report.rules.reportedOfNodes++;
     if (isReported) report.reported.push(text);
     else report.mismatches.push(leaks ? `LEAK in ${text}` : text);
   }
@@ -106,7 +107,7 @@ function countRules({ rules: counts, translated }, { rules }, results) {
  * - `listings`: the rules of each round that has a difference.
  * - `kinds`: how many probes were answered, refused and dropped. `outcomes`: the conversations by kind and outcome.
  * - `rules`: the `probes` under rules, how many of them the rules `changed`, and the `leaks` among the mismatches;
- *   the `rulesets`, and those `withErrors` from `doctor`.
+ *   `reportedOfNodes`, the reported differences whose client is a node; the `rulesets`, and those `withErrors`.
  * - `flows`: how many each play opened. `translated`: how many of the second play's went through conntrack.
  */
 export async function differ({ controlPlane, proxy = 'veer', flavour, mode, onRound, ...size }) {
@@ -120,7 +121,7 @@ export async function differ({ controlPlane, proxy = 'veer', flavour, mode, onRo
     listings: [],
     kinds: {},
     outcomes: {},
-    rules: { probes: 0, changed: 0, leaks: 0, rulesets: 0, withErrors: 0 },
+    rules: { probes: 0, changed: 0, leaks: 0, reportedOfNodes: 0, rulesets: 0, withErrors: 0 },
     flows: { kubeProxy: 0, veer: 0 },
     translated: { withRules: 0, away: 0, withoutRules: 0 },
   };

@@ -38,7 +38,8 @@ function summary({ mismatches, reported, kinds, outcomes, rules: ruled, flows, t
     `${ruled.rulesets} rulesets changed the answer of ${ruled.changed} of the ${ruled.probes} probes under them`,
     `flows through conntrack under ${proxy}: ${translated.withRules} with rules, ` +
       `${translated.away} with the agents away, ${translated.withoutRules} without rules`,
-    `doctor reported errors for ${ruled.withErrors} rulesets, which cover ${reported.length} more differences`,
+    `doctor reported errors for ${ruled.withErrors} rulesets, which cover ${reported.length} more differences, ` +
+      `${ruled.reportedOfNodes} of them in the nodes' own flows`,
     `${ruled.leaks} probes passed what kube-proxy blocks`,
   ];
   return [
