@@ -118,7 +118,7 @@ static __always_inline int translate_inbound(struct __sk_buff *skb, struct packe
         !(stays_switched(packet) && keeps_addresses(packet)) && address_frame_to(skb, device))
         return drop(packet, DROP_REWRITE_FAILED);
     set_tag(skb, TAG_TRANSLATED);
-    return NEXT;
+    return flow->path == PATH_NODE ? pass_answer_to_node(device) : NEXT;
 }
 
 SEC("tc")
@@ -131,7 +131,7 @@ int ingress(struct __sk_buff *skb) {
         return NEXT;
     // A pod can set any tag, so only the node's own devices are believed.
     if (tag == TAG_RECEIVED && packet->device.kind != DEVICE_POD)
-        return NEXT;
+        return pass_answer_to_node(&packet->device);
     if (tag >= TAG_RELAY && packet->device.kind == DEVICE_LOOPBACK)
         return finish_relay(skb, packet, tag);
     int verdict = packet->ip.is_fragment ? meet_fragment(skb, packet, tag) : CONTINUE;

@@ -49,6 +49,13 @@ static __always_inline int receive_on(struct __sk_buff *skb, struct packet *pack
     return ifindex == LOOPBACK_IFINDEX ? relay(skb, packet) : inject(skb, packet, ifindex, TAG_RECEIVED);
 }
 
+// The verdict for an answer to the node that has its frontend's address back. Another tool's program here saw
+// no request to that address, and a stateful one would drop the answer, so it is passed over.
+static __always_inline int pass_answer_to_node(const struct device_link *device) {
+    return device->kind != DEVICE_LOOPBACK && (device->flags & DEVICE_FLAG_FOREIGN_PROGRAMS) ? TC_ACT_OK
+                                                                                             : NEXT;
+}
+
 // Back out of the device that it came in by. A bridge is not involved, so its hairpin mode does not matter.
 __noinline int reflect(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
