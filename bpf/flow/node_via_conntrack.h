@@ -70,7 +70,6 @@ __noinline int try_to_keep_node_way(struct __sk_buff *skb, struct packet *packet
         return RACED;
     __u64 status = packet->handle.status;
     __u32 demands = demands_on_flow(packet, REGION_DEVICE_NODE, NODE_DEMANDS);
-    __u32 closing = DEMANDS(CLOSED_OPEN) | (status & STATE_ANSWERED ? 0 : DEMANDS(CLOSED));
     int is_there = false;
     if (is_closed(status))
         return CONTINUE;
@@ -87,7 +86,9 @@ __noinline int try_to_keep_node_way(struct __sk_buff *skb, struct packet *packet
     if (is_there == RACED)
         return RACED;
     // The rules have not seen this packet's backend. With the entry there, they see that of the next.
-    if (demands & (is_there ? closing & DEMANDS(CLOSED) : closing))
+    bool may_be_stopped =
+        (demands & DEMANDS(CLOSED)) && (!(status & STATE_ANSWERED) || (demands & DEMANDS(CLOSED_OPEN)));
+    if (may_be_stopped || (!is_there && (demands & DEMANDS(CLOSED_OPEN))))
         return drop(packet, DROP_FIREWALL);
     bool failed = is_there && is_syn(packet) && show_syn_to_conntrack(skb, packet);
     return failed ? drop(packet, DROP_HANDOVER) : CONTINUE;

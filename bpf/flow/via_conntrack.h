@@ -123,11 +123,17 @@ __noinline int device_for_source(struct __sk_buff *skb, struct packet *packet) {
         return 0;
     tuple_of(&packet->claimed, &packet->flow, FLOW_HAS_INNER);
     // A flow that tc has translated so far goes on being masqueraded if the CNI did so.
-    if (!(packet->flow.flags & (FLOW_MASQUERADES | FLOW_VIA_CONNTRACK))) {
-        packet->entry.status = 0;
+    packet->entry.status = 0;
+    if (!(packet->flow.flags & FLOW_VIA_CONNTRACK))
         use_conntrack(skb, packet, &packet->claimed, ENTRY_READ);
-        if ((packet->entry.status & CONNTRACK_STATUS_SRC_NAT) && !change_flags(packet, 0, FLOW_MASQUERADES))
+    if (packet->entry.status & CONNTRACK_STATUS_SRC_NAT) {
+        if (!change_flags(packet, 0, FLOW_MASQUERADES))
             return RACED;
+        // That entry is about to go, so its tuple is free for this flow.
+        packet->released = packet->claimed;
+        packet->released.source = packet->entry.source;
+        packet->released.source_port = packet->flow.masquerade_port = packet->entry.source_port;
+        packet->has_released = true;
     }
     if (!(packet->flow.flags & FLOW_MASQUERADES))
         return 0;

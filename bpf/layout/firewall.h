@@ -16,10 +16,10 @@ enum demand {
     DEMAND_DIVERTED,     // Another tool's DNAT comes first.
     DEMAND_UNTRANSLATED, // It is dropped, or not tracked, before translation.
     DEMAND_CONNTRACK,    // A rule would tell a flow that tc has translated from kube-proxy's.
-    DEMAND_CLOSED,       // The node's new flow may be stopped by a rule that does not see its backend.
+    DEMAND_CLOSED,       // The node's request may be stopped by a rule that has not seen its backend.
     DEMAND_NO_SOCKET,    // A rule has to see the frontend, which a socket hook would hide.
     DEMAND_ZONE,         // Conntrack would not find an entry that veer makes.
-    DEMAND_CLOSED_OPEN,  // As DEMAND_CLOSED, for a flow that is open.
+    DEMAND_CLOSED_OPEN,  // So may the requests or the replies of its open flow.
     DEMAND_EVERY_PACKET, // No shortcuts.
     DEMAND_MASQUERADE,   // The CNI masquerades it, which an entry that veer makes has to do too.
     DEMAND_MAY_MASQUERADE,

@@ -1,7 +1,7 @@
 import { EVERYWHERE, podNetwork, SERVICE_CIDR, startLab } from '../lab/index.js';
 import { setBridgeNetfilter } from '../lab/topology.js';
 import { limiter, shared } from './concurrency.js';
-import { proxyOptions } from './modes.js';
+import { MODES, proxyOptions } from './modes.js';
 
 /** Only a failing test waits this long. */
 export const PATIENCE = 20_000;
@@ -27,6 +27,11 @@ export class Cluster {
     // Without it, kube-proxy never sees the reply of a backend on the client's own bridge.
     if (proxy !== 'veer' && flavour === 'bridge') lab.nodes.forEach((node) => setBridgeNetfilter(node, true));
     if (proxy !== 'veer') await cluster.#announceZones();
+    const { rules } = MODES[setting.mode] ?? {};
+    for (const node of rules ? lab.nodes : []) {
+      await node.exec(['nft', '-f', '-'], { input: `table inet mode {\n${rules}\n}\n` });
+      await node.rulesRead();
+    }
     await cluster.#addRemotePod();
     return cluster;
   }

@@ -1,8 +1,13 @@
 import { veerWithoutConntrack } from '../lab/without-conntrack.js';
+import { chain } from './rules.js';
+
+/** They stop no packet of the lab's, but could tell any flow that tc translates from kube-proxy's. */
+const NEEDING_CONNTRACK = ['forward', 'input'].map((hook) => chain(hook, ['ct status dnat accept', 'meta mark 0x7777 drop'])).join('\n');
 
 /**
  * The ways to run veer. `bypass` says which flows skip the entry node's netfilter and traffic shaping:
- * 'transit' for those from outside to another node, or 'all'. `command` gives another installation.
+ * 'transit' for those from outside to another node, or 'all'. `command` gives another installation, and
+ * `rules` are nftables chains for each node.
  */
 export const MODES = {
   tc: { flags: [], cgroupRoot: false },
@@ -10,6 +15,7 @@ export const MODES = {
   'xdp-native': { flags: ['--xdp=native'], bypass: 'transit' },
   'xdp-generic': { flags: ['--xdp=generic'], cgroupRoot: false, bypass: 'transit' },
   'fast-forward': { flags: ['--fast-forward'], bypass: 'all' },
+  conntrack: { flags: [], cgroupRoot: false, rules: NEEDING_CONNTRACK },
   'no-conntrack': { flags: [], command: veerWithoutConntrack },
 };
 

@@ -49,6 +49,7 @@ cluster('a dual-stack cluster', [4, 6], (controlPlane) => {
   suite({ flavour: 'ptp', mode: 'xdp-native' }, controlPlane);
   suite({ flavour: 'vxlan', mode: 'sockets' }, controlPlane);
   suite({ flavour: 'ptp', mode: 'fast-forward' }, controlPlane, core);
+  suite({ flavour: 'bridge', mode: 'conntrack' }, controlPlane, core);
   suite({ flavour: 'vxlan', mode: 'no-conntrack' }, controlPlane, core);
 
   test('generated Services behave as under kube-proxy', async () => {

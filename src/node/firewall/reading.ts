@@ -276,7 +276,7 @@ class Reader implements Reading {
     this.#demand(Demand.NO_SOCKET, common(underSocket, boxesOf(risky)));
 
     const closed = common(
-      stopped.filter(({ isReply }) => !isReply),
+      [...stopped, ...stoppedOpen].filter(({ isReply }) => !isReply),
       boxesOf(tcRequests),
     );
     const closedOpen = common(stoppedOpen, boxesOf(underTc));

@@ -19,6 +19,7 @@ const onlyTranslated = (hook) =>
     'ct state established,related accept',
     'ct status dnat accept',
     'iifname lo accept',
+    'udp dport 8472 accept',
     'meta l4proto ipv6-icmp accept',
     'reject',
   ]);
@@ -222,7 +223,7 @@ export const behaviours = [
   ),
 
   behaviour(
-    'open flows outlive a new rule about frontends that spares them, and stop at one that does not',
+    'open flows survive a new rule about frontends that spares them, and stop at one that does not',
     async (t, { a1, b1, c1, n1, ext }) => {
       const services = await each([a1, b1, ext], (backend) => t.served([backend]));
       const paths = services
