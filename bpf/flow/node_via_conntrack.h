@@ -18,9 +18,7 @@ __noinline int describe_node_entry(struct __sk_buff *skb, struct packet *packet)
         return 0;
     describe_entry(packet);
     reverse_key(&packet->other_side, &packet->entry_from, SIDE_INGRESS);
-    packet->entry.status = 0;
-    use_conntrack(skb, packet, &packet->other_side, ENTRY_READ);
-    if (packet->entry.status) {
+    if (use_conntrack(skb, packet, &packet->other_side, ENTRY_READ) == CONNTRACK_REPLY) {
         packet->entry_from.source = packet->entry.client;
         packet->entry_from.source_port = packet->entry.client_port;
     }

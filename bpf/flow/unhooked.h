@@ -44,10 +44,10 @@ __noinline int undo_first_pass(struct __sk_buff *skb, struct packet *packet) {
         return NEXT;
     reverse_key(&packet->other_side, &packet->ip.key, SIDE_INGRESS);
     packet->entry.status = 0;
-    use_conntrack(skb, packet, &packet->other_side, ENTRY_READ);
+    enum conntrack_answer answer = use_conntrack(skb, packet, &packet->other_side, ENTRY_READ);
     if (packet->entry.status & CONNTRACK_STATUS_DST_NAT) // Its destination only happens to be a frontend.
         return NEXT;
-    if (!packet->entry.status || !packet->entry.has_hooks ||
+    if (answer != CONNTRACK_REPLY || !packet->entry.has_hooks ||
         !conntrack_translates(&packet->ip.key.source, packet->ip.key.protocol))
         return NO_FIRST_PASS;
 

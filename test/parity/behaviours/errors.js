@@ -182,7 +182,9 @@ export const behaviours = [
         const notLooped = paths.filter(([client, { ip }]) => client.ip !== ip);
         await transfer(
           t,
-          t.differs("The node's own node port", { veer: paths, kubeProxy: notLooped }),
+          t.setting.mode === 'conntrack'
+            ? notLooped
+            : t.differs("The node's own node port", { veer: paths, kubeProxy: notLooped }),
           lab.b1,
         );
       },

@@ -176,7 +176,8 @@ export const behaviours = [
         const shaped = (await shapedBytes(n1)).map((bytes, index) => bytes - before[index]);
         const whole = shaped.map((bytes) => bytes >= size * t.lab.families.length);
         // Without socket hooks, a reply to the node is redirected before the plugin's filter sees it.
-        const escapes = client === n1 && MODES[t.setting.mode]?.cgroupRoot === false;
+        const escapes =
+          client === n1 && MODES[t.setting.mode]?.cgroupRoot === false && t.setting.mode !== 'conntrack';
         const egress = escapes ? t.differs('Shaping of replies to the node', { veer: false }) : true;
         assert.deepEqual(whole, [true, egress], `${client.name} to ${to.name}: ${shaped} bytes were shaped`);
       }

@@ -52,6 +52,8 @@ export const behaviours = [
         `route ${ext.ip[family]} via ${gateway[family]} table 100`,
         `rule from ${a1.ip[family]} lookup 100 priority 100`,
       ]);
+      // After conntrack's NAT, the kernel asks for the gateway in the frontend's name, which this router ignores.
+      if (t.setting.mode === 'conntrack') await each(lab.families, (family) => n1.probe(gateway[family], 9));
       const wanted = t.differs('Replies and source routing', { veer: [a1], kubeProxy: 'dropped' });
       if (wanted !== 'dropped') await untilServed(t, ext, local.at.nodePort);
       await each([local, anywhere], ({ at }) => t.expect(ext, at.nodePort, wanted));
