@@ -40,9 +40,10 @@ static __always_inline __u32 tag_of(__u32 table, __u64 hash) {
     return ((__u32)hash | 1U << 31) & ~place_mask(table);
 }
 
-// Pages in its high half, and a fraction of a page in its low half.
+// Pages in its high half, and a fraction of a page in its low half. The step grows, or a small one would keep
+// all probes in one bucket of a small table.
 static __always_inline __u64 position_of(__u32 table, __u64 hash, __u32 probe) {
-    return (__u64)(__u32)((hash >> 32) + probe * hash) * pages_of(table);
+    return (__u64)(__u32)((hash >> 32) + probe * (hash + (__u64)probe * 0x9e3779b9)) * pages_of(table);
 }
 
 static __always_inline struct flow_bucket *bucket_at(__u32 table, __u64 hash, __u32 probe) {
