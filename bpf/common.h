@@ -29,6 +29,10 @@
 // Hides what the compiler knows of a value, so that it keeps a bounds check that the verifier needs.
 #define OPAQUE(value) asm volatile("" : "+r"(value))
 
+// For a function that does not use its context in every build. The compiler would stop passing it, which the
+// verifier refuses.
+#define KEEP_ARGUMENT(context) asm volatile("" : : "r"(context))
+
 // Whether a 64-bit length is from 1 to `limit`. Linux 6.1 learns nothing from "not 0", hence the hidden 1.
 #define IS_USABLE_LENGTH(length, limit)                                                                      \
     ({                                                                                                       \

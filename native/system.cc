@@ -7,7 +7,6 @@
 #include <linux/sockios.h>
 #include <malloc.h>
 #include <net/if.h>
-#include <netinet/in.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
@@ -73,17 +72,6 @@ static Napi::Value netnsCookie(Call call) {
     return Napi::BigInt::New(call.Env(), cookie);
 }
 
-static void readIpOption(Call call) {
-    const bool isIpv4 = toChoice(call[0], "family", "IPv4", "IPv6");
-    const int option = toInt(call[1], "option");
-    const Bytes value = toBytes(call[2], "value");
-    const int fd = orErrno(socket(isIpv4 ? AF_INET : AF_INET6, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-    const Descriptor socket(check(call.Env(), fd, "open a socket"));
-    auto size = static_cast<socklen_t>(value.size);
-    const int result = getsockopt(socket.get(), isIpv4 ? SOL_IP : SOL_IPV6, option, value.data, &size);
-    check(call.Env(), orErrno(result), "read a socket option");
-}
-
 static Napi::Value tryLock(Call call) {
     const int result = orErrno(flock(toInt(call[0], "fd"), LOCK_EX | LOCK_NB));
     return Napi::Boolean::New(call.Env(), checkUnless(call.Env(), result, EWOULDBLOCK, "lock a file"));
@@ -135,7 +123,6 @@ void exportSystem(Napi::Object exports) {
     exportFunction<connectAbstract>(exports, "connectAbstract");
     exportFunction<peerCredentials>(exports, "peerCredentials");
     exportFunction<netnsCookie>(exports, "netnsCookie");
-    exportFunction<readIpOption>(exports, "readIpOption");
     exportFunction<tryLock>(exports, "tryLock");
     exportFunction<monotonicNs>(exports, "monotonicNs");
     exportFunction<possibleCpus>(exports, "possibleCpus");

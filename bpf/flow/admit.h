@@ -47,8 +47,8 @@ __noinline int find_way(struct __sk_buff *skb, struct packet *packet) {
                    (packet->device.flags & DEVICE_FLAG_FOREIGN_PROGRAMS) ||
                        (reading_says(READING_FOREIGN_PROGRAMS) && leaves_by_foreign_program(skb, packet)));
         if (is_unhooked(packet)) {
-            find_demands(decision, ENTRY_DEMANDS);
-            decision->way = WAY_CONNTRACK;
+            decision->way =
+                find_demands(decision, ENTRY_DEMANDS) & DEMANDS(NO_ENTRY) ? WAY_CLOSED : WAY_CONNTRACK;
         }
     } else if (choose_way(decision, false) == WAY_NETFILTER &&
                ask_conntrack(skb, packet, &packet->ip.key) != CONNTRACK_NOTHING) {
@@ -63,8 +63,8 @@ static __always_inline bool cannot_stand_in(const struct packet *packet) {
     return reading_says(READING_FILTERS) || is_local_address(&packet->ip.key.source);
 }
 
-// NEXT if the packet is for no frontend.
-__noinline int admit_to_service(struct __sk_buff *skb, struct packet *packet) {
+// Returns CONTINUE with a drafted flow, NEXT if the packet is for no frontend, or its verdict.
+__noinline int draft_for_service(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return NEXT;
     struct decision *decision = &packet->decision;
@@ -73,6 +73,7 @@ __noinline int admit_to_service(struct __sk_buff *skb, struct packet *packet) {
     __u32 epoch = current_epoch();
     bool stands_in = from_node && skb->ingress_ifindex;
     ask_about(packet, stands_in ? ARRIVAL_POD : arrival_of(packet));
+    decision->question.by_root = from_node && !bpf_get_socket_uid(skb);
     if (stands_in) {
         decision->question.device = REGION_DEVICE_POD;
         decision->question.device_flags = DEVICE_FLAG_POD_SOURCE;
@@ -95,7 +96,13 @@ __noinline int admit_to_service(struct __sk_buff *skb, struct packet *packet) {
         return drop(packet, stands_in ? DROP_NO_HOOK : DROP_FIREWALL);
     draft_service_flow(packet, epoch);
     enum drop_reason reason = from_node ? plan_node_flow(skb, packet) : plan_inbound_flow(skb, packet);
-    return reason ? drop(packet, reason) : open_or_drop(skb, packet, false);
+    return reason ? drop(packet, reason) : CONTINUE;
+}
+
+// Two steps, because opening a flow needs nearly all the stack that Linux 6.1 allows.
+static __always_inline int admit_to_service(struct __sk_buff *skb, struct packet *packet) {
+    int verdict = draft_for_service(skb, packet);
+    return verdict == CONTINUE ? open_or_drop(skb, packet, false) : verdict;
 }
 
 // A UDP flow that leaves from a node port's number, and that conntrack does not know of, gets a flow of its

@@ -71,7 +71,11 @@ __noinline int used_without_flow(struct __sk_buff *skb, struct packet *packet, b
     if ((is_nodes || asks_pod) &&
         socket_receives(skb, reply, is_nodes ? BPF_F_CURRENT_NETNS : packet->device.peer_netns))
         return true;
-    return ask_conntrack(skb, packet, reply) != CONNTRACK_NOTHING;
+    // A SYN does not replace an entry that has only its reply tuple. NAT would give it a port of its own
+    // choice.
+    enum conntrack_answer answer = ask_conntrack(skb, packet, reply);
+    return answer == CONNTRACK_LINGERING ? !is_nodes && attempt < NEED_TIME_WAIT
+                                         : answer != CONNTRACK_NOTHING;
 }
 
 // A busy client comes back to its ports. Had a connection without a flow taken the tuple meanwhile, it would

@@ -10,6 +10,7 @@ enum conntrack_answer {
     CONNTRACK_REQUEST,
     CONNTRACK_REPLY,
     CONNTRACK_TRANSLATED, // A request that it sends elsewhere.
+    CONNTRACK_LINGERING,  // A reply of a TCP connection that it has translated, and that is over.
 };
 
 #define CONNTRACK_STATUS_SEEN_REPLY (1 << 1)
@@ -98,7 +99,8 @@ __noinline int use_conntrack(struct __sk_buff *skb, struct packet *packet, const
     enum conntrack_answer answer = options.dir ? CONNTRACK_REPLY : CONNTRACK_REQUEST;
     __u8 state = connection->proto.tcp.state;
     if (key->protocol == IPPROTO_TCP && (state == CONNTRACK_TCP_TIME_WAIT || state == CONNTRACK_TCP_CLOSE))
-        answer = CONNTRACK_NOTHING;
+        answer = options.dir && (connection->status & CONNTRACK_STATUS_DST_NAT) ? CONNTRACK_LINGERING
+                                                                                : CONNTRACK_NOTHING;
     else if (answer == CONNTRACK_REQUEST && (connection->status & CONNTRACK_STATUS_DST_NAT))
         answer = CONNTRACK_TRANSLATED;
     if (use != ENTRY_ASK)
@@ -153,9 +155,7 @@ __noinline int insert_entry(struct __sk_buff *skb, struct packet *packet) {
 #else
 static __always_inline int use_conntrack(struct __sk_buff *skb, struct packet *packet,
                                          const struct flow_key *key, enum entry_use use) {
-    asm volatile(""
-                 :
-                 : "r"(skb)); // Or the compiler stops passing it to a caller, which the verifier refuses.
+    KEEP_ARGUMENT(skb);
     (void)key;
     (void)packet;
     (void)use;

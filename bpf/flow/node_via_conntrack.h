@@ -9,7 +9,7 @@
 #include "../send/redirect.h"
 #include "via_conntrack.h"
 
-#define NODE_DEMANDS (DEMANDS(CONNTRACK) | DEMANDS(CLOSED) | DEMANDS(CLOSED_OPEN) | DEMANDS(ZONE))
+#define NODE_DEMANDS (DEMANDS(CONNTRACK) | DEMANDS(CLOSED) | DEMANDS(CLOSED_OPEN) | DEMANDS(NO_ENTRY))
 
 // Sets packet->entry_from and packet->entry_to. The CNI's masquerade rule may have changed the source that
 // the hook sees, and the socket's is then in the entry that conntrack made.
@@ -71,7 +71,9 @@ __noinline int try_to_keep_node_way(struct __sk_buff *skb, struct packet *packet
     int is_there = false;
     if (is_closed(status))
         return CONTINUE;
-    if (node_needs_conntrack(&packet->decision)) {
+    KEEP_ARGUMENT(skb);
+    if (((demands & DEMANDS(CONNTRACK)) || (packet->flow.flags & FLOW_VIA_CONNTRACK)) &&
+        node_can_use_conntrack(&packet->decision)) {
         describe_node_entry(skb, packet);
         if (!may_open_flow(packet) && (status & STATE_ANSWERED)) {
             ask_for_entry(packet, &packet->entry_from);

@@ -74,12 +74,13 @@ __noinline int leaves_by_foreign_program(struct __sk_buff *skb, struct packet *p
     const struct device_link *out = has_route(find_route(skb, packet, &packet->to, ANY_LENGTH))
                                         ? recent_link(packet, packet->route.ifindex)
                                         : NULL;
-    // The route does not tell which port of a bridge.
-    return out && (out->kind == DEVICE_BRIDGE || (out->flags & DEVICE_FLAG_FOREIGN_PROGRAMS));
+    return out && (out->flags & DEVICE_FLAG_FOREIGN_PROGRAMS);
 }
 
 // For a pod's or an outside client's drafted flow. Returns why there can be none, or DROP_NONE.
-static __always_inline enum drop_reason plan_inbound_flow(struct __sk_buff *skb, struct packet *packet) {
+__noinline int plan_inbound_flow(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return DROP_NO_ROUTE;
     struct flow *flow = &packet->flow;
     const struct decision *decision = &packet->decision;
     bool skips_firewall = configured(CONFIG_FAST_FORWARD) && !is_unhooked(packet);
@@ -95,8 +96,7 @@ static __always_inline enum drop_reason plan_inbound_flow(struct __sk_buff *skb,
         }
         flow->flags |= FLOW_HAIRPIN;
     }
-    bool suits_xdp = runs_xdp(&packet->device) && decision->masquerades && !is_unhooked(packet) &&
-                     !(decision->demands & DEMANDS(CONNTRACK));
+    bool suits_xdp = runs_xdp(&packet->device) && decision->masquerades && decision->way == WAY_TC;
     if ((skips_firewall || suits_xdp) && plan_bypass(skb, packet, skips_firewall))
         return DROP_NONE;
     if (decision->way == WAY_CLOSED)
@@ -123,6 +123,8 @@ __noinline int plan_node_flow(struct __sk_buff *skb, struct packet *packet) {
         flow->flags |= FLOW_UNHOOKED;
     else if (packet->decision.way == WAY_CONNTRACK)
         flow->flags |= FLOW_VIA_CONNTRACK;
+    if (packet->decision.question.by_root)
+        flow->flags |= FLOW_BY_ROOT;
     if (socket && socket->bound_dev_if)
         flow->flags |= FLOW_BOUND;
     if (is_local_address(&flow->backend)) {
@@ -133,13 +135,18 @@ __noinline int plan_node_flow(struct __sk_buff *skb, struct packet *packet) {
     }
 
     tuple_of(&packet->to, flow, FLOW_HAS_MASQUERADE); // Its source is still unspecified.
-    const struct device_link *out = has_route(find_route(skb, packet, &packet->to, ANY_LENGTH))
-                                        ? recent_link(packet, packet->route.ifindex)
-                                        : NULL;
-    if (!out)
+    if (!has_route(find_route(skb, packet, &packet->to, ANY_LENGTH)))
         return DROP_NO_ROUTE;
-    packet->new_directions[DIRECTION_REPLIES].expected = expected_device(out);
-    return !(flow->flags & FLOW_MASQUERADES) || take_source(packet, packet->route.ifindex)
-               ? DROP_NONE
-               : DROP_NO_SOURCE_ADDRESS;
+    __u32 ifindex = packet->route.ifindex;
+    const struct device_link *out = recent_link(packet, ifindex);
+    packet->new_directions[DIRECTION_REPLIES].expected = out ? expected_device(out) : ifindex;
+    if (!out) {
+        // No hook will see the replies, so conntrack has to translate them.
+        if (skb->ingress_ifindex || !node_can_use_conntrack(&packet->decision))
+            return DROP_NO_HOOK;
+        flow->flags |= FLOW_VIA_CONNTRACK;
+        ifindex = LOOPBACK_IFINDEX;
+    }
+    return !(flow->flags & FLOW_MASQUERADES) || take_source(packet, ifindex) ? DROP_NONE
+                                                                             : DROP_NO_SOURCE_ADDRESS;
 }

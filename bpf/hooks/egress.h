@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../flow/node_via_conntrack.h"
+#include "../flow/pickup.h"
 #include "../flow/unhooked.h"
 #include "../send/reorder.h"
 #include "../send/shortcut.h"
@@ -50,6 +51,30 @@ static __always_inline bool leaves_by_another_uplink(const struct packet *packet
            flow->return_ifindex && flow->return_ifindex != packet->device.routed_ifindex;
 }
 
+// Rather than routed, which would have it come from the bridge itself.
+static __always_inline bool was_switched(const struct __sk_buff *skb, struct packet *packet) {
+    __u32 came_by = ONCE(skb->ingress_ifindex);
+    if (!is_bridge_port(&packet->device) || !came_by)
+        return false;
+    const struct device_link *origin = recent_link(packet, came_by);
+    return !origin || is_bridge_port(origin);
+}
+
+static __always_inline int pass_from_conntrack(struct __sk_buff *skb, struct packet *packet) {
+    enum drop_reason reason = DROP_NONE;
+    if (is_request(packet))
+        reason = leave_via_conntrack(skb, packet);
+    else if (keeps_addresses(packet))
+        return NEXT;
+    else if (!was_switched(skb, packet))
+        reason = settle_stray_reply(skb, packet);
+    else if (packet->ip.is_fragment) // The ingress hook leaves those of UDP to the bridge.
+        reason = rewrite(skb, packet);
+    else // No hook has addressed it to the bridge.
+        return inject(skb, packet, packet->device.routed_ifindex, TAG_TRANSLATED);
+    return reason ? drop(packet, reason) : NEXT;
+}
+
 static __always_inline int translate_outbound(struct __sk_buff *skb, struct packet *packet) {
     if (needs_another_reset(packet))
         return refuse(skb, packet, DROP_DRAIN_DEADLINE);
@@ -59,13 +84,10 @@ static __always_inline int translate_outbound(struct __sk_buff *skb, struct pack
     if (verdict != CONTINUE)
         return verdict;
 
-    if (packet->flow.flags & FLOW_VIA_CONNTRACK) {
-        // A reply that conntrack found invalid still has its backend's address.
-        enum drop_reason reason = is_request(packet)        ? leave_via_conntrack(skb, packet)
-                                  : keeps_addresses(packet) ? DROP_NONE
-                                                            : rewrite(skb, packet);
-        return reason ? drop(packet, reason) : NEXT;
-    }
+    if (may_be_picked_up(packet))
+        undo_pickup(skb, packet);
+    if (packet->flow.flags & FLOW_VIA_CONNTRACK)
+        return pass_from_conntrack(skb, packet);
     if (packet->handle.status & STATE_SHORTCUT)
         cache_next_hop(skb, packet);
     else if (deserves_shortcut(packet))

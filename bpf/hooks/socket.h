@@ -20,32 +20,30 @@ static __always_inline bool needs_a_flow(const struct frontend *frontend) {
            (frontend->flags & (FRONTEND_FLAG_SIDELINE | FRONTEND_FLAG_DRAIN_DEADLINE));
 }
 
-// Replaces `address` and `port` with a backend's, if they are a frontend's.
-static __always_inline bool connect_to_backend(struct bpf_sock_addr *call, struct address *address,
-                                               __be16 *port) {
-    struct decision decision = {
-        .question = {.destination = *address,
-                     .port = *port,
-                     .protocol = IPPROTO_TCP,
-                     .arrival = ARRIVAL_NODE,
-                     .device = REGION_DEVICE_NODE},
-    };
+// Leaves a backend in the decision, if its question's destination is a frontend.
+static __always_inline bool choose_at_connect(struct bpf_sock_addr *call, struct decision *decision) {
+    decision->question.port = ONCE(call->user_port);
+    decision->question.protocol = IPPROTO_TCP;
+    decision->question.arrival = ARRIVAL_NODE;
     // A socket that failed to connect may be used again.
     bpf_sk_storage_delete(&socket_origins, call->sk);
-    if (!find_frontend(&decision) || needs_a_flow(&decision.frontend) ||
-        decide(&decision, FOR_A_FLOW) != OUTCOME_TRANSLATE || find_demands(&decision, DEMANDS(NO_SOCKET)))
+    if (!find_frontend(decision) || needs_a_flow(&decision->frontend) ||
+        decide(decision, FOR_A_FLOW) != OUTCOME_TRANSLATE)
         return false;
+    choose_way(decision, false);
     struct socket_origin *origin =
-        bpf_sk_storage_get(&socket_origins, call->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
+        suits_socket_hook(decision)
+            ? bpf_sk_storage_get(&socket_origins, call->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE)
+            : NULL;
     if (!origin)
         return false;
-    origin->frontend = *address;
-    origin->frontend_port = *port;
-    origin->backend = *address = decision.backend.address;
-    origin->backend_port = *port = decision.backend.port;
+    origin->frontend = decision->question.destination;
+    origin->frontend_port = decision->question.port;
+    origin->backend = decision->backend.address;
+    origin->backend_port = decision->backend.port;
     count_event(EVENT_SOCKET_CONNECTED);
-    report_connection(decision.frontend.service_id);
-    trace_connect(&decision);
+    report_connection(decision->frontend.service_id);
+    trace_connect(decision);
     return true;
 }
 
@@ -72,12 +70,11 @@ static __always_inline void write_user_v6(struct bpf_sock_addr *call, const stru
 
 SEC("cgroup/connect4")
 int connect4(struct bpf_sock_addr *call) {
-    struct address address;
-    __be16 port = ONCE(call->user_port);
-    set_v4(&address, call->user_ip4);
-    if (is_nodes_tcp(call) && is_unbound(call->sk, false) && connect_to_backend(call, &address, &port)) {
-        call->user_ip4 = address.words[3];
-        call->user_port = port;
+    struct decision decision = {};
+    set_v4(&decision.question.destination, call->user_ip4);
+    if (is_nodes_tcp(call) && is_unbound(call->sk, false) && choose_at_connect(call, &decision)) {
+        call->user_ip4 = decision.backend.address.words[3];
+        call->user_port = decision.backend.port;
     }
     return ALLOW;
 }
@@ -85,11 +82,10 @@ int connect4(struct bpf_sock_addr *call) {
 // Also serves v4-mapped addresses, which are IPv4's form in every map.
 SEC("cgroup/connect6")
 int connect6(struct bpf_sock_addr *call) {
-    struct address address = read_user_v6(call);
-    __be16 port = ONCE(call->user_port);
-    if (is_nodes_tcp(call) && is_unbound(call->sk, true) && connect_to_backend(call, &address, &port)) {
-        write_user_v6(call, &address);
-        call->user_port = port;
+    struct decision decision = {.question.destination = read_user_v6(call)};
+    if (is_nodes_tcp(call) && is_unbound(call->sk, true) && choose_at_connect(call, &decision)) {
+        write_user_v6(call, &decision.backend.address);
+        call->user_port = decision.backend.port;
     }
     return ALLOW;
 }

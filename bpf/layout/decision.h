@@ -91,7 +91,8 @@ struct question {
     __u16 device_flags;   // enum device_flag, of the device that it came in by.
     struct address avoid; // A backend that did not answer, if avoid_port is not 0.
     __be16 avoid_port;
-    __u16 spare;
+    __u8 by_root; // From the node, by a socket of user 0.
+    __u8 spare;
     __u32 device; // enum region_device, or an ifindex
 };
 

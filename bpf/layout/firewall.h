@@ -18,7 +18,7 @@ enum demand {
     DEMAND_CONNTRACK,    // A rule would tell a flow that tc has translated from kube-proxy's.
     DEMAND_CLOSED,       // The node's request may be stopped by a rule that has not seen its backend.
     DEMAND_NO_SOCKET,    // A rule has to see the frontend, which a socket hook would hide.
-    DEMAND_ZONE,         // Conntrack would not find an entry that veer makes.
+    DEMAND_NO_ENTRY,     // An entry that veer makes would be in the wrong zone, or skip a rule that drops.
     DEMAND_CLOSED_OPEN,  // So may the requests or the replies of its open flow.
     DEMAND_EVERY_PACKET, // No shortcuts.
     DEMAND_MASQUERADE,   // The CNI masquerades it, which an entry that veer makes has to do too.
@@ -61,7 +61,8 @@ struct region {
     __u8 frontend_is_local; // enum region_answer: is it one of the node's addresses?
     __u8 backend_is_local;
     __u8 masquerades; // Would kube-proxy masquerade the flow?
-    __u8 spare[3];
+    __u8 by_root;     // Is it from a socket of the node's that user 0 owns?
+    __u8 spare[2];
     struct number_range device; // enum region_device, or an ifindex
     struct number_range frontend_port;
     struct number_range backend_port;
@@ -83,7 +84,7 @@ enum reading_flag {
     // Conntrack and the NAT hooks are on.
     READING_TRANSLATES_V4 = 1,
     READING_TRANSLATES_V6 = 2,
-    // Some rule may stop a forwarded packet.
+    // Some rule may stop a pod's or an outside client's packet.
     READING_FILTERS = 4,
     // Some device has DEVICE_FLAG_FOREIGN_PROGRAMS.
     READING_FOREIGN_PROGRAMS = 8,

@@ -50,6 +50,10 @@ enum flow_flag {
     FLOW_VIA_CONNTRACK = 2048,  // Conntrack translates it, and not tc (see flow/via_conntrack.h).
     FLOW_HAIRPIN = 4096,        // Through the stack from a pod to itself, masqueraded as the frontend.
     FLOW_UNHOOKED = 8192,       // On the node's path, but from a pod that had no hook.
+    FLOW_BY_ROOT = 16384,       // The node's, from a socket of user 0.
+    FLOW_MOVING = 32768,        // The agent has been asked to move it into conntrack.
+    FLOW_UNJUDGED =
+        65536, // Conntrack lost its entry, and no request has passed the firewall with the new one.
 };
 
 // What a flow is. It changes only under the flow's lock.

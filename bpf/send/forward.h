@@ -81,6 +81,8 @@ __noinline int return_device(struct __sk_buff *skb, struct packet *packet) {
         return LOOPBACK_IFINDEX;
     if (packet->flow.return_ifindex == LOOPBACK_IFINDEX || (packet->flow.flags & FLOW_BOUND))
         return (int)packet->flow.return_ifindex;
+    if (packet->flow.flags & FLOW_TO_NODE) // As under kube-proxy, for the rules that accept lo.
+        return LOOPBACK_IFINDEX;
     reverse_key(&packet->reverse_path, &packet->to, SIDE_EGRESS);
     bool is_routed = has_route(find_route(skb, packet, &packet->reverse_path, ANY_LENGTH)) &&
                      recent_link(packet, packet->route.ifindex);

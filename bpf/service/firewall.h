@@ -5,7 +5,7 @@
 
 #define DEMANDS(name) (1U << DEMAND_##name)
 // These matter only to a flow that goes through conntrack.
-#define ENTRY_DEMANDS (DEMANDS(MASQUERADE) | DEMANDS(MAY_MASQUERADE) | DEMANDS(ZONE) | DEMANDS(OWN_ENTRY))
+#define ENTRY_DEMANDS (DEMANDS(MASQUERADE) | DEMANDS(MAY_MASQUERADE) | DEMANDS(NO_ENTRY) | DEMANDS(OWN_ENTRY))
 
 #ifdef WITH_CONNTRACK
 #define HAS_CONNTRACK true
@@ -83,6 +83,7 @@ __noinline int consider_region(struct decision *decision, __u32 generation, __u6
         has_number(&region->backend_port, bpf_ntohs(decision->backend.port)) &&
         has_number(&region->device, question->device) &&
         has_answer(region->masquerades, decision->masquerades) &&
+        has_answer(region->by_root, question->by_root) &&
         (region->protocols & region_protocol(question->protocol)) &&
         has_address(&region->frontend, &question->destination) &&
         has_address(&region->backend, &decision->backend.address) &&
@@ -139,13 +140,16 @@ static __always_inline bool cni_masquerades(const struct decision *decision) {
 
 static __always_inline enum way way_of_forwarded_flow(struct decision *decision, bool prefers_conntrack) {
     const struct question *question = &decision->question;
-    __u32 demands = find_demands(decision, DEMANDS(DIVERTED) | DEMANDS(UNTRANSLATED) | DEMANDS(CONNTRACK));
+    // kube-proxy holds a client against the source ranges before any NAT.
+    bool is_barred = decision->outcome == OUTCOME_DROP && decision->reason == DROP_SOURCE_RANGE;
+    __u32 demands = find_demands(decision, (is_barred ? 0 : DEMANDS(DIVERTED)) | DEMANDS(UNTRANSLATED) |
+                                               DEMANDS(CONNTRACK));
     decision->is_unsure |= !reading_is_current();
     if (!demands && !decision->is_unsure && !prefers_conntrack)
         return WAY_TC;
     demands |= find_demands(decision, ENTRY_DEMANDS);
     bool translates =
-        conntrack_translates(&question->destination, question->protocol) && !(demands & DEMANDS(ZONE));
+        conntrack_translates(&question->destination, question->protocol) && !(demands & DEMANDS(NO_ENTRY));
     // Conntrack's way is as exact as leaving the flow untranslated, and still serves it if that rule has
     // gone.
     if ((demands & DEMANDS(DIVERTED)) ||
@@ -153,23 +157,30 @@ static __always_inline enum way way_of_forwarded_flow(struct decision *decision,
         return WAY_NETFILTER;
     if (demands & DEMANDS(CONNTRACK))
         return translates ? WAY_CONNTRACK : WAY_CLOSED;
-    bool is_guess = !(demands & DEMANDS(MASQUERADE)) && cni_masquerades(decision);
+    bool is_guess = (demands & (DEMANDS(MASQUERADE) | DEMANDS(MAY_MASQUERADE))) == DEMANDS(MAY_MASQUERADE);
     return translates && !is_guess && !(demands & DEMANDS(OWN_ENTRY)) ? WAY_CONNTRACK : WAY_TC;
 }
 
 // After find_demands. No entry can lead from the node to itself, or from its loopback address to elsewhere.
-static __always_inline bool node_needs_conntrack(const struct decision *decision) {
+static __always_inline bool node_can_use_conntrack(const struct decision *decision) {
     const struct question *question = &decision->question;
-    return (decision->demands & (DEMANDS(CONNTRACK) | DEMANDS(ZONE))) == DEMANDS(CONNTRACK) &&
+    return !(decision->demands & DEMANDS(NO_ENTRY)) &&
            conntrack_translates(&question->destination, question->protocol) &&
            !is_v4_loopback(&question->destination) && !is_local_address(&decision->backend.address);
 }
 
 // After find_demands, for a flow that conntrack tracks.
 static __always_inline enum way way_of_node_flow(const struct decision *decision) {
-    if (node_needs_conntrack(decision))
+    if (((decision->demands & DEMANDS(CONNTRACK)) || !reading_is_current()) &&
+        node_can_use_conntrack(decision))
         return WAY_CONNTRACK;
     return decision->demands & (DEMANDS(CLOSED) | DEMANDS(CLOSED_OPEN)) ? WAY_CLOSED : WAY_TC;
+}
+
+// After choose_way, for the node's TCP. A socket hook hides the frontend from every rule, so without a
+// current reading it serves only the flows for which the last one found fault with tc.
+static __always_inline bool suits_socket_hook(const struct decision *decision) {
+    return !(decision->demands & DEMANDS(NO_SOCKET)) && (decision->demands || !decision->is_unsure);
 }
 
 // For a frontend's new flow, after `decide`. With `prefers_conntrack`, it takes that way wherever it is
@@ -182,10 +193,11 @@ __noinline int choose_way(struct decision *decision, bool prefers_conntrack) {
     decision->demands = 0;
     decision->is_unsure = false;
     if (decision->question.device != REGION_DEVICE_NODE)
-        decision->way = way_of_forwarded_flow(decision, prefers_conntrack);
-    else if (find_demands(decision, ~0U) & DEMANDS(UNTRANSLATED))
-        decision->way = WAY_NETFILTER;
-    else
-        decision->way = way_of_node_flow(decision);
+        return decision->way = way_of_forwarded_flow(decision, prefers_conntrack);
+    bool is_untranslated = find_demands(decision, ~0U) & DEMANDS(UNTRANSLATED);
+    decision->way = is_untranslated ? WAY_NETFILTER : way_of_node_flow(decision);
+    // Without conntrack there is no more careful way: tc would hide the backend.
+    decision->is_unsure |= !reading_is_current() &&
+                           conntrack_translates(&decision->question.destination, decision->question.protocol);
     return decision->way;
 }

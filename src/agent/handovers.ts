@@ -1,4 +1,4 @@
-// Moves open TCP connections into conntrack when the programs ask; bpf/flow/via_conntrack.h says why.
+// Moves open TCP connections into conntrack when the programs ask; bpf/flow/handover.h says why.
 // A request that gets no answer is made again with the connection's next packet.
 
 import type { Dataplane } from '../dataplane/dataplane.js';

@@ -189,7 +189,7 @@ export const KUBE_PROXY_FLAGS = {
     flag: 'init-only',
     type: types.boolean,
     default: 'false',
-    help: 'Set the conntrack sysctls and exit, for a privileged init container.',
+    help: "Load conntrack's modules, set its sysctls and exit.",
   },
   writeConfigTo: {
     flag: 'write-config-to',

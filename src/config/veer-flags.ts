@@ -45,7 +45,7 @@ export const VEER_FLAGS = {
     flag: 'shortcuts',
     type: types.boolean,
     default: 'true',
-    help: 'Speed up busy TCP and UDP flows that netfilter has admitted. It still sees one of their packets each second.',
+    help: 'Speed up busy TCP and UDP flows that netfilter has admitted. It still sees several of their packets each second.',
   },
   algorithm: {
     flag: 'algorithm',

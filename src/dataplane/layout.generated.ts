@@ -78,9 +78,10 @@ export interface Question {
   deviceFlags: number;
   avoid: string;
   avoidPort: number;
+  byRoot: number;
   device: number;
 }
-export const question = field.struct<Question>(64, '73cc2b9cb38d3d55', {
+export const question = field.struct<Question>(64, '86390eab0031896e', {
   client: [0, field.address],
   destination: [16, field.address],
   clientPort: [32, field.be16],
@@ -90,6 +91,7 @@ export const question = field.struct<Question>(64, '73cc2b9cb38d3d55', {
   deviceFlags: [38, field.u16],
   avoid: [40, field.address],
   avoidPort: [56, field.be16],
+  byRoot: [58, field.u8],
   device: [60, field.u32],
 });
 
@@ -184,7 +186,7 @@ export interface Decision {
   frontend: Frontend;
   backend: Backend;
 }
-export const decision = field.struct<Decision>(256, '2000ce0f7781e684', {
+export const decision = field.struct<Decision>(256, '08704ee8adc48673', {
   question: [0, question],
   outcome: [64, field.u8],
   reason: [65, field.u8],
@@ -210,7 +212,7 @@ export const Demand = {
   CONNTRACK: 2,
   CLOSED: 3,
   NO_SOCKET: 4,
-  ZONE: 5,
+  NO_ENTRY: 5,
   CLOSED_OPEN: 6,
   EVERY_PACKET: 7,
   MASQUERADE: 8,
@@ -252,6 +254,7 @@ export interface Region {
   frontendIsLocal: number;
   backendIsLocal: number;
   masquerades: number;
+  byRoot: number;
   device: NumberRange;
   frontendPort: NumberRange;
   backendPort: NumberRange;
@@ -259,12 +262,13 @@ export interface Region {
   frontend: AddressRange;
   backend: AddressRange;
 }
-export const region = field.struct<Region>(128, '28d96055706b6e51', {
+export const region = field.struct<Region>(128, '3ee8328ecca3a34a', {
   demand: [0, field.u8],
   protocols: [1, field.u8],
   frontendIsLocal: [2, field.u8],
   backendIsLocal: [3, field.u8],
   masquerades: [4, field.u8],
+  byRoot: [5, field.u8],
   device: [8, numberRange],
   frontendPort: [16, numberRange],
   backendPort: [24, numberRange],
@@ -295,7 +299,7 @@ export interface Reading {
   regions: Region[];
   reasons: RegionReason[];
 }
-export const reading = field.struct<Reading>(73744, '084fb8f44d10d28d', {
+export const reading = field.struct<Reading>(73744, 'e65a7a143af551a5', {
   flags: [0, field.u32],
   second: [4, field.u32],
   count: [8, field.u32],
@@ -352,6 +356,9 @@ export const FlowFlag = {
   VIA_CONNTRACK: 2048,
   HAIRPIN: 4096,
   UNHOOKED: 8192,
+  BY_ROOT: 16384,
+  MOVING: 32768,
+  UNJUDGED: 65536,
 } as const;
 export type FlowFlag = (typeof FlowFlag)[keyof typeof FlowFlag];
 

@@ -16,27 +16,36 @@ export interface FlowWay {
   readonly by: Lowercase<keyof typeof Way> | 'socket';
   /** What rules out a faster way, if anything does. */
   readonly reason: string | undefined;
+  /** The rule that costs the node's own flow its first packet. */
+  readonly firstDroppedFor?: string;
 }
 
-const NOT_CURRENT = 'the agent is not vouching for its reading of the firewall';
-const FOREIGN_PROGRAM = "another tool's tc program on the client's device";
+const NOT_CURRENT = 'rules that the agent has not read, as it is away or still reading';
+const FOREIGN_PROGRAM = "another tool's tc program on the client's device, or its lack of a hook";
 
 /** The demands that can be the reason for each way, the weightiest first. */
 const REASONS: Readonly<Record<Way, readonly Demand[]>> = {
   [Way.TC]: [Demand.NO_SOCKET],
   [Way.CONNTRACK]: [Demand.CONNTRACK],
   [Way.NETFILTER]: [Demand.DIVERTED, Demand.UNTRANSLATED],
-  [Way.CLOSED]: [Demand.CLOSED, Demand.ZONE, Demand.CONNTRACK],
+  [Way.CLOSED]: [Demand.CLOSED, Demand.NO_ENTRY, Demand.CONNTRACK],
 };
+
+/** As suits_socket_hook in bpf/service/firewall.h. */
+export const suitsSocketHook = ({ demands, isUnsure }: Decision): boolean =>
+  !(demands & (1 << Demand.NO_SOCKET)) && (demands !== 0 || !isUnsure);
 
 export function wayOf(decision: Decision, { regions }: StoredReading): FlowWay {
   const way = decision.way as Way;
   const demand = REASONS[way].find((each) => decision.demands & (1 << each));
   const isForeign = decision.question.deviceFlags & DeviceFlag.FOREIGN_PROGRAMS;
   const otherwise = way === Way.CONNTRACK ? (isForeign ? FOREIGN_PROGRAM : NOT_CURRENT) : undefined;
+  const ruleOf = (each: Demand): string | undefined => regions[decision.regions[each]!]?.reason;
+  const losesFirst = way === Way.CONNTRACK && decision.demands & (1 << Demand.CLOSED);
   return {
     by: nameOf(Way, way),
-    reason: demand === undefined ? otherwise : regions[decision.regions[demand]!]?.reason,
+    reason: demand === undefined ? otherwise : ruleOf(demand),
+    ...(losesFirst && { firstDroppedFor: ruleOf(Demand.CLOSED) }),
   };
 }
 

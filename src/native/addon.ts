@@ -260,8 +260,6 @@ export interface Addon {
   /** For new net.Socket({ fd }). Throws ECONNREFUSED when nothing listens. */
   connectAbstract(name: string): number;
   peerCredentials(fd: number): { pid: number; uid: number; gid: number };
-  /** getsockopt at the IP level of a fresh socket. The kernel may read `value` before it fills it. */
-  readIpOption(family: 'IPv4' | 'IPv6', option: number, value: Buffer): void;
   /** Reads a table of legacy iptables on a worker thread. */
   readIptables(request: IptablesRequest): Promise<IptablesReading>;
   /** Takes an exclusive flock without waiting; false if another holds it. Closing the fd releases it. */

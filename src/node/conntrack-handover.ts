@@ -1,9 +1,8 @@
 // Replaces an open TCP connection's conntrack entry with one that translates it.
-import type { FlowKey, Handover } from '../dataplane/layout.generated.js';
+import type { Handover } from '../dataplane/layout.generated.js';
 import { tolerate, type Channel } from './netlink/channel.js';
 import {
   Attribute,
-  destinationIn,
   endOf,
   HEADER_BYTES,
   headerFor,
@@ -23,26 +22,19 @@ const statusOf = (entry: Attributes | undefined): number => entry?.get(Attribute
 
 export async function handOver(channel: Channel, { original, tracked, translated }: Handover): Promise<void> {
   const header = headerFor(original);
-  const ask = (type: number, key: FlowKey) =>
-    channel.request(type, header, tupleAttribute(Attribute.ORIGINAL, key)).catch(tolerate('ENOENT'));
-  const get = async (key: FlowKey): Promise<Attributes | undefined> => {
-    const [found] = await ask(Request.GET, key);
+  const ask = (type: number, tuple: Buffer) => channel.request(type, header, tuple).catch(tolerate('ENOENT'));
+  const get = async (tuple: Buffer): Promise<Attributes | undefined> => {
+    const [found] = await ask(Request.GET, tuple);
     return found && attributesOf(found.body, HEADER_BYTES);
   };
 
   // The answer to an earlier request has made it already.
-  if (statusOf(await get(original)) & Status.DESTINATION_NAT) return;
-  const old = await get(tracked);
-  // The node's own entry names the frontend, and what the CNI made of that never left the node.
-  const wasMasqueradedByCni =
-    statusOf(old) & Status.SOURCE_NAT && tracked.destination === translated.destination;
-  const source = wasMasqueradedByCni
-    ? destinationIn(old?.get(Attribute.REPLY), original)
-    : endOf(translated.source, translated.sourcePort);
+  if (statusOf(await get(tupleAttribute(Attribute.REPLY, translated))) & Status.DESTINATION_NAT) return;
+  const old = await get(tupleAttribute(Attribute.ORIGINAL, tracked));
   // A connection that conntrack had forgotten is new to the firewall, as it would be under kube-proxy.
   const status = Status.CONFIRMED | (statusOf(old) & (Status.SEEN_REPLY | Status.ASSURED));
   const mark = old?.get(Attribute.MARK);
-  for (const key of [original, tracked]) await ask(Request.DELETE, key);
+  for (const key of [original, tracked]) await ask(Request.DELETE, tupleAttribute(Attribute.ORIGINAL, key));
   await channel.create(
     Request.NEW,
     header,
@@ -55,7 +47,7 @@ export async function handOver(channel: Channel, { original, tracked, translated
       original,
       endOf(translated.destination, translated.destinationPort),
     ),
-    natAttribute(Attribute.SOURCE_NAT, original, source),
+    natAttribute(Attribute.SOURCE_NAT, original, endOf(translated.source, translated.sourcePort)),
     liberalTcp({ established: true }),
     ...(mark ? [attribute(Attribute.MARK, mark)] : []),
   );

@@ -4,9 +4,9 @@ import { codeOf, messageOf, OperatorError } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
 import type { DeviceKind } from './classify.js';
 import { encodeDevice, type Entries } from './entries.js';
-import { bandwidthFilter, CNI_PATIENCE_MS } from './hooks/bandwidth.js';
+import { bandwidthFilter, cniPatienceMs } from './hooks/bandwidth.js';
 import { ClsactHooks } from './hooks/clsact.js';
-import { Handover } from './hooks/handover.js';
+import { Overtaking } from './hooks/overtaking.js';
 import {
   DIRECTIONS,
   identify,
@@ -95,7 +95,7 @@ export class DeviceHooks {
   readonly #programs: Readonly<Record<Direction, Program>>;
   readonly #xdpProgram: Program | undefined;
   readonly #clsact: ClsactHooks;
-  readonly #handover: Handover;
+  readonly #overtaking: Overtaking;
   readonly #neighbours: Neighbours;
   readonly #tc: TcHooks;
   readonly #unusedTc: TcHooks;
@@ -112,13 +112,13 @@ export class DeviceHooks {
     this.#clsact = new ClsactHooks(pins, channel, (ifindex) => view.devices.qdiscsOf(ifindex).ingress);
     const tcx = new TcxHooks(pins);
     [this.#tc, this.#unusedTc] = usesTcx(view.settings.tcAttach) ? [tcx, this.#clsact] : [this.#clsact, tcx];
-    this.#handover = new Handover(map, program);
+    this.#overtaking = new Overtaking(map, program);
     this.#neighbours = new Neighbours({
       view,
       mode: this.#tc.mode,
       tcx: kernelHasTcx() ? tcx : undefined,
       clsact: this.#clsact,
-      handover: this.#handover,
+      overtaking: this.#overtaking,
       programs: this.#programs,
     });
     this.#xdp = new XdpHooks(pins);
@@ -172,7 +172,7 @@ export class DeviceHooks {
 
   /** Call it once every device has been through the first attach. */
   releaseOldPrograms(): void {
-    this.#handover.releaseOldHook();
+    this.#overtaking.releaseOldHook();
   }
 
   /** The part of isIntact() that is cheap enough to ask often. */
@@ -302,7 +302,8 @@ export class DeviceHooks {
   #replan(plan: DevicePlan, stage: Stage): State {
     const { ifindex, name } = plan.link;
     // What is there at the agent's start is taken to be complete.
-    const cniDeadline = stage === 'update' ? performance.now() + CNI_PATIENCE_MS : 0;
+    const cniDeadline =
+      stage === 'update' ? performance.now() + cniPatienceMs(this.#options.view.devices) : 0;
     const state = this.#states.get(ifindex) ?? { plan, hooked: false, cniDeadline, company: 'none' };
     if (!this.#states.has(ifindex) || state.plan.kind !== plan.kind) {
       const level = plan.kind === 'uplink' ? 'info' : 'debug';

@@ -1,53 +1,35 @@
 // Where the node's firewall and veer together do not do what it did with kube-proxy.
-import { Demand, RegionDevice } from '../../dataplane/layout.generated.js';
-import { overlap, type Box } from '../../node/firewall/boxes.js';
+import { Demand } from '../../dataplane/layout.generated.js';
+import { overlap } from '../../node/firewall/boxes.js';
+import { within } from '../../node/firewall/hits.js';
 import { commandFor, forwardDrops } from '../../node/firewall/kube-proxy.js';
 import { nodeFactsOf } from '../../node/firewall/node-facts.js';
-import { ADDRESSES, includes, only } from '../../node/firewall/ranges.js';
-import { readDemands, type FaultKind } from '../../node/firewall/reading.js';
+import { only } from '../../node/firewall/ranges.js';
+import type { FaultKind } from '../../node/firewall/inquiry.js';
+import { readDemands } from '../../node/firewall/reading.js';
 import { describeChain, describeHit, planRegions } from '../../node/firewall/regions.js';
 import type { Hit } from '../../node/firewall/walk.js';
-import { readAddress, type Family } from '../../support/address.js';
 import { listOf } from '../words.js';
-import { CannotCheck, error, type Finding } from './finding.js';
+import { exemptions, familyIn, type Affected, type End } from './exemptions.js';
+import { CannotCheck, error, warning, type Finding } from './finding.js';
 import type { Patient } from './patient.js';
 import { serviceFlows, type ServiceFlows } from './service-flows.js';
 
-type Kind = FaultKind | 'no-conntrack' | 'sctp' | 'no-room';
+type Kind = FaultKind | 'no-conntrack' | 'sctp' | 'overreach';
 
-/** One rule, and the first flow of a Service that it bears on. */
+/** One rule, and the flows of Services that it bears on. */
 interface Case {
   readonly hit: Hit;
   readonly rule: string;
   readonly services: string;
-  readonly first: ServiceFlows;
-  readonly flow: Box;
+  readonly flows: readonly Affected[];
 }
 
-type End = 'frontend' | 'backend';
+const exempt = ({ flows }: Case, ends: readonly End[] = ['frontend', 'backend']): string =>
+  `exempt such flows from the rule, with ${exemptions(flows, ends)}`;
 
-const PROTOCOLS: Readonly<Record<string, string>> = { 6: 'tcp', 17: 'udp', 132: 'sctp' };
-
-function addressOf(number: bigint): string {
-  return readAddress(Buffer.from(number.toString(16).padStart(32, '0'), 'hex'), 0);
-}
-
-const familyIn = ({ frontend }: Box): Family => (includes(ADDRESSES.IPv4, frontend[0]![0]) ? 'IPv4' : 'IPv6');
-
-/** The commands that have the case's first flow leave the rule's chain before it meets the rule. */
-function exempt({ hit, flow, first }: Case, ends: readonly End[] = ['frontend', 'backend']): string {
-  const protocol = PROTOCOLS[String(flow.protocol[0]![0])]!;
-  const [side, ip] = [hit.isReply ? 's' : 'd', familyIn(flow) === 'IPv4' ? 'ip' : 'ip6'];
-  const commands = ends.map((end) => {
-    const port = flow[`${end}Port`][0]![0];
-    const address = end === 'frontend' && first.kind === 'nodePort' ? undefined : addressOf(flow[end][0]![0]);
-    return commandFor(hit.chain, familyIn(flow), 'first', {
-      iptables: `${address ? `-${side} ${address} ` : ''}-p ${protocol} --${side}port ${port} -j ACCEPT`,
-      nft: `${address ? `${ip} ${side}addr ${address} ` : ''}${protocol} ${side}port ${port} accept`,
-    });
-  });
-  return `exempt such flows from the rule, as for ${first.service} with ${commands.map((each) => `"${each}"`).join(' and ')}`;
-}
+const exemptNode = (it: Case, end: End): string =>
+  `if they should pass, ${exempt(it, [end])}; a rule for the whole range of ${end === 'frontend' ? 'cluster IPs' : 'pods'} also covers those to come`;
 
 const lacks = (what: string) => (it: Case) =>
   error(
@@ -61,10 +43,20 @@ const FINDINGS: Readonly<Record<Kind, (it: Case) => Finding>> = {
       `${it.rule} may act on flows to ${it.services} before they are translated, on a condition that veer cannot read; those that it passes over are not served at the node's own addresses`,
       exempt(it, ['frontend']),
     ),
-  'no-room': (it) =>
+  'early-nat': (it) =>
     error(
-      `${it.rule} would take flows to ${it.services}, but there are too many such rules, and veer serves the Service instead`,
-      'give the Service or the rule another port',
+      `${it.rule} asks for the NAT of flows to ${it.services} before translation, where their first packet has none under kube-proxy and has it under veer, so they may be dropped`,
+      'move the rule to a chain with a priority above dstnat, or have it ask for "ct state established" too',
+    ),
+  overreach: (it) =>
+    error(
+      `${it.rule} and others like it name more addresses or ports than veer has room for, so it may also stop flows to ${it.services} that lie between them`,
+      'name whole ranges in such rules, in place of single addresses and ports',
+    ),
+  'nat-drop': (it) =>
+    error(
+      `${it.rule} may drop flows to ${it.services} from a NAT chain, which they skip when veer makes their conntrack entry, so veer drops them all`,
+      'move the rule to a filter chain',
     ),
   zone: (it) =>
     error(
@@ -76,17 +68,27 @@ const FINDINGS: Readonly<Record<Kind, (it: Case) => Finding>> = {
       `${it.rule} gives flows to ${it.services} a conntrack helper, which does not work on a flow that veer translates, so related connections fail`,
       `publish the related ports in the Service, and ${exempt(it)}`,
     ),
+  'uncertain-masquerade': (it) =>
+    warning(
+      `${it.rule} may masquerade flows to ${it.services}, on a condition that veer cannot read; they go through conntrack, where veer masquerades only those that leave the pod network`,
+      'if a backend sees the wrong source, give the rule a condition on addresses and ports alone',
+    ),
   label: lacks('a conntrack label'),
   snat: lacks('a source address of its own'),
   'node-closed': (it) =>
     error(
       `${it.rule} may stop the node's own flows to ${it.services} once they are translated, which veer cannot show it in time, so veer drops the first packet of those that no socket hook serves`,
-      exempt(it, ['backend']),
+      exemptNode(it, 'backend'),
+    ),
+  'node-delayed': (it) =>
+    warning(
+      `${it.rule} hides from conntrack the SYN of the node's own flows to ${it.services}, so those that go through conntrack take a second longer to open`,
+      'have the rule leave out what arrives on lo',
     ),
   'node-lost': (it) =>
     error(
       `${it.rule} may stop the node's own flows to ${it.services}, because it sees them without kube-proxy's DNAT`,
-      exempt(it, ['frontend']),
+      exemptNode(it, 'frontend'),
     ),
   'no-conntrack': (it) =>
     error(
@@ -96,44 +98,41 @@ const FINDINGS: Readonly<Record<Kind, (it: Case) => Finding>> = {
   sctp: (it) =>
     error(
       `${it.rule} needs SCTP to ${it.services} to go through conntrack, where the kernel lets veer make no entry for it, so veer drops it`,
-      `have SCTP pass ${describeChain(it.hit.chain)} first, with "${commandFor(it.hit.chain, familyIn(it.flow), 'first', { iptables: '-p sctp -j ACCEPT', nft: 'meta l4proto sctp accept' })}"`,
+      `have SCTP pass ${describeChain(it.hit.chain)} first, with "${commandFor(it.hit, familyIn(it.flows[0]!.box), { iptables: '-p sctp -j ACCEPT', nft: 'meta l4proto sctp accept' })}"`,
     ),
 };
 
 /** One finding for each rule that bears on some Service. */
 function* findingsOn(kind: Kind, hits: readonly Hit[], all: readonly ServiceFlows[]): Generator<Finding> {
-  const cases = new Map<string, Omit<Case, 'rule' | 'services'> & { services: Set<string> }>();
+  const cases = new Map<string, Affected[]>();
   for (const hit of hits) {
-    for (const first of all) {
-      const [flow] = overlap(hit.box, first.box);
-      if (!flow) continue;
-      const rule = describeHit(hit);
-      if (!cases.has(rule)) cases.set(rule, { hit, first, flow, services: new Set() });
-      cases.get(rule)!.services.add(first.service);
+    const rule = describeHit(hit);
+    for (const { box: served, ...service } of all) {
+      const [box] = overlap(hit.box, served);
+      const flow = box && { ...service, hit, box };
+      if (flow && !cases.get(rule)?.push(flow)) cases.set(rule, [flow]);
     }
   }
-  for (const [rule, { services, ...rest }] of cases)
-    yield FINDINGS[kind]({ ...rest, rule, services: listOf([...services].sort()) });
+  for (const [rule, flows] of cases) {
+    const services = listOf([...new Set(flows.map(({ service }) => service))].sort());
+    yield FINDINGS[kind]({ hit: flows[0]!.hit, rule, services, flows });
+  }
 }
-
-const within = (hits: readonly Hit[], part: Partial<Box>): Hit[] =>
-  hits.flatMap((hit) => overlap(hit.box, part).map((box) => ({ ...hit, box })));
 
 export async function* checkFirewall(patient: Patient): AsyncGenerator<Finding> {
   const ruleset = await patient.ruleset();
   const { demands, faults } = await readDemands(ruleset, nodeFactsOf(patient.view));
   const needConntrack = demands.filter(({ demand }) => demand === Demand.CONNTRACK);
+  const { overreach } = planRegions(demands);
   const hits = new Map<Kind, Hit[]>([
     ['no-conntrack', patient.usesConntrack === false ? needConntrack : []],
-    [
-      'sctp',
-      within(needConntrack, { protocol: only(132), device: [[BigInt(RegionDevice.POD), 0xffff_ffffn]] }),
-    ],
-    ['no-room', [...planRegions(demands).omitted]],
+    ['sctp', within(needConntrack, [{ protocol: only(132) }])],
+    ['overreach', overreach()],
   ]);
   for (const fault of faults) {
     // The egress hook serves those with any other frontend.
-    const affected = fault.kind === 'uncertain-nat' ? within([fault], { frontendIsLocal: only(1) }) : [fault];
+    const affected =
+      fault.kind === 'uncertain-nat' ? within([fault], [{ frontendIsLocal: only(1) }]) : [fault];
     if (!hits.get(fault.kind)?.push(...affected)) hits.set(fault.kind, affected);
   }
 
@@ -143,8 +142,8 @@ export async function* checkFirewall(patient: Patient): AsyncGenerator<Finding> 
     return [];
   });
   const masqueraded = all.filter(({ kind }) => kind !== 'clusterIP').map(({ box }) => box);
-  for (const { problem, fix } of await forwardDrops(ruleset, patient.view, masqueraded))
-    yield error(problem, fix);
+  for (const { problem, fix, wasPassed } of await forwardDrops(ruleset, patient.view, masqueraded))
+    yield (wasPassed ? error : warning)(problem, fix);
   for (const [kind, some] of hits) yield* findingsOn(kind, some, all);
   if (unknown instanceof Error && [...hits.values()].some((some) => some.length > 0))
     throw new CannotCheck(`some rules may bear on Services, which are unknown: ${unknown.message}`);

@@ -51,7 +51,7 @@ export async function* checkHooks(patient: Patient): AsyncGenerator<Finding> {
   const pods = lacking.filter(({ kind }) => kind === 'pod');
   if (pods[0]) {
     yield warning(
-      `${counted(pods.length, 'pod has', 'pods have')} no hook (${listOf(pods.map(({ link }) => link.name))}); the hook where its packets leave serves it, but not at node ports`,
+      `${counted(pods.length, 'pod has', 'pods have')} no hook (${listOf(pods.map(({ link }) => link.name))}); such a pod is served where its packets leave the node, but not at node ports`,
       fixFor(pods[0]),
     );
   }

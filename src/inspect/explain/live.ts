@@ -21,7 +21,7 @@ import { bridgePortOf, routeTo, type ChosenRoute } from '../../node/netlink/rout
 import { familyOf, formatCidr, type Family } from '../../support/address.js';
 import { messageOf, OperatorError } from '../../support/errors.js';
 import { keyOf, nameOf } from '../enums.js';
-import { wayOf, type FlowWay } from '../firewall-ways.js';
+import { suitsSocketHook, wayOf, type FlowWay } from '../firewall-ways.js';
 import { podCidrOf, serviceNamesIn, valuesIn } from '../pinned.js';
 import { needsFlow, readChosenSet } from './backend-set.js';
 import type { Target } from './query.js';
@@ -135,7 +135,12 @@ export class LiveWitness implements Witness {
     const device = isNode || !route ? undefined : await this.#entranceOf(from, route);
     const client: Client = {
       address: from,
-      arrival: isNode ? 'node' : device?.kind === DeviceKind.POD ? 'pod' : 'uplink',
+      // As in the programs, a device that they do not know is a new pod's.
+      arrival: isNode
+        ? 'node'
+        : route && (device?.kind ?? DeviceKind.POD) === DeviceKind.POD
+          ? 'pod'
+          : 'uplink',
       device: isNode || !route ? undefined : this.#deviceNames.get(device?.ifindex ?? route.ifindex),
     };
     const ruling = this.#decide(client, target, device, sourcePort);
@@ -214,7 +219,8 @@ export class LiveWitness implements Witness {
       port,
       protocol: PROTOCOL_NUMBERS[protocol],
       arrival: ARRIVALS[client.arrival],
-      deviceFlags: device?.flags ?? 0,
+      deviceFlags: device?.flags ?? (client.arrival === 'pod' ? layout.DeviceFlag.POD_SOURCE : 0),
+      byRoot: 1,
       device: regionDeviceOf(client, device),
       clientPort,
     };
@@ -248,7 +254,7 @@ export class LiveWitness implements Witness {
         hasSocketHooks(this.#pins);
       const wayTo = (given?: Backend): FlowWay => {
         const answer = given ? ask(given) : decision;
-        const atConnect = hasSocketHook && !(answer.demands & (1 << layout.Demand.NO_SOCKET));
+        const atConnect = hasSocketHook && suitsSocketHook(answer);
         const way = atConnect ? ({ by: 'socket', reason: undefined } as const) : wayOf(answer, reading);
         // --fast-forward skips the firewall, and with it the reasons for these two.
         const skips = this.#config.flags & ConfigFlag.FAST_FORWARD && client.arrival !== 'node';

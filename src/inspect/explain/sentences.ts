@@ -130,7 +130,10 @@ function way({ backends, way: first, outcome }: Explanation): string[] {
   const ways =
     backends.length > 0 ? backends : [{ way: outcome === 'pass' ? first : undefined, address: '' }];
   for (const { way: each, address } of ways) {
-    const text = each && `${WAYS[each.by]}${each.reason ? `, because of ${each.reason}` : ''}.`;
+    const loss = each?.firstDroppedFor
+      ? ` veer drops its first packet, and ${each.firstDroppedFor} judges the rest.`
+      : '';
+    const text = each && `${WAYS[each.by]}${each.reason ? `, because of ${each.reason}` : ''}.${loss}`;
     if (text) takers.set(text, [...(takers.get(text) ?? []), address]);
   }
   return [...takers].map(([text, addresses]) =>

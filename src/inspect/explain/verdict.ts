@@ -62,7 +62,8 @@ const OBSTACLES: Partial<Record<Reason, Sentence>> = {
 const passed: Sentence = (it) => {
   const { address, port } = it.destination;
   if (it.draining) return `${thisNode(it)} is draining, and leaves new flows to the other proxy.`;
-  if (it.way) return `${it.way.reason ?? 'a netfilter rule'} takes this flow before it is translated.`;
+  if (it.way)
+    return `${it.way.reason ?? 'a netfilter rule'} drops, redirects or untracks this flow before it is translated, so veer leaves it alone.`;
   const [near] = it.nearby;
   const start = `${formatHostPort(address, port)} is no frontend on ${thisNode(it)}, so veer leaves the packet alone.`;
   if (!near) return start;

@@ -1,7 +1,7 @@
 // Sets of Service flows. A box takes in the flows whose every property lies in that property's ranges.
-import { intersect, subtract, union, type Ranges } from './ranges.js';
+import { covers, intersect, subtract, union, type Ranges } from './ranges.js';
 
-/** The last three are 0 for no and 1 for yes. `device` is as in struct region. */
+/** The last four are 0 for no and 1 for yes. `device` is as in struct region. */
 export const DIMENSIONS = [
   'device',
   'protocol',
@@ -13,16 +13,36 @@ export const DIMENSIONS = [
   'frontendIsLocal',
   'backendIsLocal',
   'masquerades',
+  'byRoot',
 ] as const;
 
 export type Dimension = (typeof DIMENSIONS)[number];
 export type Box = Readonly<Record<Dimension, Ranges>>;
 
+/** Spelt out, because a spread with a computed key is several times slower. */
+function changed(box: Box, dimension: Dimension, ranges: Ranges): Box {
+  const copy = {
+    device: box.device,
+    protocol: box.protocol,
+    client: box.client,
+    frontend: box.frontend,
+    frontendPort: box.frontendPort,
+    backend: box.backend,
+    backendPort: box.backendPort,
+    frontendIsLocal: box.frontendIsLocal,
+    backendIsLocal: box.backendIsLocal,
+    masquerades: box.masquerades,
+    byRoot: box.byRoot,
+  };
+  copy[dimension] = ranges;
+  return copy;
+}
+
 /** The part of a box whose dimension lies in those ranges, if there is one. */
 export function narrow(box: Box, dimension: Dimension, ranges: Ranges): Box[] {
   const common = intersect(box[dimension], ranges);
   if (common.length === 0) return [];
-  return [isSame(common, box[dimension]) ? box : { ...box, [dimension]: common }];
+  return [isSame(common, box[dimension]) ? box : changed(box, dimension, common)];
 }
 
 function isSame(a: Ranges, b: Ranges): boolean {
@@ -47,28 +67,35 @@ function without(box: Box, hole: Box): Box[] {
   const pieces: Box[] = [];
   let rest = box;
   for (const dimension of DIMENSIONS.filter((each) => common[each] !== box[each])) {
-    pieces.push({ ...rest, [dimension]: subtract(box[dimension], common[dimension]) });
-    rest = { ...rest, [dimension]: common[dimension] };
+    pieces.push(changed(rest, dimension, subtract(box[dimension], common[dimension])));
+    rest = changed(rest, dimension, common[dimension]);
   }
   return pieces;
 }
 
-/** Past this many pieces, further holes stay filled, so the result may be too large but never too small. */
 const MOST_PIECES = 64;
 
-export function exclude(boxes: readonly Box[], holes: readonly Box[]): Box[] {
-  let rest = [...boxes];
+/** Where a hole would make too many pieces it stays filled, so the rest may be too large but never too small. */
+export function cutOut(boxes: readonly Box[], holes: readonly Box[]): { rest: Box[]; isExact: boolean } {
+  let [rest, isExact] = [[...boxes], true];
   for (const hole of holes) {
     const pieces = rest.flatMap((box) => without(box, hole));
     if (pieces.length <= Math.max(MOST_PIECES, rest.length)) rest = pieces;
+    else isExact = false;
   }
-  return rest;
+  return { rest, isExact };
 }
+
+export const exclude = (boxes: readonly Box[], holes: readonly Box[]): Box[] => cutOut(boxes, holes).rest;
 
 /** The smallest box that takes in all of these. */
 export function hull(boxes: readonly Box[]): Box {
-  const entries = DIMENSIONS.map((each) => [each, union(boxes.flatMap((box) => box[each]))]);
-  return Object.fromEntries(entries) as Box;
+  let whole = boxes[0]!;
+  for (const dimension of DIMENSIONS) {
+    const distinct = new Set(boxes.map((box) => box[dimension]));
+    if (distinct.size > 1) whole = changed(whole, dimension, union([...distinct].flat()));
+  }
+  return whole;
 }
 
 /** One box for two, if that takes in nothing more. */
@@ -76,9 +103,9 @@ export function join(a: Box, b: Box): Box | undefined {
   const different = DIMENSIONS.filter((each) => !isSame(a[each], b[each]));
   const [first] = different;
   if (!first) return a;
-  if (different.length === 1) return { ...a, [first]: union([...a[first], ...b[first]]) };
+  if (different.length === 1) return changed(a, first, union([...a[first], ...b[first]]));
   const holds = (outer: Box, inner: Box): boolean =>
-    different.every((each) => subtract(inner[each], outer[each]).length === 0);
+    different.every((each) => covers(outer[each], inner[each]));
   if (holds(a, b)) return a;
   return holds(b, a) ? b : undefined;
 }

@@ -3,11 +3,12 @@ import { RegionDevice } from '../../dataplane/layout.generated.js';
 import type { Family } from '../../support/address.js';
 import type { Box } from './boxes.js';
 import type { End, View } from './matching.js';
+import type { NodeFacts } from './node-facts.js';
 import { ADDRESSES, intersect, only, rangeOf, subtract, type Ranges } from './ranges.js';
 import type { Chain, Hook } from './rules.js';
 
 /** Netfilter's priorities. Every NAT chain runs at one of the last two, whatever its own number. */
-const CONNTRACK = -200;
+export const CONNTRACK = -200;
 export const DESTINATION_NAT = -100;
 const SOURCE_NAT = 100;
 
@@ -20,8 +21,8 @@ const CLIENT: End = { address: 'client', isLocal: false };
 const FRONTEND: End = { address: 'frontend', port: 'frontendPort', isLocal: 'frontendIsLocal' };
 const BACKEND: End = { address: 'backend', port: 'backendPort', isLocal: 'backendIsLocal' };
 
-/** Who translates: kube-proxy's rules, veer's tc hooks, or veer's socket hooks. */
-export type Translator = 'kubeProxy' | 'tc' | 'socket';
+/** Who translates: kube-proxy's rules, an entry of veer's making, veer's tc hooks, or its socket hooks. */
+export type Translator = 'kubeProxy' | 'conntrack' | 'tc' | 'socket';
 
 /** Which of a flow's requests: its first, those once it has been answered, or any. */
 export type Age = 'new' | 'open' | 'any';
@@ -31,6 +32,10 @@ export interface Stop {
   readonly chain: Chain;
   readonly hook: Hook;
   readonly flows: Box;
+  /** The parts of `flows` that are of interest, if not all are. */
+  readonly parts?: readonly Box[];
+  /** The flows reach the chain in the same state under kube-proxy and under this translator. */
+  readonly entersAlike?: Translator;
   readonly isReply: boolean;
   /** The packet has not been through destination NAT yet. */
   readonly isEarly: boolean;
@@ -51,6 +56,7 @@ function allFlows(family: Family): Box {
     frontendIsLocal: EITHER,
     backendIsLocal: EITHER,
     masquerades: EITHER,
+    byRoot: EITHER,
   };
 }
 
@@ -84,30 +90,47 @@ interface Sight {
   readonly reply: [client: End, server: End];
   readonly inDevice: View['inDevice'];
   readonly routedTo: End;
+  readonly isFromSocket?: boolean;
+  /** It went through destination NAT when it left its socket. */
+  readonly isPastNat?: boolean;
 }
 
-function viewOf(family: Family, hook: Hook, isReply: boolean, age: Age, sight: Sight): View {
-  const { client, server, original, reply } = sight;
+function viewOf(
+  family: Family,
+  hook: Hook,
+  isReply: boolean,
+  translator: Translator,
+  age: Age,
+  sight: Sight,
+): View {
+  const { client, server, original } = sight;
   const isTracked =
     hook.name !== 'ingress' && (!['prerouting', 'output'].includes(hook.name) || hook.priority > CONNTRACK);
   const isOpen = isReply || (age === 'any' ? undefined : age === 'open');
-  // A new flow's entry gets its NAT only on the way, so before that the status may be either.
-  const isSettled = isOpen === true || !isEarly(hook);
+  // Under kube-proxy, an entry gets its NAT only on the way of its first packet.
+  const hasNat =
+    isOpen ||
+    sight.isPastNat ||
+    !isEarly(hook) ||
+    translator !== 'kubeProxy' ||
+    (isOpen === undefined && undefined);
+  const reply = hasNat ? sight.reply : hasNat === false ? original : undefined;
   // An ingress chain may see a bridge's port, or the device below a VLAN.
   const showsRoutedDevice = hook.name !== 'ingress' && !isAfterRouting(hook);
   const states = {
     ...{ related: false, invalid: false, untracked: false, reply: isReply },
     ...(isOpen !== undefined && { new: !isOpen, established: isOpen }),
-    ...(original[1] === reply[1] ? { dnat: false } : isSettled && { dnat: true }),
-    ...(original[0] === reply[0] && { snat: false }),
+    ...(reply && { dnat: original[1] !== reply[1] }),
+    ...(original[0] === (reply ?? sight.reply)[0] && { snat: false }),
   };
   return {
     family,
     ...(isReply ? { source: server, destination: client } : { source: client, destination: server }),
     ...(isTracked && {
       original: { source: original[0], destination: original[1] },
-      reply: { source: reply[1], destination: reply[0] },
+      reply: reply && { source: reply[1], destination: reply[0] },
     }),
+    isFromSocket: sight.isFromSocket,
     states: isTracked ? states : {},
     inDevice: hook.name === 'output' ? 'none' : showsRoutedDevice ? sight.inDevice : 'unknown',
     routedTo: isBeforeRouting(hook) || hook.name === 'input' ? undefined : sight.routedTo,
@@ -117,8 +140,7 @@ function viewOf(family: Family, hook: Hook, isReply: boolean, age: Age, sight: S
 export interface Terrain {
   readonly family: Family;
   readonly chains: readonly Chain[];
-  /** The addresses that the node may give its own flows, and those that it masquerades. */
-  readonly sources: Ranges;
+  readonly facts: NodeFacts;
 }
 
 function stopsOf(
@@ -134,34 +156,43 @@ function stopsOf(
       flowsAt(hook, isReply).map((flows) => ({
         ...{ chain, hook, flows, isReply, isEarly: isEarly(hook) },
         view: (translator: Translator, age: Age) =>
-          viewOf(family, hook, isReply, hook.isNat ? 'new' : age, sightOf(hook, isReply, flows, translator)),
+          viewOf(
+            family,
+            hook,
+            isReply,
+            translator,
+            hook.isNat ? 'new' : age,
+            sightOf(hook, isReply, flows, translator),
+          ),
       })),
     );
   });
 }
 
-function nodeEnd({ family, sources }: Terrain): End {
-  const own = intersect(sources, ADDRESSES[family]);
+function nodeEnd(family: Family, addresses: Ranges): End {
+  const own = intersect(addresses, ADDRESSES[family]);
   return { address: own.length > 0 ? own : subtract(ADDRESSES[family], LOOPBACK), isLocal: true };
 }
 
-/** For the flows of pods and outside clients. */
-export function forwardedStops(terrain: Terrain): Stop[] {
-  const node = nodeEnd(terrain);
+/** For the flows of pods and outside clients, or only for those that the CNI masquerades. */
+export function forwardedStops(terrain: Terrain, masqueradedByCni?: Box): Stop[] {
+  const node = nodeEnd(terrain.family, terrain.facts.sources);
   const all: Box = { ...allFlows(terrain.family), device: [[BigInt(RegionDevice.POD), 0xffff_ffffn]] };
-  const toNode: Box = { ...all, backendIsLocal: YES };
-  const onward = [NO, YES].map((masquerades): Box => ({ ...all, backendIsLocal: NO, masquerades }));
+  const toNode: Box[] = masqueradedByCni ? [] : [{ ...all, backendIsLocal: YES }];
+  const onward = masqueradedByCni
+    ? [masqueradedByCni]
+    : [NO, YES].map((masquerades): Box => ({ ...all, backendIsLocal: NO, masquerades }));
   return stopsOf(
     terrain,
     (hook, isReply) => {
       if (hook.name === 'forward') return onward;
-      if (hook.name === (isReply ? 'output' : 'input')) return [toNode];
+      if (hook.name === (isReply ? 'output' : 'input')) return toNode;
       if (hook.name === 'input' || hook.name === 'output') return [];
-      return isBeforeRouting(hook) !== isReply ? [toNode, ...onward] : onward;
+      return isBeforeRouting(hook) !== isReply ? [...toNode, ...onward] : onward;
     },
     (hook, isReply, flows, translator) => {
-      const isNetfilters = translator === 'kubeProxy';
-      const source = isNetfilters && flows.masquerades === YES ? node : CLIENT;
+      const isNetfilters = translator === 'kubeProxy' || translator === 'conntrack';
+      const source = masqueradedByCni || (isNetfilters && flows.masquerades === YES) ? node : CLIENT;
       const [isClientSide, isBackendSide] = isReply
         ? [isLate(hook), isBeforeRouting(hook) && isEarly(hook)]
         : [isEarly(hook), isLate(hook)];
@@ -180,30 +211,41 @@ export function forwardedStops(terrain: Terrain): Stop[] {
 /** For the node's own flows. With a backend on the node, each packet is sent and received here. */
 export function nodeStops(terrain: Terrain): Stop[] {
   const all: Box = { ...allFlows(terrain.family), device: only(RegionDevice.NODE), client: ANY_ADDRESS };
-  const ends = new Map<Ranges, End>([[subtract(all.frontend, LOOPBACK), nodeEnd(terrain)]]);
+  const ends = new Map<Ranges, End>([
+    [subtract(all.frontend, LOOPBACK), nodeEnd(terrain.family, terrain.facts.addresses)],
+  ]);
   if (terrain.family === 'IPv4') ends.set(LOOPBACK, { address: LOOPBACK, isLocal: true });
+  // The address that suits the way to the backend, which may be another than the socket chose for the frontend.
+  const routed = nodeEnd(terrain.family, terrain.facts.addresses);
   const isOutbound = (hook: Hook): boolean => hook.name === 'output' || isAfterRouting(hook);
   return stopsOf(
     terrain,
     (hook, isReply) => {
       const isAtClient = isOutbound(hook) !== isReply;
-      if (hook.name === 'forward' || (hook.isNat && !isAtClient)) return [];
-      const backendIsLocal = isAtClient ? EITHER : YES;
-      return [...ends.keys()].map((frontend) => ({ ...all, frontend, backendIsLocal }));
+      if (hook.name === 'forward') return [];
+      const places = !isAtClient ? [YES] : isReply ? [NO, YES] : [EITHER];
+      return [...ends.keys()].flatMap((frontend) =>
+        places.map((backendIsLocal) => ({ ...all, frontend, backendIsLocal })),
+      );
     },
     (hook, isReply, flows, translator) => {
       const node = ends.get(flows.frontend)!;
       const isAtClient = isOutbound(hook) !== isReply;
       // What conntrack takes for the original destination. Under tc, a backend on the node has a second entry.
-      const called = translator === 'kubeProxy' || (translator === 'tc' && isAtClient) ? FRONTEND : BACKEND;
+      const called = translator === 'socket' || (translator === 'tc' && !isAtClient) ? BACKEND : FRONTEND;
       const answering = translator === 'kubeProxy' ? BACKEND : called;
       const isUntranslated = isAtClient && (isReply ? isLate(hook) : isEarly(hook));
+      const leaving = translator === 'tc' || flows.backendIsLocal === YES ? node : routed;
+      const calling = translator === 'socket' ? leaving : node;
       return {
-        client: node,
+        client: (isReply ? isEarly(hook) : isLate(hook)) ? leaving : calling,
         server: isUntranslated ? called : answering,
-        original: [node, called],
-        reply: [node, answering],
-        inDevice: isAtClient ? 'unknown' : 'client',
+        original: [calling, called],
+        reply: [leaving, answering],
+        // tc has a reply arrive by the device that leads to the frontend.
+        inDevice: flows.backendIsLocal === YES ? 'client' : translator === 'tc' ? FRONTEND : BACKEND,
+        isPastNat: !isAtClient,
+        isFromSocket: isAtClient && !isReply,
         // The output hook keeps the device of the first route, also after NAT.
         routedTo: isReply ? node : hook.name === 'output' ? called : answering,
       };

@@ -1,22 +1,15 @@
 // What a node may miss or keep of kube-proxy's own rules.
 import { RegionDevice } from '../../dataplane/layout.generated.js';
-import {
-  cidrContains,
-  FAMILIES,
-  familyOf,
-  formatCidr,
-  type Cidr,
-  type Family,
-} from '../../support/address.js';
+import { cidrContains, FAMILIES, familyOf, type Family } from '../../support/address.js';
 import { planDevice } from '../plan.js';
 import type { NetworkView } from '../view.js';
 import { overlap, type Box } from './boxes.js';
 import { forwardedStops } from './journeys.js';
 import { nodeFactsOf } from './node-facts.js';
 import { only, rangeOf, union } from './ranges.js';
-import { describeChain } from './regions.js';
+import { describeChain, describeHit } from './regions.js';
 import { Trait, type Chain, type Ruleset } from './rules.js';
-import { Walker } from './walk.js';
+import { Walker, type Hit } from './walk.js';
 
 export interface Advice {
   readonly problem: string;
@@ -28,6 +21,14 @@ const TCP = only(6);
 const hasMostPorts = ({ backendPort }: Box): boolean =>
   backendPort.reduce((count, [first, last]) => count + last - first + 1n, 0n) > 32_768n;
 
+/** A policy, or a rule that asks for no more than a protocol. */
+const isDefault = ({ rule }: Hit): boolean =>
+  !rule ||
+  (rule.action.kind === 'drop' &&
+    rule.matches.every(
+      (match) => match.kind === 'family' || (match.kind === 'value' && match.field === 'protocol'),
+    ));
+
 export function kubeProxyRules({ kubeProxyTables }: Ruleset): Advice[] {
   if (kubeProxyTables.length === 0) return [];
   return [
@@ -38,47 +39,68 @@ export function kubeProxyRules({ kubeProxyTables }: Ruleset): Advice[] {
   ];
 }
 
-/** The command that adds a rule to that chain, given in the words of both tools. */
-export function commandFor(
-  { backend, family, table, name }: Chain,
-  of: Family,
-  place: 'first' | 'last',
-  rule: { iptables: string; nft: string },
-): string {
-  // iptables-nft cannot list its tables once nft has written to them.
-  const isIptables =
+/** iptables-nft cannot list its tables once nft has written to them. */
+function isIptables({ backend, family, table, name }: Chain): boolean {
+  return (
     backend === 'iptables-legacy' ||
-    (/^ip6?$/.test(family) &&
-      /^(raw|mangle|nat|filter|security)$/.test(table) &&
-      name === name.toUpperCase());
-  if (!isIptables)
-    return `nft ${place === 'first' ? 'insert' : 'add'} rule ${family} ${table} ${name} ${rule.nft}`;
-  const program = `${of === 'IPv4' ? 'iptables' : 'ip6tables'}${backend === 'nftables' ? '' : '-legacy'}`;
-  return `${program} -t ${table} ${place === 'first' ? '-I' : '-A'} ${name} ${rule.iptables}`;
+    (/^ip6?$/.test(family) && /^(raw|mangle|nat|filter|security)$/.test(table) && name === name.toUpperCase())
+  );
 }
 
-function forwardDrop(chain: Chain, family: Family, pods: readonly Cidr[]): Advice {
-  const range = pods[0] ? formatCidr(pods[0]) : 'POD_CIDR';
-  const ip = family === 'IPv4' ? 'ip' : 'ip6';
-  const commands = [
-    { iptables: `-d ${range} -j ACCEPT`, nft: `${ip} daddr ${range} accept` },
-    { iptables: `-s ${range} -j ACCEPT`, nft: `${ip} saddr ${range} accept` },
-  ].map((rule) => `"${commandFor(chain, family, 'last', rule)}"`);
+const programFor = ({ backend, table }: Chain, family: Family): string =>
+  `${family === 'IPv4' ? 'iptables' : 'ip6tables'}${backend === 'nftables' ? '' : '-legacy'} -t ${table}`;
+
+/** The command that adds a rule, given in the words of both tools, where the rules before it keep their say. */
+export function commandFor(
+  { chain, rule: before }: Pick<Hit, 'chain' | 'rule'>,
+  of: Family,
+  rule: { iptables: string; nft: string },
+): string {
+  const { family, table, name } = chain;
+  const isLast = !before && chain.hook?.policy === 'drop';
+  if (isIptables(chain)) {
+    const place = isLast ? `-A ${name}` : `-I ${name} ${before ? chain.positionOf(before.id) : 1}`;
+    return `${programFor(chain, of)} ${place} ${rule.iptables}`;
+  }
+  return `nft ${isLast ? 'add' : 'insert'} rule ${family} ${table} ${name}${before ? ` position ${before.id}` : ''} ${rule.nft}`;
+}
+
+export interface ForwardDrop extends Advice {
+  /** In iptables mode, kube-proxy's own rules let those flows pass. */
+  readonly wasPassed: boolean;
+}
+
+/** The new rule comes as late as it can, so that a NetworkPolicy still has its say. */
+function forwardDrop(chain: Chain, family: Family, hit: Hit): ForwardDrop {
+  const { rule } = hit;
+  const cause = rule ? `ends in ${describeHit(hit)}, which drops` : 'has the policy DROP, which stops';
+  const problem = `${describeChain(chain)} ${cause} ${family} traffic for pods`;
+  if (!isIptables(chain) || chain.table !== 'filter') {
+    const fix = 'if Services should pass, have the chain accept established connections and those with DNAT';
+    return { wasPassed: false, problem: `${problem}, as it does under kube-proxy`, fix };
+  }
+  const command = commandFor({ chain, rule: hit.entrance }, family, {
+    iptables: '-m conntrack --ctstate RELATED,ESTABLISHED,DNAT -j ACCEPT',
+    nft: '',
+  });
   return {
-    problem: `${describeChain(chain)} has the policy DROP, and no rule there accepts ${family} traffic for pods; unlike kube-proxy, veer adds none`,
-    fix: `run ${commands.join(' and ')}, and save those rules with the rest of the firewall`,
+    wasPassed: true,
+    problem: `${problem}; unlike kube-proxy, veer adds no rule to accept it`,
+    fix:
+      `run "${command}", and save that rule with the rest of the firewall;` +
+      " unlike kube-proxy's, it also passes host ports, other tools' DNAT and Services with a Local traffic policy",
   };
 }
 
 /**
  * In iptables mode, kube-proxy accepts the flows that it masquerades, and their replies. This finds the forward
- * chains whose policy drops those without it: on most ports of a pod, or for one of the `services`.
+ * chains that drop those by default without it: on most ports of a pod, or for one of the `services`.
  */
 export async function forwardDrops(
   ruleset: Ruleset,
   view: NetworkView,
   services: readonly Partial<Box>[] = [],
-): Promise<Advice[]> {
+): Promise<ForwardDrop[]> {
   const facts = nodeFactsOf(view);
   const podRanges = view.settings.clusterCidrs.length > 0 ? view.settings.clusterCidrs : view.podCidrs;
   // Another tool's bridge, such as Docker's, carries no Service's traffic.
@@ -99,7 +121,7 @@ export async function forwardDrops(
   const device = union((keys.length > 0 ? keys : [RegionDevice.POD]).flatMap(only));
   const walker = new Walker(ruleset, { ...facts, outDevices, ipset: () => undefined }, () => undefined);
 
-  const found: Advice[] = [];
+  const found: ForwardDrop[] = [];
   for (const family of FAMILIES) {
     const pods = podRanges.filter(({ address }) => familyOf(address) === family);
     if (podRanges.length > 0 && pods.length === 0) continue;
@@ -107,21 +129,23 @@ export async function forwardDrops(
     const isLost = (box: Box): boolean =>
       (overlap(box, toPods).length > 0 && hasMostPorts(box)) ||
       services.some((service) => overlap(box, service).length > 0);
-    const chains = new Set<Chain>();
-    for (const stop of forwardedStops({ family, chains: ruleset.baseChains, sources: facts.sources })) {
-      if (stop.hook.name !== 'forward' || stop.hook.policy !== 'drop') continue;
+    const chains = new Map<Chain, Hit>();
+    for (const stop of forwardedStops({ family, chains: ruleset.baseChains, facts })) {
+      if (stop.hook.name !== 'forward') continue;
       const flows = overlap(stop.flows, { device, masquerades: only(1) });
       const hits = await walker.search(stop.chain, flows, {
         view: stop.view('kubeProxy', 'new'),
         traits: Trait.STOPS,
       });
-      if (hits.some(({ rule, sure, box }) => !rule && sure && isLost(box))) chains.add(stop.chain);
+      const last = hits.find((hit) => hit.sure && isDefault(hit) && isLost(hit.box));
+      if (last) chains.set(stop.chain, last);
     }
-    for (const chain of chains) found.push(forwardDrop(chain, family, pods));
+    for (const [chain, hit] of chains) found.push(forwardDrop(chain, family, hit));
   }
   return found;
 }
 
 export async function leftoversIn(ruleset: Ruleset, view: NetworkView): Promise<Advice[]> {
-  return [...(await forwardDrops(ruleset, view)), ...kubeProxyRules(ruleset)];
+  const drops = await forwardDrops(ruleset, view);
+  return [...drops.filter(({ wasPassed }) => wasPassed), ...kubeProxyRules(ruleset)];
 }

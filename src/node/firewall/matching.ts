@@ -1,8 +1,8 @@
 // Which flows a rule's matches hold for, given what its chain sees of them.
 import { RegionDevice } from '../../dataplane/layout.generated.js';
 import type { Family } from '../../support/address.js';
-import { compact, exclude, hull, join, narrow, type Box, type Dimension } from './boxes.js';
-import { complement, intersect, only, subtract, union, type Ranges } from './ranges.js';
+import { compact, cutOut, exclude, hull, join, narrow, type Box, type Dimension } from './boxes.js';
+import { complement, covers, intersect, only, union, type Ranges } from './ranges.js';
 import { Trait, type Field, type Match, type State, type Test } from './rules.js';
 
 /** What stands in a packet's source or destination. */
@@ -26,7 +26,10 @@ export interface View extends Tuple {
   readonly reply?: Tuple;
   /** A state that is left out may or may not hold. */
   readonly states: Readonly<Partial<Record<State, boolean>>>;
-  readonly inDevice: 'client' | 'none' | 'unknown';
+  /** Of the device that leads to an end, it is only known whether that is lo. */
+  readonly inDevice: 'client' | 'none' | 'unknown' | End;
+  /** The packet still belongs to the client's socket, which is on this node. */
+  readonly isFromSocket?: boolean;
   /** The end whose route gave the packet its output device, if it has one yet. */
   readonly routedTo?: End;
 }
@@ -43,6 +46,8 @@ export interface Surroundings {
   readonly devices: readonly NamedDevice[];
   /** Undefined where the members are not to be relied on. */
   ipset(index: number): Ranges | undefined;
+  /** The ports that clients use, where that is taken as known. */
+  readonly clientPorts?: Ranges;
   /** The only devices that a packet can leave by, where that is taken as known. */
   readonly outDevices?: readonly NamedDevice[];
 }
@@ -65,6 +70,7 @@ type Truth = boolean | undefined | { dimension: Dimension; surely: Ranges; possi
 
 const YES = only(1);
 const MOST_BOXES = 32;
+const MOST_PARTS = 256;
 
 const within = (dimension: Dimension, ranges: Ranges): Truth => ({
   dimension,
@@ -74,7 +80,7 @@ const within = (dimension: Dimension, ranges: Ranges): Truth => ({
 
 function endOf(field: Exclude<Field, 'protocol'>, view: View): End | undefined {
   const tuple = field.startsWith('original') ? view.original : field.startsWith('reply') ? view.reply : view;
-  return /source/i.test(field) ? tuple?.source : tuple?.destination;
+  return field.startsWith('source') || field.includes('Source') ? tuple?.source : tuple?.destination;
 }
 
 function valueOf(field: Field, view: View): Dimension | Ranges | undefined {
@@ -86,7 +92,7 @@ function truthOfValue(value: Dimension | Ranges | undefined, ranges: Ranges | un
   if (value === undefined || ranges === undefined) return undefined;
   if (typeof value === 'string') return within(value, ranges);
   if (intersect(value, ranges).length === 0) return false;
-  return subtract(value, ranges).length === 0 || undefined;
+  return covers(ranges, value) || undefined;
 }
 
 const truthOfLocality = ({ isLocal }: End): Truth =>
@@ -116,10 +122,13 @@ function truthOfInDevice(patterns: Patterns, devices: readonly NamedDevice[]): T
   return { dimension: 'device', surely: withPods(namesEveryPod), possibly: withPods(mayNamePod) };
 }
 
+const truthOfDeviceTo = (patterns: Patterns, end: End): Truth =>
+  patterns.every((pattern) => pattern === 'lo' || pattern === 1) ? truthOfLocality(end) : undefined;
+
 function truthOfOutDevice(patterns: Patterns, { routedTo }: View, { outDevices }: Surroundings): Truth {
   if (!routedTo) return false;
-  if (patterns.every((pattern) => pattern === 'lo' || pattern === 1)) return truthOfLocality(routedTo);
-  if (!outDevices) return undefined;
+  const truth = truthOfDeviceTo(patterns, routedTo);
+  if (truth !== undefined || !outDevices) return truth;
   return outDevices.some((device) => isNamed(patterns, device)) && undefined;
 }
 
@@ -127,8 +136,11 @@ function truthOf(test: Exclude<Test, { kind: 'any' }>, view: View, mark: Mark, a
   switch (test.kind) {
     case 'family':
       return test.family === view.family;
-    case 'value':
-      return truthOfValue(valueOf(test.field, view), test.ranges);
+    case 'value': {
+      const otherwise =
+        test.field === 'sourcePort' || test.field === 'destinationPort' ? around.clientPorts : undefined;
+      return truthOfValue(valueOf(test.field, view) ?? otherwise, test.ranges);
+    }
     case 'ipset':
       return truthOfValue(valueOf(test.field, view), around.ipset(test.index));
     case 'local':
@@ -136,6 +148,7 @@ function truthOf(test: Exclude<Test, { kind: 'any' }>, view: View, mark: Mark, a
     case 'device':
       if (test.side === 'out') return truthOfOutDevice(test.devices, view, around);
       if (view.inDevice === 'client') return truthOfInDevice(test.devices, around.devices);
+      if (typeof view.inDevice === 'object') return truthOfDeviceTo(test.devices, view.inDevice);
       return view.inDevice === 'unknown' && undefined;
     case 'state': {
       const truths = test.states.map((state) => view.states[state]);
@@ -144,6 +157,8 @@ function truthOf(test: Exclude<Test, { kind: 'any' }>, view: View, mark: Mark, a
     case 'mark':
       if ((test.value ^ mark.value) & test.mask & mark.mask) return false;
       return (test.mask & ~mark.mask) === 0 || undefined;
+    case 'root':
+      return view.isFromSocket ? within('byRoot', YES) : undefined;
     case 'opaque':
       return undefined;
   }
@@ -157,32 +172,40 @@ function partitionByAny(
   const parts = alternatives.map((matches) => partition(box, matches, ...rest));
   const [yes, maybe] = [parts.flatMap((part) => part.yes), parts.flatMap((part) => part.maybe)];
   const all = yes.length + maybe.length > MOST_BOXES ** 2 ? undefined : compact([...yes, ...maybe], join);
-  if (!all || all.length > MOST_BOXES) {
+  const no = all && all.length <= MOST_BOXES ? cutOut([box], all) : undefined;
+  if (!no?.isExact) {
     const whole = hull([...yes, ...maybe]);
     return { yes: [], maybe: [whole], no: exclude([box], [whole]) };
   }
   const surely = compact(yes, join);
-  return { yes: surely, maybe: exclude(compact(maybe, join), surely), no: exclude([box], all) };
+  return { yes: surely, maybe: exclude(compact(maybe, join), surely), no: no.rest };
+}
+
+function partitionByTruth(box: Box, truth: Truth): Partition {
+  if (typeof truth === 'object') {
+    const { dimension, surely, possibly } = truth;
+    const [reached] = narrow(box, dimension, possibly);
+    if (!reached) return { yes: [], maybe: [], no: [box] };
+    const no = reached === box ? [] : narrow(box, dimension, complement(possibly));
+    if (surely === possibly) return { yes: [reached], maybe: [], no };
+    return {
+      yes: narrow(reached, dimension, surely),
+      maybe: narrow(reached, dimension, complement(surely)),
+      no,
+    };
+  }
+  return {
+    yes: truth ? [box] : [],
+    maybe: truth === undefined ? [box] : [],
+    no: truth === false ? [box] : [],
+  };
 }
 
 function partitionByOne(box: Box, match: Match, view: View, mark: Mark, around: Surroundings): Partition {
-  let part: Partition;
-  if (match.kind === 'any') part = partitionByAny(box, match.alternatives, view, mark, around);
-  else {
-    const truth = truthOf(match, view, mark, around);
-    part =
-      typeof truth === 'object'
-        ? {
-            yes: narrow(box, truth.dimension, truth.surely),
-            maybe: narrow(box, truth.dimension, subtract(truth.possibly, truth.surely)),
-            no: narrow(box, truth.dimension, complement(truth.possibly)),
-          }
-        : {
-            yes: truth ? [box] : [],
-            maybe: truth === undefined ? [box] : [],
-            no: truth === false ? [box] : [],
-          };
-  }
+  const part =
+    match.kind === 'any'
+      ? partitionByAny(box, match.alternatives, view, mark, around)
+      : partitionByTruth(box, truthOf(match, view, mark, around));
   return match.negated ? { yes: part.no, maybe: part.maybe, no: part.yes } : part;
 }
 
@@ -197,15 +220,22 @@ export function partition(
   let [yes, maybe]: [Box[], Box[]] = [[box], []];
   const no: Box[] = [];
   for (const match of matches) {
-    const cut = (each: Box): Partition => partitionByOne(each, match, view, mark, around);
-    const [ofYes, ofMaybe] = [yes.map(cut), maybe.map(cut)];
-    yes = ofYes.flatMap((part) => part.yes);
-    maybe = [
-      ...ofYes.flatMap((part) => part.maybe),
-      ...ofMaybe.flatMap((part) => [...part.yes, ...part.maybe]),
-    ];
+    const [stillYes, stillMaybe]: [Box[], Box[]] = [[], []];
+    for (const each of yes) {
+      const part = partitionByOne(each, match, view, mark, around);
+      stillYes.push(...part.yes);
+      stillMaybe.push(...part.maybe);
+      no.push(...part.no);
+    }
+    for (const each of maybe) {
+      const part = partitionByOne(each, match, view, mark, around);
+      stillMaybe.push(...part.yes, ...part.maybe);
+      no.push(...part.no);
+    }
+    [yes, maybe] = [stillYes, stillMaybe];
     if (yes.length + maybe.length === 0) return { yes, maybe, no: [box] };
-    no.push(...[...ofYes, ...ofMaybe].flatMap((part) => part.no));
+    // Several sets of concatenations in one rule multiply.
+    if (yes.length + maybe.length > MOST_PARTS) return { yes: [], maybe: [box], no: [] };
   }
   return { yes, maybe, no };
 }
@@ -223,7 +253,7 @@ export function differingTraits(a: View, b: View): number {
     (a.source === b.source ? 0 : Trait.READS_SOURCE) |
     (a.destination === b.destination ? 0 : Trait.READS_DESTINATION) |
     (hasSameNat ? 0 : Trait.READS_NAT) |
-    (a.routedTo === b.routedTo ? 0 : Trait.READS_OUT_DEVICE)
+    (a.routedTo === b.routedTo && a.inDevice === b.inDevice ? 0 : Trait.READS_DEVICE)
   );
 }
 
@@ -236,7 +266,7 @@ export function tellsApart(match: Match, a: View, b: View): boolean {
     case 'local':
       return a[match.field].isLocal !== b[match.field].isLocal;
     case 'device':
-      return match.side === 'out' && a.routedTo !== b.routedTo;
+      return match.side === 'out' ? a.routedTo !== b.routedTo : a.inDevice !== b.inDevice;
     case 'state':
       return match.states.some((state) => a.states[state] !== b.states[state]);
     case 'any':

@@ -1,9 +1,23 @@
 // What the firewall's rules may refer to on this node.
-import { FAMILIES, familyOf, type Family } from '../../support/address.js';
+import { FAMILIES, familyOf, parseCidr, type Family } from '../../support/address.js';
 import { planDevice } from '../plan.js';
 import type { NetworkView } from '../view.js';
-import { numberOf, only, union } from './ranges.js';
-import type { NodeFacts } from './reading.js';
+import type { NamedDevice } from './matching.js';
+import { numberOf, only, rangeOf, subtract, union, type Ranges } from './ranges.js';
+
+export interface NodeFacts {
+  readonly devices: readonly NamedDevice[];
+  /** The addresses that flows get when they leave by one of the devices. */
+  readonly sources: Ranges;
+  /** All that a socket of the node may call a Service from. */
+  readonly addresses: Ranges;
+}
+
+/** These never leave the node or their link, and each new pod brings one. */
+const UNROUTABLE = union(['127.0.0.0/8', '::1/128', 'fe80::/10'].map((text) => rangeOf(parseCidr(text)!)));
+
+const rangesOf = (addresses: Iterable<string>): Ranges =>
+  union([...addresses].flatMap((address) => only(numberOf(address))));
 
 export function nodeFactsOf(view: NetworkView): NodeFacts {
   // IP's hooks see a bridge, and never its ports.
@@ -11,9 +25,11 @@ export function nodeFactsOf(view: NetworkView): NodeFacts {
     .map((link) => planDevice(link, view))
     .filter(({ link, routed }) => link === routed);
   const sources = new Set(plans.flatMap((plan) => FAMILIES.flatMap((family) => plan.sources[family] ?? [])));
+  const routed = [...view.localRoutes.ranges()].map((text) => rangeOf(parseCidr(text)!));
   return {
     devices: plans.map(({ link: { name, ifindex }, kind }) => ({ name, ifindex, isPod: kind === 'pod' })),
-    sources: union([...sources].flatMap((address) => only(numberOf(address)))),
+    sources: rangesOf(sources),
+    addresses: subtract(union([...rangesOf(view.devices.addresses()), ...routed]), UNROUTABLE),
   };
 }
 

@@ -5,6 +5,7 @@ import { ADDRESS_BYTES, familyOf, writeAddress, type Cidr, type Family } from '.
 export type Range = readonly [first: bigint, last: bigint];
 export type Ranges = readonly Range[];
 
+const LARGEST = (1n << 128n) - 1n;
 const V4_MAPPED = 0xffffn << 32n;
 
 /** Addresses are 128-bit numbers, with IPv4 mapped into ::ffff:0:0/96 as in the maps. */
@@ -12,7 +13,7 @@ export const ADDRESSES: Readonly<Record<Family, Ranges>> = {
   IPv4: [[V4_MAPPED, V4_MAPPED + 0xffff_ffffn]],
   IPv6: [
     [0n, V4_MAPPED - 1n],
-    [V4_MAPPED + (1n << 32n), (1n << 128n) - 1n],
+    [V4_MAPPED + (1n << 32n), LARGEST],
   ],
 };
 
@@ -59,8 +60,11 @@ export function complement(ranges: Ranges): Ranges {
     if (first > next) gaps.push([next, first - 1n]);
     next = last + 1n;
   }
-  return next < 1n << 128n ? [...gaps, [next, (1n << 128n) - 1n]] : gaps;
+  return next <= LARGEST ? [...gaps, [next, LARGEST]] : gaps;
 }
+
+export const covers = (outer: Ranges, inner: Ranges): boolean =>
+  inner.every(([first, last]) => outer.some((range) => range[0] <= first && last <= range[1]));
 
 export const subtract = (a: Ranges, b: Ranges): Ranges => intersect(a, complement(b));
 

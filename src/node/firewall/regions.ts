@@ -1,9 +1,17 @@
 // From a reading's demands to the few regions that the programs search for each new flow.
-import { Demand, ReadingSize, type AddressRange, type Region } from '../../dataplane/layout.generated.js';
+import {
+  Demand,
+  ReadingSize,
+  RegionAnswer,
+  type AddressRange,
+  type Region,
+} from '../../dataplane/layout.generated.js';
 import { compact, hull, join, type Box } from './boxes.js';
+import { halved, RANGED, regionCountOf, withoutExceptions } from './coarsen.js';
+import { except } from './hits.js';
 import { ANY_ADDRESS } from './journeys.js';
 import { ADDRESSES, includes, rangeOf, subtract, union, type Range, type Ranges } from './ranges.js';
-import type { Demanded } from './reading.js';
+import type { Demanded } from './inquiry.js';
 import type { Chain } from './rules.js';
 import type { Hit } from './walk.js';
 
@@ -13,8 +21,8 @@ export interface ExplainedRegion extends Region {
 
 export interface Regions {
   readonly regions: readonly ExplainedRegion[];
-  /** Flows that another tool's DNAT would take, and that found no room. */
-  readonly omitted: readonly Hit[];
+  /** Flows that are dropped for want of room, although the rules would pass them. */
+  readonly overreach: () => Hit[];
 }
 
 /** The API server refuses these as endpoints. */
@@ -25,9 +33,15 @@ const NO_BACKEND = union(
     { address: 'fe80::', prefixLength: 10 },
   ].map(rangeOf),
 );
-const RANGED = ['device', 'frontendPort', 'backendPort', 'client', 'frontend', 'backend'] as const;
 const PROTOCOLS = [6n, 17n, 132n];
 const MOST_TO_JOIN = 256;
+/** These drop flows, so the others give way first. */
+const CLOSING: readonly Demand[] = [Demand.CLOSED, Demand.CLOSED_OPEN, Demand.NO_ENTRY, Demand.DIVERTED];
+/** Most rules that close a flow go by its backend, so these lose the least. */
+const FRONTEND = ['frontend', 'frontendPort'] as const;
+const CLOSING_SHARE = 8;
+
+export const isPossible = ({ backend }: Box): boolean => subtract(backend, NO_BACKEND).length > 0;
 
 export function describeChain({ backend, family, table, name }: Chain): string {
   return `chain ${name} in ${backend} ${family} ${table}`;
@@ -39,8 +53,8 @@ export function describeHit({ chain, rule }: Pick<Hit, 'chain' | 'rule'>): strin
   return `${name} of ${describeChain(chain)}${rule.comment ? ` (${JSON.stringify(rule.comment)})` : ''}`;
 }
 
-const sizeOf = ({ box }: Hit): number => RANGED.reduce((size, each) => size * box[each].length, 1);
-const totalOf = (hits: readonly Hit[]): number => hits.reduce((total, hit) => total + sizeOf(hit), 0);
+const totalOf = (hits: readonly Hit[]): number =>
+  hits.reduce((total, { box }) => total + regionCountOf(box), 0);
 const isV4 = ({ frontend }: Box): boolean => includes(ADDRESSES.IPv4, frontend[0]![0]);
 
 function grouped<Item>(items: readonly Item[], keyOf: (item: Item) => unknown): Item[][] {
@@ -57,7 +71,7 @@ function grouped<Item>(items: readonly Item[], keyOf: (item: Item) => unknown): 
 function joined(hits: readonly Demanded[]): Demanded[] {
   const joinHits = (a: Demanded, b: Demanded): Demanded | undefined => {
     const box = join(a.box, b.box);
-    return box && { ...a, box };
+    return box && a.demand === b.demand ? { ...a, box } : undefined;
   };
   if (hits.length <= MOST_TO_JOIN) return compact(hits, joinHits);
   const half = hits.length >> 1;
@@ -65,14 +79,17 @@ function joined(hits: readonly Demanded[]): Demanded[] {
   return halves.length <= MOST_TO_JOIN ? compact(halves, joinHits) : halves;
 }
 
-/** One region for each family, which takes in more flows than the rules do. */
-function widened(hits: readonly Demanded[]): Demanded[] {
+/** It takes in more flows than its rule does, so nothing is sure of them. */
+function widened(hit: Demanded, box: Box): Demanded {
+  const isGuess = hit.demand === Demand.MASQUERADE && box !== hit.box;
+  return { ...hit, box, demand: isGuess ? Demand.MAY_MASQUERADE : hit.demand };
+}
+
+/** One box for each family's flows, with half its ranges if it was the only one. */
+function merged(hits: readonly Demanded[]): Demanded[] {
   return grouped(hits, ({ box }) => `${isV4(box)} ${box.device[0]![0] === 0n}`).map((group) => {
-    const whole = hull(group.map(({ box }) => box));
-    const spans = RANGED.map((each) => [each, [[whole[each][0]![0], whole[each].at(-1)![1]]]]);
-    const [first] = group as [Demanded];
-    const demand = first.demand === Demand.MASQUERADE ? Demand.MAY_MASQUERADE : first.demand;
-    return { ...first, demand, box: { ...whole, ...(Object.fromEntries(spans) as Partial<Box>) } };
+    const whole = withoutExceptions(hull(group.map(({ box }) => box)));
+    return widened(group[0]!, group.length === 1 ? halved(whole) : whole);
   });
 }
 
@@ -97,6 +114,8 @@ function regionsOf(hit: Demanded): ExplainedRegion[] {
     frontendIsLocal: bitsOf(box.frontendIsLocal),
     backendIsLocal: bitsOf(box.backendIsLocal),
     masquerades: bitsOf(box.masquerades),
+    // A socket hook does not ask.
+    byRoot: demand === Demand.NO_SOCKET ? RegionAnswer.NO | RegionAnswer.YES : bitsOf(box.byRoot),
     device: numbers(device!),
     frontendPort: numbers(frontendPort!),
     backendPort: numbers(backendPort!),
@@ -107,24 +126,42 @@ function regionsOf(hit: Demanded): ExplainedRegion[] {
   }));
 }
 
-/** Where there are too many, the demand with the most gives way: first its rules' names, then its precision. */
-export function planRegions(demands: readonly Demanded[]): Regions {
-  const possible = demands.filter(({ box }) => subtract(box.backend, NO_BACKEND).length > 0);
-  const lists = grouped(possible, ({ demand }) => demand).map((hits) => ({
+/**
+ * Where there are too many, the demand with the most gives way: first its rules' names, then their exceptions,
+ * and then the gaps between what they name.
+ */
+export function planRegions(demands: readonly Demanded[], room: number = ReadingSize.REGIONS): Regions {
+  const possible = demands.filter(({ box }) => isPossible(box));
+  const lists = grouped(possible, ({ demand, isOptional }) => `${demand} ${isOptional}`).map((hits) => ({
+    demand: hits[0]!.demand,
+    isOptional: hits[0]!.isOptional,
     hits: grouped(hits, describeHit).flatMap(joined),
-    isJoined: false,
+    steps: 0,
   }));
-  const omitted: Hit[] = [];
-  while (totalOf(lists.flatMap(({ hits }) => hits)) > ReadingSize.REGIONS) {
-    const largest = lists.reduce((a, b) => (totalOf(a.hits) >= totalOf(b.hits) ? a : b));
-    const { hits, isJoined } = largest;
-    const { demand } = hits[0]!;
-    largest.isJoined = true;
-    if (!isJoined) largest.hits = joined(hits);
-    // These two keep flows from being served, so they must not take in more than the rules do.
-    else if (demand === Demand.UNTRANSLATED) largest.hits = hits.slice(0, hits.length >> 1);
-    else if (demand === Demand.DIVERTED) omitted.push(...hits.splice(hits.length >> 1));
-    else largest.hits = widened(hits);
+  const weightOf = ({ demand, isOptional, hits }: (typeof lists)[number]): number => {
+    const total = totalOf(hits);
+    // One for each family and kind of client is the least.
+    return total <= 4 ? 0 : total / (CLOSING.includes(demand) && !isOptional ? CLOSING_SHARE : 1);
+  };
+  while (totalOf(lists.flatMap(({ hits }) => hits)) > room) {
+    const largest = lists.reduce((a, b) => (weightOf(a) >= weightOf(b) ? a : b));
+    const { hits } = largest;
+    const step = largest.steps++;
+    if (step === 0) largest.hits = joined(hits);
+    else if (largest.isOptional) largest.hits = hits.slice(0, hits.length >> 1);
+    else if (step <= 2)
+      largest.hits = joined(
+        hits.map((hit) => widened(hit, withoutExceptions(hit.box, step === 1 ? FRONTEND : RANGED))),
+      );
+    else largest.hits = merged(hits);
   }
-  return { regions: lists.flatMap(({ hits }) => hits.flatMap(regionsOf)), omitted };
+  const closing = lists.filter(
+    ({ demand, isOptional, steps }) => CLOSING.includes(demand) && !isOptional && steps > 1,
+  );
+  const exact = (wanted: Demand): Box[] =>
+    possible.flatMap(({ demand, box }) => (demand === wanted ? box : []));
+  return {
+    regions: lists.flatMap(({ hits }) => hits.flatMap(regionsOf)),
+    overreach: () => closing.flatMap(({ demand, hits }) => except(hits, exact(demand))),
+  };
 }

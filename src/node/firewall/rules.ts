@@ -32,6 +32,8 @@ export type Test =
   | { readonly kind: 'local'; readonly field: 'source' | 'destination' }
   /** Any of these devices. A number is an ifindex, and a name that ends in * is a prefix. */
   | { readonly kind: 'device'; readonly side: 'in' | 'out'; readonly devices: readonly (string | number)[] }
+  /** The socket that sent the packet belongs to user 0. */
+  | { readonly kind: 'root' }
   /** Any of these states. */
   | { readonly kind: 'state'; readonly states: readonly State[] }
   | { readonly kind: 'mark'; readonly mask: number; readonly value: number }
@@ -54,6 +56,8 @@ export type Action =
   | {
       readonly kind: 'mark';
       readonly bits: number;
+      /** It copies them from the connection's mark. */
+      readonly restores?: boolean;
       /** Where it gives some bits a constant value and leaves the rest alone. */
       readonly writes?: { readonly mask: number; readonly value: number };
     }
@@ -81,7 +85,7 @@ export const Trait = {
   READS_DESTINATION: 2,
   /** A conntrack tuple or NAT status bit. */
   READS_NAT: 4,
-  READS_OUT_DEVICE: 8,
+  READS_DEVICE: 8,
   /** It may treat two packets of one direction of an open connection differently, or must see each of them. */
   PER_PACKET: 16,
   /** It accepts, returns, or goes to another chain for good. */
@@ -99,7 +103,7 @@ export const Trait = {
 } as const;
 
 export const READS_ANYTHING =
-  Trait.READS_SOURCE | Trait.READS_DESTINATION | Trait.READS_NAT | Trait.READS_OUT_DEVICE;
+  Trait.READS_SOURCE | Trait.READS_DESTINATION | Trait.READS_NAT | Trait.READS_DEVICE;
 
 function traitOfField(field: Field): number {
   if (field === 'protocol') return 0;
@@ -114,7 +118,7 @@ export function traitsOfMatch(match: Match): number {
     case 'local':
       return traitOfField(match.field);
     case 'device':
-      return match.side === 'out' ? Trait.READS_OUT_DEVICE : 0;
+      return Trait.READS_DEVICE;
     case 'state':
       return match.states.includes('dnat') || match.states.includes('snat') ? Trait.READS_NAT : 0;
     case 'any':
@@ -176,6 +180,8 @@ export interface Chain {
   readonly targets: ReadonlySet<string>;
   /** How many of the kernel's rules have any of these traits. */
   count(traits: number): number;
+  /** Of one of its rules, from 1, as iptables numbers them. */
+  positionOf(id: number): number;
   /** In order, the rules that have any of these traits. They are decoded only now, to keep a large ruleset small. */
   rules(traits: number): Iterable<Rule>;
 }

@@ -9,12 +9,12 @@ import {
   type Surroundings,
   type View,
 } from './matching.js';
-import { Trait, traitsOf, type Action, type Chain, type Rule, type Ruleset } from './rules.js';
+import { Trait, traitsOf, type Action, type Chain, type Hook, type Rule, type Ruleset } from './rules.js';
 
 /** Flows at one place in the rules. */
 interface Flows {
   readonly box: Box;
-  /** All of them get there. Otherwise any of them may. */
+  /** All of them get there, unless they have been dropped. Otherwise any of them may. */
   readonly sure: boolean;
   readonly mark: Mark;
 }
@@ -25,8 +25,14 @@ export interface Hit {
   readonly sure: boolean;
   readonly chain: Chain;
   readonly rule?: Rule;
+  /** The base chain's rule by which the flows got there. */
+  readonly entrance?: Rule;
   /** It meets the flows' replies. */
   readonly isReply?: boolean;
+  /** That of the base chain by which the flows got there. */
+  readonly hook?: Hook['name'];
+  /** It is in a NAT chain. */
+  readonly isNat?: boolean;
 }
 
 export interface Search {
@@ -36,6 +42,8 @@ export interface Search {
   /** What is known of the mark at the start. */
   readonly mark?: Mark;
   readonly around?: Surroundings;
+  /** Leaves out the flows that meet a rule before any has told this view of them from the other. */
+  readonly unlike?: View;
 }
 
 /** Called often, to let other work in. */
@@ -43,8 +51,10 @@ export type Pace = () => Promise<void> | undefined;
 
 const UNKNOWN_MARK: Mark = { mask: 0, value: 0 };
 const MOST_FLOW_SETS = 24;
+const MOST_APART = 6;
 /** A longer chain, such as a list of banned addresses, is not followed: it may do all that its traits allow. */
 const MOST_RULES = 1000;
+const MOST_DECODED = 4000;
 const MOST_HITS = 2048;
 /** How many times one search may hold a set of flows against a rule. */
 const MOST_STEPS = 20_000;
@@ -57,7 +67,7 @@ class TooLarge extends Error {}
 function joinFlows(a: Flows, b: Flows): Flows | undefined {
   const isAlike = a.sure === b.sure && a.mark.mask === b.mark.mask && a.mark.value === b.mark.value;
   const box = isAlike ? join(a.box, b.box) : undefined;
-  return box && { ...a, box };
+  return box && withBox(a, box);
 }
 
 function bounded(flows: readonly Flows[]): Flows[] {
@@ -66,7 +76,8 @@ function bounded(flows: readonly Flows[]): Flows[] {
   return [{ box: hull(joined.map(({ box }) => box)), sure: false, mark: UNKNOWN_MARK }];
 }
 
-const unsure = (flows: Flows): Flows => ({ ...flows, sure: false });
+const withBox = ({ sure, mark }: Flows, box: Box): Flows => ({ box, sure, mark });
+const unsure = ({ box, mark }: Flows): Flows => ({ box, sure: false, mark });
 
 /** What is known of a mark once any of those bits may have been set, and any bit cleared. */
 const stillClear = ({ mask, value }: Mark, bits: number): Mark => ({ mask: mask & ~value & ~bits, value: 0 });
@@ -79,12 +90,26 @@ function marked(flows: Flows, action: Extract<Action, { kind: 'mark' }>, surely:
   return { ...flows, mark: { mask: known, value: ((value & ~written.mask) | written.value) & known } };
 }
 
+const mayActApart = ({ matches, action }: Rule, a: View, b: View): boolean =>
+  matches.some((match) => tellsApart(match, a, b)) ||
+  (action.kind === 'other' && (action.traits & differingTraits(a, b)) !== 0);
+
 /** One search's state. */
-interface Progress extends Required<Search> {
+interface Progress extends Required<Omit<Search, 'unlike'>> {
+  readonly unlike?: View;
+  /** The flows that a rule may have treated otherwise under that view. */
+  apart: Box[];
+  entrance?: Rule;
   readonly hits: Hit[];
   /** The flows that a verdict may have ended, in the order in which it did. */
   readonly ended: Box[];
   steps: number;
+}
+
+function noteApart(progress: Progress, boxes: readonly Box[]): void {
+  const all = [...progress.apart, ...boxes];
+  const joined = all.length > MOST_FLOW_SETS ? all : compact(all, join);
+  progress.apart = joined.length > MOST_APART ? [hull(joined)] : joined;
 }
 
 interface Summary {
@@ -93,6 +118,8 @@ interface Summary {
 }
 
 export class Walker {
+  readonly #decoded = new Map<Chain, (readonly [traits: number, Rule])[]>();
+  #room = MOST_DECODED;
   readonly #summaries = new Map<Chain, Summary>();
 
   constructor(
@@ -162,14 +189,29 @@ export class Walker {
   }
 
   #start(search: Search): Progress {
-    return { mark: UNKNOWN_MARK, around: this.around, ...search, hits: [], ended: [], steps: 0 };
+    return { mark: UNKNOWN_MARK, around: this.around, ...search, hits: [], ended: [], apart: [], steps: 0 };
   }
 
-  async #step(progress: Progress, count: number, depth: number): Promise<void> {
+  /** Many questions visit the same few chains, and decoding is a good part of each visit. */
+  #rulesOf(chain: Chain, traits: number): Iterable<Rule> {
+    let rules = this.#decoded.get(chain);
+    if (!rules) {
+      const count = chain.count(~0);
+      if (count > Math.min(MOST_RULES, this.#room)) return chain.rules(traits);
+      this.#room -= count;
+      this.#decoded.set(
+        chain,
+        (rules = Array.from(chain.rules(~0), (rule) => [traitsOf(rule), rule] as const)),
+      );
+    }
+    return rules.filter(([own]) => own & traits).map(([, rule]) => rule);
+  }
+
+  #step(progress: Progress, count: number, depth: number): Promise<void> | undefined {
     progress.steps += count;
     if (progress.steps > MOST_STEPS || progress.hits.length > MOST_HITS || depth > DEEPEST_JUMP)
       throw new TooLarge();
-    await this.pace();
+    return this.pace();
   }
 
   /** Returns the flows that come back from the chain. */
@@ -181,6 +223,10 @@ export class Walker {
     const wanted = traits | Trait.ENDS | Trait.JUMPS | Trait.ALTERS | Trait.DIVERTS | Trait.MASQUERADES;
     if (chain.count(wanted) > MOST_RULES) {
       const all = this.traitsOf(chain);
+      noteApart(
+        progress,
+        flows.map(({ box }) => box),
+      );
       if (all & traits) hits.push(...flows.map(({ box }) => ({ box, sure: false, chain })));
       progress.ended.push(...flows.map(({ box }) => box));
       return flows.map((each) => ({
@@ -189,20 +235,33 @@ export class Walker {
         mark: all & Trait.ALTERS ? UNKNOWN_MARK : each.mark,
       }));
     }
-    for (const rule of chain.rules(wanted)) {
+    for (const rule of this.#rulesOf(chain, wanted)) {
       if (flows.length === 0) break;
-      await this.#step(progress, flows.length, depth);
+      const pause = this.#step(progress, flows.length, depth);
+      if (pause) await pause;
+      if (depth === 0) progress.entrance = rule;
+      const { unlike, entrance } = progress;
+      for (const each of unlike && mayActApart(rule, view, unlike) ? [view, unlike] : []) {
+        const parts = flows.map(({ box }) => partition(box, rule.matches, each, UNKNOWN_MARK, around));
+        noteApart(
+          progress,
+          parts.flatMap(({ yes, maybe }) => [...yes, ...maybe]),
+        );
+      }
       const [yes, maybe, no]: [Flows[], Flows[], Flows[]] = [[], [], []];
       for (const each of flows) {
         const parts = partition(each.box, rule.matches, view, each.mark, around);
-        yes.push(...parts.yes.map((box) => ({ ...each, box })));
-        maybe.push(...parts.maybe.map((box) => ({ ...each, box })));
-        no.push(...parts.no.map((box) => ({ ...each, box })));
+        for (const box of parts.yes) yes.push(withBox(each, box));
+        for (const box of parts.maybe) maybe.push(withBox(each, box));
+        for (const box of parts.no) no.push(withBox(each, box));
       }
       const hit = [...yes, ...maybe.map(unsure)];
       if (hit.length === 0) continue;
       const { action } = rule;
-      if (traitsOf(rule) & traits) hits.push(...hit.map(({ box, sure }) => ({ box, sure, chain, rule })));
+      for (const { box: whole, sure } of traitsOf(rule) & traits ? hit : []) {
+        const boxes = unlike ? progress.apart.flatMap((apart) => overlap(whole, apart)) : [whole];
+        hits.push(...boxes.map((box) => ({ box, sure, chain, rule, entrance })));
+      }
 
       if (action.kind === 'jump') {
         const target = this.ruleset.find(chain, action.chain);
@@ -211,6 +270,9 @@ export class Walker {
       } else if (action.kind === 'mark') {
         const [surely, perhaps] = [true, false].map((is) => (each: Flows) => marked(each, action, is));
         flows = bounded([...no, ...yes.map(surely!), ...maybe.map(perhaps!)]);
+      } else if (action.kind === 'drop') {
+        // What becomes of a flow later is as sure as before, for as long as there is a flow.
+        if (yes.length > 0) flows = bounded([...no, ...maybe]);
       } else if (action.kind === 'queue') {
         progress.ended.push(...hit.map(({ box }) => box));
         flows = bounded([...no, ...hit.map(unsure)]);
@@ -275,9 +337,10 @@ export class Walker {
       progress.hits.push(...boxes.map((box) => ({ box, sure: false, chain })));
       return;
     }
-    for (const rule of chain.rules(wanted)) {
+    for (const rule of this.#rulesOf(chain, wanted)) {
       if (boxes.length === 0) break;
-      await this.#step(progress, boxes.length, depth);
+      const pause = this.#step(progress, boxes.length, depth);
+      if (pause) await pause;
       const { action } = rule;
       const telling = rule.matches.filter((match) => tellsApart(match, ...views));
       const neutral = rule.matches.filter((match) => !telling.includes(match));

@@ -3,8 +3,14 @@
 import type { Devices } from '../devices.js';
 import type { Filter } from '../netlink/traffic-control.js';
 
-/** How long a new pod's veth is left without clsact. Nothing tells when its CNI plugins have finished. */
-export const CNI_PATIENCE_MS = 5000;
+/**
+ * How long a new pod's veth is left without clsact. Nothing tells when its CNI plugins have finished, and a pod
+ * without a hook is served less well, so the longer wait is only for a node on which the plugin is in use.
+ */
+export function cniPatienceMs({ links }: Devices): number {
+  for (const { kind, name } of links.values()) if (kind === 'ifb' && name.startsWith('bwp')) return 5000;
+  return 2000;
+}
 
 /** Such a filter looks at no address, and the ifb device hands every packet back. */
 export function isShapingRedirect({ redirectsTo }: Filter, devices: Devices): boolean {

@@ -6,7 +6,7 @@ import type { Filter } from '../netlink/traffic-control.js';
 import type { NetworkView } from '../view.js';
 import { isShapingRedirect } from './bandwidth.js';
 import { canBePassed, filterInFront, isForeign, type ClsactHooks } from './clsact.js';
-import type { Handover } from './handover.js';
+import type { Overtaking } from './overtaking.js';
 import { DIRECTIONS, type Conflict, type Program, type TcHooks } from './hook.js';
 import type { TcxHooks } from './tcx.js';
 
@@ -22,7 +22,7 @@ export interface NeighboursOptions {
   /** Undefined on a kernel without tcx. */
   readonly tcx: TcxHooks | undefined;
   readonly clsact: ClsactHooks;
-  readonly handover: Handover;
+  readonly overtaking: Overtaking;
   readonly programs: Readonly<Record<Direction, Program>>;
 }
 
@@ -72,7 +72,7 @@ export class Neighbours {
     direction: Direction,
     filters: readonly Filter[],
   ): Conflict | undefined {
-    const { mode, tcx, clsact, handover, programs } = this.options;
+    const { mode, tcx, clsact, overtaking, programs } = this.options;
     const behind = (what: string, fix: string): Conflict => ({
       problem: `on the ${direction} of ${name}, ${what}, so Services fail there unless it passes packets on`,
       fix,
@@ -96,7 +96,7 @@ export class Neighbours {
       );
     }
     const hooks = mode === 'tcx' && tcx ? tcx : clsact;
-    handover.run(programs[direction].handle, hooks.moveToFront(ifindex, direction));
+    overtaking.run(programs[direction].handle, hooks.moveToFront(ifindex, direction));
     return undefined;
   }
 

@@ -1,7 +1,7 @@
 // Pieces of conntrack's netlink messages. The numbers are those of linux/netfilter/nfnetlink_conntrack.h.
 import type { FlowKey } from '../../dataplane/layout.generated.js';
 import { ADDRESS_BYTES, familyOf, writeAddress } from '../../support/address.js';
-import { attribute, attributesOf } from './message.js';
+import { attribute } from './message.js';
 
 export const Request = { NEW: 0x100, GET: 0x101, DELETE: 0x102 } as const;
 export const HEADER_BYTES = 4;
@@ -19,7 +19,6 @@ export const Status = {
   SEEN_REPLY: 2,
   ASSURED: 4,
   CONFIRMED: 8,
-  SOURCE_NAT: 0x10,
   DESTINATION_NAT: 0x20,
 } as const;
 
@@ -69,15 +68,6 @@ export function tupleAttribute(type: (typeof Attribute)['ORIGINAL' | 'REPLY'], k
       attribute(Protocol.DESTINATION_PORT, to[1]),
     ),
   );
-}
-
-/** Of a tuple that the kernel has sent, for a connection like `key`. */
-export function destinationIn(tuple: Buffer | undefined, key: FlowKey): End {
-  const parts = attributesOf(tuple);
-  return [
-    attributesOf(parts.get(Tuple.ADDRESSES)).get(numbersOf(key).destination)!,
-    attributesOf(parts.get(Tuple.PROTOCOL)).get(Protocol.DESTINATION_PORT)!,
-  ];
 }
 
 export function natAttribute(type: number, key: FlowKey, [address, port]: End): Buffer {

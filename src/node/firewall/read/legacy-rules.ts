@@ -53,7 +53,7 @@ function device(side: 'in' | 'out', entry: Buffer, at: number): Match[] {
   if (compared === 0) return [];
   const name = textAt(entry, at, compared);
   const isPrefix = entry[at + compared - 1] !== 0;
-  if (!isPrefix && name.endsWith('*')) return [opaque(side === 'out' ? Trait.READS_OUT_DEVICE : 0)];
+  if (!isPrefix && name.endsWith('*')) return [opaque(side === 'out' ? Trait.READS_DEVICE : 0)];
   return [{ kind: 'device', side, devices: [isPrefix ? `${name}*` : name] }];
 }
 

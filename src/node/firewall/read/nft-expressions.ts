@@ -14,7 +14,7 @@ import { pack, unpack } from './packing.js';
 import { decodeMatch, type Extension } from './xt-matches.js';
 import { decodeTarget } from './xt-targets.js';
 
-const { READS_SOURCE, READS_DESTINATION, READS_OUT_DEVICE, PER_PACKET } = Trait;
+const { READS_SOURCE, READS_DESTINATION, READS_DEVICE, PER_PACKET } = Trait;
 
 const RULE = { expressions: 4, userData: 7 };
 const EXPRESSION = { name: 1, data: 2 };
@@ -276,7 +276,7 @@ const ROUTE_KEY = { nextHop6: 2, mss: 3 };
 
 const rt: Decoder = (data, { registers }) => {
   const [to, key] = [data.u32(1), data.u32(2)];
-  const traits = key === ROUTE_KEY.mss ? 0 : READS_DESTINATION | READS_OUT_DEVICE;
+  const traits = key === ROUTE_KEY.mss ? 0 : READS_DESTINATION | READS_DEVICE;
   registers.store(to, opaqueOperand(key === ROUTE_KEY.nextHop6 ? 16 : 4, traits));
 };
 

@@ -6,7 +6,7 @@ import type { RuleBuilder } from './builder.js';
 import { UNKNOWN_TRAITS } from './matches.js';
 import { opaqueOperand, operand, type Operand, type Source } from './nft-operands.js';
 
-const { READS_SOURCE, READS_DESTINATION, READS_NAT, READS_OUT_DEVICE, PER_PACKET } = Trait;
+const { READS_SOURCE, READS_DESTINATION, READS_NAT, READS_DEVICE, PER_PACKET } = Trait;
 
 function field(name: Field, size: number, family?: Family): Operand {
   const traits = traitsOfMatch({ kind: 'value', field: name, ranges: [] });
@@ -88,7 +88,7 @@ export function loadPayload(base: number, offset: number, length: number, rule: 
 }
 
 const simple = (
-  kind: Source['kind'] & ('mark' | 'state' | 'direction' | 'family' | 'etherType'),
+  kind: Source['kind'] & ('mark' | 'user' | 'state' | 'direction' | 'family' | 'etherType'),
   length: number,
 ): Operand => operand({ kind }, length);
 
@@ -99,29 +99,29 @@ const META = new Map<number, Operand>([
   [2, varying(4)], // priority
   [META_MARK, simple('mark', 4)],
   [4, operand({ kind: 'deviceIndex', side: 'in' }, 4)],
-  [5, operand({ kind: 'deviceIndex', side: 'out' }, 4, READS_OUT_DEVICE)],
+  [5, operand({ kind: 'deviceIndex', side: 'out' }, 4, READS_DEVICE)],
   [6, operand({ kind: 'deviceName', side: 'in' }, 16)],
-  [7, operand({ kind: 'deviceName', side: 'out' }, 16, READS_OUT_DEVICE)],
+  [7, operand({ kind: 'deviceName', side: 'out' }, 16, READS_DEVICE)],
   [8, opaqueOperand(2, 0)], // iiftype
-  [9, opaqueOperand(2, READS_OUT_DEVICE)], // oiftype
-  [10, opaqueOperand(4, 0)], // skuid
+  [9, opaqueOperand(2, READS_DEVICE)], // oiftype
+  [10, simple('user', 4)],
   [11, opaqueOperand(4, 0)], // skgid
   [12, opaqueOperand(1, 0)], // nftrace
-  [13, opaqueOperand(4, READS_OUT_DEVICE)], // rtclassid
+  [13, opaqueOperand(4, READS_DEVICE)], // rtclassid
   [14, opaqueOperand(4, 0)], // secmark
   [15, simple('family', 1)],
   [16, PROTOCOL],
   [17, opaqueOperand(16, 0)], // ibrname
-  [18, opaqueOperand(16, READS_OUT_DEVICE)], // obrname
+  [18, opaqueOperand(16, READS_DEVICE)], // obrname
   [19, opaqueOperand(1, 0)], // pkttype
   [20, varying(4)], // cpu
   [21, opaqueOperand(4, 0)], // iifgroup
-  [22, opaqueOperand(4, READS_OUT_DEVICE)], // oifgroup
+  [22, opaqueOperand(4, READS_DEVICE)], // oifgroup
   [23, opaqueOperand(4, 0)], // cgroup
   [24, varying(4)], // random
   [25, opaqueOperand(1, 0)], // ipsec
   [26, opaqueOperand(16, 0)], // iifkind
-  [27, opaqueOperand(16, READS_OUT_DEVICE)], // oifkind
+  [27, opaqueOperand(16, READS_DEVICE)], // oifkind
   [28, opaqueOperand(2, 0)], // ibrpvid
   [29, opaqueOperand(2, 0)], // ibrvproto
   [30, varying(8)], // time
@@ -185,8 +185,7 @@ const FIB_FLAG = { source: 1, destination: 2, mark: 4, in: 8, out: 16, present: 
 
 export function loadFib(result: number, flags: number): Operand {
   const isOfSource = flags & FIB_FLAG.source;
-  const traits =
-    (isOfSource ? READS_SOURCE : READS_DESTINATION) | (flags & FIB_FLAG.out ? READS_OUT_DEVICE : 0);
+  const traits = (isOfSource ? READS_SOURCE : READS_DESTINATION) | (flags & FIB_FLAG.out ? READS_DEVICE : 0);
   if (result !== FIB_RESULT.addressType) {
     const isReversePathCheck = isOfSource && !(flags & FIB_FLAG.out);
     return opaqueOperand(result === FIB_RESULT.deviceName ? 16 : 4, isReversePathCheck ? 0 : traits);

@@ -26,7 +26,7 @@ export type Source =
   | { readonly kind: 'constant'; readonly value: bigint }
   | {
       readonly kind:
-        'mark' | 'state' | 'status' | 'direction' | 'family' | 'etherType' | 'tcpFlags' | 'opaque';
+        'mark' | 'user' | 'state' | 'status' | 'direction' | 'family' | 'etherType' | 'tcpFlags' | 'opaque';
     };
 
 /** Its value is (source & mask) ^ xor. */
@@ -156,6 +156,10 @@ function exactMatches(tested: Operand, ranges: Ranges, isInverted: boolean): rea
       return anyValue((value) => partMatches(source.parts, tested, value));
     case 'mark':
       return anyValue((value) => [{ kind: 'mark', mask: swap32(mask), value: swap32(value ^ xor) }]);
+    case 'user': {
+      const isZero = ranges.length === 1 && ranges[0]![1] === 0n && mask === allOnes(length) && xor === 0n;
+      return isZero ? signed([{ kind: 'root' }]) : undefined;
+    }
     case 'deviceName':
     case 'deviceIndex': {
       if (mask !== allOnes(length) || xor !== 0n) return undefined;

@@ -50,8 +50,9 @@ export class StoredChain implements Chain {
   tracks = 0;
   ipsets: readonly number[] = NONE;
   #targets: Set<string> | undefined;
-  /** The id, traits and code of each rule in turn. */
+  /** The id, traits, code and position of each rule in turn. */
   readonly #rules: (number | string)[] = [];
+  #length = 0;
   readonly #decode: (code: string) => RuleBuilder;
 
   constructor(place: Place, decode: (code: string) => RuleBuilder) {
@@ -71,8 +72,9 @@ export class StoredChain implements Chain {
 
   add(id: number, code: string, summary: Summary): void {
     this.tracks |= summary.tracks;
+    this.#length++;
     if (summary.traits === 0) return;
-    this.#rules.push(id, summary.traits, code);
+    this.#rules.push(id, summary.traits, code, this.#length);
     this.traits |= summary.traits;
     this.markBits = (this.markBits | summary.markBits) >>> 0;
     for (const target of summary.targets) (this.#targets ??= new Set()).add(target);
@@ -82,13 +84,18 @@ export class StoredChain implements Chain {
 
   count(traits: number): number {
     let count = 0;
-    for (let at = 1; at < this.#rules.length; at += 3) if ((this.#rules[at] as number) & traits) count++;
+    for (let at = 1; at < this.#rules.length; at += 4) if ((this.#rules[at] as number) & traits) count++;
     return count;
+  }
+
+  positionOf(id: number): number {
+    const at = this.#rules.findIndex((value, index) => index % 4 === 0 && value === id);
+    return this.#rules[at + 3] as number;
   }
 
   *rules(traits: number): Iterable<Rule> {
     const stored = this.#rules;
-    for (let at = 0; at < stored.length; at += 3) {
+    for (let at = 0; at < stored.length; at += 4) {
       if (!((stored[at + 1] as number) & traits)) continue;
       const rules = this.#decode(stored[at + 2] as string).finish(stored[at] as number);
       yield* rules.filter((rule) => traitsOf(rule) & traits);

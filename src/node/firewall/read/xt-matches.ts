@@ -18,7 +18,7 @@ import {
   valueIn,
 } from './matches.js';
 
-const { READS_SOURCE, READS_DESTINATION, READS_OUT_DEVICE, PER_PACKET } = Trait;
+const { READS_SOURCE, READS_DESTINATION, READS_DEVICE, PER_PACKET } = Trait;
 
 export interface Extension {
   readonly name: string;
@@ -110,7 +110,7 @@ function addrtype({ info, revision }: Extension): Match[] {
     if (types === ADDRESS_TYPE.local && !(flags & 12)) return notIf(isInverted, [{ kind: 'local', field }]);
     // Translation does not change whether an address is a broadcast or multicast one.
     if (!(types & ~ADDRESS_TYPE.broadcastOrMulticast)) return [opaque(0)];
-    return [opaque((side ? READS_DESTINATION : READS_SOURCE) | (flags & 8 ? READS_OUT_DEVICE : 0))];
+    return [opaque((side ? READS_DESTINATION : READS_SOURCE) | (flags & 8 ? READS_DEVICE : 0))];
   });
 }
 
@@ -158,13 +158,13 @@ function conntrack({ info, revision, family }: Extension): Match[] {
 const IPSET_RETURN_NOMATCH = 1 << 7;
 
 function set({ info, revision }: Extension, rule: RuleBuilder): readonly Match[] {
-  if (revision === 0) return [opaque(READS_SOURCE | READS_DESTINATION | READS_OUT_DEVICE)];
+  if (revision === 0) return [opaque(READS_SOURCE | READS_DESTINATION | READS_DEVICE)];
   const [index, dimensions, flags] = [info.readUInt16LE(0), info.readUInt8(2), info.readUInt8(3)];
   let traits = 0;
   for (let dimension = 1; dimension <= dimensions; dimension++) {
     // Past the first, a dimension may be a device.
     traits |=
-      flags & (1 << dimension) ? READS_SOURCE : READS_DESTINATION | (dimension > 1 ? READS_OUT_DEVICE : 0);
+      flags & (1 << dimension) ? READS_SOURCE : READS_DESTINATION | (dimension > 1 ? READS_DEVICE : 0);
   }
   const counterTests = revision < 3 ? [] : revision === 3 ? [8, 24] : [16, 32];
   if (counterTests.some((at) => info.readUInt8(at))) return [opaque(traits | PER_PACKET)];
@@ -195,6 +195,14 @@ function connlabel({ info }: Extension, rule: RuleBuilder): Match[] {
 function comment({ info }: Extension, rule: RuleBuilder): Match[] {
   rule.comment = textAt(info, 0, info.length);
   return [];
+}
+
+function owner({ info }: Extension): Match[] {
+  const [lastUser, tested, inverted] = [info.readUInt32LE(4), info.readUInt8(16), info.readUInt8(17)];
+  const testsUserAlone = tested === 1;
+  return [
+    testsUserAlone && lastUser === 0 ? { kind: 'root', ...(inverted > 0 && { negated: true }) } : opaque(0),
+  ];
 }
 
 function socket({ info, revision }: Extension, rule: RuleBuilder): Match[] {
@@ -234,19 +242,20 @@ const DECODERS = new Map<string, readonly [revision: number, Decoder]>([
     'connlimit',
     [1, ({ info }) => [opaque(PER_PACKET | (info.readUInt32LE(20) & 2 ? READS_DESTINATION : READS_SOURCE))]],
   ],
+  ['owner', [1, owner]],
   ['socket', [3, socket]],
-  ['physdev', [0, ({ info }) => [opaque(info.readUInt8(65) & 0x16 ? READS_OUT_DEVICE : 0)]]],
-  ['devgroup', [0, ({ info }) => [opaque(info.readUInt32LE(0) & 4 ? READS_OUT_DEVICE : 0)]]],
+  ['physdev', [0, ({ info }) => [opaque(info.readUInt8(65) & 0x16 ? READS_DEVICE : 0)]]],
+  ['devgroup', [0, ({ info }) => [opaque(info.readUInt32LE(0) & 4 ? READS_DEVICE : 0)]]],
 ]);
 
 export const withTraits = (traits: number, names: string): [string, number][] =>
   names.split(' ').map((name) => [name, traits]);
 
 const OPAQUE = new Map([
-  ...withTraits(0, 'icmp icmp6 ah esp ipcomp l2tp mh dccp connmark helper owner cgroup mac pkttype'),
+  ...withTraits(0, 'icmp icmp6 ah esp ipcomp l2tp mh dccp connmark helper cgroup mac pkttype'),
   ...withTraits(0, 'rpfilter policy ipvs tcpmss osf'),
   ...withTraits(READS_SOURCE, 'eui64 cluster'),
-  ...withTraits(READS_OUT_DEVICE, 'realm'),
+  ...withTraits(READS_DEVICE, 'realm'),
   ...withTraits(PER_PACKET, 'limit quota length string statistic time ttl hl ecn dscp tos connbytes cpu'),
   ...withTraits(PER_PACKET, 'rateest frag hbh dst rt srh ipv6header'),
 ]);

@@ -43,7 +43,7 @@ const CONNMARK_RESTORE = 2;
 function connmark({ info, revision }: Extension, rule: RuleBuilder): void {
   if (info.readUInt8(revision < 2 ? 12 : 14) !== CONNMARK_RESTORE) return rule.effect(0);
   const isShifted = revision >= 2 && info.readUInt8(13);
-  rule.act({ kind: 'mark', bits: isShifted ? EVERY_BIT : info.readUInt32LE(4) });
+  rule.act({ kind: 'mark', bits: isShifted ? EVERY_BIT : info.readUInt32LE(4), restores: true });
 }
 
 function tproxy({ info }: Extension, rule: RuleBuilder): void {

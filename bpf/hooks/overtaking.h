@@ -2,7 +2,7 @@
 //
 // The kernel cannot reorder a chain, so for a moment the hook has two places, and each packet must meet it
 // exactly once. Both places hold a small program that calls the hook: the one behind does so only if the one
-// in front has not. src/node/hooks/handover.ts has the steps.
+// in front has not. src/node/hooks/overtaking.ts has the steps.
 #pragma once
 
 #include <linux/bpf.h>
@@ -15,7 +15,7 @@ struct {
     __type(key, __u32);
     __type(value, __u32);
     __uint(max_entries, 1);
-} handover_hook SEC(".maps");
+} overtake_hook SEC(".maps");
 
 // Whether the front program has met the packet in hand. A chain runs to its end on one CPU.
 struct {
@@ -23,26 +23,26 @@ struct {
     __type(key, __u32);
     __type(value, __u64);
     __uint(max_entries, 1);
-} handover_met SEC(".maps");
+} overtake_met SEC(".maps");
 
 SEC("tc")
-int handover_front(struct __sk_buff *skb) {
+int overtake_front(struct __sk_buff *skb) {
     __u32 first = 0;
-    __u64 *met = bpf_map_lookup_elem(&handover_met, &first);
+    __u64 *met = bpf_map_lookup_elem(&overtake_met, &first);
     if (met)
         *met = 1;
-    bpf_tail_call(skb, &handover_hook, 0);
+    bpf_tail_call(skb, &overtake_hook, 0);
     return TC_ACT_UNSPEC;
 }
 
 SEC("tc")
-int handover_behind(struct __sk_buff *skb) {
+int overtake_behind(struct __sk_buff *skb) {
     __u32 first = 0;
-    __u64 *met = bpf_map_lookup_elem(&handover_met, &first);
+    __u64 *met = bpf_map_lookup_elem(&overtake_met, &first);
     // Cleared, because the front program goes away again if the agent dies before it has pinned it.
     if (met && *met)
         *met = 0;
     else
-        bpf_tail_call(skb, &handover_hook, 0);
+        bpf_tail_call(skb, &overtake_hook, 0);
     return TC_ACT_UNSPEC;
 }

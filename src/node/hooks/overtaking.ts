@@ -1,4 +1,4 @@
-// Moves a hook in front of other tools' programs without a gap (see bpf/hooks/handover.h).
+// Moves a hook in front of other tools' programs without a gap (see bpf/hooks/overtaking.h).
 import type { MapName } from '../../dataplane/dataplane.js';
 import type { BpfMap, BpfProgram } from '../../native/addon.js';
 
@@ -12,7 +12,7 @@ export interface Move {
   putInFront(program: BpfProgram): void;
 }
 
-export class Handover {
+export class Overtaking {
   constructor(
     private readonly map: (name: MapName) => BpfMap,
     private readonly program: (name: string) => BpfProgram,
@@ -20,12 +20,12 @@ export class Handover {
 
   /** The hook works after each step, so the agent may die at any. */
   run(hook: BpfProgram, move: Move): void {
-    const met = this.map('handover_met');
+    const met = this.map('overtake_met');
     met.update(FIRST, Buffer.alloc(met.info().valueBytes));
-    this.map('handover_hook').update(FIRST, Buffer.from(Uint32Array.of(hook.fd).buffer));
-    move.replace(this.program('handover_behind'));
+    this.map('overtake_hook').update(FIRST, Buffer.from(Uint32Array.of(hook.fd).buffer));
+    move.replace(this.program('overtake_behind'));
     try {
-      move.putInFront(this.program('handover_front'));
+      move.putInFront(this.program('overtake_front'));
     } finally {
       move.replace(hook);
     }
@@ -33,6 +33,6 @@ export class Handover {
 
   /** Lets go of an earlier agent's program, and so of its maps. Only once every hook has been replaced. */
   releaseOldHook(): void {
-    this.map('handover_hook').delete(FIRST);
+    this.map('overtake_hook').delete(FIRST);
   }
 }

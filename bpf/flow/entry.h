@@ -1,0 +1,132 @@
+// Giving a flow the conntrack entry that translates it.
+#pragma once
+
+#include "follow.h"
+#include "masquerade.h"
+
+// Replaces those flags of packet->flow. False if another CPU got in between.
+__noinline int change_flags(struct packet *packet, __u32 clear, __u32 set) {
+    struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
+    if (!page || !lock_flow(page, &packet->handle))
+        return false;
+    packet->flow.flags = (packet->flow.flags & ~clear) | set;
+    mark_ports(&packet->flow, true);
+    page->records[row_of(&packet->handle)].flow.flags = packet->flow.flags;
+    packet->handle.status &= ~(__u64)(STATE_OFFERED | STATE_SHORTCUT);
+    unlock_flow(page, &packet->handle);
+    return true;
+}
+
+// Sets packet->entry_from and packet->entry_to.
+__noinline int describe_entry(struct packet *packet) {
+    if (!packet)
+        return 0;
+    tuple_of(&packet->entry_from, &packet->flow, FLOW_HAS_ORIGINAL);
+    COMPILER_BARRIER();
+    tuple_of(&packet->entry_to, &packet->flow, outermost_tuple(&packet->flow));
+    return 0;
+}
+
+// Whether conntrack will take this request to the flow's backend. Its entry is left in packet->entry.
+__noinline int has_entry(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return false;
+    describe_entry(packet);
+    const struct conntrack_entry *entry = &packet->entry;
+    const struct flow_key *to = &packet->entry_to;
+    packet->entry.status = 0;
+    enum conntrack_answer answer = use_conntrack(skb, packet, &packet->entry_from, ENTRY_READ);
+    if (!entry->status || !entry->has_hooks || answer == CONNTRACK_REPLY ||
+        entry->backend_port != to->destination_port || !same_address(&entry->backend, &to->destination))
+        return false;
+    // At a SYN, conntrack would replace the entry of a connection that is over with one that has no NAT.
+    return !may_open_flow(packet) || (answer != CONNTRACK_NOTHING && entry->source_port == to->source_port &&
+                                      same_address(&entry->source, &to->source));
+}
+
+// Replaces whatever has the flow's tuples. A UDP flow that is answered keeps that status, and its mark.
+__noinline int make_entry(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return false;
+    packet->entry.status = packet->entry.mark = 0;
+    reverse_key(&packet->claimed_reply, &packet->entry_to, SIDE_INGRESS);
+    use_conntrack(skb, packet, &packet->claimed_reply, ENTRY_REMOVE);
+    use_conntrack(skb, packet, &packet->entry_from, ENTRY_REMOVE);
+    if ((packet->flow.flags & (FLOW_VIA_CONNTRACK | FLOW_HAS_INNER)) == FLOW_HAS_INNER) {
+        tuple_of(&packet->claimed, &packet->flow, FLOW_HAS_INNER);
+        use_conntrack(skb, packet, &packet->claimed, ENTRY_REMOVE);
+    }
+    if (packet->flow.protocol != IPPROTO_UDP || !(packet->handle.status & STATE_ANSWERED))
+        packet->entry.status = packet->entry.mark = 0;
+    else if (!(packet->entry.status & CONNTRACK_STATUS_SEEN_REPLY))
+        packet->flow.flags |= FLOW_UNJUDGED;
+    return insert_entry(skb, packet);
+}
+
+// For a locked flow.
+static __always_inline void set_way(struct packet *packet, struct flow_page *page, bool via_conntrack) {
+    struct flow *flow = &packet->flow;
+    flow->flags =
+        (flow->flags & ~(FLOW_VIA_CONNTRACK | FLOW_MOVING)) | (via_conntrack ? FLOW_VIA_CONNTRACK : 0);
+    mark_ports(flow, true);
+    page->records[row_of(&packet->handle)].flow.flags = flow->flags;
+    packet->handle.status &= ~(__u64)(STATE_OFFERED | STATE_SHORTCUT);
+}
+
+// Sees to the entry under the flow's lock, so that no CPU removes one that another's packet is about to use.
+// Returns whether it is there, or RACED.
+__noinline int enter_conntrack(struct __sk_buff *skb, struct packet *packet) {
+    struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
+    if (!page || !lock_flow(page, &packet->handle))
+        return RACED;
+    bool is_there = has_entry(skb, packet) || make_entry(skb, packet);
+    if (is_there)
+        set_way(packet, page, true);
+    unlock_flow(page, &packet->handle);
+    return is_there;
+}
+
+// The device that the flow's requests leave by, or lo if that has no hook.
+__noinline int device_to_backend(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return LOOPBACK_IFINDEX;
+    tuple_of(&packet->claimed, &packet->flow, FLOW_HAS_INNER);
+    bool is_routed = has_route(find_route(skb, packet, &packet->claimed, ANY_LENGTH)) &&
+                     recent_link(packet, packet->route.ifindex);
+    return is_routed ? (int)packet->route.ifindex : LOOPBACK_IFINDEX;
+}
+
+// A flow that tc has translated so far takes over the tuple that the CNI has masqueraded it to. False if
+// another CPU got in between.
+__noinline int adopt_source(struct __sk_buff *skb, struct packet *packet) {
+    struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
+    if (!page || (packet->flow.flags & (FLOW_HAS_MASQUERADE | FLOW_VIA_CONNTRACK)))
+        return true;
+    tuple_of(&packet->claimed, &packet->flow, FLOW_HAS_INNER);
+    packet->entry.status = 0;
+    use_conntrack(skb, packet, &packet->claimed, ENTRY_READ);
+    if (!(packet->entry.status & CONNTRACK_STATUS_SRC_NAT))
+        return true;
+    const struct device_link *out = recent_link(packet, device_to_backend(skb, packet));
+    if (!out || !lock_flow(page, &packet->handle))
+        return false;
+    struct flow_record *record = &page->records[row_of(&packet->handle)];
+    record->directions[DIRECTION_REPLIES].expected = expected_backend_device(out);
+    packet->flow.masquerade = packet->entry.source;
+    packet->flow.masquerade_port = packet->entry.source_port;
+    packet->flow.flags |= FLOW_MASQUERADES;
+    if (add_tuple(packet, record, FLOW_HAS_MASQUERADE) && is_claim_taken(packet, ANY_USE, NEED_NONE)) {
+        unlink_tuple(&packet->handle, packet->claimed_hash);
+        record->flow.flags = packet->flow.flags &= ~FLOW_HAS_MASQUERADE;
+    }
+    mark_ports(&packet->flow, true);
+    unlock_flow(page, &packet->handle);
+    return true;
+}
+
+// An entry holds the masquerade address from the start, so it is chosen by the route and not at the egress
+// hook.
+static __always_inline bool lacks_source(const struct flow *flow) {
+    return (flow->flags & (FLOW_MASQUERADES | FLOW_HAS_MASQUERADE)) == FLOW_MASQUERADES &&
+           !is_local_address(&flow->backend);
+}

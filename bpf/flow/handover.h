@@ -1,0 +1,46 @@
+// Moving an open TCP connection into conntrack.
+//
+// A program can make an entry only for the first packet of a TCP connection: it cannot give one the state and
+// the windows of an open connection. For that it asks the agent, and drops the requests meanwhile.
+#pragma once
+
+#include "entry.h"
+
+// For the entry that packet->entry_from and packet->entry_to describe. Conntrack has `tracked` so far.
+__noinline int ask_for_entry(struct packet *packet, const struct flow_key *tracked) {
+    struct handover *handover =
+        packet && tracked ? bpf_ringbuf_reserve(&handovers, sizeof(*handover), 0) : NULL;
+    if (!handover)
+        return 0;
+    *handover = (struct handover){.flow.created = packet->flow.created};
+    tuple_of(&handover->flow.original, &packet->flow, FLOW_HAS_ORIGINAL);
+    handover->tracked = *tracked;
+    handover->original = packet->entry_from;
+    handover->translated = packet->entry_to;
+    bpf_ringbuf_submit(handover, 0);
+    return 0;
+}
+
+// For a packet of a flow with FLOW_MOVING. Returns a drop.
+__noinline int ask_for_handover(struct packet *packet) {
+    if (!packet)
+        return DROP;
+    describe_entry(packet);
+    tuple_of(&packet->claimed, &packet->flow, FLOW_HAS_INNER);
+    ask_for_entry(packet, &packet->claimed);
+    return drop(packet, DROP_HANDOVER);
+}
+
+// For a request of an open connection. Returns CONTINUE once it has FLOW_MOVING, a drop or RACED.
+__noinline int start_handover(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet || (packet->flow.flags & FLOW_MOVING))
+        return CONTINUE;
+    tuple_of(&packet->claimed, &packet->flow, FLOW_HAS_INNER);
+    packet->entry.status = 0;
+    use_conntrack(skb, packet, &packet->claimed, ENTRY_READ);
+    bool has_lost_entry = !(packet->entry.status & CONNTRACK_STATUS_SEEN_REPLY);
+    // No hook would see a request pass to a backend on the node, so its replies could undo a ban.
+    if (has_lost_entry && is_local_address(&packet->flow.backend))
+        return drop(packet, DROP_FIREWALL);
+    return change_flags(packet, 0, FLOW_MOVING | (has_lost_entry ? FLOW_UNJUDGED : 0)) ? CONTINUE : RACED;
+}
