@@ -7,7 +7,7 @@ import {
   flowUsageOf,
   startLabWithOneAgent,
   startTraffic,
-  tableCounts,
+  countsAfterSync,
 } from './agent-helpers.js';
 
 const FLAGS = [
@@ -37,11 +37,11 @@ function reported(name, reason) {
 }
 
 test('1,000 endpoint changes and a flip of every field harm no connection, and leak nothing', async (t) => {
-  const empty = tableCounts(n1);
+  const empty = await countsAfterSync(n1);
   const pods = [lab.a1, lab.a2, lab.b1, lab.b2];
   const web = await lab.service('web', { type: 'LoadBalancer', endpoints: pods });
   await lab.settled();
-  const first = tableCounts(n1);
+  const first = await countsAfterSync(n1);
   const traffic = await startTraffic(lab, web);
   t.after(() => traffic.stop());
 
@@ -82,7 +82,7 @@ test('1,000 endpoint changes and a flip of every field harm no connection, and l
   await web.setIngress(ingress);
   await lab.settled();
   await traffic.assertUnharmed();
-  assert.deepEqual(tableCounts(n1), first);
+  assert.deepEqual(await countsAfterSync(n1), first);
 
   await web.patch({ spec: { type: 'ClusterIP', ports: [{ name: 'tcp-80', port: 90, targetPort: 8080 }] } });
   await lab.settled();
@@ -90,7 +90,7 @@ test('1,000 endpoint changes and a flip of every field harm no connection, and l
   assert.equal(await lab.c1.probe(web.clusterIP[4], 80), 'refused');
   await web.delete();
   await lab.settled();
-  assert.deepEqual(tableCounts(n1), empty);
+  assert.deepEqual(await countsAfterSync(n1), empty);
 });
 
 test('a Service past a limit keeps its last state and is named, and the others go on', async () => {
@@ -117,13 +117,13 @@ test('a Service past a limit keeps its last state and is named, and the others g
   assert.deepEqual(await lab.c1.reach(other.clusterIP[4], 80), ['b2']);
   assert.equal((await n1.health()).status, 200);
 
-  const { backends } = tableCounts(n1);
+  const { backends } = await countsAfterSync(n1);
   await filler.delete();
   await until(
     'the Service to be tried again',
     async () => (await problemsOf('big', 'TableFull')) === undefined,
   );
-  assert.equal(tableCounts(n1).backends, backends - 150 + 102);
+  assert.equal((await countsAfterSync(n1)).backends, backends - 150 + 102);
   await Promise.all([big.delete(), other.delete()]);
 });
 

@@ -3,6 +3,7 @@
 //   VEER_TEST_KILL_AT=WRITE   die right after that one
 //   VEER_KILL_EVERY_WRITE=1   count each write on its own, not only the first of its kind
 //   VEER_TEST_REJECT=RE   open an object that the verifier rejects in place of those whose path matches
+//   VEER_TEST_UNREADABLE=RE   fail to read the files whose path matches
 import fs from 'node:fs';
 import { syncBuiltinESMExports } from 'node:module';
 import { basename, dirname, join } from 'node:path';
@@ -13,6 +14,7 @@ const {
   VEER_TEST_KILL: journal,
   VEER_TEST_KILL_AT: fatal,
   VEER_TEST_REJECT: rejected,
+  VEER_TEST_UNREADABLE: unreadable,
   VEER_KILL_EVERY_WRITE: exhaustive,
 } = process.env;
 const REJECTED_OBJECT = fileURLToPath(new URL('../../out/test-bpf/probe.bpf.o', import.meta.url));
@@ -92,9 +94,19 @@ function injectRejection(native) {
   native.openObject = (path) => (new RegExp(rejected).test(path) ? standIn() : openObject(path));
 }
 
+function injectReadErrors() {
+  const { readFileSync } = fs;
+  fs.readFileSync = (path, options) => {
+    if (new RegExp(unreadable).test(path)) throw Object.assign(new Error('i/o error'), { code: 'EIO' });
+    return readFileSync(path, options);
+  };
+  syncBuiltinESMExports();
+}
+
 // The agent's children inherit the preload. The agent may be that of a release.
 if (process.argv.includes('run')) {
   const { addon } = await import(join(dirname(process.argv[1]), '../native/addon.js'));
   if (journal || fatal) injectKills(addon());
   if (rejected) injectRejection(addon());
+  if (unreadable) injectReadErrors();
 }

@@ -103,6 +103,14 @@ export function tableCounts(node) {
   );
 }
 
+/** A change serves before the entries that it replaces are freed. */
+export async function countsAfterSync(node) {
+  const time = (name) =>
+    node.metric(`kubeproxy_sync_proxy_rules_${name}_timestamp_seconds`, { ip_family: 'IPv4' });
+  await until('the last sync to end', async () => (await time('last')) >= (await time('last_queued')));
+  return tableCounts(node);
+}
+
 export function pinsOf({ pinDir }, folder) {
   return existsSync(join(pinDir, folder)) ? readdirSync(join(pinDir, folder)).sort() : [];
 }

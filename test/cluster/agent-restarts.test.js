@@ -12,6 +12,7 @@ import {
   pinsOf,
   startLabWithOneAgent,
   startTraffic,
+  countsAfterSync,
   tableCounts,
   untilFreed,
   withFlowTable,
@@ -145,7 +146,7 @@ test('an upgrade to other sizes can be killed at any write, and keeps flows and 
 
   assert.deepEqual(await lab.early.reach(web.clusterIP[4], 80, { count: 80 }), ['a1', 'a2', 'b1', 'b2']);
   assert.equal(await lab.c1.probe(doomed.clusterIP[4], 80, { timeout: 200 }), 'dropped');
-  for (const [table, count] of Object.entries(tableCounts(n1))) {
+  for (const [table, count] of Object.entries(await countsAfterSync(n1))) {
     assert.equal(await n1.metric('veer_table_entries', { table }), count, table);
   }
 });
@@ -193,7 +194,7 @@ test('the status is told to root and to nobody else', async () => {
 
 test('without an agent, or with one that has no API server, old and new pods are served', () =>
   underTraffic(async (traffic) => {
-    const [counts, attached] = [tableCounts(n1), await hooks()];
+    const [counts, attached] = [await countsAfterSync(n1), await hooks()];
     assert.deepEqual(await n1.proxy.stop(), { code: 0, signal: null });
     assert.deepEqual(await hooks(), attached);
     const orphan = await lab.addPod('orphan', n1, { serve: false });

@@ -340,8 +340,8 @@ test('a restart completes a move that was cut short', async () => {
   await start({ 'tc-attach': 'clsact' });
   network.close();
   const slot = { ifindex: indexOf('bare'), direction: 'ingress', priority: 1, handle: SEAT.handle };
-  addon().attachFilter(ours.program('handover_behind'), slot, { replace: true });
-  addon().attachFilter(ours.program('handover_front'), { ...slot, handle: SEAT.handle + 1 });
+  addon().attachFilter(ours.program('overtake_behind'), slot, { replace: true });
+  addon().attachFilter(ours.program('overtake_front'), { ...slot, handle: SEAT.handle + 1 });
   await start({ 'tc-attach': 'clsact' });
   assert.deepEqual([chainOf('bare'), hasForeign('bare')], [[ours.id('ingress')], false]);
 });

@@ -215,6 +215,7 @@ describe('on vxlan nodes', () => {
     await n3.startKubeProxy();
     n3.sysctl('net.ipv4.ip_forward', 0);
     n3.sysctl('net.ipv6.conf.all.forwarding', 0);
+    await n3.exec(['iptables', '-F', 'FORWARD']); // The CNI's rules there accept the pods' traffic.
     await n3.exec(['iptables', '-P', 'FORWARD', 'DROP']);
     const [here, elsewhere] = await Promise.all([
       doctor(n3, [NO_TRIAL, ALL_CIDRS]),

@@ -9,7 +9,8 @@ import { HealthCheckPorts } from '../../dist/health/health-check-ports.js';
 import { Metrics } from '../../dist/health/metrics.js';
 import { ProxyHealth } from '../../dist/health/proxy-health.js';
 import { startServers } from '../../dist/health/servers.js';
-import { inspectFirewall } from '../../dist/node/firewall.js';
+import { kubeProxyRules } from '../../dist/node/firewall/kube-proxy.js';
+import { readRuleset } from '../../dist/node/firewall/read/watcher.js';
 import * as objects from '../lab/objects.js';
 import { exec, Process } from '../lab/process.js';
 import { recordingLog } from '../lab/recording-log.js';
@@ -180,7 +181,7 @@ test("the metrics have kube-proxy's types, labels and buckets", async () => {
 });
 
 test("the running kube-proxy's rules are found", async () => {
-  const [finding, ...others] = await inspectFirewall();
+  const [finding, ...others] = kubeProxyRules(await readRuleset());
   assert.match(finding.problem, /^kube-proxy's rules .* nftables ip kube-proxy/);
   assert.deepEqual(others, []);
 });

@@ -116,7 +116,9 @@ async function floodedService(t) {
   t.after(startEcho(backend, echoed));
   await Promise.all([
     ...FLOOD_PORTS.map((port) => backend.serve(port, { protocols: ['tcp'] })),
-    ...[n1, n2].map((node) => keepOutOfConntrack(node, backend)),
+    keepOutOfConntrack(n2, backend),
+    // Where a Service is translated, such rules would break it. Without any, conntrack is off.
+    n1.flushFirewall().then(() => t.after(() => n1.installCniRules())),
     // Neither pod has a socket for these, and its ICMP errors would end the flows.
     nft(backend, `chain deaf { type filter hook input priority 0; udp dport { ${ignored} } drop; }`),
     nft(

@@ -59,13 +59,16 @@ async function assertServed(service, hosts) {
   }
 }
 
-/** The conntrack entries that kube-proxy made for new connections to the cluster IP. */
+/** Whether conntrack translates a new connection to the cluster IP, and veer has no flow for it. */
 async function translatedByKubeProxy({ node, pod }) {
   const connection = await pod.connect(web.clusterIP[4], 80);
   const filter = ['-p', 'tcp', '--dst-nat', '--orig-src', pod.ip[4], '--sport', connection.first.localPort];
   const { stdout } = await node.exec(['conntrack', '-L', ...filter]);
+  const flows = await node.veer(['flows', '-o', 'json', `--port=${connection.first.localPort}`], {
+    check: false,
+  });
   await connection.close();
-  return stdout !== '';
+  return stdout !== '' && !flows.stdout.includes(web.clusterIP[4]);
 }
 
 before(async () => {

@@ -1,5 +1,5 @@
 // Programs that stand for another tool's, and for veer's in the tests of attaching.
-#include "hooks/handover.h"
+#include "hooks/overtaking.h"
 
 #include <linux/bpf.h>
 #include <linux/if_ether.h>

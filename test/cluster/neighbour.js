@@ -20,7 +20,7 @@ export async function loadNeighbour() {
   const object = addon().openObject(join(REPOSITORY, 'out/test-bpf/neighbour.bpf.o'));
   await object.load();
   const programs = new Map(object.programs().map(({ name }) => [name, object.program(name)]));
-  const maps = new Map(['seen', 'handover_hook', 'handover_met'].map((name) => [name, object.map(name)]));
+  const maps = new Map(['seen', 'overtake_hook', 'overtake_met'].map((name) => [name, object.map(name)]));
   object.close();
   return {
     program: (name) => programs.get(name),

@@ -10,7 +10,7 @@ import { bothProtocols, frontendsOf } from '../parity/targets.js';
 import { probeFirstPacket } from './first-packet.js';
 import * as fixtures from './fixtures/index.js';
 import { PROTOCOLS, removable } from './fixtures/install.js';
-import { conntrackEntries, firewallErrors, READING_TIME } from './inspect.js';
+import { conntrackEntries, firewallFindings, READING_TIME } from './inspect.js';
 import { PROXY, UNDER_VEER } from './setting.js';
 
 const CONTAINER = { ip: { 4: '172.17.0.2', 6: 'fd00:17::2' } };
@@ -49,7 +49,7 @@ const talosRules = ({ ext }) => [
 /**
  * By flavour, what the nodes run beside the kubelet and portmap. `install` gives the fixtures of one node, as a function
  * and its options. `expected` has some of kube-proxy's outcomes, to show that the rules do their work.
- * `inTc` says that a pod's flow to a cluster IP has no need of conntrack's NAT.
+ * `needsConntrack` says that tc cannot translate a pod's flow to a cluster IP.
  */
 const SETUPS = {
   ptp: [
@@ -57,28 +57,25 @@ const SETUPS = {
       name: 'kindnet without a policy',
       install: () => [[fixtures.kindnet]],
       expected: { ...OPEN, ...MASQUERADED },
-      inTc: true,
     },
     {
       name: 'kindnet with policies',
       install: (lab) => [[fixtures.kindnet, { policies: policiesOf(lab) }]],
       expected: { ...byPolicy('dropped'), ...MASQUERADED },
-      inTc: true,
     },
     {
       name: 'Calico with policies and VXLAN',
       install: (lab) => [[fixtures.calico, { policies: policiesOf(lab), vxlan: true }]],
       expected: { ...byPolicy('dropped'), ...MASQUERADED },
-      inTc: true,
     },
     {
       name: 'Calico with a pre-DNAT policy, on legacy iptables',
       backend: 'legacy',
+      needsConntrack: true,
       install: (lab) => [
         [fixtures.calico, { policies: policiesOf(lab), hostEndpoint: { nodePortsFrom: [lab.ext] } }],
       ],
       expected: { ...byPolicy('dropped'), ...NODE_PORTS_FOR_EXT },
-      inTc: true,
     },
     {
       name: 'the AWS VPC CNI',
@@ -99,7 +96,6 @@ const SETUPS = {
       name: 'flannel',
       install: () => [[fixtures.flannel]],
       expected: { ...OPEN, ...MASQUERADED },
-      inTc: true,
     },
     {
       name: 'kube-router with policies',
@@ -266,11 +262,11 @@ for (const [flavour, setups] of Object.entries(SETUPS)) {
           assertOutcomes(await site.outcomes(), (path) => reference.get(path), PROXY);
           if (!UNDER_VEER) return;
 
-          if (setup.inTc) {
+          if (!setup.needsConntrack) {
             const backends = combinations(families, PROTOCOLS).map(([family]) => b2.ip[family]);
             assert.deepEqual(await site.trackedDestinations(), backends);
           }
-          if (!setup.dropsForwarded) assert.deepEqual(await firewallErrors(n1), []);
+          if (!setup.dropsForwarded) assert.deepEqual(await firewallFindings(n1), []);
         }),
       );
     }

@@ -3,8 +3,8 @@
 /** By backend, the milliseconds within which veer promises to follow a change of rules, with a margin. */
 export const READING_TIME = { nftables: 500, nft: 500, legacy: 1500 };
 
-/** The errors of `veer doctor`'s firewall check, each `{ problem, fix }`. `args` are for a node without an agent. */
-export async function firewallErrors(node, args = []) {
+/** The findings of `veer doctor`'s firewall check, each `{ severity, problem, fix }`. `args` are for a node without an agent. */
+export async function firewallFindings(node, args = []) {
   // Trying the programs takes the verifier a while.
   const { stdout, stderr } = await node.veer(['doctor', '-o', 'json', '--skip=kernel', ...args], {
     check: false,
@@ -13,7 +13,7 @@ export async function firewallErrors(node, args = []) {
   const { findings, unchecked } = JSON.parse(stdout);
   const missed = unchecked.find(({ check }) => check === 'firewall');
   if (missed) throw new Error(`veer doctor did not check the firewall of ${node.name}: ${missed.why}`);
-  return findings.filter(({ check, severity }) => check === 'firewall' && severity === 'error');
+  return findings.filter(({ check }) => check === 'firewall');
 }
 
 const ENTRY =

@@ -7,7 +7,7 @@ import { combinations, each } from '../parity/concurrency.js';
 import { bothProtocols } from '../parity/targets.js';
 import { nodeLocalDns } from './fixtures/index.js';
 import { PROTOCOLS } from './fixtures/install.js';
-import { firewallErrors, READING_TIME } from './inspect.js';
+import { firewallFindings, READING_TIME } from './inspect.js';
 import { lookUp, startDnsmasq } from './programs/dns.js';
 import { startFirewalld } from './programs/firewalld.js';
 import { startUfw } from './programs/ufw.js';
@@ -97,7 +97,7 @@ describe('firewalld', () => {
       ...[a1, b1, n1].map((backend) => clusterIP(n1, backend)),
       ...[direct(ext, n1), direct(c1, b1), clusterIP(c2, a1), clusterIP(c2, n1)].flatMap(prohibited),
     ]);
-    if (UNDER_VEER) assert.deepEqual(await firewallErrors(n1), []);
+    if (UNDER_VEER) assert.deepEqual(await firewallFindings(n1), []);
   });
 
   test("other nodes' pods reach a host-network backend while its port is open", async () => {
@@ -190,7 +190,7 @@ describe('ufw', () => {
   if (!UNDER_VEER) return;
 
   const aboutForward = async (args) =>
-    (await firewallErrors(lab.n1, args)).filter(({ problem }) =>
+    (await firewallFindings(lab.n1, args)).filter(({ problem }) =>
       /chain FORWARD in \S+ ip6? filter/.test(problem),
     );
 

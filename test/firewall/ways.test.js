@@ -1,71 +1,30 @@
 // Which way a flow takes through the node's firewall, what the commands say of it, and what holds without an agent.
 import assert from 'node:assert/strict';
-import { after, afterEach, before, describe, test } from 'node:test';
+import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { outcomeOf, startControlPlane, startLab, until } from '../lab/index.js';
+import { outcomeOf, until } from '../lab/index.js';
+import { tcpSocket } from '../lab/sockets.js';
+import { veerWithoutConntrack } from '../lab/without-conntrack.js';
 import { combinations, each, range } from '../parity/concurrency.js';
 import { chain, forFamilies } from '../parity/rules.js';
+import { busyDatagrams, busyStream, serveStream } from './busy-stream.js';
+import {
+  EVERY_KIND,
+  inLab,
+  json,
+  load,
+  nft,
+  outcomes,
+  PATIENT,
+  PORTS,
+  SILENCE,
+  trackedDestination,
+  whileAway,
+} from './host-table.js';
+import { firewallFindings, translatedByConntrack } from './inspect.js';
 
-const SILENCE = { timeout: 400 };
-const PATIENT = { timeout: 10_000 };
-const PORTS = 'meta l4proto { tcp, udp } th';
-const EVERY_KIND = combinations([4, 6], ['tcp', 'udp']);
-
-let controlPlane;
-before(async () => (controlPlane = await startControlPlane()));
-after(() => controlPlane.close());
-
-const nft = (node, input) => node.exec(['nft', '-f', '-'], { input });
-const load = (node, ...chains) =>
-  nft(node, `table inet host\ndelete table inet host\ntable inet host {\n${chains.join('\n')}\n}\n`);
-const json = async (node, ...args) =>
-  JSON.parse((await node.veer([...args, '-o', 'json'], { check: false })).stdout);
-const firewallFindings = async (node) =>
-  (await json(node, 'doctor')).findings.filter(({ check }) => check === 'firewall');
 const closing = ({ nodePort }) =>
   chain('prerouting', [`${PORTS} dport ${nodePort} drop comment "closed"`], -110);
-
-/** What conntrack takes for the destination of the flow from that port. */
-async function trackedDestination(node, { localPort }) {
-  const { stdout } = await node.exec(['cat', '/proc/net/nf_conntrack']);
-  return Number(new RegExp(`^[^=]*src=\\S+ dst=\\S+ sport=${localPort} dport=(\\d+)`, 'm').exec(stdout)?.[1]);
-}
-
-function outcomes(client, addresses, port, options) {
-  return each(EVERY_KIND, async ([family, protocol]) => {
-    const result = await client.probe(addresses[family], port, { protocol, ...options });
-    return result.backend
-      ? `${result.backend} saw ${result.source === client.ip[family] ? 'it' : 'another'}`
-      : result;
-  }).then((all) => [...new Set(all)].join());
-}
-
-async function whileAway(node, signal, action) {
-  if (signal === 'SIGSTOP') node.proxy.child.kill(signal);
-  else await node.proxy.stop(signal);
-  try {
-    await action();
-  } finally {
-    if (signal === 'SIGSTOP') node.proxy.child.kill('SIGCONT');
-    else await node.restartProxy();
-    await node.lab.settled();
-  }
-}
-
-function inLab(title, options, define) {
-  describe(title, () => {
-    const it = {};
-    before(async () => {
-      const lab = await startLab({ controlPlane, ...options });
-      const serve = (name, backend) => lab.service(name, { type: 'LoadBalancer', endpoints: [backend] });
-      Object.assign(it, lab, { lab, near: await serve('near', lab.a1), far: await serve('far', lab.b1) });
-      await lab.settled();
-    });
-    afterEach(() => load(it.n1).then(() => it.n1.rulesRead()));
-    after(() => it.lab.close());
-    define(it);
-  });
-}
 
 function podsWithoutHooks(it) {
   test('a pod that starts while the agent is away is served, and judged as itself', async () => {
@@ -90,6 +49,32 @@ function podsWithoutHooks(it) {
     for (const connection of held) assert.deepEqual(await connection.check({ size: 1e6 }), connection.first);
     const flows = await json(n1, 'flows', `--address=${lab.late.ip[4]}`, '--state=established');
     assert.equal(flows.filter(({ protocol, path }) => protocol === 'TCP' && path === 'conntrack').length, 2);
+  });
+
+  test('a backend that starts while the agent is away is reached by every client', async () => {
+    const { lab, n1, c1, ext } = it;
+    const number = lab.nextHostNumber(n1);
+    const first = await lab.addPod('first', n1, { number });
+    const service = await lab.service('reborn', { type: 'NodePort', endpoints: [first] });
+    await lab.settled();
+    await first.remove();
+    let held;
+    await whileAway(n1, 'SIGKILL', async () => {
+      await lab.addPod('reborn', n1, { number });
+      await n1.exec(['ip', 'neighbour', 'flush', 'all']);
+      await sleep(500); // For the lease to run out.
+      assert.match(await outcomes(n1, service.clusterIP, 80, PATIENT), /^reborn saw \w+$/);
+      assert.equal(await outcomes(c1, service.clusterIP, 80, PATIENT), 'reborn saw it');
+      assert.equal(await outcomes(ext, n1.ip, service.nodePort, PATIENT), 'reborn saw another');
+      const paths = [
+        [n1, service.clusterIP, 80],
+        [ext, n1.ip, service.nodePort],
+      ];
+      held = await each(combinations(paths, EVERY_KIND), ([[client, ip, port], [family, protocol]]) =>
+        client.connect(ip[family], port, { protocol }),
+      );
+    });
+    for (const flow of held) assert.equal(outcomeOf(await flow.check(PATIENT)), 'reborn');
   });
 }
 
@@ -127,7 +112,6 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
     assert.deepEqual([flow.path, flow.state], ['conntrack', 'established']);
     assert.ok(flow.bytesToBackend > 10_000 && flow.bytesFromBackend > 10_000);
     assert.deepEqual(await firewallFindings(n1), []);
-    assert.doesNotMatch(await n1.firewall(), /veer/);
   });
 
   for (const signal of ['SIGSTOP', 'SIGKILL']) {
@@ -165,9 +149,13 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
       await n1.installCniRules();
     }));
 
-  test("veer's own table is there only while a rule needs conntrack and nothing else turns it on", async () => {
+  test("veer's own table is there only while a rule needs conntrack", async () => {
     const { n1, ext, near } = it;
     const hasTable = async () => (await n1.firewall()).includes('table inet veer');
+    await until('the table to go', async () => !(await hasTable()), { timeout: 20_000 });
+    await load(n1, chain('forward', ['ip saddr 198.18.0.1 drop']));
+    await n1.rulesRead();
+    assert.equal(await hasTable(), false);
     await n1.flushFirewall();
     await n1.rulesRead();
     assert.equal(await hasTable(), false);
@@ -182,6 +170,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
       assert.equal(await outcomes(it.c1, n1.ip, near.nodePort, SILENCE), 'dropped');
       assert.equal(await hasTable(), true);
     }
+    await load(n1);
     await n1.installCniRules();
     await until('the table to go', async () => !(await hasTable()), { timeout: 20_000 });
   });
@@ -203,96 +192,105 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
     assert.deepEqual(results, ['a1', 'dropped']);
   });
 
-  test('doctor names the rule where veer cannot be exact, and its fix ends that', async () => {
-    const { n1, ext, far } = it;
-    const cases = [
-      [
-        chain('output', [
-          'ct state established accept',
-          'ct status dnat accept',
-          `udp dport ${far.nodePort} drop`,
-        ]),
-        /may stop the node's own flows to default\/far.* without kube-proxy's DNAT/,
-        n1,
-      ],
-      [chain('prerouting', [`udp dport ${far.nodePort} ct zone set 7`], -300), /in a conntrack zone/, ext],
-    ];
-    for (const [rules, problem, client] of cases) {
-      const probe = () =>
-        client.probe(n1.ip[4], far.nodePort, { protocol: 'udp', ...SILENCE }).then(outcomeOf);
-      await load(n1, rules);
+  for (const [way, rules] of Object.entries({
+    tc: [],
+    conntrack: ['ct status dnat accept', 'udp dport 7 drop'],
+  })) {
+    test(`a ban ends busy flows by ${way} once their conntrack entries are deleted, although the backend speaks`, async (t) => {
+      const { lab, n1, c1, ext, a1, b1 } = it;
+      const banning = ['ct state established accept', 'ip saddr @banned drop', ...rules];
+      await load(n1, 'set banned { type ipv4_addr; }', chain('forward', banning), chain('input', banning));
       await n1.rulesRead();
-      assert.equal(await probe(), 'dropped');
-      const [finding] = await firewallFindings(n1);
-      assert.equal(finding.severity, 'error');
-      assert.match(finding.problem, problem);
-      assert.match(finding.problem, /of chain \S+ in nftables inet host/);
-      for (const [, command] of finding.fix.matchAll(/"(nft [^"]+)"/g)) await n1.exec(command.split(' '));
-      await n1.rulesRead();
-      assert.equal(await probe(), 'b1', finding.fix);
-    }
-  });
-
-  test("under a list of banned sources that veer cannot read, the node's own flows are judged by their backend", async () => {
-    const { lab, n1, a1, b1, b2 } = it;
-    const service = await lab.service('banned', { endpoints: [b1] });
-    await lab.settled();
-    // A bound socket gets no socket hook.
-    const open = (options) =>
-      each(EVERY_KIND, ([family, protocol]) =>
-        n1.connect(service.clusterIP[family], 80, { protocol, source: n1.ip[family], ...options }),
+      const paths = [
+        [c1, a1],
+        [c1, b1],
+        [ext, b1],
+        [ext, n1],
+      ];
+      const streams = await each(combinations(paths, [busyStream, busyDatagrams]), ([ends, start]) =>
+        start(t, lab, ...ends),
       );
-    const reached = (flows, options) => each(flows, (flow) => flow.check(options).then(outcomeOf));
-    const earlier = await open();
-    const sets = [4, 6].map((family) => `set banned${family} { type ipv${family}_addr; flags timeout; }`);
-    const rules = forFamilies(lab, (ip, family) => `${ip} saddr @banned${family} drop`);
-    await load(n1, ...sets, chain('input', [...rules, 'ct state invalid drop']));
-    await n1.rulesRead();
-    const later = await open({ timeout: 900 });
-    assert.deepEqual(
-      later.map(({ first }) => outcomeOf(first)),
-      ['b1', 'b1', 'b1', 'b1'],
-    );
-    assert.deepEqual(await reached([...earlier, ...later], PATIENT), Array(8).fill('b1'));
-    assert.deepEqual(await firewallFindings(n1), []);
+      const banned = [c1.ip[4], ext.ip[4]];
+      await sleep(1000);
+      await nft(n1, `add element inet host banned { ${banned} }`);
+      await n1.rulesRead();
+      assert.deepEqual(
+        await each(streams, ({ flows }) => flows()),
+        streams.map(() => true),
+      );
+      for (const address of banned) await n1.exec(['conntrack', '-D', '-s', address]);
+      await sleep(250);
+      const heard = () => streams.map(({ backend }) => backend.bytesRead);
+      const before = heard();
+      await sleep(1000);
+      assert.deepEqual(heard(), before);
 
-    await nft(
-      n1,
-      [4, 6].map((family) => `add element inet host banned${family} { ${b1.ip[family]} }\n`).join(''),
-    );
-    assert.deepEqual(await reached([...earlier, ...later], SILENCE), Array(8).fill('dropped'));
-    const datagrams = [...earlier, ...later].filter(({ options }) => options.protocol === 'udp');
-    for (const backend of [b2, a1]) {
-      await service.setEndpoints([backend]);
-      await lab.settled();
-      assert.deepEqual(await reached(datagrams), Array(4).fill(backend.name));
+      await nft(n1, 'flush set inet host banned');
+      for (const { flows, isUdp } of streams) if (isUdp) await until('UDP to go on', flows);
+    });
+  }
+
+  test('a thousand connections on which only the server speaks survive their move into conntrack', async (t) => {
+    const { lab, n1, ext, b1 } = it;
+    const { server, service } = await serveStream(t, lab, b1);
+    const [backends, clients] = [[], []];
+    server.on('connection', (socket) => backends.push(socket.on('error', () => {})));
+    t.after(() => [...clients, ...backends].forEach((socket) => socket.destroy()));
+    while (clients.length < 1000) {
+      clients.push(
+        ...range(100).map(() =>
+          tcpSocket(ext, n1.ip[4], service.nodePort)
+            .on('error', () => {})
+            .resume(),
+        ),
+      );
+      await until('them to connect', () => backends.length === clients.length);
+    }
+    await load(n1, chain('forward', ['ct status dnat accept', 'udp dport 7 drop']));
+    await n1.rulesRead();
+    for (const count of [1, 2]) {
+      for (const socket of backends) socket.write('x');
+      await until('every client to hear', () => clients.every(({ bytesRead }) => bytesRead === count));
     }
   });
 
-  test('50,000 rules that change every second hold up neither updates nor the firewall', async () => {
-    const { lab, n1, c1, ext, near, far } = it;
-    const blocklist = range(50_000).map(
-      (index) => `ip saddr 100.${64 + (index >> 16)}.${(index >> 8) & 255}.${index & 255} drop`,
-    );
+  test('busy connections that are masqueraded survive their move into conntrack', async (t) => {
+    const { lab, n1, c1, ext, b1 } = it;
+    const pairs = [...Array(4).fill([c1, ext]), ...Array(2).fill([ext, b1])];
+    const streams = [];
+    for (const [client, backend] of pairs) streams.push(await busyStream(t, lab, client, backend));
+    const moved = () => n1.metric('veer_events_total', { event: 'handed_over' });
+    const before = await moved();
+    await load(n1, chain('forward', ['ct status dnat accept', 'udp dport 7 drop']));
+    await until('the moves', async () => (await moved()) >= before + pairs.length);
+    for (const stream of streams) await until('it to go on', stream.flows);
+    const entries = await translatedByConntrack(n1);
+    for (const { client } of streams)
+      assert.ok(
+        entries.some(({ sourcePort, port }) => sourcePort === client.localPort && port === client.remotePort),
+      );
+  });
+
+  test("a flow is masqueraded although one of kube-proxy's has left its replies' tuple in TIME-WAIT", async () => {
+    const { n1, c1, a1, near } = it;
+    const original = `-s ${c1.ip[4]} -d ${near.clusterIP[4]} -p tcp --sport 5000 --dport 80`;
+    await n1.exec(`conntrack -I ${original} --dst-nat ${a1.ip[4]}:8080 --state TIME_WAIT -t 120`.split(' '));
+    const { backend, source } = await c1.probe(near.loadBalancerIP[4], 80, { sourcePort: 5000 });
+    assert.equal(backend, 'a1');
+    assert.notEqual(source, c1.ip[4]);
+  });
+
+  test("a NAT chain's drop holds for flows that need conntrack", async () => {
+    const { n1, ext, a1, near, far } = it;
+    const dropping = forFamilies(it.lab, (ip, family) => `${ip} daddr ${a1.ip[family]} drop`);
     await load(
       n1,
-      `chain blocked {\n${blocklist.join('\n')}\n}`,
-      chain('prerouting', ['tcp sport 7 jump blocked'], -110),
+      chain('forward', ['ct status dnat accept', 'udp dport 7 drop']),
+      chain('postrouting', dropping, 90, 'nat'),
     );
-    const service = await lab.service('moving', { endpoints: [lab.a1] });
-    for (const backend of [lab.b1, lab.a1, lab.b1]) {
-      await nft(
-        n1,
-        `add rule inet host blocked ip saddr 100.99.0.1 drop\ninsert rule inet host prerouting-filter-110 ${PORTS} dport ${near.nodePort} drop\n`,
-      );
-      await service.setEndpoints([backend]);
-      const reached = async () => outcomeOf(await c1.probe(service.clusterIP[4], 80)) === backend.name;
-      await until('the update', reached, { timeout: 3000 });
-      await sleep(100);
-      assert.equal(await outcomes(ext, n1.ip, near.nodePort, SILENCE), 'dropped');
-    }
     await n1.rulesRead();
-    assert.equal(await trackedDestination(n1, await ext.probe(n1.ip[4], far.nodePort)), 8080);
+    assert.equal(await outcomes(ext, n1.ip, near.nodePort, SILENCE), 'dropped');
+    assert.equal(await outcomes(ext, n1.ip, far.nodePort), 'b1 saw another');
   });
 
   podsWithoutHooks(it);
@@ -322,6 +320,33 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
       'the port to open',
       async () => (await outcomes(ext, n1.ip, near.nodePort)) === 'a1 saw another',
     );
+  });
+});
+
+inLab('without conntrack', { proxyOptions: { command: veerWithoutConntrack() } }, (it) => {
+  test('flows that need it are dropped and counted, and doctor says why', async () => {
+    const { n1, c1, ext, near, far } = it;
+    await load(
+      n1,
+      chain('prerouting', [`${PORTS} dport ${near.nodePort} limit rate over 1000/second drop`], -110),
+    );
+    await n1.rulesRead();
+    for (const client of [ext, c1])
+      assert.equal(await outcomes(client, n1.ip, near.nodePort, SILENCE), 'dropped');
+    assert.ok((await n1.metric('veer_drops_total', { reason: 'firewall' })) >= EVERY_KIND.length);
+    assert.equal(await outcomes(ext, n1.ip, far.nodePort), 'b1 saw another');
+    const [{ severity, problem }] = await firewallFindings(n1);
+    assert.equal(severity, 'error');
+    assert.match(problem, /in nftables inet host needs flows to default\/near to go through conntrack/);
+  });
+
+  test('a pod with no hook is dropped and counted until it has one', async () => {
+    const { lab, n1, far } = it;
+    await whileAway(n1, 'SIGKILL', async () => {
+      assert.equal(await outcomes(await lab.addPod('late', n1), far.clusterIP, 80, SILENCE), 'dropped');
+    });
+    assert.ok((await n1.metric('veer_drops_total', { reason: 'no_hook' })) >= EVERY_KIND.length);
+    assert.equal(await outcomes(lab.late, far.clusterIP, 80), 'b1 saw it');
   });
 });
 

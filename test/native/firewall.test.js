@@ -12,7 +12,7 @@ const PRINT_FINDINGS = `
   const view = new NetworkView(settings, console, new Proxy({}, { get: () => () => {} }));
   await view.start();
   const ruleset = await readRuleset();
-  const named = (kind, advice) => advice.map(({ problem, fix }) => ({ kind, problem, fix }));
+  const named = (kind, advice) => advice.map((each) => ({ kind, ...each }));
   console.log(JSON.stringify([
     ...named('forward-drop', await forwardDrops(ruleset, view)),
     ...named('kube-proxy-rules', kubeProxyRules(ruleset)),
@@ -32,6 +32,16 @@ const nft = (...commands) => `nft '${commands.join('; ')}'`;
 const forwardChain = (table, policy) =>
   `add table ${table}; add chain ${table} gate { type filter hook forward priority 0; policy ${policy}; }`;
 const manyChains = 'seq -f ":KUBE-SEP-%g - [0:0]" 3000';
+const REJECTING = [
+  '-N LOGDROP',
+  '-A LOGDROP -j REJECT',
+  '-A FORWARD -s 10.244.0.0/16 -j ACCEPT',
+  '-A FORWARD -p tcp -j LOGDROP',
+  '-A FORWARD -j LOGDROP',
+  '-A FORWARD -d 10.244.0.0/16 -j ACCEPT',
+]
+  .map((rule) => `iptables-nft ${rule}`)
+  .join('; ');
 
 const cases = {
   'harmless rules in every backend': [
@@ -56,8 +66,12 @@ const cases = {
   ],
   'a policy of drop in nft': [
     nft(forwardChain('inet wall', 'drop')),
-    /^forward-drop: chain gate in nftables inet wall .* IPv4 /,
-    /^forward-drop: chain gate in nftables inet wall .* IPv6 /,
+    /^forward-drop: chain gate in nftables inet wall .* IPv4 .* as it does under kube-proxy$/,
+    /^forward-drop: chain gate in nftables inet wall .* IPv6 .* as it does under kube-proxy$/,
+  ],
+  'a last rule that leads to a rejection': [
+    REJECTING,
+    /^forward-drop: chain FORWARD in nftables ip filter ends in .* of chain LOGDROP .* unlike kube-proxy/,
   ],
   'a policy of DROP in iptables-legacy, behind other rules': [
     ['iptables-legacy', 'ip6tables-legacy']
@@ -91,15 +105,11 @@ describe('inspecting the firewall', { concurrency: 2 }, () => {
     test(name, async () => assertFindings(await inNamespace(`${setUp}\ninspect`), patterns));
   }
 
-  test('the fix for a policy of DROP ends the finding', async () => {
-    const setUp = [
-      'iptables-nft -P FORWARD DROP',
-      'ip6tables-legacy -P FORWARD DROP',
-      nft(forwardChain('inet wall', 'drop')),
-    ];
+  test('the fix for a chain that drops ends the finding', async () => {
+    const setUp = [REJECTING, 'iptables-legacy -P FORWARD DROP', 'ip6tables-legacy -P FORWARD DROP'];
     const fixes = JSON.parse(await inNamespace([...setUp, 'inspect'].join('\n'))).map(({ fix }) => fix);
     const commands = [...fixes.join().matchAll(/"([^"]+)"/g)].map(([, command]) => command);
-    assert.equal(commands.length, 8);
+    assert.equal(commands.length, 3);
     assert.equal(await inNamespace([...setUp, ...commands, 'inspect'].join('\n')), '[]\n');
   });
 

@@ -20,7 +20,7 @@ const TRAITS = {
   source: Trait.READS_SOURCE,
   destination: Trait.READS_DESTINATION,
   nat: Trait.READS_NAT,
-  out: Trait.READS_OUT_DEVICE,
+  out: Trait.READS_DEVICE,
   packet: Trait.PER_PACKET,
 };
 const traitsText = (traits) => `(${Object.keys(TRAITS).filter((name) => traits & TRAITS[name])})`;

@@ -2,7 +2,9 @@ import { veerWithoutConntrack } from '../lab/without-conntrack.js';
 import { chain } from './rules.js';
 
 /** They stop no packet of the lab's, but could tell any flow that tc translates from kube-proxy's. */
-const NEEDING_CONNTRACK = ['forward', 'input'].map((hook) => chain(hook, ['ct status dnat accept', 'meta mark 0x7777 drop'])).join('\n');
+const NEEDING_CONNTRACK = ['forward', 'input']
+  .map((hook) => chain(hook, ['ct status dnat accept', 'meta mark 0x7777 drop']))
+  .join('\n');
 
 /**
  * The ways to run veer. `bypass` says which flows skip the entry node's netfilter and traffic shaping:

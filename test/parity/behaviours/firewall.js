@@ -48,6 +48,89 @@ export const behaviours = [
   ),
 
   behaviour(
+    'before translation, no first packet counts as translated',
+    async (t, { a1, n1, ext }) => {
+      const services = await each([0, 1], () => t.served([a1]));
+      const conditions = ['', 'meta mark != 7'];
+      const rules = services.map(
+        ({ nodePort }, index) => `${PORTS} dport ${nodePort} ${conditions[index]} drop`,
+      );
+      await t.firewall(n1, chain('prerouting', ['ct status dnat accept', ...rules], -110));
+      await each(services, ({ at }) => t.expect(ext, at.nodePort, 'dropped'));
+    },
+    FIREWALLED,
+  ),
+
+  behaviour(
+    'a mark that an untranslated first packet gets still stops it',
+    async (t, { b1, n1, ext }) => {
+      const { at } = await t.served([b1]);
+      const marking = `${PORTS} dport ${at.nodePort.port} ct status & dnat == 0 meta mark set 0x20`;
+      await t.firewall(
+        n1,
+        [chain('prerouting', [marking], -110), chain('forward', ['meta mark & 0x20 != 0 drop'])].join('\n'),
+      );
+      await t.expect(ext, at.nodePort, 'dropped');
+    },
+    FIREWALLED,
+  ),
+
+  behaviour(
+    "the node's flow to itself arrives translated, and a pod's answers arrive by its own device",
+    async (t, { a1, n1 }) => {
+      const [own, pod] = await each([n1, a1], (backend) => t.served([backend]));
+      const table = await t.firewall(
+        n1,
+        chain('prerouting', [`iif lo ${PORTS} dport ${BACKEND_PORT} ct status dnat drop`], -150),
+      );
+      await t.expect(n1, own.at.clusterIP, 'dropped');
+      await table.remove();
+      await t.firewall(
+        n1,
+        chain('prerouting', [`iifname ${n1.uplink} ${PORTS} sport { 80, ${BACKEND_PORT} } drop`], -150),
+      );
+      await t.expect(n1, pod.at.clusterIP, [a1]);
+    },
+    { alone: true },
+  ),
+
+  behaviour(
+    'a rule sees the replies to a flow that the CNI masquerades as translated',
+    async (t, { c1, n1, ext }) => {
+      const { at } = await t.served([ext]);
+      const rules = forFamilies(
+        t.lab,
+        (ip, family) =>
+          `${ip} daddr ${n1.ip[family]} ct direction reply ct status dnat ${PORTS} sport ${BACKEND_PORT} drop`,
+      );
+      await t.firewall(n1, chain('prerouting', rules, -110));
+      await t.expect(c1, at.clusterIP, 'dropped');
+    },
+    FIREWALLED,
+  ),
+
+  behaviour(
+    "source ranges come before another tool's DNAT",
+    async (t, { a1, b1, n1, ext }) => {
+      const loadBalancerSourceRanges = t.lab.families.map(
+        (family) => `${ext.ip[family]}/${family === 4 ? 32 : 128}`,
+      );
+      const { at } = await t.served([b1], { loadBalancerSourceRanges });
+      const rules = forFamilies(
+        t.lab,
+        (ip, family) =>
+          `${ip} daddr ${at.loadBalancerIP.ip[family]} ${PORTS} dport 80 dnat ${ip} to ${family === 4 ? a1.ip[4] : `[${a1.ip[6]}]`}:${BACKEND_PORT}`,
+      );
+      await t.firewall(n1, chain('prerouting', rules, -110, 'nat'));
+      await Promise.all([
+        t.expect(ext, at.loadBalancerIP, [a1]),
+        t.expect(otherAddressOf(ext), at.loadBalancerIP, 'dropped'),
+      ]);
+    },
+    FIREWALLED,
+  ),
+
+  behaviour(
     'a closed node port is silent, and not refused, when its Service has no endpoint',
     async (t, { n1, ext }) => {
       const { at } = await t.served([]);

@@ -13,6 +13,9 @@ function expectedOfVeer(answer, { client, frontend }) {
 
 const backendsIn = (answer) => answer.filter(isAnswered).map((outcome) => outcome.split(' ')[0]);
 
+const withoutManner = (answer) =>
+  [...new Set(answer.map((outcome) => (isAnswered(outcome) ? outcome : 'stopped')))].sort();
+
 /** Whether a flow reached a backend that none reached under kube-proxy. */
 const passesMore = (expected, actual) =>
   backendsIn(actual).some((name) => !backendsIn(expected).includes(name));
@@ -67,11 +70,20 @@ function compareProbes(report, proxy, round, { services, probes, rules }, [refer
     const expected = proxy === 'veer' ? expectedOfVeer(reference.answer, probe) : reference.answer;
     if (String(expected) === String(result.answer)) continue;
 
+    // A flow that is stopped in any case may meet a rule before or after the proxy's own refusal.
+    if (rules && String(withoutManner(expected)) === String(withoutManner(result.answer))) {
+      report.rules.stoppedOtherwise++;
+      continue;
+    }
+
     differs = true;
     const service = services[probe.service];
     const leaks = rules && passesMore(expected, result.answer);
+    const bearsOn = (node, { problem }) => node === probe.client || !problem.includes("the node's own flows");
     const isReported =
-      rules && !leaks && wayOf(probe, service).some((node) => results.errors[node].length > 0);
+      rules &&
+      !leaks &&
+      wayOf(probe, service).some((node) => results.errors[node].some((error) => bearsOn(node, error)));
     const details = { to: result.to, ...service };
     const text = describeMismatch(round, probe, reference.answer, result.answer, details);
     if (leaks) report.rules.leaks++;
@@ -107,6 +119,7 @@ function countRules({ rules: counts, translated }, { rules }, results) {
  * - `listings`: the rules of each round that has a difference.
  * - `kinds`: how many probes were answered, refused and dropped. `outcomes`: the conversations by kind and outcome.
  * - `rules`: the `probes` under rules, how many of them the rules `changed`, and the `leaks` among the mismatches;
+ *   `stoppedOtherwise`, those that one proxy refuses and the other drops;
  *   `reportedOfNodes`, the reported differences whose client is a node; the `rulesets`, and those `withErrors`.
  * - `flows`: how many each play opened. `translated`: how many of the second play's went through conntrack.
  */
@@ -121,7 +134,15 @@ export async function differ({ controlPlane, proxy = 'veer', flavour, mode, onRo
     listings: [],
     kinds: {},
     outcomes: {},
-    rules: { probes: 0, changed: 0, leaks: 0, reportedOfNodes: 0, rulesets: 0, withErrors: 0 },
+    rules: {
+      probes: 0,
+      changed: 0,
+      leaks: 0,
+      stoppedOtherwise: 0,
+      reportedOfNodes: 0,
+      rulesets: 0,
+      withErrors: 0,
+    },
     flows: { kubeProxy: 0, veer: 0 },
     translated: { withRules: 0, away: 0, withoutRules: 0 },
   };

@@ -1,6 +1,6 @@
 // Loads a round's generated rules on the nodes, and asks what veer makes of them.
 import { setTimeout as sleep } from 'node:timers/promises';
-import { firewallErrors, READING_TIME, translatedByConntrack } from '../../firewall/inspect.js';
+import { firewallFindings, READING_TIME, translatedByConntrack } from '../../firewall/inspect.js';
 import { chain, installIptables, installNftables, removable } from '../../firewall/fixtures/install.js';
 import { BACKEND_PORT } from '../../lab/index.js';
 import { each } from '../concurrency.js';
@@ -70,7 +70,9 @@ export class Firewalls {
     const { nodes } = this.#lab;
     const byNode = (values) => Object.fromEntries(nodes.map(({ name }, index) => [name, values[index]]));
     const ask = () =>
-      each(nodes, (node) => (this.#underVeer && rulesets[node.name].length > 0 ? firewallErrors(node) : []));
+      each(nodes, (node) =>
+        this.#underVeer && rulesets[node.name].length > 0 ? firewallFindings(node) : [],
+      );
 
     const loaded = await each(nodes, (node) => loadRuleset(node, rulesets[node.name], services));
     this.#changed(rulesets);

@@ -40,6 +40,7 @@ function summary({ mismatches, reported, kinds, outcomes, rules: ruled, flows, t
       `${translated.away} with the agents away, ${translated.withoutRules} without rules`,
     `doctor reported errors for ${ruled.withErrors} rulesets, which cover ${reported.length} more differences, ` +
       `${ruled.reportedOfNodes} of them in the nodes' own flows`,
+    `${ruled.stoppedOtherwise} probes were refused under one proxy and dropped under the other`,
     `${ruled.leaks} probes passed what kube-proxy blocks`,
   ];
   return [

@@ -1,0 +1,285 @@
+// Rules that veer cannot follow exactly, or that are many, and what doctor says of them.
+import assert from 'node:assert/strict';
+import { test } from 'node:test';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { withFaults } from '../cluster/agent-helpers.js';
+import { outcomeOf, until } from '../lab/index.js';
+import { each, range } from '../parity/concurrency.js';
+import { chain, forFamilies } from '../parity/rules.js';
+import {
+  EVERY_KIND,
+  inLab,
+  json,
+  load,
+  nft,
+  outcomes,
+  PATIENT,
+  PORTS,
+  SILENCE,
+  trackedDestination,
+} from './host-table.js';
+import { firewallFindings, READING_TIME } from './inspect.js';
+
+async function applyFixes(node) {
+  const findings = await firewallFindings(node);
+  assert.ok(findings.length > 0 && findings.every(({ severity }) => severity === 'error'));
+  for (const [, command] of findings
+    .map(({ fix }) => fix)
+    .join()
+    .matchAll(/"((?:nft|iptables) [^"]+)"/g))
+    await node.exec(command.split(' '));
+  await node.rulesRead();
+  assert.deepEqual(await firewallFindings(node), []);
+}
+
+inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
+  for (const count of [13, 400]) {
+    test(`${count} output rules about other addresses spare the node's own flows`, async () => {
+      const { n1, b1, near, far } = it;
+      const addresses = [
+        ...range(count).map((index) => `198.18.${index % 200}.${1 + 2 * (index >> 7)}`),
+        b1.ip[4],
+      ];
+      await load(
+        n1,
+        chain(
+          'output',
+          addresses.map((address) => `ip daddr ${address} drop`),
+        ),
+      );
+      await n1.rulesRead();
+      assert.equal(await outcomes(n1, near.clusterIP, 80), 'a1 saw another');
+      for (const protocol of ['tcp', 'udp'])
+        assert.equal(await n1.probe(far.clusterIP[4], 80, { protocol, ...SILENCE }), 'dropped');
+    });
+  }
+
+  test("an output allow-list of addresses passes the node's own flows to those", async () => {
+    const { n1, b1, far } = it;
+    const allowed = ['198.18.0.0', '198.18.0.2', b1.ip[4], far.clusterIP[4]];
+    await load(n1, chain('output', [`ip daddr != { ${allowed} } udp dport { 80, 8080 } drop`]));
+    await n1.rulesRead();
+    assert.equal(await outcomes(n1, far.clusterIP, 80), 'b1 saw it');
+  });
+
+  test("a rule about the node's second address holds for the flows from it", async (t) => {
+    const { n1, b1, far } = it;
+    const source = '10.0.1.77';
+    await n1.configure(`address add ${source}/32 dev lo`);
+    t.after(() => n1.configure(`address delete ${source}/32 dev lo`));
+    await load(n1, chain('output', [`ip saddr ${source} ip daddr ${b1.ip[4]} drop`]));
+    await n1.rulesRead();
+    for (const protocol of ['tcp', 'udp'])
+      assert.equal(await n1.probe(far.clusterIP[4], 80, { protocol, source, ...SILENCE }), 'dropped');
+    assert.equal(outcomeOf(await n1.probe(far.clusterIP[4], 80)), 'b1');
+    const { way } = await json(n1, 'explain', '--from=node', `${far.clusterIP[4]}:80/udp`);
+    assert.match(way.firstDroppedFor, /of chain output/);
+  });
+
+  test('an early NAT chain that is too long to follow still takes its flows', async () => {
+    const { n1, ext, far } = it;
+    const rules = [...range(1100).map((index) => 1000 + index), far.nodePort].map(
+      (port) => `${PORTS} dport ${port} redirect to 8080`,
+    );
+    await load(n1, chain('prerouting', rules, -110, 'nat'));
+    await n1.rulesRead();
+    assert.equal(await outcomes(ext, n1.ip, far.nodePort), 'n1 saw it');
+    assert.match((await firewallFindings(n1))[0].problem, /^chain prerouting-nat-110 .* may act on flows/);
+  });
+
+  test("one round of doctor's fixes opens an allow-list to the node's own flows", async () => {
+    const { lab, n1, near, far } = it;
+    const host = await lab.service('host', { type: 'NodePort', endpoints: [n1] });
+    await lab.settled();
+    const own = `meta l4proto { tcp, udp } ct original proto-dst { 80, ${host.nodePort} } accept`;
+    await load(n1, chain('input', ['ct state established accept', own, `${PORTS} dport 8080 drop`]));
+    await n1.rulesRead();
+    await applyFixes(n1);
+    assert.equal(await outcomes(n1, n1.ip, host.nodePort), 'n1 saw it');
+    assert.equal(await outcomes(it.ext, n1.ip, 8080, SILENCE), 'dropped');
+
+    await load(
+      n1,
+      chain('output', [
+        'ct state established accept',
+        `${PORTS} dport 8080 accept`,
+        `${PORTS} dport 80 drop`,
+      ]),
+    );
+    await n1.rulesRead();
+    await applyFixes(n1);
+    assert.equal(await outcomes(n1, near.clusterIP, 80), 'a1 saw another');
+    assert.equal(await outcomes(n1, far.clusterIP, 80), 'b1 saw it');
+    await host.delete();
+  });
+
+  test("doctor's fixes for an allow-list leave a ban above it in force", async (t) => {
+    const { n1, b1, far } = it;
+    const iptables = (rule) => n1.exec(['iptables', ...rule.split(' ')]);
+    t.after(() => iptables('-F OUTPUT'));
+    const rules = [
+      '! -s 127.0.0.0/8 -d 127.0.0.0/8 -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP',
+      '-p udp --sport 4000 -j DROP',
+      `-d ${b1.ip[4]} -j ACCEPT`,
+      '-p udp -j DROP',
+    ];
+    for (const rule of rules) await iptables(`-A OUTPUT ${rule}`);
+    await n1.rulesRead();
+    await applyFixes(n1);
+    const probe = (sourcePort) => n1.probe(far.clusterIP[4], 80, { protocol: 'udp', sourcePort, ...SILENCE });
+    assert.deepEqual([await probe(4000), outcomeOf(await probe(4001))], ['dropped', 'b1']);
+  });
+
+  test("a stateless allow-list passes the node's own flows to a backend on it", async () => {
+    const { lab, n1 } = it;
+    const host = await lab.service('stateless', { endpoints: [n1] });
+    await lab.settled();
+    await load(
+      n1,
+      chain('input', [
+        'iif lo accept',
+        'meta l4proto ipv6-icmp accept',
+        `${PORTS} sport 8080 accept`,
+        'meta l4proto udp drop',
+      ]),
+    );
+    await n1.rulesRead();
+    assert.deepEqual(await firewallFindings(n1), []);
+    assert.equal(await outcomes(n1, host.clusterIP, 80), 'n1 saw it');
+    await host.delete();
+  });
+
+  test('doctor names the rule where veer cannot be exact, and its fix ends that', async () => {
+    const { n1, ext, far } = it;
+    const cases = [
+      [
+        chain('output', [
+          'ct state established accept',
+          'ct status dnat accept',
+          `udp dport ${far.nodePort} drop`,
+        ]),
+        /may stop the node's own flows to default\/far.* without kube-proxy's DNAT/,
+        n1,
+      ],
+      [chain('prerouting', [`udp dport ${far.nodePort} ct zone set 7`], -300), /in a conntrack zone/, ext],
+    ];
+    for (const [rules, problem, client] of cases) {
+      const probe = () =>
+        client.probe(n1.ip[4], far.nodePort, { protocol: 'udp', ...SILENCE }).then(outcomeOf);
+      await load(n1, rules);
+      await n1.rulesRead();
+      assert.equal(await probe(), 'dropped');
+      const [finding] = await firewallFindings(n1);
+      assert.equal(finding.severity, 'error');
+      assert.match(finding.problem, problem);
+      assert.match(finding.problem, /of chain \S+ in nftables inet host/);
+      for (const [, command] of finding.fix.matchAll(/"(nft [^"]+)"/g)) await n1.exec(command.split(' '));
+      await n1.rulesRead();
+      assert.equal(await probe(), 'b1', finding.fix);
+    }
+  });
+
+  test("under a list of banned sources that veer cannot read, the node's own flows are judged by their backend", async () => {
+    const { lab, n1, a1, b1, b2 } = it;
+    const service = await lab.service('banned', { endpoints: [b1] });
+    await lab.settled();
+    // A bound socket gets no socket hook.
+    const open = (options) =>
+      each(EVERY_KIND, ([family, protocol]) =>
+        n1.connect(service.clusterIP[family], 80, { protocol, source: n1.ip[family], ...options }),
+      );
+    const reached = (flows, options) => each(flows, (flow) => flow.check(options).then(outcomeOf));
+    const earlier = await open();
+    const sets = [4, 6].map((family) => `set banned${family} { type ipv${family}_addr; flags timeout; }`);
+    const rules = forFamilies(lab, (ip, family) => `${ip} saddr @banned${family} drop`);
+    await load(n1, ...sets, chain('input', [...rules, 'ct state invalid drop']));
+    await n1.rulesRead();
+    const later = await open({ timeout: 900 });
+    assert.deepEqual(
+      later.map(({ first }) => outcomeOf(first)),
+      ['b1', 'b1', 'b1', 'b1'],
+    );
+    assert.deepEqual(await reached([...earlier, ...later], PATIENT), Array(8).fill('b1'));
+    assert.deepEqual(await firewallFindings(n1), []);
+
+    await nft(
+      n1,
+      [4, 6].map((family) => `add element inet host banned${family} { ${b1.ip[family]} }\n`).join(''),
+    );
+    assert.deepEqual(await reached([...earlier, ...later], SILENCE), Array(8).fill('dropped'));
+    const datagrams = [...earlier, ...later].filter(({ options }) => options.protocol === 'udp');
+    for (const backend of [b2, a1]) {
+      await service.setEndpoints([backend]);
+      await lab.settled();
+      assert.deepEqual(await reached(datagrams), Array(4).fill(backend.name));
+    }
+  });
+
+  test('more rules about frontends than the programs have room for still hold, and close no other port', async () => {
+    const { n1, ext, near, far } = it;
+    const ports = [...range(400).map((index) => 20_000 + 3 * index), near.nodePort];
+    const taken = range(400).map(
+      (index) => `tcp dport ${index % 2 ? 1000 + index : 40_000 + index} redirect to 9`,
+    );
+    await load(
+      n1,
+      chain(
+        'prerouting',
+        ports.map((port) => `${PORTS} dport ${port} drop`),
+        -110,
+      ),
+      chain('prerouting', taken, -110, 'nat'),
+    );
+    await n1.rulesRead();
+    assert.equal(await outcomes(ext, n1.ip, near.nodePort, SILENCE), 'dropped');
+    assert.equal(await outcomes(ext, n1.ip, far.nodePort), 'b1 saw another');
+  });
+
+  test('50,000 rules that change every second hold up neither updates nor the firewall', async () => {
+    const { lab, n1, c1, ext, near, far } = it;
+    const blocklist = range(50_000).map(
+      (index) => `ip saddr 100.${64 + (index >> 16)}.${(index >> 8) & 255}.${index & 255} drop`,
+    );
+    await load(
+      n1,
+      `chain blocked {\n${blocklist.join('\n')}\n}`,
+      chain('prerouting', ['tcp sport 7 jump blocked'], -110),
+    );
+    const service = await lab.service('moving', { endpoints: [lab.a1] });
+    for (const backend of [lab.b1, lab.a1, lab.b1]) {
+      await nft(
+        n1,
+        `add rule inet host blocked ip saddr 100.99.0.1 drop\ninsert rule inet host prerouting-filter-110 ${PORTS} dport ${near.nodePort} drop\n`,
+      );
+      await service.setEndpoints([backend]);
+      const reached = async () => outcomeOf(await c1.probe(service.clusterIP[4], 80)) === backend.name;
+      await until('the update', reached, { timeout: 3000 });
+      await sleep(100);
+      assert.equal(await outcomes(ext, n1.ip, near.nodePort, SILENCE), 'dropped');
+    }
+    await n1.rulesRead();
+    assert.equal(await trackedDestination(n1, await ext.probe(n1.ip[4], far.nodePort)), 8080);
+  });
+
+  // Last, because a legacy table keeps its hooks for good.
+  test('rules that can no longer be read still hold, and so do new ones', async () => {
+    const { n1, ext, near, far } = it;
+    await n1.exec(
+      `iptables-legacy -t nat -A PREROUTING -p tcp --dport ${far.nodePort} -j REDIRECT --to-ports 8080`.split(
+        ' ',
+      ),
+    );
+    const reached = async () => outcomeOf(await ext.probe(n1.ip[4], far.nodePort));
+    await until('the redirect', async () => (await reached()) === 'n1');
+    await sleep(READING_TIME.legacy);
+    await n1.restartProxy({ env: withFaults({ VEER_TEST_UNREADABLE: '_tables_names$' }) });
+    await n1.proxy.logged(/the iptables-legacy rules could not be read/);
+    assert.equal(await reached(), 'n1');
+    await n1.exec(
+      `iptables-legacy -t mangle -A PREROUTING -p tcp --dport ${near.nodePort} -j DROP`.split(' '),
+    );
+    assert.equal(await ext.probe(n1.ip[4], near.nodePort, SILENCE), 'dropped');
+    assert.equal(outcomeOf(await ext.probe(n1.ip[4], near.nodePort, { protocol: 'udp' })), 'a1');
+    await n1.restartProxy({ env: {} });
+  });
+});

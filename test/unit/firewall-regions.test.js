@@ -1,0 +1,81 @@
+// Sets of flows that are too intricate to keep may only be given up in the careful direction.
+import assert from 'node:assert/strict';
+import { test } from 'node:test';
+import { Demand, ReadingSize } from '../../dist/dataplane/layout.generated.js';
+import { partition } from '../../dist/node/firewall/matching.js';
+import { ADDRESSES, includes, numberOf, only, union } from '../../dist/node/firewall/ranges.js';
+import { planRegions } from '../../dist/node/firewall/regions.js';
+import { forSeeds } from './seeded.js';
+
+const EITHER = [[0n, 1n]];
+const PORTS = [[0n, 65_535n]];
+const EVERY_FLOW = {
+  ...{ device: [[1n, 0xffff_ffffn]], protocol: only(6), frontendPort: PORTS, backendPort: PORTS },
+  ...{ client: ADDRESSES.IPv4, frontend: ADDRESSES.IPv4, backend: ADDRESSES.IPv4 },
+  ...{ frontendIsLocal: EITHER, backendIsLocal: EITHER, masquerades: EITHER, byRoot: EITHER },
+};
+const CHAIN = { backend: 'nftables', family: 'inet', table: 'host', name: 'rules' };
+const FIRST = {
+  client: numberOf('10.1.0.0'),
+  frontend: numberOf('10.2.0.0'),
+  backend: numberOf('10.3.0.0'),
+  frontendPort: 1n,
+};
+const VARYING = Object.keys(FIRST);
+
+const valueOf = (random, dimension, spread) => FIRST[dimension] + BigInt(random.int(spread));
+const whole = (bound) => (Array.isArray(bound) ? (bound[0] << 64n) | bound[1] : BigInt(bound));
+
+test('the regions fit, and take in every flow of a rule that needs care', () =>
+  forSeeds(30, (random) => {
+    const demands = random.list(500, (_, id) => {
+      const box = { ...EVERY_FLOW };
+      for (const dimension of [random.pick(VARYING), random.pick(VARYING)])
+        box[dimension] = union(
+          [0, ...random.list(20, () => 0)].flatMap(() => only(valueOf(random, dimension, 5000))),
+        );
+      const demand = random.pick([Demand.CONNTRACK, Demand.CLOSED, Demand.NO_ENTRY, Demand.EVERY_PACKET]);
+      return { demand, box, sure: true, chain: CHAIN, rule: { id } };
+    });
+    const { regions } = planRegions(demands);
+    assert.ok(regions.length <= ReadingSize.REGIONS);
+    for (const { demand, box } of demands) {
+      const flow = VARYING.map((dimension) => [dimension, random.pick(box[dimension])[1]]);
+      const takesIn = (region) =>
+        flow.every(
+          ([each, value]) => whole(region[each].first) <= value && value <= whole(region[each].last),
+        );
+      assert.ok(regions.some((region) => region.demand === demand && takesIn(region)));
+    }
+  }));
+
+test('no flow is sure of the wrong answer from sets of concatenations', () =>
+  forSeeds(60, (random) => {
+    const fields = { source: 'client', destination: 'frontend', destinationPort: 'frontendPort' };
+    const view = {
+      source: { address: 'client' },
+      destination: { address: 'frontend', port: 'frontendPort' },
+    };
+    const element = () =>
+      Object.entries(fields).map(([field, dimension]) => ({
+        kind: 'value',
+        field,
+        ranges: only(valueOf(random, dimension, 40)),
+      }));
+    const set = () => ({
+      kind: 'any',
+      alternatives: [element(), ...random.list(35, element)],
+      negated: random.int(2) === 1,
+    });
+    const matches = [set(), ...random.list(2, set)];
+    const { yes, maybe, no } = partition(EVERY_FLOW, matches, view, { mask: 0, value: 0 }, {});
+    assert.ok(yes.length + maybe.length <= 256);
+    for (const flow of matches.flatMap(({ alternatives }) => alternatives)) {
+      const isIn = (box) => flow.every(({ field, ranges }) => includes(box[fields[field]], ranges[0][0]));
+      const isListed = (other) =>
+        other.every(({ ranges }, index) => ranges[0][0] === flow[index].ranges[0][0]);
+      const holds = matches.every(({ alternatives, negated }) => alternatives.some(isListed) !== negated);
+      assert.ok([...(holds ? yes : no), ...maybe].some(isIn));
+      assert.ok(!(holds ? no : yes).some(isIn));
+    }
+  }));
