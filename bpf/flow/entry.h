@@ -4,15 +4,21 @@
 #include "follow.h"
 #include "masquerade.h"
 
-// Replaces those flags of packet->flow. False if another CPU got in between.
-__noinline int change_flags(struct packet *packet, __u32 clear, __u32 set) {
-    struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
-    if (!page || !lock_flow(page, &packet->handle))
-        return false;
+// Replaces those flags of the locked packet->flow, which ends its shortcut.
+static __always_inline void replace_flags(struct packet *packet, struct flow_page *page, __u32 clear,
+                                          __u32 set) {
     packet->flow.flags = (packet->flow.flags & ~clear) | set;
     mark_ports(&packet->flow, true);
     page->records[row_of(&packet->handle)].flow.flags = packet->flow.flags;
     packet->handle.status &= ~(__u64)(STATE_OFFERED | STATE_SHORTCUT);
+}
+
+// The same for a flow that is not locked. False if another CPU got in between.
+__noinline int change_flags(struct packet *packet, __u32 clear, __u32 set) {
+    struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
+    if (!page || !lock_flow(page, &packet->handle))
+        return false;
+    replace_flags(packet, page, clear, set);
     unlock_flow(page, &packet->handle);
     return true;
 }
@@ -65,12 +71,7 @@ __noinline int make_entry(struct __sk_buff *skb, struct packet *packet) {
 
 // For a locked flow.
 static __always_inline void set_way(struct packet *packet, struct flow_page *page, bool via_conntrack) {
-    struct flow *flow = &packet->flow;
-    flow->flags =
-        (flow->flags & ~(FLOW_VIA_CONNTRACK | FLOW_MOVING)) | (via_conntrack ? FLOW_VIA_CONNTRACK : 0);
-    mark_ports(flow, true);
-    page->records[row_of(&packet->handle)].flow.flags = flow->flags;
-    packet->handle.status &= ~(__u64)(STATE_OFFERED | STATE_SHORTCUT);
+    replace_flags(packet, page, FLOW_VIA_CONNTRACK | FLOW_MOVING, via_conntrack ? FLOW_VIA_CONNTRACK : 0);
 }
 
 // Sees to the entry under the flow's lock, so that no CPU removes one that another's packet is about to use.

@@ -1,11 +1,13 @@
 // The commands that have Services' flows leave a chain before they meet a rule of it.
+import { PROTOCOL_NUMBERS } from '../../compile/compile.js';
 import { RegionDevice } from '../../dataplane/layout.generated.js';
 import type { FrontendKind } from '../../model/plan.js';
-import type { Box } from '../../node/firewall/boxes.js';
+import { familyIn, type Box } from '../../node/firewall/boxes.js';
 import { commandFor } from '../../node/firewall/kube-proxy.js';
-import { ADDRESSES, includes, type Ranges } from '../../node/firewall/ranges.js';
+import { includes, type Ranges } from '../../node/firewall/ranges.js';
 import type { Hit } from '../../node/firewall/walk.js';
-import { readAddress, type Family } from '../../support/address.js';
+import { readAddress } from '../../support/address.js';
+import { keyOf } from '../enums.js';
 
 export type End = 'frontend' | 'backend';
 
@@ -17,12 +19,8 @@ export interface Affected {
   readonly box: Box;
 }
 
-const PROTOCOLS: Readonly<Record<string, string>> = { 6: 'tcp', 17: 'udp', 132: 'sctp' };
 const MOST_COMMANDS = 12;
 const MOST_ADDRESSES = 16;
-
-export const familyIn = ({ frontend }: Box): Family =>
-  includes(ADDRESSES.IPv4, frontend[0]![0]) ? 'IPv4' : 'IPv6';
 
 const addressOf = (number: bigint): string =>
   readAddress(Buffer.from(number.toString(16).padStart(32, '0'), 'hex'), 0);
@@ -41,7 +39,7 @@ function isAtOwnBackend({ hit: { hook, isReply }, box }: Affected): boolean {
 
 function commandOf(flow: Affected, port: bigint, addresses: readonly string[]): string {
   const { hit, box } = flow;
-  const protocol = PROTOCOLS[String(box.protocol[0]![0])]!;
+  const protocol = keyOf(PROTOCOL_NUMBERS, Number(box.protocol[0]![0]))!.toLowerCase();
   const [side, ip] = [hit.isReply ? 's' : 'd', familyIn(box) === 'IPv4' ? 'ip' : 'ip6'];
   const device = isAtOwnBackend(flow) && (hit.isReply ? 'o' : 'i');
   const hasAddresses = addresses.length > 0;

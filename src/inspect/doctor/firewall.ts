@@ -1,6 +1,6 @@
 // Where the node's firewall and veer together do not do what it did with kube-proxy.
 import { Demand } from '../../dataplane/layout.generated.js';
-import { overlap } from '../../node/firewall/boxes.js';
+import { familyIn, overlap } from '../../node/firewall/boxes.js';
 import { within } from '../../node/firewall/hits.js';
 import { commandFor, forwardDrops } from '../../node/firewall/kube-proxy.js';
 import { nodeFactsOf } from '../../node/firewall/node-facts.js';
@@ -10,7 +10,7 @@ import { readDemands } from '../../node/firewall/reading.js';
 import { describeChain, describeHit, planRegions } from '../../node/firewall/regions.js';
 import type { Hit } from '../../node/firewall/walk.js';
 import { listOf } from '../words.js';
-import { exemptions, familyIn, type Affected, type End } from './exemptions.js';
+import { exemptions, type Affected, type End } from './exemptions.js';
 import { CannotCheck, error, warning, type Finding } from './finding.js';
 import type { Patient } from './patient.js';
 import { serviceFlows, type ServiceFlows } from './service-flows.js';

@@ -7,7 +7,7 @@ import { endpointSlices, services } from '../../kube/resources.js';
 import type { FrontendKind, PlanContext } from '../../model/plan.js';
 import { planService } from '../../model/service.js';
 import type { Box } from '../../node/firewall/boxes.js';
-import { numberOf, only, union, type Ranges } from '../../node/firewall/ranges.js';
+import { only, rangesOfAddresses, union } from '../../node/firewall/ranges.js';
 import { familyOf, type AddressPort } from '../../support/address.js';
 import { keyOf } from '../enums.js';
 import { serviceNamesIn, valuesIn } from '../pinned.js';
@@ -65,9 +65,6 @@ async function servedByApi(patient: Patient): Promise<Served[]> {
   });
 }
 
-const rangesOf = (addresses: readonly string[]): Ranges =>
-  union(addresses.flatMap((each) => only(numberOf(each))));
-
 /** From the maps, or before installation from the API server. */
 export async function serviceFlows(patient: Patient): Promise<ServiceFlows[]> {
   const served = patient.absence ? await servedByApi(patient) : [...servedByMaps(patient.dataplane)];
@@ -80,10 +77,10 @@ export async function serviceFlows(patient: Patient): Promise<ServiceFlows[]> {
       const some = backends.filter((backend) => isLocal(backend.address) === local);
       const box = {
         protocol: only(protocol),
-        frontend: rangesOf(addresses),
+        frontend: rangesOfAddresses(addresses),
         frontendPort: only(port),
         frontendIsLocal: only(Number(isNodePort || isLocal(address))),
-        backend: rangesOf(some.map((backend) => backend.address)),
+        backend: rangesOfAddresses(some.map((backend) => backend.address)),
         backendPort: union(some.flatMap((backend) => only(backend.port))),
         backendIsLocal: only(Number(local)),
       };

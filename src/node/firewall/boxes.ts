@@ -1,5 +1,6 @@
 // Sets of Service flows. A box takes in the flows whose every property lies in that property's ranges.
-import { covers, intersect, subtract, union, type Ranges } from './ranges.js';
+import type { Family } from '../../support/address.js';
+import { ADDRESSES, covers, includes, intersect, subtract, union, type Ranges } from './ranges.js';
 
 /** The last four are 0 for no and 1 for yes. `device` is as in struct region. */
 export const DIMENSIONS = [
@@ -18,6 +19,9 @@ export const DIMENSIONS = [
 
 export type Dimension = (typeof DIMENSIONS)[number];
 export type Box = Readonly<Record<Dimension, Ranges>>;
+
+export const familyIn = ({ frontend }: Box): Family =>
+  includes(ADDRESSES.IPv4, frontend[0]![0]) ? 'IPv4' : 'IPv6';
 
 /** Spelt out, because a spread with a computed key is several times slower. */
 function changed(box: Box, dimension: Dimension, ranges: Ranges): Box {

@@ -3,7 +3,7 @@ import { FAMILIES, familyOf, parseCidr, type Family } from '../../support/addres
 import { planDevice } from '../plan.js';
 import type { NetworkView } from '../view.js';
 import type { NamedDevice } from './matching.js';
-import { numberOf, only, rangeOf, subtract, union, type Ranges } from './ranges.js';
+import { rangeOf, rangesOfAddresses, subtract, union, type Ranges } from './ranges.js';
 
 export interface NodeFacts {
   readonly devices: readonly NamedDevice[];
@@ -16,9 +16,6 @@ export interface NodeFacts {
 /** These never leave the node or their link, and each new pod brings one. */
 const UNROUTABLE = union(['127.0.0.0/8', '::1/128', 'fe80::/10'].map((text) => rangeOf(parseCidr(text)!)));
 
-const rangesOf = (addresses: Iterable<string>): Ranges =>
-  union([...addresses].flatMap((address) => only(numberOf(address))));
-
 export function nodeFactsOf(view: NetworkView): NodeFacts {
   // IP's hooks see a bridge, and never its ports.
   const plans = [...view.devices.links.values()]
@@ -28,8 +25,8 @@ export function nodeFactsOf(view: NetworkView): NodeFacts {
   const routed = [...view.localRoutes.ranges()].map((text) => rangeOf(parseCidr(text)!));
   return {
     devices: plans.map(({ link: { name, ifindex }, kind }) => ({ name, ifindex, isPod: kind === 'pod' })),
-    sources: rangesOf(sources),
-    addresses: subtract(union([...rangesOf(view.devices.addresses()), ...routed]), UNROUTABLE),
+    sources: rangesOfAddresses(sources),
+    addresses: subtract(union([...rangesOfAddresses(view.devices.addresses()), ...routed]), UNROUTABLE),
   };
 }
 

@@ -41,6 +41,9 @@ export function union(ranges: Iterable<Range>): Ranges {
   return merged;
 }
 
+export const rangesOfAddresses = (addresses: Iterable<string>): Ranges =>
+  union([...addresses].flatMap((address) => only(numberOf(address))));
+
 export function intersect(a: Ranges, b: Ranges): Ranges {
   const common: Range[] = [];
   for (let i = 0, j = 0; i < a.length && j < b.length;) {

@@ -6,7 +6,7 @@ import {
   type AddressRange,
   type Region,
 } from '../../dataplane/layout.generated.js';
-import { compact, hull, join, type Box } from './boxes.js';
+import { compact, familyIn, hull, join, type Box } from './boxes.js';
 import { halved, RANGED, regionCountOf, withoutExceptions } from './coarsen.js';
 import { except } from './hits.js';
 import { ANY_ADDRESS } from './journeys.js';
@@ -55,7 +55,6 @@ export function describeHit({ chain, rule }: Pick<Hit, 'chain' | 'rule'>): strin
 
 const totalOf = (hits: readonly Hit[]): number =>
   hits.reduce((total, { box }) => total + regionCountOf(box), 0);
-const isV4 = ({ frontend }: Box): boolean => includes(ADDRESSES.IPv4, frontend[0]![0]);
 
 function grouped<Item>(items: readonly Item[], keyOf: (item: Item) => unknown): Item[][] {
   const groups = new Map<unknown, Item[]>();
@@ -87,7 +86,7 @@ function widened(hit: Demanded, box: Box): Demanded {
 
 /** One box for each family's flows, with half its ranges if it was the only one. */
 function merged(hits: readonly Demanded[]): Demanded[] {
-  return grouped(hits, ({ box }) => `${isV4(box)} ${box.device[0]![0] === 0n}`).map((group) => {
+  return grouped(hits, ({ box }) => `${familyIn(box)} ${box.device[0]![0] === 0n}`).map((group) => {
     const whole = withoutExceptions(hull(group.map(({ box }) => box)));
     return widened(group[0]!, group.length === 1 ? halved(whole) : whole);
   });
@@ -102,7 +101,7 @@ const bitsOf = (ranges: Ranges, values = [0n, 1n]): number =>
 function regionsOf(hit: Demanded): ExplainedRegion[] {
   const { box, demand } = hit;
   // A flow that is refused has no backend, which a region must take in if it names none.
-  const namesBackends = subtract(ADDRESSES[isV4(box) ? 'IPv4' : 'IPv6'].slice(-1), box.backend).length > 0;
+  const namesBackends = subtract(ADDRESSES[familyIn(box)].slice(-1), box.backend).length > 0;
   const ranged = { ...box, backend: namesBackends ? box.backend : ANY_ADDRESS };
   const combinations = RANGED.reduce<Range[][]>(
     (sofar, each) => sofar.flatMap((chosen) => ranged[each].map((range) => [...chosen, range])),
