@@ -130,6 +130,27 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
     assert.deepEqual([await probe(4000), outcomeOf(await probe(4001))], ['dropped', 'b1']);
   });
 
+  test("doctor names the rules that meet the node's own flows on lo", async () => {
+    const { lab, n1, far } = it;
+    const host = await lab.service('looped', { endpoints: [n1] });
+    await lab.settled();
+    const cases = [
+      [
+        chain('prerouting', [`ip daddr ${far.clusterIP[4]} notrack`], -300),
+        /hides from conntrack the SYN of the node's own flows to default\/far,/,
+      ],
+      [
+        chain('prerouting', ['udp dport 8080 redirect to 9'], -110, 'nat'),
+        /may stop the node's own flows to .*default\/looped/,
+      ],
+    ];
+    for (const [rules, problem] of cases) {
+      await load(n1, rules);
+      assert.match((await firewallFindings(n1)).map((finding) => finding.problem).join('\n'), problem);
+    }
+    await host.delete();
+  });
+
   test("a stateless allow-list passes the node's own flows to a backend on it", async () => {
     const { lab, n1 } = it;
     const host = await lab.service('stateless', { endpoints: [n1] });
