@@ -93,12 +93,19 @@ describe('overload', { concurrency: true }, () => {
     assert.ok(eventsOf(n2, 'evicted_closed') >= FLOOD / 2);
   });
 
-  test('a connection that was idle past the timeout is reset at once, and the default is a day', async () => {
+  test('an idle connection is reset past the timeout, unless conntrack translates it, and the default is a day', async () => {
     const { n3, ext } = lab;
     const remote = await lab.service('remote', { type: 'LoadBalancer', endpoints: [lab.b1] });
     await lab.routeTo(n3, remote.loadBalancerIP);
     await lab.settled({ nodes: [n3] });
+    n3.proxy.child.kill('SIGSTOP');
     const pod = await lab.addPod('c3', n3, { serve: false });
+    const beforeHook = await Promise.all(
+      lab.families.map((family) => pod.connect(remote.clusterIP[family], 80, PATIENT)),
+    );
+    n3.proxy.child.kill('SIGCONT');
+    await n3.hooked(pod);
+    await n3.rulesRead();
     const paths = lab.families.flatMap((family) => [
       [pod, remote.clusterIP[family], 80],
       [n3, remote.clusterIP[family], 80],
@@ -112,6 +119,7 @@ describe('overload', { concurrency: true }, () => {
       await Promise.all(idle.map((connection) => connection.check())),
       idle.map(() => 'reset'),
     );
+    for (const connection of beforeHook) assert.equal(outcomeOf(await connection.check()), 'b1');
 
     await n3.restartProxy({ flags: [] });
     assert.equal(

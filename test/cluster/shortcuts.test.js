@@ -126,6 +126,7 @@ for (const flavour of ['ptp', 'bridge', 'vxlan']) {
     test('a shaped pod is left alone', async () => {
       const limits = { egressRate: 2e9, egressBurst: 2e8, ingressRate: 2e9, ingressBurst: 2e8 };
       const pod = await lab.addPod('shaped', lab.n1, { plugins: [{ type: 'bandwidth', ...limits }] });
+      await lab.n1.hooked(pod);
       const connection = await pod.connect(near.clusterIP[4], 80);
       await speedUp(connection, lab.n1);
       const shapedBytes = async () => {

@@ -1,5 +1,6 @@
 import { rmSync } from 'node:fs';
 import { join } from 'node:path';
+import { askAgent } from '../../dist/agent/control.js';
 import { openPinned } from '../../dist/dataplane/dataplane.js';
 import { leaseHolds } from '../../dist/dataplane/firewall-map.js';
 import { CLUSTER_CIDR, inFamilies, NODE_NETWORK, podNetwork } from './addresses.js';
@@ -73,6 +74,15 @@ export class Node extends Host {
     } finally {
       pinned.close();
     }
+  }
+
+  /** Waits until a running veer has hooked a new pod's veth. Until then, the pod's flows go through conntrack. */
+  async hooked({ name, veth }) {
+    if (this.proxyKind !== 'veer' || !this.proxy.running) return;
+    await this.proxy.until(`${this.name} to hook ${name}`, async () => {
+      const { devices } = await this.within(() => askAgent(this.pinDir, { command: 'status' }));
+      return devices.some((device) => device.name === veth && device.tc !== 'none');
+    });
   }
 
   /** Every nftables and iptables rule of the node, as text. */

@@ -81,7 +81,7 @@ export class Trial {
   async pod(node, options) {
     const pod = await this.lab.addPod(`pod${++names}`, node, options);
     this.after(() => pod.remove());
-    await this.settled();
+    await Promise.all([this.settled(), node.hooked(pod)]);
     return pod;
   }
 
