@@ -99,7 +99,7 @@ __noinline int rebind_flow(struct __sk_buff *skb, struct packet *packet) {
 __noinline int address_reply_to_socket(struct __sk_buff *skb, struct packet *packet, __u32 ifindex) {
     struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
     if (!record || (ifindex == packet->flow.return_ifindex && is_local_address(&packet->flow.client)) ||
-        ask_conntrack(skb, packet, &packet->to) != CONNTRACK_NOTHING)
+        ask_conntrack(skb, packet, &packet->to) == CONNTRACK_REPLY)
         return 0;
     struct address address = *socket_address_in(record);
     memory_barrier();

@@ -43,23 +43,25 @@ const untilAnswered = (flow, isWanted = () => true) =>
     { timeout: PATIENCE },
   );
 
-/** The client stays silent until it has heard from the backend. */
+const NEWS = Buffer.from('news');
+
+const newsFrom = (backend, { protocol, family, first }) => ({
+  protocol,
+  payload: NEWS,
+  source: backend.ip[family],
+  sourcePort: first.backendPort,
+  destination: first.source,
+  destinationPort: first.sourcePort,
+});
+
+/** The client stays silent until it has heard from the backend. Only TCP needs the `server`. */
 async function speakFirst(backend, server, flow) {
-  const { protocol, family, first } = flow;
-  const payload = Buffer.from('news');
+  const { protocol } = flow;
   let heard = false;
-  flow.socket.once(protocol === 'tcp' ? 'data' : 'message', (data) => (heard = data.equals(payload)));
-  if (protocol === 'tcp') backendEndOf(server, flow).write(payload);
-  const datagram = {
-    protocol,
-    payload,
-    source: backend.ip[family],
-    sourcePort: first.backendPort,
-    destination: first.source,
-    destinationPort: first.sourcePort,
-  };
+  flow.socket.once(protocol === 'tcp' ? 'data' : 'message', (data) => (heard = data.equals(NEWS)));
+  if (protocol === 'tcp') backendEndOf(server, flow).write(NEWS);
   const hasHeard = () => {
-    if (protocol === 'udp' && !heard) sendRaw(backend, [datagram]);
+    if (protocol === 'udp' && !heard) sendRaw(backend, [newsFrom(backend, flow)]);
     return heard;
   };
   await until(`${flow.label} to hear from its backend`, hasHeard, { timeout: PATIENCE });
@@ -155,5 +157,26 @@ export const behaviours = [
       );
     },
     ALONE,
+  ),
+
+  behaviour(
+    "after a failover, the node's UDP hears from a backend that spoke while conntrack had no entry",
+    async (t, { b1, n1 }) => {
+      const path = [n1, (await t.served([b1])).at.clusterIP];
+      await preferredNic(t, 'eth3');
+      await untilServed(t, ...path);
+      const flows = await t.hold([path], { protocols: ['udp'] });
+      for (const flow of flows) {
+        const conntrack = (verb, ...filter) =>
+          n1.exec(['conntrack', verb, '-f', `ipv${flow.family}`, '-p', 'udp', ...filter]);
+        await conntrack('-D', '--sport', flow.first.localPort);
+        sendRaw(b1, [newsFrom(b1, flow)]);
+        await until('its entry', async () => (await conntrack('-L', '--dport', flow.first.localPort)).stdout);
+      }
+      await n1.configure('link set eth3 down');
+      await each(flows, (flow) => speakFirst(b1, undefined, flow));
+    },
+    // kube-proxy's translation goes with the entry. Only on this flavour does the CNI masquerade the node.
+    { ...ALONE, when: ({ proxy, flavour }) => proxy === 'veer' && flavour === 'ptp' },
   ),
 ];
