@@ -298,6 +298,7 @@ export class Agent {
     return {
       ...questionsFor(this),
       status: () => this.status(),
+      healthCheckPorts: () => this.#reporter.healthCheckPorts(),
       drain: ({ timeoutMs, proof }) => {
         requireProof(this.settings.pinDir, proof);
         return this.#drain(typeof timeoutMs === 'number' ? timeoutMs : this.settings.drainTimeoutMs);

@@ -6,6 +6,7 @@ import type { Metrics } from '../health/metrics.js';
 import type { ProxyHealth } from '../health/proxy-health.js';
 import type { ServiceRecord, SliceRecord } from '../kube/records.js';
 import type { ServicePlan } from '../model/plan.js';
+import type { HealthCheckPort } from '../node/firewall/kube-proxy.js';
 import { FAMILIES, type Family } from '../support/address.js';
 import type { Problems } from './problems.js';
 import type { Refusal } from './reconciler.js';
@@ -41,6 +42,14 @@ export class Reporter {
       onBindFailure: (service, message) =>
         problems.tell(fullNameOf(service), { reason: 'FailedToStartServiceHealthcheck', message }),
     });
+  }
+
+  healthCheckPorts(): HealthCheckPort[] {
+    return [...this.#checked].map(([service, { healthCheckNodePort: port, clusterIPs }]) => ({
+      service,
+      port,
+      clusterIPs,
+    }));
   }
 
   serviceChanged(): void {

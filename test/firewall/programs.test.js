@@ -194,7 +194,7 @@ describe('ufw', () => {
       /chain FORWARD in \S+ ip6? filter/.test(problem),
     );
 
-  /** The commands that doctor gives for FORWARD's policy. */
+  /** The iptables commands that doctor gives. */
   function commandsIn(errors) {
     const text = errors.map(({ problem, fix }) => `${problem}; ${fix}`).join('\n');
     assert.ok(errors.length > 0, 'doctor reported no error');
@@ -203,23 +203,55 @@ describe('ufw', () => {
     return commands;
   }
 
-  test('doctor names the rule that passes Services, also before veer is installed', async () => {
-    const { n1 } = lab;
-    const commands = commandsIn(await aboutForward());
-    await n1.removeProxy();
+  /** Calls `ask` with the arguments that doctor needs on a node without veer. */
+  async function beforeInstallation(ask) {
+    await lab.n1.removeProxy();
     try {
-      const args = [
+      return await ask([
         `--kubeconfig=${lab.kubeconfig}`,
         '--hostname-override=n1',
         `--cluster-cidr=${Object.values(CLUSTER_CIDR)}`,
-      ];
-      assert.deepEqual(commandsIn(await aboutForward(args)), commands);
+      ]);
     } finally {
-      await lab.useProxy('veer', { nodes: [n1] });
+      await lab.useProxy('veer', { nodes: [lab.n1] });
     }
+  }
+
+  test('doctor names the rule that passes Services, also before veer is installed', async () => {
+    const { n1 } = lab;
+    const commands = commandsIn(await aboutForward());
+    assert.deepEqual(commandsIn(await beforeInstallation(aboutForward)), commands);
     await change(n1.exec(['sh', '-ec', commands.join('\n')]));
     await assertPaths(forwarded());
     assert.deepEqual(await aboutForward(), []);
+  });
+
+  test('doctor names the rule that opens a health-check node port, and is content with a narrower one', async () => {
+    const { a1, n1, ext } = lab;
+    const spec = { type: 'LoadBalancer', externalTrafficPolicy: 'Local', endpoints: [a1] };
+    const [first, second] = await each(['first', 'second'], (name) => lab.service(name, spec));
+    await lab.settled();
+    const aboutChecks = async (args) =>
+      (await firewallFindings(n1, args)).filter(({ problem }) => /health checks/.test(problem));
+    const checks = ({ healthCheckNodePort: port }) =>
+      each(lab.families, (family) => ext.probe(n1.ip[family], port, { timeout: 400 }));
+    assert.deepEqual(await checks(first), ['dropped', 'dropped']);
+    const errors = await aboutChecks();
+    assert.deepEqual(
+      errors.map(({ severity, problem }) => [severity, problem.match(/IPv\d|default\/\w+/g)].join()),
+      ['error,IPv4,default/first,default/second', 'error,IPv6,default/first,default/second'],
+    );
+    assert.deepEqual(await beforeInstallation(aboutChecks), errors);
+
+    for (const source of Object.values(ext.ip))
+      await change(ufw.command('allow', 'from', source, 'to', 'any', 'port', second.healthCheckNodePort));
+    const commands = commandsIn(await aboutChecks());
+    assert.ok(commands.every((command) => command.includes(`--dports ${first.healthCheckNodePort} `)));
+    await change(n1.exec(['sh', '-ec', commands.join('\n')]));
+    for (const [{ healthCheckNodePort }, family] of combinations([first, second], lab.families))
+      assert.equal((await ext.get(n1.ip[family], healthCheckNodePort)).status, 200);
+    assert.deepEqual(await aboutChecks(), []);
+    await each([first, second], (service) => service.delete());
   });
 });
 

@@ -2,7 +2,12 @@
 import { Demand } from '../../dataplane/layout.generated.js';
 import { familyIn, overlap } from '../../node/firewall/boxes.js';
 import { within } from '../../node/firewall/hits.js';
-import { commandFor, forwardDrops } from '../../node/firewall/kube-proxy.js';
+import {
+  commandFor,
+  forwardDrops,
+  healthCheckDrops,
+  type InputDrop,
+} from '../../node/firewall/kube-proxy.js';
 import { nodeFactsOf } from '../../node/firewall/node-facts.js';
 import { only } from '../../node/firewall/ranges.js';
 import type { FaultKind } from '../../node/firewall/inquiry.js';
@@ -13,9 +18,12 @@ import { listOf } from '../words.js';
 import { exemptions, type Affected, type End } from './exemptions.js';
 import { CannotCheck, error, warning, type Finding } from './finding.js';
 import type { Patient } from './patient.js';
-import { serviceFlows, type ServiceFlows } from './service-flows.js';
+import { serviceTraffic, type ServiceFlows } from './service-flows.js';
 
 type Kind = FaultKind | 'no-conntrack' | 'sctp' | 'overreach';
+
+/** How many ports one iptables rule can name. */
+const MULTIPORT_LIMIT = 15;
 
 /** One rule, and the flows of Services that it bears on. */
 interface Case {
@@ -119,6 +127,20 @@ function* findingsOn(kind: Kind, hits: readonly Hit[], all: readonly ServiceFlow
   }
 }
 
+function closedHealthChecks({ chain, hit, family, closed }: InputDrop): Finding {
+  const services = listOf(closed.map(({ service }) => service).sort());
+  const ports = [...new Set(closed.map(({ port }) => port))].sort((a, b) => a - b);
+  const commands = [];
+  while (ports.length > 0) {
+    const iptables = `-p tcp -m multiport --dports ${ports.splice(0, MULTIPORT_LIMIT).join()} -j ACCEPT`;
+    commands.push(`"${commandFor({ chain, rule: hit.entrance }, family, { iptables, nft: '' })}"`);
+  }
+  return error(
+    `${describeHit(hit)} drops ${family} health checks for ${services}, so their load balancers take this node for unhealthy; unlike kube-proxy, veer adds no rule to accept them`,
+    `run ${commands.join(', ')}, and save that with the rest of the firewall; a rule for the whole range of node ports also covers the Services to come`,
+  );
+}
+
 export async function* checkFirewall(patient: Patient): AsyncGenerator<Finding> {
   const ruleset = await patient.ruleset();
   const { demands, faults } = await readDemands(ruleset, nodeFactsOf(patient.view));
@@ -137,13 +159,14 @@ export async function* checkFirewall(patient: Patient): AsyncGenerator<Finding> 
   }
 
   let unknown: unknown;
-  const all = await serviceFlows(patient).catch((thrown: unknown) => {
+  const { flows: all, healthChecks } = await serviceTraffic(patient).catch((thrown: unknown) => {
     unknown = thrown;
-    return [];
+    return { flows: [], healthChecks: [] };
   });
   const masqueraded = all.filter(({ kind }) => kind !== 'clusterIP').map(({ box }) => box);
   for (const { problem, fix, wasPassed } of await forwardDrops(ruleset, patient.view, masqueraded))
     yield (wasPassed ? error : warning)(problem, fix);
+  yield* (await healthCheckDrops(ruleset, patient.view, healthChecks)).map(closedHealthChecks);
   for (const [kind, some] of hits) yield* findingsOn(kind, some, all);
   if (unknown instanceof Error && [...hits.values()].some((some) => some.length > 0))
     throw new CannotCheck(`some rules may bear on Services, which are unknown: ${unknown.message}`);

@@ -4,9 +4,10 @@ import type { Dataplane } from '../../dataplane/dataplane.js';
 import { frontend, member } from '../../dataplane/layout.generated.js';
 import type { SliceRecord } from '../../kube/records.js';
 import { endpointSlices, services } from '../../kube/resources.js';
-import type { FrontendKind, PlanContext } from '../../model/plan.js';
+import type { FrontendKind, PlanContext, ServicePlan } from '../../model/plan.js';
 import { planService } from '../../model/service.js';
 import type { Box } from '../../node/firewall/boxes.js';
+import type { HealthCheckPort } from '../../node/firewall/kube-proxy.js';
 import { only, rangesOfAddresses, union } from '../../node/firewall/ranges.js';
 import { familyOf, type AddressPort } from '../../support/address.js';
 import { keyOf } from '../enums.js';
@@ -40,7 +41,7 @@ function* servedByMaps(dataplane: Dataplane): Generator<Served> {
   }
 }
 
-async function servedByApi(patient: Patient): Promise<Served[]> {
+async function plansByApi(patient: Patient): Promise<Map<string, ServicePlan>> {
   const { serviceProxyName: proxyName, allowedExternalIps: allowedExternalIPs } = patient.settings;
   const node = await patient.node();
   const context: PlanContext = {
@@ -52,22 +53,23 @@ async function servedByApi(patient: Patient): Promise<Served[]> {
     const owner = `${slice.namespace}/${slice.serviceName}`;
     if (!slices.get(owner)?.push(slice)) slices.set(owner, [slice]);
   }
-  return (await patient.list(services(proxyName))).flatMap((record) => {
-    const service = `${record.namespace}/${record.name}`;
-    return planService(record, slices.get(service) ?? [], context).ports.flatMap((port) =>
-      port.frontends.map((each) => ({
-        ...each,
-        service,
-        protocol: PROTOCOL_NUMBERS[port.protocol],
-        backends: port.serving,
-      })),
-    );
-  });
+  return new Map(
+    (await patient.list(services(proxyName))).map((record) => {
+      const service = `${record.namespace}/${record.name}`;
+      return [service, planService(record, slices.get(service) ?? [], context)];
+    }),
+  );
 }
 
-/** From the maps, or before installation from the API server. */
-export async function serviceFlows(patient: Patient): Promise<ServiceFlows[]> {
-  const served = patient.absence ? await servedByApi(patient) : [...servedByMaps(patient.dataplane)];
+function servedByPlans(plans: ReadonlyMap<string, ServicePlan>): Served[] {
+  return [...plans].flatMap(([service, { ports }]) =>
+    ports.flatMap(({ frontends, protocol, serving: backends }) =>
+      frontends.map((each) => ({ ...each, service, protocol: PROTOCOL_NUMBERS[protocol], backends })),
+    ),
+  );
+}
+
+function flowsOf(served: readonly Served[], patient: Patient): ServiceFlows[] {
   const own = [...patient.view.devices.addresses()].filter((address) => patient.isOwn(address));
   const isLocal = (address: string): boolean => patient.view.devices.findAddress(address) !== undefined;
   return served.flatMap(({ service, kind, address, port, protocol, backends }) => {
@@ -87,4 +89,25 @@ export async function serviceFlows(patient: Patient): Promise<ServiceFlows[]> {
       return some.length > 0 ? [{ service, kind, box }] : [];
     });
   });
+}
+
+export interface ServiceTraffic {
+  readonly flows: readonly ServiceFlows[];
+  readonly healthChecks: readonly HealthCheckPort[];
+}
+
+/** From the maps and the agent, or before installation from the API server. */
+export async function serviceTraffic(patient: Patient): Promise<ServiceTraffic> {
+  if (!patient.absence) {
+    // Without an agent, no health check is answered whatever the rules are.
+    const asked = patient.status && (await patient.ask<HealthCheckPort[]>({ command: 'healthCheckPorts' }));
+    return { flows: flowsOf([...servedByMaps(patient.dataplane)], patient), healthChecks: asked ?? [] };
+  }
+  const plans = await plansByApi(patient);
+  return {
+    flows: flowsOf(servedByPlans(plans), patient),
+    healthChecks: [...plans].flatMap(([service, { healthCheck, clusterIPs }]) =>
+      healthCheck ? [{ service, port: healthCheck.port, clusterIPs }] : [],
+    ),
+  };
 }

@@ -42,6 +42,10 @@ async function loadRuleset(node, ruleset, services) {
   return { ...removable(installed), listing };
 }
 
+/** The findings that may account for a difference. The accept rules of iptables mode are not the reference's either. */
+const excusesOn = async (node) =>
+  (await firewallFindings(node)).filter(({ problem }) => !/traffic for pods|health checks/.test(problem));
+
 /** The generated rules of one lab, round after round. */
 export class Firewalls {
   #lab;
@@ -70,9 +74,7 @@ export class Firewalls {
     const { nodes } = this.#lab;
     const byNode = (values) => Object.fromEntries(nodes.map(({ name }, index) => [name, values[index]]));
     const ask = () =>
-      each(nodes, (node) =>
-        this.#underVeer && rulesets[node.name].length > 0 ? firewallFindings(node) : [],
-      );
+      each(nodes, (node) => (this.#underVeer && rulesets[node.name].length > 0 ? excusesOn(node) : []));
 
     const loaded = await each(nodes, (node) => loadRuleset(node, rulesets[node.name], services));
     this.#changed(rulesets);
