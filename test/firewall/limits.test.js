@@ -200,6 +200,53 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
     }
   });
 
+  test('a rule that no way can follow stops flows, and doctor tells where to move it', async () => {
+    const { n1, ext, far } = it;
+    const rare = `${PORTS} dport { 8080, ${far.nodePort} } meta mark 7 drop`;
+    const onlyTranslated = chain('forward', ['ct status dnat accept', 'meta mark 7 drop']);
+    const cases = [
+      [
+        [chain('prerouting', ['ct status dnat accept', rare], -110)],
+        'refused',
+        /asks for the NAT of flows to .*default\/far.* priority above dstnat/,
+        [chain('prerouting', ['ct status dnat accept', rare], -90)],
+      ],
+      [
+        [onlyTranslated, chain('postrouting', [rare], 90, 'nat')],
+        'dropped',
+        /may drop flows to .*default\/far.* from a NAT chain.* move the rule to a filter chain/,
+        [onlyTranslated, chain('postrouting', [rare], 90)],
+      ],
+    ];
+    const forOutside = async () =>
+      (await firewallFindings(n1))
+        .map(({ problem, fix }) => `${problem}; ${fix}`)
+        .filter((text) => !text.includes("the node's own flows"));
+    for (const [rules, outcome, finding, moved] of cases) {
+      await load(n1, ...rules);
+      await n1.rulesRead();
+      assert.equal(await outcomes(ext, n1.ip, far.nodePort, SILENCE), outcome);
+      assert.match((await forOutside()).join('\n'), finding);
+      await load(n1, ...moved);
+      await n1.rulesRead();
+      assert.equal(await outcomes(ext, n1.ip, far.nodePort), 'b1 saw another');
+      assert.deepEqual(await forOutside(), []);
+    }
+  });
+
+  test('doctor names the Service that lies between more banned addresses than there is room for', async () => {
+    const { n1, b1, near, far } = it;
+    const beside = [-1, 1].map((step) => b1.ip[4].replace(/\d+$/, (last) => Number(last) + step));
+    const others = range(400).map((index) => `198.${18 + (index >> 8)}.${index & 255}.1`);
+    await load(n1, chain('output', [`ip daddr { ${[...beside, ...others]} } drop`]));
+    await n1.rulesRead();
+    const probe = ({ clusterIP }) =>
+      n1.probe(clusterIP[4], 80, { protocol: 'udp', ...SILENCE }).then(outcomeOf);
+    assert.deepEqual(await each([near, far], probe), ['a1', 'dropped']);
+    const [finding] = await firewallFindings(n1);
+    assert.match(finding.problem, /more addresses or ports than veer has room for.* to default\/far that/);
+  });
+
   test("under a list of banned sources that veer cannot read, the node's own flows are judged by their backend", async () => {
     const { lab, n1, a1, b1, b2 } = it;
     const service = await lab.service('banned', { endpoints: [b1] });

@@ -42,6 +42,7 @@ function podsWithoutHooks(it) {
       assert.equal(await outcomes(pod, far.clusterIP, 80, PATIENT), 'b1 saw it');
       assert.equal(await outcomes(pod, near.clusterIP, 80, PATIENT), 'a1 saw it');
       assert.equal(await outcomes(pod, far.loadBalancerIP, 80, PATIENT), 'b1 saw another');
+      assert.equal(await outcomes(lab.a1, near.clusterIP, 80, PATIENT), 'a1 saw another');
       assert.equal(await outcomes(pod, other.clusterIP, 80, SILENCE), 'dropped');
       assert.equal(await outcomes(denied, far.clusterIP, 80, SILENCE), 'dropped');
       held = await each([near, far], ({ clusterIP }) => pod.connect(clusterIP[4], 80));
@@ -65,6 +66,7 @@ function podsWithoutHooks(it) {
       await sleep(500); // For the lease to run out.
       assert.match(await outcomes(n1, service.clusterIP, 80, PATIENT), /^reborn saw \w+$/);
       assert.equal(await outcomes(c1, service.clusterIP, 80, PATIENT), 'reborn saw it');
+      assert.equal(await outcomes(lab.reborn, service.clusterIP, 80, PATIENT), 'reborn saw another');
       assert.equal(await outcomes(ext, n1.ip, service.nodePort, PATIENT), 'reborn saw another');
       const paths = [
         [n1, service.clusterIP, 80],
@@ -269,6 +271,27 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
       assert.ok(
         entries.some(({ sourcePort, port }) => sourcePort === client.localPort && port === client.remotePort),
       );
+  });
+
+  test('a pod that calls itself keeps its source when it moves into conntrack, and explain knows each source', async () => {
+    const { n1, a1, near } = it;
+    const open = () =>
+      each(EVERY_KIND, ([family, protocol]) =>
+        a1.connect(near.clusterIP[family], 80, { protocol, ...PATIENT }),
+      );
+    const explained = async () =>
+      (await json(n1, 'explain', `--from=${a1.ip[4]}`, `${near.clusterIP[4]}:80`)).backends[0].sees.address;
+    const earlier = await open();
+    assert.deepEqual([earlier[0].first.source, await explained()], Array(2).fill(near.clusterIP[4]));
+    await load(n1, chain('forward', ['ct status dnat accept', 'udp dport 7 drop']));
+    await n1.rulesRead();
+    const later = await open();
+    assert.notEqual(later[0].first.source, near.clusterIP[4]);
+    assert.equal(later[0].first.source, await explained());
+    for (const flow of [...earlier, ...later]) {
+      assert.deepEqual(await flow.check(), flow.first);
+      assert.equal(await trackedDestination(n1, flow.first), 80);
+    }
   });
 
   test("a flow is masqueraded although one of kube-proxy's has left its replies' tuple in TIME-WAIT", async () => {

@@ -53,7 +53,8 @@ export function sourceSeenBy(
   });
   if (client.arrival === 'node')
     return seen('node-client', exit.to === 'host' ? backend.address : exit.source);
-  if (client.arrival === 'pod' && client.address === backend.address) return seen('hairpin', target.address);
+  if (client.arrival === 'pod' && client.address === backend.address)
+    return seen('hairpin', ruling.wayTo?.(backend).by === 'conntrack' ? exit.source : target.address);
   // SNAT happens at the device that a packet leaves by, and this one leaves by none.
   if (exit.to === 'host') return seen('host-backend', client.address);
   const rule = whyMasqueraded(ruling, backend, witness);

@@ -81,7 +81,7 @@ export class Inquiry {
     for (const hit of hits) this.faults.push({ ...hit, kind });
   }
 
-  /** The rules with those traits that may act on the stops' flows. What NAT chains do is always a guess. */
+  /** The rules with those traits that may act on the stops' flows. What NAT chains do is a guess, but for drops. */
   async search(
     stops: readonly Stop[],
     translator: Translator,
@@ -91,13 +91,14 @@ export class Inquiry {
   ): Promise<Hit[]> {
     const hits: Hit[][] = [];
     for (const { chain, hook, flows, parts, view, isReply, entersAlike } of stops) {
-      if (!(this.walker.traitsOf(chain) & traits)) continue;
+      const present = this.walker.traitsOf(chain) & traits;
+      if (!present) continue;
       const other = entersAlike && (translator === entersAlike ? 'kubeProxy' : entersAlike);
       const search = {
         view: view(translator, age),
         unlike: other && view(other, age),
         traits,
-        ...((guess || hook.isNat) && this.#guess),
+        ...((guess || (hook.isNat && !(present & Trait.STOPS))) && this.#guess),
       };
       const found = await this.walker.search(chain, [flows], search);
       // Such a chain is bound to some devices, so no flow is sure to meet it.

@@ -1,8 +1,8 @@
 // Rules that look at a Service's frontend, or at what happens before translation.
 import assert from 'node:assert/strict';
-import { BACKEND_PORT } from '../../lab/index.js';
+import { BACKEND_PORT, outcomeOf } from '../../lab/index.js';
 import { sendRaw } from '../../lab/raw.js';
-import { each } from '../concurrency.js';
+import { combinations, each } from '../concurrency.js';
 import { everydayTraffic } from '../everyday.js';
 import { chain, forFamilies } from '../rules.js';
 import { target } from '../targets.js';
@@ -10,6 +10,11 @@ import { behaviour } from '../trial.js';
 
 /** --fast-forward is the operator's choice to skip the firewall. */
 const FIREWALLED = { alone: true, when: ({ mode }) => mode !== 'fast-forward' };
+/** The programs that cannot use conntrack drop these flows, which test/firewall/ways.test.js checks. */
+const needingConntrack = (applies = () => true) => ({
+  alone: true,
+  when: (setting) => FIREWALLED.when(setting) && setting.mode !== 'no-conntrack' && applies(setting),
+});
 const PORTS = 'meta l4proto { tcp, udp } th';
 const otherAddressOf = (ext) => ({ name: 'another outside address', host: ext, ip: ext.otherIp });
 
@@ -43,6 +48,50 @@ export const behaviours = [
           t.expect(otherAddressOf(ext), at.loadBalancerIP, [backend]),
         ]);
       });
+    },
+    FIREWALLED,
+  ),
+
+  behaviour(
+    "a rule about what comes to the node's addresses holds for the replies of a pod that calls itself",
+    async (t, { a1, n1 }) => {
+      const { at } = await t.served([a1]);
+      const rule = `fib daddr type local ${PORTS} sport ${BACKEND_PORT} drop`;
+      await t.firewall(n1, chain('prerouting', [rule], -300));
+      await each([at.clusterIP, at.loadBalancerIP], (frontend) => t.expect(a1, frontend, 'dropped'));
+    },
+    FIREWALLED,
+  ),
+
+  behaviour(
+    'a pod that calls itself through conntrack sees an address of the node',
+    async (t, { a1, n1 }) => {
+      const { at } = await t.served([a1], { externalIPs: true });
+      await t.firewall(n1, onlyTranslated('forward'));
+      await each(Object.values(at), (frontend) => t.expect(a1, frontend, [a1], { source: n1 }));
+    },
+    // kube-proxy needs the bridge's hairpin mode, which that flavour has off.
+    needingConntrack(({ proxy, flavour }) => proxy === 'veer' || flavour !== 'bridge'),
+  ),
+
+  behaviour(
+    "a NAT chain's drop holds for a source port that few clients use",
+    async (t, { a1, b1, n1, ext }) => {
+      const [early, late] = await each([a1, b1], (backend) => t.served([backend]));
+      const fromPort = (port, to) => `${PORTS} sport ${port} th dport ${to} drop`;
+      const chains = [
+        chain('prerouting', [fromPort(700, early.nodePort)], -110, 'nat'),
+        chain('postrouting', [fromPort(701, BACKEND_PORT)], 90, 'nat'),
+        onlyTranslated('forward'),
+      ];
+      await t.firewall(n1, chains.join('\n'));
+      await each(
+        combinations([early, late], t.lab.families, ['tcp', 'udp']),
+        async ([service, family, protocol]) => {
+          const options = { protocol, sourcePort: service === early ? 700 : 701, timeout: 400 };
+          assert.equal(outcomeOf(await ext.probe(n1.ip[family], service.nodePort, options)), 'dropped');
+        },
+      );
     },
     FIREWALLED,
   ),
@@ -106,7 +155,7 @@ export const behaviours = [
       await t.firewall(n1, chain('prerouting', rules, -110));
       await t.expect(c1, at.clusterIP, 'dropped');
     },
-    FIREWALLED,
+    needingConntrack(),
   ),
 
   behaviour(
@@ -153,7 +202,7 @@ export const behaviours = [
         await t.expect(c1, own.at.clusterIP, [c1]);
       if (t.setting.flavour === 'ptp') await t.expect(c1, target('a pod', a1.ip, BACKEND_PORT), 'refused');
     },
-    FIREWALLED,
+    needingConntrack(),
   ),
 
   behaviour(
@@ -212,7 +261,7 @@ export const behaviours = [
       );
       await t.expect(n1, target('the backend', a1.ip, BACKEND_PORT), 'dropped');
     },
-    FIREWALLED,
+    needingConntrack(),
   ),
 
   behaviour(
@@ -344,7 +393,7 @@ export const behaviours = [
       await table.remove();
       await sameAsBefore(goOn);
     },
-    { ...FIREWALLED, when: ({ mode }) => !/fast-forward|xdp/.test(mode) },
+    needingConntrack(({ mode }) => !/xdp/.test(mode)),
   ),
 
   behaviour(

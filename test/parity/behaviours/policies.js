@@ -126,7 +126,10 @@ export const behaviours = [
       const { a1, a2, n1 } = lab;
       const service = await t.served([a1, a2], { externalTrafficPolicy: 'Local', externalIPs: true });
       await each(Object.values(service.at), (target) => {
-        const own = t.differs('Hairpin source', { veer: target, kubeProxy: n1 });
+        const own = t.differs('Hairpin source', {
+          veer: t.setting.mode === 'conntrack' ? n1 : target,
+          kubeProxy: n1,
+        });
         return t.expect(a1, target, [a1, a2], { source: (backend) => (backend === 'a1' ? own : a1) });
       });
     },

@@ -4,11 +4,12 @@ import { generate, nodeOf } from './generate.js';
 import { isAnswered } from './observe.js';
 import { play } from './play.js';
 
-/** kube-proxy's answer, with the deliberate differences of docs/differences.md applied. */
-function expectedOfVeer(answer, { client, frontend }) {
+/** An answer as tc gives it: with the hairpin source of docs/differences.md. */
+function withVeersHairpin(answer, { client, frontend }) {
   if (frontend === 'nodePort' || nodeOf(client) === client) return answer;
   const hairpin = `${client} saw ${nodeOf(client)}`;
-  return answer.map((outcome) => (outcome === hairpin ? `${client} saw the frontend` : outcome)).sort();
+  const outcomes = answer.map((outcome) => (outcome === hairpin ? `${client} saw the frontend` : outcome));
+  return [...new Set(outcomes)].sort();
 }
 
 const backendsIn = (answer) => answer.filter(isAnswered).map((outcome) => outcome.split(' ')[0]);
@@ -67,18 +68,20 @@ function compareProbes(report, proxy, round, { services, probes, rules }, [refer
     report.flows.veer += result.flows;
     if (rules) report.rules.probes++;
     if (rules && !reference.answer.includes(references.unruled[index])) report.rules.changed++;
-    const expected = proxy === 'veer' ? expectedOfVeer(reference.answer, probe) : reference.answer;
-    if (String(expected) === String(result.answer)) continue;
+    const expected = proxy === 'veer' ? withVeersHairpin(reference.answer, probe) : reference.answer;
+    // Rules can send a hairpin through conntrack, where it has kube-proxy's source.
+    const actual = proxy === 'veer' && rules ? withVeersHairpin(result.answer, probe) : result.answer;
+    if (String(expected) === String(actual)) continue;
 
     // A flow that is stopped in any case may meet a rule before or after the proxy's own refusal.
-    if (rules && String(withoutManner(expected)) === String(withoutManner(result.answer))) {
+    if (rules && String(withoutManner(expected)) === String(withoutManner(actual))) {
       report.rules.stoppedOtherwise++;
       continue;
     }
 
     differs = true;
     const service = services[probe.service];
-    const leaks = rules && passesMore(expected, result.answer);
+    const leaks = rules && passesMore(expected, actual);
     const bearsOn = (node, { problem }) => node === probe.client || !problem.includes("the node's own flows");
     const isReported =
       rules &&
