@@ -158,6 +158,7 @@ export class Agent {
       devices: network.status(),
       socketHooks: network.socketHooks(),
       tables: byTable((table) => ({ used: tables.used[table], size: tables.sizes[table] })),
+      healthCheckPorts: this.#reporter.healthCheckPorts(),
       drain: this.drainState,
       problems: this.problems.first(MAX_PROBLEMS),
     };
@@ -298,7 +299,6 @@ export class Agent {
     return {
       ...questionsFor(this),
       status: () => this.status(),
-      healthCheckPorts: () => this.#reporter.healthCheckPorts(),
       drain: ({ timeoutMs, proof }) => {
         requireProof(this.settings.pinDir, proof);
         return this.#drain(typeof timeoutMs === 'number' ? timeoutMs : this.settings.drainTimeoutMs);

@@ -6,7 +6,7 @@ import type { Metrics } from '../health/metrics.js';
 import type { ProxyHealth } from '../health/proxy-health.js';
 import type { ServiceRecord, SliceRecord } from '../kube/records.js';
 import type { ServicePlan } from '../model/plan.js';
-import type { HealthCheckPort } from '../node/firewall/kube-proxy.js';
+import type { HealthCheckPort } from '../node/firewall/health-checks.js';
 import { FAMILIES, type Family } from '../support/address.js';
 import type { Problems } from './problems.js';
 import type { Refusal } from './reconciler.js';

@@ -1,5 +1,6 @@
 import type { Table } from '../compile/rows.js';
 import type { Limits } from '../dataplane/sizes.js';
+import type { HealthCheckPort } from '../node/firewall/health-checks.js';
 import type { DeviceStatus } from '../node/network.js';
 import type { BudgetStatus } from './budget.js';
 import type { DrainState } from './drain.js';
@@ -22,6 +23,7 @@ export interface Status {
   readonly devices: readonly DeviceStatus[];
   readonly socketHooks: boolean;
   readonly tables: Readonly<Record<Table, { used: number; size: number }>>;
+  readonly healthCheckPorts: readonly HealthCheckPort[];
   readonly drain: DrainState;
   /** The first MAX_PROBLEMS of them. */
   readonly problems: readonly ServiceProblem[];

@@ -1,13 +1,9 @@
 // Where the node's firewall and veer together do not do what it did with kube-proxy.
 import { Demand } from '../../dataplane/layout.generated.js';
 import { familyIn, overlap } from '../../node/firewall/boxes.js';
+import { healthCheckDrops, type InputDrop } from '../../node/firewall/health-checks.js';
 import { within } from '../../node/firewall/hits.js';
-import {
-  commandFor,
-  forwardDrops,
-  healthCheckDrops,
-  type InputDrop,
-} from '../../node/firewall/kube-proxy.js';
+import { commandFor, forwardDrops } from '../../node/firewall/kube-proxy.js';
 import { nodeFactsOf } from '../../node/firewall/node-facts.js';
 import { only } from '../../node/firewall/ranges.js';
 import type { FaultKind } from '../../node/firewall/inquiry.js';
@@ -127,7 +123,7 @@ function* findingsOn(kind: Kind, hits: readonly Hit[], all: readonly ServiceFlow
   }
 }
 
-function closedHealthChecks({ chain, hit, family, closed }: InputDrop): Finding {
+function closedHealthChecks({ chain, hit, family, isCertain, closed }: InputDrop): Finding {
   const services = listOf(closed.map(({ service }) => service).sort());
   const ports = [...new Set(closed.map(({ port }) => port))].sort((a, b) => a - b);
   const commands = [];
@@ -135,9 +131,12 @@ function closedHealthChecks({ chain, hit, family, closed }: InputDrop): Finding 
     const iptables = `-p tcp -m multiport --dports ${ports.splice(0, MULTIPORT_LIMIT).join()} -j ACCEPT`;
     commands.push(`"${commandFor({ chain, rule: hit.entrance }, family, { iptables, nft: '' })}"`);
   }
-  return error(
-    `${describeHit(hit)} drops ${family} health checks for ${services}, so their load balancers take this node for unhealthy; unlike kube-proxy, veer adds no rule to accept them`,
-    `run ${commands.join(', ')}, and save that with the rest of the firewall; a rule for the whole range of node ports also covers the Services to come`,
+  const effect = isCertain
+    ? 'so their load balancers take this node for unhealthy'
+    : "unless an earlier rule accepts their load balancers' addresses";
+  return (isCertain ? error : warning)(
+    `${describeHit(hit)} drops ${family} health checks for ${services}, ${effect}; unlike kube-proxy's iptables mode, veer adds no rule to accept them`,
+    `run ${commands.join(', ')}, with "-s" if you know where the checks come from, and save that with the rest of the firewall; a rule for the whole range of node ports also covers the Services to come`,
   );
 }
 

@@ -7,7 +7,7 @@ import { endpointSlices, services } from '../../kube/resources.js';
 import type { FrontendKind, PlanContext, ServicePlan } from '../../model/plan.js';
 import { planService } from '../../model/service.js';
 import type { Box } from '../../node/firewall/boxes.js';
-import type { HealthCheckPort } from '../../node/firewall/kube-proxy.js';
+import type { HealthCheckPort } from '../../node/firewall/health-checks.js';
 import { only, rangesOfAddresses, union } from '../../node/firewall/ranges.js';
 import { familyOf, type AddressPort } from '../../support/address.js';
 import { keyOf } from '../enums.js';
@@ -100,8 +100,8 @@ export interface ServiceTraffic {
 export async function serviceTraffic(patient: Patient): Promise<ServiceTraffic> {
   if (!patient.absence) {
     // Without an agent, no health check is answered whatever the rules are.
-    const asked = patient.status && (await patient.ask<HealthCheckPort[]>({ command: 'healthCheckPorts' }));
-    return { flows: flowsOf([...servedByMaps(patient.dataplane)], patient), healthChecks: asked ?? [] };
+    const healthChecks = patient.status?.healthCheckPorts ?? [];
+    return { flows: flowsOf([...servedByMaps(patient.dataplane)], patient), healthChecks };
   }
   const plans = await plansByApi(patient);
   return {

@@ -4,10 +4,9 @@ import { cidrContains, FAMILIES, familyOf, type Family } from '../../support/add
 import { planDevice } from '../plan.js';
 import type { NetworkView } from '../view.js';
 import { overlap, type Box } from './boxes.js';
-import { kindOf } from './hits.js';
 import { forwardedStops } from './journeys.js';
 import { nodeFactsOf } from './node-facts.js';
-import { includes, only, rangeOf, rangesOfAddresses, union, type Ranges } from './ranges.js';
+import { only, rangeOf, sizeOf, union } from './ranges.js';
 import { describeChain, describeHit } from './regions.js';
 import { Trait, type Chain, type Ruleset } from './rules.js';
 import { Walker, type Hit } from './walk.js';
@@ -19,13 +18,10 @@ export interface Advice {
 
 const TCP = only(6);
 
-const sizeOf = (ranges: Ranges): bigint =>
-  ranges.reduce((count, [first, last]) => count + last - first + 1n, 0n);
-
-const hasMostPorts = ({ backendPort }: Box): boolean => sizeOf(backendPort) > 32_768n;
+export const hasMostPorts = ({ backendPort }: Box): boolean => sizeOf(backendPort) > 32_768n;
 
 /** A policy, or a rule that asks for no more than a protocol. */
-const isDefault = ({ rule }: Hit): boolean =>
+export const isDefault = ({ rule }: Hit): boolean =>
   !rule ||
   (rule.action.kind === 'drop' &&
     rule.matches.every(
@@ -51,7 +47,7 @@ function isIptables({ backend, family, table, name }: Chain): boolean {
 }
 
 /** In iptables mode, kube-proxy puts rules that accept at the top of these chains. */
-const isOpenedByKubeProxy = (chain: Chain): boolean => isIptables(chain) && chain.table === 'filter';
+export const isOpenedByKubeProxy = (chain: Chain): boolean => isIptables(chain) && chain.table === 'filter';
 
 const programFor = ({ backend, table }: Chain, family: Family): string =>
   `${family === 'IPv4' ? 'iptables' : 'ip6tables'}${backend === 'nftables' ? '' : '-legacy'} -t ${table}`;
@@ -147,75 +143,6 @@ export async function forwardDrops(
       if (last) chains.set(stop.chain, last);
     }
     for (const [chain, hit] of chains) found.push(forwardDrop(chain, family, hit));
-  }
-  return found;
-}
-
-export interface HealthCheckPort {
-  /** namespace/name */
-  readonly service: string;
-  readonly port: number;
-  readonly clusterIPs: readonly string[];
-}
-
-export interface InputDrop {
-  /** The base chain, from which the rule may be some jumps away. */
-  readonly chain: Chain;
-  readonly hit: Hit;
-  readonly family: Family;
-  readonly closed: HealthCheckPort[];
-}
-
-/**
- * In iptables mode, kube-proxy accepts connections to the health-check node ports. This finds the rules that
- * close them to most sources without it. A port that some rule accepts by its number counts as seen to, since
- * only the operator knows where the load balancer's checks come from.
- */
-export async function healthCheckDrops(
-  ruleset: Ruleset,
-  view: NetworkView,
-  checks: readonly HealthCheckPort[],
-): Promise<InputDrop[]> {
-  const facts = nodeFactsOf(view);
-  // A load balancer asks at the Node's own addresses, by the uplinks that have them if any does.
-  const uplinks = [...view.devices.links.values()]
-    .map((link) => planDevice(link, view))
-    .flatMap(({ kind, routed }) => (kind === 'uplink' ? routed.ifindex : []));
-  const addressed = uplinks.filter((ifindex) =>
-    view.devices.addressesOf(ifindex).some(({ address }) => view.nodeAddresses.includes(address)),
-  );
-  const checked = {
-    protocol: TCP,
-    device: union((addressed.length > 0 ? addressed : uplinks).flatMap(only)),
-    backend: view.nodeAddresses.length > 0 ? rangesOfAddresses(view.nodeAddresses) : facts.addresses,
-  };
-  const walker = new Walker(ruleset, { ...facts, ipset: () => undefined }, () => undefined);
-
-  const found: InputDrop[] = [];
-  for (const family of FAMILIES) {
-    const ofFamily = checks.filter(({ clusterIPs }) => clusterIPs.some((each) => familyOf(each) === family));
-    for (const stop of forwardedStops({ family, chains: ruleset.baseChains, facts })) {
-      if (stop.hook.name !== 'input' || !isOpenedByKubeProxy(stop.chain)) continue;
-      // Under tc, a flow to the node looks like one that nothing has translated.
-      const hits = await walker.search(stop.chain, overlap(stop.flows, checked), {
-        view: stop.view('tc', 'new'),
-        traits: Trait.STOPS | Trait.ENDS,
-      });
-      const accepts = hits.filter((hit) => kindOf(hit) === 'accept' && !hasMostPorts(hit.box));
-      const drops = hits.filter(
-        (hit) =>
-          hit.sure &&
-          (kindOf(hit) ?? 'drop') === 'drop' &&
-          sizeOf(hit.box.client) * 2n > sizeOf(stop.flows.client),
-      );
-      const byHit = new Map<Hit, HealthCheckPort[]>();
-      for (const check of ofFamily) {
-        const meets = ({ box }: Hit): boolean => includes(box.backendPort, BigInt(check.port));
-        const hit = accepts.some(meets) ? undefined : drops.find(meets);
-        if (hit && !byHit.get(hit)?.push(check)) byHit.set(hit, [check]);
-      }
-      for (const [hit, closed] of byHit) found.push({ chain: stop.chain, hit, family, closed });
-    }
   }
   return found;
 }

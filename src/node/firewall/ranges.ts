@@ -73,3 +73,6 @@ export const subtract = (a: Ranges, b: Ranges): Ranges => intersect(a, complemen
 
 export const includes = (ranges: Ranges, value: bigint): boolean =>
   ranges.some(([first, last]) => first <= value && value <= last);
+
+export const sizeOf = (ranges: Ranges): bigint =>
+  ranges.reduce((count, [first, last]) => count + last - first + 1n, 0n);

@@ -1,0 +1,86 @@
+// The rules that close health-check node ports, which kube-proxy accepts in iptables mode.
+import { FAMILIES, familyOf, type Family } from '../../support/address.js';
+import { planDevice } from '../plan.js';
+import type { NetworkView } from '../view.js';
+import { overlap, type Box } from './boxes.js';
+import { kindOf } from './hits.js';
+import { forwardedStops, type Stop } from './journeys.js';
+import { hasMostPorts, isDefault, isOpenedByKubeProxy } from './kube-proxy.js';
+import { nodeFactsOf, type NodeFacts } from './node-facts.js';
+import { includes, only, rangesOfAddresses, sizeOf, union } from './ranges.js';
+import { Trait, type Chain, type Ruleset } from './rules.js';
+import { Walker, type Hit } from './walk.js';
+
+export interface HealthCheckPort {
+  /** namespace/name */
+  readonly service: string;
+  readonly port: number;
+  readonly clusterIPs: readonly string[];
+}
+
+export interface InputDrop {
+  /** The base chain, from which the rule may be some jumps away. */
+  readonly chain: Chain;
+  readonly hit: Hit;
+  readonly family: Family;
+  /** No rule lets any source past it. */
+  readonly isCertain: boolean;
+  readonly closed: HealthCheckPort[];
+}
+
+/** A load balancer asks at the Node's own addresses, by the uplinks that have them if any does. */
+function checksFromOutside(view: NetworkView, facts: NodeFacts): Partial<Box> {
+  const { devices, nodeAddresses } = view;
+  const uplinks = [...devices.links.values()]
+    .map((link) => planDevice(link, view))
+    .flatMap(({ kind, routed }) => (kind === 'uplink' ? routed.ifindex : []));
+  const addressed = uplinks.filter((ifindex) =>
+    devices.addressesOf(ifindex).some(({ address }) => nodeAddresses.includes(address)),
+  );
+  return {
+    protocol: only(6),
+    device: union((addressed.length > 0 ? addressed : uplinks).flatMap(only)),
+    backend: nodeAddresses.length > 0 ? rangesOfAddresses(nodeAddresses) : facts.addresses,
+  };
+}
+
+/** Of the drops that veer is unsure of, only the chain's own default counts. The others are a CNI's policies. */
+function closesToMost(hit: Hit, { chain, hook, flows }: Stop): boolean {
+  const drops = hit.rule ? kindOf(hit) === 'drop' : hook.policy === 'drop';
+  const counts = hit.sure || (hit.chain === chain && isDefault(hit));
+  return drops && counts && sizeOf(hit.box.client) * 2n > sizeOf(flows.client);
+}
+
+/** A port that a rule accepts by its number counts as open, since only the operator knows where checks come from. */
+export async function healthCheckDrops(
+  ruleset: Ruleset,
+  view: NetworkView,
+  checks: readonly HealthCheckPort[],
+): Promise<InputDrop[]> {
+  const facts = nodeFactsOf(view);
+  const walker = new Walker(ruleset, { ...facts, ipset: () => undefined }, () => undefined);
+  const found: InputDrop[] = [];
+  for (const family of FAMILIES) {
+    const ofFamily = checks.filter(({ clusterIPs }) => clusterIPs.some((each) => familyOf(each) === family));
+    for (const stop of forwardedStops({ family, chains: ruleset.baseChains, facts })) {
+      const { chain, hook, flows, view: viewOf } = stop;
+      if (hook.name !== 'input' || !isOpenedByKubeProxy(chain)) continue;
+      // Under tc, a flow to the node looks like one that nothing has translated.
+      const hits = await walker.search(chain, overlap(flows, checksFromOutside(view, facts)), {
+        view: viewOf('tc', 'new'),
+        traits: Trait.STOPS | Trait.ENDS,
+      });
+      for (const check of ofFamily) {
+        const met = hits.filter(({ box }) => includes(box.backendPort, BigInt(check.port)));
+        const accepts = met.filter((hit) => kindOf(hit) === 'accept');
+        const hit = met.find((each) => closesToMost(each, stop));
+        if (!hit || accepts.some(({ box }) => !hasMostPorts(box))) continue;
+        const isCertain = hit.sure && accepts.length === 0;
+        const known = found.find((drop) => drop.hit === hit && drop.isCertain === isCertain);
+        if (known) known.closed.push(check);
+        else found.push({ chain, hit, family, isCertain, closed: [check] });
+      }
+    }
+  }
+  return found;
+}
