@@ -10,12 +10,15 @@ static __always_inline void use_source(struct packet *packet, const struct addre
         (packet->flow.flags & ~FLOW_BORROWS_SOURCE) | (is_borrowed ? FLOW_BORROWS_SOURCE : 0);
 }
 
+static __always_inline bool has_frontend_as_source(const struct flow *flow) {
+    return (flow->flags & FLOW_HAIRPIN) && same_address(&flow->frontend, &flow->masquerade);
+}
+
 static __always_inline bool has_source_of(struct packet *packet, __u32 ifindex) {
-    const struct flow *flow = &packet->flow;
-    if ((flow->flags & FLOW_HAIRPIN) && same_address(&flow->frontend, &flow->masquerade))
+    if (has_frontend_as_source(&packet->flow))
         return true;
     const struct address *source = source_on(packet, ifindex);
-    return source && same_address(source, &flow->masquerade);
+    return source && same_address(source, &packet->flow.masquerade);
 }
 
 // UDP follows its route to another device, and gives a borrowed address back once the device has its own,
@@ -39,8 +42,7 @@ __noinline int change_source(struct __sk_buff *skb, struct packet *packet, __u32
     struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
     const struct device *out = page ? recent_device(packet, ifindex) : NULL;
     const struct address *source = out ? source_in(packet, out) : NULL;
-    // Rules see the source that conntrack gives a flow, so there it is the node's, as under kube-proxy.
-    if (out && (packet->flow.flags & (FLOW_HAIRPIN | FLOW_VIA_CONNTRACK)) == FLOW_HAIRPIN)
+    if (out && has_frontend_as_source(&packet->flow))
         source = &packet->flow.frontend;
     if (!source)
         return DROP_NO_SOURCE_ADDRESS;

@@ -87,8 +87,12 @@ __noinline int plan_inbound_flow(struct __sk_buff *skb, struct packet *packet) {
     if (packet->device.kind == DEVICE_POD && same_address(&flow->client, &flow->backend)) {
         if (!source_is_behind_device(skb, packet))
             return DROP_FORGED_SOURCE;
-        // A pod would discard a packet from its own address, so it sees the frontend's.
-        flow->masquerade = flow->frontend;
+        // A pod would discard a packet from its own address, so it sees the frontend's. Where a rule or
+        // another tool's program may look at that, it gets the node's, as under kube-proxy.
+        bool is_watched =
+            (decision->demands & DEMANDS(CONNTRACK)) || (packet->device.flags & DEVICE_FLAG_FOREIGN_PROGRAMS);
+        if (skips_firewall || !is_watched || decision->way != WAY_CONNTRACK)
+            flow->masquerade = flow->frontend;
         packet->new_directions[DIRECTION_REPLIES].expected = expected_device(&packet->device);
         if (skips_firewall) {
             flow->path = PATH_HAIRPIN;

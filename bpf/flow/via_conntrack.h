@@ -88,6 +88,9 @@ __noinline int try_to_keep_way(struct __sk_buff *skb, struct packet *packet, __u
         return verdict;
     if (!adopt_source(skb, packet))
         return RACED;
+    // A rule has come before a hairpin has shown its source, so that can still be the node's.
+    if (!(packet->flow.flags & (FLOW_VIA_CONNTRACK | FLOW_HAS_MASQUERADE)))
+        packet->flow.masquerade = (struct address){};
     enum drop_reason reason =
         lacks_source(&packet->flow) ? change_source(skb, packet, device_to_backend(skb, packet)) : DROP_NONE;
     if (reason)

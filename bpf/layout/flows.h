@@ -48,7 +48,7 @@ enum flow_flag {
         512, // The node's flow has its socket's tuple in place of an inner one (see flow/rebind.h).
     FLOW_BORROWS_SOURCE = 1024, // It was masqueraded on a device that had no address.
     FLOW_VIA_CONNTRACK = 2048,  // Conntrack translates it, and not tc (see flow/via_conntrack.h).
-    FLOW_HAIRPIN = 4096,        // Through the stack from a pod to itself. tc masquerades it as the frontend.
+    FLOW_HAIRPIN = 4096,        // Through the stack from a pod to itself, and masqueraded.
     FLOW_UNHOOKED = 8192,       // On the node's path, but from a pod that had no hook.
     FLOW_BY_ROOT = 16384,       // The node's, from a socket of user 0.
     FLOW_MOVING = 32768,        // The agent has been asked to move it into conntrack.

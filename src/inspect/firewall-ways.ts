@@ -35,6 +35,9 @@ const REASONS: Readonly<Record<Way, readonly Demand[]>> = {
 export const suitsSocketHook = ({ demands, isUnsure }: Decision): boolean =>
   !(demands & (1 << Demand.NO_SOCKET)) && (demands !== 0 || !isUnsure);
 
+/** Whether a rule or another tool's program may look at how the flow is translated. */
+export const isWatched = ({ by, reason }: FlowWay): boolean => by === 'conntrack' && reason !== NOT_CURRENT;
+
 export function wayOf(decision: Decision, { regions }: StoredReading): FlowWay {
   const way = decision.way as Way;
   const demand = REASONS[way].find((each) => decision.demands & (1 << each));

@@ -225,7 +225,10 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
     for (const [rules, outcome, finding, moved] of cases) {
       await load(n1, ...rules);
       await n1.rulesRead();
-      assert.equal(await outcomes(ext, n1.ip, far.nodePort, SILENCE), outcome);
+      assert.equal(
+        await outcomes(ext, n1.ip, far.nodePort, outcome === 'dropped' ? SILENCE : PATIENT),
+        outcome,
+      );
       assert.match((await forOutside()).join('\n'), finding);
       await load(n1, ...moved);
       await n1.rulesRead();
@@ -234,15 +237,54 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
     }
   });
 
+  test('doctor only warns of a closed health-check node port where some source may get past', async (t) => {
+    const { lab, n1, a1, ext } = it;
+    const spec = { type: 'LoadBalancer', externalTrafficPolicy: 'Local', endpoints: [a1] };
+    const service = await lab.service('checked', spec);
+    await lab.settled();
+    const setInput = (policy, rules) => {
+      const lines = [
+        '*filter',
+        `:INPUT ${policy}`,
+        '-F INPUT',
+        ...rules.map((rule) => `-A INPUT ${rule}`),
+        'COMMIT',
+      ];
+      return n1.exec(['iptables-restore', '--noflush'], { input: `${lines.join('\n')}\n` });
+    };
+    t.after(() => Promise.all([setInput('ACCEPT', []), service.delete()]));
+    const cases = [
+      ['ACCEPT', `-s ${ext.ip[4]} -j DROP`, []],
+      ['ACCEPT', '-p tcp --dport 30000:32767 -j REJECT', ['error']],
+      ['DROP', '-p tcp --dport 22 -j ACCEPT', ['error']],
+      ['DROP', `-s ${ext.ip[4]}/24 -j ACCEPT`, ['warning']],
+      ['DROP', '-m mark --mark 0x10000/0x10000 -j ACCEPT', ['warning']],
+      ['DROP', '-p tcp --dport 30000:32767 -j ACCEPT', []],
+    ];
+    for (const [policy, rule, severities] of cases) {
+      await setInput(policy, ['-m conntrack --ctstate ESTABLISHED -j ACCEPT', '-i lo -j ACCEPT', rule]);
+      const findings = (await firewallFindings(n1)).filter(({ problem }) => /health checks/.test(problem));
+      assert.deepEqual([rule, findings.map(({ severity }) => severity)], [rule, severities]);
+    }
+  });
+
+  test("a NAT chain's ban of one address closes nothing else, beside a DNAT that no flow meets", async () => {
+    const { n1, ext, far } = it;
+    const rules = [`ip saddr ${ext.otherIp[4]} drop`, 'meta l4proto tcp meta mark 0x77 redirect to :15001'];
+    await load(n1, chain('prerouting', rules, -110, 'nat'));
+    await n1.rulesRead();
+    assert.equal(await outcomes(ext, n1.ip, far.nodePort), 'b1 saw another');
+    assert.equal(await ext.probe(n1.ip[4], far.nodePort, { source: ext.otherIp[4], ...SILENCE }), 'dropped');
+  });
+
   test('doctor names the Service that lies between more banned addresses than there is room for', async () => {
     const { n1, b1, near, far } = it;
     const beside = [-1, 1].map((step) => b1.ip[4].replace(/\d+$/, (last) => Number(last) + step));
     const others = range(400).map((index) => `198.${18 + (index >> 8)}.${index & 255}.1`);
     await load(n1, chain('output', [`ip daddr { ${[...beside, ...others]} } drop`]));
     await n1.rulesRead();
-    const probe = ({ clusterIP }) =>
-      n1.probe(clusterIP[4], 80, { protocol: 'udp', ...SILENCE }).then(outcomeOf);
-    assert.deepEqual(await each([near, far], probe), ['a1', 'dropped']);
+    assert.equal(outcomeOf(await n1.probe(near.clusterIP[4], 80, { protocol: 'udp' })), 'a1');
+    assert.equal(await n1.probe(far.clusterIP[4], 80, { protocol: 'udp', ...SILENCE }), 'dropped');
     const [finding] = await firewallFindings(n1);
     assert.match(finding.problem, /more addresses or ports than veer has room for.* to default\/far that/);
   });

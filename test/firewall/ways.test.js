@@ -294,6 +294,20 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
     }
   });
 
+  test("a pod's flow to itself that one rule has stopped does not get past the next", async () => {
+    const { n1, a1, near } = it;
+    const rulesets = [
+      chain('forward', ['udp dport 8080 drop']),
+      chain('prerouting', ['fib daddr type local udp sport 8080 drop'], -300),
+    ];
+    for (const rules of rulesets) {
+      await load(n1, rules);
+      await n1.rulesRead();
+      const options = { protocol: 'udp', sourcePort: 4100, ...SILENCE };
+      assert.equal(await a1.probe(near.clusterIP[4], 80, options), 'dropped');
+    }
+  });
+
   test("a flow is masqueraded although one of kube-proxy's has left its replies' tuple in TIME-WAIT", async () => {
     const { n1, c1, a1, near } = it;
     const original = `-s ${c1.ip[4]} -d ${near.clusterIP[4]} -p tcp --sport 5000 --dport 80`;

@@ -1,6 +1,7 @@
 // The source that a backend sees, as bpf/flow/plan.h and reply_would_stray choose it.
 import type { Backend } from '../../model/plan.js';
 import { cidrContains, familyOf, parseCidr } from '../../support/address.js';
+import { isWatched } from '../firewall-ways.js';
 import type { Target } from './query.js';
 import type { Exit, PodRule, Ruling, Witness } from './witness.js';
 
@@ -53,8 +54,10 @@ export function sourceSeenBy(
   });
   if (client.arrival === 'node')
     return seen('node-client', exit.to === 'host' ? backend.address : exit.source);
-  if (client.arrival === 'pod' && client.address === backend.address)
-    return seen('hairpin', ruling.wayTo?.(backend).by === 'conntrack' ? exit.source : target.address);
+  if (client.arrival === 'pod' && client.address === backend.address) {
+    const way = ruling.wayTo?.(backend);
+    return seen('hairpin', way && isWatched(way) ? exit.source : target.address);
+  }
   // SNAT happens at the device that a packet leaves by, and this one leaves by none.
   if (exit.to === 'host') return seen('host-backend', client.address);
   const rule = whyMasqueraded(ruling, backend, witness);

@@ -31,7 +31,7 @@ const SOURCE_RULES: Readonly<Record<SourceRule, string>> = {
   kept: "The client's address is kept.",
   'host-backend': "A backend at one of this node's addresses sees the client's address.",
   hairpin:
-    "A client that is its own backend would discard its own address, so it sees the frontend's, or through conntrack the node's.",
+    "A client that is its own backend would discard its own address, so it sees the frontend's, or the node's where the firewall may look at it.",
   'node-client': "The node's own flows take its address on the way to the backend.",
   'masquerade-all': 'The source is masqueraded, because of --masquerade-all.',
   'not-a-pod': 'The source is masqueraded, because the client of a cluster IP is not a pod.',

@@ -91,16 +91,14 @@ export class Inquiry {
   ): Promise<Hit[]> {
     const hits: Hit[][] = [];
     for (const { chain, hook, flows, parts, view, isReply, entersAlike } of stops) {
-      const present = this.walker.traitsOf(chain) & traits;
-      if (!present) continue;
+      if (!(this.walker.traitsOf(chain) & traits)) continue;
       const other = entersAlike && (translator === entersAlike ? 'kubeProxy' : entersAlike);
-      const search = {
-        view: view(translator, age),
-        unlike: other && view(other, age),
-        traits,
-        ...((guess || (hook.isNat && !(present & Trait.STOPS))) && this.#guess),
-      };
-      const found = await this.walker.search(chain, [flows], search);
+      const views = { view: view(translator, age), unlike: other && view(other, age) };
+      const guessed = guess ? traits : hook.isNat ? traits & ~Trait.STOPS : 0;
+      const found = [
+        ...(await this.walker.search(chain, [flows], { ...views, traits: traits & ~guessed })),
+        ...(await this.walker.search(chain, [flows], { ...views, traits: guessed, ...this.#guess })),
+      ];
       // Such a chain is bound to some devices, so no flow is sure to meet it.
       const isOnDevices = hook.name === 'ingress' || hook.name === 'egress';
       hits.push(

@@ -4,7 +4,7 @@ import { generate, nodeOf } from './generate.js';
 import { isAnswered } from './observe.js';
 import { play } from './play.js';
 
-/** An answer as tc gives it: with the hairpin source of docs/differences.md. */
+/** An answer with the hairpin source of docs/differences.md. */
 function withVeersHairpin(answer, { client, frontend }) {
   if (frontend === 'nodePort' || nodeOf(client) === client) return answer;
   const hairpin = `${client} saw ${nodeOf(client)}`;
@@ -69,7 +69,7 @@ function compareProbes(report, proxy, round, { services, probes, rules }, [refer
     if (rules) report.rules.probes++;
     if (rules && !reference.answer.includes(references.unruled[index])) report.rules.changed++;
     const expected = proxy === 'veer' ? withVeersHairpin(reference.answer, probe) : reference.answer;
-    // Rules can send a hairpin through conntrack, where it has kube-proxy's source.
+    // A rule that needs a hairpin in conntrack gives it kube-proxy's source.
     const actual = proxy === 'veer' && rules ? withVeersHairpin(result.answer, probe) : result.answer;
     if (String(expected) === String(actual)) continue;
 
