@@ -144,14 +144,10 @@ for (const [mode, other] of [
       underTraffic(async () => {
         const hooked = () => n1.metric('veer_hooked_devices', { kind: 'pod' });
         const podsBefore = await hooked();
-        n1.proxy.child.kill('SIGSTOP');
-        let pod;
-        try {
+        const pod = await n1.proxy.whilePaused(async () => {
           await n1.configure(Array.from({ length: 5000 }, (_, n) => `link set lo mtu ${65535 + (n % 2)}`));
-          pod = await lab.addPod(`late-${mode}`, n1);
-        } finally {
-          n1.proxy.child.kill('SIGCONT');
-        }
+          return lab.addPod(`late-${mode}`, n1);
+        });
         await until('the hook', async () => (await hooked()) === podsBefore + 1);
         assert.ok((await repairs('netlink')) >= 1);
         await reachesWeb(pod);

@@ -98,16 +98,11 @@ describe('overload', { concurrency: true }, () => {
     const remote = await lab.service('remote', { type: 'LoadBalancer', endpoints: [lab.b1] });
     await lab.routeTo(n3, remote.loadBalancerIP);
     await lab.settled({ nodes: [n3] });
-    let pod, beforeHook;
-    n3.proxy.child.kill('SIGSTOP');
-    try {
-      pod = await lab.addPod('c3', n3, { serve: false });
-      beforeHook = await Promise.all(
-        lab.families.map((family) => pod.connect(remote.clusterIP[family], 80, PATIENT)),
-      );
-    } finally {
-      n3.proxy.child.kill('SIGCONT');
-    }
+    const [pod, ...beforeHook] = await n3.proxy.whilePaused(async () => {
+      const added = await lab.addPod('c3', n3, { serve: false });
+      const opening = lab.families.map((family) => added.connect(remote.clusterIP[family], 80, PATIENT));
+      return [added, ...(await Promise.all(opening))];
+    });
     await n3.hooked(pod);
     await n3.rulesRead();
     const paths = lab.families.flatMap((family) => [

@@ -5,7 +5,6 @@ import { combinations, each } from '../parity/concurrency.js';
 
 export const SILENCE = { timeout: 400 };
 export const PATIENT = { timeout: 10_000 };
-export const PORTS = 'meta l4proto { tcp, udp } th';
 export const EVERY_KIND = combinations([4, 6], ['tcp', 'udp']);
 
 let controlPlane;
@@ -34,13 +33,12 @@ export function outcomes(client, addresses, port, options) {
 }
 
 export async function whileAway(node, signal, action) {
-  if (signal === 'SIGSTOP') node.proxy.child.kill(signal);
-  else await node.proxy.stop(signal);
+  const pauses = signal === 'SIGSTOP';
+  if (!pauses) await node.proxy.stop(signal);
   try {
-    await action();
+    await (pauses ? node.proxy.whilePaused(action) : action());
   } finally {
-    if (signal === 'SIGSTOP') node.proxy.child.kill('SIGCONT');
-    else await node.restartProxy();
+    if (!pauses) await node.restartProxy();
     await node.lab.settled();
   }
 }

@@ -5,7 +5,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { withFaults } from '../cluster/agent-helpers.js';
 import { outcomeOf, until } from '../lab/index.js';
 import { each, range } from '../parity/concurrency.js';
-import { chain, forFamilies } from '../parity/rules.js';
+import { chain, forFamilies, PORTS } from '../parity/rules.js';
 import {
   EVERY_KIND,
   inLab,
@@ -14,7 +14,6 @@ import {
   nft,
   outcomes,
   PATIENT,
-  PORTS,
   SILENCE,
   trackedDestination,
 } from './host-table.js';

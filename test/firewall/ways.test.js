@@ -6,7 +6,7 @@ import { outcomeOf, until } from '../lab/index.js';
 import { tcpSocket } from '../lab/sockets.js';
 import { veerWithoutConntrack } from '../lab/without-conntrack.js';
 import { combinations, each, range } from '../parity/concurrency.js';
-import { chain, forFamilies } from '../parity/rules.js';
+import { chain, forFamilies, PORTS } from '../parity/rules.js';
 import { busyDatagrams, busyStream, serveStream } from './busy-stream.js';
 import {
   EVERY_KIND,
@@ -16,7 +16,6 @@ import {
   nft,
   outcomes,
   PATIENT,
-  PORTS,
   SILENCE,
   trackedDestination,
   whileAway,

@@ -53,6 +53,16 @@ export class Process {
     return this.stop('SIGKILL');
   }
 
+  /** Runs `action` while the process is stopped, and gives its result. */
+  async whilePaused(action) {
+    this.child.kill('SIGSTOP');
+    try {
+      return await action();
+    } finally {
+      this.child.kill('SIGCONT');
+    }
+  }
+
   #keep(text) {
     this.logs += text;
     if (this.logs.length > 2 * KEPT_CHARACTERS) this.logs = this.logs.slice(-KEPT_CHARACTERS);

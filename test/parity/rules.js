@@ -6,3 +6,6 @@ export const chain = (hook, rules, priority = 0, type = 'filter') =>
 /** One rule for each family. `rule(ip, family)` gets nftables' name for the family. */
 export const forFamilies = ({ families }, rule) =>
   families.flatMap((family) => rule(family === 4 ? 'ip' : 'ip6', family));
+
+/** Put `sport` or `dport` behind it, to match a port of TCP and UDP alike. */
+export const PORTS = 'meta l4proto { tcp, udp } th';

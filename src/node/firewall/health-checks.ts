@@ -59,14 +59,16 @@ export async function healthCheckDrops(
 ): Promise<InputDrop[]> {
   const facts = nodeFactsOf(view);
   const walker = new Walker(ruleset, { ...facts, ipset: () => undefined }, () => undefined);
+  const fromOutside = checksFromOutside(view, facts);
   const found: InputDrop[] = [];
   for (const family of FAMILIES) {
     const ofFamily = checks.filter(({ clusterIPs }) => clusterIPs.some((each) => familyOf(each) === family));
+    if (ofFamily.length === 0) continue;
     for (const stop of forwardedStops({ family, chains: ruleset.baseChains, facts })) {
       const { chain, hook, flows, view: viewOf } = stop;
       if (hook.name !== 'input' || !isOpenedByKubeProxy(chain)) continue;
       // Under tc, a flow to the node looks like one that nothing has translated.
-      const hits = await walker.search(chain, overlap(flows, checksFromOutside(view, facts)), {
+      const hits = await walker.search(chain, overlap(flows, fromOutside), {
         view: viewOf('tc', 'new'),
         traits: Trait.STOPS | Trait.ENDS,
       });

@@ -4,7 +4,7 @@ import { BACKEND_PORT, outcomeOf } from '../../lab/index.js';
 import { sendRaw } from '../../lab/raw.js';
 import { combinations, each } from '../concurrency.js';
 import { everydayTraffic } from '../everyday.js';
-import { chain, forFamilies } from '../rules.js';
+import { chain, forFamilies, PORTS } from '../rules.js';
 import { target } from '../targets.js';
 import { behaviour } from '../trial.js';
 
@@ -15,7 +15,6 @@ const needingConntrack = (applies = () => true) => ({
   alone: true,
   when: (setting) => FIREWALLED.when(setting) && setting.mode !== 'no-conntrack' && applies(setting),
 });
-const PORTS = 'meta l4proto { tcp, udp } th';
 const otherAddressOf = (ext) => ({ name: 'another outside address', host: ext, ip: ext.otherIp });
 
 /** A firewall like firewalld's, which lets in only what is being translated. */
