@@ -139,7 +139,7 @@ export const behaviours = [
       );
       await t.expect(n1, pod.at.clusterIP, [a1]);
     },
-    { alone: true },
+    { alone: true, when: ({ mode }) => mode !== 'no-conntrack' },
   ),
 
   behaviour(
@@ -154,7 +154,7 @@ export const behaviours = [
       await t.firewall(n1, chain('prerouting', rules, -110));
       await t.expect(c1, at.clusterIP, 'dropped');
     },
-    needingConntrack(),
+    FIREWALLED,
   ),
 
   behaviour(
