@@ -11,6 +11,7 @@ import { ProxyHealth } from '../../dist/health/proxy-health.js';
 import { startServers } from '../../dist/health/servers.js';
 import { kubeProxyRules } from '../../dist/node/firewall/kube-proxy.js';
 import { readRuleset } from '../../dist/node/firewall/read/watcher.js';
+import { pastStartRace } from '../lab/kube-proxy.js';
 import * as objects from '../lab/objects.js';
 import { exec, Process } from '../lab/process.js';
 import { recordingLog } from '../lab/recording-log.js';
@@ -70,7 +71,12 @@ before(async () => {
     'oom-score-adj': '0',
     'iptables-min-sync-period': '0s',
   });
-  kubeProxy = new Process([tool('kube-proxy'), ...flags.map(([name, value]) => `--${name}=${value}`)]);
+  const start = async () => {
+    kubeProxy = new Process([tool('kube-proxy'), ...flags.map(([name, value]) => `--${name}=${value}`)]);
+    await kubeProxyAnswers(PORTS.metrics, '/metrics', /rules_last_timestamp_seconds{ip_family="IPv4"/);
+    await kubeProxyAnswers(PORTS.health, '/healthz', /IPv4.*IPv6/);
+  };
+  await pastStartRace(start, () => kubeProxy);
   const { settings } = await loadSettings(new Map(flags));
   const healthzBindAddress = { ...settings.healthzBindAddress, port: PORTS.health + 1 };
   const metricsBindAddress = { ...settings.metricsBindAddress, port: PORTS.metrics + 1 };
@@ -82,8 +88,6 @@ before(async () => {
   });
   health.setNode({ leaving: false });
   health.synced();
-  await kubeProxyAnswers(PORTS.metrics, '/metrics', /rules_last_timestamp_seconds{ip_family="IPv4"/);
-  await kubeProxyAnswers(PORTS.health, '/healthz', /IPv4.*IPv6/);
 });
 
 after(async () => {

@@ -6,6 +6,7 @@ import { leaseHolds } from '../../dist/dataplane/firewall-map.js';
 import { CLUSTER_CIDR, inFamilies, NODE_NETWORK, podNetwork } from './addresses.js';
 import { FLAVOURS } from './flavours.js';
 import { Host } from './host.js';
+import { pastStartRace } from './kube-proxy.js';
 import * as objects from './objects.js';
 import { BPFFS, CGROUP, SCRATCH } from './sandbox.js';
 import { REPOSITORY, tool } from './tools.js';
@@ -13,12 +14,6 @@ import { REPOSITORY, tool } from './tools.js';
 const VEER = [process.execPath, join(REPOSITORY, 'dist/cli/main.js')];
 const HEALTH_PORT = 10256;
 const METRICS_PORT = 10249;
-
-/**
- * kube-proxy 1.34 registers its Node handlers while its informer is already calling them, and now and then
- * panics on one that is half written. The lab then starts it again, as a kubelet would.
- */
-const KUBE_PROXY_START_RACE = /^panic: .*nil pointer[^]*pkg\/proxy\/config\.\(?\*?(New)?Node\w*Config/m;
 
 /** Gives a command the read-only /sys of its own network namespace, as a host-network pod has. */
 const WITH_OWN_SYSFS = [
@@ -112,18 +107,16 @@ export class Node extends Host {
   }
 
   /** Starts the real kube-proxy in `mode`. The other options are those of `startVeer`. */
-  async startKubeProxy(options = {}) {
+  startKubeProxy(options = {}) {
     const { mode = 'nftables', wrapper = [], ready = true } = options;
     // The minimum sync period applies to both modes.
     const own = [`--proxy-mode=${mode}`, '--iptables-min-sync-period=0s'];
-    try {
+    const start = async () => {
       await this.#start(mode, [...wrapper, tool('kube-proxy'), ...own], options);
       if (ready) await this.proxy.logged(/"Caches are synced" controller="service config"/);
       return this.proxy;
-    } catch (error) {
-      if (!KUBE_PROXY_START_RACE.test(this.proxy.logs)) throw error;
-      return this.startKubeProxy(options);
-    }
+    };
+    return pastStartRace(start, () => this.proxy);
   }
 
   /** Starts the last proxy again, with these options changed. */
