@@ -8,6 +8,7 @@ import { exec, Process } from './process.js';
 import './sandbox.js';
 import { tcpSocket } from './sockets.js';
 import { syscall } from './syscalls.js';
+import { until } from './wait.js';
 
 const HOME = openSync('/proc/self/ns/net', 'r');
 
@@ -22,6 +23,9 @@ const SYSCTLS = {
   'net/ipv6/conf/default/accept_dad': 0,
   'net/ipv6/conf/default/accept_ra': 0,
 };
+
+/** A line of /proc/net/if_inet6 whose flags, the fifth field, have IFA_F_TENTATIVE (0x40). */
+const TENTATIVE_ADDRESS = /^(\S+ ){4}[4-7c-f]. /m;
 
 const sysctlPath = (key) => `/proc/sys/${key.includes('/') ? key : key.replaceAll('.', '/')}`;
 
@@ -71,8 +75,17 @@ export class Host {
   }
 
   /** Runs `ip` commands in one batch. */
-  configure(...commands) {
-    return this.exec(['ip', '-batch', '-'], { input: `${commands.flat(Infinity).join('\n')}\n` });
+  async configure(...commands) {
+    await this.exec(['ip', '-batch', '-'], { input: `${commands.flat(Infinity).join('\n')}\n` });
+    await this.addressesReady();
+  }
+
+  /** Even with DAD off, a new IPv6 address is tentative and has no local route until a kernel thread gets to it. */
+  addressesReady() {
+    const list = () => this.within(() => readFileSync('/proc/thread-self/net/if_inet6', 'utf8'));
+    return until(`the addresses of ${this.name}`, () => this.closed || !TENTATIVE_ADDRESS.test(list()), {
+      interval: 1,
+    });
   }
 
   /** Reads or writes a sysctl of this namespace. Write the key with slashes if a device name has a dot. */

@@ -1,6 +1,6 @@
 import { BACKEND_PORT, withPrefix } from '../lab/index.js';
 import { each } from './concurrency.js';
-import { addAddress, addCable, addressOnLink } from './wiring.js';
+import { addCable, addressOnLink } from './wiring.js';
 
 const BACKEND_ADDRESS = { 4: '172.31.0.1', 6: 'fd00:31::1' };
 const FIRST_LINK = 10;
@@ -16,7 +16,7 @@ export async function backendBehindLinks(t, nodes) {
   const { lab } = t;
   const backend = await t.host();
   backend.ip = lab.only(BACKEND_ADDRESS);
-  await backend.configure(Object.values(backend.ip).map((address) => addAddress(address, 'lo')));
+  await backend.configure(Object.values(backend.ip).map((address) => `address add ${address} dev lo`));
   await t.serve(backend, BACKEND_PORT);
 
   const deviceOf = (node) => `link${node.number}`;

@@ -114,6 +114,7 @@ export class Trial {
       await run('add');
       this.after(() => run('delete'));
     }
+    await host.addressesReady();
   }
 
   /** Adds an nftables table for both families. The result reads its named counters, or removes it early. */

@@ -14,13 +14,9 @@ export const addressOnLink = (lab, number, host) =>
 
 const endsOf = (lab, number) => [1, 2].map((end) => addressOnLink(lab, number, end));
 
-/** Without `nodad` an IPv6 address is tentative until a kernel thread gets to it, even where DAD is off. */
-export const addAddress = (address, device) =>
-  `address add ${address} dev ${device} ${address.includes(':') ? 'nodad' : ''}`;
-
 const bringUp = (host, device, ip) =>
   host.configure(
-    Object.values(ip).map((address) => addAddress(withPrefix(address), device)),
+    Object.values(ip).map((address) => `address add ${withPrefix(address)} dev ${device}`),
     `link set ${device} up`,
   );
 

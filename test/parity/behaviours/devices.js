@@ -10,7 +10,7 @@ import { each } from '../concurrency.js';
 import { proxyOptions } from '../modes.js';
 import { frontendsOf, target } from '../targets.js';
 import { behaviour, underVeer } from '../trial.js';
-import { addAddress, addressOnLink, untilServed } from '../wiring.js';
+import { addressOnLink, untilServed } from '../wiring.js';
 
 const ALONE = { alone: true };
 const MACVLAN_MAC = '02:00:00:00:77:01';
@@ -34,7 +34,7 @@ async function addMacvlan(t, { host = t.lab.n1, addresses }) {
   );
   t.after(() => host.configure('link delete mv0'));
   await host.configure(
-    addresses.map((address) => addAddress(address, 'mv0')),
+    addresses.map((address) => `address add ${address} dev mv0`),
     'link set mv0 up',
   );
 }
@@ -133,10 +133,7 @@ export const behaviours = [
       const { a1, c1, n1, rtr, ext } = lab;
       const [own, far] = [1, 2].map((end) => addressOnLink(lab, 7, end));
       await addMacvlan(t, { addresses: Object.values(own).map(withPrefix) });
-      await t.add(
-        rtr,
-        (family) => `address ${withPrefix(far[family])} dev eth0${family === 6 ? ' nodad' : ''}`,
-      );
+      await t.add(rtr, (family) => `address ${withPrefix(far[family])} dev eth0`);
       await addressFramesToMacvlan(t, own);
       await t.serve(rtr, 8092, { addresses: Object.values(far) });
       const [behind, inside] = await Promise.all([
