@@ -6,6 +6,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { isDeepStrictEqual } from 'node:util';
 import type { Dataplane } from '../dataplane/dataplane.js';
 import {
+  endLease,
   leaseHolds,
   readReading,
   renewLease,
@@ -93,7 +94,7 @@ export class FirewallFollower {
     follower.#tick();
     // One turn after the timer, when any news that waited during a stall has been read.
     setInterval(() => setImmediate(() => follower.#tick()), RENEWAL_MS).unref();
-    process.once('exit', () => renewLease(options.dataplane, 0));
+    process.once('exit', () => endLease(options.dataplane));
     return follower;
   }
 

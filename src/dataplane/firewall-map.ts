@@ -36,6 +36,11 @@ export function renewLease(maps: Maps, milliseconds: number): void {
   writeLease(maps, { expires: addon().monotonicNs() + BigInt(milliseconds) * 1_000_000n });
 }
 
+/** The programs read a clock that lags by up to a tick, so a lease that ended now would still hold for them. */
+export function endLease(maps: Maps): void {
+  writeLease(maps, { expires: 0n });
+}
+
 export function leaseHolds(maps: Maps, forMilliseconds = 0): boolean {
   return readLease(maps).expires > addon().monotonicNs() + BigInt(forMilliseconds) * 1_000_000n;
 }

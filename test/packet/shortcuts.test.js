@@ -1,6 +1,7 @@
 // A connection that has been granted a shortcut, packet by packet.
 import assert from 'node:assert/strict';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { endLease } from '../../dist/dataplane/firewall-map.js';
 import { shortcutOffer } from '../../dist/dataplane/layout.generated.js';
 import { CONNTRACK_OBJECT, PLAIN_OBJECT } from '../../dist/dataplane/load.js';
 import { Connection } from './connection.js';
@@ -50,6 +51,17 @@ packetTest('packets like one that the stack let through go the short way', TCP, 
     );
     node.journey(backendPacket, ['ingress', 'stranger', 'next']);
     node.journey(backendPacket, ['ingress', 'eth0', 'redirect', { ...restored, ttl: 63 }]);
+  });
+});
+
+packetTest('no shortcut is learnt once the agent has given its lease back', TCP, async ({ node, at }) => {
+  await node.serve(['remote']);
+  const { long } = waysOf(at, 'client', 'remote', ['eth0']);
+  withinOneTick(() => {
+    const { clientPacket } = granted(node, at, 'client');
+    endLease(node);
+    node.journey(clientPacket, ...long);
+    node.journey(clientPacket, long[0]);
   });
 });
 
