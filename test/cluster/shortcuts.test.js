@@ -2,6 +2,7 @@ import assert from 'node:assert/strict';
 import { once } from 'node:events';
 import { after, before, describe, test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { conntrackEntryOf } from '../firewall/inspect.js';
 import { startControlPlane } from '../lab/control-plane.js';
 import { startLab } from '../lab/index.js';
 import { CHUNK, eventCount, exchange, speedUp } from '../lab/shortcuts.js';
@@ -19,11 +20,6 @@ const STRICT_FIREWALL = `table inet strict {
 let controlPlane;
 before(async () => (controlPlane = await startControlPlane()));
 after(() => controlPlane.close());
-
-async function conntrackState(node, port) {
-  const { stdout } = await node.exec(['cat', '/proc/net/nf_conntrack']);
-  return new RegExp(`tcp +6 \\d+ (\\w+) src=\\S+ dst=\\S+ sport=${port} dport=8080`).exec(stdout)?.[1];
-}
 
 for (const flavour of ['ptp', 'bridge', 'vxlan']) {
   describe(`shortcuts on ${flavour}, behind a firewall that drops invalid packets`, () => {
@@ -46,15 +42,12 @@ for (const flavour of ['ptp', 'bridge', 'vxlan']) {
       ]) {
         const connection = await client.connect(address, port);
         await speedUp(connection, lab.n1);
-        const { localPort } = connection.first;
-        assert.equal(await conntrackState(lab.n1, localPort), 'ESTABLISHED');
+        const state = async () => (await conntrackEntryOf(lab.n1, client, connection.first))?.state;
+        assert.equal(await state(), 'ESTABLISHED');
         const closed = once(connection.socket, 'close');
         connection.socket.end();
         await closed;
-        await until(
-          'conntrack sees the end',
-          async () => (await conntrackState(lab.n1, localPort)) === 'TIME_WAIT',
-        );
+        await until('conntrack sees the end', async () => (await state()) === 'TIME_WAIT');
       }
       const { stdout } = await lab.n1.exec(['nft', 'list', 'table', 'inet', 'strict']);
       assert.match(stdout, /invalid counter packets 0 /);

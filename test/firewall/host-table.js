@@ -17,12 +17,6 @@ export const load = (node, ...chains) =>
 export const json = async (node, ...args) =>
   JSON.parse((await node.veer([...args, '-o', 'json'], { check: false })).stdout);
 
-/** What conntrack takes for the destination of the flow from that port. */
-export async function trackedDestination(node, { localPort }) {
-  const { stdout } = await node.exec(['cat', '/proc/net/nf_conntrack']);
-  return Number(new RegExp(`^[^=]*src=\\S+ dst=\\S+ sport=${localPort} dport=(\\d+)`, 'm').exec(stdout)?.[1]);
-}
-
 export function outcomes(client, addresses, port, options) {
   return each(EVERY_KIND, async ([family, protocol]) => {
     const result = await client.probe(addresses[family], port, { protocol, ...options });

@@ -6,18 +6,8 @@ import { withFaults } from '../cluster/agent-helpers.js';
 import { outcomeOf, until } from '../lab/index.js';
 import { each, range } from '../parity/concurrency.js';
 import { chain, forFamilies, PORTS } from '../parity/rules.js';
-import {
-  EVERY_KIND,
-  inLab,
-  json,
-  load,
-  nft,
-  outcomes,
-  PATIENT,
-  SILENCE,
-  trackedDestination,
-} from './host-table.js';
-import { firewallFindings, READING_TIME } from './inspect.js';
+import { EVERY_KIND, inLab, json, load, nft, outcomes, PATIENT, SILENCE } from './host-table.js';
+import { firewallFindings, READING_TIME, trackedPort } from './inspect.js';
 
 async function applyFixes(node) {
   const findings = await firewallFindings(node);
@@ -367,7 +357,7 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
       assert.equal(await outcomes(ext, n1.ip, near.nodePort, SILENCE), 'dropped');
     }
     await n1.rulesRead();
-    assert.equal(await trackedDestination(n1, await ext.probe(n1.ip[4], far.nodePort)), 8080);
+    assert.equal(await trackedPort(n1, ext, n1.ip[4], far.nodePort), 8080);
   });
 
   // Last, because a legacy table keeps its hooks for good.

@@ -8,19 +8,8 @@ import { veerWithoutConntrack } from '../lab/without-conntrack.js';
 import { combinations, each, range } from '../parity/concurrency.js';
 import { chain, forFamilies, PORTS } from '../parity/rules.js';
 import { busyDatagrams, busyStream, serveStream } from './busy-stream.js';
-import {
-  EVERY_KIND,
-  inLab,
-  json,
-  load,
-  nft,
-  outcomes,
-  PATIENT,
-  SILENCE,
-  trackedDestination,
-  whileAway,
-} from './host-table.js';
-import { firewallFindings, translatedByConntrack } from './inspect.js';
+import { EVERY_KIND, inLab, json, load, nft, outcomes, PATIENT, SILENCE, whileAway } from './host-table.js';
+import { conntrackEntryOf, firewallFindings, trackedPort, translatedByConntrack } from './inspect.js';
 
 const closing = ({ nodePort }) =>
   chain('prerouting', [`${PORTS} dport ${nodePort} drop comment "closed"`], -110);
@@ -88,9 +77,9 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
     );
     await n1.rulesRead();
     const guarded = await ext.connect(n1.ip[4], near.nodePort);
-    assert.equal(await trackedDestination(n1, guarded.first), near.nodePort);
-    assert.equal(await trackedDestination(n1, await ext.probe(n1.ip[4], far.nodePort)), 8080);
-    assert.equal(await trackedDestination(n1, await c1.probe(near.clusterIP[4], 80)), 8080);
+    assert.equal((await conntrackEntryOf(n1, ext, guarded.first)).port, near.nodePort);
+    assert.equal(await trackedPort(n1, ext, n1.ip[4], far.nodePort), 8080);
+    assert.equal(await trackedPort(n1, c1, near.clusterIP[4], 80), 8080);
 
     const rule =
       /^the rule with handle \d+ of chain prerouting-filter-110 in nftables inet host \("no echo"\)$/;
@@ -109,7 +98,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
     assert.match((await n1.veer(['status'])).stdout, /pods and outside +conntrack +the rule with handle/);
 
     await guarded.check({ size: 10_000 });
-    const [flow] = await json(n1, 'flows', `--port=${guarded.first.localPort}`);
+    const [flow] = await json(n1, 'flows', `--address=${ext.ip[4]}`, `--port=${guarded.first.localPort}`);
     assert.deepEqual([flow.path, flow.state], ['conntrack', 'established']);
     assert.ok(flow.bytesToBackend > 10_000 && flow.bytesFromBackend > 10_000);
     assert.deepEqual(await firewallFindings(n1), []);
@@ -119,10 +108,10 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
     test(`after ${signal}, a new rule still closes a node port`, () =>
       whileAway(it.n1, signal, async () => {
         const { n1, c1, ext, near, far } = it;
-        await until('the lease to run out', async () => {
-          const result = await c1.probe(far.clusterIP[4], 80);
-          return (await trackedDestination(n1, result)) === 80;
-        });
+        await until(
+          'the lease to run out',
+          async () => (await trackedPort(n1, c1, far.clusterIP[4], 80)) === 80,
+        );
         await load(n1, closing(near));
         assert.equal(await outcomes(ext, n1.ip, near.nodePort, SILENCE), 'dropped');
         assert.equal(await outcomes(ext, n1.ip, far.nodePort), 'b1 saw another');
@@ -143,7 +132,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
         ),
         ([[client, ip, port], [family, protocol]]) => client.connect(ip[family], port, { protocol }),
       );
-      assert.equal(await trackedDestination(n1, flows[0].first), 80);
+      assert.equal((await conntrackEntryOf(n1, c1, flows[0].first)).port, 80);
       await n1.flushFirewall();
       for (const flow of flows) assert.deepEqual(await flow.check(), flow.first);
       assert.equal(await outcomes(c1, far.clusterIP, 80), 'b1 saw it');
@@ -289,7 +278,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
     assert.equal(later[0].first.source, await explained());
     for (const flow of [...earlier, ...later]) {
       assert.deepEqual(await flow.check(), flow.first);
-      assert.equal(await trackedDestination(n1, flow.first), 80);
+      assert.equal((await conntrackEntryOf(n1, a1, flow.first, flow.options.protocol)).port, 80);
     }
   });
 
