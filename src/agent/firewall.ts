@@ -1,8 +1,7 @@
 // Keeps the programs' reading of the node's firewall current, and vouches for it with a lease.
 //
-// Without a lease, new flows go through conntrack and nothing takes a shortcut, which is exact whatever the rules
-// have become. So a slow reading, a stalled agent or a dead one costs only speed.
-import { setTimeout as sleep } from 'node:timers/promises';
+// Without a lease, new flows go through conntrack and nothing takes a shortcut. So a new filter rule holds even
+// with a slow reading, a stalled agent or a dead one. docs/firewall.md lists the rules that wait for the agent.
 import { isDeepStrictEqual } from 'node:util';
 import type { Dataplane } from '../dataplane/dataplane.js';
 import {
@@ -18,25 +17,21 @@ import { familiesOf, nodeFactsOf, type NodeFacts } from '../node/firewall/node-f
 import { addOwnTable, removeOwnTable } from '../node/firewall/own-table.js';
 import { RuleWatcher } from '../node/firewall/read/watcher.js';
 import type { Demanded } from '../node/firewall/inquiry.js';
-import { readDemands } from '../node/firewall/reading.js';
+import { readNat, type Reading } from '../node/firewall/reading.js';
 import { isPossible, planRegions } from '../node/firewall/regions.js';
 import { OWN_TABLE, type Ruleset } from '../node/firewall/rules.js';
+import type { Pace } from '../node/firewall/walk.js';
 import type { NodeNetwork } from '../node/network.js';
 import { FAMILIES, type Family } from '../support/address.js';
 import { messageOf } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
 import { pauseIfDue } from '../support/pacing.js';
+import { ReadingQueue, type QueuedReading } from './reading-queue.js';
 
 const LEASE_MS = 500;
 const RENEWAL_MS = 100;
 /** How long the old reading still counts after a change. */
 const GRACE_MS = 40;
-/** In the long run, reading takes at most this share of the agent's time. */
-const SHARE_OF_TIME = 0.25;
-/** But it may be ahead of that share by this much, for a burst of changes. */
-const CREDIT_MS = 4000;
-/** So many readings in a row may be given up because the rules have changed again. */
-const MOST_RESTARTS = 8;
 /** Of an earlier reading's regions, so that those of the rules that can be read have room too. */
 const MOST_KEPT = 192;
 /** A firewall that reloads is without its rules for a moment. */
@@ -49,6 +44,12 @@ interface Circumstances {
   readonly hasForeignPrograms: boolean;
 }
 
+/** What one reading is made from. */
+interface Subject {
+  readonly ruleset: Ruleset;
+  readonly circumstances: Circumstances;
+}
+
 export interface FirewallOptions {
   readonly dataplane: Dataplane;
   readonly network: NodeNetwork;
@@ -57,27 +58,35 @@ export interface FirewallOptions {
   readonly onFailure: (error: unknown) => void;
 }
 
-class Outdated extends Error {}
+const isPartial = ({ ruleset }: Subject): boolean => ruleset.failures.length > 0;
 
 export class FirewallFollower {
   #watcher!: RuleWatcher;
   #circumstances: Circumstances;
   #networkChanges: number;
-  /** What the reading in force was made from. */
-  #read: { ruleset: Ruleset; circumstances: Circumstances } | undefined;
-  /** Its demands, of which the first are those of the NAT chains. */
-  #demands: readonly Demanded[] = [];
-  #natCount = 0;
+  /** What the newest reading is made from. It may still be under way. */
+  #asked: Subject | undefined;
+  /** What the last finished reading was made from. */
+  #read: Subject | undefined;
+  /**
+   * Until a reading is whole, flows go through conntrack, and their entries have to do the CNI's NAT. So the NAT
+   * chains are read in a queue of their own, where no slow reading of the other rules holds them up.
+   */
+  readonly #natQueue: ReadingQueue;
+  readonly #restQueue: ReadingQueue;
+  #natDemands: readonly Demanded[] = [];
+  #isNatPartial = false;
+  #otherDemands: readonly Demanded[] = [];
   /** While some rules cannot be read: what was in force before, which may stem from those. */
   #kept: StoredReading | undefined;
-  #reading = false;
-  #paidUntil = 0;
   #tableUnneededSince: number | undefined;
   #lastWarning = '';
 
   private constructor(private readonly options: FirewallOptions) {
     this.#networkChanges = options.network.changes;
     this.#circumstances = this.#observe();
+    this.#natQueue = new ReadingQueue(options.onFailure);
+    this.#restQueue = new ReadingQueue(options.onFailure, this.#natQueue);
   }
 
   /** Resolves once the programs have a reading. */
@@ -88,9 +97,8 @@ export class FirewallFollower {
       onStale: () => follower.#shortenLease(),
       onChange: () => follower.#catchUp(),
     });
-    follower.#reading = true;
-    await follower.#readOnce(false);
-    follower.#reading = false;
+    const rest = await follower.#readNat(follower.#newSubject(), pauseIfDue);
+    await rest.run(pauseIfDue);
     follower.#tick();
     // One turn after the timer, when any news that waited during a stall has been read.
     setInterval(() => setImmediate(() => follower.#tick()), RENEWAL_MS).unref();
@@ -102,8 +110,13 @@ export class FirewallFollower {
     return this.#watcher.current;
   }
 
-  get #isCurrent(): boolean {
-    return this.#read?.ruleset === this.#watcher.current && this.#read?.circumstances === this.#circumstances;
+  #isCurrent(subject: Subject | undefined): boolean {
+    return subject?.ruleset === this.#watcher.current && subject.circumstances === this.#circumstances;
+  }
+
+  #newSubject(): Subject {
+    this.#followNetwork();
+    return (this.#asked = { ruleset: this.#watcher.current, circumstances: this.#circumstances });
   }
 
   #observe(): Circumstances {
@@ -121,7 +134,7 @@ export class FirewallFollower {
   }
 
   #renewLease(): void {
-    if (this.#isCurrent && this.#watcher.isCurrent && this.#watcher.current.failures.length === 0)
+    if (this.#isCurrent(this.#read) && this.#watcher.isCurrent && this.#watcher.current.failures.length === 0)
       renewLease(this.options.dataplane, LEASE_MS);
   }
 
@@ -148,63 +161,47 @@ export class FirewallFollower {
   }
 
   #catchUp(): void {
-    if (this.#reading || this.#isCurrent) return;
-    this.#reading = true;
-    this.#readUntilCurrent().catch(this.options.onFailure);
+    if (!this.#read || this.#isCurrent(this.#asked)) return;
+    const subject = this.#newSubject();
+    this.#natQueue.submit({
+      ruleset: subject.ruleset,
+      run: async (pace) => this.#restQueue.submit(await this.#readNat(subject, pace)),
+    });
   }
 
-  async #readUntilCurrent(): Promise<void> {
-    for (let restarts = 0; !this.#isCurrent;) {
-      const rest = this.#paidUntil - performance.now() - CREDIT_MS;
-      if (rest > 0) await sleep(rest, undefined, { ref: false });
-      const start = performance.now();
-      try {
-        await this.#readOnce(restarts < MOST_RESTARTS);
-        restarts = 0;
-      } catch (error) {
-        if (!(error instanceof Outdated)) throw error;
-        restarts++;
-      }
-      this.#paidUntil = Math.max(this.#paidUntil, start) + (performance.now() - start) / SHARE_OF_TIME;
-      this.#renewLease();
-    }
-    this.#reading = false;
-  }
-
-  /** While the rest is being read, flows go through conntrack, and their entries have to do the CNI's NAT. */
-  #updateNat(nat: readonly Demanded[]): void {
+  /** Puts the demands of the NAT chains in force, and resolves to the rest of the reading. */
+  async #readNat(subject: Subject, pace: Pace): Promise<QueuedReading> {
     const { dataplane } = this.options;
+    const nat = await readNat(subject.ruleset, subject.circumstances.facts, pace);
+    this.#isNatPartial = isPartial(subject);
+    if (this.#isNatPartial) this.#kept ??= readReading(dataplane);
     const essence = (demands: readonly Demanded[]) => demands.map(({ demand, box }) => [demand, box]);
-    if (this.#read && !isDeepStrictEqual(essence(nat), essence(this.#demands.slice(0, this.#natCount)))) {
-      this.#demands = [...nat, ...this.#demands.slice(this.#natCount)];
-      this.#write(readReading(dataplane).flags);
-    }
-    this.#natCount = nat.length;
+    const hasChanged = !isDeepStrictEqual(essence(nat.demands), essence(this.#natDemands));
+    this.#natDemands = nat.demands;
+    if (this.#read && hasChanged) this.#write(readReading(dataplane).flags);
+    return {
+      ruleset: subject.ruleset,
+      run: async (laterPace) => {
+        const reading = await nat.readRest(laterPace);
+        this.#otherDemands = reading.demands.slice(nat.demands.length);
+        await this.#putInForce(subject, reading);
+      },
+    };
   }
 
   #write(flags: number): void {
     const kept = this.#kept?.regions.slice(0, MOST_KEPT) ?? [];
-    const fresh = planRegions(this.#demands, ReadingSize.REGIONS - kept.length).regions.filter(
+    const demands = [...this.#natDemands, ...this.#otherDemands];
+    const fresh = planRegions(demands, ReadingSize.REGIONS - kept.length).regions.filter(
       (region) => !kept.some((each) => isDeepStrictEqual(each, region)),
     );
     writeReading(this.options.dataplane, { flags, regions: [...kept, ...fresh] });
   }
 
-  async #readOnce(mayRestart: boolean): Promise<void> {
-    const { dataplane, usesConntrack } = this.options;
-    this.#followNetwork();
-    const [ruleset, circumstances] = [this.#watcher.current, this.#circumstances];
-    const { facts, families, hasForeignPrograms } = circumstances;
-    const isPartial = ruleset.failures.length > 0;
-    this.#kept = isPartial ? (this.#kept ?? readReading(dataplane)) : undefined;
-    const reading = await readDemands(ruleset, facts, {
-      pace: () => {
-        if (mayRestart && this.#watcher.current !== ruleset) throw new Outdated();
-        return pauseIfDue();
-      },
-      onNat: (demands) => this.#updateNat(demands),
-    });
-    this.#demands = reading.demands;
+  async #putInForce(subject: Subject, reading: Reading): Promise<void> {
+    const { usesConntrack } = this.options;
+    const { ruleset, circumstances } = subject;
+    const { families, hasForeignPrograms } = circumstances;
 
     // Where a firewall needs conntrack, the table also keeps NAT on while that firewall reloads.
     const isForFirewall = reading.demands.some(
@@ -212,7 +209,7 @@ export class FirewallFollower {
     );
     const lacksNat = (family: Family): boolean =>
       !ruleset.translates.includes(family) && (hasForeignPrograms || reading.filters.includes(family));
-    const needsTable = usesConntrack && (isPartial || isForFirewall || families.some(lacksNat));
+    const needsTable = usesConntrack && (isPartial(subject) || isForFirewall || families.some(lacksNat));
     let hasTable = ruleset.hasOwnTable;
     if (needsTable && !hasTable) {
       try {
@@ -230,13 +227,17 @@ export class FirewallFollower {
 
     const translates = hasTable ? FAMILIES : ruleset.translates;
     const flags =
-      (this.#kept?.flags ?? 0) |
       (translates.includes('IPv4') ? ReadingFlag.TRANSLATES_V4 : 0) |
       (translates.includes('IPv6') ? ReadingFlag.TRANSLATES_V6 : 0) |
-      (isPartial || reading.filters.length > 0 ? ReadingFlag.FILTERS : 0) |
+      (isPartial(subject) || reading.filters.length > 0 ? ReadingFlag.FILTERS : 0) |
       (hasForeignPrograms ? ReadingFlag.FOREIGN_PROGRAMS : 0);
-    this.#write(usesConntrack ? flags : flags & ReadingFlag.FILTERS);
-    this.#read = { ruleset, circumstances };
+    // If a newer reading is partial already, this is the last whole one.
+    if (!isPartial(subject))
+      this.#kept = this.#isNatPartial ? { flags, regions: planRegions(reading.demands).regions } : undefined;
+    const allFlags = flags | (this.#kept?.flags ?? 0);
+    this.#write(usesConntrack ? allFlags : allFlags & ReadingFlag.FILTERS);
+    this.#read = subject;
+    this.#renewLease();
   }
 
   #warn(text: string): void {

@@ -36,7 +36,7 @@ export function renewLease(maps: Maps, milliseconds: number): void {
   writeLease(maps, { expires: addon().monotonicNs() + BigInt(milliseconds) * 1_000_000n });
 }
 
-/** The programs read a clock that lags by up to a tick, so a lease that ended now would still hold for them. */
+/** It expires at 0 and not now, because the programs read a clock that lags by up to a tick. */
 export function endLease(maps: Maps): void {
   writeLease(maps, { expires: 0n });
 }

@@ -263,6 +263,7 @@ for (const [flavour, setups] of Object.entries(SETUPS)) {
           if (!UNDER_VEER) return;
 
           if (!setup.needsConntrack) {
+            await n1.rulesRead();
             const backends = combinations(families, PROTOCOLS).map(([family]) => b2.ip[family]);
             assert.deepEqual(await site.trackedDestinations(), backends);
           }

@@ -360,6 +360,27 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
     assert.equal(await trackedPort(n1, ext, n1.ip[4], far.nodePort), 8080);
   });
 
+  test('a new masquerade rule does not wait for a slow reading of the other rules', async () => {
+    const { n1, c1, b1, far } = it;
+    const bans = range(900).map(
+      (index) => `ip saddr 100.64.${index >> 8}.${index & 255} tcp dport ${1 + index} drop`,
+    );
+    const slow = range(12).map((priority) => chain('postrouting', bans, priority));
+    await load(n1, ...slow, chain('postrouting', [], 90, 'nat'));
+    // So many changes that the agent gives up no further reading for the next.
+    for (const count of range(12)) {
+      await nft(n1, `add rule inet host postrouting-nat-90 ip daddr 100.99.0.${count} masquerade`);
+      await sleep(50);
+    }
+    await nft(n1, `add rule inet host postrouting-nat-90 ip daddr ${b1.ip[4]} masquerade`);
+    const added = performance.now();
+    await until('the rule to hold', async () => (await c1.probe(far.clusterIP[4], 80)).source === n1.ip[4]);
+    const held = performance.now() - added;
+    await n1.rulesRead();
+    const read = performance.now() - added;
+    assert.ok(held < read / 3, `it held after ${held} ms, and all was read after ${read} ms`);
+  });
+
   // Last, because a legacy table keeps its hooks for good.
   test('rules that can no longer be read still hold, and so do new ones', async () => {
     const { n1, ext, near, far } = it;

@@ -15,25 +15,34 @@ export interface Reading {
   readonly filters: readonly Family[];
 }
 
-export interface ReadingOptions {
-  readonly pace?: Pace;
-  /** Gets the demands of the NAT chains as soon as they are known, which is well before the rest. */
-  readonly onNat?: (demands: readonly Demanded[]) => void;
+/** The first part of a reading, which takes far less time than the rest. */
+export interface NatReading {
+  /** Those of the NAT chains, with which the whole reading's begin. */
+  readonly demands: readonly Demanded[];
+  /** To be called at most once. */
+  readRest(pace: Pace): Promise<Reading>;
 }
 
-export async function readDemands(
-  ruleset: Ruleset,
-  facts: NodeFacts,
-  { pace = () => undefined, onNat }: ReadingOptions = {},
-): Promise<Reading> {
-  const inquiry = new Inquiry(ruleset, facts, pace);
+export async function readNat(ruleset: Ruleset, facts: NodeFacts, firstPace: Pace): Promise<NatReading> {
+  let pace = firstPace;
+  const inquiry = new Inquiry(ruleset, facts, () => pace());
   const terrains = FAMILIES.map((family) => ({ family, chains: ruleset.baseChains, facts }));
   for (const terrain of terrains) await readForwardedNat(inquiry, terrain);
-  onNat?.([...inquiry.demands]);
-  const filters: Family[] = [];
-  for (const terrain of terrains) {
-    if (await readForwardedFlows(inquiry, terrain)) filters.push(terrain.family);
-    await readNodeFlows(inquiry, nodeStops(terrain));
-  }
-  return { demands: inquiry.demands, faults: inquiry.faults, filters };
+  return {
+    demands: [...inquiry.demands],
+    async readRest(laterPace) {
+      pace = laterPace;
+      const filters: Family[] = [];
+      for (const terrain of terrains) {
+        if (await readForwardedFlows(inquiry, terrain)) filters.push(terrain.family);
+        await readNodeFlows(inquiry, nodeStops(terrain));
+      }
+      return { demands: inquiry.demands, faults: inquiry.faults, filters };
+    },
+  };
+}
+
+export async function readDemands(ruleset: Ruleset, facts: NodeFacts): Promise<Reading> {
+  const pace: Pace = () => undefined;
+  return (await readNat(ruleset, facts, pace)).readRest(pace);
 }

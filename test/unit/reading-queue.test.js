@@ -1,0 +1,39 @@
+import assert from 'node:assert/strict';
+import { test } from 'node:test';
+import { setImmediate as nextTurn } from 'node:timers/promises';
+import { ReadingQueue } from '../../dist/agent/reading-queue.js';
+
+/** Submits a reading that notes each of its two steps, and resolves if it gets to its end. */
+function submit(queue, steps, name, ruleset) {
+  return new Promise((resolve) => {
+    const run = async (pace) => {
+      for (const step of [1, 2]) {
+        await pace();
+        steps.push(`${name} ${step}`);
+        await nextTurn();
+      }
+      resolve();
+    };
+    queue.submit({ ruleset, run });
+  });
+}
+
+test('a reading is given up for the newest one of other rules', async () => {
+  const [queue, steps] = [new ReadingQueue(assert.ifError), []];
+  await Promise.race(['a', 'b', 'c'].map((name) => submit(queue, steps, name, {})));
+  assert.deepEqual(steps, ['a 1', 'c 1', 'c 2']);
+});
+
+test('a reading is finished before another of the same rules', async () => {
+  const [queue, steps, ruleset] = [new ReadingQueue(assert.ifError), [], {}];
+  submit(queue, steps, 'a', ruleset);
+  await submit(queue, steps, 'b', ruleset);
+  assert.deepEqual(steps, ['a 1', 'a 2', 'b 1', 'b 2']);
+});
+
+test('a queue stands still while the urgent one reads', async () => {
+  const [urgent, steps] = [new ReadingQueue(assert.ifError), []];
+  const other = submit(new ReadingQueue(assert.ifError, urgent), steps, 'other', {});
+  await Promise.all([other, submit(urgent, steps, 'urgent', {})]);
+  assert.deepEqual(steps, ['other 1', 'urgent 1', 'urgent 2', 'other 2']);
+});
