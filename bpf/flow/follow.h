@@ -103,6 +103,18 @@ __noinline int address_has_moved(struct __sk_buff *skb, struct packet *packet, _
            !device_exists(expected & ~EXPECTED_POD);
 }
 
+// The CNI masquerades the first packet of a pod that has no hook, perhaps to the very tuple of a flow of the
+// node's own. Later segments are held to this only on a flow through conntrack, because layout 1 kept such a
+// pod's connections as the node's.
+__noinline int passes_for_the_node(struct __sk_buff *skb, const struct packet *packet) {
+    if (!packet || !skb->ingress_ifindex)
+        return false;
+    const struct flow *flow = &packet->flow;
+    return flow->service_id && !(flow->flags & FLOW_UNHOOKED) &&
+           (may_open_flow(packet) || (flow->flags & FLOW_VIA_CONNTRACK)) &&
+           has_tuple(flow, FLOW_HAS_ORIGINAL, &packet->ip.key, true);
+}
+
 // The client of a flow that was cut may have missed its reset.
 static __always_inline bool needs_another_reset(const struct packet *packet) {
     return phase_of(packet->handle.status) == PHASE_CUT && packet->role == ROLE_FORWARD &&
@@ -172,6 +184,8 @@ __noinline int try_to_follow(struct __sk_buff *skb, struct packet *packet) {
     struct flow_record *record = finding == FOUND_FLOW ? record_of(&packet->handle) : NULL;
     if (!record)
         return finding == FOUND_LOCKED ? RACED : NEXT;
+    if (packet->flow.path == PATH_NODE && passes_for_the_node(skb, packet))
+        return NEXT;
     struct flow_direction *own = direction_in(record, is_request(packet));
     __u32 expected = ONCE(own->expected);
     bool has_moved = !came_the_expected_way(packet, expected);
