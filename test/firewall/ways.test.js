@@ -63,7 +63,9 @@ function podsWithoutHooks(it) {
 
       // Without its entry, the pod's next segment is masqueraded too.
       await n1.exec(['conntrack', '--delete', '--src', pod.ip[4]]);
-      const stray = podFlows.findLast(({ first, options }) => first.source === pod.ip[4] && options.protocol === 'tcp');
+      const stray = podFlows.findLast(
+        ({ first, options }) => first.source === pod.ip[4] && options.protocol === 'tcp',
+      );
       assert.equal(await stray.check(), 'reset');
       for (const flow of nodeFlows) assert.deepEqual(await flow.check(), flow.first);
     });

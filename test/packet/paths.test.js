@@ -286,6 +286,18 @@ packetTest(
   },
 );
 
+packetTest(
+  "a forwarded packet with the tuple of the node's own flow is not sent on as the node's",
+  async ({ node, at, protocol }) => {
+    await node.serve(['remote']);
+    const first = opening(protocol, at.node, at.clusterIP, 80);
+    const own = ['egress', 'eth0', 'redirect', to(at.remote, 8080)];
+    node.journey(first, own);
+    node.journey(first, ['egress', 'eth0', 'drop no_hook', undefined, { cameBy: DEVICES.client.ifindex }]);
+    node.journey(first, own);
+  },
+);
+
 packetTest('a draining node serves its flows and opens none', async ({ node, at, protocol }) => {
   await node.serve(['remote']);
   const old = opening(protocol, at.client, at.clusterIP, 80);
