@@ -7,6 +7,8 @@
 
 static __always_inline int open_or_drop(struct __sk_buff *skb, struct packet *packet, bool exact) {
     enum drop_reason reason = open_flow(skb, packet, exact);
+    if (!reason && passes_for_the_node(skb, packet)) // That flow had the tuple first.
+        reason = DROP_NO_HOOK;
     return reason ? drop(packet, reason) : CONTINUE;
 }
 

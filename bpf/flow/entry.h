@@ -57,6 +57,8 @@ __noinline int make_entry(struct __sk_buff *skb, struct packet *packet) {
     packet->entry.status = packet->entry.mark = 0;
     reverse_key(&packet->claimed_reply, &packet->entry_to, SIDE_INGRESS);
     use_conntrack(skb, packet, &packet->claimed_reply, ENTRY_REMOVE);
+    if (!same_address(&packet->entry.client, &packet->entry_from.source)) // NAT gave another the tuple.
+        packet->entry.status = packet->entry.mark = 0;
     use_conntrack(skb, packet, &packet->entry_from, ENTRY_REMOVE);
     if ((packet->flow.flags & (FLOW_VIA_CONNTRACK | FLOW_HAS_INNER)) == FLOW_HAS_INNER) {
         tuple_of(&packet->claimed, &packet->flow, FLOW_HAS_INNER);

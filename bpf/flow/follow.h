@@ -104,15 +104,18 @@ __noinline int address_has_moved(struct __sk_buff *skb, struct packet *packet, _
 }
 
 // The CNI masquerades the first packet of a pod that has no hook, perhaps to the very tuple of a flow of the
-// node's own. Later segments are held to this only on a flow through conntrack, because layout 1 kept such a
-// pod's connections as the node's.
-__noinline int passes_for_the_node(struct __sk_buff *skb, const struct packet *packet) {
+// node's own.
+__noinline int is_anothers_request(struct __sk_buff *skb, const struct packet *packet) {
     if (!packet || !skb->ingress_ifindex)
         return false;
     const struct flow *flow = &packet->flow;
-    return flow->service_id && !(flow->flags & FLOW_UNHOOKED) &&
-           (may_open_flow(packet) || (flow->flags & FLOW_VIA_CONNTRACK)) &&
+    __u32 of_pods = FLOW_UNHOOKED | (may_open_flow(packet) ? 0 : FLOW_MAYBE_UNHOOKED);
+    return flow->service_id && !(flow->flags & of_pods) &&
            has_tuple(flow, FLOW_HAS_ORIGINAL, &packet->ip.key, true);
+}
+
+static __always_inline bool passes_for_the_node(struct __sk_buff *skb, const struct packet *packet) {
+    return packet->flow.path == PATH_NODE && is_anothers_request(skb, packet);
 }
 
 // The client of a flow that was cut may have missed its reset.
@@ -160,9 +163,13 @@ __noinline int leave_conntrack(struct __sk_buff *skb, struct packet *packet) {
         use_conntrack(skb, packet, &packet->ip.key, ENTRY_REMOVE);
         return NEXT;
     }
-    // The node's own packet, which conntrack has translated already.
+    // The node's own packet, which conntrack has translated already, or one that was sent to the backend
+    // itself.
     reverse_key(&packet->other_side, &packet->ip.key, SIDE_INGRESS);
     packet->entry.status = 0;
+    use_conntrack(skb, packet, &packet->other_side, ENTRY_READ);
+    if (packet->entry.status && !(packet->entry.status & CONNTRACK_STATUS_DST_NAT))
+        return NEXT;
     use_conntrack(skb, packet, &packet->other_side, ENTRY_REMOVE);
     tuple_of(&packet->to, &packet->flow, FLOW_HAS_ORIGINAL);
     packet->to.source = packet->entry.client;
@@ -184,7 +191,7 @@ __noinline int try_to_follow(struct __sk_buff *skb, struct packet *packet) {
     struct flow_record *record = finding == FOUND_FLOW ? record_of(&packet->handle) : NULL;
     if (!record)
         return finding == FOUND_LOCKED ? RACED : NEXT;
-    if (packet->flow.path == PATH_NODE && passes_for_the_node(skb, packet))
+    if (passes_for_the_node(skb, packet))
         return NEXT;
     struct flow_direction *own = direction_in(record, is_request(packet));
     __u32 expected = ONCE(own->expected);

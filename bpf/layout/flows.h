@@ -54,6 +54,7 @@ enum flow_flag {
     FLOW_MOVING = 32768,        // The agent has been asked to move it into conntrack.
     FLOW_UNJUDGED =
         65536, // Conntrack lost its entry, and no request has passed the firewall with the new one.
+    FLOW_MAYBE_UNHOOKED = 131072, // From layout 1, which took a pod with no hook for the node.
 };
 
 // What a flow is. It changes only under the flow's lock.

@@ -73,8 +73,8 @@ __noinline int import_head(struct packet *packet, const struct flow_key *key) {
         .service_id = head->service_id,
         .created = head->created,
     };
-    if (head->path == PATH_NODE) // Its socket may be bound, and layout 1 did not ask.
-        packet->flow.flags |= FLOW_BOUND;
+    if (head->path == PATH_NODE) // Layout 1 asked neither whose socket it is, nor whether that is bound.
+        packet->flow.flags |= FLOW_BOUND | FLOW_MAYBE_UNHOOKED;
     packet->new_directions[DIRECTION_REQUESTS] = (struct flow_direction){};
     packet->new_directions[DIRECTION_REPLIES] = (struct flow_direction){.ack = head->first_seq + 1};
     packet->imported[LAYOUT_1_SNAT] = *to;

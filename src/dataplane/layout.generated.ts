@@ -359,6 +359,7 @@ export const FlowFlag = {
   BY_ROOT: 16384,
   MOVING: 32768,
   UNJUDGED: 65536,
+  MAYBE_UNHOOKED: 131072,
 } as const;
 export type FlowFlag = (typeof FlowFlag)[keyof typeof FlowFlag];
 

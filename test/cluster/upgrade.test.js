@@ -67,6 +67,17 @@ async function startDatagram(lab) {
   };
 }
 
+/** Connects from a pod that has no hook, which the release serves as the node. */
+async function connectWithoutHook(lab) {
+  const service = await lab.service('early', { endpoints: [lab.b1] });
+  await lab.settled();
+  await lab.n1.proxy.stop();
+  const pod = await lab.addPod('early', lab.n1, { serve: false });
+  const connection = await pod.connect(service.clusterIP[4], 80, PATIENT);
+  assert.equal(connection.first.source, lab.n1.ip[4]);
+  return connection;
+}
+
 /** `upgrade(lab, traffic)` leaves n1 with a ready agent of this version. */
 function upgradeTest(name, { flavour, flags, cgroupRoot }, upgrade) {
   describe(name, () => {
@@ -125,6 +136,7 @@ upgradeTest(
   'an upgrade that is killed after each kind of write',
   { flavour: 'ptp', flags: [], cgroupRoot: false },
   async ({ lab, options, traffic }) => {
+    const early = await connectWithoutHook(lab);
     const writes = await killAtEachWrite(lab.n1, 'upgrade', {
       ...options,
       afterDeath: () => traffic.advance(1),
@@ -133,6 +145,7 @@ upgradeTest(
     // The last two are with both layouts' hooks acting, and then with only the new ones.
     for (const step of [/attachTcx/, /detach link/, /testRun import_flows/, /config 2 1 0/, /config 2 1 2/])
       assert.match(writes, step);
+    assert.deepEqual(await early.check(), early.first);
   },
 );
 

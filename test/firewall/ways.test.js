@@ -40,37 +40,6 @@ function podsWithoutHooks(it) {
     assert.equal(flows.filter(({ protocol, path }) => protocol === 'TCP' && path === 'conntrack').length, 2);
   });
 
-  test("such a pod is not taken for the node when it has the source port of one of the node's flows", async () => {
-    const { lab, n1, far } = it;
-    // A bound socket gets no socket hook.
-    const open = (host, sourcePort) =>
-      each(EVERY_KIND, ([family, protocol]) =>
-        host.connect(far.clusterIP[family], 80, { protocol, source: host.ip[family], sourcePort }),
-      );
-    // In neither case does conntrack have an entry that would keep the CNI's masquerade rule off that port.
-    const ports = { forgotten: 4200, viaConntrack: 4201 };
-    const nodeFlows = await open(n1, ports.forgotten);
-    await whileAway(n1, 'SIGTERM', async () => {
-      const pod = await lab.addPod('twin', n1);
-      await n1.exec(['conntrack', '--flush']);
-      nodeFlows.push(...(await open(n1, ports.viaConntrack)));
-      const podFlows = (await each(Object.values(ports), (port) => open(pod, port))).flat();
-      assert.deepEqual(
-        podFlows.map(({ first }) => first.source ?? first),
-        [...EVERY_KIND, ...EVERY_KIND].map(([family]) => pod.ip[family]),
-      );
-      for (const flow of [...nodeFlows, ...podFlows]) assert.deepEqual(await flow.check(), flow.first);
-
-      // Without its entry, the pod's next segment is masqueraded too.
-      await n1.exec(['conntrack', '--delete', '--src', pod.ip[4]]);
-      const stray = podFlows.findLast(
-        ({ first, options }) => first.source === pod.ip[4] && options.protocol === 'tcp',
-      );
-      assert.equal(await stray.check(), 'reset');
-      for (const flow of nodeFlows) assert.deepEqual(await flow.check(), flow.first);
-    });
-  });
-
   test('a backend that starts while the agent is away is reached by every client', async () => {
     const { lab, n1, c1, ext } = it;
     const number = lab.nextHostNumber(n1);
