@@ -6,12 +6,15 @@ import { combinations, each } from '../parity/concurrency.js';
 export const SILENCE = { timeout: 400 };
 export const PATIENT = { timeout: 10_000 };
 export const EVERY_KIND = combinations([4, 6], ['tcp', 'udp']);
+/** Rules that stop none of the tests' flows, but send them through conntrack. */
+export const NEEDS_CONNTRACK = ['ct status dnat accept', 'udp dport 7 drop'];
 
 let controlPlane;
 before(async () => (controlPlane = await startControlPlane()));
 after(() => controlPlane.close());
 
 export const nft = (node, input) => node.exec(['nft', '-f', '-'], { input });
+export const conntrack = (node, command) => node.exec(['conntrack', ...command.split(' ')]);
 export const load = (node, ...chains) =>
   nft(node, `table inet host\ndelete table inet host\ntable inet host {\n${chains.join('\n')}\n}\n`);
 export const json = async (node, ...args) =>

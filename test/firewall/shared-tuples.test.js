@@ -5,12 +5,18 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { outcomeOf } from '../lab/index.js';
 import { each } from '../parity/concurrency.js';
 import { chain } from '../parity/rules.js';
-import { EVERY_KIND, inLab, load, nft, SILENCE, whileAway } from './host-table.js';
+import {
+  conntrack,
+  EVERY_KIND,
+  inLab,
+  load,
+  NEEDS_CONNTRACK,
+  nft,
+  SILENCE,
+  whileAway,
+} from './host-table.js';
 
 const DELAYED_ACK = 250;
-const NEEDS_CONNTRACK = ['ct status dnat accept', 'udp dport 7 drop'];
-
-const conntrack = (node, command) => node.exec(['conntrack', ...command.split(' ')]);
 
 inLab("with another flow's tuple", { flavour: 'ptp' }, (it) => {
   test('a pod with no hook is not taken for the node', async () => {
@@ -31,9 +37,7 @@ inLab("with another flow's tuple", { flavour: 'ptp' }, (it) => {
         podFlows.map(({ first }) => first.source ?? first),
         [...EVERY_KIND, ...EVERY_KIND].map(([family]) => pod.ip[family]),
       );
-      for (const flow of podFlows) assert.deepEqual(await flow.check(), flow.first);
-
-      for (const flow of nodeFlows) assert.deepEqual(await flow.check(), flow.first);
+      for (const flow of [...podFlows, ...nodeFlows]) assert.deepEqual(await flow.check(), flow.first);
 
       // Without its entry, the pod's next segment is masqueraded too.
       await sleep(DELAYED_ACK);

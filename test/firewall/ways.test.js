@@ -8,7 +8,19 @@ import { veerWithoutConntrack } from '../lab/without-conntrack.js';
 import { combinations, each, range } from '../parity/concurrency.js';
 import { chain, forFamilies, PORTS } from '../parity/rules.js';
 import { busyDatagrams, busyStream, serveStream } from './busy-stream.js';
-import { EVERY_KIND, inLab, json, load, nft, outcomes, PATIENT, SILENCE, whileAway } from './host-table.js';
+import {
+  conntrack,
+  EVERY_KIND,
+  inLab,
+  json,
+  load,
+  NEEDS_CONNTRACK,
+  nft,
+  outcomes,
+  PATIENT,
+  SILENCE,
+  whileAway,
+} from './host-table.js';
 import { conntrackEntryOf, firewallFindings, trackedPort, translatedByConntrack } from './inspect.js';
 
 const closing = ({ nodePort }) =>
@@ -184,7 +196,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
 
   for (const [way, rules] of Object.entries({
     tc: [],
-    conntrack: ['ct status dnat accept', 'udp dport 7 drop'],
+    conntrack: NEEDS_CONNTRACK,
   })) {
     test(`a ban ends busy flows by ${way} once their conntrack entries are deleted, although the backend speaks`, async (t) => {
       const { lab, n1, c1, ext, a1, b1 } = it;
@@ -208,7 +220,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
         await each(streams, ({ flows }) => flows()),
         streams.map(() => true),
       );
-      for (const address of banned) await n1.exec(['conntrack', '-D', '-s', address]);
+      for (const address of banned) await conntrack(n1, `-D -s ${address}`);
       await sleep(250);
       const heard = () => streams.map(({ backend }) => backend.bytesRead);
       const before = heard();
@@ -236,7 +248,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
       );
       await until('them to connect', () => backends.length === clients.length);
     }
-    await load(n1, chain('forward', ['ct status dnat accept', 'udp dport 7 drop']));
+    await load(n1, chain('forward', NEEDS_CONNTRACK));
     await n1.rulesRead();
     for (const count of [1, 2]) {
       for (const socket of backends) socket.write('x');
@@ -251,7 +263,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
     for (const [client, backend] of pairs) streams.push(await busyStream(t, lab, client, backend));
     const moved = () => n1.metric('veer_events_total', { event: 'handed_over' });
     const before = await moved();
-    await load(n1, chain('forward', ['ct status dnat accept', 'udp dport 7 drop']));
+    await load(n1, chain('forward', NEEDS_CONNTRACK));
     await until('the moves', async () => (await moved()) >= before + pairs.length);
     for (const stream of streams) await until('it to go on', stream.flows);
     const entries = await translatedByConntrack(n1);
@@ -271,7 +283,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
       (await json(n1, 'explain', `--from=${a1.ip[4]}`, `${near.clusterIP[4]}:80`)).backends[0].sees.address;
     const earlier = await open();
     assert.deepEqual([earlier[0].first.source, await explained()], Array(2).fill(near.clusterIP[4]));
-    await load(n1, chain('forward', ['ct status dnat accept', 'udp dport 7 drop']));
+    await load(n1, chain('forward', NEEDS_CONNTRACK));
     await n1.rulesRead();
     const later = await open();
     assert.notEqual(later[0].first.source, near.clusterIP[4]);
@@ -299,7 +311,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
   test("a flow is masqueraded although one of kube-proxy's has left its replies' tuple in TIME-WAIT", async () => {
     const { n1, c1, a1, near } = it;
     const original = `-s ${c1.ip[4]} -d ${near.clusterIP[4]} -p tcp --sport 5000 --dport 80`;
-    await n1.exec(`conntrack -I ${original} --dst-nat ${a1.ip[4]}:8080 --state TIME_WAIT -t 120`.split(' '));
+    await conntrack(n1, `-I ${original} --dst-nat ${a1.ip[4]}:8080 --state TIME_WAIT -t 120`);
     const { backend, source } = await c1.probe(near.loadBalancerIP[4], 80, { sourcePort: 5000 });
     assert.equal(backend, 'a1');
     assert.notEqual(source, c1.ip[4]);
@@ -308,11 +320,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
   test("a NAT chain's drop holds for flows that need conntrack", async () => {
     const { n1, ext, a1, near, far } = it;
     const dropping = forFamilies(it.lab, (ip, family) => `${ip} daddr ${a1.ip[family]} drop`);
-    await load(
-      n1,
-      chain('forward', ['ct status dnat accept', 'udp dport 7 drop']),
-      chain('postrouting', dropping, 90, 'nat'),
-    );
+    await load(n1, chain('forward', NEEDS_CONNTRACK), chain('postrouting', dropping, 90, 'nat'));
     await n1.rulesRead();
     assert.equal(await outcomes(ext, n1.ip, near.nodePort, SILENCE), 'dropped');
     assert.equal(await outcomes(ext, n1.ip, far.nodePort), 'b1 saw another');
