@@ -23,7 +23,8 @@ enum demand {
     DEMAND_EVERY_PACKET, // No shortcuts.
     DEMAND_MASQUERADE,   // The CNI masquerades it, which an entry that veer makes has to do too.
     DEMAND_MAY_MASQUERADE,
-    DEMAND_OWN_ENTRY, // Such an entry would lack a helper, a label or an SNAT address.
+    DEMAND_OWN_ENTRY,        // Such an entry would lack a helper, a label or an SNAT address.
+    DEMAND_EVERY_CONNECTION, // No cached verdicts.
 };
 
 // As numbers, high half first. Both ends are included.

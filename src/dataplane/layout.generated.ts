@@ -218,6 +218,7 @@ export const Demand = {
   MASQUERADE: 8,
   MAY_MASQUERADE: 9,
   OWN_ENTRY: 10,
+  EVERY_CONNECTION: 11,
 } as const;
 export type Demand = (typeof Demand)[keyof typeof Demand];
 
