@@ -21,6 +21,8 @@
 #define NEXT TC_ACT_UNSPEC
 #define DROP TC_ACT_SHOT
 #define CONTINUE (-2)
+// Another CPU has changed the flow, which is to be found again.
+#define RACED (-3)
 // The hook is to refuse the packet, for the reason in packet->decision.
 #define REFUSE (-4)
 // The packet is for a frontend, but a netfilter rule comes first, so no hook is to touch it.

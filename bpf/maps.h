@@ -7,6 +7,7 @@
 #include "layout/flows.h"
 #include "layout/node.h"
 #include "layout/services.h"
+#include "layout/shortcuts.h"
 #include "layout/trace.h"
 
 #include <bpf/bpf_helpers.h>
@@ -36,6 +37,7 @@ HASH_MAP(struct local_address_key, struct local_address, 65536) local_addresses 
 MAP(LPM_TRIE, struct local_route_key, __u32, 65536, BPF_F_NO_PREALLOC) local_routes SEC(".maps");
 MAP(ARRAY, __u32, struct reading, 2, 0) readings SEC(".maps");
 MAP(ARRAY, __u32, struct firewall_lease, 1, 0) firewall_lease SEC(".maps");
+MAP(ARRAY, __u32, struct verdict_lease, 1, 0) verdict_lease SEC(".maps");
 
 // Written by the programs.
 MAP(LRU_HASH, struct fragment_key, struct fragment, 8192, 0) fragments SEC(".maps");
@@ -45,6 +47,14 @@ MAP(LRU_HASH, __u32, struct suspect, 4096, 0) suspects SEC(".maps");
 MAP(SK_STORAGE, int, struct socket_origin, 0, BPF_F_NO_PREALLOC) socket_origins SEC(".maps");
 MAP(PERCPU_ARRAY, __u32, __u64, COUNTER_SLOTS, 0) drops SEC(".maps");
 MAP(PERCPU_ARRAY, __u32, __u64, COUNTER_SLOTS, 0) events SEC(".maps");
+// Being mappable aligns it with cache lines.
+MAP(ARRAY, __u32, struct verdict_set, VERDICT_SETS, BPF_F_MMAPABLE) verdicts SEC(".maps");
+MAP(ARRAY, __u32, struct shortcut_turns, 1, 0) shortcut_turns SEC(".maps");
+
+struct {
+    __uint(type, BPF_MAP_TYPE_RINGBUF);
+    __uint(max_entries, 1 << 16);
+} lease_requests SEC(".maps");
 
 struct {
     __uint(type, BPF_MAP_TYPE_RINGBUF);

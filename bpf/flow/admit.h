@@ -2,6 +2,7 @@
 // packet->flow set.
 #pragma once
 
+#include "../shortcut/verdict.h"
 #include "follow.h"
 #include "plan.h"
 
@@ -73,6 +74,7 @@ __noinline int draft_for_service(struct __sk_buff *skb, struct packet *packet) {
     bool from_node = packet->ip.key.side == SIDE_EGRESS;
     // Read before the maps: if they change from here on, the flow's next packet checks its backend.
     __u32 epoch = current_epoch();
+    __u32 generation = current_generation();
     bool stands_in = from_node && skb->ingress_ifindex;
     ask_about(packet, stands_in ? ARRIVAL_POD : arrival_of(packet));
     decision->question.by_root = from_node && !bpf_get_socket_uid(skb);
@@ -98,7 +100,11 @@ __noinline int draft_for_service(struct __sk_buff *skb, struct packet *packet) {
         return drop(packet, stands_in ? DROP_NO_HOOK : DROP_FIREWALL);
     draft_service_flow(packet, epoch);
     enum drop_reason reason = from_node ? plan_node_flow(skb, packet) : plan_inbound_flow(skb, packet);
-    return reason ? drop(packet, reason) : CONTINUE;
+    if (reason)
+        return drop(packet, reason);
+    if (packet->flow.path == PATH_STACK)
+        consult_verdicts(skb, packet, generation);
+    return CONTINUE;
 }
 
 // Two steps, because opening a flow needs nearly all the stack that Linux 6.1 allows.

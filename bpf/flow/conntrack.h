@@ -4,6 +4,7 @@
 
 #include "../packet/packet.h"
 #include "../service/firewall.h"
+#include "../table/pages.h"
 
 enum conntrack_answer {
     CONNTRACK_NOTHING, // Or a TCP connection that is over.
@@ -13,6 +14,7 @@ enum conntrack_answer {
     CONNTRACK_LINGERING,  // A reply of a TCP connection that it has translated, and that is over.
 };
 
+#define CONNTRACK_STATUS_EXPECTED (1 << 0)
 #define CONNTRACK_STATUS_SEEN_REPLY (1 << 1)
 #define CONNTRACK_STATUS_ASSURED (1 << 2)
 #define CONNTRACK_STATUS_SRC_NAT (1 << 4)
@@ -70,6 +72,19 @@ static __always_inline bool has_nat_hooks(const struct nf_conn *connection, bool
     return before && after && before->num_hook_entries >= 3 && after->num_hook_entries >= 2;
 }
 
+#define IPSEC_BLOCKS_BY_DEFAULT 1
+
+// A policy may pick flows by their ports, and may turn away what comes unencrypted. No hook can tell.
+static __always_inline bool has_ipsec_policy(const struct nf_conn *connection) {
+    const struct net *net = connection->ct_net.net;
+    if (!bpf_core_field_exists(net->xfrm))
+        return false;
+    const struct netns_xfrm *ipsec = &net->xfrm;
+    return (ipsec->policy_count[0] | ipsec->policy_count[1] | ipsec->policy_count[2]) ||
+           ((ipsec->policy_default[0] | ipsec->policy_default[1] | ipsec->policy_default[2]) &
+            IPSEC_BLOCKS_BY_DEFAULT);
+}
+
 static __always_inline void read_entry(const struct nf_conn *connection, struct packet *packet) {
     struct conntrack_entry *entry = &packet->entry;
     bool is_v6 = packet->ip.is_v6;
@@ -82,6 +97,7 @@ static __always_inline void read_entry(const struct nf_conn *connection, struct 
     entry->status = connection->status;
     entry->mark = bpf_core_field_exists(connection->mark) ? connection->mark : 0;
     entry->has_hooks = has_nat_hooks(connection, is_v6);
+    entry->has_ipsec = has_ipsec_policy(connection);
 }
 
 // Without an entry, packet->entry stays as it was. An entry's status is never 0.
@@ -123,7 +139,7 @@ static __always_inline long set_nat(struct nf_conn___init *draft, const struct a
 }
 
 // Adds an entry that turns packet->entry_from into packet->entry_to, with packet->entry's status and mark.
-// Returns whether conntrack has it now, and will act on it.
+// That of an untracked flow has no NAT. Returns whether conntrack has it now, and will act on it.
 __noinline int insert_entry(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return false;
@@ -136,7 +152,9 @@ __noinline int insert_entry(struct __sk_buff *skb, struct packet *packet) {
     struct nf_conn___init *draft = bpf_skb_ct_alloc(skb, &tuple, size, &options, sizeof(options));
     if (!draft)
         return false;
-    set_nat(draft, &to->destination, to->destination_port, is_v6, NF_NAT_MANIP_DST);
+    bool translates = !is_untracked(packet->handle.status);
+    if (translates)
+        set_nat(draft, &to->destination, to->destination_port, is_v6, NF_NAT_MANIP_DST);
     if (from->source_port != to->source_port || !same_address(&from->source, &to->source))
         set_nat(draft, &to->source, to->source_port, is_v6, NF_NAT_MANIP_SRC);
     bpf_ct_set_status(draft, packet->entry.status & (CONNTRACK_STATUS_SEEN_REPLY | CONNTRACK_STATUS_ASSURED));
@@ -146,11 +164,11 @@ __noinline int insert_entry(struct __sk_buff *skb, struct packet *packet) {
         return false;
     if (bpf_core_field_exists(connection->mark))
         connection->mark = packet->entry.mark;
-    bool has_hooks = has_nat_hooks(connection, is_v6);
+    bool is_in_force = !translates || has_nat_hooks(connection, is_v6);
     // Again, since early kernels leave the timeout of an inserted entry counting from boot.
-    bpf_ct_change_timeout(connection, has_hooks ? NEW_ENTRY_MILLISECONDS : 0);
+    bpf_ct_change_timeout(connection, is_in_force ? NEW_ENTRY_MILLISECONDS : 0);
     bpf_ct_release(connection);
-    return has_hooks;
+    return is_in_force;
 }
 #else
 static __always_inline int use_conntrack(struct __sk_buff *skb, struct packet *packet,

@@ -39,8 +39,15 @@ struct netns_nf {
     struct nf_hook_entries *hooks_ipv6[5];
 };
 
+// By direction: in, out and forward.
+struct netns_xfrm {
+    unsigned int policy_count[6];
+    __u8 policy_default[3];
+};
+
 struct net {
     struct netns_nf nf;
+    struct netns_xfrm xfrm;
 };
 
 struct nf_conn {

@@ -5,6 +5,7 @@
 #include "../packet/rewrite.h"
 #include "../send/next_hop.h"
 #include "../service/backend.h"
+#include "../shortcut/replay.h"
 #include "../upgrade/import.h"
 #include "conntrack.h"
 #include "state.h"
@@ -152,8 +153,6 @@ static __always_inline enum finding find_packets_flow(struct packet *packet) {
     return finding;
 }
 
-#define RACED (-3)
-
 // Conntrack would go on sending a flow to its old backend, also when the Service is gone. Returns NEXT, with
 // the packet as its sender made it, or a drop.
 __noinline int leave_conntrack(struct __sk_buff *skb, struct packet *packet) {
@@ -185,7 +184,7 @@ static __always_inline int start_over(struct __sk_buff *skb, struct packet *pack
     return packet->flow.flags & FLOW_VIA_CONNTRACK ? leave_conntrack(skb, packet) : NEXT;
 }
 
-// Returns CONTINUE with the flow in packet->flow, NEXT when there is none, DROP, or RACED.
+// Returns CONTINUE with the flow in packet->flow, NEXT when there is none, a verdict, or RACED.
 __noinline int try_to_follow(struct __sk_buff *skb, struct packet *packet) {
     enum finding finding = packet ? find_packets_flow(packet) : FOUND_NOTHING;
     struct flow_record *record = finding == FOUND_FLOW ? record_of(&packet->handle) : NULL;
@@ -202,6 +201,9 @@ __noinline int try_to_follow(struct __sk_buff *skb, struct packet *packet) {
         return start_over(skb, packet);
     if (has_moved)
         ONCE(own->expected) = expected_device(&packet->device);
+    if (is_untracked(packet->handle.status) && packet->ip.key.side == SIDE_INGRESS &&
+        !may_stay_untracked(skb, packet, record))
+        return track_for_packet(skb, packet);
 
     enum progress progress = track(packet, record);
     if (progress == PROGRESS_MILESTONE)

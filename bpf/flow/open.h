@@ -25,6 +25,7 @@ static __always_inline void draft_flow(struct packet *packet, enum flow_path pat
     flow->backend_port = flow->frontend_port = key->destination_port;
     flow->protocol = key->protocol;
     flow->created = packet->now;
+    packet->first_state = 0;
     flow->return_ifindex = packet->device.routed_ifindex;
     packet->new_directions[DIRECTION_REQUESTS] = (struct flow_direction){
         .bytes = packet->ip.length, .expected = expected_device(&packet->device), .seq = packet->seq};
@@ -51,7 +52,7 @@ static __always_inline enum drop_reason place_flow(struct packet *packet, __u32 
     struct flow_record *record = reason ? NULL : record_of(&packet->handle);
     if (!record)
         return reason ? reason : DROP_TABLE_FULL;
-    mark_ports(flow, (flow->flags & (FLOW_MASQUERADES | FLOW_VIA_CONNTRACK)) || (status & STATE_SHORTCUT));
+    mark_ports(flow, (flow->flags & (FLOW_MASQUERADES | FLOW_VIA_CONNTRACK)) || (status & STATE_OFFERED));
     __builtin_memcpy(record->directions, packet->new_directions, sizeof(record->directions));
     if (add_tuple(packet, record, FLOW_HAS_ORIGINAL))
         return DROP_NONE;
@@ -107,13 +108,14 @@ __noinline int open_flow(struct __sk_buff *skb, struct packet *packet, bool exac
     bool is_outside = inbound && packet->device.kind == DEVICE_UPLINK;
     __u64 status =
         seen_at(source_status(flow, came_by ? came_by : LOOPBACK_IFINDEX, is_outside), packet->now) |
-        (flow->protocol == IPPROTO_UDP ? PHASE_UDP_UNANSWERED : PHASE_SYN_SENT);
+        (flow->protocol == IPPROTO_UDP ? PHASE_UDP_UNANSWERED : PHASE_SYN_SENT) | packet->first_state;
     enum drop_reason reason = place_flow(packet, table_for_new_flows(), status, true);
     struct flow_page *page = reason ? NULL : page_of(&packet->handle);
     if (!page)
         return reason;
     if (!wins_original(packet)) {
         vacate(&packet->handle, END_SILENTLY);
+        packet->first_state = 0;
         return find_flow(packet) == FOUND_FLOW ? DROP_NONE : DROP_UPDATE_RACE;
     }
     bool masquerades_now = (flow->flags & FLOW_MASQUERADES) && flow->path != PATH_STACK;
@@ -127,6 +129,8 @@ __noinline int open_flow(struct __sk_buff *skb, struct packet *packet, bool exac
         add_socket_tuple(packet, &page->records[row_of(&packet->handle)]);
     if (flow->flags & FLOW_COUNTED)
         count_connection(flow, 1);
+    if (bpf_ntohs(flow->inner_port) < VERDICT_FIRST_PORT) // No verdict holds for the port that it got.
+        packet->handle.status &= ~(__u64)STATE_SHORTCUT;
     unlock_flow(page, &packet->handle);
 
     take_role(packet, ROLE_FORWARD);
@@ -136,6 +140,8 @@ __noinline int open_flow(struct __sk_buff *skb, struct packet *packet, bool exac
     count_event(EVENT_FLOW_OPENED);
     if (flow->flags & FLOW_VIA_CONNTRACK)
         count_event(EVENT_CONNTRACK_FLOW_OPENED);
+    if (is_untracked(packet->handle.status))
+        count_event(EVENT_UNTRACKED_FLOW_OPENED);
     report_connection(flow->service_id);
     trace_flow(packet);
     return DROP_NONE;

@@ -28,7 +28,7 @@ __noinline int undo_pickup(struct __sk_buff *skb, struct packet *packet) {
         return 0;
     use_conntrack(skb, packet, &packet->ip.key, ENTRY_REMOVE);
     // That ends its shortcut, which a request that slipped through meanwhile would have renewed.
-    if (packet->handle.status & STATE_SHORTCUT)
+    if (has_busy_shortcut(packet->handle.status))
         change_flags(packet, 0, 0);
     return 0;
 }

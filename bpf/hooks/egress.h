@@ -6,7 +6,8 @@
 #include "../flow/pickup.h"
 #include "../flow/unhooked.h"
 #include "../send/reorder.h"
-#include "../send/shortcut.h"
+#include "../shortcut/busy.h"
+#include "../shortcut/witness.h"
 
 // By netfilter, so it has a tuple that no ingress hook saw.
 static __always_inline bool was_masqueraded(const struct __sk_buff *skb, const struct packet *packet) {
@@ -35,13 +36,15 @@ static __always_inline int admit_outbound(struct __sk_buff *skb, struct packet *
 
 static __always_inline int judge_outbound(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     int verdict = NEXT;
-    if (has_ports(packet) && may_have_flow(&packet->ip.key)) {
+    if (has_ports(packet) && (tag == TAG_EVIDENCE || may_have_flow(&packet->ip.key))) {
         verdict = follow_flow(skb, packet);
         if (verdict == NEXT && !skb->ingress_ifindex && rebind_flow(skb, packet))
             verdict = follow_flow(skb, packet);
     }
+    if (verdict == NEXT && tag == TAG_EVIDENCE)
+        record_masqueraded_evidence(skb, packet);
     if (verdict == NEXT)
-        verdict = admit_outbound(skb, packet, tag);
+        verdict = admit_outbound(skb, packet, tag == TAG_EVIDENCE ? TAG_TRANSLATED : tag);
     return verdict == CONTINUE && packet->flow.path == PATH_NODE ? keep_node_way(skb, packet) : verdict;
 }
 
@@ -75,12 +78,14 @@ static __always_inline int pass_from_conntrack(struct __sk_buff *skb, struct pac
     return reason ? drop(packet, reason) : NEXT;
 }
 
-static __always_inline int translate_outbound(struct __sk_buff *skb, struct packet *packet) {
+static __always_inline int translate_outbound(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     if (needs_another_reset(packet))
         return refuse(skb, packet, DROP_DRAIN_DEADLINE);
     if (packet->flow.path == PATH_NODE)
         return forward(skb, packet);
     int verdict = leaves_by_another_uplink(packet) ? steer_reply(skb, packet) : CONTINUE;
+    if (verdict != CONTINUE && tag == TAG_EVIDENCE) // The other uplink's hook sees where it really leaves.
+        set_tag(skb, TAG_EVIDENCE);
     if (verdict != CONTINUE)
         return verdict;
 
@@ -88,7 +93,9 @@ static __always_inline int translate_outbound(struct __sk_buff *skb, struct pack
         undo_pickup(skb, packet);
     if (packet->flow.flags & FLOW_VIA_CONNTRACK)
         return pass_from_conntrack(skb, packet);
-    if (packet->handle.status & STATE_SHORTCUT)
+    if (packet->flow.flags & FLOW_WITNESS)
+        record_evidence(skb, packet, tag);
+    if (has_busy_shortcut(packet->handle.status))
         cache_next_hop(skb, packet);
     else if (deserves_shortcut(packet))
         offer_shortcut(packet);
@@ -118,5 +125,5 @@ int egress(struct __sk_buff *skb) {
         verdict = settle_datagram(skb, packet, verdict);
     if (verdict == REFUSE)
         return refuse(skb, packet, packet->decision.reason);
-    return verdict == CONTINUE ? translate_outbound(skb, packet) : verdict;
+    return verdict == CONTINUE ? translate_outbound(skb, packet, tag) : verdict;
 }

@@ -1,4 +1,4 @@
-// Attached nowhere. The agent runs it with a struct shortcut_offer for a packet (see send/shortcut.h).
+// Attached nowhere. The agent runs it with a struct shortcut_offer for a packet (see shortcut/busy.h).
 #pragma once
 
 #include "named_flow.h"
@@ -20,7 +20,7 @@ int grant_shortcut(struct __sk_buff *skb) {
         !same_address(&flow->backend, &offer.tracked.destination))
         return false;
     mark_ports(flow, true);
-    if (!change_named_flow(packet, &offer.flow, 0, STATE_SHORTCUT))
+    if (!change_named_flow(packet, &offer.flow, 0, STATE_OFFERED | STATE_SHORTCUT))
         return false;
     count_event(EVENT_SHORTCUT_GRANTED);
     return true;

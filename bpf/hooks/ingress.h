@@ -4,7 +4,8 @@
 #include "../flow/admit.h"
 #include "../flow/via_conntrack.h"
 #include "../send/reorder.h"
-#include "../send/shortcut.h"
+#include "../shortcut/busy.h"
+#include "../shortcut/witness.h"
 
 // A bridge port also sees frames for the bridge's other ports.
 static __always_inline bool is_for_this_node(struct __sk_buff *skb, const struct packet *packet) {
@@ -49,6 +50,9 @@ static __always_inline int admit_inbound(struct __sk_buff *skb, struct packet *p
     if (!may_open_flow(packet) || !is_for_this_node(skb, packet))
         return NEXT;
     int verdict = admit_to_service(skb, packet);
+    // Another CPU has opened the flow first, so no verdict has been held against this packet.
+    if (verdict == CONTINUE && is_untracked(packet->handle.status) && !packet->first_state)
+        verdict = follow_flow(skb, packet);
     // If another tool's DNAT passes a flow over, the egress hook serves it like one that no hook has seen.
     if (verdict == LEAVE && !(packet->decision.demands & DEMANDS(DIVERTED)))
         set_tag(skb, TAG_TRANSLATED);
@@ -72,7 +76,7 @@ static __always_inline int judge_inbound(struct __sk_buff *skb, struct packet *p
         verdict = admit_inbound(skb, packet);
     if (verdict == NEXT && has_l4_header(packet) && packet->device.kind != DEVICE_LOOPBACK)
         note_direct_packet(packet);
-    return verdict == CONTINUE ? keep_way(skb, packet) : verdict;
+    return verdict == CONTINUE && !is_untracked(packet->handle.status) ? keep_way(skb, packet) : verdict;
 }
 
 // Conntrack is to translate the packet, so it goes on as it is.
@@ -97,7 +101,9 @@ static __always_inline int translate_inbound(struct __sk_buff *skb, struct packe
         return pass_to_conntrack(skb, packet);
     if (flow->path == PATH_BYPASS)
         return forward(skb, packet);
-    int verdict = packet->handle.status & STATE_SHORTCUT ? take_shortcut(skb, packet) : CONTINUE;
+    if (is_untracked(packet->handle.status))
+        return send_untracked(skb, packet);
+    int verdict = has_busy_shortcut(packet->handle.status) ? take_shortcut(skb, packet) : CONTINUE;
     if (verdict != CONTINUE)
         return verdict;
     if (deserves_shortcut(packet))
@@ -117,8 +123,13 @@ static __always_inline int translate_inbound(struct __sk_buff *skb, struct packe
     if (flow->path == PATH_STACK && flow->service_id && is_bridge_port(device) &&
         !(stays_switched(packet) && keeps_addresses(packet)) && address_frame_to(skb, device))
         return drop(packet, DROP_REWRITE_FAILED);
-    set_tag(skb, TAG_TRANSLATED);
+    set_tag(skb, (flow->flags & FLOW_WITNESS) && is_evidence(packet) ? TAG_EVIDENCE : TAG_TRANSLATED);
     return flow->path == PATH_NODE ? pass_answer_to_node(device) : NEXT;
+}
+
+// A pod can set any tag, so on its veth one is believed only for a frame that goes no further than conntrack.
+static __always_inline bool may_skip_hook(const struct __sk_buff *skb, const struct device_link *device) {
+    return device->kind != DEVICE_POD || (skb->pkt_type == PACKET_MULTICAST && !is_bridge_port(device));
 }
 
 SEC("tc")
@@ -126,11 +137,13 @@ int ingress(struct __sk_buff *skb) {
     if (!is_in_service())
         return NEXT;
     enum tag tag = take_tag(skb);
+    if (tag == TAG_HELD_ONCE)
+        return hold_back_again(skb);
     struct packet *packet = only_entry(&workspace);
     if (!packet || !parse(skb, packet, SIDE_INGRESS))
         return NEXT;
-    // A pod can set any tag, so only the node's own devices are believed.
-    if (tag == TAG_RECEIVED && packet->device.kind != DEVICE_POD)
+    packet->was_held_back = tag == TAG_HELD_TWICE;
+    if (tag == TAG_RECEIVED && may_skip_hook(skb, &packet->device))
         return pass_answer_to_node(&packet->device);
     if (tag >= TAG_RELAY && packet->device.kind == DEVICE_LOOPBACK)
         return finish_relay(skb, packet, tag);

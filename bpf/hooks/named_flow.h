@@ -15,6 +15,9 @@ __noinline int change_named_flow(struct packet *packet, const struct flow_name *
         if (!page || packet->role != ROLE_FORWARD || packet->flow.created != name->created ||
             is_closed(packet->handle.status))
             return false;
+        // An untracked flow is never offered, so it has only come by the name of one that was.
+        if ((set & STATE_OFFERED) && is_untracked(packet->handle.status))
+            return false;
         if (change_status(page, &packet->handle,
                           seen_at((packet->handle.status & ~clear) | set, packet->now)))
             return true;

@@ -1,8 +1,9 @@
 // Attached nowhere. It counts the flows, for the agent and for commands. On its way it clears out those whose
-// time is up, so that their Services' counters need not wait until the places are used again.
+// time is up, so that their Services' counters need not wait until the places are used again, and gives
+// untracked flows their conntrack entries.
 #pragma once
 
-#include "../table/end.h"
+#include "../shortcut/replay.h"
 #include "../node.h"
 #include "../packet/held.h"
 #include "walk.h"
@@ -11,6 +12,8 @@
 #define SWEPT_PAGES 512
 // Long enough for a pod whose veth is being made anew to speak again.
 #define GONE_POD_SECONDS 10
+// In one run, so that their replays fit the backlog.
+#define TRACKED_FLOWS 48
 // A flow that falls silent has not handed its last bytes to its Service.
 #define SILENT_SECONDS 1
 
@@ -27,8 +30,9 @@ __noinline int sweep_flow(struct flow_walk *walk, struct flow_handle *handle, __
         return 0;
     __u64 status = handle->status;
     __s64 idle = idle_seconds(status, now);
-    bool is_over = !is_live(settings, status, now) || (walk->checks_pods && idle >= GONE_POD_SECONDS &&
-                                                       !is_closed(status) && has_lost_its_pod(record));
+    bool is_over = !is_live(settings, status, now) ||
+                   ((walk->chores & SWEEP_CHORE_CHECK_PODS) && idle >= GONE_POD_SECONDS &&
+                    !is_closed(status) && has_lost_its_pod(record));
     if (is_over && end_flow(handle)) {
         count_event(EVENT_FLOW_EXPIRED);
     } else if (is_closed(status)) {
@@ -44,8 +48,15 @@ __noinline int sweep_flow(struct flow_walk *walk, struct flow_handle *handle, __
 
 struct sweep {
     struct flow_walk walk;
+    struct __sk_buff *skb;
     __u32 now;
+    __u32 tracked;
 };
+
+// An answered UDP flow is most likely over, as a DNS query is.
+static __always_inline bool awaits_entry(__u64 status) {
+    return is_untracked(status) && !is_closed(status) && phase_of(status) != PHASE_UDP_ANSWERED;
+}
 
 static long sweep_page(__u32 count, struct sweep *sweep) {
     (void)count;
@@ -56,14 +67,19 @@ static long sweep_page(__u32 count, struct sweep *sweep) {
         struct flow_handle handle = {first.table, first.place + row, ONCE(page->statuses[row])};
         if (phase_of(handle.status) != PHASE_FREE)
             sweep_flow(&sweep->walk, &handle, sweep->now);
+        if (HAS_CONNTRACK && awaits_entry(handle.status) && (sweep->walk.chores & SWEEP_CHORE_TRACK)) {
+            sweep->walk.left_untracked += track_idle_flow(sweep->skb, &handle);
+            sweep->tracked++;
+        }
     }
-    return turn_page(&sweep->walk, tables.pages[TABLE_PREVIOUS] + tables.pages[TABLE_OWN]);
+    return turn_page(&sweep->walk, tables.pages[TABLE_PREVIOUS] + tables.pages[TABLE_OWN]) ||
+           sweep->tracked >= TRACKED_FLOWS;
 }
 
 // Its frame holds a struct flow_walk.
 SEC("tc")
 int sweep_flows(struct __sk_buff *skb) {
-    struct sweep sweep = {.now = now_seconds()};
+    struct sweep sweep = {.skb = skb, .now = now_seconds()};
     if (bpf_skb_load_bytes(skb, ETH_HLEN, &sweep.walk, sizeof(sweep.walk)))
         return -EINVAL;
 #pragma nounroll

@@ -30,7 +30,7 @@ enum drop_reason {
     DROP_NO_LISTENER,    // Refused: the backend is on this node's own network, and its port is closed.
     DROP_SOURCE_LIMIT,   // Its source has its whole share of the flow table.
     DROP_FIREWALL, // The node's firewall might stop it under kube-proxy, and cannot be shown it that way.
-    DROP_HANDOVER, // Its connection waits for the agent to move it into conntrack.
+    DROP_HANDOVER, // Its connection waits for a conntrack entry.
     DROP_NO_HOOK,  // From a pod that has no hook yet, and cannot be served exactly without one.
 };
 
@@ -60,6 +60,9 @@ enum event {
     EVENT_HANDED_OVER, // An open connection moved into conntrack.
     EVENT_LEFT_TO_NETFILTER,
     EVENT_SERVED_WITHOUT_HOOK,
+    EVENT_VERDICT_CACHED,
+    EVENT_UNTRACKED_FLOW_OPENED,
+    EVENT_FLOW_TRACKED, // An untracked flow got its conntrack entry.
 };
 
 enum outcome {

@@ -55,6 +55,8 @@ enum flow_flag {
     FLOW_UNJUDGED =
         65536, // Conntrack lost its entry, and no request has passed the firewall with the new one.
     FLOW_MAYBE_UNHOOKED = 131072, // From layout 1, which took a pod with no hook for the node.
+    FLOW_WITNESS = 262144,        // Its way through netfilter may make a verdict (see shortcut/witness.h).
+    FLOW_REPLAYED = 524288, // It is untracked, but conntrack has its entry and is being shown its handshake.
 };
 
 // What a flow is. It changes only under the flow's lock.
@@ -102,7 +104,8 @@ struct flow_direction {
     __u32 expected;       // The device that its packets come by; enum expected_device.
     // The number of the client's SYN, and later the one behind this end's FIN. For UDP requests, the epoch in
     // which the backend was last checked. For the replies that conntrack is still to translate, not 0 once a
-    // request has passed the firewall.
+    // request has passed the firewall. While a flow is untracked, the number behind what this end has sent,
+    // and before the first reply the mark for its requests.
     __u32 seq;
     __u32 ack; // What this end last acknowledged.
     struct next_hop hop;
@@ -141,7 +144,7 @@ enum flow_state {
     STATE_BACKEND_FIN_ACKED = 0x400,
     STATE_MAYBE_RESET = 0x800, // A reset that the peer may have ignored.
     STATE_OFFERED = 0x1000,    // The agent has been asked for a shortcut, and has answered.
-    STATE_SHORTCUT = 0x2000,   // And it granted one.
+    STATE_SHORTCUT = 0x2000,   // And it granted one. Without that answer, the flow is untracked.
 };
 
 // A flow's status is one word, so that one compare-and-swap changes it. From the low bit up it has the phase,
@@ -203,14 +206,6 @@ struct flow_name {
     __u32 spare;
 };
 
-// A busy connection, from the programs to the agent and back with its answer.
-struct shortcut_offer {
-    struct flow_name flow;
-    struct flow_key tracked; // As conntrack sees it.
-    __u32 granted;
-    __u32 spare;
-};
-
 // An open connection that has to go through conntrack from now on, from the programs to the agent.
 struct handover {
     struct flow_name flow;
@@ -219,14 +214,19 @@ struct handover {
     struct flow_key translated; // As it leaves the node.
 };
 
+enum sweep_chore {
+    SWEEP_CHORE_CHECK_PODS = 1, // End the flows of pods that are gone.
+    SWEEP_CHORE_TRACK = 2,      // Give untracked flows their conntrack entries.
+};
+
 // The argument and the result of the programs that walk the tables. The agent runs one until it is done.
 struct flow_walk {
-    __u32 next_page;   // Counting on through both tables. 0 at the start and at the end.
-    __u32 checks_pods; // Whether to end the flows of pods that are gone.
-    __u32 open;        // The flows that are left in the pages so far.
+    __u32 next_page; // Counting on through both tables. 0 at the start and at the end.
+    __u32 chores;    // enum sweep_chore
+    __u32 open;      // The flows that are left in the pages so far.
     __u32 half_open;
     __u32 closed;
-    __u32 spare;
+    __u32 left_untracked; // Those that were to get a conntrack entry, and found no room.
 };
 
 struct fragment_key {

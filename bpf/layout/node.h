@@ -79,6 +79,8 @@ enum device_flag {
     DEVICE_FLAG_FOREIGN_PROGRAMS = 64,
     // It, or its bridge, is the parent of a macvlan that has hooks of its own.
     DEVICE_FLAG_HAS_MACVLANS = 128,
+    // It is no tunnel, so only its qdisc or a tc program could look at the mark of a packet that it sends.
+    DEVICE_FLAG_IGNORES_MARKS = 256,
     // Never in the map: the egress hook stands in for this device's ingress hook (see flow/unhooked.h).
     DEVICE_FLAG_UNHOOKED = 0x8000,
 };

@@ -118,7 +118,8 @@ struct conntrack_entry {
     __be16 client_port;
     __be16 source_port;
     __be16 backend_port;
-    __u16 has_hooks; // Conntrack and NAT are on in its family.
+    __u8 has_hooks; // Conntrack and NAT are on in its family.
+    __u8 has_ipsec; // The node has an IPsec policy.
     __u32 status;
     __u32 mark;
 };
@@ -138,6 +139,7 @@ struct recent {
 struct packet {
     struct datagram ip;
     struct device_link device;
+    __u64 nanoseconds;
     __u32 now;
     __u32 tick;
     // SCTP is described in TCP's terms, with verification tags for sequence numbers.
@@ -148,10 +150,11 @@ struct packet {
     __u8 l4_header_length;
     __u8 shape; // enum shape
     __u8 is_icmp_error;
-    __u8 is_retry;     // A repeated SYN that silent_backend did not answer.
-    __u8 has_released; // It has ended a flow that had the tuple `released`.
-    __u8 role;         // enum flow_role
-    __u64 service_id;  // Whom a drop is counted against.
+    __u8 is_retry;      // A repeated SYN that silent_backend did not answer.
+    __u8 has_released;  // It has ended a flow that had the tuple `released`.
+    __u8 was_held_back; // It has waited for a replay (see shortcut/replay.h).
+    __u8 role;          // enum flow_role
+    __u64 service_id;   // Whom a drop is counted against.
 
     struct flow_handle handle;
     struct flow flow;    // A copy of the flow that it matched, or the one being made for it.
@@ -163,6 +166,8 @@ struct packet {
 
     // The rest is set only by the steps that need it.
     struct flow_direction new_directions[2];
+    __u32 first_state; // Of the flow being made; enum flow_state.
+    struct verdict_key verdict_key;
     struct page_survey survey;
     struct flow_key released;
     struct flow_key claimed;
@@ -196,9 +201,9 @@ MAP(PERCPU_ARRAY, __u32, struct packet, 2, 0) workspace SEC(".maps");
 #define MOST_TICKS_IN_SECOND ((__u32)(NANOSECONDS >> TICK_SHIFT) + 1)
 
 static __always_inline void set_time(struct packet *packet) {
-    __u64 nanoseconds = bpf_ktime_get_coarse_ns();
-    packet->now = nanoseconds / NANOSECONDS;
-    packet->tick = nanoseconds >> TICK_SHIFT;
+    packet->nanoseconds = bpf_ktime_get_coarse_ns();
+    packet->now = packet->nanoseconds / NANOSECONDS;
+    packet->tick = packet->nanoseconds >> TICK_SHIFT;
 }
 
 static __always_inline struct packet *agent_workspace(void) {

@@ -25,9 +25,13 @@ static __always_inline __s32 read_hop(struct packet *packet, const struct next_h
     return packet->hop.ifindex && age <= oldest ? (__s32)age : -1;
 }
 
+static __always_inline void stamp_hop(struct next_hop *hop, const struct flow *flow, __u32 tick) {
+    hop->stamp = tick + checksum_of(hop, flow);
+}
+
 static __always_inline void write_hop(const struct packet *packet, struct next_hop *live,
                                       struct next_hop hop) {
-    hop.stamp = packet->tick + checksum_of(&hop, &packet->flow);
+    stamp_hop(&hop, &packet->flow, packet->tick);
     *live = hop;
 }
 

@@ -8,10 +8,13 @@
 
 enum tag {
     TAG_NONE = 0,
-    TAG_SENT = 0xee00,                 // Finished; the egress hook leaves it alone.
-    TAG_RECEIVED,                      // Finished; the ingress hook leaves it alone.
-    TAG_JUDGED,                        // The ingress hook found no frontend for it.
-    TAG_TRANSLATED,                    // The ingress hook chose its backend, or left it to netfilter.
+    TAG_SENT = 0xee00, // Finished; the egress hook leaves it alone.
+    TAG_RECEIVED,      // Finished; the ingress hook leaves it alone.
+    TAG_JUDGED,        // The ingress hook found no frontend for it.
+    TAG_TRANSLATED,    // The ingress hook chose its backend, or left it to netfilter.
+    TAG_EVIDENCE,      // As TAG_TRANSLATED, and a verdict waits for it.
+    TAG_HELD_ONCE,     // It waits in the backlog for a replay (see shortcut/replay.h).
+    TAG_HELD_TWICE,
     TAG_RELAY,                         // Finished but for its route; lo's ingress hook sends it on.
     TAG_OVERLAP = TAG_SENT + 0x3f,     // A copy of a fragment, to overlap those that came early.
     TAG_FIRST_HELD = TAG_SENT + 0x40,  // Plus n: a copy of a fragment, to become the nth held piece.

@@ -18,9 +18,13 @@ static __always_inline const struct reading *reading_of(__u32 generation) {
     return bpf_map_lookup_elem(&readings, &slot);
 }
 
-static __always_inline const struct reading *current_reading(void) {
+static __always_inline __u32 current_generation(void) {
     const struct firewall_lease *lease = only_entry(&firewall_lease);
-    return lease ? reading_of(ONCE(lease->generation)) : NULL;
+    return lease ? ONCE(lease->generation) : 0;
+}
+
+static __always_inline const struct reading *current_reading(void) {
+    return reading_of(current_generation());
 }
 
 static __always_inline bool reading_says(enum reading_flag flag) {

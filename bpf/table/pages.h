@@ -69,6 +69,15 @@ static __always_inline bool is_evictable(__u64 status) {
     return phase_of(status) < PHASE_UDP_STREAM && !(status & STATE_LOCKED);
 }
 
+// It began under a cached verdict, and its packets have not met conntrack (see shortcut/untracked.h).
+static __always_inline bool is_untracked(__u64 status) {
+    return (status & (STATE_OFFERED | STATE_SHORTCUT)) == STATE_SHORTCUT;
+}
+
+static __always_inline bool has_busy_shortcut(__u64 status) {
+    return (status & (STATE_OFFERED | STATE_SHORTCUT)) == (STATE_OFFERED | STATE_SHORTCUT);
+}
+
 static __always_inline __u16 source_of(__u64 status) {
     return status >> STATUS_SOURCE_SHIFT;
 }

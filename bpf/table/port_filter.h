@@ -56,6 +56,7 @@ static __always_inline void mark_ports(const struct flow *flow, bool both_sides)
         mark_port(marks->replies[SIDE_EGRESS], flow->frontend_port);
     if ((through_stack && both_sides) || via_conntrack)
         mark_port(marks->requests[SIDE_EGRESS], flow->backend_port);
-    if (!through_stack || both_sides)
+    // The untracked flows that follow a witness rely on its mark.
+    if (!through_stack || both_sides || (flow->flags & FLOW_WITNESS))
         mark_port(marks->replies[SIDE_INGRESS], flow->backend_port);
 }

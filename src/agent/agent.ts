@@ -46,9 +46,10 @@ import { Problems } from './problems.js';
 import { questionsFor } from './questions.js';
 import { Reconciler } from './reconciler.js';
 import { Reporter } from './reporter.js';
-import { grantShortcuts } from './shortcuts.js';
+import { grantShortcuts } from './shortcuts/busy-flows.js';
+import { leaseVerdicts } from './shortcuts/verdict-lease.js';
 import { MAX_PROBLEMS, type Status } from './status.js';
-import { keepSweeping } from './sweeper.js';
+import { Sweeper } from './sweeper.js';
 
 const ADMISSION_RETRY_MS = 2000;
 /** Flows that find no room in a smaller table can keep the old one for long, and Services must not wait for that. */
@@ -189,22 +190,24 @@ export class Agent {
     answerHandovers(dataplane, log);
     const { network, loaded } = this;
     const { usesConntrack } = loaded;
+    const sweeper = new Sweeper(dataplane);
     const firewall = await FirewallFollower.start({
       dataplane,
       network,
       usesConntrack,
       log,
+      onChange: () => sweeper.hurry(),
       onFailure: this.#failure.reject,
     });
     // Maps that were once complete serve new pods better than no hook does. Empty ones would drop their traffic.
-    if (wasProgrammed(dataplane.map('config'))) await this.#attach();
+    if (wasProgrammed(dataplane.map('config'))) await this.#attach(firewall, sweeper);
     await this.#synced.promise;
     // The budget has room for a second flow table or for reading the maps back, but not for both at once.
     if (this.#hooked && this.budget.limit)
       await Promise.race([this.#flowsCollected.promise, sleep(OLD_FLOWS_PATIENCE_MS)]);
     this.reconciler.start(this.tables);
     await this.#programmed.promise;
-    if (!this.#hooked) await this.#attach();
+    if (!this.#hooked) await this.#attach(firewall, sweeper);
     log.info({ node: this.cluster.node?.name, ...this.tables.used }, 'serving');
     setInterval(() => void this.#admission.retryIfDue(), ADMISSION_RETRY_MS).unref();
 
@@ -279,7 +282,7 @@ export class Agent {
     this.#addressesChanged();
   }
 
-  async #attach(): Promise<void> {
+  async #attach(firewall: FirewallFollower, sweeper: Sweeper): Promise<void> {
     const { dataplane } = this.loaded;
     await this.network.attach({
       map: (name) => dataplane.map(name),
@@ -289,10 +292,18 @@ export class Agent {
     });
     this.#hooked = true;
     this.#reportHooks();
-    if (this.settings.shortcuts) grantShortcuts(dataplane, this.log);
+    if (this.settings.shortcuts) {
+      grantShortcuts(dataplane, this.log);
+      leaseVerdicts({
+        dataplane,
+        isSafe: () => !sweeper.isBehind() && firewall.vouches(),
+        smallestRouteMtu: () => this.network.view.smallestRouteMtu,
+        onFailure: this.#failure.reject,
+      });
+    }
     await collectOldAffinities(this.loaded);
     collectOldFlows(this.loaded, this.log).then(this.#flowsCollected.resolve, this.#failure.reject);
-    keepSweeping(dataplane).catch(this.#failure.reject);
+    sweeper.run().catch(this.#failure.reject);
   }
 
   #commands(): Handlers {

@@ -55,6 +55,8 @@ export interface FirewallOptions {
   readonly network: NodeNetwork;
   readonly usesConntrack: boolean;
   readonly log: Logger;
+  /** Called as soon as the rules are known to have changed. */
+  readonly onChange: () => void;
   readonly onFailure: (error: unknown) => void;
 }
 
@@ -94,7 +96,10 @@ export class FirewallFollower {
     const follower = new FirewallFollower(options);
     follower.#watcher = await RuleWatcher.start({
       log: options.log,
-      onStale: () => follower.#shortenLease(),
+      onStale() {
+        follower.#shortenLease();
+        options.onChange();
+      },
       onChange: () => follower.#catchUp(),
     });
     const rest = await follower.#readNat(follower.#newSubject(), pauseIfDue);
@@ -112,6 +117,10 @@ export class FirewallFollower {
 
   #isCurrent(subject: Subject | undefined): boolean {
     return subject?.ruleset === this.#watcher.current && subject.circumstances === this.#circumstances;
+  }
+
+  vouches(): boolean {
+    return this.#isCurrent(this.#read) && this.#watcher.isCurrent;
   }
 
   #newSubject(): Subject {

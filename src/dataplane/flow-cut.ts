@@ -1,17 +1,15 @@
 import { PROTOCOL_NUMBERS } from '../compile/compile.js';
-import { familyOf } from '../support/address.js';
 import { pauseIfDue } from '../support/pacing.js';
 import type { Dataplane } from './dataplane.js';
 import { isClosed, scanFlows } from './flow-rows.js';
 import { readTimeouts } from './flow-tables.js';
+import { frameOf } from './flow-walk.js';
 import { flow, flowName, FlowPath, Side, type Flow } from './layout.generated.js';
 
 /** Given a Service's id, a test of its backends; undefined for a Service that has none overdue. */
 export type Overdue = (serviceId: bigint) => ((address: string, port: number) => boolean) | undefined;
 
-/** The start of the resets that the program makes of it. Their source is a locally administered address. */
 function frameFor({ client, clientPort, frontend, frontendPort, protocol, path, created }: Flow): Buffer {
-  const type = familyOf(client) === 'IPv4' ? '0800' : '86dd';
   const original = {
     source: client,
     sourcePort: clientPort,
@@ -20,10 +18,7 @@ function frameFor({ client, clientPort, frontend, frontendPort, protocol, path, 
     protocol,
     side: path === FlowPath.NODE ? Side.EGRESS : Side.INGRESS,
   };
-  return Buffer.concat([
-    Buffer.from(`000000000000020000000001${type}`, 'hex'),
-    flowName.encode({ original, created }),
-  ]);
+  return frameOf(flowName.encode({ original, created }));
 }
 
 /** Resets the open TCP connections to overdue backends, and returns how many. It reads the whole flow table. */

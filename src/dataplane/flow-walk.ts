@@ -16,13 +16,16 @@ const LINK_HEADER = Buffer.alloc(14);
 
 export const frameOf = (argument: Buffer): Buffer => Buffer.concat([LINK_HEADER, argument]);
 
-export async function finishWalk(program: BpfProgram, checksPods = false): Promise<FlowWalk> {
-  let data = frameOf(flowWalk.encode({ checksPods: Number(checksPods) }));
+/** `chores` are SweepChore bits. */
+export async function finishWalk(program: BpfProgram, chores = 0): Promise<FlowWalk> {
+  let walk = flowWalk.encode({ chores });
   do {
     await pauseIfDue();
-    ({ data } = program.testRun({ data }));
-  } while (data.readUInt32LE(LINK_HEADER.length + flowWalk.offsets.nextPage) !== 0);
-  return flowWalk.read(data, LINK_HEADER.length);
+    // The program may have made packets of the frame, and puts back only its argument.
+    const { data } = program.testRun({ data: frameOf(walk) });
+    walk = data.subarray(LINK_HEADER.length, LINK_HEADER.length + flowWalk.size);
+  } while (walk.readUInt32LE(flowWalk.offsets.nextPage) !== 0);
+  return flowWalk.read(walk, 0);
 }
 
 export async function readFlowUsage(dataplane: Pick<Dataplane, 'program'>): Promise<FlowUsage> {

@@ -56,6 +56,9 @@ export const Event = {
   HANDED_OVER: 21,
   LEFT_TO_NETFILTER: 22,
   SERVED_WITHOUT_HOOK: 23,
+  VERDICT_CACHED: 24,
+  UNTRACKED_FLOW_OPENED: 25,
+  FLOW_TRACKED: 26,
 } as const;
 export type Event = (typeof Event)[keyof typeof Event];
 
@@ -361,6 +364,8 @@ export const FlowFlag = {
   MOVING: 32768,
   UNJUDGED: 65536,
   MAYBE_UNHOOKED: 131072,
+  WITNESS: 262144,
+  REPLAYED: 524288,
 } as const;
 export type FlowFlag = (typeof FlowFlag)[keyof typeof FlowFlag];
 
@@ -548,17 +553,6 @@ export const flowName = field.struct<FlowName>(48, 'bdd8f6949f993cb9', {
   created: [40, field.u32],
 });
 
-export interface ShortcutOffer {
-  flow: FlowName;
-  tracked: FlowKey;
-  granted: number;
-}
-export const shortcutOffer = field.struct<ShortcutOffer>(96, '2b6affac5184f5b1', {
-  flow: [0, flowName],
-  tracked: [48, flowKey],
-  granted: [88, field.u32],
-});
-
 export interface Handover {
   flow: FlowName;
   tracked: FlowKey;
@@ -572,19 +566,24 @@ export const handover = field.struct<Handover>(168, 'fa06ba98ac38704e', {
   translated: [128, flowKey],
 });
 
+export const SweepChore = { CHECK_PODS: 1, TRACK: 2 } as const;
+export type SweepChore = (typeof SweepChore)[keyof typeof SweepChore];
+
 export interface FlowWalk {
   nextPage: number;
-  checksPods: number;
+  chores: number;
   open: number;
   halfOpen: number;
   closed: number;
+  leftUntracked: number;
 }
-export const flowWalk = field.struct<FlowWalk>(24, 'ff39a2f6afc3c32a', {
+export const flowWalk = field.struct<FlowWalk>(24, '3fe9566123b1c5a5', {
   nextPage: [0, field.u32],
-  checksPods: [4, field.u32],
+  chores: [4, field.u32],
   open: [8, field.u32],
   halfOpen: [12, field.u32],
   closed: [16, field.u32],
+  leftUntracked: [20, field.u32],
 });
 
 export interface FragmentKey {
@@ -761,6 +760,7 @@ export const DeviceFlag = {
   SHAPED: 32,
   FOREIGN_PROGRAMS: 64,
   HAS_MACVLANS: 128,
+  IGNORES_MARKS: 256,
   UNHOOKED: 32768,
 } as const;
 export type DeviceFlag = (typeof DeviceFlag)[keyof typeof DeviceFlag];
@@ -957,6 +957,86 @@ export const affinity = field.struct<Affinity>(56, '09edddc346fb5e37', {
   address: [32, field.address],
   port: [48, field.be16],
   lastUsed: [52, field.u32],
+});
+
+export const VerdictLimit = { FIRST_PORT: 32768, MILLISECONDS: 80, SETS: 2048, WAYS: 2 } as const;
+export type VerdictLimit = (typeof VerdictLimit)[keyof typeof VerdictLimit];
+
+export interface VerdictKey {
+  client: string;
+  backend: string;
+  ifindex: number;
+  backendPort: number;
+  protocol: number;
+  masquerades: number;
+}
+export const verdictKey = field.struct<VerdictKey>(40, '1c52547c22d1b8af', {
+  client: [0, field.address],
+  backend: [16, field.address],
+  ifindex: [32, field.u32],
+  backendPort: [36, field.be16],
+  protocol: [38, field.u8],
+  masquerades: [39, field.u8],
+});
+
+export const VerdictStage = { FIRST_REQUEST: 0, FIRST_REPLY: 1, ACKNOWLEDGEMENT: 2, ACCEPTED: 3 } as const;
+export type VerdictStage = (typeof VerdictStage)[keyof typeof VerdictStage];
+
+export interface Verdict {
+  version: number;
+  generation: number;
+  expires: bigint;
+  key: VerdictKey;
+  witnessPort: number;
+  stage: number;
+  mark: number;
+  hops: NextHop[];
+}
+export const verdict = field.struct<Verdict>(128, '019fed05f606b011', {
+  version: [0, field.u32],
+  generation: [4, field.u32],
+  expires: [8, field.u64],
+  key: [16, verdictKey],
+  witnessPort: [56, field.be16],
+  stage: [58, field.u8],
+  mark: [60, field.u32],
+  hops: [64, field.array(nextHop, 2)],
+});
+
+export interface VerdictSet {
+  ways: Verdict[];
+}
+export const verdictSet = field.struct<VerdictSet>(256, '02ea71d270217f68', {
+  ways: [0, field.array(verdict, 2)],
+});
+
+export interface VerdictLease {
+  expires: bigint;
+  routeMtu: number;
+}
+export const verdictLease = field.struct<VerdictLease>(16, 'd9c162c4116b391a', {
+  expires: [0, field.u64],
+  routeMtu: [8, field.u32],
+});
+
+export interface ShortcutTurns {
+  offer: bigint;
+  lease: bigint;
+}
+export const shortcutTurns = field.struct<ShortcutTurns>(16, '784b50cec5c174c9', {
+  offer: [0, field.u64],
+  lease: [8, field.u64],
+});
+
+export interface ShortcutOffer {
+  flow: FlowName;
+  tracked: FlowKey;
+  granted: number;
+}
+export const shortcutOffer = field.struct<ShortcutOffer>(96, '2b6affac5184f5b1', {
+  flow: [0, flowName],
+  tracked: [48, flowKey],
+  granted: [88, field.u32],
 });
 
 export const TraceVerdict = { OPENED: 1, REFUSED: 2, DROPPED: 4 } as const;

@@ -50,6 +50,7 @@ export function encodeDevice(plan: DevicePlan, facts: DeviceFacts): Buffer | und
         (plan.podSource ? DeviceFlag.POD_SOURCE : 0) |
         (plan.hasMacvlans ? DeviceFlag.HAS_MACVLANS : 0) |
         (isPair(link) ? DeviceFlag.VETH : 0) |
+        (isPair(link) || link.kind === '' ? DeviceFlag.IGNORES_MARKS : 0) |
         (facts.xdp === 'native' ? DeviceFlag.XDP_NATIVE : 0) |
         (facts.xdp === 'generic' ? DeviceFlag.XDP_GENERIC : 0) |
         (plan.xdpTarget ? DeviceFlag.XDP_TARGET : 0) |

@@ -1,6 +1,6 @@
 import { addressText } from './netlink/links.js';
 import { Flag, type Message } from './netlink/message.js';
-import { parseRoute, RouteMessage, type Route } from './netlink/routes.js';
+import { RouteMessage, type Route } from './netlink/routes.js';
 
 const SAMPLES_PER_DEVICE = 32;
 
@@ -35,9 +35,8 @@ export class Gateways {
     return [...new Set(this.#devices.get(ifindex)?.routes.values())];
   }
 
-  apply({ type, flags, body }: Message): void {
-    const route = parseRoute(body);
-    if (!route || route.reach === 'host') return;
+  apply({ type, flags }: Message, route: Route): void {
+    if (route.reach === 'host') return;
     const holders = [...(this.#devicesByRoute.get(route.key) ?? [])];
     const uses = (ifindex: number): boolean => route.nextHops.some((hop) => hop.ifindex === ifindex);
     if (type === RouteMessage.DELETE) {

@@ -20,7 +20,7 @@ import {
 } from './netlink/links.js';
 import { NETLINK_GENERIC, NETLINK_ROUTE, type Message } from './netlink/message.js';
 import { Mirror } from './netlink/mirror.js';
-import { bridgePortOf, ROUTE_HEADER_BYTES, RouteMessage } from './netlink/routes.js';
+import { bridgePortOf, parseRoute, ROUTE_HEADER_BYTES, RouteMessage } from './netlink/routes.js';
 import { QdiscMessage, TC_HEADER_BYTES } from './netlink/traffic-control.js';
 import { findNetdevFamily, XdpFeatures, type XdpSupport } from './netlink/xdp-features.js';
 import type { PlanContext } from './plan.js';
@@ -38,13 +38,19 @@ const Group = {
 
 /** What is kept of the routes. */
 class Routes {
+  /** Of any route that there has been since they were last listed. */
+  smallestMtu = 0xffff;
+
   constructor(
     readonly gateways: Gateways,
     readonly local: LocalRoutes,
   ) {}
 
   apply(message: Message): void {
-    this.gateways.apply(message);
+    const route = parseRoute(message.body);
+    if (!route) return;
+    this.smallestMtu = Math.min(this.smallestMtu, route.mtu || Infinity);
+    this.gateways.apply(message, route);
     this.local.apply(message);
   }
 }
@@ -121,6 +127,10 @@ export class NetworkView implements PlanContext {
 
   get devices(): Devices {
     return this.#devices.current;
+  }
+
+  get smallestRouteMtu(): number {
+    return this.#routes.current.smallestMtu;
   }
 
   get localRoutes(): LocalRoutes {

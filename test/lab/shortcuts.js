@@ -1,5 +1,8 @@
 // Getting a connection its shortcut.
 import assert from 'node:assert/strict';
+import { readEvent } from '../../dist/dataplane/counters.js';
+import { openPinned } from '../../dist/dataplane/dataplane.js';
+import { Event } from '../../dist/dataplane/layout.generated.js';
 import { until } from './wait.js';
 
 export const CHUNK = 100_000;
@@ -17,4 +20,27 @@ export async function speedUp(connection, node, size) {
     for (let round = 0; round < 10; round++) await exchange(connection, size);
     return (await eventCount(node, 'shortcut_taken')) > before + 200;
   });
+}
+
+/** Read from the pins, so that it is quick and needs no agent. */
+export function untrackedFlows(node) {
+  const pinned = openPinned(node.pinDir);
+  try {
+    return Number(readEvent(pinned, Event.UNTRACKED_FLOW_OPENED));
+  } finally {
+    pinned.close();
+  }
+}
+
+/** Opens connections until one begins under a cached verdict, and gives that one. Nothing else may open any. */
+export function connectUntracked(node, client, address, port, options) {
+  const attempt = async () => {
+    const before = untrackedFlows(node);
+    const connection = await client.connect(address, port, options);
+    assert.ok(connection.first.backend, `${client.name} to ${address} was ${connection.first}`);
+    if (untrackedFlows(node) > before) return connection;
+    await connection.close();
+    return undefined;
+  };
+  return until(`an untracked flow from ${client.name} to ${address}`, attempt, { interval: 1 });
 }

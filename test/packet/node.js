@@ -197,7 +197,7 @@ export class PacketNode {
   }
 
   sweep() {
-    return finishWalk(this.program('sweep_flows'), true);
+    return finishWalk(this.program('sweep_flows'), layout.SweepChore.CHECK_PODS);
   }
 
   /**

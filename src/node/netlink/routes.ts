@@ -12,10 +12,12 @@ const RTA = {
   GATEWAY: 5,
   PRIORITY: 6,
   PREFSRC: 7,
+  METRICS: 8,
   MULTIPATH: 9,
   TABLE: 15,
   VIA: 18,
 } as const;
+const RTAX_MTU = 2;
 const RTN = { UNICAST: 1, LOCAL: 2 } as const;
 const RT_TABLE_LOCAL = 255;
 const RTPROT_KERNEL = 2;
@@ -38,6 +40,8 @@ export interface Route {
   readonly reach: 'default' | 'network' | 'host';
   /** Empty unless the route forwards. */
   readonly nextHops: readonly NextHop[];
+  /** If it names one. */
+  readonly mtu: number | undefined;
 }
 
 export function parseRoute(body: Buffer): Route | undefined {
@@ -46,11 +50,13 @@ export function parseRoute(body: Buffer): Route | undefined {
   const attributes = attributesOf(body, ROUTE_HEADER_BYTES);
   const table = attributes.get(RTA.TABLE)?.readUInt32LE();
   const priority = attributes.get(RTA.PRIORITY)?.readUInt32LE();
+  const metrics = attributes.get(RTA.METRICS);
   const isHost = prefixLength === (family === AddressFamily.INET ? 32 : 128);
   return {
     key: `${family} ${table} ${attributes.get(RTA.DST)?.toString('hex')}/${prefixLength} ${tos} ${priority}`,
     reach: prefixLength === 0 ? 'default' : isHost ? 'host' : 'network',
     nextHops: body[7] === RTN.UNICAST ? nextHopsOf(attributes) : [],
+    mtu: metrics && attributesOf(metrics, 0).get(RTAX_MTU)?.readUInt32LE(),
   };
 }
 

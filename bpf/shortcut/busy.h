@@ -1,4 +1,4 @@
-// Speeding up a busy TCP or UDP flow without taking it from netfilter.
+// Speeding up a busy TCP or UDP flow that has a conntrack entry.
 //
 // A packet that reaches its egress hook has been admitted: routed, filtered and not masqueraded. For the rest
 // of that tick, packets like it go from the ingress hook straight to where it went. Then one takes the long
@@ -11,29 +11,26 @@
 #pragma once
 
 #include "../flow/via_conntrack.h"
-#include "forward.h"
 #include "gaps.h"
+#include "hop.h"
 
-#define BUSY_BYTES (64ULL * 1024)
-#define OFFER_EVERY_BYTES (1024ULL * 1024)
-
-static __always_inline __u8 dscp_of(const struct packet *packet) {
-    return packet->ip.traffic_class >> 2;
-}
+#define BUSY_BYTES (16ULL * 1024)
+// Bounds the agent's work. The busier a flow, the sooner one of its packets finds a turn.
+#define OFFER_INTERVAL (2 * MILLISECONDS)
 
 static __always_inline bool may_have_shortcut(const struct flow *flow) {
     return (flow->protocol == IPPROTO_UDP || (HAS_CONNTRACK && flow->protocol == IPPROTO_TCP)) &&
            configured(CONFIG_SHORTCUTS);
 }
 
-// True once a second and once a megabyte, until the agent has answered.
+// True now and then, until the agent has answered.
 static __always_inline bool deserves_shortcut(const struct packet *packet) {
     const struct flow *flow = &packet->flow;
-    if (packet->bytes_before < BUSY_BYTES || (packet->handle.status & STATE_OFFERED))
+    if (packet->bytes_before < BUSY_BYTES || (packet->handle.status & (STATE_OFFERED | STATE_SHORTCUT)) ||
+        flow->path != PATH_STACK || !flow->service_id || !may_have_shortcut(flow))
         return false;
-    bool is_due = packet->starts_second ||
-                  packet->bytes_before % OFFER_EVERY_BYTES + packet->ip.length >= OFFER_EVERY_BYTES;
-    return is_due && flow->path == PATH_STACK && flow->service_id && may_have_shortcut(flow);
+    struct shortcut_turns *turns = only_entry(&shortcut_turns);
+    return turns && take_turn(&turns->offer, packet, OFFER_INTERVAL);
 }
 
 __noinline int offer_shortcut(const struct packet *packet) {
@@ -54,7 +51,14 @@ __noinline int rules_allow_shortcut(struct packet *packet, __u32 came_by) {
            !demands_on_flow(packet, region_device(client), DEMANDS(EVERY_PACKET) | DEMANDS(CONNTRACK));
 }
 
-// At the egress hook. A marked packet's hop is not cached, because later rules may depend on the mark.
+static __always_inline bool may_meet_ipsec(struct __sk_buff *skb, struct packet *packet) {
+    tuple_of(&packet->other_side, &packet->flow, FLOW_HAS_INNER);
+    packet->entry.has_ipsec = false;
+    use_conntrack(skb, packet, &packet->other_side, ENTRY_READ);
+    return packet->entry.has_ipsec;
+}
+
+// At the egress hook.
 __noinline int cache_next_hop(struct __sk_buff *skb, struct packet *packet) {
     struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
     if (!record)
@@ -62,13 +66,12 @@ __noinline int cache_next_hop(struct __sk_buff *skb, struct packet *packet) {
     if (packet->flow.protocol == IPPROTO_TCP)
         make_up_for_gaps(skb, packet, record);
     // Conntrack gives an answered UDP flow the timeout of a stream only if it sees a packet late enough.
-    if (packet->shape != SHAPE_WHOLE || skb->mark || !packet->device.header_length ||
+    if (packet->shape != SHAPE_WHOLE || mark_matters(skb, packet) ||
         phase_of(packet->handle.status) == PHASE_UDP_ANSWERED || !may_have_shortcut(&packet->flow) ||
         !rules_allow_shortcut(packet, record->directions[DIRECTION_REQUESTS].expected & ~EXPECTED_POD))
         return 0;
     const struct device_link *device = &packet->device;
     struct next_hop *live = &direction_in(record, is_request(packet))->hop;
-    __u32 length = wire_length(skb, packet);
     bool is_fresh = read_hop(packet, live) == 0;
     if (is_fresh && packet->hop.ifindex != device->ifindex) {
         // A bridge sent it to every port, so none of them is known to be the right one.
@@ -76,25 +79,14 @@ __noinline int cache_next_hop(struct __sk_buff *skb, struct packet *packet) {
         write_hop(packet, live, packet->hop);
         return 0;
     }
-    struct macs macs;
-    if ((is_fresh && length <= packet->hop.length) || bpf_skb_load_bytes(skb, 0, &macs, sizeof(macs)))
+    if ((is_fresh && wire_length(skb, packet) <= packet->hop.length) || may_meet_ipsec(skb, packet) ||
+        !observe_hop(skb, packet))
         return 0;
-    struct next_hop hop = hop_to(macs.destination, macs.source, device->ifindex);
-    hop.length = length;
-    hop.dscp = dscp_of(packet);
-    hop.into_pod =
-        device->kind == DEVICE_POD && device->peer_netns >= 0 && !(device->flags & DEVICE_FLAG_SHAPED);
-    write_hop(packet, live, hop);
+    write_hop(packet, live, packet->hop);
     // Replies may take the shortcut only from the device that the requests leave by.
     if (packet->role == ROLE_SNAT && !(packet->flow.flags & FLOW_MASQUERADES))
         ONCE(record->directions[DIRECTION_REPLIES].expected) = device->ifindex;
     return 0;
-}
-
-// Has packet->to stand for both hooks' rewriting, and the path for the kernel's step of the TTL.
-static __always_inline void join_hooks(struct packet *packet) {
-    take_role(packet, is_request(packet) ? ROLE_SNAT : ROLE_REVERSE);
-    packet->flow.path = PATH_BYPASS;
 }
 
 // At the ingress hook. CONTINUE for a packet that has to take the long way.
@@ -108,12 +100,11 @@ __noinline int take_shortcut(struct __sk_buff *skb, struct packet *packet) {
     // The other end's next packet goes the long way too, so that conntrack sees the FIN acknowledged.
     if (packet->tcp_flags & TCP_FIN)
         direction_in(record, !is_request(packet))->hop.stamp--;
-    if (packet->shape != SHAPE_WHOLE || (packet->tcp_flags & (TCP_SYN | TCP_FIN)) || packet->ip.ttl <= 2 ||
-        (own->expected & ~EXPECTED_POD) != packet->device.ifindex || !packet->device.header_length ||
-        (packet->device.flags & DEVICE_FLAG_SHAPED))
+    if (!is_plain(packet) || (packet->tcp_flags & (TCP_SYN | TCP_FIN)) ||
+        (own->expected & ~EXPECTED_POD) != packet->device.ifindex)
         return CONTINUE;
-    if (read_hop(packet, &own->hop) != 0 || wire_length(skb, packet) > packet->hop.length ||
-        packet->hop.dscp != dscp_of(packet) || needs_another_source(packet, packet->hop.ifindex))
+    if (read_hop(packet, &own->hop) != 0 || !suits_hop(skb, packet) ||
+        needs_another_source(packet, packet->hop.ifindex))
         return CONTINUE;
 
     // A reply is tracked at the egress hook, which it will not meet.
@@ -121,11 +112,5 @@ __noinline int take_shortcut(struct __sk_buff *skb, struct packet *packet) {
     packet->role = ROLE_REVERSE;
     bool raced = role == ROLE_SNAT_REVERSE && track(packet, record) == PROGRESS_RACED;
     packet->role = role;
-    if (raced)
-        return CONTINUE;
-    join_hooks(packet);
-    count_event(EVENT_SHORTCUT_TAKEN);
-    if (rewrite(skb, packet))
-        return drop(packet, DROP_REWRITE_FAILED);
-    return packet->hop.into_pod ? send_into_pod(skb, packet) : send_by_hop(skb, packet);
+    return raced ? CONTINUE : send_by_shortcut(skb, packet);
 }

@@ -1,24 +1,19 @@
-// Answers the programs' offers of busy connections; bpf/send/shortcut.h has the whole story.
+// Answers the programs' offers of busy connections; bpf/shortcut/busy.h has the whole story.
 // A connection that gets no answer, as while the agent is down, simply keeps going through the stack.
 
-import { PROTOCOL_NUMBERS } from '../compile/compile.js';
-import type { Dataplane } from '../dataplane/dataplane.js';
-import { flowName, shortcutOffer, type ShortcutOffer } from '../dataplane/layout.generated.js';
-import { addon } from '../native/addon.js';
-import { acceptGaps } from '../node/conntrack.js';
-import { Channel } from '../node/netlink/channel.js';
-import { NETLINK_NETFILTER } from '../node/netlink/message.js';
-import { codeOf, messageOf } from '../support/errors.js';
-import type { Logger } from '../support/log.js';
-
-/** Bounds the agent's work. An offer that is passed over is made again. */
-const ANSWERS_PER_SECOND = 200;
+import { PROTOCOL_NUMBERS } from '../../compile/compile.js';
+import type { Dataplane } from '../../dataplane/dataplane.js';
+import { flowName, shortcutOffer, type ShortcutOffer } from '../../dataplane/layout.generated.js';
+import { addon } from '../../native/addon.js';
+import { acceptGaps } from '../../node/conntrack.js';
+import { Channel } from '../../node/netlink/channel.js';
+import { NETLINK_NETFILTER } from '../../node/netlink/message.js';
+import { codeOf, messageOf } from '../../support/errors.js';
+import type { Logger } from '../../support/log.js';
 
 export function grantShortcuts(dataplane: Dataplane, log: Logger): void {
   const answering = new Set<string>();
   let channel: Channel | undefined;
-  let second = 0;
-  let answered = 0;
   let warned = false;
 
   async function prepareConntrack({ tracked }: ShortcutOffer): Promise<boolean> {
@@ -42,15 +37,9 @@ export function grantShortcuts(dataplane: Dataplane, log: Logger): void {
     dataplane.program('grant_shortcut').testRun({ data: shortcutOffer.encode({ ...offer, granted }) });
   }
 
-  function hasTurn(): boolean {
-    const now = Math.floor(performance.now() / 1000);
-    if (now !== second) [second, answered] = [now, 0];
-    return answered++ < ANSWERS_PER_SECOND;
-  }
-
   addon().consumeRingBuffer(dataplane.map('busy_flows'), (record) => {
     const id = record.toString('latin1', 0, flowName.size);
-    if (answering.has(id) || !hasTurn()) return;
+    if (answering.has(id)) return;
     answering.add(id);
     answer(shortcutOffer.read(record, 0))
       .catch((error: unknown) => log.debug({ reason: messageOf(error) }, 'a shortcut was not granted'))

@@ -1,0 +1,63 @@
+// Making up a TCP segment, and having a copy of it arrive at a device.
+#pragma once
+
+#include "../node.h"
+#include "../packet/rebuild.h"
+#include "tag.h"
+
+// The largest window scale, and permission for selective acknowledgements, each padded to a word.
+#define WIDEST_SCALE_OPTION 0x0103030e
+#define SACK_PERMITTED_OPTION 0x01010402
+
+struct made_up_segment {
+    struct tcp_header tcp;
+    __be32 options[2];
+};
+
+// Replaces the frame with a segment that has the tuple packet->to, and packet->seq, ack and tcp_flags. It has
+// the widest window, and is addressed to packet->hop.macs.
+__noinline int make_segment(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return -EINVAL;
+    struct datagram *ip = &packet->quote;
+    __builtin_memset(ip, 0, sizeof(*ip));
+    ip->key = packet->to;
+    ip->l3 = ETH_HLEN;
+    ip->ttl = ANSWER_TTL;
+    ip->protocol = IPPROTO_TCP;
+    ip->is_v6 = !is_v4(&ip->key.source);
+    struct made_up_segment *segment = (struct made_up_segment *)packet->buffer;
+    bool has_options = packet->tcp_flags & TCP_SYN;
+    __u32 length = has_options ? sizeof(*segment) : sizeof(segment->tcp);
+    segment->tcp = (struct tcp_header){
+        .source_port = ip->key.source_port,
+        .destination_port = ip->key.destination_port,
+        .seq = bpf_htonl(packet->seq),
+        .ack = bpf_htonl(packet->tcp_flags & TCP_ACK ? packet->ack : 0),
+        .words = length / 4 << 4,
+        .flags = packet->tcp_flags,
+        .window = packet->tcp_flags & TCP_RST ? 0 : 0xffff,
+    };
+    segment->options[0] = has_options ? bpf_htonl(WIDEST_SCALE_OPTION) : 0;
+    segment->options[1] = has_options ? bpf_htonl(SACK_PERMITTED_OPTION) : 0;
+    __u16 pseudo = pseudo_header_sum(&ip->key, IPPROTO_TCP, length);
+    segment->tcp.checksum = ~fold((__u32)bpf_csum_diff(NULL, 0, (__be32 *)segment, sizeof(*segment), pseudo));
+
+    __u32 l4 = ETH_HLEN + plain_header_length(ip);
+    __be16 type = bpf_htons(ip->is_v6 ? ETH_P_IPV6 : ETH_P_IP);
+    return bpf_skb_change_tail(skb, l4 + length, 0) ||
+           bpf_skb_store_bytes(skb, 0, packet->hop.macs, sizeof(struct macs), 0) ||
+           bpf_skb_store_bytes(skb, offsetof(struct ethhdr, h_proto), &type, sizeof(type), 0) ||
+           (ip->is_v6 ? write_ipv6_header(skb, ip, length) : write_ipv4_header(skb, ip, length)) ||
+           (has_options ? bpf_skb_store_bytes(skb, l4, segment, sizeof(*segment), 0)
+                        : bpf_skb_store_bytes(skb, l4, segment, sizeof(segment->tcp), 0));
+}
+
+// Returns 0 once the copy is in this CPU's backlog.
+static __always_inline long send_segment(struct __sk_buff *skb, struct packet *packet, __u32 ifindex,
+                                         enum tag tag) {
+    if (make_segment(skb, packet))
+        return -EFAULT;
+    set_tag(skb, tag);
+    return bpf_clone_redirect(skb, ifindex, BPF_F_INGRESS);
+}

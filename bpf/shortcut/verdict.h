@@ -1,0 +1,143 @@
+// Netfilter's verdict on a client, a backend and a port, cached for the connections that follow.
+//
+// A verdict's version guards it as a sequence lock does. Nobody waits for that lock: a flow that meets it
+// goes through the stack, as does one that finds its set full.
+#pragma once
+
+#include "hop.h"
+
+#define LEASE_REQUEST_INTERVAL (10 * MILLISECONDS)
+// A flow's hops are good until the end of the tick that this falls in, counted from its verdict's end.
+#define UNTRACKED_GRACE (30 * MILLISECONDS)
+
+// Sets packet->verdict_key to that of packet->flow, whose requests come by that device.
+static __always_inline struct verdict_set *verdicts_for(struct packet *packet, __u32 ifindex) {
+    const struct flow *flow = &packet->flow;
+    packet->verdict_key = (struct verdict_key){
+        .client = flow->client,
+        .backend = flow->backend,
+        .ifindex = ifindex,
+        .backend_port = flow->backend_port,
+        .protocol = flow->protocol,
+        .masquerades = !!(flow->flags & FLOW_MASQUERADES),
+    };
+    __u32 index =
+        hash_ends(&flow->client, 0, &flow->backend, flow->backend_port, flow->protocol) % VERDICT_SETS;
+    return bpf_map_lookup_elem(&verdicts, &index);
+}
+
+static __always_inline bool is_for_packet(const struct verdict *verdict, const struct packet *packet) {
+    return packet->nanoseconds < verdict->expires &&
+           same_words((const __u64 *)&verdict->key, (const __u64 *)&packet->verdict_key,
+                      sizeof(verdict->key));
+}
+
+// The way that has packet->verdict_key, or else null. Gives the version that it had before that was read.
+static __always_inline struct verdict *find_verdict(struct verdict_set *set, const struct packet *packet,
+                                                    __u32 *version) {
+#pragma unroll
+    for (int way = 0; way < VERDICT_WAYS; way++) {
+        *version = ONCE(set->ways[way].version);
+        memory_barrier();
+        if (is_for_packet(&set->ways[way], packet))
+            return &set->ways[way];
+    }
+    return NULL;
+}
+
+static __always_inline bool is_unchanged(const struct verdict *verdict, __u32 version) {
+    memory_barrier();
+    return !(version & 1) && ONCE(verdict->version) == version;
+}
+
+// Fails if the verdict has changed since it had that version.
+static __always_inline bool lock_verdict(struct verdict *verdict, __u32 version) {
+    return !(version & 1) && __sync_val_compare_and_swap(&verdict->version, version, version + 1) == version;
+}
+
+static __always_inline void unlock_verdict(struct verdict *verdict, __u32 version) {
+    __sync_lock_test_and_set(&verdict->version, version + 2);
+}
+
+// Makes the drafted flow the witness of a new verdict, if the rules allow one.
+__noinline int appoint_witness(struct packet *packet, struct verdict_set *set, __u32 generation) {
+    if (!packet || !set || find_demands(&packet->decision, DEMANDS(EVERY_CONNECTION) | DEMANDS(EVERY_PACKET)))
+        return 0;
+    struct verdict *verdict = &set->ways[0];
+    if (set->ways[1].expires < set->ways[0].expires)
+        verdict = &set->ways[1];
+    __u32 version = ONCE(verdict->version);
+    memory_barrier();
+    if (packet->decision.is_unsure || packet->nanoseconds < verdict->expires ||
+        !lock_verdict(verdict, version))
+        return 0;
+    verdict->generation = generation;
+    verdict->expires = packet->nanoseconds + VERDICT_MILLISECONDS * MILLISECONDS;
+    verdict->key = packet->verdict_key;
+    verdict->witness_port = packet->flow.client_port;
+    verdict->stage = STAGE_FIRST_REQUEST;
+    unlock_verdict(verdict, version);
+    packet->flow.flags |= FLOW_WITNESS;
+    return 0;
+}
+
+// The agent watches the rules this closely only while verdicts are in use, so a flow has to ask for that.
+static __always_inline const struct verdict_lease *current_verdict_lease(const struct packet *packet) {
+    const struct verdict_lease *lease = only_entry(&verdict_lease);
+    if (lease && packet->nanoseconds < ONCE(lease->expires))
+        return lease;
+    struct shortcut_turns *turns = only_entry(&shortcut_turns);
+    if (turns && take_turn(&turns->lease, packet, LEASE_REQUEST_INTERVAL))
+        bpf_ringbuf_output(&lease_requests, &turns->lease, sizeof(turns->lease), 0);
+    return NULL;
+}
+
+// Gives the drafted flow the verdict's hops, and no conntrack entry. Sets packet->hop.
+static __always_inline void adopt_verdict(struct __sk_buff *skb, struct packet *packet,
+                                          const struct verdict *verdict, __u32 version) {
+    const struct verdict_lease *lease = current_verdict_lease(packet);
+    if (!lease)
+        return;
+    struct flow_direction *requests = &packet->new_directions[DIRECTION_REQUESTS];
+    struct flow_direction *replies = &packet->new_directions[DIRECTION_REPLIES];
+    __u32 tick = ((verdict->expires + UNTRACKED_GRACE) >> TICK_SHIFT) - 1;
+    packet->hop = verdict->hops[DIRECTION_REQUESTS];
+    packet->hop.length = at_most(packet->hop.length, lease->route_mtu);
+    replies->hop = verdict->hops[DIRECTION_REPLIES];
+    replies->hop.length = at_most(replies->hop.length, lease->route_mtu);
+    replies->seq = verdict->mark;
+    bool holds = is_unchanged(verdict, version) && suits_hop(skb, packet);
+    const struct device_link *out = holds ? recent_link(packet, packet->hop.ifindex) : NULL;
+    if (!out) {
+        replies->hop.ifindex = replies->seq = 0;
+        return;
+    }
+    requests->hop = packet->hop;
+    stamp_hop(&requests->hop, &packet->flow, tick);
+    stamp_hop(&replies->hop, &packet->flow, tick);
+    replies->expected = expected_device(out);
+    packet->first_state = STATE_SHORTCUT;
+}
+
+static __always_inline bool may_have_verdict(const struct packet *packet) {
+    const struct flow *flow = &packet->flow;
+    return HAS_CONNTRACK && packet->decision.way == WAY_TC && !packet->decision.is_unsure &&
+           flow->protocol != IPPROTO_SCTP && bpf_ntohs(flow->client_port) >= VERDICT_FIRST_PORT &&
+           is_plain(packet) &&
+           !(packet->device.flags & (DEVICE_FLAG_FOREIGN_PROGRAMS | DEVICE_FLAG_UNHOOKED)) &&
+           configured(CONFIG_SHORTCUTS);
+}
+
+// For a drafted flow through the stack, whose way was chosen by the reading of that generation or a later
+// one.
+static __always_inline void consult_verdicts(struct __sk_buff *skb, struct packet *packet, __u32 generation) {
+    struct verdict_set *set = may_have_verdict(packet) ? verdicts_for(packet, packet->device.ifindex) : NULL;
+    if (!set)
+        return;
+    __u32 version = 0;
+    const struct verdict *verdict = find_verdict(set, packet, &version);
+    if (!verdict)
+        appoint_witness(packet, set, generation);
+    else if (verdict->stage == STAGE_ACCEPTED && verdict->generation == generation)
+        adopt_verdict(skb, packet, verdict, version);
+}

@@ -1,0 +1,134 @@
+// The flow whose way through netfilter makes a verdict.
+//
+// Its first request and first reply, and in TCP the acknowledgement of that, must each come from one device
+// and reach the other with the tuple that they had. The ingress hook tags the packet that the verdict waits
+// for, and the egress hook takes note of it.
+#pragma once
+
+#include "verdict.h"
+
+// The verdict that packet->flow is still to complete, or null.
+static __always_inline struct verdict *find_own_verdict(struct packet *packet, __u32 *version) {
+    const struct flow_record *record = record_of(&packet->handle);
+    struct verdict_set *set =
+        record ? verdicts_for(packet, record->directions[DIRECTION_REQUESTS].expected & ~EXPECTED_POD) : NULL;
+    struct verdict *verdict = set ? find_verdict(set, packet, version) : NULL;
+    bool is_own =
+        verdict && verdict->witness_port == packet->flow.inner_port && verdict->stage != STAGE_ACCEPTED;
+    return is_own ? verdict : NULL;
+}
+
+static __always_inline bool is_awaited(const struct packet *packet, const struct verdict *verdict) {
+    if (is_request(packet) == (verdict->stage == STAGE_FIRST_REPLY))
+        return false;
+    __u8 flags = packet->tcp_flags & (TCP_SYN | TCP_ACK | TCP_FIN | TCP_RST);
+    if (verdict->stage == STAGE_ACKNOWLEDGEMENT)
+        return flags == TCP_ACK && (packet->handle.status & STATE_ESTABLISHED);
+    return packet->flow.protocol == IPPROTO_UDP ||
+           flags == (is_request(packet) ? TCP_SYN : TCP_SYN | TCP_ACK);
+}
+
+// The device that the requests come from, or else the one that they go to.
+static __always_inline __u32 device_of_end(const struct verdict *verdict, bool is_client) {
+    return is_client ? verdict->key.ifindex : verdict->hops[DIRECTION_REQUESTS].ifindex;
+}
+
+static __always_inline void dismiss_witness(struct packet *packet) {
+    struct flow_page *page = page_of(&packet->handle);
+    if (!page || !lock_flow(page, &packet->handle))
+        return;
+    page->records[row_of(&packet->handle)].flow.flags = packet->flow.flags &= ~FLOW_WITNESS;
+    unlock_flow(page, &packet->handle);
+}
+
+// At the ingress hook, for a packet of a witness. Returns whether to tag it.
+__noinline int is_evidence(struct packet *packet) {
+    if (!packet)
+        return false;
+    __u32 version = 0;
+    const struct verdict *verdict = find_own_verdict(packet, &version);
+    if (!verdict) {
+        dismiss_witness(packet);
+        return false;
+    }
+    return is_plain(packet) && is_awaited(packet, verdict) &&
+           packet->device.ifindex == device_of_end(verdict, is_request(packet));
+}
+
+// The rules must have judged the request as a new connection's, and have left nothing in its entry that the
+// next flow would lack. They may masquerade it as veer would have. Without any entry, one that a later flow
+// is given might not be the one that the rules look for.
+static __always_inline bool was_judged_as_new(struct __sk_buff *skb, struct packet *packet) {
+    const struct conntrack_entry *entry = &packet->entry;
+    if (use_conntrack(skb, packet, &packet->ip.key, ENTRY_READ) != CONNTRACK_REQUEST ||
+        (entry->status & (CONNTRACK_STATUS_EXPECTED | CONNTRACK_STATUS_SEEN_REPLY)) || entry->mark ||
+        entry->has_ipsec)
+        return false;
+    if (!(entry->status & CONNTRACK_STATUS_SRC_NAT))
+        return true;
+    const struct address *source = source_on(packet, packet->device.ifindex);
+    return (packet->flow.flags & (FLOW_MASQUERADES | FLOW_HAIRPIN)) == FLOW_MASQUERADES && source &&
+           same_address(source, &entry->source);
+}
+
+// Only the tag shows which port of a bridge a packet came by.
+static __always_inline bool came_as_awaited(const struct __sk_buff *skb, struct packet *packet,
+                                            const struct verdict *verdict, enum tag tag) {
+    const struct device_link *origin = recent_link(packet, device_of_end(verdict, is_request(packet)));
+    return origin && origin->routed_ifindex == skb->ingress_ifindex &&
+           !(origin->flags & DEVICE_FLAG_SHAPED) &&
+           (tag == TAG_EVIDENCE || !(is_request(packet) || is_bridge_port(origin)));
+}
+
+// Only the first request's mark is kept, so the other packets must do without theirs.
+static __always_inline bool passed_as_awaited(struct __sk_buff *skb, struct packet *packet,
+                                              const struct verdict *verdict) {
+    if (!is_plain(packet) || !is_awaited(packet, verdict))
+        return false;
+    if (verdict->stage == STAGE_FIRST_REQUEST)
+        return was_judged_as_new(skb, packet);
+    return packet->device.ifindex == device_of_end(verdict, !is_request(packet)) &&
+           !mark_matters(skb, packet);
+}
+
+// At the egress hook, for a packet of a witness.
+__noinline int record_evidence(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
+    __u32 version = 0;
+    struct verdict *verdict = packet ? find_own_verdict(packet, &version) : NULL;
+    if (!verdict || !came_as_awaited(skb, packet, verdict, tag) || !passed_as_awaited(skb, packet, verdict) ||
+        !observe_hop(skb, packet) || !lock_verdict(verdict, version))
+        return 0;
+    if (packet->route.ifindex == packet->device.routed_ifindex &&
+        packet->route.mtu_result > packet->hop.length)
+        packet->hop.length = packet->route.mtu_result;
+    if (verdict->stage == STAGE_FIRST_REQUEST) {
+        verdict->hops[DIRECTION_REQUESTS] = packet->hop;
+        verdict->mark = mark_matters(skb, packet) ? skb->mark : 0;
+    } else if (verdict->stage == STAGE_FIRST_REPLY) {
+        verdict->hops[DIRECTION_REPLIES] = packet->hop;
+    }
+    bool is_last = verdict->stage == STAGE_FIRST_REPLY && packet->flow.protocol == IPPROTO_UDP;
+    verdict->stage = is_last ? STAGE_ACCEPTED : verdict->stage + 1;
+    if (verdict->stage == STAGE_ACCEPTED)
+        count_event(EVENT_VERDICT_CACHED);
+    unlock_verdict(verdict, version);
+    return 0;
+}
+
+// At the egress hook, for a packet with TAG_EVIDENCE and no flow. The CNI may have masqueraded it, as flannel
+// does with a node port's request to another node.
+__noinline int record_masqueraded_evidence(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return 0;
+    struct flow_key *key = &packet->ip.key;
+    reverse_key(&packet->other_side, key, SIDE_INGRESS);
+    if (use_conntrack(skb, packet, &packet->other_side, ENTRY_READ) != CONNTRACK_REPLY)
+        return 0;
+    key->source = packet->entry.client;
+    key->source_port = packet->entry.client_port;
+    if (find_flow(packet) == FOUND_FLOW && packet->role == ROLE_SNAT)
+        record_evidence(skb, packet, TAG_EVIDENCE);
+    reverse_key(key, &packet->other_side, SIDE_EGRESS);
+    packet->service_id = 0;
+    return 0;
+}

@@ -1,0 +1,239 @@
+// Flows that begin under a cached verdict: they skip conntrack, and get their entries if they last.
+import assert from 'node:assert/strict';
+import { randomBytes } from 'node:crypto';
+import { once } from 'node:events';
+import { before, test } from 'node:test';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { conntrack, EVERY_KIND, inLab, nft, whileAway } from '../firewall/host-table.js';
+import { conntrackEntries, conntrackEntryOf } from '../firewall/inspect.js';
+import { BACKEND_PORT, until } from '../lab/index.js';
+import { connectUntracked, exchange, untrackedFlows } from '../lab/shortcuts.js';
+import { udpSocket } from '../lab/sockets.js';
+import { each } from '../parity/concurrency.js';
+
+/** Longer than the hops of a verdict last. */
+const OUTLAST_MS = 260;
+
+/** Nothing may call a client, and conntrack picks up no connection. */
+const DEFAULT_DENY = `table inet strict {
+  set banned { type ipv4_addr; }
+  chain forward {
+    type filter hook forward priority -10; policy drop;
+    meta l4proto ipv6-icmp ct state != related accept
+    ct state invalid counter drop
+    ct state established,related accept
+    ip saddr @banned drop
+    th dport ${BACKEND_PORT}-${BACKEND_PORT + 9} accept
+  }
+}`;
+
+async function assertNothingInvalid(node) {
+  assert.match(
+    (await node.exec(['nft', 'list', 'table', 'inet', 'strict'])).stdout,
+    /invalid counter packets 0 /,
+  );
+}
+
+function behindDefaultDeny(flavour, define) {
+  // Without offload every checksum is checked.
+  inLab(`untracked flows on ${flavour}, under default deny`, { flavour, offload: false }, (it) => {
+    before(async () => {
+      await nft(it.n1, DEFAULT_DENY);
+      it.n1.sysctl('net.netfilter.nf_conntrack_tcp_loose', '0');
+      await it.n1.rulesRead();
+    });
+
+    test('every path takes the fast way, and a connection that goes on carries on', async () => {
+      const { c1, a1, ext, n1, near, far } = it;
+      const paths = [
+        [c1, near.clusterIP, 80],
+        [c1, far.clusterIP, 80],
+        [a1, near.clusterIP, 80],
+        [ext, n1.ip, near.nodePort],
+        [ext, n1.ip, far.nodePort],
+      ];
+      const connections = [];
+      for (const [client, addresses, port] of paths) {
+        for (const [family, protocol] of EVERY_KIND) {
+          const { backend, source } = await client.probe(addresses[family], port, { protocol });
+          const connection = await connectUntracked(n1, client, addresses[family], port, { protocol });
+          assert.deepEqual([connection.first.backend, connection.first.source], [backend, source]);
+          await exchange(connection, protocol === 'tcp' ? 30_000 : 1200);
+          connections.push(connection);
+        }
+      }
+      await sleep(OUTLAST_MS);
+      await each(connections, async (connection) => {
+        await exchange(connection, connection.options.protocol === 'tcp' ? 300_000 : 1200);
+        await connection.close();
+      });
+      await assertNothingInvalid(n1);
+    });
+
+    define?.(it);
+  });
+}
+
+behindDefaultDeny('bridge');
+behindDefaultDeny('vxlan');
+behindDefaultDeny('ptp', (it) => {
+  const stateOf = async ({ first }) => (await conntrackEntryOf(it.n1, it.c1, first))?.state;
+  let backend, service;
+  before(async () => {
+    backend = await it.a1.serve(BACKEND_PORT + 1);
+    const ports = ['TCP', 'UDP'].map((protocol) => ({ port: 80, targetPort: BACKEND_PORT + 1, protocol }));
+    service = await it.lab.service('own', { ports, endpoints: [it.a1] });
+    await it.lab.settled();
+  });
+
+  /** The client's connection, and the backend's end of it. */
+  async function bothEnds(family = 4) {
+    const client = await connectUntracked(it.n1, it.c1, service.clusterIP[family], 80);
+    return [
+      client,
+      [...backend.connections].find(({ remotePort }) => remotePort === client.first.sourcePort),
+    ];
+  }
+
+  async function assertBackendSpeaksFirst([client, server]) {
+    const sent = randomBytes(2 ** 21);
+    let received = 0;
+    client.socket.removeAllListeners('data').on('data', ({ length }) => (received += length));
+    server.write(sent);
+    await until('the client has it all', () => received === sent.length);
+  }
+
+  test('a short connection and a query leave nothing in conntrack', async () => {
+    for (const [family, protocol] of EVERY_KIND) {
+      // A sweep may come upon any one of them while it is open.
+      const ports = [];
+      while (ports.length < 4) {
+        const connection = await connectUntracked(it.n1, it.c1, it.far.clusterIP[family], 80, { protocol });
+        ports.push(connection.first.localPort);
+        await connection.close();
+      }
+      const tracked = (await conntrackEntries(it.n1)).filter(
+        (entry) =>
+          entry.protocol === protocol &&
+          entry.source === it.c1.ip[family] &&
+          ports.includes(entry.sourcePort),
+      );
+      assert.ok(tracked.length <= 1, JSON.stringify(tracked));
+    }
+  });
+
+  test('an idle connection gets its entry, hears its backend first, and is seen to end', async () => {
+    await each([await bothEnds(4), await bothEnds(6)], async (ends) => {
+      await until('it has its entry', async () => (await stateOf(ends[0])) === 'ESTABLISHED', {
+        timeout: 3000,
+      });
+      await assertBackendSpeaksFirst(ends);
+      await ends[0].close();
+      await until('conntrack sees the end', async () => (await stateOf(ends[0])) === 'TIME_WAIT');
+    });
+    await assertNothingInvalid(it.n1);
+  });
+
+  test('without the agent, whatever packet comes next gives it that entry', async () => {
+    const next = {
+      'data from the backend': [assertBackendSpeaksFirst, 'ESTABLISHED'],
+      'data from the client': [([client]) => exchange(client, 2 ** 21), 'ESTABLISHED'],
+      "the backend's FIN": [([client, server]) => once((server.end(), client.socket), 'close'), 'TIME_WAIT'],
+      "the client's FIN": [([client]) => client.close(), 'TIME_WAIT'],
+      'a reset': [([client, server]) => once((client.socket.resetAndDestroy(), server), 'error'), 'CLOSE'],
+    };
+    const connections = [];
+    for (const [index] of Object.keys(next).entries()) connections.push(await bothEnds(index % 2 ? 6 : 4));
+    await whileAway(it.n1, 'SIGSTOP', async () => {
+      await sleep(OUTLAST_MS);
+      await each(Object.entries(next), async ([name, [send, state]], index) => {
+        await send(connections[index]);
+        await until(`${state} after ${name}`, async () => (await stateOf(connections[index][0])) === state);
+      });
+    });
+    await assertNothingInvalid(it.n1);
+  });
+
+  test('a connection that is half closed, or in full flow, gets its entry too', async () => {
+    const [halfClosed, server] = await bothEnds();
+    server.unpipe(server).allowHalfOpen = true;
+    halfClosed.socket.end();
+    const [busy] = await bothEnds();
+    await whileAway(it.n1, 'SIGSTOP', async () => {
+      for (const end = performance.now() + OUTLAST_MS; performance.now() < end;)
+        await exchange(busy, 2 ** 20);
+      await assertBackendSpeaksFirst([halfClosed, server]);
+      assert.deepEqual([await stateOf(busy), await stateOf(halfClosed)], ['ESTABLISHED', 'CLOSE_WAIT']);
+    });
+    await assertNothingInvalid(it.n1);
+  });
+
+  test('it outlasts a ban of new connections, until its entry is deleted', async (t) => {
+    const [connection] = await bothEnds();
+    await nft(it.n1, `add element inet strict banned { ${it.c1.ip[4]} }`);
+    t.after(() => nft(it.n1, 'flush set inet strict banned').then(() => it.n1.rulesRead()));
+    await until('it has its entry', () => stateOf(connection), { timeout: 3000 });
+    await exchange(connection, 100);
+    await conntrack(it.n1, `-D -p tcp --sport ${connection.first.localPort}`);
+    assert.equal(await connection.check({ timeout: 400 }), 'dropped');
+    await connection.close({ reset: true });
+    await nft(it.n1, 'delete table inet strict\n' + DEFAULT_DENY);
+  });
+
+  test('an answer that is late or in fragments arrives, and so does a refusal', async () => {
+    const port = BACKEND_PORT + 2;
+    const slow = await it.lab.service('slow', {
+      ports: [{ port: 53, targetPort: port, protocol: 'UDP' }],
+      endpoints: [it.a1],
+    });
+    await it.lab.settled();
+    for (const family of [4, 6]) {
+      const server = udpSocket(it.a1, family, { source: it.a1.ip[family], sourcePort: port });
+      server.on('message', (query, from) => {
+        const { delay = 0, size = 10 } = JSON.parse(query);
+        setTimeout(() => server.send(Buffer.alloc(size), from.port, from.address), delay);
+      });
+      /** What comes back, and whether the flow began untracked. */
+      async function ask(query) {
+        const socket = udpSocket(it.c1, family);
+        await new Promise((resolve) => socket.connect(53, slow.clusterIP[family], resolve));
+        const before = untrackedFlows(it.n1);
+        socket.send(JSON.stringify(query));
+        const outcome = await once(socket, 'message', { signal: AbortSignal.timeout(3000) }).then(
+          ([answer]) => answer.length,
+          ({ code }) => code,
+        );
+        it.c1.release(socket);
+        return { outcome, isUntracked: untrackedFlows(it.n1) > before };
+      }
+      const untracked = (query) =>
+        until('an untracked query', async () => {
+          const result = (await ask({})).isUntracked && (await ask(query));
+          return result.isUntracked && result.outcome;
+        });
+      assert.equal(await untracked({ delay: OUTLAST_MS }), 10);
+      assert.equal(await untracked({ size: 1400 }), 1400);
+      assert.equal(await untracked({ size: 4000 }), 4000);
+      await untracked({});
+      it.a1.release(server);
+      assert.equal((await ask({})).outcome, 'ECONNREFUSED');
+    }
+  });
+
+  test('a packet that is too big for its route gets its ICMP error', async () => {
+    await it.n1.configure(`route add ${it.b1.ip[4]} via ${it.n2.ip[4]} mtu 1200`);
+    await sleep(100);
+    const connection = await connectUntracked(it.n1, it.c1, it.far.clusterIP[4], 80);
+    await exchange(connection, 10_000);
+    assert.match((await it.c1.exec(['ip', 'route', 'get', it.far.clusterIP[4]])).stdout, /mtu 1200/);
+    await it.n1.configure(`route del ${it.b1.ip[4]}`);
+  });
+
+  test('a direct connection with the tuple of an untracked flow is kept apart from it', async () => {
+    const [connection] = await bothEnds();
+    const sourcePort = connection.first.localPort;
+    const direct = await it.c1.connect(it.a1.ip[4], BACKEND_PORT + 1, { sourcePort });
+    assert.equal(direct.first.peer, it.a1.ip[4]);
+    await each([connection, direct], (each) => exchange(each, 100));
+  });
+});
