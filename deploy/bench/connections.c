@@ -5,7 +5,16 @@
 //       the same, but each also carries a request, and ends with the server's FIN and the client's
 //   connections ADDRESS PORT SECONDS requests
 //       times one-byte round trips on one connection, and prints {"p50": MICROSECONDS, "p99": MICROSECONDS}
+//   connections turns PORT SECONDS ADDRESS[,ADDRESS]... NETNS...
+//       counts connections that the network namespaces make in turn, each to a random one of the addresses
+//   connections answer PORT             echoes UDP
+//   connections queries ADDRESS PORT FIRST_SOURCE_PORT COUNT
+//       counts UDP queries and answers, each on a new socket with the next source port
+#define _GNU_SOURCE
+#include <fcntl.h>
 #include <netdb.h>
+#include <netinet/in.h>
+#include <sched.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,6 +25,13 @@
 
 static const struct timeval PATIENCE = {.tv_sec = 2};
 static const char PLEASE_CLOSE = 1;
+static const double WARM_UP_SECONDS = 0.1;
+static const char USAGE[] = "usage: connections serve|answer PORT\n"
+                            "       connections ADDRESS PORT SECONDS [closing|requests]\n"
+                            "       connections turns PORT SECONDS ADDRESS[,ADDRESS]... NETNS...\n"
+                            "       connections queries ADDRESS PORT FIRST_SOURCE_PORT COUNT\n";
+
+enum { MOST_HOSTS = 256, QUERY_BYTES = 64 };
 
 static void fail(const char *what) {
     perror(what);
@@ -36,6 +52,10 @@ static double now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
+}
+
+static void print_rate(long answered, long failed, double start) {
+    printf("{\"perSecond\": %.0f, \"failed\": %ld}\n", (double)answered / (now() - start), failed);
 }
 
 static void serve(const char *port) {
@@ -84,7 +104,76 @@ static void measure(const struct addrinfo *server, double seconds, bool closing)
         else
             failed++;
     } while (now() - start < seconds);
-    printf("{\"perSecond\": %.0f, \"failed\": %ld}\n", (double)answered / (now() - start), failed);
+    print_rate(answered, failed, start);
+}
+
+static void measure_turns(const char *port, double seconds, char *addresses, char **paths, int client_count) {
+    const struct addrinfo *servers[MOST_HOSTS];
+    int clients[MOST_HOSTS];
+    int server_count = 0;
+    while (addresses && server_count < MOST_HOSTS)
+        servers[server_count++] = resolve(strsep(&addresses, ","), port);
+    if (addresses || server_count == 0 || client_count > MOST_HOSTS) {
+        (void)fprintf(stderr, "give 1 to %d addresses and namespaces\n", MOST_HOSTS);
+        exit(2);
+    }
+    for (int index = 0; index < client_count; index++) {
+        clients[index] = open(paths[index], O_RDONLY);
+        if (clients[index] < 0)
+            fail(paths[index]);
+    }
+    // Each pair meets rarely, so whatever the node caches for a pair takes a while to reach its steady state.
+    const double start = now() + WARM_UP_SECONDS;
+    long answered = 0;
+    long failed = 0;
+    for (int turn = 0; now() - start < seconds; turn++) {
+        if (setns(clients[turn % client_count], CLONE_NEWNET) != 0)
+            fail("setns");
+        if (!connect_once(servers[random() % server_count], false))
+            failed++;
+        else if (now() > start)
+            answered++;
+    }
+    print_rate(answered, failed, start);
+}
+
+static void answer(const char *port) {
+    const struct addrinfo *any = resolve("::", port);
+    const int fd = socket(any->ai_family, SOCK_DGRAM, 0);
+    if (fd < 0 || bind(fd, any->ai_addr, any->ai_addrlen) != 0)
+        fail("bind");
+    for (;;) {
+        char query[QUERY_BYTES];
+        struct sockaddr_storage client;
+        socklen_t size = sizeof client;
+        const ssize_t length = recvfrom(fd, query, sizeof query, 0, (struct sockaddr *)&client, &size);
+        if (length >= 0)
+            sendto(fd, query, length, 0, (struct sockaddr *)&client, size);
+    }
+}
+
+static bool query_once(const struct addrinfo *server, long source_port) {
+    // Both families keep the port at the same offset, and all zeros is the wildcard address of each.
+    const struct sockaddr_in6 source = {.sin6_family = server->ai_family, .sin6_port = htons(source_port)};
+    const int fd = socket(server->ai_family, SOCK_DGRAM, 0);
+    if (fd < 0 || bind(fd, (const struct sockaddr *)&source, server->ai_addrlen) != 0)
+        fail("bind");
+    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &PATIENCE, sizeof PATIENCE);
+    char query[QUERY_BYTES] = {0};
+    const bool answered = connect(fd, server->ai_addr, server->ai_addrlen) == 0 &&
+                          send(fd, query, sizeof query, 0) == QUERY_BYTES &&
+                          recv(fd, query, sizeof query, 0) == QUERY_BYTES;
+    close(fd);
+    return answered;
+}
+
+// Stops at the first failure, since each can take two seconds.
+static void measure_queries(const struct addrinfo *server, long first_port, long count) {
+    const double start = now();
+    long answered = 0;
+    while (answered < count && query_once(server, first_port + answered))
+        answered++;
+    print_rate(answered, answered < count, start);
 }
 
 static int compare(const void *left, const void *right) {
@@ -117,14 +206,23 @@ static void time_requests(const struct addrinfo *server, double seconds) {
 int main(int argc, char **argv) {
     if (argc == 3 && strcmp(argv[1], "serve") == 0)
         serve(argv[2]);
+    if (argc == 3 && strcmp(argv[1], "answer") == 0)
+        answer(argv[2]);
+    if (argc >= 6 && strcmp(argv[1], "turns") == 0) {
+        measure_turns(argv[2], strtod(argv[3], NULL), argv[4], argv + 5, argc - 5);
+        return 0;
+    }
+    if (argc == 6 && strcmp(argv[1], "queries") == 0) {
+        measure_queries(resolve(argv[2], argv[3]), strtol(argv[4], NULL, 10), strtol(argv[5], NULL, 10));
+        return 0;
+    }
     if (argc == 5 && strcmp(argv[4], "requests") == 0) {
         time_requests(resolve(argv[1], argv[2]), strtod(argv[3], NULL));
         return 0;
     }
     const bool closing = argc == 5 && strcmp(argv[4], "closing") == 0;
     if (argc != 4 && !closing) {
-        (void)fputs("usage: connections serve PORT | connections ADDRESS PORT SECONDS [closing|requests]\n",
-                    stderr);
+        (void)fputs(USAGE, stderr);
         return 2;
     }
     measure(resolve(argv[1], argv[2]), strtod(argv[3], NULL), closing);

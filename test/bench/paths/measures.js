@@ -1,114 +1,100 @@
+// What is measured, and the servers that each measure needs.
 import assert from 'node:assert/strict';
-import { join } from 'node:path';
-import { exec } from '../../lab/process.js';
-import { SCRATCH } from '../../lab/sandbox.js';
-import { REPOSITORY } from '../../lab/tools.js';
-import { datagramOf, ethernetHeader, opening } from '../../packet/packets.js';
-import { CLOSING_PORT, CONNECTIONS_PORT, DATAGRAM_PORT, IPERF_PORT, PINNED } from './contenders.js';
+import { pinned, rateOf, run } from './client.js';
+import { DATAGRAM_PORT, flood } from './packets.js';
+import { endsOf, PATHS } from './paths.js';
+import { QUERY_PORTS, queryRate } from './queries.js';
+import { requestRate, startNginx, WEB_PACKAGES, widenPorts } from './web.js';
 
 const SECONDS = 0.1;
+/** For the measures with several clients. */
+const LONGER_SECONDS = 0.2;
 const IPERF_BYTES = '250M';
-const FLOOD_FRAMES = 30_000;
-const SINK = join(REPOSITORY, 'out/test-bpf/sink.bpf.o');
-/** A veth pair with no node on it, to measure what sending and counting cost. */
-const BARE_WIRE = ['bare0', 'bare1'];
-const FLOOD_PORT = 39_000;
-/** With its headers and the frame check sequence, this makes 64 bytes on a wire. */
-const FLOOD_PAYLOAD = Buffer.alloc(18, 1);
 
-export async function buildTools(lab) {
-  const tools = { connections: join(SCRATCH, 'connections'), flood: join(SCRATCH, 'flood') };
-  await exec(['cc', '-O2', '-o', tools.connections, join(REPOSITORY, 'deploy/bench/connections.c')]);
-  await exec(['cc', '-O2', '-o', tools.flood, join(import.meta.dirname, 'flood.c'), '-lbpf']);
-  await lab.switch.configure(
-    `link add ${BARE_WIRE[0]} type veth peer name ${BARE_WIRE[1]}`,
-    BARE_WIRE.map((end) => `link set ${end} up`),
-  );
-  return tools;
-}
+const ownServer =
+  (mode) =>
+  ({ tools, pod, port, core }) =>
+    pod.spawn(pinned([tools.connections, mode, port], core));
 
-const direct =
-  ({ pod }) =>
-  (port) => [pod.ip[4], port];
-const clusterIP = ({ proxy }, target) =>
-  proxy === 'none' ? direct(target) : (port) => [target.service.clusterIP[4], port];
-const nodePort = ({ proxy, entry }, target) =>
-  proxy === 'none'
-    ? direct(target)
-    : (port) => [entry.ip[4], target.service.object.spec.ports.find((each) => each.port === port).nodePort];
-
-/** `of` gives the client, and a function from a server's port to the address and port to call. */
-export const PATHS = {
-  'pod-local': { label: 'Pod to cluster IP, same node', of: (c) => [c.client, clusterIP(c, c.near)] },
-  'pod-remote': { label: 'Pod to cluster IP, across nodes', of: (c) => [c.client, clusterIP(c, c.far)] },
-  node: { label: 'Node to cluster IP', of: (c) => [c.entry, clusterIP(c, c.far)] },
-  'outside-local': { label: 'Node port, local backend', of: (c, lab) => [lab.ext, nodePort(c, c.near)] },
-  'outside-remote': { label: 'Node port, remote backend', of: (c, lab) => [lab.ext, nodePort(c, c.far)] },
-  hairpin: {
-    label: 'Hairpin',
-    of: (c) => (c.proxy === 'none' ? undefined : [c.near.pod, clusterIP(c, c.near)]),
-  },
-  direct: { label: "Not a Service's: pod to pod", of: (c) => [c.client, direct(c.near)], baseline: 'none' },
+export const CONNECTIONS = { port: 7000, start: ownServer('serve') };
+/** A port of its own, so that no state of the other connections is in the way. */
+const CLOSING = { port: 7001, start: ownServer('serve') };
+const IPERF = {
+  port: 5201,
+  start: ({ pod, port }) => pod.spawn(pinned(['iperf3', '--server', '--port', port])),
 };
 
-const run = async (host, argv, options) =>
-  JSON.parse((await host.exec([...PINNED, ...argv], options)).stdout);
+const WITHOUT_SCENE = Object.keys(PATHS).filter((path) => !PATHS[path].scene);
+const FROM_POD = ['pod-local', 'pod-remote'];
 
-async function connectionRate({ tools, contender, client, to }, port, ...mode) {
-  const { perSecond, failed } = await run(client, [tools.connections, ...to(port), SECONDS, ...mode]);
-  assert.equal(failed, 0, `${failed} connections failed under ${contender.label}`);
-  return perSecond;
+async function connectionRate({ tools, contender, client, to }, { port }, ...mode) {
+  return rateOf(await run(client, [tools.connections, ...to(port), SECONDS, ...mode]), contender);
 }
 
-const macOf = async (host, device) =>
-  Buffer.from(
-    (await host.links()).find(({ ifname }) => ifname === device).address.replaceAll(':', ''),
-    'hex',
-  );
+async function fleetRate({ tools, contender }) {
+  const { clients, pods, service } = contender.fleet;
+  const addresses = contender.proxy === 'none' ? pods.map(({ ip }) => ip[4]) : [service.clusterIP[4]];
+  const argv = [
+    'turns',
+    CONNECTIONS.port,
+    LONGER_SECONDS,
+    addresses.join(),
+    ...clients.map(({ netns }) => netns),
+  ];
+  return rateOf(await run(clients[0], [tools.connections, ...argv]), contender);
+}
 
-/** The entry node alone: frames go in by its NIC, and are counted and dropped as they come out. */
-async function flood({ lab, tools, contender: { entry }, client, to }) {
-  const [address, port] = to(DATAGRAM_PORT);
-  const answer = await client.probe(address, port, { protocol: 'udp', sourcePort: FLOOD_PORT });
-  assert.ok(answer.backend, `the flow to flood was ${answer}`);
-  const packet = opening('udp', client.ip[4], address, port, {
-    sourcePort: FLOOD_PORT,
-    payload: FLOOD_PAYLOAD,
+/** One shell starts both clients, since two spawns from here would be several milliseconds apart. */
+async function bothCoresRate({ tools, contender, path }) {
+  const commands = contender.pairs.map(({ client, target, core }) => {
+    const { to } = endsOf(path, contender, target);
+    const argv = [tools.connections, ...to(CONNECTIONS.port), LONGER_SECONDS];
+    return pinned(['nsenter', `--net=${client.netns}`, ...argv], core).join(' ');
   });
-  const link = ethernetHeader(await macOf(entry, entry.uplink), await macOf(lab.rtr, 'eth0'), 4);
-  const input = Buffer.concat([link, datagramOf(packet)]);
-  const rate = async (...devices) =>
-    (await run(lab.switch, [tools.flood, SINK, ...devices, FLOOD_FRAMES], { input })).perSecond / 1e6;
-  const [packets, toolAlone] = [await rate(entry.name, entry.name), await rate(...BARE_WIRE)];
-  return { packets, netPackets: 1 / (1 / packets - 1 / toolAlone) };
+  const { stdout, stderr } = await contender.entry.exec(['sh', '-c', `${commands.join(' & ')}; wait`]);
+  const rates = stdout.match(/.+/g)?.map((line) => rateOf(JSON.parse(line), contender));
+  assert.equal(rates?.length, commands.length, stderr);
+  return rates.reduce((sum, rate) => sum + rate);
 }
 
-/** `take` gives one sample of each of its `figures`. */
+const web = (figure, label, port, ...flags) => ({
+  figures: { [figure]: { label } },
+  paths: FROM_POD,
+  usualPaths: [],
+  packages: WEB_PACKAGES,
+  servers: [{ port, start: startNginx }],
+  prepare: widenPorts,
+  take: async (setting) => ({ [figure]: await requestRate(setting, port, ...flags) }),
+});
+
+/**
+ * `take` gives one sample of each of its `figures`. A measure can run on its `paths`; unless paths are named, it runs on
+ * its `usualPaths` and in its headline cases. `servers` run in the path's backend, unless a `scene` brings its own.
+ * `prepare` may return a function that undoes it.
+ */
 export const MEASURES = {
   connections: {
     figures: { connections: { label: 'connections/s, ended by a reset' } },
-    take: async (setting) => ({ connections: await connectionRate(setting, CONNECTIONS_PORT) }),
+    paths: Object.keys(PATHS),
+    servers: [CONNECTIONS],
+    take: async (setting) => ({ connections: await connectionRate(setting, CONNECTIONS) }),
   },
   closing: {
     figures: { closing: { label: 'connections/s, closed in order' } },
     // Each has a server to itself and no masquerading. Elsewhere the server's TIME-WAIT sockets stall any proxy.
-    paths: ['pod-local', 'pod-remote'],
-    take: async (setting) => ({ closing: await connectionRate(setting, CLOSING_PORT, 'closing') }),
+    paths: FROM_POD,
+    servers: [CLOSING],
+    take: async (setting) => ({ closing: await connectionRate(setting, CLOSING, 'closing') }),
   },
   iperf3: {
     figures: { throughput: { label: 'iperf3, Gbit/s' } },
+    paths: [...WITHOUT_SCENE, 'uncached'],
+    usualPaths: ['pod-remote', 'outside-remote'],
+    servers: [IPERF],
     async take({ client, to }) {
-      const [address, port] = to(IPERF_PORT);
-      const { end } = await run(client, [
-        'iperf3',
-        '--json',
-        '--client',
-        address,
-        '--port',
-        port,
-        '--bytes',
-        IPERF_BYTES,
-      ]);
+      const [address, port] = to(IPERF.port);
+      const flags = ['--client', address, '--port', port, '--bytes', IPERF_BYTES];
+      const { end } = await run(client, ['iperf3', '--json', ...flags]);
       return { throughput: end.sum_received.bits_per_second / 1e9 };
     },
   },
@@ -117,17 +103,43 @@ export const MEASURES = {
       p50: { label: 'round trip p50, µs', lowerIsBetter: true },
       p99: { label: 'round trip p99, µs', lowerIsBetter: true },
     },
+    paths: Object.keys(PATHS),
+    usualPaths: ['pod-remote', 'outside-remote'],
+    servers: [CONNECTIONS],
     take: ({ tools, client, to }) =>
-      run(client, [tools.connections, ...to(CONNECTIONS_PORT), SECONDS, 'requests']),
+      run(client, [tools.connections, ...to(CONNECTIONS.port), SECONDS, 'requests']),
   },
-  // Last, because GRO, which makes a veth receive as a NIC does, would change the other measures.
+  udp: {
+    figures: { udp: { label: 'UDP queries/s, each a new flow' } },
+    paths: FROM_POD,
+    servers: QUERY_PORTS.map((port) => ({ port, protocol: 'UDP', start: ownServer('answer') })),
+    take: async (setting) => ({ udp: await queryRate(setting) }),
+  },
+  'nginx-keepalive': web('nginxKeepalive', 'nginx requests/s, keep-alive', 8001),
+  'nginx-close': web('nginxClose', 'nginx requests/s, no keep-alive', 8002, '--header=Connection: close'),
+  'both-cores': {
+    figures: { bothCores: { label: 'connections/s, both cores' } },
+    paths: ['pod-local'],
+    scene: 'pairs',
+    take: async (setting) => ({ bothCores: await bothCoresRate(setting) }),
+  },
+  fleet: {
+    figures: { fleet: { label: 'connections/s, 50 clients over 20 backends' } },
+    paths: ['pod-local'],
+    scene: 'fleet',
+    take: async (setting) => ({ fleet: await fleetRate(setting) }),
+  },
+  // Last, because GRO, which makes a veth receive as a NIC does, would change the other measures that use the uplink.
   packets: {
     figures: {
       packets: { label: '64-byte packets/s on one core, millions' },
       netPackets: { label: 'the same, less the time of the sender' },
     },
     paths: ['outside-remote'],
-    prepare: ({ entry }) => entry.exec(['ethtool', '-K', entry.uplink, 'gro', 'on']),
+    servers: [{ port: DATAGRAM_PORT, protocol: 'UDP' }],
+    async prepare({ entry }) {
+      await entry.exec(['ethtool', '-K', entry.uplink, 'gro', 'on']);
+    },
     take: flood,
   },
 };

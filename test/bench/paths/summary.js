@@ -2,7 +2,9 @@
 import { barChart } from '../chart.js';
 import { formatNumber, markdownTable, quantile } from '../report.js';
 import { CONTENDERS } from './contenders.js';
-import { MEASURES, PATHS } from './measures.js';
+import { MEASURES } from './measures.js';
+import { PATHS } from './paths.js';
+import { HEADLINES } from './plan.js';
 
 const FIGURES = Object.assign({}, ...Object.values(MEASURES).map(({ figures }) => figures));
 const CHARTED = [
@@ -11,6 +13,7 @@ const CHARTED = [
   ['connections', 'outside-remote'],
   ['packets', 'outside-remote'],
 ];
+const HEADLINE_CONTENDERS = ['veer', 'other', 'stack', 'fast', 'none'];
 
 const spreadOf = (values) => ({
   median: quantile(values, 0.5),
@@ -18,24 +21,36 @@ const spreadOf = (values) => ({
   high: quantile(values, 0.75),
 });
 
+/** The spread of the ratios within each round. `error` is half of their median's 95 % confidence interval, by ranks. */
+function ratioOf(values, baseline) {
+  const ratios = values.map((value, round) => value / baseline[round]);
+  const reach = Math.min(0.5, 0.98 / Math.sqrt(ratios.length));
+  return { ...spreadOf(ratios), error: (quantile(ratios, 0.5 + reach) - quantile(ratios, 0.5 - reach)) / 2 };
+}
+
 function baselineOf(figure, path, samples) {
-  const sign = FIGURES[figure].lowerIsBetter ? -1 : 1;
   const candidates = PATHS[path].baseline ? [PATHS[path].baseline] : ['iptables', 'nftables'];
-  const merit = (name) => sign * quantile(samples[name], 0.5);
-  return candidates.filter((name) => samples[name]).sort((a, b) => merit(b) - merit(a))[0];
+  const [first, second] = candidates.filter((name) => samples[name]);
+  if (!second) return first;
+  const firstIsHigher = ratioOf(samples[first], samples[second]).median > 1;
+  return firstIsHigher === Boolean(FIGURES[figure].lowerIsBetter) ? second : first;
 }
 
 /** `samples[figure][path][contender]` has a value for each round. A ratio is taken within each round. */
 export function summarise(samples) {
   return Object.entries(samples).flatMap(([figure, byPath]) =>
     Object.entries(byPath).flatMap(([path, byContender]) =>
-      Object.entries(byContender).map(([contender, values]) => {
-        const baseline =
-          CONTENDERS[contender].crowded && byContender.veer ? 'veer' : baselineOf(figure, path, byContender);
-        const ratio =
-          baseline && spreadOf(values.map((value, round) => value / byContender[baseline][round]));
-        return { figure, path, contender, ...spreadOf(values), baseline, ratio, values };
-      }),
+      Object.keys(CONTENDERS)
+        .filter((name) => byContender[name])
+        .map((contender) => {
+          const values = byContender[contender];
+          const baseline =
+            CONTENDERS[contender].crowded && byContender.veer
+              ? 'veer'
+              : baselineOf(figure, path, byContender);
+          const ratio = baseline && ratioOf(values, byContender[baseline]);
+          return { figure, path, contender, ...spreadOf(values), baseline, ratio, values };
+        }),
     ),
   );
 }
@@ -60,6 +75,33 @@ export function tablesOf(results) {
     ]);
     return markdownTable([FIGURES[figure].label, ...contenders.map((name) => CONTENDERS[name].label)], rows);
   });
+}
+
+const ratioCell = (ratio) => (ratio ? `${ratio.median.toFixed(2)} ±${ratio.error.toFixed(2)}` : '-');
+
+/** A caption and one table of the headline cases' ratios, or nothing if none of them ran. */
+export function headlineTableOf(results) {
+  const ran = (name) => results.some(({ contender }) => contender === name);
+  const contenders = HEADLINE_CONTENDERS.filter(ran);
+  const twoBuilds = ran('veer') && ran('other');
+  const rows = HEADLINES.flatMap(({ label, measure, path, target }) => {
+    const [figure] = Object.keys(MEASURES[measure].figures);
+    const own = results.filter((result) => result.figure === figure && result.path === path);
+    if (own.length === 0) return [];
+    const of = (name) => own.find(({ contender }) => contender === name);
+    const ratios = contenders.map((name) => of(name)?.ratio);
+    if (twoBuilds) ratios.push(ratioOf(of('veer').values, of('other').values));
+    return [[label, own[0].values.length, target, ...ratios.map(ratioCell)]];
+  });
+  if (rows.length === 0) return [];
+  const labels = [
+    ...contenders.map((name) => CONTENDERS[name].label),
+    ...(twoBuilds ? ['veer / other veer'] : []),
+  ];
+  return [
+    'Median ratios to the faster kube-proxy mode, ± half the 95 % confidence interval.',
+    markdownTable(['Measure', 'Rounds', 'Target', ...labels], rows),
+  ];
 }
 
 export function chartOf(results) {
