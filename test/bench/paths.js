@@ -5,7 +5,6 @@ import { Command, Option } from 'commander';
 import { REPOSITORY } from '../lab/tools.js';
 import { CONTENDERS } from './paths/contenders.js';
 import { MEASURES } from './paths/measures.js';
-import { unpackPackages } from './paths/packages.js';
 import { PATHS } from './paths/paths.js';
 import { planCases } from './paths/plan.js';
 import { chartOf, headlineTableOf, summarise, tablesOf } from './paths/summary.js';
@@ -40,7 +39,9 @@ if (!otherMain && options.contenders?.includes('other')) command.error('the cont
 const cases = planCases(options);
 if (cases.length === 0) command.error('none of these measures runs on these paths with these contenders');
 
-unpackPackages(cases.flatMap(({ measure }) => MEASURES[measure].packages ?? []));
+const packages = cases.flatMap(({ measure }) => MEASURES[measure].packages ?? []);
+if (packages.length > 0)
+  execFileSync(join(REPOSITORY, 'scripts/setup-neighbours'), packages, { stdio: 'inherit' });
 // Importing the lab starts this program again with no route out, so the packages have to come first.
 const { runCases } = await import('./paths/run.js');
 const results = summarise(await runCases(cases, otherMain));
