@@ -18,6 +18,7 @@
 #include <map>
 #include <memory>
 #include <string_view>
+#include <vector>
 
 namespace veer {
 
@@ -98,16 +99,84 @@ void appendPacked(std::string &output, std::string_view bytes) {
     }
 }
 
+// What the kernel tells of a table without copying it: its size, and where each built-in chain starts and
+// ends.
+std::string outlineOf(const TableInfo &info) {
+    std::string outline = std::to_string(info.size) + " " + std::to_string(info.count);
+    for (uint8_t hook = 0; hook < HOOKS; hook++) {
+        if ((info.validHooks & (1U << hook)) != 0)
+            outline +=
+                " " + std::to_string(info.hookEntries[hook]) + "-" + std::to_string(info.underflows[hook]);
+    }
+    return outline;
+}
+
+std::string digestOf(const char *entries, const TableInfo &info) {
+    return std::to_string(std::hash<std::string_view>{}({entries, info.size})) + " " + outlineOf(info);
+}
+
+class Table {
+  public:
+    Table(Napi::Env env, Napi::Object request)
+        : name(toString(request.Get("table"), "table")),
+          isIpv4(toChoice(request.Get("family"), "family", "IPv4", "IPv6")),
+          socket(check(env, orErrno(::socket(isIpv4 ? AF_INET : AF_INET6, SOCK_DGRAM | SOCK_CLOEXEC, 0)),
+                       "open a socket")) {}
+
+    int getInfo(TableInfo &info) const {
+        name.copy(info.name.data(), NAME_BYTES - 1);
+        return getOption(GET_INFO, &info, sizeof info);
+    }
+
+    // Writes an EntriesHeader and the entries, without their counters. EAGAIN means that `info` is out of
+    // date.
+    int copy(const TableInfo &info, char *output) const {
+        const EntriesHeader header{info.name, info.size};
+        memcpy(output, &header, sizeof header);
+        if (const int error = getOption(GET_ENTRIES, output, sizeof header + info.size); error < 0)
+            return error;
+
+        // A table of the same size may have taken its place, with its chains elsewhere.
+        auto after = zeroed<TableInfo>();
+        if (const int error = getInfo(after); error < 0)
+            return error;
+        if (outlineOf(after) != outlineOf(info))
+            return -EAGAIN;
+        clearCounters(output + sizeof header, info.size);
+        return 0;
+    }
+
+    EntryTail tailOf(const char *entry) const {
+        EntryTail tail{};
+        memcpy(&tail, entry + tailOffset(), sizeof tail);
+        return tail;
+    }
+
+    std::string name;
+
+  private:
+    int getOption(int option, void *value, socklen_t size) const {
+        return orErrno(getsockopt(socket.get(), isIpv4 ? SOL_IP : SOL_IPV6, option, value, &size));
+    }
+
+    size_t tailOffset() const { return isIpv4 ? IPV4_TAIL : IPV6_TAIL; }
+
+    void clearCounters(char *entries, size_t size) const {
+        const size_t first = tailOffset() + offsetof(EntryTail, comeFrom);
+        for (size_t at = 0; at < size; at += tailOf(entries + at).nextOffset)
+            memset(entries + at + first, 0, (isIpv4 ? IPV4_ENTRY_BYTES : IPV6_ENTRY_BYTES) - first);
+    }
+
+    bool isIpv4;
+    Descriptor socket;
+};
+
 class IptablesReader : public Napi::AsyncWorker {
   public:
     IptablesReader(Napi::Env env, Napi::Object request)
-        : AsyncWorker(env, "veer:readIptables"), outcome(env),
-          isIpv4(toChoice(request.Get("family"), "family", "IPv4", "IPv6")),
-          table(toString(request.Get("table"), "table")), omitted(toStrings(request.Get("omit"))),
-          maxBytes(toUint32(request.Get("maxBytes"), "maxBytes")),
-          knownDigest(toString(request.Get("digest"), "digest")),
-          socket(check(env, orErrno(::socket(isIpv4 ? AF_INET : AF_INET6, SOCK_DGRAM | SOCK_CLOEXEC, 0)),
-                       "open a socket")) {}
+        : AsyncWorker(env, "veer:readIptables"), outcome(env), table(env, request),
+          omitted(toStrings(request.Get("omit"))), maxBytes(toUint32(request.Get("maxBytes"), "maxBytes")),
+          knownDigest(toString(request.Get("digest"), "digest")) {}
 
     Napi::Promise::Deferred outcome;
 
@@ -131,79 +200,43 @@ class IptablesReader : public Napi::AsyncWorker {
 
     void OnOK() override {
         if (result < 0) {
-            outcome.Reject(nativeError(Env(), -result, "read the table " + table).Value());
+            outcome.Reject(nativeError(Env(), -result, "read the table " + table.name).Value());
             return;
         }
         auto reading = Napi::Object::New(Env());
         reading.Set("digest", digest);
+        reading.Set("outline", outlineOf(info));
+        reading.Set("entries", info.count);
         if (digest != knownDigest)
             reading.Set("records", Napi::Buffer<char>::Copy(Env(), records->data(), recordBytes));
         outcome.Resolve(reading);
     }
 
-    int getOption(int option, void *value, socklen_t size) const {
-        return orErrno(getsockopt(socket.get(), isIpv4 ? SOL_IP : SOL_IPV6, option, value, &size));
-    }
-
-    int getInfo(TableInfo &info) const {
-        table.copy(info.name.data(), NAME_BYTES - 1);
-        return getOption(GET_INFO, &info, sizeof info);
-    }
-
     int read() {
-        auto info = zeroed<TableInfo>();
-        if (const int error = getInfo(info); error < 0)
+        if (const int error = table.getInfo(info); error < 0)
             return error;
         if (info.size > maxBytes)
             return -EFBIG;
         const Pages pages(sizeof(EntriesHeader) + info.size);
         if (pages.data() == nullptr)
             return -ENOMEM;
-        const EntriesHeader header{info.name, info.size};
-        memcpy(pages.data(), &header, sizeof header);
-        if (const int error = getOption(GET_ENTRIES, pages.data(), sizeof header + info.size); error < 0)
+        if (const int error = table.copy(info, pages.data()); error < 0)
             return error;
-
-        // A table of the same size may have taken its place, with its chains elsewhere.
-        auto after = zeroed<TableInfo>();
-        if (const int error = getInfo(after); error < 0)
-            return error;
-        if (after.hookEntries != info.hookEntries || after.size != info.size)
-            return -EAGAIN;
-
-        char *entries = pages.data() + sizeof header;
-        clearCounters(entries, info.size);
-        digest = std::to_string(std::hash<std::string_view>{}({entries, info.size}));
-        for (uint8_t hook = 0; hook < HOOKS; hook++)
-            digest +=
-                (info.validHooks & (1U << hook)) != 0 ? " " + std::to_string(info.hookEntries[hook]) : "";
+        char *entries = pages.data() + sizeof(EntriesHeader);
+        digest = digestOf(entries, info);
         if (digest == knownDigest)
             return 0;
         // No record is twice as long as its entry, and pages that are not written to cost nothing.
         records = std::make_unique<Pages>(2 * size_t{info.size});
         if (records->data() == nullptr)
             return -ENOMEM;
-        writeRecords(entries, info);
+        writeRecords(entries);
         return 0;
-    }
-
-    size_t tailOffset() const { return isIpv4 ? IPV4_TAIL : IPV6_TAIL; }
-
-    EntryTail tailOf(const char *entry) const {
-        EntryTail tail{};
-        memcpy(&tail, entry + tailOffset(), sizeof tail);
-        return tail;
-    }
-
-    void clearCounters(char *entries, size_t size) const {
-        const size_t first = tailOffset() + offsetof(EntryTail, comeFrom);
-        for (size_t at = 0; at < size; at += tailOf(entries + at).nextOffset)
-            memset(entries + at + first, 0, (isIpv4 ? IPV4_ENTRY_BYTES : IPV6_ENTRY_BYTES) - first);
     }
 
     // A chain that is not built in starts with an entry whose target is ERROR, and whose data is its name.
     std::string_view chainStartedBy(const char *entry) const {
-        const char *target = entry + tailOf(entry).targetOffset;
+        const char *target = entry + table.tailOf(entry).targetOffset;
         if (strcmp(target + TARGET_NAME, "ERROR") != 0)
             return {};
         return {target + TARGET_DATA, strnlen(target + TARGET_DATA, NAME_BYTES - 2)};
@@ -218,7 +251,7 @@ class IptablesReader : public Napi::AsyncWorker {
     }
 
     void addRule(char *entry, size_t at, const std::map<size_t, std::string_view> &chains) {
-        const EntryTail tail = tailOf(entry);
+        const EntryTail tail = table.tailOf(entry);
         char *target = entry + tail.targetOffset;
         std::array<char, NAME_BYTES> jump{};
         int32_t verdict = -1;
@@ -239,14 +272,14 @@ class IptablesReader : public Napi::AsyncWorker {
         addRecord(RULE, packed);
     }
 
-    void writeRecords(char *entries, const TableInfo &info) {
+    void writeRecords(char *entries) {
         std::map<size_t, std::string_view> chains;
-        for (size_t at = 0; at < info.size; at += tailOf(entries + at).nextOffset) {
+        for (size_t at = 0; at < info.size; at += table.tailOf(entries + at).nextOffset) {
             if (const std::string_view name = chainStartedBy(entries + at); !name.empty())
-                chains[at + tailOf(entries + at).nextOffset] = name;
+                chains[at + table.tailOf(entries + at).nextOffset] = name;
         }
         bool isWanted = false;
-        for (size_t at = 0; at < info.size; at += tailOf(entries + at).nextOffset) {
+        for (size_t at = 0; at < info.size; at += table.tailOf(entries + at).nextOffset) {
             for (uint8_t hook = 0; hook < HOOKS; hook++) {
                 if ((info.validHooks & (1U << hook)) != 0 && info.hookEntries[hook] == at) {
                     isWanted = true;
@@ -257,7 +290,7 @@ class IptablesReader : public Napi::AsyncWorker {
                 const auto startsName = [name](const std::string &prefix) {
                     return name.rfind(prefix, 0) == 0;
                 };
-                const bool endsTable = at + tailOf(entries + at).nextOffset == info.size;
+                const bool endsTable = at + table.tailOf(entries + at).nextOffset == info.size;
                 isWanted = !endsTable && std::none_of(omitted.begin(), omitted.end(), startsName);
                 if (isWanted)
                     addRecord(USER_CHAIN, name);
@@ -267,13 +300,12 @@ class IptablesReader : public Napi::AsyncWorker {
         }
     }
 
-    bool isIpv4;
-    std::string table;
+    Table table;
     std::vector<std::string> omitted;
     uint32_t maxBytes;
     std::string knownDigest;
-    Descriptor socket;
     int result = 0;
+    TableInfo info = zeroed<TableInfo>();
     std::string digest;
     std::unique_ptr<Pages> records;
     size_t recordBytes = 0;
@@ -288,8 +320,23 @@ static Napi::Value readIptables(Call call) {
     return promise;
 }
 
+static Napi::Value isIptablesUnchanged(Call call) {
+    const Napi::Object request = toObject(call[0], "request");
+    const Table table(call.Env(), request);
+    const std::string digest = toString(request.Get("digest"), "digest");
+    auto info = zeroed<TableInfo>();
+    bool isSame = table.getInfo(info) >= 0 && outlineOf(info) == toString(request.Get("outline"), "outline");
+    if (isSame && !digest.empty()) {
+        std::vector<char> bytes(sizeof(EntriesHeader) + info.size);
+        isSame = table.copy(info, bytes.data()) >= 0 &&
+                 digestOf(bytes.data() + sizeof(EntriesHeader), info) == digest;
+    }
+    return Napi::Boolean::New(call.Env(), isSame);
+}
+
 void exportIptables(Napi::Object exports) {
     exportFunction<readIptables>(exports, "readIptables");
+    exportFunction<isIptablesUnchanged>(exports, "isIptablesUnchanged");
 }
 
 } // namespace veer

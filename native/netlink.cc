@@ -4,6 +4,7 @@
 #include "reader.h"
 
 #include <linux/netlink.h>
+#include <poll.h>
 #include <sys/socket.h>
 
 namespace veer {
@@ -32,6 +33,12 @@ class NetlinkSocket : public Reader {
     void resume(Call /*call*/) {
         isPaused = false;
         start();
+    }
+
+    // Peeking would take an overflow's error away from the reader.
+    Napi::Value isReadable(Call call) const {
+        pollfd request{fd(), POLLIN, 0};
+        return Napi::Boolean::New(call.Env(), ::poll(&request, 1, 0) != 0);
     }
 
   private:
@@ -112,7 +119,8 @@ void exportNetlink(Napi::Env env, Napi::Object exports) {
     using Class = Handle<NetlinkSocket>;
     Class::define(env,
                   {Class::method<&NetlinkSocket::send>("send"), Class::method<&NetlinkSocket::pause>("pause"),
-                   Class::method<&NetlinkSocket::resume>("resume")});
+                   Class::method<&NetlinkSocket::resume>("resume"),
+                   Class::method<&NetlinkSocket::isReadable>("isReadable")});
     exportFunction<openNetlink>(exports, "openNetlink");
 }
 

@@ -110,6 +110,17 @@ export class FirewallFollower {
     return this.#watcher.current;
   }
 
+  /**
+   * Whether the reading in force is whole, and is that of the rules and the network as they are now. It is cheap
+   * enough to be asked many times a second, and starts the reading of a change that it finds.
+   */
+  vouches(): boolean {
+    this.#followNetwork();
+    const isVerified = this.#watcher.verify();
+    this.#catchUp();
+    return isVerified && this.#isCurrent(this.#read);
+  }
+
   #isCurrent(subject: Subject | undefined): boolean {
     return subject?.ruleset === this.#watcher.current && subject.circumstances === this.#circumstances;
   }
@@ -190,7 +201,10 @@ export class FirewallFollower {
   }
 
   #write(flags: number): void {
-    const kept = this.#kept?.regions.slice(0, MOST_KEPT) ?? [];
+    // No verdict is cached while some rules cannot be read.
+    const kept = (this.#kept?.regions ?? [])
+      .filter(({ demand }) => demand !== Demand.EVERY_CONNECTION)
+      .slice(0, MOST_KEPT);
     const demands = [...this.#natDemands, ...this.#otherDemands];
     const fresh = planRegions(demands, ReadingSize.REGIONS - kept.length).regions.filter(
       (region) => !kept.some((each) => isDeepStrictEqual(each, region)),

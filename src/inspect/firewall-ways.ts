@@ -74,13 +74,18 @@ const WAYS: Partial<Record<Demand, string>> = {
   [Demand.CLOSED]: 'first packet dropped',
   [Demand.NO_SOCKET]: 'no socket hook',
   [Demand.EVERY_PACKET]: 'no shortcut',
+  [Demand.EVERY_CONNECTION]: 'no cached verdict',
 };
 
 export function readFirewallStatus(dataplane: Dataplane): FirewallStatus {
   const { flags, regions } = readReading(dataplane);
   const conntrack = (flags & (ReadingFlag.TRANSLATES_V4 | ReadingFlag.TRANSLATES_V6)) !== 0;
   const rules = new Map<string, FirewallRule>();
+  const perPacket = regions
+    .filter(({ demand }) => demand === Demand.EVERY_PACKET)
+    .map(({ reason }) => reason);
   for (const { demand, device, reason: rule } of regions) {
+    if (demand === Demand.EVERY_CONNECTION && perPacket.includes(rule)) continue;
     const way = demand === Demand.CONNTRACK && !conntrack ? 'closed' : WAYS[demand as Demand];
     const clients = device.first === RegionDevice.NODE ? 'node' : 'pods and outside';
     if (way) rules.set(`${clients} ${way} ${rule}`, { clients, way, rule });

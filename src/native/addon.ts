@@ -197,6 +197,8 @@ export interface NetlinkSocket extends Handle {
   /** Leaves what arrives in the kernel's buffer, until resume(). */
   pause(): void;
   resume(): void;
+  /** Whether a datagram or an error waits in the kernel. */
+  isReadable(): boolean;
 }
 
 export interface IptablesRequest {
@@ -214,6 +216,10 @@ export interface IptablesRequest {
 export interface IptablesReading {
   /** It does not depend on the counters. */
   readonly digest: string;
+  /** The table's size, its number of entries, and where each built-in chain starts and ends. */
+  readonly outline: string;
+  /** One for each rule, and one or two for each chain. */
+  readonly entries: number;
   /** As native/iptables.cc describes them. Absent if the digest is the one that was given. */
   readonly records?: Buffer;
 }
@@ -262,6 +268,10 @@ export interface Addon {
   peerCredentials(fd: number): { pid: number; uid: number; gid: number };
   /** Reads a table of legacy iptables on a worker thread. */
   readIptables(request: IptablesRequest): Promise<IptablesReading>;
+  /** Compares a table with an earlier reading, on this thread. With an empty digest, it compares only the outline. */
+  isIptablesUnchanged(
+    request: Pick<IptablesRequest, 'family' | 'table' | 'digest'> & { outline: string },
+  ): boolean;
   /** Takes an exclusive flock without waiting; false if another holds it. Closing the fd releases it. */
   tryLock(fd: number): boolean;
   /** What bpf_get_netns_cookie returns in this network namespace. */

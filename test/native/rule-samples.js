@@ -18,10 +18,10 @@ export const IPTABLES = {
       '-p tcp -m multiport ! --dports 443,80,8000:8080 -j DROP':
         'protocol=6 !destinationPort=80,443,8000-8080 -> drop',
       '-p udp -m multiport --ports 53 -j DROP': 'protocol=17 [sourcePort=53 | destinationPort=53] -> drop',
-      '-p tcp --syn -m limit --limit 5/s -j LOG': 'protocol=6 ?() ?() -> other()',
-      '-p tcp ! --syn -m limit --limit 5/s -j NFLOG': 'protocol=6 ?() ?(packet) -> other(packet)',
+      '-p tcp --syn -m limit --limit 5/s -j LOG': 'protocol=6 ?(connection) ?() -> other()',
+      '-p tcp ! --syn -m limit --limit 5/s -j NFLOG': 'protocol=6 ?(connection) ?(packet) -> other(packet)',
       '-p tcp --tcp-flags PSH PSH -j DROP': 'protocol=6 ?(packet) -> drop',
-      '-p tcp --tcp-flags SYN,RST SYN -j TCPMSS --clamp-mss-to-pmtu': 'protocol=6 ?() -> other()',
+      '-p tcp --tcp-flags SYN,RST SYN -j TCPMSS --clamp-mss-to-pmtu': 'protocol=6 ?(connection) -> other()',
       '-m conntrack --ctstate RELATED,ESTABLISHED -m comment --comment "a b" -j ACCEPT':
         'state=established,related -> accept # a b',
       '-m conntrack ! --ctstate DNAT,UNTRACKED -j DROP': '!state=untracked,dnat -> drop',
@@ -37,7 +37,7 @@ export const IPTABLES = {
         '!mark=0x10000/0x30000 -> mark 0x4000',
       '-m connmark --mark 1 -j CONNMARK --restore-mark --mask 0x80': '?() -> mark 0x80',
       '-j CONNMARK --set-mark 1': '-> other()',
-      '-m physdev --physdev-is-in -m policy --dir in --pol none -j ACCEPT': '?() ?() -> accept',
+      '-m physdev --physdev-is-in -m policy --dir in --pol none -j ACCEPT': '?() ?(connection) -> accept',
       '-m statistic --mode random --probability 0.5 -m length --length 100 -j DROP':
         '?(packet) ?(packet) -> drop',
       '-m recent --set': '?(source,packet) -> other(source,packet)',
@@ -52,7 +52,7 @@ export const IPTABLES = {
       '-j NOTRACK': '-> notrack',
       '-j CT --notrack': '-> notrack',
       '-j CT --zone 5': '-> zone',
-      '-m rpfilter --invert -j DROP': '?() -> drop',
+      '-m rpfilter --invert -j DROP': '!rpf -> drop',
     },
     'mangle PREROUTING': {
       '-p tcp -j TPROXY --on-port 15001 --tproxy-mark 0x200/0x200':
@@ -71,10 +71,10 @@ export const IPTABLES = {
       '-m iprange ! --dst-range 10.0.0.5-10.0.0.9 -j DROP': '!destination=10.0.0.5-10.0.0.9 -> drop',
       '-m conntrack --ctorigdst 10.96.0.0/24 -j DROP': 'originalDestination=10.96.0.0-10.96.0.255 -> drop',
       '-m set ! --match-set addresses src -j DROP': '!source@0 -> drop',
-      '-m set --match-set addresses src --return-nomatch -j DROP': '?(source) -> drop',
+      '-m set --match-set addresses src --return-nomatch -j DROP': '?(source,connection) -> drop',
       '-m set --match-set addresses dst --packets-gt 5 -j DROP': '?(destination,packet) -> drop',
       '-m set --match-set addresses src --bytes-gt 5 -j DROP': '?(source,packet) -> drop',
-      '-m set --match-set pairs dst,dst -j DROP': '?(destination,out) -> drop',
+      '-m set --match-set pairs dst,dst -j DROP': '?(destination,out,connection) -> drop',
       '-j SET --add-set addresses src': '-> other(source,destination,packet)',
     },
     'nat PREROUTING': { '-j DNAT --to-destination 10.0.0.1': '-> dnat' },
@@ -143,13 +143,13 @@ export const NFT = {
     'ct state != { new, untracked } accept': 'state=established,related,invalid -> accept',
     'ct status dnat accept': 'state=dnat -> accept',
     'ct status & dnat == 0 drop': '!state=dnat -> drop',
-    'ct status assured ct mark 1 accept': '?() ?() -> accept',
+    'ct status assured ct mark 1 accept': '?(connection) ?() -> accept',
     'ct direction original accept': '!state=reply -> accept',
     'ct original ip daddr 10.96.0.0/12 drop': 'IPv4 originalDestination=10.96.0.0-10.111.255.255 -> drop',
     'meta l4proto tcp ct reply proto-src 8080 drop': 'protocol=6 replySourcePort=8080 -> drop',
     'fib daddr type != local accept': '!destination=local -> accept',
     'fib daddr type { broadcast, multicast } drop': '?() -> drop',
-    'meta nfproto ipv6 fib saddr . mark . iif oif missing drop': 'IPv6 ?() -> drop',
+    'meta nfproto ipv6 fib saddr . mark . iif oif missing drop': 'IPv6 !rpf -> drop',
     'fib daddr oifname "eth0" drop': '?(destination) -> drop',
     'meta mark & 0x4000 != 0 meta mark set meta mark | 0x100 accept':
       '!mark=0x0/0x4000 -> mark 0x100; !mark=0x0/0x4000 -> accept',
@@ -158,9 +158,11 @@ export const NFT = {
     'ct mark set 1': '-> other()',
     'ct zone set 1': '-> zone',
     'ct label set 1': '-> label',
+    'ct label 1 accept': 'label -> accept',
     notrack: '-> notrack',
-    'tcp flags & (fin | syn) == fin | syn log drop': 'protocol=6 ?() -> other(); protocol=6 ?() -> drop',
-    'tcp flags syn tcp option maxseg size set 1400': 'protocol=6 ?() -> other()',
+    'tcp flags & (fin | syn) == fin | syn log drop':
+      'protocol=6 ?(connection) -> other(); protocol=6 ?(connection) -> drop',
+    'tcp flags syn tcp option maxseg size set 1400': 'protocol=6 ?(connection) -> other(connection)',
     'limit rate 5/second log': '?(packet) -> other(packet)',
     'limit name slowly': '?(packet) -> other(packet)',
     'quota over 1 mbytes meta length 100 ip ttl 1 drop': '?(packet) ?(packet) IPv4 ?(packet) -> drop',
@@ -168,7 +170,8 @@ export const NFT = {
     'ip dscp set cs1': 'IPv4 -> other(packet)',
     'ip daddr set 10.0.0.1': 'IPv4 -> other(destination,packet); IPv4 ?() -> dnat',
     '@nh,128,32 1 drop': '?(source,destination,packet) -> drop',
-    'meta l4proto tcp socket transparent 1 tproxy to :1': 'protocol=6 ?(source,destination) -> dnat',
+    'meta l4proto tcp socket transparent 1 tproxy to :1':
+      'protocol=6 ?(source,destination,connection) -> dnat',
   },
   'inet type nat hook prerouting priority -100': {
     'dnat ip to tcp dport map @hosts': 'protocol=6 destinationPort=8080 IPv4 -> dnat',
@@ -185,6 +188,6 @@ export const NFT = {
   },
   'bridge type filter hook prerouting priority 0': {
     'ether type arp drop': '',
-    'ether saddr 2:0:0:0:0:1 ip6 saddr fd00::1 drop': '?() IPv6 source=fd00::1 -> drop',
+    'ether saddr 2:0:0:0:0:1 ip6 saddr fd00::1 drop': '?(connection) IPv6 source=fd00::1 -> drop',
   },
 };

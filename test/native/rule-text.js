@@ -22,6 +22,9 @@ const TRAITS = {
   nat: Trait.READS_NAT,
   out: Trait.READS_DEVICE,
   packet: Trait.PER_PACKET,
+  connection: Trait.PER_CONNECTION,
+  sport: Trait.SPLITS_SOURCE_PORTS,
+  dport: Trait.SPLITS_DESTINATION_PORTS,
 };
 const traitsText = (traits) => `(${Object.keys(TRAITS).filter((name) => traits & TRAITS[name])})`;
 const hex = (value) => `0x${value.toString(16)}`;
@@ -32,6 +35,8 @@ const TESTS = {
   ipset: ({ field, index }) => `${field}@${index}`,
   local: ({ field }) => `${field}=local`,
   device: ({ side, devices }) => `${side}=${devices}`,
+  reversePath: () => 'rpf',
+  label: () => 'label',
   state: ({ states }) => `state=${states}`,
   mark: ({ mask, value }) => `mark=${hex(value)}/${hex(mask)}`,
   any: ({ alternatives }) =>

@@ -34,7 +34,13 @@ test('the regions fit, and take in every flow of a rule that needs care', () =>
         box[dimension] = union(
           [0, ...random.list(20, () => 0)].flatMap(() => only(valueOf(random, dimension, 5000))),
         );
-      const demand = random.pick([Demand.CONNTRACK, Demand.CLOSED, Demand.NO_ENTRY, Demand.EVERY_PACKET]);
+      const demand = random.pick([
+        Demand.CONNTRACK,
+        Demand.CLOSED,
+        Demand.NO_ENTRY,
+        Demand.EVERY_PACKET,
+        Demand.EVERY_CONNECTION,
+      ]);
       return { demand, box, sure: true, chain: CHAIN, rule: { id } };
     });
     const { regions } = planRegions(demands);
@@ -48,6 +54,30 @@ test('the regions fit, and take in every flow of a rule that needs care', () =>
       assert.ok(regions.some((region) => region.demand === demand && takesIn(region)));
     }
   }));
+
+test('the regions without cached verdicts are few, and get only the room that the others leave', () => {
+  const apart = (demand, count) =>
+    Array.from({ length: count }, (_, id) => {
+      const box = { ...EVERY_FLOW, backend: only(FIRST.backend + BigInt(2 * id)) };
+      return { demand, box, sure: true, chain: CHAIN, rule: { id } };
+    });
+  for (const [others, uncached, most] of [
+    [0, 200, 32],
+    [250, 20, 6],
+    [255, 20, 1],
+  ]) {
+    const demands = apart(Demand.CONNTRACK, others);
+    const { regions } = planRegions([...apart(Demand.EVERY_CONNECTION, uncached), ...demands]);
+    assert.deepEqual(regions.slice(0, others), planRegions(demands).regions);
+    assert.ok(regions.length > others && regions.length <= others + most);
+  }
+  const { regions } = planRegions([...apart(Demand.EVERY_CONNECTION, 5), ...apart(Demand.CONNTRACK, 300)]);
+  assert.equal(
+    regions.filter(({ demand }) => demand === Demand.EVERY_CONNECTION).length,
+    5,
+    'room is left unused',
+  );
+});
 
 test('no flow is sure of the wrong answer from sets of concatenations', () =>
   forSeeds(60, (random) => {

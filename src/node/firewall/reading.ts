@@ -1,5 +1,6 @@
 // What the node's rules demand of each Service flow, and where no way of veer's is exact.
 import { FAMILIES, type Family } from '../../support/address.js';
+import { readCachedVerdicts } from './cached-verdicts.js';
 import { readForwardedFlows, readForwardedNat } from './forwarded-flows.js';
 import { Inquiry, type Demanded, type Fault } from './inquiry.js';
 import type { NodeFacts } from './node-facts.js';
@@ -35,6 +36,7 @@ export async function readNat(ruleset: Ruleset, facts: NodeFacts, firstPace: Pac
       const filters: Family[] = [];
       for (const terrain of terrains) {
         if (await readForwardedFlows(inquiry, terrain)) filters.push(terrain.family);
+        await readCachedVerdicts(inquiry, terrain);
         await readNodeFlows(inquiry, nodeStops(terrain));
       }
       return { demands: inquiry.demands, faults: inquiry.faults, filters };

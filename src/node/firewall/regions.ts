@@ -40,6 +40,8 @@ const CLOSING: readonly Demand[] = [Demand.CLOSED, Demand.CLOSED_OPEN, Demand.NO
 /** Most rules that close a flow go by its backend, so these lose the least. */
 const FRONTEND = ['frontend', 'frontendPort'] as const;
 const CLOSING_SHARE = 8;
+/** Of the regions without cached verdicts. Every new flow may search them, and a wider one costs only speed. */
+const MOST_UNCACHED = 32;
 
 export const isPossible = ({ backend }: Box): boolean => subtract(backend, NO_BACKEND).length > 0;
 
@@ -56,7 +58,7 @@ export function describeHit({ chain, rule }: Pick<Hit, 'chain' | 'rule'>): strin
 const totalOf = (hits: readonly Hit[]): number =>
   hits.reduce((total, { box }) => total + regionCountOf(box), 0);
 
-function grouped<Item>(items: readonly Item[], keyOf: (item: Item) => unknown): Item[][] {
+export function grouped<Item>(items: readonly Item[], keyOf: (item: Item) => unknown): Item[][] {
   const groups = new Map<unknown, Item[]>();
   for (const item of items) {
     const group = groups.get(keyOf(item));
@@ -125,24 +127,26 @@ function regionsOf(hit: Demanded): ExplainedRegion[] {
   }));
 }
 
+/** The flows of one demand, and how many times they have given way. */
+interface List extends Pick<Demanded, 'demand' | 'isOptional'> {
+  hits: Demanded[];
+  steps: number;
+}
+
+const sizeOf = (lists: readonly List[]): number => totalOf(lists.flatMap(({ hits }) => hits));
+
+function weightOf({ demand, isOptional, hits }: List): number {
+  const total = totalOf(hits);
+  // One for each family and kind of client is the least.
+  return total <= 4 ? 0 : total / (CLOSING.includes(demand) && !isOptional ? CLOSING_SHARE : 1);
+}
+
 /**
  * Where there are too many, the demand with the most gives way: first its rules' names, then their exceptions,
  * and then the gaps between what they name.
  */
-export function planRegions(demands: readonly Demanded[], room: number = ReadingSize.REGIONS): Regions {
-  const possible = demands.filter(({ box }) => isPossible(box));
-  const lists = grouped(possible, ({ demand, isOptional }) => `${demand} ${isOptional}`).map((hits) => ({
-    demand: hits[0]!.demand,
-    isOptional: hits[0]!.isOptional,
-    hits: grouped(hits, describeHit).flatMap(joined),
-    steps: 0,
-  }));
-  const weightOf = ({ demand, isOptional, hits }: (typeof lists)[number]): number => {
-    const total = totalOf(hits);
-    // One for each family and kind of client is the least.
-    return total <= 4 ? 0 : total / (CLOSING.includes(demand) && !isOptional ? CLOSING_SHARE : 1);
-  };
-  while (totalOf(lists.flatMap(({ hits }) => hits)) > room) {
+function fit(lists: readonly List[], room: number): void {
+  while (sizeOf(lists) > room) {
     const largest = lists.reduce((a, b) => (weightOf(a) >= weightOf(b) ? a : b));
     const { hits } = largest;
     const step = largest.steps++;
@@ -154,13 +158,30 @@ export function planRegions(demands: readonly Demanded[], room: number = Reading
       );
     else largest.hits = merged(hits);
   }
+}
+
+export function planRegions(demands: readonly Demanded[], room: number = ReadingSize.REGIONS): Regions {
+  const possible = demands.filter(({ box }) => isPossible(box));
+  const lists = grouped(possible, ({ demand, isOptional }) => `${demand} ${isOptional}`).map(
+    (hits): List => ({
+      demand: hits[0]!.demand,
+      isOptional: hits[0]!.isOptional,
+      hits: grouped(hits, describeHit).flatMap(joined),
+      steps: 0,
+    }),
+  );
+  // EVERY_CONNECTION is sure only of one region for each family, and beyond that gets what the others leave.
+  const uncached = lists.filter(({ demand }) => demand === Demand.EVERY_CONNECTION);
+  const others = lists.filter((list) => !uncached.includes(list));
+  fit(others, room - new Set(uncached[0]?.hits.map(({ box }) => familyIn(box))).size);
+  fit(uncached, Math.min(MOST_UNCACHED, room - sizeOf(others)));
   const closing = lists.filter(
     ({ demand, isOptional, steps }) => CLOSING.includes(demand) && !isOptional && steps > 1,
   );
   const exact = (wanted: Demand): Box[] =>
     possible.flatMap(({ demand, box }) => (demand === wanted ? box : []));
   return {
-    regions: lists.flatMap(({ hits }) => hits.flatMap(regionsOf)),
+    regions: [...others, ...uncached].flatMap(({ hits }) => hits.flatMap(regionsOf)),
     overreach: () => closing.flatMap(({ demand, hits }) => except(hits, exact(demand))),
   };
 }

@@ -2,7 +2,11 @@
 // It keeps what bears on a Service's flow. Whatever a reader does not understand becomes an opaque match or
 // action that claims the most it could do, so that ignorance leads to the more careful way.
 import type { Family } from '../../support/address.js';
-import type { Ranges } from './ranges.js';
+import { covers, intersect, type Ranges } from './ranges.js';
+
+const FIRST_CACHED_PORT = 32_768;
+/** Only connections from these client ports share a cached verdict. */
+export const CACHED_PORTS: Ranges = [[BigInt(FIRST_CACHED_PORT), 65_535n]];
 
 /** A packet's fields, and those of its conntrack entry's two tuples. */
 export type Field =
@@ -26,7 +30,7 @@ export type State = 'new' | 'established' | 'related' | 'invalid' | 'untracked' 
 export type Test =
   | { readonly kind: 'family'; readonly family: Family }
   | { readonly kind: 'value'; readonly field: Field; readonly ranges: Ranges }
-  /** Of an ipset with one dimension of addresses. Any other is opaque. */
+  /** Of an ipset with one dimension, which Ruleset.isAddressSet tells more about. Any other is opaque. */
   | { readonly kind: 'ipset'; readonly field: 'source' | 'destination'; readonly index: number }
   /** The address is one of the node's own. */
   | { readonly kind: 'local'; readonly field: 'source' | 'destination' }
@@ -34,12 +38,16 @@ export type Test =
   | { readonly kind: 'device'; readonly side: 'in' | 'out'; readonly devices: readonly (string | number)[] }
   /** The socket that sent the packet belongs to user 0. */
   | { readonly kind: 'root' }
+  /** The source is routed by the device that the packet came in by. The kernel passes all that comes by lo. */
+  | { readonly kind: 'reversePath' }
+  /** Some test of the connection's labels, which fails if it has none. */
+  | { readonly kind: 'label' }
   /** Any of these states. */
   | { readonly kind: 'state'; readonly states: readonly State[] }
   | { readonly kind: 'mark'; readonly mask: number; readonly value: number }
   /** Any of these lists of matches, as for a set of concatenations. None at all never matches. */
   | { readonly kind: 'any'; readonly alternatives: readonly (readonly Match[])[] }
-  /** It may or may not match. `traits` are the READS_ traits and PER_PACKET, as far as they may apply. */
+  /** It may or may not match. `traits` are the READS_, SPLITS_ and PER_ traits, as far as they may apply. */
   | { readonly kind: 'opaque'; readonly traits: number };
 
 export type Match = Test & { readonly negated?: boolean };
@@ -100,6 +108,16 @@ export const Trait = {
   EXTENDS_ENTRY: 1024,
   /** It sets a mark, or has an effect of the kind `other`. */
   ALTERS: 2048,
+  /**
+   * It may treat two connections of one client, backend and port differently, or two packets of their handshakes,
+   * or it must act on each connection. PER_PACKET implies this, and need not come with it.
+   */
+  PER_CONNECTION: 4096,
+  /** It may tell two of CACHED_PORTS apart as the packet's source port. */
+  SPLITS_SOURCE_PORTS: 8192,
+  SPLITS_DESTINATION_PORTS: 16_384,
+  /** It has a test of the kind `ipset`. */
+  READS_IPSET: 32_768,
 } as const;
 
 export const READS_ANYTHING =
@@ -111,10 +129,28 @@ function traitOfField(field: Field): number {
   return field.startsWith('destination') ? Trait.READS_DESTINATION : Trait.READS_NAT;
 }
 
+/** The fields that may hold the client's port. Those of a conntrack tuple do so in both directions. */
+const PORT_TRAITS: Readonly<Partial<Record<Field, number>>> = {
+  sourcePort: Trait.SPLITS_SOURCE_PORTS,
+  destinationPort: Trait.SPLITS_DESTINATION_PORTS,
+  originalSourcePort: Trait.PER_CONNECTION,
+  replyDestinationPort: Trait.PER_CONNECTION,
+};
+
+/** Those of a test of the field for these values, or for any if they are not known. */
+export function traitsOfValue(field: Field, ranges?: Ranges): number {
+  const splits = PORT_TRAITS[field];
+  if (!splits) return traitOfField(field);
+  const isSettled = ranges && (covers(ranges, CACHED_PORTS) || intersect(ranges, CACHED_PORTS).length === 0);
+  return traitOfField(field) | (isSettled ? 0 : splits);
+}
+
 export function traitsOfMatch(match: Match): number {
   switch (match.kind) {
     case 'value':
+      return traitsOfValue(match.field, match.ranges);
     case 'ipset':
+      return traitOfField(match.field) | Trait.READS_IPSET;
     case 'local':
       return traitOfField(match.field);
     case 'device':
@@ -137,14 +173,14 @@ const ACTION_TRAITS: Readonly<Record<Action['kind'], number>> = {
   jump: Trait.JUMPS,
   drop: Trait.STOPS,
   queue: Trait.STOPS | Trait.PER_PACKET,
-  notrack: Trait.DIVERTS,
+  notrack: Trait.DIVERTS | Trait.PER_CONNECTION,
   dnat: Trait.DIVERTS,
   snat: Trait.MASQUERADES,
-  zone: Trait.EXTENDS_ENTRY,
-  helper: Trait.EXTENDS_ENTRY,
+  zone: Trait.EXTENDS_ENTRY | Trait.PER_CONNECTION,
+  helper: Trait.EXTENDS_ENTRY | Trait.PER_CONNECTION,
   label: Trait.EXTENDS_ENTRY,
   mark: Trait.ALTERS,
-  other: Trait.ALTERS,
+  other: Trait.ALTERS | Trait.PER_CONNECTION,
 };
 
 export function traitsOf({ matches, action }: Rule): number {
@@ -178,6 +214,8 @@ export interface Chain {
   readonly markBits: number;
   /** The chains that its rules jump or go to. */
   readonly targets: ReadonlySet<string>;
+  /** The indexes in its tests of the kind `ipset`. */
+  readonly ipsets: readonly number[];
   /** How many of the kernel's rules have any of these traits. */
   count(traits: number): number;
   /** Of one of its rules, from 1, as iptables numbers them. */
@@ -193,6 +231,8 @@ export interface Ruleset {
   find(beside: Chain, name: string): Chain | undefined;
   /** The members of an ipset that a NAT table uses, unless it is too large or of another type. */
   ipset(index: number): Ranges | undefined;
+  /** Whether an ipset that a rule uses is known to hold IP addresses, and not ports, MAC addresses or other sets. */
+  isAddressSet(index: number): boolean;
   /** The families in which some rule keeps conntrack on, and some chain keeps the NAT hooks on. */
   readonly translates: readonly Family[];
   /** Whether veer's own table is there. It is not among the chains, and does not count in `translates`. */

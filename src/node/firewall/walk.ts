@@ -39,6 +39,8 @@ export interface Search {
   readonly view: View;
   /** The rules to report are those with any of these traits. A policy of drop counts as STOPS. */
   readonly traits: number;
+  /** Of those rules, it reports only the ones for which this holds. */
+  readonly isWanted?: (rule: Rule) => boolean;
   /** What is known of the mark at the start. */
   readonly mark?: Mark;
   readonly around?: Surroundings;
@@ -95,8 +97,8 @@ const mayActApart = ({ matches, action }: Rule, a: View, b: View): boolean =>
   (action.kind === 'other' && (action.traits & differingTraits(a, b)) !== 0);
 
 /** One search's state. */
-interface Progress extends Required<Omit<Search, 'unlike'>> {
-  readonly unlike?: View;
+interface Progress
+  extends Required<Omit<Search, 'unlike' | 'isWanted'>>, Pick<Search, 'unlike' | 'isWanted'> {
   /** The flows that a rule may have treated otherwise under that view. */
   apart: Box[];
   entrance?: Rule;
@@ -115,6 +117,7 @@ function noteApart(progress: Progress, boxes: readonly Box[]): void {
 interface Summary {
   traits: number;
   markBits: number;
+  hasOtherSets: boolean;
 }
 
 export class Walker {
@@ -138,17 +141,25 @@ export class Walker {
     return this.#summaryOf(chain).markBits;
   }
 
+  /** Whether any of those tests an ipset that may hold something other than addresses. */
+  hasOtherSets(chain: Chain): boolean {
+    return this.#summaryOf(chain).hasOtherSets;
+  }
+
   #summaryOf(chain: Chain): Summary {
     let summary = this.#summaries.get(chain);
     if (summary) return summary;
     summary = {
       traits: chain.traits | (chain.hook?.policy === 'drop' ? Trait.STOPS : 0),
       markBits: chain.markBits,
+      hasOtherSets: chain.ipsets.some((index) => !this.ruleset.isAddressSet(index)),
     };
     this.#summaries.set(chain, summary);
     for (const name of chain.targets) {
       const target = this.ruleset.find(chain, name);
-      const { traits = 0, markBits = 0 } = target ? this.#summaryOf(target) : {};
+      if (!target) continue;
+      const { traits, markBits, hasOtherSets } = this.#summaryOf(target);
+      summary.hasOtherSets ||= hasOtherSets;
       summary.traits |= traits;
       summary.markBits |= markBits;
     }
@@ -258,7 +269,8 @@ export class Walker {
       const hit = [...yes, ...maybe.map(unsure)];
       if (hit.length === 0) continue;
       const { action } = rule;
-      for (const { box: whole, sure } of traitsOf(rule) & traits ? hit : []) {
+      const isReported = traitsOf(rule) & traits && (progress.isWanted?.(rule) ?? true);
+      for (const { box: whole, sure } of isReported ? hit : []) {
         const boxes = unlike ? progress.apart.flatMap((apart) => overlap(whole, apart)) : [whole];
         hits.push(...boxes.map((box) => ({ box, sure, chain, rule, entrance })));
       }

@@ -79,6 +79,11 @@ export class Channel {
     return this.#send({ type, flags: Flag.REQUEST | Flag.DUMP, body: Buffer.concat(body) });
   }
 
+  /** Whether the kernel may have sent a message that has not been delivered yet. */
+  get isBehind(): boolean {
+    return this.#isClosed || this.#unread !== undefined || this.#socket.isReadable();
+  }
+
   /** Delivers no further message until `work` has settled. */
   holdUntil(work: Promise<unknown> | undefined): void {
     if (!work || this.#isClosed) return;
@@ -126,7 +131,10 @@ export class Channel {
   #deliver(): void {
     while (this.#holds === 0 && !this.#isClosed) {
       const message = this.#unread?.next().value;
-      if (!message) return;
+      if (!message) {
+        this.#unread = undefined;
+        return;
+      }
       this.#receive(message);
     }
   }

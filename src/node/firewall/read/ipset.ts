@@ -1,4 +1,4 @@
-// The members of an ipset of addresses. The numbers are those of linux/netfilter/ipset/ip_set.h.
+// Which ipsets hold addresses, and their members. The numbers are those of linux/netfilter/ipset/ip_set.h.
 import { attribute } from '../../netlink/message.js';
 import { subtract, union, type Range, type Ranges } from '../ranges.js';
 import { AttributeList, bigEndian, headerFor } from './attributes.js';
@@ -7,9 +7,10 @@ import { addressBase } from './matches.js';
 
 const LIST = 0x0607;
 const GET_BY_INDEX = 0x060f;
-const SET = { protocol: 1, name: 2, type: 3, header: 7, members: 8, index: 11 };
+const SET = { protocol: 1, name: 2, type: 3, flags: 6, header: 7, members: 8, index: 11 };
 const DATA = { address: 1, prefixLength: 3, timeout: 6, flags: 8, bitmask: 12, netmask: 20, count: 24 };
 const NO_MATCH = 4;
+const HEADERS_ONLY = 4;
 const REQUEST = [headerFor(0), attribute(SET.protocol, Buffer.of(7))];
 const NETWORK_ORDER = 0x4000;
 
@@ -76,6 +77,22 @@ async function readMembers(dumper: Dumper, index: number): Promise<Ranges | unde
     },
   );
   return isKnown ? rangesOf(members) : undefined;
+}
+
+/** The indexes of the sets that hold nothing but addresses. If they cannot be listed, some or all are missing. */
+export async function readAddressSets(): Promise<Set<number>> {
+  const indexes = new Set<number>();
+  const dumper = new Dumper();
+  const request = [...REQUEST, attribute(SET.flags | NETWORK_ORDER, Buffer.of(0, 0, 0, HEADERS_ONLY))];
+  await dumper
+    .dump(LIST, request, (message) => {
+      const set = AttributeList.of(message);
+      if (set.has(SET.index) && TYPES.has(set.text(SET.type)))
+        indexes.add(set.nested(SET.index).bytes.readUInt16BE());
+    })
+    .catch(() => undefined);
+  dumper.close();
+  return indexes;
 }
 
 /** A set that is too large, of another type or unreadable is left out, which makes a test of it opaque. */

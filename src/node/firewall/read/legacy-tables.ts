@@ -1,9 +1,9 @@
 // Legacy iptables announces no change, so its tables are read again and again, and compared.
 import { createHash } from 'node:crypto';
-import { readFileSync } from 'node:fs';
+import { closeSync, existsSync, openSync, readSync } from 'node:fs';
 import { addon } from '../../../native/addon.js';
 import { FAMILIES, type Family } from '../../../support/address.js';
-import { codeOf, messageOf } from '../../../support/errors.js';
+import { messageOf } from '../../../support/errors.js';
 import type { Hook } from '../rules.js';
 import { FamilyBit } from './builder.js';
 import { isKubeProxyChain, SERVICE_CHAIN_PREFIXES, showsKubeProxy } from './kube-proxy.js';
@@ -13,6 +13,12 @@ import { sameOrNew, StoredChain, summarize, type Reading, type Table } from './s
 
 /** The kernel copies a table out whole, so this much is in use for some milliseconds of each reading. */
 const MAX_TABLE_BYTES = 64 * 2 ** 20;
+
+/**
+ * isUnchanged() copies out tables of so many entries in all, at about a microsecond each. The kernel sums each
+ * entry's counters over every CPU, so there are fewer on a large machine.
+ */
+const mostCompared = (): number => Math.min(300, 9600 / addon().possibleCpus());
 
 const TABLE_LISTS = { IPv4: '/proc/net/ip_tables_names', IPv6: '/proc/net/ip6_tables_names' };
 const HOOKS = ['prerouting', 'input', 'forward', 'output', 'postrouting'] as const;
@@ -26,12 +32,36 @@ function priorityOf(table: string, hook: Hook['name']): number {
 }
 
 /** Asking for a table that is not listed would create it. */
-function listTables(family: Family): string[] {
-  try {
-    return readFileSync(TABLE_LISTS[family], 'utf8').split('\n').filter(Boolean).sort();
-  } catch (error) {
-    if (codeOf(error) === 'ENOENT') return [];
-    throw error;
+class TableLists {
+  /** They stay open, since opening one costs several times as much as reading it. */
+  readonly #files = new Map<Family, number>();
+  readonly #buffer = Buffer.alloc(4096);
+  #isClosed = false;
+
+  names(family: Family): string[] {
+    if (!this.#files.has(family)) {
+      // The list comes with the kernel's module.
+      if (this.#isClosed || !existsSync(TABLE_LISTS[family])) return [];
+      this.#files.set(family, openSync(TABLE_LISTS[family], 'r'));
+    }
+    try {
+      const length = readSync(this.#files.get(family)!, this.#buffer, 0, this.#buffer.length, 0);
+      return this.#buffer.toString('utf8', 0, length).split('\n').filter(Boolean).sort();
+    } catch (error) {
+      // The module may have been unloaded.
+      this.#forget(family);
+      throw error;
+    }
+  }
+
+  close(): void {
+    this.#isClosed = true;
+    for (const family of this.#files.keys()) this.#forget(family);
+  }
+
+  #forget(family: Family): void {
+    closeSync(this.#files.get(family)!);
+    this.#files.delete(family);
   }
 }
 
@@ -65,7 +95,9 @@ async function digestOf(bytes: Buffer): Promise<string> {
 
 class LegacyTable {
   snapshot: Table | undefined;
+  entries = 0;
   #digest = '';
+  #outline = '';
   #chains = new Map<
     string,
     { readonly digest: string; readonly chain: StoredChain | undefined; readonly tracks: number }
@@ -80,6 +112,12 @@ class LegacyTable {
     this.#place = { backend: 'iptables-legacy', family: family === 'IPv4' ? 'ip' : 'ip6' } as const;
   }
 
+  isUnchanged(isExact: boolean): boolean {
+    const { family, name: table } = this;
+    const digest = isExact ? this.#digest : '';
+    return addon().isIptablesUnchanged({ family, table, outline: this.#outline, digest });
+  }
+
   async read(onStale: () => void): Promise<Table> {
     const { family, name: table } = this;
     const request = {
@@ -89,7 +127,7 @@ class LegacyTable {
       maxBytes: MAX_TABLE_BYTES,
       digest: this.#digest,
     };
-    const { digest, records } = await addon().readIptables(request);
+    const { digest, outline, entries, records } = await addon().readIptables(request);
     if (!records) return this.snapshot!;
 
     const known = this.#chains;
@@ -112,7 +150,7 @@ class LegacyTable {
       await pace();
     }
     const natHooks = table === 'nat' ? FamilyBit[family] : 0;
-    [this.#digest, this.#chains] = [digest, chains];
+    [this.#digest, this.#outline, this.entries, this.#chains] = [digest, outline, entries, chains];
     this.snapshot = sameOrNew(this.snapshot, {
       ...this.#place,
       name: table,
@@ -148,6 +186,32 @@ class LegacyTable {
 
 export class LegacyTables {
   readonly #tables = new Map<string, LegacyTable>();
+  readonly #lists = new TableLists();
+  #mostCompared: number | undefined;
+
+  /**
+   * Whether the tables are as they were last read. The smallest are compared in full. Of the others, this misses
+   * a change that keeps the size, the number of entries, and the start and end of each built-in chain.
+   */
+  isUnchanged(): boolean {
+    try {
+      const tables = FAMILIES.flatMap((family) =>
+        this.#lists.names(family).map((name) => this.#tables.get(`${family} ${name}`)),
+      );
+      if (tables.length !== this.#tables.size || !tables.every((table) => table !== undefined)) return false;
+      let room = (this.#mostCompared ??= mostCompared());
+      return tables
+        .sort((a, b) => a.entries - b.entries)
+        .every((table) => table.isUnchanged((room -= table.entries) >= 0));
+    } catch {
+      // The next reading reports it.
+      return false;
+    }
+  }
+
+  close(): void {
+    this.#lists.close();
+  }
 
   /** Calls `onStale` as soon as it meets a chain that has changed. It never rejects. */
   async read(onStale: () => void): Promise<Reading> {
@@ -158,7 +222,13 @@ export class LegacyTables {
     };
     for (const family of FAMILIES) {
       try {
-        for (const name of listTables(family)) {
+        const names = this.#lists.names(family);
+        for (const [key, table] of this.#tables) {
+          if (table.family !== family || names.includes(table.name)) continue;
+          onStale();
+          this.#tables.delete(key);
+        }
+        for (const name of names) {
           const key = `${family} ${name}`;
           if (!this.#tables.has(key)) this.#tables.set(key, new LegacyTable(family, name));
           await this.#tables

@@ -53,14 +53,14 @@ export const ORDINARY_TCP_FLAGS = Array.from({ length: 256 }, (_, flags) => flag
 );
 
 /** Stands for a test that no data or ACK packet passes. It is told from other opaque matches by its identity. */
-export const UNUSUAL_TCP_FLAGS = opaque(0);
+export const UNUSUAL_TCP_FLAGS = opaque(Trait.PER_CONNECTION);
 
 export function tcpFlagsMatch(holds: (flags: number) => boolean): Match {
   const passing = ORDINARY_TCP_FLAGS.filter(holds).length;
   if (passing === 0) return UNUSUAL_TCP_FLAGS;
-  return opaque(passing === ORDINARY_TCP_FLAGS.length ? 0 : Trait.PER_PACKET);
+  return opaque(passing === ORDINARY_TCP_FLAGS.length ? Trait.PER_CONNECTION : Trait.PER_PACKET);
 }
 
 /** The maximum segment size, window scale and SACK-permitted options come only with a SYN. */
 export const traitsOfTcpOption = (option: number): number =>
-  option >= 2 && option <= 4 ? 0 : Trait.PER_PACKET;
+  option >= 2 && option <= 4 ? Trait.PER_CONNECTION : Trait.PER_PACKET;

@@ -14,7 +14,7 @@ import { pack, unpack } from './packing.js';
 import { decodeMatch, type Extension } from './xt-matches.js';
 import { decodeTarget } from './xt-targets.js';
 
-const { READS_SOURCE, READS_DESTINATION, READS_DEVICE, PER_PACKET } = Trait;
+const { READS_SOURCE, READS_DESTINATION, READS_DEVICE, PER_PACKET, PER_CONNECTION } = Trait;
 
 const RULE = { expressions: 4, userData: 7 };
 const EXPRESSION = { name: 1, data: 2 };
@@ -268,15 +268,20 @@ const exthdr: Decoder = (data, { rule, registers }) => {
 const hash: Decoder = (data, { registers }) => {
   const [from, to, length = 4] = [data.u32(1), data.u32(2), data.u32(3)];
   const traits =
-    from === undefined ? READS_SOURCE | READS_DESTINATION : traitsOfKey(registers.key(from, length));
+    from === undefined
+      ? READS_SOURCE | READS_DESTINATION | PER_CONNECTION
+      : traitsOfKey(registers.key(from, length));
   registers.store(to, opaqueOperand(4, traits));
 };
 
-const ROUTE_KEY = { nextHop6: 2, mss: 3 };
+const ROUTE_KEY = { nextHop6: 2, mss: 3, ipsec: 4 };
 
 const rt: Decoder = (data, { registers }) => {
   const [to, key] = [data.u32(1), data.u32(2)];
-  const traits = key === ROUTE_KEY.mss ? 0 : READS_DESTINATION | READS_DEVICE;
+  // An IPsec policy may go by ports.
+  const traits =
+    (key === ROUTE_KEY.mss ? 0 : READS_DESTINATION | READS_DEVICE) |
+    (key === ROUTE_KEY.ipsec ? PER_CONNECTION : 0);
   registers.store(to, opaqueOperand(key === ROUTE_KEY.nextHop6 ? 16 : 4, traits));
 };
 
@@ -369,12 +374,13 @@ const DECODERS = new Map<string, Decoder>(
     ...{ exthdr, hash, rt, objref, match, target },
     counter: counts,
     last: counts,
-    fib: (data, { registers }) => registers.store(data.u32(1), loadFib(data.u32(2) ?? 0, data.u32(3) ?? 0)),
+    fib: (data, { registers, surroundings }) =>
+      registers.store(data.u32(1), loadFib(data.u32(2) ?? 0, data.u32(3) ?? 0, surroundings.isBelowIp)),
     numgen: loads(1, 4, PER_PACKET),
-    osf: loads(1, 16, 0),
-    socket: loads(2, 4, READS_SOURCE | READS_DESTINATION),
-    xfrm: loads(1, 4, 0),
-    tunnel: loads(2, 4, 0),
+    osf: loads(1, 16, PER_CONNECTION),
+    socket: loads(2, 4, READS_SOURCE | READS_DESTINATION | PER_CONNECTION),
+    xfrm: loads(1, 4, PER_CONNECTION),
+    tunnel: loads(2, 4, PER_CONNECTION),
     limit: limits,
     quota: limits,
     connlimit: tracked(limits),

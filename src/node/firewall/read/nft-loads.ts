@@ -1,25 +1,25 @@
 // What the expressions payload, meta, ct and fib load. The numbers are those of linux/netfilter/nf_tables.h.
 import type { Family } from '../../../support/address.js';
 import { includes } from '../ranges.js';
-import { Trait, traitsOfMatch, type Field } from '../rules.js';
+import { Trait, traitsOfValue, type Field } from '../rules.js';
 import type { RuleBuilder } from './builder.js';
 import { UNKNOWN_TRAITS } from './matches.js';
 import { opaqueOperand, operand, type Operand, type Source } from './nft-operands.js';
 
-const { READS_SOURCE, READS_DESTINATION, READS_NAT, READS_DEVICE, PER_PACKET } = Trait;
+const { READS_SOURCE, READS_DESTINATION, READS_NAT, READS_DEVICE, PER_PACKET, PER_CONNECTION } = Trait;
 
 function field(name: Field, size: number, family?: Family): Operand {
-  const traits = traitsOfMatch({ kind: 'value', field: name, ranges: [] });
-  return operand({ kind: 'field', field: name, size, family }, size, traits);
+  return operand({ kind: 'field', field: name, size, family }, size, traitsOfValue(name));
 }
 
 const PROTOCOL = field('protocol', 1);
 const varying = (length: number): Operand => opaqueOperand(length, PER_PACKET);
+const perConnection = (length: number): Operand => opaqueOperand(length, PER_CONNECTION);
 
 /** Each header as its fields in order. Whatever follows them varies from packet to packet. */
 const PORTS = [field('sourcePort', 2), field('destinationPort', 2)];
 const HEADERS = {
-  ethernet: [opaqueOperand(12, 0), operand({ kind: 'etherType' }, 2), opaqueOperand(4, 0)],
+  ethernet: [perConnection(12), operand({ kind: 'etherType' }, 2), perConnection(4)],
   IPv4: [
     opaqueOperand(1, 0),
     varying(8),
@@ -108,18 +108,18 @@ const META = new Map<number, Operand>([
   [11, opaqueOperand(4, 0)], // skgid
   [12, opaqueOperand(1, 0)], // nftrace
   [13, opaqueOperand(4, READS_DEVICE)], // rtclassid
-  [14, opaqueOperand(4, 0)], // secmark
+  [14, perConnection(4)], // secmark
   [15, simple('family', 1)],
   [16, PROTOCOL],
   [17, opaqueOperand(16, 0)], // ibrname
   [18, opaqueOperand(16, READS_DEVICE)], // obrname
-  [19, opaqueOperand(1, 0)], // pkttype
+  [19, perConnection(1)], // pkttype
   [20, varying(4)], // cpu
   [21, opaqueOperand(4, 0)], // iifgroup
   [22, opaqueOperand(4, READS_DEVICE)], // oifgroup
   [23, opaqueOperand(4, 0)], // cgroup
   [24, varying(4)], // random
-  [25, opaqueOperand(1, 0)], // ipsec
+  [25, perConnection(1)], // ipsec
   [26, opaqueOperand(16, 0)], // iifkind
   [27, opaqueOperand(16, READS_DEVICE)], // oifkind
   [28, opaqueOperand(2, 0)], // ibrpvid
@@ -140,19 +140,19 @@ export function loadMeta(key: number, isBelowIp: boolean): Operand {
 const CT = new Map<number, Operand>([
   [0, simple('state', 4)],
   [1, simple('direction', 1)],
-  [2, operand({ kind: 'status' }, 4, READS_NAT)],
+  [2, operand({ kind: 'status' }, 4, READS_NAT | PER_CONNECTION)],
   [3, opaqueOperand(4, 0)], // mark
-  [4, opaqueOperand(4, 0)], // secmark
+  [4, perConnection(4)], // secmark
   [5, varying(4)], // expiration
-  [6, opaqueOperand(16, 0)], // helper
+  [6, perConnection(16)], // helper
   [7, simple('family', 1)],
   [10, PROTOCOL],
-  [13, opaqueOperand(16, 0)], // label
+  [13, operand({ kind: 'label' }, 16)],
   [14, varying(8)], // packets
   [15, varying(8)], // bytes
   [16, varying(8)], // avgpkt
   [17, opaqueOperand(2, 0)], // zone
-  [23, opaqueOperand(4, READS_NAT)], // id
+  [23, opaqueOperand(4, READS_NAT | PER_CONNECTION)], // id
 ]);
 
 const CT_PORTS = new Map<number, 'Source' | 'Destination'>([
@@ -183,12 +183,15 @@ export function loadCt(key: number, isReply: boolean, rule: RuleBuilder): Operan
 const FIB_RESULT = { deviceName: 2, addressType: 3 };
 const FIB_FLAG = { source: 1, destination: 2, mark: 4, in: 8, out: 16, present: 32 };
 
-export function loadFib(result: number, flags: number): Operand {
+export function loadFib(result: number, flags: number, isBelowIp: boolean): Operand {
   const isOfSource = flags & FIB_FLAG.source;
   const traits = (isOfSource ? READS_SOURCE : READS_DESTINATION) | (flags & FIB_FLAG.out ? READS_DEVICE : 0);
   if (result !== FIB_RESULT.addressType) {
     const isReversePathCheck = isOfSource && !(flags & FIB_FLAG.out);
-    return opaqueOperand(result === FIB_RESULT.deviceName ? 16 : 4, isReversePathCheck ? 0 : traits);
+    const length = result === FIB_RESULT.deviceName ? 16 : 4;
+    // Below IP, not every kernel makes an exception for lo.
+    if (isReversePathCheck && length === 4 && !isBelowIp) return operand({ kind: 'reversePath' }, length);
+    return opaqueOperand(length, isReversePathCheck ? 0 : traits);
   }
   if (flags & (FIB_FLAG.in | FIB_FLAG.out | FIB_FLAG.present)) return opaqueOperand(4, traits);
   return operand({ kind: 'addressType', field: isOfSource ? 'source' : 'destination' }, 4, traits);

@@ -65,6 +65,11 @@ export class NftMirror {
     this.#advance();
   }
 
+  /** Whether there may be a commit that the listener has not been told of. */
+  get isBehind(): boolean {
+    return this.#isInTransaction || this.#events.isBehind;
+  }
+
   /** Looks for what the kernel does not announce. */
   poll(): void {
     const state = this.#state;

@@ -10,6 +10,7 @@ import {
   hostBits,
   NEVER,
   not,
+  notIf,
   opaque,
   tcpFlagsMatch,
   valueIn,
@@ -23,6 +24,9 @@ export type Source =
   | { readonly kind: 'fields'; readonly parts: readonly Operand[] }
   | { readonly kind: 'deviceName' | 'deviceIndex'; readonly side: 'in' | 'out' }
   | { readonly kind: 'addressType'; readonly field: 'source' | 'destination' }
+  /** The ifindex of the way back to the source, or whether there is one. Both are 1 for what came by lo. */
+  | { readonly kind: 'reversePath' }
+  | { readonly kind: 'label' }
   | { readonly kind: 'constant'; readonly value: bigint }
   | {
       readonly kind:
@@ -54,7 +58,7 @@ export const opaqueOperand = (length: number, traits: number): Operand =>
 export function shortened(whole: Operand, length: number): Operand {
   if (length === whole.length) return whole;
   const { source, traits, mask, xor } = whole;
-  if (length > whole.length || (source.kind !== 'field' && source.kind !== 'deviceName'))
+  if (length > whole.length || !['field', 'deviceName', 'reversePath'].includes(source.kind))
     return opaqueOperand(length, traits);
   const dropped = BigInt(8 * (whole.length - length));
   return { source, length, traits, mask: mask >> dropped, xor: xor >> dropped };
@@ -115,7 +119,8 @@ function deviceNameOf([first, last]: Range, length: number): string | undefined 
 const STATUS = { snat: 0x10, dnat: 0x20, anyNat: 0x1b0 };
 
 function statusMatches(mask: number, holds: (status: number) => boolean): readonly Match[] {
-  if (mask & ~(STATUS.snat | STATUS.dnat)) return [opaque(mask & STATUS.anyNat ? Trait.READS_NAT : 0)];
+  if (mask & ~(STATUS.snat | STATUS.dnat))
+    return [opaque(Trait.PER_CONNECTION | (mask & STATUS.anyNat ? Trait.READS_NAT : 0))];
   const bits = (['dnat', 'snat'] as const).filter((bit) => mask & STATUS[bit]);
   const has = (...states: State[]): Match[] => [{ kind: 'state', states }];
   const combinations = [0, STATUS.snat, STATUS.dnat, STATUS.snat | STATUS.dnat].filter(
@@ -185,6 +190,10 @@ function exactMatches(tested: Operand, ranges: Ranges, isInverted: boolean): rea
       const family = either(holds(0x0800), holds(0x86dd), IS_IPV4, IS_IPV6);
       return holds(0x8100) || holds(0x88a8) ? undefined : family;
     }
+    case 'reversePath':
+      return notIf(!holds(1 << (8 * (length - 1))), [{ kind: 'reversePath' }]);
+    case 'label':
+      return notIf(holds(0), [{ kind: 'label' }]);
     case 'tcpFlags':
       return [tcpFlagsMatch(holds)];
     case 'addressType': {

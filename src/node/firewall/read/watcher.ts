@@ -6,7 +6,7 @@ import type { Logger } from '../../../support/log.js';
 import type { Ranges } from '../ranges.js';
 import { OWN_TABLE, type Chain, type Ruleset } from '../rules.js';
 import { FamilyBit } from './builder.js';
-import { readIpsets } from './ipset.js';
+import { readAddressSets, readIpsets } from './ipset.js';
 import { LegacyTables } from './legacy-tables.js';
 import { NftMirror } from './nft-mirror.js';
 import type { Reading, Table } from './snapshot.js';
@@ -23,10 +23,15 @@ interface Contents {
   /** Those that have chains, by label. */
   readonly tables: ReadonlyMap<string, Table>;
   readonly ipsets: ReadonlyMap<number, Ranges>;
+  readonly addressSets: ReadonlySet<number>;
   readonly facts: Pick<Ruleset, 'translates' | 'hasOwnTable' | 'kubeProxyTables' | 'failures'>;
 }
 
-function contentsOf(readings: readonly Reading[], ipsets: Contents['ipsets']): Contents {
+function contentsOf(
+  readings: readonly Reading[],
+  ipsets: Contents['ipsets'] = new Map(),
+  addressSets: Contents['addressSets'] = new Set(),
+): Contents {
   const tables = readings.flatMap((reading) => reading.tables);
   const labelled = tables
     .map((table) => [labelOf(table.backend, table.family, table.name), table] as const)
@@ -36,6 +41,7 @@ function contentsOf(readings: readonly Reading[], ipsets: Contents['ipsets']): C
   return {
     tables: new Map(labelled.filter(([, table]) => table.chains.size > 0)),
     ipsets,
+    addressSets,
     facts: {
       translates: FAMILIES.filter(
         (family) => anyHas('tracks', FamilyBit[family]) && anyHas('natHooks', FamilyBit[family]),
@@ -72,7 +78,7 @@ function areAlike(a: Contents, b: Contents): boolean {
   );
 }
 
-function rulesetOf({ tables, ipsets, facts }: Contents): Ruleset {
+function rulesetOf({ tables, ipsets, addressSets, facts }: Contents): Ruleset {
   const baseChains: Chain[] = [];
   for (const { chains } of tables.values())
     for (const chain of chains.values()) if (chain.hook) baseChains.push(chain);
@@ -81,12 +87,17 @@ function rulesetOf({ tables, ipsets, facts }: Contents): Ruleset {
     baseChains,
     find: ({ backend, family, table }, name) => tables.get(labelOf(backend, family, table))?.chains.get(name),
     ipset: (index) => ipsets.get(index),
+    isAddressSet: (index) => addressSets.has(index),
   };
 }
 
 function ipsetsOfNatTables(readings: readonly Reading[]): Set<number> {
   const tables = readings.flatMap((reading) => reading.tables).filter((table) => table.natHooks);
   return new Set(tables.flatMap((table) => [...table.chains.values()].flatMap((chain) => chain.ipsets)));
+}
+
+function usesIpsets({ tables }: Reading): boolean {
+  return tables.some(({ chains }) => [...chains.values()].some(({ ipsets }) => ipsets.length > 0));
 }
 
 export interface WatcherOptions {
@@ -103,11 +114,13 @@ export class RuleWatcher {
   /** Each is undefined while it is known to be out of date. */
   #nftables: Reading | undefined;
   #legacy: Reading | undefined;
-  #contents = contentsOf([], new Map());
+  #contents = contentsOf([]);
   #current = rulesetOf(this.#contents);
   #isCurrent = false;
   #joining: Promise<void> = Promise.resolve();
+  /** Undefined during a poll. */
   #timer: NodeJS.Timeout | undefined;
+  #isPollDue = false;
   #onFirstReading: (() => void) | undefined;
   #isStarted = false;
   #isClosed = false;
@@ -129,7 +142,7 @@ export class RuleWatcher {
     });
     if (!isRead) {
       const failures = ['the rules could not be read (they change faster than they can be listed)'];
-      watcher.#current = rulesetOf(contentsOf([{ tables: [], failures }], new Map()));
+      watcher.#current = rulesetOf(contentsOf([{ tables: [], failures }]));
     }
     watcher.#isStarted = true;
     return watcher;
@@ -143,10 +156,24 @@ export class RuleWatcher {
     return this.#isCurrent;
   }
 
+  /**
+   * Whether `current` is whole and holds the rules as they are at this moment, as far as LegacyTables.isUnchanged
+   * can tell. A change that this finds is read at once.
+   */
+  verify(): boolean {
+    if (this.#isClosed || !this.#isCurrent || this.#current.failures.length > 0) return false;
+    if (this.#legacyTables.isUnchanged()) return !this.#mirror?.isBehind;
+    // The poll tells whether the change has a bearing. One that is under way may have missed it.
+    if (this.#timer) void this.#poll();
+    else this.#isPollDue = true;
+    return false;
+  }
+
   close(): void {
     this.#isClosed = true;
     clearTimeout(this.#timer);
     this.#mirror?.close();
+    this.#legacyTables.close();
   }
 
   #markStale(): void {
@@ -189,6 +216,8 @@ export class RuleWatcher {
 
   async #poll(): Promise<void> {
     const started = performance.now();
+    clearTimeout(this.#timer);
+    this.#timer = undefined;
     if (this.#mirror) this.#mirror.poll();
     else this.#openMirror();
     this.#legacy = await this.#legacyTables.read(() => {
@@ -197,7 +226,8 @@ export class RuleWatcher {
     });
     await this.#join(true);
     if (this.#isClosed) return;
-    const wait = Math.max(POLL_MS - (performance.now() - started), POLL_MS / 5);
+    const wait = this.#isPollDue ? 0 : Math.max(POLL_MS - (performance.now() - started), POLL_MS / 5);
+    this.#isPollDue = false;
     this.#timer = setTimeout(() => void this.#poll(), wait).unref();
   }
 
@@ -211,9 +241,14 @@ export class RuleWatcher {
         mustReadIpsets || !this.#isCurrent
           ? await readIpsets(ipsetsOfNatTables([nftables, legacy]))
           : this.#contents.ipsets;
+      // While a rule uses a set, it can be swapped only for one that holds the same kind of thing.
+      const addressSets =
+        !this.#isCurrent && [nftables, legacy].some(usesIpsets)
+          ? await readAddressSets()
+          : this.#contents.addressSets;
       // Whatever has changed meanwhile leads to another call.
       if (this.#nftables !== nftables || this.#legacy !== legacy) return;
-      this.#show(contentsOf([nftables, legacy], ipsets));
+      this.#show(contentsOf([nftables, legacy], ipsets, addressSets));
     }));
   }
 

@@ -2,7 +2,7 @@
 // linux/netfilter/xt_NAME.h, whose numbers are in host order.
 import type { Family } from '../../../support/address.js';
 import { only, union, type Range } from '../ranges.js';
-import { Trait, traitsOfMatch, type Field, type Match, type State } from '../rules.js';
+import { Trait, traitsOfValue, type Field, type Match, type State } from '../rules.js';
 import { bigEndian, textAt } from './attributes.js';
 import type { RuleBuilder } from './builder.js';
 import {
@@ -18,7 +18,7 @@ import {
   valueIn,
 } from './matches.js';
 
-const { READS_SOURCE, READS_DESTINATION, READS_DEVICE, PER_PACKET } = Trait;
+const { READS_SOURCE, READS_DESTINATION, READS_DEVICE, PER_PACKET, PER_CONNECTION } = Trait;
 
 export interface Extension {
   readonly name: string;
@@ -42,7 +42,7 @@ export function maskedAddress(
   const mask = bigEndian(bytes, maskAt, addressBytes(family));
   if (mask === 0n) return [];
   const hosts = hostBits(mask, addressBytes(family));
-  if (hosts === undefined) return [opaque(traitsOfMatch({ kind: 'value', field, ranges: [] }))];
+  if (hosts === undefined) return [opaque(traitsOfValue(field))];
   const address = addressAt(bytes, at, family);
   return valueIn(field, [[address & ~hosts, address | hosts]]);
 }
@@ -149,7 +149,7 @@ function conntrack({ info, revision, family }: Extension): Match[] {
     });
   });
   // The status bits that iptables can name say nothing of NAT.
-  add(64, () => [opaque(0)]);
+  add(64, () => [opaque(PER_CONNECTION)]);
   add(128, () => [opaque(PER_PACKET)]);
   add(4096, () => [{ kind: 'state', states: ['reply'], negated: true }]);
   return matches;
@@ -158,7 +158,7 @@ function conntrack({ info, revision, family }: Extension): Match[] {
 const IPSET_RETURN_NOMATCH = 1 << 7;
 
 function set({ info, revision }: Extension, rule: RuleBuilder): readonly Match[] {
-  if (revision === 0) return [opaque(READS_SOURCE | READS_DESTINATION | READS_DEVICE)];
+  if (revision === 0) return [opaque(READS_SOURCE | READS_DESTINATION | READS_DEVICE | PER_CONNECTION)];
   const [index, dimensions, flags] = [info.readUInt16LE(0), info.readUInt8(2), info.readUInt8(3)];
   let traits = 0;
   for (let dimension = 1; dimension <= dimensions; dimension++) {
@@ -169,7 +169,8 @@ function set({ info, revision }: Extension, rule: RuleBuilder): readonly Match[]
   const counterTests = revision < 3 ? [] : revision === 3 ? [8, 24] : [16, 32];
   if (counterTests.some((at) => info.readUInt8(at))) return [opaque(traits | PER_PACKET)];
   const options = revision < 3 ? flags : info.readUInt32LE(40);
-  if (dimensions !== 1 || options & IPSET_RETURN_NOMATCH) return [opaque(traits)];
+  // Any dimension may be a port or a MAC address.
+  if (dimensions !== 1 || options & IPSET_RETURN_NOMATCH) return [opaque(traits | PER_CONNECTION)];
   rule.ipsets.push(index);
   return notIf(flags & 1, [{ kind: 'ipset', field: flags & 2 ? 'source' : 'destination', index }]);
 }
@@ -187,8 +188,10 @@ function recent({ info }: Extension, rule: RuleBuilder): Match[] {
   return [];
 }
 
-function connlabel({ info }: Extension, rule: RuleBuilder): Match[] {
-  if (info.readUInt16LE(2) & 2) rule.act({ kind: 'label' });
+function connlabel({ info }: Extension, rule: RuleBuilder): readonly Match[] {
+  const options = info.readUInt16LE(2);
+  if (!(options & 2)) return notIf(options & 1, [{ kind: 'label' }]);
+  rule.act({ kind: 'label' });
   return [opaque(0)];
 }
 
@@ -206,11 +209,13 @@ function owner({ info }: Extension): Match[] {
 }
 
 function socket({ info, revision }: Extension, rule: RuleBuilder): Match[] {
-  rule.test([opaque(READS_SOURCE | READS_DESTINATION)]);
+  rule.test([opaque(READS_SOURCE | READS_DESTINATION | PER_CONNECTION)]);
   const restoresMark = revision >= 3 && info.readUInt8(0) & 4;
   if (restoresMark) rule.act({ kind: 'mark', bits: 0xffff_ffff });
   return [];
 }
+
+const RPFILTER_INVERT = 8;
 
 type Decoder = (match: Extension, rule: RuleBuilder) => readonly Match[];
 
@@ -244,6 +249,7 @@ const DECODERS = new Map<string, readonly [revision: number, Decoder]>([
   ],
   ['owner', [1, owner]],
   ['socket', [3, socket]],
+  ['rpfilter', [0, ({ info }) => notIf(info.readUInt8(0) & RPFILTER_INVERT, [{ kind: 'reversePath' }])]],
   ['physdev', [0, ({ info }) => [opaque(info.readUInt8(65) & 0x16 ? READS_DEVICE : 0)]]],
   ['devgroup', [0, ({ info }) => [opaque(info.readUInt32LE(0) & 4 ? READS_DEVICE : 0)]]],
 ]);
@@ -252,9 +258,9 @@ export const withTraits = (traits: number, names: string): [string, number][] =>
   names.split(' ').map((name) => [name, traits]);
 
 const OPAQUE = new Map([
-  ...withTraits(0, 'icmp icmp6 ah esp ipcomp l2tp mh dccp connmark helper cgroup mac pkttype'),
-  ...withTraits(0, 'rpfilter policy ipvs tcpmss osf'),
-  ...withTraits(READS_SOURCE, 'eui64 cluster'),
+  ...withTraits(0, 'icmp icmp6 mh dccp connmark cgroup'),
+  ...withTraits(PER_CONNECTION, 'ah esp ipcomp l2tp helper mac pkttype policy ipvs tcpmss osf'),
+  ...withTraits(READS_SOURCE | PER_CONNECTION, 'eui64 cluster'),
   ...withTraits(READS_DEVICE, 'realm'),
   ...withTraits(PER_PACKET, 'limit quota length string statistic time ttl hl ecn dscp tos connbytes cpu'),
   ...withTraits(PER_PACKET, 'rateest frag hbh dst rt srh ipv6header'),

@@ -4,7 +4,7 @@ import type { RuleBuilder } from './builder.js';
 import { opaque } from './matches.js';
 import { addressAt, withTraits, type Extension } from './xt-matches.js';
 
-const { READS_SOURCE, READS_DESTINATION, PER_PACKET } = Trait;
+const { READS_SOURCE, READS_DESTINATION, PER_PACKET, PER_CONNECTION } = Trait;
 const EVERY_BIT = 0xffff_ffff;
 
 function snat({ info, revision, family }: Extension, rule: RuleBuilder): void {
@@ -38,6 +38,10 @@ function mark({ info }: Extension, rule: RuleBuilder): void {
   rule.act({ kind: 'mark', bits: value, ...((value & ~mask) === 0 && { writes: { mask, value } }) });
 }
 
+function hmark(_target: Extension, rule: RuleBuilder): void {
+  rule.act({ kind: 'mark', bits: EVERY_BIT }, [opaque(READS_SOURCE | READS_DESTINATION | PER_CONNECTION)]);
+}
+
 const CONNMARK_RESTORE = 2;
 
 function connmark({ info, revision }: Extension, rule: RuleBuilder): void {
@@ -67,10 +71,7 @@ const DECODERS = new Map<string, readonly [revision: number, Decoder]>([
   ['CT', [2, ct]],
   ['MARK', [2, mark]],
   ['CONNMARK', [2, connmark]],
-  [
-    'HMARK',
-    [0, (_, rule) => rule.act({ kind: 'mark', bits: EVERY_BIT }, [opaque(READS_SOURCE | READS_DESTINATION)])],
-  ],
+  ['HMARK', [0, hmark]],
   ['TPROXY', [1, tproxy]],
   ['SET', [3, set]],
   ['SYNPROXY', [0, (_, rule) => rule.act({ kind: 'drop' }, [opaque(PER_PACKET)])]],

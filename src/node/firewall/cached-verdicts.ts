@@ -1,0 +1,106 @@
+// The forwarded flows for which one connection's way through netfilter does not tell that of the next.
+//
+// Connections share a cached verdict if they have the same client address, ingress device, backend, port and
+// protocol, and come from CACHED_PORTS. The first goes through netfilter, translated by tc, so a rule that goes
+// only by those, or by what follows from them, needs no demand: it stops or changes that connection too.
+import { Demand } from '../../dataplane/layout.generated.js';
+import type { Box } from './boxes.js';
+import { boxesOf, within } from './hits.js';
+import type { Inquiry } from './inquiry.js';
+import { forwardedStops, type Age, type Stop, type Terrain } from './journeys.js';
+import type { View } from './matching.js';
+import { includes, only, union } from './ranges.js';
+import { describeHit, grouped } from './regions.js';
+import { CACHED_PORTS, Trait, traitsOf, type Match, type Rule } from './rules.js';
+import type { Hit, Search, Walker } from './walk.js';
+
+const [TCP, UDP] = [only(6), only(17)];
+const UNSTEADY = Trait.PER_PACKET | Trait.PER_CONNECTION;
+
+/** Under tc, the rules see a flow alike whether or not veer masquerades it, so one stop does for both. */
+function cachedStops(terrain: Terrain): Stop[] {
+  const cached = { protocol: union([...TCP, ...UDP]), masquerades: [[0n, 1n]] } as const;
+  return forwardedStops(terrain)
+    .filter(({ flows }) => !includes(flows.backendIsLocal, 1n) && !includes(flows.masquerades, 1n))
+    .map((stop) => ({ ...stop, flows: { ...stop.flows, ...cached } }));
+}
+
+/** Unlike Inquiry.search, this makes no guess about a NAT chain. */
+function search(walker: Walker, { chain, flows }: Stop, question: Search): Promise<Hit[]> {
+  return walker.search(chain, [flows], {
+    ...question,
+    around: { ...walker.around, clientPorts: CACHED_PORTS },
+  });
+}
+
+const agesAt = ({ hook, isReply }: Stop): Age[] =>
+  isReply ? ['open'] : hook.isNat ? ['new'] : ['new', 'open'];
+
+/** The rules that may treat two connections differently, or have to see each. */
+async function unsteadyRules(walker: Walker, stop: Stop): Promise<Hit[]> {
+  // Outside NAT chains, what diverts a packet is TPROXY, which goes by the sockets that there are.
+  const traits =
+    UNSTEADY |
+    (stop.isReply ? Trait.SPLITS_DESTINATION_PORTS : Trait.SPLITS_SOURCE_PORTS) |
+    (stop.hook.isNat ? Trait.STOPS | Trait.EXTENDS_ENTRY : Trait.DIVERTS);
+  const testsOtherSet = (match: Match): boolean =>
+    match.kind === 'ipset' && !walker.ruleset.isAddressSet(match.index);
+  const question = {
+    // Most rules of a NetworkPolicy test a set of addresses, which alone is no reason to walk them.
+    traits: traits | (walker.hasOtherSets(stop.chain) ? Trait.READS_IPSET : 0),
+    isWanted: (rule: Rule) => (traitsOf(rule) & traits) !== 0 || rule.matches.some(testsOtherSet),
+  };
+  const hits: Hit[][] = [];
+  for (const age of agesAt(stop))
+    hits.push(await search(walker, stop, { ...question, view: stop.view('tc', age) }));
+  return hits.flat();
+}
+
+/** The labels that an open connection may not get again, once veer has given it an entry without any. */
+async function lostLabels(walker: Walker, stops: readonly Stop[]): Promise<Hit[]> {
+  const question = { traits: Trait.EXTENDS_ENTRY, isWanted: ({ action }: Rule) => action.kind === 'label' };
+  const [all, lost]: [Hit[][], Hit[][]] = [[], []];
+  for (const stop of stops.filter(({ hook }) => !hook.isNat)) {
+    all.push(await search(walker, stop, { ...question, view: stop.view('tc', 'any') }));
+    if (stop.isReply) continue;
+    const unlabelled = (age: Age): View => ({ ...stop.view('tc', age), isUnlabelled: true });
+    lost.push(
+      await search(walker, stop, { ...question, view: unlabelled('new'), unlike: unlabelled('open') }),
+    );
+  }
+  // Where two rules label one flow, the first one's label may keep it from the second.
+  let labelled: Box[] = [];
+  for (const hits of grouped(all.flat(), describeHit)) {
+    lost.push(within(hits, labelled));
+    labelled = boxesOf([...labelled.map((box) => ({ box })), ...hits]);
+  }
+  return lost.flat();
+}
+
+/**
+ * When a TCP connection gets its entry, conntrack is shown a made-up handshake, which arrives on lo and goes no
+ * further than prerouting. These rules may act on that.
+ */
+async function rulesOnLoopback(walker: Walker, stop: Stop): Promise<Hit[]> {
+  const { chain, hook, flows, view } = stop;
+  if (chain.family === 'bridge' || (hook.name !== 'ingress' && hook.name !== 'prerouting')) return [];
+  return search(
+    walker,
+    { ...stop, flows: { ...flows, protocol: TCP } },
+    {
+      // NAT does nothing to an entry that is confirmed already.
+      traits: UNSTEADY | Trait.STOPS | Trait.EXTENDS_ENTRY | (hook.isNat ? 0 : Trait.DIVERTS),
+      view: { ...view('tc', 'any'), inDevice: 'loopback' },
+      // A rule that treats these segments as it does the flow's own has passed those. An ingress chain may be on lo alone.
+      unlike: hook.name === 'prerouting' ? view('tc', 'new') : undefined,
+    },
+  );
+}
+
+export async function readCachedVerdicts(inquiry: Inquiry, terrain: Terrain): Promise<void> {
+  const { walker } = inquiry;
+  const stops = cachedStops(terrain);
+  for (const stop of stops) inquiry.demand(Demand.EVERY_CONNECTION, await unsteadyRules(walker, stop));
+  for (const stop of stops) inquiry.demand(Demand.EVERY_CONNECTION, await rulesOnLoopback(walker, stop));
+  inquiry.demand(Demand.EVERY_CONNECTION, await lostLabels(walker, stops));
+}

@@ -1,0 +1,102 @@
+// The agent vouches for its reading only while the rules are the ones that it read.
+import '../lab/sandbox.js';
+import assert from 'node:assert/strict';
+import { execFileSync } from 'node:child_process';
+import { after, mock, test } from 'node:test';
+import { FirewallFollower } from '../../dist/agent/firewall.js';
+import { firewallLease, reading } from '../../dist/dataplane/layout.generated.js';
+import { readFirewallStatus } from '../../dist/inspect/firewall-ways.js';
+import { RuleWatcher } from '../../dist/node/firewall/read/watcher.js';
+import { until } from '../lab/wait.js';
+
+/** No event is handled meanwhile, so what follows is the first to learn of the change. */
+const sh = (script, input) => execFileSync('sh', ['-ec', script], { input });
+
+function arrayMap(size) {
+  const values = new Map();
+  return {
+    lookup: (key) => values.get(key.toString('hex')) ?? Buffer.alloc(size),
+    update: (key, value) => values.set(key.toString('hex'), value),
+  };
+}
+
+const maps = { firewall_lease: arrayMap(firewallLease.size), readings: arrayMap(reading.size) };
+const dataplane = { map: (name) => maps[name] };
+const addresses = [];
+const network = {
+  changes: 0,
+  hasForeignPrograms: () => false,
+  view: {
+    ...{ nodeAddresses: [], podCidrs: [], settings: { clusterCidrs: [] } },
+    devices: { links: new Map(), addresses: () => addresses },
+    localRoutes: { ranges: () => [] },
+  },
+};
+const log = { debug() {}, info() {}, warn: assert.fail };
+const { mock: starts } = mock.method(RuleWatcher, 'start');
+const follower = await FirewallFollower.start({
+  dataplane,
+  network,
+  usesConntrack: false,
+  log,
+  onFailure: assert.fail,
+});
+// A follower has no end of its own, and its watcher would keep this process alive.
+after(async () => (await starts.calls[0].result).close());
+
+const vouched = () => until('the agent to vouch', () => follower.vouches(), { interval: 2 });
+const ways = () => readFirewallStatus(dataplane).rules.map(({ way }) => way);
+const manyRules = Array.from({ length: 500 }, (_, index) => `-A INPUT -p tcp --dport ${index + 1} -j ACCEPT`);
+
+/** In order: each change, and the ways that `veer status` then lists. */
+const CHANGES = {
+  'an nftables rule': [
+    () => sh(`nft 'table ip t { chain c { type filter hook forward priority 0; tcp sport 40000 drop; }; }'`),
+    ['no cached verdict'],
+  ],
+  'one that rules out shortcuts too': [
+    () => sh("nft 'flush chain ip t c; add rule ip t c limit rate 1/second accept'"),
+    ['no shortcut'],
+  ],
+  'the end of both': [() => sh('nft flush ruleset'), []],
+  'a first legacy table': [() => sh('iptables-legacy -A FORWARD -p tcp --sport 22 -j DROP'), []],
+  'a legacy rule in place of one of its size': [
+    () => sh('iptables-legacy -R FORWARD 1 -p tcp --sport 40000 -j DROP'),
+    ['no cached verdict'],
+  ],
+  'a large legacy table': [
+    () => sh('iptables-legacy-restore', `*filter\n${manyRules.join('\n')}\nCOMMIT\n`),
+    [],
+  ],
+  'one more rule in it': [
+    () => sh('iptables-legacy -A FORWARD -p tcp --sport 40000 -j DROP'),
+    ['no cached verdict'],
+  ],
+  'an address of the node': [() => (addresses.push('192.0.2.1'), network.changes++), ['no cached verdict']],
+};
+
+for (const [name, [change, expected]] of Object.entries(CHANGES)) {
+  test(`${name} is noticed at once`, async () => {
+    await vouched();
+    change();
+    assert.equal(follower.vouches(), false);
+    await vouched();
+    assert.deepEqual(ways(), expected);
+  });
+}
+
+test('a legacy change is read without waiting for the poll', async () => {
+  const started = performance.now();
+  for (let port = 1; port <= 6; port++) {
+    sh(`ip6tables-legacy -A INPUT -p tcp --dport ${port} -j ACCEPT`);
+    await vouched();
+  }
+  // Six polls would take over 2.5 s.
+  assert.ok(performance.now() - started < 2000);
+});
+
+test('counters are no change', async () => {
+  await vouched();
+  sh('ip6tables-legacy -R INPUT 1 -p tcp --dport 1 -c 5 5 -j ACCEPT');
+  assert.equal(follower.vouches(), true);
+});
