@@ -130,10 +130,6 @@ export class FirewallFollower {
     return subject?.ruleset === this.#watcher.current && subject.circumstances === this.#circumstances;
   }
 
-  vouches(): boolean {
-    return this.#isCurrent(this.#read) && this.#watcher.isCurrent;
-  }
-
   #newSubject(): Subject {
     this.#followNetwork();
     return (this.#asked = { ruleset: this.#watcher.current, circumstances: this.#circumstances });

@@ -1,4 +1,5 @@
 // veer beside kube-proxy and no proxy at all, on every path, in shuffled rounds. docs/performance.md has the method.
+import { execFileSync } from 'node:child_process';
 import { existsSync } from 'node:fs';
 import { join, resolve } from 'node:path';
 import { Command, Option } from 'commander';

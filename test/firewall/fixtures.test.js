@@ -3,6 +3,7 @@ import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { BACKEND_PORT, CLUSTER_CIDR, NODE_NETWORK, startControlPlane, until } from '../lab/index.js';
+import { connectUntracked } from '../lab/shortcuts.js';
 import { Cluster } from '../parity/cluster.js';
 import { combinations, each } from '../parity/concurrency.js';
 import { proxyOptions } from '../parity/modes.js';
@@ -49,12 +50,13 @@ const talosRules = ({ ext }) => [
 /**
  * By flavour, what the nodes run beside the kubelet and portmap. `install` gives the fixtures of one node, as a function
  * and its options. `expected` has some of kube-proxy's outcomes, to show that the rules do their work.
- * `needsConntrack` says that tc cannot translate a pod's flow to a cluster IP.
+ * `needsConntrack` says that tc cannot translate a pod's flow to a cluster IP, and `isCached` that such flows must share verdicts.
  */
 const SETUPS = {
   ptp: [
     {
       name: 'kindnet without a policy',
+      isCached: true,
       install: () => [[fixtures.kindnet]],
       expected: { ...OPEN, ...MASQUERADED },
     },
@@ -65,6 +67,7 @@ const SETUPS = {
     },
     {
       name: 'Calico with policies and VXLAN',
+      isCached: true,
       install: (lab) => [[fixtures.calico, { policies: policiesOf(lab), vxlan: true }]],
       expected: { ...byPolicy('dropped'), ...MASQUERADED },
     },
@@ -94,6 +97,7 @@ const SETUPS = {
   vxlan: [
     {
       name: 'flannel',
+      isCached: true,
       install: () => [[fixtures.flannel]],
       expected: { ...OPEN, ...MASQUERADED },
     },
@@ -266,6 +270,11 @@ for (const [flavour, setups] of Object.entries(SETUPS)) {
             await n1.rulesRead();
             const backends = combinations(families, PROTOCOLS).map(([family]) => b2.ip[family]);
             assert.deepEqual(await site.trackedDestinations(), backends);
+          }
+          const cached = setup.isCached ? combinations(['a1', 'b1'], families, PROTOCOLS) : [];
+          for (const [name, family, protocol] of cached) {
+            const address = site.services[name].clusterIP[family];
+            await (await connectUntracked(n1, site.lab.c1, address, 80, { protocol })).close();
           }
           if (!setup.dropsForwarded) assert.deepEqual(await firewallFindings(n1), []);
         }),

@@ -114,6 +114,7 @@ const NFT = {
     'ct state new ct label set 1': ALL,
     'oifname "eth0" ct state established accept; ct label set 1': ALL,
     'meta mark 1 ct label set 1': ALL,
+    'tcp dport 8080 ct label set 1': 'tcp/8080',
     'ct label set 1; ct label 1 ct state established accept; ct label set 2': ALL,
   },
   'inet type filter hook input priority 0': { log: NONE },
@@ -122,17 +123,13 @@ const NFT = {
     'udp dport 53 notrack': 'udp/53',
     'ct zone set 1': ALL,
     'socket transparent 1 accept': ALL,
-    'iif lo notrack': ALL,
-    'iif lo ip daddr != 127.0.0.0/8 drop': TCP,
     'iifname "eth0" drop': NONE,
-    'iifname "veth*" accept; ip saddr 10.244.0.0/16 drop': TCP,
+    'iifname "veth*" accept; ip saddr 10.244.0.0/16 drop': NONE,
     'fib saddr . iif oif missing drop': NONE,
-    'fib saddr . iif oif 0 drop': NONE,
-    'iifgroup != 5 drop': TCP,
+    'iifgroup != 5 drop': NONE,
   },
   'inet type filter hook prerouting priority 0': {
     'ct state invalid drop': NONE,
-    'iifname != { "eth0", "veth*" } reject': TCP,
   },
   'ip type nat hook prerouting priority -100': {
     'tcp dport 8080 dnat to 10.0.0.1': NONE,
@@ -145,7 +142,7 @@ const NFT = {
     'udp sport 61000-65535 masquerade': UDP,
     'meta mark 1 log': ALL,
   },
-  'netdev type filter hook ingress device lo priority 0': { 'ip saddr @hosts drop': TCP },
+  'netdev type filter hook ingress device lo priority 0': { 'ip saddr @hosts drop': NONE },
   'bridge type filter hook prerouting priority 0': { 'ip saddr @hosts drop': NONE },
 };
 
@@ -164,6 +161,7 @@ const IPTABLES = {
     '-p udp -m set --match-set ports src -j DROP; -p tcp -m set --match-set nets src -j DROP': UDP,
     '-m set --match-set lists src -j ACCEPT': ALL,
     '-m set --match-set pairs src,src -j ACCEPT': ALL,
+    '-m state --state NEW -m set --match-set pairs dst,dst -j ACCEPT': NONE,
     '-p tcp -m multiport --ports 22,443 -j DROP': NONE,
     '-p tcp -m multiport --ports 22,50000 -j DROP': TCP,
     '-p tcp --syn -j TCPMSS --clamp-mss-to-pmtu': TCP,
@@ -178,7 +176,7 @@ const IPTABLES = {
   'raw PREROUTING': {
     '-m rpfilter --invert -j DROP': NONE,
     '-m set --match-set nets src -j DROP': NONE,
-    '-i veth+ -j ACCEPT; -m set --match-set nets src -j DROP': TCP,
+    '-i veth+ -j ACCEPT; -m set --match-set nets src -j DROP': NONE,
     '-p udp -j CT --zone 5': UDP,
   },
   'mangle PREROUTING': {

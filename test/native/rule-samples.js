@@ -52,7 +52,7 @@ export const IPTABLES = {
       '-j NOTRACK': '-> notrack',
       '-j CT --notrack': '-> notrack',
       '-j CT --zone 5': '-> zone',
-      '-m rpfilter --invert -j DROP': '!rpf -> drop',
+      '-m rpfilter --invert -j DROP': '?() -> drop',
     },
     'mangle PREROUTING': {
       '-p tcp -j TPROXY --on-port 15001 --tproxy-mark 0x200/0x200':
@@ -74,7 +74,7 @@ export const IPTABLES = {
       '-m set --match-set addresses src --return-nomatch -j DROP': '?(source,connection) -> drop',
       '-m set --match-set addresses dst --packets-gt 5 -j DROP': '?(destination,packet) -> drop',
       '-m set --match-set addresses src --bytes-gt 5 -j DROP': '?(source,packet) -> drop',
-      '-m set --match-set pairs dst,dst -j DROP': '?(destination,out,connection) -> drop',
+      '-m set --match-set pairs dst,dst -j DROP': '?(destination,out,dport) -> drop',
       '-j SET --add-set addresses src': '-> other(source,destination,packet)',
     },
     'nat PREROUTING': { '-j DNAT --to-destination 10.0.0.1': '-> dnat' },
@@ -149,7 +149,7 @@ export const NFT = {
     'meta l4proto tcp ct reply proto-src 8080 drop': 'protocol=6 replySourcePort=8080 -> drop',
     'fib daddr type != local accept': '!destination=local -> accept',
     'fib daddr type { broadcast, multicast } drop': '?() -> drop',
-    'meta nfproto ipv6 fib saddr . mark . iif oif missing drop': 'IPv6 !rpf -> drop',
+    'meta nfproto ipv6 fib saddr . mark . iif oif missing drop': 'IPv6 ?() -> drop',
     'fib daddr oifname "eth0" drop': '?(destination) -> drop',
     'meta mark & 0x4000 != 0 meta mark set meta mark | 0x100 accept':
       '!mark=0x0/0x4000 -> mark 0x100; !mark=0x0/0x4000 -> accept',

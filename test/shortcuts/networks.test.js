@@ -1,3 +1,4 @@
+// Both kinds of shortcut on each kind of network, and what ends that of a busy flow.
 import assert from 'node:assert/strict';
 import { once } from 'node:events';
 import { after, before, describe, test } from 'node:test';
@@ -5,34 +6,54 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { conntrackEntryOf } from '../firewall/inspect.js';
 import { startControlPlane } from '../lab/control-plane.js';
 import { startLab } from '../lab/index.js';
-import { CHUNK, eventCount, exchange, speedUp } from '../lab/shortcuts.js';
+import { CHUNK, connectUntracked, eventCount, exchange, speedUp } from '../lab/shortcuts.js';
 import { until } from '../lab/wait.js';
-
-const STRICT_FIREWALL = `table inet strict {
-  set denied { type inet_service; }
-  chain forward {
-    type filter hook forward priority -10;
-    ct state invalid counter drop
-    tcp sport @denied drop
-  }
-}`;
+import { combinations, each } from '../parity/concurrency.js';
+import { assertNothingInvalid, denyByDefault, OUTLAST_MS } from './strict.js';
 
 let controlPlane;
 before(async () => (controlPlane = await startControlPlane()));
 after(() => controlPlane.close());
 
 for (const flavour of ['ptp', 'bridge', 'vxlan']) {
-  describe(`shortcuts on ${flavour}, behind a firewall that drops invalid packets`, () => {
+  describe(`shortcuts on ${flavour}, under default deny`, () => {
     let lab, near, far;
     before(async () => {
       // Without offload every checksum is checked.
       lab = await startLab({ flavour, controlPlane, offload: false });
-      await lab.n1.exec(['nft', '-f', '-'], { input: STRICT_FIREWALL });
+      await denyByDefault(lab.n1);
       near = await lab.service('near', { type: 'NodePort', endpoints: [lab.a1] });
       far = await lab.service('far', { type: 'NodePort', endpoints: [lab.b1] });
       await lab.settled();
     });
     after(() => lab.close());
+
+    test('every path has cached verdicts, and a connection that goes on carries on', async () => {
+      const { c1, a1, ext, n1 } = lab;
+      const paths = [
+        [c1, near.clusterIP, 80],
+        [c1, far.clusterIP, 80],
+        [a1, near.clusterIP, 80],
+        [ext, n1.ip, near.nodePort],
+        [ext, n1.ip, far.nodePort],
+      ];
+      const connections = [];
+      for (const [client, addresses, port] of paths) {
+        for (const [family, protocol] of combinations([4, 6], ['tcp', 'udp'])) {
+          const { backend, source } = await client.probe(addresses[family], port, { protocol });
+          const connection = await connectUntracked(n1, client, addresses[family], port, { protocol });
+          assert.deepEqual([connection.first.backend, connection.first.source], [backend, source]);
+          await exchange(connection, protocol === 'tcp' ? 30_000 : 1200);
+          connections.push(connection);
+        }
+      }
+      await sleep(OUTLAST_MS);
+      await each(connections, async (connection) => {
+        await exchange(connection, connection.options.protocol === 'tcp' ? 300_000 : 1200);
+        await connection.close();
+      });
+      await assertNothingInvalid(n1);
+    });
 
     test('a busy connection is sped up, and conntrack still sees it end', async () => {
       for (const [client, address, port] of [
@@ -49,8 +70,7 @@ for (const flavour of ['ptp', 'bridge', 'vxlan']) {
         await closed;
         await until('conntrack sees the end', async () => (await state()) === 'TIME_WAIT');
       }
-      const { stdout } = await lab.n1.exec(['nft', 'list', 'table', 'inet', 'strict']);
-      assert.match(stdout, /invalid counter packets 0 /);
+      await assertNothingInvalid(lab.n1);
     });
 
     test('a busy UDP flow is sped up, and still follows its endpoints', async () => {
@@ -139,6 +159,7 @@ for (const flavour of ['ptp', 'bridge', 'vxlan']) {
       await until('no packet takes the shortcut', async () => {
         const taken = await eventCount(lab.n1, 'shortcut_taken');
         for (let round = 0; round < 10; round++) await exchange(connection);
+        for (let round = 0; round < 10; round++) await lab.c1.probe(near.clusterIP[4], 80);
         return (await eventCount(lab.n1, 'shortcut_taken')) === taken;
       });
     });

@@ -10,76 +10,13 @@ import { BACKEND_PORT, until } from '../lab/index.js';
 import { connectUntracked, exchange, untrackedFlows } from '../lab/shortcuts.js';
 import { udpSocket } from '../lab/sockets.js';
 import { each } from '../parity/concurrency.js';
+import { assertNothingInvalid, denyByDefault, OUTLAST_MS } from './strict.js';
 
-/** Longer than the hops of a verdict last. */
-const OUTLAST_MS = 260;
-
-/** Nothing may call a client, and conntrack picks up no connection. */
-const DEFAULT_DENY = `table inet strict {
-  set banned { type ipv4_addr; }
-  chain forward {
-    type filter hook forward priority -10; policy drop;
-    meta l4proto ipv6-icmp ct state != related accept
-    ct state invalid counter drop
-    ct state established,related accept
-    ip saddr @banned drop
-    th dport ${BACKEND_PORT}-${BACKEND_PORT + 9} accept
-  }
-}`;
-
-async function assertNothingInvalid(node) {
-  assert.match(
-    (await node.exec(['nft', 'list', 'table', 'inet', 'strict'])).stdout,
-    /invalid counter packets 0 /,
-  );
-}
-
-function behindDefaultDeny(flavour, define) {
-  // Without offload every checksum is checked.
-  inLab(`untracked flows on ${flavour}, under default deny`, { flavour, offload: false }, (it) => {
-    before(async () => {
-      await nft(it.n1, DEFAULT_DENY);
-      it.n1.sysctl('net.netfilter.nf_conntrack_tcp_loose', '0');
-      await it.n1.rulesRead();
-    });
-
-    test('every path takes the fast way, and a connection that goes on carries on', async () => {
-      const { c1, a1, ext, n1, near, far } = it;
-      const paths = [
-        [c1, near.clusterIP, 80],
-        [c1, far.clusterIP, 80],
-        [a1, near.clusterIP, 80],
-        [ext, n1.ip, near.nodePort],
-        [ext, n1.ip, far.nodePort],
-      ];
-      const connections = [];
-      for (const [client, addresses, port] of paths) {
-        for (const [family, protocol] of EVERY_KIND) {
-          const { backend, source } = await client.probe(addresses[family], port, { protocol });
-          const connection = await connectUntracked(n1, client, addresses[family], port, { protocol });
-          assert.deepEqual([connection.first.backend, connection.first.source], [backend, source]);
-          await exchange(connection, protocol === 'tcp' ? 30_000 : 1200);
-          connections.push(connection);
-        }
-      }
-      await sleep(OUTLAST_MS);
-      await each(connections, async (connection) => {
-        await exchange(connection, connection.options.protocol === 'tcp' ? 300_000 : 1200);
-        await connection.close();
-      });
-      await assertNothingInvalid(n1);
-    });
-
-    define?.(it);
-  });
-}
-
-behindDefaultDeny('bridge');
-behindDefaultDeny('vxlan');
-behindDefaultDeny('ptp', (it) => {
+inLab('untracked flows, under default deny', { offload: false, nodeCount: 2 }, (it) => {
   const stateOf = async ({ first }) => (await conntrackEntryOf(it.n1, it.c1, first))?.state;
   let backend, service;
   before(async () => {
+    await denyByDefault(it.n1);
     backend = await it.a1.serve(BACKEND_PORT + 1);
     const ports = ['TCP', 'UDP'].map((protocol) => ({ port: 80, targetPort: BACKEND_PORT + 1, protocol }));
     service = await it.lab.service('own', { ports, endpoints: [it.a1] });
@@ -171,13 +108,12 @@ behindDefaultDeny('ptp', (it) => {
   test('it outlasts a ban of new connections, until its entry is deleted', async (t) => {
     const [connection] = await bothEnds();
     await nft(it.n1, `add element inet strict banned { ${it.c1.ip[4]} }`);
-    t.after(() => nft(it.n1, 'flush set inet strict banned').then(() => it.n1.rulesRead()));
+    t.after(() => denyByDefault(it.n1));
     await until('it has its entry', () => stateOf(connection), { timeout: 3000 });
     await exchange(connection, 100);
     await conntrack(it.n1, `-D -p tcp --sport ${connection.first.localPort}`);
     assert.equal(await connection.check({ timeout: 400 }), 'dropped');
     await connection.close({ reset: true });
-    await nft(it.n1, 'delete table inet strict\n' + DEFAULT_DENY);
   });
 
   test('an answer that is late or in fragments arrives, and so does a refusal', async () => {

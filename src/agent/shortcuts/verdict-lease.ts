@@ -4,7 +4,7 @@
 // are used only under a lease that ends soon after its last look at the rules. Looking so often has its cost, and
 // is done only while the programs ask for it.
 
-import { setImmediate, setTimeout as sleep } from 'node:timers/promises';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { readEvent } from '../../dataplane/counters.js';
 import type { Dataplane } from '../../dataplane/dataplane.js';
 import { Event, verdictLease, VerdictLimit } from '../../dataplane/layout.generated.js';
@@ -31,9 +31,6 @@ export function leaseVerdicts({ dataplane, isSafe, smallestRouteMtu, onFailure }
     let opened: bigint | undefined;
     for (let idle = 0; idle < IDLE_RENEWALS; idle++) {
       const lookedAt = addon().monotonicNs();
-      // Twice, so that the event loop has polled since then, and any news of the rules has been read.
-      await setImmediate();
-      await setImmediate();
       const expires = isSafe() ? lookedAt + LEASE_NS : 0n;
       dataplane
         .map('verdict_lease')

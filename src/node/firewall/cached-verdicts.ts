@@ -5,21 +5,21 @@
 // only by those, or by what follows from them, needs no demand: it stops or changes that connection too.
 import { Demand } from '../../dataplane/layout.generated.js';
 import type { Box } from './boxes.js';
-import { boxesOf, within } from './hits.js';
+import { boxesOf, except, within } from './hits.js';
 import type { Inquiry } from './inquiry.js';
 import { forwardedStops, type Age, type Stop, type Terrain } from './journeys.js';
 import type { View } from './matching.js';
-import { includes, only, union } from './ranges.js';
+import { includes, only } from './ranges.js';
 import { describeHit, grouped } from './regions.js';
 import { CACHED_PORTS, Trait, traitsOf, type Match, type Rule } from './rules.js';
 import type { Hit, Search, Walker } from './walk.js';
 
-const [TCP, UDP] = [only(6), only(17)];
+const TCP_AND_UDP = [6, 17].flatMap(only);
 const UNSTEADY = Trait.PER_PACKET | Trait.PER_CONNECTION;
 
 /** Under tc, the rules see a flow alike whether or not veer masquerades it, so one stop does for both. */
 function cachedStops(terrain: Terrain): Stop[] {
-  const cached = { protocol: union([...TCP, ...UDP]), masquerades: [[0n, 1n]] } as const;
+  const cached = { protocol: TCP_AND_UDP, masquerades: [[0n, 1n]] } as const;
   return forwardedStops(terrain)
     .filter(({ flows }) => !includes(flows.backendIsLocal, 1n) && !includes(flows.masquerades, 1n))
     .map((stop) => ({ ...stop, flows: { ...stop.flows, ...cached } }));
@@ -61,7 +61,8 @@ async function lostLabels(walker: Walker, stops: readonly Stop[]): Promise<Hit[]
   const question = { traits: Trait.EXTENDS_ENTRY, isWanted: ({ action }: Rule) => action.kind === 'label' };
   const [all, lost]: [Hit[][], Hit[][]] = [[], []];
   for (const stop of stops.filter(({ hook }) => !hook.isNat)) {
-    all.push(await search(walker, stop, { ...question, view: stop.view('tc', 'any') }));
+    const hits = await search(walker, stop, { ...question, view: stop.view('tc', 'any') });
+    all.push(hits.map((hit) => ({ ...hit, isReply: stop.isReply })));
     if (stop.isReply) continue;
     const unlabelled = (age: Age): View => ({ ...stop.view('tc', age), isUnlabelled: true });
     lost.push(
@@ -72,35 +73,17 @@ async function lostLabels(walker: Walker, stops: readonly Stop[]): Promise<Hit[]
   let labelled: Box[] = [];
   for (const hits of grouped(all.flat(), describeHit)) {
     lost.push(within(hits, labelled));
+    // Either end may be the first to speak again.
+    const replies = hits.filter(({ isReply }) => isReply).map(({ box }) => box);
+    lost.push(except(hits, replies));
     labelled = boxesOf([...labelled.map((box) => ({ box })), ...hits]);
   }
   return lost.flat();
-}
-
-/**
- * When a TCP connection gets its entry, conntrack is shown a made-up handshake, which arrives on lo and goes no
- * further than prerouting. These rules may act on that.
- */
-async function rulesOnLoopback(walker: Walker, stop: Stop): Promise<Hit[]> {
-  const { chain, hook, flows, view } = stop;
-  if (chain.family === 'bridge' || (hook.name !== 'ingress' && hook.name !== 'prerouting')) return [];
-  return search(
-    walker,
-    { ...stop, flows: { ...flows, protocol: TCP } },
-    {
-      // NAT does nothing to an entry that is confirmed already.
-      traits: UNSTEADY | Trait.STOPS | Trait.EXTENDS_ENTRY | (hook.isNat ? 0 : Trait.DIVERTS),
-      view: { ...view('tc', 'any'), inDevice: 'loopback' },
-      // A rule that treats these segments as it does the flow's own has passed those. An ingress chain may be on lo alone.
-      unlike: hook.name === 'prerouting' ? view('tc', 'new') : undefined,
-    },
-  );
 }
 
 export async function readCachedVerdicts(inquiry: Inquiry, terrain: Terrain): Promise<void> {
   const { walker } = inquiry;
   const stops = cachedStops(terrain);
   for (const stop of stops) inquiry.demand(Demand.EVERY_CONNECTION, await unsteadyRules(walker, stop));
-  for (const stop of stops) inquiry.demand(Demand.EVERY_CONNECTION, await rulesOnLoopback(walker, stop));
   inquiry.demand(Demand.EVERY_CONNECTION, await lostLabels(walker, stops));
 }

@@ -26,8 +26,8 @@ export interface View extends Tuple {
   readonly reply?: Tuple;
   /** A state that is left out may or may not hold. */
   readonly states: Readonly<Partial<Record<State, boolean>>>;
-  /** Of the device that leads to an end, it is only known whether that is lo. `loopback` is for what veer makes up. */
-  readonly inDevice: 'client' | 'none' | 'unknown' | 'loopback' | End;
+  /** Of the device that leads to an end, it is only known whether that is lo. */
+  readonly inDevice: 'client' | 'none' | 'unknown' | End;
   /** The conntrack entry is known to have no label. */
   readonly isUnlabelled?: boolean;
   /** The packet still belongs to the client's socket, which is on this node. */
@@ -71,7 +71,6 @@ export interface Partition {
 type Truth = boolean | undefined | { dimension: Dimension; surely: Ranges; possibly: Ranges };
 
 const YES = only(1);
-const LOOPBACK: NamedDevice = { name: 'lo', ifindex: 1, isPod: false };
 const MOST_BOXES = 32;
 const MOST_PARTS = 256;
 
@@ -153,7 +152,6 @@ function truthOf(test: Exclude<Test, { kind: 'any' }>, view: View, mark: Mark, a
     case 'device':
       if (test.side === 'out') return truthOfOutDevice(test.devices, view, around);
       if (view.inDevice === 'client') return truthOfInDevice(test.devices, around.devices);
-      if (view.inDevice === 'loopback') return isNamed(test.devices, LOOPBACK);
       if (typeof view.inDevice === 'object') return truthOfDeviceTo(test.devices, view.inDevice);
       return view.inDevice === 'unknown' && undefined;
     case 'state': {
@@ -165,8 +163,6 @@ function truthOf(test: Exclude<Test, { kind: 'any' }>, view: View, mark: Mark, a
       return (test.mask & ~mark.mask) === 0 || undefined;
     case 'root':
       return view.isFromSocket ? within('byRoot', YES) : undefined;
-    case 'reversePath':
-      return view.inDevice === 'loopback' || undefined;
     case 'label':
       return view.isUnlabelled ? false : undefined;
     case 'opaque':
@@ -267,13 +263,8 @@ export function differingTraits(a: View, b: View): number {
   );
 }
 
-/** The tests that may find in a packet that veer makes up what they do not find in the flow's own. */
-const BEYOND_HEADERS: readonly Match['kind'][] = ['opaque', 'mark', 'label', 'reversePath'];
-
 /** Whether the match looks at something that the two views show differently. */
 export function tellsApart(match: Match, a: View, b: View): boolean {
-  if ((a.inDevice === 'loopback') !== (b.inDevice === 'loopback') && BEYOND_HEADERS.includes(match.kind))
-    return true;
   switch (match.kind) {
     case 'value':
     case 'ipset':

@@ -1,12 +1,12 @@
 // The node's netfilter rules in one form, whichever of nftables, iptables-nft and legacy iptables holds them.
 // It keeps what bears on a Service's flow. Whatever a reader does not understand becomes an opaque match or
 // action that claims the most it could do, so that ignorance leads to the more careful way.
+import { VerdictLimit } from '../../dataplane/layout.generated.js';
 import type { Family } from '../../support/address.js';
 import { covers, intersect, type Ranges } from './ranges.js';
 
-const FIRST_CACHED_PORT = 32_768;
 /** Only connections from these client ports share a cached verdict. */
-export const CACHED_PORTS: Ranges = [[BigInt(FIRST_CACHED_PORT), 65_535n]];
+export const CACHED_PORTS: Ranges = [[BigInt(VerdictLimit.FIRST_PORT), 65_535n]];
 
 /** A packet's fields, and those of its conntrack entry's two tuples. */
 export type Field =
@@ -38,8 +38,6 @@ export type Test =
   | { readonly kind: 'device'; readonly side: 'in' | 'out'; readonly devices: readonly (string | number)[] }
   /** The socket that sent the packet belongs to user 0. */
   | { readonly kind: 'root' }
-  /** The source is routed by the device that the packet came in by. The kernel passes all that comes by lo. */
-  | { readonly kind: 'reversePath' }
   /** Some test of the connection's labels, which fails if it has none. */
   | { readonly kind: 'label' }
   /** Any of these states. */

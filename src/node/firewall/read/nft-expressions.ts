@@ -374,8 +374,7 @@ const DECODERS = new Map<string, Decoder>(
     ...{ exthdr, hash, rt, objref, match, target },
     counter: counts,
     last: counts,
-    fib: (data, { registers, surroundings }) =>
-      registers.store(data.u32(1), loadFib(data.u32(2) ?? 0, data.u32(3) ?? 0, surroundings.isBelowIp)),
+    fib: (data, { registers }) => registers.store(data.u32(1), loadFib(data.u32(2) ?? 0, data.u32(3) ?? 0)),
     numgen: loads(1, 4, PER_PACKET),
     osf: loads(1, 16, PER_CONNECTION),
     socket: loads(2, 4, READS_SOURCE | READS_DESTINATION | PER_CONNECTION),

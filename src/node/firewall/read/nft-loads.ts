@@ -183,15 +183,12 @@ export function loadCt(key: number, isReply: boolean, rule: RuleBuilder): Operan
 const FIB_RESULT = { deviceName: 2, addressType: 3 };
 const FIB_FLAG = { source: 1, destination: 2, mark: 4, in: 8, out: 16, present: 32 };
 
-export function loadFib(result: number, flags: number, isBelowIp: boolean): Operand {
+export function loadFib(result: number, flags: number): Operand {
   const isOfSource = flags & FIB_FLAG.source;
   const traits = (isOfSource ? READS_SOURCE : READS_DESTINATION) | (flags & FIB_FLAG.out ? READS_DEVICE : 0);
   if (result !== FIB_RESULT.addressType) {
     const isReversePathCheck = isOfSource && !(flags & FIB_FLAG.out);
-    const length = result === FIB_RESULT.deviceName ? 16 : 4;
-    // Below IP, not every kernel makes an exception for lo.
-    if (isReversePathCheck && length === 4 && !isBelowIp) return operand({ kind: 'reversePath' }, length);
-    return opaqueOperand(length, isReversePathCheck ? 0 : traits);
+    return opaqueOperand(result === FIB_RESULT.deviceName ? 16 : 4, isReversePathCheck ? 0 : traits);
   }
   if (flags & (FIB_FLAG.in | FIB_FLAG.out | FIB_FLAG.present)) return opaqueOperand(4, traits);
   return operand({ kind: 'addressType', field: isOfSource ? 'source' : 'destination' }, 4, traits);

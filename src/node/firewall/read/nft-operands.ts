@@ -24,8 +24,6 @@ export type Source =
   | { readonly kind: 'fields'; readonly parts: readonly Operand[] }
   | { readonly kind: 'deviceName' | 'deviceIndex'; readonly side: 'in' | 'out' }
   | { readonly kind: 'addressType'; readonly field: 'source' | 'destination' }
-  /** The ifindex of the way back to the source, or whether there is one. Both are 1 for what came by lo. */
-  | { readonly kind: 'reversePath' }
   | { readonly kind: 'label' }
   | { readonly kind: 'constant'; readonly value: bigint }
   | {
@@ -58,7 +56,7 @@ export const opaqueOperand = (length: number, traits: number): Operand =>
 export function shortened(whole: Operand, length: number): Operand {
   if (length === whole.length) return whole;
   const { source, traits, mask, xor } = whole;
-  if (length > whole.length || !['field', 'deviceName', 'reversePath'].includes(source.kind))
+  if (length > whole.length || (source.kind !== 'field' && source.kind !== 'deviceName'))
     return opaqueOperand(length, traits);
   const dropped = BigInt(8 * (whole.length - length));
   return { source, length, traits, mask: mask >> dropped, xor: xor >> dropped };
@@ -190,8 +188,6 @@ function exactMatches(tested: Operand, ranges: Ranges, isInverted: boolean): rea
       const family = either(holds(0x0800), holds(0x86dd), IS_IPV4, IS_IPV6);
       return holds(0x8100) || holds(0x88a8) ? undefined : family;
     }
-    case 'reversePath':
-      return notIf(!holds(1 << (8 * (length - 1))), [{ kind: 'reversePath' }]);
     case 'label':
       return notIf(holds(0), [{ kind: 'label' }]);
     case 'tcpFlags':

@@ -169,8 +169,9 @@ function set({ info, revision }: Extension, rule: RuleBuilder): readonly Match[]
   const counterTests = revision < 3 ? [] : revision === 3 ? [8, 24] : [16, 32];
   if (counterTests.some((at) => info.readUInt8(at))) return [opaque(traits | PER_PACKET)];
   const options = revision < 3 ? flags : info.readUInt32LE(40);
-  // Any dimension may be a port or a MAC address.
-  if (dimensions !== 1 || options & IPSET_RETURN_NOMATCH) return [opaque(traits | PER_CONNECTION)];
+  // Any dimension may be a port, and one of the source a MAC address.
+  const varying = traits & READS_SOURCE ? PER_CONNECTION : Trait.SPLITS_DESTINATION_PORTS;
+  if (dimensions !== 1 || options & IPSET_RETURN_NOMATCH) return [opaque(traits | varying)];
   rule.ipsets.push(index);
   return notIf(flags & 1, [{ kind: 'ipset', field: flags & 2 ? 'source' : 'destination', index }]);
 }
@@ -215,8 +216,6 @@ function socket({ info, revision }: Extension, rule: RuleBuilder): Match[] {
   return [];
 }
 
-const RPFILTER_INVERT = 8;
-
 type Decoder = (match: Extension, rule: RuleBuilder) => readonly Match[];
 
 /** Each with the newest revision whose layout is known. */
@@ -249,7 +248,6 @@ const DECODERS = new Map<string, readonly [revision: number, Decoder]>([
   ],
   ['owner', [1, owner]],
   ['socket', [3, socket]],
-  ['rpfilter', [0, ({ info }) => notIf(info.readUInt8(0) & RPFILTER_INVERT, [{ kind: 'reversePath' }])]],
   ['physdev', [0, ({ info }) => [opaque(info.readUInt8(65) & 0x16 ? READS_DEVICE : 0)]]],
   ['devgroup', [0, ({ info }) => [opaque(info.readUInt32LE(0) & 4 ? READS_DEVICE : 0)]]],
 ]);
@@ -258,7 +256,7 @@ export const withTraits = (traits: number, names: string): [string, number][] =>
   names.split(' ').map((name) => [name, traits]);
 
 const OPAQUE = new Map([
-  ...withTraits(0, 'icmp icmp6 mh dccp connmark cgroup'),
+  ...withTraits(0, 'icmp icmp6 mh dccp connmark cgroup rpfilter'),
   ...withTraits(PER_CONNECTION, 'ah esp ipcomp l2tp helper mac pkttype policy ipvs tcpmss osf'),
   ...withTraits(READS_SOURCE | PER_CONNECTION, 'eui64 cluster'),
   ...withTraits(READS_DEVICE, 'realm'),
