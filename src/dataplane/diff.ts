@@ -11,16 +11,41 @@ export interface Diff {
 
 const NONE: readonly Row[] = [];
 
-/** Whether no key can be in both, as when a backend set replaces another: keys start with the set's id. */
-function areDisjoint(before: readonly Row[], after: readonly Row[]): boolean {
-  if (before[0] === undefined) return true;
-  const id = idAt(before[0], 0);
-  const hasId = (row: Row) => row.startsWith(id);
-  return after.length === 0 || (!after.some(hasId) && before.every(hasId));
+/** The rows by the id that their keys start with. */
+function groupById(rows: readonly Row[]): Map<string, Row[]> {
+  const groups = new Map<string, Row[]>();
+  let id = '';
+  let group: Row[] | undefined;
+  for (const row of rows) {
+    const rowId = idAt(row, 0);
+    if (!group || rowId !== id) {
+      id = rowId;
+      group = groups.get(id);
+      if (!group) groups.set(id, (group = []));
+    }
+    group.push(row);
+  }
+  return groups;
+}
+
+/** Like `diffRows`, for backend sets. A set that only one side has is taken whole, with no lookup for each row. */
+export function diffSets(before: readonly Row[], after: readonly Row[], keySize: number): Diff {
+  if (before.length === 0 || after.length === 0) return diffRows(before, after, keySize);
+  const [old, wanted] = [groupById(before), groupById(after)];
+  const diffs = [...new Set([...wanted.keys(), ...old.keys()])].map((id) =>
+    diffRows(old.get(id) ?? NONE, wanted.get(id) ?? NONE, keySize),
+  );
+  const all = (part: keyof Diff) => {
+    const rows: Row[] = [];
+    for (const diff of diffs) for (const row of diff[part]) rows.push(row);
+    return rows;
+  };
+  return { added: all('added'), changed: all('changed'), replaced: all('replaced'), removed: all('removed') };
 }
 
 export function diffRows(before: readonly Row[], after: readonly Row[], keySize: number): Diff {
-  if (areDisjoint(before, after)) return { added: after, changed: NONE, replaced: NONE, removed: before };
+  if (before.length === 0 || after.length === 0)
+    return { added: after, changed: NONE, replaced: NONE, removed: before };
   const removed = new Map<string, Row>();
   const added = new Map<string, Row>();
   const changed: Row[] = [];

@@ -4,7 +4,7 @@ import { FrontendClaims, type Holder, type Holding } from '../compile/frontend-c
 import { byTable, idAt, NO_ENTRIES, TABLE_NAMES, TABLES, type Entries, type Table } from '../compile/rows.js';
 import { pauseIfDue } from '../support/pacing.js';
 import type { BpfMap } from '../native/addon.js';
-import { diffRows, type Diff } from './diff.js';
+import { diffRows, diffSets, type Diff } from './diff.js';
 import { dumpTables } from './dump.js';
 import { frontend } from './layout.generated.js';
 import { isResizable, RESIZABLE_NAMES, type Resizable, type ResizableMaps } from './resizable-maps.js';
@@ -100,7 +100,10 @@ export class ServiceTables {
    * It throws only when it can no longer tell what the maps hold, which a new start finds out.
    */
   async replace(from: Holding, to: Holding): Promise<Outcome> {
-    const diffs = byTable((table) => diffRows(from.entries[table], to.entries[table], TABLES[table].keySize));
+    const diffs = byTable((table) => {
+      const diff = table === 'backends' ? diffSets : diffRows;
+      return diff(from.entries[table], to.entries[table], TABLES[table].keySize);
+    });
     const shortage = this.#shortageOf(diffs);
     if (shortage) return { kind: 'no room', shortage };
 

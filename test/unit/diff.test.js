@@ -1,6 +1,6 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { diffRows } from '../../dist/dataplane/diff.js';
+import { diffRows, diffSets } from '../../dist/dataplane/diff.js';
 import { forSeeds } from './seeded.js';
 
 const KEY_SIZE = 9;
@@ -32,4 +32,12 @@ test('a diff holds exactly the rows that differ, and adds them in their order', 
       replaced,
       changed.map((row) => twinIn(before, row)),
     );
+  }));
+
+test('a diff of backend sets holds the same rows, also when the sets are interleaved or incomplete', () =>
+  forSeeds(2000, (random) => {
+    const [before, after] = [randomRows(random), randomRows(random)];
+    const sorted = ({ added, changed, replaced, removed }) =>
+      [added, changed.map((row, index) => row + replaced[index]), removed].map((rows) => rows.toSorted());
+    assert.deepEqual(sorted(diffSets(before, after, KEY_SIZE)), sorted(diffRows(before, after, KEY_SIZE)));
   }));
