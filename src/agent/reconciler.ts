@@ -9,13 +9,16 @@ import { byTable, NO_ENTRIES, type Entries, type Table } from '../compile/rows.j
 import { SERVICE_CIDRS } from '../dataplane/dump.js';
 import { NOTHING, type ServiceTables } from '../dataplane/service-tables.js';
 import { SIZE_FLAGS } from '../dataplane/sizes.js';
+import type { ChangeKind } from '../health/metrics.js';
 import { pauseIfDue } from '../support/pacing.js';
 import type { ServiceRecord, SliceRecord } from '../kube/records.js';
 import type { PlanContext, PortPlan, ServicePlan } from '../model/plan.js';
 import { planService } from '../model/service.js';
 import { messageOf } from '../support/errors.js';
+import { Backlog, type Queued } from './backlog.js';
 import { addCounts, expectedEntries, KEEP_ENTRIES_FROM, type Counts } from './costs.js';
 import { isEmpty, slicesIn, withoutSlice, withSlice, type SliceSet } from './slice-set.js';
+import { SYSTEM_CLOCK, Throttle, type Clock } from './throttle.js';
 
 /** Of the Services that wait for room, so many are tried in one batch. */
 const RETRIES_PER_BATCH = 64;
@@ -36,8 +39,8 @@ export interface ReconcilerListener {
     service: ServiceRecord | undefined,
     plan: ServicePlan | undefined,
   ): void;
-  /** Every change that came before this batch began has been dealt with. */
-  batchDone(batch: { scope: 'full' | 'partial'; seconds: number; moreQueued: boolean }): void;
+  /** Every change has been dealt with, except those in `moreQueued`. With that, another batch will follow. */
+  batchDone(batch: { scope: 'full' | 'partial'; seconds: number; moreQueued: Queued | undefined }): void;
   /** Nothing more will be written. */
   failed(error: unknown): void;
 }
@@ -104,6 +107,8 @@ export class Reconciler {
   readonly #waitingForRoom = new Map<string, () => boolean>();
   /** One timer each, however often a Service changes while its writes fail. */
   readonly #waitingToRetry = new Set<string>();
+  readonly #backlog = new Backlog();
+  readonly #throttle: Throttle;
   #dirty = new Set<string>();
   #everythingIsDirty = true;
   #context: PlanContext | undefined;
@@ -115,9 +120,12 @@ export class Reconciler {
   #writing: string | undefined;
   #writeCount = 0;
 
-  constructor(listener: ReconcilerListener, gate: Gate) {
+  constructor(listener: ReconcilerListener, gate: Gate, clock: Clock = SYSTEM_CLOCK) {
     this.#gate = gate;
     this.#listener = listener;
+    this.#throttle = new Throttle(clock, (name) => {
+      if (this.#backlog.has(name)) this.#touch(name);
+    });
   }
 
   /** The records that the agent has for a Service, which the maps may lag behind. */
@@ -173,24 +181,22 @@ export class Reconciler {
   }
 
   upsertService(service: ServiceRecord): void {
-    this.#touch(fullNameOf(service)).service = service;
+    this.#change(fullNameOf(service), 'service').service = service;
   }
 
   removeService(service: ServiceRecord): void {
-    this.#touch(fullNameOf(service)).service = undefined;
+    this.#change(fullNameOf(service), 'service').service = undefined;
   }
 
   upsertSlice(slice: SliceRecord, previous: SliceRecord | undefined): void {
-    if (previous) this.removeSlice(previous);
+    if (previous) this.#removeSlice(previous, undefined);
     if (slice.serviceName === '') return;
-    const tracked = this.#touch(`${slice.namespace}/${slice.serviceName}`);
+    const tracked = this.#change(`${slice.namespace}/${slice.serviceName}`, 'endpoint');
     tracked.slices = withSlice(tracked.slices, slice);
   }
 
   removeSlice(slice: SliceRecord): void {
-    if (slice.serviceName === '') return;
-    const tracked = this.#touch(`${slice.namespace}/${slice.serviceName}`);
-    tracked.slices = withoutSlice(tracked.slices, slice.name);
+    this.#removeSlice(slice, 'endpoint');
   }
 
   setContext(context: PlanContext): void {
@@ -208,15 +214,36 @@ export class Reconciler {
       .catch((error) => this.#listener.failed(error));
   }
 
-  #touch(fullName: string): Tracked {
+  #removeSlice(slice: SliceRecord, kind: 'endpoint' | undefined): void {
+    if (slice.serviceName === '') return;
+    const tracked = this.#change(`${slice.namespace}/${slice.serviceName}`, kind);
+    tracked.slices = withoutSlice(tracked.slices, slice.name);
+  }
+
+  #change(fullName: string, kind: ChangeKind | undefined): Tracked {
+    // The first batch covers all that comes before the start.
+    if (this.#tables) this.#backlog.add(fullName, kind);
+    return this.#defer(fullName) ? this.#track(fullName) : this.#touch(fullName);
+  }
+
+  /** A change to the Service itself never waits, because it may free a frontend that another Service claims. */
+  #defer(fullName: string): boolean {
+    return this.#backlog.hasOnlySlices(fullName) && this.#throttle.defer(fullName);
+  }
+
+  #track(fullName: string): Tracked {
     let tracked = this.#tracked.get(fullName);
     if (!tracked) {
       tracked = { service: undefined, slices: NO_SLICES, holder: NOTHING.holder };
       this.#tracked.set(fullName, tracked);
     }
+    return tracked;
+  }
+
+  #touch(fullName: string): Tracked {
     if (!this.#everythingIsDirty) this.#dirty.add(fullName);
     this.#schedule();
-    return tracked;
+    return this.#track(fullName);
   }
 
   /** What arrives in one turn of the event loop, or during a batch, makes one batch. */
@@ -248,14 +275,21 @@ export class Reconciler {
       const names = this.#everythingIsDirty ? this.#allNames() : this.#dirty;
       this.#dirty = new Set();
       this.#everythingIsDirty = false;
+      if (scope === 'full') this.#backlog.takeAll();
       for (const name of names) {
         this.#current = name;
-        await this.#reconcile(name, tables);
+        if (scope === 'full') await this.#reconcile(name, tables);
+        else await this.#throttle.charge(name, () => this.#reconcile(name, tables));
         this.#current = undefined;
+        // Slices that changed during the write wait for the rest that it has just earned.
+        if (this.#defer(name)) this.#dirty.delete(name);
+        else if (this.#backlog.has(name)) this.#dirty.add(name);
         await pauseIfDue();
       }
       this.#retryWhereThereIsRoom();
-      const moreQueued = this.#everythingIsDirty || this.#dirty.size > 0;
+      this.#throttle.prune();
+      const isLast = !this.#everythingIsDirty && this.#dirty.size === 0 && this.#backlog.isEmpty;
+      const moreQueued = isLast ? undefined : this.#backlog.summary();
       this.#listener.batchDone({ scope, seconds: (performance.now() - started) / 1000, moreQueued });
       if (scope === 'full') await tables.trim();
     }
@@ -317,6 +351,7 @@ export class Reconciler {
   async #reconcile(name: string, tables: ServiceTables): Promise<void> {
     this.#waitingForRoom.delete(name);
     this.#dirty.delete(name);
+    this.#backlog.take(name);
     const tracked = this.#tracked.get(name);
     if (!tracked) return;
     if (this.#gate.lacksRecords(name)) return;

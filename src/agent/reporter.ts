@@ -8,6 +8,7 @@ import type { ServiceRecord, SliceRecord } from '../kube/records.js';
 import type { ServicePlan } from '../model/plan.js';
 import type { HealthCheckPort } from '../node/firewall/health-checks.js';
 import { FAMILIES, type Family } from '../support/address.js';
+import type { Queued } from './backlog.js';
 import type { Problems } from './problems.js';
 import type { Refusal } from './reconciler.js';
 
@@ -30,7 +31,7 @@ export class Reporter {
   readonly #checked = new Map<string, ServiceRecord>();
   readonly #starved = new Map<string, Starved[]>();
   readonly #starvedTotals = new Map<Starved, number>();
-  #triggers: { family: Family; at: number }[] = [];
+  readonly #triggers: { fullName: string; family: Family; at: number; arrivedAt: number }[] = [];
 
   constructor(
     private readonly health: ProxyHealth,
@@ -62,7 +63,12 @@ export class Reporter {
     this.metrics.changeQueued('endpoint');
     if (!slice || slice.addressType === 'FQDN' || slice.triggeredAt === previous?.triggeredAt) return;
     if (slice.triggeredAt < performance.timeOrigin) return;
-    this.#triggers.push({ family: slice.addressType, at: slice.triggeredAt });
+    this.#triggers.push({
+      fullName: `${slice.namespace}/${slice.serviceName}`,
+      family: slice.addressType,
+      at: slice.triggeredAt,
+      arrivedAt: performance.now(),
+    });
   }
 
   applied(fullName: string, service: ServiceRecord | undefined, plan: ServicePlan | undefined): void {
@@ -85,12 +91,13 @@ export class Reporter {
     ]);
   }
 
-  batchDone(scope: 'full' | 'partial', seconds: number, moreQueued: boolean): void {
-    this.health.synced();
-    this.metrics.synced(scope, seconds);
-    if (moreQueued) this.health.queued();
-    for (const { family, at } of this.#triggers) this.metrics.sliceProgrammed(family, at);
-    this.#triggers = [];
+  batchDone(scope: 'full' | 'partial', seconds: number, moreQueued: Queued | undefined): void {
+    this.health.synced(moreQueued?.waitedMs);
+    this.metrics.synced(scope, seconds, moreQueued);
+    for (const trigger of this.#triggers.splice(0)) {
+      if (moreQueued?.includes(trigger.fullName, trigger.arrivedAt)) this.#triggers.push(trigger);
+      else this.metrics.sliceProgrammed(trigger.family, trigger.at);
+    }
     for (const family of FAMILIES) {
       for (const policy of POLICIES) {
         this.metrics.setNoLocalEndpoints(family, policy, this.#starvedTotals.get(`${family} ${policy}`) ?? 0);

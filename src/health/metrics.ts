@@ -28,6 +28,14 @@ export interface ApiRequest {
   readonly seconds: number;
 }
 
+export type ChangeKind = 'service' | 'endpoint';
+
+/** How many changes of each kind are not applied yet. */
+export interface PendingChanges extends Readonly<Record<ChangeKind, number>> {
+  /** The age of the oldest. */
+  readonly waitedMs: number;
+}
+
 /** kube-proxy's metrics. Add veer's own with the methods of MetricRegistry. */
 export class Metrics extends MetricRegistry {
   // Plain numbers, because the first lists bring a change for every object in the cluster.
@@ -101,20 +109,24 @@ export class Metrics extends MetricRegistry {
     addProcessMetrics(this);
   }
 
-  changeQueued(kind: 'service' | 'endpoint'): void {
+  changeQueued(kind: ChangeKind): void {
     this.#changes[kind].total++;
     this.#changes[kind].pending++;
     this.#lastQueuedMs = Date.now();
   }
 
   /** One batch serves both families, and counts for each. */
-  synced(scope: 'full' | 'partial', seconds: number): void {
+  synced(scope: 'full' | 'partial', seconds: number, pending?: PendingChanges): void {
     for (const ip_family of FAMILIES) {
       this.#syncs.observe({ ip_family }, seconds);
       (scope === 'full' ? this.#fullSyncs : this.#partialSyncs).observe({ ip_family }, seconds);
     }
-    this.#changes.service.pending = this.#changes.endpoint.pending = 0;
-    this.#lastSyncedMs = Date.now();
+    const { service = 0, endpoint = 0, waitedMs = 0 } = pending ?? {};
+    this.#changes.service.pending = service;
+    this.#changes.endpoint.pending = endpoint;
+    // Alerts compare the two timestamps, so this one stays behind the oldest change that still waits.
+    const latest = service + endpoint > 0 ? (this.#lastQueuedMs ?? Infinity) - 1 : Infinity;
+    this.#lastSyncedMs = Math.min(Date.now() - Math.ceil(waitedMs), latest);
   }
 
   /** A slice with this last-change-trigger-time is now in effect. Times before the agent's start do not count. */

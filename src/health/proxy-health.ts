@@ -30,9 +30,10 @@ export class ProxyHealth {
     if (this.#lastSynced) this.#waitingSince ??= this.#now();
   }
 
-  /** Every change so far has been dealt with. The first call ends the start-up. */
-  synced(): void {
-    this.#waitingSince = undefined;
+  /** A batch is done. `waitedMs` is the age of the oldest change that still waits. The first call ends the start-up. */
+  synced(waitedMs?: number): void {
+    // Time spent on the start-up does not count as being stuck.
+    this.#waitingSince = waitedMs === undefined ? undefined : this.#now() - (this.#lastSynced ? waitedMs : 0);
     this.#lastSynced = new Date();
   }
 

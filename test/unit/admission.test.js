@@ -12,7 +12,7 @@ import { limitsOf } from '../../dist/dataplane/sizes.js';
 import { emptySurvey } from '../../dist/dataplane/survey.js';
 import { Store } from '../../dist/kube/store.js';
 import { MemoryTables } from './memory-map.js';
-import { CONTEXT, serviceRecord, sliceRecord } from './reconciler-harness.js';
+import { CONTEXT, serviceRecord, sliceRecord, STOPPED_CLOCK } from './reconciler-harness.js';
 
 const LIMITS = limitsOf({ maxFlows: 16 }, 0);
 const LIMIT = fixedBytes(LIMITS) + 5 * MIB;
@@ -54,7 +54,7 @@ class Node {
       batchDone: ({ moreQueued }) => (this.#busy = moreQueued),
       failed: assert.ifError,
     };
-    const reconciler = (this.reconciler = new Reconciler(listener, this.admission));
+    const reconciler = (this.reconciler = new Reconciler(listener, this.admission, STOPPED_CLOCK));
     const guard = (kind, upsert, remove) =>
       this.admission.guard(kind, { upsert: upsert.bind(reconciler), remove: remove.bind(reconciler) });
     this.handlers = {

@@ -14,13 +14,16 @@ export const CONTEXT = {
   allowedExternalIPs: undefined,
 };
 
-const NO_BUDGET = {
+export const NO_BUDGET = {
   lacksRecords: () => false,
   canCompile: () => true,
   testOfChange: () => () => true,
   adopting() {},
   changed() {},
 };
+
+/** Writes cost nothing by this clock, so no Service rests. */
+export const STOPPED_CLOCK = { now: () => 0, cpuTime: () => 0 };
 
 export function serviceRecord(name, fields) {
   return {
@@ -75,6 +78,7 @@ export class Harness {
         failed: (error) => (agent.error = error),
       },
       NO_BUDGET,
+      STOPPED_CLOCK,
     );
     for (const service of this.services.values()) agent.reconciler.upsertService(service);
     for (const slice of this.slices.values()) agent.reconciler.upsertSlice(slice, undefined);
