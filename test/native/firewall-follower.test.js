@@ -39,6 +39,7 @@ const follower = await FirewallFollower.start({
   network,
   usesConntrack: false,
   log,
+  onChange() {},
   onFailure: assert.fail,
 });
 // A follower has no end of its own, and its watcher would keep this process alive.
