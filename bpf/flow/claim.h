@@ -126,6 +126,7 @@ __noinline int try_source_port(struct __sk_buff *skb, struct packet *packet, __u
 
 // Gives the locked packet->flow its inner or masquerade tuple, with the port that it has if that is free.
 static __always_inline bool claim_source_port(struct __sk_buff *skb, struct packet *packet, __u32 which) {
+    packet->own_rivals = 0;
 #pragma nounroll
     for (__u32 attempt = 0; attempt < PORT_ATTEMPTS; attempt++)
         if (try_source_port(skb, packet, which, attempt))

@@ -8,10 +8,12 @@ enum need {
     NEED_NONE = 0,
     NEED_SCARCE = 16, // A flow that was reset, or an evictable one of its own group that has fallen silent.
     NEED_TIME_WAIT = 128, // A closed flow, whose backend may still be in TIME-WAIT.
-    NEED_OWN = 192,       // Any evictable flow of its own group, so that a flood takes its own ports.
-    NEED_ANY = 224,       // Any evictable flow, so that a flood cannot keep all ports from the others.
+    NEED_OWN = 192,       // Any evictable flow of its own group, if that is a flood.
+    NEED_ANY = 224, // Another group's evictable flow, so that a flood cannot keep all ports from the others.
 };
 #define SILENT_RIVAL_SECONDS 2
+// A group counts as a flood once so many of its random tries have met its own flows.
+#define FLOOD_RIVALS 8
 
 // Beside the roles: having the tuple at all, in either direction.
 #define ANY_USE 16
@@ -76,7 +78,9 @@ static __always_inline bool gives_way(struct packet *packet, const struct flow *
         return false;
     if (!same_group(source_of(status), source_of(packet->handle.status)))
         return need >= NEED_ANY;
-    return need >= (idle_seconds(status, packet->now) >= SILENT_RIVAL_SECONDS ? NEED_SCARCE : NEED_OWN);
+    if (idle_seconds(status, packet->now) >= SILENT_RIVAL_SECONDS)
+        return need >= NEED_SCARCE;
+    return need > NEED_NONE && ++packet->own_rivals >= FLOOD_RIVALS && need >= NEED_OWN;
 }
 
 // Ends packet->rival if its time is up, or if it gives way.
