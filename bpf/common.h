@@ -21,12 +21,17 @@
 #define NEXT TC_ACT_UNSPEC
 #define DROP TC_ACT_SHOT
 #define CONTINUE (-2)
+// The hook is to send the packet to packet->hop.
+#define SHORTCUT (-9)
 // Another CPU has changed the flow, which is to be found again.
 #define RACED (-3)
 // The hook is to refuse the packet, for the reason in packet->decision.
 #define REFUSE (-4)
 // The packet is for a frontend, but a netfilter rule comes first, so no hook is to touch it.
 #define LEAVE (-6)
+
+// Keeps rare code out of the cache lines of the usual path.
+#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
 // Hides what the compiler knows of a value, so that it keeps a bounds check that the verifier needs.
 #define OPAQUE(value) asm volatile("" : "+r"(value))

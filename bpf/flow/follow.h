@@ -184,7 +184,9 @@ static __always_inline int start_over(struct __sk_buff *skb, struct packet *pack
     return packet->flow.flags & FLOW_VIA_CONNTRACK ? leave_conntrack(skb, packet) : NEXT;
 }
 
-// Returns CONTINUE with the flow in packet->flow, NEXT when there is none, a verdict, or RACED.
+#define NEEDS_TRACKING (-8)
+
+// Returns CONTINUE with the flow in packet->flow, NEXT when there is none, a drop, NEEDS_TRACKING or RACED.
 __noinline int try_to_follow(struct __sk_buff *skb, struct packet *packet) {
     enum finding finding = packet ? find_packets_flow(packet) : FOUND_NOTHING;
     struct flow_record *record = finding == FOUND_FLOW ? record_of(&packet->handle) : NULL;
@@ -203,7 +205,7 @@ __noinline int try_to_follow(struct __sk_buff *skb, struct packet *packet) {
         ONCE(own->expected) = expected_device(&packet->device);
     if (is_untracked(packet->handle.status) && packet->ip.key.side == SIDE_INGRESS &&
         !may_stay_untracked(skb, packet, record))
-        return track_for_packet(skb, packet);
+        return NEEDS_TRACKING;
 
     enum progress progress = track(packet, record);
     if (progress == PROGRESS_MILESTONE)
@@ -211,11 +213,14 @@ __noinline int try_to_follow(struct __sk_buff *skb, struct packet *packet) {
     return progress == PROGRESS_RACED ? RACED : CONTINUE;
 }
 
-// Each race that a packet loses is another's progress, so a few tries are enough.
-static __always_inline int follow_flow(struct __sk_buff *skb, struct packet *packet) {
+// Each race that a packet loses is another's progress, so a few tries are enough. Only the ingress hook can
+// hold a packet back while its flow gets an entry, so the other one may be left with NEEDS_TRACKING.
+static __always_inline int follow_flow(struct __sk_buff *skb, struct packet *packet, enum side side) {
 #pragma nounroll
     for (int attempt = 0; attempt < 2 * FIND_ATTEMPTS; attempt++) {
         int verdict = try_to_follow(skb, packet);
+        if (side == SIDE_INGRESS && UNLIKELY(verdict == NEEDS_TRACKING))
+            verdict = track_for_packet(skb, packet);
         if (verdict == NEXT)
             packet->service_id = 0;
         if (verdict != RACED)

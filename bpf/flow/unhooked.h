@@ -103,7 +103,7 @@ __noinline int arrive_again(struct __sk_buff *skb, struct packet *packet) {
 
 // After undo_first_pass. Returns the hook's verdict.
 static __always_inline int start_second_pass(struct __sk_buff *skb, struct packet *packet) {
-    int verdict = follow_flow(skb, packet);
+    int verdict = follow_flow(skb, packet, SIDE_EGRESS);
     if (verdict == NEXT)
         verdict = admit_to_service(skb, packet);
     if (verdict == CONTINUE)

@@ -37,9 +37,9 @@ static __always_inline int admit_outbound(struct __sk_buff *skb, struct packet *
 static __always_inline int judge_outbound(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     int verdict = NEXT;
     if (has_ports(packet) && (tag == TAG_EVIDENCE || may_have_flow(&packet->ip.key))) {
-        verdict = follow_flow(skb, packet);
+        verdict = follow_flow(skb, packet, SIDE_EGRESS);
         if (verdict == NEXT && !skb->ingress_ifindex && rebind_flow(skb, packet))
-            verdict = follow_flow(skb, packet);
+            verdict = follow_flow(skb, packet, SIDE_EGRESS);
     }
     if (verdict == NEXT && tag == TAG_EVIDENCE)
         record_masqueraded_evidence(skb, packet);
@@ -114,7 +114,7 @@ int egress(struct __sk_buff *skb) {
         return NEXT; // That tag is for lo's ingress hook.
     enum tag tag = take_tag(skb);
     struct packet *packet = only_entry(&workspace);
-    if (tag == TAG_SENT || !packet || !parse(skb, packet, SIDE_EGRESS))
+    if (tag == TAG_SENT || !packet || !parse_quickly(skb, packet, SIDE_EGRESS))
         return NEXT;
     int verdict = packet->ip.is_fragment ? meet_fragment(skb, packet, tag) : CONTINUE;
     if (verdict != CONTINUE)

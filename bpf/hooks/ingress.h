@@ -52,7 +52,7 @@ static __always_inline int admit_inbound(struct __sk_buff *skb, struct packet *p
     int verdict = admit_to_service(skb, packet);
     // Another CPU has opened the flow first, so no verdict has been held against this packet.
     if (verdict == CONTINUE && is_untracked(packet->handle.status) && !packet->first_state)
-        verdict = follow_flow(skb, packet);
+        verdict = follow_flow(skb, packet, SIDE_INGRESS);
     // If another tool's DNAT passes a flow over, the egress hook serves it like one that no hook has seen.
     if (verdict == LEAVE && !(packet->decision.demands & DEMANDS(DIVERTED)))
         set_tag(skb, TAG_TRANSLATED);
@@ -68,7 +68,7 @@ static __always_inline int judge_inbound(struct __sk_buff *skb, struct packet *p
         if (closes_anothers_flow(skb, packet))
             return drop(packet, DROP_FORGED_SOURCE);
         if (may_have_flow(&packet->ip.key))
-            verdict = follow_flow(skb, packet);
+            verdict = follow_flow(skb, packet, SIDE_INGRESS);
         if (verdict == NEXT && is_bridge_port(&packet->device) && route_switched_reply(skb, packet))
             return NEXT;
     }
@@ -101,11 +101,12 @@ static __always_inline int translate_inbound(struct __sk_buff *skb, struct packe
         return pass_to_conntrack(skb, packet);
     if (flow->path == PATH_BYPASS)
         return forward(skb, packet);
-    if (is_untracked(packet->handle.status))
-        return send_untracked(skb, packet);
-    int verdict = has_busy_shortcut(packet->handle.status) ? take_shortcut(skb, packet) : CONTINUE;
-    if (verdict != CONTINUE)
-        return verdict;
+    if (packet->handle.status & STATE_SHORTCUT) {
+        int verdict =
+            is_untracked(packet->handle.status) ? prepare_untracked(skb, packet) : prepare_busy(skb, packet);
+        if (verdict != CONTINUE)
+            return verdict == SHORTCUT ? send_by_shortcut(skb, packet) : verdict;
+    }
     if (deserves_shortcut(packet))
         offer_shortcut(packet);
 
@@ -140,7 +141,7 @@ int ingress(struct __sk_buff *skb) {
     if (tag == TAG_HELD_ONCE)
         return hold_back_again(skb);
     struct packet *packet = only_entry(&workspace);
-    if (!packet || !parse(skb, packet, SIDE_INGRESS))
+    if (!packet || !parse_quickly(skb, packet, SIDE_INGRESS))
         return NEXT;
     packet->was_held_back = tag == TAG_HELD_TWICE;
     if (tag == TAG_RECEIVED && may_skip_hook(skb, &packet->device))

@@ -17,48 +17,67 @@ enum sctp_chunk {
     SCTP_SHUTDOWN_COMPLETE = 14,
 };
 
-static __always_inline bool read_ipv4(void *context, bool in_xdp, struct datagram *ip) {
-    struct iphdr header;
-    if (load_header(context, in_xdp, ip->l3, &header, sizeof(header)) || header.version != 4 ||
-        header.ihl < 5)
+static __always_inline bool describe_ipv4(const struct iphdr *header, struct datagram *ip) {
+    if (header->version != 4 || header->ihl < 5)
         return false;
-    __u16 fragment = bpf_ntohs(header.frag_off);
-    set_v4(&ip->key.source, header.saddr);
-    set_v4(&ip->key.destination, header.daddr);
-    ip->protocol = header.protocol;
-    ip->l4 = ip->l3 + header.ihl * 4;
-    ip->length = bpf_ntohs(header.tot_len);
-    ip->fragment_id = bpf_ntohs(header.id);
+    __u16 fragment = bpf_ntohs(header->frag_off);
+    set_v4(&ip->key.source, header->saddr);
+    set_v4(&ip->key.destination, header->daddr);
+    ip->protocol = header->protocol;
+    ip->l4 = ip->l3 + header->ihl * 4;
+    ip->length = bpf_ntohs(header->tot_len);
+    ip->fragment_id = bpf_ntohs(header->id);
     ip->fragment_offset = (fragment & IPV4_OFFSET_MASK) * 8;
-    ip->header_checksum = header.check;
+    ip->header_checksum = header->check;
     ip->is_v6 = false;
     ip->is_fragment = (fragment & (IPV4_MORE_FRAGMENTS | IPV4_OFFSET_MASK)) != 0;
     ip->more_fragments = (fragment / IPV4_MORE_FRAGMENTS) & 1;
     ip->routers_may_fragment = ((fragment ^ IPV4_DONT_FRAGMENT) / IPV4_DONT_FRAGMENT) & 1;
-    ip->ttl = header.ttl;
-    ip->traffic_class = header.tos;
+    ip->ttl = header->ttl;
+    ip->traffic_class = header->tos;
     return true;
 }
 
+static __always_inline bool read_ipv4(void *context, bool in_xdp, struct datagram *ip) {
+    struct iphdr header;
+    return !load_header(context, in_xdp, ip->l3, &header, sizeof(header)) && describe_ipv4(&header, ip);
+}
+
 // Without its extension headers.
-static __always_inline bool read_ipv6(void *context, bool in_xdp, struct datagram *ip) {
-    struct ipv6hdr header __attribute__((aligned(8)));
-    if (load_header(context, in_xdp, ip->l3, &header, sizeof(header)) || header.version != 6)
+static __always_inline bool describe_ipv6(const struct ipv6hdr *header, struct datagram *ip) {
+    if (header->version != 6)
         return false;
-    ip->key.source = *(const struct address *)&header.saddr;
-    ip->key.destination = *(const struct address *)&header.daddr;
-    ip->protocol = header.nexthdr;
-    ip->l4 = ip->l3 + sizeof(header);
-    ip->length = sizeof(header) + bpf_ntohs(header.payload_len);
+    __builtin_memcpy(&ip->key, __builtin_assume_aligned(&header->saddr, 4), 2 * sizeof(struct address));
+    ip->protocol = header->nexthdr;
+    ip->l4 = ip->l3 + sizeof(*header);
+    ip->length = sizeof(*header) + bpf_ntohs(header->payload_len);
     ip->fragment_offset = 0;
     ip->is_v6 = true;
     ip->is_fragment = false;
     ip->more_fragments = false;
     ip->routers_may_fragment = false;
-    ip->ttl = header.hop_limit;
-    ip->traffic_class = header.priority << 4 | header.flow_lbl[0] >> 4;
+    ip->ttl = header->hop_limit;
+    ip->traffic_class = header->priority << 4 | header->flow_lbl[0] >> 4;
     // A v4-mapped address on the wire would pose as an IPv4 flow.
     return !is_v4(&ip->key.source) && !is_v4(&ip->key.destination);
+}
+
+static __always_inline bool read_ipv6(void *context, bool in_xdp, struct datagram *ip) {
+    struct ipv6hdr header __attribute__((aligned(8)));
+    return !load_header(context, in_xdp, ip->l3, &header, sizeof(header)) && describe_ipv6(&header, ip);
+}
+
+static __always_inline void describe_tcp(const struct tcp_header *header, struct packet *packet) {
+    packet->seq = bpf_ntohl(header->seq);
+    packet->ack = bpf_ntohl(header->ack);
+    packet->tcp_flags = header->flags;
+    packet->l4_checksum = header->checksum;
+    packet->l4_header_length = (header->words >> 4) * 4;
+}
+
+static __always_inline void describe_udp(const struct udp_header *header, struct packet *packet) {
+    packet->l4_checksum = header->checksum;
+    packet->l4_header_length = UDP_HEADER_LENGTH;
 }
 
 static __always_inline void describe_sctp(struct packet *packet, __u32 tag, __u8 chunk, __u32 initiate_tag) {
@@ -82,16 +101,11 @@ static __always_inline bool read_transport(void *context, bool in_xdp, struct pa
     if (ip->protocol == IPPROTO_TCP) {
         if (available < sizeof(header) || load_header(context, in_xdp, ip->l4, &header, sizeof(header)))
             return false;
-        packet->seq = bpf_ntohl(header.seq);
-        packet->ack = bpf_ntohl(header.ack);
-        packet->tcp_flags = header.flags;
-        packet->l4_checksum = header.checksum;
-        packet->l4_header_length = (header.words >> 4) * 4;
+        describe_tcp(&header, packet);
     } else if (ip->protocol == IPPROTO_UDP) {
         if (available < UDP_HEADER_LENGTH || load_header(context, in_xdp, ip->l4, &header, UDP_HEADER_LENGTH))
             return false;
-        packet->l4_checksum = ((const struct udp_header *)&header)->checksum;
-        packet->l4_header_length = UDP_HEADER_LENGTH;
+        describe_udp((const struct udp_header *)&header, packet);
     } else if (ip->protocol == IPPROTO_SCTP && !in_xdp) {
         __be32 initiate_tag = 0;
         if (available < SCTP_HEADER_LENGTH + 4 ||

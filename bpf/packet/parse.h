@@ -111,6 +111,12 @@ static __always_inline bool is_a_macvlans_frame(struct __sk_buff *skb, const str
            (!skb->ingress_ifindex && !is_local_address(&packet->ip.key.source));
 }
 
+static __always_inline bool has_its_length(const struct __sk_buff *skb, struct datagram *ip) {
+    if (skb->gso_size) // Its length may be too large for the header's field.
+        ip->length = skb->len - ip->l3;
+    return fits_in_frame(ip, skb->len);
+}
+
 // False for what veer never touches: anything but the node's well-formed IP on a device that it knows.
 __noinline int parse(struct __sk_buff *skb, struct packet *packet, enum side side) {
     bool is_v6 = skb->protocol == bpf_htons(ETH_P_IPV6);
@@ -121,11 +127,7 @@ __noinline int parse(struct __sk_buff *skb, struct packet *packet, enum side sid
 
     struct datagram *ip = &packet->ip;
     ip->l3 = packet->device.header_length;
-    if (!read_datagram(skb, ip, is_v6) || is_a_macvlans_frame(skb, packet, side))
-        return false;
-    if (skb->gso_size) // Its length may be too large for the header's field.
-        ip->length = skb->len - ip->l3;
-    if (!fits_in_frame(ip, skb->len))
+    if (!read_datagram(skb, ip, is_v6) || is_a_macvlans_frame(skb, packet, side) || !has_its_length(skb, ip))
         return false;
 
     start_packet(packet, side);
@@ -140,4 +142,41 @@ __noinline int parse(struct __sk_buff *skb, struct packet *packet, enum side sid
         packet->shape = SHAPE_FIRST_FRAGMENT;
     }
     return true;
+}
+
+// The same without a call, if the packet is of the usual kind: whole TCP or UDP, right behind a plain IP
+// header in an untagged Ethernet frame. False for any other.
+static __always_inline bool parse_usual(struct __sk_buff *skb, struct packet *packet, enum side side) {
+    struct datagram *ip = &packet->ip;
+    if (UNLIKELY(skb->vlan_present || !meet_on_device(packet, skb->ifindex) || !packet->device.header_length))
+        return false;
+    ip->l3 = ETH_HLEN;
+    bool is_v6 = skb->protocol == bpf_htons(ETH_P_IPV6);
+    const __u8 *header = (void *)(long)skb->data + ETH_HLEN;
+    const void *end = (void *)(long)skb->data_end;
+    const struct tcp_header *l4 = (const void *)(header + sizeof(struct iphdr));
+    if (is_v6) {
+        l4 = (const void *)(header + sizeof(struct ipv6hdr));
+        if (UNLIKELY((const void *)(l4 + 1) > end || !describe_ipv6((const void *)header, ip)))
+            return false;
+    } else if (UNLIKELY(skb->protocol != bpf_htons(ETH_P_IP) || (const void *)(l4 + 1) > end ||
+                        !describe_ipv4((const void *)header, ip) || ip->is_fragment ||
+                        ip->l4 != ETH_HLEN + sizeof(struct iphdr))) {
+        return false;
+    }
+    start_packet(packet, side);
+    if (ip->protocol == IPPROTO_TCP)
+        describe_tcp(l4, packet);
+    else if (ip->protocol == IPPROTO_UDP)
+        describe_udp((const void *)l4, packet);
+    else
+        return false;
+    ip->key.source_port = l4->source_port;
+    ip->key.destination_port = l4->destination_port;
+    return has_its_length(skb, ip) && l4_length(packet) >= sizeof(*l4) &&
+           !is_a_macvlans_frame(skb, packet, side);
+}
+
+static __always_inline bool parse_quickly(struct __sk_buff *skb, struct packet *packet, enum side side) {
+    return !UNLIKELY(!parse_usual(skb, packet, side)) || parse(skb, packet, side);
 }

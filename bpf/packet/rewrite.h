@@ -99,36 +99,59 @@ static __always_inline bool is_own_udp_bundle(const struct __sk_buff *skb, const
            packet->ip.key.side == SIDE_EGRESS;
 }
 
-// TCP or UDP right behind an IPv4 header, where one write can cover every change. `addresses` must be a real
-// change: the way in which the helper applies it then shows what kind of checksum the packet has.
-static __always_inline long rewrite_plain_ipv4(struct __sk_buff *skb, const struct packet *packet,
-                                               __u16 addresses, bool is_udp) {
+// The headers of a frame with no IP options. Two bytes before them align the IP header.
+struct plain_headers {
+    __u16 padding;
+    struct macs macs;
+    __be16 type;
+    __u32 ip_start[2];
+    struct ipv4_tail ip;
+    union {
+        struct tcp_header tcp;
+        struct udp_header udp;
+    };
+};
+
+// Whether rewrite_plain_ipv4 can make that change. It must be a real one: the way in which the helper applies
+// it then shows what kind of checksum the packet has.
+static __always_inline bool is_plain_ipv4(const struct __sk_buff *skb, const struct packet *packet,
+                                          __u16 addresses) {
+    const struct datagram *ip = &packet->ip;
+    return has_l4_header(packet) && ip->l4 == ip->l3 + sizeof(struct iphdr) && !is_no_change(addresses) &&
+           ip->protocol != IPPROTO_SCTP && !is_own_udp_bundle(skb, packet);
+}
+
+// With one write, since helpers are dear. If `readdresses`, it also covers an Ethernet header, which gets
+// packet->hop.macs.
+static __always_inline long rewrite_plain_ipv4(struct __sk_buff *skb, struct packet *packet, __u16 addresses,
+                                               bool is_udp, bool readdresses) {
     const struct datagram *ip = &packet->ip;
     const struct flow_key *to = &packet->to;
-    struct {
-        struct ipv4_tail ip;
-        union {
-            struct tcp_header tcp;
-            struct udp_header udp;
-        };
-    } headers;
-    __u32 length = is_udp ? sizeof(headers.udp) : sizeof(headers.tcp);
+    struct plain_headers *headers = (struct plain_headers *)packet->buffer;
+    __u32 length = is_udp ? sizeof(headers->udp) : sizeof(headers->tcp);
     if (bpf_l4_csum_replace(skb, ip->l4 + (is_udp ? UDP_CHECKSUM_OFFSET : TCP_CHECKSUM_OFFSET), 0, addresses,
                             BPF_F_PSEUDO_HDR | (is_udp ? BPF_F_MARK_MANGLED_0 : 0)) ||
-        load_header(skb, false, ip->l4, &headers.tcp, length))
+        (readdresses ? load_header(skb, false, ETH_HLEN, headers->ip_start, sizeof(struct iphdr) + length)
+                     : load_header(skb, false, ip->l4, &headers->tcp, length)))
         return -EFAULT;
 
     // A full checksum falls by the change, and covers the ports too. One that waits for offload rises by it.
-    __u16 *checksum = is_udp ? &headers.udp.checksum : &headers.tcp.checksum;
+    __u16 *checksum = is_udp ? &headers->udp.checksum : &headers->tcp.checksum;
     if (is_no_change(change_of(packet->l4_checksum, (__u64)*checksum + addresses))) {
         *checksum = updated_checksum(*checksum, port_change(&ip->key, to));
         if (is_udp && !*checksum)
             *checksum = 0xffff;
     }
-    headers.ip = ipv4_tail(ip, to, addresses, hops_taken(packet));
-    headers.tcp.source_port = to->source_port;
-    headers.tcp.destination_port = to->destination_port;
-    return bpf_skb_store_bytes(skb, ip->l4 - sizeof(headers.ip), &headers, sizeof(headers.ip) + length, 0);
+    headers->ip = ipv4_tail(ip, to, addresses, hops_taken(packet));
+    headers->tcp.source_port = to->source_port;
+    headers->tcp.destination_port = to->destination_port;
+    if (!readdresses)
+        return bpf_skb_store_bytes(skb, ip->l4 - sizeof(headers->ip), &headers->ip,
+                                   sizeof(headers->ip) + length, 0);
+    __builtin_memcpy(__builtin_assume_aligned(&headers->macs, 2),
+                     __builtin_assume_aligned(packet->hop.macs, 2), sizeof(headers->macs));
+    headers->type = bpf_htons(ETH_P_IP);
+    return bpf_skb_store_bytes(skb, 0, &headers->macs, ETH_HLEN + sizeof(struct iphdr) + length, 0);
 }
 
 // Returns why it could not, or DROP_NONE.
@@ -141,10 +164,9 @@ __noinline int rewrite(struct __sk_buff *skb, struct packet *packet) {
     const struct datagram *ip = &packet->ip;
     const struct flow_key *to = &packet->to;
     __u16 addresses = address_change(&ip->key, to);
-    if (has_l4_header(packet) && ip->l4 == ip->l3 + sizeof(struct iphdr) && !is_no_change(addresses) &&
-        ip->protocol != IPPROTO_SCTP && !is_own_udp_bundle(skb, packet)) {
-        long error = ip->protocol == IPPROTO_UDP ? rewrite_plain_ipv4(skb, packet, addresses, true)
-                                                 : rewrite_plain_ipv4(skb, packet, addresses, false);
+    if (is_plain_ipv4(skb, packet, addresses)) {
+        long error = ip->protocol == IPPROTO_UDP ? rewrite_plain_ipv4(skb, packet, addresses, true, false)
+                                                 : rewrite_plain_ipv4(skb, packet, addresses, false, false);
         return error ? DROP_REWRITE_FAILED : DROP_NONE;
     }
     if (write_addresses(skb, ip, to, addresses, hops_taken(packet), BPF_F_RECOMPUTE_CSUM))

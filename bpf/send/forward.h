@@ -61,12 +61,12 @@ __noinline int forward(struct __sk_buff *skb, struct packet *packet) {
         answer == BPF_FIB_LKUP_RET_FRAG_NEEDED
             ? DROP_NONE
             : masquerade(skb, packet, is_cached ? packet->hop.ifindex : packet->route.ifindex);
+    if (!reason && is_cached)
+        return send_by_hop(skb, packet);
     if (!reason)
         reason = rewrite(skb, packet);
     if (reason)
         return drop(packet, reason);
-    if (is_cached)
-        return packet->hop.into_pod ? send_into_pod(skb, packet) : send_by_hop(skb, packet);
     // A packet that has waited for a neighbour leaves by the route attached to it, here the frontend's.
     if ((flow->flags & FLOW_TO_NODE) ||
         (answer == BPF_FIB_LKUP_RET_NO_NEIGH && packet->ip.key.side == SIDE_EGRESS))

@@ -1,6 +1,7 @@
 // The ways out of a hook, other than onward.
 #pragma once
 
+#include "../packet/rewrite.h"
 #include "../report.h"
 #include "route.h"
 #include "tag.h"
@@ -95,18 +96,27 @@ __noinline int send_by_route(struct __sk_buff *skb, struct packet *packet) {
                        : send_to_next_hop(packet);
 }
 
-// Out of the device of packet->hop, through its qdisc, so that shaping holds.
+// Rewrites the packet, and sends it to packet->hop: straight into a pod's namespace, past both ends' queues,
+// or else through the device's qdisc, so that shaping holds.
 static __always_inline int send_by_hop(struct __sk_buff *skb, struct packet *packet) {
-    if (ensure_ethernet(skb, packet) || bpf_skb_store_bytes(skb, 0, packet->hop.macs, sizeof(struct macs), 0))
+    __u16 addresses = address_change(&packet->ip.key, &packet->to);
+    long error = 0;
+    if (UNLIKELY(!packet->ip.l3 || skb->vlan_present || !is_plain_ipv4(skb, packet, addresses))) {
+        enum drop_reason reason = rewrite(skb, packet);
+        if (reason)
+            return drop(packet, reason);
+        error = ensure_ethernet(skb, packet) ||
+                bpf_skb_store_bytes(skb, 0, packet->hop.macs, sizeof(struct macs), 0);
+    } else {
+        error = packet->ip.protocol == IPPROTO_UDP ? rewrite_plain_ipv4(skb, packet, addresses, true, true)
+                                                   : rewrite_plain_ipv4(skb, packet, addresses, false, true);
+    }
+    if (UNLIKELY(error))
         return drop(packet, DROP_REWRITE_FAILED);
-    set_tag(skb, TAG_SENT);
-    return (int)bpf_redirect(packet->hop.ifindex, 0);
-}
-
-// Straight into the pod's namespace, past both ends' queues.
-static __always_inline int send_into_pod(struct __sk_buff *skb, struct packet *packet) {
-    if (ensure_ethernet(skb, packet) || bpf_skb_store_bytes(skb, 0, packet->hop.macs, sizeof(struct macs), 0))
-        return drop(packet, DROP_REWRITE_FAILED);
+    if (!packet->hop.into_pod) {
+        set_tag(skb, TAG_SENT);
+        return (int)bpf_redirect(packet->hop.ifindex, 0);
+    }
     if (skb->pkt_type != PACKET_HOST) // It was addressed to a bridge, not to its port.
         bpf_skb_change_type(skb, PACKET_HOST);
     return (int)bpf_redirect_peer(packet->hop.ifindex, 0);

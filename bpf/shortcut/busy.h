@@ -89,8 +89,8 @@ __noinline int cache_next_hop(struct __sk_buff *skb, struct packet *packet) {
     return 0;
 }
 
-// At the ingress hook. CONTINUE for a packet that has to take the long way.
-__noinline int take_shortcut(struct __sk_buff *skb, struct packet *packet) {
+// At the ingress hook. Returns SHORTCUT, a drop, or CONTINUE for a packet that has to take the long way.
+__noinline int prepare_busy(struct __sk_buff *skb, struct packet *packet) {
     struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
     if (!record)
         return CONTINUE;
@@ -112,5 +112,5 @@ __noinline int take_shortcut(struct __sk_buff *skb, struct packet *packet) {
     packet->role = ROLE_REVERSE;
     bool raced = role == ROLE_SNAT_REVERSE && track(packet, record) == PROGRESS_RACED;
     packet->role = role;
-    return raced ? CONTINUE : send_by_shortcut(skb, packet);
+    return raced ? CONTINUE : SHORTCUT;
 }

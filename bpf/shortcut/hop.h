@@ -70,9 +70,7 @@ static __always_inline int send_by_shortcut(struct __sk_buff *skb, struct packet
         take_role(packet, ROLE_SNAT);
     packet->flow.path = PATH_BYPASS;
     count_event(EVENT_SHORTCUT_TAKEN);
-    if (rewrite(skb, packet))
-        return drop(packet, DROP_REWRITE_FAILED);
-    return packet->hop.into_pod ? send_into_pod(skb, packet) : send_by_hop(skb, packet);
+    return send_by_hop(skb, packet);
 }
 
 // Bounds how often the agent is woken. CPUs that race get a turn each.

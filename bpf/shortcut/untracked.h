@@ -46,8 +46,8 @@ static __always_inline void note_sent(const struct packet *packet, struct flow_d
     }
 }
 
-// At the ingress hook, after may_stay_untracked.
-static __always_inline int send_untracked(struct __sk_buff *skb, struct packet *packet) {
+// At the ingress hook, after may_stay_untracked. Returns SHORTCUT or a drop.
+static __always_inline int prepare_untracked(struct __sk_buff *skb, struct packet *packet) {
     struct flow_record *record = record_of(&packet->handle);
     enum drop_reason reason = record ? masquerade(skb, packet, packet->hop.ifindex) : DROP_UPDATE_RACE;
     if (reason)
@@ -56,5 +56,5 @@ static __always_inline int send_untracked(struct __sk_buff *skb, struct packet *
         skb->mark = record->directions[DIRECTION_REPLIES].seq;
     else if (packet->flow.protocol == IPPROTO_TCP)
         note_sent(packet, direction_in(record, is_request(packet)));
-    return send_by_shortcut(skb, packet);
+    return SHORTCUT;
 }

@@ -16,15 +16,20 @@ static __always_inline __u64 hash_keyed_end(const __u64 *key, const struct addre
 }
 
 // The same for both directions and sides. Its key is secret, so that no client can aim at a bucket.
+//
+// The high half chooses the first bucket, and is of the end with the higher port alone. That is mostly the
+// client, so a flow's original and inner tuples share one cache miss. If it is a server, the tuples that do
+// not fit there are spread by the low half.
 static __always_inline __u64 hash_ends(const struct address *a, __be16 a_port, const struct address *b,
                                        __be16 b_port, __u8 protocol) {
     const struct flow_config *settings = only_entry(&flow_config);
     if (!settings)
         return 0;
-    __u64 hash =
-        hash_keyed_end(settings->hash_key, a, a_port) + hash_keyed_end(settings->hash_key, b, b_port);
-    hash = mix(hash, protocol);
-    return hash ^ hash >> 32;
+    __u64 of_a = hash_keyed_end(settings->hash_key, a, a_port);
+    __u64 of_b = hash_keyed_end(settings->hash_key, b, b_port);
+    __u64 of_higher = (bpf_ntohs(a_port) >= bpf_ntohs(b_port) ? of_a : 0) +
+                      (bpf_ntohs(b_port) >= bpf_ntohs(a_port) ? of_b : 0);
+    return (mix(of_higher, protocol) & ~0ULL << 32) | mix(of_a + of_b, protocol) >> 32;
 }
 
 static __always_inline __u64 hash_tuple(const struct flow_key *key) {

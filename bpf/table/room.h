@@ -138,9 +138,12 @@ __noinline int take_place_in_page(struct packet *packet, __u64 status, __u32 att
 static __always_inline enum drop_reason take_place(struct packet *packet, __u32 table, __u64 hash,
                                                    __u64 status, bool has_share) {
     enum drop_reason reason = DROP_TABLE_FULL;
+    // A bucket that has overflowed may be a server's, whose flows would push each other out of that one page.
+    const struct flow_bucket *bucket = bucket_at(table, hash, 0);
+    __u32 first_page = position_of(table, hash, bucket && ONCE(bucket->overflow)) >> 32;
 #pragma nounroll
     for (__u32 attempt = 0; attempt < PAGE_ATTEMPTS; attempt++) {
-        __u32 page = attempt ? random_below(pages_of(table)) : position_of(table, hash, 0) >> 32;
+        __u32 page = attempt ? random_below(pages_of(table)) : first_page;
         packet->survey = (struct page_survey){.best = {.table = table, .place = page * PAGE_FLOWS}};
         enum drop_reason refusal = take_place_in_page(packet, status, attempt, has_share);
         if (refusal == DROP_NONE) {
