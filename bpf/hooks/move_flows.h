@@ -65,7 +65,7 @@ int move_flows(struct __sk_buff *skb) {
 SEC("tc")
 int import_flows(struct __sk_buff *skb) {
     struct packet *packet = agent_workspace();
-    if (!packet)
+    if (!packet || !tables.imports_layout_1) // That constant spares the verifier all the rest.
         return -EINVAL;
     struct flow_key key;
     __u64 left_behind = 0;

@@ -10,10 +10,8 @@ import { configureFlows } from '../dataplane/flow-tables.js';
 import { collectOldAffinities, collectOldFlows, install } from '../dataplane/install.js';
 import { putInService } from '../dataplane/layout-1.js';
 import { Hooks } from '../dataplane/layout.generated.js';
-import { loadDataplane, type Loaded } from '../dataplane/load.js';
+import type { Loaded } from '../dataplane/load.js';
 import { ServiceTables } from '../dataplane/service-tables.js';
-import { limitsOf } from '../dataplane/sizes.js';
-import { emptySurvey, surveyPins } from '../dataplane/survey.js';
 import { Metrics } from '../health/metrics.js';
 import { ProxyHealth } from '../health/proxy-health.js';
 import { startServers } from '../health/servers.js';
@@ -22,15 +20,13 @@ import { EventRecorder } from '../kube/events.js';
 import type { Identity } from '../kube/identity.js';
 import { addon } from '../native/addon.js';
 import { leftoversIn } from '../node/firewall/kube-proxy.js';
-import { cgroupIdOf } from '../node/hooks/sockets.js';
-import { usesTcx } from '../node/hooks/tcx.js';
 import { NodeNetwork } from '../node/network.js';
 import { tuneNode } from '../node/sysctls.js';
 import type { Logger } from '../support/log.js';
 import { packageVersion } from '../support/version.js';
 import { Admission } from './admission.js';
 import { BalancedServices } from './balanced.js';
-import { Budget, memoryLimit } from './budget.js';
+import type { Budget } from './budget.js';
 import { dropSysAdmin } from './capabilities.js';
 import { Cluster } from './cluster.js';
 import { requireProof, serveControl, type Handlers } from './control.js';
@@ -38,10 +34,7 @@ import { awaitDrained, type DrainState } from './drain.js';
 import { DrainDeadlines } from './drain-deadlines.js';
 import { FirewallFollower } from './firewall.js';
 import { answerHandovers } from './handovers.js';
-import { keepHeapSmall } from './heap.js';
-import { lockPinDir } from './lock.js';
 import { addAgentMetrics } from './metrics.js';
-import { AGENT_CAPABILITIES, requireCapabilities, requireLastingBpffs } from './preflight.js';
 import { Problems } from './problems.js';
 import { questionsFor } from './questions.js';
 import { Reconciler } from './reconciler.js';
@@ -70,7 +63,6 @@ export class Agent {
   // Set as the start goes on. Commands and metrics are served only once all are there.
   network!: NodeNetwork;
   cluster!: Cluster;
-  loaded!: Loaded;
   tables!: ServiceTables;
 
   readonly #health = new ProxyHealth();
@@ -90,6 +82,7 @@ export class Agent {
   constructor(
     readonly settings: Settings,
     private readonly log: Logger,
+    readonly loaded: Loaded,
     private readonly budget: Budget,
     inherited: Set<string>,
   ) {
@@ -168,7 +161,6 @@ export class Agent {
   async #start(): Promise<void> {
     const { settings, log } = this;
     this.#reportHooks();
-    this.loaded = await this.#load();
     // Before the agent listens, reads from the API server or starts a credential plugin.
     await dropSysAdmin(log);
     await this.#follow();
@@ -214,18 +206,6 @@ export class Agent {
     for (const { problem, fix } of await leftoversIn(firewall.ruleset, network.view))
       log.warn(`${problem}; ${fix}`);
     addon().trimHeap();
-  }
-
-  #load(): Promise<Loaded> {
-    const { settings, log } = this;
-    return loadDataplane({
-      pinDir: settings.pinDir,
-      limits: this.budget.limits,
-      xdp: settings.xdp !== 'off',
-      socketHooks: settings.cgroupRoot !== undefined,
-      clsact: !usesTcx(settings.tcAttach),
-      log,
-    });
   }
 
   async #follow(): Promise<void> {
@@ -378,26 +358,4 @@ export class Agent {
     this.#conflictVersion = claims.conflictVersion;
     this.problems.setConflicts(claims.conflicts());
   }
-}
-
-/** Serves Services until the process ends. It rejects when the node cannot be served. */
-export async function runAgent(settings: Settings, log: Logger): Promise<void> {
-  // No write depends on a later one, so there is nothing to finish, and exit detaches nothing.
-  for (const signal of ['SIGTERM', 'SIGINT'] as const) {
-    process.once(signal, () => {
-      log.info({ signal }, 'exiting; Services keep working');
-      process.exit(0);
-    });
-  }
-  const limit = memoryLimit();
-  keepHeapSmall(limit > 0);
-  requireCapabilities(AGENT_CAPABILITIES);
-  requireLastingBpffs(settings.pinDir);
-  // A fresh node is hooked only after its first sync, which is too late to hear of a bad flag.
-  if (settings.cgroupRoot !== undefined) cgroupIdOf(settings.cgroupRoot);
-  await lockPinDir(settings.pinDir, 'stop it, or give this one another --pin-dir');
-  const survey = limit ? await surveyPins(settings.pinDir) : emptySurvey();
-  const budget = new Budget(limit, limitsOf(settings, limit), survey);
-  budget.requireRoom(settings);
-  await new Agent(settings, log, budget, survey.served).run();
 }

@@ -46,7 +46,7 @@ async function run(flags: Texts): Promise<void> {
       process.exit(1);
     });
   }
-  const { runAgent } = await import('../agent/agent.js');
+  const { runAgent } = await import('../agent/start.js');
   await runAgent(settings, log);
 }
 
