@@ -5,18 +5,18 @@ import { PATHS } from './paths.js';
 
 const OTHER_ROUNDS = 11;
 
-const row = (label, measure, path, rounds, target) => ({ label, measure, path, rounds, target });
+const row = (label, measure, path, rounds) => ({ label, measure, path, rounds });
 
-/** The cases that get most of the time, and the ratio that veer aims at by default. */
+/** The cases that get most of the time. */
 export const HEADLINES = [
-  row('Pod to cluster IP, connections/s', 'connections', 'pod-local', 101, '1.20'),
-  row('The same, under Calico-shaped policy rules', 'connections', 'policy', 101, '1.30'),
-  row('The same, when no verdict is ever cached', 'connections', 'uncached', 101, '0.97'),
-  row('Node port to a remote backend, connections/s', 'connections', 'outside-remote', 101, '1.08'),
-  row('Pod to cluster IP, round trip', 'latency', 'pod-local', 41, '≤ 0.87'),
-  row('UDP query and answer, each on a new socket', 'udp', 'pod-local', 101, '1.25'),
-  row('Pod to cluster IP, iperf3', 'iperf3', 'pod-local', 101, '1.12'),
-  row("Not a Service's, connections/s against no proxy", 'connections', 'direct', 101, '0.97'),
+  row('Pod to cluster IP, connections/s', 'connections', 'pod-local', 101),
+  row('The same, under Calico-shaped policy rules', 'connections', 'policy', 101),
+  row('The same, when no verdict is ever cached', 'connections', 'uncached', 101),
+  row('Node port to a remote backend, connections/s', 'connections', 'outside-remote', 101),
+  row('Pod to cluster IP, round trip', 'latency', 'pod-local', 41),
+  row('UDP query and answer, each on a new socket', 'udp', 'pod-local', 101),
+  row('Pod to cluster IP, iperf3', 'iperf3', 'pod-local', 101),
+  row("Not a Service's, connections/s against no proxy", 'connections', 'direct', 101),
   row('50 clients over 20 backends, connections/s', 'fleet', 'pod-local', 21),
   row('Both cores, connections/s', 'both-cores', 'pod-local', 31),
   row('nginx under wrk, keep-alive', 'nginx-keepalive', 'pod-local', 31),

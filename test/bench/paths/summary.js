@@ -84,14 +84,14 @@ export function headlineTableOf(results) {
   const ran = (name) => results.some(({ contender }) => contender === name);
   const contenders = HEADLINE_CONTENDERS.filter(ran);
   const twoBuilds = ran('veer') && ran('other');
-  const rows = HEADLINES.flatMap(({ label, measure, path, target }) => {
+  const rows = HEADLINES.flatMap(({ label, measure, path }) => {
     const [figure] = Object.keys(MEASURES[measure].figures);
     const own = results.filter((result) => result.figure === figure && result.path === path);
     if (own.length === 0) return [];
     const of = (name) => own.find(({ contender }) => contender === name);
     const ratios = contenders.map((name) => of(name)?.ratio);
     if (twoBuilds) ratios.push(ratioOf(of('veer').values, of('other').values));
-    return [[label, own[0].values.length, target, ...ratios.map(ratioCell)]];
+    return [[label, own[0].values.length, ...ratios.map(ratioCell)]];
   });
   if (rows.length === 0) return [];
   const labels = [
@@ -100,7 +100,7 @@ export function headlineTableOf(results) {
   ];
   return [
     'Median ratios to the faster kube-proxy mode, ± half the 95 % confidence interval.',
-    markdownTable(['Measure', 'Rounds', 'Target', ...labels], rows),
+    markdownTable(['Measure', 'Rounds', ...labels], rows),
   ];
 }
 
