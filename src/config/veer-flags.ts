@@ -45,7 +45,7 @@ export const VEER_FLAGS = {
     flag: 'shortcuts',
     type: types.boolean,
     default: 'true',
-    help: 'Speed up busy TCP and UDP flows that netfilter has admitted. It still sees several of their packets each second.',
+    help: "Send TCP and UDP round the stack where netfilter's verdict is known: new flows like one that it has just admitted, and busy flows.",
   },
   algorithm: {
     flag: 'algorithm',
