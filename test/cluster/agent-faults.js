@@ -3,7 +3,7 @@
 //   VEER_TEST_KILL_AT=WRITE   die right after that one
 //   VEER_KILL_EVERY_WRITE=1   count each write on its own, not only the first of its kind
 //   VEER_TEST_REJECT=RE   open an object that the verifier rejects in place of those whose path matches
-//   VEER_TEST_UNREADABLE=RE   fail to read the files whose path matches
+//   VEER_TEST_UNREADABLE=RE   fail to open the files whose path matches
 import fs from 'node:fs';
 import { syncBuiltinESMExports } from 'node:module';
 import { basename, dirname, join } from 'node:path';
@@ -95,10 +95,10 @@ function injectRejection(native) {
 }
 
 function injectReadErrors() {
-  const { readFileSync } = fs;
-  fs.readFileSync = (path, options) => {
+  const { openSync } = fs;
+  fs.openSync = (path, ...rest) => {
     if (new RegExp(unreadable).test(path)) throw Object.assign(new Error('i/o error'), { code: 'EIO' });
-    return readFileSync(path, options);
+    return openSync(path, ...rest);
   };
   syncBuiltinESMExports();
 }

@@ -123,7 +123,7 @@ test('devices and addresses are followed as they come and go', async () => {
       ifindex: pod,
       routedIfindex: bridge,
       peerNetns,
-      flags: DeviceFlag.VETH,
+      flags: DeviceFlag.VETH | DeviceFlag.IGNORES_MARKS,
       kind: DeviceKind.POD,
       headerLength: 14,
       mac,
@@ -404,7 +404,10 @@ test("under clsact a new pod's veth is left to the CNI until the pod is an endpo
 
 test('XDP follows what the device can do, and displaces nobody', async () => {
   const eth0 = indexOf('eth0');
-  const xdp = () => [statusOf('eth0').xdp, entryOf(eth0).link.flags & ~DeviceFlag.VETH];
+  const xdp = () => [
+    statusOf('eth0').xdp,
+    entryOf(eth0).link.flags & ~(DeviceFlag.VETH | DeviceFlag.IGNORES_MARKS),
+  ];
   const foreign = addon().attachXdp(theirs.program('xdp_ingress'), eth0, 'native');
   await start({ xdp: 'auto' });
   assert.deepEqual([xdp(), statusOf('eth0').tc], [['off', 0], 'tcx']);

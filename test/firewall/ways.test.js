@@ -104,7 +104,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
     const { firewall } = await json(n1, 'status');
     assert.deepEqual(
       firewall.rules.map(({ way }) => way),
-      ['conntrack', 'no cached verdict'],
+      ['conntrack'],
     );
     assert.match(firewall.rules[0].rule, rule);
     assert.match((await n1.veer(['status'])).stdout, /pods and outside +conntrack +the rule with handle/);
