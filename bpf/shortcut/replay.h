@@ -153,14 +153,12 @@ __noinline int track_for_packet(struct __sk_buff *skb, struct packet *packet) {
     if (!lock_flow(page, &packet->handle))
         return RACED;
     int verdict = RACED;
-    if (!needs_entry(packet)) {
+    if (!needs_entry(packet) || (!is_tcp && give_entry(skb, packet))) {
         start_tracking(packet, page);
     } else if (is_tcp && !packet->was_held_back) {
         verdict = DROP; // Its copy lives on.
         if (hold_back_copy(skb, packet))
             give_entry(skb, packet);
-    } else if (!is_tcp && give_entry(skb, packet)) {
-        start_tracking(packet, page);
     } else {
         verdict = drop(packet, DROP_HANDOVER);
     }

@@ -120,10 +120,9 @@ static __always_inline void adopt_verdict(struct __sk_buff *skb, struct packet *
 }
 
 static __always_inline bool may_have_verdict(const struct packet *packet) {
-    const struct flow *flow = &packet->flow;
     return HAS_CONNTRACK && packet->decision.way == WAY_TC && !packet->decision.is_unsure &&
-           flow->protocol != IPPROTO_SCTP && bpf_ntohs(flow->client_port) >= VERDICT_FIRST_PORT &&
-           is_plain(packet) &&
+           packet->flow.protocol != IPPROTO_SCTP &&
+           bpf_ntohs(packet->flow.client_port) >= VERDICT_FIRST_PORT && is_plain(packet) &&
            !(packet->device.flags & (DEVICE_FLAG_FOREIGN_PROGRAMS | DEVICE_FLAG_UNHOOKED)) &&
            configured(CONFIG_SHORTCUTS);
 }
