@@ -138,6 +138,14 @@ static __always_inline long set_nat(struct nf_conn___init *draft, const struct a
     return bpf_ct_set_nat_info(draft, (union nf_inet_addr *)&plain, bpf_ntohs(port), end);
 }
 
+// In milliseconds. No packet follows the entry that a sweep gives to a UDP flow.
+static __always_inline __u32 first_timeout(const struct packet *packet) {
+    const struct flow_config *settings = only_entry(&flow_config);
+    return settings && is_untracked(packet->handle.status) && packet->flow.protocol == IPPROTO_UDP
+               ? settings->timeouts[PHASE_UDP_UNANSWERED] * 1000
+               : NEW_ENTRY_MILLISECONDS;
+}
+
 // Adds an entry that turns packet->entry_from into packet->entry_to, with packet->entry's status and mark.
 // That of an untracked flow has no NAT. Returns whether conntrack has it now, and will act on it.
 __noinline int insert_entry(struct __sk_buff *skb, struct packet *packet) {
@@ -166,7 +174,7 @@ __noinline int insert_entry(struct __sk_buff *skb, struct packet *packet) {
         connection->mark = packet->entry.mark;
     bool is_in_force = !translates || has_nat_hooks(connection, is_v6);
     // Again, since early kernels leave the timeout of an inserted entry counting from boot.
-    bpf_ct_change_timeout(connection, is_in_force ? NEW_ENTRY_MILLISECONDS : 0);
+    bpf_ct_change_timeout(connection, is_in_force ? first_timeout(packet) : 0);
     bpf_ct_release(connection);
     return is_in_force;
 }

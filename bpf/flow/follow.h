@@ -5,7 +5,7 @@
 #include "../packet/rewrite.h"
 #include "../send/next_hop.h"
 #include "../service/backend.h"
-#include "../shortcut/replay.h"
+#include "../shortcut/tracking.h"
 #include "../upgrade/import.h"
 #include "conntrack.h"
 #include "state.h"

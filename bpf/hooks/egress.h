@@ -113,6 +113,8 @@ int egress(struct __sk_buff *skb) {
     if (skb->tc_index == TAG_RECEIVED && skb->ifindex == LOOPBACK_IFINDEX)
         return NEXT; // That tag is for lo's ingress hook.
     enum tag tag = take_tag(skb);
+    if (UNLIKELY(tag == TAG_REPLAY))
+        return DROP;
     struct packet *packet = only_entry(&workspace);
     if (tag == TAG_SENT || !packet || !parse_quickly(skb, packet, SIDE_EGRESS))
         return NEXT;

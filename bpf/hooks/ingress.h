@@ -128,24 +128,28 @@ static __always_inline int translate_inbound(struct __sk_buff *skb, struct packe
     return flow->path == PATH_NODE ? pass_answer_to_node(device) : NEXT;
 }
 
-// A pod can set any tag, so on its veth one is believed only for a frame that goes no further than conntrack.
-static __always_inline bool may_skip_hook(const struct __sk_buff *skb, const struct device_link *device) {
-    return device->kind != DEVICE_POD || (skb->pkt_type == PACKET_MULTICAST && !is_bridge_port(device));
-}
-
 SEC("tc")
 int ingress(struct __sk_buff *skb) {
     if (!is_in_service())
         return NEXT;
     enum tag tag = take_tag(skb);
-    if (tag == TAG_HELD_ONCE)
-        return hold_back_again(skb);
+    // A pod can set any tag. This one gains it nothing, since the egress hook drops the packet.
+    if (UNLIKELY(tag == TAG_REPLAY)) {
+        set_tag(skb, tag);
+        return NEXT;
+    }
     struct packet *packet = only_entry(&workspace);
     if (!packet || !parse_quickly(skb, packet, SIDE_INGRESS))
         return NEXT;
-    packet->was_held_back = tag == TAG_HELD_TWICE;
-    if (tag == TAG_RECEIVED && may_skip_hook(skb, &packet->device))
+    packet->waits = 0;
+    if (UNLIKELY(tag >= TAG_FIRST_WAIT && tag < TAG_RELAY)) {
+        packet->waits = tag - TAG_FIRST_WAIT + 1;
+        bpf_set_hash_invalid(skb);
+    }
+    if (tag == TAG_RECEIVED && packet->device.kind != DEVICE_POD)
         return pass_answer_to_node(&packet->device);
+    if (UNLIKELY(tag == TAG_REPLAY_END || tag == TAG_ROUTED_END) && packet->device.kind == DEVICE_LOOPBACK)
+        return finish_replay(skb, packet, tag == TAG_ROUTED_END);
     if (tag >= TAG_RELAY && packet->device.kind == DEVICE_LOOPBACK)
         return finish_relay(skb, packet, tag);
     int verdict = packet->ip.is_fragment ? meet_fragment(skb, packet, tag) : CONTINUE;

@@ -3,7 +3,7 @@
 // untracked flows their conntrack entries.
 #pragma once
 
-#include "../shortcut/replay.h"
+#include "../shortcut/tracking.h"
 #include "../node.h"
 #include "../packet/held.h"
 #include "walk.h"

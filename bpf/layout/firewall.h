@@ -89,6 +89,8 @@ enum reading_flag {
     READING_FILTERS = 4,
     // Some device has DEVICE_FLAG_FOREIGN_PROGRAMS.
     READING_FOREIGN_PROGRAMS = 8,
+    // Some rule may label a connection.
+    READING_LABELS = 16,
 };
 
 // There are two. The agent writes the one that is not in force, and then raises the lease's generation.

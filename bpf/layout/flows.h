@@ -56,7 +56,7 @@ enum flow_flag {
         65536, // Conntrack lost its entry, and no request has passed the firewall with the new one.
     FLOW_MAYBE_UNHOOKED = 131072, // From layout 1, which took a pod with no hook for the node.
     FLOW_WITNESS = 262144,        // Its way through netfilter may make a verdict (see shortcut/witness.h).
-    FLOW_REPLAYED = 524288, // It is untracked, but conntrack has its entry and is being shown its handshake.
+    FLOW_REPLAYED = 524288,       // It is untracked, but conntrack is being shown how it began.
 };
 
 // What a flow is. It changes only under the flow's lock.

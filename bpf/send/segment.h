@@ -15,7 +15,7 @@ struct made_up_segment {
 };
 
 // Replaces the frame with a segment that has the tuple packet->to, and packet->seq, ack and tcp_flags. It has
-// the widest window, and is addressed to packet->hop.macs.
+// the widest window, and is addressed to packet->hop.macs. For UDP it is a datagram of the same length.
 __noinline int make_segment(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return -EINVAL;
@@ -24,7 +24,7 @@ __noinline int make_segment(struct __sk_buff *skb, struct packet *packet) {
     ip->key = packet->to;
     ip->l3 = ETH_HLEN;
     ip->ttl = ANSWER_TTL;
-    ip->protocol = IPPROTO_TCP;
+    ip->protocol = ip->key.protocol;
     ip->is_v6 = !is_v4(&ip->key.source);
     struct made_up_segment *segment = (struct made_up_segment *)packet->buffer;
     bool has_options = packet->tcp_flags & TCP_SYN;
@@ -40,8 +40,14 @@ __noinline int make_segment(struct __sk_buff *skb, struct packet *packet) {
     };
     segment->options[0] = has_options ? bpf_htonl(WIDEST_SCALE_OPTION) : 0;
     segment->options[1] = has_options ? bpf_htonl(SACK_PERMITTED_OPTION) : 0;
-    __u16 pseudo = pseudo_header_sum(&ip->key, IPPROTO_TCP, length);
-    segment->tcp.checksum = ~fold((__u32)bpf_csum_diff(NULL, 0, (__be32 *)segment, sizeof(*segment), pseudo));
+    __u16 *checksum = &segment->tcp.checksum;
+    if (ip->protocol == IPPROTO_UDP) {
+        segment->tcp.seq = bpf_htonl(length << 16); // There UDP has its length, and then its checksum.
+        checksum = &((struct udp_header *)segment)->checksum;
+    }
+    __u16 pseudo = pseudo_header_sum(&ip->key, ip->protocol, length);
+    __u16 sum = ~fold((__u32)bpf_csum_diff(NULL, 0, (__be32 *)segment, sizeof(*segment), pseudo));
+    *checksum = sum ? sum : 0xffff;
 
     __u32 l4 = ETH_HLEN + plain_header_length(ip);
     __be16 type = bpf_htons(ip->is_v6 ? ETH_P_IPV6 : ETH_P_IP);
@@ -59,5 +65,6 @@ static __always_inline long send_segment(struct __sk_buff *skb, struct packet *p
     if (make_segment(skb, packet))
         return -EFAULT;
     set_tag(skb, tag);
+    bpf_set_hash(skb, 0); // Or RPS would take it to another CPU, where it may overtake the one before.
     return bpf_clone_redirect(skb, ifindex, BPF_F_INGRESS);
 }

@@ -5,6 +5,8 @@
 #include "../common.h"
 
 #define TAG_MASK 0xff00
+// Several times as long as another CPU needs for a replay, unless it is held up.
+#define MOST_WAITS 54
 
 enum tag {
     TAG_NONE = 0,
@@ -13,12 +15,14 @@ enum tag {
     TAG_JUDGED,        // The ingress hook found no frontend for it.
     TAG_TRANSLATED,    // The ingress hook chose its backend, or left it to netfilter.
     TAG_EVIDENCE,      // As TAG_TRANSLATED, and a verdict waits for it.
-    TAG_HELD_ONCE,     // It waits in the backlog for a replay (see shortcut/replay.h).
-    TAG_HELD_TWICE,
-    TAG_RELAY,                         // Finished but for its route; lo's ingress hook sends it on.
-    TAG_OVERLAP = TAG_SENT + 0x3f,     // A copy of a fragment, to overlap those that came early.
-    TAG_FIRST_HELD = TAG_SENT + 0x40,  // Plus n: a copy of a fragment, to become the nth held piece.
-    TAG_FIRST_PIECE = TAG_SENT + 0x80, // Plus n: as TAG_RELAY, after cutting out the nth fragment.
+    TAG_REPLAY,        // Made up for conntrack (see shortcut/replay.h). It never leaves the node.
+    TAG_REPLAY_END,    // It follows a replay.
+    TAG_ROUTED_END,    // It follows a routed one.
+    TAG_FIRST_WAIT,    // Plus n: it has waited for a replay n times before.
+    TAG_RELAY = TAG_FIRST_WAIT + MOST_WAITS, // Finished but for its route; lo's ingress hook sends it on.
+    TAG_OVERLAP = TAG_SENT + 0x3f,           // A copy of a fragment, to overlap those that came early.
+    TAG_FIRST_HELD = TAG_SENT + 0x40,        // Plus n: a copy of a fragment, to become the nth held piece.
+    TAG_FIRST_PIECE = TAG_SENT + 0x80,       // Plus n: as TAG_RELAY, after cutting out the nth fragment.
 };
 
 // In assembly, or the compiler may keep a pointer to the field, which the verifier does not allow.

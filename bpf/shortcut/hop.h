@@ -4,7 +4,8 @@
 //   verdict.h    a new flow finds that netfilter has just let one like it through
 //   witness.h    the flow that netfilter does see
 //   untracked.h  the others, which have no conntrack entry
-//   replay.h     how such a flow gets one
+//   tracking.h   when such a flow gets one
+//   replay.h     what conntrack is shown for that
 //   busy.h       a flow that has an entry, and many packets
 //   gaps.h       what conntrack gets wrong about that flow
 #pragma once

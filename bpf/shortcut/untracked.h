@@ -1,7 +1,7 @@
 // The packets of a flow that began under a cached verdict, and that conntrack does not know.
 //
 // They go round the stack, FIN and RST too, for as long as the verdict's hops last and they are like those of
-// the witness. Any other packet has to meet the rules, and for that the flow needs an entry (see replay.h).
+// the witness. Any other packet has to meet the rules, and for that the flow needs an entry (see tracking.h).
 #pragma once
 
 #include "../flow/state.h"

@@ -56,8 +56,8 @@ __noinline int is_evidence(struct packet *packet) {
 }
 
 // The rules must have judged the request as a new connection's, and have left nothing in its entry that the
-// next flow would lack. They may masquerade it as veer would have. Without any entry, one that a later flow
-// is given might not be the one that the rules look for.
+// next flow would lack. They may masquerade it as veer would have, unless its replay is to be routed. Without
+// any entry, one that a later flow is given might not be the one that the rules look for.
 static __always_inline bool was_judged_as_new(struct __sk_buff *skb, struct packet *packet) {
     const struct conntrack_entry *entry = &packet->entry;
     if (use_conntrack(skb, packet, &packet->ip.key, ENTRY_READ) != CONNTRACK_REQUEST ||
@@ -68,7 +68,7 @@ static __always_inline bool was_judged_as_new(struct __sk_buff *skb, struct pack
         return true;
     const struct address *source = source_on(packet, packet->device.ifindex);
     return (packet->flow.flags & (FLOW_MASQUERADES | FLOW_HAIRPIN)) == FLOW_MASQUERADES && source &&
-           same_address(source, &entry->source);
+           same_address(source, &entry->source) && !reading_says(READING_LABELS);
 }
 
 // Only the tag shows which port of a bridge a packet came by.

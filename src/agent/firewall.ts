@@ -249,6 +249,7 @@ export class FirewallFollower {
       (translates.includes('IPv4') ? ReadingFlag.TRANSLATES_V4 : 0) |
       (translates.includes('IPv6') ? ReadingFlag.TRANSLATES_V6 : 0) |
       (isPartial(subject) || reading.filters.length > 0 ? ReadingFlag.FILTERS : 0) |
+      (reading.labels ? ReadingFlag.LABELS : 0) |
       (hasForeignPrograms ? ReadingFlag.FOREIGN_PROGRAMS : 0);
     // If a newer reading is partial already, this is the last whole one.
     if (!isPartial(subject))

@@ -291,7 +291,13 @@ export const regionReason = field.struct<RegionReason>(160, 'feb3170966997d2f', 
 export const ReadingSize = { REGIONS: 256 } as const;
 export type ReadingSize = (typeof ReadingSize)[keyof typeof ReadingSize];
 
-export const ReadingFlag = { TRANSLATES_V4: 1, TRANSLATES_V6: 2, FILTERS: 4, FOREIGN_PROGRAMS: 8 } as const;
+export const ReadingFlag = {
+  TRANSLATES_V4: 1,
+  TRANSLATES_V6: 2,
+  FILTERS: 4,
+  FOREIGN_PROGRAMS: 8,
+  LABELS: 16,
+} as const;
 export type ReadingFlag = (typeof ReadingFlag)[keyof typeof ReadingFlag];
 
 export interface Reading {

@@ -109,13 +109,7 @@ const NFT = {
     'meta mark 1 ct mark 2 ct label 3 iifgroup 4 oifname "eth0" fib daddr type unicast drop': NONE,
     'meta mark set ct mark': NONE,
     'tcp dport 8080 ct mark set 1': 'tcp/8080',
-    'ct label set 1': NONE,
     'ct label 1 ct state established accept; ct label set 1': NONE,
-    'ct state new ct label set 1': ALL,
-    'oifname "eth0" ct state established accept; ct label set 1': ALL,
-    'meta mark 1 ct label set 1': ALL,
-    'tcp dport 8080 ct label set 1': 'tcp/8080',
-    'ct label set 1; ct label 1 ct state established accept; ct label set 2': ALL,
   },
   'inet type filter hook input priority 0': { log: NONE },
   'inet type filter hook prerouting priority -300': {
@@ -135,7 +129,7 @@ const NFT = {
     'tcp dport 8080 dnat to 10.0.0.1': NONE,
     'tcp dport 8080 numgen random mod 2 0 dnat to 10.0.0.1': 'tcp/8080',
     'udp dport 53 ip saddr @hosts drop': 'udp/53',
-    'ct label set 1': ALL,
+    'ct label set 1': NONE,
   },
   'ip type nat hook postrouting priority 100': {
     'masquerade fully-random': NONE,

@@ -158,7 +158,6 @@ export const NFT = {
     'ct mark set 1': '-> other()',
     'ct zone set 1': '-> zone',
     'ct label set 1': '-> label',
-    'ct label 1 accept': 'label -> accept',
     notrack: '-> notrack',
     'tcp flags & (fin | syn) == fin | syn log drop':
       'protocol=6 ?(connection) -> other(); protocol=6 ?(connection) -> drop',

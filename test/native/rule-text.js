@@ -35,7 +35,6 @@ const TESTS = {
   ipset: ({ field, index }) => `${field}@${index}`,
   local: ({ field }) => `${field}=local`,
   device: ({ side, devices }) => `${side}=${devices}`,
-  label: () => 'label',
   state: ({ states }) => `state=${states}`,
   mark: ({ mask, value }) => `mark=${hex(value)}/${hex(mask)}`,
   any: ({ alternatives }) =>

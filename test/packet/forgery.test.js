@@ -110,10 +110,16 @@ packetTest("a pod cannot have packets reflected in another's name", async ({ nod
 
 packetTest("a pod's tags are not believed", { protocols: ['tcp'] }, async ({ node, at }) => {
   await node.serve(['remote'], { internalTrafficPolicy: 'Local' });
-  for (const tag of [0xee00, 0xee01, 0xee02, 0xee03, 0xee04, 0xee06, 0xee07, 0xee3f, 0xee40, 0xee80]) {
+  for (const tag of [
+    0xee00, 0xee01, 0xee02, 0xee03, 0xee04, 0xee06, 0xee07, 0xee08, 0xee3e, 0xee3f, 0xee40, 0xee80,
+  ]) {
     assert.equal(
       node.run('ingress', 'client', opening('tcp', at.client, at.clusterIP, 80), { tag }).verdict,
       'drop',
     );
   }
+  // With the tag of a replay it passes one hook, but not the other.
+  const replayed = () => opening('tcp', at.client, at.remote, 8080);
+  assert.equal(node.run('ingress', 'client', replayed(), { tag: 0xee05 }).tag, 0xee05);
+  assert.equal(node.run('egress', 'eth0', replayed(), { tag: 0xee05 }).verdict, 'drop');
 });

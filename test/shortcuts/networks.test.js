@@ -55,6 +55,12 @@ for (const flavour of ['ptp', 'bridge', 'vxlan']) {
       await assertNothingInvalid(n1);
     });
 
+    test('a masqueraded UDP flow keeps its source port across a pause', async () => {
+      const flow = await connectUntracked(lab.n1, lab.ext, lab.n1.ip[4], far.nodePort, { protocol: 'udp' });
+      await sleep(2100);
+      assert.deepEqual(await flow.check(), flow.first);
+    });
+
     test('a busy connection is sped up, and conntrack still sees it end', async () => {
       for (const [client, address, port] of [
         [lab.c1, near.clusterIP[4], 80],

@@ -4,7 +4,7 @@ import { randomBytes } from 'node:crypto';
 import { once } from 'node:events';
 import { before, test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { conntrack, EVERY_KIND, inLab, nft, whileAway } from '../firewall/host-table.js';
+import { conntrack, EVERY_KIND, inLab, load, nft, SILENCE, whileAway } from '../firewall/host-table.js';
 import { conntrackEntries, conntrackEntryOf } from '../firewall/inspect.js';
 import { BACKEND_PORT, until } from '../lab/index.js';
 import { connectUntracked, exchange, untrackedFlows } from '../lab/shortcuts.js';
@@ -135,7 +135,7 @@ inLab('untracked flows, under default deny', { offload: false, nodeCount: 2 }, (
         await new Promise((resolve) => socket.connect(53, slow.clusterIP[family], resolve));
         const before = untrackedFlows(it.n1);
         socket.send(JSON.stringify(query));
-        const outcome = await once(socket, 'message', { signal: AbortSignal.timeout(3000) }).then(
+        const outcome = await once(socket, 'message', { signal: AbortSignal.timeout(10_000) }).then(
           ([answer]) => answer.length,
           ({ code }) => code,
         );
@@ -147,13 +147,72 @@ inLab('untracked flows, under default deny', { offload: false, nodeCount: 2 }, (
           const result = (await ask({})).isUntracked && (await ask(query));
           return result.isUntracked && result.outcome;
         });
-      assert.equal(await untracked({ delay: OUTLAST_MS }), 10);
+      // The longer wait outlasts a sweep, and the first timeout of most entries that veer inserts.
+      assert.equal(await untracked({ delay: family === 4 ? 3500 : OUTLAST_MS }), 10);
       assert.equal(await untracked({ size: 1400 }), 1400);
       assert.equal(await untracked({ size: 4000 }), 4000);
       await untracked({});
       it.a1.release(server);
       assert.equal((await ask({})).outcome, 'ECONNREFUSED');
     }
+  });
+
+  test('a replay keeps its order where RPS spreads packets over the CPUs', async (t) => {
+    const { n1, ext, near } = it;
+    const spread = (mask) =>
+      n1.exec([
+        ...['unshare', '--mount', 'sh', '-ec'],
+        `mount -t sysfs sysfs /sys; echo ${mask} | tee /sys/class/net/${n1.uplink}/queues/rx-*/rps_cpus`,
+      ]);
+    await spread(3);
+    t.after(() => spread(0));
+    const connections = [];
+    while (connections.length < 20)
+      connections.push(await connectUntracked(n1, ext, n1.ip[4], near.nodePort));
+    await until('each has its entry', async () => {
+      const entries = await each(connections, ({ first }) => conntrackEntryOf(n1, ext, first));
+      return entries.every((entry) => entry?.state === 'ESTABLISHED');
+    });
+    await each(connections, (connection) => exchange(connection, 100));
+  });
+
+  test('where the rules label connections, it gets the labels of its first packet', async () => {
+    const { n1, c1, ext, far } = it;
+    const labelling = (rule) =>
+      load(
+        n1,
+        `chain labels { type filter hook postrouting priority 95; th dport ${BACKEND_PORT} ${rule}; }`,
+      );
+    await labelling('ct state new ct label set 28');
+    await n1.rulesRead();
+    const openAll = async () => {
+      const flows = [];
+      for (const [family, protocol] of EVERY_KIND) {
+        flows.push(await connectUntracked(n1, c1, far.clusterIP[family], 80, { protocol }));
+        flows.push(await connectUntracked(n1, ext, n1.ip[family], far.nodePort, { protocol }));
+      }
+      return flows;
+    };
+    const [busy, [idle]] = [await openAll(), await openAll()];
+    await sleep(OUTLAST_MS);
+    await each(busy, (flow) => exchange(flow, 100));
+    await until('the idle one has its entry', () => stateOf(idle));
+    await labelling('ct label & 28 != 28 drop');
+    await each([...busy, idle], async (flow) => assert.deepEqual(await flow.check(), flow.first));
+    assert.equal(await c1.probe(far.clusterIP[4], 80, { sourcePort: 20_001, ...SILENCE }), 'dropped');
+    await assertNothingInvalid(n1);
+  });
+
+  test('a ban that stops a routed replay spares the connection all the same', async (t) => {
+    await load(it.n1, 'chain labels { type filter hook postrouting priority 95; ct label set 28; }');
+    await it.n1.rulesRead();
+    t.after(() => denyByDefault(it.n1));
+    const ends = await bothEnds();
+    await whileAway(it.n1, 'SIGSTOP', async () => {
+      await nft(it.n1, `add element inet strict banned { ${it.c1.ip[4]} }`);
+      await sleep(OUTLAST_MS);
+      await assertBackendSpeaksFirst(ends);
+    });
   });
 
   test('a packet that is too big for its route gets its ICMP error', async () => {

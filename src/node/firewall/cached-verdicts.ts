@@ -4,13 +4,9 @@
 // protocol, and come from CACHED_PORTS. The first goes through netfilter, translated by tc, so a rule that goes
 // only by those, or by what follows from them, needs no demand: it stops or changes that connection too.
 import { Demand } from '../../dataplane/layout.generated.js';
-import type { Box } from './boxes.js';
-import { boxesOf, except, within } from './hits.js';
 import type { Inquiry } from './inquiry.js';
 import { forwardedStops, type Age, type Stop, type Terrain } from './journeys.js';
-import type { View } from './matching.js';
 import { includes, only } from './ranges.js';
-import { describeHit, grouped } from './regions.js';
 import { CACHED_PORTS, Trait, traitsOf, type Match, type Rule } from './rules.js';
 import type { Hit, Search, Walker } from './walk.js';
 
@@ -42,7 +38,7 @@ async function unsteadyRules(walker: Walker, stop: Stop): Promise<Hit[]> {
   const traits =
     UNSTEADY |
     (stop.isReply ? Trait.SPLITS_DESTINATION_PORTS : Trait.SPLITS_SOURCE_PORTS) |
-    (stop.hook.isNat ? Trait.STOPS | Trait.EXTENDS_ENTRY : Trait.DIVERTS);
+    (stop.hook.isNat ? Trait.STOPS : Trait.DIVERTS);
   const testsOtherSet = (match: Match): boolean =>
     match.kind === 'ipset' && !walker.ruleset.isAddressSet(match.index);
   const question = {
@@ -56,34 +52,8 @@ async function unsteadyRules(walker: Walker, stop: Stop): Promise<Hit[]> {
   return hits.flat();
 }
 
-/** The labels that an open connection may not get again, once veer has given it an entry without any. */
-async function lostLabels(walker: Walker, stops: readonly Stop[]): Promise<Hit[]> {
-  const question = { traits: Trait.EXTENDS_ENTRY, isWanted: ({ action }: Rule) => action.kind === 'label' };
-  const [all, lost]: [Hit[][], Hit[][]] = [[], []];
-  for (const stop of stops.filter(({ hook }) => !hook.isNat)) {
-    const hits = await search(walker, stop, { ...question, view: stop.view('tc', 'any') });
-    all.push(hits.map((hit) => ({ ...hit, isReply: stop.isReply })));
-    if (stop.isReply) continue;
-    const unlabelled = (age: Age): View => ({ ...stop.view('tc', age), isUnlabelled: true });
-    lost.push(
-      await search(walker, stop, { ...question, view: unlabelled('new'), unlike: unlabelled('open') }),
-    );
-  }
-  // Where two rules label one flow, the first one's label may keep it from the second.
-  let labelled: Box[] = [];
-  for (const hits of grouped(all.flat(), describeHit)) {
-    lost.push(within(hits, labelled));
-    // Either end may be the first to speak again.
-    const replies = hits.filter(({ isReply }) => isReply).map(({ box }) => box);
-    lost.push(except(hits, replies));
-    labelled = boxesOf([...labelled.map((box) => ({ box })), ...hits]);
-  }
-  return lost.flat();
-}
-
 export async function readCachedVerdicts(inquiry: Inquiry, terrain: Terrain): Promise<void> {
   const { walker } = inquiry;
-  const stops = cachedStops(terrain);
-  for (const stop of stops) inquiry.demand(Demand.EVERY_CONNECTION, await unsteadyRules(walker, stop));
-  inquiry.demand(Demand.EVERY_CONNECTION, await lostLabels(walker, stops));
+  for (const stop of cachedStops(terrain))
+    inquiry.demand(Demand.EVERY_CONNECTION, await unsteadyRules(walker, stop));
 }

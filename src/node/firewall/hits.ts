@@ -8,7 +8,7 @@ const MOST_BOXES = 16;
 export const kindOf = ({ rule }: Hit): Action['kind'] | undefined => rule?.action.kind;
 
 /** Their flows in a few boxes, which may take in more. */
-export function boxesOf(hits: readonly Pick<Hit, 'box'>[]): Box[] {
+export function boxesOf(hits: readonly Hit[]): Box[] {
   const boxes = hits.map(({ box }) => box);
   const joined = boxes.length > MOST_BOXES ** 2 ? boxes : compact(boxes, join);
   return joined.length > MOST_BOXES ? [hull(joined)] : joined;

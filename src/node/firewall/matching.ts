@@ -28,8 +28,6 @@ export interface View extends Tuple {
   readonly states: Readonly<Partial<Record<State, boolean>>>;
   /** Of the device that leads to an end, it is only known whether that is lo. */
   readonly inDevice: 'client' | 'none' | 'unknown' | End;
-  /** The conntrack entry is known to have no label. */
-  readonly isUnlabelled?: boolean;
   /** The packet still belongs to the client's socket, which is on this node. */
   readonly isFromSocket?: boolean;
   /** The end whose route gave the packet its output device, if it has one yet. */
@@ -163,8 +161,6 @@ function truthOf(test: Exclude<Test, { kind: 'any' }>, view: View, mark: Mark, a
       return (test.mask & ~mark.mask) === 0 || undefined;
     case 'root':
       return view.isFromSocket ? within('byRoot', YES) : undefined;
-    case 'label':
-      return view.isUnlabelled ? false : undefined;
     case 'opaque':
       return undefined;
   }

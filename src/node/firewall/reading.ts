@@ -6,7 +6,7 @@ import { Inquiry, type Demanded, type Fault } from './inquiry.js';
 import type { NodeFacts } from './node-facts.js';
 import { nodeStops } from './journeys.js';
 import { readNodeFlows } from './node-flows.js';
-import type { Ruleset } from './rules.js';
+import { Trait, type Ruleset } from './rules.js';
 import type { Pace } from './walk.js';
 
 export interface Reading {
@@ -14,6 +14,8 @@ export interface Reading {
   readonly faults: readonly Fault[];
   /** The families in which some rule may stop a pod's or an outside client's packet. */
   readonly filters: readonly Family[];
+  /** Whether some rule may label a connection. */
+  readonly labels: boolean;
 }
 
 /** The first part of a reading, which takes far less time than the rest. */
@@ -39,7 +41,8 @@ export async function readNat(ruleset: Ruleset, facts: NodeFacts, firstPace: Pac
         await readCachedVerdicts(inquiry, terrain);
         await readNodeFlows(inquiry, nodeStops(terrain));
       }
-      return { demands: inquiry.demands, faults: inquiry.faults, filters };
+      const labels = ruleset.baseChains.some((chain) => inquiry.walker.traitsOf(chain) & Trait.EXTENDS_ENTRY);
+      return { demands: inquiry.demands, faults: inquiry.faults, filters, labels };
     },
   };
 }

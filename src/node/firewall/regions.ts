@@ -58,7 +58,7 @@ export function describeHit({ chain, rule }: Pick<Hit, 'chain' | 'rule'>): strin
 const totalOf = (hits: readonly Hit[]): number =>
   hits.reduce((total, { box }) => total + regionCountOf(box), 0);
 
-export function grouped<Item>(items: readonly Item[], keyOf: (item: Item) => unknown): Item[][] {
+function grouped<Item>(items: readonly Item[], keyOf: (item: Item) => unknown): Item[][] {
   const groups = new Map<unknown, Item[]>();
   for (const item of items) {
     const group = groups.get(keyOf(item));

@@ -38,8 +38,6 @@ export type Test =
   | { readonly kind: 'device'; readonly side: 'in' | 'out'; readonly devices: readonly (string | number)[] }
   /** The socket that sent the packet belongs to user 0. */
   | { readonly kind: 'root' }
-  /** Some test of the connection's labels, which fails if it has none. */
-  | { readonly kind: 'label' }
   /** Any of these states. */
   | { readonly kind: 'state'; readonly states: readonly State[] }
   | { readonly kind: 'mark'; readonly mask: number; readonly value: number }

@@ -147,7 +147,7 @@ const CT = new Map<number, Operand>([
   [6, perConnection(16)], // helper
   [7, simple('family', 1)],
   [10, PROTOCOL],
-  [13, operand({ kind: 'label' }, 16)],
+  [13, opaqueOperand(16, 0)], // label
   [14, varying(8)], // packets
   [15, varying(8)], // bytes
   [16, varying(8)], // avgpkt

@@ -10,7 +10,6 @@ import {
   hostBits,
   NEVER,
   not,
-  notIf,
   opaque,
   tcpFlagsMatch,
   valueIn,
@@ -24,7 +23,6 @@ export type Source =
   | { readonly kind: 'fields'; readonly parts: readonly Operand[] }
   | { readonly kind: 'deviceName' | 'deviceIndex'; readonly side: 'in' | 'out' }
   | { readonly kind: 'addressType'; readonly field: 'source' | 'destination' }
-  | { readonly kind: 'label' }
   | { readonly kind: 'constant'; readonly value: bigint }
   | {
       readonly kind:
@@ -188,8 +186,6 @@ function exactMatches(tested: Operand, ranges: Ranges, isInverted: boolean): rea
       const family = either(holds(0x0800), holds(0x86dd), IS_IPV4, IS_IPV6);
       return holds(0x8100) || holds(0x88a8) ? undefined : family;
     }
-    case 'label':
-      return notIf(holds(0), [{ kind: 'label' }]);
     case 'tcpFlags':
       return [tcpFlagsMatch(holds)];
     case 'addressType': {

@@ -189,10 +189,8 @@ function recent({ info }: Extension, rule: RuleBuilder): Match[] {
   return [];
 }
 
-function connlabel({ info }: Extension, rule: RuleBuilder): readonly Match[] {
-  const options = info.readUInt16LE(2);
-  if (!(options & 2)) return notIf(options & 1, [{ kind: 'label' }]);
-  rule.act({ kind: 'label' });
+function connlabel({ info }: Extension, rule: RuleBuilder): Match[] {
+  if (info.readUInt16LE(2) & 2) rule.act({ kind: 'label' });
   return [opaque(0)];
 }
 
