@@ -138,9 +138,9 @@ __noinline int take_place_in_page(struct packet *packet, __u64 status, __u32 att
 static __always_inline enum drop_reason take_place(struct packet *packet, __u32 table, __u64 hash,
                                                    __u64 status, bool has_share) {
     enum drop_reason reason = DROP_TABLE_FULL;
-    // A bucket that has overflowed may be a server's, whose flows would push each other out of that one page.
-    const struct flow_bucket *bucket = bucket_at(table, hash, 0);
-    __u32 first_page = position_of(table, hash, bucket && ONCE(bucket->overflow)) >> 32;
+    // A frontend on a higher port has one first bucket for all its flows, which would crowd that page.
+    bool is_shared = bpf_ntohs(packet->flow.frontend_port) > bpf_ntohs(packet->flow.client_port);
+    __u32 first_page = position_of(table, hash, is_shared) >> 32;
 #pragma nounroll
     for (__u32 attempt = 0; attempt < PAGE_ATTEMPTS; attempt++) {
         __u32 page = attempt ? random_below(pages_of(table)) : first_page;

@@ -148,6 +148,17 @@ test('a flood that has every masquerade port takes its own, and gives some up to
   large.audit();
 });
 
+test("closed flows stay while there is room, also if their frontend's port is above their client's", async () => {
+  const roomy = await PacketNode.load(OBJECTS[0], { maxFlows: 16_384 });
+  await roomy.serve(['local']);
+  for (let sourcePort = 10_000; sourcePort < 10_200; sourcePort++) {
+    const first = opening('tcp', at.client, at.node, NODE_PORT, { sourcePort });
+    new Connection(roomy, at, 'tcp', 'client', first).establish().fromClient({ flags: TcpFlag.RST });
+  }
+  assert.deepEqual([roomy.newEvents(), roomy.flows().length], [{ flow_opened: 200 }, 200]);
+  roomy.audit();
+});
+
 test('a full page gives up expired flows, then closed ones, then the oldest of the rest', async () => {
   const page = await PacketNode.load(OBJECTS[1], { maxFlows: 16 });
   await page.serve(['remote']);
