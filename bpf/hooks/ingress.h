@@ -141,15 +141,13 @@ int ingress(struct __sk_buff *skb) {
     struct packet *packet = only_entry(&workspace);
     if (!packet || !parse_quickly(skb, packet, SIDE_INGRESS))
         return NEXT;
-    packet->waits = 0;
-    if (UNLIKELY(tag >= TAG_FIRST_WAIT && tag < TAG_RELAY)) {
-        packet->waits = tag - TAG_FIRST_WAIT + 1;
+    packet->has_waited = tag == TAG_WAITED;
+    if (UNLIKELY(packet->has_waited))
         bpf_set_hash_invalid(skb);
-    }
     if (tag == TAG_RECEIVED && packet->device.kind != DEVICE_POD)
         return pass_answer_to_node(&packet->device);
     if (UNLIKELY(tag == TAG_REPLAY_END || tag == TAG_ROUTED_END) && packet->device.kind == DEVICE_LOOPBACK)
-        return finish_replay(skb, packet, tag == TAG_ROUTED_END);
+        return finish_replay(skb, packet, tag);
     if (tag >= TAG_RELAY && packet->device.kind == DEVICE_LOOPBACK)
         return finish_relay(skb, packet, tag);
     int verdict = packet->ip.is_fragment ? meet_fragment(skb, packet, tag) : CONTINUE;

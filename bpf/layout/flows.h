@@ -57,6 +57,7 @@ enum flow_flag {
     FLOW_MAYBE_UNHOOKED = 131072, // From layout 1, which took a pod with no hook for the node.
     FLOW_WITNESS = 262144,        // Its way through netfilter may make a verdict (see shortcut/witness.h).
     FLOW_REPLAYED = 524288,       // It is untracked, but conntrack is being shown how it began.
+    FLOW_MAY_ASK_AGAIN = 1048576, // Its verdict covers UDP requests that follow an answer.
 };
 
 // What a flow is. It changes only under the flow's lock.

@@ -27,7 +27,7 @@ struct verdict_key {
 enum verdict_stage {
     STAGE_FIRST_REQUEST,
     STAGE_FIRST_REPLY,
-    STAGE_ACKNOWLEDGEMENT,
+    STAGE_LATER_REQUEST, // TCP's acknowledgement. A UDP verdict is of use without it.
     STAGE_ACCEPTED,
 };
 

@@ -152,7 +152,7 @@ struct packet {
     __u8 is_icmp_error;
     __u8 is_retry;     // A repeated SYN that silent_backend did not answer.
     __u8 has_released; // It has ended a flow that had the tuple `released`.
-    __u8 waits;        // Its turns in the backlog so far (see shortcut/tracking.h).
+    __u8 has_waited;   // For a replay (see shortcut/tracking.h).
     __u8 own_rivals;   // How many of the source ports that it has tried are its own group's.
     __u8 role;         // enum flow_role
     __u64 service_id;  // Whom a drop is counted against.

@@ -59,12 +59,18 @@ __noinline int make_segment(struct __sk_buff *skb, struct packet *packet) {
                         : bpf_skb_store_bytes(skb, l4, segment, sizeof(segment->tcp), 0));
 }
 
+// Tags a packet that is to arrive at a device, behind what this CPU has sent there before. RPS leaves a
+// packet without a hash on its CPU.
+static __always_inline void keep_on_cpu(struct __sk_buff *skb, enum tag tag) {
+    set_tag(skb, tag);
+    bpf_set_hash(skb, 0);
+}
+
 // Returns 0 once the copy is in this CPU's backlog.
 static __always_inline long send_segment(struct __sk_buff *skb, struct packet *packet, __u32 ifindex,
                                          enum tag tag) {
     if (make_segment(skb, packet))
         return -EFAULT;
-    set_tag(skb, tag);
-    bpf_set_hash(skb, 0); // Or RPS would take it to another CPU, where it may overtake the one before.
+    keep_on_cpu(skb, tag);
     return bpf_clone_redirect(skb, ifindex, BPF_F_INGRESS);
 }

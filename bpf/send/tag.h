@@ -5,24 +5,22 @@
 #include "../common.h"
 
 #define TAG_MASK 0xff00
-// Several times as long as another CPU needs for a replay, unless it is held up.
-#define MOST_WAITS 54
 
 enum tag {
     TAG_NONE = 0,
-    TAG_SENT = 0xee00, // Finished; the egress hook leaves it alone.
-    TAG_RECEIVED,      // Finished; the ingress hook leaves it alone.
-    TAG_JUDGED,        // The ingress hook found no frontend for it.
-    TAG_TRANSLATED,    // The ingress hook chose its backend, or left it to netfilter.
-    TAG_EVIDENCE,      // As TAG_TRANSLATED, and a verdict waits for it.
-    TAG_REPLAY,        // Made up for conntrack (see shortcut/replay.h). It never leaves the node.
-    TAG_REPLAY_END,    // It follows a replay.
-    TAG_ROUTED_END,    // It follows a routed one.
-    TAG_FIRST_WAIT,    // Plus n: it has waited for a replay n times before.
-    TAG_RELAY = TAG_FIRST_WAIT + MOST_WAITS, // Finished but for its route; lo's ingress hook sends it on.
-    TAG_OVERLAP = TAG_SENT + 0x3f,           // A copy of a fragment, to overlap those that came early.
-    TAG_FIRST_HELD = TAG_SENT + 0x40,        // Plus n: a copy of a fragment, to become the nth held piece.
-    TAG_FIRST_PIECE = TAG_SENT + 0x80,       // Plus n: as TAG_RELAY, after cutting out the nth fragment.
+    TAG_SENT = 0xee00,             // Finished; the egress hook leaves it alone.
+    TAG_RECEIVED,                  // Finished; the ingress hook leaves it alone.
+    TAG_JUDGED,                    // The ingress hook found no frontend for it.
+    TAG_TRANSLATED,                // The ingress hook chose its backend, or left it to netfilter.
+    TAG_EVIDENCE,                  // As TAG_TRANSLATED, and a verdict waits for it.
+    TAG_REPLAY,                    // Made up for conntrack (see shortcut/replay.h). It never leaves the node.
+    TAG_REPLAY_END,                // It follows a replay.
+    TAG_ROUTED_END,                // It follows a routed one.
+    TAG_WAITED,                    // It has waited in the backlog for a replay.
+    TAG_RELAY,                     // Finished but for its route; lo's ingress hook sends it on.
+    TAG_OVERLAP = TAG_SENT + 0x3f, // A copy of a fragment, to overlap those that came early.
+    TAG_FIRST_HELD = TAG_SENT + 0x40,  // Plus n: a copy of a fragment, to become the nth held piece.
+    TAG_FIRST_PIECE = TAG_SENT + 0x80, // Plus n: as TAG_RELAY, after cutting out the nth fragment.
 };
 
 // In assembly, or the compiler may keep a pointer to the field, which the verifier does not allow.

@@ -76,11 +76,14 @@ __noinline int replay_step(struct __sk_buff *skb, struct packet *packet, __u32 s
     return (int)send_segment(skb, packet, device ? device->routed_ifindex : LOOPBACK_IFINDEX, TAG_REPLAY);
 }
 
-// It has the flow's original tuple, by which the hook finds the flow.
+// A TCP segment whose numbers name the flow's place.
 __noinline int send_replay_end(struct __sk_buff *skb, struct packet *packet, bool is_routed) {
     if (!packet)
         return -EINVAL;
-    tuple_of(&packet->to, &packet->flow, FLOW_HAS_ORIGINAL);
+    packet->to.protocol = IPPROTO_TCP;
+    packet->tcp_flags = TCP_ACK;
+    packet->seq = packet->handle.place;
+    packet->ack = packet->handle.table;
     packet->hop = (struct next_hop){.macs = {UNUSED_MULTICAST}};
     return (int)send_segment(skb, packet, LOOPBACK_IFINDEX, is_routed ? TAG_ROUTED_END : TAG_REPLAY_END);
 }

@@ -5,24 +5,23 @@
 
 #include "replay.h"
 
-// Someone may have deleted a flow's entry to end it. After so many seconds, a UDP client that speaks again is
-// therefore judged as new. A TCP connection has its entry by then.
-#define UNTRACKED_SECONDS 1
-
 // For the locked packet->flow. Whatever conntrack has for its tuple is left from an earlier connection.
 __noinline int clear_entry(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return 0;
     tuple_of(&packet->entry_from, &packet->flow, FLOW_HAS_INNER);
     packet->entry_to = packet->entry_from;
-    use_conntrack(skb, packet, &packet->entry_from, ENTRY_REMOVE);
-    packet->entry.mark = 0;
-    packet->entry.status = packet->handle.status & STATE_ANSWERED ? CONNTRACK_STATUS_SEEN_REPLY : 0;
-    return 0;
+    return use_conntrack(skb, packet, &packet->entry_from, ENTRY_REMOVE);
 }
 
-static __always_inline bool needs_replay(const struct packet *packet, bool is_routed) {
-    return is_routed || packet->flow.protocol == IPPROTO_TCP;
+enum entry_kind {
+    ENTRY_AS_IT_STANDS,
+    ENTRY_FOR_NEW, // It has seen no reply, so that the rules judge the request in hand as new.
+    ENTRY_ROUTED,  // Conntrack makes it for a routed replay.
+};
+
+static __always_inline bool needs_replay(const struct packet *packet, enum entry_kind kind) {
+    return kind == ENTRY_ROUTED || packet->flow.protocol == IPPROTO_TCP;
 }
 
 // Makes the locked packet->flow one like any other.
@@ -34,19 +33,37 @@ static __always_inline void start_tracking(struct packet *packet, struct flow_re
     count_event(EVENT_FLOW_TRACKED);
 }
 
+// The requests' hop is of no more use, so its stamp tells when the replay began.
+static __always_inline void note_replay(struct packet *packet, struct flow_record *record) {
+    struct next_hop *hop = &record->directions[DIRECTION_REQUESTS].hop;
+    hop->length = 0;
+    stamp_hop(hop, &packet->flow, packet->tick);
+    record->flow.flags = packet->flow.flags |= FLOW_REPLAYED;
+}
+
+// A packet that overtook the replay could leave conntrack with numbers that neither end will send again. But
+// the replay's end misses a flow that a resize has moved, so nothing waits beyond the next tick.
+static __always_inline bool awaits_replay(struct packet *packet, const struct flow_record *record) {
+    return (packet->flow.flags & FLOW_REPLAYED) &&
+           (__u32)read_hop(packet, &record->directions[DIRECTION_REQUESTS].hop) <= 1;
+}
+
 // For the locked packet->flow. A replay uses up the frame. False if conntrack or the backlog is full.
-__noinline int give_entry(struct __sk_buff *skb, struct packet *packet, bool is_routed) {
+__noinline int give_entry(struct __sk_buff *skb, struct packet *packet, enum entry_kind kind) {
     struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
     if (!record)
         return false;
     record->flow.flags = packet->flow.flags &= ~FLOW_REPLAYED;
     clear_entry(skb, packet);
-    if (!is_routed && !insert_entry(skb, packet))
+    bool has_seen_reply = (packet->handle.status & STATE_ANSWERED) && kind != ENTRY_FOR_NEW;
+    packet->entry.status = has_seen_reply ? CONNTRACK_STATUS_SEEN_REPLY : 0;
+    packet->entry.mark = 0;
+    if (kind != ENTRY_ROUTED && !insert_entry(skb, packet))
         return false;
-    if (!needs_replay(packet, is_routed))
+    if (!needs_replay(packet, kind))
         start_tracking(packet, record);
-    else if (replay_flow(skb, packet, is_routed))
-        record->flow.flags = packet->flow.flags |= FLOW_REPLAYED;
+    else if (replay_flow(skb, packet, kind == ENTRY_ROUTED))
+        note_replay(packet, record);
     else
         return false;
     return true;
@@ -63,35 +80,54 @@ __noinline int has_plain_entry(struct __sk_buff *skb, struct packet *packet) {
            !(packet->entry.status & (CONNTRACK_STATUS_SRC_NAT | CONNTRACK_STATUS_DST_NAT));
 }
 
+// Locks the flow at the place in packet->handle, and copies it. `status` is what that place had.
+static __always_inline bool take_flow(struct packet *packet, struct flow_page *page, __u64 status) {
+    packet->handle.status = status;
+    if (!lock_flow(page, &packet->handle))
+        return false;
+    packet->flow = page->records[row_of(&packet->handle)].flow;
+    packet->ip.is_v6 = !is_v4(&packet->flow.client);
+    return true;
+}
+
 // At lo's ingress hook, for the segment that follows a replay.
-__noinline int finish_replay(struct __sk_buff *skb, struct packet *packet, bool was_routed) {
-    struct flow_page *page = packet && find_flow(packet) == FOUND_FLOW ? page_of(&packet->handle) : NULL;
-    if (!page || !(packet->flow.flags & FLOW_REPLAYED) || !lock_flow(page, &packet->handle))
+__noinline int finish_replay(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
+    if (!packet)
         return DROP;
-    if (was_routed && !has_plain_entry(skb, packet))
-        give_entry(skb, packet, false);
-    else
-        start_tracking(packet, &page->records[row_of(&packet->handle)]);
+    packet->handle = (struct flow_handle){.table = packet->ack, .place = packet->seq};
+    struct flow_page *page = page_of(&packet->handle);
+    __u64 status = page ? ONCE(page->statuses[row_of(&packet->handle)]) : 0;
+    if (!page || phase_of(status) == PHASE_FREE || !is_untracked(status))
+        return DROP;
+    if (!take_flow(packet, page, status)) {
+        keep_on_cpu(skb, tag);
+        return (int)bpf_redirect(LOOPBACK_IFINDEX, BPF_F_INGRESS);
+    }
+    if (packet->flow.flags & FLOW_REPLAYED) {
+        if (tag == TAG_ROUTED_END && !has_plain_entry(skb, packet))
+            give_entry(skb, packet, ENTRY_AS_IT_STANDS);
+        else
+            start_tracking(packet, &page->records[row_of(&packet->handle)]);
+    }
     unlock_flow(page, &packet->handle);
     return DROP;
 }
 
+// An answered UDP flow has had no entry that a ban could have deleted, so its next request is new too.
 static __always_inline bool is_judged_as_new(const struct packet *packet) {
-    if (!is_request(packet) || !may_open_flow(packet))
-        return false;
-    return !(packet->handle.status & STATE_ANSWERED) ||
-           (packet->flow.protocol == IPPROTO_UDP && packet->now - packet->flow.created > UNTRACKED_SECONDS);
+    return is_request(packet) && may_open_flow(packet) &&
+           (packet->flow.protocol == IPPROTO_UDP || !(packet->handle.status & STATE_ANSWERED));
 }
 
-// Tags the packet for another turn in the backlog. RPS leaves one without a hash on its CPU.
-static __always_inline void prepare_to_wait(struct __sk_buff *skb, const struct packet *packet) {
-    set_tag(skb, TAG_FIRST_WAIT + packet->waits);
-    bpf_set_hash(skb, 0);
+// Otherwise the CNI might masquerade it to another port than veer did. Where there are labels, no witness
+// that it masquerades makes a verdict.
+static __always_inline bool may_make_own_entry(const struct packet *packet, bool has_labels) {
+    return has_labels || !(packet->flow.flags & FLOW_HAS_MASQUERADE);
 }
 
 // A copy of the packet goes to the end of the backlog, and the frame is free to be used up.
 static __always_inline bool hold_back_copy(struct __sk_buff *skb, struct packet *packet) {
-    prepare_to_wait(skb, packet);
+    keep_on_cpu(skb, TAG_WAITED);
     if (packet->ip.is_fragment || bpf_clone_redirect(skb, packet->device.ifindex, BPF_F_INGRESS))
         report_drop(packet, DROP_HANDOVER);
     return !clear_packet(skb, packet, sizeof(struct ipv6hdr)) && !ensure_ethernet(skb, packet);
@@ -103,25 +139,26 @@ __noinline int track_for_packet(struct __sk_buff *skb, struct packet *packet) {
     struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
     if (!page)
         return DROP;
-    if ((packet->flow.flags & FLOW_REPLAYED) && packet->waits < MOST_WAITS && !packet->ip.is_fragment) {
-        prepare_to_wait(skb, packet);
-        return (int)bpf_redirect(packet->device.ifindex, BPF_F_INGRESS);
+    if (awaits_replay(packet, &page->records[row_of(&packet->handle)])) {
+        keep_on_cpu(skb, TAG_WAITED);
+        return packet->ip.is_fragment ? drop(packet, DROP_HANDOVER)
+                                      : (int)bpf_redirect(packet->device.ifindex, BPF_F_INGRESS);
     }
     if (!lock_flow(page, &packet->handle))
         return RACED;
-    bool is_new = is_judged_as_new(packet);
-    if (is_new && packet->flow.protocol == IPPROTO_UDP)
-        packet->handle.status = with_phase(packet->handle.status & ~(__u64)STATE_ANSWERED, PHASE_UDP_UNANSWERED);
-    bool is_routed = reading_says(READING_LABELS) && !packet->ip.is_fragment;
+    bool has_labels = reading_says(READING_LABELS);
+    enum entry_kind kind = has_labels && !packet->ip.is_fragment ? ENTRY_ROUTED : ENTRY_AS_IT_STANDS;
+    if (is_judged_as_new(packet))
+        kind = ENTRY_FOR_NEW;
     int verdict = RACED;
-    // A new request makes its own entry, unless the CNI might then masquerade it to another port than veer did.
-    if ((packet->flow.flags & FLOW_REPLAYED) || (is_new && !(packet->flow.flags & FLOW_HAS_MASQUERADE))) {
+    if ((packet->flow.flags & FLOW_REPLAYED) ||
+        (kind == ENTRY_FOR_NEW && may_make_own_entry(packet, has_labels))) {
         start_tracking(packet, &page->records[row_of(&packet->handle)]);
-    } else if (needs_replay(packet, is_routed) && !packet->waits) {
+    } else if (needs_replay(packet, kind) && !packet->has_waited) {
         verdict = DROP; // Its copy lives on.
         if (hold_back_copy(skb, packet))
-            give_entry(skb, packet, is_routed);
-    } else if (packet->waits || !give_entry(skb, packet, false)) {
+            give_entry(skb, packet, kind);
+    } else if (packet->has_waited || !give_entry(skb, packet, kind)) {
         verdict = drop(packet, DROP_HANDOVER);
     }
     unlock_flow(page, &packet->handle);
@@ -135,16 +172,12 @@ __noinline int track_idle_flow(struct __sk_buff *skb, const struct flow_handle *
     if (!packet || !page)
         return 0;
     packet->handle = *handle;
-    if (!lock_flow(page, &packet->handle))
+    if (!take_flow(packet, page, handle->status))
         return 0;
-    packet->flow = page->records[row_of(&packet->handle)].flow;
-    packet->ip.is_v6 = !is_v4(&packet->flow.client);
     packet->recent.known = 0;
-    bool has_entry = true;
-    if (packet->flow.flags & FLOW_REPLAYED) // The end of that replay has found the flow locked.
-        start_tracking(packet, &page->records[row_of(&packet->handle)]);
-    else
-        has_entry = give_entry(skb, packet, reading_says(READING_LABELS));
+    bool has_entry =
+        (packet->flow.flags & FLOW_REPLAYED) ||
+        give_entry(skb, packet, reading_says(READING_LABELS) ? ENTRY_ROUTED : ENTRY_AS_IT_STANDS);
     unlock_flow(page, &packet->handle);
     return !has_entry;
 }

@@ -59,6 +59,11 @@ static __always_inline void unlock_verdict(struct verdict *verdict, __u32 versio
     __sync_lock_test_and_set(&verdict->version, version + 2);
 }
 
+// Most UDP flows have no later request. Those of glibc's resolver do, if one answer beats its second query.
+static __always_inline enum verdict_stage usable_stage(const struct flow *flow) {
+    return flow->protocol == IPPROTO_UDP ? STAGE_LATER_REQUEST : STAGE_ACCEPTED;
+}
+
 // Makes the drafted flow the witness of a new verdict, if the rules allow one.
 __noinline int appoint_witness(struct packet *packet, struct verdict_set *set, __u32 generation) {
     if (!packet || !set || find_demands(&packet->decision, DEMANDS(EVERY_CONNECTION) | DEMANDS(EVERY_PACKET)))
@@ -106,6 +111,7 @@ static __always_inline void adopt_verdict(struct __sk_buff *skb, struct packet *
     replies->hop = verdict->hops[DIRECTION_REPLIES];
     replies->hop.length = at_most(replies->hop.length, lease->route_mtu);
     replies->seq = verdict->mark;
+    __u32 flags = verdict->stage == STAGE_ACCEPTED ? FLOW_MAY_ASK_AGAIN : 0;
     bool holds = is_unchanged(verdict, version) && suits_hop(skb, packet);
     const struct device_link *out = holds ? recent_link(packet, packet->hop.ifindex) : NULL;
     if (!out) {
@@ -116,6 +122,7 @@ static __always_inline void adopt_verdict(struct __sk_buff *skb, struct packet *
     stamp_hop(&requests->hop, &packet->flow, tick);
     stamp_hop(&replies->hop, &packet->flow, tick);
     replies->expected = expected_device(out);
+    packet->flow.flags |= flags;
     packet->first_state = STATE_SHORTCUT;
 }
 
@@ -137,6 +144,6 @@ static __always_inline void consult_verdicts(struct __sk_buff *skb, struct packe
     const struct verdict *verdict = find_verdict(set, packet, &version);
     if (!verdict)
         appoint_witness(packet, set, generation);
-    else if (verdict->stage == STAGE_ACCEPTED && verdict->generation == generation)
+    else if (verdict->stage >= usable_stage(&packet->flow) && verdict->generation == generation)
         adopt_verdict(skb, packet, verdict, version);
 }

@@ -1,6 +1,6 @@
 // The flow whose way through netfilter makes a verdict.
 //
-// Its first request and first reply, and in TCP the acknowledgement of that, must each come from one device
+// Its first request and first reply, and the request after that, must each come from one device
 // and reach the other with the tuple that they had. The ingress hook tags the packet that the verdict waits
 // for, and the egress hook takes note of it.
 #pragma once
@@ -22,10 +22,11 @@ static __always_inline bool is_awaited(const struct packet *packet, const struct
     if (is_request(packet) == (verdict->stage == STAGE_FIRST_REPLY))
         return false;
     __u8 flags = packet->tcp_flags & (TCP_SYN | TCP_ACK | TCP_FIN | TCP_RST);
-    if (verdict->stage == STAGE_ACKNOWLEDGEMENT)
+    if (packet->flow.protocol == IPPROTO_UDP)
+        return true;
+    if (verdict->stage == STAGE_LATER_REQUEST)
         return flags == TCP_ACK && (packet->handle.status & STATE_ESTABLISHED);
-    return packet->flow.protocol == IPPROTO_UDP ||
-           flags == (is_request(packet) ? TCP_SYN : TCP_SYN | TCP_ACK);
+    return flags == (is_request(packet) ? TCP_SYN : TCP_SYN | TCP_ACK);
 }
 
 // The device that the requests come from, or else the one that they go to.
@@ -107,9 +108,7 @@ __noinline int record_evidence(struct __sk_buff *skb, struct packet *packet, enu
     } else if (verdict->stage == STAGE_FIRST_REPLY) {
         verdict->hops[DIRECTION_REPLIES] = packet->hop;
     }
-    bool is_last = verdict->stage == STAGE_FIRST_REPLY && packet->flow.protocol == IPPROTO_UDP;
-    verdict->stage = is_last ? STAGE_ACCEPTED : verdict->stage + 1;
-    if (verdict->stage == STAGE_ACCEPTED)
+    if (++verdict->stage == usable_stage(&packet->flow))
         count_event(EVENT_VERDICT_CACHED);
     unlock_verdict(verdict, version);
     return 0;

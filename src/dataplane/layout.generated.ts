@@ -372,6 +372,7 @@ export const FlowFlag = {
   MAYBE_UNHOOKED: 131072,
   WITNESS: 262144,
   REPLAYED: 524288,
+  MAY_ASK_AGAIN: 1048576,
 } as const;
 export type FlowFlag = (typeof FlowFlag)[keyof typeof FlowFlag];
 
@@ -985,7 +986,7 @@ export const verdictKey = field.struct<VerdictKey>(40, '1c52547c22d1b8af', {
   masquerades: [39, field.u8],
 });
 
-export const VerdictStage = { FIRST_REQUEST: 0, FIRST_REPLY: 1, ACKNOWLEDGEMENT: 2, ACCEPTED: 3 } as const;
+export const VerdictStage = { FIRST_REQUEST: 0, FIRST_REPLY: 1, LATER_REQUEST: 2, ACCEPTED: 3 } as const;
 export type VerdictStage = (typeof VerdictStage)[keyof typeof VerdictStage];
 
 export interface Verdict {

@@ -111,7 +111,7 @@ packetTest("a pod cannot have packets reflected in another's name", async ({ nod
 packetTest("a pod's tags are not believed", { protocols: ['tcp'] }, async ({ node, at }) => {
   await node.serve(['remote'], { internalTrafficPolicy: 'Local' });
   for (const tag of [
-    0xee00, 0xee01, 0xee02, 0xee03, 0xee04, 0xee06, 0xee07, 0xee08, 0xee3e, 0xee3f, 0xee40, 0xee80,
+    0xee00, 0xee01, 0xee02, 0xee03, 0xee04, 0xee06, 0xee07, 0xee08, 0xee09, 0xee3f, 0xee40, 0xee80,
   ]) {
     assert.equal(
       node.run('ingress', 'client', opening('tcp', at.client, at.clusterIP, 80), { tag }).verdict,

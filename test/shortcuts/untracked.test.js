@@ -2,12 +2,13 @@
 import assert from 'node:assert/strict';
 import { randomBytes } from 'node:crypto';
 import { once } from 'node:events';
+import { join } from 'node:path';
 import { before, test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { conntrack, EVERY_KIND, inLab, load, nft, SILENCE, whileAway } from '../firewall/host-table.js';
 import { conntrackEntries, conntrackEntryOf } from '../firewall/inspect.js';
-import { BACKEND_PORT, until } from '../lab/index.js';
-import { connectUntracked, exchange, untrackedFlows } from '../lab/shortcuts.js';
+import { BACKEND_PORT, exec, REPOSITORY, SCRATCH, until } from '../lab/index.js';
+import { connectUntracked, eventCount, exchange, untrackedFlows } from '../lab/shortcuts.js';
 import { udpSocket } from '../lab/sockets.js';
 import { each } from '../parity/concurrency.js';
 import { assertNothingInvalid, denyByDefault, OUTLAST_MS } from './strict.js';
@@ -114,6 +115,49 @@ inLab('untracked flows, under default deny', { offload: false, nodeCount: 2 }, (
     await conntrack(it.n1, `-D -p tcp --sport ${connection.first.localPort}`);
     assert.equal(await connection.check({ timeout: 400 }), 'dropped');
     await connection.close({ reset: true });
+  });
+
+  test('a banned UDP client is judged as new, since it had no entry to delete', async (t) => {
+    const flow = await connectUntracked(it.n1, it.c1, service.clusterIP[4], 80, { protocol: 'udp' });
+    await nft(it.n1, `add element inet strict banned { ${it.c1.ip[4]} }`);
+    t.after(() => denyByDefault(it.n1));
+    await sleep(OUTLAST_MS);
+    // A sweep may have come upon it before its answer.
+    await conntrack(it.n1, '--flush');
+    assert.equal(await flow.check(SILENCE), 'dropped');
+  });
+
+  test("a second query after the first one's answer needs no entry, if the witness sent one", async () => {
+    const target = [service.clusterIP[6], 80, { protocol: 'udp' }];
+    await until('a flow that asks twice and stays untracked', async () => {
+      const before = untrackedFlows(it.n1);
+      const flow = await it.c1.connect(...target);
+      await exchange(flow, 10);
+      return untrackedFlows(it.n1) > before && !(await conntrackEntryOf(it.n1, it.c1, flow.first, 'udp'));
+    });
+  });
+
+  test('sweeps that come upon connections in the midst of their packets harm none', async () => {
+    const { n1, c1, a1, lab } = it;
+    const [tool, port] = [join(SCRATCH, 'connections'), BACKEND_PORT + 3];
+    await exec(['cc', '-O2', '-o', tool, join(REPOSITORY, 'deploy/bench/connections.c')]);
+    const server = a1.spawn([tool, 'serve', port]);
+    const { clusterIP } = await lab.service('brisk', {
+      ports: [{ port: 80, targetPort: port }],
+      endpoints: [a1],
+    });
+    await lab.settled();
+    const before = await eventCount(n1, 'flow_tracked');
+    // Each change of the rules starts a sweep.
+    await until('sweeps have met 10 connections', async () => {
+      const load = c1.exec([tool, clusterIP[4], 80, 0.5, 'closing']);
+      for (const verb of ['add', 'delete', 'add', 'delete'])
+        await sleep(100).then(() => nft(n1, `${verb} element inet strict banned { 192.0.2.9 }`));
+      assert.equal(JSON.parse((await load).stdout).failed, 0);
+      return (await eventCount(n1, 'flow_tracked')) >= before + 10;
+    });
+    await server.stop();
+    await assertNothingInvalid(n1);
   });
 
   test('an answer that is late or in fragments arrives, and so does a refusal', async () => {

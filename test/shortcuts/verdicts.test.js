@@ -85,7 +85,10 @@ inLab('cached verdicts', { nodeCount: 2 }, (it) => {
   }
 
   test('a limit and a log see every connection, and status names the rule', async () => {
-    for (const statement of ['counter limit rate over 1000/second drop', 'counter log group 7']) {
+    for (const statement of [
+      'counter limit rate over 1000/second burst 100 packets drop',
+      'counter log group 7',
+    ]) {
       await load(
         it.n1,
         forward(`ct state new tcp dport ${BACKEND_PORT} ip saddr ${it.c1.ip[4]} ${statement}`),
