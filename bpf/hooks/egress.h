@@ -118,6 +118,9 @@ int egress(struct __sk_buff *skb) {
     struct packet *packet = only_entry(&workspace);
     if (tag == TAG_SENT || !packet || !parse_quickly(skb, packet, SIDE_EGRESS))
         return NEXT;
+    if (UNLIKELY((packet->tcp_flags & TCP_RST) || packet->shape == SHAPE_ICMP_ERROR) &&
+        !skb->ingress_ifindex && HAS_CONNTRACK && answers_replay(packet))
+        return DROP;
     int verdict = packet->ip.is_fragment ? meet_fragment(skb, packet, tag) : CONTINUE;
     if (verdict != CONTINUE)
         return verdict;

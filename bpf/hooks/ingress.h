@@ -128,18 +128,22 @@ static __always_inline int translate_inbound(struct __sk_buff *skb, struct packe
     return flow->path == PATH_NODE ? pass_answer_to_node(device) : NEXT;
 }
 
+// A pod can set any tag, so TAG_REPLAY is kept only on a packet that the egress hook will drop for it.
+__noinline int pass_replay(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet || (parse(skb, packet, SIDE_INGRESS) && is_local_address(&packet->ip.key.destination)))
+        return false;
+    set_tag(skb, TAG_REPLAY);
+    return true;
+}
+
 SEC("tc")
 int ingress(struct __sk_buff *skb) {
     if (!is_in_service())
         return NEXT;
     enum tag tag = take_tag(skb);
-    // A pod can set any tag. This one gains it nothing, since the egress hook drops the packet.
-    if (UNLIKELY(tag == TAG_REPLAY)) {
-        set_tag(skb, tag);
-        return NEXT;
-    }
     struct packet *packet = only_entry(&workspace);
-    if (!packet || !parse_quickly(skb, packet, SIDE_INGRESS))
+    if (!packet || (UNLIKELY(tag == TAG_REPLAY) && pass_replay(skb, packet)) ||
+        !parse_quickly(skb, packet, SIDE_INGRESS))
         return NEXT;
     packet->has_waited = tag == TAG_WAITED;
     if (UNLIKELY(packet->has_waited))

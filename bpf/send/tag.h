@@ -13,7 +13,7 @@ enum tag {
     TAG_JUDGED,                    // The ingress hook found no frontend for it.
     TAG_TRANSLATED,                // The ingress hook chose its backend, or left it to netfilter.
     TAG_EVIDENCE,                  // As TAG_TRANSLATED, and a verdict waits for it.
-    TAG_REPLAY,                    // Made up for conntrack (see shortcut/replay.h). It never leaves the node.
+    TAG_REPLAY,                    // Made up for conntrack (see shortcut/replay.h). The egress hook drops it.
     TAG_REPLAY_END,                // It follows a replay.
     TAG_ROUTED_END,                // It follows a routed one.
     TAG_WAITED,                    // It has waited in the backlog for a replay.

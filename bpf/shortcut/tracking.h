@@ -33,19 +33,29 @@ static __always_inline void start_tracking(struct packet *packet, struct flow_re
     count_event(EVENT_FLOW_TRACKED);
 }
 
-// The requests' hop is of no more use, so its stamp tells when the replay began.
+// The requests' hop is of no more use, so its stamp holds the tick in which the replay began.
 static __always_inline void note_replay(struct packet *packet, struct flow_record *record) {
-    struct next_hop *hop = &record->directions[DIRECTION_REQUESTS].hop;
-    hop->length = 0;
-    stamp_hop(hop, &packet->flow, packet->tick);
+    record->directions[DIRECTION_REQUESTS].hop.stamp = packet->tick;
     record->flow.flags = packet->flow.flags |= FLOW_REPLAYED;
 }
 
 // A packet that overtook the replay could leave conntrack with numbers that neither end will send again. But
 // the replay's end misses a flow that a resize has moved, so nothing waits beyond the next tick.
-static __always_inline bool awaits_replay(struct packet *packet, const struct flow_record *record) {
-    return (packet->flow.flags & FLOW_REPLAYED) &&
-           (__u32)read_hop(packet, &record->directions[DIRECTION_REQUESTS].hop) <= 1;
+static __always_inline bool awaits_replay(const struct packet *packet, const struct flow_record *record) {
+    __s32 age = (__s32)(packet->tick - ONCE(record->directions[DIRECTION_REQUESTS].hop.stamp));
+    return (packet->flow.flags & FLOW_REPLAYED) && age <= 1; // Another CPU's clock may be a tick ahead.
+}
+
+// At the egress hook, for the node's own reset or ICMP error. A new rule may have rejected a replay, and the
+// flow's ends would believe the answer.
+__noinline int answers_replay(struct packet *packet) {
+    if (!packet)
+        return false;
+    packet->handle.place = NO_PLACE;
+    const struct flow_key *key = &packet->ip.key;
+    const struct flow_record *record =
+        find_rival(packet, key, hash_tuple(key), ANY_USE) ? record_of(&packet->rival) : NULL;
+    return record && (ONCE(record->flow.flags) & FLOW_REPLAYED);
 }
 
 // For the locked packet->flow. A replay uses up the frame. False if conntrack or the backlog is full.
@@ -74,9 +84,7 @@ __noinline int has_plain_entry(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return false;
     tuple_of(&packet->entry_from, &packet->flow, FLOW_HAS_INNER);
-    packet->entry.status = 0;
-    return use_conntrack(skb, packet, &packet->entry_from, ENTRY_READ) != CONNTRACK_REPLY &&
-           packet->entry.status &&
+    return use_conntrack(skb, packet, &packet->entry_from, ENTRY_READ) == CONNTRACK_REQUEST &&
            !(packet->entry.status & (CONNTRACK_STATUS_SRC_NAT | CONNTRACK_STATUS_DST_NAT));
 }
 
@@ -113,7 +121,7 @@ __noinline int finish_replay(struct __sk_buff *skb, struct packet *packet, enum 
     return DROP;
 }
 
-// An answered UDP flow has had no entry that a ban could have deleted, so its next request is new too.
+// An answered UDP flow has had no entry that a ban could have deleted, so its request is new too.
 static __always_inline bool is_judged_as_new(const struct packet *packet) {
     return is_request(packet) && may_open_flow(packet) &&
            (packet->flow.protocol == IPPROTO_UDP || !(packet->handle.status & STATE_ANSWERED));

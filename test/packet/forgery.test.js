@@ -1,7 +1,7 @@
 // Packets that claim another pod's address. The forger knows the flow's ports and sequence numbers.
 import assert from 'node:assert/strict';
 import { ExpectedDevice } from '../../dist/dataplane/layout.generated.js';
-import { answer, DEVICES, from, icmpError, opening, packetTest, TcpFlag, to } from './harness.js';
+import { NODE_PORT, answer, DEVICES, from, icmpError, opening, packetTest, TcpFlag, to } from './harness.js';
 
 const { FIN, RST, ACK } = TcpFlag;
 const WIRINGS = [
@@ -122,4 +122,7 @@ packetTest("a pod's tags are not believed", { protocols: ['tcp'] }, async ({ nod
   const replayed = () => opening('tcp', at.client, at.remote, 8080);
   assert.equal(node.run('ingress', 'client', replayed(), { tag: 0xee05 }).tag, 0xee05);
   assert.equal(node.run('egress', 'eth0', replayed(), { tag: 0xee05 }).verdict, 'drop');
+  // One for the node itself meets no other, and is translated all the same.
+  node.run('ingress', 'client', opening('tcp', at.client, at.node, NODE_PORT), { tag: 0xee05 });
+  assert.equal(node.flows().length, 1);
 });

@@ -247,16 +247,22 @@ inLab('untracked flows, under default deny', { offload: false, nodeCount: 2 }, (
     await assertNothingInvalid(n1);
   });
 
-  test('a ban that stops a routed replay spares the connection all the same', async (t) => {
-    await load(it.n1, 'chain labels { type filter hook postrouting priority 95; ct label set 28; }');
-    await it.n1.rulesRead();
+  test('a ban that drops or rejects a routed replay spares the connection all the same', async (t) => {
     t.after(() => denyByDefault(it.n1));
-    const ends = await bothEnds();
-    await whileAway(it.n1, 'SIGSTOP', async () => {
-      await nft(it.n1, `add element inet strict banned { ${it.c1.ip[4]} }`);
-      await sleep(OUTLAST_MS);
-      await assertBackendSpeaksFirst(ends);
-    });
+    it.n1.sysctl('net.netfilter.nf_conntrack_tcp_loose', '1');
+    const labels = 'chain labels { type filter hook postrouting priority 95; ct label set 28; }';
+    for (const ban of ['drop', 'reject with tcp reset']) {
+      await load(it.n1, labels);
+      await it.n1.rulesRead();
+      const ends = await bothEnds();
+      await whileAway(it.n1, 'SIGSTOP', async () => {
+        const rule = `meta l4proto tcp ct state != established ${ban}`;
+        await load(it.n1, labels, `chain ban { type filter hook forward priority -20; ${rule}; }`);
+        await sleep(OUTLAST_MS);
+        await assertBackendSpeaksFirst(ends);
+        await load(it.n1);
+      });
+    }
   });
 
   test('a packet that is too big for its route gets its ICMP error', async () => {
