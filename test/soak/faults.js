@@ -9,7 +9,7 @@ import { outcomeOf, until } from '../lab/index.js';
 const SLOW = { timeout: 120_000 };
 
 /** `backends` stay listed throughout, so that no held UDP flow has a reason to move. */
-export function faultsOf({ lab, web, backends, flags, random, traffic }) {
+export function faultsOf({ lab, web, cached, backends, flags, random, traffic }) {
   const { n1, n2 } = lab;
   const pause = (mostMs) => sleep(random.int(mostMs));
   const repairs = () => n1.metric('veer_repairs_total', { kind: 'hook' });
@@ -30,7 +30,7 @@ export function faultsOf({ lab, web, backends, flags, random, traffic }) {
   function shuffleEndpoints(...others) {
     const ready = random.pick(backends);
     const listed = backends.map((host) => ({ host, terminating: host !== ready && random.int(2) === 0 }));
-    return web.setEndpoints([...listed, ...others]);
+    return Promise.all([web.setEndpoints([...listed, ...others]), cached.setEndpoints(listed)]);
   }
 
   async function assertServed(pod) {

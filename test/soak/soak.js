@@ -1,14 +1,19 @@
 // Traffic under seeded random faults. They all hit n1; n2's agent lives through the run, and would show a leak.
+import assert from 'node:assert/strict';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Command, InvalidArgumentError, Option } from 'commander';
 import { readDrops } from '../../dist/dataplane/counters.js';
 import { describeMachine } from '../bench/report.js';
 import { mapMegabytesOf, memoryOf } from '../bench/scale/usage.js';
 import { PATIENT, withFlowTable, withMaps } from '../cluster/agent-helpers.js';
-import { FLAVOURS, startLab, until } from '../lab/index.js';
+import { FLAVOURS, SERVICE_CIDR, startLab, until } from '../lab/index.js';
 import { audit } from '../packet/flow-table.js';
+import { forFamilies } from '../parity/rules.js';
+import { bothProtocols } from '../parity/targets.js';
+import { denyByDefault } from '../shortcuts/strict.js';
 import { seededRandom } from '../unit/seeded.js';
 import { faultsOf } from './faults.js';
+import { OWN_PORT, startUntracked } from './untracked.js';
 
 function positive(text) {
   if (!(Number(text) > 0)) throw new InvalidArgumentError('It must be a number above 0.');
@@ -23,6 +28,7 @@ const program = new Command('npm run soak --')
   .parse();
 const { minutes, seed, flavour } = program.opts();
 const flags = program.args;
+const cachesVerdicts = !flags.some((flag) => /^--(shortcuts=false|fast-forward(=true)?)$/.test(flag));
 
 async function startTraffic({ c1, c2, n1, ext }, { clusterIP, nodePort }) {
   const paths = [
@@ -60,24 +66,41 @@ const lab = await startLab({ flavour, proxy: 'none' });
 const nodes = [lab.n1, lab.n2];
 const backends = [lab.a1, lab.b1, lab.b2, lab.n3];
 const web = await lab.service('web', { type: 'NodePort', endpoints: backends });
+for (const backend of backends) await backend.serve(OWN_PORT);
+const ports = bothProtocols(80, OWN_PORT);
+const cached = await lab.service('cached', { type: 'NodePort', ports, endpoints: backends });
 await lab.useProxy('veer', { nodes, flags });
+// Other rules would let a connection go on that had been given no conntrack entry, or a wrong one.
+await denyByDefault(lab.n1);
+// The first packet of a pod that has no hook yet meets them with its frontend too; see docs/firewall.md.
+const toFrontends = forFamilies(
+  lab,
+  (ip, family) => `add rule inet strict forward ${ip} daddr ${SERVICE_CIDR[family]} accept`,
+);
+await lab.n1.exec(['nft', '-f', '-'], { input: toFrontends.join('\n') });
+await lab.n1.rulesRead();
 const traffic = await startTraffic(lab, web);
 await traffic.advance(5);
 const atStart = nodes.map(memoryLine);
 
 const random = seededRandom(seed);
-const faults = faultsOf({ lab, web, backends, flags, random, traffic });
+const faults = faultsOf({ lab, web, cached, backends, flags, random, traffic });
 const injected = {};
-const failedConnections = () => traffic.failures().reduce((sum, [, count]) => sum + count, 0);
+// A stream of its own, since the order of its draws depends on timing.
+const untracked = startUntracked(lab, cached, seededRandom(~seed));
+const { report } = untracked;
+const failures = () => [...traffic.failures(), ...Object.entries(report.failures)];
+const connections = () => traffic.total('opened') + report.opened;
+const failedConnections = () => failures().reduce((sum, [, count]) => sum + count, 0);
 const started = performance.now();
 const elapsed = () => (performance.now() - started) / 1000;
 while (elapsed() < minutes * 60) {
   const name = random.pick(Object.keys(faults));
   injected[name] = (injected[name] ?? 0) + 1;
   console.log(
-    `${elapsed().toFixed(0).padStart(5)} s  ${traffic.total('opened')} connections, ${failedConnections()} failed; next: ${name}`,
+    `${elapsed().toFixed(0).padStart(5)} s  ${connections()} connections, ${failedConnections()} failed; next: ${name}`,
   );
-  await faults[name]();
+  await (cachesVerdicts ? untracked.during(name, faults[name]) : faults[name]());
   await sleep(1000 + random.int(6000));
 }
 
@@ -85,7 +108,7 @@ while (elapsed() < minutes * 60) {
 await lab.n1.restartProxy({ flags });
 await traffic.advance(5);
 const atEnd = nodes.map(memoryLine);
-await traffic.stop();
+await Promise.all([traffic.stop(), untracked.stop()]);
 for (const node of nodes) {
   // The agent's sweeps change the table between the pages that are read.
   await node.proxy.stop();
@@ -100,11 +123,18 @@ const dropsOf = (node) => withMaps(node, (map) => [...readDrops({ map })].filter
 console.log(`
 ${minutes} minutes on ${[flavour, ...flags].join(' ')}, seed ${seed}. ${describeMachine()}
 Faults:           ${listed(Object.entries(injected))}
-Connections made: ${traffic.total('opened')}, and ${traffic.total('exchanges')} exchanges on those held throughout
-Failures:         ${listed(traffic.failures())}
+Connections made: ${connections()}, and ${traffic.total('exchanges')} exchanges on those held throughout
+Begun untracked:  ${report.untracked}, of which ${report.throughFault} stayed open through a fault and ${report.toTheEnd} to the end
+                  (by their first fault: ${listed(Object.entries(report.byFault))})
+Failures:         ${listed(failures())}
 Drops:            ${nodes.map((node) => `${node.name}: ${listed(dropsOf(node))}`).join('; ')}
                   (the lab's probes of whether an agent has caught up count as no_backend and undefined_port)
 Memory at start:  ${atStart.join('; ')}
 Memory at end:    ${atEnd.join('; ')}`);
 await lab.close();
-process.exitCode = failedConnections() > 0 ? 1 : 0;
+assert.equal(failedConnections(), 0, 'connections failed');
+for (const [name, times] of cachesVerdicts ? Object.entries(injected) : [])
+  assert.ok(
+    report.byFault[name] >= times,
+    `too few flows that began untracked stayed open through "${name}"`,
+  );
