@@ -2,16 +2,42 @@
 import assert from 'node:assert/strict';
 import { readFileSync } from 'node:fs';
 import { test } from 'node:test';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { AFTER_LOADING, privilegesOfThreads } from '../lab/capabilities.js';
 import { outcomeOf } from '../lab/client.js';
 import { assertPaths } from '../lab/paths.js';
 import { exec } from '../lab/process.js';
+import { untrackedFlows } from '../lab/shortcuts.js';
 import { releasedVeer } from '../lab/tools.js';
+import { until } from '../lab/wait.js';
+import { assertNothingInvalid, denyByDefault, OUTLAST_MS } from '../shortcuts/strict.js';
 import { buildStar, CONFINED, pathsTo, PROTOCOLS, TIMEOUT, WITHOUT_SYS_ADMIN } from './star.js';
 
 /** Each comes before those that it depends on. */
 const netfilterModules = () =>
   readFileSync('/proc/modules', 'utf8').match(/^(nf|x_tables|ip6?_?table)\w*/gm) ?? [];
+
+/** A connection begins under a cached verdict, and goes on although conntrack picks up none by itself. */
+async function assertHandOver({ node, client, pod }) {
+  await denyByDefault(node);
+  const connect = () => client.connect(pod.service.clusterIP[4], 80, { timeout: TIMEOUT });
+  // An emulated CPU is too slow to open one after the other. The first handshake is over when its call returns.
+  const connections = await until(
+    'an untracked connection',
+    async () => {
+      const before = untrackedFlows(node);
+      const pair = await Promise.all([connect(), connect()]);
+      if (untrackedFlows(node) > before) return pair;
+      for (const connection of pair) await connection.close({ reset: true });
+    },
+    { timeout: 3 * TIMEOUT, interval: 1 },
+  );
+  await sleep(OUTLAST_MS);
+  for (const connection of connections)
+    assert.equal(outcomeOf(await connection.check({ size: 5000 })), pod.name);
+  assert.ok((await node.metric('veer_events_total', { event: 'flow_tracked' })) > 0);
+  await assertNothingInvalid(node);
+}
 
 test('a confined agent takes over from the first release, and serves a pod, the node and outside', async (t) => {
   const star = await buildStar(['veth']);
@@ -49,4 +75,6 @@ test('a confined agent takes over from the first release, and serves a pod, the 
   );
   await assertPaths(paths.flat(), { protocols: PROTOCOLS });
   assert.equal(await node.metric('veer_hooked_devices'), 4);
+  for (const connection of held) await connection.close({ reset: true });
+  await assertHandOver(star);
 });
