@@ -1,23 +1,27 @@
 import { EVERYWHERE, podNetwork, SERVICE_CIDR, startLab } from '../lab/index.js';
+import { untrackedFlows } from '../lab/shortcuts.js';
 import { setBridgeNetfilter } from '../lab/topology.js';
 import { limiter, shared } from './concurrency.js';
 import { MODES, proxyOptions } from './modes.js';
+import { SourcePorts } from './ports.js';
 
 /** Only a failing test waits this long. */
 export const PATIENCE = 20_000;
-const SOURCE_PORTS = { first: 11_000, count: 19_000 };
 
 /** A lab under one proxy, with what the parity tests add to it. */
 export class Cluster {
-  #portsTaken = new Map();
+  #ports = new Map();
   /** A backend accepts one connection for each turn of the event loop, so more would only queue. */
-  #inTurn = limiter(24);
+  inTurn = limiter(24);
 
   /** `setting` is `{ proxy, flavour, mode }`. */
   static async start(setting, controlPlane) {
     const { proxy, flavour } = setting;
     const cluster = new Cluster();
-    const lab = await startLab({ proxy, flavour, controlPlane, proxyOptions: proxyOptions(setting) });
+    const lab = await startLab({ proxy: 'none', flavour, controlPlane });
+    // Before the proxies open their connections, which could take a port that a test is going to bind.
+    for (const host of [...lab.nodes, lab.ext]) cluster.#portsOf(host);
+    await lab.useProxy(proxy, proxyOptions(setting));
     Object.assign(cluster, { setting, lab, settled: shared(() => lab.settled()) });
     // Over IPv6, a TCP client notices kube-proxy's refusal only when it sends its SYN again.
     cluster.silence = proxy === 'veer' ? 300 : 1500;
@@ -36,18 +40,26 @@ export class Cluster {
     return cluster;
   }
 
-  /** A port that this host has not used lately. A reused one would continue an old UDP flow. */
+  /** A port that this host has not used lately, and from which every flow goes through the stack. */
   freshPort(host) {
-    const taken = this.#portsTaken.get(host) ?? 0;
-    this.#portsTaken.set(host, taken + 1);
-    return SOURCE_PORTS.first + (taken % SOURCE_PORTS.count);
+    return this.#portsOf(host).take('low');
+  }
+
+  /** The same for a flow that may begin under a cached verdict. `half` is one of HALVES, or else either. */
+  cacheablePort(host, half) {
+    return this.#portsOf(host).take(half);
+  }
+
+  /** How many flows have begun under a cached verdict so far. */
+  untrackedFlows(nodes = this.lab.nodes) {
+    return this.setting.proxy === 'veer' ? nodes.reduce((sum, node) => sum + untrackedFlows(node), 0) : 0;
   }
 
   /** One new flow. With `slow`, no answer is expected soon, so it does not hold up other probes. */
   probe(host, address, port, { slow = false, ...options }) {
-    const sourcePort = options.protocol === 'udp' ? this.freshPort(host) : undefined;
+    const sourcePort = options.protocol === 'udp' ? this.cacheablePort(host) : undefined;
     const probe = () => host.probe(address, port, { timeout: PATIENCE, sourcePort, ...options });
-    return slow ? probe() : this.#inTurn(probe);
+    return slow ? probe() : this.inTurn(probe);
   }
 
   /** The names of the nodes that have this address. */
@@ -55,6 +67,11 @@ export class Cluster {
     this.addresses ??= Promise.all(this.lab.nodes.map((node) => addressesOf(node)));
     const addresses = await this.addresses;
     return this.lab.nodes.filter((_, index) => addresses[index].includes(address)).map(({ name }) => name);
+  }
+
+  #portsOf(host) {
+    if (!this.#ports.has(host)) this.#ports.set(host, new SourcePorts(host));
+    return this.#ports.get(host);
   }
 
   /**

@@ -72,7 +72,8 @@ try {
     console.error(`${column.title} on ${flavour}`);
     const { proxy, mode } = column;
     const report = reporter(column, flavour);
-    await runSuite({ proxy, mode, flavour }, { controlPlane, select, report });
+    const cached = await runSuite({ proxy, mode, flavour }, { controlPlane, select, report });
+    if (proxy === 'veer') console.error(`  ${cached} flows began under a cached verdict`);
   }
 } finally {
   await controlPlane.close();

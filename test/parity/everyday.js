@@ -15,9 +15,9 @@ export async function everydayTraffic(t) {
   return () =>
     each(sizes, (options) =>
       Promise.all([
-        t.expectEverywhere(near, [a1], { count: 1, ...options }),
-        t.expectEverywhere(far, [b1], { count: 1, ...options }),
-        t.expect(ext, local.at.loadBalancerIP, [a1], { count: 1, source: ext, ...options }),
+        t.expectEverywhere(near, [a1], { count: 2, ...options }),
+        t.expectEverywhere(far, [b1], { count: 2, ...options }),
+        t.expect(ext, local.at.loadBalancerIP, [a1], { count: 2, source: ext, ...options }),
       ]),
     );
 }

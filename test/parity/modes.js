@@ -9,17 +9,19 @@ const NEEDING_CONNTRACK = ['forward', 'input']
 /**
  * The ways to run veer. `bypass` says which flows skip the entry node's netfilter and traffic shaping:
  * 'transit' for those from outside to another node, or 'all'. `command` gives another installation, and
- * `rules` are nftables chains for each node.
+ * `rules` are nftables chains for each node. An `uncached` mode sends no flow round the stack under a cached verdict.
  */
 export const MODES = {
   tc: { flags: [], cgroupRoot: false },
   sockets: { flags: [] },
   'xdp-native': { flags: ['--xdp=native'], bypass: 'transit' },
   'xdp-generic': { flags: ['--xdp=generic'], cgroupRoot: false, bypass: 'transit' },
-  'fast-forward': { flags: ['--fast-forward'], bypass: 'all' },
-  conntrack: { flags: [], cgroupRoot: false, rules: NEEDING_CONNTRACK },
-  'no-conntrack': { flags: [], command: veerWithoutConntrack },
+  'fast-forward': { flags: ['--fast-forward'], bypass: 'all', uncached: true },
+  conntrack: { flags: [], cgroupRoot: false, rules: NEEDING_CONNTRACK, uncached: true },
+  'no-conntrack': { flags: [], command: veerWithoutConntrack, uncached: true },
 };
+
+export const cachesVerdicts = ({ proxy, mode }) => proxy === 'veer' && !MODES[mode].uncached;
 
 /** The lab's options for a proxy. kube-proxy has no modes. */
 export function proxyOptions({ proxy, mode }, { flags = [], ...others } = {}) {

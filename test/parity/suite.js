@@ -13,6 +13,7 @@ import { behaviours as reordering } from './behaviours/reordering.js';
 import { behaviours as routing } from './behaviours/routing.js';
 import { behaviours as services } from './behaviours/services.js';
 import { behaviours as tuples } from './behaviours/tuples.js';
+import { behaviours as verdicts } from './behaviours/verdicts.js';
 import { Cluster } from './cluster.js';
 import { limiter } from './concurrency.js';
 import { proxyOptions } from './modes.js';
@@ -25,7 +26,7 @@ export const BEHAVIOURS = [
   // These mostly wait, so they start first and the others run meanwhile.
   lifetimes,
   ...[policies, endpoints, services, addresses, affinity, flows],
-  ...[tuples, packets, reordering, errors, netfilter, firewall, routing, devices],
+  ...[tuples, packets, reordering, errors, netfilter, firewall, routing, devices, verdicts],
 ].flat();
 
 async function dropCounters({ nodes }) {
@@ -55,6 +56,7 @@ async function attempt(cluster, { run, restart }) {
 /**
  * Runs the behaviours that `select` takes, under one `{ proxy, flavour, mode }`.
  * `report(name, run)` calls `run` and deals with its result or failure.
+ * Resolves to the number of flows that began under a cached verdict.
  */
 export async function runSuite(setting, { controlPlane, select, report }) {
   const applies = ({ when }) => when?.({ ...setting, families: controlPlane.families }) ?? true;
@@ -67,6 +69,7 @@ export async function runSuite(setting, { controlPlane, select, report }) {
     await Promise.all(together.map((behaviour) => inTurn(() => run(behaviour))));
     for (const behaviour of chosen.filter(({ alone }) => alone)) await run(behaviour);
     for (const behaviour of chosen.filter(({ restart }) => restart)) await run(behaviour);
+    return cluster.untrackedFlows();
   } finally {
     await cluster.lab.close();
   }

@@ -159,10 +159,19 @@ export class Trial {
     );
   }
 
-  /** Opens a flow for each path, family and protocol. Each has a `label`, and is closed after the trial. */
+  /**
+   * Opens a flow for each path, family and protocol. Each has a `label`, and is closed after the trial.
+   * Half of them come right behind a probe, whose verdict they may begin under. The others go through the stack.
+   */
   hold(paths, { families = this.lab.families, protocols = PROTOCOLS, ...options } = {}) {
-    return each(combinations(paths, families, protocols), async ([[client, target], family, protocol]) => {
-      const sourcePort = this.cluster.freshPort(client);
+    return each(combinations(paths, families, protocols), async ([path, family, protocol]) => {
+      const [client, target] = path;
+      const { cluster } = this;
+      const follows = (paths.indexOf(path) + Number(family === 6) + PROTOCOLS.indexOf(protocol)) % 2 === 0;
+      // A caller that chooses the port or expects silence is particular about which flows there are.
+      if (follows && !options.sourcePort && !options.timeout)
+        await cluster.probe(client, target.ip[family], target.port, { protocol, slow: true, ...options });
+      const sourcePort = follows ? cluster.cacheablePort(client) : cluster.freshPort(client);
       const all = { protocol, sourcePort, timeout: PATIENCE, ...options };
       const flow = await client.connect(target.ip[family], target.port, all);
       this.after(() => flow.close({ reset: true }));
@@ -201,15 +210,19 @@ export class Trial {
 
     const backends = wanted.map(nameOf);
     const missing = new Set(backends);
-    for (const tried of range(Math.max(count, MOST_PROBES * backends.length))) {
-      if (tried >= count && missing.size === 0) break;
-      const result = await probe();
-      assert.ok(backends.includes(result.backend), `${label}: ${outcomeOf(result)}, wanted ${backends}`);
-      missing.delete(result.backend);
-      checkPeer(label, result, target, family);
-      if (backendPort) assert.equal(result.backendPort, backendPort, `${label}: port ${result.backendPort}`);
-      if (source) await this.#checkSource(label, result, source, family);
-    }
+    // They share one turn, or a cached verdict would expire while the next waits for its own.
+    await this.cluster.inTurn(async () => {
+      for (const tried of range(Math.max(count, MOST_PROBES * backends.length))) {
+        if (tried >= count && missing.size === 0) break;
+        const result = await probe({ slow: true });
+        assert.ok(backends.includes(result.backend), `${label}: ${outcomeOf(result)}, wanted ${backends}`);
+        missing.delete(result.backend);
+        checkPeer(label, result, target, family);
+        if (backendPort)
+          assert.equal(result.backendPort, backendPort, `${label}: port ${result.backendPort}`);
+        if (source) await this.#checkSource(label, result, source, family);
+      }
+    });
     assert.ok(missing.size === 0, `${label}: never reached ${[...missing]}`);
   }
 

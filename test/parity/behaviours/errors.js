@@ -69,7 +69,7 @@ function sendStraySegment(backend, { family, first }) {
 async function answerTheDeparted(t, [client, target], backend, family, port) {
   const signal = AbortSignal.timeout(PATIENCE);
   const server = udpSocket(backend, family, { source: backend.ip[family], sourcePort: port });
-  const socket = udpSocket(client, family, { sourcePort: t.cluster.freshPort(client) });
+  const socket = udpSocket(client, family, { sourcePort: t.cluster.cacheablePort(client) });
   try {
     socket.send('request', target.port, target.ip[family]);
     const [, peer] = await once(server, 'message', { signal });

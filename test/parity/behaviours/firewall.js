@@ -405,7 +405,7 @@ export const behaviours = [
       );
       await t.firewall(n1, chain('forward', ['ct state established accept', ...rules]));
       await each(t.lab.families, async (family) => {
-        const sourcePort = t.cluster.freshPort(c1);
+        const sourcePort = t.cluster.cacheablePort(c1);
         const options = { protocol: 'udp', sourcePort, timeout: t.cluster.silence };
         const flow = await c1.connect(at.clusterIP.ip[family], 80, options);
         t.after(() => flow.close());

@@ -97,7 +97,7 @@ async function extraHeaders(t, paths) {
 async function segments(t, [client, target, backend], family) {
   const [count, size] = [8, 1000];
   const socketOptions = [udpSegments(size)];
-  const socket = udpSocket(client, family, { socketOptions, sourcePort: t.cluster.freshPort(client) });
+  const socket = udpSocket(client, family, { socketOptions, sourcePort: t.cluster.cacheablePort(client) });
   t.after(() => client.release(socket));
   const tails = [];
   const tailOf = (datagram) => datagram.subarray(100).toString('hex');

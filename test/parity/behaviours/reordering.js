@@ -71,7 +71,7 @@ async function onEach(t, paths, play, shapes = SHAPES) {
       client,
       server,
       frontend: { address: to.ip[family], port: to.port },
-      near: inbox(t, client, family, t.cluster.freshPort(client)),
+      near: inbox(t, client, family, t.cluster.cacheablePort(client)),
       far: servers.get(key),
     };
     const arrived = await leavingNothing([client, server, ...t.lab.nodes], label, () => play(flow, shape));
@@ -122,7 +122,7 @@ async function servicePaths(t, hostNumber) {
 function halvedDatagrams(t, client, to, family) {
   const sources = range(RACES / 2).map(() => ({
     address: client.ip[family],
-    port: t.cluster.freshPort(client),
+    port: t.cluster.cacheablePort(client),
   }));
   const frontend = { address: to.ip[family], port: to.port };
   return range(RACES).map((turn) => fragmentsOf(sources[turn >> 1], frontend, 100, { fragmentBytes: 64 }));
@@ -249,7 +249,7 @@ export const behaviours = [
       const shapes = [...SHAPES, { name: 'in order', size: 6000, reorder: inOrder }];
       const plain = await t.served([t.lab.a1]);
       for (const [[client, to], family, shape] of combinations(paths, t.lab.families, shapes)) {
-        const from = { address: client.ip[family], port: t.cluster.freshPort(client) };
+        const from = { address: client.ip[family], port: t.cluster.cacheablePort(client) };
         await leavingNothing([n1], `${client.name} to ${to.name} at ${to.ip[family]} (${shape.name})`, () => {
           sendFragments(client, from, { address: to.ip[family], port: to.port }, shape.size, shape.reorder);
           // By its answer the fragments have arrived.

@@ -17,7 +17,7 @@ const ordersOf = (items) =>
 
 /** Opens flows from one source port to each target in turn, and has all of them work side by side. */
 async function sharePort(t, client, targets, backend) {
-  const sourcePort = t.cluster.freshPort(client);
+  const sourcePort = t.cluster.cacheablePort(client);
   const flows = [];
   for (const to of targets) {
     const opened = await t.hold([[client, to]], { sourcePort });
@@ -98,7 +98,7 @@ export const behaviours = [
         const own = [n1, target(backend.name, backend.ip, BACKEND_PORT)];
         const flows = [];
         if (nodeFirst) {
-          const sourcePort = t.cluster.freshPort(n1);
+          const sourcePort = t.cluster.cacheablePort(n1);
           flows.push(...(await t.hold([own], { sourcePort })));
           flows.push(...(await t.hold([[ext, service.at.nodePort]], { sourcePort })));
         } else {
