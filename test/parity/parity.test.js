@@ -9,7 +9,7 @@ import { runSuite } from './suite.js';
 
 const CORE = [
   /holds for the source|UDP flows follow|outlive|health-check|refusal|every size|headers pass|bulk|learns the MTU/,
-  /half-close|TIME-WAIT|address changes|NIC goes down|out of order/,
+  /half-close|TIME-WAIT|address changes|NIC goes down|out of order|quick succession/,
 ];
 /** A restart with other flags is slow and does not depend on the flavour, so each is left to one of them. */
 const RESTARTS = {
@@ -25,9 +25,13 @@ function whole(flavour) {
 const core = ({ name }) => CORE.some((pattern) => pattern.test(name));
 
 function suite(setting, controlPlane, select = whole(setting.flavour)) {
-  test(`${setting.flavour}, ${setting.mode}`, { concurrency: true }, (t) => {
+  test(`${setting.flavour}, ${setting.mode}`, { concurrency: true }, async (t) => {
     const report = (name, run) => t.test(name, () => run().then(() => {}));
-    return runSuite({ proxy: 'veer', ...setting }, { controlPlane: controlPlane(), select, report });
+    const cached = await runSuite(
+      { proxy: 'veer', ...setting },
+      { controlPlane: controlPlane(), select, report },
+    );
+    t.diagnostic(`${cached} flows began under a cached verdict`);
   });
 }
 
@@ -54,9 +58,10 @@ cluster('a dual-stack cluster', [4, 6], (controlPlane) => {
 
   test('generated Services behave as under kube-proxy', async () => {
     const run = { flavour: 'ptp', mode: 'sockets', seed: 1, probes: 300, probesPerRound: 150 };
-    const { mismatches, kinds, outcomes } = await differ({ controlPlane: controlPlane(), ...run });
+    const { mismatches, kinds, outcomes, cached } = await differ({ controlPlane: controlPlane(), ...run });
     assert.ok(mismatches.length === 0, mismatches.join('\n'));
     assert.deepEqual(Object.keys(kinds).sort(), ['answered', 'dropped', 'refused']);
+    assert.ok(cached.withoutRules.tcp > 0 && cached.withoutRules.udp > 0, JSON.stringify(cached));
     // Conversations that failed under both proxies would be equal too.
     assert.deepEqual(Object.keys(outcomes).sort(), [
       'exchange: answered',

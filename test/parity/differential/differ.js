@@ -57,6 +57,8 @@ function describeRules(round, { away }, { listings, errors }) {
   return [`the rules of round ${round + 1}${away ? `, with the agents ${away}` : ''}:`, ...lines].join('\n');
 }
 
+const noFlows = () => ({ all: 0, tcp: 0, udp: 0 });
+
 const count = (counts, key) => (counts[key] = (counts[key] ?? 0) + 1);
 
 function compareProbes(report, proxy, round, { services, probes, rules }, [references, results]) {
@@ -87,7 +89,7 @@ function compareProbes(report, proxy, round, { services, probes, rules }, [refer
       rules &&
       !leaks &&
       wayOf(probe, service).some((node) => results.errors[node].some((error) => bearsOn(node, error)));
-    const details = { to: result.to, ...service };
+    const details = { to: result.to, sourcePorts: probe.half, ...service };
     const text = describeMismatch(round, probe, reference.answer, result.answer, details);
     if (leaks) report.rules.leaks++;
     if (isReported && /^n\d$/.test(probe.client)) report.rules.reportedOfNodes++;
@@ -107,8 +109,10 @@ function compareConversations(report, round, { conversations, renumberings }, pl
   }
 }
 
-function countRules({ rules: counts, translated }, { rules }, results) {
-  translated[rules ? (rules.away ? 'away' : 'withRules') : 'withoutRules'] += results.translated;
+function countRules({ rules: counts, translated, cached }, { rules }, results) {
+  const kind = rules ? (rules.away ? 'away' : 'withRules') : 'withoutRules';
+  translated[kind] += results.translated;
+  for (const [which, flows] of Object.entries(results.cached)) cached[kind][which] += flows;
   if (!rules) return;
   counts.rulesets += Object.values(rules.rulesets).filter((ruleset) => ruleset.length > 0).length;
   counts.withErrors += Object.values(results.errors).filter((errors) => errors.length > 0).length;
@@ -125,6 +129,7 @@ function countRules({ rules: counts, translated }, { rules }, results) {
  *   `stoppedOtherwise`, those that one proxy refuses and the other drops;
  *   `reportedOfNodes`, the reported differences whose client is a node; the `rulesets`, and those `withErrors`.
  * - `flows`: how many each play opened. `translated`: how many of the second play's went through conntrack.
+ * - `cached`: how many of them began under a cached verdict, as `play` counts them.
  */
 export async function differ({ controlPlane, proxy = 'veer', flavour, mode, onRound, ...size }) {
   const rounds = generate(size);
@@ -148,6 +153,7 @@ export async function differ({ controlPlane, proxy = 'veer', flavour, mode, onRo
     },
     flows: { kubeProxy: 0, veer: 0 },
     translated: { withRules: 0, away: 0, withoutRules: 0 },
+    cached: { withRules: noFlows(), away: noFlows(), withoutRules: noFlows() },
   };
   for (const [number, round] of rounds.entries()) {
     const plays = [references[number], results[number]];

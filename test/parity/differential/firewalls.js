@@ -67,8 +67,8 @@ export class Firewalls {
   }
 
   /**
-   * Runs `observe` under a round's rules, which are there for no longer. Resolves to `{ probes, listings, errors }`:
-   * its result, and by node the rules and the errors of `veer doctor`'s firewall check.
+   * Runs `observe` under a round's rules, which are there for no longer. Resolves to its result with
+   * `listings` and `errors`: by node, the rules and the errors of `veer doctor`'s firewall check.
    */
   async under({ rulesets, away }, services, observe) {
     const { nodes } = this.#lab;
@@ -83,12 +83,12 @@ export class Firewalls {
     // Where the agents stay, the probes come first, so that they get no more time to read than is promised.
     const early = absent && (await ask());
     if (absent) await this.#sendAway(away);
-    const probes = await observe();
+    const observed = await observe();
     const errors = early || (await ask());
     await each(loaded, ({ remove }) => remove());
     if (absent) await this.#bringBack(away);
     this.#changed(rulesets);
-    return { probes, listings: byNode(loaded.map(({ listing }) => listing)), errors: byNode(errors) };
+    return { ...observed, listings: byNode(loaded.map(({ listing }) => listing)), errors: byNode(errors) };
   }
 
   /** Waits for as long as veer may take to notice the last change. */

@@ -4,6 +4,7 @@
 // `{ matches, action }` and a match `{ field, values, negated }`. A jump or goto holds the rules of its chain.
 // render-rules.js says what each field and value becomes.
 import { range } from '../concurrency.js';
+import { HALVES, SOURCE_PORTS } from '../ports.js';
 
 const sometimes = (random, oneIn) => random.int(oneIn) === 0;
 const times = (count, choice) => range(count).map(() => choice);
@@ -249,4 +250,30 @@ export function generateRules(random, round) {
     rulesets: { n1: ruleset(random, round, 5), n2: ruleset(random, round, 4), n3: ruleset(random, round, 2) },
     away: random.pick(['paused', 'killed', ...times(6, undefined)]),
   };
+}
+
+/** It names its clients and no node, since kube-proxy masquerades a flow to a port of its own choice. */
+function portRule(random, { probes }) {
+  const clients = probes
+    .map(({ client }) => client)
+    .filter((client) => client === 'ext' || PODS.includes(client));
+  const { first, last } = SOURCE_PORTS[random.pick(HALVES)];
+  return {
+    matches: [
+      { field: 'source', values: oneToThree(random, () => ({ host: random.pick(clients) ?? 'ext' })) },
+      { field: 'sourcePort', values: [{ port: `${first}-${last}` }] },
+    ],
+    action: { kind: 'drop' },
+  };
+}
+
+/** Gives half of the nodes, if they filter what they receive, a rule that stops one half of some clients' ports. */
+export function addPortRules(random, rules, round) {
+  for (const ruleset of Object.values(rules.rulesets)) {
+    const chains = ruleset.filter((base) => !isNat(base) && base.hook !== 'output');
+    if (chains.length === 0 || sometimes(random, 2)) continue;
+    const chain = random.pick(chains);
+    chain.rules.splice(random.int(chain.rules.length), 0, portRule(random, round));
+  }
+  return rules;
 }

@@ -2,8 +2,9 @@
 import { seededRandom } from '../../unit/seeded.js';
 import { range } from '../concurrency.js';
 import { FRAGMENT_BYTES } from '../fragments.js';
+import { HALVES } from '../ports.js';
 import { ORDERS } from '../renumbering.js';
-import { generateRules } from './generate-rules.js';
+import { addPortRules, generateRules } from './generate-rules.js';
 
 const SERVICES = 12;
 const MOST_ENDPOINTS = 4;
@@ -143,17 +144,25 @@ export function generate({ seed, probes, probesPerRound, rules = false }) {
   const random = seededRandom(seed);
   // A stream of their own, so that a seed's conversations do not depend on the number of probes.
   const second = seededRandom(~seed - 1);
+  // So that a seed's other rules do not depend on those about source ports.
+  const third = seededRandom(seed + 2 ** 30);
+  const withHalf = (made) => ({ ...made, half: third.pick(HALVES) });
   let services = range(SERVICES).map((place) => newService(random, `s${place}`));
   return range(Math.ceil(probes / probesPerRound)).map((round) => {
     if (round > 0) services = services.map((old, place) => changed(random, old, `s${place}-${round}`));
     const count = Math.min(probesPerRound, probes - round * probesPerRound);
     if (rules && (round + 1) % ROUNDS_PER_CYCLE !== 0) {
-      const made = { services, probes: range(count).map(() => probeForRules(random, services)) };
-      return { ...made, rules: generateRules(random, made), conversations: [], renumberings: [] };
+      const made = { services, probes: range(count).map(() => withHalf(probeForRules(random, services))) };
+      return {
+        ...made,
+        rules: addPortRules(third, generateRules(random, made), made),
+        conversations: [],
+        renumberings: [],
+      };
     }
     return {
       services,
-      probes: range(count).map(() => probe(random, services)),
+      probes: range(count).map(() => withHalf(probe(random, services))),
       conversations: range(CONVERSATIONS_PER_ROUND).map(() => conversation(second)),
       renumberings: renumberings(second),
     };

@@ -31,13 +31,17 @@ const options = new Command('npm run test:differential --')
   .opts();
 const { seed = randomInt(1e9), probes, rules, proxy, flavour, mode } = options;
 
-function summary({ mismatches, reported, kinds, outcomes, rules: ruled, flows, translated }) {
+function summary({ mismatches, reported, kinds, outcomes, rules: ruled, flows, translated, cached }) {
   const counts = Object.entries(kinds).map(([kind, count]) => `${count} ${kind}`);
   const conversations = Object.values(outcomes).reduce((sum, count) => sum + count, 0);
+  const cachedLine = (when, { all, tcp, udp }) =>
+    `${all} flows began under a cached verdict ${when}; of those in quick succession, ${tcp} TCP and ${udp} UDP`;
   const aboutRules = [
     `${ruled.rulesets} rulesets changed the answer of ${ruled.changed} of the ${ruled.probes} probes under them`,
     `flows through conntrack under ${proxy}: ${translated.withRules} with rules, ` +
       `${translated.away} with the agents away, ${translated.withoutRules} without rules`,
+    cachedLine('on a node with rules', cached.withRules),
+    `${cached.away.all} did so with the agents away`,
     `doctor reported errors for ${ruled.withErrors} rulesets, which cover ${reported.length} more differences, ` +
       `${ruled.reportedOfNodes} of them in the nodes' own flows`,
     `${ruled.stoppedOtherwise} probes were refused under one proxy and dropped under the other`,
@@ -48,6 +52,7 @@ function summary({ mismatches, reported, kinds, outcomes, rules: ruled, flows, t
     ...Object.entries(outcomes)
       .sort()
       .map(([outcome, count]) => `${count} ${outcome}`),
+    cachedLine('without rules', cached.withoutRules),
     ...(rules ? aboutRules : []),
     `${mismatches.length} of ${probes} probes and ${conversations} conversations differ`,
   ];

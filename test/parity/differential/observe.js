@@ -4,6 +4,7 @@ import { PATIENCE } from '../cluster.js';
 import { each, range } from '../concurrency.js';
 import { frontendsOf } from '../targets.js';
 import { isUsable, nodeOf } from './generate.js';
+import { openInSuccession } from './successions.js';
 
 /** By the number of backends seen, the flows after which the odds of one more are below one in ten million. */
 const FLOWS_TO_BE_SURE = [1, 24, 40, 57];
@@ -21,10 +22,19 @@ async function ownerOf(cluster, { client, family }, source, frontend) {
 }
 
 /** Opens one flow, and gives its outcome: "b1 saw c1", "refused" and so on. */
-async function openFlow(cluster, service, probe, { firstPacket = false, ...options } = {}) {
+async function openFlow(
+  cluster,
+  service,
+  probe,
+  { firstPacket = false, half = probe.half, ...options } = {},
+) {
   const { client, family, protocol } = probe;
   const { ip, port } = frontendsOf(service, cluster.lab[probe.node])[probe.frontend];
-  const flow = [cluster.lab[client], ip[family], port, { protocol, reset: true, ...options }];
+  const host = cluster.lab[client];
+  // The socket hooks pass over a bound socket, so a node's TCP chooses its own port, which no rule names.
+  const isBound = protocol === 'udp' || !cluster.lab.nodes.includes(host);
+  const sourcePort = isBound ? cluster.cacheablePort(host, half) : undefined;
+  const flow = [host, ip[family], port, { protocol, reset: true, sourcePort, ...options }];
   const result = await (firstPacket ? probeFirstPacket(cluster, ...flow) : cluster.probe(...flow));
   if (!result.backend) return result;
   const peer = result.peer === ip[family] && result.peerPort === port ? '' : ` from ${result.peer}`;
@@ -96,3 +106,24 @@ export const observeUnderRules = (cluster, present, probes, unruled, references)
   each(probes, (probe, index) =>
     sampleUnderRules(cluster, present[probe.service], probe, unruled[index], references?.[index].answer),
   );
+
+/**
+ * Adds to each probe's result what its flows meet in quick succession, if they have a backend when no rule is loaded.
+ * Gives `{ probes, cached }`. Flows under rules come with `unruled`, and `nodes` are those whose cached flows count.
+ */
+export async function observeCached(cluster, present, probes, results, { unruled, nodes } = {}) {
+  const successions = probes.flatMap((probe, index) => {
+    const { service, wanted } = present[probe.service];
+    const outcome = unruled?.[index] ?? results[index].answer[0];
+    const open = (half) => openFlow(cluster, service, probe, { half, firstPacket: Boolean(unruled) });
+    return isAnswered(outcome) ? { index, probe, backends: mostBackends(wanted, probe, outcome), open } : [];
+  });
+  const { outcomes, cached } = await openInSuccession(cluster, successions, nodes);
+  const merged = [...results];
+  for (const [at, { index }] of successions.entries()) {
+    const { answer, flows } = results[index];
+    const all = [...new Set([...answer, ...outcomes[at]])].sort();
+    merged[index] = { ...results[index], answer: all, flows: flows + 2 * outcomes[at].length };
+  }
+  return { probes: merged, cached };
+}

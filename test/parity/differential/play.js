@@ -1,9 +1,10 @@
 // Plays generated rounds under one proxy and writes down what each probe meets.
 import { objects } from '../../lab/index.js';
 import { combinations, each } from '../concurrency.js';
+import { cachesVerdicts } from '../modes.js';
 import { Conversations } from './conversations.js';
 import { Firewalls } from './firewalls.js';
-import { glance, observe, observeUnderRules } from './observe.js';
+import { glance, observe, observeCached, observeUnderRules } from './observe.js';
 
 const SKIP_LABEL = 'service.kubernetes.io/service-proxy-name';
 
@@ -65,6 +66,8 @@ async function apply(lab, present, wanted) {
  * Gives each round's `{ probes, conversations, translated }`: `{ answer, flows }` for each probe, each conversation's
  * outcome, and the number of flows that conntrack translated. A round with rules has `listings` and `errors` too, and
  * `unruled`, the outcome of one flow of each probe before the rules came in the first play.
+ * `cached` counts the flows that began under a cached verdict, in a round with rules only on the nodes that have some:
+ * `all`, and of those in quick succession `tcp` and `udp`.
  * `references` is the result of an earlier play.
  */
 export async function play(cluster, rounds, { references, onRound }) {
@@ -77,20 +80,35 @@ export async function play(cluster, rounds, { references, onRound }) {
     await cluster.settled();
   }
 
+  /** With the agents away there is no lease, so a succession would be like any other flows. */
+  const alsoCached = (round, probes, options) =>
+    cachesVerdicts(cluster.setting) && !round.rules?.away
+      ? observeCached(cluster, present, round.probes, probes, options)
+      : { probes };
+
   async function withConversations(round, reference) {
     await firewalls.read();
+    const before = cluster.untrackedFlows();
     // The changes and the probes fill the silence that the conversations need.
     const finish = await conversations.begin(round);
     await changeServices(round);
-    const probes = await observe(cluster, present, round.probes, reference?.probes);
-    return { probes, conversations: await finish() };
+    const sampled = await observe(cluster, present, round.probes, reference?.probes);
+    const { probes, cached } = await alsoCached(round, sampled);
+    const outcomes = await finish();
+    return { probes, conversations: outcomes, cached: { ...cached, all: cluster.untrackedFlows() - before } };
   }
 
   async function withRules(round, reference) {
     await changeServices(round);
     const unruled = reference?.unruled ?? (await glance(cluster, present, round.probes));
     const services = present.map(({ service }) => service);
-    const probe = () => observeUnderRules(cluster, present, round.probes, unruled, reference?.probes);
+    const nodes = cluster.lab.nodes.filter(({ name }) => round.rules.rulesets[name].length > 0);
+    async function probe() {
+      const before = cluster.untrackedFlows(nodes);
+      const sampled = await observeUnderRules(cluster, present, round.probes, unruled, reference?.probes);
+      const { probes, cached } = await alsoCached(round, sampled, { unruled, nodes });
+      return { probes, cached: { ...cached, all: cluster.untrackedFlows(nodes) - before } };
+    }
     return { ...(await firewalls.under(round.rules, services, probe)), unruled, conversations: [] };
   }
 

@@ -91,6 +91,7 @@ class NftablesRenderer extends Renderer {
       originalDestination: `ct original ${ip} daddr`,
       replySource: `ct reply ${ip} saddr`,
       port: `${PORTED} th dport`,
+      sourcePort: `${PORTED} th sport`,
       originalPort: `${PORTED} ct original proto-dst`,
     }[field];
   }
@@ -194,6 +195,7 @@ class IptablesRenderer extends Renderer {
     if (field === 'local') return `-m addrtype ${not}--dst-type LOCAL`;
     const members = this.values(match, family);
     if (field === 'port') return `-m multiport ${not}--dports ${String(members).replace('-', ':')}`;
+    if (field === 'sourcePort') return `-m multiport ${not}--sports ${String(members).replace('-', ':')}`;
     if (CONNTRACK_OPTIONS[field]) return `-m conntrack ${not}${CONNTRACK_OPTIONS[field]} ${members[0]}`;
     if (members.length === 1) return `${not}-${field[0]} ${members[0]}`;
     const name = `${this.newName()}-v${family}`;
@@ -215,7 +217,11 @@ class IptablesRenderer extends Renderer {
   /** The protocols that a rule must be written for, one by one. */
   #protocols({ matches, action }) {
     const named = matches.find(({ field }) => field === 'protocol');
-    if (!named && action.kind !== 'reset' && !matches.some(({ field }) => field === 'port'))
+    if (
+      !named &&
+      action.kind !== 'reset' &&
+      !matches.some(({ field }) => field === 'port' || field === 'sourcePort')
+    )
       return [undefined];
     return PROTOCOLS.filter((protocol) => action.kind !== 'reset' || protocol === 'tcp').filter(
       (protocol) => !named || (protocol === named.values[0]) !== Boolean(named.negated),
