@@ -7,10 +7,10 @@ import { AFTER_LOADING, privilegesOfThreads } from '../lab/capabilities.js';
 import { outcomeOf } from '../lab/client.js';
 import { assertPaths } from '../lab/paths.js';
 import { exec } from '../lab/process.js';
-import { untrackedFlows } from '../lab/shortcuts.js';
+import { untrackedFlows, OUTLAST_MS } from '../lab/shortcuts.js';
 import { releasedVeer } from '../lab/tools.js';
 import { until } from '../lab/wait.js';
-import { assertNothingInvalid, denyByDefault, OUTLAST_MS } from '../shortcuts/strict.js';
+import { assertNothingInvalid, denyByDefault } from '../shortcuts/strict.js';
 import { buildStar, CONFINED, pathsTo, PROTOCOLS, TIMEOUT, WITHOUT_SYS_ADMIN } from './star.js';
 
 /** Each comes before those that it depends on. */

@@ -6,6 +6,8 @@ import { Event } from '../../dist/dataplane/layout.generated.js';
 import { until } from './wait.js';
 
 export const CHUNK = 100_000;
+/** Longer than any hop lasts. */
+export const OUTLAST_MS = 260;
 
 export const eventCount = (node, event) => node.metric('veer_events_total', { event });
 

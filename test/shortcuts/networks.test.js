@@ -6,10 +6,10 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { conntrackEntryOf } from '../firewall/inspect.js';
 import { startControlPlane } from '../lab/control-plane.js';
 import { startLab } from '../lab/index.js';
-import { CHUNK, connectUntracked, eventCount, exchange, speedUp } from '../lab/shortcuts.js';
+import { CHUNK, connectUntracked, eventCount, exchange, speedUp, OUTLAST_MS } from '../lab/shortcuts.js';
 import { until } from '../lab/wait.js';
 import { combinations, each } from '../parity/concurrency.js';
-import { assertNothingInvalid, denyByDefault, OUTLAST_MS } from './strict.js';
+import { assertNothingInvalid, denyByDefault } from './strict.js';
 
 let controlPlane;
 before(async () => (controlPlane = await startControlPlane()));

@@ -2,9 +2,6 @@
 import assert from 'node:assert/strict';
 import { BACKEND_PORT } from '../lab/index.js';
 
-/** Longer than any hop lasts. */
-export const OUTLAST_MS = 260;
-
 const RULES = `table inet strict
 delete table inet strict
 table inet strict {

@@ -8,10 +8,10 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { conntrack, EVERY_KIND, inLab, load, nft, SILENCE, whileAway } from '../firewall/host-table.js';
 import { conntrackEntries, conntrackEntryOf } from '../firewall/inspect.js';
 import { BACKEND_PORT, exec, REPOSITORY, SCRATCH, until } from '../lab/index.js';
-import { connectUntracked, eventCount, exchange, untrackedFlows } from '../lab/shortcuts.js';
+import { connectUntracked, eventCount, exchange, untrackedFlows, OUTLAST_MS } from '../lab/shortcuts.js';
 import { udpSocket } from '../lab/sockets.js';
 import { each } from '../parity/concurrency.js';
-import { assertNothingInvalid, denyByDefault, OUTLAST_MS } from './strict.js';
+import { assertNothingInvalid, denyByDefault } from './strict.js';
 
 inLab('untracked flows, under default deny', { offload: false, nodeCount: 2 }, (it) => {
   const stateOf = async ({ first }) => (await conntrackEntryOf(it.n1, it.c1, first))?.state;

@@ -1,7 +1,9 @@
 // Rules that look at a Service's frontend, or at what happens before translation.
 import assert from 'node:assert/strict';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { BACKEND_PORT, outcomeOf } from '../../lab/index.js';
 import { sendRaw } from '../../lab/raw.js';
+import { OUTLAST_MS } from '../../lab/shortcuts.js';
 import { combinations, each } from '../concurrency.js';
 import { everydayTraffic } from '../everyday.js';
 import { chain, forFamilies, PORTS } from '../rules.js';
@@ -364,6 +366,9 @@ export const behaviours = [
         ])
         .slice(0, -1);
       const [spared, doomed] = await Promise.all([t.hold(paths), t.hold(paths)]);
+      // A UDP flow under a cached verdict is open only once it has gone on (see "One UDP exchange" in differences.md).
+      await sleep(OUTLAST_MS);
+      await each(spared, (flow) => flow.check({ timeout: 10_000 }));
       const ports = doomed.map(({ first }) => first.localPort);
       const frontends = `{ 80, ${services.map(({ nodePort }) => nodePort)} }`;
       const sources = (ip, family) => `${ip} saddr { ${c1.ip[family]}, ${ext.ip[family]} }`;
