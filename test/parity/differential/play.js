@@ -1,4 +1,5 @@
 // Plays generated rounds under one proxy and writes down what each probe meets.
+import assert from 'node:assert/strict';
 import { objects } from '../../lab/index.js';
 import { combinations, each } from '../concurrency.js';
 import { cachesVerdicts } from '../modes.js';
@@ -115,6 +116,9 @@ export async function play(cluster, rounds, { references, onRound }) {
   const observations = [];
   for (const [number, round] of rounds.entries()) {
     const observed = await (round.rules ? withRules : withConversations)(round, references?.[number]);
+    // The lab waits for no proxy that has exited, and its old state would show only as differences.
+    for (const { name, proxy } of cluster.lab.nodes)
+      assert.ok(proxy.running, `the proxy of ${name} exited in round ${number + 1}:\n${proxy.logs}`);
     observations.push({ ...observed, translated: await firewalls.countTranslated() });
     onRound?.(cluster.setting.proxy, number + 1, rounds.length);
   }
