@@ -57,7 +57,7 @@ interface Attached {
 /** Follows the node's devices and addresses, and once attached keeps their hooks and map entries current. */
 export class NodeNetwork {
   readonly repairs: Repairs = { hook: 0, device: 0, netlink: 0 };
-  /** Rises whenever a device or its entry may have changed. */
+  /** Rises whenever a device, its entry or an address may have changed. */
   changes = 0;
   readonly #options: NodeNetworkOptions;
   readonly #view: NetworkView;
@@ -91,8 +91,11 @@ export class NodeNetwork {
       onAddress: (address) => {
         if (this.#attached) this.#changedAddresses.add(address);
         this.#addressesUnannounced = true;
+        // At once, since a rule about the address may be read before its device has been dealt with.
+        this.changes++;
       },
       onLocalRange: (range) => {
+        this.changes++;
         if (this.#attached) this.#changedRanges.add(range);
         this.#wake();
       },

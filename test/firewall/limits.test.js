@@ -54,9 +54,12 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
   test("a rule about the node's second address holds for the flows from it", async (t) => {
     const { n1, b1, far } = it;
     const source = '10.0.1.77';
-    await n1.configure(`address add ${source}/32 dev lo`);
     t.after(() => n1.configure(`address delete ${source}/32 dev lo`));
-    await load(n1, chain('output', [`ip saddr ${source} ip daddr ${b1.ip[4]} drop`]));
+    // The agent hears of both at once.
+    await n1.proxy.whilePaused(async () => {
+      await n1.configure(`address add ${source}/32 dev lo`);
+      await load(n1, chain('output', [`ip saddr ${source} ip daddr ${b1.ip[4]} drop`]));
+    });
     await n1.rulesRead();
     for (const protocol of ['tcp', 'udp'])
       assert.equal(await n1.probe(far.clusterIP[4], 80, { protocol, source, ...SILENCE }), 'dropped');
