@@ -107,14 +107,15 @@ inLab('untracked flows, under default deny', { offload: false, nodeCount: 2 }, (
   });
 
   test('it outlasts a ban of new connections, until its entry is deleted', async (t) => {
-    const [connection] = await bothEnds();
+    const [connection, server] = await bothEnds();
     await nft(it.n1, `add element inet strict banned { ${it.c1.ip[4]} }`);
     t.after(() => denyByDefault(it.n1));
     await until('it has its entry', () => stateOf(connection), { timeout: 3000 });
     await exchange(connection, 100);
     await conntrack(it.n1, `-D -p tcp --sport ${connection.first.localPort}`);
     assert.equal(await connection.check({ timeout: 400 }), 'dropped');
-    await connection.close({ reset: true });
+    // No reset gets through, and an end that stayed open would retransmit into the next tests' count of INVALID.
+    await Promise.all([connection.close({ reset: true }), once(server.resetAndDestroy(), 'close')]);
   });
 
   test('a banned UDP client is judged as new, since it had no entry to delete', async (t) => {
