@@ -149,6 +149,7 @@ export class Agent {
       memory: this.budget.status(),
       usesConntrack: loaded.usesConntrack,
       stalenessSeconds: cluster.stalenessSeconds(),
+      backlogSeconds: this.reconciler.queued.waitedMs / 1000,
       devices: network.status(),
       socketHooks: network.socketHooks(),
       tables: byTable((table) => ({ used: tables.used[table], size: tables.sizes[table] })),

@@ -166,6 +166,10 @@ export class Reconciler {
     return this.#context;
   }
 
+  get queued(): Queued {
+    return this.#backlog.summary();
+  }
+
   names(): string[] {
     return [...this.#tracked.keys()];
   }
@@ -289,7 +293,7 @@ export class Reconciler {
       this.#retryWhereThereIsRoom();
       this.#throttle.prune();
       const isLast = !this.#everythingIsDirty && this.#dirty.size === 0 && this.#backlog.isEmpty;
-      const moreQueued = isLast ? undefined : this.#backlog.summary();
+      const moreQueued = isLast ? undefined : this.queued;
       this.#listener.batchDone({ scope, seconds: (performance.now() - started) / 1000, moreQueued });
       if (scope === 'full') await tables.trim();
     }

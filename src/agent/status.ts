@@ -20,6 +20,8 @@ export interface Status {
   readonly memory: BudgetStatus;
   readonly usesConntrack: boolean;
   readonly stalenessSeconds: Readonly<Record<string, number>>;
+  /** The age of the oldest change that has been received and not yet taken up. */
+  readonly backlogSeconds: number;
   readonly devices: readonly DeviceStatus[];
   readonly socketHooks: boolean;
   readonly tables: Readonly<Record<Table, { used: number; size: number }>>;

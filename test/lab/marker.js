@@ -30,6 +30,7 @@ export class Marker {
     const turn = this.#current.then(async () => {
       // A proxy may serve the marker in the middle of a sync. The second change follows the end of that sync.
       await this.#advance(nodes, timeout);
+      await Promise.all(nodes.map((node) => node.backlogTaken()));
       await this.#advance(nodes, timeout);
     });
     this.#current = turn.catch(() => {});

@@ -3,6 +3,7 @@ import { join } from 'node:path';
 import { askAgent } from '../../dist/agent/control.js';
 import { openPinned } from '../../dist/dataplane/dataplane.js';
 import { leaseHolds } from '../../dist/dataplane/firewall-map.js';
+import { viewAgent } from '../../dist/inspect/watch/agent-view.js';
 import { CLUSTER_CIDR, inFamilies, NODE_NETWORK, podNetwork } from './addresses.js';
 import { FLAVOURS } from './flavours.js';
 import { Host } from './host.js';
@@ -75,6 +76,17 @@ export class Node extends Host {
     } finally {
       pinned.close();
     }
+  }
+
+  /** Waits until veer has taken up every change that it has received. A Service may rest between its writes. */
+  async backlogTaken() {
+    if (this.proxyKind !== 'veer') return;
+    const since = performance.now();
+    await this.proxy.until(`${this.name} to take up its backlog`, async () => {
+      const waited = (performance.now() - since) / 1000;
+      const { backlogSeconds = 0 } = await this.within(() => viewAgent(this.pinDir));
+      return backlogSeconds <= waited;
+    });
   }
 
   /** Waits until a running veer has hooked a new pod's veth. Until then, the pod's flows go through conntrack. */

@@ -139,8 +139,10 @@ for (const gapMs of [10, 50]) {
 test('the last update of a roll does not wait for the end of the rest', async () => {
   const node = await Node.start();
   await node.rollUntilResting();
+  assert.ok(node.reconciler.queued.waitedMs > 0);
   await node.pass(25);
   assert.ok(node.isCurrent('big'));
+  assert.equal(node.reconciler.queued.waitedMs, 0);
   assert.equal(node.clock.timers.size, 0);
 });
 
