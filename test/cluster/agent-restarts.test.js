@@ -164,6 +164,7 @@ test('a second agent and a cleanup refuse to run beside the first', () =>
 test('the status is told to root and to nobody else', async () => {
   const status = await n1.within(() => askAgent(n1.pinDir, { command: 'status' }));
   assert.deepEqual([status.nodeName, status.unready, status.limits.maxFlows], ['n1', [], 50_000]);
+  assert.ok(status.backlogSeconds >= 0);
   assert.ok(status.devices.some(({ name, tc }) => name === n1.uplink && tc === 'tcx'));
   await assert.rejects(
     n1.within(() => askAgent(n1.pinDir, { command: 'toString' })),

@@ -84,6 +84,7 @@ export class Node extends Host {
     const since = performance.now();
     await this.proxy.until(`${this.name} to take up its backlog`, async () => {
       const waited = (performance.now() - since) / 1000;
+      // A released agent does not tell, and none of its Services rests.
       const { backlogSeconds = 0 } = await this.within(() => viewAgent(this.pinDir));
       return backlogSeconds <= waited;
     });
