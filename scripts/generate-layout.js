@@ -7,7 +7,7 @@ import { format, resolveConfig } from 'prettier';
 import { bpfCompiler, renderLayout } from './lib/layout.js';
 
 const HEADERS = join(import.meta.dirname, '../bpf/layout');
-const OUTPUT = join(import.meta.dirname, '../src/dataplane/layout.generated.ts');
+const OUTPUT = join(import.meta.dirname, '../src/layout/layout.generated.ts');
 
 const { check } = parseArgs({ options: { check: { type: 'boolean' } } }).values;
 const headers = readdirSync(HEADERS)
@@ -25,7 +25,7 @@ const source = await format(
 
 if (!existsSync(OUTPUT) || readFileSync(OUTPUT, 'utf8') !== source) {
   if (check) {
-    console.error('src/dataplane/layout.generated.ts is stale; run "npm run build" and commit it');
+    console.error('src/layout/layout.generated.ts is stale; run "npm run build" and commit it');
     process.exit(1);
   }
   writeFileSync(OUTPUT, source);

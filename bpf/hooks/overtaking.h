@@ -2,7 +2,7 @@
 //
 // The kernel cannot reorder a chain, so for a moment the hook has two places, and each packet must meet it
 // exactly once. Both places hold a small program that calls the hook: the one behind does so only if the one
-// in front has not. src/node/hooks/overtaking.ts has the steps.
+// in front has not. src/node/hooks/move-to-front.ts has the steps.
 #pragma once
 
 #include <linux/bpf.h>

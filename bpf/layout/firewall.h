@@ -1,4 +1,4 @@
-// What the agent has learnt from the node's netfilter rules (see src/node/firewall/reading.ts).
+// What the agent has learnt from the node's netfilter rules (see src/node/firewall/analyse.ts).
 #pragma once
 
 #include "address.h"

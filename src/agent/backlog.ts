@@ -1,7 +1,7 @@
 // The changes that the reconciler has received and not yet taken up. Those of a resting Service outlast other
 // Services' batches, so the end of a batch does not tell health and metrics that all is applied.
 
-import type { ChangeKind, PendingChanges } from '../health/metrics.js';
+import type { ChangeKind, PendingChanges } from '../metrics/metrics.js';
 
 export interface Queued extends PendingChanges {
   /** Whether a change that came at this `performance.now()` is among them. */

@@ -12,12 +12,12 @@ import {
   writeReading,
   type StoredReading,
 } from '../dataplane/firewall-map.js';
-import { Demand, ReadingFlag, ReadingSize } from '../dataplane/layout.generated.js';
-import { familiesOf, nodeFactsOf, type NodeFacts } from '../node/firewall/node-facts.js';
+import { Demand, ReadingFlag, ReadingSize } from '../layout/layout.generated.js';
+import { familiesOf, nodeFactsOf, type NodeFacts } from '../node/firewall/node-context.js';
 import { addOwnTable, removeOwnTable } from '../node/firewall/own-table.js';
 import { RuleWatcher } from '../node/firewall/read/watcher.js';
-import type { Demanded } from '../node/firewall/inquiry.js';
-import { readNat, type Reading } from '../node/firewall/reading.js';
+import type { Demanded } from '../node/firewall/analysis.js';
+import { readNat, type Reading } from '../node/firewall/analyse.js';
 import { isPossible, planRegions } from '../node/firewall/regions.js';
 import { OWN_TABLE, type Ruleset } from '../node/firewall/rules.js';
 import type { Pace } from '../node/firewall/walk.js';
@@ -26,7 +26,7 @@ import { FAMILIES, type Family } from '../support/address.js';
 import { messageOf } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
 import { pauseIfDue } from '../support/pacing.js';
-import { ReadingQueue, type QueuedReading } from './reading-queue.js';
+import { ReadingQueue, type QueuedReading } from './analysis-queue.js';
 
 const LEASE_MS = 500;
 const RENEWAL_MS = 100;

@@ -2,9 +2,9 @@
 // A request that gets no answer is made again with the connection's next packet.
 
 import type { Dataplane } from '../dataplane/dataplane.js';
-import { flowName, handover } from '../dataplane/layout.generated.js';
+import { flowName, handover } from '../layout/layout.generated.js';
 import { addon } from '../native/addon.js';
-import { handOver } from '../node/conntrack-handover.js';
+import { handOver } from '../node/conntrack/handover.js';
 import { Channel } from '../node/netlink/channel.js';
 import { NETLINK_NETFILTER } from '../node/netlink/message.js';
 import { codeOf, messageOf } from '../support/errors.js';

@@ -3,7 +3,7 @@
 import type { Conflict } from '../compile/frontend-claims.js';
 import { fullNameOf } from '../compile/ids.js';
 import { readRow } from '../compile/rows.js';
-import { frontend, FrontendKind } from '../dataplane/layout.generated.js';
+import { frontend, FrontendKind } from '../layout/layout.generated.js';
 import type { Subject } from '../kube/events.js';
 import { MAX_PROBLEMS_PER_REASON, moreProblems } from '../model/problems.js';
 import { formatHostPort } from '../support/address.js';

@@ -9,8 +9,8 @@ import { usesTcx } from '../node/hooks/tcx.js';
 import type { Logger } from '../support/log.js';
 import { Budget, memoryLimit } from './budget.js';
 import { keepHeapSmall } from './heap.js';
-import { lockPinDir } from './lock.js';
-import { AGENT_CAPABILITIES, requireCapabilities, requireLastingBpffs } from './preflight.js';
+import { lockPinDir } from '../control/lock.js';
+import { AGENT_CAPABILITIES, requireCapabilities, requireLastingBpffs } from '../control/preflight.js';
 
 /** Serves Services until the process ends. It rejects when the node cannot be served. */
 export async function runAgent(settings: Settings, log: Logger): Promise<void> {

@@ -5,7 +5,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { readEvent } from '../dataplane/counters.js';
 import type { Dataplane } from '../dataplane/dataplane.js';
 import { finishWalk } from '../dataplane/flow-walk.js';
-import { Event, SweepChore } from '../dataplane/layout.generated.js';
+import { Event, SweepChore } from '../layout/layout.generated.js';
 
 const INTERVAL_MS = 1000;
 /** After a sweep the next waits so many times as long, which bounds their share of a core in a large table. */

@@ -2,7 +2,7 @@
 import { CommanderError } from 'commander';
 import { codeOf } from '../support/errors.js';
 import { describeFailure } from './failure.js';
-import { withDashes } from './options.js';
+import { withDashes } from './commands/options.js';
 import { createProgram } from './program.js';
 
 const EXIT_FAILURE = 1;

@@ -1,17 +1,17 @@
 import { Command, Help } from 'commander';
 import { packageVersion } from '../support/version.js';
-import { addCleanupCommand } from './cleanup.js';
-import { addMountBpffsCommand } from './mount-bpffs.js';
-import { addDrainCommand } from './drain.js';
-import { addDoctorCommand } from './doctor.js';
-import { addExplainCommand } from './explain.js';
-import { examples } from './options.js';
-import { addFlowsCommand } from './flows.js';
-import { addRunCommand } from './run.js';
-import { addServicesCommand } from './services.js';
-import { addStatusCommand } from './status.js';
-import { addTopCommand } from './top.js';
-import { addTraceCommand } from './trace.js';
+import { addCleanupCommand } from './commands/cleanup.js';
+import { addMountBpffsCommand } from './commands/mount-bpffs.js';
+import { addDrainCommand } from './commands/drain.js';
+import { addDoctorCommand } from './commands/doctor.js';
+import { addExplainCommand } from './commands/explain.js';
+import { examples } from './commands/options.js';
+import { addFlowsCommand } from './commands/flows.js';
+import { addRunCommand } from './commands/run.js';
+import { addServicesCommand } from './commands/services.js';
+import { addStatusCommand } from './commands/status.js';
+import { addTopCommand } from './commands/top.js';
+import { addTraceCommand } from './commands/trace.js';
 
 /** A command's file only declares it, and imports its code when it runs, so that each loads only what it needs. */
 const COMMANDS = [

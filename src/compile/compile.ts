@@ -1,7 +1,7 @@
 // From a Service's plan to its map entries.
 
-import * as layout from '../dataplane/layout.generated.js';
-import { BackendFlag, FrontendFlag, FrontendKind, RangesId } from '../dataplane/layout.generated.js';
+import * as layout from '../layout/layout.generated.js';
+import { BackendFlag, FrontendFlag, FrontendKind, RangesId } from '../layout/layout.generated.js';
 import type { Protocol } from '../kube/records.js';
 import type { Balancing } from '../model/balancing.js';
 import { DEFAULT_WEIGHT } from '../model/weights.js';

@@ -1,6 +1,6 @@
 // Which Service's row each frontend gets, when several ask for one.
 
-import { frontend, frontendKey, FrontendKind } from '../dataplane/layout.generated.js';
+import { frontend, frontendKey, FrontendKind } from '../layout/layout.generated.js';
 import { compareClaims } from '../model/claims.js';
 import type { Claim } from '../model/plan.js';
 import { ADDRESS_BYTES } from '../support/address.js';

@@ -2,7 +2,7 @@
 // on nothing but its address and port, and they take turns to claim their next free one.
 
 import { hash } from 'node:crypto';
-import { Maglev, maglevRow } from '../dataplane/layout.generated.js';
+import { Maglev, maglevRow } from '../layout/layout.generated.js';
 import type { Backend } from '../model/plan.js';
 import { DEFAULT_WEIGHT } from '../model/weights.js';
 import { rowOf, type Row } from './rows.js';

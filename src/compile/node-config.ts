@@ -2,7 +2,7 @@
 
 import ipaddr from 'ipaddr.js';
 import type { Settings } from '../config/settings.js';
-import { ConfigFlag, PodDetection, type Config, type PodRange } from '../dataplane/layout.generated.js';
+import { ConfigFlag, PodDetection, type Config, type PodRange } from '../layout/layout.generated.js';
 import type { NodeRecord } from '../kube/records.js';
 import { familyOf, parseCidr, type Cidr, type Family } from '../support/address.js';
 import { mappedPrefixLength } from './compile.js';

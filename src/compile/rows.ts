@@ -1,5 +1,5 @@
-import type { Codec, Sparse } from '../dataplane/layout-codec.js';
-import * as layout from '../dataplane/layout.generated.js';
+import type { Codec, Sparse } from '../layout/codec.js';
+import * as layout from '../layout/layout.generated.js';
 
 /** One map entry, a character to a byte: its key, then the rest. Strings compare and hash by content. */
 export type Row = string;

@@ -1,5 +1,5 @@
 import type { BpfMap } from '../native/addon.js';
-import { config, type Config } from './layout.generated.js';
+import { config, type Config } from '../layout/layout.generated.js';
 import { FIRST_SLOT } from './pins.js';
 
 const LAST_EPOCH = 0xffff_ffff;

@@ -3,7 +3,7 @@
 import type { BpfMap } from '../native/addon.js';
 import { scanMap } from '../native/scan.js';
 import { pauseIfDue } from '../support/pacing.js';
-import { affinity, member, memberSightings, service } from './layout.generated.js';
+import { affinity, member, memberSightings, service } from '../layout/layout.generated.js';
 import { COUNTERS, visitEntries } from './service-counters.js';
 
 /** By key, the programs' part of each value at the time of the copy. Parts that were all zero are left out. */

@@ -1,5 +1,5 @@
 import type { Dataplane } from './dataplane.js';
-import { DropReason, Event } from './layout.generated.js';
+import { DropReason, Event } from '../layout/layout.generated.js';
 import type { BpfMap } from '../native/addon.js';
 
 export function slotKey(slot: number): Buffer {

@@ -2,7 +2,7 @@ import type { Table } from '../compile/rows.js';
 import type { BpfMap, BpfProgram, Handle } from '../native/addon.js';
 import { codeOf, OperatorError } from '../support/errors.js';
 import { readConfig } from './config-map.js';
-import { LAYOUT, requireKnownVersion } from './layout-version.js';
+import { LAYOUT, requireKnownVersion } from '../layout/version.js';
 import { Pins } from './pins.js';
 import { isInSlot, isResizable, RESIZABLE, type Resizable } from './resizable-maps.js';
 import { limitOf } from './sizes.js';

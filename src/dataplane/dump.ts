@@ -2,7 +2,7 @@
 
 import { addressBytesOf, isMarker, isOuter } from '../compile/frontend-claims.js';
 import { detached, ID_BYTES, idAt, idBytesOf, type Entries, type Row, type Table } from '../compile/rows.js';
-import * as layout from './layout.generated.js';
+import * as layout from '../layout/layout.generated.js';
 import type { RowMap } from './row-map.js';
 import { EMPTY_LIST, RowStore } from './row-store.js';
 import { nameIn } from './service-counters.js';

@@ -11,7 +11,7 @@ import {
   regionReason,
   type FirewallLease,
   type Region,
-} from './layout.generated.js';
+} from '../layout/layout.generated.js';
 import { FIRST_SLOT } from './pins.js';
 
 type Maps = Pick<Dataplane, 'map'>;

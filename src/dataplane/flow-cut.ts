@@ -4,7 +4,7 @@ import type { Dataplane } from './dataplane.js';
 import { isClosed, scanFlows } from './flow-rows.js';
 import { readTimeouts } from './flow-tables.js';
 import { frameOf } from './flow-walk.js';
-import { flow, flowName, FlowPath, Side, type Flow } from './layout.generated.js';
+import { flow, flowName, FlowPath, Side, type Flow } from '../layout/layout.generated.js';
 
 /** Given a Service's id, a test of its backends; undefined for a Service that has none overdue. */
 export type Overdue = (serviceId: bigint) => ((address: string, port: number) => boolean) | undefined;

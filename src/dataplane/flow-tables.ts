@@ -12,7 +12,7 @@ import type { Logger } from '../support/log.js';
 import type { Dataplane } from './dataplane.js';
 import { timeoutsOf, type IdleTimeouts } from './flow-timeouts.js';
 import { finishWalk } from './flow-walk.js';
-import { flowConfig, flowTableSizes, PageSize, type FlowConfig } from './layout.generated.js';
+import { flowConfig, flowTableSizes, PageSize, type FlowConfig } from '../layout/layout.generated.js';
 import { FIRST_SLOT, type Pins } from './pins.js';
 
 const PREVIOUS_SLOT = 'previous_flow_table';

@@ -1,4 +1,4 @@
-import { FlowPhase, type Config } from './layout.generated.js';
+import { FlowPhase, type Config } from '../layout/layout.generated.js';
 
 export type IdleTimeouts = Pick<Config, 'tcpIdleSeconds' | 'udpIdleSeconds'>;
 

@@ -3,7 +3,7 @@
 import type { BpfProgram } from '../native/addon.js';
 import { pauseIfDue } from '../support/pacing.js';
 import type { Dataplane } from './dataplane.js';
-import { flowWalk, type FlowWalk } from './layout.generated.js';
+import { flowWalk, type FlowWalk } from '../layout/layout.generated.js';
 
 export interface FlowUsage {
   /** Closed flows do not count: their places are anyone's. */

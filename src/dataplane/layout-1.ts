@@ -10,7 +10,7 @@ import { slotKey } from './counters.js';
 import type { Dataplane } from './dataplane.js';
 import { mapSeconds } from './flow-rows.js';
 import { frameOf } from './flow-walk.js';
-import { flowKey, Hooks } from './layout.generated.js';
+import { flowKey, Hooks } from '../layout/layout.generated.js';
 import { FIRST_SLOT, type Pins } from './pins.js';
 
 /** The array through which programs reach the old tables. It is unpinned last, so it says that some may be left. */

@@ -3,15 +3,15 @@
 import { release } from 'node:os';
 import { fileURLToPath } from 'node:url';
 import { addon, isNativeError, type BpfMap, type BpfObject, type MapDefinition } from '../native/addon.js';
-import { loadConntrackModules } from '../node/conntrack-modules.js';
+import { loadConntrackModules } from '../node/conntrack/modules.js';
 import { codeOf, messageOf, OperatorError } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
 import { readConfig } from './config-map.js';
 import type { Dataplane } from './dataplane.js';
 import { findFlowTables, FLOW_TABLE_MAPS, prepareObject, type FlowTables } from './flow-tables.js';
 import { LAYOUT_1_SLOTS } from './layout-1.js';
-import { requireKnownVersion } from './layout-version.js';
-import { Hooks } from './layout.generated.js';
+import { requireKnownVersion } from '../layout/version.js';
+import { Hooks } from '../layout/layout.generated.js';
 import { Pins } from './pins.js';
 import { definitionOf, isResizable, RESIZABLE_NAMES, ResizableMaps } from './resizable-maps.js';
 import { capacityFor, limitOf, type Limits } from './sizes.js';

@@ -5,7 +5,7 @@
 
 import { addon, type BpfMap, type MapDefinition } from '../native/addon.js';
 import { copyEntries, mergeLateWrites, type Snapshot } from './copy.js';
-import * as layout from './layout.generated.js';
+import * as layout from '../layout/layout.generated.js';
 import { FIRST_SLOT, type Pins } from './pins.js';
 import { capacityFor, GROWTH_FACTOR, limitOf, type Limits } from './sizes.js';
 

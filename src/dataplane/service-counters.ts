@@ -6,7 +6,7 @@ import type { BpfMap } from '../native/addon.js';
 import { scanMap } from '../native/scan.js';
 import type { Family } from '../support/address.js';
 import type { Dataplane } from './dataplane.js';
-import { frontend, FrontendFlag, member, memberSightings, service } from './layout.generated.js';
+import { frontend, FrontendFlag, member, memberSightings, service } from '../layout/layout.generated.js';
 
 export const COUNTERS = [
   'connections',

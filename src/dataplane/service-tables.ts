@@ -6,7 +6,7 @@ import { pauseIfDue } from '../support/pacing.js';
 import type { BpfMap } from '../native/addon.js';
 import { diffRows, diffSets, type Diff } from './diff.js';
 import { dumpTables } from './dump.js';
-import { frontend } from './layout.generated.js';
+import { frontend } from '../layout/layout.generated.js';
 import { isResizable, RESIZABLE_NAMES, type Resizable, type ResizableMaps } from './resizable-maps.js';
 import { RowMap } from './row-map.js';
 

@@ -2,8 +2,8 @@
 
 import { byTable, TABLE_NAMES, type Table } from '../compile/rows.js';
 import { readConfig } from './config-map.js';
-import { service } from './layout.generated.js';
-import { LAYOUT } from './layout-version.js';
+import { service } from '../layout/layout.generated.js';
+import { LAYOUT } from '../layout/version.js';
 import { Pins } from './pins.js';
 import { countEntries } from './row-map.js';
 import { nameIn, visitEntries } from './service-counters.js';

@@ -1,22 +1,22 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { Settings } from '../config/settings.js';
 import type { MapName } from '../dataplane/dataplane.js';
-import { DeviceFlag } from '../dataplane/layout.generated.js';
+import { DeviceFlag } from '../layout/layout.generated.js';
 import type { NodeRecord } from '../kube/records.js';
 import type { ServicePlan } from '../model/plan.js';
 import type { BpfMap, BpfProgram } from '../native/addon.js';
 import { familyOf } from '../support/address.js';
 import { messageOf, OperatorError } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
-import { isLoopback, isNodePortAddress, servesEveryAddress } from './addresses.js';
-import { DeviceHooks, type DeviceStatus, type Repairs } from './device-hooks.js';
-import { Entries } from './entries.js';
+import { isLoopback, isNodePortAddress, servesEveryAddress } from './devices/addresses.js';
+import { DeviceHooks, type DeviceStatus, type Repairs } from './hooks/device-hooks.js';
+import { Entries } from './devices/entries.js';
 import { Pins } from './hooks/pins.js';
 import { removeSocketHooks, SocketHooks } from './hooks/sockets.js';
 import { Channel } from './netlink/channel.js';
 import { NETLINK_ROUTE } from './netlink/message.js';
 import { bridgePortOf, routeTo, solicit } from './netlink/routes.js';
-import { NetworkView } from './view.js';
+import { NetworkView } from './devices/view.js';
 
 export type { DeviceStatus, Repairs };
 

@@ -1,6 +1,6 @@
 // Nanoseconds for one packet in each program, by the kernel's own clock around BPF_PROG_TEST_RUN.
 import { join } from 'node:path';
-import { DeviceFlag } from '../../dist/dataplane/layout.generated.js';
+import { DeviceFlag } from '../../dist/layout/layout.generated.js';
 import { REPOSITORY } from '../lab/tools.js';
 import {
   ADDRESSES,

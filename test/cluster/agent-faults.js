@@ -8,7 +8,7 @@ import fs from 'node:fs';
 import { syncBuiltinESMExports } from 'node:module';
 import { basename, dirname, join } from 'node:path';
 import { fileURLToPath } from 'node:url';
-import { config } from '../../dist/dataplane/layout.generated.js';
+import { config } from '../../dist/layout/layout.generated.js';
 
 const {
   VEER_TEST_KILL: journal,

@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import { existsSync } from 'node:fs';
 import { join } from 'node:path';
 import { after, before, test } from 'node:test';
-import { askAgent } from '../../dist/agent/control.js';
+import { askAgent } from '../../dist/control/socket.js';
 import { readConfig, updateConfig } from '../../dist/dataplane/config-map.js';
 import { addon } from '../../dist/native/addon.js';
 import { outcomeOf } from '../lab/index.js';

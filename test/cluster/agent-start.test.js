@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import { existsSync, mkdirSync, readdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, test } from 'node:test';
-import { askAgent } from '../../dist/agent/control.js';
+import { askAgent } from '../../dist/control/socket.js';
 import { addon } from '../../dist/native/addon.js';
 import { BPFFS, exec, Process, REPOSITORY, SCRATCH } from '../lab/index.js';
 import { withFaults } from './agent-helpers.js';

@@ -5,7 +5,7 @@ import { join } from 'node:path';
 import { after, before, describe, test } from 'node:test';
 import { serviceIdOf } from '../../dist/compile/ids.js';
 import { openPinned } from '../../dist/dataplane/dataplane.js';
-import * as layout from '../../dist/dataplane/layout.generated.js';
+import * as layout from '../../dist/layout/layout.generated.js';
 import { Pins } from '../../dist/node/hooks/pins.js';
 import { CLUSTER_CIDR, REPOSITORY, SCRATCH, startControlPlane, startLab, until } from '../lab/index.js';
 import { veerAsNobody } from '../lab/nobody.js';

@@ -1,4 +1,4 @@
-import { askAgent } from '../../dist/agent/control.js';
+import { askAgent } from '../../dist/control/socket.js';
 import { loadDataplane } from '../../dist/dataplane/load.js';
 import { nameIn } from '../../dist/dataplane/service-counters.js';
 import { createLogger } from '../../dist/support/log.js';

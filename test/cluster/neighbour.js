@@ -1,5 +1,5 @@
 import { join } from 'node:path';
-import * as layout from '../../dist/dataplane/layout.generated.js';
+import * as layout from '../../dist/layout/layout.generated.js';
 import { addon } from '../../dist/native/addon.js';
 import { REPOSITORY } from '../lab/tools.js';
 

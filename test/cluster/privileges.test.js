@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { test } from 'node:test';
-import { askAgent } from '../../dist/agent/control.js';
+import { askAgent } from '../../dist/control/socket.js';
 import { AFTER_LOADING, privilegesIn, privilegesOfThreads } from '../lab/capabilities.js';
 import { BPFFS, exec, Process, REPOSITORY, SCRATCH } from '../lab/index.js';
 import { proxyOptions } from '../parity/modes.js';
@@ -64,7 +64,7 @@ test('an agent that has CAP_BPF only through CAP_SYS_ADMIN keeps that, and says 
 
 test("the C library's own use of the signal still works afterwards", async () => {
   const script = `
-    const { dropSysAdmin } = await import('./dist/agent/capabilities.js');
+    const { dropSysAdmin } = await import('./dist/control/capabilities.js');
     await dropSysAdmin(console);
     process.setgid(65534);
     console.log(process.getgid());`;

@@ -4,7 +4,7 @@ import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { after, before, describe, test } from 'node:test';
 import { parse } from 'yaml';
-import { DropReason, Event, traceFilter } from '../../dist/dataplane/layout.generated.js';
+import { DropReason, Event, traceFilter } from '../../dist/layout/layout.generated.js';
 import { FIRST_SLOT } from '../../dist/dataplane/pins.js';
 import { startLab } from '../lab/index.js';
 import { REPOSITORY } from '../lab/tools.js';

@@ -3,7 +3,7 @@
 import { readdirSync } from 'node:fs';
 import { release } from 'node:os';
 import { join } from 'node:path';
-import { flowTableSizes } from '../../dist/dataplane/layout.generated.js';
+import { flowTableSizes } from '../../dist/layout/layout.generated.js';
 import { addon } from '../../dist/native/addon.js';
 import { REPOSITORY } from '../lab/tools.js';
 

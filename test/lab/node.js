@@ -1,9 +1,9 @@
 import { rmSync } from 'node:fs';
 import { join } from 'node:path';
-import { askAgent } from '../../dist/agent/control.js';
+import { askAgent } from '../../dist/control/socket.js';
 import { openPinned } from '../../dist/dataplane/dataplane.js';
 import { leaseHolds } from '../../dist/dataplane/firewall-map.js';
-import { viewAgent } from '../../dist/inspect/watch/agent-view.js';
+import { viewAgent } from '../../dist/cli/state/agent-view.js';
 import { CLUSTER_CIDR, inFamilies, NODE_NETWORK, podNetwork } from './addresses.js';
 import { FLAVOURS } from './flavours.js';
 import { Host } from './host.js';

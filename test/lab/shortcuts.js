@@ -2,7 +2,7 @@
 import assert from 'node:assert/strict';
 import { readEvent } from '../../dist/dataplane/counters.js';
 import { openPinned } from '../../dist/dataplane/dataplane.js';
-import { Event } from '../../dist/dataplane/layout.generated.js';
+import { Event } from '../../dist/layout/layout.generated.js';
 import { until } from './wait.js';
 
 export const CHUNK = 100_000;

@@ -7,7 +7,7 @@ import { test } from 'node:test';
 import { raiseEpoch } from '../../dist/dataplane/config-map.js';
 import { openPinned, tableLimit } from '../../dist/dataplane/dataplane.js';
 import { collectOldAffinities, install } from '../../dist/dataplane/install.js';
-import { affinity, affinityKey, member, memberKey, service } from '../../dist/dataplane/layout.generated.js';
+import { affinity, affinityKey, member, memberKey, service } from '../../dist/layout/layout.generated.js';
 import { loadDataplane } from '../../dist/dataplane/load.js';
 import { Pins } from '../../dist/dataplane/pins.js';
 import { definitionOf, isInSlot, RESIZABLE } from '../../dist/dataplane/resizable-maps.js';

@@ -4,8 +4,8 @@ import assert from 'node:assert/strict';
 import { execFileSync } from 'node:child_process';
 import { after, mock, test } from 'node:test';
 import { FirewallFollower } from '../../dist/agent/firewall.js';
-import { firewallLease, reading } from '../../dist/dataplane/layout.generated.js';
-import { readFirewallStatus } from '../../dist/inspect/firewall-ways.js';
+import { firewallLease, reading } from '../../dist/layout/layout.generated.js';
+import { readFirewallStatus } from '../../dist/cli/state/firewall-ways.js';
 import { RuleWatcher } from '../../dist/node/firewall/read/watcher.js';
 import { until } from '../lab/wait.js';
 

@@ -7,7 +7,7 @@ const PRINT_FINDINGS = `
   import { loadSettings } from './dist/config/load.js';
   import { forwardDrops, kubeProxyRules } from './dist/node/firewall/kube-proxy.js';
   import { readRuleset } from './dist/node/firewall/read/watcher.js';
-  import { NetworkView } from './dist/node/view.js';
+  import { NetworkView } from './dist/node/devices/view.js';
   const { settings } = await loadSettings(new Map([['cluster-cidr', '10.244.0.0/16,fd00:244::/56']]));
   const view = new NetworkView(settings, console, new Proxy({}, { get: () => () => {} }));
   await view.start();

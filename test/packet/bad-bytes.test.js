@@ -1,7 +1,7 @@
 // Seeded properties of the hooks. VEER_FUZZ_RUNS sets the number of seeds, and VEER_FUZZ_SEED the first.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { DeviceFlag } from '../../dist/dataplane/layout.generated.js';
+import { DeviceFlag } from '../../dist/layout/layout.generated.js';
 import { until } from '../lab/wait.js';
 import { forSeeds } from '../unit/seeded.js';
 import {

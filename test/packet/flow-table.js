@@ -1,7 +1,7 @@
 // Reading a flow table from outside, and checking its records against its index.
 import assert from 'node:assert/strict';
 import { slotKey } from '../../dist/dataplane/counters.js';
-import * as layout from '../../dist/dataplane/layout.generated.js';
+import * as layout from '../../dist/layout/layout.generated.js';
 import { scanMap } from '../../dist/native/scan.js';
 
 const { flowBucket, FlowFlag, flowPage, FlowPhase, flowRecord, FlowState, PageSize, StatusField } = layout;

@@ -1,6 +1,6 @@
 // Packets that claim another pod's address. The forger knows the flow's ports and sequence numbers.
 import assert from 'node:assert/strict';
-import { ExpectedDevice } from '../../dist/dataplane/layout.generated.js';
+import { ExpectedDevice } from '../../dist/layout/layout.generated.js';
 import { NODE_PORT, answer, DEVICES, from, icmpError, opening, packetTest, TcpFlag, to } from './harness.js';
 
 const { FIN, RST, ACK } = TcpFlag;

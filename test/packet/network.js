@@ -1,7 +1,7 @@
 // The devices and routes of the node that the packet tests pretend to be. The programs ask the real routing
 // table and neighbours, but no hook is attached: a test hands each packet to the next hook itself.
 import { writeFileSync } from 'node:fs';
-import { DeviceKind } from '../../dist/dataplane/layout.generated.js';
+import { DeviceKind } from '../../dist/layout/layout.generated.js';
 import { exec } from '../lab/process.js';
 import '../lab/sandbox.js';
 

@@ -14,7 +14,7 @@ import {
   prepareObject,
 } from '../../dist/dataplane/flow-tables.js';
 import { finishWalk } from '../../dist/dataplane/flow-walk.js';
-import * as layout from '../../dist/dataplane/layout.generated.js';
+import * as layout from '../../dist/layout/layout.generated.js';
 import { CONNTRACK_OBJECT, openObject } from '../../dist/dataplane/load.js';
 import { definitionOf, RESIZABLE, RESIZABLE_NAMES } from '../../dist/dataplane/resizable-maps.js';
 import { NOTHING, ServiceTables } from '../../dist/dataplane/service-tables.js';
@@ -23,7 +23,7 @@ import { serviceFromJson, sliceFromJson } from '../../dist/kube/json.js';
 import { planService } from '../../dist/model/service.js';
 import { addon } from '../../dist/native/addon.js';
 import { scanMap } from '../../dist/native/scan.js';
-import { Entries } from '../../dist/node/entries.js';
+import { Entries } from '../../dist/node/devices/entries.js';
 import { parseCidr } from '../../dist/support/address.js';
 import { CLUSTER_CIDR, SERVICE_CIDR } from '../lab/addresses.js';
 import * as objects from '../lab/objects.js';

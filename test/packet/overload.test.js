@@ -2,8 +2,8 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { readTimeouts } from '../../dist/dataplane/flow-tables.js';
-import { lackOfRoom, sourceOf } from '../../dist/inspect/flow-room.js';
-import { sampleTable } from '../../dist/inspect/flow-sources.js';
+import { lackOfRoom, sourceOf } from '../../dist/cli/state/flow-capacity.js';
+import { sampleTable } from '../../dist/cli/state/flow-sources.js';
 import { backendOf, Connection } from './connection.js';
 import { backdate } from './flow-table.js';
 import { ADDRESSES, NODE_PORT, OBJECTS, opening, PacketNode, TcpFlag } from './harness.js';

@@ -1,6 +1,6 @@
 // Each way through the node, there and back.
 import { writeReading } from '../../dist/dataplane/firewall-map.js';
-import { ReadingFlag } from '../../dist/dataplane/layout.generated.js';
+import { ReadingFlag } from '../../dist/layout/layout.generated.js';
 import assert from 'node:assert/strict';
 import { once } from 'node:events';
 import { createServer } from 'node:net';

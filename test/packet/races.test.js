@@ -5,7 +5,7 @@ import { rmSync } from 'node:fs';
 import { test } from 'node:test';
 import { Worker } from 'node:worker_threads';
 import { slotKey } from '../../dist/dataplane/counters.js';
-import { decision } from '../../dist/dataplane/layout.generated.js';
+import { decision } from '../../dist/layout/layout.generated.js';
 import { BPFFS } from '../lab/sandbox.js';
 import { until } from '../lab/wait.js';
 import { Connection } from './connection.js';

@@ -1,7 +1,7 @@
 // Fragments that come before their first. A test run sends no copy through a hook, so the tests make the copies.
 import assert from 'node:assert/strict';
 import { slotKey } from '../../dist/dataplane/counters.js';
-import { fragment as record, heldPiece, heldRing, HeldSize } from '../../dist/dataplane/layout.generated.js';
+import { fragment as record, heldPiece, heldRing, HeldSize } from '../../dist/layout/layout.generated.js';
 import { scanMap } from '../../dist/native/scan.js';
 import { datagramOf, icmpError, NODE_PORT, opening, packetTest, secondNow, to } from './harness.js';
 

@@ -2,7 +2,7 @@
 import assert from 'node:assert/strict';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { endLease } from '../../dist/dataplane/firewall-map.js';
-import { shortcutOffer } from '../../dist/dataplane/layout.generated.js';
+import { shortcutOffer } from '../../dist/layout/layout.generated.js';
 import { CONNTRACK_OBJECT, PLAIN_OBJECT } from '../../dist/dataplane/load.js';
 import { Connection } from './connection.js';
 import { DEVICES, from, packetTest, TcpFlag, to, withinOneTick } from './harness.js';

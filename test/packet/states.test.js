@@ -1,6 +1,6 @@
 // What a flow remembers: how far its connection has come, and which backend it has.
 import assert from 'node:assert/strict';
-import { affinity } from '../../dist/dataplane/layout.generated.js';
+import { affinity } from '../../dist/layout/layout.generated.js';
 import { scanMap } from '../../dist/native/scan.js';
 import { backendOf, Connection } from './connection.js';
 import { opening, packetTest, SctpChunk, TcpFlag } from './harness.js';

@@ -1,6 +1,6 @@
 // XDP forwards the plain packets of flows that tc opened, and passes everything else on unchanged.
 import assert from 'node:assert/strict';
-import { DeviceFlag } from '../../dist/dataplane/layout.generated.js';
+import { DeviceFlag } from '../../dist/layout/layout.generated.js';
 import {
   answer,
   DEVICES,

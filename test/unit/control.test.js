@@ -3,7 +3,7 @@ import { mkdtempSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { test } from 'node:test';
-import { requireProof, withProof } from '../../dist/agent/control.js';
+import { requireProof, withProof } from '../../dist/control/socket.js';
 
 test('only a mark that is in the pin directory now proves access to it', async (t) => {
   const pinDir = mkdtempSync(join(tmpdir(), 'veer-'));

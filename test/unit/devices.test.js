@@ -1,11 +1,11 @@
 import assert from 'node:assert/strict';
 import { describe, test } from 'node:test';
-import { localAddress } from '../../dist/dataplane/layout.generated.js';
-import { fallbackSources, isNodePortAddress } from '../../dist/node/addresses.js';
-import { namePattern } from '../../dist/node/classify.js';
-import { Devices } from '../../dist/node/devices.js';
-import { Entries } from '../../dist/node/entries.js';
-import { planDevice } from '../../dist/node/plan.js';
+import { localAddress } from '../../dist/layout/layout.generated.js';
+import { fallbackSources, isNodePortAddress } from '../../dist/node/devices/addresses.js';
+import { namePattern } from '../../dist/node/devices/classify.js';
+import { Devices } from '../../dist/node/devices/devices.js';
+import { Entries } from '../../dist/node/devices/entries.js';
+import { planDevice } from '../../dist/node/devices/hook-config.js';
 import { parseCidr } from '../../dist/support/address.js';
 
 const HARDWARE_TYPES = { ipip: 768, wireguard: 0xfffe, ipoib: 32 };

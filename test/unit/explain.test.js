@@ -5,12 +5,12 @@ import { join } from 'node:path';
 import { describe, test } from 'node:test';
 import { parse, stringify } from 'yaml';
 import { loadSettings } from '../../dist/config/load.js';
-import { explain } from '../../dist/inspect/explain/explain.js';
-import { OfflineWitness } from '../../dist/inspect/explain/offline.js';
-import { parseQuery } from '../../dist/inspect/explain/query.js';
-import { describe as sentences } from '../../dist/inspect/explain/sentences.js';
-import { parseSnapshot } from '../../dist/inspect/explain/snapshot.js';
-import { toJson } from '../../dist/inspect/output.js';
+import { explain } from '../../dist/cli/explain/explain.js';
+import { OfflineWitness } from '../../dist/cli/explain/offline.js';
+import { parseQuery } from '../../dist/cli/explain/query.js';
+import { describe as sentences } from '../../dist/cli/explain/sentences.js';
+import { parseSnapshot } from '../../dist/cli/explain/snapshot.js';
+import { toJson } from '../../dist/cli/output/output.js';
 import { exec } from '../lab/process.js';
 import { REPOSITORY } from '../lab/tools.js';
 

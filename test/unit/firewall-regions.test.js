@@ -1,7 +1,7 @@
 // Sets of flows that are too intricate to keep may only be given up in the careful direction.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { Demand, ReadingSize } from '../../dist/dataplane/layout.generated.js';
+import { Demand, ReadingSize } from '../../dist/layout/layout.generated.js';
 import { partition } from '../../dist/node/firewall/matching.js';
 import { ADDRESSES, includes, numberOf, only, union } from '../../dist/node/firewall/ranges.js';
 import { planRegions } from '../../dist/node/firewall/regions.js';

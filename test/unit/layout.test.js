@@ -6,7 +6,7 @@ import { after, test } from 'node:test';
 import ts from 'typescript';
 import { bpfCompiler, renderLayout } from '../../scripts/lib/layout.js';
 
-const CODEC_URL = new URL('../../dist/dataplane/layout-codec.js', import.meta.url);
+const CODEC_URL = new URL('../../dist/layout/codec.js', import.meta.url);
 const directory = mkdtempSync(join(tmpdir(), 'veer-layout-'));
 after(() => rmSync(directory, { recursive: true }));
 

@@ -1,4 +1,4 @@
-import * as layout from '../../dist/dataplane/layout.generated.js';
+import * as layout from '../../dist/layout/layout.generated.js';
 
 const SHAPES = {
   services: [8, layout.service.size],

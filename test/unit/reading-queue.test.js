@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import { ReadingQueue } from '../../dist/agent/reading-queue.js';
+import { ReadingQueue } from '../../dist/agent/analysis-queue.js';
 
 /** Submits a reading that notes each of its two steps, and resolves if it gets to its end. */
 function submit(queue, steps, name, ruleset) {

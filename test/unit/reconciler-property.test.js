@@ -5,7 +5,7 @@ import { setImmediate as nextTurn } from 'node:timers/promises';
 import { compileService, compileServiceCidrs } from '../../dist/compile/compile.js';
 import { rangesIdOf, setIdOf } from '../../dist/compile/ids.js';
 import { byTable, readRow, TABLE_NAMES } from '../../dist/compile/rows.js';
-import * as layout from '../../dist/dataplane/layout.generated.js';
+import * as layout from '../../dist/layout/layout.generated.js';
 import { compareClaims } from '../../dist/model/claims.js';
 import { planService } from '../../dist/model/service.js';
 import { parseCidr } from '../../dist/support/address.js';

@@ -3,7 +3,7 @@ import { test } from 'node:test';
 import { compileInSteps, compileService } from '../../dist/compile/compile.js';
 import { compileConfig } from '../../dist/compile/node-config.js';
 import { loadSettings } from '../../dist/config/load.js';
-import * as layout from '../../dist/dataplane/layout.generated.js';
+import * as layout from '../../dist/layout/layout.generated.js';
 import { limitsOf } from '../../dist/dataplane/sizes.js';
 import { planService } from '../../dist/model/service.js';
 import { CONTEXT, Harness, serviceRecord, sliceRecord } from './reconciler-harness.js';

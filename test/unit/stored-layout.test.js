@@ -3,8 +3,8 @@
 import assert from 'node:assert/strict';
 import { readFileSync, writeFileSync } from 'node:fs';
 import { test } from 'node:test';
-import { LAYOUT } from '../../dist/dataplane/layout-version.js';
-import * as layout from '../../dist/dataplane/layout.generated.js';
+import { LAYOUT } from '../../dist/layout/version.js';
+import * as layout from '../../dist/layout/layout.generated.js';
 
 const FIXTURE = new URL(`fixtures/layout-${LAYOUT.version}.json`, import.meta.url);
 /** These pass only between an agent and the programs that it loaded. */

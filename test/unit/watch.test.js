@@ -1,10 +1,10 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { Roster } from '../../dist/agent/service-metrics.js';
+import { Roster } from '../../dist/metrics/services.js';
 import { createProgram } from '../../dist/cli/program.js';
-import { clip } from '../../dist/inspect/watch/screen.js';
-import { includesService, selectServices } from '../../dist/inspect/watch/selection.js';
-import { trafficBetween } from '../../dist/inspect/watch/top.js';
+import { clip } from '../../dist/cli/output/screen.js';
+import { includesService, selectServices } from '../../dist/cli/monitor/selection.js';
+import { trafficBetween } from '../../dist/cli/monitor/top.js';
 
 const HOUR = 3_600_000;
 

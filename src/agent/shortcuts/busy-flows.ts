@@ -3,9 +3,9 @@
 
 import { PROTOCOL_NUMBERS } from '../../compile/compile.js';
 import type { Dataplane } from '../../dataplane/dataplane.js';
-import { flowName, shortcutOffer, type ShortcutOffer } from '../../dataplane/layout.generated.js';
+import { flowName, shortcutOffer, type ShortcutOffer } from '../../layout/layout.generated.js';
 import { addon } from '../../native/addon.js';
-import { acceptGaps } from '../../node/conntrack.js';
+import { acceptGaps } from '../../node/conntrack/gaps.js';
 import { Channel } from '../../node/netlink/channel.js';
 import { NETLINK_NETFILTER } from '../../node/netlink/message.js';
 import { codeOf, messageOf } from '../../support/errors.js';

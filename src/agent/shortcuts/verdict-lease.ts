@@ -7,7 +7,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { readEvent } from '../../dataplane/counters.js';
 import type { Dataplane } from '../../dataplane/dataplane.js';
-import { Event, verdictLease, VerdictLimit } from '../../dataplane/layout.generated.js';
+import { Event, verdictLease, VerdictLimit } from '../../layout/layout.generated.js';
 import { FIRST_SLOT } from '../../dataplane/pins.js';
 import { addon } from '../../native/addon.js';
 

@@ -3,9 +3,9 @@
 // Connections share a cached verdict if they have the same client address, ingress device, backend, port and
 // protocol, and come from CACHED_PORTS. The first goes through netfilter, translated by tc, so a rule that goes
 // only by those, or by what follows from them, needs no demand: it stops or changes that connection too.
-import { Demand } from '../../dataplane/layout.generated.js';
-import type { Inquiry } from './inquiry.js';
-import { forwardedStops, type Age, type Stop, type Terrain } from './journeys.js';
+import { Demand } from '../../layout/layout.generated.js';
+import type { Inquiry } from './analysis.js';
+import { forwardedStops, type Age, type Stop, type Terrain } from './traversal.js';
 import { includes, only } from './ranges.js';
 import { CACHED_PORTS, Trait, traitsOf, type Match, type Rule } from './rules.js';
 import type { Hit, Search, Walker } from './walk.js';

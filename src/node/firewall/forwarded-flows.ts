@@ -1,9 +1,9 @@
 // What the rules demand of the flows of pods and outside clients.
-import { Demand } from '../../dataplane/layout.generated.js';
+import { Demand } from '../../layout/layout.generated.js';
 import { hull, overlap, type Box } from './boxes.js';
 import { boxesOf, certainOf, except, kindOf, within } from './hits.js';
-import { EFFECTS, type Inquiry } from './inquiry.js';
-import { DESTINATION_NAT, forwardedStops, type Stop, type Terrain } from './journeys.js';
+import { EFFECTS, type Inquiry } from './analysis.js';
+import { DESTINATION_NAT, forwardedStops, type Stop, type Terrain } from './traversal.js';
 import { ADDRESSES, includes, only } from './ranges.js';
 import { Trait } from './rules.js';
 import type { Hit } from './walk.js';

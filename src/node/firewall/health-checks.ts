@@ -1,12 +1,12 @@
 // The rules that close health-check node ports, which kube-proxy accepts in iptables mode.
 import { FAMILIES, familyOf, type Family } from '../../support/address.js';
-import { planDevice } from '../plan.js';
-import type { NetworkView } from '../view.js';
+import { planDevice } from '../devices/hook-config.js';
+import type { NetworkView } from '../devices/view.js';
 import { overlap, type Box } from './boxes.js';
 import { kindOf } from './hits.js';
-import { forwardedStops, type Stop } from './journeys.js';
+import { forwardedStops, type Stop } from './traversal.js';
 import { hasMostPorts, isDefault, isOpenedByKubeProxy } from './kube-proxy.js';
-import { nodeFactsOf, type NodeFacts } from './node-facts.js';
+import { nodeFactsOf, type NodeFacts } from './node-context.js';
 import { includes, only, rangesOfAddresses, sizeOf, union } from './ranges.js';
 import { Trait, type Chain, type Ruleset } from './rules.js';
 import { Walker, type Hit } from './walk.js';

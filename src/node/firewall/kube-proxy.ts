@@ -1,11 +1,11 @@
 // What a node may miss or keep of kube-proxy's own rules.
-import { RegionDevice } from '../../dataplane/layout.generated.js';
+import { RegionDevice } from '../../layout/layout.generated.js';
 import { cidrContains, FAMILIES, familyOf, type Family } from '../../support/address.js';
-import { planDevice } from '../plan.js';
-import type { NetworkView } from '../view.js';
+import { planDevice } from '../devices/hook-config.js';
+import type { NetworkView } from '../devices/view.js';
 import { overlap, type Box } from './boxes.js';
-import { forwardedStops } from './journeys.js';
-import { nodeFactsOf } from './node-facts.js';
+import { forwardedStops } from './traversal.js';
+import { nodeFactsOf } from './node-context.js';
 import { only, rangeOf, sizeOf, union } from './ranges.js';
 import { describeChain, describeHit } from './regions.js';
 import { Trait, type Chain, type Ruleset } from './rules.js';

@@ -1,5 +1,5 @@
 // Which flows a rule's matches hold for, given what its chain sees of them.
-import { RegionDevice } from '../../dataplane/layout.generated.js';
+import { RegionDevice } from '../../layout/layout.generated.js';
 import type { Family } from '../../support/address.js';
 import { compact, cutOut, exclude, hull, join, narrow, type Box, type Dimension } from './boxes.js';
 import { complement, covers, intersect, only, union, type Ranges } from './ranges.js';

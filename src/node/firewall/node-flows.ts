@@ -2,11 +2,11 @@
 //
 // Netfilter sees their packets before any tc hook, so only those after a flow's first can have veer's entry.
 // Without one, the rules see the frontend throughout under tc, and the backend throughout under a socket hook.
-import { Demand } from '../../dataplane/layout.generated.js';
+import { Demand } from '../../layout/layout.generated.js';
 import { hull, overlap } from './boxes.js';
 import { boxesOf, certainOf, except, kindOf, within } from './hits.js';
-import { EFFECTS, type Inquiry } from './inquiry.js';
-import { CONNTRACK, DESTINATION_NAT, type Stop, type Translator } from './journeys.js';
+import { EFFECTS, type Inquiry } from './analysis.js';
+import { CONNTRACK, DESTINATION_NAT, type Stop, type Translator } from './traversal.js';
 import { includes, only } from './ranges.js';
 import { Trait, type Match } from './rules.js';
 import type { Hit } from './walk.js';

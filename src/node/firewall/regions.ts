@@ -5,13 +5,13 @@ import {
   RegionAnswer,
   type AddressRange,
   type Region,
-} from '../../dataplane/layout.generated.js';
+} from '../../layout/layout.generated.js';
 import { compact, familyIn, hull, join, type Box } from './boxes.js';
 import { halved, RANGED, regionCountOf, withoutExceptions } from './coarsen.js';
 import { except } from './hits.js';
-import { ANY_ADDRESS } from './journeys.js';
+import { ANY_ADDRESS } from './traversal.js';
 import { ADDRESSES, includes, rangeOf, subtract, union, type Range, type Ranges } from './ranges.js';
-import type { Demanded } from './inquiry.js';
+import type { Demanded } from './analysis.js';
 import type { Chain } from './rules.js';
 import type { Hit } from './walk.js';
 

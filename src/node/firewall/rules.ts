@@ -1,7 +1,7 @@
 // The node's netfilter rules in one form, whichever of nftables, iptables-nft and legacy iptables holds them.
 // It keeps what bears on a Service's flow. Whatever a reader does not understand becomes an opaque match or
 // action that claims the most it could do, so that ignorance leads to the more careful way.
-import { VerdictLimit } from '../../dataplane/layout.generated.js';
+import { VerdictLimit } from '../../layout/layout.generated.js';
 import type { Family } from '../../support/address.js';
 import { covers, intersect, type Ranges } from './ranges.js';
 

@@ -1,6 +1,6 @@
 // The CNI bandwidth plugin limits what a pod sends with an ingress qdisc, whose one filter redirects every packet to
 // an ifb device. That qdisc takes the place of clsact, and the plugin fails if it finds the place taken.
-import type { Devices } from '../devices.js';
+import type { Devices } from '../devices/devices.js';
 import type { Filter } from '../netlink/traffic-control.js';
 
 /**

@@ -2,7 +2,7 @@ import { addon, type Direction, type FilterSlot } from '../../native/addon.js';
 import { codeOf, OperatorError } from '../../support/errors.js';
 import type { Channel } from '../netlink/channel.js';
 import { deleteClsact, EVERY_PROTOCOL, readFilters, type Filter } from '../netlink/traffic-control.js';
-import type { Move } from './overtaking.js';
+import type { Move } from './move-to-front.js';
 import { LAYOUT_1_SEAT, SEAT, type Program, type Seat, type TcHooks } from './hook.js';
 import type { Pins } from './pins.js';
 

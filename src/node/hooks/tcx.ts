@@ -2,7 +2,7 @@ import type { Settings } from '../../config/settings.js';
 import { addon, type Direction, type LinkInfo } from '../../native/addon.js';
 import { codeOf, messageOf, OperatorError } from '../../support/errors.js';
 import { LOOPBACK_IFINDEX } from '../netlink/links.js';
-import type { Move } from './overtaking.js';
+import type { Move } from './move-to-front.js';
 import { LAYOUT_1_SEAT, SEAT, type Program, type Seat, type TcHooks } from './hook.js';
 import type { Pins } from './pins.js';
 

@@ -1,5 +1,5 @@
 // Pieces of conntrack's netlink messages. The numbers are those of linux/netfilter/nfnetlink_conntrack.h.
-import type { FlowKey } from '../../dataplane/layout.generated.js';
+import type { FlowKey } from '../../layout/layout.generated.js';
 import { ADDRESS_BYTES, familyOf, writeAddress } from '../../support/address.js';
 import { attribute } from './message.js';
 

@@ -1,0 +1,46 @@
+import type { Command } from 'commander';
+import type { State } from '../monitor/flows.js';
+import { selectServices, type EndSelection } from '../monitor/selection.js';
+import {
+  addressOption,
+  COUNT,
+  portOption,
+  serviceCommand,
+  someOf,
+  typedOption,
+  type CommonOptions,
+} from './filters.js';
+import { examples } from './options.js';
+
+const STATES: readonly State[] = ['unanswered', 'answered', 'established', 'closing', 'closed', 'reset'];
+
+interface Options extends CommonOptions, EndSelection {
+  readonly state?: readonly string[];
+  readonly limit?: number;
+}
+
+export function addFlowsCommand(program: Command): void {
+  serviceCommand(program, 'flows')
+    .summary("List this node's flows")
+    .description(
+      "List the flow table, in no order. The node's own TCP has no flows where socket hooks (--cgroup-root) serve it.",
+    )
+    .addOption(addressOption())
+    .addOption(portOption())
+    .addOption(someOf('--state <states>', STATES))
+    .addOption(typedOption('--limit <number>', 'List at most this many.', COUNT))
+    .addHelpText(
+      'after',
+      examples(
+        ['Who uses a Service', 'veer flows shop/cart'],
+        ['Which backends do not answer', 'veer flows --state=unanswered'],
+        ['Which client a backend sees as 172.18.0.2:41002', 'veer flows --address=172.18.0.2 --port=41002'],
+      ),
+    )
+    .action(async (service: string | undefined, options: Options) => {
+      const { pinDir, output, address, port, state, limit } = options;
+      const filter = { ...selectServices(service, options.namespace), address, port, states: state, limit };
+      const { printFlows } = await import('../monitor/flows.js');
+      await printFlows(pinDir, filter, output);
+    });
+}

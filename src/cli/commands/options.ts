@@ -1,0 +1,60 @@
+import { Option, type Command } from 'commander';
+import { parseValue, type Texts } from '../../config/catalog.js';
+import type { Definition } from '../../config/definition.js';
+import { VEER_FLAGS } from '../../config/veer-flags.js';
+
+/** For every command that touches a node. Its value is `pinDir`. */
+export function pinDirOption(): Option {
+  const { flag, type, default: fallback } = VEER_FLAGS.pinDir;
+  return new Option(`--${flag} <dir>`, "The agent's --pin-dir.")
+    .default(fallback, fallback)
+    .argParser((text) => parseValue(type, text, `--${flag}`));
+}
+
+export function examples(...lines: (readonly [comment: string, command: string])[]): string {
+  return `\nExamples:\n${lines.map(([comment, command]) => `  # ${comment}\n  ${command}`).join('\n\n')}`;
+}
+
+/** An option that keeps its value as text and reads like a Go flag: --name=false, -v=2, lists that add up. */
+export function optionOf({ flag, shortFlag, type }: Definition, description: string): Option {
+  const names = `${shortFlag ? `-${shortFlag}, ` : ''}--${flag}`;
+  const isSwitch = type.shape === 'boolean';
+  // Commander would take "..." before the closing bracket for a variadic option.
+  const placeholder = type.placeholder.replace(/,\.\.\.$/, ',…');
+  const option = new Option(`${names} ${isSwitch ? '[bool]' : `<${placeholder}>`}`, description);
+  return option.argParser((text: string, previous: string | undefined) => {
+    if (shortFlag) return text.replace(/^=/, '');
+    return previous && (type.shape === 'list' || type.shape === 'map') ? `${previous},${text}` : text;
+  });
+}
+
+/** The flags that were given, as loadSettings takes them. */
+export function givenFlags(command: Command): Texts {
+  const values = command.opts<Record<string, string | true | undefined>>();
+  return new Map(
+    command.options.flatMap((option) => {
+      const value = values[option.attributeName()];
+      return value === undefined ? [] : [[option.name(), String(value)]];
+    }),
+  );
+}
+
+/** For a command that must know some of the agent's settings. */
+export function addAgentFlags(
+  command: Command,
+  heading: string,
+  definitions: readonly Definition[],
+): Command {
+  for (const each of definitions)
+    command.addOption(optionOf(each, `The agent's --${each.flag}.`).helpGroup(heading));
+  return command;
+}
+
+export function givenAgentFlags(command: Command, definitions: readonly Definition[]): Texts {
+  return new Map([...givenFlags(command)].filter(([name]) => definitions.some(({ flag }) => flag === name)));
+}
+
+/** Kubernetes components read --cluster_cidr as --cluster-cidr. */
+export function withDashes(argument: string): string {
+  return argument.replace(/^--[\w-]+/, (name) => name.replaceAll('_', '-'));
+}

@@ -1,0 +1,69 @@
+// Runs every check. `veer doctor -o json` prints the report.
+import { quote, type Texts } from '../../config/catalog.js';
+import { messageOf, OperatorError } from '../../support/errors.js';
+import { CannotCheck, type Check, type Finding } from './finding.js';
+import { checkFirewall } from './firewall.js';
+import { checkForwarding, checkHooks, checkKubeProxy } from './forwarding.js';
+import { checkClusterCidr, checkNodeAddress, checkNodeName } from './identity.js';
+import { checkKernel, checkMounts, checkPrivileges } from './machine.js';
+import { Patient } from './node-facts.js';
+import { checkAdapters, checkRoutes } from './reach.js';
+import { checkAgent, checkApi, checkMaps, checkServices, checkTables } from './state.js';
+
+/** Causes come before their effects. */
+const CHECKS: Readonly<Record<string, Check>> = {
+  privileges: checkPrivileges,
+  mounts: checkMounts,
+  kernel: checkKernel,
+  'node-name': checkNodeName,
+  'node-address': checkNodeAddress,
+  'cluster-cidr': checkClusterCidr,
+  agent: checkAgent,
+  api: checkApi,
+  hooks: checkHooks,
+  forwarding: checkForwarding,
+  firewall: checkFirewall,
+  'kube-proxy': checkKubeProxy,
+  routes: checkRoutes,
+  adapters: checkAdapters,
+  tables: checkTables,
+  services: checkServices,
+  maps: checkMaps,
+};
+
+export interface Report {
+  /** No finding is an error. */
+  readonly healthy: boolean;
+  readonly findings: readonly (Finding & { readonly check: string })[];
+  /** Checks that could not be made, or not to their end. */
+  readonly unchecked: readonly { readonly check: string; readonly why: string }[];
+  readonly passed: readonly string[];
+}
+
+export async function diagnose(pinDir: string, flags: Texts, skipped: readonly string[]): Promise<Report> {
+  const unknown = skipped.find((name) => !Object.hasOwn(CHECKS, name));
+  if (unknown !== undefined) {
+    throw new OperatorError(
+      `there is no check ${quote(unknown)}`,
+      `give --skip some of ${Object.keys(CHECKS).join(', ')}`,
+    );
+  }
+  const patient = await Patient.admit(pinDir, flags);
+  const findings: Report['findings'][number][] = [];
+  const unchecked = [];
+  const passed = [];
+  for (const [check, run] of Object.entries(CHECKS)) {
+    try {
+      if (skipped.includes(check)) throw new CannotCheck('named by --skip');
+      for await (const finding of run(patient)) findings.push({ check, ...finding });
+      if (findings.at(-1)?.check !== check) passed.push(check);
+    } catch (thrown) {
+      unchecked.push({
+        check,
+        why: thrown instanceof CannotCheck ? thrown.message : `it failed: ${messageOf(thrown)}`,
+      });
+    }
+  }
+  await patient.close();
+  return { healthy: findings.every(({ severity }) => severity !== 'error'), findings, unchecked, passed };
+}

@@ -1,0 +1,134 @@
+// What else on the node stands between a client and its backend: hooks, sysctls and kube-proxy.
+import { readdirSync, readFileSync, statSync } from 'node:fs';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { ConfigFlag, device } from '../../layout/layout.generated.js';
+import { kubeProxyRules } from '../../node/firewall/kube-proxy.js';
+import { Pins } from '../../node/hooks/pins.js';
+import { isHooked } from '../../node/hooks/present.js';
+import { planDevice, type DevicePlan } from '../../node/devices/hook-config.js';
+import { familyOf } from '../../support/address.js';
+import { valuesIn } from '../state/pinned.js';
+import { counted, listOf } from '../output/words.js';
+import { error, warning, type Finding } from './finding.js';
+import type { Patient } from './node-facts.js';
+
+/** A running agent hooks a new device well within this time. */
+const GRACE_MS = 250;
+
+function plansOf({ view }: Patient): DevicePlan[] {
+  return [...view.devices.links.values()].filter(({ up }) => up).map((link) => planDevice(link, view));
+}
+
+function lackingHooks(plans: readonly DevicePlan[], { dataplane, pinDir, view }: Patient): DevicePlan[] {
+  const known = new Set([...valuesIn(dataplane.map('devices'), device)].map(({ link }) => link.ifindex));
+  const pins = new Pins(pinDir);
+  return plans.filter(
+    ({ link: { ifindex }, hooked }) =>
+      hooked && view.devices.links.has(ifindex) && !(known.has(ifindex) && isHooked(pins, ifindex)),
+  );
+}
+
+export async function* checkHooks(patient: Patient): AsyncGenerator<Finding> {
+  const { status, view } = patient;
+  const plans = plansOf(patient);
+  for (const { conflict } of status?.devices ?? [])
+    if (conflict) yield warning(conflict.problem, conflict.fix);
+  const awaitsCni = ({ link }: DevicePlan) =>
+    status?.devices.find(({ ifindex }) => ifindex === link.ifindex)?.awaitsCni;
+  let lacking = lackingHooks(plans, patient).filter((plan) => !awaitsCni(plan));
+  if (lacking.length > 0 && status) lacking = lackingHooks(await sleep(GRACE_MS, lacking), patient);
+  const fixFor = ({ link }: DevicePlan) => {
+    const failure = status?.devices.find(({ ifindex }) => ifindex === link.ifindex)?.error;
+    if (failure) return `the agent says: ${failure}`;
+    return status
+      ? "see the agent's log, and restart it"
+      : 'start the agent, which hooks every device that it should';
+  };
+  for (const plan of lacking.filter(({ kind }) => kind !== 'pod')) {
+    const severity = plan.essential ? error : warning;
+    yield severity(`${plan.link.name} has no hook, so Services do not work through it`, fixFor(plan));
+  }
+  const pods = lacking.filter(({ kind }) => kind === 'pod');
+  if (pods[0]) {
+    yield warning(
+      `${counted(pods.length, 'pod has', 'pods have')} no hook (${listOf(pods.map(({ link }) => link.name))}); such a pod is served where its packets leave the node, but not at node ports`,
+      fixFor(pods[0]),
+    );
+  }
+  for (const { link, kind } of view.uplinkNames ? plans : []) {
+    const addresses = view.devices.addressesOf(link.ifindex).map(({ address }) => address);
+    const carriesCluster =
+      link.kind === 'vxlan' || addresses.some((each) => view.nodeAddresses.includes(each));
+    if (kind === 'ignored' && carriesCluster && link.kind !== 'dummy') {
+      yield error(
+        `--devices leaves out ${link.name}, which carries the cluster's traffic, so it has no hook`,
+        `add ${link.name} to --devices, or leave the flag out`,
+      );
+    }
+  }
+}
+
+function isOff(sysctl: string): boolean {
+  try {
+    return readFileSync(`/proc/sys/net/${sysctl}`, 'utf8').trim() === '0';
+  } catch {
+    // The device has gone, or the kernel lacks the family.
+    return false;
+  }
+}
+
+export async function* checkForwarding(patient: Patient): AsyncGenerator<Finding> {
+  const { view, settings } = patient;
+  const backends = await patient.backends().catch(() => new Map<string, boolean>());
+  const ranges = [...settings.clusterCidrs, ...view.podCidrs].map(({ address }) => address);
+  const families = new Set([...ranges, ...backends.keys()].map(familyOf));
+  const fix = (key: string) => `run "sysctl -w ${key}=1", and set it in /etc/sysctl.d`;
+  if (families.has('IPv6') && isOff('ipv6/conf/all/forwarding')) {
+    yield error('IPv6 forwarding is off, so no flow reaches a pod', fix('net.ipv6.conf.all.forwarding'));
+  }
+  if (families.size > 0 && !families.has('IPv4')) return;
+  // For IPv4 it is the setting of the device that a packet comes in by that counts.
+  const entrances = plansOf(patient).filter(
+    ({ kind, essential }) => kind === 'pod' || (kind === 'uplink' && essential),
+  );
+  const off = [...new Set(entrances.map(({ routed }) => routed.name))].filter((name) =>
+    isOff(`ipv4/conf/${name}/forwarding`),
+  );
+  if (off.length === 0) return;
+  yield isOff('ipv4/ip_forward')
+    ? error('IPv4 forwarding is off, so no flow reaches a pod', fix('net.ipv4.ip_forward'))
+    : error(`IPv4 forwarding is off on ${listOf(off)}`, fix(`net/ipv4/conf/${off[0]}/forwarding`));
+}
+
+/** Unlike ns/net, anyone may stat this file, and each network namespace has its own. */
+const networkOf = (pid: string) => statSync(`/proc/${pid}/net/dev`).ino;
+
+function isKubeProxyHere(pid: string): boolean {
+  try {
+    return (
+      readFileSync(`/proc/${pid}/comm`, 'utf8') === 'kube-proxy\n' && networkOf(pid) === networkOf('self')
+    );
+  } catch {
+    // It has ended.
+    return false;
+  }
+}
+
+export async function* checkKubeProxy(patient: Patient): AsyncGenerator<Finding> {
+  const installed = patient.absence === undefined;
+  // A drain is meant to run beside kube-proxy.
+  if (installed && patient.config.flags & ConfigFlag.DRAINING) return;
+  const pid = readdirSync('/proc').find((name) => /^\d+$/.test(name) && isKubeProxyHere(name));
+  if (pid) {
+    yield warning(
+      `kube-proxy is running on this node (process ${pid}); the two contend for the health ports, and its rules take the node's own traffic`,
+      'move the node over as docs/migration.md shows',
+    );
+    return;
+  }
+  // Rules that nobody updates send the node's traffic to old endpoints. A pod cannot see whether anybody does.
+  const areOrphans = installed && process.env.KUBERNETES_SERVICE_HOST === undefined;
+  const ruleset = await patient.ruleset();
+  for (const { problem, fix } of kubeProxyRules(ruleset)) yield (areOrphans ? error : warning)(problem, fix);
+  patient.requireWholeRuleset(ruleset);
+}

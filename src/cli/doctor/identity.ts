@@ -1,0 +1,118 @@
+// Whether what veer is told about this node agrees with the Node and its pods.
+import type { NodeRecord } from '../../kube/records.js';
+import { cidrContains, FAMILIES, familyOf, formatCidr, parseCidr, type Cidr } from '../../support/address.js';
+import { podCidrOf } from '../state/pinned.js';
+import { listOf } from '../output/words.js';
+import { CannotCheck, error, warning, type Finding } from './finding.js';
+import { addressesOf, type Patient } from './node-facts.js';
+
+export const podCidrsOf = (node: NodeRecord): Cidr[] =>
+  node.podCIDRs.flatMap((text) => parseCidr(text) ?? []);
+
+export async function* checkNodeName(patient: Patient): AsyncGenerator<Finding> {
+  const name = patient.settings.nodeName;
+  const node = await patient.node();
+  if (!node) {
+    yield error(
+      `no Node is named "${name}", and no single Node lists an address of this machine, so veer cannot serve`,
+      "set --hostname-override to this machine's Node name",
+    );
+  } else if (node.name !== name) {
+    yield warning(
+      `no Node is named "${name}"; veer falls back on "${node.name}", which lists an address of this machine`,
+      `set --hostname-override=${node.name}`,
+    );
+  }
+}
+
+export async function* checkNodeAddress(patient: Patient): AsyncGenerator<Finding> {
+  const node = await patient.node();
+  if (!node) throw new CannotCheck("this machine's Node is not known");
+  const addresses = addressesOf(node);
+  const isHere = (other: NodeRecord) => addressesOf(other).some((address) => patient.isOwn(address));
+  const owner = (await patient.nodes()).find(isHere);
+  // Later addresses are often a cloud's public ones, which no device has.
+  const [primary] = addresses;
+  if (!isHere(node) && owner) {
+    yield error(
+      `Node "${node.name}" is another machine, and this one has the address of "${owner.name}", so the wrong endpoints count as local`,
+      `set --hostname-override=${owner.name}`,
+    );
+  } else if (primary !== undefined && !patient.isOwn(primary)) {
+    yield error(
+      `Node "${node.name}" has the address ${primary}, but no device here does, so node ports are not served on it`,
+      "correct the kubelet's --node-ip, or give the address back to its device",
+    );
+  }
+  const override = patient.settings.nodeIpOverride;
+  if (override !== undefined && !addresses.includes(override)) {
+    yield warning(
+      `--bind-address is ${override}, which is not an address of Node "${node.name}"`,
+      "leave the flag out, or give it the Node's address",
+    );
+  }
+}
+
+/** Undefined when pods are told apart in another way. */
+function clusterCidrsOf(patient: Patient): readonly Cidr[] | undefined {
+  const { settings, flags } = patient;
+  if (patient.status || flags.has('cluster-cidr') || flags.has('config')) {
+    return settings.detectLocalMode === 'ClusterCIDR' ? settings.clusterCidrs : undefined;
+  }
+  // The pins cannot tell a cluster CIDR from the one Node's range of --detect-local-mode=NodeCIDR.
+  const stored = patient.absence ? [] : [patient.config.podsV4, patient.config.podsV6];
+  const cidrs = stored.flatMap((range) => podCidrOf(range) ?? []);
+  if (cidrs.length === 0) throw new CannotCheck('it is not known; pass --cluster-cidr');
+  return cidrs;
+}
+
+export async function* checkClusterCidr(patient: Patient): AsyncGenerator<Finding> {
+  const cidrs = clusterCidrsOf(patient);
+  if (!cidrs) return;
+  const pods = [...(await patient.backends())].flatMap(([address, local]) =>
+    local && !patient.isOwn(address) ? address : [],
+  );
+  const nodes = await patient.nodes().catch((thrown: unknown) => {
+    if (pods.length === 0) throw thrown;
+    return [];
+  });
+  const isCertain =
+    patient.status !== undefined || patient.flags.has('cluster-cidr') || patient.flags.has('config');
+  const allRanges = nodes.flatMap(podCidrsOf);
+  // Some CNIs ignore podCIDRs, and then only the pods themselves tell.
+  const rangesHold = pods.every((address) => allRanges.some((range) => cidrContains(range, address)));
+  const ranges = rangesHold && isCertain ? allRanges : [];
+
+  for (const family of FAMILIES) {
+    const cidr = cidrs.find(({ address }) => familyOf(address) === family);
+    const isOutside = (address: string) =>
+      familyOf(address) === family && !(cidr && cidrContains(cidr, address));
+    const strayRanges = ranges.filter(
+      ({ address, prefixLength }) =>
+        isOutside(address) || (familyOf(address) === family && prefixLength < cidr!.prefixLength),
+    );
+    const strays = strayRanges.length > 0 ? strayRanges.map(formatCidr) : pods.filter(isOutside).sort();
+    const fix =
+      "set --cluster-cidr to the range of all pods, as kube-controller-manager's flag or the CNI has it";
+    if (strays.length > 0 && cidr) {
+      yield error(
+        `--cluster-cidr ${formatCidr(cidr)} leaves out the pods at ${listOf(strays)}, which are then masqueraded, and dropped under externalTrafficPolicy Local`,
+        fix,
+      );
+    } else if (strays.length > 0) {
+      yield warning(
+        `--cluster-cidr has no ${family} range, so pods count as outside clients under externalTrafficPolicy Local`,
+        fix,
+      );
+    }
+    // Where pods share the nodes' subnet, the Nodes have no podCIDRs.
+    const swallowed =
+      ranges.length > 0 && cidr ? nodes.flatMap(addressesOf).filter((each) => cidrContains(cidr, each)) : [];
+    if (swallowed.length > 0) {
+      yield warning(
+        `--cluster-cidr ${formatCidr(cidr!)} takes in the nodes at ${listOf(swallowed)}, so their neighbours count as pods`,
+        fix,
+      );
+    }
+  }
+}

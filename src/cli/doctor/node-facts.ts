@@ -1,0 +1,193 @@
+// The node under examination: whatever can be learnt from the agent, the pins, netlink and the API server.
+import { askAgent, type Request } from '../../control/socket.js';
+import type { Status } from '../../control/status.js';
+import type { Texts } from '../../config/catalog.js';
+import { loadSettings } from '../../config/load.js';
+import type { Settings } from '../../config/settings.js';
+import { readConfig } from '../../dataplane/config-map.js';
+import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
+import { BackendFlag, member, type Config } from '../../layout/layout.generated.js';
+import { requireOwnNamespace } from '../../dataplane/load.js';
+import { Pins } from '../../dataplane/pins.js';
+import { ApiClient } from '../../kube/client.js';
+import { listOnce } from '../../kube/list.js';
+import type { NodeRecord } from '../../kube/records.js';
+import { endpointSlices, nodes, type Resource } from '../../kube/resources.js';
+import { readRuleset } from '../../node/firewall/read/watcher.js';
+import type { Ruleset } from '../../node/firewall/rules.js';
+import { Channel } from '../../node/netlink/channel.js';
+import { NETLINK_ROUTE } from '../../node/netlink/message.js';
+import { NetworkView } from '../../node/devices/view.js';
+import { canonicalAddress } from '../../support/address.js';
+import { messageOf, OperatorError } from '../../support/errors.js';
+import { createLogger } from '../../support/log.js';
+import { valuesIn } from '../state/pinned.js';
+import { CannotCheck } from './finding.js';
+
+const LIST_TIMEOUT_MS = 20_000;
+const SHARED_BY_ALL = /^(127\.|169\.254\.|::1$)/;
+const ignore = () => {};
+
+/** Why the pins are of no use here. */
+export type Absence = 'not installed' | 'not permitted' | OperatorError;
+
+export const addressesOf = (node: NodeRecord): string[] =>
+  node.addresses.flatMap((text) => canonicalAddress(text) ?? []);
+
+function once<T>(make: () => Promise<T>): () => Promise<T> {
+  let made: Promise<T> | undefined;
+  return () => (made ??= make());
+}
+
+function openPins(pinDir: string): Dataplane | Absence {
+  try {
+    if (new Pins(pinDir).storedVersion() === undefined) return 'not installed';
+    const dataplane = openPinned(pinDir);
+    requireOwnNamespace(pinDir, dataplane.map('config'));
+    return dataplane;
+  } catch (error) {
+    return error instanceof OperatorError ? error : 'not permitted';
+  }
+}
+
+export class Patient {
+  readonly log = createLogger('silent');
+  readonly absence: Absence | undefined;
+  status: Status | undefined;
+  /** Why an agent that seems to run gave no status. */
+  silence: string | undefined;
+  /** The running agent's, else those that were given. */
+  settings!: Settings;
+  view!: NetworkView;
+  readonly #dataplane: Dataplane | undefined;
+  #client: Promise<ApiClient> | undefined;
+
+  private constructor(
+    readonly pinDir: string,
+    readonly flags: Texts,
+  ) {
+    const opened = openPins(pinDir);
+    if (typeof opened === 'string' || opened instanceof OperatorError) this.absence = opened;
+    else this.#dataplane = opened;
+  }
+
+  static async admit(pinDir: string, flags: Texts): Promise<Patient> {
+    const { settings } = await loadSettings(flags);
+    const patient = new Patient(pinDir, flags);
+    try {
+      if (!patient.absence) patient.status = await askAgent<Status>(pinDir, { command: 'status' });
+    } catch (error) {
+      patient.silence = messageOf((error as Error).cause ?? error);
+    }
+    patient.usesConntrack = patient.status?.usesConntrack;
+    patient.settings = (patient.status?.settings as Settings | undefined) ?? settings;
+    const listener = {
+      onDevice: ignore,
+      onAddress: ignore,
+      onEverything: ignore,
+      onOverflow: ignore,
+      onPending: ignore,
+    };
+    const view = (patient.view = new NetworkView({ ...patient.settings, xdp: 'off' }, patient.log, listener));
+    await view.start();
+    view.setNode(await patient.node().catch(() => undefined));
+    view.flush();
+    const channel = new Channel(NETLINK_ROUTE);
+    await view.locateGateways(channel).finally(() => channel.close());
+    return patient;
+  }
+
+  async close(): Promise<void> {
+    this.view.close();
+    this.#dataplane?.close();
+    (await this.#client?.catch(ignore))?.close();
+  }
+
+  get dataplane(): Dataplane {
+    if (this.#dataplane) return this.#dataplane;
+    if (this.absence === 'not installed') throw new CannotCheck('veer is not installed');
+    throw new CannotCheck(
+      this.absence === 'not permitted' ? 'only root can read the pins' : 'the pins are unusable',
+    );
+  }
+
+  get config(): Config {
+    return readConfig(this.dataplane.map('config'));
+  }
+
+  requireAgent(): Status {
+    if (this.status) return this.status;
+    void this.dataplane;
+    throw new CannotCheck('no agent answers');
+  }
+
+  async ask<Result>(request: Request): Promise<Result | undefined> {
+    this.requireAgent();
+    return askAgent<Result>(this.pinDir, request).catch((error: Error) => {
+      throw new CannotCheck(`the agent cannot tell (${messageOf(error.cause ?? error)})`);
+    });
+  }
+
+  isOwn(address: string): boolean {
+    return !SHARED_BY_ALL.test(address) && this.view.devices.findAddress(address) !== undefined;
+  }
+
+  deviceName(ifindex: number): string {
+    return this.view.devices.links.get(ifindex)?.name ?? `device ${ifindex}`;
+  }
+
+  readonly nodes = once(async (): Promise<NodeRecord[]> => {
+    if (!this.status) return this.list(nodes());
+    return (await this.ask<NodeRecord[]>({ command: 'nodes' })) ?? [];
+  });
+
+  /** The Node that an agent acts for, or would. */
+  async node(): Promise<NodeRecord | undefined> {
+    const all = await this.nodes();
+    const owners = all.filter((node) => addressesOf(node).some((address) => this.isOwn(address)));
+    const name = this.status?.nodeName ?? this.settings.nodeName;
+    return all.find((node) => node.name === name) ?? (owners.length === 1 ? owners[0] : undefined);
+  }
+
+  /** Each backend's address, and whether it is on this node. */
+  readonly backends = once(async (): Promise<Map<string, boolean>> => {
+    const found = new Map<string, boolean>();
+    const add = (address: string | undefined, local: boolean) =>
+      address && found.set(address, found.get(address) || local);
+    if (this.#dataplane) {
+      for (const { key, flags } of valuesIn(this.#dataplane.map('members'), member)) {
+        add(key.address, (flags & BackendFlag.ON_NODE) !== 0);
+      }
+      return found;
+    }
+    const here = (await this.node())?.name;
+    for (const { endpoints } of await this.list(endpointSlices(this.settings.serviceProxyName))) {
+      for (const { address, serving, nodeName } of endpoints)
+        if (serving) add(canonicalAddress(address), nodeName === here);
+    }
+    return found;
+  });
+
+  readonly ruleset = once(readRuleset);
+
+  /** For after a check has said what it could from the part that was read. */
+  requireWholeRuleset({ failures: [failure] }: Ruleset): void {
+    if (failure)
+      throw new CannotCheck(process.geteuid?.() === 0 ? failure : 'only root can read the firewall');
+  }
+
+  /** Whether the programs that the agent has loaded, or would, can use conntrack. The `kernel` check finds out. */
+  usesConntrack: boolean | undefined;
+
+  /** Connects only where the operator said to. */
+  async list<T>(resource: Resource<T>): Promise<T[]> {
+    const { kubeconfig, apiServers: servers } = this.settings;
+    if (!kubeconfig) throw new CannotCheck('the API server is not known; pass --kubeconfig');
+    try {
+      const client = await (this.#client ??= ApiClient.connect({ kubeconfig, servers, log: this.log }));
+      return await listOnce(client, resource, LIST_TIMEOUT_MS);
+    } catch (error) {
+      throw new CannotCheck(messageOf(error));
+    }
+  }
+}

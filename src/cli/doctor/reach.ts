@@ -1,0 +1,136 @@
+// Whether packets can get from this node to backends and to other nodes. Only routes are asked: nothing is sent.
+import { readOverlays, type Overlay } from '../../node/netlink/overlays.js';
+import { routeTo, type ChosenRoute } from '../../node/netlink/routes.js';
+import { planDevice } from '../../node/devices/hook-config.js';
+import { cidrContains, FAMILIES, familyOf, formatCidr, parseCidr } from '../../support/address.js';
+import { counted, listOf } from '../output/words.js';
+import { error, warning, type Finding } from './finding.js';
+import { podCidrsOf } from './identity.js';
+import { addressesOf, type Patient } from './node-facts.js';
+
+/** Beyond this many, one remote backend stands for its /24 or /120. */
+const EVERY_BACKEND_UP_TO = 5000;
+const PEERS_TRIED = 32;
+/** Reserved for benchmarks, so only a default route leads there. */
+const NOWHERE_SPECIAL = { IPv4: '198.19.255.1', IPv6: '2001:2::1' } as const;
+
+function sampleOf(backends: ReadonlyMap<string, boolean>): [string, boolean][] {
+  if (backends.size <= EVERY_BACKEND_UP_TO) return [...backends];
+  const blockOf = (address: string) =>
+    parseCidr(`${address}/${familyOf(address) === 'IPv4' ? 24 : 120}`)!.address;
+  return [
+    ...new Map([...backends].map((each) => [each[1] ? `own ${each[0]}` : blockOf(each[0]), each])).values(),
+  ];
+}
+
+const isSameWay = (a: ChosenRoute | undefined, b: ChosenRoute | undefined) =>
+  a?.gateway !== undefined && a.gateway === b?.gateway && a.ifindex === b.ifindex;
+
+export async function* checkRoutes(patient: Patient): AsyncGenerator<Finding> {
+  const byDefault = { IPv4: await routeTo(NOWHERE_SPECIAL.IPv4), IPv6: await routeTo(NOWHERE_SPECIAL.IPv6) };
+  const unreachable = [];
+  const astray: string[] = [];
+  const defaulted: string[] = [];
+  for (const [address, local] of sampleOf(await patient.backends())) {
+    const route = await routeTo(address);
+    if (!route) unreachable.push(address);
+    else if (isSameWay(route, byDefault[familyOf(address)])) (local ? astray : defaulted).push(address);
+  }
+  const fix = 'check that the CNI runs here and on the backend\'s node; "ip route get ADDRESS" shows the way';
+  if (unreachable.length > 0) {
+    yield error(
+      `no route leads to ${counted(unreachable.length, 'backend')}: ${listOf(unreachable.sort())}`,
+      fix,
+    );
+  }
+  if (astray.length > 0) {
+    yield error(
+      `only the default route leads to ${listOf(astray.sort())}, which should be on this node`,
+      fix,
+    );
+  }
+  if (defaulted.length === 0) return;
+
+  // A cloud's router may know every pod range. But then no other node's range has a route of its own here.
+  const nodes = await patient.nodes().catch(() => []);
+  const here = await patient.node().catch(() => undefined);
+  for (const family of FAMILIES) {
+    const ranges = nodes
+      .filter((node) => node !== here)
+      .flatMap(podCidrsOf)
+      .filter(({ address }) => familyOf(address) === family);
+    const lost = ranges.filter((range) => defaulted.some((address) => cidrContains(range, address)));
+    const others = await Promise.all(ranges.slice(0, PEERS_TRIED).map(({ address }) => routeTo(address)));
+    if (
+      lost.length > 0 &&
+      others.some((route) => route && !route.local && !isSameWay(route, byDefault[family]))
+    ) {
+      yield warning(
+        `only the default route leads to the backends in ${listOf(lost.map(formatCidr))}, while other nodes' pods have routes of their own`,
+        fix,
+      );
+    }
+  }
+}
+
+/** The device by which the peers are reached, if the one given reaches none of them. */
+async function betterDevice(
+  ifindex: number,
+  peers: readonly string[],
+  patient: Patient,
+): Promise<string | undefined> {
+  const link = patient.view.devices.links.get(ifindex);
+  // An address on lo or a dummy device is meant to be routed to.
+  if (!link || !['uplink', 'bridge', 'stacked'].includes(planDevice(link, patient.view).kind))
+    return undefined;
+  const routes = (await Promise.all(peers.slice(0, PEERS_TRIED).map(routeTo))).filter(
+    (route) => route && !route.local,
+  );
+  if (!routes[0] || routes.some((route) => route?.ifindex === ifindex)) return undefined;
+  return patient.deviceName(routes[0].ifindex);
+}
+
+async function* checkOverlay(
+  { name, local, underlay, peers }: Overlay,
+  patient: Patient,
+): AsyncGenerator<Finding> {
+  const fix =
+    "point the CNI at the adapter that the nodes share: flannel's --iface, Calico's IP_AUTODETECTION_METHOD";
+  const shared = peers.find((peer) => patient.isOwn(peer));
+  if (shared) {
+    yield error(
+      `${name} sends other nodes' traffic to ${shared}, which is this machine's own address too`,
+      fix,
+    );
+    return;
+  }
+  const ifindex = underlay || (patient.view.devices.findAddress(local ?? '')?.ifindex ?? 0);
+  const better = await betterDevice(ifindex, peers, patient);
+  if (better) {
+    const where = `${patient.deviceName(ifindex)}${local ? ` (${local})` : ''}`;
+    yield error(`${name} runs over ${where}, but the other nodes are reached by ${better}`, fix);
+  }
+}
+
+export async function* checkAdapters(patient: Patient): AsyncGenerator<Finding> {
+  for (const overlay of await readOverlays()) yield* checkOverlay(overlay, patient);
+  const node = await patient.node();
+  const others = (await patient.nodes()).filter((other) => other !== node);
+  const fix = "set the kubelet's --node-ip to an address on the network that the nodes share";
+  for (const family of FAMILIES) {
+    const isOfFamily = (address: string) => familyOf(address) === family;
+    const own = patient.view.devices.findAddress((node && addressesOf(node).find(isOfFamily)) ?? '');
+    if (!own) continue;
+    const where = `the Node's address ${own.address} is on ${patient.deviceName(own.ifindex)}`;
+    const peers = others.map((other) => ({ name: other.name, address: addressesOf(other).find(isOfFamily) }));
+    const twins = peers.filter(({ address }) => address === own.address).map(({ name }) => name);
+    const better = await betterDevice(
+      own.ifindex,
+      peers.flatMap(({ address }) => address ?? []),
+      patient,
+    );
+    if (twins.length > 0)
+      yield error(`${where}, and is also that of ${listOf(twins)}, as behind a NAT adapter`, fix);
+    else if (better) yield warning(`${where}, but the other nodes are reached by ${better}`, fix);
+  }
+}

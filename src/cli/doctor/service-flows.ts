@@ -1,0 +1,113 @@
+// The flows that the cluster's Services really have, to hold the firewall's regions against.
+import { FRONTEND_KINDS, PROTOCOL_NUMBERS } from '../../compile/compile.js';
+import type { Dataplane } from '../../dataplane/dataplane.js';
+import { frontend, member } from '../../layout/layout.generated.js';
+import type { SliceRecord } from '../../kube/records.js';
+import { endpointSlices, services } from '../../kube/resources.js';
+import type { FrontendKind, PlanContext, ServicePlan } from '../../model/plan.js';
+import { planService } from '../../model/service.js';
+import type { Box } from '../../node/firewall/boxes.js';
+import type { HealthCheckPort } from '../../node/firewall/health-checks.js';
+import { only, rangesOfAddresses, union } from '../../node/firewall/ranges.js';
+import { familyOf, type AddressPort } from '../../support/address.js';
+import { keyOf } from '../state/enums.js';
+import { serviceNamesIn, valuesIn } from '../state/pinned.js';
+import type { Patient } from './node-facts.js';
+
+interface Served extends AddressPort {
+  readonly service: string;
+  readonly kind: FrontendKind;
+  readonly protocol: number;
+  readonly backends: readonly AddressPort[];
+}
+
+export interface ServiceFlows {
+  /** namespace/name */
+  readonly service: string;
+  readonly kind: FrontendKind;
+  readonly box: Partial<Box>;
+}
+
+function* servedByMaps(dataplane: Dataplane): Generator<Served> {
+  const names = serviceNamesIn(dataplane);
+  const members = new Map<bigint, AddressPort[]>();
+  for (const { key } of valuesIn(dataplane.map('members'), member)) {
+    if (!members.get(key.serviceId)?.push(key)) members.set(key.serviceId, [key]);
+  }
+  for (const { key, kind, serviceId } of valuesIn(dataplane.map('frontends'), frontend)) {
+    const service = names.get(serviceId);
+    if (service)
+      yield { ...key, service, kind: keyOf(FRONTEND_KINDS, kind)!, backends: members.get(serviceId) ?? [] };
+  }
+}
+
+async function plansByApi(patient: Patient): Promise<Map<string, ServicePlan>> {
+  const { serviceProxyName: proxyName, allowedExternalIps: allowedExternalIPs } = patient.settings;
+  const node = await patient.node();
+  const context: PlanContext = {
+    ...{ nodeName: node?.name ?? '', zone: node?.zone ?? '', nodeAddresses: patient.view.nodeAddresses },
+    ...{ proxyName, allowedExternalIPs, apiServers: [], serviceCidrs: [] },
+  };
+  const slices = new Map<string, SliceRecord[]>();
+  for (const slice of await patient.list(endpointSlices(proxyName))) {
+    const owner = `${slice.namespace}/${slice.serviceName}`;
+    if (!slices.get(owner)?.push(slice)) slices.set(owner, [slice]);
+  }
+  return new Map(
+    (await patient.list(services(proxyName))).map((record) => {
+      const service = `${record.namespace}/${record.name}`;
+      return [service, planService(record, slices.get(service) ?? [], context)];
+    }),
+  );
+}
+
+function servedByPlans(plans: ReadonlyMap<string, ServicePlan>): Served[] {
+  return [...plans].flatMap(([service, { ports }]) =>
+    ports.flatMap(({ frontends, protocol, serving: backends }) =>
+      frontends.map((each) => ({ ...each, service, protocol: PROTOCOL_NUMBERS[protocol], backends })),
+    ),
+  );
+}
+
+function flowsOf(served: readonly Served[], patient: Patient): ServiceFlows[] {
+  const own = [...patient.view.devices.addresses()].filter((address) => patient.isOwn(address));
+  const isLocal = (address: string): boolean => patient.view.devices.findAddress(address) !== undefined;
+  return served.flatMap(({ service, kind, address, port, protocol, backends }) => {
+    const isNodePort = kind === 'nodePort';
+    const addresses = isNodePort ? own.filter((each) => familyOf(each) === familyOf(address)) : [address];
+    return [false, true].flatMap((local) => {
+      const some = backends.filter((backend) => isLocal(backend.address) === local);
+      const box = {
+        protocol: only(protocol),
+        frontend: rangesOfAddresses(addresses),
+        frontendPort: only(port),
+        frontendIsLocal: only(Number(isNodePort || isLocal(address))),
+        backend: rangesOfAddresses(some.map((backend) => backend.address)),
+        backendPort: union(some.flatMap((backend) => only(backend.port))),
+        backendIsLocal: only(Number(local)),
+      };
+      return some.length > 0 ? [{ service, kind, box }] : [];
+    });
+  });
+}
+
+export interface ServiceTraffic {
+  readonly flows: readonly ServiceFlows[];
+  readonly healthChecks: readonly HealthCheckPort[];
+}
+
+/** From the maps and the agent, or before installation from the API server. */
+export async function serviceTraffic(patient: Patient): Promise<ServiceTraffic> {
+  if (!patient.absence) {
+    // Without an agent, no health check is answered whatever the rules are.
+    const healthChecks = patient.status?.healthCheckPorts ?? [];
+    return { flows: flowsOf([...servedByMaps(patient.dataplane)], patient), healthChecks };
+  }
+  const plans = await plansByApi(patient);
+  return {
+    flows: flowsOf(servedByPlans(plans), patient),
+    healthChecks: [...plans].flatMap(([service, { healthCheck, clusterIPs }]) =>
+      healthCheck ? [{ service, port: healthCheck.port, clusterIPs }] : [],
+    ),
+  };
+}

@@ -1,0 +1,143 @@
+// Whether the agent keeps up, and the maps hold what they should.
+import type { AuditPage, Difference } from '../../agent/audit.js';
+import { TABLE_NAMES, type Table } from '../../compile/rows.js';
+import { wasProgrammed } from '../../dataplane/config-map.js';
+import { ConfigFlag, localAddressKey } from '../../layout/layout.generated.js';
+import { countEntries } from '../../dataplane/row-map.js';
+import { RESERVED_SHARE } from '../../dataplane/service-tables.js';
+import { tableLimit } from '../../dataplane/dataplane.js';
+import { SIZE_FLAGS } from '../../dataplane/sizes.js';
+import { counted, listOf } from '../output/words.js';
+import { CannotCheck, error, warning, type Finding } from './finding.js';
+import { checkFlowTable, PRESSURE } from './flow-table.js';
+import type { Patient } from './node-facts.js';
+
+/** A watch that reconnects is stale for a moment. */
+const STALE_SECONDS = { warning: 2, error: 60 };
+const UNAPPLIED = new Set(['TableFull', 'TooLarge', 'CompileFailed', 'WriteFailed']);
+const COUNT_ATTEMPTS = 3;
+
+export function* checkAgent(patient: Patient): Generator<Finding> {
+  const { status, silence, config, dataplane } = patient;
+  const fix = "see the agent's log, and start it again";
+  if (silence !== undefined) yield error(`the agent does not answer (${silence})`, fix);
+  else if (!status)
+    yield warning('no agent is running; Services keep working, but no change reaches them', fix);
+  if (!wasProgrammed(dataplane.map('config'))) {
+    const why = status?.unready.length ? `: ${status.unready.join('; ')}` : '';
+    yield error(`no Service has been programmed yet${why}`, "see the other findings and the agent's log");
+  }
+  if (config.flags & ConfigFlag.DRAINING) {
+    yield warning(
+      'veer is draining, and takes no new flow',
+      'finish with "veer cleanup", or restart the agent without --drain',
+    );
+  }
+}
+
+export function* checkApi(patient: Patient): Generator<Finding> {
+  const stale = Object.entries(patient.requireAgent().stalenessSeconds).filter(
+    ([, age]) => age >= STALE_SECONDS.warning,
+  );
+  if (stale.length === 0) return;
+  const seconds = Math.round(Math.max(...stale.map(([, age]) => age)));
+  yield (seconds >= STALE_SECONDS.error ? error : warning)(
+    `the agent has had no news of ${listOf(stale.map(([resource]) => resource))} for ${seconds} s, so the maps may be out of date`,
+    "check the way to the API server and the agent's credentials; its log has the error",
+  );
+}
+
+export function* checkServices(patient: Patient): Generator<Finding> {
+  for (const { namespace, name, reason, message } of patient.requireAgent().problems) {
+    yield UNAPPLIED.has(reason)
+      ? error(
+          `${namespace}/${name}: ${message}`,
+          'restart the agent with room for it; its log has the details',
+        )
+      : warning(`${namespace}/${name}: ${message}`, `correct the Service; its ${reason} Event says the same`);
+  }
+}
+
+export async function* checkTables(patient: Patient): AsyncGenerator<Finding> {
+  const { dataplane } = patient;
+  yield* checkFlowTable(patient);
+  for (const table of [...TABLE_NAMES, 'affinities'] as const) {
+    const size = Math.ceil(tableLimit(dataplane, table) * (table === 'affinities' ? 1 : 1 - RESERVED_SHARE));
+    const used = await countEntries(dataplane.map(table));
+    if (used < size * PRESSURE) continue;
+    const flag = SIZE_FLAGS[table];
+    yield warning(
+      `the ${table} table holds ${used} of ${size} entries`,
+      flag ? `raise ${flag}` : 'use fewer source ranges',
+    );
+  }
+}
+
+interface Audit {
+  readonly differences: readonly Difference[];
+  /** Entries that belong to no Service, by table. Undefined where the count was disturbed. */
+  readonly strays: ReadonlyMap<Table, number | undefined>;
+}
+
+async function audit(patient: Patient): Promise<Audit> {
+  const differences = [];
+  let lostClaims = 0;
+  for (let from: number | undefined = 0; from !== undefined;) {
+    const page: AuditPage | undefined = await patient.ask({ command: 'audit', from });
+    if (!page) throw new CannotCheck('the agent has stopped');
+    differences.push(...page.differences);
+    lostClaims += page.lostClaims;
+    from = page.next;
+  }
+  const strays = new Map<Table, number | undefined>();
+  for (const table of TABLE_NAMES) {
+    let surplus: number | undefined;
+    for (let attempt = 0; attempt < COUNT_ATTEMPTS; attempt++)
+      surplus ??= await patient.ask({ command: 'surplus', table });
+    const missing = differences.reduce((sum, each) => sum + (each.table === table ? each.missing : 0), 0);
+    strays.set(
+      table,
+      surplus === undefined ? undefined : surplus + missing + (table === 'frontends' ? lostClaims : 0),
+    );
+  }
+  return { differences, strays };
+}
+
+export async function* checkMaps(patient: Patient): AsyncGenerator<Finding> {
+  const { devices } = patient.requireAgent();
+  const { dataplane, view } = patient;
+  if (!wasProgrammed(dataplane.map('config')) || devices.length === 0)
+    throw new CannotCheck('the agent is still starting');
+  const fix = 'restart the agent, which rewrites what differs, and find out what else writes to its maps';
+  const first = await audit(patient);
+  // The audit runs beside the agent's work, so only what it finds twice counts.
+  const isClean = first.differences.length === 0 && [...first.strays.values()].every((count) => count === 0);
+  const second = isClean ? first : await audit(patient);
+  for (const table of TABLE_NAMES) {
+    const suspects = new Set(
+      first.differences.filter((each) => each.table === table).map(({ service }) => service),
+    );
+    const wrong = second.differences.filter((each) => each.table === table && suspects.has(each.service));
+    const count = wrong.reduce((sum, { missing, altered }) => sum + missing + altered, 0);
+    if (count > 0) {
+      const whose = listOf(wrong.map(({ service }) => service));
+      yield error(
+        `the ${table} map lacks or has altered ${counted(count, 'entry', 'entries')} of ${whose}`,
+        fix,
+      );
+    }
+    const strays = Math.min(first.strays.get(table) ?? 0, second.strays.get(table) ?? 0);
+    if (strays > 0) {
+      // Only a frontend is found without another entry that leads to it.
+      const severity = table === 'frontends' ? error : warning;
+      yield severity(`the ${table} map holds ${counted(strays, 'entry', 'entries')} of no Service`, fix);
+    }
+  }
+  const isUnknown = (address: string) =>
+    !dataplane.map('local_addresses').lookup(localAddressKey.encode({ address }));
+  const unknown = [...view.devices.addresses()].filter(isUnknown);
+  if (unknown.length > 0) yield error(`the local_addresses map lacks ${listOf(unknown)}`, fix);
+  if ([...second.strays.values()].includes(undefined)) {
+    throw new CannotCheck('Services change too fast to count stray entries; the rest was compared');
+  }
+}

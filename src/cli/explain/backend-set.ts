@@ -1,0 +1,43 @@
+// A backend set as the maps hold it, with what the programs have seen of each backend (bpf/service/balance.h).
+import type { Dataplane } from '../../dataplane/dataplane.js';
+import * as layout from '../../layout/layout.generated.js';
+import { Algorithm, BackendFlag, FrontendFlag } from '../../layout/layout.generated.js';
+import { addon } from '../../native/addon.js';
+import type { SetBackend } from './data-source.js';
+
+const SLOW_START_FLOOR_PERCENT = 10;
+
+function standingOf(seen: layout.MemberSightings, frontend: layout.Frontend): Partial<SetBackend> {
+  const now = Number(addon().monotonicNs() / 1_000_000_000n);
+  const age = seen.since ? now - seen.since : 0;
+  const ramp = Math.max(SLOW_START_FLOOR_PERCENT, Math.floor((age * 100) / frontend.slowStartSeconds));
+  const isSidelined = frontend.flags & FrontendFlag.SIDELINE && seen.sidelinedUntil !== 0;
+  return {
+    connections: frontend.algorithm === Algorithm.LEAST_CONNECTIONS ? seen.connections : undefined,
+    sidelinedSeconds: isSidelined ? Math.max(0, seen.sidelinedUntil - now) : undefined,
+    rampPercent: age < frontend.slowStartSeconds ? ramp : undefined,
+  };
+}
+
+/** Undefined when the agent has retired the set meanwhile. */
+export function readChosenSet(dataplane: Dataplane, decision: layout.Decision): SetBackend[] | undefined {
+  const { frontend } = decision;
+  const { id, count } = decision.usesLocalSet ? frontend.local : frontend.cluster;
+  const backends = [];
+  for (let slot = 0; slot < count; slot++) {
+    const value = dataplane.map('backends').lookup(layout.backendKey.encode({ setId: id, slot }));
+    if (!value) return undefined;
+    const { address, port, flags, weight } = layout.backend.read(value, 0);
+    const key = layout.memberKey.encode({ serviceId: frontend.serviceId, address, port });
+    const member = dataplane.map('members').lookup(key);
+    const standing = member && standingOf(layout.member.read(member, 0).seen, frontend);
+    backends.push({ address, port, local: (flags & BackendFlag.ON_NODE) !== 0, weight, ...standing });
+  }
+  return backends;
+}
+
+/** Whether the socket hooks leave this frontend to tc, as in bpf/hooks/socket.h. */
+export function needsFlow({ rangesId, algorithm, flags }: layout.Frontend): boolean {
+  const watches = flags & (FrontendFlag.SIDELINE | FrontendFlag.DRAIN_DEADLINE);
+  return rangesId !== 0n || algorithm !== Algorithm.RANDOM || watches !== 0;
+}

@@ -1,0 +1,210 @@
+// Puts one question to a witness and gathers all that bears on the answer. `veer explain -o json` prints this.
+import { serviceIdOf } from '../../compile/ids.js';
+import { explainEndpoints } from '../../model/explain.js';
+import type { PortPlan } from '../../model/plan.js';
+import { planService } from '../../model/service.js';
+import { canonicalAddress, familyOf, formatHostPort } from '../../support/address.js';
+import { sourceSeenBy, type Seen } from './paths.js';
+import type { Query, Target } from './query.js';
+import { resolveTarget } from './target.js';
+import type { FlowWay } from '../state/firewall-ways.js';
+import type {
+  Client,
+  Exit,
+  Outcome,
+  PodRule,
+  Reason,
+  Records,
+  Ruling,
+  ServiceFrontend,
+  SetBackend,
+  Witness,
+} from './data-source.js';
+
+/** Each backend costs a route lookup. The counts cover those that are left out. */
+const MAX_LISTED = 1000;
+
+export type NamedFrontend = Omit<ServiceFrontend, 'serviceId'>;
+
+export interface EligibleBackend extends SetBackend {
+  /** Undefined when unknown. */
+  readonly node: string | undefined;
+  readonly state: string | undefined;
+  readonly exit: Exit;
+  readonly sees: Seen;
+  /** Undefined when the node's firewall is not at hand. */
+  readonly way: FlowWay | undefined;
+}
+
+export interface OtherEndpoint {
+  readonly address: string;
+  readonly port: number | undefined;
+  readonly node: string | undefined;
+  readonly reason: string;
+}
+
+export interface Explanation {
+  readonly node: string | undefined;
+  readonly outcome: Outcome;
+  readonly reason: Reason;
+  readonly source: Client & { readonly class: Ruling['sourceClass'] | undefined; readonly pods: PodRule };
+  readonly destination: Target;
+  readonly frontend: NamedFrontend | undefined;
+  /** Without a frontend: those at the same address, or else the node port with the same number. */
+  readonly nearby: readonly NamedFrontend[];
+  readonly draining: boolean;
+  readonly atConnect: boolean;
+  /** That of the first of `backends`, if there are any. */
+  readonly way: FlowWay | undefined;
+  readonly backendSet: 'cluster' | 'local' | undefined;
+  readonly backendCount: number;
+  readonly sidelinedCount: number;
+  /** What chose the first of `backends`. Undefined when the flow may get any. */
+  readonly chosenBy: 'affinity' | 'maglev' | undefined;
+  readonly backends: readonly EligibleBackend[];
+  /** Undefined when the API server's objects are not at hand. */
+  readonly endpoints:
+    | {
+        readonly otherCount: number;
+        readonly others: readonly OtherEndpoint[];
+        readonly readyOn: readonly string[];
+        readonly sourceRanges: readonly string[];
+      }
+    | undefined;
+  readonly notes: readonly string[];
+}
+
+const keyOf = (address: string, port = 0) => formatHostPort(canonicalAddress(address) ?? address, port);
+
+const named = (frontend: ServiceFrontend): NamedFrontend => {
+  const copy: NamedFrontend & { serviceId?: bigint } = { ...frontend };
+  // It does not fit a JSON number.
+  delete copy.serviceId;
+  return copy;
+};
+
+function portPlanOf({ serviceId, service: name }: ServiceFrontend, records: Records): PortPlan | undefined {
+  const { ports } = planService(records.service, records.slices, records.context);
+  return ports.find((port) => serviceIdOf(name, port) === serviceId);
+}
+
+/** Each endpoint of the port, with its standing in the set that applies. */
+function endpointsOf(plan: PortPlan, { slices, context }: Records, { usesLocalSet }: Ruling) {
+  return explainEndpoints(plan, slices, context).map(({ endpoint, port, local, cluster }) => ({
+    address: endpoint.address,
+    port,
+    node: endpoint.nodeName || undefined,
+    ready: endpoint.ready && port !== undefined,
+    ...(usesLocalSet ? local : cluster),
+  }));
+}
+
+function nearbyFrontends(target: Target, witness: Witness): ServiceFrontend[] {
+  const atAddress = witness.frontends(({ address }) => address === target.address);
+  if (atAddress.length > 0) return atAddress.sort((a, b) => a.port - b.port).slice(0, MAX_LISTED);
+  return witness.frontends(
+    ({ kind, address, port, protocol }) =>
+      kind === 'nodePort' &&
+      port === target.port &&
+      protocol === target.protocol &&
+      familyOf(address) === familyOf(target.address),
+  );
+}
+
+/** Those that stand out come first, so that they are not among those left out. */
+function inListOrder({ backends, chosen }: Ruling): SetBackend[] {
+  const rank = (backend: SetBackend) =>
+    Number(backend === chosen?.backend) * 4 +
+    Number(backend.sidelinedSeconds !== undefined) * 2 +
+    Number(backend.local);
+  return backends.toSorted((a, b) => rank(b) - rank(a)).slice(0, MAX_LISTED);
+}
+
+type Endpoints = ReturnType<typeof endpointsOf>;
+
+async function eligibleBackends(ruling: Ruling, members: Endpoints, target: Target, witness: Witness) {
+  const byKey = new Map(members.map((each) => [keyOf(each.address, each.port), each]));
+  const backends: EligibleBackend[] = [];
+  for (const backend of inListOrder(ruling)) {
+    const endpoint = byKey.get(keyOf(backend.address, backend.port));
+    const exit = await witness.exitTo(backend, ruling);
+    const sees = sourceSeenBy(backend, exit, ruling, target, witness);
+    const node = backend.local ? witness.nodeName : endpoint?.node;
+    backends.push({ ...backend, node, state: endpoint?.reason, exit, sees, way: ruling.wayTo?.(backend) });
+  }
+  return backends;
+}
+
+function caveatsOn(ruling: Ruling, members: Endpoints | undefined, backends: EligibleBackend[]): string[] {
+  const { outcome, reason, frontend, sourceClass, client } = ruling;
+  const showsTheSet = outcome === 'translate' || reason === 'no_backend' || reason === 'no_local_backend';
+  const agrees = members?.length === ruling.backends.length && backends.every(({ state }) => state);
+  const isRemotePod = sourceClass === 'pod' && client.arrival === 'uplink';
+  const caveats = [];
+  if (members && showsTheSet && !agrees) {
+    caveats.push(
+      'The maps do not hold the endpoints that the API server lists. If that lasts, run "veer doctor".',
+    );
+  }
+  if (frontend && isRemotePod) {
+    caveats.push(
+      frontend.kind === 'nodePort'
+        ? "The client is another node's pod, and its CNI may masquerade it before it gets here."
+        : "The client is another node's pod, and its own node translates this first. Ask there.",
+    );
+  }
+  return caveats;
+}
+
+export async function explain(query: Query, witness: Witness): Promise<Explanation> {
+  const { source, sourcePort, destination } = query;
+  const target = 'service' in destination ? await resolveTarget(destination, source, witness) : destination;
+  const ruling = await witness.rule(source, target, sourcePort);
+  const { frontend, client } = ruling;
+  const records = frontend && (await witness.recordsOf(frontend.service));
+  const plan = records && portPlanOf(frontend, records);
+  const endpoints = plan && endpointsOf(plan, records, ruling);
+  const members = endpoints?.filter(({ member }) => member);
+  const backends = await eligibleBackends(ruling, members ?? [], target, witness);
+  const candidates = ruling.chosen ? backends.slice(0, 1) : backends;
+  const isCutOff = candidates.length > 0 && candidates.every(({ exit }) => exit.to === 'nowhere');
+  const others = endpoints?.filter(({ member }) => !member) ?? [];
+  const way = backends[0]?.way ?? ruling.wayTo?.();
+  const isClosed = candidates.length > 0 && candidates.every((backend) => backend.way?.by === 'closed');
+  const [outcome, reason]: [Outcome, Reason] =
+    way?.by === 'netfilter'
+      ? ['pass', 'none']
+      : isCutOff || isClosed
+        ? ['drop', isCutOff ? 'no_route' : 'firewall']
+        : [ruling.outcome, ruling.reason];
+  return {
+    node: witness.nodeName,
+    outcome,
+    reason,
+    source: {
+      ...client,
+      class: frontend && ruling.sourceClass,
+      pods: witness.podRule(familyOf(client.address)),
+    },
+    destination: target,
+    frontend: frontend && named(frontend),
+    nearby: frontend ? [] : nearbyFrontends(target, witness).map(named),
+    draining: witness.draining,
+    atConnect: ruling.atConnect ?? false,
+    way,
+    backendSet: frontend && (ruling.usesLocalSet ? 'local' : 'cluster'),
+    backendCount: ruling.backends.length,
+    sidelinedCount: ruling.backends.filter(({ sidelinedSeconds }) => sidelinedSeconds).length,
+    chosenBy: ruling.chosen?.by,
+    backends,
+    endpoints: endpoints && {
+      otherCount: others.length,
+      others: others
+        .slice(0, MAX_LISTED)
+        .map(({ address, port, node, reason }) => ({ address, port, node, reason })),
+      readyOn: [...new Set(endpoints.flatMap(({ ready, node }) => (ready && node) || []))].sort(),
+      sourceRanges: records.service.sourceRanges,
+    },
+    notes: [...caveatsOn(ruling, members, backends), ...witness.notesOn(ruling, target)],
+  };
+}

@@ -1,0 +1,302 @@
+// Answers from the pinned `explain` program, the maps and the routes. It writes nothing and sends nothing.
+import { askAgent } from '../../control/socket.js';
+import type { Status } from '../../control/status.js';
+import { ALGORITHM_NUMBERS, FRONTEND_KINDS, PROTOCOL_NUMBERS } from '../../compile/compile.js';
+import { readConfig } from '../../dataplane/config-map.js';
+import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
+import { readReading } from '../../dataplane/firewall-map.js';
+import * as layout from '../../layout/layout.generated.js';
+import { Arrival, ConfigFlag, DeviceKind, FrontendFlag } from '../../layout/layout.generated.js';
+import { requireOwnNamespace } from '../../dataplane/load.js';
+import type { Backend } from '../../model/plan.js';
+import { Pins } from '../../node/hooks/pins.js';
+import { hasSocketHooks } from '../../node/hooks/sockets.js';
+import { isHooked } from '../../node/hooks/present.js';
+import { lackOfRoom, sourceOf } from '../state/flow-capacity.js';
+import { samplePinnedTable } from '../state/flow-sources.js';
+import { withChannel } from '../../node/netlink/channel.js';
+import { LINK_HEADER_BYTES, LinkMessage, parseLink } from '../../node/netlink/links.js';
+import { NETLINK_ROUTE } from '../../node/netlink/message.js';
+import { bridgePortOf, routeTo, type ChosenRoute } from '../../node/netlink/routes.js';
+import { familyOf, formatCidr, type Family } from '../../support/address.js';
+import { messageOf, OperatorError } from '../../support/errors.js';
+import { keyOf, nameOf } from '../state/enums.js';
+import { suitsSocketHook, wayOf, type FlowWay } from '../state/firewall-ways.js';
+import { podCidrOf, serviceNamesIn, valuesIn } from '../state/pinned.js';
+import { needsFlow, readChosenSet } from './backend-set.js';
+import type { Target } from './query.js';
+import type { Client, Exit, PodRule, Records, Ruling, ServiceFrontend, Witness } from './data-source.js';
+
+/** A set can be retired between the program's run and the reading of its slots. */
+const ATTEMPTS = 5;
+const ARRIVALS = { node: Arrival.NODE, pod: Arrival.POD, uplink: Arrival.UPLINK } as const;
+
+function regionDeviceOf({ arrival }: Client, device: layout.DeviceLink | undefined): number {
+  if (arrival === 'node') return layout.RegionDevice.NODE;
+  // A bridge stands in for a port that it cannot name, and has no peer.
+  const isLonePod =
+    device?.kind === DeviceKind.POD && device.peerNetns >= 0 && device.routedIfindex === device.ifindex;
+  return !device || isLonePod ? layout.RegionDevice.POD : device.routedIfindex;
+}
+
+export class LiveWitness implements Witness {
+  readonly name = "this node's maps";
+  readonly #config: layout.Config;
+  readonly #pins: Pins;
+  readonly #services: ReadonlyMap<bigint, string>;
+  readonly #devices: ReadonlyMap<number, layout.Device>;
+  readonly #deviceNames = new Map<number, string>();
+  #status: Status | undefined;
+  #silence = 'No agent is running';
+
+  private constructor(
+    private readonly pinDir: string,
+    private readonly dataplane: Dataplane,
+  ) {
+    requireOwnNamespace(pinDir, dataplane.map('config'));
+    this.#config = readConfig(dataplane.map('config'));
+    this.#pins = new Pins(pinDir);
+    this.#services = serviceNamesIn(dataplane);
+    this.#devices = new Map(
+      [...valuesIn(dataplane.map('devices'), layout.device)].map((each) => [each.link.ifindex, each]),
+    );
+  }
+
+  static async open(pinDir: string): Promise<LiveWitness> {
+    const witness = new LiveWitness(pinDir, openPinned(pinDir));
+    const links = await withChannel(NETLINK_ROUTE, (channel) =>
+      channel.dump(LinkMessage.GET, Buffer.alloc(LINK_HEADER_BYTES)),
+    );
+    for (const link of links.flatMap(({ body }) => parseLink(body) ?? []))
+      witness.#deviceNames.set(link.ifindex, link.name);
+    try {
+      witness.#status = await askAgent<Status>(pinDir, { command: 'status' });
+    } catch (error) {
+      witness.#silence = `The agent does not answer (${messageOf((error as Error).cause ?? error)})`;
+    }
+    return witness;
+  }
+
+  get nodeName(): string | undefined {
+    return this.#status?.nodeName;
+  }
+
+  get masqueradeAll(): boolean {
+    return (this.#config.flags & ConfigFlag.MASQUERADE_ALL) !== 0;
+  }
+
+  get draining(): boolean {
+    return (this.#config.flags & ConfigFlag.DRAINING) !== 0;
+  }
+
+  podRule(family: Family): PodRule {
+    const range = family === 'IPv4' ? this.#config.podsV4 : this.#config.podsV6;
+    const cidr = podCidrOf(range);
+    if (cidr) return { by: 'cidr', cidrs: [formatCidr(cidr)] };
+    return { by: range.detection === layout.PodDetection.BY_DEVICE ? 'device' : 'nothing' };
+  }
+
+  nodePortAddress(family: Family): string | undefined {
+    const served = [...valuesIn(this.dataplane.map('local_addresses'), layout.localAddress)]
+      .flatMap(({ key, servesNodePorts }) =>
+        servesNodePorts && familyOf(key.address) === family ? key.address : [],
+      )
+      .sort();
+    // The loopback device's source is the Node's address.
+    const loopback = [...this.#devices.values()].find(({ link }) => link.kind === DeviceKind.LOOPBACK);
+    return (
+      served.find((address) => address === loopback?.sourceV4 || address === loopback?.sourceV6) ?? served[0]
+    );
+  }
+
+  serviceNames(): Iterable<string> {
+    return this.#services.values();
+  }
+
+  frontends(wanted: (frontend: ServiceFrontend) => boolean): ServiceFrontend[] {
+    const found = [];
+    for (const stored of valuesIn(this.dataplane.map('frontends'), layout.frontend)) {
+      const frontend = this.#describe(stored);
+      if (frontend && wanted(frontend)) found.push(frontend);
+    }
+    return found;
+  }
+
+  async recordsOf(service: string): Promise<Records | undefined> {
+    return this.#status && askAgent<Records>(this.pinDir, { command: 'records', service });
+  }
+
+  async rule(source: string | undefined, target: Target, sourcePort?: number): Promise<Ruling> {
+    const toTarget = await routeTo(target.address);
+    const from =
+      source ?? toTarget?.source ?? this.nodePortAddress(familyOf(target.address)) ?? target.address;
+    const route = await routeTo(from);
+    const isNode = source === undefined || route?.local === true;
+    const device = isNode || !route ? undefined : await this.#entranceOf(from, route);
+    const client: Client = {
+      address: from,
+      // As in the programs, a device that they do not know is a new pod's.
+      arrival: isNode
+        ? 'node'
+        : route && (device?.kind ?? DeviceKind.POD) === DeviceKind.POD
+          ? 'pod'
+          : 'uplink',
+      device: isNode || !route ? undefined : this.#deviceNames.get(device?.ifindex ?? route.ifindex),
+    };
+    const ruling = this.#decide(client, target, device, sourcePort);
+    if (ruling.atConnect || ruling.outcome === 'pass') return ruling;
+    if (isNode && !toTarget) return { ...ruling, outcome: 'drop', reason: 'no_route', backends: [] };
+    if (ruling.outcome !== 'translate') return ruling;
+    const sample = samplePinnedTable(this.pinDir, this.dataplane, 0);
+    const reason = lackOfRoom(sample, sourceOf(sample, client));
+    return reason ? { ...ruling, outcome: 'drop', reason } : ruling;
+  }
+
+  async exitTo({ address, local }: Backend, { atConnect }: Ruling): Promise<Exit> {
+    const route = await routeTo(address);
+    if (!route) return { to: 'nowhere' };
+    if (route.local) return { to: 'host' };
+    const device = this.#devices.get(route.ifindex);
+    const snat = familyOf(address) === 'IPv4' ? device?.sourceV4 : device?.sourceV6;
+    return {
+      to: local ? 'pod' : 'network',
+      device: this.#deviceNames.get(route.ifindex),
+      gateway: route.gateway,
+      // After a socket hook, the kernel chooses the source.
+      source: atConnect ? route.source : snat === '::' ? undefined : snat,
+    };
+  }
+
+  notesOn({ client, frontend, outcome }: Ruling, target: Target): string[] {
+    const notes = [];
+    if (client.arrival !== 'node' && !client.device)
+      notes.push(`This node has no route back to ${client.address}.`);
+    const [ifindex] = [...this.#deviceNames].find(([, name]) => name === client.device) ?? [];
+    const isBridge = this.#devices.get(ifindex ?? 0)?.link.kind === DeviceKind.BRIDGE;
+    if (ifindex && !isBridge && outcome !== 'pass' && !isHooked(this.#pins, ifindex)) {
+      notes.push(`${client.device} has no hook, so its packets may fare otherwise. Run "veer doctor".`);
+    }
+    if (!this.#status) {
+      notes.push(
+        `${this.#silence}, so this is what the maps last held.`,
+        'Node names, and the endpoints that are not eligible, are unknown.',
+      );
+    }
+    const stale = Math.round(Math.max(0, ...Object.values(this.#status?.stalenessSeconds ?? {})));
+    if (stale > 0) notes.push(`The agent has not heard from the API server for ${stale} s.`);
+    for (const { namespace, name, message } of this.#status?.problems ?? []) {
+      const service = `${namespace}/${name}`;
+      if (service === frontend?.service || message.includes(` ${target.address} `))
+        notes.push(`${service}: ${message}.`);
+    }
+    return notes;
+  }
+
+  /** The device that a client's packets come in by is taken to be the one that leads to it. */
+  async #entranceOf(address: string, route: ChosenRoute): Promise<layout.DeviceLink | undefined> {
+    const routed = this.#devices.get(route.ifindex)?.link;
+    if (routed?.kind !== DeviceKind.BRIDGE) return routed;
+    const port = await withChannel(NETLINK_ROUTE, (channel) =>
+      bridgePortOf(channel, route.ifindex, route.gateway ?? address),
+    );
+    const known = this.#devices.get(port ?? 0)?.link;
+    if (known) return known;
+    const leadsOut = [...this.#devices.values()].some(
+      ({ link }) => link.routedIfindex === route.ifindex && link.kind === DeviceKind.UPLINK,
+    );
+    return { ...routed, kind: leadsOut ? DeviceKind.UPLINK : DeviceKind.POD };
+  }
+
+  #decide(
+    client: Client,
+    { address, port, protocol }: Target,
+    device: layout.DeviceLink | undefined,
+    clientPort?: number,
+  ): Ruling {
+    const question = {
+      client: client.address,
+      destination: address,
+      port,
+      protocol: PROTOCOL_NUMBERS[protocol],
+      arrival: ARRIVALS[client.arrival],
+      deviceFlags: device?.flags ?? (client.arrival === 'pod' ? layout.DeviceFlag.POD_SOURCE : 0),
+      byRoot: 1,
+      device: regionDeviceOf(client, device),
+      clientPort,
+    };
+    const ask = (given?: Backend): layout.Decision => {
+      const backend = given && { ...given, flags: given.local ? layout.BackendFlag.ON_NODE : 0 };
+      const { data, retval } = this.dataplane
+        .program('explain')
+        .testRun({ data: layout.decision.encode({ question, backend }) });
+      if (retval !== 0) throw new Error(`the explain program failed with ${retval}`);
+      return layout.decision.read(data, 0);
+    };
+    const reading = readReading(this.dataplane);
+    for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
+      const decision = ask();
+      const [outcome, reason] = [
+        nameOf(layout.Outcome, decision.outcome),
+        nameOf(layout.DropReason, decision.reason),
+      ];
+      const matched = outcome !== 'pass' && reason !== 'undefined_port' && reason !== 'unallocated_address';
+      const backends = outcome === 'translate' ? readChosenSet(this.dataplane, decision) : [];
+      if (!backends) continue;
+      const { backend: drawn, frontend } = decision;
+      const backend = backends.find((each) => each.address === drawn.address && each.port === drawn.port);
+      const isHashed = frontend.algorithm === layout.Algorithm.MAGLEV && clientPort !== undefined;
+      const by = decision.sticky ? 'affinity' : isHashed ? 'maglev' : undefined;
+      const hasSocketHook =
+        client.arrival === 'node' &&
+        protocol === 'TCP' &&
+        outcome === 'translate' &&
+        !needsFlow(frontend) &&
+        hasSocketHooks(this.#pins);
+      const wayTo = (given?: Backend): FlowWay => {
+        const answer = given ? ask(given) : decision;
+        const atConnect = hasSocketHook && suitsSocketHook(answer);
+        const way = atConnect ? ({ by: 'socket', reason: undefined } as const) : wayOf(answer, reading);
+        // --fast-forward skips the firewall, and with it the reasons for these two.
+        const skips = this.#config.flags & ConfigFlag.FAST_FORWARD && client.arrival !== 'node';
+        return skips && way.by !== 'netfilter' ? { by: 'tc', reason: undefined } : way;
+      };
+      return {
+        client,
+        outcome,
+        reason,
+        frontend: matched ? this.#describe(decision.frontend) : undefined,
+        sourceClass: nameOf(layout.SourceClass, decision.sourceClass),
+        usesLocalSet: decision.usesLocalSet !== 0,
+        backends,
+        chosen: backend && by && { backend, by },
+        atConnect: wayTo().by === 'socket',
+        wayTo: matched ? wayTo : undefined,
+      };
+    }
+    throw new OperatorError(
+      'the backend set keeps changing, or has a hole',
+      'try again, then run "veer doctor"',
+    );
+  }
+
+  /** Undefined for the marker of a cluster IP. */
+  #describe(frontend: layout.Frontend): ServiceFrontend | undefined {
+    const { key, serviceId, kind, flags, affinitySeconds, slowStartSeconds } = frontend;
+    if (serviceId === 0n) return undefined;
+    return {
+      service: this.#services.get(serviceId) ?? 'an unnamed Service',
+      serviceId,
+      kind: keyOf(FRONTEND_KINDS, kind)!,
+      address: key.address,
+      port: key.port,
+      protocol: keyOf(PROTOCOL_NUMBERS, key.protocol)!,
+      policy: flags & FrontendFlag.LOCAL_POLICY ? 'Local' : 'Cluster',
+      affinitySeconds,
+      algorithm: keyOf(ALGORITHM_NUMBERS, frontend.algorithm)!,
+      sideline: (flags & FrontendFlag.SIDELINE) !== 0,
+      slowStartSeconds,
+      weights: (flags & FrontendFlag.WEIGHTS) !== 0,
+      drainDeadlineSeconds: frontend.drainDeadlineSeconds,
+    };
+  }
+}

@@ -1,0 +1,296 @@
+// Answers from a saved file. The agent's own model makes the plans; `rule` follows bpf/service/frontend.h.
+import { fullNameOf, serviceIdOf } from '../../compile/ids.js';
+import { quote } from '../../config/catalog.js';
+import type { Settings } from '../../config/settings.js';
+import type { NodeRecord, ServiceRecord, SliceRecord } from '../../kube/records.js';
+import { compareClaims } from '../../model/claims.js';
+import type { Backend, Frontend, PlanContext, PortPlan } from '../../model/plan.js';
+import { planService } from '../../model/service.js';
+import { DEFAULT_WEIGHT } from '../../model/weights.js';
+import { isLoopback, isNodePortAddress } from '../../node/devices/addresses.js';
+import {
+  canonicalAddress,
+  cidrContains,
+  familyOf,
+  formatCidr,
+  parseCidr,
+  type Cidr,
+  type Family,
+} from '../../support/address.js';
+import { OperatorError } from '../../support/errors.js';
+import { listOf } from '../output/words.js';
+import { isInPodRange } from './paths.js';
+import type { Query, Target } from './query.js';
+import type { Snapshot } from './snapshot.js';
+import type { Client, Exit, PodRule, Records, Ruling, ServiceFrontend, Witness } from './data-source.js';
+
+export interface Assumptions {
+  /** The agent's flags, as far as they were given. */
+  readonly settings: Settings;
+  /** Nothing was said of --cluster-cidr, so the Nodes' podCIDRs stand in for it. */
+  readonly guessesClusterCidr: boolean;
+  readonly nodeName: string | undefined;
+}
+
+interface Claimed {
+  readonly kind: Frontend['kind'];
+  readonly service: ServiceRecord;
+  readonly frontend: ServiceFrontend;
+  readonly sourceRanges: readonly Cidr[];
+  readonly port: PortPlan;
+}
+
+const cidrsOf = (texts: readonly string[]) => texts.flatMap((text) => parseCidr(text) ?? []);
+const addressesOf = (node: NodeRecord) => node.addresses.flatMap((text) => canonicalAddress(text) ?? []);
+const keyOf = ({ address, port, protocol }: Target) => `${address} ${port} ${protocol}`;
+
+/** By the slices first, because some CNIs ignore podCIDRs. */
+function homeOfPod(address: string, { nodes, slices }: Snapshot): string | undefined {
+  if (nodes.some((node) => addressesOf(node).includes(address))) return undefined;
+  for (const { endpoints } of slices) {
+    const home = endpoints.find((endpoint) => endpoint.address === address)?.nodeName;
+    if (home) return home;
+  }
+  return nodes.find((node) => cidrsOf(node.podCIDRs).some((cidr) => cidrContains(cidr, address)))?.name;
+}
+
+/** The node whose address is asked for, else the one that the client is on. */
+function decidingNode(
+  { source, destination }: Query,
+  snapshot: Snapshot,
+  given: string | undefined,
+): NodeRecord {
+  const { nodes } = snapshot;
+  const ownerOf = (address = '') => nodes.find((node) => addressesOf(node).includes(address))?.name;
+  const name =
+    given ??
+    ('address' in destination ? ownerOf(destination.address) : undefined) ??
+    (source && (ownerOf(source) ?? homeOfPod(source, snapshot))) ??
+    (nodes.length === 1 ? nodes[0]!.name : undefined);
+  const node = nodes.find((each) => each.name === name);
+  if (node) return node;
+  if (name && nodes.length === 0)
+    return { name, uid: '', zone: '', addresses: [], podCIDRs: [], leaving: false };
+  throw new OperatorError(
+    name
+      ? `${snapshot.name} holds no Node ${quote(name)}`
+      : 'the answer depends on the node that gets the packet',
+    `name it with --node${nodes.length > 0 ? `; there are ${listOf(nodes.map((each) => each.name))}` : ''}`,
+  );
+}
+
+export class OfflineWitness implements Witness {
+  readonly name: string;
+  readonly nodeName: string;
+  readonly masqueradeAll: boolean;
+  readonly draining = false;
+  readonly #node: NodeRecord;
+  readonly #context: PlanContext;
+  readonly #records = new Map<string, Records & { slices: SliceRecord[] }>();
+  readonly #clusterIPs = new Set<string>();
+  readonly #frontends = new Map<string, Claimed>();
+  readonly #problems: { service: string; message: string }[] = [];
+
+  constructor(
+    private readonly snapshot: Snapshot,
+    private readonly assumptions: Assumptions,
+    query: Query,
+  ) {
+    const { settings } = assumptions;
+    this.#node = decidingNode(query, snapshot, assumptions.nodeName);
+    this.name = snapshot.name;
+    this.nodeName = this.#node.name;
+    this.masqueradeAll = settings.masqueradeAll;
+    const context = (this.#context = {
+      nodeName: this.nodeName,
+      zone: this.#node.zone,
+      nodeHints: settings.nodeHints,
+      nodeAddresses: addressesOf(this.#node),
+      proxyName: settings.serviceProxyName,
+      apiServers: [],
+      serviceCidrs: snapshot.serviceCidrs.flatMap(({ cidrs }) => cidrsOf(cidrs)),
+      allowedExternalIPs: settings.allowedExternalIps,
+    });
+    for (const service of snapshot.services)
+      this.#records.set(fullNameOf(service), { service, slices: [], context });
+    for (const slice of snapshot.slices)
+      this.#records.get(`${slice.namespace}/${slice.serviceName}`)?.slices.push(slice);
+    for (const claim of [...this.#records.values()]
+      .flatMap((each) => this.#claimsOf(each))
+      .sort(compareClaims)) {
+      const isOverruled = claim.kind !== 'clusterIP' && this.#clusterIPs.has(claim.frontend.address);
+      const key = keyOf(claim.frontend);
+      if (!isOverruled && !this.#frontends.has(key)) this.#frontends.set(key, claim);
+    }
+  }
+
+  podRule(family: Family): PodRule {
+    const { settings, guessesClusterCidr } = this.assumptions;
+    const mode = settings.detectLocalMode;
+    if (mode !== 'ClusterCIDR' && mode !== 'NodeCIDR') return { by: 'device' };
+    const nodes = mode === 'NodeCIDR' ? [this.#node] : guessesClusterCidr ? this.snapshot.nodes : undefined;
+    const all = nodes?.flatMap((node) => cidrsOf(node.podCIDRs)) ?? settings.clusterCidrs;
+    const cidrs = all.filter(({ address }) => familyOf(address) === family).map(formatCidr);
+    return cidrs.length > 0 ? { by: 'cidr', cidrs } : { by: 'nothing' };
+  }
+
+  nodePortAddress(family: Family): string | undefined {
+    return this.#context.nodeAddresses.find(
+      (own) => familyOf(own) === family && this.#isNodePortAddress(own),
+    );
+  }
+
+  serviceNames(): Iterable<string> {
+    return this.#records.keys();
+  }
+
+  frontends(wanted: (frontend: ServiceFrontend) => boolean): ServiceFrontend[] {
+    return [...this.#frontends.values()].map(({ frontend }) => frontend).filter(wanted);
+  }
+
+  recordsOf(service: string): Promise<Records | undefined> {
+    return Promise.resolve(this.#records.get(service));
+  }
+
+  rule(source: string | undefined, target: Target): Promise<Ruling> {
+    const client = this.#locate(source, target);
+    const claim = this.#find(target, client);
+    const pods = this.podRule(familyOf(target.address));
+    const isPod = pods.by === 'device' ? client.arrival === 'pod' : isInPodRange(pods, client.address);
+    const sourceClass = client.arrival === 'node' ? 'node' : isPod ? 'pod' : 'outside';
+    const usesLocalSet =
+      claim?.frontend.policy === 'Local' && (claim.kind === 'clusterIP' || sourceClass === 'outside');
+    const conclude = (
+      outcome: Ruling['outcome'],
+      reason: Ruling['reason'],
+      backends: readonly Backend[] = [],
+    ) =>
+      Promise.resolve<Ruling>({
+        client,
+        outcome,
+        reason,
+        frontend: claim?.frontend,
+        sourceClass,
+        usesLocalSet,
+        backends,
+      });
+
+    if (!claim) {
+      if (this.#context.proxyName !== undefined) return conclude('pass', 'none');
+      if (this.#clusterIPs.has(target.address)) return conclude('refuse', 'undefined_port');
+      const isUnallocated = this.#context.serviceCidrs.some((cidr) => cidrContains(cidr, target.address));
+      return isUnallocated ? conclude('drop', 'unallocated_address') : conclude('pass', 'none');
+    }
+    const { sourceRanges, port } = claim;
+    if (sourceRanges.length > 0 && !sourceRanges.some((range) => cidrContains(range, client.address))) {
+      return conclude('drop', 'source_range');
+    }
+    if (port.cluster.length === 0) return conclude('refuse', 'no_backend');
+    const set = usesLocalSet ? port.local : port.cluster;
+    const backends = set.map(({ address, port, local, weight = DEFAULT_WEIGHT }) => ({
+      address,
+      port,
+      local,
+      weight,
+    }));
+    return backends.length > 0
+      ? conclude('translate', 'none', backends)
+      : conclude('drop', 'no_local_backend');
+  }
+
+  exitTo({ address, local }: Backend): Promise<Exit> {
+    const isHost = this.#context.nodeAddresses.includes(address);
+    return Promise.resolve({ to: isHost ? 'host' : local ? 'pod' : 'network' });
+  }
+
+  notesOn({ frontend }: Ruling, target: Target): string[] {
+    const { snapshot, assumptions } = this;
+    const notes = [...snapshot.notes];
+    for (const { service, message } of this.#problems) {
+      if (service === frontend?.service || message.includes(` ${target.address} `))
+        notes.push(`${service}: ${message}.`);
+    }
+    if (snapshot.nodes.length === 0)
+      notes.push("The file holds no Node, so this node's addresses and zone are unknown.");
+    if (
+      frontend &&
+      assumptions.guessesClusterCidr &&
+      assumptions.settings.detectLocalMode === 'ClusterCIDR'
+    ) {
+      notes.push("The Nodes' podCIDRs stand in for the agent's --cluster-cidr. Pass that flag to be sure.");
+    }
+    if (!frontend && snapshot.serviceCidrs.length === 0) {
+      notes.push('The file holds no ServiceCIDR. veer drops what goes to an unused address in one.');
+    }
+    return [
+      ...notes,
+      "A file shows no routes, no state of clients or backends, and none of the agent's flags.",
+    ];
+  }
+
+  #claimsOf({ service, slices, context }: Records): Claimed[] {
+    const name = fullNameOf(service);
+    const plan = planService(service, slices, context);
+    for (const address of plan.clusterIPs) this.#clusterIPs.add(address);
+    for (const { message } of plan.problems) this.#problems.push({ service: name, message });
+    if (plan.excess !== undefined) {
+      const message = `the Service at ${plan.clusterIPs.join(' and ')} keeps its last state, which a file does not show: ${plan.excess}`;
+      this.#problems.push({ service: name, message });
+    }
+    return plan.ports.flatMap((port) => {
+      const { protocol, affinitySeconds, balancing } = port;
+      const shared = {
+        service: name,
+        serviceId: serviceIdOf(name, port),
+        protocol,
+        affinitySeconds,
+        ...balancing,
+      };
+      return port.frontends.map(({ kind, address, port: number, local, sourceRanges }): Claimed => {
+        const frontend = {
+          ...shared,
+          kind,
+          address,
+          port: number,
+          policy: local ? 'Local' : 'Cluster',
+        } as const;
+        return { kind, service, frontend, sourceRanges, port };
+      });
+    });
+  }
+
+  #locate(source: string | undefined, target: Target): Client {
+    const own = this.#context.nodeAddresses;
+    if (source === undefined) {
+      const primary = own.find((address) => familyOf(address) === familyOf(target.address));
+      return { address: primary ?? target.address, arrival: 'node' };
+    }
+    if (own.includes(source) || isLoopback(source)) return { address: source, arrival: 'node' };
+    return {
+      address: source,
+      arrival: homeOfPod(source, this.snapshot) === this.nodeName ? 'pod' : 'uplink',
+    };
+  }
+
+  #find(target: Target, client: Client): Claimed | undefined {
+    const { settings } = this.assumptions;
+    const { address } = target;
+    const exact = this.#frontends.get(keyOf(target));
+    if (exact && exact.kind !== 'nodePort') return exact;
+    const isOwn = address.startsWith('127.')
+      ? client.arrival === 'node' && settings.localhostNodePorts
+      : this.#context.nodeAddresses.includes(address);
+    if (!isOwn || !this.#isNodePortAddress(address)) return undefined;
+    return this.#frontends.get(
+      keyOf({ ...target, address: familyOf(address) === 'IPv4' ? '0.0.0.0' : '::' }),
+    );
+  }
+
+  #isNodePortAddress(address: string): boolean {
+    return isNodePortAddress(
+      address,
+      this.assumptions.settings.nodePortAddresses,
+      this.#context.nodeAddresses,
+    );
+  }
+}

@@ -1,0 +1,100 @@
+// From namespace/service[:port] to the frontend that such a source would use.
+import { serviceIdOf } from '../../compile/ids.js';
+import type { FrontendKind } from '../../model/plan.js';
+import { planService, reasonToIgnore } from '../../model/service.js';
+import { familyOf } from '../../support/address.js';
+import { OperatorError } from '../../support/errors.js';
+import { nearestName } from '../../support/nearest.js';
+import type { NamedTarget, Target } from './query.js';
+import type { ServiceFrontend, Witness } from './data-source.js';
+
+const FROM_OUTSIDE: readonly FrontendKind[] = ['loadBalancer', 'externalIP', 'nodePort'];
+
+/** The maps hold no port names, but a Service id is a hash over one. */
+function isOfPort({ service, serviceId, protocol, address }: ServiceFrontend, name: string): boolean {
+  return serviceIdOf(service, { name, protocol, family: familyOf(address) }) === serviceId;
+}
+
+export function portText({ port, protocol }: Target): string {
+  return `${port}/${protocol.toLowerCase()}`;
+}
+
+/** The same name in another namespace, else a similar one in the same. */
+function guessAt(service: string, known: readonly string[]): string | undefined {
+  const [namespace, name = ''] = service.split('/');
+  const prefix = `${namespace}/`;
+  const neighbours = known.flatMap((each) => (each.startsWith(prefix) ? each.slice(prefix.length) : []));
+  const similar = nearestName(name, neighbours);
+  return known.find((each) => each.endsWith(`/${name}`)) ?? (similar && prefix + similar);
+}
+
+async function whyUnknown(service: string, witness: Witness): Promise<OperatorError> {
+  const records = await witness.recordsOf(service);
+  if (records) {
+    const { excess } = planService(records.service, records.slices, records.context);
+    if (excess !== undefined)
+      return new OperatorError(`${service} is too large: ${excess}`, 'split it into smaller Services');
+    const reason = reasonToIgnore(records.service, records.context.proxyName);
+    return reason
+      ? new OperatorError(`veer does not serve ${service}: ${reason}`, 'its traffic passes untouched')
+      : new OperatorError(
+          `${service} has no frontend in ${witness.name}`,
+          'see its Events and "veer doctor"',
+        );
+  }
+  const guess = guessAt(service, [...witness.serviceNames()]);
+  const fix = guess ? `did you mean ${guess}?` : 'check its namespace and name';
+  return new OperatorError(`there is no Service ${service} in ${witness.name}`, fix);
+}
+
+function clusterIPOf(
+  named: NamedTarget,
+  source: string | undefined,
+  all: ServiceFrontend[],
+): ServiceFrontend {
+  const clusterIPs = all.filter(({ kind }) => kind === 'clusterIP');
+  const hasV4 = clusterIPs.some(({ address }) => familyOf(address) === 'IPv4');
+  const family = source ? familyOf(source) : hasV4 ? 'IPv4' : 'IPv6';
+  const ports = clusterIPs
+    .filter(({ address }) => familyOf(address) === family)
+    .sort((a, b) => a.port - b.port);
+  if (ports.length === 0) {
+    throw new OperatorError(`${named.service} has no ${family} cluster IP`, 'give --from the other family');
+  }
+  const { port, protocol } = named;
+  const matches = ports.filter(
+    (each) =>
+      (protocol ?? each.protocol) === each.protocol &&
+      (typeof port === 'string' ? isOfPort(each, port) : (port ?? each.port) === each.port),
+  );
+  const [first] = matches;
+  if (first && matches.every((each) => each.port === first.port)) {
+    return matches.find((each) => each.protocol === 'TCP') ?? first;
+  }
+  throw new OperatorError(
+    `${named.service} has ${first ? 'several ports' : 'no such port'}`,
+    `name one of ${ports.map(portText).sort().join(', ')}, as in ${named.service}:${portText(ports[0]!)}`,
+  );
+}
+
+/** Pods and nodes use the cluster IP. Others use the outermost frontend that there is. */
+export async function resolveTarget(
+  named: NamedTarget,
+  source: string | undefined,
+  witness: Witness,
+): Promise<Target> {
+  const all = witness.frontends(({ service }) => service === named.service);
+  if (all.length === 0) throw await whyUnknown(named.service, witness);
+  const clusterIP = clusterIPOf(named, source, all);
+  const { client, sourceClass } = await witness.rule(source, clusterIP);
+  const kinds = client.arrival === 'uplink' && sourceClass === 'outside' ? FROM_OUTSIDE : [];
+  const outer = kinds.flatMap((kind) =>
+    all.flatMap((each) => {
+      if (each.kind !== kind || each.serviceId !== clusterIP.serviceId) return [];
+      const address = kind === 'nodePort' ? witness.nodePortAddress(familyOf(each.address)) : each.address;
+      return address ? { ...each, address } : [];
+    }),
+  );
+  const { address, port, protocol } = outer[0] ?? clusterIP;
+  return { address, port, protocol };
+}

@@ -1,0 +1,175 @@
+// `veer flows`: streams the flow table, in constant memory.
+import { openPinned } from '../../dataplane/dataplane.js';
+import { mapSeconds, scanFlows, type FlowRow } from '../../dataplane/flow-rows.js';
+import { openFlowTables, readTimeouts } from '../../dataplane/flow-tables.js';
+import {
+  Direction,
+  flow as flowCodec,
+  FlowFlag,
+  FlowPath,
+  FlowPhase,
+  flowRecord,
+  FlowState,
+} from '../../layout/layout.generated.js';
+import { Pins } from '../../dataplane/pins.js';
+import { protocolName } from '../../dataplane/service-counters.js';
+import type { BpfMap } from '../../native/addon.js';
+import { mappedPrefixLength } from '../../compile/compile.js';
+import { ADDRESS_BYTES, writeAddress, type AddressPort } from '../../support/address.js';
+import { nameOf } from '../state/enums.js';
+import { type Cell, type Format } from '../output/output.js';
+import { serviceNamesIn } from '../state/pinned.js';
+import { formatAge, formatBytes, formatEnd, NONE } from '../output/format.js';
+import { writeJson, writeTable } from '../output/list.js';
+import { absenceOf, includesService, type EndSelection, type ServiceSelection } from './selection.js';
+
+const FLOWS_PER_WRITE = 500;
+const HEADING = [
+  'SERVICE',
+  'PROTO',
+  'CLIENT',
+  'FRONTEND',
+  'BACKEND',
+  'SNAT',
+  'STATE',
+  'PATH',
+  'SHORTCUT',
+  'SENT',
+  'RECEIVED',
+  'AGE',
+  'IDLE',
+];
+
+export type State = 'unanswered' | 'answered' | 'established' | 'closing' | 'closed' | 'reset';
+
+export interface FlowFilter extends ServiceSelection, EndSelection {
+  readonly states?: readonly string[];
+  readonly limit?: number;
+}
+
+interface Flow {
+  /** Undefined for a connection that only had to give way to a Service's. */
+  readonly service: string | undefined;
+  readonly protocol: string;
+  readonly client: AddressPort;
+  readonly frontend: AddressPort;
+  readonly backend: AddressPort;
+  /** The source that veer gives the flow, where that is not the client's. */
+  readonly snat: AddressPort | undefined;
+  readonly state: State;
+  readonly path: string;
+  readonly shortcut: boolean;
+  readonly bytesToBackend: number;
+  readonly bytesFromBackend: number;
+  readonly ageSeconds: number;
+  readonly idleSeconds: number;
+}
+
+function stateOf({ phase, state }: FlowRow): State {
+  if (phase === FlowPhase.RESET || phase === FlowPhase.CUT) return 'reset';
+  if (phase === FlowPhase.TIME_WAIT) return 'closed';
+  if (state & (FlowState.CLIENT_FIN | FlowState.BACKEND_FIN)) return 'closing';
+  if (phase >= FlowPhase.UDP_ANSWERED) return 'established';
+  return phase === FlowPhase.SYN_RECEIVED ? 'answered' : 'unanswered';
+}
+
+/** Whether any end of a flow is wanted. It compares bytes, since decoding a million flows is slow. */
+function endMatcher({ address, port }: EndSelection): (record: Buffer) => boolean {
+  const network = Buffer.alloc(ADDRESS_BYTES);
+  if (address) writeAddress(network, 0, address.address);
+  const bits = address ? mappedPrefixLength(address) : 0;
+  const matches = (record: Buffer, addressAt: number, portAt: number): boolean => {
+    if (port !== undefined && record.readUInt16BE(portAt) !== port) return false;
+    for (let byte = 0; byte * 8 < bits; byte++)
+      if ((record[addressAt + byte]! ^ network[byte]!) >> Math.max(0, byte * 8 + 8 - bits)) return false;
+    return true;
+  };
+  const at = flowCodec.offsets;
+  return (record) =>
+    matches(record, at.client, at.clientPort) ||
+    matches(record, at.frontend, at.frontendPort) ||
+    matches(record, at.backend, at.backendPort) ||
+    (record.readUInt32LE(at.flags) & FlowFlag.HAS_MASQUERADE
+      ? matches(record, at.masquerade, at.masqueradePort)
+      : matches(record, at.client, at.innerPort));
+}
+
+function flowOf(row: FlowRow, service: string | undefined): Flow {
+  const { flow, directions } = flowRecord.read(row.record, 0);
+  const seen =
+    flow.flags & FlowFlag.HAS_MASQUERADE
+      ? { address: flow.masquerade, port: flow.masqueradePort }
+      : { address: flow.client, port: flow.innerPort };
+  return {
+    service,
+    protocol: protocolName(flow.protocol),
+    client: { address: flow.client, port: flow.clientPort },
+    frontend: { address: flow.frontend, port: flow.frontendPort },
+    backend: { address: flow.backend, port: flow.backendPort },
+    snat: seen.address === flow.client && seen.port === flow.clientPort ? undefined : seen,
+    state: stateOf(row),
+    path: flow.flags & FlowFlag.VIA_CONNTRACK ? 'conntrack' : nameOf(FlowPath, flow.path),
+    shortcut: (row.state & FlowState.SHORTCUT) !== 0,
+    bytesToBackend: Number(directions[Direction.REQUESTS]!.bytes),
+    bytesFromBackend: Number(directions[Direction.REPLIES]!.bytes),
+    ageSeconds: Math.max(0, mapSeconds() - flow.created),
+    idleSeconds: row.idleSeconds,
+  };
+}
+
+function* flowsIn(
+  tables: readonly BpfMap[],
+  timeouts: readonly number[],
+  names: ReadonlyMap<bigint, string>,
+  filter: FlowFilter,
+): Generator<Flow> {
+  const isWanted = endMatcher(filter);
+  for (const table of tables) {
+    for (const { rows } of scanFlows(table, timeouts)) {
+      for (const row of rows) {
+        const service = names.get(row.record.readBigUInt64LE(flowCodec.offsets.serviceId));
+        if (!includesService(filter, service ?? '')) continue;
+        if (filter.states?.includes(stateOf(row)) === false) continue;
+        if (isWanted(row.record)) yield flowOf(row, service);
+      }
+    }
+  }
+}
+
+function* inBatches(flows: Iterable<Flow>, limit = Infinity): Generator<Flow[]> {
+  let batch: Flow[] = [];
+  let taken = 0;
+  for (const flow of flows) {
+    if (batch.push(flow) === FLOWS_PER_WRITE) {
+      yield batch;
+      batch = [];
+    }
+    if (++taken >= limit) break;
+  }
+  if (batch.length > 0) yield batch;
+}
+
+function rowOf(flow: Flow): Cell[] {
+  return [
+    flow.service ?? NONE,
+    flow.protocol,
+    ...[flow.client, flow.frontend, flow.backend, flow.snat].map(formatEnd),
+    flow.state === 'unanswered' ? { text: flow.state, style: 'yellow' } : flow.state,
+    flow.path,
+    flow.shortcut ? 'yes' : 'no',
+    ...[flow.bytesToBackend, flow.bytesFromBackend].map(formatBytes),
+    ...[flow.ageSeconds, flow.idleSeconds].map(formatAge),
+  ];
+}
+
+export async function printFlows(pinDir: string, filter: FlowFilter, output: Format): Promise<void> {
+  const dataplane = openPinned(pinDir);
+  const names = serviceNamesIn(dataplane);
+  const absence = absenceOf(filter, names.values());
+  if (absence) throw absence;
+  const tables = openFlowTables(new Pins(pinDir));
+  const batches = inBatches(flowsIn(tables, readTimeouts(dataplane), names, filter), filter.limit);
+  if (output === 'json') await writeJson(batches);
+  else if (!(await writeTable(batches, HEADING, (flow) => [rowOf(flow)])))
+    process.stderr.write('No flows found.\n');
+}

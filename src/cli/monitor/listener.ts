@@ -1,0 +1,113 @@
+// The other end of bpf/trace.h.
+import ipaddr from 'ipaddr.js';
+import { randomInt } from 'node:crypto';
+import { tryLock } from '../../control/lock.js';
+import { mappedPrefixLength } from '../../compile/compile.js';
+import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
+import { traceFilter, traceRecord, traceTally, type TraceRecord } from '../../layout/layout.generated.js';
+import { mapSeconds } from '../../dataplane/flow-rows.js';
+import { FIRST_SLOT, Pins } from '../../dataplane/pins.js';
+import { addon, type Handle } from '../../native/addon.js';
+import { OperatorError } from '../../support/errors.js';
+import type { EndSelection, ServiceSelection } from './selection.js';
+
+const LEASE_SECONDS = 5;
+
+export interface Filter extends ServiceSelection, EndSelection {
+  /** TraceVerdict bits. */
+  readonly verdicts: number;
+  readonly recordsPerSecond: number;
+}
+
+export interface Losses {
+  readonly overRate: number;
+  readonly overflowed: number;
+}
+
+function encodeFilter(filter: Filter, listener: number, leaseUntil: number): Buffer {
+  const { namespace, name, address, port, verdicts, recordsPerSecond } = filter;
+  // A name ends with its padding; a namespace is only a prefix.
+  const wanted = Buffer.from(
+    namespace === undefined ? '' : `${namespace}/${name === undefined ? '' : `${name}\0`}`,
+  );
+  return traceFilter.encode({
+    ...{ leaseUntil, listener, recordsPerSecond, port, verdicts },
+    network: address?.address,
+    mask: address && ipaddr.IPv6.subnetMaskFromPrefixLength(mappedPrefixLength(address)).toString(),
+    name: wanted,
+    nameMask: Buffer.alloc(wanted.length, 0xff),
+  });
+}
+
+/** The one reader of a node's trace. Call `renew` every second. */
+export class Listener implements Handle {
+  readonly dataplane: Dataplane;
+  readonly #id = randomInt(1, 2 ** 32);
+  readonly #pins: Pins;
+  readonly #handles: Handle[];
+  #lost: Losses;
+  #leaseUntil = 0;
+
+  constructor(
+    pinDir: string,
+    private readonly filter: Filter,
+    onRecord: (record: TraceRecord) => void,
+  ) {
+    this.dataplane = openPinned(pinDir);
+    this.#pins = new Pins(pinDir);
+    const ring = this.dataplane.map('trace_records');
+    // The pin directory's own lock is the agent's.
+    const lock = tryLock(this.#pins.path('maps'));
+    if (!lock) throw new OperatorError('another "veer trace" is running on this node', 'end that one first');
+    const reader = addon().consumeRingBuffer(ring, (bytes) => {
+      const record = traceRecord.read(bytes, 0);
+      if (record.listener === this.#id) onRecord(record);
+    });
+    this.#handles = [reader, lock];
+    // The lease comes last, so that no program sees half a filter.
+    this.#write(0);
+    this.#lost = this.#readTally();
+    this.#write(mapSeconds() + LEASE_SECONDS);
+  }
+
+  /** False if the lease had run out, as it does while this process is stopped or its output is blocked. */
+  renew(): boolean {
+    const pinned = this.#pins.openMap('trace_records');
+    const isCurrent = pinned?.info().id === this.dataplane.map('trace_records').info().id;
+    pinned?.close();
+    if (!isCurrent) throw new OperatorError('veer was removed from this node', 'trace again once it runs');
+    const held = mapSeconds() < this.#leaseUntil;
+    this.#write(mapSeconds() + LEASE_SECONDS);
+    return held;
+  }
+
+  /** Since the last call. */
+  takeLosses(): Losses {
+    const [before, now] = [this.#lost, this.#readTally()];
+    this.#lost = now;
+    return { overRate: now.overRate - before.overRate, overflowed: now.overflowed - before.overflowed };
+  }
+
+  /** What the ring holds is still delivered. */
+  switchOff(): void {
+    this.#write(0);
+  }
+
+  close(): void {
+    this.switchOff();
+    for (const handle of [...this.#handles, this.dataplane]) handle.close();
+  }
+
+  #write(leaseUntil: number): void {
+    this.#leaseUntil = leaseUntil;
+    this.dataplane.map('trace_filter').update(FIRST_SLOT, encodeFilter(this.filter, this.#id, leaseUntil));
+  }
+
+  #readTally(): Losses {
+    const { overRate, overflowed } = traceTally.read(
+      this.dataplane.map('trace_tally').lookup(FIRST_SLOT)!,
+      0,
+    );
+    return { overRate: Number(overRate), overflowed: Number(overflowed) };
+  }
+}

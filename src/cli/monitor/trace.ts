@@ -1,0 +1,127 @@
+// `veer trace`: prints what a Listener hears.
+import { setTimeout as sleep } from 'node:timers/promises';
+import {
+  DropReason,
+  FlowPath,
+  TraceFlag,
+  TraceVerdict,
+  type TraceRecord,
+} from '../../layout/layout.generated.js';
+import { nameIn, protocolName } from '../../dataplane/service-counters.js';
+import { addon } from '../../native/addon.js';
+import type { AddressPort } from '../../support/address.js';
+import { nameOf } from '../state/enums.js';
+import { table, toJson, type Cell, type Format, type Style } from '../output/output.js';
+import { serviceNamesIn } from '../state/pinned.js';
+import { formatEnd, NONE } from '../output/format.js';
+import { Listener, type Filter } from './listener.js';
+import { absenceOf } from './selection.js';
+
+const RENEW_MS = 1000;
+const QUIET_MS = 20;
+const HEADING = ['TIME', 'VERDICT', 'SERVICE', 'PROTO', 'SOURCE', 'DESTINATION', 'DETAIL'];
+/** Room for IPv4, so that the columns seldom move. */
+const FIRST_WIDTHS = [12, 7, 20, 5, 21, 21];
+const STYLES: Readonly<Record<string, Style>> = { opened: 'green', refused: 'yellow', dropped: 'red' };
+
+export interface TraceOptions {
+  readonly output: Format;
+  /** It ends after so many records, or so long. */
+  readonly count?: number;
+  readonly durationMs?: number;
+}
+
+interface TraceEvent {
+  readonly time: string;
+  readonly verdict: string;
+  readonly service?: string;
+  readonly protocol: string;
+  /** A socket has none yet when it connects. */
+  readonly source?: AddressPort;
+  readonly destination: AddressPort;
+  readonly reason?: string;
+  readonly backend?: AddressPort;
+  readonly path?: string;
+  readonly snat?: boolean;
+}
+
+function eventOf({ nanoseconds, verdict, reason, path, flags, packet, to, name }: TraceRecord): TraceEvent {
+  const atConnect = (flags & TraceFlag.AT_CONNECT) !== 0;
+  const common = {
+    time: new Date(Date.now() - Number(addon().monotonicNs() - nanoseconds) / 1e6).toISOString(),
+    verdict: nameOf(TraceVerdict, verdict),
+    service: nameIn(name) || undefined,
+    protocol: protocolName(packet.protocol),
+    source: atConnect ? undefined : { address: packet.source, port: packet.sourcePort },
+    destination: { address: packet.destination, port: packet.destinationPort },
+  };
+  if (verdict !== TraceVerdict.OPENED) return { ...common, reason: nameOf(DropReason, reason) };
+  return {
+    ...common,
+    backend: { address: to.destination, port: to.destinationPort },
+    path: atConnect ? 'socket' : nameOf(FlowPath, path),
+    snat: (flags & TraceFlag.SNAT_LATER) !== 0 || to.source !== packet.source,
+  };
+}
+
+function rowOf(event: TraceEvent): Cell[] {
+  return [
+    event.time.slice(11, 23),
+    { text: event.verdict, style: STYLES[event.verdict] ?? 'bold' },
+    event.service ?? NONE,
+    event.protocol,
+    event.source ? formatEnd(event.source) : 'node',
+    formatEnd(event.destination),
+    event.reason ?? `to ${formatEnd(event.backend)} by ${event.path}${event.snat ? ', SNAT' : ''}`,
+  ];
+}
+
+/** Resolves when the trace is over. */
+export async function trace(pinDir: string, filter: Filter, options: TraceOptions): Promise<void> {
+  const { output, count = Infinity, durationMs } = options;
+  const widths = [...FIRST_WIDTHS];
+  const say = (line: string) => process.stdout.write(`${line}\n`);
+  const note = (line: string) => process.stderr.write(`${line}\n`);
+  const ended = new AbortController();
+  const end = () => ended.abort();
+  let shown = 0;
+  let lost = 0;
+
+  const listener = new Listener(pinDir, filter, (record) => {
+    if (shown >= count) return;
+    const event = eventOf(record);
+    say(output === 'json' ? toJson(event, 0) : table([rowOf(event)], widths)[0]!);
+    if (++shown >= count) end();
+  });
+  function reportLosses(paused = false): void {
+    const { overRate, overflowed } = listener.takeLosses();
+    lost += overRate + overflowed;
+    if (output === 'json' && (paused || overRate + overflowed > 0))
+      return void say(toJson({ time: new Date().toISOString(), lost: { overRate, overflowed, paused } }, 0));
+    if (overRate > 0) note(`Lost ${overRate} over the rate limit; narrow the filter or raise --rate.`);
+    if (overflowed > 0) note(`Lost ${overflowed} that came faster than they were read.`);
+    if (paused)
+      note('Tracing paused while this command was stopped or blocked. What it missed is not counted.');
+  }
+
+  const switchOff = () => listener.switchOff();
+  // A reader such as head ends the process at once.
+  process.once('exit', switchOff);
+  for (const signal of ['SIGINT', 'SIGTERM', 'SIGHUP']) process.once(signal, end);
+  if (durationMs !== undefined) setTimeout(end, durationMs).unref();
+  try {
+    const absence = filter.name && absenceOf(filter, serviceNamesIn(listener.dataplane).values());
+    if (absence) note(`For now, ${absence.message}`);
+    note('Tracing. Press Ctrl-C to end.');
+    if (output === 'text') say(table([HEADING], widths)[0]!);
+    while (await sleep(RENEW_MS, true, { signal: ended.signal }).catch(() => false))
+      reportLosses(!listener.renew());
+    switchOff();
+    for (let before = -1; before !== shown; await sleep(QUIET_MS)) before = shown;
+    reportLosses();
+    note(`${shown} shown, ${lost} lost.`);
+  } finally {
+    process.off('exit', switchOff);
+    listener.close();
+  }
+}

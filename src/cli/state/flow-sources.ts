@@ -1,0 +1,95 @@
+// Who holds the flow table's places, for `top`, `doctor` and `explain`.
+import type { Dataplane } from '../../dataplane/dataplane.js';
+import { isClosed, scanFlows } from '../../dataplane/flow-rows.js';
+import { openFlowTables, readTimeouts } from '../../dataplane/flow-tables.js';
+import { flow, FlowPhase, StatusField } from '../../layout/layout.generated.js';
+import { Pins } from '../../dataplane/pins.js';
+import type { BpfMap } from '../../native/addon.js';
+import { readAddress } from '../../support/address.js';
+
+/** Flows spread evenly over the pages, so the first few stand for all in a table that is well filled. */
+const FEWEST_PAGES = 1024;
+const MOST_PAGES = 65_536;
+export const NODE_SOURCE = 1;
+
+export interface Source {
+  /** The client address of one of its flows. */
+  readonly address: string;
+  /** `outside` is all outside clients together. */
+  readonly kind: 'pod' | 'node' | 'outside address' | 'outside';
+  /** Open flows, and those of them that are never evicted. They are estimates beyond a few thousand. */
+  flows: number;
+  established: number;
+}
+
+export interface OpenFlow {
+  /** The number by which the programs know its source. */
+  readonly source: number;
+  readonly evictable: boolean;
+}
+
+export interface TableSample {
+  readonly pages: readonly (readonly OpenFlow[])[];
+  readonly sources: ReadonlyMap<number, Source>;
+}
+
+function kindOf(source: number): Source['kind'] {
+  if (source & StatusField.SOURCE_OUTSIDE) return 'outside address';
+  return source === NODE_SOURCE ? 'node' : 'pod';
+}
+
+export const total = (sources: readonly Source[], field: 'flows' | 'established'): number =>
+  sources.reduce((sum, source) => sum + source[field], 0);
+
+/** Reads on until it has seen `enough` open flows. */
+export function sampleTable(table: BpfMap, timeouts: readonly number[], enough = 4096): TableSample {
+  let seen = 0;
+  const pages: OpenFlow[][] = [];
+  const sources = new Map<number, Source>();
+  for (const chunk of scanFlows(table, timeouts)) {
+    const first = pages.length;
+    for (let page = 0; page < chunk.pages; page++) pages.push([]);
+    for (const row of chunk.rows) {
+      if (isClosed(row)) continue;
+      const evictable = row.phase < FlowPhase.UDP_STREAM;
+      pages[first + row.page]!.push({ source: row.source, evictable });
+      const source = sources.get(row.source) ?? {
+        address: readAddress(row.record, flow.offsets.client),
+        kind: kindOf(row.source),
+        flows: 0,
+        established: 0,
+      };
+      sources.set(row.source, source);
+      seen++;
+      source.flows++;
+      if (!evictable) source.established++;
+    }
+    if (pages.length >= (seen >= enough ? FEWEST_PAGES : MOST_PAGES)) break;
+  }
+  const scaled = (count: number) => Math.round((count * table.info().maxEntries) / pages.length);
+  for (const source of sources.values())
+    [source.flows, source.established] = [scaled(source.flows), scaled(source.established)];
+  return { pages, sources };
+}
+
+/** Of the table that takes the node's new flows. */
+export function samplePinnedTable(pinDir: string, dataplane: Dataplane, enough?: number): TableSample {
+  const tables = openFlowTables(new Pins(pinDir));
+  const sample = sampleTable(tables.at(-1)!, readTimeouts(dataplane), enough);
+  for (const table of tables) table.close();
+  return sample;
+}
+
+/** Outside clients count together, unless one address has most of their flows. */
+export function heaviestOf({ sources }: TableSample): Source | undefined {
+  const sorted = [...sources.values()].sort((a, b) => b.flows - a.flows);
+  const outside = sorted.filter(({ kind }) => kind === 'outside address');
+  const [flows, established] = [total(outside, 'flows'), total(outside, 'established')];
+  if (!outside[0] || outside[0].flows > flows / 2 || flows <= sorted[0]!.flows) return sorted[0];
+  return { address: outside[0].address, kind: 'outside', flows, established };
+}
+
+export function describeSource({ address, kind }: Source): string {
+  if (kind === 'outside') return `outside clients such as ${address}`;
+  return kind === 'outside address' ? `the outside client ${address}` : `the ${kind} ${address}`;
+}

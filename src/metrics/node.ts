@@ -1,0 +1,115 @@
+// veer's own metrics. Each is read from its source at the scrape, so an idle agent does no work for them.
+
+import { TABLE_NAMES } from '../compile/rows.js';
+import { readConfig } from '../dataplane/config-map.js';
+import { readDrops, readEvents } from '../dataplane/counters.js';
+import { readFlowUsage, type FlowUsage } from '../dataplane/flow-walk.js';
+import { countSidelined } from '../dataplane/service-counters.js';
+import type { Metrics } from './metrics.js';
+import type { NodeNetwork } from '../node/network.js';
+import type { Agent } from '../agent/agent.js';
+import { addServiceMetrics } from './services.js';
+import { MAX_PROBLEMS } from '../control/status.js';
+
+const DRAIN_STATES = ['off', 'draining', 'drained', 'timed out'];
+const HOOK_MODES = ['tcx', 'clsact', 'xdp_native', 'xdp_generic', 'socket'];
+
+function tally(keys: Iterable<string>): Map<string, number> {
+  const counts = new Map<string, number>();
+  for (const key of keys) counts.set(key, (counts.get(key) ?? 0) + 1);
+  return counts;
+}
+
+function hooksByMode(network: NodeNetwork): [string, number][] {
+  const counts = tally(network.status().flatMap(({ tc, xdp }) => [tc, `xdp_${xdp}`]));
+  counts.set('socket', Number(network.socketHooks()));
+  return HOOK_MODES.map((mode) => [mode, counts.get(mode) ?? 0]);
+}
+
+export function addAgentMetrics(metrics: Metrics, agent: Agent): void {
+  const { loaded, tables, cluster, network, problems } = agent;
+  const { dataplane } = loaded;
+  const typeOf = (name: string) => (name.endsWith('_total') ? 'counter' : 'gauge');
+  const plain = (name: string, help: string, read: () => number | Promise<number>) =>
+    metrics.collect(typeOf(name), { name, help }, read);
+  const labelled = (
+    name: string,
+    label: string,
+    help: string,
+    read: () => Iterable<[string, number | bigint]>,
+  ) =>
+    metrics.collect(typeOf(name), { name, help, labelNames: [label] }, () =>
+      [...read()].map(([key, value]) => [{ [label]: key }, value] as const),
+    );
+  const config = () => readConfig(dataplane.map('config'));
+  // A scrape reads its metrics at once, so the two that count flows can share one walk of the table.
+  let walk: Promise<FlowUsage> | undefined;
+  const usage = () => (walk ??= readFlowUsage(dataplane).finally(() => (walk = undefined)));
+
+  labelled('veer_drops_total', 'reason', 'Packets dropped or refused.', () => readDrops(dataplane));
+  labelled('veer_events_total', 'event', 'What else the programs did.', () => readEvents(dataplane));
+  plain('veer_flows', 'Open flows in the flow table.', async () => (await usage()).flows);
+  plain('veer_flows_limit', 'The most flows.', () => config().maxFlows);
+  plain('veer_half_open_flows', 'Flows that are not established.', async () => (await usage()).halfOpen);
+  plain(
+    'veer_half_open_flows_limit',
+    'The most flows of one source, half open or not.',
+    () => config().maxHalfOpen,
+  );
+  plain('veer_conntrack_lookups', '1 if the programs can consult conntrack.', () =>
+    Number(loaded.usesConntrack),
+  );
+  labelled('veer_table_entries', 'table', 'Entries in use.', () => Object.entries(tables.used));
+  labelled('veer_table_size', 'table', 'Entries that fit.', () => Object.entries(tables.sizes));
+  labelled('veer_table_memory_bytes', 'table', 'Kernel memory of the larger maps.', () =>
+    [...TABLE_NAMES, 'flows' as const, 'affinities' as const].map((name) => [
+      name,
+      dataplane.map(name === 'flows' ? 'flow_table' : name).memlock(),
+    ]),
+  );
+  labelled('veer_api_staleness_seconds', 'resource', 'Time since a watch was known to be current.', () =>
+    Object.entries(cluster.stalenessSeconds()),
+  );
+  plain('veer_api_skipped_objects_total', 'API objects that could not be read.', () =>
+    cluster.skippedObjects(),
+  );
+  labelled('veer_hooked_devices', 'kind', 'Devices with tc hooks.', () =>
+    tally(network.status().flatMap(({ kind, tc }) => (tc === 'none' ? [] : [kind]))),
+  );
+  labelled('veer_hooks', 'mode', 'Devices with hooks of each mode, and 1 for the socket hooks.', () =>
+    hooksByMode(network),
+  );
+  plain(
+    'veer_unhooked_devices',
+    'Devices that could not be hooked.',
+    () => network.status().filter(({ error }) => error !== undefined).length,
+  );
+  labelled('veer_repairs_total', 'kind', 'Hooks put back, and netlink overflows overcome.', () =>
+    Object.entries(network.repairs),
+  );
+  labelled('veer_drain_state', 'state', '1 for the state that draining is in.', () =>
+    DRAIN_STATES.map((state) => [state, Number(state === agent.drainState)]),
+  );
+  labelled('veer_balanced_services', 'option', 'Services with each balancing option in force.', () =>
+    tally(agent.balanced.options()),
+  );
+  plain('veer_sidelined_backends', 'Backends that get no new flows because they were silent.', () =>
+    agent.balanced.options().includes('sideline') ? countSidelined(dataplane) : 0,
+  );
+  addServiceMetrics(metrics, dataplane, agent.settings.maxServiceMetrics);
+  labelled('veer_problems', 'reason', 'Problems with Services.', () =>
+    tally([...problems.list()].map(({ reason }) => reason)),
+  );
+  metrics.collect(
+    'gauge',
+    {
+      name: 'veer_service_problems',
+      help: `The Services of the first ${MAX_PROBLEMS} problems.`,
+      labelNames: ['namespace', 'name', 'reason'],
+    },
+    () =>
+      problems
+        .first(MAX_PROBLEMS)
+        .map(({ namespace, name, reason }) => [{ namespace, name, reason }, 1] as const),
+  );
+}

@@ -1,0 +1,114 @@
+// Metrics for each Service port, with a cap on how many. Ports are never summed, so no counter ever falls.
+
+import type { Dataplane } from '../dataplane/dataplane.js';
+import { readServicePort, visitEntries, type ServicePort } from '../dataplane/service-counters.js';
+import { service } from '../layout/layout.generated.js';
+import type { MetricRegistry } from './registry.js';
+
+/** How long a port keeps its series without traffic, while a busy one has none. */
+const TENURE_MS = 3_600_000;
+const LABELS = ['namespace', 'name', 'port', 'protocol', 'ip_family'] as const;
+
+/** Chooses which ports have series. A series that came and went with each scrape would be useless. */
+export class Roster {
+  /** When each chosen port was last seen to be active. */
+  readonly #chosen = new Map<bigint, number>();
+  #activity: ReadonlyMap<bigint, number> = new Map();
+
+  constructor(private readonly size: number) {}
+
+  /** `activity` is a running total for every port that has had traffic. */
+  choose(activity: ReadonlyMap<bigint, number>, nowMs: number): bigint[] {
+    const chosen = this.#chosen;
+    const gainOf = (id: bigint) => activity.get(id)! - (this.#activity.get(id) ?? 0);
+    for (const id of chosen.keys()) {
+      if (!activity.has(id)) chosen.delete(id);
+      else if (gainOf(id) !== 0) chosen.set(id, nowMs);
+    }
+    const idle = [...chosen].flatMap(([id, activeAt]) => (nowMs - activeAt >= TENURE_MS ? [id] : []));
+    if (chosen.size < this.size || idle.length > 0) {
+      const waiting = [...activity.keys()].flatMap((id) =>
+        chosen.has(id) ? [] : [{ id, gain: gainOf(id) }],
+      );
+      for (const { id, gain } of waiting.sort((a, b) => b.gain - a.gain)) {
+        if (chosen.size >= this.size && gain > 0 && idle.length > 0) chosen.delete(idle.pop()!);
+        if (chosen.size >= this.size) break;
+        chosen.set(id, nowMs);
+      }
+    }
+    this.#activity = activity;
+    return [...chosen.keys()];
+  }
+}
+
+/** Without a BigInt, which would be garbage for every Service at every scrape. */
+function counterAt(values: Buffer, offset: number): number {
+  return values.readUInt32LE(offset) + values.readUInt32LE(offset + 4) * 2 ** 32;
+}
+
+async function readChosen(
+  dataplane: Dataplane,
+  roster: Roster,
+): Promise<{ ports: ServicePort[]; omitted: number }> {
+  const { connections, turnedAway, bytesToBackends } = service.offsets;
+  const activity = new Map<bigint, number>();
+  await visitEntries(dataplane.map('services'), (values, offset, keys, keyOffset) => {
+    const attempts = counterAt(values, offset + connections) + counterAt(values, offset + turnedAway);
+    // Bytes keep a port with only long connections active, and weigh little beside a new connection.
+    if (attempts > 0)
+      activity.set(
+        keys.readBigUInt64LE(keyOffset),
+        attempts + counterAt(values, offset + bytesToBackends) / 2 ** 20,
+      );
+  });
+  const key = Buffer.alloc(8);
+  const chosen = roster.choose(activity, performance.now());
+  const ports = chosen.flatMap((id) => {
+    key.writeBigUInt64LE(id);
+    const value = dataplane.map('services').lookup(key);
+    return value ? [readServicePort(value, 0)] : [];
+  });
+  return { ports, omitted: activity.size - chosen.length };
+}
+
+function labelsOf({ service: fullName, port, protocol, family }: ServicePort) {
+  const [namespace = '', name = ''] = fullName.split('/');
+  return { namespace, name, port: String(port), protocol, ip_family: family };
+}
+
+export function addServiceMetrics(metrics: MetricRegistry, dataplane: Dataplane, maxPorts: number): void {
+  if (maxPorts === 0) return;
+  const roster = new Roster(maxPorts);
+  let reading: ReturnType<typeof readChosen> | undefined;
+  // The metrics of one scrape are read together, and share one scan.
+  const read = () => (reading ??= readChosen(dataplane, roster).finally(() => (reading = undefined)));
+
+  const perPort = (name: string, help: string, counter: 'connections' | 'unanswered' | 'turnedAway') =>
+    metrics.collect('counter', { name, help, labelNames: LABELS }, async () =>
+      (await read()).ports.map((port) => [labelsOf(port), port[counter]] as const),
+    );
+  perPort('veer_service_connections_total', 'Connections and UDP flows sent to a backend.', 'connections');
+  perPort(
+    'veer_service_unanswered_total',
+    'Handshakes that ended with no answer from the backend.',
+    'unanswered',
+  );
+  perPort('veer_service_turned_away_total', 'Packets dropped or refused.', 'turnedAway');
+  metrics.collect(
+    'counter',
+    { name: 'veer_service_bytes_total', help: 'Bytes of IP packets.', labelNames: [...LABELS, 'direction'] },
+    async () =>
+      (await read()).ports.flatMap((port) => [
+        [{ ...labelsOf(port), direction: 'to_backends' }, port.bytesToBackends] as const,
+        [{ ...labelsOf(port), direction: 'from_backends' }, port.bytesFromBackends] as const,
+      ]),
+  );
+  metrics.collect(
+    'gauge',
+    {
+      name: 'veer_service_ports_omitted',
+      help: 'Service ports with traffic that --max-service-metrics leaves out.',
+    },
+    async () => (await read()).omitted,
+  );
+}

@@ -1,0 +1,81 @@
+import { addressText } from '../netlink/links.js';
+import { Flag, type Message } from '../netlink/message.js';
+import { RouteMessage, type Route } from '../netlink/routes.js';
+
+const SAMPLES_PER_DEVICE = 32;
+
+interface Samples {
+  /** The gateway of each route by its key. A default route without one has undefined. */
+  readonly routes: Map<string, string | undefined>;
+  /** The device has had more routes than were kept. */
+  partial: boolean;
+}
+
+export interface GatewayListener {
+  onChange(ifindex: number): void;
+  /** Only a new dump can tell whether a device still has a gateway. */
+  onUnsure(): void;
+}
+
+/**
+ * Which devices lead to other networks. It keeps a few routes of each as proof, so a full BGP table costs no memory.
+ * Routes to single hosts prove nothing: some CNIs reach a pod through its link-local address.
+ */
+export class Gateways {
+  readonly #devices = new Map<number, Samples>();
+  readonly #devicesByRoute = new Map<string, Set<number>>();
+
+  constructor(private readonly listener: GatewayListener) {}
+
+  devices(): Iterable<number> {
+    return this.#devices.keys();
+  }
+
+  of(ifindex: number): (string | undefined)[] {
+    return [...new Set(this.#devices.get(ifindex)?.routes.values())];
+  }
+
+  apply({ type, flags }: Message, route: Route): void {
+    if (route.reach === 'host') return;
+    const holders = [...(this.#devicesByRoute.get(route.key) ?? [])];
+    const uses = (ifindex: number): boolean => route.nextHops.some((hop) => hop.ifindex === ifindex);
+    if (type === RouteMessage.DELETE) {
+      for (const ifindex of holders.filter(uses)) this.#forget(ifindex, route.key);
+      return;
+    }
+    // The route that was replaced gets no notification of its own.
+    if (flags & Flag.REPLACE) for (const ifindex of holders) this.#forget(ifindex, route.key);
+    this.#add(route);
+  }
+
+  #add({ key, reach, nextHops }: Route): void {
+    for (const { ifindex, gateway } of nextHops) {
+      if (!gateway && reach !== 'default') continue;
+      const samples = this.#devices.get(ifindex) ?? { routes: new Map(), partial: false };
+      this.#devices.set(ifindex, samples);
+      if (samples.routes.size >= SAMPLES_PER_DEVICE) {
+        samples.partial = true;
+        continue;
+      }
+      samples.routes.set(key, gateway && addressText(gateway));
+      this.#devicesByRoute.set(key, (this.#devicesByRoute.get(key) ?? new Set<number>()).add(ifindex));
+      this.listener.onChange(ifindex);
+    }
+  }
+
+  #forget(ifindex: number, key: string): void {
+    const holders = this.#devicesByRoute.get(key);
+    holders?.delete(ifindex);
+    if (holders?.size === 0) this.#devicesByRoute.delete(key);
+
+    const samples = this.#devices.get(ifindex);
+    if (samples?.partial && samples.routes.size === 1) {
+      // The last sample stays until the dump, so that the device does not pass for a pod's meanwhile.
+      this.listener.onUnsure();
+      return;
+    }
+    samples?.routes.delete(key);
+    if (samples?.routes.size === 0) this.#devices.delete(ifindex);
+    this.listener.onChange(ifindex);
+  }
+}

@@ -1,0 +1,38 @@
+// What the firewall's rules may refer to on this node.
+import { FAMILIES, familyOf, parseCidr, type Family } from '../../support/address.js';
+import { planDevice } from '../devices/hook-config.js';
+import type { NetworkView } from '../devices/view.js';
+import type { NamedDevice } from './matching.js';
+import { rangeOf, rangesOfAddresses, subtract, union, type Ranges } from './ranges.js';
+
+export interface NodeFacts {
+  readonly devices: readonly NamedDevice[];
+  /** The addresses that flows get when they leave by one of the devices. */
+  readonly sources: Ranges;
+  /** All that a socket of the node may call a Service from. */
+  readonly addresses: Ranges;
+}
+
+/** These never leave the node or their link, and each new pod brings one. */
+const UNROUTABLE = union(['127.0.0.0/8', '::1/128', 'fe80::/10'].map((text) => rangeOf(parseCidr(text)!)));
+
+export function nodeFactsOf(view: NetworkView): NodeFacts {
+  // IP's hooks see a bridge, and never its ports.
+  const plans = [...view.devices.links.values()]
+    .map((link) => planDevice(link, view))
+    .filter(({ link, routed }) => link === routed);
+  const sources = new Set(plans.flatMap((plan) => FAMILIES.flatMap((family) => plan.sources[family] ?? [])));
+  const routed = [...view.localRoutes.ranges()].map((text) => rangeOf(parseCidr(text)!));
+  return {
+    devices: plans.map(({ link: { name, ifindex }, kind }) => ({ name, ifindex, isPod: kind === 'pod' })),
+    sources: rangesOfAddresses(sources),
+    addresses: subtract(union([...rangesOfAddresses(view.devices.addresses()), ...routed]), UNROUTABLE),
+  };
+}
+
+/** The families that the cluster uses, as far as this node shows. */
+export function familiesOf({ nodeAddresses, podCidrs, settings }: NetworkView): Family[] {
+  const ranges = [...podCidrs, ...settings.clusterCidrs].map(({ address }) => address);
+  const used = new Set([...nodeAddresses, ...ranges].map(familyOf));
+  return FAMILIES.filter((family) => used.has(family));
+}

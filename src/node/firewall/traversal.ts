@@ -1,0 +1,254 @@
+// The chains that a Service flow's packets pass, and what each sees of them under kube-proxy and under veer.
+import { RegionDevice } from '../../layout/layout.generated.js';
+import type { Family } from '../../support/address.js';
+import type { Box } from './boxes.js';
+import type { End, View } from './matching.js';
+import type { NodeFacts } from './node-context.js';
+import { ADDRESSES, intersect, only, rangeOf, subtract, type Ranges } from './ranges.js';
+import type { Chain, Hook } from './rules.js';
+
+/** Netfilter's priorities. Every NAT chain runs at one of the last two, whatever its own number. */
+export const CONNTRACK = -200;
+export const DESTINATION_NAT = -100;
+const SOURCE_NAT = 100;
+
+const [NO, YES, EITHER]: [Ranges, Ranges, Ranges] = [only(0), only(1), [[0n, 1n]]];
+export const ANY_ADDRESS: Ranges = [[0n, (1n << 128n) - 1n]];
+const ANY_PORT: Ranges = [[0n, 65_535n]];
+const LOOPBACK: Ranges = [rangeOf({ address: '127.0.0.0', prefixLength: 8 })];
+
+const CLIENT: End = { address: 'client', isLocal: false };
+const FRONTEND: End = { address: 'frontend', port: 'frontendPort', isLocal: 'frontendIsLocal' };
+const BACKEND: End = { address: 'backend', port: 'backendPort', isLocal: 'backendIsLocal' };
+
+/** Who translates: kube-proxy's rules, an entry of veer's making, veer's tc hooks, or its socket hooks. */
+export type Translator = 'kubeProxy' | 'conntrack' | 'tc' | 'socket';
+
+/** Which of a flow's requests: its first, those once it has been answered, or any. */
+export type Age = 'new' | 'open' | 'any';
+
+/** One base chain on the way of some flows' requests or replies. */
+export interface Stop {
+  readonly chain: Chain;
+  readonly hook: Hook;
+  readonly flows: Box;
+  /** The parts of `flows` that are of interest, if not all are. */
+  readonly parts?: readonly Box[];
+  /** The flows reach the chain in the same state under kube-proxy and under this translator. */
+  readonly entersAlike?: Translator;
+  readonly isReply: boolean;
+  /** The packet has not been through destination NAT yet. */
+  readonly isEarly: boolean;
+  readonly view: (translator: Translator, age: Age) => View;
+}
+
+/** Every flow of a family. No IPv6 Service has an address below those of IPv4. */
+function allFlows(family: Family): Box {
+  const addresses = ADDRESSES[family].slice(-1);
+  return {
+    device: [[0n, 0xffff_ffffn]],
+    protocol: [6, 17, 132].flatMap(only),
+    client: addresses,
+    frontend: addresses,
+    frontendPort: ANY_PORT,
+    backend: addresses,
+    backendPort: ANY_PORT,
+    frontendIsLocal: EITHER,
+    backendIsLocal: EITHER,
+    masquerades: EITHER,
+    byRoot: EITHER,
+  };
+}
+
+function isIn(family: Family, chain: Chain): boolean {
+  return chain.family !== (family === 'IPv4' ? 'ip6' : 'ip');
+}
+
+const isBeforeRouting = ({ name }: Hook): boolean => name === 'ingress' || name === 'prerouting';
+const isAfterRouting = ({ name }: Hook): boolean => name === 'postrouting' || name === 'egress';
+
+function isEarly({ name, priority, isNat }: Hook): boolean {
+  return (
+    name === 'ingress' ||
+    ((name === 'prerouting' || name === 'output') && (isNat || priority <= DESTINATION_NAT))
+  );
+}
+
+/** The packet has been through source NAT. At the same priority, either may come first. */
+function isLate({ name, priority, isNat }: Hook): boolean {
+  return (
+    name === 'egress' || ((name === 'postrouting' || name === 'input') && !isNat && priority >= SOURCE_NAT)
+  );
+}
+
+interface Sight {
+  /** The request's ends as this chain sees them, which a reply has the other way round. */
+  readonly client: End;
+  readonly server: End;
+  /** The same in the conntrack entry's original and reply tuples. */
+  readonly original: [client: End, server: End];
+  readonly reply: [client: End, server: End];
+  readonly inDevice: View['inDevice'];
+  readonly routedTo: End;
+  readonly isFromSocket?: boolean;
+  /** It went through destination NAT when it left its socket. */
+  readonly isPastNat?: boolean;
+}
+
+function viewOf(
+  family: Family,
+  hook: Hook,
+  isReply: boolean,
+  translator: Translator,
+  age: Age,
+  sight: Sight,
+): View {
+  const { client, server, original } = sight;
+  const isTracked =
+    hook.name !== 'ingress' && (!['prerouting', 'output'].includes(hook.name) || hook.priority > CONNTRACK);
+  const isOpen = isReply || (age === 'any' ? undefined : age === 'open');
+  // Under kube-proxy, an entry gets its NAT only on the way of its first packet.
+  const hasNat =
+    isOpen ||
+    sight.isPastNat ||
+    !isEarly(hook) ||
+    translator !== 'kubeProxy' ||
+    (isOpen === undefined && undefined);
+  const reply = hasNat ? sight.reply : hasNat === false ? original : undefined;
+  // An ingress chain may see a bridge's port, or the device below a VLAN.
+  const showsRoutedDevice = hook.name !== 'ingress' && !isAfterRouting(hook);
+  const states = {
+    ...{ related: false, invalid: false, untracked: false, reply: isReply },
+    ...(isOpen !== undefined && { new: !isOpen, established: isOpen }),
+    ...(reply && { dnat: original[1] !== reply[1] }),
+    ...(original[0] === (reply ?? sight.reply)[0] && { snat: false }),
+  };
+  return {
+    family,
+    ...(isReply ? { source: server, destination: client } : { source: client, destination: server }),
+    ...(isTracked && {
+      original: { source: original[0], destination: original[1] },
+      reply: reply && { source: reply[1], destination: reply[0] },
+    }),
+    isFromSocket: sight.isFromSocket,
+    states: isTracked ? states : {},
+    inDevice: hook.name === 'output' ? 'none' : showsRoutedDevice ? sight.inDevice : 'unknown',
+    routedTo: isBeforeRouting(hook) || hook.name === 'input' ? undefined : sight.routedTo,
+  };
+}
+
+export interface Terrain {
+  readonly family: Family;
+  readonly chains: readonly Chain[];
+  readonly facts: NodeFacts;
+}
+
+function stopsOf(
+  { family, chains }: Terrain,
+  flowsAt: (hook: Hook, isReply: boolean) => Box[],
+  sightOf: (hook: Hook, isReply: boolean, flows: Box, translator: Translator) => Sight,
+): Stop[] {
+  return chains.flatMap((chain) => {
+    const { hook } = chain;
+    if (!hook || !isIn(family, chain)) return [];
+    // A NAT chain sees only a flow's first packet.
+    return (hook.isNat ? [false] : [false, true]).flatMap((isReply) =>
+      flowsAt(hook, isReply).map((flows) => ({
+        ...{ chain, hook, flows, isReply, isEarly: isEarly(hook) },
+        view: (translator: Translator, age: Age) =>
+          viewOf(
+            family,
+            hook,
+            isReply,
+            translator,
+            hook.isNat ? 'new' : age,
+            sightOf(hook, isReply, flows, translator),
+          ),
+      })),
+    );
+  });
+}
+
+function nodeEnd(family: Family, addresses: Ranges): End {
+  const own = intersect(addresses, ADDRESSES[family]);
+  return { address: own.length > 0 ? own : subtract(ADDRESSES[family], LOOPBACK), isLocal: true };
+}
+
+/** For the flows of pods and outside clients, or only for those that the CNI masquerades. */
+export function forwardedStops(terrain: Terrain, masqueradedByCni?: Box): Stop[] {
+  const node = nodeEnd(terrain.family, terrain.facts.sources);
+  const all: Box = { ...allFlows(terrain.family), device: [[BigInt(RegionDevice.POD), 0xffff_ffffn]] };
+  const toNode: Box[] = masqueradedByCni ? [] : [{ ...all, backendIsLocal: YES }];
+  const onward = masqueradedByCni
+    ? [masqueradedByCni]
+    : [NO, YES].map((masquerades): Box => ({ ...all, backendIsLocal: NO, masquerades }));
+  return stopsOf(
+    terrain,
+    (hook, isReply) => {
+      if (hook.name === 'forward') return onward;
+      if (hook.name === (isReply ? 'output' : 'input')) return toNode;
+      if (hook.name === 'input' || hook.name === 'output') return [];
+      return isBeforeRouting(hook) !== isReply ? [...toNode, ...onward] : onward;
+    },
+    (hook, isReply, flows, translator) => {
+      const isNetfilters = translator === 'kubeProxy' || translator === 'conntrack';
+      const source = masqueradedByCni || (isNetfilters && flows.masquerades === YES) ? node : CLIENT;
+      const [isClientSide, isBackendSide] = isReply
+        ? [isLate(hook), isBeforeRouting(hook) && isEarly(hook)]
+        : [isEarly(hook), isLate(hook)];
+      return {
+        client: isBackendSide ? source : CLIENT,
+        server: isNetfilters && isClientSide ? FRONTEND : BACKEND,
+        original: [CLIENT, isNetfilters ? FRONTEND : BACKEND],
+        reply: [source, BACKEND],
+        inDevice: isReply ? 'unknown' : 'client',
+        routedTo: isReply ? CLIENT : BACKEND,
+      };
+    },
+  );
+}
+
+/** For the node's own flows. With a backend on the node, each packet is sent and received here. */
+export function nodeStops(terrain: Terrain): Stop[] {
+  const all: Box = { ...allFlows(terrain.family), device: only(RegionDevice.NODE), client: ANY_ADDRESS };
+  const ends = new Map<Ranges, End>([
+    [subtract(all.frontend, LOOPBACK), nodeEnd(terrain.family, terrain.facts.addresses)],
+  ]);
+  if (terrain.family === 'IPv4') ends.set(LOOPBACK, { address: LOOPBACK, isLocal: true });
+  // The address that suits the way to the backend, which may be another than the socket chose for the frontend.
+  const routed = nodeEnd(terrain.family, terrain.facts.addresses);
+  const isOutbound = (hook: Hook): boolean => hook.name === 'output' || isAfterRouting(hook);
+  return stopsOf(
+    terrain,
+    (hook, isReply) => {
+      const isAtClient = isOutbound(hook) !== isReply;
+      if (hook.name === 'forward') return [];
+      const places = !isAtClient ? [YES] : isReply ? [NO, YES] : [EITHER];
+      return [...ends.keys()].flatMap((frontend) =>
+        places.map((backendIsLocal) => ({ ...all, frontend, backendIsLocal })),
+      );
+    },
+    (hook, isReply, flows, translator) => {
+      const node = ends.get(flows.frontend)!;
+      const isAtClient = isOutbound(hook) !== isReply;
+      // What conntrack takes for the original destination. Under tc, a backend on the node has a second entry.
+      const called = translator === 'socket' || (translator === 'tc' && !isAtClient) ? BACKEND : FRONTEND;
+      const answering = translator === 'kubeProxy' ? BACKEND : called;
+      const isUntranslated = isAtClient && (isReply ? isLate(hook) : isEarly(hook));
+      const leaving = translator === 'tc' || flows.backendIsLocal === YES ? node : routed;
+      const calling = translator === 'socket' ? leaving : node;
+      return {
+        client: (isReply ? isEarly(hook) : isLate(hook)) ? leaving : calling,
+        server: isUntranslated ? called : answering,
+        original: [calling, called],
+        reply: [leaving, answering],
+        // tc has a reply arrive by the device that leads to the frontend.
+        inDevice: flows.backendIsLocal === YES ? 'client' : translator === 'tc' ? FRONTEND : BACKEND,
+        isPastNat: !isAtClient,
+        isFromSocket: isAtClient && !isReply,
+        // The output hook keeps the device of the first route, also after NAT.
+        routedTo: isReply ? node : hook.name === 'output' ? called : answering,
+      };
+    },
+  );
+}

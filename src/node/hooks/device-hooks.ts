@@ -1,0 +1,400 @@
+import type { MapName } from '../../dataplane/dataplane.js';
+import type { BpfMap, BpfProgram, Direction, XdpMode } from '../../native/addon.js';
+import { codeOf, messageOf, OperatorError } from '../../support/errors.js';
+import type { Logger } from '../../support/log.js';
+import type { DeviceKind } from '../devices/classify.js';
+import { encodeDevice, type Entries } from '../devices/entries.js';
+import { bandwidthFilter, cniPatienceMs } from './bandwidth.js';
+import { ClsactHooks } from './clsact.js';
+import { Overtaking } from './move-to-front.js';
+import {
+  DIRECTIONS,
+  identify,
+  LAYOUT_1_SEAT,
+  type Conflict,
+  type Program,
+  type TcHooks,
+} from './hook.js';
+import { Neighbours, type Company } from './foreign-programs.js';
+import type { Pins } from './pins.js';
+import { kernelHasTcx, TcxHooks, usesTcx } from './tcx.js';
+import { XdpHooks, type XdpOutcome } from './xdp.js';
+import type { Channel } from '../netlink/channel.js';
+import { replaceIngressQdisc, type Filter } from '../netlink/traffic-control.js';
+import { planDevice, type DevicePlan } from '../devices/hook-config.js';
+import type { NetworkView } from '../devices/view.js';
+
+/** How many uplinks' names are remembered in order to notice one that comes back. */
+const REMEMBERED_UPLINKS = 1024;
+
+export interface DeviceStatus {
+  readonly name: string;
+  readonly ifindex: number;
+  readonly kind: DeviceKind;
+  readonly why: string;
+  readonly tc: 'tcx' | 'clsact' | 'none';
+  readonly xdp: XdpMode | 'off';
+  /** Why the device has less XDP than --xdp asks for. */
+  readonly xdpReason?: string;
+  /** Why it lacks its entry or a tc hook. */
+  readonly error?: string;
+  /** Why a hook that it has may not run. */
+  readonly conflict?: Conflict;
+  /** It is a new pod's, and gets its hooks once the CNI has had its time. */
+  readonly awaitsCni?: boolean;
+  /** What SNAT uses on it. */
+  readonly sources: readonly string[];
+}
+
+/** Counts of what was put right. */
+export interface Repairs {
+  /** Hooks that someone removed. */
+  hook: number;
+  /** Uplinks that came back as a new device. */
+  device: number;
+  /** Overflows of a netlink socket. */
+  netlink: number;
+}
+
+interface State {
+  plan: DevicePlan;
+  /** Both tc hooks were there at the last look. */
+  hooked: boolean;
+  /** Until when a pod's veth is left to the CNI. */
+  cniDeadline: number;
+  company: Company;
+  conflict?: Conflict;
+  error?: string;
+  xdp?: XdpOutcome;
+  /** The conditions of the last XDP attempt. A NIC may reset its link at each, so a refusal is not repeated. */
+  xdpAttempt?: string;
+}
+
+export interface DeviceHooksOptions {
+  readonly view: NetworkView;
+  readonly entries: Entries;
+  readonly pins: Pins;
+  readonly channel: Channel;
+  readonly repairs: Repairs;
+  readonly log: Logger;
+  readonly map: (name: MapName) => BpfMap;
+  readonly program: (name: string) => BpfProgram;
+  /** Another tool keeps a device from being served in full. */
+  readonly onConflict: (message: string) => void;
+}
+
+/**
+ * A first attach takes all devices through each stage in turn, and puts the hooks in service before the last.
+ * That one is like any later update, and also removes the hooks of layout 1.
+ */
+export type Stage = 'egress' | 'ingress' | 'switched' | 'update';
+
+/** Brings one device at a time in line with its plan: its entry, then egress, ingress and XDP. */
+export class DeviceHooks {
+  readonly #options: DeviceHooksOptions;
+  readonly #programs: Readonly<Record<Direction, Program>>;
+  readonly #xdpProgram: Program | undefined;
+  readonly #clsact: ClsactHooks;
+  readonly #overtaking: Overtaking;
+  readonly #neighbours: Neighbours;
+  readonly #tc: TcHooks;
+  readonly #unusedTc: TcHooks;
+  readonly #xdp: XdpHooks;
+  readonly #states = new Map<number, State>();
+  readonly #awaitingCni = new Set<number>();
+  readonly #uplinksByName = new Map<string, number>();
+
+  constructor(options: DeviceHooksOptions) {
+    const { view, pins, channel, map, program } = options;
+    this.#options = options;
+    this.#programs = { ingress: identify(program('ingress')), egress: identify(program('egress')) };
+    this.#xdpProgram = view.settings.xdp === 'off' ? undefined : identify(program('xdp_ingress'));
+    this.#clsact = new ClsactHooks(pins, channel, (ifindex) => view.devices.qdiscsOf(ifindex).ingress);
+    const tcx = new TcxHooks(pins);
+    [this.#tc, this.#unusedTc] = usesTcx(view.settings.tcAttach) ? [tcx, this.#clsact] : [this.#clsact, tcx];
+    this.#overtaking = new Overtaking(map, program);
+    this.#neighbours = new Neighbours({
+      view,
+      mode: this.#tc.mode,
+      tcx: kernelHasTcx() ? tcx : undefined,
+      clsact: this.#clsact,
+      overtaking: this.#overtaking,
+      programs: this.#programs,
+    });
+    this.#xdp = new XdpHooks(pins);
+  }
+
+  get mode(): TcHooks['mode'] {
+    return this.#tc.mode;
+  }
+
+  known(): Iterable<number> {
+    return this.#states.keys();
+  }
+
+  kindOf(ifindex: number): DeviceKind | undefined {
+    return this.#states.get(ifindex)?.plan.kind;
+  }
+
+  status(): DeviceStatus[] {
+    return [...this.#states.values()].map(({ plan, hooked, error, conflict, xdp }) => ({
+      name: plan.link.name,
+      ifindex: plan.link.ifindex,
+      kind: plan.kind,
+      why: plan.why,
+      tc: hooked ? this.#tc.mode : 'none',
+      xdp: xdp?.mode ?? 'off',
+      xdpReason: xdp?.failure ?? plan.xdp.reason,
+      error,
+      conflict,
+      awaitsCni: this.#awaitingCni.has(plan.link.ifindex) || undefined,
+      sources: Object.values(plan.sources).filter((source) => source !== undefined),
+    }));
+  }
+
+  obstacle(): string | undefined {
+    for (const { plan, error } of this.#states.values()) {
+      if (error && plan.essential) return `cannot hook ${plan.link.name}: ${error}`;
+    }
+    return undefined;
+  }
+
+  /** The veths of new pods that have no hooks yet. */
+  awaitingCni(): ReadonlySet<number> {
+    return this.#awaitingCni;
+  }
+
+  /** Ends a veth's wait, so that the next apply() hooks it. */
+  finishCni(ifindex: number): void {
+    const state = this.#states.get(ifindex);
+    if (state) state.cniDeadline = 0;
+  }
+
+  /** Call it once every device has been through the first attach. */
+  releaseOldPrograms(): void {
+    this.#overtaking.releaseOldHook();
+  }
+
+  /** The part of isIntact() that is cheap enough to ask often. */
+  isUnchanged(ifindex: number): boolean {
+    const state = this.#states.get(ifindex);
+    if (!state || state.plan.kind === 'ignored') return true;
+    if (this.#awaitingCni.has(ifindex)) return performance.now() < state.cniDeadline;
+    return !this.#neighbours.haveChanged(ifindex);
+  }
+
+  /** False when apply() has something to do that no netlink event tells of. */
+  isIntact(ifindex: number): boolean {
+    const state = this.#states.get(ifindex);
+    if (state?.error || state?.conflict || state?.xdp?.occupied) return false;
+    if (!state?.hooked) return true;
+    try {
+      if (state.xdp?.mode && this.#xdp.modeOf(ifindex) !== state.xdp.mode) return false;
+      return DIRECTIONS.every((direction) =>
+        this.#tc.isAttached(ifindex, direction, this.#programs[direction]),
+      );
+    } catch {
+      return false;
+    }
+  }
+
+  /** Never rejects: a failure goes into the device's status. */
+  async apply(ifindex: number, stage: Stage = 'update'): Promise<void> {
+    const { view, log } = this.#options;
+    const filters = await this.#clsact.filtersOf(ifindex).catch(() => undefined);
+    const link = view.devices.links.get(ifindex);
+    const before = this.#states.get(ifindex)?.plan;
+    const state = link && this.#replan(planDevice(link, view), stage);
+    if (!state) this.#states.delete(ifindex);
+    this.#awaitingCni.delete(ifindex);
+    try {
+      if (stage === 'switched') this.#removeLayout1(ifindex);
+      if (!state?.plan.hooked) {
+        this.#unhook(ifindex, state, filters);
+        // After a move to tcx the empty qdisc stays, because removing one drops packets for a moment.
+        await this.#clsact.releaseQdisc(ifindex);
+      } else if (this.#mustAwaitCni(state, filters ?? [])) {
+        this.#awaitingCni.add(ifindex);
+        this.#setCompany(state, 'programs');
+      } else {
+        this.#hook(state, await this.#makeRoom(state.plan, filters), stage);
+      }
+      if (state) state.error = undefined;
+      // It has changed its bridge, or has gone.
+      if (before && before.routed.ifindex !== state?.plan.routed.ifindex) {
+        for (const plan of state ? [before, state.plan] : [before]) this.#writeRelatives(plan);
+      }
+    } catch (cause) {
+      const error = messageOf(cause);
+      // ENODEV: the device has just gone, and netlink is about to say so.
+      if (error !== state?.error && codeOf(cause) !== 'ENODEV') {
+        log.warn({ device: link?.name ?? ifindex }, `cannot update a device's hooks: ${error}`);
+        if (link && cause instanceof OperatorError)
+          this.#options.onConflict(`cannot hook ${link.name}: ${error}`);
+      }
+      if (state) state.error = error;
+    }
+  }
+
+  #mustAwaitCni({ plan, cniDeadline }: State, filters: readonly Filter[]): boolean {
+    const { devices } = this.#options.view;
+    return (
+      this.#tc.mode === 'clsact' &&
+      plan.kind === 'pod' &&
+      performance.now() < cniDeadline &&
+      devices.qdiscsOf(plan.link.ifindex).ingress !== 'clsact' &&
+      !bandwidthFilter(filters, devices)
+    );
+  }
+
+  /** Moves the bandwidth plugin's filter to a clsact qdisc, behind the hook's place. Returns the filters after that. */
+  async #makeRoom({ kind, link }: DevicePlan, filters: Filter[] | undefined): Promise<Filter[] | undefined> {
+    const { devices } = this.#options.view;
+    const isInTheWay = this.#tc.mode === 'clsact' && devices.qdiscsOf(link.ifindex).ingress === 'ingress';
+    const found = isInTheWay && kind === 'pod' ? bandwidthFilter(filters ?? [], devices) : undefined;
+    if (!found) return filters;
+    const moved = { ...found, priority: 2 };
+    await replaceIngressQdisc(link.ifindex, moved);
+    // Netlink is about to say the same.
+    devices.setQdisc(link.ifindex, 'ingress', 'clsact', true);
+    return [moved];
+  }
+
+  /** A route names a bridge or an ipvlan, while the hooks are on its ports or parent. */
+  #relativesOf({ kind, link, routed }: DevicePlan): number[] {
+    const { devices } = this.#options.view;
+    if (kind === 'bridge') return [...devices.portsOf(link.ifindex)];
+    if (kind === 'stacked') return [link.peer];
+    const stacked = devices
+      .dependentsOf(link.ifindex)
+      .filter(({ ifindex }) => this.kindOf(ifindex) === 'stacked');
+    return [...stacked, ...(routed === link ? [] : [routed])].map(({ ifindex }) => ifindex);
+  }
+
+  #writeEntry({ plan, company }: State, xdp = this.#xdp.modeOf(plan.link.ifindex)): void {
+    const foreignPrograms =
+      company === 'programs' ||
+      this.#relativesOf(plan).some((relative) => this.#states.get(relative)?.company === 'programs');
+    const entry = encodeDevice(plan, { xdp, foreignPrograms, shaped: company === 'shaping' });
+    this.#options.entries.setDevice(plan.link.ifindex, entry);
+  }
+
+  #writeRelatives(plan: DevicePlan): void {
+    for (const relative of this.#relativesOf(plan)) {
+      const state = this.#states.get(relative);
+      if (state) this.#writeEntry(state);
+    }
+  }
+
+  #setCompany(state: State, company: Company): void {
+    const hasChanged = state.company !== company;
+    state.company = company;
+    this.#writeEntry(state);
+    if (hasChanged) this.#writeRelatives(state.plan);
+  }
+
+  #removeLayout1(ifindex: number): void {
+    for (const direction of DIRECTIONS.toReversed()) {
+      for (const hooks of [this.#tc, this.#unusedTc]) hooks.remove(ifindex, direction, LAYOUT_1_SEAT);
+    }
+  }
+
+  #replan(plan: DevicePlan, stage: Stage): State {
+    const { ifindex, name } = plan.link;
+    // What is there at the agent's start is taken to be complete.
+    const cniDeadline =
+      stage === 'update' ? performance.now() + cniPatienceMs(this.#options.view.devices) : 0;
+    const state = this.#states.get(ifindex) ?? { plan, hooked: false, cniDeadline, company: 'none' };
+    if (!this.#states.has(ifindex) || state.plan.kind !== plan.kind) {
+      const level = plan.kind === 'uplink' ? 'info' : 'debug';
+      this.#options.log[level]({ device: name, kind: plan.kind, why: plan.why }, 'found a device');
+    }
+    state.plan = plan;
+    this.#states.set(ifindex, state);
+    if (plan.kind === 'uplink') this.#rememberUplink(name, ifindex);
+    return state;
+  }
+
+  #rememberUplink(name: string, ifindex: number): void {
+    if ((this.#uplinksByName.get(name) ?? ifindex) !== ifindex) this.#options.repairs.device++;
+    this.#uplinksByName.delete(name);
+    this.#uplinksByName.set(name, ifindex);
+    const [oldest = ''] = this.#uplinksByName.keys();
+    if (this.#uplinksByName.size > REMEMBERED_UPLINKS) this.#uplinksByName.delete(oldest);
+  }
+
+  #hook(state: State, filters: readonly Filter[] | undefined, stage: Stage): void {
+    const { plan } = state;
+    const { ifindex } = plan.link;
+    const company = this.#neighbours.companyOf(ifindex, filters);
+    const wasHooked = state.hooked;
+    // A hook needs its entry, but flows may rely on the hooks only once they are there.
+    if (company === 'programs') this.#setCompany(state, company);
+    else this.#writeEntry(state);
+
+    state.hooked = false;
+    try {
+      for (const direction of stage === 'egress' ? (['egress'] as const) : DIRECTIONS) {
+        this.#clsact.recover(ifindex, direction, filters ?? []);
+        if (!this.#tc.ensure(ifindex, direction, this.#programs[direction])) continue;
+        if (wasHooked) this.#countRepair(plan, direction);
+        // They were read before this hook came. Netlink tells of a new filter, which brings another look.
+        if (this.#tc.mode === 'clsact') filters = undefined;
+      }
+    } catch (error) {
+      this.#setCompany(state, 'programs');
+      throw error;
+    }
+    state.hooked = stage !== 'egress';
+    if (stage === 'egress' || stage === 'ingress') return this.#setCompany(state, company);
+    for (const direction of DIRECTIONS) this.#unusedTc.remove(ifindex, direction);
+    this.#setConflict(state, this.#neighbours.getInFront(plan.link, filters ?? []));
+    this.#hookXdp(state, (mode) => this.#writeEntry(state, mode));
+    this.#setCompany(state, state.conflict ? 'programs' : company);
+  }
+
+  #setConflict(state: State, conflict: Conflict | undefined): void {
+    if (conflict && conflict.problem !== state.conflict?.problem) {
+      const message = `${conflict.problem}; ${conflict.fix}`;
+      this.#options.log.warn({ device: state.plan.link.name }, message);
+      this.#options.onConflict(message);
+    }
+    state.conflict = conflict;
+  }
+
+  #hookXdp(state: State, announce: (mode: XdpMode) => void): void {
+    const { plan, xdp: before } = state;
+    const { ifindex, name, mtu, up } = plan.link;
+    if (!this.#xdpProgram) {
+      this.#xdp.remove(ifindex);
+      return;
+    }
+    const lost = before?.mode !== undefined && this.#xdp.modeOf(ifindex) !== before.mode;
+    const attempt = `${plan.xdp.modes.join()} ${mtu} ${up}`;
+    if (attempt === state.xdpAttempt && !lost && !before?.occupied) return;
+    if (lost) this.#countRepair(plan, 'xdp');
+    state.xdpAttempt = attempt;
+    state.xdp = this.#xdp.ensure(ifindex, plan.xdp.modes, this.#xdpProgram, announce);
+    const { mode = 'off', failure } = state.xdp;
+    if (failure && failure !== before?.failure)
+      this.#options.log.warn({ device: name, xdp: mode }, `XDP falls back: ${failure}`);
+  }
+
+  #countRepair(plan: DevicePlan, hook: string): void {
+    this.#options.repairs.hook++;
+    this.#options.log.warn({ device: plan.link.name, hook }, 'restored a hook that was removed');
+  }
+
+  #unhook(ifindex: number, state: State | undefined, filters: readonly Filter[] | undefined): void {
+    if (state)
+      Object.assign(state, { hooked: false, conflict: undefined, xdp: undefined, xdpAttempt: undefined });
+    this.#xdp.remove(ifindex);
+    for (const direction of DIRECTIONS.toReversed()) {
+      for (const hooks of [this.#tc, this.#unusedTc]) hooks.remove(ifindex, direction);
+    }
+    if (state && state.plan.kind !== 'ignored')
+      return this.#setCompany(state, this.#neighbours.companyOf(ifindex, filters));
+    this.#neighbours.forget(ifindex);
+    this.#options.entries.setDevice(ifindex, undefined);
+  }
+}

@@ -1,0 +1,120 @@
+// Other tools' tc programs on the devices that veer hooks. A program that returns TC_ACT_OK ends the chain, so the
+// hooks have to run first. They pass on every packet that they neither drop nor redirect.
+import { addon, type Direction } from '../../native/addon.js';
+import type { Link } from '../netlink/links.js';
+import type { Filter } from '../netlink/traffic-control.js';
+import type { NetworkView } from '../devices/view.js';
+import { isShapingRedirect } from './bandwidth.js';
+import { canBePassed, filterInFront, isForeign, type ClsactHooks } from './clsact.js';
+import type { Overtaking } from './move-to-front.js';
+import { DIRECTIONS, type Conflict, type Program, type TcHooks } from './hook.js';
+import type { TcxHooks } from './tcx.js';
+
+/** A tool that also insists on the front would trade places with veer for ever. */
+const MOVES = { most: 5, withinMs: 60_000 } as const;
+
+/** What else a device runs: nothing, a redirect that only shapes, or programs that may look at addresses. */
+export type Company = 'none' | 'shaping' | 'programs';
+
+export interface NeighboursOptions {
+  readonly view: NetworkView;
+  readonly mode: TcHooks['mode'];
+  /** Undefined on a kernel without tcx. */
+  readonly tcx: TcxHooks | undefined;
+  readonly clsact: ClsactHooks;
+  readonly overtaking: Overtaking;
+  readonly programs: Readonly<Record<Direction, Program>>;
+}
+
+export class Neighbours {
+  /** The ids of each device's tcx programs at the last look. */
+  readonly #chains = new Map<number, string>();
+  /** When each hook was moved lately. */
+  readonly #moves = new Map<string, number[]>();
+
+  constructor(private readonly options: NeighboursOptions) {}
+
+  /** `filters` is undefined if they could not be read. That counts as a program, which only costs speed. */
+  companyOf(ifindex: number, filters: readonly Filter[] | undefined): Company {
+    // First, so that a program which comes during this look counts as a change.
+    this.#chains.set(ifindex, this.#readChains(ifindex));
+    if (!filters || DIRECTIONS.some((direction) => this.#foreignTcx(ifindex, direction).includes(true)))
+      return 'programs';
+    const foreign = filters.filter(isForeign);
+    if (foreign.length === 0) return 'none';
+    return foreign.every((filter) => isShapingRedirect(filter, this.options.view.devices))
+      ? 'shaping'
+      : 'programs';
+  }
+
+  /** Whether a tcx program has come, gone or moved since companyOf(). Netlink tells of classic filters. */
+  haveChanged(ifindex: number): boolean {
+    try {
+      return this.#readChains(ifindex) !== this.#chains.get(ifindex);
+    } catch {
+      // The device has just gone.
+      return false;
+    }
+  }
+
+  /** Moves both of a device's hooks to the front. Returns what keeps one from there. */
+  getInFront(link: Link, filters: readonly Filter[]): Conflict | undefined {
+    return DIRECTIONS.map((direction) => this.#getInFront(link, direction, filters)).find(Boolean);
+  }
+
+  forget(ifindex: number): void {
+    this.#chains.delete(ifindex);
+    for (const direction of DIRECTIONS) this.#moves.delete(`${ifindex} ${direction}`);
+  }
+
+  #getInFront(
+    { ifindex, name }: Link,
+    direction: Direction,
+    filters: readonly Filter[],
+  ): Conflict | undefined {
+    const { mode, tcx, clsact, overtaking, programs } = this.options;
+    const behind = (what: string, fix: string): Conflict => ({
+      problem: `on the ${direction} of ${name}, ${what}, so Services fail there unless it passes packets on`,
+      fix,
+    });
+    const [isBehindTcx = false] = this.#foreignTcx(ifindex, direction);
+    // The kernel runs all tcx programs before any classic filter.
+    if (mode === 'clsact' && isBehindTcx)
+      return behind("another tool's tcx program runs before veer's clsact hook", 'use --tc-attach=auto');
+    const filter = mode === 'clsact' ? filterInFront(filters, direction) : undefined;
+    if (!isBehindTcx && !filter) return undefined;
+    if (filter && !canBePassed(filter)) {
+      return behind(
+        `another tool's ${filter.kind} filter holds priority 1, before veer's hook`,
+        'give that filter a later priority, or use tcx (Linux 6.6 or later)',
+      );
+    }
+    if (!this.#mayMove(`${ifindex} ${direction}`)) {
+      return behind(
+        "another tool keeps putting its tc program before veer's hook",
+        'have that tool attach its program last',
+      );
+    }
+    const hooks = mode === 'tcx' && tcx ? tcx : clsact;
+    overtaking.run(programs[direction].handle, hooks.moveToFront(ifindex, direction));
+    return undefined;
+  }
+
+  #mayMove(hook: string): boolean {
+    const now = performance.now();
+    const recent = (this.#moves.get(hook) ?? []).filter((time) => now - time < MOVES.withinMs);
+    if (recent.length >= MOVES.most) return false;
+    this.#moves.set(hook, [...recent, now]);
+    return true;
+  }
+
+  #foreignTcx(ifindex: number, direction: Direction): boolean[] {
+    return this.options.tcx?.foreignIn(ifindex, direction, this.options.programs[direction]) ?? [];
+  }
+
+  #readChains(ifindex: number): string {
+    return this.options.tcx
+      ? DIRECTIONS.map((direction) => addon().queryTcx(ifindex, direction)).join(' ')
+      : '';
+  }
+}
