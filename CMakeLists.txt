@@ -72,3 +72,4 @@ endfunction()
 
 add_bpf_objects(bpf bpf/*.bpf.c "${CMAKE_SOURCE_DIR}/dist/bpf")
 add_bpf_objects(test-bpf test/*.bpf.c "${CMAKE_SOURCE_DIR}/out/test-bpf")
+add_bpf_objects(bench-bpf bench/*.bpf.c "${CMAKE_SOURCE_DIR}/out/bench-bpf")

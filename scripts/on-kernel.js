@@ -3,7 +3,7 @@
 // Runs a command on Debian's 6.1 or 6.12 under QEMU. Without one, it has that kernel verify every program.
 import { execFileSync } from 'node:child_process';
 import { join } from 'node:path';
-import { runOnKernel } from '../test/kernels/machine.js';
+import { runOnKernel } from '../test/support/vm/machine.js';
 import { REPOSITORY } from '../test/lab/tools.js';
 
 const [series, ...command] = process.argv.slice(2);

@@ -2,7 +2,14 @@
 
 import { addon, type BpfMap } from '../native/addon.js';
 import { scanMap } from '../native/scan.js';
-import { FlowPhase, flowPage, flowRecord, FlowState, PageSize, StatusField } from '../layout/layout.generated.js';
+import {
+  FlowPhase,
+  flowPage,
+  flowRecord,
+  FlowState,
+  PageSize,
+  StatusField,
+} from '../layout/layout.generated.js';
 
 const PAGES_PER_CHUNK = 64;
 const STATUS_BYTES = 8;

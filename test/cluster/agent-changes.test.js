@@ -8,7 +8,7 @@ import {
   startLabWithOneAgent,
   startTraffic,
   countsAfterSync,
-} from './agent-helpers.js';
+} from '../support/agent/helpers.js';
 
 const FLAGS = [
   '--max-backends=256',

@@ -17,8 +17,8 @@ import {
   untilFreed,
   withFlowTable,
   withMaps,
-} from './agent-helpers.js';
-import { killAtEachWrite } from './agent-kills.js';
+} from '../support/agent/helpers.js';
+import { killAtEachWrite } from '../support/agent/kills.js';
 
 const SIZES = ['--max-flows=50000', '--max-frontends=1000', '--max-backends=1000', '--max-affinity=1000'];
 

@@ -12,7 +12,7 @@ import * as objects from '../lab/objects.js';
 import { exec } from '../lab/process.js';
 import { faults } from '../lab/relay.js';
 import { until } from '../lab/wait.js';
-import { observe, openClient, openRelay } from './api-helpers.js';
+import { observe, openClient, openRelay } from '../support/agent/api.js';
 
 let plane;
 before(async () => (plane = await startControlPlane()));

@@ -4,7 +4,7 @@ import { endpointSlices, nodes, serviceCidrs, services } from '../../dist/kube/r
 import { startControlPlane } from '../lab/control-plane.js';
 import * as objects from '../lab/objects.js';
 import { faults, isStreamingList } from '../lab/relay.js';
-import { observe, openClient, openRelay, STREAMING_LISTS } from './api-helpers.js';
+import { observe, openClient, openRelay, STREAMING_LISTS } from '../support/agent/api.js';
 
 const PROXY_NAME = 'service.kubernetes.io/service-proxy-name';
 const plane = await startControlPlane(STREAMING_LISTS);

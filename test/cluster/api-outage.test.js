@@ -5,7 +5,7 @@ import { join } from 'node:path';
 import { test } from 'node:test';
 import { startLab, until } from '../lab/index.js';
 import { faults } from '../lab/relay.js';
-import { openRelay } from './api-helpers.js';
+import { openRelay } from '../support/agent/api.js';
 
 test('no connection fails while the API server does', async (t) => {
   const lab = await startLab({ proxy: 'none', families: [4] });

@@ -7,7 +7,7 @@ import { startControlPlane } from '../lab/control-plane.js';
 import * as objects from '../lab/objects.js';
 import { faults, isPagedList, isResumedWatch, isStreamingList } from '../lab/relay.js';
 import { until } from '../lab/wait.js';
-import { observe, openClient, openRelay, STREAMING_LISTS } from './api-helpers.js';
+import { observe, openClient, openRelay, STREAMING_LISTS } from '../support/agent/api.js';
 
 const PROXY_NAME = 'service.kubernetes.io/service-proxy-name';
 let plane;

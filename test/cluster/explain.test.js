@@ -12,9 +12,9 @@ import { describe } from '../../dist/cli/explain/sentences.js';
 import { parseSnapshot } from '../../dist/cli/explain/snapshot.js';
 import { annotateSlice, balancedService, repeat, silence } from '../lab/balancing.js';
 import { bracketed, CLUSTER_CIDR, exec, REPOSITORY, SCRATCH, tool } from '../lab/index.js';
-import { Cluster } from '../parity/cluster.js';
-import { decide, PLACEMENTS, questionsAbout, SERVICES } from '../parity/decisions.js';
-import { frontendsOf } from '../parity/targets.js';
+import { Cluster } from '../support/parity/cluster.js';
+import { decide, PLACEMENTS, questionsAbout, SERVICES } from '../support/parity/decisions.js';
+import { frontendsOf } from '../support/parity/targets.js';
 
 const FAILURES = { refuse: 'refused', drop: 'dropped' };
 const BACKENDS = { local: 'a1', remote: 'b1' };
@@ -32,7 +32,7 @@ const argumentsOf = ({ client, target, family, protocol, sourcePort }) => [
 ];
 
 async function askLive(cases) {
-  const command = [process.execPath, join(REPOSITORY, 'test/cluster/explain-many.js'), lab.n1.pinDir];
+  const command = [process.execPath, join(REPOSITORY, 'test/support/agent/explain-many.js'), lab.n1.pinDir];
   return JSON.parse((await lab.n1.exec(command, { input: JSON.stringify(cases.map(argumentsOf)) })).stdout);
 }
 

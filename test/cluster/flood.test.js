@@ -4,10 +4,10 @@ import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
 import { startEcho, startFlood } from '../lab/flood.js';
 import { BACKEND_PORT, outcomeOf, startLab, tcpSocket, until } from '../lab/index.js';
-import { opening } from '../packet/packets.js';
-import { combinations, each, range } from '../parity/concurrency.js';
-import { tcpCounter } from '../parity/counters.js';
-import { PATIENT } from './agent-helpers.js';
+import { opening } from '../lab/packets.js';
+import { combinations, each, range } from '../support/concurrency.js';
+import { tcpCounter } from '../support/parity/counters.js';
+import { PATIENT } from '../support/agent/helpers.js';
 
 const FLOODED_TABLE = Number(process.env.VEER_FLOOD_FLOWS ?? 16_384);
 const SMALL_TABLE = 1024;

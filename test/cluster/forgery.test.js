@@ -4,9 +4,9 @@ import { after, before, describe, test } from 'node:test';
 import { readDrops } from '../../dist/dataplane/counters.js';
 import { BACKEND_PORT, outcomeOf, startControlPlane, startLab, until } from '../lab/index.js';
 import { sendRaw } from '../lab/raw.js';
-import * as table from '../packet/flow-table.js';
-import { from, opening, TcpFlag, to } from '../packet/packets.js';
-import { PATIENT, withFlowTable, withMaps } from './agent-helpers.js';
+import * as table from '../support/packet/flow-table.js';
+import { from, opening, TcpFlag, to } from '../lab/packets.js';
+import { PATIENT, withFlowTable, withMaps } from '../support/agent/helpers.js';
 
 const { FIN, SYN, RST, ACK } = TcpFlag;
 

@@ -9,7 +9,7 @@ import { startLab } from '../lab/index.js';
 import { assertPaths } from '../lab/paths.js';
 import { cable } from '../lab/topology.js';
 import { until } from '../lab/wait.js';
-import { loadNeighbour } from './neighbour.js';
+import { loadNeighbour } from '../support/foreign-program.js';
 
 let lab, n1, web, shop, earlier, later;
 

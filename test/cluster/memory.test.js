@@ -8,8 +8,8 @@ import { startCrowdRelay } from '../lab/crowd-relay.js';
 import { exec, until } from '../lab/index.js';
 import { createMemoryCgroup } from '../lab/memory-cgroup.js';
 import { REPOSITORY } from '../lab/tools.js';
-import { eventsAbout, startLabWithOneAgent, startTraffic } from './agent-helpers.js';
-import { fillFlowTable, MIB, servedBy, statusOf, untilHeld } from './memory-helpers.js';
+import { eventsAbout, startLabWithOneAgent, startTraffic } from '../support/agent/helpers.js';
+import { fillFlowTable, MIB, servedBy, statusOf, untilHeld } from '../support/agent/memory.js';
 
 const PATIENCE = { timeout: 240_000 };
 const crowdOf = (backends, endpoints) =>

@@ -5,9 +5,9 @@ import { readConfig } from '../../dist/dataplane/config-map.js';
 import { readDrops, readEvents } from '../../dist/dataplane/counters.js';
 import { OUTSIDE_NETWORK, outcomeOf, startLab, until } from '../lab/index.js';
 import { sendRaw } from '../lab/raw.js';
-import { audit } from '../packet/flow-table.js';
-import { opening } from '../packet/packets.js';
-import { flowUsageOf, PATIENT, withFlowTable, withMaps } from './agent-helpers.js';
+import { audit } from '../support/packet/flow-table.js';
+import { opening } from '../lab/packets.js';
+import { flowUsageOf, PATIENT, withFlowTable, withMaps } from '../support/agent/helpers.js';
 
 const MAX_FLOWS = 256;
 const FLOOD = 10 * MAX_FLOWS;

@@ -4,9 +4,9 @@ import { after, before, describe, test } from 'node:test';
 import { outcomeOf, startControlPlane, startLab, udpSocket, until } from '../lab/index.js';
 import { sendRaw } from '../lab/raw.js';
 import { releasedVeer } from '../lab/tools.js';
-import { fragmentsOf } from '../parity/fragments.js';
-import { PATIENT, pinsOf, startTraffic, untilFreed } from './agent-helpers.js';
-import { killAtEachWrite, killAtWrite } from './agent-kills.js';
+import { fragmentsOf } from '../support/parity/fragments.js';
+import { PATIENT, pinsOf, startTraffic, untilFreed } from '../support/agent/helpers.js';
+import { killAtEachWrite, killAtWrite } from '../support/agent/kills.js';
 
 const RELEASE = releasedVeer('0a21970');
 const LAYOUT_1_PIN = /^(flows|flow_tables|flow_usage|young_|shortcut_offers|.*_(v1|previous|next)$)/;

@@ -4,15 +4,15 @@ import { after, before, describe, test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { BACKEND_PORT, CLUSTER_CIDR, NODE_NETWORK, startControlPlane, until } from '../lab/index.js';
 import { connectUntracked } from '../lab/shortcuts.js';
-import { Cluster } from '../parity/cluster.js';
-import { combinations, each } from '../parity/concurrency.js';
-import { proxyOptions } from '../parity/modes.js';
-import { bothProtocols, frontendsOf } from '../parity/targets.js';
-import { probeFirstPacket } from './first-packet.js';
-import * as fixtures from './fixtures/index.js';
-import { PROTOCOLS, removable } from './fixtures/install.js';
-import { conntrackEntries, firewallFindings, READING_TIME } from './inspect.js';
-import { PROXY, UNDER_VEER } from './setting.js';
+import { Cluster } from '../support/parity/cluster.js';
+import { combinations, each } from '../support/concurrency.js';
+import { proxyOptions } from '../support/parity/modes.js';
+import { bothProtocols, frontendsOf } from '../support/parity/targets.js';
+import { probeFirstPacket } from '../support/firewall/first-packet.js';
+import * as fixtures from '../support/firewall/fixtures/index.js';
+import { PROTOCOLS, removable } from '../support/firewall/fixtures/install.js';
+import { conntrackEntries, firewallFindings, READING_TIME } from '../support/firewall/inspect.js';
+import { PROXY, UNDER_VEER } from '../support/firewall/setting.js';
 
 const CONTAINER = { ip: { 4: '172.17.0.2', 6: 'fd00:17::2' } };
 

@@ -2,12 +2,21 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { withFaults } from '../cluster/agent-helpers.js';
+import { withFaults } from '../support/agent/helpers.js';
 import { outcomeOf, until } from '../lab/index.js';
-import { each, range } from '../parity/concurrency.js';
-import { chain, forFamilies, PORTS } from '../parity/rules.js';
-import { EVERY_KIND, inLab, json, load, nft, outcomes, PATIENT, SILENCE } from './host-table.js';
-import { firewallFindings, READING_TIME, trackedPort } from './inspect.js';
+import { each, range } from '../support/concurrency.js';
+import { chain, forFamilies, PORTS } from '../support/parity/rules.js';
+import {
+  EVERY_KIND,
+  inLab,
+  json,
+  load,
+  nft,
+  outcomes,
+  PATIENT,
+  SILENCE,
+} from '../support/firewall/host-table.js';
+import { firewallFindings, READING_TIME, trackedPort } from '../support/firewall/inspect.js';
 
 async function applyFixes(node) {
   const findings = await firewallFindings(node);

@@ -3,15 +3,15 @@ import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { assertPaths, BACKEND_PORT, CLUSTER_CIDR, outcomeOf, startLab } from '../lab/index.js';
-import { combinations, each } from '../parity/concurrency.js';
-import { bothProtocols } from '../parity/targets.js';
-import { nodeLocalDns } from './fixtures/index.js';
-import { PROTOCOLS } from './fixtures/install.js';
-import { firewallFindings, READING_TIME } from './inspect.js';
-import { lookUp, startDnsmasq } from './programs/dns.js';
-import { startFirewalld } from './programs/firewalld.js';
-import { startUfw } from './programs/ufw.js';
-import { PROXY, UNDER_VEER } from './setting.js';
+import { combinations, each } from '../support/concurrency.js';
+import { bothProtocols } from '../support/parity/targets.js';
+import { nodeLocalDns } from '../support/firewall/fixtures/index.js';
+import { PROTOCOLS } from '../support/firewall/fixtures/install.js';
+import { firewallFindings, READING_TIME } from '../support/firewall/inspect.js';
+import { lookUp, startDnsmasq } from '../support/firewall/programs/dns.js';
+import { startFirewalld } from '../support/firewall/programs/firewalld.js';
+import { startUfw } from '../support/firewall/programs/ufw.js';
+import { PROXY, UNDER_VEER } from '../support/firewall/setting.js';
 
 let lab;
 /** A LoadBalancer Service for each of these backends. */

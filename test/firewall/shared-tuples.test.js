@@ -3,8 +3,8 @@ import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { outcomeOf } from '../lab/index.js';
-import { each } from '../parity/concurrency.js';
-import { chain } from '../parity/rules.js';
+import { each } from '../support/concurrency.js';
+import { chain } from '../support/parity/rules.js';
 import {
   conntrack,
   EVERY_KIND,
@@ -14,7 +14,7 @@ import {
   nft,
   SILENCE,
   whileAway,
-} from './host-table.js';
+} from '../support/firewall/host-table.js';
 
 const DELAYED_ACK = 250;
 

@@ -5,9 +5,9 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { outcomeOf, until } from '../lab/index.js';
 import { tcpSocket } from '../lab/sockets.js';
 import { veerWithoutConntrack } from '../lab/without-conntrack.js';
-import { combinations, each, range } from '../parity/concurrency.js';
-import { chain, forFamilies, PORTS } from '../parity/rules.js';
-import { busyDatagrams, busyStream, serveStream } from './busy-stream.js';
+import { combinations, each, range } from '../support/concurrency.js';
+import { chain, forFamilies, PORTS } from '../support/parity/rules.js';
+import { busyDatagrams, busyStream, serveStream } from '../support/firewall/busy-stream.js';
 import {
   conntrack,
   EVERY_KIND,
@@ -20,8 +20,13 @@ import {
   PATIENT,
   SILENCE,
   whileAway,
-} from './host-table.js';
-import { conntrackEntryOf, firewallFindings, trackedPort, translatedByConntrack } from './inspect.js';
+} from '../support/firewall/host-table.js';
+import {
+  conntrackEntryOf,
+  firewallFindings,
+  trackedPort,
+  translatedByConntrack,
+} from '../support/firewall/inspect.js';
 
 const closing = ({ nodePort }) =>
   chain('prerouting', [`${PORTS} dport ${nodePort} drop comment "closed"`], -110);

@@ -4,7 +4,7 @@ import { execFileSync } from 'node:child_process';
 import { readdirSync } from 'node:fs';
 import { join } from 'node:path';
 import { REPOSITORY } from '../lab/tools.js';
-import { runOnKernel } from './machine.js';
+import { runOnKernel } from '../support/vm/machine.js';
 
 const TIMEOUT = 45 * 60_000;
 const series = process.argv.length > 2 ? process.argv.slice(2) : ['6.1', '6.12'];

@@ -10,8 +10,8 @@ import { exec } from '../lab/process.js';
 import { untrackedFlows, OUTLAST_MS } from '../lab/shortcuts.js';
 import { releasedVeer } from '../lab/tools.js';
 import { until } from '../lab/wait.js';
-import { assertNothingInvalid, denyByDefault } from '../shortcuts/strict.js';
-import { buildStar, CONFINED, pathsTo, PROTOCOLS, TIMEOUT, WITHOUT_SYS_ADMIN } from './star.js';
+import { assertNothingInvalid, denyByDefault } from '../support/firewall/strict.js';
+import { buildStar, CONFINED, pathsTo, PROTOCOLS, TIMEOUT, WITHOUT_SYS_ADMIN } from '../support/vm/star.js';
 
 /** Each comes before those that it depends on. */
 const netfilterModules = () =>

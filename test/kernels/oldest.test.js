@@ -1,7 +1,7 @@
 // What CI checks on the oldest supported kernel. `npm run test:kernels` does much more.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { runOnKernel } from './machine.js';
+import { runOnKernel } from '../support/vm/machine.js';
 
 /**
  * It changes machine-wide values, so it is only ever given to a guest. The directory is mounted before the modules

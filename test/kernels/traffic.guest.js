@@ -3,8 +3,8 @@ import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
 import { udpSocket, until } from '../lab/index.js';
 import { assertPaths } from '../lab/paths.js';
-import { incompleteDatagrams, sendFragments } from '../parity/fragments.js';
-import { buildStar, CONFINED, LINK_KINDS, pathsTo, PROTOCOLS, TIMEOUT } from './star.js';
+import { incompleteDatagrams, sendFragments } from '../support/parity/fragments.js';
+import { buildStar, CONFINED, LINK_KINDS, pathsTo, PROTOCOLS, TIMEOUT } from '../support/vm/star.js';
 
 /** Many segments, and enough of them that a flow takes the shortcut. */
 const BULK_BYTES = 100_000;

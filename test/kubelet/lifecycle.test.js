@@ -3,14 +3,14 @@ import assert from 'node:assert/strict';
 import { readFileSync, statSync } from 'node:fs';
 import { dirname, join } from 'node:path';
 import { after, before, test } from 'node:test';
-import { buildBenchImage } from '../../deploy/bench/image.js';
+import { buildBenchImage } from '../../bench/cluster/image.js';
 import { findProgram } from '../../deploy/image/root.js';
 import { buildVeerImage } from '../../deploy/image/veer.js';
 import { addOwnTable } from '../../dist/node/firewall/own-table.js';
 import { AFTER_LOADING, privilegesIn } from '../lab/capabilities.js';
 import { CGROUP, CLUSTER_CIDR, exec, REPOSITORY, SCRATCH, tool } from '../lab/index.js';
 import { buildToolImage, startKubeletLab } from '../lab/kubelet-lab.js';
-import { greet, KUBE_PROXY_IMAGE, kubeProxy, web } from './workloads.js';
+import { greet, KUBE_PROXY_IMAGE, kubeProxy, web } from '../support/workloads.js';
 
 const AGENT = 'app.kubernetes.io/name=veer';
 const REMOVER = 'app.kubernetes.io/name=veer-remover';
@@ -220,7 +220,11 @@ test('no connection fails while a changed flag rolls the DaemonSet', async () =>
 });
 
 test('the benchmark runs from a kubeconfig', async (t) => {
-  const bench = [process.execPath, deploy('bench/cluster.js'), `--kubeconfig=${cluster.kubeconfig}`];
+  const bench = [
+    process.execPath,
+    join(REPOSITORY, 'bench/cluster.js'),
+    `--kubeconfig=${cluster.kubeconfig}`,
+  ];
   const env = { HOME: SCRATCH, PATH: `${dirname(tool('kubectl'))}:${process.env.PATH}` };
   const { stdout } = await exec([...bench, '--label=veer', '--rounds=1', '--seconds=1'], { env });
   t.diagnostic(stdout);

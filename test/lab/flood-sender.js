@@ -1,7 +1,7 @@
 // A worker thread that sends the first packets of many flows at a steady rate.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { workerData } from 'node:worker_threads';
-import { datagramOf, familyOf } from '../packet/packets.js';
+import { datagramOf, familyOf } from './packets.js';
 import { socketAddress, syscall } from './syscalls.js';
 
 const SOURCE_PORTS = { first: 1024, count: 64_000 };

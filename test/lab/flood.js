@@ -18,7 +18,7 @@ function startThread(script, workerData) {
 
 /**
  * Opens up to `perSecond` flows a second from a host, until `stop()` or for `seconds`. It sends the `packets` in turn,
- * which test/packet/packets.js describes, and takes the next source port for each round.
+ * which test/lab/packets.js describes, and takes the next source port for each round.
  */
 export function startFlood(host, packets, { perSecond, seconds }) {
   const families = new Set(packets.map(({ source }) => familyOf(source)));

@@ -8,7 +8,7 @@ import { numberOf, rangesOfAddresses } from '../../dist/node/firewall/ranges.js'
 import { readRuleset } from '../../dist/node/firewall/read/watcher.js';
 import { readDemands } from '../../dist/node/firewall/analyse.js';
 import { planRegions } from '../../dist/node/firewall/regions.js';
-import * as fixtures from '../firewall/fixtures/index.js';
+import * as fixtures from '../support/firewall/fixtures/index.js';
 import { exec } from '../lab/process.js';
 import { CNI_PLUGINS } from '../lab/tools.js';
 

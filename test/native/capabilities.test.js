@@ -1,4 +1,4 @@
-import { ADDON_URL, freshPin, PROBE } from './probe.js';
+import { ADDON_URL, freshPin, PROBE } from '../support/native/probe.js';
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { exec } from '../lab/process.js';

@@ -7,9 +7,9 @@ import { Trait } from '../../dist/node/firewall/rules.js';
 import { exec, Process } from '../lab/process.js';
 import { REPOSITORY } from '../lab/tools.js';
 import { until } from '../lab/wait.js';
-import { edit, openEditor } from './rule-editor.js';
-import { IPTABLES, NFT, NFT_OBJECTS } from './rule-samples.js';
-import { EVERY_TRAIT, rangesText, rulesetText, ruleText } from './rule-text.js';
+import { edit, openEditor } from '../support/native/rule-editor.js';
+import { IPTABLES, NFT, NFT_OBJECTS } from '../support/native/rule-samples.js';
+import { EVERY_TRAIT, rangesText, rulesetText, ruleText } from '../support/native/rule-text.js';
 
 const sh = (script) => exec(['sh', '-ec', script]);
 const lines = (count, make) => Array.from({ length: count }, (_, index) => make(index)).join('\n');

@@ -1,4 +1,4 @@
-import { freshPin, loadProbe, native, owned } from './probe.js';
+import { freshPin, loadProbe, native, owned } from '../support/native/probe.js';
 import assert from 'node:assert/strict';
 import { createSocket } from 'node:dgram';
 import { once } from 'node:events';

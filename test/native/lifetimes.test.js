@@ -1,4 +1,13 @@
-import { ADDON_URL, COUNTER, loadProbe, native, newMap, owned, PROBE, words } from './probe.js';
+import {
+  ADDON_URL,
+  COUNTER,
+  loadProbe,
+  native,
+  newMap,
+  owned,
+  PROBE,
+  words,
+} from '../support/native/probe.js';
 import assert from 'node:assert/strict';
 import { once } from 'node:events';
 import { readdirSync } from 'node:fs';

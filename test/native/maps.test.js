@@ -1,4 +1,4 @@
-import { freshPin, native, newMap, owned, words } from './probe.js';
+import { freshPin, native, newMap, owned, words } from '../support/native/probe.js';
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { isNativeError, UpdateFlag } from '../../dist/native/addon.js';

@@ -1,4 +1,14 @@
-import { ADDON_URL, COUNTER, freshPin, loadProbe, native, newMap, owned, PROBE, words } from './probe.js';
+import {
+  ADDON_URL,
+  COUNTER,
+  freshPin,
+  loadProbe,
+  native,
+  newMap,
+  owned,
+  PROBE,
+  words,
+} from '../support/native/probe.js';
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { exec } from '../lab/process.js';

@@ -1,4 +1,4 @@
-import { ADDON_URL, native, owned, words } from './probe.js';
+import { ADDON_URL, native, owned, words } from '../support/native/probe.js';
 import assert from 'node:assert/strict';
 import { execFileSync } from 'node:child_process';
 import { once } from 'node:events';

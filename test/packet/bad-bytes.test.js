@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { DeviceFlag } from '../../dist/layout/layout.generated.js';
 import { until } from '../lab/wait.js';
-import { forSeeds } from '../unit/seeded.js';
+import { forSeeds } from '../support/seeded.js';
 import {
   ADDRESSES,
   answer,
@@ -15,8 +15,8 @@ import {
   opening,
   sharedNode,
   to,
-} from './harness.js';
-import { MARK } from './hooks.js';
+} from '../support/packet/harness.js';
+import { MARK } from '../support/packet/hooks.js';
 
 const SEEDS = 1000;
 const HOOKS = [

@@ -2,9 +2,9 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { readFlowUsage } from '../../dist/dataplane/flow-walk.js';
-import { ADDRESSES, OBJECTS, PacketNode } from './harness.js';
-import { masqueradedSteps } from './masqueraded.js';
-import { converse } from './stream.js';
+import { ADDRESSES, OBJECTS, PacketNode } from '../support/packet/harness.js';
+import { masqueradedSteps } from '../support/packet/masqueraded.js';
+import { converse } from '../support/packet/stream.js';
 
 const at = ADDRESSES[4];
 const CONNECTIONS = 50_000;

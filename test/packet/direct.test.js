@@ -11,8 +11,8 @@ import {
   packetTest,
   secondNow,
   TcpFlag,
-} from './harness.js';
-import { converse } from './stream.js';
+} from '../support/packet/harness.js';
+import { converse } from '../support/packet/stream.js';
 
 const { FIN, RST, PSH, ACK } = TcpFlag;
 const TCP = { protocols: ['tcp'] };

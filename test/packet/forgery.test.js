@@ -1,7 +1,17 @@
 // Packets that claim another pod's address. The forger knows the flow's ports and sequence numbers.
 import assert from 'node:assert/strict';
 import { ExpectedDevice } from '../../dist/layout/layout.generated.js';
-import { NODE_PORT, answer, DEVICES, from, icmpError, opening, packetTest, TcpFlag, to } from './harness.js';
+import {
+  NODE_PORT,
+  answer,
+  DEVICES,
+  from,
+  icmpError,
+  opening,
+  packetTest,
+  TcpFlag,
+  to,
+} from '../support/packet/harness.js';
 
 const { FIN, RST, ACK } = TcpFlag;
 const WIRINGS = [

@@ -3,8 +3,8 @@ import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { readFlowUsage } from '../../dist/dataplane/flow-walk.js';
 import { readUsedPorts } from '../../dist/dataplane/service-counters.js';
-import { backendOf, Connection } from './connection.js';
-import { audit, backdate, flowsOf } from './flow-table.js';
+import { backendOf, Connection } from '../support/packet/connection.js';
+import { audit, backdate, flowsOf } from '../support/packet/flow-table.js';
 import {
   ADDRESSES,
   DEVICES,
@@ -15,9 +15,9 @@ import {
   PacketNode,
   TcpFlag,
   to,
-} from './harness.js';
-import { masqueradedSteps } from './masqueraded.js';
-import { converse } from './stream.js';
+} from '../support/packet/harness.js';
+import { masqueradedSteps } from '../support/packet/masqueraded.js';
+import { converse } from '../support/packet/stream.js';
 
 const { FIN, RST, ACK } = TcpFlag;
 const [HOUR, DAY] = [3600, 86_400];

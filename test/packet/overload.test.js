@@ -4,11 +4,11 @@ import { test } from 'node:test';
 import { readTimeouts } from '../../dist/dataplane/flow-tables.js';
 import { lackOfRoom, sourceOf } from '../../dist/cli/state/flow-capacity.js';
 import { sampleTable } from '../../dist/cli/state/flow-sources.js';
-import { backendOf, Connection } from './connection.js';
-import { backdate } from './flow-table.js';
-import { ADDRESSES, NODE_PORT, OBJECTS, opening, PacketNode, TcpFlag } from './harness.js';
-import { masqueradedSteps } from './masqueraded.js';
-import { converse } from './stream.js';
+import { backendOf, Connection } from '../support/packet/connection.js';
+import { backdate } from '../support/packet/flow-table.js';
+import { ADDRESSES, NODE_PORT, OBJECTS, opening, PacketNode, TcpFlag } from '../support/packet/harness.js';
+import { masqueradedSteps } from '../support/packet/masqueraded.js';
+import { converse } from '../support/packet/stream.js';
 
 const at = ADDRESSES[4];
 const PLACES = 256;

@@ -16,7 +16,7 @@ import {
   opening,
   packetTest,
   to,
-} from './harness.js';
+} from '../support/packet/harness.js';
 
 const intoPod = (name) => ({ macs: [DEVICES[name].peerMac, DEVICES[name].mac] });
 

@@ -8,11 +8,11 @@ import { slotKey } from '../../dist/dataplane/counters.js';
 import { decision } from '../../dist/layout/layout.generated.js';
 import { BPFFS } from '../lab/sandbox.js';
 import { until } from '../lab/wait.js';
-import { Connection } from './connection.js';
-import { ADDRESSES, DEVICES, frameOf, OBJECTS, PacketNode, TcpFlag } from './harness.js';
-import { masqueradedSteps } from './masqueraded.js';
-import { audit } from './flow-table.js';
-import { converse } from './stream.js';
+import { Connection } from '../support/packet/connection.js';
+import { ADDRESSES, DEVICES, frameOf, OBJECTS, PacketNode, TcpFlag } from '../support/packet/harness.js';
+import { masqueradedSteps } from '../support/packet/masqueraded.js';
+import { audit } from '../support/packet/flow-table.js';
+import { converse } from '../support/packet/stream.js';
 
 const at = ADDRESSES[4];
 const LENGTH = Number(process.env.VEER_RACE_ROUNDS ?? 1);
@@ -29,7 +29,9 @@ async function race(program, job, { ours, theirs }, step) {
   const pin = `${BPFFS}/racer`;
   program.pin(pin);
   const signals = new Int32Array(new SharedArrayBuffer(8));
-  const worker = new Worker(new URL('racer.js', import.meta.url), { workerData: { pin, signals, ...job } });
+  const worker = new Worker(new URL('../support/packet/racer.js', import.meta.url), {
+    workerData: { pin, signals, ...job },
+  });
   const finished = once(worker, 'message');
   try {
     await Promise.race([finished, until('the other thread', () => Atomics.load(signals, ROUNDS) > 0)]);

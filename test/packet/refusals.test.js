@@ -1,8 +1,17 @@
 // Every packet that goes no further: its verdict, its counter, and the answer that its sender gets.
 import assert from 'node:assert/strict';
 import { scanMap } from '../../dist/native/scan.js';
-import { answer, DEVICES, icmpError, NODE_PORT, opening, packetTest, TcpFlag, to } from './harness.js';
-import { NARROW_MTU } from './network.js';
+import {
+  answer,
+  DEVICES,
+  icmpError,
+  NODE_PORT,
+  opening,
+  packetTest,
+  TcpFlag,
+  to,
+} from '../support/packet/harness.js';
+import { NARROW_MTU } from '../support/packet/network.js';
 
 const { RST, ACK } = TcpFlag;
 const QUOTE_BYTES = 248;

@@ -3,7 +3,15 @@ import assert from 'node:assert/strict';
 import { slotKey } from '../../dist/dataplane/counters.js';
 import { fragment as record, heldPiece, heldRing, HeldSize } from '../../dist/layout/layout.generated.js';
 import { scanMap } from '../../dist/native/scan.js';
-import { datagramOf, icmpError, NODE_PORT, opening, packetTest, secondNow, to } from './harness.js';
+import {
+  datagramOf,
+  icmpError,
+  NODE_PORT,
+  opening,
+  packetTest,
+  secondNow,
+  to,
+} from '../support/packet/harness.js';
 
 const UDP = { protocols: ['udp'] };
 const TAG_OVERLAP = 0xee3f;

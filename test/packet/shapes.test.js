@@ -1,6 +1,15 @@
 // Packets that are not plain: options, extension headers, fragments, ICMP errors and unusual checksums.
 import assert from 'node:assert/strict';
-import { answer, datagramOf, Extension, from, icmpError, opening, packetTest, to } from './harness.js';
+import {
+  answer,
+  datagramOf,
+  Extension,
+  from,
+  icmpError,
+  opening,
+  packetTest,
+  to,
+} from '../support/packet/harness.js';
 
 const UDP = { protocols: ['udp'] };
 const NO_OPERATION = 1;

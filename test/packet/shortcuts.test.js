@@ -4,8 +4,8 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { endLease } from '../../dist/dataplane/firewall-map.js';
 import { shortcutOffer } from '../../dist/layout/layout.generated.js';
 import { CONNTRACK_OBJECT, PLAIN_OBJECT } from '../../dist/dataplane/load.js';
-import { Connection } from './connection.js';
-import { DEVICES, from, packetTest, TcpFlag, to, withinOneTick } from './harness.js';
+import { Connection } from '../support/packet/connection.js';
+import { DEVICES, from, packetTest, TcpFlag, to, withinOneTick } from '../support/packet/harness.js';
 
 const TCP = { protocols: ['tcp'], objects: [CONNTRACK_OBJECT] };
 

@@ -2,8 +2,8 @@
 import assert from 'node:assert/strict';
 import { affinity } from '../../dist/layout/layout.generated.js';
 import { scanMap } from '../../dist/native/scan.js';
-import { backendOf, Connection } from './connection.js';
-import { opening, packetTest, SctpChunk, TcpFlag } from './harness.js';
+import { backendOf, Connection } from '../support/packet/connection.js';
+import { opening, packetTest, SctpChunk, TcpFlag } from '../support/packet/harness.js';
 
 const { FIN, RST, ACK } = TcpFlag;
 const TCP = { protocols: ['tcp'] };

@@ -13,7 +13,7 @@ import {
   TcpFlag,
   to,
   withinOneTick,
-} from './harness.js';
+} from '../support/packet/harness.js';
 
 const { XDP_NATIVE, XDP_GENERIC, XDP_TARGET, VETH } = DeviceFlag;
 const TCP_AND_UDP = { protocols: ['tcp', 'udp'] };

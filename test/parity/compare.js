@@ -1,8 +1,8 @@
 // Runs the suite against kube-proxy and veer, and prints the outcomes side by side.
 import { Command, Option } from 'commander';
 import { FLAVOURS, startControlPlane } from '../lab/index.js';
-import { combinations } from './concurrency.js';
-import { MODES } from './modes.js';
+import { combinations } from '../support/concurrency.js';
+import { MODES } from '../support/parity/modes.js';
 import { BEHAVIOURS, runSuite } from './suite.js';
 
 const some = (flag, help, choices, preset) => new Option(flag, help).choices(choices).default(preset);

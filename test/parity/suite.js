@@ -14,10 +14,10 @@ import { behaviours as routing } from './behaviours/routing.js';
 import { behaviours as services } from './behaviours/services.js';
 import { behaviours as tuples } from './behaviours/tuples.js';
 import { behaviours as verdicts } from './behaviours/verdicts.js';
-import { Cluster } from './cluster.js';
-import { limiter } from './concurrency.js';
-import { proxyOptions } from './modes.js';
-import { Trial, underVeer } from './trial.js';
+import { Cluster } from '../support/parity/cluster.js';
+import { limiter } from '../support/concurrency.js';
+import { proxyOptions } from '../support/parity/modes.js';
+import { Trial, underVeer } from '../support/parity/trial.js';
 
 /** Enough to fill the waits. One process plays every client and backend, and more would make it fall behind. */
 const AT_ONCE = 12;

@@ -3,13 +3,13 @@ import assert from 'node:assert/strict';
 import { once } from 'node:events';
 import { after, before, describe, test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { conntrackEntryOf } from '../firewall/inspect.js';
+import { conntrackEntryOf } from '../support/firewall/inspect.js';
 import { startControlPlane } from '../lab/control-plane.js';
 import { startLab } from '../lab/index.js';
 import { CHUNK, connectUntracked, eventCount, exchange, speedUp, OUTLAST_MS } from '../lab/shortcuts.js';
 import { until } from '../lab/wait.js';
-import { combinations, each } from '../parity/concurrency.js';
-import { assertNothingInvalid, denyByDefault } from './strict.js';
+import { combinations, each } from '../support/concurrency.js';
+import { assertNothingInvalid, denyByDefault } from '../support/firewall/strict.js';
 
 let controlPlane;
 before(async () => (controlPlane = await startControlPlane()));

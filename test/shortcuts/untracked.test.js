@@ -5,13 +5,21 @@ import { once } from 'node:events';
 import { join } from 'node:path';
 import { before, test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { conntrack, EVERY_KIND, inLab, load, nft, SILENCE, whileAway } from '../firewall/host-table.js';
-import { conntrackEntries, conntrackEntryOf } from '../firewall/inspect.js';
+import {
+  conntrack,
+  EVERY_KIND,
+  inLab,
+  load,
+  nft,
+  SILENCE,
+  whileAway,
+} from '../support/firewall/host-table.js';
+import { conntrackEntries, conntrackEntryOf } from '../support/firewall/inspect.js';
 import { BACKEND_PORT, exec, REPOSITORY, SCRATCH, until } from '../lab/index.js';
 import { connectUntracked, eventCount, exchange, untrackedFlows, OUTLAST_MS } from '../lab/shortcuts.js';
 import { udpSocket } from '../lab/sockets.js';
-import { each } from '../parity/concurrency.js';
-import { assertNothingInvalid, denyByDefault } from './strict.js';
+import { each } from '../support/concurrency.js';
+import { assertNothingInvalid, denyByDefault } from '../support/firewall/strict.js';
 
 inLab('untracked flows, under default deny', { offload: false, nodeCount: 2 }, (it) => {
   const stateOf = async ({ first }) => (await conntrackEntryOf(it.n1, it.c1, first))?.state;
@@ -141,7 +149,7 @@ inLab('untracked flows, under default deny', { offload: false, nodeCount: 2 }, (
   test('sweeps that come upon connections in the midst of their packets harm none', async () => {
     const { n1, c1, a1, lab } = it;
     const [tool, port] = [join(SCRATCH, 'connections'), BACKEND_PORT + 3];
-    await exec(['cc', '-O2', '-o', tool, join(REPOSITORY, 'deploy/bench/connections.c')]);
+    await exec(['cc', '-O2', '-o', tool, join(REPOSITORY, 'bench/cluster/connections.c')]);
     const server = a1.spawn([tool, 'serve', port]);
     const { clusterIP } = await lab.service('brisk', {
       ports: [{ port: 80, targetPort: port }],

@@ -2,10 +2,10 @@
 import assert from 'node:assert/strict';
 import { before, test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { inLab, json, load, nft, SILENCE, whileAway } from '../firewall/host-table.js';
+import { inLab, json, load, nft, SILENCE, whileAway } from '../support/firewall/host-table.js';
 import { BACKEND_PORT } from '../lab/index.js';
 import { connectUntracked, untrackedFlows } from '../lab/shortcuts.js';
-import { range } from '../parity/concurrency.js';
+import { range } from '../support/concurrency.js';
 
 const PROMISED_MS = 100;
 const forward = (...rules) => `chain forward { type filter hook forward priority 0; ${rules.join('; ')}; }`;

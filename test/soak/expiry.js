@@ -2,8 +2,8 @@
 import assert from 'node:assert/strict';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
-import { memoryOf } from '../bench/scale/usage.js';
-import { startLabWithOneAgent } from '../cluster/agent-helpers.js';
+import { memoryOf } from '../support/usage.js';
+import { startLabWithOneAgent } from '../support/agent/helpers.js';
 import { until } from '../lab/index.js';
 
 const HELPER = [process.execPath, fileURLToPath(new URL('helper.js', import.meta.url))];

@@ -3,7 +3,7 @@ import { once } from 'node:events';
 import net from 'node:net';
 import { rawSocket } from '../lab/raw.js';
 import { DOMAIN, setSocketOption, SOCKET_TYPE, socketAddress, syscall } from '../lab/syscalls.js';
-import { datagramOf, opening } from '../packet/packets.js';
+import { datagramOf, opening } from '../lab/packets.js';
 
 const [SOL_SOCKET, SO_REUSEPORT] = [1, 15];
 const AT_ONCE = 100;

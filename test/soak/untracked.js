@@ -1,9 +1,9 @@
 // Flows that begin under a cached verdict on n1, so with no conntrack entry, and then stay open through a fault.
 import { setTimeout as sleep } from 'node:timers/promises';
-import { PATIENT } from '../cluster/agent-helpers.js';
+import { PATIENT } from '../support/agent/helpers.js';
 import { outcomeOf, until } from '../lab/index.js';
 import { untrackedFlows } from '../lab/shortcuts.js';
-import { combinations } from '../parity/concurrency.js';
+import { combinations } from '../support/concurrency.js';
 
 /** No other traffic goes to this port of a backend, so none shares these verdicts or counts as untracked. */
 export const OWN_PORT = 8081;

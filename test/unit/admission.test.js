@@ -11,8 +11,8 @@ import { ServiceTables } from '../../dist/dataplane/service-tables.js';
 import { limitsOf } from '../../dist/dataplane/sizes.js';
 import { emptySurvey } from '../../dist/dataplane/survey.js';
 import { Store } from '../../dist/kube/store.js';
-import { MemoryTables } from './memory-map.js';
-import { CONTEXT, serviceRecord, sliceRecord, STOPPED_CLOCK } from './reconciler-harness.js';
+import { MemoryTables } from '../support/unit/memory-map.js';
+import { CONTEXT, serviceRecord, sliceRecord, STOPPED_CLOCK } from '../support/unit/reconciler-harness.js';
 
 const LIMITS = limitsOf({ maxFlows: 16 }, 0);
 const LIMIT = fixedBytes(LIMITS) + 5 * MIB;

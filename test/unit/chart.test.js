@@ -31,7 +31,7 @@ async function settingsOf({ args }) {
 }
 
 test('the schema and the plain manifests are those that the sources give', () =>
-  exec([process.execPath, deploy('generate.js'), '--check']));
+  exec([process.execPath, join(REPOSITORY, 'scripts/generate-deploy.js'), '--check']));
 
 test("the chart has the package's version", () => {
   const { version, appVersion } = readYaml('chart/Chart.yaml');

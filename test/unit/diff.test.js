@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { diffRows, diffSets } from '../../dist/dataplane/diff.js';
-import { forSeeds } from './seeded.js';
+import { forSeeds } from '../support/seeded.js';
 
 const KEY_SIZE = 9;
 const keyOf = (row) => row.slice(0, KEY_SIZE);

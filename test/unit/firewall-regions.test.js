@@ -5,7 +5,7 @@ import { Demand, ReadingSize } from '../../dist/layout/layout.generated.js';
 import { partition } from '../../dist/node/firewall/matching.js';
 import { ADDRESSES, includes, numberOf, only, union } from '../../dist/node/firewall/ranges.js';
 import { planRegions } from '../../dist/node/firewall/regions.js';
-import { forSeeds } from './seeded.js';
+import { forSeeds } from '../support/seeded.js';
 
 const EITHER = [[0n, 1n]];
 const PORTS = [[0n, 65_535n]];

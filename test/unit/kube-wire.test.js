@@ -6,7 +6,7 @@ import { encodingOf } from '../../dist/kube/encoding.js';
 import { MAX_FRAME_BYTES } from '../../dist/kube/framing.js';
 import { serviceFromJson } from '../../dist/kube/json.js';
 import { endpointSlices, nodes, serviceCidrs, services } from '../../dist/kube/resources.js';
-import { forSeeds } from './seeded.js';
+import { forSeeds } from '../support/seeded.js';
 
 const PROTOBUF = encodingOf('application/vnd.kubernetes.protobuf;stream=watch');
 const JSON_LINES = encodingOf('application/json');

@@ -5,7 +5,7 @@ import protobuf from 'protobufjs';
 import { serviceFromJson } from '../../dist/kube/json.js';
 import { readMetadata, readSlice } from '../../dist/kube/protobuf.js';
 import { Wire } from '../../dist/kube/wire.js';
-import { assertLinear, megabytesKeptBy, times } from './cost.js';
+import { assertLinear, megabytesKeptBy, times } from '../support/unit/cost.js';
 
 const Slice = protobuf
   .parse(

@@ -18,8 +18,8 @@ import { parseQuery } from '../../dist/cli/explain/query.js';
 import { planService } from '../../dist/model/service.js';
 import { parseCidr } from '../../dist/support/address.js';
 import { until } from '../lab/wait.js';
-import { assertCostsLike, assertLinear, megabytesKeptBy, times } from './cost.js';
-import { CONTEXT, Harness, serviceRecord, sliceRecord } from './reconciler-harness.js';
+import { assertCostsLike, assertLinear, megabytesKeptBy, times } from '../support/unit/cost.js';
+import { CONTEXT, Harness, serviceRecord, sliceRecord } from '../support/unit/reconciler-harness.js';
 
 const addresses = (count, first = 11) =>
   times(count, (index) => `${first}.${index >> 16}.${(index >> 8) & 255}.${index & 255}`);

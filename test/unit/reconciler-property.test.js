@@ -9,8 +9,8 @@ import * as layout from '../../dist/layout/layout.generated.js';
 import { compareClaims } from '../../dist/model/claims.js';
 import { planService } from '../../dist/model/service.js';
 import { parseCidr } from '../../dist/support/address.js';
-import { Harness, serviceRecord, sliceRecord } from './reconciler-harness.js';
-import { forSeedsAsync } from './seeded.js';
+import { Harness, serviceRecord, sliceRecord } from '../support/unit/reconciler-harness.js';
+import { forSeedsAsync } from '../support/seeded.js';
 
 const { FrontendKind, FrontendFlag, BackendFlag } = layout;
 const NAMES = ['a', 'b', 'c', 'd'];

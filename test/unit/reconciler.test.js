@@ -6,7 +6,7 @@ import { loadSettings } from '../../dist/config/load.js';
 import * as layout from '../../dist/layout/layout.generated.js';
 import { limitsOf } from '../../dist/dataplane/sizes.js';
 import { planService } from '../../dist/model/service.js';
-import { CONTEXT, Harness, serviceRecord, sliceRecord } from './reconciler-harness.js';
+import { CONTEXT, Harness, serviceRecord, sliceRecord } from '../support/unit/reconciler-harness.js';
 
 const { BackendFlag, ConfigFlag, PodDetection } = layout;
 

@@ -8,8 +8,8 @@ import { ServiceTables } from '../../dist/dataplane/service-tables.js';
 import { Metrics } from '../../dist/metrics/metrics.js';
 import { ProxyHealth } from '../../dist/health/proxy-health.js';
 import { recordingLog } from '../lab/recording-log.js';
-import { MemoryTables } from './memory-map.js';
-import { CONTEXT, NO_BUDGET, serviceRecord, sliceRecord } from './reconciler-harness.js';
+import { MemoryTables } from '../support/unit/memory-map.js';
+import { CONTEXT, NO_BUDGET, serviceRecord, sliceRecord } from '../support/unit/reconciler-harness.js';
 
 const WRITE_MS = 20;
 

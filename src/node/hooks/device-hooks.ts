@@ -7,14 +7,7 @@ import { encodeDevice, type Entries } from '../devices/entries.js';
 import { bandwidthFilter, cniPatienceMs } from './bandwidth.js';
 import { ClsactHooks } from './clsact.js';
 import { Overtaking } from './move-to-front.js';
-import {
-  DIRECTIONS,
-  identify,
-  LAYOUT_1_SEAT,
-  type Conflict,
-  type Program,
-  type TcHooks,
-} from './hook.js';
+import { DIRECTIONS, identify, LAYOUT_1_SEAT, type Conflict, type Program, type TcHooks } from './hook.js';
 import { Neighbours, type Company } from './foreign-programs.js';
 import type { Pins } from './pins.js';
 import { kernelHasTcx, TcxHooks, usesTcx } from './tcx.js';

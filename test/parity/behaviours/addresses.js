@@ -1,10 +1,10 @@
 // Which addresses are frontends, and who may use them.
 import assert from 'node:assert/strict';
 import { BACKEND_PORT, inFamilies, NODE_NETWORK } from '../../lab/index.js';
-import { combinations, each } from '../concurrency.js';
-import { plugIntoSwitch } from '../wiring.js';
-import { bothProtocols, frontendsOf, target } from '../targets.js';
-import { behaviour, underVeer } from '../trial.js';
+import { combinations, each } from '../../support/concurrency.js';
+import { plugIntoSwitch } from '../../support/parity/wiring.js';
+import { bothProtocols, frontendsOf, target } from '../../support/parity/targets.js';
+import { behaviour, underVeer } from '../../support/parity/trial.js';
 
 const LOOPBACK = { 4: '127.0.0.1', 6: '::1' };
 const hasIPv4 = ({ families }) => families.includes(4);

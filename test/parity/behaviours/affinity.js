@@ -2,9 +2,9 @@
 import assert from 'node:assert/strict';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { outcomeOf } from '../../lab/index.js';
-import { combinations, each, range } from '../concurrency.js';
-import { bothProtocols, frontendsOf, pathsTo } from '../targets.js';
-import { behaviour, PROTOCOLS } from '../trial.js';
+import { combinations, each, range } from '../../support/concurrency.js';
+import { bothProtocols, frontendsOf, pathsTo } from '../../support/parity/targets.js';
+import { behaviour, PROTOCOLS } from '../../support/parity/trial.js';
 
 const sticky = (timeoutSeconds = 10_800) => ({
   sessionAffinity: 'ClientIP',

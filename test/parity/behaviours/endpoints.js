@@ -1,9 +1,9 @@
 // Which endpoints get new flows: conditions, hints and the merging of slices.
 import assert from 'node:assert/strict';
 import { objects, until } from '../../lab/index.js';
-import { each } from '../concurrency.js';
-import { bothProtocols, frontendsOf } from '../targets.js';
-import { behaviour, underVeer } from '../trial.js';
+import { each } from '../../support/concurrency.js';
+import { bothProtocols, frontendsOf } from '../../support/parity/targets.js';
+import { behaviour, underVeer } from '../../support/parity/trial.js';
 
 const READY = {};
 const UNREADY = { ready: false };

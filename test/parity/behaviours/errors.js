@@ -6,12 +6,12 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import ipaddr from 'ipaddr.js';
 import { BACKEND_PORT, udpSocket } from '../../lab/index.js';
 import { DOMAIN, SOCKET_TYPE, socketAddress, syscall } from '../../lab/syscalls.js';
-import { PATIENCE } from '../cluster.js';
-import { combinations, each } from '../concurrency.js';
-import { tcpCounter } from '../counters.js';
-import { hopLimit, reportErrors } from '../socket-options.js';
-import { bothProtocols, pathsTo } from '../targets.js';
-import { behaviour, underVeer } from '../trial.js';
+import { PATIENCE } from '../../support/parity/cluster.js';
+import { combinations, each } from '../../support/concurrency.js';
+import { tcpCounter } from '../../support/parity/counters.js';
+import { hopLimit, reportErrors } from '../../support/parity/socket-options.js';
+import { bothProtocols, pathsTo } from '../../support/parity/targets.js';
+import { behaviour, underVeer } from '../../support/parity/trial.js';
 
 const NARROW = 1280;
 

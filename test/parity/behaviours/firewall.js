@@ -4,11 +4,11 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { BACKEND_PORT, outcomeOf } from '../../lab/index.js';
 import { sendRaw } from '../../lab/raw.js';
 import { OUTLAST_MS } from '../../lab/shortcuts.js';
-import { combinations, each } from '../concurrency.js';
-import { everydayTraffic } from '../everyday.js';
-import { chain, forFamilies, PORTS } from '../rules.js';
-import { target } from '../targets.js';
-import { behaviour } from '../trial.js';
+import { combinations, each } from '../../support/concurrency.js';
+import { everydayTraffic } from '../../support/parity/everyday.js';
+import { chain, forFamilies, PORTS } from '../../support/parity/rules.js';
+import { target } from '../../support/parity/targets.js';
+import { behaviour } from '../../support/parity/trial.js';
 
 /** --fast-forward is the operator's choice to skip the firewall. */
 const FIREWALLED = { alone: true, when: ({ mode }) => mode !== 'fast-forward' };

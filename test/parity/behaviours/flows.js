@@ -1,11 +1,11 @@
 // What happens to open flows when their Service changes.
 import assert from 'node:assert/strict';
 import { inFamilies, outcomeOf, until } from '../../lab/index.js';
-import { PATIENCE } from '../cluster.js';
-import { combinations, each, range } from '../concurrency.js';
-import { tcpCounter } from '../counters.js';
-import { bothProtocols, pathsTo, target } from '../targets.js';
-import { behaviour } from '../trial.js';
+import { PATIENCE } from '../../support/parity/cluster.js';
+import { combinations, each, range } from '../../support/concurrency.js';
+import { tcpCounter } from '../../support/parity/counters.js';
+import { bothProtocols, pathsTo, target } from '../../support/parity/targets.js';
+import { behaviour } from '../../support/parity/trial.js';
 
 const TCP = { protocols: ['tcp'] };
 const UDP = { protocols: ['udp'] };

@@ -10,13 +10,13 @@ import {
   loseReplies,
   patientBackend,
   SILENCE_SECONDS,
-} from '../closing.js';
-import { PATIENCE } from '../cluster.js';
-import { combinations, each, range } from '../concurrency.js';
-import { backendBehindLinks, ORDERS } from '../renumbering.js';
-import { pathsTo } from '../targets.js';
-import { behaviour } from '../trial.js';
-import { addCable, untilServed } from '../wiring.js';
+} from '../../support/parity/closing.js';
+import { PATIENCE } from '../../support/parity/cluster.js';
+import { combinations, each, range } from '../../support/concurrency.js';
+import { backendBehindLinks, ORDERS } from '../../support/parity/renumbering.js';
+import { pathsTo } from '../../support/parity/targets.js';
+import { behaviour } from '../../support/parity/trial.js';
+import { addCable, untilServed } from '../../support/parity/wiring.js';
 
 const ALONE = { alone: true };
 const TCP = { protocols: ['tcp'] };

@@ -1,14 +1,14 @@
 // Beside a CNI's netfilter rules and chained plugins.
 import assert from 'node:assert/strict';
 import { BACKEND_PORT } from '../../lab/index.js';
-import { each } from '../concurrency.js';
-import { everydayTraffic } from '../everyday.js';
-import { MODES } from '../modes.js';
-import { chain, forFamilies } from '../rules.js';
-import { mark } from '../socket-options.js';
-import { bothProtocols, target } from '../targets.js';
-import { behaviour } from '../trial.js';
-import { addCable } from '../wiring.js';
+import { each } from '../../support/concurrency.js';
+import { everydayTraffic } from '../../support/parity/everyday.js';
+import { MODES } from '../../support/parity/modes.js';
+import { chain, forFamilies } from '../../support/parity/rules.js';
+import { mark } from '../../support/parity/socket-options.js';
+import { bothProtocols, target } from '../../support/parity/targets.js';
+import { behaviour } from '../../support/parity/trial.js';
+import { addCable } from '../../support/parity/wiring.js';
 
 const ALONE = { alone: true };
 const KUBE_PROXY_MARK = 0x4000;

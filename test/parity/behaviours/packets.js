@@ -2,12 +2,12 @@
 import assert from 'node:assert/strict';
 import { randomBytes } from 'node:crypto';
 import { outcomeOf, udpSocket, until } from '../../lab/index.js';
-import { PATIENCE } from '../cluster.js';
-import { combinations, each, range } from '../concurrency.js';
-import { everydayTraffic } from '../everyday.js';
-import { EXTRA_HEADERS, NO_UDP_CHECKSUM, udpSegments } from '../socket-options.js';
-import { pathsTo } from '../targets.js';
-import { behaviour } from '../trial.js';
+import { PATIENCE } from '../../support/parity/cluster.js';
+import { combinations, each, range } from '../../support/concurrency.js';
+import { everydayTraffic } from '../../support/parity/everyday.js';
+import { EXTRA_HEADERS, NO_UDP_CHECKSUM, udpSegments } from '../../support/parity/socket-options.js';
+import { pathsTo } from '../../support/parity/targets.js';
+import { behaviour } from '../../support/parity/trial.js';
 
 const KEEP = { keep: true };
 const UDP = { protocols: ['udp'], count: 1 };

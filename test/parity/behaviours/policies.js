@@ -1,8 +1,8 @@
 // The decision table, under each way of telling pods from other sources.
-import { combinations, each } from '../concurrency.js';
-import { decide, PLACEMENTS, questionsAbout, SERVICES, SOURCES } from '../decisions.js';
-import { frontendsOf } from '../targets.js';
-import { behaviour } from '../trial.js';
+import { combinations, each } from '../../support/concurrency.js';
+import { decide, PLACEMENTS, questionsAbout, SERVICES, SOURCES } from '../../support/parity/decisions.js';
+import { frontendsOf } from '../../support/parity/targets.js';
+import { behaviour } from '../../support/parity/trial.js';
 
 const BACKENDS = { local: 'a1', remote: 'b1' };
 

@@ -3,8 +3,8 @@ import assert from 'node:assert/strict';
 import { closeSync } from 'node:fs';
 import { until } from '../../lab/index.js';
 import { rawSocket } from '../../lab/raw.js';
-import { datagramOf, familyOf } from '../../packet/packets.js';
-import { combinations, range, sendTogether } from '../concurrency.js';
+import { datagramOf, familyOf } from '../../lab/packets.js';
+import { combinations, range, sendTogether } from '../../support/concurrency.js';
 import {
   FRAGMENT_BYTES,
   fragmentsOf,
@@ -12,11 +12,11 @@ import {
   inbox,
   incompleteDatagrams,
   sendFragments,
-} from '../fragments.js';
-import { receiveBuffer } from '../socket-options.js';
-import { pathsTo, target } from '../targets.js';
-import { behaviour, underVeer } from '../trial.js';
-import { plugIntoSwitch } from '../wiring.js';
+} from '../../support/parity/fragments.js';
+import { receiveBuffer } from '../../support/parity/socket-options.js';
+import { pathsTo, target } from '../../support/parity/targets.js';
+import { behaviour, underVeer } from '../../support/parity/trial.js';
+import { plugIntoSwitch } from '../../support/parity/wiring.js';
 
 const PORT = 8093;
 const PORTS = [{ port: 80, targetPort: PORT, protocol: 'UDP' }];

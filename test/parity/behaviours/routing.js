@@ -1,12 +1,12 @@
 // Beside a CNI's routes and devices.
 import assert from 'node:assert/strict';
 import { BACKEND_PORT } from '../../lab/index.js';
-import { combinations, each } from '../concurrency.js';
-import { tcpCounter } from '../counters.js';
-import { everydayTraffic } from '../everyday.js';
-import { frontendsOf, target } from '../targets.js';
-import { behaviour } from '../trial.js';
-import { addCable, addTunnel, plugIntoSwitch, untilServed } from '../wiring.js';
+import { combinations, each } from '../../support/concurrency.js';
+import { tcpCounter } from '../../support/parity/counters.js';
+import { everydayTraffic } from '../../support/parity/everyday.js';
+import { frontendsOf, target } from '../../support/parity/targets.js';
+import { behaviour } from '../../support/parity/trial.js';
+import { addCable, addTunnel, plugIntoSwitch, untilServed } from '../../support/parity/wiring.js';
 
 const ALONE = { alone: true };
 

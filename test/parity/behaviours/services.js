@@ -2,9 +2,9 @@
 import assert from 'node:assert/strict';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { until } from '../../lab/index.js';
-import { combinations, each } from '../concurrency.js';
-import { bothProtocols, frontendsOf, pathsTo, target } from '../targets.js';
-import { behaviour } from '../trial.js';
+import { combinations, each } from '../../support/concurrency.js';
+import { bothProtocols, frontendsOf, pathsTo, target } from '../../support/parity/targets.js';
+import { behaviour } from '../../support/parity/trial.js';
 
 const SKIP_LABELS = ['service.kubernetes.io/service-proxy-name', 'service.kubernetes.io/headless'];
 

@@ -4,11 +4,11 @@ import dgram from 'node:dgram';
 import { parseGreeting } from '../../lab/backend.js';
 import { BACKEND_PORT, outcomeOf, until } from '../../lab/index.js';
 import { openSocket } from '../../lab/sockets.js';
-import { PATIENCE } from '../cluster.js';
-import { combinations, each, range, sendTogether } from '../concurrency.js';
-import { tcpCounter } from '../counters.js';
-import { bothProtocols, frontendsOf, target } from '../targets.js';
-import { behaviour, underVeer } from '../trial.js';
+import { PATIENCE } from '../../support/parity/cluster.js';
+import { combinations, each, range, sendTogether } from '../../support/concurrency.js';
+import { tcpCounter } from '../../support/parity/counters.js';
+import { bothProtocols, frontendsOf, target } from '../../support/parity/targets.js';
+import { behaviour, underVeer } from '../../support/parity/trial.js';
 
 const ordersOf = (items) =>
   items.length < 2

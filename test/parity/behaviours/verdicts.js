@@ -1,12 +1,12 @@
 // Flows in quick succession, most of which veer sends round the stack under a cached verdict.
 import assert from 'node:assert/strict';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { PATIENCE } from '../cluster.js';
-import { combinations, each } from '../concurrency.js';
-import { cachesVerdicts } from '../modes.js';
-import { SOURCE_PORTS } from '../ports.js';
-import { chain, forFamilies, PORTS } from '../rules.js';
-import { behaviour, PROTOCOLS } from '../trial.js';
+import { PATIENCE } from '../../support/parity/cluster.js';
+import { combinations, each } from '../../support/concurrency.js';
+import { cachesVerdicts } from '../../support/parity/modes.js';
+import { SOURCE_PORTS } from '../../support/parity/ports.js';
+import { chain, forFamilies, PORTS } from '../../support/parity/rules.js';
+import { behaviour, PROTOCOLS } from '../../support/parity/trial.js';
 
 /** For the agent to grant the lease that a flow has asked for. */
 const LEASE_DELAY = 10;

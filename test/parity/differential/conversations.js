@@ -1,14 +1,20 @@
 // Plays a round's conversations: flows that begin before its events, and end after them.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { until } from '../../lab/index.js';
-import { closeFromBackend, halfClose, loseReplies, patientBackend, SILENCE_SECONDS } from '../closing.js';
-import { PATIENCE } from '../cluster.js';
-import { each, limiter } from '../concurrency.js';
-import { sendFragments } from '../fragments.js';
-import { backendBehindLinks } from '../renumbering.js';
-import { frontendsOf } from '../targets.js';
-import { Trial } from '../trial.js';
-import { untilServed } from '../wiring.js';
+import {
+  closeFromBackend,
+  halfClose,
+  loseReplies,
+  patientBackend,
+  SILENCE_SECONDS,
+} from '../../support/parity/closing.js';
+import { PATIENCE } from '../../support/parity/cluster.js';
+import { each, limiter } from '../../support/concurrency.js';
+import { sendFragments } from '../../support/parity/fragments.js';
+import { backendBehindLinks } from '../../support/parity/renumbering.js';
+import { frontendsOf } from '../../support/parity/targets.js';
+import { Trial } from '../../support/parity/trial.js';
+import { untilServed } from '../../support/parity/wiring.js';
 
 /** A UDP flow may lose datagrams while a proxy catches up with an event. It is over if it loses all for this long. */
 const RECOVERY = 10_000;

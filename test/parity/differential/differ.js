@@ -1,5 +1,5 @@
 // Plays one seed under kube-proxy and under veer, and compares the answers.
-import { Cluster } from '../cluster.js';
+import { Cluster } from '../../support/parity/cluster.js';
 import { generate, nodeOf } from './generate.js';
 import { isAnswered } from './observe.js';
 import { play } from './play.js';

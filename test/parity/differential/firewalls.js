@@ -1,9 +1,14 @@
 // Loads a round's generated rules on the nodes, and asks what veer makes of them.
 import { setTimeout as sleep } from 'node:timers/promises';
-import { firewallFindings, READING_TIME, translatedByConntrack } from '../../firewall/inspect.js';
-import { chain, installIptables, installNftables, removable } from '../../firewall/fixtures/install.js';
+import { firewallFindings, READING_TIME, translatedByConntrack } from '../../support/firewall/inspect.js';
+import {
+  chain,
+  installIptables,
+  installNftables,
+  removable,
+} from '../../support/firewall/fixtures/install.js';
 import { BACKEND_PORT } from '../../lab/index.js';
-import { each } from '../concurrency.js';
+import { each } from '../../support/concurrency.js';
 import { DIVERTED_PORT, renderIptables, renderNftables } from './render-rules.js';
 
 /** Longer than any lease that the agent holds. */

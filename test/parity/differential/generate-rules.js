@@ -3,8 +3,8 @@
 // A node's ruleset is a list of base chains, each `{ backend, hook, priority, policy, rules }`. A rule is
 // `{ matches, action }` and a match `{ field, values, negated }`. A jump or goto holds the rules of its chain.
 // render-rules.js says what each field and value becomes.
-import { range } from '../concurrency.js';
-import { HALVES, SOURCE_PORTS } from '../ports.js';
+import { range } from '../../support/concurrency.js';
+import { HALVES, SOURCE_PORTS } from '../../support/parity/ports.js';
 
 const sometimes = (random, oneIn) => random.int(oneIn) === 0;
 const times = (count, choice) => range(count).map(() => choice);

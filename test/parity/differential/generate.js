@@ -1,9 +1,9 @@
 // Turns a seed into rounds of changes and probes. They name hosts and frontends, so any lab can play them.
-import { seededRandom } from '../../unit/seeded.js';
-import { range } from '../concurrency.js';
-import { FRAGMENT_BYTES } from '../fragments.js';
-import { HALVES } from '../ports.js';
-import { ORDERS } from '../renumbering.js';
+import { seededRandom } from '../../support/seeded.js';
+import { range } from '../../support/concurrency.js';
+import { FRAGMENT_BYTES } from '../../support/parity/fragments.js';
+import { HALVES } from '../../support/parity/ports.js';
+import { ORDERS } from '../../support/parity/renumbering.js';
 import { addPortRules, generateRules } from './generate-rules.js';
 
 const SERVICES = 12;

@@ -2,7 +2,7 @@
 import { randomInt } from 'node:crypto';
 import { Command, InvalidArgumentError, Option } from 'commander';
 import { startControlPlane } from '../../lab/index.js';
-import { MODES } from '../modes.js';
+import { MODES } from '../../support/parity/modes.js';
 import { differ } from './differ.js';
 
 /** Short rounds try more rulesets. Long ones fill the time that conversations take. */

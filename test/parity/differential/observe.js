@@ -1,8 +1,8 @@
 // Opens flows until it knows each probe's answer.
-import { probeFirstPacket } from '../../firewall/first-packet.js';
-import { PATIENCE } from '../cluster.js';
-import { each, range } from '../concurrency.js';
-import { frontendsOf } from '../targets.js';
+import { probeFirstPacket } from '../../support/firewall/first-packet.js';
+import { PATIENCE } from '../../support/parity/cluster.js';
+import { each, range } from '../../support/concurrency.js';
+import { frontendsOf } from '../../support/parity/targets.js';
 import { isUsable, nodeOf } from './generate.js';
 import { openInSuccession } from './successions.js';
 

@@ -1,8 +1,8 @@
 // Plays generated rounds under one proxy and writes down what each probe meets.
 import assert from 'node:assert/strict';
 import { objects } from '../../lab/index.js';
-import { combinations, each } from '../concurrency.js';
-import { cachesVerdicts } from '../modes.js';
+import { combinations, each } from '../../support/concurrency.js';
+import { cachesVerdicts } from '../../support/parity/modes.js';
 import { Conversations } from './conversations.js';
 import { Firewalls } from './firewalls.js';
 import { glance, observe, observeCached, observeUnderRules } from './observe.js';

@@ -2,7 +2,7 @@
 //
 // Each chain begins with rules that accept the lab's own traffic: the API server's, the health and metrics ports' on
 // the loopback address, the overlay's, and all that is neither TCP nor UDP, such as neighbour discovery and ICMP errors.
-import { chain as nftChain, ipOf, PROTOCOLS } from '../../firewall/fixtures/install.js';
+import { chain as nftChain, ipOf, PROTOCOLS } from '../../support/firewall/fixtures/install.js';
 import * as plan from '../../lab/addresses.js';
 
 /** Where a generated DNAT or REDIRECT sends a flow. */

@@ -1,8 +1,8 @@
 // Opens each probe's flows once more, so close together that veer caches netfilter's verdict on them.
 import { setTimeout as sleep } from 'node:timers/promises';
-import { each, limiter, range } from '../concurrency.js';
-import { otherHalf } from '../ports.js';
-import { PROTOCOLS } from '../trial.js';
+import { each, limiter, range } from '../../support/concurrency.js';
+import { otherHalf } from '../../support/parity/ports.js';
+import { PROTOCOLS } from '../../support/parity/trial.js';
 
 /** Few enough that a probe's second wave comes well within the life of a verdict. */
 const AT_ONCE = 4;

@@ -1,0 +1,36 @@
+// Starts agents that die at chosen writes (see agent-faults.js).
+import assert from 'node:assert/strict';
+import { readFileSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { SCRATCH, until } from '../../lab/index.js';
+import { withFaults } from './helpers.js';
+
+/** Each agent gets one write further than the last, until one has nothing new to write. Returns the writes. */
+export async function killAtEachWrite(node, name, { afterDeath, isDone = () => true, ...options }) {
+  const journal = join(SCRATCH, name);
+  writeFileSync(journal, '');
+  for (;;) {
+    const env = withFaults({ VEER_TEST_KILL: journal });
+    const agent = await node.startVeer({ ...options, env, ready: false });
+    await until(
+      'the agent to die or be ready',
+      async () => !agent.running || ((await node.health()).status === 200 && isDone()),
+      { timeout: 120_000 },
+    );
+    if (agent.running) break;
+    assert.equal((await agent.exited).signal, 'SIGKILL', agent.logs);
+    await afterDeath?.();
+  }
+  await node.startVeer(options);
+  return readFileSync(journal, 'utf8');
+}
+
+export async function killAtWrite(node, write, options) {
+  const agent = await node.startVeer({
+    ...options,
+    env: withFaults({ VEER_TEST_KILL_AT: write }),
+    ready: false,
+  });
+  await until(`the agent to die at "${write}"`, () => !agent.running, { timeout: 120_000 });
+  assert.equal((await agent.exited).signal, 'SIGKILL', agent.logs);
+}

@@ -1,0 +1,56 @@
+// A lab whose first node has a table of the test's own, and what the tests of that table share.
+import { after, afterEach, before, describe } from 'node:test';
+import { startControlPlane, startLab } from '../../lab/index.js';
+import { combinations, each } from '../concurrency.js';
+
+export const SILENCE = { timeout: 400 };
+export const PATIENT = { timeout: 10_000 };
+export const EVERY_KIND = combinations([4, 6], ['tcp', 'udp']);
+/** Rules that stop none of the tests' flows, but send them through conntrack. */
+export const NEEDS_CONNTRACK = ['ct status dnat accept', 'udp dport 7 drop'];
+
+let controlPlane;
+before(async () => (controlPlane = await startControlPlane()));
+after(() => controlPlane.close());
+
+export const nft = (node, input) => node.exec(['nft', '-f', '-'], { input });
+export const conntrack = (node, command) => node.exec(['conntrack', ...command.split(' ')]);
+export const load = (node, ...chains) =>
+  nft(node, `table inet host\ndelete table inet host\ntable inet host {\n${chains.join('\n')}\n}\n`);
+export const json = async (node, ...args) =>
+  JSON.parse((await node.veer([...args, '-o', 'json'], { check: false })).stdout);
+
+export function outcomes(client, addresses, port, options) {
+  return each(EVERY_KIND, async ([family, protocol]) => {
+    const result = await client.probe(addresses[family], port, { protocol, ...options });
+    return result.backend
+      ? `${result.backend} saw ${result.source === client.ip[family] ? 'it' : 'another'}`
+      : result;
+  }).then((all) => [...new Set(all)].join());
+}
+
+export async function whileAway(node, signal, action) {
+  const pauses = signal === 'SIGSTOP';
+  if (!pauses) await node.proxy.stop(signal);
+  try {
+    await (pauses ? node.proxy.whilePaused(action) : action());
+  } finally {
+    if (!pauses) await node.restartProxy();
+    await node.lab.settled();
+  }
+}
+
+export function inLab(title, options, define) {
+  describe(title, () => {
+    const it = {};
+    before(async () => {
+      const lab = await startLab({ controlPlane, ...options });
+      const serve = (name, backend) => lab.service(name, { type: 'LoadBalancer', endpoints: [backend] });
+      Object.assign(it, lab, { lab, near: await serve('near', lab.a1), far: await serve('far', lab.b1) });
+      await lab.settled();
+    });
+    afterEach(() => load(it.n1).then(() => it.n1.rulesRead()));
+    after(() => it.lab.close());
+    define(it);
+  });
+}

@@ -1,0 +1,31 @@
+// A firewall that a shortcut cannot fool.
+import assert from 'node:assert/strict';
+import { BACKEND_PORT } from '../../lab/index.js';
+
+const RULES = `table inet strict
+delete table inet strict
+table inet strict {
+  set banned { type ipv4_addr; }
+  set denied { type inet_service; }
+  chain forward {
+    type filter hook forward priority -10; policy drop;
+    meta l4proto ipv6-icmp ct state != related accept
+    ct state invalid counter drop
+    tcp sport @denied drop
+    ct state established,related accept
+    ip saddr @banned drop
+    th dport ${BACKEND_PORT}-${BACKEND_PORT + 9} accept
+  }
+}`;
+
+/** Nothing may call a client, and conntrack picks up no connection. */
+export async function denyByDefault(node) {
+  await node.exec(['nft', '-f', '-'], { input: RULES });
+  node.sysctl('net.netfilter.nf_conntrack_tcp_loose', '0');
+  await node.rulesRead();
+}
+
+export async function assertNothingInvalid(node) {
+  const { stdout } = await node.exec(['nft', 'list', 'table', 'inet', 'strict']);
+  assert.match(stdout, /invalid counter packets 0 /);
+}

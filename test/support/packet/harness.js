@@ -1,0 +1,64 @@
+// What a packet test imports. Importing it moves the test into private namespaces and builds network.js there.
+import { test } from 'node:test';
+import { CONNTRACK_OBJECT, PLAIN_OBJECT } from '../../../dist/dataplane/load.js';
+import { addon } from '../../../dist/native/addon.js';
+import { ADDRESSES, buildNetwork } from './network.js';
+import { PacketNode } from './node.js';
+
+export { ADDRESSES, DEVICES } from './network.js';
+export { ANY_PORT, BACKEND_PORT, frameOf, NODE_PORT, PacketNode } from './node.js';
+export * from '../../lab/packets.js';
+
+export const OBJECTS = [CONNTRACK_OBJECT, PLAIN_OBJECT];
+
+await buildNetwork();
+
+const loading = new Map();
+
+/** The one node of an object that a file's tests share. */
+export function sharedNode(file) {
+  if (!loading.has(file)) loading.set(file, PacketNode.load(file));
+  return loading.get(file);
+}
+
+/**
+ * A test that runs `body({ node, at, family, protocol })` on a clean node for each object, family and protocol.
+ * `at` has the family's addresses. Afterwards the flow table must agree with its index.
+ */
+export function packetTest(name, options, body = options) {
+  const { objects = OBJECTS, families = [4, 6], protocols = ['tcp', 'udp', 'sctp'] } = options;
+  const cases = objects.flatMap((file) =>
+    families.flatMap((family) => protocols.map((protocol) => ({ file, family, protocol }))),
+  );
+  test(name, async () => {
+    for (const { file, family, protocol } of cases) {
+      const node = await sharedNode(file);
+      await node.reset();
+      try {
+        await body({ node, at: ADDRESSES[family], family, protocol });
+        node.audit();
+      } catch (cause) {
+        throw new Error(`${protocol} over IPv${family} in ${file}: ${cause.message}`, { cause });
+      }
+    }
+  });
+}
+
+/** The programs' coarse clock may be a tick behind. */
+const TICK_NS = 20_000_000n;
+export const secondNow = (lag = 0n) => Number((addon().monotonicNs() - lag) / 1_000_000_000n);
+
+const hopTickNow = (lag = 0n) => (addon().monotonicNs() - lag) >> 27n;
+
+/** For steps that hold only while a cached hop does, within one tick: a run that saw it change does not count. */
+export function withinOneTick(steps) {
+  for (let attempt = 1; ; attempt++) {
+    while (hopTickNow(TICK_NS) !== hopTickNow());
+    const tick = hopTickNow();
+    try {
+      return steps();
+    } catch (error) {
+      if (hopTickNow() === tick || attempt === 30) throw error;
+    }
+  }
+}

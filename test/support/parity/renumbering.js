@@ -1,0 +1,48 @@
+import { BACKEND_PORT, withPrefix } from '../../lab/index.js';
+import { each } from '../concurrency.js';
+import { addCable, addressOnLink } from './wiring.js';
+
+const BACKEND_ADDRESS = { 4: '172.31.0.1', 6: 'fd00:31::1' };
+const FIRST_LINK = 10;
+
+/** The two ways to replace an address: with a moment of both, or a moment of none. */
+export const ORDERS = ['add first', 'delete first'];
+
+/**
+ * A backend outside the cluster, which each of `nodes` reaches over a link of its own. A node's address on that link
+ * is the source of what it masquerades there, and can change without harm to its other traffic.
+ */
+export async function backendBehindLinks(t, nodes) {
+  const { lab } = t;
+  const backend = await t.host();
+  backend.ip = lab.only(BACKEND_ADDRESS);
+  await backend.configure(Object.values(backend.ip).map((address) => `address add ${address} dev lo`));
+  await t.serve(backend, BACKEND_PORT);
+
+  const deviceOf = (node) => `link${node.number}`;
+  const onLink = (node, host) => addressOnLink(lab, FIRST_LINK + node.number, host);
+  const routesOf = (node) =>
+    lab.families.map((family) => `route replace ${backend.ip[family]} via ${onLink(node, 2)[family]}`);
+  const hostNumbers = new Map(nodes.map((node) => [node, 1]));
+  const addressOf = (node) => onLink(node, hostNumbers.get(node));
+
+  await each(nodes, async (node) => {
+    await addCable(t, [node, backend], deviceOf(node), FIRST_LINK + node.number);
+    node.sysctl(`net.ipv4.conf.${deviceOf(node)}.promote_secondaries`, 1);
+    await node.configure(routesOf(node));
+  });
+
+  async function renumber(node, order) {
+    const commands = (verb) =>
+      Object.values(addressOf(node)).map((ip) => `address ${verb} ${withPrefix(ip)} dev ${deviceOf(node)}`);
+    const deletion = commands('delete');
+    hostNumbers.set(node, 10 + ((hostNumbers.get(node) + 1) % 200));
+    const steps = [commands('add'), deletion];
+    // An IPv4 route goes with the last address of its device.
+    await node.configure(order === 'add first' ? steps : steps.toReversed(), routesOf(node));
+    // Otherwise replies to the old address would still find the node for a while.
+    await backend.configure(`neighbour flush dev ${deviceOf(node)}`);
+  }
+
+  return Object.assign(backend, { addressOf, renumber });
+}

@@ -1,0 +1,246 @@
+import assert from 'node:assert/strict';
+import { outcomeOf } from '../../lab/index.js';
+import { iptables, PATIENCE } from './cluster.js';
+import { combinations, each, range } from '../concurrency.js';
+import { MODES } from './modes.js';
+import { frontendsOf, pathsTo } from './targets.js';
+
+export const PROTOCOLS = ['tcp', 'udp'];
+/** Per backend. An even choice misses one of them less than once in 10^10 tries. */
+const MOST_PROBES = 25;
+
+let names = 0;
+
+/**
+ * One entry of the suite. It runs beside the others unless it is `alone`, because it changes or counts something
+ * that they share, or has `restart`, the options for n1's proxy. `when(setting)` limits where it applies.
+ */
+export const behaviour = (name, run, options) => ({ name, run, ...options });
+
+/** For behaviours where kube-proxy has no such feature or leaves the outcome to chance. */
+export const underVeer = ({ proxy }) => proxy === 'veer';
+
+/** What a behaviour works with while it runs. */
+export class Trial {
+  /** The deliberate differences that it met. */
+  differences = new Set();
+  #undo = [];
+  #services = [];
+
+  constructor(cluster) {
+    this.cluster = cluster;
+    this.lab = cluster.lab;
+    this.setting = cluster.setting;
+    this.settled = cluster.settled;
+    this.bypass = underVeer(this.setting) ? MODES[this.setting.mode].bypass : undefined;
+  }
+
+  /** The expectation for the proxy under test. `name` is a row of docs/differences.md. */
+  differs(name, { veer, kubeProxy }) {
+    this.differences.add(name);
+    return underVeer(this.setting) ? veer : kubeProxy;
+  }
+
+  after(action) {
+    this.#undo.push(action);
+  }
+
+  async finish() {
+    for (const action of this.#undo.toReversed()) await action();
+    const remove = (service) =>
+      service.delete().catch((error) => assert.equal(error.status, 404, error.message));
+    await each(this.#services, remove);
+  }
+
+  /** A LoadBalancer Service, unless `type` says otherwise, with its frontends on n1 as `at`. `keep` outlives the trial. */
+  async service(endpoints, { name = 'svc', keep = false, ...options } = {}) {
+    const fields = { type: 'LoadBalancer', endpoints, ...options };
+    const service = await this.lab.service(`${name}-${++names}`, fields);
+    if (!keep) this.#services.push(service);
+    return Object.defineProperty(service, 'at', { get: () => frontendsOf(service, this.lab.n1) });
+  }
+
+  /** Like `service`, once every proxy serves it. */
+  async served(endpoints, options) {
+    const service = await this.service(endpoints, options);
+    await this.settled();
+    return service;
+  }
+
+  async move(service, endpoints, ports) {
+    await service.setEndpoints(endpoints, ports);
+    await this.settled();
+  }
+
+  async change(service, patch) {
+    await service.patch(patch);
+    await this.settled();
+  }
+
+  /** A pod, once the proxy serves it. */
+  async pod(node, options) {
+    const pod = await this.lab.addPod(`pod${++names}`, node, options);
+    this.after(() => pod.remove());
+    await Promise.all([this.settled(), node.hooked(pod)]);
+    return pod;
+  }
+
+  async host() {
+    const host = await this.lab.addHost(`host${++names}`);
+    this.after(() => host.destroy());
+    return host;
+  }
+
+  async serve(host, port, options) {
+    const server = await host.serve(port, options);
+    this.after(server.close);
+    return server;
+  }
+
+  sysctl(host, key, value) {
+    const before = host.sysctl(key);
+    host.sysctl(key, value);
+    this.after(() => host.sysctl(key, before));
+  }
+
+  /** Adds addresses, routes or rules in each family. `describe(family)` gives "route 10.0.0.1 via ..." and the like. */
+  async add(host, describe) {
+    for (const family of this.lab.families) {
+      const lines = [describe(family)].flat();
+      const run = (verb) =>
+        host.exec(['ip', `-${family}`, '-batch', '-'], {
+          input: lines.map((line) => `${line.replace(' ', ` ${verb} `)}\n`).join(''),
+        });
+      await run('add');
+      this.after(() => run('delete'));
+    }
+    await host.addressesReady();
+  }
+
+  /** Adds an nftables table for both families. The result reads its named counters, or removes it early. */
+  async firewall(host, body) {
+    const table = `trial${++names}`;
+    const nft = (input) => host.exec(['nft', '-f', '-'], { input });
+    const change = (input) => nft(input).then(() => host.rulesRead?.());
+    const remove = () => change(`table inet ${table}\ndelete table inet ${table}\n`);
+    await change(`table inet ${table} {\n${body}\n}\n`);
+    this.after(remove);
+    const count = async (name) =>
+      Number((await nft(`list counter inet ${table} ${name}\n`)).stdout.match(/packets (\d+)/)[1]);
+    return { count, remove };
+  }
+
+  /** Keeps the CNI from masquerading what matches `match(family)`, a list of iptables arguments. */
+  async exempt(node, match) {
+    for (const family of this.lab.families) {
+      const run = (verb) =>
+        node.exec([iptables(family), '-t', 'nat', verb, 'POSTROUTING', ...match(family), '-j', 'ACCEPT']);
+      await run('-I');
+      this.after(() => run('-D'));
+    }
+  }
+
+  /**
+   * New flows from a client, in every family and protocol, end as `wanted`: a failure, or exactly these backends.
+   * A client is a host, or `{ name, host, ip }` for one of its other addresses. `source` is whom a backend sees:
+   * a host, a client, a target, or a function from the backend's name to one. A node stands for any of its addresses.
+   */
+  expect(client, target, wanted, options = {}) {
+    const { families = this.lab.families, protocols = PROTOCOLS, ...rest } = options;
+    return each(combinations(families, protocols), ([family, protocol]) =>
+      this.#expectOne({ client, target, family, protocol }, wanted, rest),
+    );
+  }
+
+  /** `expect` for each way through n1 to the Service. */
+  expectEverywhere(service, wanted, options) {
+    return each(pathsTo(this.lab, service), ([client, target]) =>
+      this.expect(client, target, wanted, options),
+    );
+  }
+
+  /**
+   * Opens a flow for each path, family and protocol. Each has a `label`, and is closed after the trial.
+   * Half of them come right behind a probe, whose verdict they may begin under. The others go through the stack.
+   */
+  hold(paths, { families = this.lab.families, protocols = PROTOCOLS, ...options } = {}) {
+    return each(combinations(paths, families, protocols), async ([path, family, protocol]) => {
+      const [client, target] = path;
+      const { cluster } = this;
+      const follows = (paths.indexOf(path) + Number(family === 6) + PROTOCOLS.indexOf(protocol)) % 2 === 0;
+      // A caller that chooses the port or expects silence is particular about which flows there are.
+      if (follows && !options.sourcePort && !options.timeout)
+        await cluster.probe(client, target.ip[family], target.port, { protocol, slow: true, ...options });
+      const sourcePort = follows ? cluster.cacheablePort(client) : cluster.freshPort(client);
+      const all = { protocol, sourcePort, timeout: PATIENCE, ...options };
+      const flow = await client.connect(target.ip[family], target.port, all);
+      this.after(() => flow.close({ reset: true }));
+      const label = describe({ client, target, family, protocol });
+      return Object.assign(flow, { label, family, protocol, target });
+    });
+  }
+
+  /** The next exchange of each held flow reaches `wanted`, a backend or a failure, or a function from the flow to one. */
+  expectHeld(flows, wanted, options) {
+    return each(flows, async (flow) => {
+      const name = nameOf(typeof wanted === 'function' ? wanted(flow) : wanted);
+      const timeout = name === 'dropped' ? this.cluster.silence : PATIENCE;
+      const result = await flow.check({ timeout, ...options });
+      assert.ok(outcomeOf(result) === name, `${flow.label}: ${outcomeOf(result)}, wanted ${name}`);
+      if (result.backend) checkPeer(flow.label, result, flow.target, flow.family);
+    });
+  }
+
+  async #expectOne(flow, wanted, { source, backendPort, count = 3, ...options }) {
+    const { client, target, family, protocol } = flow;
+    const label = describe(flow) + (options.size ? `, ${options.size} bytes` : '');
+    const probe = (more) =>
+      this.cluster.probe(client.host ?? client, target.ip[family], target.port, {
+        protocol,
+        source: client.host && client.ip[family],
+        ...more,
+        ...options,
+      });
+
+    if (typeof wanted === 'string') {
+      const silent = wanted === 'dropped' && { slow: true, timeout: this.cluster.silence };
+      const outcome = outcomeOf(await probe(silent || { slow: protocol === 'tcp' }));
+      return assert.ok(outcome === wanted, `${label}: ${outcome}, wanted ${wanted}`);
+    }
+
+    const backends = wanted.map(nameOf);
+    const missing = new Set(backends);
+    // They share one turn, or a cached verdict would expire while the next waits for its own.
+    await this.cluster.inTurn(async () => {
+      for (const tried of range(Math.max(count, MOST_PROBES * backends.length))) {
+        if (tried >= count && missing.size === 0) break;
+        const result = await probe({ slow: true });
+        assert.ok(backends.includes(result.backend), `${label}: ${outcomeOf(result)}, wanted ${backends}`);
+        missing.delete(result.backend);
+        checkPeer(label, result, target, family);
+        if (backendPort)
+          assert.equal(result.backendPort, backendPort, `${label}: port ${result.backendPort}`);
+        if (source) await this.#checkSource(label, result, source, family);
+      }
+    });
+    assert.ok(missing.size === 0, `${label}: never reached ${[...missing]}`);
+  }
+
+  async #checkSource(label, result, source, family) {
+    const wanted = typeof source === 'function' ? source(result.backend) : source;
+    const matches = wanted.uplink
+      ? (await this.cluster.nodesWith(result.source)).includes(wanted.name)
+      : result.source === wanted.ip[family];
+    assert.ok(matches, `${label}: ${result.backend} saw ${result.source}, wanted ${wanted.name}`);
+  }
+}
+
+const nameOf = (backend) => backend.name ?? backend;
+
+const describe = ({ client, target, family, protocol }) =>
+  `${client.name} to ${target.name} (${protocol} ${target.ip[family]} port ${target.port})`;
+
+function checkPeer(label, { peer, peerPort }, target, family) {
+  const wanted = [target.ip[family].replace(/^::ffff:/, ''), target.port];
+  assert.deepEqual([peer, peerPort], wanted, `${label}: the client's peer is ${peer} port ${peerPort}`);
+}
