@@ -35,7 +35,7 @@ MAP(ARRAY, __u32, struct config, 1, 0) config SEC(".maps");
 HASH_MAP(__u32, struct device, 16384) devices SEC(".maps");
 HASH_MAP(struct local_address_key, struct local_address, 65536) local_addresses SEC(".maps");
 MAP(LPM_TRIE, struct local_route_key, __u32, 65536, BPF_F_NO_PREALLOC) local_routes SEC(".maps");
-MAP(ARRAY, __u32, struct reading, 2, 0) readings SEC(".maps");
+MAP(ARRAY, __u32, struct analysis, 2, 0) readings SEC(".maps");
 MAP(ARRAY, __u32, struct firewall_lease, 1, 0) firewall_lease SEC(".maps");
 MAP(ARRAY, __u32, struct verdict_lease, 1, 0) verdict_lease SEC(".maps");
 
@@ -43,7 +43,7 @@ MAP(ARRAY, __u32, struct verdict_lease, 1, 0) verdict_lease SEC(".maps");
 MAP(LRU_HASH, struct fragment_key, struct fragment, 8192, 0) fragments SEC(".maps");
 MAP(ARRAY, __u32, struct datagram_notes, DATAGRAM_NOTES, 0) datagram_notes SEC(".maps");
 MAP(ARRAY, __u32, struct held_ring, HELD_RINGS, 0) held_fragments SEC(".maps");
-MAP(LRU_HASH, __u32, struct suspect, 4096, 0) suspects SEC(".maps");
+MAP(LRU_HASH, __u32, struct first_attempt, 4096, 0) suspects SEC(".maps");
 MAP(SK_STORAGE, int, struct socket_origin, 0, BPF_F_NO_PREALLOC) socket_origins SEC(".maps");
 MAP(PERCPU_ARRAY, __u32, __u64, COUNTER_SLOTS, 0) drops SEC(".maps");
 MAP(PERCPU_ARRAY, __u32, __u64, COUNTER_SLOTS, 0) events SEC(".maps");

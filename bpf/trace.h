@@ -112,8 +112,8 @@ static __always_inline void trace_connect(const struct decision *decision) {
     if (!is_traced())
         return;
     struct flow_key key = {
-        .destination = decision->question.destination,
-        .destination_port = decision->question.port,
+        .destination = decision->query.destination,
+        .destination_port = decision->query.port,
         .protocol = IPPROTO_TCP,
     };
     struct flow_key to = {.destination = decision->backend.address,

@@ -17,7 +17,7 @@ const headers = readdirSync(HEADERS)
 
 const source = await format(
   `// Generated from bpf/layout/*.h, which explain each field, by scripts/generate-layout.js. Do not edit.
-  import * as field from './layout-codec.js';
+  import * as field from './codec.js';
 
   ${renderLayout(headers, bpfCompiler())}`,
   { ...(await resolveConfig(OUTPUT)), filepath: OUTPUT },

@@ -1,6 +1,6 @@
 // A contender's nodes, proxies and pods. Each has its own in the one lab, so that a round takes them all within a second.
 import { setTimeout as sleep } from 'node:timers/promises';
-import { READING_TIME } from '../../test/support/firewall/inspect.js';
+import { ANALYSIS_TIME } from '../../test/support/firewall/inspect.js';
 import { reusePorts } from './client.js';
 import { CONTENDERS } from './contenders.js';
 
@@ -70,6 +70,6 @@ export class Site {
     if (this.proxy === 'none') return;
     await this.#lab.settled({ nodes: this.nodes });
     // rulesRead decodes the maps with this checkout's layout, which another build may not share.
-    await (this.name === 'other' ? sleep(READING_TIME.legacy) : this.entry.rulesRead());
+    await (this.name === 'other' ? sleep(ANALYSIS_TIME.legacy) : this.entry.rulesRead());
   }
 }

@@ -48,10 +48,10 @@ __noinline int find_way(struct __sk_buff *skb, struct packet *packet) {
     if (packet->ip.key.side == SIDE_INGRESS) {
         choose_way(decision,
                    (packet->device.flags & DEVICE_FLAG_FOREIGN_PROGRAMS) ||
-                       (reading_says(READING_FOREIGN_PROGRAMS) && leaves_by_foreign_program(skb, packet)));
+                       (analysis_says(ANALYSIS_FOREIGN_PROGRAMS) && leaves_by_foreign_program(skb, packet)));
         if (is_unhooked(packet)) {
             decision->way =
-                find_demands(decision, ENTRY_DEMANDS) & DEMANDS(NO_ENTRY) ? WAY_CLOSED : WAY_CONNTRACK;
+                find_requirements(decision, ENTRY_REQUIRES) & REQUIRES(NO_ENTRY) ? WAY_CLOSED : WAY_CONNTRACK;
         }
     } else if (choose_way(decision, false) == WAY_NETFILTER &&
                ask_conntrack(skb, packet, &packet->ip.key) != CONNTRACK_NOTHING) {
@@ -63,7 +63,7 @@ __noinline int find_way(struct __sk_buff *skb, struct packet *packet) {
 
 // Without conntrack, a pod that has no hook is served like the node, which skips the rules about its backend.
 static __always_inline bool cannot_stand_in(const struct packet *packet) {
-    return reading_says(READING_FILTERS) || is_local_address(&packet->ip.key.source);
+    return analysis_says(ANALYSIS_FILTERS) || is_local_address(&packet->ip.key.source);
 }
 
 // Returns CONTINUE with a drafted flow, NEXT if the packet is for no frontend, or its verdict.
@@ -77,10 +77,10 @@ __noinline int draft_for_service(struct __sk_buff *skb, struct packet *packet) {
     __u32 generation = current_generation();
     bool stands_in = from_node && skb->ingress_ifindex;
     ask_about(packet, stands_in ? ARRIVAL_POD : arrival_of(packet));
-    decision->question.by_root = from_node && !bpf_get_socket_uid(skb);
+    decision->query.by_root = from_node && !bpf_get_socket_uid(skb);
     if (stands_in) {
-        decision->question.device = REGION_DEVICE_POD;
-        decision->question.device_flags = DEVICE_FLAG_POD_SOURCE;
+        decision->query.device = REGION_DEVICE_POD;
+        decision->query.device_flags = DEVICE_FLAG_POD_SOURCE;
     }
     if (belongs_to_netfilter(skb, packet) || (from_node && was_connected_to_backend(skb)))
         return NEXT;
@@ -179,7 +179,7 @@ __noinline int catch_leftover(struct __sk_buff *skb, struct packet *packet) {
         packet->decision.reason = DROP_UNKNOWN_FLOW;
         return was_ours ? REFUSE : NEXT;
     }
-    packet->decision.question.destination = key->destination;
+    packet->decision.query.destination = key->destination;
     if (judge_leftover(&packet->decision) == OUTCOME_PASS)
         return NEXT;
     return packet->ip.fragment_offset ? drop(packet, DROP_STRAY_FRAGMENT) : turn_away(packet);

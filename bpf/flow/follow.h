@@ -12,7 +12,7 @@
 
 static __always_inline void ask_about(struct packet *packet, enum arrival arrival) {
     const struct flow_key *key = &packet->ip.key;
-    packet->decision.question = (struct question){
+    packet->decision.query = (struct flow_query){
         .client = key->source,
         .destination = key->destination,
         .client_port = key->source_port,
@@ -23,8 +23,8 @@ static __always_inline void ask_about(struct packet *packet, enum arrival arriva
         .device = arrival == ARRIVAL_NODE ? REGION_DEVICE_NODE : region_device(&packet->device),
     };
     if (packet->is_retry) {
-        packet->decision.question.avoid = packet->silent_backend.address;
-        packet->decision.question.avoid_port = packet->silent_backend.port;
+        packet->decision.query.avoid = packet->silent_backend.address;
+        packet->decision.query.avoid_port = packet->silent_backend.port;
     }
 }
 
@@ -43,8 +43,8 @@ __noinline int backend_remains(struct packet *packet) {
         return true;
     ask_about(packet, arrival_of(packet));
     // Conntrack may have translated the packet already.
-    packet->decision.question.destination = flow->frontend;
-    packet->decision.question.port = flow->frontend_port;
+    packet->decision.query.destination = flow->frontend;
+    packet->decision.query.port = flow->frontend_port;
     return find_frontend(&packet->decision) && packet->decision.frontend.service_id == flow->service_id &&
            is_member(flow->service_id, &flow->backend, flow->backend_port);
 }

@@ -9,7 +9,7 @@
 #include "../send/redirect.h"
 #include "via_conntrack.h"
 
-#define NODE_DEMANDS (DEMANDS(CONNTRACK) | DEMANDS(CLOSED) | DEMANDS(CLOSED_OPEN) | DEMANDS(NO_ENTRY))
+#define NODE_REQUIRES (REQUIRES(CONNTRACK) | REQUIRES(CLOSED) | REQUIRES(CLOSED_OPEN) | REQUIRES(NO_ENTRY))
 
 // Sets packet->entry_from and packet->entry_to. The CNI's masquerade rule may have changed the source that
 // the hook sees, and the socket's is then in the entry that conntrack made.
@@ -67,12 +67,12 @@ __noinline int try_to_keep_node_way(struct __sk_buff *skb, struct packet *packet
     if (!packet || (attempt > 0 && find_flow(packet) != FOUND_FLOW))
         return RACED;
     __u64 status = packet->handle.status;
-    __u32 demands = demands_on_flow(packet, REGION_DEVICE_NODE, NODE_DEMANDS);
+    __u32 requirements = requirements_on_flow(packet, REGION_DEVICE_NODE, NODE_REQUIRES);
     int is_there = false;
     if (is_closed(status))
         return CONTINUE;
     KEEP_ARGUMENT(skb);
-    if (((demands & DEMANDS(CONNTRACK)) || (packet->flow.flags & FLOW_VIA_CONNTRACK)) &&
+    if (((requirements & REQUIRES(CONNTRACK)) || (packet->flow.flags & FLOW_VIA_CONNTRACK)) &&
         node_can_use_conntrack(&packet->decision)) {
         describe_node_entry(skb, packet);
         if (!may_open_flow(packet) && (status & STATE_ANSWERED)) {
@@ -86,9 +86,9 @@ __noinline int try_to_keep_node_way(struct __sk_buff *skb, struct packet *packet
     if (is_there == RACED)
         return RACED;
     // The rules have not seen this packet's backend. With the entry there, they see that of the next.
-    bool may_be_stopped =
-        (demands & DEMANDS(CLOSED)) && (!(status & STATE_ANSWERED) || (demands & DEMANDS(CLOSED_OPEN)));
-    if (may_be_stopped || (!is_there && (demands & DEMANDS(CLOSED_OPEN))))
+    bool may_be_stopped = (requirements & REQUIRES(CLOSED)) &&
+                          (!(status & STATE_ANSWERED) || (requirements & REQUIRES(CLOSED_OPEN)));
+    if (may_be_stopped || (!is_there && (requirements & REQUIRES(CLOSED_OPEN))))
         return drop(packet, DROP_FIREWALL);
     bool failed = is_there && is_syn(packet) && show_syn_to_conntrack(skb, packet);
     return failed ? drop(packet, DROP_HANDOVER) : CONTINUE;
@@ -100,11 +100,11 @@ static __always_inline int keep_node_way(struct __sk_buff *skb, struct packet *p
     const struct flow *flow = &packet->flow;
     // A rule has come that a pod without a hook would get round.
     if (flow->flags & FLOW_UNHOOKED)
-        return reading_says(READING_FILTERS) ? drop(packet, DROP_FIREWALL) : CONTINUE;
+        return analysis_says(ANALYSIS_FILTERS) ? drop(packet, DROP_FIREWALL) : CONTINUE;
     if (flow->flags & FLOW_VIA_CONNTRACK) {
         if (!has_tuple(flow, FLOW_HAS_ORIGINAL, &packet->ip.key, true))
             return needs_another_reset(packet) ? CONTINUE : NEXT;
-    } else if (!flow->service_id || !may_have_new_demand(flow, NODE_DEMANDS)) {
+    } else if (!flow->service_id || !may_have_new_requirement(flow, NODE_REQUIRES)) {
         return CONTINUE;
     }
     int verdict = has_l4_header(packet) ? RACED : CONTINUE;

@@ -11,7 +11,7 @@
 static __always_inline bool may_be_picked_up(const struct packet *packet) {
     return HAS_CONNTRACK && packet->role == ROLE_REVERSE && packet->now != packet->flow.created &&
            packet->flow.service_id && has_ports(packet) &&
-           (reading_says(READING_FILTERS) || !reading_is_current());
+           (analysis_says(ANALYSIS_FILTERS) || !analysis_is_current());
 }
 
 // At the egress hook. The firewall has accepted this reply as new, and will judge the next request as new

@@ -89,8 +89,8 @@ __noinline int plan_inbound_flow(struct __sk_buff *skb, struct packet *packet) {
             return DROP_FORGED_SOURCE;
         // A pod would discard a packet from its own address, so it sees the frontend's. Where a rule or
         // another tool's program may look at that, it gets the node's, as under kube-proxy.
-        bool is_watched =
-            (decision->demands & DEMANDS(CONNTRACK)) || (packet->device.flags & DEVICE_FLAG_FOREIGN_PROGRAMS);
+        bool is_watched = (decision->requirements & REQUIRES(CONNTRACK)) ||
+                          (packet->device.flags & DEVICE_FLAG_FOREIGN_PROGRAMS);
         if (skips_firewall || !is_watched || decision->way != WAY_CONNTRACK)
             flow->masquerade = flow->frontend;
         packet->new_directions[DIRECTION_REPLIES].expected = expected_device(&packet->device);
@@ -127,7 +127,7 @@ __noinline int plan_node_flow(struct __sk_buff *skb, struct packet *packet) {
         flow->flags |= FLOW_UNHOOKED;
     else if (packet->decision.way == WAY_CONNTRACK)
         flow->flags |= FLOW_VIA_CONNTRACK;
-    if (packet->decision.question.by_root)
+    if (packet->decision.query.by_root)
         flow->flags |= FLOW_BY_ROOT;
     if (socket && socket->bound_dev_if)
         flow->flags |= FLOW_BOUND;

@@ -26,9 +26,9 @@ __noinline int remember_suspect(const struct packet *packet) {
     if (!packet)
         return 0;
     __u32 id = flow_id(packet);
-    struct suspect suspect = {.flow_id = id, .backend = packet->silent_backend};
+    struct first_attempt first_attempt = {.flow_id = id, .backend = packet->silent_backend};
     count_event(EVENT_SYN_REDIRECTED);
-    return (int)bpf_map_update_elem(&suspects, &id, &suspect, BPF_ANY);
+    return (int)bpf_map_update_elem(&suspects, &id, &first_attempt, BPF_ANY);
 }
 
 __noinline int is_slot_sidelined(struct decision *decision, __u32 slot) {
@@ -36,7 +36,7 @@ __noinline int is_slot_sidelined(struct decision *decision, __u32 slot) {
         return true;
     const struct member *member =
         live_member(decision->frontend.service_id, &decision->backend.address, decision->backend.port);
-    return member && member->seen.sidelined_until;
+    return member && member->stats.sidelined_until;
 }
 
 struct census {
@@ -61,27 +61,28 @@ static __always_inline bool can_spare_one(struct decision *decision, bool local)
 
 static __always_inline struct member *suspect_of(__u32 id) {
     __u64 key = id;
-    struct suspect suspect = {};
+    struct first_attempt first_attempt = {};
     // The map's key is the low half of that word.
-    return READ_CHECKED(&suspects, &key, &suspect)
-               ? live_member(suspect.backend.service_id, &suspect.backend.address, suspect.backend.port)
+    return READ_CHECKED(&suspects, &key, &first_attempt)
+               ? live_member(first_attempt.backend.service_id, &first_attempt.backend.address,
+                             first_attempt.backend.port)
                : NULL;
 }
 
 // For a flow with FLOW_SECOND_CHOICE that has just been established. Its question is in packet->decision.
 __noinline int strike_suspect(struct packet *packet) {
     struct member *member = packet ? suspect_of(flow_id(packet)) : NULL;
-    if (!member || member->seen.sidelined_until || ++member->seen.strikes < STRIKES_TO_SIDELINE)
+    if (!member || member->stats.sidelined_until || ++member->stats.failures < STRIKES_TO_SIDELINE)
         return 0;
     struct decision *decision = &packet->decision;
     if (!find_frontend(decision) || !can_spare_one(decision, false) ||
         ((member->flags & BACKEND_IN_LOCAL_SET) && decision->frontend.local.id &&
          !can_spare_one(decision, true))) {
-        member->seen.strikes = 0;
+        member->stats.failures = 0;
         return 0;
     }
-    member->seen.back_off = FIRST_SIDELINE_SECONDS;
-    member->seen.sidelined_until = packet->now + FIRST_SIDELINE_SECONDS;
+    member->stats.back_off = FIRST_SIDELINE_SECONDS;
+    member->stats.sidelined_until = packet->now + FIRST_SIDELINE_SECONDS;
     count_event(EVENT_BACKEND_SIDELINED);
     return 0;
 }
@@ -92,9 +93,9 @@ __noinline int acquit_backend(const struct packet *packet) {
         return 0;
     struct member *member =
         live_member(packet->flow.service_id, &packet->ip.key.source, packet->ip.key.source_port);
-    if (member && (member->seen.strikes || member->seen.sidelined_until)) {
-        member->seen.strikes = 0;
-        member->seen.sidelined_until = 0;
+    if (member && (member->stats.failures || member->stats.sidelined_until)) {
+        member->stats.failures = 0;
+        member->stats.sidelined_until = 0;
     }
     return 0;
 }

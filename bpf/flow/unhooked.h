@@ -52,9 +52,9 @@ __noinline int undo_first_pass(struct __sk_buff *skb, struct packet *packet) {
         return NO_FIRST_PASS;
 
     packet->to = packet->ip.key;
-    packet->to.source = decision->question.client = packet->entry.client;
+    packet->to.source = decision->query.client = packet->entry.client;
     packet->to.source_port = packet->entry.client_port;
-    decision->question.device_flags = origin.flags;
+    decision->query.device_flags = origin.flags;
     enum outcome outcome = apply_policy(decision);
     packet->service_id = decision->frontend.service_id;
     if (outcome != OUTCOME_TRANSLATE)

@@ -8,29 +8,29 @@
 #include "handover.h"
 
 // Those of the wanted demands that hold for packet->flow, which came in by that device.
-__noinline int demands_on_flow(struct packet *packet, __u32 device, __u32 wanted) {
+__noinline int requirements_on_flow(struct packet *packet, __u32 device, __u32 wanted) {
     if (!packet)
         return 0;
     struct decision *decision = &packet->decision;
     const struct flow *flow = &packet->flow;
-    decision->question.client = flow->client;
-    decision->question.destination = flow->frontend;
-    decision->question.port = flow->frontend_port;
-    decision->question.protocol = flow->protocol;
-    decision->question.device = device;
-    decision->question.by_root = !!(flow->flags & FLOW_BY_ROOT);
+    decision->query.client = flow->client;
+    decision->query.destination = flow->frontend;
+    decision->query.port = flow->frontend_port;
+    decision->query.protocol = flow->protocol;
+    decision->query.device = device;
+    decision->query.by_root = !!(flow->flags & FLOW_BY_ROOT);
     decision->backend.address = flow->backend;
     decision->backend.port = flow->backend_port;
     decision->masquerades = !!(flow->flags & FLOW_MASQUERADES);
-    decision->demands = 0;
-    return (int)find_demands(decision, wanted);
+    decision->requirements = 0;
+    return (int)find_requirements(decision, wanted);
 }
 
 // Whether the reading has changed since the flow began, and has a region with such a demand.
-static __always_inline bool may_have_new_demand(const struct flow *flow, __u32 wanted) {
-    const struct reading *reading = current_reading();
-    return reading && (wanted & (reading->forwarded_demands | reading->node_demands)) &&
-           (__s32)(flow->created - reading->second) <= 0;
+static __always_inline bool may_have_new_requirement(const struct flow *flow, __u32 wanted) {
+    const struct analysis *analysis = current_analysis();
+    return analysis && (wanted & (analysis->forwarded_requirements | analysis->node_requirements)) &&
+           (__s32)(flow->created - analysis->second) <= 0;
 }
 
 // A flow that began before its client had a hook has missed its handshake, which conntrack saw.
@@ -48,7 +48,7 @@ static __always_inline void catch_up_with_entry(struct packet *packet) {
 __noinline int do_without_entry(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return DROP;
-    if (demands_on_flow(packet, region_device(&packet->device), DEMANDS(CONNTRACK)))
+    if (requirements_on_flow(packet, region_device(&packet->device), REQUIRES(CONNTRACK)))
         return drop(packet, DROP_FIREWALL);
     describe_entry(packet);
     use_conntrack(skb, packet, &packet->entry_from, ENTRY_REMOVE);
@@ -71,7 +71,7 @@ __noinline int check_way(struct __sk_buff *skb, struct packet *packet) {
     if (translates && (flow->flags & FLOW_VIA_CONNTRACK) && may_open_flow(packet))
         return NEEDS_ENTRY;
     bool is_needed = (flow->flags & FLOW_MOVING) ||
-                     demands_on_flow(packet, region_device(&packet->device), DEMANDS(CONNTRACK));
+                     requirements_on_flow(packet, region_device(&packet->device), REQUIRES(CONNTRACK));
     if (!is_needed && !(flow->flags & FLOW_VIA_CONNTRACK))
         return CONTINUE;
     // Only the answer shows that the firewall has let the connection in.
@@ -119,7 +119,8 @@ static __always_inline int check_reply(struct packet *packet) {
 static __always_inline int keep_way(struct __sk_buff *skb, struct packet *packet) {
     const struct flow *flow = &packet->flow;
     if (!(flow->flags & (FLOW_VIA_CONNTRACK | FLOW_MOVING)) &&
-        !(may_have_new_demand(flow, DEMANDS(CONNTRACK)) && flow->path == PATH_STACK && flow->service_id))
+        !(may_have_new_requirement(flow, REQUIRES(CONNTRACK)) && flow->path == PATH_STACK &&
+          flow->service_id))
         return CONTINUE;
     int verdict = CONTINUE;
     if (packet->role == ROLE_FORWARD && has_l4_header(packet)) {

@@ -93,7 +93,7 @@ static __always_inline int translate_outbound(struct __sk_buff *skb, struct pack
         undo_pickup(skb, packet);
     if (packet->flow.flags & FLOW_VIA_CONNTRACK)
         return pass_from_conntrack(skb, packet);
-    if (packet->flow.flags & FLOW_WITNESS)
+    if (packet->flow.flags & FLOW_SAMPLE)
         record_evidence(skb, packet, tag);
     if (has_busy_shortcut(packet->handle.status))
         cache_next_hop(skb, packet);

@@ -8,7 +8,7 @@
 SEC("tc")
 int explain(struct __sk_buff *skb) {
     struct decision decision = {};
-    if (bpf_skb_load_bytes(skb, 0, &decision.question, sizeof(decision.question)) ||
+    if (bpf_skb_load_bytes(skb, 0, &decision.query, sizeof(decision.query)) ||
         bpf_skb_load_bytes(skb, offsetof(struct decision, backend), &decision.backend,
                            sizeof(decision.backend)))
         return -EINVAL;
@@ -19,6 +19,6 @@ int explain(struct __sk_buff *skb) {
     if (outcome == OUTCOME_PASS)
         judge_leftover(&decision);
     else
-        choose_way(&decision, decision.question.device_flags & DEVICE_FLAG_FOREIGN_PROGRAMS);
+        choose_way(&decision, decision.query.device_flags & DEVICE_FLAG_FOREIGN_PROGRAMS);
     return (int)bpf_skb_store_bytes(skb, 0, &decision, sizeof(decision), 0);
 }

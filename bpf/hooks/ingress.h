@@ -54,7 +54,7 @@ static __always_inline int admit_inbound(struct __sk_buff *skb, struct packet *p
     if (verdict == CONTINUE && is_untracked(packet->handle.status) && !packet->first_state)
         verdict = follow_flow(skb, packet, SIDE_INGRESS);
     // If another tool's DNAT passes a flow over, the egress hook serves it like one that no hook has seen.
-    if (verdict == LEAVE && !(packet->decision.demands & DEMANDS(DIVERTED)))
+    if (verdict == LEAVE && !(packet->decision.requirements & REQUIRES(DIVERTED)))
         set_tag(skb, TAG_TRANSLATED);
     if (verdict != NEXT)
         return verdict == LEAVE ? NEXT : verdict;
@@ -124,7 +124,7 @@ static __always_inline int translate_inbound(struct __sk_buff *skb, struct packe
     if (flow->path == PATH_STACK && flow->service_id && is_bridge_port(device) &&
         !(stays_switched(packet) && keeps_addresses(packet)) && address_frame_to(skb, device))
         return drop(packet, DROP_REWRITE_FAILED);
-    set_tag(skb, (flow->flags & FLOW_WITNESS) && is_evidence(packet) ? TAG_EVIDENCE : TAG_TRANSLATED);
+    set_tag(skb, (flow->flags & FLOW_SAMPLE) && is_evidence(packet) ? TAG_EVIDENCE : TAG_TRANSLATED);
     return flow->path == PATH_NODE ? pass_answer_to_node(device) : NEXT;
 }
 

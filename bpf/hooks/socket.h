@@ -22,9 +22,9 @@ static __always_inline bool needs_a_flow(const struct frontend *frontend) {
 
 // Leaves a backend in the decision, if its question's destination is a frontend.
 static __always_inline bool choose_at_connect(struct bpf_sock_addr *call, struct decision *decision) {
-    decision->question.port = ONCE(call->user_port);
-    decision->question.protocol = IPPROTO_TCP;
-    decision->question.arrival = ARRIVAL_NODE;
+    decision->query.port = ONCE(call->user_port);
+    decision->query.protocol = IPPROTO_TCP;
+    decision->query.arrival = ARRIVAL_NODE;
     // A socket that failed to connect may be used again.
     bpf_sk_storage_delete(&socket_origins, call->sk);
     if (!find_frontend(decision) || needs_a_flow(&decision->frontend) ||
@@ -37,8 +37,8 @@ static __always_inline bool choose_at_connect(struct bpf_sock_addr *call, struct
             : NULL;
     if (!origin)
         return false;
-    origin->frontend = decision->question.destination;
-    origin->frontend_port = decision->question.port;
+    origin->frontend = decision->query.destination;
+    origin->frontend_port = decision->query.port;
     origin->backend = decision->backend.address;
     origin->backend_port = decision->backend.port;
     count_event(EVENT_SOCKET_CONNECTED);
@@ -71,7 +71,7 @@ static __always_inline void write_user_v6(struct bpf_sock_addr *call, const stru
 SEC("cgroup/connect4")
 int connect4(struct bpf_sock_addr *call) {
     struct decision decision = {};
-    set_v4(&decision.question.destination, call->user_ip4);
+    set_v4(&decision.query.destination, call->user_ip4);
     if (is_nodes_tcp(call) && is_unbound(call->sk, false) && choose_at_connect(call, &decision)) {
         call->user_ip4 = decision.backend.address.words[3];
         call->user_port = decision.backend.port;
@@ -82,7 +82,7 @@ int connect4(struct bpf_sock_addr *call) {
 // Also serves v4-mapped addresses, which are IPv4's form in every map.
 SEC("cgroup/connect6")
 int connect6(struct bpf_sock_addr *call) {
-    struct decision decision = {.question.destination = read_user_v6(call)};
+    struct decision decision = {.query.destination = read_user_v6(call)};
     if (is_nodes_tcp(call) && is_unbound(call->sk, true) && choose_at_connect(call, &decision)) {
         write_user_v6(call, &decision.backend.address);
         call->user_port = decision.backend.port;

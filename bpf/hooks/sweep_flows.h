@@ -31,8 +31,8 @@ __noinline int sweep_flow(struct flow_walk *walk, struct flow_handle *handle, __
     __u64 status = handle->status;
     __s64 idle = idle_seconds(status, now);
     bool is_over = !is_live(settings, status, now) ||
-                   ((walk->chores & SWEEP_CHORE_CHECK_PODS) && idle >= GONE_POD_SECONDS &&
-                    !is_closed(status) && has_lost_its_pod(record));
+                   ((walk->tasks & SWEEP_TASK_CHECK_PODS) && idle >= GONE_POD_SECONDS && !is_closed(status) &&
+                    has_lost_its_pod(record));
     if (is_over && end_flow(handle)) {
         count_event(EVENT_FLOW_EXPIRED);
     } else if (is_closed(status)) {
@@ -67,7 +67,7 @@ static long sweep_page(__u32 count, struct sweep *sweep) {
         struct flow_handle handle = {first.table, first.place + row, ONCE(page->statuses[row])};
         if (phase_of(handle.status) != PHASE_FREE)
             sweep_flow(&sweep->walk, &handle, sweep->now);
-        if (HAS_CONNTRACK && awaits_entry(handle.status) && (sweep->walk.chores & SWEEP_CHORE_TRACK)) {
+        if (HAS_CONNTRACK && awaits_entry(handle.status) && (sweep->walk.tasks & SWEEP_TASK_TRACK)) {
             sweep->walk.left_untracked += track_idle_flow(sweep->skb, &handle);
             sweep->tracked++;
         }

@@ -84,7 +84,7 @@ enum arrival {
     ARRIVAL_NODE, // Leaving the node's own stack.
 };
 
-struct question {
+struct flow_query {
     struct address client;
     struct address destination;
     __be16 client_port;
@@ -100,18 +100,18 @@ struct question {
 };
 
 struct decision {
-    struct question question;
+    struct flow_query query;
     __u8 outcome;      // enum outcome
     __u8 reason;       // enum drop_reason
     __u8 source_class; // enum source_class
     __u8 uses_local_set;
-    __u8 masquerades;  // For `backend`.
-    __u8 sticky;       // Affinity chose `backend`.
-    __u8 way;          // enum way
-    __u8 is_unsure;    // The reading of the firewall may be out of date.
-    __u16 demands;     // A bit for each enum demand that was looked for and holds.
-    __u8 regions[6];   // For the first demands: the region that made each hold.
-    __u64 connections; // Of `backend`, for least connections.
+    __u8 masquerades;   // For `backend`.
+    __u8 sticky;        // Affinity chose `backend`.
+    __u8 way;           // enum way
+    __u8 is_unsure;     // The reading of the firewall may be out of date.
+    __u16 requirements; // A bit for each enum demand that was looked for and holds.
+    __u8 regions[6];    // For the first demands: the region that made each hold.
+    __u64 connections;  // Of `backend`, for least connections.
     struct frontend frontend;
     struct backend backend;
 };

@@ -12,19 +12,19 @@ enum way {
 };
 
 // What the rules mean for the flows of a region. Each is the number of a bit.
-enum demand {
-    DEMAND_DIVERTED,     // Another tool's DNAT comes first.
-    DEMAND_UNTRANSLATED, // It is dropped, or not tracked, before translation.
-    DEMAND_CONNTRACK,    // A rule would tell a flow that tc has translated from kube-proxy's.
-    DEMAND_CLOSED,       // The node's request may be stopped by a rule that has not seen its backend.
-    DEMAND_NO_SOCKET,    // A rule has to see the frontend, which a socket hook would hide.
-    DEMAND_NO_ENTRY,     // An entry that veer makes would be in the wrong zone, or skip a rule that drops.
-    DEMAND_CLOSED_OPEN,  // So may the requests or the replies of its open flow.
-    DEMAND_EVERY_PACKET, // No shortcuts.
-    DEMAND_MASQUERADE,   // The CNI masquerades it, which an entry that veer makes has to do too.
-    DEMAND_MAY_MASQUERADE,
-    DEMAND_OWN_ENTRY,        // Such an entry would lack a helper, a label or an SNAT address.
-    DEMAND_EVERY_CONNECTION, // No cached verdicts.
+enum requirement {
+    REQUIREMENT_DIVERTED,     // Another tool's DNAT comes first.
+    REQUIREMENT_UNTRANSLATED, // It is dropped, or not tracked, before translation.
+    REQUIREMENT_CONNTRACK,    // A rule would tell a flow that tc has translated from kube-proxy's.
+    REQUIREMENT_CLOSED,       // The node's request may be stopped by a rule that has not seen its backend.
+    REQUIREMENT_NO_SOCKET,    // A rule has to see the frontend, which a socket hook would hide.
+    REQUIREMENT_NO_ENTRY, // An entry that veer makes would be in the wrong zone, or skip a rule that drops.
+    REQUIREMENT_CLOSED_OPEN,  // So may the requests or the replies of its open flow.
+    REQUIREMENT_EVERY_PACKET, // No shortcuts.
+    REQUIREMENT_MASQUERADE,   // The CNI masquerades it, which an entry that veer makes has to do too.
+    REQUIREMENT_MAY_MASQUERADE,
+    REQUIREMENT_OWN_ENTRY,        // Such an entry would lack a helper, a label or an SNAT address.
+    REQUIREMENT_EVERY_CONNECTION, // No cached verdicts.
 };
 
 // As numbers, high half first. Both ends are included.
@@ -57,7 +57,7 @@ enum region_answer {
 };
 
 struct region {
-    __u8 demand;            // enum demand
+    __u8 requirement;       // enum demand
     __u8 protocols;         // enum region_protocol
     __u8 frontend_is_local; // enum region_answer: is it one of the node's addresses?
     __u8 backend_is_local;
@@ -77,31 +77,31 @@ struct region_reason {
     __u8 text[160];
 };
 
-enum reading_size {
-    READING_REGIONS = 256,
+enum analysis_size {
+    ANALYSIS_REGIONS = 256,
 };
 
-enum reading_flag {
+enum analysis_flag {
     // Conntrack and the NAT hooks are on.
-    READING_TRANSLATES_V4 = 1,
-    READING_TRANSLATES_V6 = 2,
+    ANALYSIS_TRANSLATES_V4 = 1,
+    ANALYSIS_TRANSLATES_V6 = 2,
     // Some rule may stop a pod's or an outside client's packet.
-    READING_FILTERS = 4,
+    ANALYSIS_FILTERS = 4,
     // Some device has DEVICE_FLAG_FOREIGN_PROGRAMS.
-    READING_FOREIGN_PROGRAMS = 8,
+    ANALYSIS_FOREIGN_PROGRAMS = 8,
     // Some rule may label a connection.
-    READING_LABELS = 16,
+    ANALYSIS_LABELS = 16,
 };
 
 // There are two. The agent writes the one that is not in force, and then raises the lease's generation.
-struct reading {
-    __u32 flags;  // enum reading_flag
+struct analysis {
+    __u32 flags;  // enum analysis_flag
     __u32 second; // In which it was written. Flows that began later were judged by it.
     __u32 count;
-    __u16 forwarded_demands; // Those of all regions for pods and outside clients.
-    __u16 node_demands;
-    struct region regions[READING_REGIONS];
-    struct region_reason reasons[READING_REGIONS];
+    __u16 forwarded_requirements; // Those of all regions for pods and outside clients.
+    __u16 node_requirements;
+    struct region regions[ANALYSIS_REGIONS];
+    struct region_reason reasons[ANALYSIS_REGIONS];
 };
 
 // The agent renews this while it knows the reading to be that of the present rules.

@@ -55,7 +55,7 @@ enum flow_flag {
     FLOW_UNJUDGED =
         65536, // Conntrack lost its entry, and no request has passed the firewall with the new one.
     FLOW_MAYBE_UNHOOKED = 131072, // From layout 1, which took a pod with no hook for the node.
-    FLOW_WITNESS = 262144,        // Its way through netfilter may make a verdict (see shortcut/witness.h).
+    FLOW_SAMPLE = 262144,         // Its way through netfilter may make a verdict (see shortcut/witness.h).
     FLOW_REPLAYED = 524288,       // It is untracked, but conntrack is being shown how it began.
     FLOW_MAY_ASK_AGAIN = 1048576, // Its verdict covers UDP requests that follow an answer.
 };
@@ -194,9 +194,9 @@ enum flow_table_slot {
 
 // Constants that the agent sets before it loads the programs.
 struct flow_table_sizes {
-    __u32 serial;         // Of TABLE_OWN.
-    __u32 pages[2];       // By enum flow_table_slot; 0 where there is none.
-    __u32 place_masks[2]; // The bits of an index slot that hold a place.
+    __u32 serial;        // Of TABLE_OWN.
+    __u32 pages[2];      // By enum flow_table_slot; 0 where there is none.
+    __u32 slot_masks[2]; // The bits of an index slot that hold a place.
     __u32 imports_layout_1;
 };
 
@@ -215,15 +215,15 @@ struct handover {
     struct flow_key translated; // As it leaves the node.
 };
 
-enum sweep_chore {
-    SWEEP_CHORE_CHECK_PODS = 1, // End the flows of pods that are gone.
-    SWEEP_CHORE_TRACK = 2,      // Give untracked flows their conntrack entries.
+enum sweep_task {
+    SWEEP_TASK_CHECK_PODS = 1, // End the flows of pods that are gone.
+    SWEEP_TASK_TRACK = 2,      // Give untracked flows their conntrack entries.
 };
 
 // The argument and the result of the programs that walk the tables. The agent runs one until it is done.
 struct flow_walk {
     __u32 next_page; // Counting on through both tables. 0 at the start and at the end.
-    __u32 chores;    // enum sweep_chore
+    __u32 tasks;     // enum sweep_task
     __u32 open;      // The flows that are left in the pages so far.
     __u32 half_open;
     __u32 closed;

@@ -75,8 +75,8 @@ struct backend {
     __be16 port;
     __u16 flags; // enum backend_flag
     __u16 weight;
-    __u16 alias;    // The slot that gets the turns which this one hands on.
-    __u32 hands_on; // How many of 2^32.
+    __u16 alias;           // The slot that gets the turns which this one hands on.
+    __u32 alias_threshold; // How many of 2^32.
     __u32 spare_word;
     __u64 spare;
 };
@@ -105,23 +105,23 @@ struct member_key {
 
 // Written by the programs, for the balancing options. It starts over when the agent changes the member's
 // flags.
-struct member_sightings {
+struct backend_stats {
     __u32 since; // When a flow first considered it.
     __s32 connections;
     __u32 sidelined_until; // Past that, the next flow is a trial. 0 once it has answered.
     __u16 back_off;
-    __u16 strikes;
+    __u16 failures;
 };
 
 struct member {
     struct member_key key;
     __u32 flags; // enum backend_flag
     __u32 spare_word;
-    struct member_sightings seen;
+    struct backend_stats stats;
 };
 
 // Keyed by the id of a flow that is a second choice: the backend that was silent.
-struct suspect {
+struct first_attempt {
     __u64 flow_id;
     struct member_key backend;
 };

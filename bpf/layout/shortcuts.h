@@ -10,7 +10,7 @@ enum verdict_limit {
     // Of a verdict, and of the agent's lease. The programs' clock may lag by two jiffies, or 20 ms at most.
     VERDICT_MILLISECONDS = 80,
     VERDICT_SETS = 2048,
-    VERDICT_WAYS = 2,
+    VERDICT_SET_SIZE = 2,
 };
 
 // All that the rules may tell connections apart by, where verdicts are cached.
@@ -36,8 +36,8 @@ struct verdict {
     __u32 generation; // Of the reading that allowed it.
     __u64 expires;    // In nanoseconds.
     struct verdict_key key;
-    __be16 witness_port; // With the key, the tuple that netfilter sees the witness by.
-    __u8 stage;          // enum verdict_stage
+    __be16 sample_port; // With the key, the tuple that netfilter sees the witness by.
+    __u8 stage;         // enum verdict_stage
     __u8 spare;
     __u32 mark;              // That the rules left on the first request.
     struct next_hop hops[2]; // By enum direction, and without stamps.
@@ -45,7 +45,7 @@ struct verdict {
 };
 
 struct verdict_set {
-    struct verdict ways[VERDICT_WAYS];
+    struct verdict entries[VERDICT_SET_SIZE];
 };
 
 // The agent renews this while verdicts are in use, each time after a look at the rules.

@@ -5,8 +5,8 @@
 
 static __always_inline struct affinity_key affinity_key(const struct decision *decision) {
     struct affinity_key key = {.service_id = decision->frontend.service_id};
-    if (decision->question.arrival != ARRIVAL_NODE)
-        key.client = decision->question.client;
+    if (decision->query.arrival != ARRIVAL_NODE)
+        key.client = decision->query.client;
     return key;
 }
 
@@ -17,7 +17,7 @@ __noinline int confirm_backend(struct decision *decision) {
     struct backend *backend = &decision->backend;
     struct member_key key = member_key(decision->frontend.service_id, &backend->address, backend->port);
     struct member member = {};
-    if (!READ_CHECKED_PREFIX(map_in(&member_table), &key, &member, offsetof(struct member, seen)))
+    if (!READ_CHECKED_PREFIX(map_in(&member_table), &key, &member, offsetof(struct member, stats)))
         return false;
     backend->flags = member.flags & BACKEND_ON_NODE;
     return (member.flags & (decision->uses_local_set ? BACKEND_IN_LOCAL_SET : BACKEND_IN_CLUSTER_SET)) != 0;
@@ -54,9 +54,9 @@ __noinline int remember_backend(const struct decision *decision, enum recollecti
 
 // Whether the backend's replies would miss this node, or the client, without masquerading.
 static __always_inline bool reply_would_stray(const struct decision *decision) {
-    const struct question *question = &decision->question;
-    return question->arrival == ARRIVAL_NODE || same_address(&question->client, &decision->backend.address) ||
-           (question->arrival == ARRIVAL_UPLINK && !(decision->backend.flags & BACKEND_ON_NODE));
+    const struct flow_query *query = &decision->query;
+    return query->arrival == ARRIVAL_NODE || same_address(&query->client, &decision->backend.address) ||
+           (query->arrival == ARRIVAL_UPLINK && !(decision->backend.flags & BACKEND_ON_NODE));
 }
 
 static __always_inline bool choose_backend(struct decision *decision, enum purpose purpose) {

@@ -23,9 +23,8 @@ __noinline int read_slot(struct decision *decision, __u32 slot) {
 }
 
 // Of the client alone: a node port has another address on every node.
-static __always_inline __u32 flow_hash(const struct question *question, __u32 draw) {
-    const __u64 parts[] = {question->client.halves[0], question->client.halves[1], question->client_port,
-                           draw};
+static __always_inline __u32 flow_hash(const struct flow_query *query, __u32 draw) {
+    const __u64 parts[] = {query->client.halves[0], query->client.halves[1], query->client_port, draw};
     __u64 hash = 0;
 #pragma unroll
     for (__u32 part = 0; part < sizeof(parts) / sizeof(*parts); part++)
@@ -34,7 +33,7 @@ static __always_inline __u32 flow_hash(const struct question *question, __u32 dr
 }
 
 static __always_inline bool draw_by_maglev(struct decision *decision, __u32 draw) {
-    __u32 position = flow_hash(&decision->question, draw) % MAGLEV_POSITIONS;
+    __u32 position = flow_hash(&decision->query, draw) % MAGLEV_POSITIONS;
     if (!read_slot(decision, MAGLEV_FIRST_SLOT + position / MAGLEV_ROW_POSITIONS))
         return false;
     __u64 column = position % MAGLEV_ROW_POSITIONS;
@@ -52,11 +51,11 @@ __noinline int draw_backend(struct decision *decision, __u32 draw) {
         return false;
     // The alias method: a light backend hands part of its turns to one heavy one.
     const struct backend *backend = &decision->backend;
-    return !backend->hands_on || bpf_get_prandom_u32() >= backend->hands_on ||
+    return !backend->alias_threshold || bpf_get_prandom_u32() >= backend->alias_threshold ||
            read_slot(decision, backend->alias);
 }
 
-static __always_inline bool is_ramping_past(const struct member_sightings *seen, __u32 window, __u32 now) {
+static __always_inline bool is_ramping_past(const struct backend_stats *seen, __u32 window, __u32 now) {
     __u32 age = seen->since ? now - seen->since : 0;
     if (age >= window)
         return false;
@@ -65,8 +64,8 @@ static __always_inline bool is_ramping_past(const struct member_sightings *seen,
 }
 
 static __always_inline bool is_avoided(const struct decision *decision) {
-    return decision->backend.port == decision->question.avoid_port &&
-           same_address(&decision->backend.address, &decision->question.avoid);
+    return decision->backend.port == decision->query.avoid_port &&
+           same_address(&decision->backend.address, &decision->query.avoid);
 }
 
 // Whether decision->backend should take this flow. Leaves its count in decision->connections.
@@ -80,7 +79,7 @@ __noinline int is_willing(struct decision *decision, enum purpose purpose) {
     struct member *member = live_member(frontend->service_id, &backend->address, backend->port);
     if (!member)
         return true;
-    struct member_sightings *seen = &member->seen;
+    struct backend_stats *seen = &member->stats;
     __u32 now = now_seconds();
     if (purpose == FOR_A_FLOW && !seen->since)
         seen->since = now;

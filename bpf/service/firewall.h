@@ -3,9 +3,10 @@
 
 #include "frontend.h"
 
-#define DEMANDS(name) (1U << DEMAND_##name)
+#define REQUIRES(name) (1U << REQUIREMENT_##name)
 // These matter only to a flow that goes through conntrack.
-#define ENTRY_DEMANDS (DEMANDS(MASQUERADE) | DEMANDS(MAY_MASQUERADE) | DEMANDS(NO_ENTRY) | DEMANDS(OWN_ENTRY))
+#define ENTRY_REQUIRES                                                                                       \
+    (REQUIRES(MASQUERADE) | REQUIRES(MAY_MASQUERADE) | REQUIRES(NO_ENTRY) | REQUIRES(OWN_ENTRY))
 
 #ifdef WITH_CONNTRACK
 #define HAS_CONNTRACK true
@@ -13,7 +14,7 @@
 #define HAS_CONNTRACK false
 #endif
 
-static __always_inline const struct reading *reading_of(__u32 generation) {
+static __always_inline const struct analysis *analysis_of(__u32 generation) {
     __u32 slot = generation & 1;
     return bpf_map_lookup_elem(&readings, &slot);
 }
@@ -23,17 +24,17 @@ static __always_inline __u32 current_generation(void) {
     return lease ? ONCE(lease->generation) : 0;
 }
 
-static __always_inline const struct reading *current_reading(void) {
-    return reading_of(current_generation());
+static __always_inline const struct analysis *current_analysis(void) {
+    return analysis_of(current_generation());
 }
 
-static __always_inline bool reading_says(enum reading_flag flag) {
-    const struct reading *reading = current_reading();
-    return reading && (reading->flags & flag);
+static __always_inline bool analysis_says(enum analysis_flag flag) {
+    const struct analysis *analysis = current_analysis();
+    return analysis && (analysis->flags & flag);
 }
 
 // False while the agent is away or behind. The rules may then be others than it has read.
-static __always_inline bool reading_is_current(void) {
+static __always_inline bool analysis_is_current(void) {
     const struct firewall_lease *lease = only_entry(&firewall_lease);
     return lease && bpf_ktime_get_coarse_ns() < ONCE(lease->expires);
 }
@@ -41,7 +42,7 @@ static __always_inline bool reading_is_current(void) {
 // The kernel lets a program make entries only for TCP and UDP.
 static __always_inline bool conntrack_translates(const struct address *family, __u8 protocol) {
     return HAS_CONNTRACK && protocol != IPPROTO_SCTP &&
-           reading_says(is_v4(family) ? READING_TRANSLATES_V4 : READING_TRANSLATES_V6);
+           analysis_says(is_v4(family) ? ANALYSIS_TRANSLATES_V4 : ANALYSIS_TRANSLATES_V6);
 }
 
 static __always_inline __u32 region_device(const struct device_link *link) {
@@ -76,29 +77,29 @@ static __always_inline __u8 region_protocol(__u8 protocol) {
 
 // Returns whether there are more regions.
 __noinline int consider_region(struct decision *decision, __u32 generation, __u64 index, __u32 wanted) {
-    const struct reading *reading = reading_of(generation);
+    const struct analysis *analysis = analysis_of(generation);
     OPAQUE(index);
-    if (!decision || !reading || index >= READING_REGIONS || index >= reading->count)
+    if (!decision || !analysis || index >= ANALYSIS_REGIONS || index >= analysis->count)
         return false;
-    const struct question *question = &decision->question;
-    const struct region *region = &reading->regions[index];
-    if (((wanted & ~decision->demands) >> region->demand & 1) &&
-        has_number(&region->frontend_port, bpf_ntohs(question->port)) &&
+    const struct flow_query *query = &decision->query;
+    const struct region *region = &analysis->regions[index];
+    if (((wanted & ~decision->requirements) >> region->requirement & 1) &&
+        has_number(&region->frontend_port, bpf_ntohs(query->port)) &&
         has_number(&region->backend_port, bpf_ntohs(decision->backend.port)) &&
-        has_number(&region->device, question->device) &&
+        has_number(&region->device, query->device) &&
         has_answer(region->masquerades, decision->masquerades) &&
-        has_answer(region->by_root, question->by_root) &&
-        (region->protocols & region_protocol(question->protocol)) &&
-        has_address(&region->frontend, &question->destination) &&
+        has_answer(region->by_root, query->by_root) &&
+        (region->protocols & region_protocol(query->protocol)) &&
+        has_address(&region->frontend, &query->destination) &&
         has_address(&region->backend, &decision->backend.address) &&
-        has_address(&region->client, &question->client) &&
-        has_locality(region->frontend_is_local, &question->destination) &&
+        has_address(&region->client, &query->client) &&
+        has_locality(region->frontend_is_local, &query->destination) &&
         has_locality(region->backend_is_local, &decision->backend.address)) {
-        __u64 demand = ONCE(region->demand);
-        decision->demands |= 1U << demand;
-        OPAQUE(demand);
-        if (demand < sizeof(decision->regions))
-            decision->regions[demand] = index;
+        __u64 requirement = ONCE(region->requirement);
+        decision->requirements |= 1U << requirement;
+        OPAQUE(requirement);
+        if (requirement < sizeof(decision->regions))
+            decision->regions[requirement] = index;
     }
     return true;
 }
@@ -111,7 +112,7 @@ __noinline int search_regions(struct decision *decision, __u32 wanted) {
     __u32 generation = ONCE(lease->generation);
     memory_barrier();
 #pragma nounroll
-    for (__u32 index = 0; index < READING_REGIONS; index++)
+    for (__u32 index = 0; index < ANALYSIS_REGIONS; index++)
         if (!consider_region(decision, generation, index, wanted))
             break;
     memory_barrier();
@@ -121,12 +122,12 @@ __noinline int search_regions(struct decision *decision, __u32 wanted) {
 }
 
 // The same, and without a call on a node that has no such region. Returns the wanted demands that hold.
-static __always_inline __u32 find_demands(struct decision *decision, __u32 wanted) {
-    const struct reading *reading = current_reading();
-    bool from_node = decision->question.device == REGION_DEVICE_NODE;
-    if (reading && (wanted & (from_node ? reading->node_demands : reading->forwarded_demands)))
+static __always_inline __u32 find_requirements(struct decision *decision, __u32 wanted) {
+    const struct analysis *analysis = current_analysis();
+    bool from_node = decision->query.device == REGION_DEVICE_NODE;
+    if (analysis && (wanted & (from_node ? analysis->node_requirements : analysis->forwarded_requirements)))
         search_regions(decision, wanted);
-    return decision->demands & wanted;
+    return decision->requirements & wanted;
 }
 
 // Whether the CNI might masquerade the flow, which it can do only if the kernel forwards it.
@@ -138,53 +139,56 @@ static __always_inline bool may_leave_cluster(const struct decision *decision) {
 
 // Where the rules leave it open, only traffic that leaves the cluster is taken to be masqueraded.
 static __always_inline bool cni_masquerades(const struct decision *decision) {
-    return (decision->demands & DEMANDS(MASQUERADE)) ||
-           ((decision->demands & DEMANDS(MAY_MASQUERADE)) && may_leave_cluster(decision));
+    return (decision->requirements & REQUIRES(MASQUERADE)) ||
+           ((decision->requirements & REQUIRES(MAY_MASQUERADE)) && may_leave_cluster(decision));
 }
 
 static __always_inline enum way way_of_forwarded_flow(struct decision *decision, bool prefers_conntrack) {
-    const struct question *question = &decision->question;
+    const struct flow_query *query = &decision->query;
     // kube-proxy holds a client against the source ranges before any NAT.
     bool is_barred = decision->outcome == OUTCOME_DROP && decision->reason == DROP_SOURCE_RANGE;
-    __u32 demands = find_demands(decision, (is_barred ? 0 : DEMANDS(DIVERTED)) | DEMANDS(UNTRANSLATED) |
-                                               DEMANDS(CONNTRACK));
-    decision->is_unsure |= !reading_is_current();
-    if (!demands && !decision->is_unsure && !prefers_conntrack)
+    __u32 requirements = find_requirements(decision, (is_barred ? 0 : REQUIRES(DIVERTED)) |
+                                                         REQUIRES(UNTRANSLATED) | REQUIRES(CONNTRACK));
+    decision->is_unsure |= !analysis_is_current();
+    if (!requirements && !decision->is_unsure && !prefers_conntrack)
         return WAY_TC;
-    demands |= find_demands(decision, ENTRY_DEMANDS);
+    requirements |= find_requirements(decision, ENTRY_REQUIRES);
     bool translates =
-        conntrack_translates(&question->destination, question->protocol) && !(demands & DEMANDS(NO_ENTRY));
+        conntrack_translates(&query->destination, query->protocol) && !(requirements & REQUIRES(NO_ENTRY));
     // Conntrack's way is as exact as leaving the flow untranslated, and still serves it if that rule has
     // gone.
-    if ((demands & DEMANDS(DIVERTED)) ||
-        ((demands & DEMANDS(UNTRANSLATED)) && !(decision->is_unsure && translates)))
+    if ((requirements & REQUIRES(DIVERTED)) ||
+        ((requirements & REQUIRES(UNTRANSLATED)) && !(decision->is_unsure && translates)))
         return WAY_NETFILTER;
-    if (demands & DEMANDS(CONNTRACK))
+    if (requirements & REQUIRES(CONNTRACK))
         return translates ? WAY_CONNTRACK : WAY_CLOSED;
-    bool is_guess = (demands & (DEMANDS(MASQUERADE) | DEMANDS(MAY_MASQUERADE))) == DEMANDS(MAY_MASQUERADE);
-    return translates && !is_guess && !(demands & DEMANDS(OWN_ENTRY)) ? WAY_CONNTRACK : WAY_TC;
+    bool is_guess =
+        (requirements & (REQUIRES(MASQUERADE) | REQUIRES(MAY_MASQUERADE))) == REQUIRES(MAY_MASQUERADE);
+    return translates && !is_guess && !(requirements & REQUIRES(OWN_ENTRY)) ? WAY_CONNTRACK : WAY_TC;
 }
 
-// After find_demands. No entry can lead from the node to itself, or from its loopback address to elsewhere.
+// After find_requirements. No entry can lead from the node to itself, or from its loopback address to
+// elsewhere.
 static __always_inline bool node_can_use_conntrack(const struct decision *decision) {
-    const struct question *question = &decision->question;
-    return !(decision->demands & DEMANDS(NO_ENTRY)) &&
-           conntrack_translates(&question->destination, question->protocol) &&
-           !is_v4_loopback(&question->destination) && !is_local_address(&decision->backend.address);
+    const struct flow_query *query = &decision->query;
+    return !(decision->requirements & REQUIRES(NO_ENTRY)) &&
+           conntrack_translates(&query->destination, query->protocol) &&
+           !is_v4_loopback(&query->destination) && !is_local_address(&decision->backend.address);
 }
 
-// After find_demands, for a flow that conntrack tracks.
+// After find_requirements, for a flow that conntrack tracks.
 static __always_inline enum way way_of_node_flow(const struct decision *decision) {
-    if (((decision->demands & DEMANDS(CONNTRACK)) || !reading_is_current()) &&
+    if (((decision->requirements & REQUIRES(CONNTRACK)) || !analysis_is_current()) &&
         node_can_use_conntrack(decision))
         return WAY_CONNTRACK;
-    return decision->demands & (DEMANDS(CLOSED) | DEMANDS(CLOSED_OPEN)) ? WAY_CLOSED : WAY_TC;
+    return decision->requirements & (REQUIRES(CLOSED) | REQUIRES(CLOSED_OPEN)) ? WAY_CLOSED : WAY_TC;
 }
 
 // After choose_way, for the node's TCP. A socket hook hides the frontend from every rule, so without a
 // current reading it serves only the flows for which the last one found fault with tc.
 static __always_inline bool suits_socket_hook(const struct decision *decision) {
-    return !(decision->demands & DEMANDS(NO_SOCKET)) && (decision->demands || !decision->is_unsure);
+    return !(decision->requirements & REQUIRES(NO_SOCKET)) &&
+           (decision->requirements || !decision->is_unsure);
 }
 
 // For a frontend's new flow, after `decide`. With `prefers_conntrack`, it takes that way wherever it is
@@ -194,14 +198,14 @@ __noinline int choose_way(struct decision *decision, bool prefers_conntrack) {
         return WAY_CLOSED;
     if (decision->outcome != OUTCOME_TRANSLATE) // Only the regions that name no backend apply.
         decision->backend = (struct backend){};
-    decision->demands = 0;
+    decision->requirements = 0;
     decision->is_unsure = false;
-    if (decision->question.device != REGION_DEVICE_NODE)
+    if (decision->query.device != REGION_DEVICE_NODE)
         return decision->way = way_of_forwarded_flow(decision, prefers_conntrack);
-    bool is_untranslated = find_demands(decision, ~0U) & DEMANDS(UNTRANSLATED);
+    bool is_untranslated = find_requirements(decision, ~0U) & REQUIRES(UNTRANSLATED);
     decision->way = is_untranslated ? WAY_NETFILTER : way_of_node_flow(decision);
     // Without conntrack there is no more careful way: tc would hide the backend.
-    decision->is_unsure |= !reading_is_current() &&
-                           conntrack_translates(&decision->question.destination, decision->question.protocol);
+    decision->is_unsure |= !analysis_is_current() &&
+                           conntrack_translates(&decision->query.destination, decision->query.protocol);
     return decision->way;
 }

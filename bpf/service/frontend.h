@@ -31,36 +31,36 @@ static __always_inline bool in_ranges(__u64 ranges_id, const struct address *add
     return bpf_map_lookup_elem(&ranges, &key) != NULL;
 }
 
-static __always_inline bool serves_node_ports(const struct question *question) {
-    if (is_v4_loopback(&question->destination))
-        return question->arrival == ARRIVAL_NODE && configured(CONFIG_LOCALHOST_NODE_PORTS);
+static __always_inline bool serves_node_ports(const struct flow_query *query) {
+    if (is_v4_loopback(&query->destination))
+        return query->arrival == ARRIVAL_NODE && configured(CONFIG_LOCALHOST_NODE_PORTS);
     struct local_address local = {};
-    return read_local_address(&question->destination, &local) && local.serves_node_ports;
+    return read_local_address(&query->destination, &local) && local.serves_node_ports;
 }
 
 __noinline int find_frontend(struct decision *decision) {
     if (!decision)
         return false;
-    const struct question *question = &decision->question;
+    const struct flow_query *query = &decision->query;
     struct frontend_key key = {
-        .address = question->destination,
-        .port = question->port,
-        .protocol = question->protocol,
+        .address = query->destination,
+        .port = query->port,
+        .protocol = query->protocol,
     };
     if (!READ_CHECKED(map_in(&frontend_table), &key, &decision->frontend)) {
-        key = node_port_key(&question->destination, question->protocol, question->port);
+        key = node_port_key(&query->destination, query->protocol, query->port);
         if (!READ_CHECKED(map_in(&frontend_table), &key, &decision->frontend))
             return false;
     }
-    return decision->frontend.kind != FRONTEND_NODE_PORT || serves_node_ports(question);
+    return decision->frontend.kind != FRONTEND_NODE_PORT || serves_node_ports(query);
 }
 
-static __always_inline enum source_class class_of(const struct question *question,
+static __always_inline enum source_class class_of(const struct flow_query *query,
                                                   const struct pod_range *pods) {
-    if (question->arrival == ARRIVAL_NODE)
+    if (query->arrival == ARRIVAL_NODE)
         return SOURCE_NODE;
-    bool by_device = pods->detection == DETECT_BY_DEVICE && (question->device_flags & DEVICE_FLAG_POD_SOURCE);
-    return by_device || in_pod_range(pods, &question->client) ? SOURCE_POD : SOURCE_OUTSIDE;
+    bool by_device = pods->detection == DETECT_BY_DEVICE && (query->device_flags & DEVICE_FLAG_POD_SOURCE);
+    return by_device || in_pod_range(pods, &query->client) ? SOURCE_POD : SOURCE_OUTSIDE;
 }
 
 static __always_inline const struct backend_set *chosen_set(const struct decision *decision) {
@@ -78,13 +78,13 @@ static __always_inline int conclude(struct decision *decision, enum outcome outc
 __noinline int apply_policy(struct decision *decision) {
     if (!decision)
         return OUTCOME_PASS;
-    const struct question *question = &decision->question;
+    const struct flow_query *query = &decision->query;
     const struct frontend *frontend = &decision->frontend;
-    const struct pod_range *pods = pod_range_of(&question->client);
+    const struct pod_range *pods = pod_range_of(&query->client);
     if (!pods || configured(CONFIG_DRAINING) || !find_frontend(decision))
         return conclude(decision, OUTCOME_PASS, DROP_NONE);
 
-    enum source_class source = class_of(question, pods);
+    enum source_class source = class_of(query, pods);
     bool local_policy = frontend->flags & FRONTEND_FLAG_LOCAL_POLICY;
     decision->source_class = source;
     if (frontend->kind == FRONTEND_CLUSTER_IP) {
@@ -96,7 +96,7 @@ __noinline int apply_policy(struct decision *decision) {
         decision->masquerades = !local_policy;
     }
 
-    if (frontend->ranges_id && !in_ranges(frontend->ranges_id, &question->client))
+    if (frontend->ranges_id && !in_ranges(frontend->ranges_id, &query->client))
         return conclude(decision, OUTCOME_DROP, DROP_SOURCE_RANGE);
     if (!frontend->cluster.count)
         return conclude(decision, OUTCOME_REFUSE, DROP_NO_BACKEND);
@@ -107,7 +107,7 @@ __noinline int apply_policy(struct decision *decision) {
 
 // For a destination that is no frontend, as kube-proxy's nftables mode treats it.
 static __always_inline int judge_leftover(struct decision *decision) {
-    const struct address *destination = &decision->question.destination;
+    const struct address *destination = &decision->query.destination;
     if (!configured(CONFIG_CATCH_ALL))
         return conclude(decision, OUTCOME_PASS, DROP_NONE);
     if (is_cluster_ip(destination))

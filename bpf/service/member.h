@@ -25,8 +25,8 @@ static __always_inline bool is_member(__u64 service_id, const struct address *ad
 __noinline int count_connection(const struct flow *flow, int change) {
     struct member *member = flow ? live_member(flow->service_id, &flow->backend, flow->backend_port) : NULL;
     // A member that was written anew since the flow opened never counted it.
-    if (member && member->seen.since && member->seen.since <= flow->created &&
-        member->seen.connections + change >= 0)
-        __sync_fetch_and_add(&member->seen.connections, change);
+    if (member && member->stats.since && member->stats.since <= flow->created &&
+        member->stats.connections + change >= 0)
+        __sync_fetch_and_add(&member->stats.connections, change);
     return 0;
 }

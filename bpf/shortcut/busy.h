@@ -46,9 +46,9 @@ __noinline int offer_shortcut(const struct packet *packet) {
 
 // Whether the agent vouches that no rule has to see each of the flow's packets, or its frontend.
 __noinline int rules_allow_shortcut(struct packet *packet, __u32 came_by) {
-    const struct device_link *client = packet && reading_is_current() ? recent_link(packet, came_by) : NULL;
+    const struct device_link *client = packet && analysis_is_current() ? recent_link(packet, came_by) : NULL;
     return client &&
-           !demands_on_flow(packet, region_device(client), DEMANDS(EVERY_PACKET) | DEMANDS(CONNTRACK));
+           !requirements_on_flow(packet, region_device(client), REQUIRES(EVERY_PACKET) | REQUIRES(CONNTRACK));
 }
 
 static __always_inline bool may_meet_ipsec(struct __sk_buff *skb, struct packet *packet) {

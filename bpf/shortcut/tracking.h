@@ -154,7 +154,7 @@ __noinline int track_for_packet(struct __sk_buff *skb, struct packet *packet) {
     }
     if (!lock_flow(page, &packet->handle))
         return RACED;
-    bool has_labels = reading_says(READING_LABELS);
+    bool has_labels = analysis_says(ANALYSIS_LABELS);
     enum entry_kind kind = has_labels && !packet->ip.is_fragment ? ENTRY_ROUTED : ENTRY_AS_IT_STANDS;
     if (is_judged_as_new(packet))
         kind = ENTRY_FOR_NEW;
@@ -185,7 +185,7 @@ __noinline int track_idle_flow(struct __sk_buff *skb, const struct flow_handle *
     packet->recent.known = 0;
     bool has_entry =
         (packet->flow.flags & FLOW_REPLAYED) ||
-        give_entry(skb, packet, reading_says(READING_LABELS) ? ENTRY_ROUTED : ENTRY_AS_IT_STANDS);
+        give_entry(skb, packet, analysis_says(ANALYSIS_LABELS) ? ENTRY_ROUTED : ENTRY_AS_IT_STANDS);
     unlock_flow(page, &packet->handle);
     return !has_entry;
 }

@@ -36,11 +36,11 @@ static __always_inline bool is_for_packet(const struct verdict *verdict, const s
 static __always_inline struct verdict *find_verdict(struct verdict_set *set, const struct packet *packet,
                                                     __u32 *version) {
 #pragma unroll
-    for (int way = 0; way < VERDICT_WAYS; way++) {
-        *version = ONCE(set->ways[way].version);
+    for (int way = 0; way < VERDICT_SET_SIZE; way++) {
+        *version = ONCE(set->entries[way].version);
         memory_barrier();
-        if (is_for_packet(&set->ways[way], packet))
-            return &set->ways[way];
+        if (is_for_packet(&set->entries[way], packet))
+            return &set->entries[way];
     }
     return NULL;
 }
@@ -66,11 +66,12 @@ static __always_inline enum verdict_stage usable_stage(const struct flow *flow) 
 
 // Makes the drafted flow the witness of a new verdict, if the rules allow one.
 __noinline int appoint_witness(struct packet *packet, struct verdict_set *set, __u32 generation) {
-    if (!packet || !set || find_demands(&packet->decision, DEMANDS(EVERY_CONNECTION) | DEMANDS(EVERY_PACKET)))
+    if (!packet || !set ||
+        find_requirements(&packet->decision, REQUIRES(EVERY_CONNECTION) | REQUIRES(EVERY_PACKET)))
         return 0;
-    struct verdict *verdict = &set->ways[0];
-    if (set->ways[1].expires < set->ways[0].expires)
-        verdict = &set->ways[1];
+    struct verdict *verdict = &set->entries[0];
+    if (set->entries[1].expires < set->entries[0].expires)
+        verdict = &set->entries[1];
     __u32 version = ONCE(verdict->version);
     memory_barrier();
     if (packet->decision.is_unsure || packet->nanoseconds < verdict->expires ||
@@ -79,10 +80,10 @@ __noinline int appoint_witness(struct packet *packet, struct verdict_set *set, _
     verdict->generation = generation;
     verdict->expires = packet->nanoseconds + VERDICT_MILLISECONDS * MILLISECONDS;
     verdict->key = packet->verdict_key;
-    verdict->witness_port = packet->flow.client_port;
+    verdict->sample_port = packet->flow.client_port;
     verdict->stage = STAGE_FIRST_REQUEST;
     unlock_verdict(verdict, version);
-    packet->flow.flags |= FLOW_WITNESS;
+    packet->flow.flags |= FLOW_SAMPLE;
     return 0;
 }
 

@@ -14,7 +14,7 @@ static __always_inline struct verdict *find_own_verdict(struct packet *packet, _
         record ? verdicts_for(packet, record->directions[DIRECTION_REQUESTS].expected & ~EXPECTED_POD) : NULL;
     struct verdict *verdict = set ? find_verdict(set, packet, version) : NULL;
     bool is_own =
-        verdict && verdict->witness_port == packet->flow.inner_port && verdict->stage != STAGE_ACCEPTED;
+        verdict && verdict->sample_port == packet->flow.inner_port && verdict->stage != STAGE_ACCEPTED;
     return is_own ? verdict : NULL;
 }
 
@@ -38,7 +38,7 @@ static __always_inline void dismiss_witness(struct packet *packet) {
     struct flow_page *page = page_of(&packet->handle);
     if (!page || !lock_flow(page, &packet->handle))
         return;
-    page->records[row_of(&packet->handle)].flow.flags = packet->flow.flags &= ~FLOW_WITNESS;
+    page->records[row_of(&packet->handle)].flow.flags = packet->flow.flags &= ~FLOW_SAMPLE;
     unlock_flow(page, &packet->handle);
 }
 
@@ -69,7 +69,7 @@ static __always_inline bool was_judged_as_new(struct __sk_buff *skb, struct pack
         return true;
     const struct address *source = source_on(packet, packet->device.ifindex);
     return (packet->flow.flags & (FLOW_MASQUERADES | FLOW_HAIRPIN)) == FLOW_MASQUERADES && source &&
-           same_address(source, &entry->source) && !reading_says(READING_LABELS);
+           same_address(source, &entry->source) && !analysis_says(ANALYSIS_LABELS);
 }
 
 // Only the tag shows which port of a bridge a packet came by.

@@ -97,7 +97,7 @@ static __always_inline enum flow_role role_of(const struct flow *flow, __u64 sta
         return role_via_conntrack(flow, key);
     if (is_untracked(status))
         return !on_egress && has_tuple(flow, outermost_tuple(flow), key, false) ? ROLE_REVERSE : ROLE_NONE;
-    if (through_stack && !masquerades && !(status & STATE_SHORTCUT) && !(flow->flags & FLOW_WITNESS))
+    if (through_stack && !masquerades && !(status & STATE_SHORTCUT) && !(flow->flags & FLOW_SAMPLE))
         return ROLE_NONE;
     if (on_egress)
         return through_stack && has_tuple(flow, FLOW_HAS_INNER, key, true) ? ROLE_SNAT : ROLE_NONE;

@@ -37,7 +37,7 @@ static __always_inline __u64 hash_tuple(const struct flow_key *key) {
 }
 
 static __always_inline __u32 place_mask(__u32 table) {
-    return table == TABLE_OWN ? tables.place_masks[TABLE_OWN] : tables.place_masks[TABLE_PREVIOUS];
+    return table == TABLE_OWN ? tables.slot_masks[TABLE_OWN] : tables.slot_masks[TABLE_PREVIOUS];
 }
 
 // The high bit tells a slot from an empty one.

@@ -57,6 +57,6 @@ static __always_inline void mark_ports(const struct flow *flow, bool both_sides)
     if ((through_stack && both_sides) || via_conntrack)
         mark_port(marks->requests[SIDE_EGRESS], flow->backend_port);
     // The untracked flows that follow a witness rely on its mark.
-    if (!through_stack || both_sides || (flow->flags & FLOW_WITNESS))
+    if (!through_stack || both_sides || (flow->flags & FLOW_SAMPLE))
         mark_port(marks->replies[SIDE_INGRESS], flow->backend_port);
 }

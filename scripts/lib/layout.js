@@ -111,7 +111,7 @@ function inDependencyOrder(types, declared) {
   return [...ordered];
 }
 
-/** Unformatted TypeScript that expects layout-codec.ts as `field`. `compiler` is clang and its flags. */
+/** Unformatted TypeScript that expects codec.ts as `field`. `compiler` is clang and its flags. */
 export function renderLayout(headers, compiler) {
   const { types, declared } = compile(headers, compiler);
   return inDependencyOrder(types, declared)

@@ -19,7 +19,7 @@ import { ApiClient } from '../kube/client.js';
 import { EventRecorder } from '../kube/events.js';
 import type { Identity } from '../kube/identity.js';
 import { addon } from '../native/addon.js';
-import { leftoversIn } from '../node/firewall/kube-proxy.js';
+import { staleRulesIn } from '../node/firewall/kube-proxy.js';
 import { NodeNetwork } from '../node/network.js';
 import { tuneNode } from '../node/sysctls.js';
 import type { Logger } from '../support/log.js';
@@ -36,7 +36,7 @@ import { FirewallFollower } from './firewall.js';
 import { answerHandovers } from './handovers.js';
 import { addAgentMetrics } from '../metrics/node.js';
 import { Problems } from './problems.js';
-import { questionsFor } from './control-handlers.js';
+import { controlHandlers } from './control-handlers.js';
 import { Reconciler } from './reconciler.js';
 import { Reporter } from './reporter.js';
 import { grantShortcuts } from './shortcuts/busy-flows.js';
@@ -204,7 +204,7 @@ export class Agent {
     log.info({ node: this.cluster.node?.name, ...this.tables.used }, 'serving');
     setInterval(() => void this.#admission.retryIfDue(), ADMISSION_RETRY_MS).unref();
 
-    for (const { problem, fix } of await leftoversIn(firewall.ruleset, network.view))
+    for (const { problem, fix } of await staleRulesIn(firewall.ruleset, network.view))
       log.warn(`${problem}; ${fix}`);
     addon().trimHeap();
   }
@@ -289,7 +289,7 @@ export class Agent {
 
   #commands(): Handlers {
     return {
-      ...questionsFor(this),
+      ...controlHandlers(this),
       status: () => this.status(),
       drain: ({ timeoutMs, proof }) => {
         requireProof(this.settings.pinDir, proof);
@@ -311,7 +311,7 @@ export class Agent {
 
   #setIdentity(identity: Identity): void {
     this.#health.setNode(identity.node);
-    this.#health.setObstacle('node', identity.node ? undefined : identity.reason);
+    this.#health.setNotReadyReason('node', identity.node ? undefined : identity.reason);
     this.network.setNode(identity.node);
     this.#writeConfig();
   }
@@ -329,9 +329,9 @@ export class Agent {
   }
 
   #reportHooks(): void {
-    this.#health.setObstacle(
+    this.#health.setNotReadyReason(
       'hooks',
-      this.#hooked ? this.network.obstacle() : 'the hooks are not attached yet',
+      this.#hooked ? this.network.notReadyReason() : 'the hooks are not attached yet',
     );
   }
 

@@ -11,7 +11,7 @@ const CREDIT_MS = 4000;
 /** So many readings in a row may be given up because the rules have changed again. */
 const MOST_RESTARTS = 8;
 
-export interface QueuedReading {
+export interface QueuedAnalysis {
   /** A reading is given up only for one of other rules. Pods come and go too often for that. */
   readonly ruleset: Ruleset;
   /** It calls `pace` often, which throws if the reading is to be given up. */
@@ -20,8 +20,8 @@ export interface QueuedReading {
 
 class Outdated extends Error {}
 
-export class ReadingQueue {
-  #next: QueuedReading | undefined;
+export class AnalysisQueue {
+  #next: QueuedAnalysis | undefined;
   #isRunning = false;
   #restarts = 0;
   #paidUntil = 0;
@@ -33,11 +33,11 @@ export class ReadingQueue {
    */
   constructor(
     private readonly onFailure: (error: unknown) => void,
-    private readonly urgent?: ReadingQueue,
+    private readonly urgent?: AnalysisQueue,
   ) {}
 
-  submit(reading: QueuedReading): void {
-    this.#next = reading;
+  submit(analysis: QueuedAnalysis): void {
+    this.#next = analysis;
     if (this.#isRunning) return;
     this.#isRunning = true;
     this.#runAll().catch(this.onFailure);
@@ -47,20 +47,20 @@ export class ReadingQueue {
     while (this.#next) {
       const rest = this.#paidUntil - performance.now() - CREDIT_MS;
       if (rest > 0) await sleep(rest, undefined, { ref: false });
-      const reading = this.#next;
+      const analysis = this.#next;
       this.#next = undefined;
-      await (this.#underWay = this.#run(reading));
+      await (this.#underWay = this.#run(analysis));
       this.#underWay = undefined;
     }
     this.#isRunning = false;
   }
 
-  async #run(reading: QueuedReading): Promise<void> {
+  async #run(analysis: QueuedAnalysis): Promise<void> {
     const start = performance.now();
     let stoodStill = 0;
     try {
-      await reading.run(() => {
-        if (this.#next && this.#next.ruleset !== reading.ruleset && this.#restarts < MOST_RESTARTS)
+      await analysis.run(() => {
+        if (this.#next && this.#next.ruleset !== analysis.ruleset && this.#restarts < MOST_RESTARTS)
           throw new Outdated();
         const urgent = this.urgent && this.urgent.#underWay;
         if (!urgent) return pauseIfDue();

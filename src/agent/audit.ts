@@ -1,7 +1,7 @@
 // Compares the maps with what the agent believes it wrote, for `veer doctor`. It only reads, it yields to the
 // event loop as it goes, and it keeps no copy of a map.
 
-import type { Holder } from '../compile/frontend-claims.js';
+import type { Owner } from '../compile/frontend-claims.js';
 import { TABLE_NAMES, type Table } from '../compile/rows.js';
 import type { ServiceTables } from '../dataplane/service-tables.js';
 import { pauseIfDue } from '../support/pacing.js';
@@ -27,16 +27,16 @@ export interface AuditPage {
 
 async function auditService(
   service: string,
-  holder: Holder,
+  owner: Owner,
   tables: ServiceTables,
 ): Promise<Omit<AuditPage, 'next'>> {
-  const entries = holder.entries();
+  const entries = owner.entries();
   const differences = [];
   let lostClaims = 0;
   for (const table of TABLE_NAMES) {
     const counts = { missing: 0, altered: 0, same: 0 };
     for (const row of entries[table]) {
-      if (table === 'frontends' && !tables.claims.isInForce(holder, row)) lostClaims++;
+      if (table === 'frontends' && !tables.claims.isInForce(owner, row)) lostClaims++;
       else counts[tables.rowMap(table).compare(row)]++;
       const pause = pauseIfDue();
       if (pause) await pause;
@@ -59,10 +59,10 @@ export async function auditPage(
   let at = from;
   for (; at < names.length && performance.now() < deadline; at++) {
     const name = names[at]!;
-    const holder = reconciler.settledHolderOf(name);
-    const found = holder && (await auditService(name, holder, tables));
+    const owner = reconciler.settledOwnerOf(name);
+    const found = owner && (await auditService(name, owner, tables));
     // A Service that changed meanwhile was compared with a state that is gone.
-    if (!found || reconciler.settledHolderOf(name) !== holder) continue;
+    if (!found || reconciler.settledOwnerOf(name) !== owner) continue;
     differences.push(...found.differences);
     lostClaims += found.lostClaims;
   }

@@ -5,7 +5,7 @@ import type { Agent } from './agent.js';
 import { auditPage, surplusOf } from './audit.js';
 import type { Handlers } from '../control/socket.js';
 
-export function questionsFor(agent: Agent): Handlers {
+export function controlHandlers(agent: Agent): Handlers {
   const { reconciler } = agent;
   return {
     records({ service: name }) {

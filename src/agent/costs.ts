@@ -1,7 +1,7 @@
 // What each thing takes of the agent's memory cgroup, in bytes. docs/memory.md says how these were measured.
 // The figures for the heap include the garbage that heap.ts lets V8 keep.
 
-import { isOuter } from '../compile/frontend-claims.js';
+import { isExternal } from '../compile/frontend-claims.js';
 import type { Entries, Table } from '../compile/rows.js';
 import { capacityFor, GROWTH_FACTOR, type Limits } from '../dataplane/sizes.js';
 import type { Annotations, ServiceRecord, SliceRecord } from '../kube/records.js';
@@ -110,7 +110,7 @@ export function heapBytes(counts: Counts, outerFrontends: number): number {
 export function entriesHeapBytes(entries: Entries, counts: Counts): number {
   return heapBytes(
     counts,
-    entries.frontends.reduce((sum, row) => sum + Number(isOuter(row)), 0),
+    entries.frontends.reduce((sum, row) => sum + Number(isExternal(row)), 0),
   );
 }
 

@@ -17,7 +17,7 @@ interface Port {
   listed: readonly Backend[];
   deadlineMs: number;
   /** For removed backends that `due` lacks: they left before a restart, or while it had no room. */
-  strangersDue: number;
+  unknownBackendsDue: number;
   readonly due: Map<string, number>;
 }
 
@@ -74,7 +74,7 @@ export class DrainDeadlines {
     const due = performance.now() + deadlineMs;
     const port = this.#ports.get(id);
     if (!port) {
-      this.#ports.set(id, { listed, deadlineMs, strangersDue: due, due: new Map() });
+      this.#ports.set(id, { listed, deadlineMs, unknownBackendsDue: due, due: new Map() });
       return this.#expect(id, due);
     }
     const remaining = namesOf(listed);
@@ -86,7 +86,7 @@ export class DrainDeadlines {
         this.#removedBackends++;
       } else {
         // The rest share the latest deadline, so a reset may come late but never early.
-        port.strangersDue = Math.max(port.strangersDue, due);
+        port.unknownBackendsDue = Math.max(port.unknownBackendsDue, due);
       }
     }
     if (removed.length > 0 || this.#deleted.has(id)) this.#expect(id, due);
@@ -121,7 +121,7 @@ export class DrainDeadlines {
       if (!port) return false;
       if (listed?.of !== port.listed) listed = { of: port.listed, names: namesOf(port.listed) };
       const name = nameOf(address, number);
-      return !listed.names.has(name) && (port.due.get(name) ?? port.strangersDue) <= now;
+      return !listed.names.has(name) && (port.due.get(name) ?? port.unknownBackendsDue) <= now;
     };
   }
 
@@ -147,10 +147,10 @@ export class DrainDeadlines {
   #settle(id: bigint, now: number): void {
     const port = this.#ports.get(id);
     if (!port) return;
-    let next = port.strangersDue > now ? port.strangersDue : Infinity;
+    let next = port.unknownBackendsDue > now ? port.unknownBackendsDue : Infinity;
     for (const [name, due] of port.due) {
       if (due > now) next = Math.min(next, due);
-      else if (port.strangersDue <= now) {
+      else if (port.unknownBackendsDue <= now) {
         port.due.delete(name);
         this.#removedBackends--;
       }

@@ -7,18 +7,18 @@ import type { Dataplane } from '../dataplane/dataplane.js';
 import {
   endLease,
   leaseHolds,
-  readReading,
+  readAnalysis,
   renewLease,
-  writeReading,
-  type StoredReading,
+  writeAnalysis,
+  type StoredAnalysis,
 } from '../dataplane/firewall-map.js';
-import { Demand, ReadingFlag, ReadingSize } from '../layout/layout.generated.js';
-import { familiesOf, nodeFactsOf, type NodeFacts } from '../node/firewall/node-context.js';
+import { Requirement, AnalysisFlag, AnalysisSize } from '../layout/layout.generated.js';
+import { familiesOf, nodeContextOf, type NodeContext } from '../node/firewall/node-context.js';
 import { addOwnTable, removeOwnTable } from '../node/firewall/own-table.js';
 import { RuleWatcher } from '../node/firewall/read/watcher.js';
-import type { Demanded } from '../node/firewall/analysis.js';
-import { readNat, type Reading } from '../node/firewall/analyse.js';
-import { isPossible, planRegions } from '../node/firewall/regions.js';
+import type { RequiredFlows } from '../node/firewall/analysis.js';
+import { analyseNat, type Analysis } from '../node/firewall/analyse.js';
+import { isPossible, buildRegions } from '../node/firewall/regions.js';
 import { OWN_TABLE, type Ruleset } from '../node/firewall/rules.js';
 import type { Pace } from '../node/firewall/walk.js';
 import type { NodeNetwork } from '../node/network.js';
@@ -26,7 +26,7 @@ import { FAMILIES, type Family } from '../support/address.js';
 import { messageOf } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
 import { pauseIfDue } from '../support/pacing.js';
-import { ReadingQueue, type QueuedReading } from './analysis-queue.js';
+import { AnalysisQueue, type QueuedAnalysis } from './analysis-queue.js';
 
 const LEASE_MS = 500;
 const RENEWAL_MS = 100;
@@ -39,7 +39,7 @@ const TABLE_LINGERS_MS = 5000;
 
 /** What a reading depends on beside the rules. */
 interface Circumstances {
-  readonly facts: NodeFacts;
+  readonly facts: NodeContext;
   readonly families: readonly Family[];
   readonly hasForeignPrograms: boolean;
 }
@@ -74,21 +74,21 @@ export class FirewallFollower {
    * Until a reading is whole, flows go through conntrack, and their entries have to do the CNI's NAT. So the NAT
    * chains are read in a queue of their own, where no slow reading of the other rules holds them up.
    */
-  readonly #natQueue: ReadingQueue;
-  readonly #restQueue: ReadingQueue;
-  #natDemands: readonly Demanded[] = [];
+  readonly #natQueue: AnalysisQueue;
+  readonly #restQueue: AnalysisQueue;
+  #natRequirements: readonly RequiredFlows[] = [];
   #isNatPartial = false;
-  #otherDemands: readonly Demanded[] = [];
+  #otherRequirements: readonly RequiredFlows[] = [];
   /** While some rules cannot be read: what was in force before, which may stem from those. */
-  #kept: StoredReading | undefined;
+  #kept: StoredAnalysis | undefined;
   #tableUnneededSince: number | undefined;
   #lastWarning = '';
 
   private constructor(private readonly options: FirewallOptions) {
     this.#networkChanges = options.network.changes;
     this.#circumstances = this.#observe();
-    this.#natQueue = new ReadingQueue(options.onFailure);
-    this.#restQueue = new ReadingQueue(options.onFailure, this.#natQueue);
+    this.#natQueue = new AnalysisQueue(options.onFailure);
+    this.#restQueue = new AnalysisQueue(options.onFailure, this.#natQueue);
   }
 
   /** Resolves once the programs have a reading. */
@@ -102,7 +102,7 @@ export class FirewallFollower {
       },
       onChange: () => follower.#catchUp(),
     });
-    const rest = await follower.#readNat(follower.#newSubject(), pauseIfDue);
+    const rest = await follower.#analyseNat(follower.#newSubject(), pauseIfDue);
     await rest.run(pauseIfDue);
     follower.#tick();
     // One turn after the timer, when any news that waited during a stall has been read.
@@ -138,7 +138,7 @@ export class FirewallFollower {
   #observe(): Circumstances {
     const { network } = this.options;
     return {
-      facts: nodeFactsOf(network.view),
+      facts: nodeContextOf(network.view),
       families: familiesOf(network.view),
       hasForeignPrograms: network.hasForeignPrograms(),
     };
@@ -181,26 +181,27 @@ export class FirewallFollower {
     const subject = this.#newSubject();
     this.#natQueue.submit({
       ruleset: subject.ruleset,
-      run: async (pace) => this.#restQueue.submit(await this.#readNat(subject, pace)),
+      run: async (pace) => this.#restQueue.submit(await this.#analyseNat(subject, pace)),
     });
   }
 
   /** Puts the demands of the NAT chains in force, and resolves to the rest of the reading. */
-  async #readNat(subject: Subject, pace: Pace): Promise<QueuedReading> {
+  async #analyseNat(subject: Subject, pace: Pace): Promise<QueuedAnalysis> {
     const { dataplane } = this.options;
-    const nat = await readNat(subject.ruleset, subject.circumstances.facts, pace);
+    const nat = await analyseNat(subject.ruleset, subject.circumstances.facts, pace);
     this.#isNatPartial = isPartial(subject);
-    if (this.#isNatPartial) this.#kept ??= readReading(dataplane);
-    const essence = (demands: readonly Demanded[]) => demands.map(({ demand, box }) => [demand, box]);
-    const hasChanged = !isDeepStrictEqual(essence(nat.demands), essence(this.#natDemands));
-    this.#natDemands = nat.demands;
-    if (this.#read && hasChanged) this.#write(readReading(dataplane).flags);
+    if (this.#isNatPartial) this.#kept ??= readAnalysis(dataplane);
+    const essence = (requirements: readonly RequiredFlows[]) =>
+      requirements.map(({ requirement, box }) => [requirement, box]);
+    const hasChanged = !isDeepStrictEqual(essence(nat.requirements), essence(this.#natRequirements));
+    this.#natRequirements = nat.requirements;
+    if (this.#read && hasChanged) this.#write(readAnalysis(dataplane).flags);
     return {
       ruleset: subject.ruleset,
       run: async (laterPace) => {
-        const reading = await nat.readRest(laterPace);
-        this.#otherDemands = reading.demands.slice(nat.demands.length);
-        await this.#putInForce(subject, reading);
+        const analysis = await nat.analyseRest(laterPace);
+        this.#otherRequirements = analysis.requirements.slice(nat.requirements.length);
+        await this.#putInForce(subject, analysis);
       },
     };
   }
@@ -208,26 +209,26 @@ export class FirewallFollower {
   #write(flags: number): void {
     // No verdict is cached while some rules cannot be read.
     const kept = (this.#kept?.regions ?? [])
-      .filter(({ demand }) => demand !== Demand.EVERY_CONNECTION)
+      .filter(({ requirement }) => requirement !== Requirement.EVERY_CONNECTION)
       .slice(0, MOST_KEPT);
-    const demands = [...this.#natDemands, ...this.#otherDemands];
-    const fresh = planRegions(demands, ReadingSize.REGIONS - kept.length).regions.filter(
+    const requirements = [...this.#natRequirements, ...this.#otherRequirements];
+    const fresh = buildRegions(requirements, AnalysisSize.REGIONS - kept.length).regions.filter(
       (region) => !kept.some((each) => isDeepStrictEqual(each, region)),
     );
-    writeReading(this.options.dataplane, { flags, regions: [...kept, ...fresh] });
+    writeAnalysis(this.options.dataplane, { flags, regions: [...kept, ...fresh] });
   }
 
-  async #putInForce(subject: Subject, reading: Reading): Promise<void> {
+  async #putInForce(subject: Subject, analysis: Analysis): Promise<void> {
     const { usesConntrack } = this.options;
     const { ruleset, circumstances } = subject;
     const { families, hasForeignPrograms } = circumstances;
 
     // Where a firewall needs conntrack, the table also keeps NAT on while that firewall reloads.
-    const isForFirewall = reading.demands.some(
-      ({ demand, isNat, box }) => demand === Demand.CONNTRACK && !isNat && isPossible(box),
+    const isForFirewall = analysis.requirements.some(
+      ({ requirement, isNat, box }) => requirement === Requirement.CONNTRACK && !isNat && isPossible(box),
     );
     const lacksNat = (family: Family): boolean =>
-      !ruleset.translates.includes(family) && (hasForeignPrograms || reading.filters.includes(family));
+      !ruleset.translates.includes(family) && (hasForeignPrograms || analysis.filters.includes(family));
     const needsTable = usesConntrack && (isPartial(subject) || isForFirewall || families.some(lacksNat));
     let hasTable = ruleset.hasOwnTable;
     if (needsTable && !hasTable) {
@@ -246,16 +247,18 @@ export class FirewallFollower {
 
     const translates = hasTable ? FAMILIES : ruleset.translates;
     const flags =
-      (translates.includes('IPv4') ? ReadingFlag.TRANSLATES_V4 : 0) |
-      (translates.includes('IPv6') ? ReadingFlag.TRANSLATES_V6 : 0) |
-      (isPartial(subject) || reading.filters.length > 0 ? ReadingFlag.FILTERS : 0) |
-      (reading.labels ? ReadingFlag.LABELS : 0) |
-      (hasForeignPrograms ? ReadingFlag.FOREIGN_PROGRAMS : 0);
+      (translates.includes('IPv4') ? AnalysisFlag.TRANSLATES_V4 : 0) |
+      (translates.includes('IPv6') ? AnalysisFlag.TRANSLATES_V6 : 0) |
+      (isPartial(subject) || analysis.filters.length > 0 ? AnalysisFlag.FILTERS : 0) |
+      (analysis.labels ? AnalysisFlag.LABELS : 0) |
+      (hasForeignPrograms ? AnalysisFlag.FOREIGN_PROGRAMS : 0);
     // If a newer reading is partial already, this is the last whole one.
     if (!isPartial(subject))
-      this.#kept = this.#isNatPartial ? { flags, regions: planRegions(reading.demands).regions } : undefined;
+      this.#kept = this.#isNatPartial
+        ? { flags, regions: buildRegions(analysis.requirements).regions }
+        : undefined;
     const allFlags = flags | (this.#kept?.flags ?? 0);
-    this.#write(usesConntrack ? allFlags : allFlags & ReadingFlag.FILTERS);
+    this.#write(usesConntrack ? allFlags : allFlags & AnalysisFlag.FILTERS);
     this.#read = subject;
     this.#renewLease();
   }

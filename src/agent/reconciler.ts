@@ -2,7 +2,7 @@
 
 import { isDeepStrictEqual } from 'node:util';
 import { compileInSteps, compileService, compileServiceCidrs, reasonTooLarge } from '../compile/compile.js';
-import type { Holder, Holding } from '../compile/frontend-claims.js';
+import type { Owner, OwnedEntries } from '../compile/frontend-claims.js';
 import { fullNameOf } from '../compile/ids.js';
 import { MAGLEV_ROWS } from '../compile/maglev.js';
 import { byTable, NO_ENTRIES, type Entries, type Table } from '../compile/rows.js';
@@ -62,11 +62,11 @@ interface Tracked {
   service: ServiceRecord | undefined;
   slices: SliceSet;
   /** What the maps hold. */
-  holder: Holder;
+  owner: Owner;
 }
 
 /** Records never change, so they stand for the entries that they compile to. */
-class Inputs implements Holder {
+class Inputs implements Owner {
   constructor(
     readonly service: ServiceRecord,
     readonly slices: readonly SliceRecord[],
@@ -78,8 +78,8 @@ class Inputs implements Holder {
   }
 }
 
-function keeping(service: Holder['service'], entries: Entries): Holding {
-  return { holder: { service, entries: () => entries }, entries };
+function keeping(service: Owner['service'], entries: Entries): OwnedEntries {
+  return { owner: { service, entries: () => entries }, entries };
 }
 
 function addExpected(sum: Record<Table, number>, { service, slices }: Tracked): Counts {
@@ -142,13 +142,13 @@ export class Reconciler {
   }
 
   isServed(fullName: string): boolean {
-    return (this.#tracked.get(fullName)?.holder ?? NOTHING.holder) !== NOTHING.holder;
+    return (this.#tracked.get(fullName)?.owner ?? NOTHING.owner) !== NOTHING.owner;
   }
 
   /** The records that the state in the maps keeps alive. */
   recordsHeldBy(fullName: string): (ServiceRecord | SliceRecord)[] {
-    const holder = this.#tracked.get(fullName)?.holder;
-    return holder instanceof Inputs ? [holder.service, ...holder.slices] : [];
+    const owner = this.#tracked.get(fullName)?.owner;
+    return owner instanceof Inputs ? [owner.service, ...owner.slices] : [];
   }
 
   recheck(fullName: string): void {
@@ -175,8 +175,8 @@ export class Reconciler {
   }
 
   /** What the maps hold for a Service. Undefined while that is changing. */
-  settledHolderOf(fullName: string): Holder | undefined {
-    return this.#writing === fullName ? undefined : this.#tracked.get(fullName)?.holder;
+  settledOwnerOf(fullName: string): Owner | undefined {
+    return this.#writing === fullName ? undefined : this.#tracked.get(fullName)?.owner;
   }
 
   /** Undefined during a write. */
@@ -238,7 +238,7 @@ export class Reconciler {
   #track(fullName: string): Tracked {
     let tracked = this.#tracked.get(fullName);
     if (!tracked) {
-      tracked = { service: undefined, slices: NO_SLICES, holder: NOTHING.holder };
+      tracked = { service: undefined, slices: NO_SLICES, owner: NOTHING.owner };
       this.#tracked.set(fullName, tracked);
     }
     return tracked;
@@ -259,10 +259,10 @@ export class Reconciler {
 
   async #adopt(tables: ServiceTables): Promise<void> {
     // A Service that is gone outranks all others until its turn, which hands each frontend to its final owner.
-    const identify = (name: string) => this.#tracked.get(name)?.service ?? NOTHING.holder.service;
+    const identify = (name: string) => this.#tracked.get(name)?.service ?? NOTHING.owner.service;
     this.#gate.adopting();
-    await tables.adopt(identify, (name, { holder, entries }) => {
-      this.#touch(name).holder = holder;
+    await tables.adopt(identify, (name, { owner, entries }) => {
+      this.#touch(name).owner = owner;
       this.#gate.changed(name, NO_ENTRIES, entries);
     });
     if (tables.used.frontends > 0) return;
@@ -334,10 +334,10 @@ export class Reconciler {
     name: string,
     { service, slices }: Tracked,
     plan: ServicePlan | undefined,
-  ): Promise<Holding> {
+  ): Promise<OwnedEntries> {
     const context = this.#context!;
     if (name === SERVICE_CIDRS)
-      return keeping(NOTHING.holder.service, compileServiceCidrs(context.serviceCidrs));
+      return keeping(NOTHING.owner.service, compileServiceCidrs(context.serviceCidrs));
     if (!service || !plan) return NOTHING;
     const inputs = slicesIn(slices);
     const steps = compileInSteps(name, plan);
@@ -349,7 +349,7 @@ export class Reconciler {
     } while (!step.done);
     const entries = step.value;
     if (entries.members.length >= KEEP_ENTRIES_FROM) return keeping(service, entries);
-    return { holder: new Inputs(service, inputs, context), entries };
+    return { owner: new Inputs(service, inputs, context), entries };
   }
 
   async #reconcile(name: string, tables: ServiceTables): Promise<void> {
@@ -359,15 +359,10 @@ export class Reconciler {
     const tracked = this.#tracked.get(name);
     if (!tracked) return;
     if (this.#gate.lacksRecords(name)) return;
-    const { service, holder } = tracked;
+    const { service, owner } = tracked;
     let plan: ServicePlan | undefined;
     const refuse = (reason: Refusal['reason'], message: string) =>
-      this.#listener.refused(
-        name,
-        { reason, message },
-        service,
-        holder === NOTHING.holder ? undefined : plan,
-      );
+      this.#listener.refused(name, { reason, message }, service, owner === NOTHING.owner ? undefined : plan);
 
     const waitForMemory = (hasRoom: () => boolean) => {
       this.#waitingForRoom.set(name, hasRoom);
@@ -391,12 +386,12 @@ export class Reconciler {
       return refuse('CompileFailed', messageOf(error));
     }
     await pauseIfDue();
-    const entries = holder.entries();
+    const entries = owner.entries();
     const fits = this.#gate.testOfChange(name, entries, wanted.entries);
     if (!fits()) return waitForMemory(fits);
     this.#writing = name;
     this.#writeCount++;
-    const outcome = await tables.replace({ holder, entries }, wanted);
+    const outcome = await tables.replace({ owner, entries }, wanted);
     this.#writing = undefined;
     if (outcome.kind === 'no room') {
       const { table } = outcome.shortage;
@@ -408,7 +403,7 @@ export class Reconciler {
       this.#retryLater(name);
       return refuse('WriteFailed', messageOf(outcome.error));
     }
-    tracked.holder = wanted.holder;
+    tracked.owner = wanted.owner;
     this.#gate.changed(name, entries, wanted.entries);
     if (wanted === NOTHING && !this.hasRecords(name)) this.#tracked.delete(name);
     this.#listener.applied(name, service, plan);

@@ -5,7 +5,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { readEvent } from '../dataplane/counters.js';
 import type { Dataplane } from '../dataplane/dataplane.js';
 import { finishWalk } from '../dataplane/flow-walk.js';
-import { Event, SweepChore } from '../layout/layout.generated.js';
+import { Event, SweepTask } from '../layout/layout.generated.js';
 
 const INTERVAL_MS = 1000;
 /** After a sweep the next waits so many times as long, which bounds their share of a core in a large table. */
@@ -69,8 +69,8 @@ export class Sweeper {
     const untracked = readEvent(dataplane, Event.UNTRACKED_FLOW_OPENED);
     const checksPods = started - this.#podsCheckedAt >= POD_CHECK_MS;
     if (checksPods) this.#podsCheckedAt = started;
-    const chores = SweepChore.TRACK | (checksPods ? SweepChore.CHECK_PODS : 0);
-    const { open, closed, leftUntracked } = await finishWalk(dataplane.program('sweep_flows'), chores);
+    const tasks = SweepTask.TRACK | (checksPods ? SweepTask.CHECK_PODS : 0);
+    const { open, closed, leftUntracked } = await finishWalk(dataplane.program('sweep_flows'), tasks);
     this.#quietSweeps = open + closed === 0 ? this.#quietSweeps + 1 : 0;
     if (leftUntracked === 0) [this.#untrackedSwept, this.#caughtUpAt] = [untracked, started];
     this.#lastSweep = { ended: performance.now(), took: performance.now() - started };

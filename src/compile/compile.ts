@@ -87,7 +87,7 @@ function* addSet(
       setFlags(buffer, at, backend.local ? BackendFlag.ON_NODE : 0);
       setWeight(buffer, at, backend.weight ?? DEFAULT_WEIGHT);
       const alias = aliases?.[slot];
-      if (alias) layout.backend.store(buffer, at, { alias: alias.slot, handsOn: alias.share });
+      if (alias) layout.backend.store(buffer, at, { alias: alias.slot, aliasThreshold: alias.share });
     },
   );
   if (algorithm === 'maglev') output.backends.push(...maglevRows(setId, backends));

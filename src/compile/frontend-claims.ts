@@ -7,14 +7,14 @@ import { ADDRESS_BYTES } from '../support/address.js';
 import { detached, type Entries, type Row } from './rows.js';
 
 /** One state of one Service. `entries` may compile them anew, so that they need not be kept. */
-export interface Holder {
+export interface Owner {
   readonly service: Claim['service'];
   entries(): Entries;
 }
 
 /** A holder with its entries at hand. */
-export interface Holding {
-  readonly holder: Holder;
+export interface OwnedEntries {
+  readonly owner: Owner;
   readonly entries: Entries;
 }
 
@@ -25,7 +25,7 @@ export interface Conflict {
 }
 
 interface RowClaim extends Claim {
-  readonly holder: Holder;
+  readonly owner: Owner;
   readonly row: Row;
 }
 
@@ -44,13 +44,13 @@ export function isMarker(row: Row): boolean {
 }
 
 /** Whether it is an external or load-balancer IP, which a tenant may choose. */
-export function isOuter(row: Row): boolean {
+export function isExternal(row: Row): boolean {
   return kindOf(row) === FrontendKind.EXTERNAL_IP || kindOf(row) === FrontendKind.LOAD_BALANCER;
 }
 
-function claimOf(holder: Holder, row: Row): RowClaim {
+function claimOf(owner: Owner, row: Row): RowClaim {
   const kind = kindOf(row) === FrontendKind.CLUSTER_IP ? 'clusterIP' : 'externalIP';
-  return { kind, service: holder.service, holder, row };
+  return { kind, service: owner.service, owner, row };
 }
 
 export class FrontendClaims {
@@ -58,28 +58,28 @@ export class FrontendClaims {
   conflictVersion = 0;
 
   /** Winner first. Nearly every frontend has one claim that nothing can overrule, and keeps just its holder. */
-  readonly #claims = new Map<string, Holder | RowClaim[]>();
+  readonly #claims = new Map<string, Owner | RowClaim[]>();
   readonly #outerKeysByAddress = new Map<string, Set<string>>();
   readonly #contested = new Set<string>();
 
   /** Swaps one holder's claims for another's. Gives the winning rows of every frontend that this can affect. */
-  replace(from: Holding, to: Holding): { before: Row[]; after: Row[] } {
+  replace(from: OwnedEntries, to: OwnedEntries): { before: Row[]; after: Row[] } {
     const touched = this.#open(from, to);
     const before = this.#winners(touched);
     for (const [key, claims] of touched) {
-      const others = claims.filter((claim) => claim.holder !== from.holder);
+      const others = claims.filter((claim) => claim.owner !== from.owner);
       touched.set(key, others);
     }
-    for (const row of to.entries.frontends) touched.get(keyOf(row))!.push(claimOf(to.holder, row));
+    for (const row of to.entries.frontends) touched.get(keyOf(row))!.push(claimOf(to.owner, row));
     for (const [key, claims] of touched) this.#store(key, claims.sort(compareClaims));
     for (const [key, claims] of touched) this.#noteContest(key, claims);
     return { before, after: this.#winners(touched) };
   }
 
   /** Whether one of a holder's rows is the one that the map should have. */
-  isInForce(holder: Holder, row: Row): boolean {
+  isInForce(owner: Owner, row: Row): boolean {
     const known = this.#claims.get(keyOf(row));
-    return (Array.isArray(known) ? known[0]?.holder : known) === holder && !this.#overruling(row);
+    return (Array.isArray(known) ? known[0]?.owner : known) === owner && !this.#overruling(row);
   }
 
   *conflicts(): Generator<Conflict> {
@@ -92,16 +92,16 @@ export class FrontendClaims {
   }
 
   /** The full claims on each frontend of either holder, and on each outer frontend at their cluster IPs. */
-  #open(from: Holding, to: Holding): Map<string, RowClaim[]> {
+  #open(from: OwnedEntries, to: OwnedEntries): Map<string, RowClaim[]> {
     const touched = new Map<string, RowClaim[]>();
     // A holder may have to compile its entries, so each is asked once, however many of its frontends are touched.
-    const rowsByHolder = new Map([[from.holder, frontendsByKey(from.entries)]]);
+    const rowsByOwner = new Map([[from.owner, frontendsByKey(from.entries)]]);
     const open = (key: string): void => {
       if (touched.has(key)) return;
       const known = this.#claims.get(key) ?? [];
       if (Array.isArray(known)) return void touched.set(key, known);
-      let rows = rowsByHolder.get(known);
-      if (!rows) rowsByHolder.set(known, (rows = frontendsByKey(known.entries())));
+      let rows = rowsByOwner.get(known);
+      if (!rows) rowsByOwner.set(known, (rows = frontendsByKey(known.entries())));
       touched.set(key, [claimOf(known, rows.get(key)!)]);
     };
     for (const row of [...to.entries.frontends, ...from.entries.frontends]) {
@@ -119,19 +119,19 @@ export class FrontendClaims {
 
   /** The Service whose cluster IP an outer frontend would capture, on whatever port. */
   #overruling(row: Row): Claim['service'] | undefined {
-    if (!isOuter(row)) return undefined;
+    if (!isExternal(row)) return undefined;
     const marker = this.#claims.get(addressBytesOf(row) + MARKER_SUFFIX);
     return (Array.isArray(marker) ? marker[0] : marker)?.service;
   }
 
   #store(key: string, claims: RowClaim[]): void {
-    const hasOuter = claims.some((claim) => isOuter(claim.row));
+    const hasExternal = claims.some((claim) => isExternal(claim.row));
     if (claims.length === 0) this.#claims.delete(key);
-    else this.#claims.set(detached(key), claims.length === 1 && !hasOuter ? claims[0]!.holder : claims);
+    else this.#claims.set(detached(key), claims.length === 1 && !hasExternal ? claims[0]!.owner : claims);
 
     const address = addressBytesOf(key);
     const outerKeys = this.#outerKeysByAddress.get(address);
-    if (hasOuter) this.#outerKeysByAddress.set(address, (outerKeys ?? new Set<string>()).add(key));
+    if (hasExternal) this.#outerKeysByAddress.set(address, (outerKeys ?? new Set<string>()).add(key));
     else if (outerKeys?.delete(key) && outerKeys.size === 0) this.#outerKeysByAddress.delete(address);
   }
 

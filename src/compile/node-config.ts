@@ -7,7 +7,7 @@ import type { NodeRecord } from '../kube/records.js';
 import { familyOf, parseCidr, type Cidr, type Family } from '../support/address.js';
 import { mappedPrefixLength } from './compile.js';
 
-export interface NodeFacts {
+export interface NodeIdentity {
   readonly node: Pick<NodeRecord, 'podCIDRs'> | undefined;
   readonly draining: boolean;
   /** Whether --nodeport-addresses admits the loopback address. */
@@ -21,7 +21,7 @@ export function whileDraining(flags: number): number {
   return (flags | ConfigFlag.DRAINING) & ~ConfigFlag.CATCH_ALL;
 }
 
-function flagsOf(settings: Settings, { draining, coversLoopback }: NodeFacts): number {
+function flagsOf(settings: Settings, { draining, coversLoopback }: NodeIdentity): number {
   const flags =
     (settings.masqueradeAll ? ConfigFlag.MASQUERADE_ALL : 0) |
     (settings.serviceProxyName === undefined ? ConfigFlag.CATCH_ALL : 0) |
@@ -38,7 +38,7 @@ function podRangeOf(cidrs: readonly Cidr[], family: Family): PodRange {
   return { network: cidr.address, mask, detection: PodDetection.BY_CIDR };
 }
 
-function podRangesOf(settings: Settings, { node }: NodeFacts): Partial<Config> {
+function podRangesOf(settings: Settings, { node }: NodeIdentity): Partial<Config> {
   const byCidr = (cidrs: readonly Cidr[]) => ({
     podsV4: podRangeOf(cidrs, 'IPv4'),
     podsV6: podRangeOf(cidrs, 'IPv6'),
@@ -53,7 +53,7 @@ function podRangesOf(settings: Settings, { node }: NodeFacts): Partial<Config> {
 }
 
 /** The fields that follow from settings. The version, the epoch and the sizes are the data plane's own. */
-export function compileConfig(settings: Settings, facts: NodeFacts): Partial<Config> {
+export function compileConfig(settings: Settings, facts: NodeIdentity): Partial<Config> {
   return {
     flags: flagsOf(settings, facts),
     tcpIdleSeconds: Math.ceil(settings.tcpIdleTimeoutMs / 1000),

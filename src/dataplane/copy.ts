@@ -3,7 +3,7 @@
 import type { BpfMap } from '../native/addon.js';
 import { scanMap } from '../native/scan.js';
 import { pauseIfDue } from '../support/pacing.js';
-import { affinity, member, memberSightings, service } from '../layout/layout.generated.js';
+import { affinity, member, backendStats, service } from '../layout/layout.generated.js';
 import { COUNTERS, visitEntries } from './service-counters.js';
 
 /** By key, the programs' part of each value at the time of the copy. Parts that were all zero are left out. */
@@ -12,7 +12,7 @@ export type Snapshot = ReadonlyMap<string, string>;
 /** Where in a value the programs' own part starts. */
 export const COUNTERS_AT: Readonly<Record<string, number>> = {
   services: service.offsets.connections,
-  members: member.offsets.seen,
+  members: member.offsets.stats,
 };
 
 /** Brings `current` up to date with `old`. `copied` is what both started from, unless that is unknown. */
@@ -29,8 +29,8 @@ const MERGES: Readonly<Record<string, Merge>> = {
   },
   members(current, old, copied = old) {
     if (current.equals(copied)) return void old.copy(current);
-    const [now, last, first] = [current, old, copied].map((part) => memberSightings.read(part, 0));
-    memberSightings.store(current, 0, {
+    const [now, last, first] = [current, old, copied].map((part) => backendStats.read(part, 0));
+    backendStats.store(current, 0, {
       since: last!.since || now!.since,
       connections: Math.max(0, now!.connections + last!.connections - first!.connections),
     });

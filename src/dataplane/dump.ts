@@ -1,6 +1,6 @@
 // Reads back what an earlier agent wrote, which may have died at any point of a change.
 
-import { addressBytesOf, isMarker, isOuter } from '../compile/frontend-claims.js';
+import { addressBytesOf, isMarker, isExternal } from '../compile/frontend-claims.js';
 import { detached, ID_BYTES, idAt, idBytesOf, type Entries, type Row, type Table } from '../compile/rows.js';
 import * as layout from '../layout/layout.generated.js';
 import type { RowMap } from './row-map.js';
@@ -63,11 +63,11 @@ export async function dumpTables(tables: Readonly<Record<Table, RowMap>>): Promi
   const byClusterIP = new Map<string, Owner>();
   await tables.frontends.forEach((row) => {
     if (isMarker(row)) return;
-    const overruled = isOuter(row) && markers.has(addressBytesOf(row));
+    const overruled = isExternal(row) && markers.has(addressBytesOf(row));
     const owner = overruled ? strays : ownerAt(row, frontend.offsets.serviceId);
     owner.add('frontends', row);
     if (owner === strays) return;
-    if (!isOuter(row)) byClusterIP.set(detached(addressBytesOf(row)), owner);
+    if (!isExternal(row)) byClusterIP.set(detached(addressBytesOf(row)), owner);
     for (const offset of REFERENCES) if (idAt(row, offset) !== NO_ID) byId.set(idAt(row, offset), owner);
   });
   await tables.frontends.forEach((row) => {
@@ -78,7 +78,7 @@ export async function dumpTables(tables: Readonly<Record<Table, RowMap>>): Promi
   await tables.members.forEach((row) =>
     ownerAt(row, layout.memberKey.offsets.serviceId).add(
       'members',
-      withoutCounts(row, layout.member.offsets.seen),
+      withoutCounts(row, layout.member.offsets.stats),
     ),
   );
   await tables.ranges.forEach((row) => ownerAt(row, rangeKey.offsets.rangesId).add('ranges', row));

@@ -5,7 +5,7 @@ import type { Dataplane } from './dataplane.js';
 import { mapSeconds } from './flow-rows.js';
 import {
   firewallLease,
-  reading,
+  analysis,
   region,
   RegionDevice,
   regionReason,
@@ -16,8 +16,8 @@ import { FIRST_SLOT } from './pins.js';
 
 type Maps = Pick<Dataplane, 'map'>;
 
-export interface StoredReading {
-  /** ReadingFlag bits. */
+export interface StoredAnalysis {
+  /** AnalysisFlag bits. */
   readonly flags: number;
   readonly regions: readonly (Region & { readonly reason: string })[];
 }
@@ -46,40 +46,40 @@ export function leaseHolds(maps: Maps, forMilliseconds = 0): boolean {
 }
 
 /** Puts a reading in force, unless it is already: open flows are judged again after each change. */
-export function writeReading(maps: Maps, { flags, regions }: StoredReading): void {
-  const demandsOf = (isNodes: boolean): number =>
+export function writeAnalysis(maps: Maps, { flags, regions }: StoredAnalysis): void {
+  const requirementsOf = (isNodes: boolean): number =>
     regions
       .filter(({ device }) => (device.first === RegionDevice.NODE) === isNodes)
-      .reduce((bits, { demand }) => bits | (1 << demand), 0);
+      .reduce((bits, { requirement }) => bits | (1 << requirement), 0);
   const stored = inForce(maps);
-  const wanted = reading.encode({
+  const wanted = analysis.encode({
     flags,
-    second: stored.readUInt32LE(reading.offsets.second),
+    second: stored.readUInt32LE(analysis.offsets.second),
     count: regions.length,
-    forwardedDemands: demandsOf(false),
-    nodeDemands: demandsOf(true),
+    forwardedRequirements: requirementsOf(false),
+    nodeRequirements: requirementsOf(true),
   });
   for (const [index, each] of regions.entries()) {
-    region.encode(each).copy(wanted, reading.offsets.regions + index * region.size);
-    wanted.write(each.reason, reading.offsets.reasons + index * regionReason.size, regionReason.size);
+    region.encode(each).copy(wanted, analysis.offsets.regions + index * region.size);
+    wanted.write(each.reason, analysis.offsets.reasons + index * regionReason.size, regionReason.size);
   }
   if (wanted.equals(stored)) return;
   // The second may end before the programs see this.
-  wanted.writeUInt32LE(mapSeconds() + 1, reading.offsets.second);
+  wanted.writeUInt32LE(mapSeconds() + 1, analysis.offsets.second);
   const generation = (readLease(maps).generation + 1) >>> 0;
   maps.map('readings').update(slotKey(generation & 1), wanted);
   writeLease(maps, { generation });
 }
 
-export function readReading(maps: Maps): StoredReading {
+export function readAnalysis(maps: Maps): StoredAnalysis {
   const stored = inForce(maps);
   const reasonAt = (offset: number): string =>
     stored.toString('utf8', offset, offset + regionReason.size).split('\0', 1)[0]!;
   return {
-    flags: stored.readUInt32LE(reading.offsets.flags),
-    regions: Array.from({ length: stored.readUInt32LE(reading.offsets.count) }, (_, index) => ({
-      ...region.read(stored, reading.offsets.regions + index * region.size),
-      reason: reasonAt(reading.offsets.reasons + index * regionReason.size),
+    flags: stored.readUInt32LE(analysis.offsets.flags),
+    regions: Array.from({ length: stored.readUInt32LE(analysis.offsets.count) }, (_, index) => ({
+      ...region.read(stored, analysis.offsets.regions + index * region.size),
+      reason: reasonAt(analysis.offsets.reasons + index * regionReason.size),
     })),
   };
 }

@@ -105,11 +105,11 @@ export async function findFlowTables(pins: Pins, maxFlows: number, log: Logger):
 /** Before the object is loaded. */
 export function prepareObject(object: BpfObject, tables: FlowTables, importsLayout1: boolean): void {
   const pages = [tables.pages, tables.previous?.info().maxEntries ?? 0];
-  const placeMasks = pages.map((count) => 2 ** Math.ceil(Math.log2(Math.max(count, 1) * PageSize.FLOWS)) - 1);
+  const slotMasks = pages.map((count) => 2 ** Math.ceil(Math.log2(Math.max(count, 1) * PageSize.FLOWS)) - 1);
   object.setMaxEntries('flow_table', tables.pages);
   if (tables.previous) object.shapeInnerMaps(PREVIOUS_SLOT, tables.previous);
   if (tables.own) object.reuseMap('flow_table', tables.own);
-  const sizes = { serial: tables.serial, pages, placeMasks, importsLayout1: Number(importsLayout1) };
+  const sizes = { serial: tables.serial, pages, slotMasks, importsLayout1: Number(importsLayout1) };
   object.setInitialValue('.rodata.flows', flowTableSizes.encode(sizes));
 }
 

@@ -16,9 +16,9 @@ const LINK_HEADER = Buffer.alloc(14);
 
 export const frameOf = (argument: Buffer): Buffer => Buffer.concat([LINK_HEADER, argument]);
 
-/** `chores` are SweepChore bits. */
-export async function finishWalk(program: BpfProgram, chores = 0): Promise<FlowWalk> {
-  let walk = flowWalk.encode({ chores });
+/** `chores` are SweepTask bits. */
+export async function finishWalk(program: BpfProgram, tasks = 0): Promise<FlowWalk> {
+  let walk = flowWalk.encode({ tasks });
   do {
     await pauseIfDue();
     // The program may have made packets of the frame, and puts back only its argument.

@@ -6,7 +6,7 @@ import type { BpfMap } from '../native/addon.js';
 import { scanMap } from '../native/scan.js';
 import type { Family } from '../support/address.js';
 import type { Dataplane } from './dataplane.js';
-import { frontend, FrontendFlag, member, memberSightings, service } from '../layout/layout.generated.js';
+import { frontend, FrontendFlag, member, backendStats, service } from '../layout/layout.generated.js';
 
 export const COUNTERS = [
   'connections',
@@ -77,7 +77,7 @@ export async function readUsedPorts(dataplane: Dataplane): Promise<Map<bigint, S
 
 /** A backend counts once for each port on which it is sidelined. */
 export async function countSidelined(dataplane: Dataplane): Promise<number> {
-  const untilAt = member.offsets.seen + memberSightings.offsets.sidelinedUntil;
+  const untilAt = member.offsets.stats + backendStats.offsets.sidelinedUntil;
   const byService = new Map<bigint, number>();
   await visitEntries(dataplane.map('members'), (values, offset) => {
     if (values.readUInt32LE(offset + untilAt) === 0) return;

@@ -1,6 +1,6 @@
 // Takes the maps from one state of a Service to the next, with no moment at which a packet finds half of it.
 
-import { FrontendClaims, type Holder, type Holding } from '../compile/frontend-claims.js';
+import { FrontendClaims, type Owner, type OwnedEntries } from '../compile/frontend-claims.js';
 import { byTable, idAt, NO_ENTRIES, TABLE_NAMES, TABLES, type Entries, type Table } from '../compile/rows.js';
 import { pauseIfDue } from '../support/pacing.js';
 import type { BpfMap } from '../native/addon.js';
@@ -16,8 +16,8 @@ export const RESERVED_SHARE = 1 / 8;
 const SUPPORTING_TABLES = TABLE_NAMES.filter((table) => table !== 'frontends');
 const SERVICE_ID_AT = frontend.offsets.serviceId;
 
-export const NOTHING: Holding = {
-  holder: { service: { namespace: '', name: '', createdAt: 0 }, entries: () => NO_ENTRIES },
+export const NOTHING: OwnedEntries = {
+  owner: { service: { namespace: '', name: '', createdAt: 0 }, entries: () => NO_ENTRIES },
   entries: NO_ENTRIES,
 };
 
@@ -35,10 +35,10 @@ export type Outcome =
 type Resizer = Pick<ResizableMaps, 'limit' | 'capacity' | 'grow' | 'shrink'>;
 
 /** What an earlier agent wrote for a Service. */
-class Adopted implements Holder {
+class Adopted implements Owner {
   constructor(
-    readonly service: Holder['service'],
-    private readonly rows: Pick<Holder, 'entries'>,
+    readonly service: Owner['service'],
+    private readonly rows: Pick<Owner, 'entries'>,
   ) {}
 
   entries(): Entries {
@@ -72,13 +72,13 @@ export class ServiceTables {
 
   /** Takes over what the maps hold, less what nothing refers to. Call it once, before any `replace`. */
   async adopt(
-    identify: (fullName: string) => Holder['service'],
-    take: (fullName: string, holding: Holding) => void,
+    identify: (fullName: string) => Owner['service'],
+    take: (fullName: string, holding: OwnedEntries) => void,
   ): Promise<void> {
     const { owned, strays } = await dumpTables(this.#tables);
     for (const table of TABLE_NAMES.toReversed()) await this.#tables[table].remove(strays[table]);
     for (const [name, rows] of owned) {
-      const holding = { holder: new Adopted(identify(name), rows), entries: rows.entries() };
+      const holding = { owner: new Adopted(identify(name), rows), entries: rows.entries() };
       take(name, holding);
       this.claims.replace(NOTHING, holding);
       this.#count(holding.entries, 1);
@@ -99,7 +99,7 @@ export class ServiceTables {
    * One call at a time. Unless the outcome is "applied", `from` is still in force.
    * It throws only when it can no longer tell what the maps hold, which a new start finds out.
    */
-  async replace(from: Holding, to: Holding): Promise<Outcome> {
+  async replace(from: OwnedEntries, to: OwnedEntries): Promise<Outcome> {
     const diffs = byTable((table) => {
       const diff = table === 'backends' ? diffSets : diffRows;
       return diff(from.entries[table], to.entries[table], TABLES[table].keySize);
@@ -192,7 +192,7 @@ export class ServiceTables {
     return this.#tables[table].put(changed.length === 0 ? added : [...changed, ...added]);
   }
 
-  async #switchFrontends(from: Holding, to: Holding): Promise<void> {
+  async #switchFrontends(from: OwnedEntries, to: OwnedEntries): Promise<void> {
     const { before, after } = this.claims.replace(from, to);
     const diff = diffRows(before, after, TABLES.frontends.keySize);
     const changesHands = diff.changed.some(

@@ -15,7 +15,7 @@ function ineligibilityOf(node: Pick<NodeRecord, 'leaving'> | undefined): string 
 /** What the agent has reported of itself, and the answers of /healthz and /livez that follow from it. */
 export class ProxyHealth {
   readonly #now: () => number;
-  readonly #obstacles = new Map<string, string>();
+  readonly #notReadyReasons = new Map<string, string>();
   #waitingSince: number | undefined;
   #lastSynced: Date | undefined;
   #ineligibility = ineligibilityOf(undefined);
@@ -38,9 +38,9 @@ export class ProxyHealth {
   }
 
   /** Keeps /healthz at 503, with this reason, until the topic is set to undefined. */
-  setObstacle(topic: string, reason: string | undefined): void {
-    if (reason === undefined) this.#obstacles.delete(topic);
-    else this.#obstacles.set(topic, reason);
+  setNotReadyReason(topic: string, reason: string | undefined): void {
+    if (reason === undefined) this.#notReadyReasons.delete(topic);
+    else this.#notReadyReasons.set(topic, reason);
   }
 
   setNode(node: Pick<NodeRecord, 'leaving'> | undefined): void {
@@ -55,7 +55,7 @@ export class ProxyHealth {
   /** Why /healthz is not 200. Empty when it is. */
   reasons(): string[] {
     return [
-      ...this.#obstacles.values(),
+      ...this.#notReadyReasons.values(),
       this.#lastSynced ? undefined : 'Services have not been programmed yet',
       this.#stuckReason(),
       this.#ineligibility,

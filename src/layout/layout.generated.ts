@@ -71,7 +71,7 @@ export type SourceClass = (typeof SourceClass)[keyof typeof SourceClass];
 export const Arrival = { UPLINK: 0, POD: 1, NODE: 2 } as const;
 export type Arrival = (typeof Arrival)[keyof typeof Arrival];
 
-export interface Question {
+export interface FlowQuery {
   client: string;
   destination: string;
   clientPort: number;
@@ -84,7 +84,7 @@ export interface Question {
   byRoot: number;
   device: number;
 }
-export const question = field.struct<Question>(64, '86390eab0031896e', {
+export const flowQuery = field.struct<FlowQuery>(64, '86390eab0031896e', {
   client: [0, field.address],
   destination: [16, field.address],
   clientPort: [32, field.be16],
@@ -161,20 +161,20 @@ export interface Backend {
   flags: number;
   weight: number;
   alias: number;
-  handsOn: number;
+  aliasThreshold: number;
 }
-export const backend = field.struct<Backend>(56, '79310bfd5072ba0e', {
+export const backend = field.struct<Backend>(56, 'f03db1762444b46b', {
   key: [0, backendKey],
   address: [16, field.address],
   port: [32, field.be16],
   flags: [34, field.u16],
   weight: [36, field.u16],
   alias: [38, field.u16],
-  handsOn: [40, field.u32],
+  aliasThreshold: [40, field.u32],
 });
 
 export interface Decision {
-  question: Question;
+  query: FlowQuery;
   outcome: number;
   reason: number;
   sourceClass: number;
@@ -183,14 +183,14 @@ export interface Decision {
   sticky: number;
   way: number;
   isUnsure: number;
-  demands: number;
+  requirements: number;
   regions: Buffer;
   connections: bigint;
   frontend: Frontend;
   backend: Backend;
 }
-export const decision = field.struct<Decision>(256, '08704ee8adc48673', {
-  question: [0, question],
+export const decision = field.struct<Decision>(256, '0d9db29636ec9538', {
+  query: [0, flowQuery],
   outcome: [64, field.u8],
   reason: [65, field.u8],
   sourceClass: [66, field.u8],
@@ -199,7 +199,7 @@ export const decision = field.struct<Decision>(256, '08704ee8adc48673', {
   sticky: [69, field.u8],
   way: [70, field.u8],
   isUnsure: [71, field.u8],
-  demands: [72, field.u16],
+  requirements: [72, field.u16],
   regions: [74, field.bytes(6)],
   connections: [80, field.u64],
   frontend: [88, frontend],
@@ -209,7 +209,7 @@ export const decision = field.struct<Decision>(256, '08704ee8adc48673', {
 export const Way = { TC: 0, CONNTRACK: 1, NETFILTER: 2, CLOSED: 3 } as const;
 export type Way = (typeof Way)[keyof typeof Way];
 
-export const Demand = {
+export const Requirement = {
   DIVERTED: 0,
   UNTRANSLATED: 1,
   CONNTRACK: 2,
@@ -223,7 +223,7 @@ export const Demand = {
   OWN_ENTRY: 10,
   EVERY_CONNECTION: 11,
 } as const;
-export type Demand = (typeof Demand)[keyof typeof Demand];
+export type Requirement = (typeof Requirement)[keyof typeof Requirement];
 
 export interface AddressRange {
   first: bigint[];
@@ -253,7 +253,7 @@ export const RegionAnswer = { NO: 1, YES: 2 } as const;
 export type RegionAnswer = (typeof RegionAnswer)[keyof typeof RegionAnswer];
 
 export interface Region {
-  demand: number;
+  requirement: number;
   protocols: number;
   frontendIsLocal: number;
   backendIsLocal: number;
@@ -266,8 +266,8 @@ export interface Region {
   frontend: AddressRange;
   backend: AddressRange;
 }
-export const region = field.struct<Region>(128, '3ee8328ecca3a34a', {
-  demand: [0, field.u8],
+export const region = field.struct<Region>(128, '1eed801b69e2d66a', {
+  requirement: [0, field.u8],
   protocols: [1, field.u8],
   frontendIsLocal: [2, field.u8],
   backendIsLocal: [3, field.u8],
@@ -288,33 +288,33 @@ export const regionReason = field.struct<RegionReason>(160, 'feb3170966997d2f', 
   text: [0, field.bytes(160)],
 });
 
-export const ReadingSize = { REGIONS: 256 } as const;
-export type ReadingSize = (typeof ReadingSize)[keyof typeof ReadingSize];
+export const AnalysisSize = { REGIONS: 256 } as const;
+export type AnalysisSize = (typeof AnalysisSize)[keyof typeof AnalysisSize];
 
-export const ReadingFlag = {
+export const AnalysisFlag = {
   TRANSLATES_V4: 1,
   TRANSLATES_V6: 2,
   FILTERS: 4,
   FOREIGN_PROGRAMS: 8,
   LABELS: 16,
 } as const;
-export type ReadingFlag = (typeof ReadingFlag)[keyof typeof ReadingFlag];
+export type AnalysisFlag = (typeof AnalysisFlag)[keyof typeof AnalysisFlag];
 
-export interface Reading {
+export interface Analysis {
   flags: number;
   second: number;
   count: number;
-  forwardedDemands: number;
-  nodeDemands: number;
+  forwardedRequirements: number;
+  nodeRequirements: number;
   regions: Region[];
   reasons: RegionReason[];
 }
-export const reading = field.struct<Reading>(73744, 'e65a7a143af551a5', {
+export const analysis = field.struct<Analysis>(73744, '7b419c7b91d9cc56', {
   flags: [0, field.u32],
   second: [4, field.u32],
   count: [8, field.u32],
-  forwardedDemands: [12, field.u16],
-  nodeDemands: [14, field.u16],
+  forwardedRequirements: [12, field.u16],
+  nodeRequirements: [14, field.u16],
   regions: [16, field.array(region, 256)],
   reasons: [32784, field.array(regionReason, 256)],
 });
@@ -370,7 +370,7 @@ export const FlowFlag = {
   MOVING: 32768,
   UNJUDGED: 65536,
   MAYBE_UNHOOKED: 131072,
-  WITNESS: 262144,
+  SAMPLE: 262144,
   REPLAYED: 524288,
   MAY_ASK_AGAIN: 1048576,
 } as const;
@@ -541,13 +541,13 @@ export type FlowTableSlot = (typeof FlowTableSlot)[keyof typeof FlowTableSlot];
 export interface FlowTableSizes {
   serial: number;
   pages: number[];
-  placeMasks: number[];
+  slotMasks: number[];
   importsLayout1: number;
 }
-export const flowTableSizes = field.struct<FlowTableSizes>(24, '359a1cd85e284c9f', {
+export const flowTableSizes = field.struct<FlowTableSizes>(24, 'ee990de645279bcd', {
   serial: [0, field.u32],
   pages: [4, field.array(field.u32, 2)],
-  placeMasks: [12, field.array(field.u32, 2)],
+  slotMasks: [12, field.array(field.u32, 2)],
   importsLayout1: [20, field.u32],
 });
 
@@ -573,20 +573,20 @@ export const handover = field.struct<Handover>(168, 'fa06ba98ac38704e', {
   translated: [128, flowKey],
 });
 
-export const SweepChore = { CHECK_PODS: 1, TRACK: 2 } as const;
-export type SweepChore = (typeof SweepChore)[keyof typeof SweepChore];
+export const SweepTask = { CHECK_PODS: 1, TRACK: 2 } as const;
+export type SweepTask = (typeof SweepTask)[keyof typeof SweepTask];
 
 export interface FlowWalk {
   nextPage: number;
-  chores: number;
+  tasks: number;
   open: number;
   halfOpen: number;
   closed: number;
   leftUntracked: number;
 }
-export const flowWalk = field.struct<FlowWalk>(24, '3fe9566123b1c5a5', {
+export const flowWalk = field.struct<FlowWalk>(24, 'effb61594fe76486', {
   nextPage: [0, field.u32],
-  chores: [4, field.u32],
+  tasks: [4, field.u32],
   open: [8, field.u32],
   halfOpen: [12, field.u32],
   closed: [16, field.u32],
@@ -872,37 +872,37 @@ export const memberKey = field.struct<MemberKey>(32, '1fbe62d0b5e58092', {
   port: [24, field.be16],
 });
 
-export interface MemberSightings {
+export interface BackendStats {
   since: number;
   connections: number;
   sidelinedUntil: number;
   backOff: number;
-  strikes: number;
+  failures: number;
 }
-export const memberSightings = field.struct<MemberSightings>(16, '9c8153ba912b8127', {
+export const backendStats = field.struct<BackendStats>(16, 'c1a1fad7a18c1ac3', {
   since: [0, field.u32],
   connections: [4, field.s32],
   sidelinedUntil: [8, field.u32],
   backOff: [12, field.u16],
-  strikes: [14, field.u16],
+  failures: [14, field.u16],
 });
 
 export interface Member {
   key: MemberKey;
   flags: number;
-  seen: MemberSightings;
+  stats: BackendStats;
 }
-export const member = field.struct<Member>(56, '33733b7617f82101', {
+export const member = field.struct<Member>(56, '71ba91a60605d1f5', {
   key: [0, memberKey],
   flags: [32, field.u32],
-  seen: [40, memberSightings],
+  stats: [40, backendStats],
 });
 
-export interface Suspect {
+export interface FirstAttempt {
   flowId: bigint;
   backend: MemberKey;
 }
-export const suspect = field.struct<Suspect>(40, '2db3e41d63a61ad0', {
+export const firstAttempt = field.struct<FirstAttempt>(40, '2db3e41d63a61ad0', {
   flowId: [0, field.u64],
   backend: [8, memberKey],
 });
@@ -966,7 +966,7 @@ export const affinity = field.struct<Affinity>(56, '09edddc346fb5e37', {
   lastUsed: [52, field.u32],
 });
 
-export const VerdictLimit = { FIRST_PORT: 32768, MILLISECONDS: 80, SETS: 2048, WAYS: 2 } as const;
+export const VerdictLimit = { FIRST_PORT: 32768, MILLISECONDS: 80, SETS: 2048, SET_SIZE: 2 } as const;
 export type VerdictLimit = (typeof VerdictLimit)[keyof typeof VerdictLimit];
 
 export interface VerdictKey {
@@ -994,27 +994,27 @@ export interface Verdict {
   generation: number;
   expires: bigint;
   key: VerdictKey;
-  witnessPort: number;
+  samplePort: number;
   stage: number;
   mark: number;
   hops: NextHop[];
 }
-export const verdict = field.struct<Verdict>(128, '019fed05f606b011', {
+export const verdict = field.struct<Verdict>(128, 'a3729f314f8860d4', {
   version: [0, field.u32],
   generation: [4, field.u32],
   expires: [8, field.u64],
   key: [16, verdictKey],
-  witnessPort: [56, field.be16],
+  samplePort: [56, field.be16],
   stage: [58, field.u8],
   mark: [60, field.u32],
   hops: [64, field.array(nextHop, 2)],
 });
 
 export interface VerdictSet {
-  ways: Verdict[];
+  entries: Verdict[];
 }
-export const verdictSet = field.struct<VerdictSet>(256, '02ea71d270217f68', {
-  ways: [0, field.array(verdict, 2)],
+export const verdictSet = field.struct<VerdictSet>(256, 'edeba58b5ddbc46f', {
+  entries: [0, field.array(verdict, 2)],
 });
 
 export interface VerdictLease {

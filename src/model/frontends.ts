@@ -29,7 +29,7 @@ const RESERVED = Object.entries({
 export type Report = (reason: Problem['reason'], message: string) => void;
 
 /** An external or load-balancer IP. */
-export interface OuterAddress {
+export interface ExternalAddress {
   readonly kind: FrontendKind;
   readonly address: string;
   readonly sourceRanges: readonly Cidr[];
@@ -74,12 +74,12 @@ function sourceRangesOf(
 }
 
 /** Load-balancer IPs come first, so that listing one as an external IP too does not lift its source ranges. */
-export function outerAddressesOf(
+export function externalAddressesOf(
   service: ServiceRecord,
   family: Family,
   context: PlanContext,
   report: Report,
-): OuterAddress[] {
+): ExternalAddress[] {
   if (service.ingress.length === 0 && service.externalIPs.length === 0) return [];
   const seen = new Set<string>();
   const admit = (kind: FrontendKind, text: string): string[] => {
@@ -111,7 +111,7 @@ export function frontendsOf(
   service: ServiceRecord,
   { protocol, port, nodePort }: ServicePort,
   clusterIP: string,
-  outer: readonly OuterAddress[],
+  outer: readonly ExternalAddress[],
   context: PlanContext,
   report: Report,
 ): Frontend[] {

@@ -2,7 +2,7 @@ import type { ServiceRecord, SliceRecord } from '../kube/records.js';
 import { canonicalAddress, familyOf } from '../support/address.js';
 import { backendSetsOf, candidateOf, candidatesOf } from './backends.js';
 import { balancingOf, forPort, quoted } from './balancing.js';
-import { frontendsOf, outerAddressesOf, type Report } from './frontends.js';
+import { frontendsOf, externalAddressesOf, type Report } from './frontends.js';
 import { excessOf } from './limits.js';
 import type { PlanContext, PortPlan, Problem, ServicePlan } from './plan.js';
 import { addProblem } from './problems.js';
@@ -93,7 +93,7 @@ export function planService(
   let localEndpoints = 0;
   for (const { clusterIP, targets } of families) {
     const family = familyOf(clusterIP);
-    const outer = outerAddressesOf(service, family, context, report);
+    const outer = externalAddressesOf(service, family, context, report);
     const readyHere = checked ? new Set<string>() : undefined;
     for (const [index, port] of service.ports.entries()) {
       if (!isPort(port.port)) {

@@ -81,7 +81,7 @@ export class NodeNetwork {
 
   #addressFailure: string | undefined;
   #socketFailure: string | undefined;
-  #obstacle: string | undefined;
+  #notReadyReason: string | undefined;
 
   private constructor(options: NodeNetworkOptions) {
     this.#options = options;
@@ -174,7 +174,7 @@ export class NodeNetwork {
     if (this.#closed) return;
     hooks.releaseOldPrograms();
     this.#attached = { entries, hooks, sockets };
-    this.#obstacle = hooks.obstacle() ?? this.#addressFailure;
+    this.#notReadyReason = hooks.notReadyReason() ?? this.#addressFailure;
     this.#options.onHooks();
     // For what changed in the meantime.
     this.#everythingChanged = true;
@@ -203,8 +203,8 @@ export class NodeNetwork {
   }
 
   /** Why Services do not work on this node, if they do not. */
-  obstacle(): string | undefined {
-    return this.#obstacle;
+  notReadyReason(): string | undefined {
+    return this.#notReadyReason;
   }
 
   status(): DeviceStatus[] {
@@ -253,9 +253,9 @@ export class NodeNetwork {
     }
     this.#working = false;
     this.changes++;
-    const obstacle = this.#attached?.hooks.obstacle() ?? this.#addressFailure;
-    if (this.#closed || obstacle === this.#obstacle) return;
-    this.#obstacle = obstacle;
+    const notReadyReason = this.#attached?.hooks.notReadyReason() ?? this.#addressFailure;
+    if (this.#closed || notReadyReason === this.#notReadyReason) return;
+    this.#notReadyReason = notReadyReason;
     this.#options.onHooks();
   }
 

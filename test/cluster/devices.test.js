@@ -9,7 +9,7 @@ import { loadSettings } from '../../dist/config/load.js';
 import * as layout from '../../dist/layout/layout.generated.js';
 import { addon } from '../../dist/native/addon.js';
 import { Entries } from '../../dist/node/devices/entries.js';
-import { LAYOUT_1_SEAT, SEAT } from '../../dist/node/hooks/hook.js';
+import { LAYOUT_1_ATTACH_POINT, ATTACH_POINT } from '../../dist/node/hooks/hook.js';
 import { removeHooks } from '../../dist/node/hooks/remove.js';
 import { routeTo } from '../../dist/node/netlink/routes.js';
 import { NodeNetwork } from '../../dist/node/network.js';
@@ -269,12 +269,12 @@ test('clsact leaves the qdiscs and filters of others alone', async () => {
   assert.deepEqual(['eth0', 'bare', 'shared', 'limited'].map(isShaped), [false, false, true, true]);
   assert.deepEqual(chainOf('shared'), [ours.id('ingress')]);
   assert.match(statusOf('limited').error, /another qdisc/);
-  assert.deepEqual([chainOf('limited'), network.obstacle()], [[], undefined]);
+  assert.deepEqual([chainOf('limited'), network.notReadyReason()], [[], undefined]);
 
   await node.configure('route add default dev limited');
-  await becomes(() => network.obstacle()?.split(':')[0], 'cannot hook limited');
+  await becomes(() => network.notReadyReason()?.split(':')[0], 'cannot hook limited');
   tc('qdisc delete dev limited ingress');
-  await becomes(() => [network.obstacle(), chainOf('limited')], [undefined, [ours.id('ingress')]]);
+  await becomes(() => [network.notReadyReason(), chainOf('limited')], [undefined, [ours.id('ingress')]]);
 
   addon().attachFilter(theirs.program('egress'), {
     ifindex: indexOf('eth0'),
@@ -339,9 +339,9 @@ for (const [mode, intrude] of Object.entries(INTRUSIONS)) {
 test('a restart completes a move that was cut short', async () => {
   await start({ 'tc-attach': 'clsact' });
   network.close();
-  const slot = { ifindex: indexOf('bare'), direction: 'ingress', priority: 1, handle: SEAT.handle };
+  const slot = { ifindex: indexOf('bare'), direction: 'ingress', priority: 1, handle: ATTACH_POINT.handle };
   addon().attachFilter(ours.program('overtake_behind'), slot, { replace: true });
-  addon().attachFilter(ours.program('overtake_front'), { ...slot, handle: SEAT.handle + 1 });
+  addon().attachFilter(ours.program('overtake_front'), { ...slot, handle: ATTACH_POINT.handle + 1 });
   await start({ 'tc-attach': 'clsact' });
   assert.deepEqual([chainOf('bare'), hasForeign('bare')], [[ours.id('ingress')], false]);
 });
@@ -357,7 +357,7 @@ test("only others' programs count as foreign, and a bridge shares them with its 
   tc(`filter add dev limited ingress u32 match u32 0 0 ${redirect}`);
   tc(`filter add dev filtered ingress protocol ip u32 match ip dst 10.96.0.1 ${redirect}`);
   tc('qdisc add dev bare clsact');
-  for (const { handle } of [SEAT, LAYOUT_1_SEAT])
+  for (const { handle } of [ATTACH_POINT, LAYOUT_1_ATTACH_POINT])
     addon().attachFilter(ours.program('egress'), {
       ifindex: indexOf('bare'),
       direction: 'egress',
@@ -429,7 +429,7 @@ test('XDP follows what the device can do, and displaces nobody', async () => {
   // The driver refuses a program without frags support when the peer's frames exceed a page.
   await far.configure('link set eth0 mtu 9000');
   await start({ xdp: 'auto' });
-  assert.deepEqual([statusOf('eth0').xdp, network.obstacle()], ['generic', undefined]);
+  assert.deepEqual([statusOf('eth0').xdp, network.notReadyReason()], ['generic', undefined]);
   assert.match(statusOf('eth0').xdpReason, /native mode was refused/);
 });
 

@@ -6,7 +6,7 @@ import { loadSettings } from '../../dist/config/load.js';
 import { readDrops, readEvents } from '../../dist/dataplane/counters.js';
 import { openPinned } from '../../dist/dataplane/dataplane.js';
 import { explain } from '../../dist/cli/explain/explain.js';
-import { OfflineWitness } from '../../dist/cli/explain/offline.js';
+import { OfflineSource } from '../../dist/cli/explain/offline.js';
 import { parseQuery } from '../../dist/cli/explain/query.js';
 import { describe } from '../../dist/cli/explain/sentences.js';
 import { parseSnapshot } from '../../dist/cli/explain/snapshot.js';
@@ -52,7 +52,7 @@ async function askOffline(cases, format, flags = []) {
   );
   const queries = cases.map((each) => parseQuery(...argumentsOf(each)));
   const snapshot = parseSnapshot(await saveCluster(format), 'the file');
-  const witness = new OfflineWitness(
+  const witness = new OfflineSource(
     snapshot,
     { settings, guessesClusterCidr: false, nodeName: 'n1' },
     queries[0],

@@ -11,7 +11,7 @@ import { bothProtocols, frontendsOf } from '../support/parity/targets.js';
 import { probeFirstPacket } from '../support/firewall/first-packet.js';
 import * as fixtures from '../support/firewall/fixtures/index.js';
 import { PROTOCOLS, removable } from '../support/firewall/fixtures/install.js';
-import { conntrackEntries, firewallFindings, READING_TIME } from '../support/firewall/inspect.js';
+import { conntrackEntries, firewallFindings, ANALYSIS_TIME } from '../support/firewall/inspect.js';
 import { PROXY, UNDER_VEER } from '../support/firewall/setting.js';
 
 const CONTAINER = { ip: { 4: '172.17.0.2', 6: 'fd00:17::2' } };
@@ -167,7 +167,7 @@ class Site {
     try {
       // veer has the removal of the last setup's rules to notice too.
       if (this.lab.n1.proxyKind === 'veer')
-        await sleep(READING_TIME[this.lastBackend === 'legacy' ? 'legacy' : backend]);
+        await sleep(ANALYSIS_TIME[this.lastBackend === 'legacy' ? 'legacy' : backend]);
       return await action();
     } finally {
       this.lastBackend = backend;

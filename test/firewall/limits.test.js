@@ -16,7 +16,7 @@ import {
   PATIENT,
   SILENCE,
 } from '../support/firewall/host-table.js';
-import { firewallFindings, READING_TIME, trackedPort } from '../support/firewall/inspect.js';
+import { firewallFindings, ANALYSIS_TIME, trackedPort } from '../support/firewall/inspect.js';
 
 async function applyFixes(node) {
   const findings = await firewallFindings(node);
@@ -403,7 +403,7 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
     );
     const reached = async () => outcomeOf(await ext.probe(n1.ip[4], far.nodePort));
     await until('the redirect', async () => (await reached()) === 'n1');
-    await sleep(READING_TIME.legacy);
+    await sleep(ANALYSIS_TIME.legacy);
     await n1.restartProxy({ env: withFaults({ VEER_TEST_UNREADABLE: '_tables_names$' }) });
     await n1.proxy.logged(/the iptables-legacy rules could not be read/);
     assert.equal(await reached(), 'n1');

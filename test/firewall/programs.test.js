@@ -7,7 +7,7 @@ import { combinations, each } from '../support/concurrency.js';
 import { bothProtocols } from '../support/parity/targets.js';
 import { nodeLocalDns } from '../support/firewall/fixtures/index.js';
 import { PROTOCOLS } from '../support/firewall/fixtures/install.js';
-import { firewallFindings, READING_TIME } from '../support/firewall/inspect.js';
+import { firewallFindings, ANALYSIS_TIME } from '../support/firewall/inspect.js';
 import { lookUp, startDnsmasq } from '../support/firewall/programs/dns.js';
 import { startFirewalld } from '../support/firewall/programs/firewalld.js';
 import { startUfw } from '../support/firewall/programs/ufw.js';
@@ -52,7 +52,7 @@ const direct = (from, host, reaches = host) => ({ from, to: host.ip, port: BACKE
 /** Waits for a change of rules, and then for as long as veer may take to follow it. */
 async function change(promise) {
   const result = await promise;
-  await sleep(READING_TIME.nftables);
+  await sleep(ANALYSIS_TIME.nftables);
   return result;
 }
 

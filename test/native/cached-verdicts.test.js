@@ -3,11 +3,11 @@ import '../lab/sandbox.js';
 import assert from 'node:assert/strict';
 import { join } from 'node:path';
 import { describe, test } from 'node:test';
-import { Demand, RegionDevice, RegionProtocol } from '../../dist/layout/layout.generated.js';
+import { Requirement, RegionDevice, RegionProtocol } from '../../dist/layout/layout.generated.js';
 import { numberOf, rangesOfAddresses } from '../../dist/node/firewall/ranges.js';
 import { readRuleset } from '../../dist/node/firewall/read/watcher.js';
-import { readDemands } from '../../dist/node/firewall/analyse.js';
-import { planRegions } from '../../dist/node/firewall/regions.js';
+import { analyse } from '../../dist/node/firewall/analyse.js';
+import { buildRegions } from '../../dist/node/firewall/regions.js';
 import * as fixtures from '../support/firewall/fixtures/index.js';
 import { exec } from '../lab/process.js';
 import { CNI_PLUGINS } from '../lab/tools.js';
@@ -38,9 +38,9 @@ function nodeWith(podCount) {
 }
 
 const { node, pods, facts } = nodeWith(3);
-const uncached = ({ demand }) => demand === Demand.EVERY_CONNECTION;
+const uncached = ({ requirement }) => requirement === Requirement.EVERY_CONNECTION;
 const regionsOf = async (ruleset, known = facts) =>
-  planRegions((await readDemands(ruleset, known)).demands).regions.filter(uncached);
+  buildRegions((await analyse(ruleset, known)).requirements).regions.filter(uncached);
 
 const whole = (bound) => (Array.isArray(bound) ? (bound[0] << 64n) | bound[1] : BigInt(bound));
 

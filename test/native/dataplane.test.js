@@ -66,7 +66,7 @@ function countIn(map, name) {
   const [key, at] =
     name === 'services'
       ? [SERVICE_KEY, service.offsets.connections]
-      : [memberKey.encode(MEMBER), member.offsets.seen + 4];
+      : [memberKey.encode(MEMBER), member.offsets.stats + 4];
   const value = map.lookup(key);
   value.writeUInt32LE(value.readUInt32LE(at) + 1, at);
   map.update(key, value);

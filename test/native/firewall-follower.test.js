@@ -4,7 +4,7 @@ import assert from 'node:assert/strict';
 import { execFileSync } from 'node:child_process';
 import { after, mock, test } from 'node:test';
 import { FirewallFollower } from '../../dist/agent/firewall.js';
-import { firewallLease, reading } from '../../dist/layout/layout.generated.js';
+import { firewallLease, analysis } from '../../dist/layout/layout.generated.js';
 import { readFirewallStatus } from '../../dist/cli/state/firewall-ways.js';
 import { RuleWatcher } from '../../dist/node/firewall/read/watcher.js';
 import { until } from '../lab/wait.js';
@@ -20,7 +20,7 @@ function arrayMap(size) {
   };
 }
 
-const maps = { firewall_lease: arrayMap(firewallLease.size), readings: arrayMap(reading.size) };
+const maps = { firewall_lease: arrayMap(firewallLease.size), readings: arrayMap(analysis.size) };
 const dataplane = { map: (name) => maps[name] };
 const addresses = [];
 const network = {

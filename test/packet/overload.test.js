@@ -2,7 +2,7 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { readTimeouts } from '../../dist/dataplane/flow-tables.js';
-import { lackOfRoom, sourceOf } from '../../dist/cli/state/flow-capacity.js';
+import { lackOfSlots, sourceOf } from '../../dist/cli/state/flow-capacity.js';
 import { sampleTable } from '../../dist/cli/state/flow-sources.js';
 import { backendOf, Connection } from '../support/packet/connection.js';
 import { backdate } from '../support/packet/flow-table.js';
@@ -68,7 +68,7 @@ overloadTest('the commands tell who is locked out as the programs do, whatever t
   const verdicts = () => {
     const sample = sampleTable(node.table, readTimeouts(node));
     return Object.entries(clients).map(([name, arrival]) =>
-      lackOfRoom(sample, sourceOf(sample, { address: at[name], arrival })),
+      lackOfSlots(sample, sourceOf(sample, { address: at[name], arrival })),
     );
   };
   times(70, () => new Connection(node, at, 'tcp').establish());

@@ -1,6 +1,6 @@
 // Each way through the node, there and back.
-import { writeReading } from '../../dist/dataplane/firewall-map.js';
-import { ReadingFlag } from '../../dist/layout/layout.generated.js';
+import { writeAnalysis } from '../../dist/dataplane/firewall-map.js';
+import { AnalysisFlag } from '../../dist/layout/layout.generated.js';
 import assert from 'node:assert/strict';
 import { once } from 'node:events';
 import { createServer } from 'node:net';
@@ -274,7 +274,7 @@ packetTest(
     );
 
     // A forward rule would never see its backend.
-    writeReading(node, { flags: ReadingFlag.FILTERS, regions: [] });
+    writeAnalysis(node, { flags: AnalysisFlag.FILTERS, regions: [] });
     node.journey(first, ['egress', 'eth0', 'drop firewall', undefined, forwarded]);
     node.journey({ ...first, sourcePort: first.sourcePort + 1 }, [
       'egress',

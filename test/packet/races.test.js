@@ -51,8 +51,8 @@ test('while backend sets are replaced, no lookup misses or finds a wrong backend
   const sets = [['remote'], ['remote', 'otherRemote', 'local'], ['local', 'client']];
   const versions = sets.map((backends) => node.compile(backends, { at: 'otherClusterIP', ports }));
   const questions = ports.map(({ port, targetPort }) => ({
-    question: decision.encode({
-      question: { client: at.client, destination: at.otherClusterIP, port, protocol: 6 },
+    query: decision.encode({
+      query: { client: at.client, destination: at.otherClusterIP, port, protocol: 6 },
     }),
     backendPort: targetPort,
   }));

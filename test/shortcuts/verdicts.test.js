@@ -142,14 +142,14 @@ inLab('cached verdicts', { nodeCount: 2 }, (it) => {
   });
 
   test('an IPsec policy, a queue that shapes and a tc filter each see every connection', async () => {
-    const obstacles = [
+    const notReadyReasons = [
       ['ip xfrm policy add src 192.0.2.0/24 dst 192.0.2.0/24 dir fwd action block', 'ip xfrm policy flush'],
       ...[it.c1, it.a1].flatMap(({ veth }) => [
         [`tc qdisc add dev ${veth} root tbf rate 1gbit burst 1mb limit 1mb`, `tc qdisc del dev ${veth} root`],
         [`tc qdisc add dev ${veth} ingress`, `tc qdisc del dev ${veth} ingress`],
       ]),
     ];
-    for (const [add, remove] of obstacles) {
+    for (const [add, remove] of notReadyReasons) {
       await warmUp();
       await run(add);
       await it.n1.health();

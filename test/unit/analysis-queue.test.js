@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import { ReadingQueue } from '../../dist/agent/analysis-queue.js';
+import { AnalysisQueue } from '../../dist/agent/analysis-queue.js';
 
 /** Submits a reading that notes each of its two steps, and resolves if it gets to its end. */
 function submit(queue, steps, name, ruleset) {
@@ -19,21 +19,21 @@ function submit(queue, steps, name, ruleset) {
 }
 
 test('a reading is given up for the newest one of other rules', async () => {
-  const [queue, steps] = [new ReadingQueue(assert.ifError), []];
+  const [queue, steps] = [new AnalysisQueue(assert.ifError), []];
   await Promise.race(['a', 'b', 'c'].map((name) => submit(queue, steps, name, {})));
   assert.deepEqual(steps, ['a 1', 'c 1', 'c 2']);
 });
 
 test('a reading is finished before another of the same rules', async () => {
-  const [queue, steps, ruleset] = [new ReadingQueue(assert.ifError), [], {}];
+  const [queue, steps, ruleset] = [new AnalysisQueue(assert.ifError), [], {}];
   submit(queue, steps, 'a', ruleset);
   await submit(queue, steps, 'b', ruleset);
   assert.deepEqual(steps, ['a 1', 'a 2', 'b 1', 'b 2']);
 });
 
 test('a queue stands still while the urgent one reads', async () => {
-  const [urgent, steps] = [new ReadingQueue(assert.ifError), []];
-  const other = submit(new ReadingQueue(assert.ifError, urgent), steps, 'other', {});
+  const [urgent, steps] = [new AnalysisQueue(assert.ifError), []];
+  const other = submit(new AnalysisQueue(assert.ifError, urgent), steps, 'other', {});
   await Promise.all([other, submit(urgent, steps, 'urgent', {})]);
   assert.deepEqual(steps, ['other 1', 'urgent 1', 'urgent 2', 'other 2']);
 });

@@ -5,7 +5,7 @@ import { fallbackSources, isNodePortAddress } from '../../dist/node/devices/addr
 import { namePattern } from '../../dist/node/devices/classify.js';
 import { Devices } from '../../dist/node/devices/devices.js';
 import { Entries } from '../../dist/node/devices/entries.js';
-import { planDevice } from '../../dist/node/devices/hook-config.js';
+import { hookConfigOf } from '../../dist/node/devices/hook-config.js';
 import { parseCidr } from '../../dist/support/address.js';
 
 const HARDWARE_TYPES = { ipip: 768, wireguard: 0xfffe, ipoib: 32 };
@@ -70,7 +70,7 @@ function plansOf(table, options = {}) {
   };
   context.fallbackSources = fallbackSources(context, names.filter((name) => table[name].via).map(indexOf));
   return Object.fromEntries(
-    names.map((name) => [name, planDevice(devices.links.get(indexOf(name)), context)]),
+    names.map((name) => [name, hookConfigOf(devices.links.get(indexOf(name)), context)]),
   );
 }
 

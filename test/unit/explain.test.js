@@ -6,7 +6,7 @@ import { describe, test } from 'node:test';
 import { parse, stringify } from 'yaml';
 import { loadSettings } from '../../dist/config/load.js';
 import { explain } from '../../dist/cli/explain/explain.js';
-import { OfflineWitness } from '../../dist/cli/explain/offline.js';
+import { OfflineSource } from '../../dist/cli/explain/offline.js';
 import { parseQuery } from '../../dist/cli/explain/query.js';
 import { describe as sentences } from '../../dist/cli/explain/sentences.js';
 import { parseSnapshot } from '../../dist/cli/explain/snapshot.js';
@@ -24,7 +24,7 @@ const { settings } = await loadSettings(new Map());
 async function ask(from, to, { text = YAML, node } = {}) {
   const query = parseQuery(from, to);
   const assumptions = { settings, guessesClusterCidr: true, nodeName: node };
-  return explain(query, new OfflineWitness(parseSnapshot(text, 'f'), assumptions, query));
+  return explain(query, new OfflineSource(parseSnapshot(text, 'f'), assumptions, query));
 }
 
 const says = async (...question) => sentences(await ask(...question)).join('\n');

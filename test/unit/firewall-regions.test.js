@@ -1,10 +1,10 @@
 // Sets of flows that are too intricate to keep may only be given up in the careful direction.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { Demand, ReadingSize } from '../../dist/layout/layout.generated.js';
+import { Requirement, AnalysisSize } from '../../dist/layout/layout.generated.js';
 import { partition } from '../../dist/node/firewall/matching.js';
 import { ADDRESSES, includes, numberOf, only, union } from '../../dist/node/firewall/ranges.js';
-import { planRegions } from '../../dist/node/firewall/regions.js';
+import { buildRegions } from '../../dist/node/firewall/regions.js';
 import { forSeeds } from '../support/seeded.js';
 
 const EITHER = [[0n, 1n]];
@@ -28,52 +28,55 @@ const whole = (bound) => (Array.isArray(bound) ? (bound[0] << 64n) | bound[1] : 
 
 test('the regions fit, and take in every flow of a rule that needs care', () =>
   forSeeds(30, (random) => {
-    const demands = random.list(500, (_, id) => {
+    const requirements = random.list(500, (_, id) => {
       const box = { ...EVERY_FLOW };
       for (const dimension of [random.pick(VARYING), random.pick(VARYING)])
         box[dimension] = union(
           [0, ...random.list(20, () => 0)].flatMap(() => only(valueOf(random, dimension, 5000))),
         );
-      const demand = random.pick([
-        Demand.CONNTRACK,
-        Demand.CLOSED,
-        Demand.NO_ENTRY,
-        Demand.EVERY_PACKET,
-        Demand.EVERY_CONNECTION,
+      const requirement = random.pick([
+        Requirement.CONNTRACK,
+        Requirement.CLOSED,
+        Requirement.NO_ENTRY,
+        Requirement.EVERY_PACKET,
+        Requirement.EVERY_CONNECTION,
       ]);
-      return { demand, box, sure: true, chain: CHAIN, rule: { id } };
+      return { requirement, box, sure: true, chain: CHAIN, rule: { id } };
     });
-    const { regions } = planRegions(demands);
-    assert.ok(regions.length <= ReadingSize.REGIONS);
-    for (const { demand, box } of demands) {
+    const { regions } = buildRegions(requirements);
+    assert.ok(regions.length <= AnalysisSize.REGIONS);
+    for (const { requirement, box } of requirements) {
       const flow = VARYING.map((dimension) => [dimension, random.pick(box[dimension])[1]]);
       const takesIn = (region) =>
         flow.every(
           ([each, value]) => whole(region[each].first) <= value && value <= whole(region[each].last),
         );
-      assert.ok(regions.some((region) => region.demand === demand && takesIn(region)));
+      assert.ok(regions.some((region) => region.requirement === requirement && takesIn(region)));
     }
   }));
 
 test('the regions without cached verdicts are few, and get only the room that the others leave', () => {
-  const apart = (demand, count) =>
+  const apart = (requirement, count) =>
     Array.from({ length: count }, (_, id) => {
       const box = { ...EVERY_FLOW, backend: only(FIRST.backend + BigInt(2 * id)) };
-      return { demand, box, sure: true, chain: CHAIN, rule: { id } };
+      return { requirement, box, sure: true, chain: CHAIN, rule: { id } };
     });
   for (const [others, uncached, most] of [
     [0, 200, 32],
     [250, 20, 6],
     [255, 20, 1],
   ]) {
-    const demands = apart(Demand.CONNTRACK, others);
-    const { regions } = planRegions([...apart(Demand.EVERY_CONNECTION, uncached), ...demands]);
-    assert.deepEqual(regions.slice(0, others), planRegions(demands).regions);
+    const requirements = apart(Requirement.CONNTRACK, others);
+    const { regions } = buildRegions([...apart(Requirement.EVERY_CONNECTION, uncached), ...requirements]);
+    assert.deepEqual(regions.slice(0, others), buildRegions(requirements).regions);
     assert.ok(regions.length > others && regions.length <= others + most);
   }
-  const { regions } = planRegions([...apart(Demand.EVERY_CONNECTION, 5), ...apart(Demand.CONNTRACK, 300)]);
+  const { regions } = buildRegions([
+    ...apart(Requirement.EVERY_CONNECTION, 5),
+    ...apart(Requirement.CONNTRACK, 300),
+  ]);
   assert.equal(
-    regions.filter(({ demand }) => demand === Demand.EVERY_CONNECTION).length,
+    regions.filter(({ requirement }) => requirement === Requirement.EVERY_CONNECTION).length,
     5,
     'room is left unused',
   );

@@ -62,9 +62,9 @@ describe('ProxyHealth', () => {
 
   test('an obstacle or a leaving Node fails only /healthz', () => {
     const { health } = programmed();
-    health.setObstacle('hooks', 'eth0 has no hook');
+    health.setNotReadyReason('hooks', 'eth0 has no hook');
     assert.deepEqual([...statuses(health), reason(health)], [503, 200, 'eth0 has no hook']);
-    health.setObstacle('hooks', undefined);
+    health.setNotReadyReason('hooks', undefined);
     assert.deepEqual([...statuses(health), reason(health)], [200, 200, undefined]);
     health.setNode({ leaving: true });
     assert.deepEqual(statuses(health), [503, 200]);

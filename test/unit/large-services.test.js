@@ -13,7 +13,7 @@ import { maglevTable } from '../../dist/compile/maglev.js';
 import { loadSettings } from '../../dist/config/load.js';
 import { NOTHING } from '../../dist/dataplane/service-tables.js';
 import { explain } from '../../dist/cli/explain/explain.js';
-import { OfflineWitness } from '../../dist/cli/explain/offline.js';
+import { OfflineSource } from '../../dist/cli/explain/offline.js';
 import { parseQuery } from '../../dist/cli/explain/query.js';
 import { planService } from '../../dist/model/service.js';
 import { parseCidr } from '../../dist/support/address.js';
@@ -101,7 +101,7 @@ describe('limits', () => {
     const snapshot = { name: 'f', services, slices: [], nodes: [], serviceCidrs: [], notes: [] };
     const ask = (destination) => {
       const query = parseQuery('node', destination);
-      return explain(query, new OfflineWitness(snapshot, { settings, nodeName: 'here' }, query));
+      return explain(query, new OfflineSource(snapshot, { settings, nodeName: 'here' }, query));
     };
     await assert.rejects(ask('default/web:1'), /too large: .* 40200 frontends/);
     assert.match((await ask('10.96.0.1:1')).notes.join(), /keeps its last state.* 40200 frontends/);
@@ -174,8 +174,8 @@ describe('problems', () => {
     const claim = (name, fields) => {
       const record = service({ ports: ports(100), ...fields }, name);
       const entries = compileService(`default/${name}`, planService(record, [], CONTEXT));
-      const holder = { service: record, entries: () => (compilations[name]++, entries) };
-      claims.replace(NOTHING, { holder, entries });
+      const claimant = { service: record, entries: () => (compilations[name]++, entries) };
+      claims.replace(NOTHING, { owner: claimant, entries });
     };
     claim('owner');
     claim('rival', { clusterIPs: ['10.96.0.2'], externalIPs: ['10.96.0.1'] });

@@ -8,7 +8,7 @@ import * as layout from '../../dist/layout/layout.generated.js';
 
 const FIXTURE = new URL(`fixtures/layout-${LAYOUT.version}.json`, import.meta.url);
 /** These pass only between an agent and the programs that it loaded. */
-const NOT_STORED = /^(question|decision|flowTableSizes|flowName)$/;
+const NOT_STORED = /^(flowQuery|decision|flowTableSizes|flowName)$/;
 
 const structs = Object.fromEntries(
   Object.entries(layout)

@@ -5,7 +5,7 @@ import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promi
 import { leaseVerdicts } from '../../dist/agent/shortcuts/verdict-lease.js';
 import { Sweeper } from '../../dist/agent/sweeper.js';
 import { frameOf } from '../../dist/dataplane/flow-walk.js';
-import { Event, flowWalk, SweepChore, verdictLease } from '../../dist/layout/layout.generated.js';
+import { Event, flowWalk, SweepTask, verdictLease } from '../../dist/layout/layout.generated.js';
 import { addon } from '../../dist/native/addon.js';
 
 /** A sweeper and a lease over made-up maps, with a clock that moves only when it is told to. */
@@ -31,7 +31,7 @@ function startNode(t) {
   };
   const sweepFlows = {
     testRun({ data }) {
-      assert.ok(flowWalk.read(data, data.length - flowWalk.size).chores & SweepChore.TRACK);
+      assert.ok(flowWalk.read(data, data.length - flowWalk.size).tasks & SweepTask.TRACK);
       node.sweeps++;
       node.now += node.sweepTakes;
       node.duringSweep?.();

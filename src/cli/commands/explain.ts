@@ -2,7 +2,7 @@ import { Option, type Command } from 'commander';
 import { KUBE_PROXY_FLAGS } from '../../config/kube-proxy-flags.js';
 import { VEER_FLAGS } from '../../config/veer-flags.js';
 import type { Query } from '../explain/query.js';
-import type { Witness } from '../explain/data-source.js';
+import type { DataSource } from '../explain/data-source.js';
 import { outputOption, print, type Format } from '../output/output.js';
 import { OperatorError } from '../../support/errors.js';
 import { addAgentFlags, examples, givenAgentFlags, pinDirOption } from './options.js';
@@ -24,21 +24,21 @@ const AGENT_FLAGS = [
   VEER_FLAGS.serviceProxyName,
 ];
 
-async function witnessFor(query: Query, options: Options, command: Command): Promise<Witness> {
+async function dataSourceFor(query: Query, options: Options, command: Command): Promise<DataSource> {
   const flags = givenAgentFlags(command, AGENT_FLAGS);
   if (options.filename === undefined) {
     const [stray] = options.node === undefined ? flags.keys() : ['node'];
     if (stray) throw new OperatorError(`--${stray} applies only to a file`, 'add -f FILE, or leave it out');
-    const { LiveWitness } = await import('../explain/live.js');
-    return LiveWitness.open(options.pinDir);
+    const { LiveSource } = await import('../explain/live.js');
+    return LiveSource.open(options.pinDir);
   }
   const { loadSettings } = await import('../../config/load.js');
   const { readSnapshot } = await import('../explain/snapshot.js');
-  const { OfflineWitness } = await import('../explain/offline.js');
+  const { OfflineSource } = await import('../explain/offline.js');
   const { settings } = await loadSettings(flags);
   const guessesClusterCidr = !flags.has('cluster-cidr') && !flags.has('config');
   const assumptions = { settings, guessesClusterCidr, nodeName: options.node };
-  return new OfflineWitness(await readSnapshot(options.filename), assumptions, query);
+  return new OfflineSource(await readSnapshot(options.filename), assumptions, query);
 }
 
 export function addExplainCommand(program: Command): void {
@@ -86,6 +86,6 @@ export function addExplainCommand(program: Command): void {
       const { explain } = await import('../explain/explain.js');
       const { describe } = await import('../explain/sentences.js');
       const query = parseQuery(options.from, destination);
-      print(options.output, await explain(query, await witnessFor(query, options, command)), describe);
+      print(options.output, await explain(query, await dataSourceFor(query, options, command)), describe);
     });
 }

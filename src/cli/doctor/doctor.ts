@@ -6,7 +6,7 @@ import { checkFirewall } from './firewall.js';
 import { checkForwarding, checkHooks, checkKubeProxy } from './forwarding.js';
 import { checkClusterCidr, checkNodeAddress, checkNodeName } from './identity.js';
 import { checkKernel, checkMounts, checkPrivileges } from './machine.js';
-import { Patient } from './node-facts.js';
+import { NodeFacts } from './node-facts.js';
 import { checkAdapters, checkRoutes } from './reach.js';
 import { checkAgent, checkApi, checkMaps, checkServices, checkTables } from './state.js';
 
@@ -48,14 +48,14 @@ export async function diagnose(pinDir: string, flags: Texts, skipped: readonly s
       `give --skip some of ${Object.keys(CHECKS).join(', ')}`,
     );
   }
-  const patient = await Patient.admit(pinDir, flags);
+  const facts = await NodeFacts.admit(pinDir, flags);
   const findings: Report['findings'][number][] = [];
   const unchecked = [];
   const passed = [];
   for (const [check, run] of Object.entries(CHECKS)) {
     try {
       if (skipped.includes(check)) throw new CannotCheck('named by --skip');
-      for await (const finding of run(patient)) findings.push({ check, ...finding });
+      for await (const finding of run(facts)) findings.push({ check, ...finding });
       if (findings.at(-1)?.check !== check) passed.push(check);
     } catch (thrown) {
       unchecked.push({
@@ -64,6 +64,6 @@ export async function diagnose(pinDir: string, flags: Texts, skipped: readonly s
       });
     }
   }
-  await patient.close();
+  await facts.close();
   return { healthy: findings.every(({ severity }) => severity !== 'error'), findings, unchecked, passed };
 }

@@ -1,5 +1,5 @@
 import { messageOf, OperatorError } from '../../support/errors.js';
-import type { Patient } from './node-facts.js';
+import type { NodeFacts } from './node-facts.js';
 
 export interface Finding {
   /** An error breaks Services. A warning may, or will later. */
@@ -9,7 +9,7 @@ export interface Finding {
 }
 
 /** What a check has yielded stands, even if it then throws because it can go no further. */
-export type Check = (patient: Patient) => Iterable<Finding> | AsyncIterable<Finding>;
+export type Check = (facts: NodeFacts) => Iterable<Finding> | AsyncIterable<Finding>;
 
 /** A check lacks what it needs. The message says what. */
 export class CannotCheck extends Error {}

@@ -1,19 +1,19 @@
 // Where the node's firewall and veer together do not do what it did with kube-proxy.
-import { Demand } from '../../layout/layout.generated.js';
+import { Requirement } from '../../layout/layout.generated.js';
 import { familyIn, overlap } from '../../node/firewall/boxes.js';
 import { healthCheckDrops, type InputDrop } from '../../node/firewall/health-checks.js';
 import { within } from '../../node/firewall/hits.js';
 import { commandFor, forwardDrops } from '../../node/firewall/kube-proxy.js';
-import { nodeFactsOf } from '../../node/firewall/node-context.js';
+import { nodeContextOf } from '../../node/firewall/node-context.js';
 import { only } from '../../node/firewall/ranges.js';
 import type { FaultKind } from '../../node/firewall/analysis.js';
-import { readDemands } from '../../node/firewall/analyse.js';
-import { describeChain, describeHit, planRegions } from '../../node/firewall/regions.js';
+import { analyse } from '../../node/firewall/analyse.js';
+import { describeChain, describeHit, buildRegions } from '../../node/firewall/regions.js';
 import type { Hit } from '../../node/firewall/walk.js';
 import { listOf } from '../output/words.js';
 import { exemptions, type Affected, type End } from './exemptions.js';
 import { CannotCheck, error, warning, type Finding } from './finding.js';
-import type { Patient } from './node-facts.js';
+import type { NodeFacts } from './node-facts.js';
 import { serviceTraffic, type ServiceFlows } from './service-flows.js';
 
 type Kind = FaultKind | 'no-conntrack' | 'sctp' | 'overreach';
@@ -140,13 +140,13 @@ function closedHealthChecks({ chain, hit, family, isCertain, closed }: InputDrop
   );
 }
 
-export async function* checkFirewall(patient: Patient): AsyncGenerator<Finding> {
-  const ruleset = await patient.ruleset();
-  const { demands, faults } = await readDemands(ruleset, nodeFactsOf(patient.view));
-  const needConntrack = demands.filter(({ demand }) => demand === Demand.CONNTRACK);
-  const { overreach } = planRegions(demands);
+export async function* checkFirewall(facts: NodeFacts): AsyncGenerator<Finding> {
+  const ruleset = await facts.ruleset();
+  const { requirements, faults } = await analyse(ruleset, nodeContextOf(facts.view));
+  const needConntrack = requirements.filter(({ requirement }) => requirement === Requirement.CONNTRACK);
+  const { overreach } = buildRegions(requirements);
   const hits = new Map<Kind, Hit[]>([
-    ['no-conntrack', patient.usesConntrack === false ? needConntrack : []],
+    ['no-conntrack', facts.usesConntrack === false ? needConntrack : []],
     ['sctp', within(needConntrack, [{ protocol: only(132) }])],
     ['overreach', overreach()],
   ]);
@@ -158,16 +158,16 @@ export async function* checkFirewall(patient: Patient): AsyncGenerator<Finding> 
   }
 
   let unknown: unknown;
-  const { flows: all, healthChecks } = await serviceTraffic(patient).catch((thrown: unknown) => {
+  const { flows: all, healthChecks } = await serviceTraffic(facts).catch((thrown: unknown) => {
     unknown = thrown;
     return { flows: [], healthChecks: [] };
   });
   const masqueraded = all.filter(({ kind }) => kind !== 'clusterIP').map(({ box }) => box);
-  for (const { problem, fix, wasPassed } of await forwardDrops(ruleset, patient.view, masqueraded))
+  for (const { problem, fix, wasPassed } of await forwardDrops(ruleset, facts.view, masqueraded))
     yield (wasPassed ? error : warning)(problem, fix);
-  yield* (await healthCheckDrops(ruleset, patient.view, healthChecks)).map(closedHealthChecks);
+  yield* (await healthCheckDrops(ruleset, facts.view, healthChecks)).map(closedHealthChecks);
   for (const [kind, some] of hits) yield* findingsOn(kind, some, all);
   if (unknown instanceof Error && [...hits.values()].some((some) => some.length > 0))
     throw new CannotCheck(`some rules may bear on Services, which are unknown: ${unknown.message}`);
-  patient.requireWholeRuleset(ruleset);
+  facts.requireWholeRuleset(ruleset);
 }

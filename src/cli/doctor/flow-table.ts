@@ -1,7 +1,7 @@
 // Whether the flow table has room, and who takes it.
 import { readFlowUsage } from '../../dataplane/flow-walk.js';
 import { shareOf } from '../../dataplane/sizes.js';
-import { lackOfRoom } from '../state/flow-capacity.js';
+import { lackOfSlots } from '../state/flow-capacity.js';
 import {
   describeSource,
   heaviestOf,
@@ -12,7 +12,7 @@ import {
 } from '../state/flow-sources.js';
 import { listOf } from '../output/words.js';
 import { error, warning, type Finding } from './finding.js';
-import type { Patient } from './node-facts.js';
+import type { NodeFacts } from './node-facts.js';
 
 export const PRESSURE = 0.8;
 /** Where a flood has forged thousands of addresses, the heaviest few stand for all. */
@@ -29,7 +29,7 @@ function shareFor(source: Source, { sources }: TableSample, size: number): numbe
   return shareOf(groupShare - total(group, 'established') + source.established);
 }
 
-export async function* checkFlowTable({ dataplane, config, pinDir }: Patient): AsyncGenerator<Finding> {
+export async function* checkFlowTable({ dataplane, config, pinDir }: NodeFacts): AsyncGenerator<Finding> {
   const sample = samplePinnedTable(pinDir, dataplane);
   const heaviest = heaviestOf(sample);
   if (!heaviest) return;
@@ -42,7 +42,7 @@ export async function* checkFlowTable({ dataplane, config, pinDir }: Patient): A
     .sort(([, a], [, b]) => b.flows - a.flows)
     .slice(0, SOURCES_CHECKED)
     .flatMap(([number, source]) => {
-      const reason = lackOfRoom(sample, number);
+      const reason = lackOfSlots(sample, number);
       return reason ? [{ source, reason }] : [];
     });
   const taken = `${flows} of ${size} places for flows are taken, about ${heaviest.flows} of them by ${describeSource(heaviest)}`;

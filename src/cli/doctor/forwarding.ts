@@ -5,21 +5,21 @@ import { ConfigFlag, device } from '../../layout/layout.generated.js';
 import { kubeProxyRules } from '../../node/firewall/kube-proxy.js';
 import { Pins } from '../../node/hooks/pins.js';
 import { isHooked } from '../../node/hooks/present.js';
-import { planDevice, type DevicePlan } from '../../node/devices/hook-config.js';
+import { hookConfigOf, type HookConfig } from '../../node/devices/hook-config.js';
 import { familyOf } from '../../support/address.js';
 import { valuesIn } from '../state/pinned.js';
 import { counted, listOf } from '../output/words.js';
 import { error, warning, type Finding } from './finding.js';
-import type { Patient } from './node-facts.js';
+import type { NodeFacts } from './node-facts.js';
 
 /** A running agent hooks a new device well within this time. */
 const GRACE_MS = 250;
 
-function plansOf({ view }: Patient): DevicePlan[] {
-  return [...view.devices.links.values()].filter(({ up }) => up).map((link) => planDevice(link, view));
+function plansOf({ view }: NodeFacts): HookConfig[] {
+  return [...view.devices.links.values()].filter(({ up }) => up).map((link) => hookConfigOf(link, view));
 }
 
-function lackingHooks(plans: readonly DevicePlan[], { dataplane, pinDir, view }: Patient): DevicePlan[] {
+function lackingHooks(plans: readonly HookConfig[], { dataplane, pinDir, view }: NodeFacts): HookConfig[] {
   const known = new Set([...valuesIn(dataplane.map('devices'), device)].map(({ link }) => link.ifindex));
   const pins = new Pins(pinDir);
   return plans.filter(
@@ -28,16 +28,16 @@ function lackingHooks(plans: readonly DevicePlan[], { dataplane, pinDir, view }:
   );
 }
 
-export async function* checkHooks(patient: Patient): AsyncGenerator<Finding> {
-  const { status, view } = patient;
-  const plans = plansOf(patient);
+export async function* checkHooks(facts: NodeFacts): AsyncGenerator<Finding> {
+  const { status, view } = facts;
+  const plans = plansOf(facts);
   for (const { conflict } of status?.devices ?? [])
     if (conflict) yield warning(conflict.problem, conflict.fix);
-  const awaitsCni = ({ link }: DevicePlan) =>
+  const awaitsCni = ({ link }: HookConfig) =>
     status?.devices.find(({ ifindex }) => ifindex === link.ifindex)?.awaitsCni;
-  let lacking = lackingHooks(plans, patient).filter((plan) => !awaitsCni(plan));
-  if (lacking.length > 0 && status) lacking = lackingHooks(await sleep(GRACE_MS, lacking), patient);
-  const fixFor = ({ link }: DevicePlan) => {
+  let lacking = lackingHooks(plans, facts).filter((plan) => !awaitsCni(plan));
+  if (lacking.length > 0 && status) lacking = lackingHooks(await sleep(GRACE_MS, lacking), facts);
+  const fixFor = ({ link }: HookConfig) => {
     const failure = status?.devices.find(({ ifindex }) => ifindex === link.ifindex)?.error;
     if (failure) return `the agent says: ${failure}`;
     return status
@@ -77,9 +77,9 @@ function isOff(sysctl: string): boolean {
   }
 }
 
-export async function* checkForwarding(patient: Patient): AsyncGenerator<Finding> {
-  const { view, settings } = patient;
-  const backends = await patient.backends().catch(() => new Map<string, boolean>());
+export async function* checkForwarding(facts: NodeFacts): AsyncGenerator<Finding> {
+  const { view, settings } = facts;
+  const backends = await facts.backends().catch(() => new Map<string, boolean>());
   const ranges = [...settings.clusterCidrs, ...view.podCidrs].map(({ address }) => address);
   const families = new Set([...ranges, ...backends.keys()].map(familyOf));
   const fix = (key: string) => `run "sysctl -w ${key}=1", and set it in /etc/sysctl.d`;
@@ -88,7 +88,7 @@ export async function* checkForwarding(patient: Patient): AsyncGenerator<Finding
   }
   if (families.size > 0 && !families.has('IPv4')) return;
   // For IPv4 it is the setting of the device that a packet comes in by that counts.
-  const entrances = plansOf(patient).filter(
+  const entrances = plansOf(facts).filter(
     ({ kind, essential }) => kind === 'pod' || (kind === 'uplink' && essential),
   );
   const off = [...new Set(entrances.map(({ routed }) => routed.name))].filter((name) =>
@@ -114,10 +114,10 @@ function isKubeProxyHere(pid: string): boolean {
   }
 }
 
-export async function* checkKubeProxy(patient: Patient): AsyncGenerator<Finding> {
-  const installed = patient.absence === undefined;
+export async function* checkKubeProxy(facts: NodeFacts): AsyncGenerator<Finding> {
+  const installed = facts.absence === undefined;
   // A drain is meant to run beside kube-proxy.
-  if (installed && patient.config.flags & ConfigFlag.DRAINING) return;
+  if (installed && facts.config.flags & ConfigFlag.DRAINING) return;
   const pid = readdirSync('/proc').find((name) => /^\d+$/.test(name) && isKubeProxyHere(name));
   if (pid) {
     yield warning(
@@ -128,7 +128,7 @@ export async function* checkKubeProxy(patient: Patient): AsyncGenerator<Finding>
   }
   // Rules that nobody updates send the node's traffic to old endpoints. A pod cannot see whether anybody does.
   const areOrphans = installed && process.env.KUBERNETES_SERVICE_HOST === undefined;
-  const ruleset = await patient.ruleset();
+  const ruleset = await facts.ruleset();
   for (const { problem, fix } of kubeProxyRules(ruleset)) yield (areOrphans ? error : warning)(problem, fix);
-  patient.requireWholeRuleset(ruleset);
+  facts.requireWholeRuleset(ruleset);
 }

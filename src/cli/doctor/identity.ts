@@ -4,14 +4,14 @@ import { cidrContains, FAMILIES, familyOf, formatCidr, parseCidr, type Cidr } fr
 import { podCidrOf } from '../state/pinned.js';
 import { listOf } from '../output/words.js';
 import { CannotCheck, error, warning, type Finding } from './finding.js';
-import { addressesOf, type Patient } from './node-facts.js';
+import { addressesOf, type NodeFacts } from './node-facts.js';
 
 export const podCidrsOf = (node: NodeRecord): Cidr[] =>
   node.podCIDRs.flatMap((text) => parseCidr(text) ?? []);
 
-export async function* checkNodeName(patient: Patient): AsyncGenerator<Finding> {
-  const name = patient.settings.nodeName;
-  const node = await patient.node();
+export async function* checkNodeName(facts: NodeFacts): AsyncGenerator<Finding> {
+  const name = facts.settings.nodeName;
+  const node = await facts.node();
   if (!node) {
     yield error(
       `no Node is named "${name}", and no single Node lists an address of this machine, so veer cannot serve`,
@@ -25,12 +25,12 @@ export async function* checkNodeName(patient: Patient): AsyncGenerator<Finding> 
   }
 }
 
-export async function* checkNodeAddress(patient: Patient): AsyncGenerator<Finding> {
-  const node = await patient.node();
+export async function* checkNodeAddress(facts: NodeFacts): AsyncGenerator<Finding> {
+  const node = await facts.node();
   if (!node) throw new CannotCheck("this machine's Node is not known");
   const addresses = addressesOf(node);
-  const isHere = (other: NodeRecord) => addressesOf(other).some((address) => patient.isOwn(address));
-  const owner = (await patient.nodes()).find(isHere);
+  const isHere = (other: NodeRecord) => addressesOf(other).some((address) => facts.isOwn(address));
+  const owner = (await facts.nodes()).find(isHere);
   // Later addresses are often a cloud's public ones, which no device has.
   const [primary] = addresses;
   if (!isHere(node) && owner) {
@@ -38,13 +38,13 @@ export async function* checkNodeAddress(patient: Patient): AsyncGenerator<Findin
       `Node "${node.name}" is another machine, and this one has the address of "${owner.name}", so the wrong endpoints count as local`,
       `set --hostname-override=${owner.name}`,
     );
-  } else if (primary !== undefined && !patient.isOwn(primary)) {
+  } else if (primary !== undefined && !facts.isOwn(primary)) {
     yield error(
       `Node "${node.name}" has the address ${primary}, but no device here does, so node ports are not served on it`,
       "correct the kubelet's --node-ip, or give the address back to its device",
     );
   }
-  const override = patient.settings.nodeIpOverride;
+  const override = facts.settings.nodeIpOverride;
   if (override !== undefined && !addresses.includes(override)) {
     yield warning(
       `--bind-address is ${override}, which is not an address of Node "${node.name}"`,
@@ -54,30 +54,30 @@ export async function* checkNodeAddress(patient: Patient): AsyncGenerator<Findin
 }
 
 /** Undefined when pods are told apart in another way. */
-function clusterCidrsOf(patient: Patient): readonly Cidr[] | undefined {
-  const { settings, flags } = patient;
-  if (patient.status || flags.has('cluster-cidr') || flags.has('config')) {
+function clusterCidrsOf(facts: NodeFacts): readonly Cidr[] | undefined {
+  const { settings, flags } = facts;
+  if (facts.status || flags.has('cluster-cidr') || flags.has('config')) {
     return settings.detectLocalMode === 'ClusterCIDR' ? settings.clusterCidrs : undefined;
   }
   // The pins cannot tell a cluster CIDR from the one Node's range of --detect-local-mode=NodeCIDR.
-  const stored = patient.absence ? [] : [patient.config.podsV4, patient.config.podsV6];
+  const stored = facts.absence ? [] : [facts.config.podsV4, facts.config.podsV6];
   const cidrs = stored.flatMap((range) => podCidrOf(range) ?? []);
   if (cidrs.length === 0) throw new CannotCheck('it is not known; pass --cluster-cidr');
   return cidrs;
 }
 
-export async function* checkClusterCidr(patient: Patient): AsyncGenerator<Finding> {
-  const cidrs = clusterCidrsOf(patient);
+export async function* checkClusterCidr(facts: NodeFacts): AsyncGenerator<Finding> {
+  const cidrs = clusterCidrsOf(facts);
   if (!cidrs) return;
-  const pods = [...(await patient.backends())].flatMap(([address, local]) =>
-    local && !patient.isOwn(address) ? address : [],
+  const pods = [...(await facts.backends())].flatMap(([address, local]) =>
+    local && !facts.isOwn(address) ? address : [],
   );
-  const nodes = await patient.nodes().catch((thrown: unknown) => {
+  const nodes = await facts.nodes().catch((thrown: unknown) => {
     if (pods.length === 0) throw thrown;
     return [];
   });
   const isCertain =
-    patient.status !== undefined || patient.flags.has('cluster-cidr') || patient.flags.has('config');
+    facts.status !== undefined || facts.flags.has('cluster-cidr') || facts.flags.has('config');
   const allRanges = nodes.flatMap(podCidrsOf);
   // Some CNIs ignore podCIDRs, and then only the pods themselves tell.
   const rangesHold = pods.every((address) => allRanges.some((range) => cidrContains(range, address)));

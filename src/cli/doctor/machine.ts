@@ -5,7 +5,7 @@ import { loadDataplane, WITHOUT_CONNTRACK } from '../../dataplane/load.js';
 import { cgroupIdOf } from '../../node/hooks/sockets.js';
 import { OperatorError } from '../../support/errors.js';
 import { CannotCheck, refusal, refusalsOf, warning, type Finding } from './finding.js';
-import type { Patient } from './node-facts.js';
+import type { NodeFacts } from './node-facts.js';
 
 const OLDEST_KERNEL = '6.1';
 /** The verifier does not care how large the maps are. */
@@ -15,8 +15,8 @@ const lacksCapabilities = () => [...refusalsOf(() => requireCapabilities(AGENT_C
 
 const NO_CONNTRACK = warning(WITHOUT_CONNTRACK.problem, WITHOUT_CONNTRACK.fix);
 
-export async function* checkKernel(patient: Patient): AsyncGenerator<Finding> {
-  const { status, absence, pinDir, settings, log } = patient;
+export async function* checkKernel(facts: NodeFacts): AsyncGenerator<Finding> {
+  const { status, absence, pinDir, settings, log } = facts;
   if (status && !status.usesConntrack) yield NO_CONNTRACK;
   // Pinned programs have passed this kernel's verifier.
   if (absence === undefined) return;
@@ -40,14 +40,14 @@ export async function* checkKernel(patient: Patient): AsyncGenerator<Finding> {
     };
     const { usesConntrack, dataplane } = await loadDataplane(options);
     dataplane.close();
-    patient.usesConntrack = usesConntrack;
+    facts.usesConntrack = usesConntrack;
     if (!usesConntrack) yield NO_CONNTRACK;
   } catch (thrown) {
     yield refusal(thrown);
   }
 }
 
-export function* checkPrivileges({ status }: Patient): Generator<Finding> {
+export function* checkPrivileges({ status }: NodeFacts): Generator<Finding> {
   if (status) return;
   const lacking = lacksCapabilities();
   // What an ordinary user lacks says nothing of the agent.
@@ -55,7 +55,7 @@ export function* checkPrivileges({ status }: Patient): Generator<Finding> {
   yield* lacking;
 }
 
-export function* checkMounts({ pinDir, absence, settings, status }: Patient): Generator<Finding> {
+export function* checkMounts({ pinDir, absence, settings, status }: NodeFacts): Generator<Finding> {
   yield* refusalsOf(() => requireLastingBpffs(pinDir));
   if (absence instanceof OperatorError) yield refusal(absence);
   const { cgroupRoot } = settings;

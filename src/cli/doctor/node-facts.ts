@@ -50,7 +50,7 @@ function openPins(pinDir: string): Dataplane | Absence {
   }
 }
 
-export class Patient {
+export class NodeFacts {
   readonly log = createLogger('silent');
   readonly absence: Absence | undefined;
   status: Status | undefined;
@@ -71,16 +71,16 @@ export class Patient {
     else this.#dataplane = opened;
   }
 
-  static async admit(pinDir: string, flags: Texts): Promise<Patient> {
+  static async admit(pinDir: string, flags: Texts): Promise<NodeFacts> {
     const { settings } = await loadSettings(flags);
-    const patient = new Patient(pinDir, flags);
+    const facts = new NodeFacts(pinDir, flags);
     try {
-      if (!patient.absence) patient.status = await askAgent<Status>(pinDir, { command: 'status' });
+      if (!facts.absence) facts.status = await askAgent<Status>(pinDir, { command: 'status' });
     } catch (error) {
-      patient.silence = messageOf((error as Error).cause ?? error);
+      facts.silence = messageOf((error as Error).cause ?? error);
     }
-    patient.usesConntrack = patient.status?.usesConntrack;
-    patient.settings = (patient.status?.settings as Settings | undefined) ?? settings;
+    facts.usesConntrack = facts.status?.usesConntrack;
+    facts.settings = (facts.status?.settings as Settings | undefined) ?? settings;
     const listener = {
       onDevice: ignore,
       onAddress: ignore,
@@ -88,13 +88,13 @@ export class Patient {
       onOverflow: ignore,
       onPending: ignore,
     };
-    const view = (patient.view = new NetworkView({ ...patient.settings, xdp: 'off' }, patient.log, listener));
+    const view = (facts.view = new NetworkView({ ...facts.settings, xdp: 'off' }, facts.log, listener));
     await view.start();
-    view.setNode(await patient.node().catch(() => undefined));
+    view.setNode(await facts.node().catch(() => undefined));
     view.flush();
     const channel = new Channel(NETLINK_ROUTE);
     await view.locateGateways(channel).finally(() => channel.close());
-    return patient;
+    return facts;
   }
 
   async close(): Promise<void> {

@@ -1,12 +1,12 @@
 // Whether packets can get from this node to backends and to other nodes. Only routes are asked: nothing is sent.
 import { readOverlays, type Overlay } from '../../node/netlink/overlays.js';
 import { routeTo, type ChosenRoute } from '../../node/netlink/routes.js';
-import { planDevice } from '../../node/devices/hook-config.js';
+import { hookConfigOf } from '../../node/devices/hook-config.js';
 import { cidrContains, FAMILIES, familyOf, formatCidr, parseCidr } from '../../support/address.js';
 import { counted, listOf } from '../output/words.js';
 import { error, warning, type Finding } from './finding.js';
 import { podCidrsOf } from './identity.js';
-import { addressesOf, type Patient } from './node-facts.js';
+import { addressesOf, type NodeFacts } from './node-facts.js';
 
 /** Beyond this many, one remote backend stands for its /24 or /120. */
 const EVERY_BACKEND_UP_TO = 5000;
@@ -26,12 +26,12 @@ function sampleOf(backends: ReadonlyMap<string, boolean>): [string, boolean][] {
 const isSameWay = (a: ChosenRoute | undefined, b: ChosenRoute | undefined) =>
   a?.gateway !== undefined && a.gateway === b?.gateway && a.ifindex === b.ifindex;
 
-export async function* checkRoutes(patient: Patient): AsyncGenerator<Finding> {
+export async function* checkRoutes(facts: NodeFacts): AsyncGenerator<Finding> {
   const byDefault = { IPv4: await routeTo(NOWHERE_SPECIAL.IPv4), IPv6: await routeTo(NOWHERE_SPECIAL.IPv6) };
   const unreachable = [];
   const astray: string[] = [];
   const defaulted: string[] = [];
-  for (const [address, local] of sampleOf(await patient.backends())) {
+  for (const [address, local] of sampleOf(await facts.backends())) {
     const route = await routeTo(address);
     if (!route) unreachable.push(address);
     else if (isSameWay(route, byDefault[familyOf(address)])) (local ? astray : defaulted).push(address);
@@ -52,8 +52,8 @@ export async function* checkRoutes(patient: Patient): AsyncGenerator<Finding> {
   if (defaulted.length === 0) return;
 
   // A cloud's router may know every pod range. But then no other node's range has a route of its own here.
-  const nodes = await patient.nodes().catch(() => []);
-  const here = await patient.node().catch(() => undefined);
+  const nodes = await facts.nodes().catch(() => []);
+  const here = await facts.node().catch(() => undefined);
   for (const family of FAMILIES) {
     const ranges = nodes
       .filter((node) => node !== here)
@@ -77,26 +77,26 @@ export async function* checkRoutes(patient: Patient): AsyncGenerator<Finding> {
 async function betterDevice(
   ifindex: number,
   peers: readonly string[],
-  patient: Patient,
+  facts: NodeFacts,
 ): Promise<string | undefined> {
-  const link = patient.view.devices.links.get(ifindex);
+  const link = facts.view.devices.links.get(ifindex);
   // An address on lo or a dummy device is meant to be routed to.
-  if (!link || !['uplink', 'bridge', 'stacked'].includes(planDevice(link, patient.view).kind))
+  if (!link || !['uplink', 'bridge', 'stacked'].includes(hookConfigOf(link, facts.view).kind))
     return undefined;
   const routes = (await Promise.all(peers.slice(0, PEERS_TRIED).map(routeTo))).filter(
     (route) => route && !route.local,
   );
   if (!routes[0] || routes.some((route) => route?.ifindex === ifindex)) return undefined;
-  return patient.deviceName(routes[0].ifindex);
+  return facts.deviceName(routes[0].ifindex);
 }
 
 async function* checkOverlay(
   { name, local, underlay, peers }: Overlay,
-  patient: Patient,
+  facts: NodeFacts,
 ): AsyncGenerator<Finding> {
   const fix =
     "point the CNI at the adapter that the nodes share: flannel's --iface, Calico's IP_AUTODETECTION_METHOD";
-  const shared = peers.find((peer) => patient.isOwn(peer));
+  const shared = peers.find((peer) => facts.isOwn(peer));
   if (shared) {
     yield error(
       `${name} sends other nodes' traffic to ${shared}, which is this machine's own address too`,
@@ -104,30 +104,30 @@ async function* checkOverlay(
     );
     return;
   }
-  const ifindex = underlay || (patient.view.devices.findAddress(local ?? '')?.ifindex ?? 0);
-  const better = await betterDevice(ifindex, peers, patient);
+  const ifindex = underlay || (facts.view.devices.findAddress(local ?? '')?.ifindex ?? 0);
+  const better = await betterDevice(ifindex, peers, facts);
   if (better) {
-    const where = `${patient.deviceName(ifindex)}${local ? ` (${local})` : ''}`;
+    const where = `${facts.deviceName(ifindex)}${local ? ` (${local})` : ''}`;
     yield error(`${name} runs over ${where}, but the other nodes are reached by ${better}`, fix);
   }
 }
 
-export async function* checkAdapters(patient: Patient): AsyncGenerator<Finding> {
-  for (const overlay of await readOverlays()) yield* checkOverlay(overlay, patient);
-  const node = await patient.node();
-  const others = (await patient.nodes()).filter((other) => other !== node);
+export async function* checkAdapters(facts: NodeFacts): AsyncGenerator<Finding> {
+  for (const overlay of await readOverlays()) yield* checkOverlay(overlay, facts);
+  const node = await facts.node();
+  const others = (await facts.nodes()).filter((other) => other !== node);
   const fix = "set the kubelet's --node-ip to an address on the network that the nodes share";
   for (const family of FAMILIES) {
     const isOfFamily = (address: string) => familyOf(address) === family;
-    const own = patient.view.devices.findAddress((node && addressesOf(node).find(isOfFamily)) ?? '');
+    const own = facts.view.devices.findAddress((node && addressesOf(node).find(isOfFamily)) ?? '');
     if (!own) continue;
-    const where = `the Node's address ${own.address} is on ${patient.deviceName(own.ifindex)}`;
+    const where = `the Node's address ${own.address} is on ${facts.deviceName(own.ifindex)}`;
     const peers = others.map((other) => ({ name: other.name, address: addressesOf(other).find(isOfFamily) }));
     const twins = peers.filter(({ address }) => address === own.address).map(({ name }) => name);
     const better = await betterDevice(
       own.ifindex,
       peers.flatMap(({ address }) => address ?? []),
-      patient,
+      facts,
     );
     if (twins.length > 0)
       yield error(`${where}, and is also that of ${listOf(twins)}, as behind a NAT adapter`, fix);

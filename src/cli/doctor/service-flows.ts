@@ -12,7 +12,7 @@ import { only, rangesOfAddresses, union } from '../../node/firewall/ranges.js';
 import { familyOf, type AddressPort } from '../../support/address.js';
 import { keyOf } from '../state/enums.js';
 import { serviceNamesIn, valuesIn } from '../state/pinned.js';
-import type { Patient } from './node-facts.js';
+import type { NodeFacts } from './node-facts.js';
 
 interface Served extends AddressPort {
   readonly service: string;
@@ -41,20 +41,20 @@ function* servedByMaps(dataplane: Dataplane): Generator<Served> {
   }
 }
 
-async function plansByApi(patient: Patient): Promise<Map<string, ServicePlan>> {
-  const { serviceProxyName: proxyName, allowedExternalIps: allowedExternalIPs } = patient.settings;
-  const node = await patient.node();
+async function plansByApi(facts: NodeFacts): Promise<Map<string, ServicePlan>> {
+  const { serviceProxyName: proxyName, allowedExternalIps: allowedExternalIPs } = facts.settings;
+  const node = await facts.node();
   const context: PlanContext = {
-    ...{ nodeName: node?.name ?? '', zone: node?.zone ?? '', nodeAddresses: patient.view.nodeAddresses },
+    ...{ nodeName: node?.name ?? '', zone: node?.zone ?? '', nodeAddresses: facts.view.nodeAddresses },
     ...{ proxyName, allowedExternalIPs, apiServers: [], serviceCidrs: [] },
   };
   const slices = new Map<string, SliceRecord[]>();
-  for (const slice of await patient.list(endpointSlices(proxyName))) {
+  for (const slice of await facts.list(endpointSlices(proxyName))) {
     const owner = `${slice.namespace}/${slice.serviceName}`;
     if (!slices.get(owner)?.push(slice)) slices.set(owner, [slice]);
   }
   return new Map(
-    (await patient.list(services(proxyName))).map((record) => {
+    (await facts.list(services(proxyName))).map((record) => {
       const service = `${record.namespace}/${record.name}`;
       return [service, planService(record, slices.get(service) ?? [], context)];
     }),
@@ -69,9 +69,9 @@ function servedByPlans(plans: ReadonlyMap<string, ServicePlan>): Served[] {
   );
 }
 
-function flowsOf(served: readonly Served[], patient: Patient): ServiceFlows[] {
-  const own = [...patient.view.devices.addresses()].filter((address) => patient.isOwn(address));
-  const isLocal = (address: string): boolean => patient.view.devices.findAddress(address) !== undefined;
+function flowsOf(served: readonly Served[], facts: NodeFacts): ServiceFlows[] {
+  const own = [...facts.view.devices.addresses()].filter((address) => facts.isOwn(address));
+  const isLocal = (address: string): boolean => facts.view.devices.findAddress(address) !== undefined;
   return served.flatMap(({ service, kind, address, port, protocol, backends }) => {
     const isNodePort = kind === 'nodePort';
     const addresses = isNodePort ? own.filter((each) => familyOf(each) === familyOf(address)) : [address];
@@ -97,15 +97,15 @@ export interface ServiceTraffic {
 }
 
 /** From the maps and the agent, or before installation from the API server. */
-export async function serviceTraffic(patient: Patient): Promise<ServiceTraffic> {
-  if (!patient.absence) {
+export async function serviceTraffic(facts: NodeFacts): Promise<ServiceTraffic> {
+  if (!facts.absence) {
     // Without an agent, no health check is answered whatever the rules are.
-    const healthChecks = patient.status?.healthCheckPorts ?? [];
-    return { flows: flowsOf([...servedByMaps(patient.dataplane)], patient), healthChecks };
+    const healthChecks = facts.status?.healthCheckPorts ?? [];
+    return { flows: flowsOf([...servedByMaps(facts.dataplane)], facts), healthChecks };
   }
-  const plans = await plansByApi(patient);
+  const plans = await plansByApi(facts);
   return {
-    flows: flowsOf(servedByPlans(plans), patient),
+    flows: flowsOf(servedByPlans(plans), facts),
     healthChecks: [...plans].flatMap(([service, { healthCheck, clusterIPs }]) =>
       healthCheck ? [{ service, port: healthCheck.port, clusterIPs }] : [],
     ),

@@ -10,15 +10,15 @@ import { SIZE_FLAGS } from '../../dataplane/sizes.js';
 import { counted, listOf } from '../output/words.js';
 import { CannotCheck, error, warning, type Finding } from './finding.js';
 import { checkFlowTable, PRESSURE } from './flow-table.js';
-import type { Patient } from './node-facts.js';
+import type { NodeFacts } from './node-facts.js';
 
 /** A watch that reconnects is stale for a moment. */
 const STALE_SECONDS = { warning: 2, error: 60 };
 const UNAPPLIED = new Set(['TableFull', 'TooLarge', 'CompileFailed', 'WriteFailed']);
 const COUNT_ATTEMPTS = 3;
 
-export function* checkAgent(patient: Patient): Generator<Finding> {
-  const { status, silence, config, dataplane } = patient;
+export function* checkAgent(facts: NodeFacts): Generator<Finding> {
+  const { status, silence, config, dataplane } = facts;
   const fix = "see the agent's log, and start it again";
   if (silence !== undefined) yield error(`the agent does not answer (${silence})`, fix);
   else if (!status)
@@ -35,8 +35,8 @@ export function* checkAgent(patient: Patient): Generator<Finding> {
   }
 }
 
-export function* checkApi(patient: Patient): Generator<Finding> {
-  const stale = Object.entries(patient.requireAgent().stalenessSeconds).filter(
+export function* checkApi(facts: NodeFacts): Generator<Finding> {
+  const stale = Object.entries(facts.requireAgent().stalenessSeconds).filter(
     ([, age]) => age >= STALE_SECONDS.warning,
   );
   if (stale.length === 0) return;
@@ -47,8 +47,8 @@ export function* checkApi(patient: Patient): Generator<Finding> {
   );
 }
 
-export function* checkServices(patient: Patient): Generator<Finding> {
-  for (const { namespace, name, reason, message } of patient.requireAgent().problems) {
+export function* checkServices(facts: NodeFacts): Generator<Finding> {
+  for (const { namespace, name, reason, message } of facts.requireAgent().problems) {
     yield UNAPPLIED.has(reason)
       ? error(
           `${namespace}/${name}: ${message}`,
@@ -58,9 +58,9 @@ export function* checkServices(patient: Patient): Generator<Finding> {
   }
 }
 
-export async function* checkTables(patient: Patient): AsyncGenerator<Finding> {
-  const { dataplane } = patient;
-  yield* checkFlowTable(patient);
+export async function* checkTables(facts: NodeFacts): AsyncGenerator<Finding> {
+  const { dataplane } = facts;
+  yield* checkFlowTable(facts);
   for (const table of [...TABLE_NAMES, 'affinities'] as const) {
     const size = Math.ceil(tableLimit(dataplane, table) * (table === 'affinities' ? 1 : 1 - RESERVED_SHARE));
     const used = await countEntries(dataplane.map(table));
@@ -79,11 +79,11 @@ interface Audit {
   readonly strays: ReadonlyMap<Table, number | undefined>;
 }
 
-async function audit(patient: Patient): Promise<Audit> {
+async function audit(facts: NodeFacts): Promise<Audit> {
   const differences = [];
   let lostClaims = 0;
   for (let from: number | undefined = 0; from !== undefined;) {
-    const page: AuditPage | undefined = await patient.ask({ command: 'audit', from });
+    const page: AuditPage | undefined = await facts.ask({ command: 'audit', from });
     if (!page) throw new CannotCheck('the agent has stopped');
     differences.push(...page.differences);
     lostClaims += page.lostClaims;
@@ -93,7 +93,7 @@ async function audit(patient: Patient): Promise<Audit> {
   for (const table of TABLE_NAMES) {
     let surplus: number | undefined;
     for (let attempt = 0; attempt < COUNT_ATTEMPTS; attempt++)
-      surplus ??= await patient.ask({ command: 'surplus', table });
+      surplus ??= await facts.ask({ command: 'surplus', table });
     const missing = differences.reduce((sum, each) => sum + (each.table === table ? each.missing : 0), 0);
     strays.set(
       table,
@@ -103,16 +103,16 @@ async function audit(patient: Patient): Promise<Audit> {
   return { differences, strays };
 }
 
-export async function* checkMaps(patient: Patient): AsyncGenerator<Finding> {
-  const { devices } = patient.requireAgent();
-  const { dataplane, view } = patient;
+export async function* checkMaps(facts: NodeFacts): AsyncGenerator<Finding> {
+  const { devices } = facts.requireAgent();
+  const { dataplane, view } = facts;
   if (!wasProgrammed(dataplane.map('config')) || devices.length === 0)
     throw new CannotCheck('the agent is still starting');
   const fix = 'restart the agent, which rewrites what differs, and find out what else writes to its maps';
-  const first = await audit(patient);
+  const first = await audit(facts);
   // The audit runs beside the agent's work, so only what it finds twice counts.
   const isClean = first.differences.length === 0 && [...first.strays.values()].every((count) => count === 0);
-  const second = isClean ? first : await audit(patient);
+  const second = isClean ? first : await audit(facts);
   for (const table of TABLE_NAMES) {
     const suspects = new Set(
       first.differences.filter((each) => each.table === table).map(({ service }) => service),

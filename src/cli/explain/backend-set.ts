@@ -7,14 +7,14 @@ import type { SetBackend } from './data-source.js';
 
 const SLOW_START_FLOOR_PERCENT = 10;
 
-function standingOf(seen: layout.MemberSightings, frontend: layout.Frontend): Partial<SetBackend> {
+function standingOf(stats: layout.BackendStats, frontend: layout.Frontend): Partial<SetBackend> {
   const now = Number(addon().monotonicNs() / 1_000_000_000n);
-  const age = seen.since ? now - seen.since : 0;
+  const age = stats.since ? now - stats.since : 0;
   const ramp = Math.max(SLOW_START_FLOOR_PERCENT, Math.floor((age * 100) / frontend.slowStartSeconds));
-  const isSidelined = frontend.flags & FrontendFlag.SIDELINE && seen.sidelinedUntil !== 0;
+  const isSidelined = frontend.flags & FrontendFlag.SIDELINE && stats.sidelinedUntil !== 0;
   return {
-    connections: frontend.algorithm === Algorithm.LEAST_CONNECTIONS ? seen.connections : undefined,
-    sidelinedSeconds: isSidelined ? Math.max(0, seen.sidelinedUntil - now) : undefined,
+    connections: frontend.algorithm === Algorithm.LEAST_CONNECTIONS ? stats.connections : undefined,
+    sidelinedSeconds: isSidelined ? Math.max(0, stats.sidelinedUntil - now) : undefined,
     rampPercent: age < frontend.slowStartSeconds ? ramp : undefined,
   };
 }
@@ -30,7 +30,7 @@ export function readChosenSet(dataplane: Dataplane, decision: layout.Decision): 
     const { address, port, flags, weight } = layout.backend.read(value, 0);
     const key = layout.memberKey.encode({ serviceId: frontend.serviceId, address, port });
     const member = dataplane.map('members').lookup(key);
-    const standing = member && standingOf(layout.member.read(member, 0).seen, frontend);
+    const standing = member && standingOf(layout.member.read(member, 0).stats, frontend);
     backends.push({ address, port, local: (flags & BackendFlag.ON_NODE) !== 0, weight, ...standing });
   }
   return backends;

@@ -43,7 +43,7 @@ export type PodRule =
   | { readonly by: 'nothing' };
 
 /** What the node decides for a new flow, before it looks at routes. */
-export interface Ruling {
+export interface Decision {
   readonly client: Client;
   readonly outcome: Outcome;
   readonly reason: Reason;
@@ -78,7 +78,7 @@ export interface Records {
   readonly context: PlanContext;
 }
 
-export interface Witness {
+export interface DataSource {
   /** For people: "this node's maps". */
   readonly name: string;
   readonly nodeName: string | undefined;
@@ -92,8 +92,8 @@ export interface Witness {
   /** Undefined for a Service that is unknown, and when nobody can be asked. */
   recordsOf(service: string): Promise<Records | undefined>;
   /** An undefined source is the node itself. */
-  rule(source: string | undefined, target: Target, sourcePort?: number): Promise<Ruling>;
-  exitTo(backend: Backend, ruling: Ruling): Promise<Exit>;
+  rule(source: string | undefined, target: Target, sourcePort?: number): Promise<Decision>;
+  exitTo(backend: Backend, ruling: Decision): Promise<Exit>;
   /** What it cannot know or had to assume, and what else bears on this ruling. */
-  notesOn(ruling: Ruling, target: Target): string[];
+  notesOn(ruling: Decision, target: Target): string[];
 }

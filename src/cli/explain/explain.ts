@@ -15,10 +15,10 @@ import type {
   PodRule,
   Reason,
   Records,
-  Ruling,
+  Decision,
   ServiceFrontend,
   SetBackend,
-  Witness,
+  DataSource,
 } from './data-source.js';
 
 /** Each backend costs a route lookup. The counts cover those that are left out. */
@@ -47,7 +47,7 @@ export interface Explanation {
   readonly node: string | undefined;
   readonly outcome: Outcome;
   readonly reason: Reason;
-  readonly source: Client & { readonly class: Ruling['sourceClass'] | undefined; readonly pods: PodRule };
+  readonly source: Client & { readonly class: Decision['sourceClass'] | undefined; readonly pods: PodRule };
   readonly destination: Target;
   readonly frontend: NamedFrontend | undefined;
   /** Without a frontend: those at the same address, or else the node port with the same number. */
@@ -89,7 +89,7 @@ function portPlanOf({ serviceId, service: name }: ServiceFrontend, records: Reco
 }
 
 /** Each endpoint of the port, with its standing in the set that applies. */
-function endpointsOf(plan: PortPlan, { slices, context }: Records, { usesLocalSet }: Ruling) {
+function endpointsOf(plan: PortPlan, { slices, context }: Records, { usesLocalSet }: Decision) {
   return explainEndpoints(plan, slices, context).map(({ endpoint, port, local, cluster }) => ({
     address: endpoint.address,
     port,
@@ -99,10 +99,10 @@ function endpointsOf(plan: PortPlan, { slices, context }: Records, { usesLocalSe
   }));
 }
 
-function nearbyFrontends(target: Target, witness: Witness): ServiceFrontend[] {
-  const atAddress = witness.frontends(({ address }) => address === target.address);
+function nearbyFrontends(target: Target, dataSource: DataSource): ServiceFrontend[] {
+  const atAddress = dataSource.frontends(({ address }) => address === target.address);
   if (atAddress.length > 0) return atAddress.sort((a, b) => a.port - b.port).slice(0, MAX_LISTED);
-  return witness.frontends(
+  return dataSource.frontends(
     ({ kind, address, port, protocol }) =>
       kind === 'nodePort' &&
       port === target.port &&
@@ -112,7 +112,7 @@ function nearbyFrontends(target: Target, witness: Witness): ServiceFrontend[] {
 }
 
 /** Those that stand out come first, so that they are not among those left out. */
-function inListOrder({ backends, chosen }: Ruling): SetBackend[] {
+function inListOrder({ backends, chosen }: Decision): SetBackend[] {
   const rank = (backend: SetBackend) =>
     Number(backend === chosen?.backend) * 4 +
     Number(backend.sidelinedSeconds !== undefined) * 2 +
@@ -122,20 +122,25 @@ function inListOrder({ backends, chosen }: Ruling): SetBackend[] {
 
 type Endpoints = ReturnType<typeof endpointsOf>;
 
-async function eligibleBackends(ruling: Ruling, members: Endpoints, target: Target, witness: Witness) {
+async function eligibleBackends(
+  ruling: Decision,
+  members: Endpoints,
+  target: Target,
+  dataSource: DataSource,
+) {
   const byKey = new Map(members.map((each) => [keyOf(each.address, each.port), each]));
   const backends: EligibleBackend[] = [];
   for (const backend of inListOrder(ruling)) {
     const endpoint = byKey.get(keyOf(backend.address, backend.port));
-    const exit = await witness.exitTo(backend, ruling);
-    const sees = sourceSeenBy(backend, exit, ruling, target, witness);
-    const node = backend.local ? witness.nodeName : endpoint?.node;
+    const exit = await dataSource.exitTo(backend, ruling);
+    const sees = sourceSeenBy(backend, exit, ruling, target, dataSource);
+    const node = backend.local ? dataSource.nodeName : endpoint?.node;
     backends.push({ ...backend, node, state: endpoint?.reason, exit, sees, way: ruling.wayTo?.(backend) });
   }
   return backends;
 }
 
-function caveatsOn(ruling: Ruling, members: Endpoints | undefined, backends: EligibleBackend[]): string[] {
+function caveatsOn(ruling: Decision, members: Endpoints | undefined, backends: EligibleBackend[]): string[] {
   const { outcome, reason, frontend, sourceClass, client } = ruling;
   const showsTheSet = outcome === 'translate' || reason === 'no_backend' || reason === 'no_local_backend';
   const agrees = members?.length === ruling.backends.length && backends.every(({ state }) => state);
@@ -156,16 +161,17 @@ function caveatsOn(ruling: Ruling, members: Endpoints | undefined, backends: Eli
   return caveats;
 }
 
-export async function explain(query: Query, witness: Witness): Promise<Explanation> {
+export async function explain(query: Query, dataSource: DataSource): Promise<Explanation> {
   const { source, sourcePort, destination } = query;
-  const target = 'service' in destination ? await resolveTarget(destination, source, witness) : destination;
-  const ruling = await witness.rule(source, target, sourcePort);
+  const target =
+    'service' in destination ? await resolveTarget(destination, source, dataSource) : destination;
+  const ruling = await dataSource.rule(source, target, sourcePort);
   const { frontend, client } = ruling;
-  const records = frontend && (await witness.recordsOf(frontend.service));
+  const records = frontend && (await dataSource.recordsOf(frontend.service));
   const plan = records && portPlanOf(frontend, records);
   const endpoints = plan && endpointsOf(plan, records, ruling);
   const members = endpoints?.filter(({ member }) => member);
-  const backends = await eligibleBackends(ruling, members ?? [], target, witness);
+  const backends = await eligibleBackends(ruling, members ?? [], target, dataSource);
   const candidates = ruling.chosen ? backends.slice(0, 1) : backends;
   const isCutOff = candidates.length > 0 && candidates.every(({ exit }) => exit.to === 'nowhere');
   const others = endpoints?.filter(({ member }) => !member) ?? [];
@@ -178,18 +184,18 @@ export async function explain(query: Query, witness: Witness): Promise<Explanati
         ? ['drop', isCutOff ? 'no_route' : 'firewall']
         : [ruling.outcome, ruling.reason];
   return {
-    node: witness.nodeName,
+    node: dataSource.nodeName,
     outcome,
     reason,
     source: {
       ...client,
       class: frontend && ruling.sourceClass,
-      pods: witness.podRule(familyOf(client.address)),
+      pods: dataSource.podRule(familyOf(client.address)),
     },
     destination: target,
     frontend: frontend && named(frontend),
-    nearby: frontend ? [] : nearbyFrontends(target, witness).map(named),
-    draining: witness.draining,
+    nearby: frontend ? [] : nearbyFrontends(target, dataSource).map(named),
+    draining: dataSource.draining,
     atConnect: ruling.atConnect ?? false,
     way,
     backendSet: frontend && (ruling.usesLocalSet ? 'local' : 'cluster'),
@@ -205,6 +211,6 @@ export async function explain(query: Query, witness: Witness): Promise<Explanati
       readyOn: [...new Set(endpoints.flatMap(({ ready, node }) => (ready && node) || []))].sort(),
       sourceRanges: records.service.sourceRanges,
     },
-    notes: [...caveatsOn(ruling, members, backends), ...witness.notesOn(ruling, target)],
+    notes: [...caveatsOn(ruling, members, backends), ...dataSource.notesOn(ruling, target)],
   };
 }

@@ -4,7 +4,7 @@ import type { Status } from '../../control/status.js';
 import { ALGORITHM_NUMBERS, FRONTEND_KINDS, PROTOCOL_NUMBERS } from '../../compile/compile.js';
 import { readConfig } from '../../dataplane/config-map.js';
 import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
-import { readReading } from '../../dataplane/firewall-map.js';
+import { readAnalysis } from '../../dataplane/firewall-map.js';
 import * as layout from '../../layout/layout.generated.js';
 import { Arrival, ConfigFlag, DeviceKind, FrontendFlag } from '../../layout/layout.generated.js';
 import { requireOwnNamespace } from '../../dataplane/load.js';
@@ -12,7 +12,7 @@ import type { Backend } from '../../model/plan.js';
 import { Pins } from '../../node/hooks/pins.js';
 import { hasSocketHooks } from '../../node/hooks/sockets.js';
 import { isHooked } from '../../node/hooks/present.js';
-import { lackOfRoom, sourceOf } from '../state/flow-capacity.js';
+import { lackOfSlots, sourceOf } from '../state/flow-capacity.js';
 import { samplePinnedTable } from '../state/flow-sources.js';
 import { withChannel } from '../../node/netlink/channel.js';
 import { LINK_HEADER_BYTES, LinkMessage, parseLink } from '../../node/netlink/links.js';
@@ -25,7 +25,7 @@ import { suitsSocketHook, wayOf, type FlowWay } from '../state/firewall-ways.js'
 import { podCidrOf, serviceNamesIn, valuesIn } from '../state/pinned.js';
 import { needsFlow, readChosenSet } from './backend-set.js';
 import type { Target } from './query.js';
-import type { Client, Exit, PodRule, Records, Ruling, ServiceFrontend, Witness } from './data-source.js';
+import type { Client, Exit, PodRule, Records, Decision, ServiceFrontend, DataSource } from './data-source.js';
 
 /** A set can be retired between the program's run and the reading of its slots. */
 const ATTEMPTS = 5;
@@ -39,7 +39,7 @@ function regionDeviceOf({ arrival }: Client, device: layout.DeviceLink | undefin
   return !device || isLonePod ? layout.RegionDevice.POD : device.routedIfindex;
 }
 
-export class LiveWitness implements Witness {
+export class LiveSource implements DataSource {
   readonly name = "this node's maps";
   readonly #config: layout.Config;
   readonly #pins: Pins;
@@ -62,19 +62,19 @@ export class LiveWitness implements Witness {
     );
   }
 
-  static async open(pinDir: string): Promise<LiveWitness> {
-    const witness = new LiveWitness(pinDir, openPinned(pinDir));
+  static async open(pinDir: string): Promise<LiveSource> {
+    const dataSource = new LiveSource(pinDir, openPinned(pinDir));
     const links = await withChannel(NETLINK_ROUTE, (channel) =>
       channel.dump(LinkMessage.GET, Buffer.alloc(LINK_HEADER_BYTES)),
     );
     for (const link of links.flatMap(({ body }) => parseLink(body) ?? []))
-      witness.#deviceNames.set(link.ifindex, link.name);
+      dataSource.#deviceNames.set(link.ifindex, link.name);
     try {
-      witness.#status = await askAgent<Status>(pinDir, { command: 'status' });
+      dataSource.#status = await askAgent<Status>(pinDir, { command: 'status' });
     } catch (error) {
-      witness.#silence = `The agent does not answer (${messageOf((error as Error).cause ?? error)})`;
+      dataSource.#silence = `The agent does not answer (${messageOf((error as Error).cause ?? error)})`;
     }
-    return witness;
+    return dataSource;
   }
 
   get nodeName(): string | undefined {
@@ -126,7 +126,7 @@ export class LiveWitness implements Witness {
     return this.#status && askAgent<Records>(this.pinDir, { command: 'records', service });
   }
 
-  async rule(source: string | undefined, target: Target, sourcePort?: number): Promise<Ruling> {
+  async rule(source: string | undefined, target: Target, sourcePort?: number): Promise<Decision> {
     const toTarget = await routeTo(target.address);
     const from =
       source ?? toTarget?.source ?? this.nodePortAddress(familyOf(target.address)) ?? target.address;
@@ -148,11 +148,11 @@ export class LiveWitness implements Witness {
     if (isNode && !toTarget) return { ...ruling, outcome: 'drop', reason: 'no_route', backends: [] };
     if (ruling.outcome !== 'translate') return ruling;
     const sample = samplePinnedTable(this.pinDir, this.dataplane, 0);
-    const reason = lackOfRoom(sample, sourceOf(sample, client));
+    const reason = lackOfSlots(sample, sourceOf(sample, client));
     return reason ? { ...ruling, outcome: 'drop', reason } : ruling;
   }
 
-  async exitTo({ address, local }: Backend, { atConnect }: Ruling): Promise<Exit> {
+  async exitTo({ address, local }: Backend, { atConnect }: Decision): Promise<Exit> {
     const route = await routeTo(address);
     if (!route) return { to: 'nowhere' };
     if (route.local) return { to: 'host' };
@@ -167,7 +167,7 @@ export class LiveWitness implements Witness {
     };
   }
 
-  notesOn({ client, frontend, outcome }: Ruling, target: Target): string[] {
+  notesOn({ client, frontend, outcome }: Decision, target: Target): string[] {
     const notes = [];
     if (client.arrival !== 'node' && !client.device)
       notes.push(`This node has no route back to ${client.address}.`);
@@ -212,8 +212,8 @@ export class LiveWitness implements Witness {
     { address, port, protocol }: Target,
     device: layout.DeviceLink | undefined,
     clientPort?: number,
-  ): Ruling {
-    const question = {
+  ): Decision {
+    const query = {
       client: client.address,
       destination: address,
       port,
@@ -228,11 +228,11 @@ export class LiveWitness implements Witness {
       const backend = given && { ...given, flags: given.local ? layout.BackendFlag.ON_NODE : 0 };
       const { data, retval } = this.dataplane
         .program('explain')
-        .testRun({ data: layout.decision.encode({ question, backend }) });
+        .testRun({ data: layout.decision.encode({ query, backend }) });
       if (retval !== 0) throw new Error(`the explain program failed with ${retval}`);
       return layout.decision.read(data, 0);
     };
-    const reading = readReading(this.dataplane);
+    const analysis = readAnalysis(this.dataplane);
     for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
       const decision = ask();
       const [outcome, reason] = [
@@ -255,7 +255,7 @@ export class LiveWitness implements Witness {
       const wayTo = (given?: Backend): FlowWay => {
         const answer = given ? ask(given) : decision;
         const atConnect = hasSocketHook && suitsSocketHook(answer);
-        const way = atConnect ? ({ by: 'socket', reason: undefined } as const) : wayOf(answer, reading);
+        const way = atConnect ? ({ by: 'socket', reason: undefined } as const) : wayOf(answer, analysis);
         // --fast-forward skips the firewall, and with it the reasons for these two.
         const skips = this.#config.flags & ConfigFlag.FAST_FORWARD && client.arrival !== 'node';
         return skips && way.by !== 'netfilter' ? { by: 'tc', reason: undefined } : way;

@@ -22,7 +22,7 @@ import { listOf } from '../output/words.js';
 import { isInPodRange } from './paths.js';
 import type { Query, Target } from './query.js';
 import type { Snapshot } from './snapshot.js';
-import type { Client, Exit, PodRule, Records, Ruling, ServiceFrontend, Witness } from './data-source.js';
+import type { Client, Exit, PodRule, Records, Decision, ServiceFrontend, DataSource } from './data-source.js';
 
 export interface Assumptions {
   /** The agent's flags, as far as they were given. */
@@ -79,7 +79,7 @@ function decidingNode(
   );
 }
 
-export class OfflineWitness implements Witness {
+export class OfflineSource implements DataSource {
   readonly name: string;
   readonly nodeName: string;
   readonly masqueradeAll: boolean;
@@ -152,7 +152,7 @@ export class OfflineWitness implements Witness {
     return Promise.resolve(this.#records.get(service));
   }
 
-  rule(source: string | undefined, target: Target): Promise<Ruling> {
+  rule(source: string | undefined, target: Target): Promise<Decision> {
     const client = this.#locate(source, target);
     const claim = this.#find(target, client);
     const pods = this.podRule(familyOf(target.address));
@@ -161,11 +161,11 @@ export class OfflineWitness implements Witness {
     const usesLocalSet =
       claim?.frontend.policy === 'Local' && (claim.kind === 'clusterIP' || sourceClass === 'outside');
     const conclude = (
-      outcome: Ruling['outcome'],
-      reason: Ruling['reason'],
+      outcome: Decision['outcome'],
+      reason: Decision['reason'],
       backends: readonly Backend[] = [],
     ) =>
-      Promise.resolve<Ruling>({
+      Promise.resolve<Decision>({
         client,
         outcome,
         reason,
@@ -203,7 +203,7 @@ export class OfflineWitness implements Witness {
     return Promise.resolve({ to: isHost ? 'host' : local ? 'pod' : 'network' });
   }
 
-  notesOn({ frontend }: Ruling, target: Target): string[] {
+  notesOn({ frontend }: Decision, target: Target): string[] {
     const { snapshot, assumptions } = this;
     const notes = [...snapshot.notes];
     for (const { service, message } of this.#problems) {

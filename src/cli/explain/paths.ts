@@ -3,7 +3,7 @@ import type { Backend } from '../../model/plan.js';
 import { cidrContains, familyOf, parseCidr } from '../../support/address.js';
 import { isWatched } from '../state/firewall-ways.js';
 import type { Target } from './query.js';
-import type { Exit, PodRule, Ruling, Witness } from './data-source.js';
+import type { Exit, PodRule, Decision, DataSource } from './data-source.js';
 
 /** Why the backend sees the source that it sees. */
 export type SourceRule =
@@ -28,11 +28,11 @@ export function isInPodRange(rule: PodRule, address: string): boolean {
   return rule.by === 'cidr' && rule.cidrs.some((text) => cidrContains(parseCidr(text)!, address));
 }
 
-function whyMasqueraded(ruling: Ruling, backend: Backend, witness: Witness): SourceRule | undefined {
+function whyMasqueraded(ruling: Decision, backend: Backend, dataSource: DataSource): SourceRule | undefined {
   const { frontend, client, sourceClass } = ruling;
   if (frontend?.kind === 'clusterIP') {
-    if (witness.masqueradeAll) return 'masquerade-all';
-    if (sourceClass !== 'pod' && witness.podRule(familyOf(client.address)).by !== 'nothing')
+    if (dataSource.masqueradeAll) return 'masquerade-all';
+    if (sourceClass !== 'pod' && dataSource.podRule(familyOf(client.address)).by !== 'nothing')
       return 'not-a-pod';
   } else if (frontend?.policy === 'Cluster') return 'cluster-policy';
   const strays = client.address === backend.address || (client.arrival === 'uplink' && !backend.local);
@@ -42,9 +42,9 @@ function whyMasqueraded(ruling: Ruling, backend: Backend, witness: Witness): Sou
 export function sourceSeenBy(
   backend: Backend,
   exit: Exit,
-  ruling: Ruling,
+  ruling: Decision,
   target: Target,
-  witness: Witness,
+  dataSource: DataSource,
 ): Seen {
   const { client } = ruling;
   const seen = (rule: SourceRule, address: string | undefined) => ({
@@ -60,9 +60,9 @@ export function sourceSeenBy(
   }
   // SNAT happens at the device that a packet leaves by, and this one leaves by none.
   if (exit.to === 'host') return seen('host-backend', client.address);
-  const rule = whyMasqueraded(ruling, backend, witness);
+  const rule = whyMasqueraded(ruling, backend, dataSource);
   if (rule) return seen(rule, exit.source);
   const staysInside =
-    backend.local || isInPodRange(witness.podRule(familyOf(backend.address)), backend.address);
+    backend.local || isInPodRange(dataSource.podRule(familyOf(backend.address)), backend.address);
   return { ...seen('kept', client.address), cniMayMasquerade: !staysInside };
 }

@@ -6,7 +6,7 @@ import { familyOf } from '../../support/address.js';
 import { OperatorError } from '../../support/errors.js';
 import { nearestName } from '../../support/nearest.js';
 import type { NamedTarget, Target } from './query.js';
-import type { ServiceFrontend, Witness } from './data-source.js';
+import type { ServiceFrontend, DataSource } from './data-source.js';
 
 const FROM_OUTSIDE: readonly FrontendKind[] = ['loadBalancer', 'externalIP', 'nodePort'];
 
@@ -28,8 +28,8 @@ function guessAt(service: string, known: readonly string[]): string | undefined 
   return known.find((each) => each.endsWith(`/${name}`)) ?? (similar && prefix + similar);
 }
 
-async function whyUnknown(service: string, witness: Witness): Promise<OperatorError> {
-  const records = await witness.recordsOf(service);
+async function whyUnknown(service: string, dataSource: DataSource): Promise<OperatorError> {
+  const records = await dataSource.recordsOf(service);
   if (records) {
     const { excess } = planService(records.service, records.slices, records.context);
     if (excess !== undefined)
@@ -38,13 +38,13 @@ async function whyUnknown(service: string, witness: Witness): Promise<OperatorEr
     return reason
       ? new OperatorError(`veer does not serve ${service}: ${reason}`, 'its traffic passes untouched')
       : new OperatorError(
-          `${service} has no frontend in ${witness.name}`,
+          `${service} has no frontend in ${dataSource.name}`,
           'see its Events and "veer doctor"',
         );
   }
-  const guess = guessAt(service, [...witness.serviceNames()]);
+  const guess = guessAt(service, [...dataSource.serviceNames()]);
   const fix = guess ? `did you mean ${guess}?` : 'check its namespace and name';
-  return new OperatorError(`there is no Service ${service} in ${witness.name}`, fix);
+  return new OperatorError(`there is no Service ${service} in ${dataSource.name}`, fix);
 }
 
 function clusterIPOf(
@@ -81,17 +81,17 @@ function clusterIPOf(
 export async function resolveTarget(
   named: NamedTarget,
   source: string | undefined,
-  witness: Witness,
+  dataSource: DataSource,
 ): Promise<Target> {
-  const all = witness.frontends(({ service }) => service === named.service);
-  if (all.length === 0) throw await whyUnknown(named.service, witness);
+  const all = dataSource.frontends(({ service }) => service === named.service);
+  if (all.length === 0) throw await whyUnknown(named.service, dataSource);
   const clusterIP = clusterIPOf(named, source, all);
-  const { client, sourceClass } = await witness.rule(source, clusterIP);
+  const { client, sourceClass } = await dataSource.rule(source, clusterIP);
   const kinds = client.arrival === 'uplink' && sourceClass === 'outside' ? FROM_OUTSIDE : [];
   const outer = kinds.flatMap((kind) =>
     all.flatMap((each) => {
       if (each.kind !== kind || each.serviceId !== clusterIP.serviceId) return [];
-      const address = kind === 'nodePort' ? witness.nodePortAddress(familyOf(each.address)) : each.address;
+      const address = kind === 'nodePort' ? dataSource.nodePortAddress(familyOf(each.address)) : each.address;
       return address ? { ...each, address } : [];
     }),
   );

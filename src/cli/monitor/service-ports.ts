@@ -60,9 +60,9 @@ function addFrontend(port: Port, entry: layout.Frontend): void {
   };
 }
 
-function backendOf({ balancing, frontends }: Port, { key, flags, seen }: layout.Member): Backend {
+function backendOf({ balancing, frontends }: Port, { key, flags, stats }: layout.Member): Backend {
   const now = mapSeconds();
-  const rampLeft = balancing.slowStartSeconds - (seen.since ? now - seen.since : 0);
+  const rampLeft = balancing.slowStartSeconds - (stats.since ? now - stats.since : 0);
   const takesLocal = flags & BackendFlag.IN_LOCAL_SET && frontends.some(({ policy }) => policy === 'Local');
   return {
     address: key.address,
@@ -71,9 +71,9 @@ function backendOf({ balancing, frontends }: Port, { key, flags, seen }: layout.
     policies: [...(flags & BackendFlag.IN_CLUSTER_SET ? ['Cluster'] : []), ...(takesLocal ? ['Local'] : [])],
     weight: undefined,
     sidelinedSeconds:
-      balancing.sideline && seen.sidelinedUntil ? Math.max(0, seen.sidelinedUntil - now) : undefined,
+      balancing.sideline && stats.sidelinedUntil ? Math.max(0, stats.sidelinedUntil - now) : undefined,
     slowStartSeconds: rampLeft > 0 ? rampLeft : undefined,
-    connections: balancing.algorithm === 'least-connections' ? seen.connections : undefined,
+    connections: balancing.algorithm === 'least-connections' ? stats.connections : undefined,
   };
 }
 

@@ -55,12 +55,12 @@ interface Sample {
   readonly services: Traffic[];
 }
 
-type Reading = ReadonlyMap<bigint, ServicePort>;
+type Analysis = ReadonlyMap<bigint, ServicePort>;
 
 const zeros = () => Object.fromEntries(COUNTERS.map((name) => [name, 0])) as Counters;
 
 /** Port by port, since one that is removed takes its counts with it, and one that is made anew starts at 0. */
-export function trafficBetween(before: Reading, now: Reading, seconds: number): Traffic[] {
+export function trafficBetween(before: Analysis, now: Analysis, seconds: number): Traffic[] {
   const byService = new Map<string, Traffic>();
   for (const [id, port] of now) {
     const { service } = port;

@@ -1,10 +1,10 @@
 // The agent's reading of the firewall, in words.
 import type { Dataplane } from '../../dataplane/dataplane.js';
-import { leaseHolds, readReading, type StoredReading } from '../../dataplane/firewall-map.js';
+import { leaseHolds, readAnalysis, type StoredAnalysis } from '../../dataplane/firewall-map.js';
 import {
-  Demand,
+  Requirement,
   DeviceFlag,
-  ReadingFlag,
+  AnalysisFlag,
   RegionDevice,
   Way,
   type Decision,
@@ -24,31 +24,31 @@ const NOT_CURRENT = 'rules that the agent has not read, as it is away or still r
 const FOREIGN_PROGRAM = "another tool's tc program on the client's device, or its lack of a hook";
 
 /** The demands that can be the reason for each way, the weightiest first. */
-const REASONS: Readonly<Record<Way, readonly Demand[]>> = {
-  [Way.TC]: [Demand.NO_SOCKET],
-  [Way.CONNTRACK]: [Demand.CONNTRACK],
-  [Way.NETFILTER]: [Demand.DIVERTED, Demand.UNTRANSLATED],
-  [Way.CLOSED]: [Demand.CLOSED, Demand.NO_ENTRY, Demand.CONNTRACK],
+const REASONS: Readonly<Record<Way, readonly Requirement[]>> = {
+  [Way.TC]: [Requirement.NO_SOCKET],
+  [Way.CONNTRACK]: [Requirement.CONNTRACK],
+  [Way.NETFILTER]: [Requirement.DIVERTED, Requirement.UNTRANSLATED],
+  [Way.CLOSED]: [Requirement.CLOSED, Requirement.NO_ENTRY, Requirement.CONNTRACK],
 };
 
 /** As suits_socket_hook in bpf/service/firewall.h. */
-export const suitsSocketHook = ({ demands, isUnsure }: Decision): boolean =>
-  !(demands & (1 << Demand.NO_SOCKET)) && (demands !== 0 || !isUnsure);
+export const suitsSocketHook = ({ requirements, isUnsure }: Decision): boolean =>
+  !(requirements & (1 << Requirement.NO_SOCKET)) && (requirements !== 0 || !isUnsure);
 
 /** Whether a rule or another tool's program may look at how the flow is translated. */
 export const isWatched = ({ by, reason }: FlowWay): boolean => by === 'conntrack' && reason !== NOT_CURRENT;
 
-export function wayOf(decision: Decision, { regions }: StoredReading): FlowWay {
+export function wayOf(decision: Decision, { regions }: StoredAnalysis): FlowWay {
   const way = decision.way as Way;
-  const demand = REASONS[way].find((each) => decision.demands & (1 << each));
-  const isForeign = decision.question.deviceFlags & DeviceFlag.FOREIGN_PROGRAMS;
+  const requirement = REASONS[way].find((each) => decision.requirements & (1 << each));
+  const isForeign = decision.query.deviceFlags & DeviceFlag.FOREIGN_PROGRAMS;
   const otherwise = way === Way.CONNTRACK ? (isForeign ? FOREIGN_PROGRAM : NOT_CURRENT) : undefined;
-  const ruleOf = (each: Demand): string | undefined => regions[decision.regions[each]!]?.reason;
-  const losesFirst = way === Way.CONNTRACK && decision.demands & (1 << Demand.CLOSED);
+  const ruleOf = (each: Requirement): string | undefined => regions[decision.regions[each]!]?.reason;
+  const losesFirst = way === Way.CONNTRACK && decision.requirements & (1 << Requirement.CLOSED);
   return {
     by: nameOf(Way, way),
-    reason: demand === undefined ? otherwise : ruleOf(demand),
-    ...(losesFirst && { firstDroppedFor: ruleOf(Demand.CLOSED) }),
+    reason: requirement === undefined ? otherwise : ruleOf(requirement),
+    ...(losesFirst && { firstDroppedFor: ruleOf(Requirement.CLOSED) }),
   };
 }
 
@@ -67,26 +67,27 @@ export interface FirewallStatus {
   readonly rules: readonly FirewallRule[];
 }
 
-const WAYS: Partial<Record<Demand, string>> = {
-  [Demand.DIVERTED]: 'netfilter',
-  [Demand.UNTRANSLATED]: 'netfilter',
-  [Demand.CONNTRACK]: 'conntrack',
-  [Demand.CLOSED]: 'first packet dropped',
-  [Demand.NO_SOCKET]: 'no socket hook',
-  [Demand.EVERY_PACKET]: 'no shortcut',
-  [Demand.EVERY_CONNECTION]: 'no cached verdict',
+const WAYS: Partial<Record<Requirement, string>> = {
+  [Requirement.DIVERTED]: 'netfilter',
+  [Requirement.UNTRANSLATED]: 'netfilter',
+  [Requirement.CONNTRACK]: 'conntrack',
+  [Requirement.CLOSED]: 'first packet dropped',
+  [Requirement.NO_SOCKET]: 'no socket hook',
+  [Requirement.EVERY_PACKET]: 'no shortcut',
+  [Requirement.EVERY_CONNECTION]: 'no cached verdict',
 };
 
 export function readFirewallStatus(dataplane: Dataplane): FirewallStatus {
-  const { flags, regions } = readReading(dataplane);
-  const conntrack = (flags & (ReadingFlag.TRANSLATES_V4 | ReadingFlag.TRANSLATES_V6)) !== 0;
+  const { flags, regions } = readAnalysis(dataplane);
+  const conntrack = (flags & (AnalysisFlag.TRANSLATES_V4 | AnalysisFlag.TRANSLATES_V6)) !== 0;
   const rules = new Map<string, FirewallRule>();
   const perPacket = regions
-    .filter(({ demand }) => demand === Demand.EVERY_PACKET)
+    .filter(({ requirement }) => requirement === Requirement.EVERY_PACKET)
     .map(({ reason }) => reason);
-  for (const { demand, device, reason: rule } of regions) {
-    if (demand === Demand.EVERY_CONNECTION && perPacket.includes(rule)) continue;
-    const way = demand === Demand.CONNTRACK && !conntrack ? 'closed' : WAYS[demand as Demand];
+  for (const { requirement, device, reason: rule } of regions) {
+    if (requirement === Requirement.EVERY_CONNECTION && perPacket.includes(rule)) continue;
+    const way =
+      requirement === Requirement.CONNTRACK && !conntrack ? 'closed' : WAYS[requirement as Requirement];
     const clients = device.first === RegionDevice.NODE ? 'node' : 'pods and outside';
     if (way) rules.set(`${clients} ${way} ${rule}`, { clients, way, rule });
   }

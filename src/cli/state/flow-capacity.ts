@@ -35,7 +35,7 @@ function isLockedOut({ pages }: TableSample, source: number): boolean {
   return (refusing / pages.length) ** PAGE_ATTEMPTS > 0.5;
 }
 
-export function lackOfRoom(sample: TableSample, source: number): 'table_full' | 'source_limit' | undefined {
+export function lackOfSlots(sample: TableSample, source: number): 'table_full' | 'source_limit' | undefined {
   if (!isLockedOut(sample, source)) return undefined;
   return isLockedOut(sample, NEW_POD) ? 'table_full' : 'source_limit';
 }

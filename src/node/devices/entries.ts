@@ -12,7 +12,7 @@ import type { BpfMap, XdpMode } from '../../native/addon.js';
 import { scanMap } from '../../native/scan.js';
 import { familyOf, formatCidr, parseCidr } from '../../support/address.js';
 import { headerLengthOf, isPair } from './classify.js';
-import type { DevicePlan } from './hook-config.js';
+import type { HookConfig } from './hook-config.js';
 
 const KINDS = {
   uplink: DeviceKind.UPLINK,
@@ -34,7 +34,7 @@ export interface DeviceFacts {
 }
 
 /** Undefined for a device that gets no entry. */
-export function encodeDevice(plan: DevicePlan, facts: DeviceFacts): Buffer | undefined {
+export function encodeDevice(plan: HookConfig, facts: DeviceFacts): Buffer | undefined {
   if (plan.kind === 'ignored') return undefined;
   const { link, routed, sources } = plan;
   const headerLength = headerLengthOf(link);

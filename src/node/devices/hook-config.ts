@@ -17,26 +17,26 @@ import type { XdpSupport } from '../netlink/xdp-features.js';
 
 const SHAPERS = new Set(['tbf', 'htb', 'hfsc', 'cbq', 'cake', 'netem', 'drr', 'qfq', 'ets', 'cbs', 'taprio']);
 
-export type PlanSettings = Pick<
+export type HookSettings = Pick<
   Settings,
   'xdp' | 'detectLocalMode' | 'podBridgeInterface' | 'podInterfaceNamePrefix'
 >;
 
-export interface PlanContext extends Surroundings {
-  readonly settings: PlanSettings;
+export interface HookContext extends Surroundings {
+  readonly settings: HookSettings;
   readonly fallbackSources: Sources;
   /** Undefined on a kernel that does not tell. */
   xdpSupportOf(ifindex: number): XdpSupport | undefined;
 }
 
-export interface XdpPlan {
+export interface XdpConfig {
   /** To try in this order. */
   readonly modes: readonly XdpMode[];
   /** Why native mode is not among them, or will forward nothing. */
   readonly reason?: string;
 }
 
-export interface DevicePlan extends Role {
+export interface HookConfig extends Role {
   readonly link: Link;
   readonly routed: Link;
   readonly hooked: boolean;
@@ -51,11 +51,11 @@ export interface DevicePlan extends Role {
   readonly forwarders?: Readonly<Record<Family, number>>;
   /** By a qdisc. Other tools' programs are looked up separately. */
   readonly shaped: boolean;
-  readonly xdp: XdpPlan;
+  readonly xdp: XdpConfig;
   readonly xdpTarget: boolean;
 }
 
-export function planDevice(link: Link, context: PlanContext): DevicePlan {
+export function hookConfigOf(link: Link, context: HookContext): HookConfig {
   const role = classify(link, context);
   const { devices } = context;
   const routed = routedLinkOf(link, devices);
@@ -79,13 +79,13 @@ export function planDevice(link: Link, context: PlanContext): DevicePlan {
     hasMacvlans: isUplink && hasHookedMacvlans(routed, context),
     forwarders: isLoopback ? { IPv4: devices.forwarder('IPv4'), IPv6: devices.forwarder('IPv6') } : undefined,
     shaped: SHAPERS.has(root) || ingress === 'ingress',
-    xdp: wantsXdp ? planXdp(link, routed, context.settings.xdp, support) : { modes: [] },
+    xdp: wantsXdp ? xdpConfigOf(link, routed, context.settings.xdp, support) : { modes: [] },
     xdpTarget: wantsXdp && whyNoXdp(link, routed) === undefined && support?.transmits === true,
   };
 }
 
 /** kube-proxy matches the input device as netfilter sees it, which for a bridge's port is the bridge. */
-function isPodSource(routed: Link, settings: PlanSettings): boolean {
+function isPodSource(routed: Link, settings: HookSettings): boolean {
   const { detectLocalMode, podBridgeInterface, podInterfaceNamePrefix } = settings;
   if (detectLocalMode === 'BridgeInterface') return routed.name === podBridgeInterface;
   if (detectLocalMode !== 'InterfaceNamePrefix' || !podInterfaceNamePrefix) return false;
@@ -98,7 +98,12 @@ function whyNoXdp(link: Link, routed: Link): string | undefined {
   return 'it is neither an Ethernet NIC nor a veth';
 }
 
-function planXdp(link: Link, routed: Link, wish: Settings['xdp'], support: XdpSupport | undefined): XdpPlan {
+function xdpConfigOf(
+  link: Link,
+  routed: Link,
+  wish: Settings['xdp'],
+  support: XdpSupport | undefined,
+): XdpConfig {
   const unfit = whyNoXdp(link, routed);
   if (unfit) return { modes: [], reason: unfit };
   if (wish === 'generic') return { modes: ['generic'] };

@@ -23,7 +23,7 @@ import { Mirror } from '../netlink/mirror.js';
 import { bridgePortOf, parseRoute, ROUTE_HEADER_BYTES, RouteMessage } from '../netlink/routes.js';
 import { QdiscMessage, TC_HEADER_BYTES } from '../netlink/traffic-control.js';
 import { findNetdevFamily, XdpFeatures, type XdpSupport } from '../netlink/xdp-features.js';
-import type { PlanContext } from './hook-config.js';
+import type { HookContext } from './hook-config.js';
 
 const Group = {
   LINK: 1,
@@ -69,7 +69,7 @@ export interface ViewListener {
 }
 
 /** The node's network, kept current. Routes have a socket of their own, so a flood of them delays no pod. */
-export class NetworkView implements PlanContext {
+export class NetworkView implements HookContext {
   nodeAddresses: readonly string[] = [];
   podCidrs: readonly Cidr[] = [];
   fallbackSources: Sources = { IPv4: undefined, IPv6: undefined };

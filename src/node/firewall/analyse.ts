@@ -1,16 +1,16 @@
 // What the node's rules demand of each Service flow, and where no way of veer's is exact.
 import { FAMILIES, type Family } from '../../support/address.js';
-import { readCachedVerdicts } from './cached-verdicts.js';
-import { readForwardedFlows, readForwardedNat } from './forwarded-flows.js';
-import { Inquiry, type Demanded, type Fault } from './analysis.js';
-import type { NodeFacts } from './node-context.js';
-import { nodeStops } from './traversal.js';
-import { readNodeFlows } from './node-flows.js';
+import { analyseCachedVerdicts } from './cached-verdicts.js';
+import { analyseForwardedFlows, analyseForwardedNat } from './forwarded-flows.js';
+import { Analyser, type RequiredFlows, type Fault } from './analysis.js';
+import type { NodeContext } from './node-context.js';
+import { nodeHookPoints } from './traversal.js';
+import { analyseNodeFlows } from './node-flows.js';
 import { Trait, type Ruleset } from './rules.js';
 import type { Pace } from './walk.js';
 
-export interface Reading {
-  readonly demands: readonly Demanded[];
+export interface Analysis {
+  readonly requirements: readonly RequiredFlows[];
   readonly faults: readonly Fault[];
   /** The families in which some rule may stop a pod's or an outside client's packet. */
   readonly filters: readonly Family[];
@@ -19,35 +19,41 @@ export interface Reading {
 }
 
 /** The first part of a reading, which takes far less time than the rest. */
-export interface NatReading {
+export interface NatAnalysis {
   /** Those of the NAT chains, with which the whole reading's begin. */
-  readonly demands: readonly Demanded[];
+  readonly requirements: readonly RequiredFlows[];
   /** To be called at most once. */
-  readRest(pace: Pace): Promise<Reading>;
+  analyseRest(pace: Pace): Promise<Analysis>;
 }
 
-export async function readNat(ruleset: Ruleset, facts: NodeFacts, firstPace: Pace): Promise<NatReading> {
+export async function analyseNat(
+  ruleset: Ruleset,
+  facts: NodeContext,
+  firstPace: Pace,
+): Promise<NatAnalysis> {
   let pace = firstPace;
-  const inquiry = new Inquiry(ruleset, facts, () => pace());
-  const terrains = FAMILIES.map((family) => ({ family, chains: ruleset.baseChains, facts }));
-  for (const terrain of terrains) await readForwardedNat(inquiry, terrain);
+  const analyser = new Analyser(ruleset, facts, () => pace());
+  const topologies = FAMILIES.map((family) => ({ family, chains: ruleset.baseChains, facts }));
+  for (const topology of topologies) await analyseForwardedNat(analyser, topology);
   return {
-    demands: [...inquiry.demands],
-    async readRest(laterPace) {
+    requirements: [...analyser.requirements],
+    async analyseRest(laterPace) {
       pace = laterPace;
       const filters: Family[] = [];
-      for (const terrain of terrains) {
-        if (await readForwardedFlows(inquiry, terrain)) filters.push(terrain.family);
-        await readCachedVerdicts(inquiry, terrain);
-        await readNodeFlows(inquiry, nodeStops(terrain));
+      for (const topology of topologies) {
+        if (await analyseForwardedFlows(analyser, topology)) filters.push(topology.family);
+        await analyseCachedVerdicts(analyser, topology);
+        await analyseNodeFlows(analyser, nodeHookPoints(topology));
       }
-      const labels = ruleset.baseChains.some((chain) => inquiry.walker.traitsOf(chain) & Trait.EXTENDS_ENTRY);
-      return { demands: inquiry.demands, faults: inquiry.faults, filters, labels };
+      const labels = ruleset.baseChains.some(
+        (chain) => analyser.walker.traitsOf(chain) & Trait.EXTENDS_ENTRY,
+      );
+      return { requirements: analyser.requirements, faults: analyser.faults, filters, labels };
     },
   };
 }
 
-export async function readDemands(ruleset: Ruleset, facts: NodeFacts): Promise<Reading> {
+export async function analyse(ruleset: Ruleset, facts: NodeContext): Promise<Analysis> {
   const pace: Pace = () => undefined;
-  return (await readNat(ruleset, facts, pace)).readRest(pace);
+  return (await analyseNat(ruleset, facts, pace)).analyseRest(pace);
 }

@@ -1,14 +1,14 @@
 // Puts questions to the chains on a flow's way, and keeps the conclusions.
-import type { Demand } from '../../layout/layout.generated.js';
+import type { Requirement } from '../../layout/layout.generated.js';
 import { within } from './hits.js';
-import type { Age, Stop, Translator } from './traversal.js';
-import type { NodeFacts } from './node-context.js';
+import type { Age, HookPoint, Translator } from './traversal.js';
+import type { NodeContext } from './node-context.js';
 import type { Ranges } from './ranges.js';
 import { Trait, type Ruleset } from './rules.js';
 import { Walker, type Hit, type Pace, type Search } from './walk.js';
 
-export interface Demanded extends Hit {
-  readonly demand: Demand;
+export interface RequiredFlows extends Hit {
+  readonly requirement: Requirement;
   /** Another way is as exact, so it is left out rather than widened where there is no room. */
   readonly isOptional?: boolean;
 }
@@ -44,8 +44,8 @@ export const EFFECTS = Trait.STOPS | Trait.DIVERTS | Trait.EXTENDS_ENTRY | Trait
 /** Linux's default range. */
 const CLIENT_PORTS: Ranges = [[32_768n, 60_999n]];
 
-export class Inquiry {
-  readonly demands: Demanded[] = [];
+export class Analyser {
+  readonly requirements: RequiredFlows[] = [];
   readonly faults: Fault[] = [];
   readonly walker: Walker;
   /** For the questions that have no more careful answer, so that the best guess is wanted. */
@@ -53,7 +53,7 @@ export class Inquiry {
 
   constructor(
     ruleset: Ruleset,
-    readonly facts: NodeFacts,
+    readonly facts: NodeContext,
     pace: Pace,
   ) {
     const { devices } = facts;
@@ -73,8 +73,8 @@ export class Inquiry {
     };
   }
 
-  demand(demand: Demand, hits: readonly Hit[], { isOptional = false } = {}): void {
-    for (const hit of hits) this.demands.push({ ...hit, demand, isOptional });
+  requirement(requirement: Requirement, hits: readonly Hit[], { isOptional = false } = {}): void {
+    for (const hit of hits) this.requirements.push({ ...hit, requirement, isOptional });
   }
 
   fault(kind: FaultKind, hits: readonly Hit[]): void {
@@ -83,7 +83,7 @@ export class Inquiry {
 
   /** The rules with those traits that may act on the stops' flows. What NAT chains do is a guess, but for drops. */
   async search(
-    stops: readonly Stop[],
+    stops: readonly HookPoint[],
     translator: Translator,
     age: Age,
     traits: number,
@@ -115,7 +115,12 @@ export class Inquiry {
   }
 
   /** The rules that may treat the stops' flows otherwise than under kube-proxy. */
-  async compare(stops: readonly Stop[], translator: Translator, age: Age, effects = EFFECTS): Promise<Hit[]> {
+  async compare(
+    stops: readonly HookPoint[],
+    translator: Translator,
+    age: Age,
+    effects = EFFECTS,
+  ): Promise<Hit[]> {
     const hits: Hit[][] = [];
     for (const { chain, flows, view } of stops)
       hits.push(
@@ -125,7 +130,7 @@ export class Inquiry {
   }
 
   /** Under kube-proxy, a flow that is tracked in only one direction is translated in only one, and fails. */
-  async untracked(stops: readonly Stop[]): Promise<Hit[]> {
+  async untracked(stops: readonly HookPoint[]): Promise<Hit[]> {
     const hits = await this.search(stops, 'kubeProxy', 'any', Trait.DIVERTS, { guess: true });
     return hits.filter(({ rule }) => rule?.action.kind === 'notrack');
   }

@@ -1,12 +1,12 @@
 // The rules that close health-check node ports, which kube-proxy accepts in iptables mode.
 import { FAMILIES, familyOf, type Family } from '../../support/address.js';
-import { planDevice } from '../devices/hook-config.js';
+import { hookConfigOf } from '../devices/hook-config.js';
 import type { NetworkView } from '../devices/view.js';
 import { overlap, type Box } from './boxes.js';
 import { kindOf } from './hits.js';
-import { forwardedStops, type Stop } from './traversal.js';
+import { forwardedHookPoints, type HookPoint } from './traversal.js';
 import { hasMostPorts, isDefault, isOpenedByKubeProxy } from './kube-proxy.js';
-import { nodeFactsOf, type NodeFacts } from './node-context.js';
+import { nodeContextOf, type NodeContext } from './node-context.js';
 import { includes, only, rangesOfAddresses, sizeOf, union } from './ranges.js';
 import { Trait, type Chain, type Ruleset } from './rules.js';
 import { Walker, type Hit } from './walk.js';
@@ -29,10 +29,10 @@ export interface InputDrop {
 }
 
 /** A load balancer asks at the Node's own addresses, by the uplinks that have them if any does. */
-function checksFromOutside(view: NetworkView, facts: NodeFacts): Partial<Box> {
+function checksFromOutside(view: NetworkView, facts: NodeContext): Partial<Box> {
   const { devices, nodeAddresses } = view;
   const uplinks = [...devices.links.values()]
-    .map((link) => planDevice(link, view))
+    .map((link) => hookConfigOf(link, view))
     .flatMap(({ kind, routed }) => (kind === 'uplink' ? routed.ifindex : []));
   const addressed = uplinks.filter((ifindex) =>
     devices.addressesOf(ifindex).some(({ address }) => nodeAddresses.includes(address)),
@@ -45,7 +45,7 @@ function checksFromOutside(view: NetworkView, facts: NodeFacts): Partial<Box> {
 }
 
 /** Of the drops that veer is unsure of, only the chain's own default counts. The others are a CNI's policies. */
-function closesToMost(hit: Hit, { chain, hook, flows }: Stop): boolean {
+function closesToMost(hit: Hit, { chain, hook, flows }: HookPoint): boolean {
   const drops = hit.rule ? kindOf(hit) === 'drop' : hook.policy === 'drop';
   const counts = hit.sure || (hit.chain === chain && isDefault(hit));
   return drops && counts && sizeOf(hit.box.client) * 2n > sizeOf(flows.client);
@@ -57,14 +57,14 @@ export async function healthCheckDrops(
   view: NetworkView,
   checks: readonly HealthCheckPort[],
 ): Promise<InputDrop[]> {
-  const facts = nodeFactsOf(view);
+  const facts = nodeContextOf(view);
   const walker = new Walker(ruleset, { ...facts, ipset: () => undefined }, () => undefined);
   const fromOutside = checksFromOutside(view, facts);
   const found: InputDrop[] = [];
   for (const family of FAMILIES) {
     const ofFamily = checks.filter(({ clusterIPs }) => clusterIPs.some((each) => familyOf(each) === family));
     if (ofFamily.length === 0) continue;
-    for (const stop of forwardedStops({ family, chains: ruleset.baseChains, facts })) {
+    for (const stop of forwardedHookPoints({ family, chains: ruleset.baseChains, facts })) {
       const { chain, hook, flows, view: viewOf } = stop;
       if (hook.name !== 'input' || !isOpenedByKubeProxy(chain)) continue;
       // Under tc, a flow to the node looks like one that nothing has translated.

@@ -1,11 +1,11 @@
 // What a node may miss or keep of kube-proxy's own rules.
 import { RegionDevice } from '../../layout/layout.generated.js';
 import { cidrContains, FAMILIES, familyOf, type Family } from '../../support/address.js';
-import { planDevice } from '../devices/hook-config.js';
+import { hookConfigOf } from '../devices/hook-config.js';
 import type { NetworkView } from '../devices/view.js';
 import { overlap, type Box } from './boxes.js';
-import { forwardedStops } from './traversal.js';
-import { nodeFactsOf } from './node-context.js';
+import { forwardedHookPoints } from './traversal.js';
+import { nodeContextOf } from './node-context.js';
 import { only, rangeOf, sizeOf, union } from './ranges.js';
 import { describeChain, describeHit } from './regions.js';
 import { Trait, type Chain, type Ruleset } from './rules.js';
@@ -103,11 +103,11 @@ export async function forwardDrops(
   view: NetworkView,
   services: readonly Partial<Box>[] = [],
 ): Promise<ForwardDrop[]> {
-  const facts = nodeFactsOf(view);
+  const facts = nodeContextOf(view);
   const podRanges = view.settings.clusterCidrs.length > 0 ? view.settings.clusterCidrs : view.podCidrs;
   // Another tool's bridge, such as Docker's, carries no Service's traffic.
   const isAside = (ifindex: number): boolean => {
-    const { kind } = planDevice(view.devices.links.get(ifindex)!, view);
+    const { kind } = hookConfigOf(view.devices.links.get(ifindex)!, view);
     const ports = [...view.devices.portsOf(ifindex)].map((port) => view.devices.links.get(port)!);
     const isPods = ({ address }: { address: string }): boolean =>
       podRanges.some((cidr) => cidrContains(cidr, address));
@@ -115,7 +115,7 @@ export async function forwardDrops(
     return (
       podRanges.length > 0 &&
       !view.devices.addressesOf(ifindex).some(isPods) &&
-      ports.every((port) => planDevice(port, view).kind !== 'uplink')
+      ports.every((port) => hookConfigOf(port, view).kind !== 'uplink')
     );
   };
   const outDevices = facts.devices.filter(({ ifindex }) => !isAside(ifindex));
@@ -132,7 +132,7 @@ export async function forwardDrops(
       (overlap(box, toPods).length > 0 && hasMostPorts(box)) ||
       services.some((service) => overlap(box, service).length > 0);
     const chains = new Map<Chain, Hit>();
-    for (const stop of forwardedStops({ family, chains: ruleset.baseChains, facts })) {
+    for (const stop of forwardedHookPoints({ family, chains: ruleset.baseChains, facts })) {
       if (stop.hook.name !== 'forward') continue;
       const flows = overlap(stop.flows, { device, masquerades: only(1) });
       const hits = await walker.search(stop.chain, flows, {
@@ -147,7 +147,7 @@ export async function forwardDrops(
   return found;
 }
 
-export async function leftoversIn(ruleset: Ruleset, view: NetworkView): Promise<Advice[]> {
+export async function staleRulesIn(ruleset: Ruleset, view: NetworkView): Promise<Advice[]> {
   const drops = await forwardDrops(ruleset, view);
   return [...drops.filter(({ wasPassed }) => wasPassed), ...kubeProxyRules(ruleset)];
 }

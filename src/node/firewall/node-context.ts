@@ -1,11 +1,11 @@
 // What the firewall's rules may refer to on this node.
 import { FAMILIES, familyOf, parseCidr, type Family } from '../../support/address.js';
-import { planDevice } from '../devices/hook-config.js';
+import { hookConfigOf } from '../devices/hook-config.js';
 import type { NetworkView } from '../devices/view.js';
 import type { NamedDevice } from './matching.js';
 import { rangeOf, rangesOfAddresses, subtract, union, type Ranges } from './ranges.js';
 
-export interface NodeFacts {
+export interface NodeContext {
   readonly devices: readonly NamedDevice[];
   /** The addresses that flows get when they leave by one of the devices. */
   readonly sources: Ranges;
@@ -16,10 +16,10 @@ export interface NodeFacts {
 /** These never leave the node or their link, and each new pod brings one. */
 const UNROUTABLE = union(['127.0.0.0/8', '::1/128', 'fe80::/10'].map((text) => rangeOf(parseCidr(text)!)));
 
-export function nodeFactsOf(view: NetworkView): NodeFacts {
+export function nodeContextOf(view: NetworkView): NodeContext {
   // IP's hooks see a bridge, and never its ports.
   const plans = [...view.devices.links.values()]
-    .map((link) => planDevice(link, view))
+    .map((link) => hookConfigOf(link, view))
     .filter(({ link, routed }) => link === routed);
   const sources = new Set(plans.flatMap((plan) => FAMILIES.flatMap((family) => plan.sources[family] ?? [])));
   const routed = [...view.localRoutes.ranges()].map((text) => rangeOf(parseCidr(text)!));

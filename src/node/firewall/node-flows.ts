@@ -2,11 +2,11 @@
 //
 // Netfilter sees their packets before any tc hook, so only those after a flow's first can have veer's entry.
 // Without one, the rules see the frontend throughout under tc, and the backend throughout under a socket hook.
-import { Demand } from '../../layout/layout.generated.js';
+import { Requirement } from '../../layout/layout.generated.js';
 import { hull, overlap } from './boxes.js';
 import { boxesOf, certainOf, except, kindOf, within } from './hits.js';
-import { EFFECTS, type Inquiry } from './analysis.js';
-import { CONNTRACK, DESTINATION_NAT, type Stop, type Translator } from './traversal.js';
+import { EFFECTS, type Analyser } from './analysis.js';
+import { CONNTRACK, DESTINATION_NAT, type HookPoint, type Translator } from './traversal.js';
 import { includes, only } from './ranges.js';
 import { Trait, type Match } from './rules.js';
 import type { Hit } from './walk.js';
@@ -22,16 +22,16 @@ const ofRequests = (hits: readonly Hit[]): Hit[] => hits.filter(({ isReply }) =>
 
 /** The rules that tell a translator from kube-proxy, and the stops cut down to the flows whose fate that may change. */
 async function differences(
-  inquiry: Inquiry,
-  stops: readonly Stop[],
+  analyser: Analyser,
+  stops: readonly HookPoint[],
   translator: Translator,
-): Promise<{ hits: Hit[]; stops: Stop[] }> {
-  const byStop = new Map<Stop, Hit[]>();
-  for (const stop of stops) byStop.set(stop, await inquiry.compare([stop], translator, 'any'));
+): Promise<{ hits: Hit[]; stops: HookPoint[] }> {
+  const byStop = new Map<HookPoint, Hit[]>();
+  for (const stop of stops) byStop.set(stop, await analyser.compare([stop], translator, 'any'));
   const hits = [...byStop.values()].flat();
   // A mark can lead to a drop in any later chain.
   const marking = stops.flatMap((stop) =>
-    inquiry.walker.traitsOf(stop.chain) & Trait.ALTERS ? byStop.get(stop)! : [],
+    analyser.walker.traitsOf(stop.chain) & Trait.ALTERS ? byStop.get(stop)! : [],
   );
   return {
     hits,
@@ -45,36 +45,38 @@ async function differences(
 
 /** The chains that kube-proxy's DNAT follows, or that it ends, must see the frontend. */
 async function readBeforeNat(
-  inquiry: Inquiry,
-  first: readonly Stop[],
-  destinationNat: readonly Stop[],
+  analyser: Analyser,
+  first: readonly HookPoint[],
+  destinationNat: readonly HookPoint[],
 ): Promise<void> {
-  const untracked = await inquiry.search(first, 'kubeProxy', 'new', Trait.DIVERTS);
-  inquiry.demand(Demand.UNTRANSLATED, untracked, { isOptional: true });
-  inquiry.demand(Demand.NO_SOCKET, [
+  const untracked = await analyser.search(first, 'kubeProxy', 'new', Trait.DIVERTS);
+  analyser.requirement(Requirement.UNTRANSLATED, untracked, { isOptional: true });
+  analyser.requirement(Requirement.NO_SOCKET, [
     ...untracked,
-    ...(await inquiry.compare(first, 'socket', 'any')),
-    ...(await inquiry.search(destinationNat, 'kubeProxy', 'new', EFFECTS)),
-    ...(await inquiry.search(destinationNat, 'socket', 'new', EFFECTS)),
+    ...(await analyser.compare(first, 'socket', 'any')),
+    ...(await analyser.search(destinationNat, 'kubeProxy', 'new', EFFECTS)),
+    ...(await analyser.search(destinationNat, 'socket', 'new', EFFECTS)),
   ]);
-  const extended = await inquiry.search(first, 'kubeProxy', 'new', Trait.EXTENDS_ENTRY);
-  inquiry.demand(
-    Demand.NO_ENTRY,
+  const extended = await analyser.search(first, 'kubeProxy', 'new', Trait.EXTENDS_ENTRY);
+  analyser.requirement(
+    Requirement.NO_ENTRY,
     extended.filter((hit) => kindOf(hit) === 'zone'),
   );
   // Under tc, a later DNAT takes the flow that kube-proxy would have served.
   const later = destinationNat.filter(({ hook }) => hook.priority > DESTINATION_NAT);
-  inquiry.fault('node-lost', await inquiry.search(later, 'tc', 'new', Trait.DIVERTS | Trait.STOPS));
+  analyser.fault('node-lost', await analyser.search(later, 'tc', 'new', Trait.DIVERTS | Trait.STOPS));
 }
 
 /** The rules that keep conntrack from seeing the copy of a SYN that bpf/flow/node_via_conntrack.h sends by lo. */
-async function readSynCopies(inquiry: Inquiry, stops: readonly Stop[]): Promise<void> {
+async function readSynCopies(analyser: Analyser, stops: readonly HookPoint[]): Promise<void> {
   const onLoopback = stops
     .filter(({ hook, isReply }) => hook.name === 'prerouting' && hook.priority <= CONNTRACK && !isReply)
     .map((stop) => ({ ...stop, flows: { ...stop.flows, ...ELSEWHERE[0], protocol: only(6) } }));
-  const hits = await inquiry.search(onLoopback, 'conntrack', 'new', Trait.STOPS | Trait.DIVERTS);
-  const untranslated = inquiry.demands.filter(({ demand }) => demand === Demand.UNTRANSLATED);
-  inquiry.fault(
+  const hits = await analyser.search(onLoopback, 'conntrack', 'new', Trait.STOPS | Trait.DIVERTS);
+  const untranslated = analyser.requirements.filter(
+    ({ requirement }) => requirement === Requirement.UNTRANSLATED,
+  );
+  analyser.fault(
     'node-delayed',
     except(
       hits.filter(({ rule }) => rule?.matches.every(({ kind }) => READABLE.includes(kind))),
@@ -83,63 +85,63 @@ async function readSynCopies(inquiry: Inquiry, stops: readonly Stop[]): Promise<
   );
 }
 
-export async function readNodeFlows(inquiry: Inquiry, stops: readonly Stop[]): Promise<void> {
-  const isFirst = ({ isEarly, isReply, hook }: Stop): boolean =>
+export async function analyseNodeFlows(analyser: Analyser, stops: readonly HookPoint[]): Promise<void> {
+  const isFirst = ({ isEarly, isReply, hook }: HookPoint): boolean =>
     isEarly && !isReply && hook.name === 'output';
   const filters = stops.filter(({ hook }) => !hook.isNat);
   await readBeforeNat(
-    inquiry,
+    analyser,
     filters.filter(isFirst),
     stops.filter((stop) => stop.hook.isNat && isFirst(stop)),
   );
-  await readSynCopies(inquiry, filters);
+  await readSynCopies(analyser, filters);
   // Under tc, a flow to a backend on the node arrives as a new one, and so meets the NAT chains once more.
   const arriving = stops.filter(({ hook }) => hook.isNat && hook.name === 'prerouting');
-  inquiry.fault('node-lost', await inquiry.search(arriving, 'tc', 'new', Trait.DIVERTS | Trait.STOPS));
+  analyser.fault('node-lost', await analyser.search(arriving, 'tc', 'new', Trait.DIVERTS | Trait.STOPS));
   // What comes by lo has been tracked on its way out, and no rule undoes that.
-  const mayUntrack = ({ isReply, hook, flows }: Stop): boolean =>
+  const mayUntrack = ({ isReply, hook, flows }: HookPoint): boolean =>
     isReply && (hook.name === 'output' || !includes(flows.backendIsLocal, 1n));
-  const untracked = await inquiry.untracked(filters.filter(mayUntrack));
+  const untracked = await analyser.untracked(filters.filter(mayUntrack));
 
   const socket = await differences(
-    inquiry,
+    analyser,
     filters.filter((stop) => !isFirst(stop)),
     'socket',
   );
   const risky = [
-    ...(await inquiry.search(socket.stops, 'kubeProxy', 'any', Trait.STOPS)),
-    ...(await inquiry.search(socket.stops, 'socket', 'any', Trait.STOPS)),
+    ...(await analyser.search(socket.stops, 'kubeProxy', 'any', Trait.STOPS)),
+    ...(await analyser.search(socket.stops, 'socket', 'any', Trait.STOPS)),
   ];
-  inquiry.demand(Demand.NO_SOCKET, [...within(socket.hits, boxesOf(risky)), ...untracked]);
+  analyser.requirement(Requirement.NO_SOCKET, [...within(socket.hits, boxesOf(risky)), ...untracked]);
 
-  const tc = await differences(inquiry, filters, 'tc');
+  const tc = await differences(analyser, filters, 'tc');
   const requests = tc.stops.filter(({ isReply }) => !isReply);
-  const closedOpen = [...(await inquiry.search(tc.stops, 'kubeProxy', 'open', Trait.STOPS)), ...untracked];
+  const closedOpen = [...(await analyser.search(tc.stops, 'kubeProxy', 'open', Trait.STOPS)), ...untracked];
   const closed = [
-    ...(await inquiry.search(requests, 'kubeProxy', 'new', Trait.STOPS)),
+    ...(await analyser.search(requests, 'kubeProxy', 'new', Trait.STOPS)),
     ...ofRequests(closedOpen),
   ];
-  const lostAtFirst = await inquiry.search(requests, 'tc', 'new', Trait.STOPS);
-  const lostLater = await inquiry.search(tc.stops, 'tc', 'open', Trait.STOPS);
+  const lostAtFirst = await analyser.search(requests, 'tc', 'new', Trait.STOPS);
+  const lostLater = await analyser.search(tc.stops, 'tc', 'open', Trait.STOPS);
   const atRisk = boxesOf([...closed, ...closedOpen, ...lostAtFirst, ...lostLater]);
-  inquiry.demand(Demand.CONNTRACK, within([...within(tc.hits, atRisk), ...untracked], ELSEWHERE));
-  inquiry.demand(Demand.CLOSED, closed);
+  analyser.requirement(Requirement.CONNTRACK, within([...within(tc.hits, atRisk), ...untracked], ELSEWHERE));
+  analyser.requirement(Requirement.CLOSED, closed);
   // A list of banned sources that veer cannot read is taken not to ban the node itself.
   const atHome = (hits: readonly Hit[]): Hit[] =>
     within(
       hits.filter((hit) => hit.sure || !hit.isReply || kindOf(hit) === 'notrack'),
       AT_HOME,
     );
-  inquiry.demand(Demand.CLOSED_OPEN, [...within(closedOpen, ELSEWHERE), ...atHome(closedOpen)]);
+  analyser.requirement(Requirement.CLOSED_OPEN, [...within(closedOpen, ELSEWHERE), ...atHome(closedOpen)]);
 
   // What conntrack's way does not mend: a flow's first packet, and the flows that cannot take it.
   const certain = certainOf([...closed, ...closedOpen]);
-  inquiry.fault(
+  analyser.fault(
     'node-closed',
     except(
       [...closed, ...atHome(closedOpen)].filter(({ sure }) => !sure),
       certain,
     ),
   );
-  inquiry.fault('node-lost', except([...lostAtFirst, ...atHome(lostLater)], certain));
+  analyser.fault('node-lost', except([...lostAtFirst, ...atHome(lostLater)], certain));
 }

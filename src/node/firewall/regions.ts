@@ -1,7 +1,7 @@
 // From a reading's demands to the few regions that the programs search for each new flow.
 import {
-  Demand,
-  ReadingSize,
+  Requirement,
+  AnalysisSize,
   RegionAnswer,
   type AddressRange,
   type Region,
@@ -11,7 +11,7 @@ import { halved, RANGED, regionCountOf, withoutExceptions } from './coarsen.js';
 import { except } from './hits.js';
 import { ANY_ADDRESS } from './traversal.js';
 import { ADDRESSES, includes, rangeOf, subtract, union, type Range, type Ranges } from './ranges.js';
-import type { Demanded } from './analysis.js';
+import type { RequiredFlows } from './analysis.js';
 import type { Chain } from './rules.js';
 import type { Hit } from './walk.js';
 
@@ -36,7 +36,12 @@ const NO_BACKEND = union(
 const PROTOCOLS = [6n, 17n, 132n];
 const MOST_TO_JOIN = 256;
 /** These drop flows, so the others give way first. */
-const CLOSING: readonly Demand[] = [Demand.CLOSED, Demand.CLOSED_OPEN, Demand.NO_ENTRY, Demand.DIVERTED];
+const CLOSING: readonly Requirement[] = [
+  Requirement.CLOSED,
+  Requirement.CLOSED_OPEN,
+  Requirement.NO_ENTRY,
+  Requirement.DIVERTED,
+];
 /** Most rules that close a flow go by its backend, so these lose the least. */
 const FRONTEND = ['frontend', 'frontendPort'] as const;
 const CLOSING_SHARE = 8;
@@ -69,10 +74,10 @@ function grouped<Item>(items: readonly Item[], keyOf: (item: Item) => unknown): 
 }
 
 /** The same flows in fewer boxes. A joined box keeps the first one's rule. */
-function joined(hits: readonly Demanded[]): Demanded[] {
-  const joinHits = (a: Demanded, b: Demanded): Demanded | undefined => {
+function joined(hits: readonly RequiredFlows[]): RequiredFlows[] {
+  const joinHits = (a: RequiredFlows, b: RequiredFlows): RequiredFlows | undefined => {
     const box = join(a.box, b.box);
-    return box && a.demand === b.demand ? { ...a, box } : undefined;
+    return box && a.requirement === b.requirement ? { ...a, box } : undefined;
   };
   if (hits.length <= MOST_TO_JOIN) return compact(hits, joinHits);
   const half = hits.length >> 1;
@@ -81,13 +86,13 @@ function joined(hits: readonly Demanded[]): Demanded[] {
 }
 
 /** It takes in more flows than its rule does, so nothing is sure of them. */
-function widened(hit: Demanded, box: Box): Demanded {
-  const isGuess = hit.demand === Demand.MASQUERADE && box !== hit.box;
-  return { ...hit, box, demand: isGuess ? Demand.MAY_MASQUERADE : hit.demand };
+function widened(hit: RequiredFlows, box: Box): RequiredFlows {
+  const isGuess = hit.requirement === Requirement.MASQUERADE && box !== hit.box;
+  return { ...hit, box, requirement: isGuess ? Requirement.MAY_MASQUERADE : hit.requirement };
 }
 
 /** One box for each family's flows, with half its ranges if it was the only one. */
-function merged(hits: readonly Demanded[]): Demanded[] {
+function merged(hits: readonly RequiredFlows[]): RequiredFlows[] {
   return grouped(hits, ({ box }) => `${familyIn(box)} ${box.device[0]![0] === 0n}`).map((group) => {
     const whole = withoutExceptions(hull(group.map(({ box }) => box)));
     return widened(group[0]!, group.length === 1 ? halved(whole) : whole);
@@ -100,8 +105,8 @@ const numbers = ([first, last]: Range) => ({ first: Number(first), last: Number(
 const bitsOf = (ranges: Ranges, values = [0n, 1n]): number =>
   values.reduce((bits, value, bit) => bits | (Number(includes(ranges, value)) << bit), 0);
 
-function regionsOf(hit: Demanded): ExplainedRegion[] {
-  const { box, demand } = hit;
+function regionsOf(hit: RequiredFlows): ExplainedRegion[] {
+  const { box, requirement } = hit;
   // A flow that is refused has no backend, which a region must take in if it names none.
   const namesBackends = subtract(ADDRESSES[familyIn(box)].slice(-1), box.backend).length > 0;
   const ranged = { ...box, backend: namesBackends ? box.backend : ANY_ADDRESS };
@@ -110,13 +115,13 @@ function regionsOf(hit: Demanded): ExplainedRegion[] {
     [[]],
   );
   return combinations.map(([device, frontendPort, backendPort, client, frontend, backend]) => ({
-    demand,
+    requirement,
     protocols: bitsOf(box.protocol, PROTOCOLS),
     frontendIsLocal: bitsOf(box.frontendIsLocal),
     backendIsLocal: bitsOf(box.backendIsLocal),
     masquerades: bitsOf(box.masquerades),
     // A socket hook does not ask.
-    byRoot: demand === Demand.NO_SOCKET ? RegionAnswer.NO | RegionAnswer.YES : bitsOf(box.byRoot),
+    byRoot: requirement === Requirement.NO_SOCKET ? RegionAnswer.NO | RegionAnswer.YES : bitsOf(box.byRoot),
     device: numbers(device!),
     frontendPort: numbers(frontendPort!),
     backendPort: numbers(backendPort!),
@@ -128,17 +133,17 @@ function regionsOf(hit: Demanded): ExplainedRegion[] {
 }
 
 /** The flows of one demand, and how many times they have given way. */
-interface List extends Pick<Demanded, 'demand' | 'isOptional'> {
-  hits: Demanded[];
+interface List extends Pick<RequiredFlows, 'requirement' | 'isOptional'> {
+  hits: RequiredFlows[];
   steps: number;
 }
 
 const sizeOf = (lists: readonly List[]): number => totalOf(lists.flatMap(({ hits }) => hits));
 
-function weightOf({ demand, isOptional, hits }: List): number {
+function weightOf({ requirement, isOptional, hits }: List): number {
   const total = totalOf(hits);
   // One for each family and kind of client is the least.
-  return total <= 4 ? 0 : total / (CLOSING.includes(demand) && !isOptional ? CLOSING_SHARE : 1);
+  return total <= 4 ? 0 : total / (CLOSING.includes(requirement) && !isOptional ? CLOSING_SHARE : 1);
 }
 
 /**
@@ -160,28 +165,31 @@ function fit(lists: readonly List[], room: number): void {
   }
 }
 
-export function planRegions(demands: readonly Demanded[], room: number = ReadingSize.REGIONS): Regions {
-  const possible = demands.filter(({ box }) => isPossible(box));
-  const lists = grouped(possible, ({ demand, isOptional }) => `${demand} ${isOptional}`).map(
+export function buildRegions(
+  requirements: readonly RequiredFlows[],
+  room: number = AnalysisSize.REGIONS,
+): Regions {
+  const possible = requirements.filter(({ box }) => isPossible(box));
+  const lists = grouped(possible, ({ requirement, isOptional }) => `${requirement} ${isOptional}`).map(
     (hits): List => ({
-      demand: hits[0]!.demand,
+      requirement: hits[0]!.requirement,
       isOptional: hits[0]!.isOptional,
       hits: grouped(hits, describeHit).flatMap(joined),
       steps: 0,
     }),
   );
   // EVERY_CONNECTION is sure only of one region for each family, and beyond that gets what the others leave.
-  const uncached = lists.filter(({ demand }) => demand === Demand.EVERY_CONNECTION);
+  const uncached = lists.filter(({ requirement }) => requirement === Requirement.EVERY_CONNECTION);
   const others = lists.filter((list) => !uncached.includes(list));
   fit(others, room - new Set(uncached[0]?.hits.map(({ box }) => familyIn(box))).size);
   fit(uncached, Math.min(MOST_UNCACHED, room - sizeOf(others)));
   const closing = lists.filter(
-    ({ demand, isOptional, steps }) => CLOSING.includes(demand) && !isOptional && steps > 1,
+    ({ requirement, isOptional, steps }) => CLOSING.includes(requirement) && !isOptional && steps > 1,
   );
-  const exact = (wanted: Demand): Box[] =>
-    possible.flatMap(({ demand, box }) => (demand === wanted ? box : []));
+  const exact = (wanted: Requirement): Box[] =>
+    possible.flatMap(({ requirement, box }) => (requirement === wanted ? box : []));
   return {
     regions: [...others, ...uncached].flatMap(({ hits }) => hits.flatMap(regionsOf)),
-    overreach: () => closing.flatMap(({ demand, hits }) => except(hits, exact(demand))),
+    overreach: () => closing.flatMap(({ requirement, hits }) => except(hits, exact(requirement))),
   };
 }

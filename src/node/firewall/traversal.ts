@@ -3,7 +3,7 @@ import { RegionDevice } from '../../layout/layout.generated.js';
 import type { Family } from '../../support/address.js';
 import type { Box } from './boxes.js';
 import type { End, View } from './matching.js';
-import type { NodeFacts } from './node-context.js';
+import type { NodeContext } from './node-context.js';
 import { ADDRESSES, intersect, only, rangeOf, subtract, type Ranges } from './ranges.js';
 import type { Chain, Hook } from './rules.js';
 
@@ -28,7 +28,7 @@ export type Translator = 'kubeProxy' | 'conntrack' | 'tc' | 'socket';
 export type Age = 'new' | 'open' | 'any';
 
 /** One base chain on the way of some flows' requests or replies. */
-export interface Stop {
+export interface HookPoint {
   readonly chain: Chain;
   readonly hook: Hook;
   readonly flows: Box;
@@ -137,17 +137,17 @@ function viewOf(
   };
 }
 
-export interface Terrain {
+export interface Topology {
   readonly family: Family;
   readonly chains: readonly Chain[];
-  readonly facts: NodeFacts;
+  readonly facts: NodeContext;
 }
 
 function stopsOf(
-  { family, chains }: Terrain,
+  { family, chains }: Topology,
   flowsAt: (hook: Hook, isReply: boolean) => Box[],
   sightOf: (hook: Hook, isReply: boolean, flows: Box, translator: Translator) => Sight,
-): Stop[] {
+): HookPoint[] {
   return chains.flatMap((chain) => {
     const { hook } = chain;
     if (!hook || !isIn(family, chain)) return [];
@@ -175,15 +175,15 @@ function nodeEnd(family: Family, addresses: Ranges): End {
 }
 
 /** For the flows of pods and outside clients, or only for those that the CNI masquerades. */
-export function forwardedStops(terrain: Terrain, masqueradedByCni?: Box): Stop[] {
-  const node = nodeEnd(terrain.family, terrain.facts.sources);
-  const all: Box = { ...allFlows(terrain.family), device: [[BigInt(RegionDevice.POD), 0xffff_ffffn]] };
+export function forwardedHookPoints(topology: Topology, masqueradedByCni?: Box): HookPoint[] {
+  const node = nodeEnd(topology.family, topology.facts.sources);
+  const all: Box = { ...allFlows(topology.family), device: [[BigInt(RegionDevice.POD), 0xffff_ffffn]] };
   const toNode: Box[] = masqueradedByCni ? [] : [{ ...all, backendIsLocal: YES }];
   const onward = masqueradedByCni
     ? [masqueradedByCni]
     : [NO, YES].map((masquerades): Box => ({ ...all, backendIsLocal: NO, masquerades }));
   return stopsOf(
-    terrain,
+    topology,
     (hook, isReply) => {
       if (hook.name === 'forward') return onward;
       if (hook.name === (isReply ? 'output' : 'input')) return toNode;
@@ -209,17 +209,17 @@ export function forwardedStops(terrain: Terrain, masqueradedByCni?: Box): Stop[]
 }
 
 /** For the node's own flows. With a backend on the node, each packet is sent and received here. */
-export function nodeStops(terrain: Terrain): Stop[] {
-  const all: Box = { ...allFlows(terrain.family), device: only(RegionDevice.NODE), client: ANY_ADDRESS };
+export function nodeHookPoints(topology: Topology): HookPoint[] {
+  const all: Box = { ...allFlows(topology.family), device: only(RegionDevice.NODE), client: ANY_ADDRESS };
   const ends = new Map<Ranges, End>([
-    [subtract(all.frontend, LOOPBACK), nodeEnd(terrain.family, terrain.facts.addresses)],
+    [subtract(all.frontend, LOOPBACK), nodeEnd(topology.family, topology.facts.addresses)],
   ]);
-  if (terrain.family === 'IPv4') ends.set(LOOPBACK, { address: LOOPBACK, isLocal: true });
+  if (topology.family === 'IPv4') ends.set(LOOPBACK, { address: LOOPBACK, isLocal: true });
   // The address that suits the way to the backend, which may be another than the socket chose for the frontend.
-  const routed = nodeEnd(terrain.family, terrain.facts.addresses);
+  const routed = nodeEnd(topology.family, topology.facts.addresses);
   const isOutbound = (hook: Hook): boolean => hook.name === 'output' || isAfterRouting(hook);
   return stopsOf(
-    terrain,
+    topology,
     (hook, isReply) => {
       const isAtClient = isOutbound(hook) !== isReply;
       if (hook.name === 'forward') return [];

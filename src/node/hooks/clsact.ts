@@ -3,26 +3,28 @@ import { codeOf, OperatorError } from '../../support/errors.js';
 import type { Channel } from '../netlink/channel.js';
 import { deleteClsact, EVERY_PROTOCOL, readFilters, type Filter } from '../netlink/traffic-control.js';
 import type { Move } from './move-to-front.js';
-import { LAYOUT_1_SEAT, SEAT, type Program, type Seat, type TcHooks } from './hook.js';
+import { LAYOUT_1_ATTACH_POINT, ATTACH_POINT, type Program, type AttachPoint, type TcHooks } from './hook.js';
 import type { Pins } from './pins.js';
 
 /** BPF filters can share a priority, and the newest runs first. One of another kind keeps its priority to itself. */
 const PRIORITIES = [1, 2, 3, 4];
 /** A hook that moves to the front of priority 1 needs a second handle there. */
-const SPARE_HANDLE = SEAT.handle + 1;
+const SPARE_HANDLE = ATTACH_POINT.handle + 1;
 
 const qdiscMark = (ifindex: number): string => `qdisc-${ifindex}`;
 
-function slotsOf(ifindex: number, direction: Direction, seat = SEAT): FilterSlot[] {
+function slotsOf(ifindex: number, direction: Direction, seat = ATTACH_POINT): FilterSlot[] {
   const slots = PRIORITIES.map((priority) => ({ ifindex, direction, priority, handle: seat.handle }));
-  return seat === SEAT ? [...slots, { ifindex, direction, priority: 1, handle: SPARE_HANDLE }] : slots;
+  return seat === ATTACH_POINT
+    ? [...slots, { ifindex, direction, priority: 1, handle: SPARE_HANDLE }]
+    : slots;
 }
 
 const isHook = ({ kind, handle }: Filter): boolean =>
-  kind === 'bpf' && [SEAT.handle, SPARE_HANDLE].includes(handle);
+  kind === 'bpf' && [ATTACH_POINT.handle, SPARE_HANDLE].includes(handle);
 
 export const isForeign = (filter: Filter): boolean =>
-  !isHook(filter) && !(filter.kind === 'bpf' && filter.handle === LAYOUT_1_SEAT.handle);
+  !isHook(filter) && !(filter.kind === 'bpf' && filter.handle === LAYOUT_1_ATTACH_POINT.handle);
 
 /** The first filter to run, if that is another tool's. */
 export function filterInFront(filters: readonly Filter[], direction: Direction): Filter | undefined {
@@ -36,7 +38,7 @@ export function filterInFront(filters: readonly Filter[], direction: Direction):
 export const canBePassed = ({ priority, kind, protocol }: Filter): boolean =>
   priority > 1 || (kind === 'bpf' && protocol === EVERY_PROTOCOL);
 
-export function findSlot(ifindex: number, direction: Direction, seat?: Seat): FilterSlot | undefined {
+export function findSlot(ifindex: number, direction: Direction, seat?: AttachPoint): FilterSlot | undefined {
   try {
     return slotsOf(ifindex, direction, seat).find((slot) => addon().queryFilter(slot) !== undefined);
   } catch (error) {
@@ -82,7 +84,7 @@ export class ClsactHooks implements TcHooks {
     });
   }
 
-  remove(ifindex: number, direction: Direction, seat?: Seat): boolean {
+  remove(ifindex: number, direction: Direction, seat?: AttachPoint): boolean {
     const slot = this.#mayHaveFilters(ifindex) ? findSlot(ifindex, direction, seat) : undefined;
     if (!slot || !addon().detachFilter(slot)) return false;
     // A move that was cut short leaves two.
@@ -109,7 +111,8 @@ export class ClsactHooks implements TcHooks {
       replace: (program) => addon().attachFilter(program, slot, { replace: true }),
       putInFront: (program) => {
         const old = slot;
-        const handle = old.priority === 1 && old.handle === SEAT.handle ? SPARE_HANDLE : SEAT.handle;
+        const handle =
+          old.priority === 1 && old.handle === ATTACH_POINT.handle ? SPARE_HANDLE : ATTACH_POINT.handle;
         addon().attachFilter(program, { ifindex, direction, priority: 1, handle });
         slot = { ifindex, direction, priority: 1, handle };
         addon().detachFilter(old);

@@ -6,15 +6,22 @@ import type { DeviceKind } from '../devices/classify.js';
 import { encodeDevice, type Entries } from '../devices/entries.js';
 import { bandwidthFilter, cniPatienceMs } from './bandwidth.js';
 import { ClsactHooks } from './clsact.js';
-import { Overtaking } from './move-to-front.js';
-import { DIRECTIONS, identify, LAYOUT_1_SEAT, type Conflict, type Program, type TcHooks } from './hook.js';
-import { Neighbours, type Company } from './foreign-programs.js';
+import { MoveToFront } from './move-to-front.js';
+import {
+  DIRECTIONS,
+  identify,
+  LAYOUT_1_ATTACH_POINT,
+  type Conflict,
+  type Program,
+  type TcHooks,
+} from './hook.js';
+import { ForeignPrograms, type Company } from './foreign-programs.js';
 import type { Pins } from './pins.js';
 import { kernelHasTcx, TcxHooks, usesTcx } from './tcx.js';
 import { XdpHooks, type XdpOutcome } from './xdp.js';
 import type { Channel } from '../netlink/channel.js';
 import { replaceIngressQdisc, type Filter } from '../netlink/traffic-control.js';
-import { planDevice, type DevicePlan } from '../devices/hook-config.js';
+import { hookConfigOf, type HookConfig } from '../devices/hook-config.js';
 import type { NetworkView } from '../devices/view.js';
 
 /** How many uplinks' names are remembered in order to notice one that comes back. */
@@ -50,7 +57,7 @@ export interface Repairs {
 }
 
 interface State {
-  plan: DevicePlan;
+  plan: HookConfig;
   /** Both tc hooks were there at the last look. */
   hooked: boolean;
   /** Until when a pod's veth is left to the CNI. */
@@ -88,8 +95,8 @@ export class DeviceHooks {
   readonly #programs: Readonly<Record<Direction, Program>>;
   readonly #xdpProgram: Program | undefined;
   readonly #clsact: ClsactHooks;
-  readonly #overtaking: Overtaking;
-  readonly #neighbours: Neighbours;
+  readonly #overtaking: MoveToFront;
+  readonly #neighbours: ForeignPrograms;
   readonly #tc: TcHooks;
   readonly #unusedTc: TcHooks;
   readonly #xdp: XdpHooks;
@@ -105,8 +112,8 @@ export class DeviceHooks {
     this.#clsact = new ClsactHooks(pins, channel, (ifindex) => view.devices.qdiscsOf(ifindex).ingress);
     const tcx = new TcxHooks(pins);
     [this.#tc, this.#unusedTc] = usesTcx(view.settings.tcAttach) ? [tcx, this.#clsact] : [this.#clsact, tcx];
-    this.#overtaking = new Overtaking(map, program);
-    this.#neighbours = new Neighbours({
+    this.#overtaking = new MoveToFront(map, program);
+    this.#neighbours = new ForeignPrograms({
       view,
       mode: this.#tc.mode,
       tcx: kernelHasTcx() ? tcx : undefined,
@@ -145,7 +152,7 @@ export class DeviceHooks {
     }));
   }
 
-  obstacle(): string | undefined {
+  notReadyReason(): string | undefined {
     for (const { plan, error } of this.#states.values()) {
       if (error && plan.essential) return `cannot hook ${plan.link.name}: ${error}`;
     }
@@ -197,7 +204,7 @@ export class DeviceHooks {
     const filters = await this.#clsact.filtersOf(ifindex).catch(() => undefined);
     const link = view.devices.links.get(ifindex);
     const before = this.#states.get(ifindex)?.plan;
-    const state = link && this.#replan(planDevice(link, view), stage);
+    const state = link && this.#replan(hookConfigOf(link, view), stage);
     if (!state) this.#states.delete(ifindex);
     this.#awaitingCni.delete(ifindex);
     try {
@@ -241,7 +248,7 @@ export class DeviceHooks {
   }
 
   /** Moves the bandwidth plugin's filter to a clsact qdisc, behind the hook's place. Returns the filters after that. */
-  async #makeRoom({ kind, link }: DevicePlan, filters: Filter[] | undefined): Promise<Filter[] | undefined> {
+  async #makeRoom({ kind, link }: HookConfig, filters: Filter[] | undefined): Promise<Filter[] | undefined> {
     const { devices } = this.#options.view;
     const isInTheWay = this.#tc.mode === 'clsact' && devices.qdiscsOf(link.ifindex).ingress === 'ingress';
     const found = isInTheWay && kind === 'pod' ? bandwidthFilter(filters ?? [], devices) : undefined;
@@ -254,7 +261,7 @@ export class DeviceHooks {
   }
 
   /** A route names a bridge or an ipvlan, while the hooks are on its ports or parent. */
-  #relativesOf({ kind, link, routed }: DevicePlan): number[] {
+  #relativesOf({ kind, link, routed }: HookConfig): number[] {
     const { devices } = this.#options.view;
     if (kind === 'bridge') return [...devices.portsOf(link.ifindex)];
     if (kind === 'stacked') return [link.peer];
@@ -272,7 +279,7 @@ export class DeviceHooks {
     this.#options.entries.setDevice(plan.link.ifindex, entry);
   }
 
-  #writeRelatives(plan: DevicePlan): void {
+  #writeRelatives(plan: HookConfig): void {
     for (const relative of this.#relativesOf(plan)) {
       const state = this.#states.get(relative);
       if (state) this.#writeEntry(state);
@@ -288,11 +295,11 @@ export class DeviceHooks {
 
   #removeLayout1(ifindex: number): void {
     for (const direction of DIRECTIONS.toReversed()) {
-      for (const hooks of [this.#tc, this.#unusedTc]) hooks.remove(ifindex, direction, LAYOUT_1_SEAT);
+      for (const hooks of [this.#tc, this.#unusedTc]) hooks.remove(ifindex, direction, LAYOUT_1_ATTACH_POINT);
     }
   }
 
-  #replan(plan: DevicePlan, stage: Stage): State {
+  #replan(plan: HookConfig, stage: Stage): State {
     const { ifindex, name } = plan.link;
     // What is there at the agent's start is taken to be complete.
     const cniDeadline =
@@ -373,7 +380,7 @@ export class DeviceHooks {
       this.#options.log.warn({ device: name, xdp: mode }, `XDP falls back: ${failure}`);
   }
 
-  #countRepair(plan: DevicePlan, hook: string): void {
+  #countRepair(plan: HookConfig, hook: string): void {
     this.#options.repairs.hook++;
     this.#options.log.warn({ device: plan.link.name, hook }, 'restored a hook that was removed');
   }

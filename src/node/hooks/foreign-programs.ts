@@ -6,7 +6,7 @@ import type { Filter } from '../netlink/traffic-control.js';
 import type { NetworkView } from '../devices/view.js';
 import { isShapingRedirect } from './bandwidth.js';
 import { canBePassed, filterInFront, isForeign, type ClsactHooks } from './clsact.js';
-import type { Overtaking } from './move-to-front.js';
+import type { MoveToFront } from './move-to-front.js';
 import { DIRECTIONS, type Conflict, type Program, type TcHooks } from './hook.js';
 import type { TcxHooks } from './tcx.js';
 
@@ -16,23 +16,23 @@ const MOVES = { most: 5, withinMs: 60_000 } as const;
 /** What else a device runs: nothing, a redirect that only shapes, or programs that may look at addresses. */
 export type Company = 'none' | 'shaping' | 'programs';
 
-export interface NeighboursOptions {
+export interface ForeignProgramsOptions {
   readonly view: NetworkView;
   readonly mode: TcHooks['mode'];
   /** Undefined on a kernel without tcx. */
   readonly tcx: TcxHooks | undefined;
   readonly clsact: ClsactHooks;
-  readonly overtaking: Overtaking;
+  readonly overtaking: MoveToFront;
   readonly programs: Readonly<Record<Direction, Program>>;
 }
 
-export class Neighbours {
+export class ForeignPrograms {
   /** The ids of each device's tcx programs at the last look. */
   readonly #chains = new Map<number, string>();
   /** When each hook was moved lately. */
   readonly #moves = new Map<string, number[]>();
 
-  constructor(private readonly options: NeighboursOptions) {}
+  constructor(private readonly options: ForeignProgramsOptions) {}
 
   /** `filters` is undefined if they could not be read. That counts as a program, which only costs speed. */
   companyOf(ifindex: number, filters: readonly Filter[] | undefined): Company {

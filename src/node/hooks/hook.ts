@@ -4,7 +4,7 @@ import type { BpfProgram, Direction } from '../../native/addon.js';
 export const DIRECTIONS: readonly Direction[] = ['egress', 'ingress'];
 
 /** Where a layout's hooks sit. An upgrade attaches the new ones beside the old, and switches all at once. */
-export interface Seat {
+export interface AttachPoint {
   /** Of its tcx links' pins. */
   readonly prefix: string;
   /** Of its clsact filters. Other tools take handle 1, or let the kernel count up from there. */
@@ -12,8 +12,8 @@ export interface Seat {
 }
 
 /** The handles are "VEER" and "veer" in ASCII. */
-export const SEAT: Seat = { prefix: 'tc', handle: 0x56454552 };
-export const LAYOUT_1_SEAT: Seat = { prefix: 'tcx', handle: 0x76656572 };
+export const ATTACH_POINT: AttachPoint = { prefix: 'tc', handle: 0x56454552 };
+export const LAYOUT_1_ATTACH_POINT: AttachPoint = { prefix: 'tcx', handle: 0x76656572 };
 
 /** Another tool's program that runs before a hook, and may keep packets from it. */
 export interface Conflict {
@@ -38,5 +38,5 @@ export interface TcHooks {
   /** Replaces an older program in place. True if there was no hook. */
   ensure(ifindex: number, direction: Direction, program: Program): boolean;
   /** True if there was a hook. */
-  remove(ifindex: number, direction: Direction, seat?: Seat): boolean;
+  remove(ifindex: number, direction: Direction, seat?: AttachPoint): boolean;
 }

@@ -12,7 +12,7 @@ export interface Move {
   putInFront(program: BpfProgram): void;
 }
 
-export class Overtaking {
+export class MoveToFront {
   constructor(
     private readonly map: (name: MapName) => BpfMap,
     private readonly program: (name: string) => BpfProgram,

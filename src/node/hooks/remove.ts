@@ -2,7 +2,7 @@ import { withChannel } from '../netlink/channel.js';
 import { NETLINK_ROUTE } from '../netlink/message.js';
 import { parseQdisc, QdiscMessage, TC_HEADER_BYTES } from '../netlink/traffic-control.js';
 import { ClsactHooks } from './clsact.js';
-import { DIRECTIONS, LAYOUT_1_SEAT, SEAT } from './hook.js';
+import { DIRECTIONS, LAYOUT_1_ATTACH_POINT, ATTACH_POINT } from './hook.js';
 import { Pins } from './pins.js';
 import { removeSocketHooks } from './sockets.js';
 import { TcxHooks } from './tcx.js';
@@ -29,7 +29,7 @@ export function removeHooks(pinDir: string): Promise<number> {
     let removed = removeSocketHooks(pins) + devices.filter((ifindex) => xdp.remove(ifindex)).length;
     for (const direction of DIRECTIONS.toReversed()) {
       for (const hooks of [new TcxHooks(pins), clsact]) {
-        for (const seat of [LAYOUT_1_SEAT, SEAT])
+        for (const seat of [LAYOUT_1_ATTACH_POINT, ATTACH_POINT])
           removed += devices.filter((ifindex) => hooks.remove(ifindex, direction, seat)).length;
       }
     }

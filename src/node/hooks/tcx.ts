@@ -3,10 +3,10 @@ import { addon, type Direction, type LinkInfo } from '../../native/addon.js';
 import { codeOf, messageOf, OperatorError } from '../../support/errors.js';
 import { LOOPBACK_IFINDEX } from '../netlink/links.js';
 import type { Move } from './move-to-front.js';
-import { LAYOUT_1_SEAT, SEAT, type Program, type Seat, type TcHooks } from './hook.js';
+import { LAYOUT_1_ATTACH_POINT, ATTACH_POINT, type Program, type AttachPoint, type TcHooks } from './hook.js';
 import type { Pins } from './pins.js';
 
-const pinName = (ifindex: number, direction: Direction, seat = SEAT): string =>
+const pinName = (ifindex: number, direction: Direction, seat = ATTACH_POINT): string =>
   `${seat.prefix}-${ifindex}-${direction}`;
 
 export function kernelHasTcx(): boolean {
@@ -54,7 +54,7 @@ export class TcxHooks implements TcHooks {
   /** For each program of the chain in running order, whether it is another tool's. */
   foreignIn(ifindex: number, direction: Direction, program: Program): boolean[] {
     const isPinned = (id: number): boolean =>
-      [SEAT, LAYOUT_1_SEAT].some(
+      [ATTACH_POINT, LAYOUT_1_ATTACH_POINT].some(
         (seat) => this.pins.info(pinName(ifindex, direction, seat))?.programId === id,
       );
     return addon()
@@ -83,7 +83,7 @@ export class TcxHooks implements TcHooks {
     return true;
   }
 
-  remove(ifindex: number, direction: Direction, seat?: Seat): boolean {
+  remove(ifindex: number, direction: Direction, seat?: AttachPoint): boolean {
     return this.pins.remove(pinName(ifindex, direction, seat));
   }
 }

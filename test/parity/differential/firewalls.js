@@ -1,6 +1,6 @@
 // Loads a round's generated rules on the nodes, and asks what veer makes of them.
 import { setTimeout as sleep } from 'node:timers/promises';
-import { firewallFindings, READING_TIME, translatedByConntrack } from '../../support/firewall/inspect.js';
+import { firewallFindings, ANALYSIS_TIME, translatedByConntrack } from '../../support/firewall/inspect.js';
 import {
   chain,
   installIptables,
@@ -114,7 +114,7 @@ export class Firewalls {
 
   #changed(rulesets) {
     const times = Object.values(rulesets).flatMap((ruleset) =>
-      ruleset.map(({ backend }) => READING_TIME[backend]),
+      ruleset.map(({ backend }) => ANALYSIS_TIME[backend]),
     );
     this.#readAt = Math.max(this.#readAt, performance.now() + Math.max(0, ...times));
   }

@@ -2,7 +2,7 @@
 import { familyOf } from '../../lab/index.js';
 
 /** By backend, the milliseconds within which veer promises to follow a change of rules, with a margin. */
-export const READING_TIME = { nftables: 500, nft: 500, legacy: 1500 };
+export const ANALYSIS_TIME = { nftables: 500, nft: 500, legacy: 1500 };
 
 /** The findings of `veer doctor`'s firewall check, each `{ severity, problem, fix }`. `args` are for a node without an agent. */
 export async function firewallFindings(node, args = []) {

@@ -74,7 +74,7 @@ export function clearTable(table) {
  * send to a backend with the same tuple.
  */
 export function audit(table) {
-  const placeMask = 2 ** Math.ceil(Math.log2(table.info().maxEntries * PageSize.FLOWS)) - 1;
+  const slotMask = 2 ** Math.ceil(Math.log2(table.info().maxEntries * PageSize.FLOWS)) - 1;
   const [slots, tuples, claimed] = [new Map(), new Map(), new Set()];
   const faults = [];
   let overflows = 0;
@@ -96,7 +96,7 @@ export function audit(table) {
       overflows += page.readUInt32LE(at + flowBucket.offsets.overflow);
       for (let slot = 0; slot < PageSize.BUCKET_SLOTS; slot++) {
         const word = page.readUInt32LE(at + slot * 4);
-        if (word) slots.set(word & placeMask, (slots.get(word & placeMask) ?? 0) + 1);
+        if (word) slots.set(word & slotMask, (slots.get(word & slotMask) ?? 0) + 1);
       }
     }
   }

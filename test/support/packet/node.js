@@ -6,7 +6,7 @@ import { compileConfig } from '../../../dist/compile/node-config.js';
 import { loadSettings } from '../../../dist/config/load.js';
 import { raiseEpoch, updateConfig } from '../../../dist/dataplane/config-map.js';
 import { readDrops, readEvents, slotKey } from '../../../dist/dataplane/counters.js';
-import { renewLease, writeReading } from '../../../dist/dataplane/firewall-map.js';
+import { renewLease, writeAnalysis } from '../../../dist/dataplane/firewall-map.js';
 import {
   configureFlows,
   FLOW_TABLE_MAPS,
@@ -149,7 +149,7 @@ export class PacketNode {
         this.entries.setAddress(address, { servesNodePorts: true });
     }
     this.configure();
-    writeReading(this, { flags: 0, regions: [] });
+    writeAnalysis(this, { flags: 0, regions: [] });
     renewLease(this, 3_600_000);
     this.#drops = readDrops(this);
     this.#events = readEvents(this);
@@ -197,7 +197,7 @@ export class PacketNode {
   }
 
   sweep() {
-    return finishWalk(this.program('sweep_flows'), layout.SweepChore.CHECK_PODS);
+    return finishWalk(this.program('sweep_flows'), layout.SweepTask.CHECK_PODS);
   }
 
   /**

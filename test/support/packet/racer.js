@@ -11,8 +11,8 @@ const [STOP, ROUNDS] = [0, 1];
 const JOBS = {
   /** Asks about each frontend in turn, many times a call. */
   ask(round) {
-    const { question, backendPort } = input.questions[round % input.questions.length];
-    runTc(program, 'explain', input.device, Buffer.from(question), { tag: backendPort, repeat: 2000 });
+    const { query, backendPort } = input.questions[round % input.questions.length];
+    runTc(program, 'explain', input.device, Buffer.from(query), { tag: backendPort, repeat: 2000 });
   },
   converse: (round) => converse(program, input.steps, input.ports[round % input.ports.length]),
 };

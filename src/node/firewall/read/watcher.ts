@@ -121,7 +121,7 @@ export class RuleWatcher {
   /** Undefined during a poll. */
   #timer: NodeJS.Timeout | undefined;
   #isPollDue = false;
-  #onFirstReading: (() => void) | undefined;
+  #onFirstAnalysis: (() => void) | undefined;
   #isStarted = false;
   #isClosed = false;
 
@@ -134,7 +134,7 @@ export class RuleWatcher {
     const watcher = new RuleWatcher(options);
     const isRead = await new Promise<boolean>((resolve) => {
       const timer = setTimeout(resolve, PATIENCE_MS, false);
-      watcher.#onFirstReading = () => {
+      watcher.#onFirstAnalysis = () => {
         clearTimeout(timer);
         resolve(true);
       };
@@ -261,7 +261,7 @@ export class RuleWatcher {
     this.#contents = contents;
     this.#current = rulesetOf(contents);
     this.#isCurrent = true;
-    this.#onFirstReading?.();
+    this.#onFirstAnalysis?.();
     if (this.#isStarted && !this.#isClosed) this.#options.onChange();
   }
 }
