@@ -45,7 +45,7 @@ async function addServices({ dataplane, resizable }) {
       ports: [{ name: 'tcp-80', port: 8080 }],
     });
     const entries = compileService(`default/${name}`, planService(service, [sliceFromJson(slice)], CONTEXT));
-    const outcome = await tables.replace(NOTHING, { holder: { service, entries: () => entries }, entries });
+    const outcome = await tables.replace(NOTHING, { owner: { service, entries: () => entries }, entries });
     assert.deepEqual(outcome, { kind: 'applied' });
   }
 }

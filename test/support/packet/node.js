@@ -312,7 +312,7 @@ export class PacketNode {
 
   async #hold(name, entries) {
     const service = { namespace: 'default', name, createdAt: 0 };
-    const holding = { holder: { service, entries: () => entries }, entries };
+    const holding = { owner: { service, entries: () => entries }, entries };
     assert.deepEqual(await this.tables.replace(this.#holdings.get(name) ?? NOTHING, holding), {
       kind: 'applied',
     });
