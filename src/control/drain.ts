@@ -8,7 +8,7 @@ import { readFlowUsage } from '../dataplane/flow-walk.js';
 import { openPinned, type Dataplane } from '../dataplane/dataplane.js';
 import { countLayout1Flows } from '../dataplane/layout-1.js';
 import { ConfigFlag } from '../layout/layout.generated.js';
-import { Pins } from '../dataplane/pins.js';
+import { PinDirectory } from '../dataplane/pins.js';
 import { OperatorError } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
 import { askAgent, withProof } from './socket.js';
@@ -22,7 +22,7 @@ export type DrainState = 'off' | 'draining' | 'drained' | 'timed out';
 /** Waits until no flow is left or the time is up, and logs which. */
 export async function awaitDrained(
   dataplane: Dataplane,
-  pins: Pins,
+  pins: PinDirectory,
   timeoutMs: number,
   log: Logger,
 ): Promise<DrainState> {
@@ -56,7 +56,7 @@ export async function drainNode(
   log: Logger,
 ): Promise<{ state: DrainState; flows: number }> {
   requireCapabilities(['BPF']);
-  if (!existsSync(pinDir) || !isOnBpffs(pinDir) || new Pins(pinDir).storedVersion() === undefined) {
+  if (!existsSync(pinDir) || !isOnBpffs(pinDir) || new PinDirectory(pinDir).storedVersion() === undefined) {
     log.info(`${pinDir} holds no state of veer, so there is nothing to drain`);
     return { state: 'drained', flows: 0 };
   }
@@ -71,6 +71,6 @@ export async function drainNode(
     updateConfig(config, { flags: whileDraining(readConfig(config).flags) });
     lock.close();
   }
-  const state = await awaitDrained(dataplane, new Pins(pinDir), timeoutMs, log);
+  const state = await awaitDrained(dataplane, new PinDirectory(pinDir), timeoutMs, log);
   return { state, flows: (await readFlowUsage(dataplane)).flows };
 }

@@ -5,7 +5,7 @@ import { randomBytes } from 'node:crypto';
 import { statSync } from 'node:fs';
 import { createServer, Socket } from 'node:net';
 import { addon } from '../native/addon.js';
-import { Pins } from '../node/hooks/pins.js';
+import { PinDirectory } from '../dataplane/pins.js';
 import { codeOf, messageOf, OperatorError } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
 
@@ -37,18 +37,23 @@ function isTrusted(fd: number): boolean {
  * that its sender can write to the pin directory, by naming a mark that it has made there.
  */
 export async function withProof<T>(pinDir: string, ask: (proof: string) => Promise<T>): Promise<T> {
-  const pins = new Pins(pinDir);
+  const pins = new PinDirectory(pinDir);
   const proof = `proof_${randomBytes(16).toString('hex')}`;
-  pins.mark(proof);
+  pins.addMarker(proof);
   try {
     return await ask(proof);
   } finally {
-    pins.unmark(proof);
+    pins.removeMarker(proof);
   }
 }
 
 export function requireProof(pinDir: string, proof: unknown): void {
-  if (typeof proof === 'string' && /^proof_[0-9a-f]{32}$/.test(proof) && new Pins(pinDir).has(proof)) return;
+  if (
+    typeof proof === 'string' &&
+    /^proof_[0-9a-f]{32}$/.test(proof) &&
+    new PinDirectory(pinDir).hasMarker(proof)
+  )
+    return;
   throw new Error('this command takes write access to the pin directory');
 }
 

@@ -3,7 +3,7 @@ import type { BpfMap, BpfProgram, Handle } from '../native/addon.js';
 import { codeOf, OperatorError } from '../support/errors.js';
 import { readConfig } from './config-map.js';
 import { LAYOUT, requireKnownVersion } from '../layout/version.js';
-import { Pins } from './pins.js';
+import { PinDirectory } from './pins.js';
 import { isInSlot, isResizable, RESIZABLE, type Resizable } from './resizable-maps.js';
 import { limitOf } from './sizes.js';
 
@@ -53,7 +53,7 @@ export interface Dataplane extends Handle {
 
 /** For commands that read a node, with or without a running agent. Of the programs it has `explain` and `sweep_flows`. */
 export function openPinned(pinDir: string): Dataplane {
-  const pins = new Pins(pinDir);
+  const pins = new PinDirectory(pinDir);
   const required = <T>(handle: T | undefined, what: string): T => {
     if (handle !== undefined) return handle;
     throw new OperatorError(`${pinDir} holds no ${what}`, 'start "veer run", or pass its --pin-dir');

@@ -13,7 +13,7 @@ import type { Dataplane } from './dataplane.js';
 import { timeoutsOf, type IdleTimeouts } from './flow-timeouts.js';
 import { finishWalk } from './flow-walk.js';
 import { flowConfig, flowTableSizes, PageSize, type FlowConfig } from '../layout/layout.generated.js';
-import { FIRST_SLOT, type Pins } from './pins.js';
+import { FIRST_SLOT, type PinDirectory } from './pins.js';
 
 const PREVIOUS_SLOT = 'previous_flow_table';
 const WALKS = 3;
@@ -54,7 +54,7 @@ export function configureFlows(map: BpfMap, idle: IdleTimeouts): void {
   updateFlowConfig(map, { hashKey, timeouts: timeoutsOf(idle) });
 }
 
-function serialIn(pins: Pins): number {
+function serialIn(pins: PinDirectory): number {
   const config = pins.openMap('flow_config');
   const serial = config ? readFlowConfig(config).table : 0;
   config?.close();
@@ -62,12 +62,12 @@ function serialIn(pins: Pins): number {
 }
 
 /** For commands. Flows move from the first to the last, so reading in this order misses none. */
-export function openFlowTables(pins: Pins): BpfMap[] {
+export function openFlowTables(pins: PinDirectory): BpfMap[] {
   const serial = serialIn(pins);
   return [serial - 1, serial].flatMap((each) => pins.openMap(pinOf(each)) ?? []);
 }
 
-function dropPrevious(pins: Pins, slot: BpfMap, serial: number): void {
+function dropPrevious(pins: PinDirectory, slot: BpfMap, serial: number): void {
   slot.delete(FIRST_SLOT);
   pins.unpinMap(pinOf(serial - 1));
 }
@@ -79,7 +79,7 @@ async function emptyPrevious(mover: BpfProgram): Promise<boolean> {
 }
 
 /** The programs have room for one previous table, so the pinned ones first end a resize that was cut short. */
-async function endEarlierResize(pins: Pins, serial: number): Promise<boolean> {
+async function endEarlierResize(pins: PinDirectory, serial: number): Promise<boolean> {
   const [mover, slot] = [pins.openProgram('move_flows')!, pins.openMap(PREVIOUS_SLOT)!];
   const isEmpty = await emptyPrevious(mover);
   if (isEmpty) dropPrevious(pins, slot, serial);
@@ -89,7 +89,7 @@ async function endEarlierResize(pins: Pins, serial: number): Promise<boolean> {
 }
 
 /** The caller closes `own` once the object has it, and `moveFlows` closes `previous`. */
-export async function findFlowTables(pins: Pins, maxFlows: number, log: Logger): Promise<FlowTables> {
+export async function findFlowTables(pins: PinDirectory, maxFlows: number, log: Logger): Promise<FlowTables> {
   const [serial, pages] = [serialIn(pins), pagesFor(maxFlows)];
   const [current, earlier] = [pins.openMap(pinOf(serial)), pins.openMap(pinOf(serial - 1))];
   const asItIs = { serial, pages: current?.info().maxEntries ?? pages, own: current, previous: earlier };
@@ -114,7 +114,11 @@ export function prepareObject(object: BpfObject, tables: FlowTables, importsLayo
 }
 
 /** Before the loaded programs are pinned or attached. */
-export async function pinFlowTables(dataplane: Dataplane, pins: Pins, tables: FlowTables): Promise<void> {
+export async function pinFlowTables(
+  dataplane: Dataplane,
+  pins: PinDirectory,
+  tables: FlowTables,
+): Promise<void> {
   const { serial, own, previous } = tables;
   if (previous) await dataplane.map(PREVIOUS_SLOT).setInnerMap(0, previous);
   // A table that never took a flow, from a resize that was cut short.
@@ -127,7 +131,7 @@ export async function pinFlowTables(dataplane: Dataplane, pins: Pins, tables: Fl
 /** Once every hook runs the loaded programs: has new flows go to their own table, and empties the previous one. */
 export async function moveFlows(
   dataplane: Dataplane,
-  pins: Pins,
+  pins: PinDirectory,
   { serial, previous }: FlowTables,
   log: Logger,
 ): Promise<void> {

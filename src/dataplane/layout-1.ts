@@ -11,7 +11,7 @@ import type { Dataplane } from './dataplane.js';
 import { mapSeconds } from './flow-rows.js';
 import { frameOf } from './flow-walk.js';
 import { flowKey, Hooks } from '../layout/layout.generated.js';
-import { FIRST_SLOT, type Pins } from './pins.js';
+import { FIRST_SLOT, type PinDirectory } from './pins.js';
 
 /** The array through which programs reach the old tables. It is unpinned last, so it says that some may be left. */
 export const LAYOUT_1_SLOTS = 'flow_tables';
@@ -34,7 +34,7 @@ const KEYS_PER_RUN = 64;
 const OVERLAP_MS = 20;
 const RETRY_MS = 1000;
 
-export function countLayout1Flows(pins: Pins): number {
+export function countLayout1Flows(pins: PinDirectory): number {
   const usage = pins.openMap('flow_usage');
   const flows = Number(usage?.lookup(FIRST_SLOT)!.readBigInt64LE() ?? 0);
   usage?.close();
@@ -72,7 +72,7 @@ async function importTable(dataplane: Dataplane, table: BpfMap): Promise<number>
 }
 
 /** Once the old hooks are gone: imports the flows that no packet has brought over yet, and frees their table. */
-export async function importFlows(dataplane: Dataplane, pins: Pins, log: Logger): Promise<void> {
+export async function importFlows(dataplane: Dataplane, pins: PinDirectory, log: Logger): Promise<void> {
   const slots = pins.openMap(LAYOUT_1_SLOTS);
   if (!slots) return;
   for (const table of TABLES.flatMap((name) => pins.openMap(name) ?? [])) {

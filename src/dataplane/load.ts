@@ -12,7 +12,7 @@ import { findFlowTables, FLOW_TABLE_MAPS, prepareObject, type FlowTables } from 
 import { LAYOUT_1_SLOTS } from './layout-1.js';
 import { requireKnownVersion } from '../layout/version.js';
 import { Hooks } from '../layout/layout.generated.js';
-import { Pins } from './pins.js';
+import { PinDirectory } from './pins.js';
 import { definitionOf, isResizable, RESIZABLE_NAMES, ResizableMaps } from './resizable-maps.js';
 import { capacityFor, limitOf, type Limits } from './sizes.js';
 
@@ -40,7 +40,7 @@ export interface LoadOptions {
 
 export interface Loaded {
   readonly dataplane: Dataplane;
-  readonly pins: Pins;
+  readonly pins: PinDirectory;
   readonly storedVersion: number | undefined;
   readonly limits: Limits;
   readonly usesConntrack: boolean;
@@ -92,7 +92,7 @@ export function requireOwnNamespace(pinDir: string, config: BpfMap): void {
 
 async function loadObject(file: string, options: LoadOptions): Promise<Loaded> {
   const { pinDir, limits } = options;
-  const pins = new Pins(pinDir);
+  const pins = new PinDirectory(pinDir);
   const storedVersion = pins.storedVersion();
   if (storedVersion !== undefined) requireKnownVersion(pinDir, storedVersion, 1);
   pins.requireNothingForeign();

@@ -1,8 +1,8 @@
-// The pin directory: maps/NAME and programs/NAME here, and links/, which belongs to the hooks.
+// The pin directory, where maps/, programs/ and links/ keep the data plane alive without the agent.
 
 import { existsSync, mkdirSync, readdirSync, renameSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
-import { addon, type BpfMap, type BpfProgram } from '../native/addon.js';
+import { addon, type BpfLink, type BpfMap, type BpfProgram, type LinkInfo } from '../native/addon.js';
 import { codeOf, OperatorError } from '../support/errors.js';
 
 export const FIRST_SLOT = Buffer.alloc(4);
@@ -10,6 +10,9 @@ export const FIRST_SLOT = Buffer.alloc(4);
 const FOLDERS = ['maps', 'programs', 'links'];
 /** The name of a pin on its way in or out, or with a serial number, is its map's or program's, and one of these. */
 const PASSING_SUFFIX = /_(v1|next|previous|\d+)$/;
+
+/** The suffix under which a link waits to replace another. A bpffs allows no dot in a name. */
+const NEXT_LINK = '-next';
 
 function list(directory: string): string[] {
   return existsSync(directory) ? readdirSync(directory) : [];
@@ -24,10 +27,10 @@ function unlessAbsent<T>(open: () => T): T | undefined {
   }
 }
 
-export class Pins {
+export class PinDirectory {
   constructor(readonly directory: string) {}
 
-  path(folder: 'maps' | 'programs', name = ''): string {
+  path(folder: 'maps' | 'programs' | 'links', name = ''): string {
     return join(this.directory, folder, name);
   }
 
@@ -124,6 +127,90 @@ export class Pins {
       }
     }
     this.unpinMap('config');
+  }
+
+  /** The names of the pinned links and of the markers. */
+  linkNames(): string[] {
+    return list(this.path('links'));
+  }
+
+  /** The ifindexes in names such as tcx-7-ingress. */
+  linkedDevices(): number[] {
+    const ifindexes = this.linkNames().flatMap((name) => /^\w+-(\d+)/.exec(name)?.slice(1).map(Number) ?? []);
+    return [...new Set(ifindexes)];
+  }
+
+  hasLink(name: string): boolean {
+    return existsSync(this.path('links', name));
+  }
+
+  linkInfo(name: string): LinkInfo | undefined {
+    return this.#withLink(name, (link) => link.info());
+  }
+
+  updateLink(name: string, program: BpfProgram): void {
+    this.#withLink(name, (link) => link.update(program));
+  }
+
+  /**
+   * Pins a new link and closes its handle. A link that had the name is detached only afterwards.
+   * The pin alone holds a link, so there is one state to adopt after a crash, and a link that was made but not
+   * yet pinned goes away with the process.
+   */
+  pinLink(name: string, link: BpfLink): void {
+    try {
+      mkdirSync(this.path('links'), { recursive: true });
+      if (!this.hasLink(name)) return link.pin(this.path('links', name));
+      link.pin(this.path('links', name + NEXT_LINK));
+      this.#promoteNextLink(name);
+    } finally {
+      link.close();
+    }
+  }
+
+  /** Completes the replacements of links that a crash cut short. */
+  recoverLinks(): void {
+    for (const waiting of this.linkNames().filter((name) => name.endsWith(NEXT_LINK)))
+      this.#promoteNextLink(waiting.slice(0, -NEXT_LINK.length));
+  }
+
+  /** Detaches first, since the kernel frees an unpinned link only some time later. False if there was no pin. */
+  removeLink(name: string): boolean {
+    if (!this.hasLink(name)) return false;
+    this.#withLink(name, (link) => link.detach());
+    rmSync(this.path('links', name), { force: true });
+    return true;
+  }
+
+  removeLinksFolder(): void {
+    rmSync(this.path('links'), { recursive: true, force: true });
+  }
+
+  /** Records a fact for later runs, as an empty directory among the links: a bpffs holds no plain files. */
+  addMarker(name: string): void {
+    mkdirSync(this.path('links', name), { recursive: true });
+  }
+
+  hasMarker(name: string): boolean {
+    return existsSync(this.path('links', name));
+  }
+
+  removeMarker(name: string): void {
+    rmSync(this.path('links', name), { recursive: true, force: true });
+  }
+
+  #promoteNextLink(name: string): void {
+    this.removeLink(name);
+    renameSync(this.path('links', name + NEXT_LINK), this.path('links', name));
+  }
+
+  #withLink<T>(name: string, action: (link: BpfLink) => T): T | undefined {
+    const link = unlessAbsent(() => addon().openPinnedLink(this.path('links', name)));
+    try {
+      return link && action(link);
+    } finally {
+      link?.close();
+    }
   }
 
   #contentsOf(name: string): string[] {

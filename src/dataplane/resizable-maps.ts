@@ -6,7 +6,7 @@
 import { addon, type BpfMap, type MapDefinition } from '../native/addon.js';
 import { copyEntries, mergeLateWrites, type Snapshot } from './copy.js';
 import * as layout from '../layout/layout.generated.js';
-import { FIRST_SLOT, type Pins } from './pins.js';
+import { FIRST_SLOT, type PinDirectory } from './pins.js';
 import { capacityFor, GROWTH_FACTOR, limitOf, type Limits } from './sizes.js';
 
 const NO_PREALLOC = 1;
@@ -56,7 +56,7 @@ export class ResizableMaps {
   /** `maps` has the outer and inner maps by name. A resize replaces the inner one there, and closes it. */
   constructor(
     private readonly maps: Map<string, BpfMap>,
-    private readonly pins: Pins,
+    private readonly pins: PinDirectory,
     private readonly limits: Limits,
   ) {}
 

@@ -4,7 +4,7 @@ import { byTable, TABLE_NAMES, type Table } from '../compile/rows.js';
 import { readConfig } from './config-map.js';
 import { service } from '../layout/layout.generated.js';
 import { LAYOUT } from '../layout/version.js';
-import { Pins } from './pins.js';
+import { PinDirectory } from './pins.js';
 import { countEntries } from './row-map.js';
 import { nameIn, visitEntries } from './service-counters.js';
 
@@ -22,7 +22,7 @@ export function emptySurvey(): Survey {
 
 /** Pins that are not veer's, or of an unknown layout, count as nothing: the load refuses them. */
 export async function surveyPins(pinDir: string): Promise<Survey> {
-  const pins = new Pins(pinDir);
+  const pins = new PinDirectory(pinDir);
   const survey = emptySurvey();
   if ((pins.storedVersion() ?? Infinity) > LAYOUT.version) return survey;
   const settings = pins.openMap('config')!;

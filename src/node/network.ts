@@ -11,7 +11,7 @@ import type { Logger } from '../support/log.js';
 import { isLoopback, isNodePortAddress, servesEveryAddress } from './devices/addresses.js';
 import { DeviceHooks, type DeviceStatus, type Repairs } from './hooks/device-hooks.js';
 import { Entries } from './devices/entries.js';
-import { Pins } from './hooks/pins.js';
+import { PinDirectory } from '../dataplane/pins.js';
 import { removeSocketHooks, SocketHooks } from './hooks/sockets.js';
 import { Channel } from './netlink/channel.js';
 import { NETLINK_ROUTE } from './netlink/message.js';
@@ -147,14 +147,14 @@ export class NodeNetwork {
   /** Adopts the pinned hooks, adds those that are missing and removes the rest. Call it once. */
   async attach({ map, program, putInService }: Attachment): Promise<void> {
     const { settings, log } = this.#options;
-    const pins = new Pins(settings.pinDir);
+    const pins = new PinDirectory(settings.pinDir);
     const entries = new Entries(map('devices'), map('local_addresses'), map('local_routes'));
     const [view, channel, repairs] = [this.#view, this.#channel, this.repairs];
     const onConflict = (message: string): void => this.#options.onConflict?.(message);
     const hooks = new DeviceHooks({ view, entries, pins, channel, repairs, log, map, program, onConflict });
     const sockets = settings.cgroupRoot ? new SocketHooks(pins, settings.cgroupRoot, program) : undefined;
 
-    pins.recover();
+    pins.recoverLinks();
     view.flush();
     await view.locateGateways(channel);
     view.flush();
@@ -163,7 +163,7 @@ export class NodeNetwork {
     if (sockets) attachSockets(sockets);
     else removeSocketHooks(pins);
 
-    const all = new Set([...view.devices.links.keys(), ...entries.devices(), ...pins.devices()]);
+    const all = new Set([...view.devices.links.keys(), ...entries.devices(), ...pins.linkedDevices()]);
     for (const stage of ['egress', 'ingress', 'switched'] as const) {
       if (stage === 'switched') await putInService(hooks.mode);
       for (const ifindex of all) {

@@ -6,7 +6,7 @@ import { after, before, describe, test } from 'node:test';
 import { serviceIdOf } from '../../dist/compile/ids.js';
 import { openPinned } from '../../dist/dataplane/dataplane.js';
 import * as layout from '../../dist/layout/layout.generated.js';
-import { Pins } from '../../dist/node/hooks/pins.js';
+import { PinDirectory } from '../../dist/dataplane/pins.js';
 import { CLUSTER_CIDR, REPOSITORY, SCRATCH, startControlPlane, startLab, until } from '../lab/index.js';
 import { veerAsNobody } from '../lab/nobody.js';
 
@@ -301,7 +301,7 @@ describe('on vxlan nodes', () => {
     const late = await lab.addPod('late', n1);
     const { ifindex } = (await n1.links()).find(({ ifname }) => ifname === n1.uplink);
     assert.ok(readdirSync(join(n1.pinDir, 'links')).includes(`tc-${ifindex}-ingress`), 'this test needs tcx');
-    new Pins(n1.pinDir).remove(`tc-${ifindex}-ingress`);
+    new PinDirectory(n1.pinDir).removeLink(`tc-${ifindex}-ingress`);
     assertFindings(
       await doctor(n1),
       /^warning agent: no agent is running/,

@@ -9,14 +9,14 @@ import { openPinned, tableLimit } from '../../dist/dataplane/dataplane.js';
 import { collectOldAffinities, install } from '../../dist/dataplane/install.js';
 import { affinity, affinityKey, member, memberKey, service } from '../../dist/layout/layout.generated.js';
 import { loadDataplane } from '../../dist/dataplane/load.js';
-import { Pins } from '../../dist/dataplane/pins.js';
+import { PinDirectory } from '../../dist/dataplane/pins.js';
 import { definitionOf, isInSlot, RESIZABLE } from '../../dist/dataplane/resizable-maps.js';
 import { limitsOf } from '../../dist/dataplane/sizes.js';
 import { addon } from '../../dist/native/addon.js';
 import { createLogger } from '../../dist/support/log.js';
 
 const pinDir = join(BPFFS, 'veer');
-const pins = new Pins(pinDir);
+const pins = new PinDirectory(pinDir);
 const log = createLogger('error');
 
 const load = (sizes = {}) =>
@@ -75,8 +75,8 @@ function countIn(map, name) {
 
 /** Runs `action` with the old and the new map when the copy is whole, before the swap. */
 function afterCopy(t, action) {
-  const { pinNextMap } = Pins.prototype;
-  return t.mock.method(Pins.prototype, 'pinNextMap', function (name, next) {
+  const { pinNextMap } = PinDirectory.prototype;
+  return t.mock.method(PinDirectory.prototype, 'pinNextMap', function (name, next) {
     pinNextMap.call(this, name, next);
     action(pins.openMap(name), next, name);
   }).mock;

@@ -3,7 +3,7 @@ import { readdirSync, readFileSync, statSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ConfigFlag, device } from '../../layout/layout.generated.js';
 import { kubeProxyRules } from '../../node/firewall/kube-proxy.js';
-import { Pins } from '../../node/hooks/pins.js';
+import { PinDirectory } from '../../dataplane/pins.js';
 import { isHooked } from '../../node/hooks/present.js';
 import { hookConfigOf, type HookConfig } from '../../node/devices/hook-config.js';
 import { familyOf } from '../../support/address.js';
@@ -21,7 +21,7 @@ function plansOf({ view }: NodeFacts): HookConfig[] {
 
 function lackingHooks(plans: readonly HookConfig[], { dataplane, pinDir, view }: NodeFacts): HookConfig[] {
   const known = new Set([...valuesIn(dataplane.map('devices'), device)].map(({ link }) => link.ifindex));
-  const pins = new Pins(pinDir);
+  const pins = new PinDirectory(pinDir);
   return plans.filter(
     ({ link: { ifindex }, hooked }) =>
       hooked && view.devices.links.has(ifindex) && !(known.has(ifindex) && isHooked(pins, ifindex)),

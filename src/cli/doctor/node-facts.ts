@@ -8,7 +8,7 @@ import { readConfig } from '../../dataplane/config-map.js';
 import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
 import { BackendFlag, member, type Config } from '../../layout/layout.generated.js';
 import { requireOwnNamespace } from '../../dataplane/load.js';
-import { Pins } from '../../dataplane/pins.js';
+import { PinDirectory } from '../../dataplane/pins.js';
 import { ApiClient } from '../../kube/client.js';
 import { listOnce } from '../../kube/list.js';
 import type { NodeRecord } from '../../kube/records.js';
@@ -41,7 +41,7 @@ function once<T>(make: () => Promise<T>): () => Promise<T> {
 
 function openPins(pinDir: string): Dataplane | Absence {
   try {
-    if (new Pins(pinDir).storedVersion() === undefined) return 'not installed';
+    if (new PinDirectory(pinDir).storedVersion() === undefined) return 'not installed';
     const dataplane = openPinned(pinDir);
     requireOwnNamespace(pinDir, dataplane.map('config'));
     return dataplane;

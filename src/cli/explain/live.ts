@@ -9,7 +9,7 @@ import * as layout from '../../layout/layout.generated.js';
 import { Arrival, ConfigFlag, DeviceKind, FrontendFlag } from '../../layout/layout.generated.js';
 import { requireOwnNamespace } from '../../dataplane/load.js';
 import type { Backend } from '../../model/plan.js';
-import { Pins } from '../../node/hooks/pins.js';
+import { PinDirectory } from '../../dataplane/pins.js';
 import { hasSocketHooks } from '../../node/hooks/sockets.js';
 import { isHooked } from '../../node/hooks/present.js';
 import { lackOfSlots, sourceOf } from '../state/flow-capacity.js';
@@ -42,7 +42,7 @@ function regionDeviceOf({ arrival }: Client, device: layout.DeviceLink | undefin
 export class LiveSource implements DataSource {
   readonly name = "this node's maps";
   readonly #config: layout.Config;
-  readonly #pins: Pins;
+  readonly #pins: PinDirectory;
   readonly #services: ReadonlyMap<bigint, string>;
   readonly #devices: ReadonlyMap<number, layout.Device>;
   readonly #deviceNames = new Map<number, string>();
@@ -55,7 +55,7 @@ export class LiveSource implements DataSource {
   ) {
     requireOwnNamespace(pinDir, dataplane.map('config'));
     this.#config = readConfig(dataplane.map('config'));
-    this.#pins = new Pins(pinDir);
+    this.#pins = new PinDirectory(pinDir);
     this.#services = serviceNamesIn(dataplane);
     this.#devices = new Map(
       [...valuesIn(dataplane.map('devices'), layout.device)].map((each) => [each.link.ifindex, each]),

@@ -11,7 +11,7 @@ import {
   flowRecord,
   FlowState,
 } from '../../layout/layout.generated.js';
-import { Pins } from '../../dataplane/pins.js';
+import { PinDirectory } from '../../dataplane/pins.js';
 import { protocolName } from '../../dataplane/service-counters.js';
 import type { BpfMap } from '../../native/addon.js';
 import { mappedPrefixLength } from '../../compile/compile.js';
@@ -167,7 +167,7 @@ export async function printFlows(pinDir: string, filter: FlowFilter, output: For
   const names = serviceNamesIn(dataplane);
   const absence = absenceOf(filter, names.values());
   if (absence) throw absence;
-  const tables = openFlowTables(new Pins(pinDir));
+  const tables = openFlowTables(new PinDirectory(pinDir));
   const batches = inBatches(flowsIn(tables, readTimeouts(dataplane), names, filter), filter.limit);
   if (output === 'json') await writeJson(batches);
   else if (!(await writeTable(batches, HEADING, (flow) => [rowOf(flow)])))

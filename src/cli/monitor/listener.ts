@@ -6,7 +6,7 @@ import { mappedPrefixLength } from '../../compile/compile.js';
 import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
 import { traceFilter, traceRecord, traceTally, type TraceRecord } from '../../layout/layout.generated.js';
 import { mapSeconds } from '../../dataplane/flow-rows.js';
-import { FIRST_SLOT, Pins } from '../../dataplane/pins.js';
+import { FIRST_SLOT, PinDirectory } from '../../dataplane/pins.js';
 import { addon, type Handle } from '../../native/addon.js';
 import { OperatorError } from '../../support/errors.js';
 import type { EndSelection, ServiceSelection } from './selection.js';
@@ -43,7 +43,7 @@ function encodeFilter(filter: Filter, listener: number, leaseUntil: number): Buf
 export class Listener implements Handle {
   readonly dataplane: Dataplane;
   readonly #id = randomInt(1, 2 ** 32);
-  readonly #pins: Pins;
+  readonly #pins: PinDirectory;
   readonly #handles: Handle[];
   #lost: Losses;
   #leaseUntil = 0;
@@ -54,7 +54,7 @@ export class Listener implements Handle {
     onRecord: (record: TraceRecord) => void,
   ) {
     this.dataplane = openPinned(pinDir);
-    this.#pins = new Pins(pinDir);
+    this.#pins = new PinDirectory(pinDir);
     const ring = this.dataplane.map('trace_records');
     // The pin directory's own lock is the agent's.
     const lock = tryLock(this.#pins.path('maps'));

@@ -15,7 +15,7 @@ import {
 } from '../../layout/layout.generated.js';
 import { countEntries } from '../../dataplane/row-map.js';
 import { countSidelined } from '../../dataplane/service-counters.js';
-import { Pins as Links } from '../../node/hooks/pins.js';
+import { PinDirectory } from '../../dataplane/pins.js';
 import { nameOf } from '../state/enums.js';
 import { readFirewallStatus, type FirewallStatus } from '../state/firewall-ways.js';
 import { table, type Cell } from '../output/output.js';
@@ -65,7 +65,7 @@ function readHooks(pinDir: string, dataplane: Dataplane): Hooks {
     pods: ofKind(DeviceKind.POD),
     xdpNative: flagged(DeviceFlag.XDP_NATIVE),
     xdpGeneric: flagged(DeviceFlag.XDP_GENERIC),
-    socket: new Links(pinDir).names().some((name) => name.startsWith('cgroup-')),
+    socket: new PinDirectory(pinDir).linkNames().some((name) => name.startsWith('cgroup-')),
   };
 }
 

@@ -3,7 +3,7 @@ import type { Dataplane } from '../../dataplane/dataplane.js';
 import { isClosed, scanFlows } from '../../dataplane/flow-rows.js';
 import { openFlowTables, readTimeouts } from '../../dataplane/flow-tables.js';
 import { flow, FlowPhase, StatusField } from '../../layout/layout.generated.js';
-import { Pins } from '../../dataplane/pins.js';
+import { PinDirectory } from '../../dataplane/pins.js';
 import type { BpfMap } from '../../native/addon.js';
 import { readAddress } from '../../support/address.js';
 
@@ -74,7 +74,7 @@ export function sampleTable(table: BpfMap, timeouts: readonly number[], enough =
 
 /** Of the table that takes the node's new flows. */
 export function samplePinnedTable(pinDir: string, dataplane: Dataplane, enough?: number): TableSample {
-  const tables = openFlowTables(new Pins(pinDir));
+  const tables = openFlowTables(new PinDirectory(pinDir));
   const sample = sampleTable(tables.at(-1)!, readTimeouts(dataplane), enough);
   for (const table of tables) table.close();
   return sample;

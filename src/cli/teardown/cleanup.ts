@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import { LAYOUT_1_PINS } from '../../dataplane/layout-1.js';
 import { LAYOUT } from '../../layout/version.js';
 import { openObject, PLAIN_OBJECT } from '../../dataplane/load.js';
-import { Pins } from '../../dataplane/pins.js';
+import { PinDirectory } from '../../dataplane/pins.js';
 import { RESIZABLE_NAMES } from '../../dataplane/resizable-maps.js';
 import { removeOwnTable } from '../../node/firewall/own-table.js';
 import { removeHooks } from '../../node/hooks/remove.js';
@@ -37,7 +37,7 @@ export async function cleanUp(pinDir: string, log: Logger): Promise<{ removed: b
   }
   const lock = await lockPinDir(pinDir, 'stop the agent first');
   try {
-    const pins = new Pins(pinDir);
+    const pins = new PinDirectory(pinDir);
     const version = pins.storedVersion();
     let hooks = 0;
     if (version !== undefined) {

@@ -4,7 +4,7 @@ import type { Channel } from '../netlink/channel.js';
 import { deleteClsact, EVERY_PROTOCOL, readFilters, type Filter } from '../netlink/traffic-control.js';
 import type { Move } from './move-to-front.js';
 import { LAYOUT_1_ATTACH_POINT, ATTACH_POINT, type Program, type AttachPoint, type TcHooks } from './hook.js';
-import type { Pins } from './pins.js';
+import type { PinDirectory } from '../../dataplane/pins.js';
 
 /** BPF filters can share a priority, and the newest runs first. One of another kind keeps its priority to itself. */
 const PRIORITIES = [1, 2, 3, 4];
@@ -51,7 +51,7 @@ export class ClsactHooks implements TcHooks {
   readonly mode = 'clsact';
 
   constructor(
-    private readonly pins: Pins,
+    private readonly pins: PinDirectory,
     private readonly channel: Channel,
     /** The kind of qdisc in clsact's place, as far as netlink has told. */
     private readonly qdiscOf: (ifindex: number) => string | undefined,
@@ -122,25 +122,25 @@ export class ClsactHooks implements TcHooks {
 
   /** Removes the qdisc if veer added it and nobody else has come to use it. */
   async releaseQdisc(ifindex: number): Promise<void> {
-    if (!this.pins.has(qdiscMark(ifindex))) return;
+    if (!this.pins.hasMarker(qdiscMark(ifindex))) return;
     if ((await readFilters(this.channel, ifindex, 'clsact')).length === 0)
       await deleteClsact(this.channel, ifindex);
-    this.pins.unmark(qdiscMark(ifindex));
+    this.pins.removeMarker(qdiscMark(ifindex));
   }
 
   #mayHaveFilters(ifindex: number): boolean {
-    return this.qdiscOf(ifindex) === 'clsact' || this.pins.has(qdiscMark(ifindex));
+    return this.qdiscOf(ifindex) === 'clsact' || this.pins.hasMarker(qdiscMark(ifindex));
   }
 
   #ensureQdisc(ifindex: number): void {
     const known = this.qdiscOf(ifindex);
     const mark = qdiscMark(ifindex);
-    const wasOurs = this.pins.has(mark);
+    const wasOurs = this.pins.hasMarker(mark);
     // The mark goes first, so that a crash leaves no qdisc without one.
-    if (known === undefined) this.pins.mark(mark);
-    if (addon().ensureClsact(ifindex)) return this.pins.mark(mark);
+    if (known === undefined) this.pins.addMarker(mark);
+    if (addon().ensureClsact(ifindex)) return this.pins.addMarker(mark);
     if (known === 'clsact' || (known === undefined && wasOurs)) return;
-    this.pins.unmark(mark);
+    this.pins.removeMarker(mark);
     // An ingress qdisc would accept the egress filter too, and run it on the wrong side.
     throw new OperatorError(
       'another qdisc has the place of clsact',

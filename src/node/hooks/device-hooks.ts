@@ -16,7 +16,7 @@ import {
   type TcHooks,
 } from './hook.js';
 import { ForeignPrograms, type Company } from './foreign-programs.js';
-import type { Pins } from './pins.js';
+import type { PinDirectory } from '../../dataplane/pins.js';
 import { kernelHasTcx, TcxHooks, usesTcx } from './tcx.js';
 import { XdpHooks, type XdpOutcome } from './xdp.js';
 import type { Channel } from '../netlink/channel.js';
@@ -73,7 +73,7 @@ interface State {
 export interface DeviceHooksOptions {
   readonly view: NetworkView;
   readonly entries: Entries;
-  readonly pins: Pins;
+  readonly pins: PinDirectory;
   readonly channel: Channel;
   readonly repairs: Repairs;
   readonly log: Logger;

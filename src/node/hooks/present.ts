@@ -2,10 +2,10 @@
 import { codeOf } from '../../support/errors.js';
 import { findSlot } from './clsact.js';
 import { DIRECTIONS } from './hook.js';
-import type { Pins } from './pins.js';
+import type { PinDirectory } from '../../dataplane/pins.js';
 import { liveLink } from './tcx.js';
 
-export function isHooked(pins: Pins, ifindex: number): boolean {
+export function isHooked(pins: PinDirectory, ifindex: number): boolean {
   try {
     return DIRECTIONS.every(
       (direction) => liveLink(pins, ifindex, direction) ?? findSlot(ifindex, direction),

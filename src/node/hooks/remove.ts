@@ -3,7 +3,7 @@ import { NETLINK_ROUTE } from '../netlink/message.js';
 import { parseQdisc, QdiscMessage, TC_HEADER_BYTES } from '../netlink/traffic-control.js';
 import { ClsactHooks } from './clsact.js';
 import { DIRECTIONS, LAYOUT_1_ATTACH_POINT, ATTACH_POINT } from './hook.js';
-import { Pins } from './pins.js';
+import { PinDirectory } from '../../dataplane/pins.js';
 import { removeSocketHooks } from './sockets.js';
 import { TcxHooks } from './tcx.js';
 import { XdpHooks } from './xdp.js';
@@ -17,9 +17,9 @@ export function removeHooks(pinDir: string): Promise<number> {
         .map(({ body }) => parseQdisc(body))
         .flatMap(({ kind, ifindex }) => (kind === 'clsact' ? ifindex : [])),
     );
-    const pins = new Pins(pinDir);
-    pins.recover();
-    const devices = [...new Set([...pins.devices(), ...withClsact])];
+    const pins = new PinDirectory(pinDir);
+    pins.recoverLinks();
+    const devices = [...new Set([...pins.linkedDevices(), ...withClsact])];
     const clsact = new ClsactHooks(pins, channel, (ifindex) =>
       withClsact.has(ifindex) ? 'clsact' : undefined,
     );
@@ -34,7 +34,7 @@ export function removeHooks(pinDir: string): Promise<number> {
       }
     }
     for (const ifindex of devices) await clsact.releaseQdisc(ifindex);
-    pins.removeDirectory();
+    pins.removeLinksFolder();
     return removed;
   });
 }

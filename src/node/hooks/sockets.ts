@@ -2,7 +2,7 @@ import { statfsSync, statSync } from 'node:fs';
 import { addon, type BpfProgram } from '../../native/addon.js';
 import { messageOf, OperatorError } from '../../support/errors.js';
 import { identify, type Program } from './hook.js';
-import type { Pins } from './pins.js';
+import type { PinDirectory } from '../../dataplane/pins.js';
 
 const CGROUP2_MAGIC = 0x63677270;
 
@@ -34,7 +34,7 @@ export class SocketHooks {
 
   /** Checks the directory, and attaches nothing yet. */
   constructor(
-    private readonly pins: Pins,
+    private readonly pins: PinDirectory,
     private readonly directory: string,
     program: (name: string) => BpfProgram,
   ) {
@@ -50,24 +50,24 @@ export class SocketHooks {
   ensure(): number {
     let attached = 0;
     for (const { name, attachType, program } of this.#hooks) {
-      const link = this.pins.info(name);
+      const link = this.pins.linkInfo(name);
       if (link?.cgroupId !== this.#cgroupId) {
-        this.pins.keep(name, addon().attachCgroup(program.handle, this.directory, attachType));
+        this.pins.pinLink(name, addon().attachCgroup(program.handle, this.directory, attachType));
         attached++;
       } else if (link.programId !== program.id) {
-        this.pins.update(name, program.handle);
+        this.pins.updateLink(name, program.handle);
       }
     }
     return attached;
   }
 }
 
-export function hasSocketHooks(pins: Pins): boolean {
-  return Boolean(pins.info(pinName('connect4'))?.cgroupId);
+export function hasSocketHooks(pins: PinDirectory): boolean {
+  return Boolean(pins.linkInfo(pinName('connect4'))?.cgroupId);
 }
 
 /** The number of hooks that there were. */
-export function removeSocketHooks(pins: Pins): number {
+export function removeSocketHooks(pins: PinDirectory): number {
   const programs = Object.keys(ATTACH_TYPES).reverse();
-  return programs.filter((program) => pins.remove(pinName(program))).length;
+  return programs.filter((program) => pins.removeLink(pinName(program))).length;
 }

@@ -4,7 +4,7 @@ import { codeOf, messageOf, OperatorError } from '../../support/errors.js';
 import { LOOPBACK_IFINDEX } from '../netlink/links.js';
 import type { Move } from './move-to-front.js';
 import { LAYOUT_1_ATTACH_POINT, ATTACH_POINT, type Program, type AttachPoint, type TcHooks } from './hook.js';
-import type { Pins } from './pins.js';
+import type { PinDirectory } from '../../dataplane/pins.js';
 
 const pinName = (ifindex: number, direction: Direction, seat = ATTACH_POINT): string =>
   `${seat.prefix}-${ifindex}-${direction}`;
@@ -35,8 +35,8 @@ export function usesTcx(wish: Settings['tcAttach']): boolean {
 }
 
 /** The pinned link, if it is attached there. Its number alone is no proof: it follows its device into another namespace. */
-export function liveLink(pins: Pins, ifindex: number, direction: Direction): LinkInfo | undefined {
-  const link = pins.info(pinName(ifindex, direction));
+export function liveLink(pins: PinDirectory, ifindex: number, direction: Direction): LinkInfo | undefined {
+  const link = pins.linkInfo(pinName(ifindex, direction));
   return link?.ifindex === ifindex && addon().queryTcx(ifindex, direction).includes(link.programId)
     ? link
     : undefined;
@@ -45,7 +45,7 @@ export function liveLink(pins: Pins, ifindex: number, direction: Direction): Lin
 export class TcxHooks implements TcHooks {
   readonly mode = 'tcx';
 
-  constructor(private readonly pins: Pins) {}
+  constructor(private readonly pins: PinDirectory) {}
 
   isAttached(ifindex: number, direction: Direction, program: Program): boolean {
     return addon().queryTcx(ifindex, direction).includes(program.id);
@@ -55,7 +55,7 @@ export class TcxHooks implements TcHooks {
   foreignIn(ifindex: number, direction: Direction, program: Program): boolean[] {
     const isPinned = (id: number): boolean =>
       [ATTACH_POINT, LAYOUT_1_ATTACH_POINT].some(
-        (seat) => this.pins.info(pinName(ifindex, direction, seat))?.programId === id,
+        (seat) => this.pins.linkInfo(pinName(ifindex, direction, seat))?.programId === id,
       );
     return addon()
       .queryTcx(ifindex, direction)
@@ -65,9 +65,9 @@ export class TcxHooks implements TcHooks {
   moveToFront(ifindex: number, direction: Direction): Move {
     const name = pinName(ifindex, direction);
     return {
-      replace: (program) => this.pins.update(name, program),
+      replace: (program) => this.pins.updateLink(name, program),
       putInFront: (program) =>
-        this.pins.keep(name, addon().attachTcx(program, ifindex, direction, { first: true })),
+        this.pins.pinLink(name, addon().attachTcx(program, ifindex, direction, { first: true })),
     };
   }
 
@@ -75,15 +75,15 @@ export class TcxHooks implements TcHooks {
     const name = pinName(ifindex, direction);
     const link = liveLink(this.pins, ifindex, direction);
     if (link) {
-      if (link.programId !== program.id) this.pins.update(name, program.handle);
+      if (link.programId !== program.id) this.pins.updateLink(name, program.handle);
       return false;
     }
-    this.pins.remove(name);
-    this.pins.keep(name, addon().attachTcx(program.handle, ifindex, direction, { first: true }));
+    this.pins.removeLink(name);
+    this.pins.pinLink(name, addon().attachTcx(program.handle, ifindex, direction, { first: true }));
     return true;
   }
 
   remove(ifindex: number, direction: Direction, seat?: AttachPoint): boolean {
-    return this.pins.remove(pinName(ifindex, direction, seat));
+    return this.pins.removeLink(pinName(ifindex, direction, seat));
   }
 }

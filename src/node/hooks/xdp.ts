@@ -1,7 +1,7 @@
 import { addon, type XdpMode } from '../../native/addon.js';
 import { codeOf, messageOf } from '../../support/errors.js';
 import type { Program } from './hook.js';
-import type { Pins } from './pins.js';
+import type { PinDirectory } from '../../dataplane/pins.js';
 
 const MODES: readonly XdpMode[] = ['native', 'generic'];
 
@@ -17,13 +17,13 @@ export interface XdpOutcome {
 
 /** An XDP link never displaces another program: the kernel refuses it. */
 export class XdpHooks {
-  constructor(private readonly pins: Pins) {}
+  constructor(private readonly pins: PinDirectory) {}
 
   /** The mode of the device's live hook. */
   modeOf(ifindex: number): XdpMode | undefined {
     return MODES.find((mode) => {
       const name = pinName(ifindex, mode);
-      return this.pins.has(name) && this.pins.info(name)?.ifindex === ifindex;
+      return this.pins.hasLink(name) && this.pins.linkInfo(name)?.ifindex === ifindex;
     });
   }
 
@@ -39,11 +39,11 @@ export class XdpHooks {
       const name = pinName(ifindex, mode);
       try {
         if (this.modeOf(ifindex) === mode) {
-          if (this.pins.info(name)?.programId !== program.id) this.pins.update(name, program.handle);
+          if (this.pins.linkInfo(name)?.programId !== program.id) this.pins.updateLink(name, program.handle);
         } else {
           this.remove(ifindex);
           announce(mode);
-          this.pins.keep(name, addon().attachXdp(program.handle, ifindex, mode));
+          this.pins.pinLink(name, addon().attachXdp(program.handle, ifindex, mode));
         }
         return { mode, failure };
       } catch (error) {
@@ -59,6 +59,6 @@ export class XdpHooks {
 
   /** True if there was a hook. */
   remove(ifindex: number): boolean {
-    return MODES.filter((mode) => this.pins.remove(pinName(ifindex, mode))).length > 0;
+    return MODES.filter((mode) => this.pins.removeLink(pinName(ifindex, mode))).length > 0;
   }
 }

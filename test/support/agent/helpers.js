@@ -5,7 +5,7 @@ import { TABLE_NAMES } from '../../../dist/compile/rows.js';
 import { openPinned } from '../../../dist/dataplane/dataplane.js';
 import { openFlowTables } from '../../../dist/dataplane/flow-tables.js';
 import { readFlowUsage } from '../../../dist/dataplane/flow-walk.js';
-import { Pins } from '../../../dist/dataplane/pins.js';
+import { PinDirectory } from '../../../dist/dataplane/pins.js';
 import { scanMap } from '../../../dist/native/scan.js';
 import { exec, startLab, until } from '../../lab/index.js';
 
@@ -64,7 +64,7 @@ export async function untilFreed(mapIds) {
 
 /** Runs `action` on the table that takes the node's new flows. */
 export function withFlowTable({ pinDir }, action) {
-  const tables = openFlowTables(new Pins(pinDir));
+  const tables = openFlowTables(new PinDirectory(pinDir));
   try {
     return action(tables.at(-1));
   } finally {
