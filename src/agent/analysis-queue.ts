@@ -1,8 +1,7 @@
 // Runs readings one at a time, within a share of the agent's time. Of those that wait, only the newest is run.
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Ruleset } from '../node/firewall/rules.js';
-import type { Pace } from '../node/firewall/walk.js';
-import { pauseIfDue } from '../support/pacing.js';
+import { pauseIfDue, type Pace } from '../support/pacing.js';
 
 /** In the long run, one queue's readings take at most this share of the agent's time. */
 const SHARE_OF_TIME = 0.25;

@@ -20,12 +20,11 @@ import type { RequiredFlows } from '../node/firewall/analysis.js';
 import { analyseNat, type Analysis } from '../node/firewall/analyse.js';
 import { isPossible, buildRegions } from '../node/firewall/regions.js';
 import { OWN_TABLE, type Ruleset } from '../node/firewall/rules.js';
-import type { Pace } from '../node/firewall/walk.js';
 import type { NodeNetwork } from '../node/network.js';
 import { FAMILIES, type Family } from '../support/address.js';
 import { messageOf } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
-import { pauseIfDue } from '../support/pacing.js';
+import { pauseIfDue, type Pace } from '../support/pacing.js';
 import { AnalysisQueue, type QueuedAnalysis } from './analysis-queue.js';
 
 const LEASE_MS = 500;

@@ -1,4 +1,3 @@
-import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { Settings } from '../config/settings.js';
 import type { MapName } from '../dataplane/dataplane.js';
 import { DeviceFlag } from '../layout/layout.generated.js';
@@ -8,6 +7,7 @@ import type { BpfMap, BpfProgram } from '../native/addon.js';
 import { familyOf } from '../support/address.js';
 import { messageOf, OperatorError } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
+import { pacer } from '../support/pacing.js';
 import { isLoopback, isNodePortAddress, servesEveryAddress } from './devices/addresses.js';
 import { DeviceHooks, type DeviceStatus, type Repairs } from './hooks/device-hooks.js';
 import { Entries } from './devices/entries.js';
@@ -66,7 +66,8 @@ export class NodeNetwork {
   #timers: NodeJS.Timeout[] = [];
   #closed = true;
   #working = false;
-  #sliceStart = 0;
+  /** A new pod waits for its hooks, so this work has a slice of its own however busy the agent is. */
+  readonly #pauseIfDue = pacer(TIME_SLICE_MS);
   readonly #podCursors = { check: 0, glance: 0 };
   /** Addresses of this node's backends, which may be behind veths that await the CNI. */
   readonly #newBackends = new Set<string>();
@@ -241,7 +242,6 @@ export class NodeNetwork {
   }
 
   async #work(): Promise<void> {
-    this.#sliceStart = performance.now();
     while (await this.#pace()) {
       if (this.#newBackends.size > 0) await this.#locateBackends();
       this.#collect();
@@ -315,10 +315,7 @@ export class NodeNetwork {
 
   /** Lets other work run when the time slice is used up. False once closed. */
   async #pace(): Promise<boolean> {
-    if (performance.now() - this.#sliceStart > TIME_SLICE_MS) {
-      await nextTurn();
-      this.#sliceStart = performance.now();
-    }
+    await this.#pauseIfDue();
     return !this.#closed;
   }
 

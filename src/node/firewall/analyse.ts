@@ -7,7 +7,7 @@ import type { NodeContext } from './node-context.js';
 import { nodeHookPoints } from './traversal.js';
 import { analyseNodeFlows } from './node-flows.js';
 import { Trait, type Ruleset } from './rules.js';
-import type { Pace } from './walk.js';
+import type { Pace } from '../../support/pacing.js';
 
 export interface Analysis {
   readonly requirements: readonly RequiredFlows[];

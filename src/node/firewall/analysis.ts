@@ -5,7 +5,8 @@ import type { Age, HookPoint, Translator } from './traversal.js';
 import type { NodeContext } from './node-context.js';
 import type { Ranges } from './ranges.js';
 import { Trait, type Ruleset } from './rules.js';
-import { Walker, type Hit, type Pace, type Search } from './walk.js';
+import type { Pace } from '../../support/pacing.js';
+import { Walker, type Hit, type Search } from './walk.js';
 
 export interface RequiredFlows extends Hit {
   readonly requirement: Requirement;

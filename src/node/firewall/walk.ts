@@ -1,5 +1,6 @@
 // Follows sets of flows through a chain and those that it jumps to. This is a cautious reading and no
 // interpreter: a flow for which a match may hold goes on both ways.
+import type { Pace } from '../../support/pacing.js';
 import { compact, exclude, hull, join, overlap, type Box } from './boxes.js';
 import {
   differingTraits,
@@ -47,9 +48,6 @@ export interface Search {
   /** Leaves out the flows that meet a rule before any has told this view of them from the other. */
   readonly unlike?: View;
 }
-
-/** Called often, to let other work in. */
-export type Pace = () => Promise<void> | undefined;
 
 const UNKNOWN_MARK: Mark = { mask: 0, value: 0 };
 const MOST_FLOW_SETS = 24;

@@ -67,7 +67,7 @@ export class Dumper {
       bufferBytes: BUFFER_BYTES,
       onMessage: (message) => {
         void this.#visit(message);
-        this.#channel?.holdUntil(pace(1 + (message.body.length >> 8)));
+        this.#channel?.holdUntil(pace());
       },
       onLoss: () => this.#disconnect(),
     }));

@@ -88,7 +88,7 @@ async function digestOf(bytes: Buffer): Promise<string> {
   const hash = createHash('sha256');
   for (let at = 0; at < bytes.length; at += HASHED_AT_ONCE) {
     hash.update(bytes.subarray(at, at + HASHED_AT_ONCE));
-    await pace(16);
+    await pace();
   }
   return hash.digest('base64');
 }

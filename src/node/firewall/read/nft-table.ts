@@ -67,7 +67,7 @@ export class NftChain {
     for (const [handle, code] of rules) {
       if (this.tracking) this.track(handle, code);
       else this.rules.add(handle, code, 'last');
-      const pause = pace(this.tracking ? 1 : 1 / 8);
+      const pause = pace();
       if (pause) await pause;
     }
   }
@@ -165,30 +165,25 @@ export class NftTable {
       decoderFor(family, isBelowIp, uses),
     );
     for (const rule of chain.rules) {
-      let cost = 1 / 32;
-      if (!rule.summary || rule.sets?.some(this.#isOutdated)) cost = this.#summarize(rule, isBelowIp);
+      if (!rule.summary || rule.sets?.some(this.#isOutdated)) this.#summarize(rule, isBelowIp);
       snapshot.add(rule.handle, rule.code!, rule.summary!);
       if (rule.sets) for (const each of rule.sets) uses.set(`${each.use} ${each.name}`, each);
-      const pause = pace(cost);
+      const pause = pace();
       if (pause) await pause;
     }
     chain.snapshot = snapshot;
     chain.sets = [...uses.values()];
   }
 
-  /** Returns roughly how many plain rules it cost as much as. */
-  #summarize(rule: ListedRule, isBelowIp: boolean): number {
+  #summarize(rule: ListedRule, isBelowIp: boolean): void {
     const sets: SetUse[] = [];
-    let cost = 1;
     const set: Surroundings['set'] = (name, use) => {
       const contents = this.sets.get(name)?.contents;
       sets.push({ name, use, contents });
-      cost += contents?.elements?.length ?? 0;
       return contents;
     };
     rule.summary = summarize(decodeNftRule(rule.code!, { family: this.family, isBelowIp, set }));
     rule.sets = sets.length > 0 ? sets.slice() : undefined;
-    return cost;
   }
 
   /** The kernel does not always announce that an anonymous chain is gone. True if one was. */

@@ -1,14 +1,4 @@
-import { pauseIfDue } from '../../../support/pacing.js';
+import { pacer, type Pace } from '../../../support/pacing.js';
 
-/** About half a millisecond of work, which a reader gets in each turn however busy the others are. */
-const STEPS = 64;
-
-let steps = 0;
-
-/** pauseIfDue, for loops whose steps take microseconds. */
-export function pace(cost = 1): Promise<void> | undefined {
-  steps += cost;
-  if (steps < STEPS) return undefined;
-  steps = 0;
-  return pauseIfDue();
-}
+/** The readers' steps take microseconds, so together they reserve half a millisecond of each turn. */
+export const pace: Pace = pacer(0.5);
