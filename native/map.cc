@@ -76,8 +76,7 @@ Napi::Value Map::lookup(Call call) const {
 void Map::update(Call call) const {
     const uint8_t *key = toExactBytes(call[0], "key", keyBytes);
     const uint8_t *value = toExactBytes(call[1], "value", valueBytes);
-    const uint32_t flag = call[2].IsUndefined() ? 0 : toUint32(call[2], "flag", BPF_ANY, BPF_EXIST);
-    check(call.Env(), bpf_map_update_elem(fd(), key, value, flag), action("update"));
+    check(call.Env(), bpf_map_update_elem(fd(), key, value, BPF_ANY), action("update"));
 }
 
 namespace {

@@ -48,10 +48,7 @@ class ElfObject : public std::enable_shared_from_this<ElfObject> {
         bpf_object__for_each_program(program, object.get()) {
             auto entry = Napi::Object::New(call.Env());
             entry.Set("name", bpf_program__name(program));
-            entry.Set("section", bpf_program__section_name(program));
             entry.Set("type", orUnknown(libbpf_bpf_prog_type_str(bpf_program__type(program))));
-            entry.Set("attachType",
-                      orUnknown(libbpf_bpf_attach_type_str(bpf_program__expected_attach_type(program))));
             result.Set(result.Length(), entry);
         }
         return result;

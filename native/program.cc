@@ -25,15 +25,10 @@ Napi::Value Program::info(Call call) const {
     program.map_ids = reinterpret_cast<uintptr_t>(mapIds.data());
     program = readInfo(env, program);
 
-    std::string tag;
-    for (const uint8_t byte : program.tag)
-        tag += {"0123456789abcdef"[byte >> 4], "0123456789abcdef"[byte & 15]};
-
     auto result = Napi::Object::New(env);
     result.Set("id", program.id);
     result.Set("name", std::string(program.name));
     result.Set("type", orUnknown(libbpf_bpf_prog_type_str(static_cast<bpf_prog_type>(program.type))));
-    result.Set("tag", tag);
     result.Set("verifiedInstructions", program.verified_insns);
     result.Set("mapIds", newNumberArray(env, mapIds));
     return result;

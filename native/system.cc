@@ -3,12 +3,8 @@
 #include "exports.h"
 
 #include <bpf/libbpf.h>
-#include <linux/ethtool.h>
-#include <linux/sockios.h>
 #include <malloc.h>
-#include <net/if.h>
 #include <sys/file.h>
-#include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -59,9 +55,7 @@ static Napi::Value peerCredentials(Call call) {
     const auto peer =
         socketOption<ucred>(call.Env(), toInt(call[0], "fd"), SO_PEERCRED, "identify a socket's peer");
     auto result = Napi::Object::New(call.Env());
-    result.Set("pid", peer.pid);
     result.Set("uid", peer.uid);
-    result.Set("gid", peer.gid);
     return result;
 }
 
@@ -88,23 +82,6 @@ static Napi::Value possibleCpus(Call call) {
                              check(call.Env(), libbpf_num_possible_cpus(), "count the possible CPUs"));
 }
 
-static Napi::Value driverName(Call call) {
-    const std::string device = toString(call[0], "device");
-    if (device.size() >= IFNAMSIZ)
-        throw Napi::RangeError::New(call.Env(), "device must be at most 15 bytes");
-    auto driver = zeroed<ethtool_drvinfo>();
-    driver.cmd = ETHTOOL_GDRVINFO;
-    auto request = zeroed<ifreq>();
-    device.copy(request.ifr_name, device.size());
-    request.ifr_data = reinterpret_cast<char *>(&driver);
-
-    const Descriptor socket = openUnixSocket(call.Env());
-    const int result = orErrno(ioctl(socket.get(), SIOCETHTOOL, &request));
-    if (!checkUnless(call.Env(), result, EOPNOTSUPP, "read the driver of " + device))
-        return call.Env().Undefined();
-    return Napi::String::New(call.Env(), driver.driver, strnlen(driver.driver, sizeof driver.driver));
-}
-
 static void mountBpffs(Call call) {
     const std::string directory = toString(call[0], "directory");
     const int result = mount("bpf", directory.c_str(), "bpf", MS_NOSUID | MS_NODEV | MS_NOEXEC, "mode=700");
@@ -126,7 +103,6 @@ void exportSystem(Napi::Object exports) {
     exportFunction<tryLock>(exports, "tryLock");
     exportFunction<monotonicNs>(exports, "monotonicNs");
     exportFunction<possibleCpus>(exports, "possibleCpus");
-    exportFunction<driverName>(exports, "driverName");
     exportFunction<mountBpffs>(exports, "mountBpffs");
     exportFunction<trimHeap>(exports, "trimHeap");
 }

@@ -43,9 +43,6 @@ export interface MapInfo extends MapDefinition {
   readonly valueBytes: number;
 }
 
-export const UpdateFlag = { ANY: 0, NOEXIST: 1, EXIST: 2 } as const;
-export type UpdateFlag = (typeof UpdateFlag)[keyof typeof UpdateFlag];
-
 /** A batch stops at its first failure: the entries before `count` are done, and entry `count` failed with `error`. */
 export interface BatchResult {
   readonly count: number;
@@ -58,7 +55,7 @@ export interface BpfMap extends Pinnable {
   /** The bytes of kernel memory that the map takes. Before Linux 6.4 this is an estimate for a full map. */
   memlock(): number;
   lookup(key: Buffer): Buffer | undefined;
-  update(key: Buffer, value: Buffer, flag?: UpdateFlag): void;
+  update(key: Buffer, value: Buffer): void;
   /**
    * Writes a slot of an array of maps. The kernel then waits until no program still uses the map that was there,
    * which takes milliseconds, so this runs on a worker thread.
@@ -86,8 +83,6 @@ export interface ProgramInfo {
   readonly name: string;
   /** As bpftool spells it: sched_cls, xdp, cgroup_sock_addr, syscall. */
   readonly type: string;
-  /** A hash of the instructions, in hex. It does not depend on which maps they use. */
-  readonly tag: string;
   readonly verifiedInstructions: number;
   readonly mapIds: readonly number[];
 }
@@ -138,10 +133,7 @@ export interface BpfLink extends Pinnable {
 
 export interface ProgramDefinition {
   readonly name: string;
-  readonly section: string;
   readonly type: string;
-  /** What attachCgroup takes, such as cgroup_inet4_connect. It means nothing for a tc program. */
-  readonly attachType: string;
 }
 
 /** An ELF file: adjust it, load it, take its maps and programs, close it. An unknown name throws ENOENT. */
@@ -245,6 +237,7 @@ export interface Addon {
   /** The ids of the device's tcx programs, in the order they run. Throws EINVAL on a kernel without tcx. */
   queryTcx(ifindex: number, direction: Direction): number[];
   attachXdp(program: BpfProgram, ifindex: number, mode: XdpMode): BpfLink;
+  /** `attachType` is spelt as bpftool spells it, such as cgroup_inet4_connect. */
   attachCgroup(program: BpfProgram, directory: string, attachType: string): BpfLink;
 
   /** Adds a clsact qdisc. False if the device already had one, or an ingress qdisc in its place. */
@@ -265,7 +258,7 @@ export interface Addon {
   listenAbstract(name: string): number;
   /** For new net.Socket({ fd }). Throws ECONNREFUSED when nothing listens. */
   connectAbstract(name: string): number;
-  peerCredentials(fd: number): { pid: number; uid: number; gid: number };
+  peerCredentials(fd: number): { uid: number };
   /** Reads a table of legacy iptables on a worker thread. */
   readIptables(request: IptablesRequest): Promise<IptablesReading>;
   /** Compares a table with an earlier reading, on this thread. With an empty digest, it compares only the outline. */
@@ -279,8 +272,6 @@ export interface Addon {
   /** CLOCK_MONOTONIC, the clock of bpf_ktime_get_ns. */
   monotonicNs(): bigint;
   possibleCpus(): number;
-  /** As ethtool -i prints it. Undefined for a device that names none, such as lo. */
-  driverName(device: string): string | undefined;
   mountBpffs(directory: string): void;
   /** Has a thread of this process set no_new_privs and give up CAP_SYS_ADMIN. It does so when it next runs. */
   askToDropSysAdmin(thread: number): void;

@@ -1,7 +1,7 @@
 import { freshPin, native, newMap, owned, words } from '../support/native/probe.js';
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { isNativeError, UpdateFlag } from '../../dist/native/addon.js';
+import { isNativeError } from '../../dist/native/addon.js';
 import { scanMap } from '../../dist/native/scan.js';
 
 const NO_PREALLOC = 1;
@@ -23,11 +23,10 @@ test('an entry is written, read, listed and deleted', (t) => {
   const map = newMap(t);
   assert.equal(map.lookup(words(1)), undefined);
   assert.equal(map.nextKey(), undefined);
-  assert.throws(() => map.update(words(1), words(2), UpdateFlag.EXIST), { code: 'ENOENT' });
   map.update(words(1), words(2));
   assert.throws(
-    () => map.update(words(1), words(3), UpdateFlag.NOEXIST),
-    (error) => isNativeError(error) && error.errno === 17 && /map test: .*EEXIST/.test(error.message),
+    () => newMap(t, { flags: READ_ONLY }).update(words(1), words(3)),
+    (error) => isNativeError(error) && error.errno === 1 && /map test: .*EPERM/.test(error.message),
   );
   assert.deepEqual(map.lookup(words(1)), words(2));
   assert.deepEqual([map.nextKey(), map.nextKey(words(1))], [words(1), undefined]);

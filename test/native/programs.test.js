@@ -29,9 +29,7 @@ test('an object lists its maps and programs before it loads', (t) => {
   });
   assert.deepEqual(named(object.programs(), 'refuse_connect'), {
     name: 'refuse_connect',
-    section: 'cgroup/connect4',
     type: 'cgroup_sock_addr',
-    attachType: 'cgroup_inet4_connect',
   });
   assert.throws(() => object.map(COUNTER), { code: 'EINVAL', message: /not loaded/ });
   assert.throws(() => object.setMaxEntries('absent', 1), { code: 'ENOENT' });
@@ -84,7 +82,6 @@ test('a pinned program keeps its identity', async (t) => {
   const info = owned(t, native.openPinnedProgram(pin)).info();
   assert.deepEqual(info, program.info());
   assert.deepEqual([info.name, info.type], ['count_one', 'sched_cls']);
-  assert.match(info.tag, /^[0-9a-f]{16}$/);
   assert.ok(info.verifiedInstructions > 5);
   assert.throws(() => native.openPinnedMap(pin), { code: 'EINVAL' });
 });

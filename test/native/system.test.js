@@ -63,11 +63,7 @@ test('an abstract socket has an exact name, one listener and a known peer', asyn
   assert.throws(() => native.listenAbstract('x'.repeat(108)), RangeError);
 
   const fd = native.connectAbstract('probe');
-  assert.deepEqual(native.peerCredentials(fd), {
-    pid: process.pid,
-    uid: process.getuid(),
-    gid: process.getgid(),
-  });
+  assert.deepEqual(native.peerCredentials(fd), { uid: process.getuid() });
   assert.equal(String(await once(new Socket({ fd }), 'data')), 'hello');
 });
 
@@ -91,13 +87,6 @@ test('each network namespace has its own cookie', async () => {
 test('the clock is CLOCK_MONOTONIC', () => {
   const [before, now, after] = [process.hrtime.bigint(), native.monotonicNs(), process.hrtime.bigint()];
   assert.ok(before <= now && now <= after);
-});
-
-test('a device names its driver', async () => {
-  await exec(['ip', 'link', 'add', 'wire', 'type', 'veth']);
-  assert.deepEqual([native.driverName('wire'), native.driverName('lo')], ['veth', undefined]);
-  assert.throws(() => native.driverName('absent'), { code: 'ENODEV' });
-  assert.throws(() => native.driverName('x'.repeat(16)), RangeError);
 });
 
 test('the loader takes the build that VEER_ADDON names, or says how to get one', async () => {
