@@ -1,6 +1,5 @@
 // Turns the structs and enums of C headers into TypeScript, by way of the BTF that clang makes of them.
 import { execFileSync } from 'node:child_process';
-import { createHash } from 'node:crypto';
 import { readFileSync } from 'node:fs';
 import { readBtf } from './btf.js';
 
@@ -45,14 +44,14 @@ function renderEnum({ name, values }) {
     export type ${type} = (typeof ${type})[keyof typeof ${type}];`;
 }
 
-/** A member's TypeScript `type`, its `codec`, and the `shape` that goes into the fingerprint. */
+/** A member's TypeScript `type` and its `codec`. */
 function describe(types, id, place) {
   const type = types[id];
-  const primitive = (codec, tsType) => ({ type: tsType, codec: `field.${codec}`, shape: codec });
+  const primitive = (codec, tsType) => ({ type: tsType, codec: `field.${codec}` });
   if (type.name === '__be16' || type.name === '__be32') return primitive(type.name.slice(2), 'number');
   if (type.kind === 'struct' && type.name === 'address') return primitive('address', 'string');
   if (type.kind === 'struct' && type.name !== '') {
-    return { type: pascalCase(type.name), codec: camelCase(type.name), shape: fingerprintOf(types, type) };
+    return { type: pascalCase(type.name), codec: camelCase(type.name) };
   }
   if (['typedef', 'const', 'volatile'].includes(type.kind) && type.name !== '__be64') {
     return describe(types, type.target, place);
@@ -62,11 +61,10 @@ function describe(types, id, place) {
   }
   if (type.kind === 'array') {
     const element = describe(types, type.target, place);
-    if (element.shape === 'u8') return primitive(`bytes(${type.length})`, 'Buffer');
+    if (element.codec === 'field.u8') return primitive(`bytes(${type.length})`, 'Buffer');
     return {
       type: `${element.type}[]`,
       codec: `field.array(${element.codec}, ${type.length})`,
-      shape: `${element.shape}[${type.length}]`,
     };
   }
   throw new Error(`${place} has no codec; use integers, arrays and named structs`);
@@ -82,21 +80,13 @@ function membersOf(types, struct) {
     });
 }
 
-function fingerprintOf(types, struct) {
-  const members = membersOf(types, struct).map(({ name, offset, shape }) => [name, offset, shape]);
-  return createHash('sha256')
-    .update(JSON.stringify([struct.size, members]))
-    .digest('hex')
-    .slice(0, 16);
-}
-
 function renderStruct(types, struct) {
   const members = membersOf(types, struct);
   const type = pascalCase(struct.name);
   const codecs = members.map(({ name, offset, codec }) => `${name}: [${offset}, ${codec}]`);
   return `export interface ${type} { ${members.map((member) => `${member.name}: ${member.type}`).join('; ')} }
     export const ${camelCase(struct.name)} =
-      field.struct<${type}>(${struct.size}, '${fingerprintOf(types, struct)}', { ${codecs.join(', ')} });`;
+      field.struct<${type}>(${struct.size}, { ${codecs.join(', ')} });`;
 }
 
 /** A codec must be defined before those of the structs that contain it. */

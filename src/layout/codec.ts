@@ -18,8 +18,6 @@ export interface Field<T> {
 }
 
 export interface Codec<T> extends Field<T> {
-  /** A hash of the struct's size and of each field's name, offset and type. Spare fields do not count. */
-  readonly fingerprint: string;
   readonly offsets: Readonly<Record<keyof T, number>>;
   /** Writes the whole struct, with zeros for what `value` leaves out. */
   write(buffer: Buffer, offset: number, value: Sparse<T>): void;
@@ -97,7 +95,6 @@ export function array<T>(element: Field<T>, length: number): Field<T[]> {
 
 export function struct<T>(
   size: number,
-  fingerprint: string,
   members: { readonly [Name in keyof T]: readonly [offset: number, field: Field<T[Name]>] },
 ): Codec<T> {
   const list = Object.entries<readonly [number, Field<unknown>]>(members).map(([name, [at, field]]) => ({
@@ -115,7 +112,6 @@ export function struct<T>(
 
   return {
     size,
-    fingerprint,
     offsets: Object.fromEntries(list.map(({ name, at }) => [name, at])) as Record<keyof T, number>,
     store,
     read(buffer, offset) {

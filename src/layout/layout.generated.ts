@@ -84,7 +84,7 @@ export interface FlowQuery {
   byRoot: number;
   device: number;
 }
-export const flowQuery = field.struct<FlowQuery>(64, '86390eab0031896e', {
+export const flowQuery = field.struct<FlowQuery>(64, {
   client: [0, field.address],
   destination: [16, field.address],
   clientPort: [32, field.be16],
@@ -103,7 +103,7 @@ export interface FrontendKey {
   port: number;
   protocol: number;
 }
-export const frontendKey = field.struct<FrontendKey>(24, 'bf0672d4aa727218', {
+export const frontendKey = field.struct<FrontendKey>(24, {
   address: [0, field.address],
   port: [16, field.be16],
   protocol: [18, field.u8],
@@ -113,10 +113,7 @@ export interface BackendSet {
   id: bigint;
   count: number;
 }
-export const backendSet = field.struct<BackendSet>(16, '40dc60936b8e789f', {
-  id: [0, field.u64],
-  count: [8, field.u32],
-});
+export const backendSet = field.struct<BackendSet>(16, { id: [0, field.u64], count: [8, field.u32] });
 
 export interface Frontend {
   key: FrontendKey;
@@ -131,7 +128,7 @@ export interface Frontend {
   slowStartSeconds: number;
   drainDeadlineSeconds: number;
 }
-export const frontend = field.struct<Frontend>(112, '2088baaf4edb7aed', {
+export const frontend = field.struct<Frontend>(112, {
   key: [0, frontendKey],
   serviceId: [24, field.u64],
   cluster: [32, backendSet],
@@ -149,10 +146,7 @@ export interface BackendKey {
   setId: bigint;
   slot: number;
 }
-export const backendKey = field.struct<BackendKey>(16, 'd0d2957d2f2e4930', {
-  setId: [0, field.u64],
-  slot: [8, field.u32],
-});
+export const backendKey = field.struct<BackendKey>(16, { setId: [0, field.u64], slot: [8, field.u32] });
 
 export interface Backend {
   key: BackendKey;
@@ -163,7 +157,7 @@ export interface Backend {
   alias: number;
   aliasThreshold: number;
 }
-export const backend = field.struct<Backend>(56, 'f03db1762444b46b', {
+export const backend = field.struct<Backend>(56, {
   key: [0, backendKey],
   address: [16, field.address],
   port: [32, field.be16],
@@ -189,7 +183,7 @@ export interface Decision {
   frontend: Frontend;
   backend: Backend;
 }
-export const decision = field.struct<Decision>(256, '0d9db29636ec9538', {
+export const decision = field.struct<Decision>(256, {
   query: [0, flowQuery],
   outcome: [64, field.u8],
   reason: [65, field.u8],
@@ -229,7 +223,7 @@ export interface AddressRange {
   first: bigint[];
   last: bigint[];
 }
-export const addressRange = field.struct<AddressRange>(32, 'e6ecb0ed4798ba23', {
+export const addressRange = field.struct<AddressRange>(32, {
   first: [0, field.array(field.u64, 2)],
   last: [16, field.array(field.u64, 2)],
 });
@@ -238,10 +232,7 @@ export interface NumberRange {
   first: number;
   last: number;
 }
-export const numberRange = field.struct<NumberRange>(8, '5d9b8ca518c3f10e', {
-  first: [0, field.u32],
-  last: [4, field.u32],
-});
+export const numberRange = field.struct<NumberRange>(8, { first: [0, field.u32], last: [4, field.u32] });
 
 export const RegionDevice = { NODE: 0, POD: 1 } as const;
 export type RegionDevice = (typeof RegionDevice)[keyof typeof RegionDevice];
@@ -266,7 +257,7 @@ export interface Region {
   frontend: AddressRange;
   backend: AddressRange;
 }
-export const region = field.struct<Region>(128, '1eed801b69e2d66a', {
+export const region = field.struct<Region>(128, {
   requirement: [0, field.u8],
   protocols: [1, field.u8],
   frontendIsLocal: [2, field.u8],
@@ -284,9 +275,7 @@ export const region = field.struct<Region>(128, '1eed801b69e2d66a', {
 export interface RegionReason {
   text: Buffer;
 }
-export const regionReason = field.struct<RegionReason>(160, 'feb3170966997d2f', {
-  text: [0, field.bytes(160)],
-});
+export const regionReason = field.struct<RegionReason>(160, { text: [0, field.bytes(160)] });
 
 export const AnalysisSize = { REGIONS: 256 } as const;
 export type AnalysisSize = (typeof AnalysisSize)[keyof typeof AnalysisSize];
@@ -309,7 +298,7 @@ export interface Analysis {
   regions: Region[];
   reasons: RegionReason[];
 }
-export const analysis = field.struct<Analysis>(73744, '7b419c7b91d9cc56', {
+export const analysis = field.struct<Analysis>(73744, {
   flags: [0, field.u32],
   second: [4, field.u32],
   count: [8, field.u32],
@@ -323,7 +312,7 @@ export interface FirewallLease {
   generation: number;
   expires: bigint;
 }
-export const firewallLease = field.struct<FirewallLease>(16, '2daa336093976b8f', {
+export const firewallLease = field.struct<FirewallLease>(16, {
   generation: [0, field.u32],
   expires: [8, field.u64],
 });
@@ -339,7 +328,7 @@ export interface FlowKey {
   protocol: number;
   side: number;
 }
-export const flowKey = field.struct<FlowKey>(40, 'fc5dd999b4e49510', {
+export const flowKey = field.struct<FlowKey>(40, {
   source: [0, field.address],
   destination: [16, field.address],
   sourcePort: [32, field.be16],
@@ -393,7 +382,7 @@ export interface Flow {
   created: number;
   returnIfindex: number;
 }
-export const flow = field.struct<Flow>(96, 'aa31441d358fc162', {
+export const flow = field.struct<Flow>(96, {
   client: [0, field.address],
   frontend: [16, field.address],
   backend: [32, field.address],
@@ -419,7 +408,7 @@ export interface NextHop {
   intoPod: number;
   stamp: number;
 }
-export const nextHop = field.struct<NextHop>(24, 'c2b90d9b7a3d88b6', {
+export const nextHop = field.struct<NextHop>(24, {
   macs: [0, field.bytes(12)],
   ifindex: [12, field.u32],
   length: [16, field.u16],
@@ -442,7 +431,7 @@ export interface FlowDirection {
   ack: number;
   hop: NextHop;
 }
-export const flowDirection = field.struct<FlowDirection>(48, '7dcd0d6479811705', {
+export const flowDirection = field.struct<FlowDirection>(48, {
   bytes: [0, field.u64],
   bytesReported: [8, field.u32],
   expected: [12, field.u32],
@@ -455,7 +444,7 @@ export interface FlowRecord {
   flow: Flow;
   directions: FlowDirection[];
 }
-export const flowRecord = field.struct<FlowRecord>(192, '0a0af6b470917127', {
+export const flowRecord = field.struct<FlowRecord>(192, {
   flow: [0, flow],
   directions: [96, field.array(flowDirection, 2)],
 });
@@ -508,7 +497,7 @@ export interface FlowBucket {
   slots: number[];
   overflow: number;
 }
-export const flowBucket = field.struct<FlowBucket>(64, '8b5bab3136068734', {
+export const flowBucket = field.struct<FlowBucket>(64, {
   slots: [0, field.array(field.u32, 15)],
   overflow: [60, field.u32],
 });
@@ -518,7 +507,7 @@ export interface FlowPage {
   records: FlowRecord[];
   buckets: FlowBucket[];
 }
-export const flowPage = field.struct<FlowPage>(3520, '518e167c39b9bee4', {
+export const flowPage = field.struct<FlowPage>(3520, {
   statuses: [0, field.array(field.u64, 16)],
   records: [128, field.array(flowRecord, 16)],
   buckets: [3200, field.array(flowBucket, 5)],
@@ -529,7 +518,7 @@ export interface FlowConfig {
   hashKey: bigint[];
   timeouts: number[];
 }
-export const flowConfig = field.struct<FlowConfig>(160, '25e5a091442f811a', {
+export const flowConfig = field.struct<FlowConfig>(160, {
   table: [0, field.u32],
   hashKey: [8, field.array(field.u64, 3)],
   timeouts: [32, field.array(field.u32, 16)],
@@ -544,7 +533,7 @@ export interface FlowTableSizes {
   slotMasks: number[];
   importsLayout1: number;
 }
-export const flowTableSizes = field.struct<FlowTableSizes>(24, 'ee990de645279bcd', {
+export const flowTableSizes = field.struct<FlowTableSizes>(24, {
   serial: [0, field.u32],
   pages: [4, field.array(field.u32, 2)],
   slotMasks: [12, field.array(field.u32, 2)],
@@ -555,10 +544,7 @@ export interface FlowName {
   original: FlowKey;
   created: number;
 }
-export const flowName = field.struct<FlowName>(48, 'bdd8f6949f993cb9', {
-  original: [0, flowKey],
-  created: [40, field.u32],
-});
+export const flowName = field.struct<FlowName>(48, { original: [0, flowKey], created: [40, field.u32] });
 
 export interface Handover {
   flow: FlowName;
@@ -566,7 +552,7 @@ export interface Handover {
   original: FlowKey;
   translated: FlowKey;
 }
-export const handover = field.struct<Handover>(168, 'fa06ba98ac38704e', {
+export const handover = field.struct<Handover>(168, {
   flow: [0, flowName],
   tracked: [48, flowKey],
   original: [88, flowKey],
@@ -584,7 +570,7 @@ export interface FlowWalk {
   closed: number;
   leftUntracked: number;
 }
-export const flowWalk = field.struct<FlowWalk>(24, 'effb61594fe76486', {
+export const flowWalk = field.struct<FlowWalk>(24, {
   nextPage: [0, field.u32],
   tasks: [4, field.u32],
   open: [8, field.u32],
@@ -601,7 +587,7 @@ export interface FragmentKey {
   protocol: number;
   side: number;
 }
-export const fragmentKey = field.struct<FragmentKey>(48, '6905e5df435e2e88', {
+export const fragmentKey = field.struct<FragmentKey>(48, {
   source: [0, field.address],
   destination: [16, field.address],
   id: [32, field.u32],
@@ -621,7 +607,7 @@ export interface Fragment {
   fate: number;
   second: number;
 }
-export const fragment = field.struct<Fragment>(56, '105380ea3af3468e', {
+export const fragment = field.struct<Fragment>(56, {
   key: [0, fragmentKey],
   sourcePort: [48, field.be16],
   destinationPort: [50, field.be16],
@@ -636,7 +622,7 @@ export interface DatagramNotes {
   lostSecond: number;
   lostStart: number;
 }
-export const datagramNotes = field.struct<DatagramNotes>(64, 'f1a736820c2c4d3c', {
+export const datagramNotes = field.struct<DatagramNotes>(64, {
   gaps: [0, field.u64],
   lostFrom: [8, fragmentKey],
   lostSecond: [56, field.u32],
@@ -657,7 +643,7 @@ export interface HeldPiece {
   serial: bigint;
   bytes: Buffer;
 }
-export const heldPiece = field.struct<HeldPiece>(1552, 'eabdc28f81471ef6', {
+export const heldPiece = field.struct<HeldPiece>(1552, {
   datagram: [0, fragmentKey],
   state: [48, field.u32],
   offset: [52, field.u16],
@@ -673,7 +659,7 @@ export interface HeldRing {
   count: bigint;
   pieces: HeldPiece[];
 }
-export const heldRing = field.struct<HeldRing>(99336, 'c1149b6403789963', {
+export const heldRing = field.struct<HeldRing>(99336, {
   count: [0, field.u64],
   pieces: [8, field.array(heldPiece, 64)],
 });
@@ -684,7 +670,7 @@ export interface SocketOrigin {
   frontendPort: number;
   backendPort: number;
 }
-export const socketOrigin = field.struct<SocketOrigin>(48, 'c2ff6dc22ff2d91d', {
+export const socketOrigin = field.struct<SocketOrigin>(48, {
   frontend: [0, field.address],
   backend: [16, field.address],
   frontendPort: [32, field.be16],
@@ -709,7 +695,7 @@ export interface PodRange {
   mask: string;
   detection: number;
 }
-export const podRange = field.struct<PodRange>(40, '40f20bfe92de5faf', {
+export const podRange = field.struct<PodRange>(40, {
   network: [0, field.address],
   mask: [16, field.address],
   detection: [32, field.u32],
@@ -736,7 +722,7 @@ export interface Config {
   maxAffinity: number;
   hooksInService: number;
 }
-export const config = field.struct<Config>(248, '424d42b861b51665', {
+export const config = field.struct<Config>(248, {
   layoutVersion: [0, field.u32],
   flags: [4, field.u32],
   epoch: [8, field.u32],
@@ -781,7 +767,7 @@ export interface DeviceLink {
   headerLength: number;
   mac: Buffer;
 }
-export const deviceLink = field.struct<DeviceLink>(24, '3965b8b983b81e8f', {
+export const deviceLink = field.struct<DeviceLink>(24, {
   ifindex: [0, field.u32],
   routedIfindex: [4, field.u32],
   peerNetns: [8, field.s32],
@@ -800,7 +786,7 @@ export interface Device {
   forwarderV4: number;
   forwarderV6: number;
 }
-export const device = field.struct<Device>(72, '115ae798731d2b42', {
+export const device = field.struct<Device>(72, {
   link: [0, deviceLink],
   sourceV4: [24, field.address],
   sourceV6: [40, field.address],
@@ -813,16 +799,14 @@ export const device = field.struct<Device>(72, '115ae798731d2b42', {
 export interface LocalAddressKey {
   address: string;
 }
-export const localAddressKey = field.struct<LocalAddressKey>(24, '8e423ed4e0e43b91', {
-  address: [0, field.address],
-});
+export const localAddressKey = field.struct<LocalAddressKey>(24, { address: [0, field.address] });
 
 export interface LocalRouteKey {
   prefixLength: number;
   isV6: number;
   address: string;
 }
-export const localRouteKey = field.struct<LocalRouteKey>(24, '2cf04aac4d2cd450', {
+export const localRouteKey = field.struct<LocalRouteKey>(24, {
   prefixLength: [0, field.u32],
   isV6: [4, field.u32],
   address: [8, field.address],
@@ -832,7 +816,7 @@ export interface LocalAddress {
   key: LocalAddressKey;
   servesNodePorts: number;
 }
-export const localAddress = field.struct<LocalAddress>(32, 'a5d1b065a4cd44d3', {
+export const localAddress = field.struct<LocalAddress>(32, {
   key: [0, localAddressKey],
   servesNodePorts: [24, field.u32],
 });
@@ -856,7 +840,7 @@ export interface MaglevRow {
   key: BackendKey;
   slots: number[];
 }
-export const maglevRow = field.struct<MaglevRow>(56, '9c0b7e807298eb6f', {
+export const maglevRow = field.struct<MaglevRow>(56, {
   key: [0, backendKey],
   slots: [16, field.array(field.u16, 20)],
 });
@@ -866,7 +850,7 @@ export interface MemberKey {
   address: string;
   port: number;
 }
-export const memberKey = field.struct<MemberKey>(32, '1fbe62d0b5e58092', {
+export const memberKey = field.struct<MemberKey>(32, {
   serviceId: [0, field.u64],
   address: [8, field.address],
   port: [24, field.be16],
@@ -879,7 +863,7 @@ export interface BackendStats {
   backOff: number;
   failures: number;
 }
-export const backendStats = field.struct<BackendStats>(16, 'c1a1fad7a18c1ac3', {
+export const backendStats = field.struct<BackendStats>(16, {
   since: [0, field.u32],
   connections: [4, field.s32],
   sidelinedUntil: [8, field.u32],
@@ -892,7 +876,7 @@ export interface Member {
   flags: number;
   stats: BackendStats;
 }
-export const member = field.struct<Member>(56, '71ba91a60605d1f5', {
+export const member = field.struct<Member>(56, {
   key: [0, memberKey],
   flags: [32, field.u32],
   stats: [40, backendStats],
@@ -902,7 +886,7 @@ export interface FirstAttempt {
   flowId: bigint;
   backend: MemberKey;
 }
-export const firstAttempt = field.struct<FirstAttempt>(40, '2db3e41d63a61ad0', {
+export const firstAttempt = field.struct<FirstAttempt>(40, {
   flowId: [0, field.u64],
   backend: [8, memberKey],
 });
@@ -915,7 +899,7 @@ export interface RangeKey {
   rangesId: bigint;
   address: string;
 }
-export const rangeKey = field.struct<RangeKey>(32, 'cc51db2db7317924', {
+export const rangeKey = field.struct<RangeKey>(32, {
   prefixLength: [0, field.u32],
   rangesId: [8, field.u64],
   address: [16, field.address],
@@ -932,7 +916,7 @@ export interface Service {
   unanswered: bigint;
   turnedAway: bigint;
 }
-export const service = field.struct<Service>(192, '066eca37b3ea09a7', {
+export const service = field.struct<Service>(192, {
   name: [0, field.bytes(128)],
   port: [128, field.be16],
   protocol: [130, field.u8],
@@ -948,7 +932,7 @@ export interface AffinityKey {
   serviceId: bigint;
   client: string;
 }
-export const affinityKey = field.struct<AffinityKey>(32, '049f034625ccf3b2', {
+export const affinityKey = field.struct<AffinityKey>(32, {
   serviceId: [0, field.u64],
   client: [8, field.address],
 });
@@ -959,7 +943,7 @@ export interface Affinity {
   port: number;
   lastUsed: number;
 }
-export const affinity = field.struct<Affinity>(56, '09edddc346fb5e37', {
+export const affinity = field.struct<Affinity>(56, {
   key: [0, affinityKey],
   address: [32, field.address],
   port: [48, field.be16],
@@ -977,7 +961,7 @@ export interface VerdictKey {
   protocol: number;
   masquerades: number;
 }
-export const verdictKey = field.struct<VerdictKey>(40, '1c52547c22d1b8af', {
+export const verdictKey = field.struct<VerdictKey>(40, {
   client: [0, field.address],
   backend: [16, field.address],
   ifindex: [32, field.u32],
@@ -999,7 +983,7 @@ export interface Verdict {
   mark: number;
   hops: NextHop[];
 }
-export const verdict = field.struct<Verdict>(128, 'a3729f314f8860d4', {
+export const verdict = field.struct<Verdict>(128, {
   version: [0, field.u32],
   generation: [4, field.u32],
   expires: [8, field.u64],
@@ -1013,15 +997,13 @@ export const verdict = field.struct<Verdict>(128, 'a3729f314f8860d4', {
 export interface VerdictSet {
   entries: Verdict[];
 }
-export const verdictSet = field.struct<VerdictSet>(256, 'edeba58b5ddbc46f', {
-  entries: [0, field.array(verdict, 2)],
-});
+export const verdictSet = field.struct<VerdictSet>(256, { entries: [0, field.array(verdict, 2)] });
 
 export interface VerdictLease {
   expires: bigint;
   routeMtu: number;
 }
-export const verdictLease = field.struct<VerdictLease>(16, 'd9c162c4116b391a', {
+export const verdictLease = field.struct<VerdictLease>(16, {
   expires: [0, field.u64],
   routeMtu: [8, field.u32],
 });
@@ -1030,7 +1012,7 @@ export interface ShortcutTurns {
   offer: bigint;
   lease: bigint;
 }
-export const shortcutTurns = field.struct<ShortcutTurns>(16, '784b50cec5c174c9', {
+export const shortcutTurns = field.struct<ShortcutTurns>(16, {
   offer: [0, field.u64],
   lease: [8, field.u64],
 });
@@ -1040,7 +1022,7 @@ export interface ShortcutOffer {
   tracked: FlowKey;
   granted: number;
 }
-export const shortcutOffer = field.struct<ShortcutOffer>(96, '2b6affac5184f5b1', {
+export const shortcutOffer = field.struct<ShortcutOffer>(96, {
   flow: [0, flowName],
   tracked: [48, flowKey],
   granted: [88, field.u32],
@@ -1063,7 +1045,7 @@ export interface TraceFilter {
   name: Buffer;
   nameMask: Buffer;
 }
-export const traceFilter = field.struct<TraceFilter>(336, 'f9adf258884a01ce', {
+export const traceFilter = field.struct<TraceFilter>(336, {
   leaseUntil: [0, field.u32],
   listener: [4, field.u32],
   recordsPerSecond: [8, field.u32],
@@ -1081,7 +1063,7 @@ export interface TraceTally {
   overRate: bigint;
   overflowed: bigint;
 }
-export const traceTally = field.struct<TraceTally>(32, 'adf01ed6bf9e85e4', {
+export const traceTally = field.struct<TraceTally>(32, {
   second: [0, field.u32],
   records: [4, field.u32],
   overRate: [8, field.u64],
@@ -1099,7 +1081,7 @@ export interface TraceRecord {
   to: FlowKey;
   name: Buffer;
 }
-export const traceRecord = field.struct<TraceRecord>(224, '972dde5fa4625325', {
+export const traceRecord = field.struct<TraceRecord>(224, {
   nanoseconds: [0, field.u64],
   listener: [8, field.u32],
   verdict: [12, field.u8],

@@ -73,21 +73,6 @@ test("an enum's values lose their prefix", () => {
   assert.deepEqual(layout.DeviceFlag, { ONLY_ONE: 4 });
 });
 
-test('a fingerprint follows every field but the spare ones', async () => {
-  const { base, respared, ...changed } = await generate([
-    'struct base { __u16 port; __u16 spare[3]; };',
-    'struct respared { __u16 port; __u8 spare_bytes[6]; };',
-    'struct renamed { __u16 slot; __u16 spare[3]; };',
-    'struct retyped { __be16 port; __u16 spare[3]; };',
-    'struct moved { __u16 spare[3]; __u16 port; };',
-    'struct grown { __u16 port; __u16 spare[4]; };',
-    'struct holds_base { struct base inner; };',
-    'struct holds_moved { struct moved inner; };',
-  ]);
-  assert.equal(respared.fingerprint, base.fingerprint);
-  assert.equal(new Set([base, ...Object.values(changed)].map(({ fingerprint }) => fingerprint)).size, 7);
-});
-
 test('a field without a codec is named', async () => {
   await assert.rejects(generate(['struct bad { __u8 bit : 1; };']), /bad\.bit is a bit field/);
   await assert.rejects(generate(['struct bad { void *pointer; };']), /bad\.pointer has no codec/);
