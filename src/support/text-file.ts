@@ -1,3 +1,4 @@
+import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js';
 import { createReadStream } from 'node:fs';
 import type { Readable } from 'node:stream';
 import { codeOf, messageOf, OperatorError } from './errors.js';
@@ -8,35 +9,33 @@ const READ_FAILURES: Readonly<Record<string, readonly [string, string]>> = {
   EACCES: ['permission denied', 'make it readable for this user'],
 };
 
-/** UTF-8 or UTF-16, with or without a byte order mark. PowerShell's `>` writes UTF-16. */
-function decodeText(bytes: Buffer): string {
-  const [first, second] = bytes;
-  const isLittleEndian = (first === 0xff && second === 0xfe) || (first !== 0 && second === 0);
-  const isBigEndian = (first === 0xfe && second === 0xff) || (first === 0 && second !== 0);
-  const units = bytes.subarray(0, bytes.length & ~1);
-  let text: string;
-  if (isLittleEndian) text = units.toString('utf16le');
-  else if (isBigEndian) text = Buffer.from(units).swap16().toString('utf16le');
-  else text = bytes.toString('utf8');
-  return text.replace(/^\uFEFF+/, '').replace(/\r+\n?/g, '\n');
-}
-
-/** Reads a file or pipe that a person saved, with its line ends made \n. With a stream, `path` only names it. */
+/**
+ * Reads a file or pipe that a person saved, with its line ends made \n. With a stream, `path` only names it.
+ * The text is UTF-8, or UTF-16 with a byte order mark, which is what PowerShell's `>` writes.
+ */
 export async function readTextFile(path: string, maxMebibytes: number, stream?: Readable): Promise<string> {
   const chunks: Buffer[] = [];
-  let room = maxMebibytes * 2 ** 20;
+  let bytesLeft = maxMebibytes * 2 ** 20;
   try {
     for await (const chunk of (stream ?? createReadStream(path)) as AsyncIterable<Buffer>) {
       chunks.push(chunk);
-      room -= chunk.length;
-      if (room < 0) break;
+      bytesLeft -= chunk.length;
+      if (bytesLeft < 0) break;
     }
   } catch (error) {
     const [why, fix] = READ_FAILURES[codeOf(error) ?? ''] ?? [messageOf(error), 'check the path'];
     throw new OperatorError(`cannot read ${path}: ${why}`, fix, { cause: error });
   }
-  if (room < 0) {
+  if (bytesLeft < 0) {
     throw new OperatorError(`${path} is larger than ${maxMebibytes} MiB`, 'check that it is the right file');
   }
-  return decodeText(Buffer.concat(chunks));
+  // This is the Encoding Standard's "decode": a byte order mark names the encoding, and is removed.
+  const text = legacyHookDecode(Buffer.concat(chunks), 'utf-8');
+  if (text.includes('\0')) {
+    throw new OperatorError(
+      `${path} is not text: it has NUL bytes`,
+      'save it as UTF-8, or as UTF-16 with a byte order mark',
+    );
+  }
+  return text.replace(/\r+\n?/g, '\n');
 }

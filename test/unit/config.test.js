@@ -223,7 +223,7 @@ describe('files as people save them', () => {
   const variants = {
     'a byte order mark and CRLF': `\uFEFF${clean.replaceAll('\n', '\r\n')}`,
     'UTF-16LE': utf16(`\uFEFF${clean}`),
-    'UTF-16BE without a mark': utf16(clean).swap16(),
+    'UTF-16BE': utf16(`\uFEFF${clean}`).swap16(),
     'comments and document markers': `# ours\n---\n${clean.replace('mode: iptables', '$& # for now')}---\n`,
     'indented, as copied from the ConfigMap': clean.replace(/^/gm, '    '),
     'copied from a web page': `\`\`\`yaml\n${clean.replaceAll(' ', '\u00a0')}\`\`\`\n`,
@@ -252,6 +252,7 @@ describe('files as people save them', () => {
     'a list for a string': [`${HEADER}clusterCIDR: [10.0.0.0/8]`, /^clusterCIDR in .* one quoted string/],
     'a number for a name': [`${HEADER}hostnameOverride: 007`, /^hostnameOverride in .* one quoted string/],
     'a duration without a unit': [`${HEADER}conntrack: {udpTimeout: 30}`, /^conntrack.udpTimeout in .* unit/],
+    'UTF-16 without a byte order mark': [Buffer.from(HEADER, 'utf16le'), /NUL bytes; save it as UTF-8/],
     'a huge file': [HEADER + '#'.repeat(3 << 20), /larger than 2 MiB/],
   };
   for (const [name, [content, message]] of Object.entries(refused)) {
