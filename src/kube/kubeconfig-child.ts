@@ -1,12 +1,14 @@
 // A short-lived process that prints what a kubeconfig says as JSON, or one line of error.
-// Importing all of @kubernetes/client-node takes half a second and 75 MB, so even here only the two small
-// modules that most kubeconfigs need are loaded.
+// Importing all of @kubernetes/client-node takes half a second and 75 MB, so even here only the small module
+// that most kubeconfigs need is loaded. Its path is internal, so package.json pins the version.
 
-import { newClusters, newContexts, newUsers, type User } from '@kubernetes/client-node/dist/config_types.js';
+import { newClusters, newContexts, newUsers } from '@kubernetes/client-node/dist/config_types.js';
+import { execFile } from 'node:child_process';
 import { readFileSync } from 'node:fs';
 import type { RequestOptions } from 'node:https';
 import { dirname, resolve } from 'node:path';
-import { messageOf } from '../support/errors.js';
+import { promisify } from 'node:util';
+import { codeOf, messageOf } from '../support/errors.js';
 import type { Access, Source } from './credentials.js';
 import { Fields } from './json.js';
 
@@ -32,43 +34,56 @@ function named<T extends { name: string }>(entries: T[], kind: string, name: str
   return entry;
 }
 
-/** Runs the user's exec plugin or auth provider. */
-async function authenticate(user: User): Promise<Partial<Access>> {
-  const options: RequestOptions & { headers: Record<string, string> } = { headers: {} };
-  let expiresAt = Date.now() + 60_000;
-  if (user.exec) {
-    const exec = new Fields(user.exec, 'exec.');
-    const command = exec.text('command');
-    process.env.KUBERNETES_EXEC_INFO = JSON.stringify({
-      apiVersion: exec.text('apiVersion'),
-      kind: 'ExecCredential',
-      spec: { interactive: false },
-    });
-    const { ExecAuth } = await import('@kubernetes/client-node/dist/exec_auth.js');
-    const plugin = new ExecAuth();
-    const located = {
-      ...(user.exec as object),
-      command: command.includes('/') ? besideKubeconfig(command) : command,
-    };
-    await plugin.applyAuthentication({ ...user, exec: located }, options).catch((error: unknown) => {
-      throw new Error(`its exec plugin ${command} failed: ${messageOf(error)}`);
-    });
-    // The library keeps the expiry to itself.
-    const status = new Fields(plugin['tokenCache']).object(user.name).object('status');
-    expiresAt = Date.parse(status.text('expirationTimestamp'));
-  } else {
-    const { KubeConfig } = await import('@kubernetes/client-node');
-    const config = new KubeConfig();
-    config.loadFromFile(path);
-    await config.applyToHTTPSOptions(options);
-  }
-  const token = options.headers.Authorization?.replace(/^Bearer /, '');
-  return {
-    ...(token && { token: { text: token } }),
-    ...(typeof options.cert === 'string' && { cert: { text: options.cert } }),
-    ...(typeof options.key === 'string' && { key: { text: options.key } }),
-    ...(expiresAt && { expiresAt }),
+/** Runs the user's exec plugin, and reads the ExecCredential that it prints. */
+async function runExecPlugin(exec: Fields): Promise<Partial<Access>> {
+  const command = exec.text('command');
+  const request = {
+    apiVersion: exec.text('apiVersion'),
+    kind: 'ExecCredential',
+    spec: { interactive: false },
   };
+  const env: NodeJS.ProcessEnv = { ...process.env, KUBERNETES_EXEC_INFO: JSON.stringify(request) };
+  for (const variable of exec.objects('env')) env[variable.text('name')] = variable.text('value');
+  try {
+    const program = command.includes('/') ? besideKubeconfig(command) : command;
+    const { stdout } = await promisify(execFile)(program, exec.list('args').map(String), { env });
+    const status = new Fields(JSON.parse(stdout)).object('status');
+    return accessOf({
+      token: status.text('token'),
+      cert: status.text('clientCertificateData'),
+      key: status.text('clientKeyData'),
+      expiresAt: Date.parse(status.text('expirationTimestamp')),
+    });
+  } catch (cause) {
+    // The error's own message starts with the arguments, which may hold secrets.
+    const why = (cause as { stderr?: string }).stderr || codeOf(cause) || 'it printed no ExecCredential';
+    throw new Error(`its exec plugin ${command} failed: ${why}`, { cause });
+  }
+}
+
+/** An auth provider, such as oidc, tells no expiry, so it is asked again every minute. */
+async function runAuthProvider(): Promise<Partial<Access>> {
+  const { KubeConfig } = await import('@kubernetes/client-node');
+  const options: RequestOptions & { headers: Record<string, string> } = { headers: {} };
+  const config = new KubeConfig();
+  config.loadFromFile(path);
+  await config.applyToHTTPSOptions(options);
+  const token = options.headers.Authorization?.replace(/^Bearer /, '');
+  return accessOf({ token, cert: options.cert, key: options.key, expiresAt: Date.now() + 60_000 });
+}
+
+/** Leaves out what is missing, so that the kubeconfig's own values stay in force for it. */
+function accessOf(found: {
+  token: unknown;
+  cert: unknown;
+  key: unknown;
+  expiresAt: number;
+}): Partial<Access> {
+  const sources = (['token', 'cert', 'key'] as const).flatMap((name) => {
+    const text = found[name];
+    return typeof text === 'string' && text !== '' ? [[name, { text }] as const] : [];
+  });
+  return { ...Object.fromEntries(sources), ...(found.expiresAt && { expiresAt: found.expiresAt }) };
 }
 
 async function readAccess(): Promise<Access> {
@@ -92,7 +107,8 @@ async function readAccess(): Promise<Access> {
     key: sourceOf(user.keyData, user.keyFile),
     token: sourceOf(undefined, tokenFile) ?? (user.token ? { text: String(user.token) } : undefined),
     impersonate: user.impersonateUser ?? undefined,
-    ...(user.exec || user.authProvider ? await authenticate(user) : {}),
+    ...(user.exec ? await runExecPlugin(new Fields(user.exec, 'exec.')) : {}),
+    ...(!user.exec && user.authProvider ? await runAuthProvider() : {}),
   };
 }
 
