@@ -28,7 +28,11 @@ export const INAPPLICABLE: readonly Definition[] = [
     ['iptables-masquerade-bit', 'iptables.masqueradeBit', types.integer(0, 31)],
     [undefined, 'nftables.masqueradeBit', types.integer(0, 31)],
   ),
-  ...because('veer picks a backend at random', ['ipvs-scheduler', 'ipvs.scheduler', string]),
+  ...because('--algorithm chooses how veer picks a backend: random, maglev or least-connections', [
+    'ipvs-scheduler',
+    'ipvs.scheduler',
+    string,
+  ]),
   ...because('veer never touches IPVS', ['ipvs-exclude-cidrs', 'ipvs.excludeCIDRs', types.cidrs]),
   ...because('veer puts no Service address on a device, so the node never answers ARP for one', [
     'ipvs-strict-arp',
