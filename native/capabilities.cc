@@ -1,5 +1,5 @@
-// Takes CAP_SYS_ADMIN from a thread. A thread can change only its own capabilities, so it is made to by a
-// signal.
+// Takes CAP_SYS_ADMIN from a thread. A thread can change only its own capabilities, so a signal handler
+// does it in that thread.
 #include "errors.h"
 #include "exports.h"
 #include "values.h"
@@ -30,7 +30,7 @@ struct KernelSignalAction {
 
 static KernelSignalAction libcAction;
 
-// It has no way to report a failure; the caller reads the outcome from /proc.
+// A signal handler cannot report a failure; the caller reads the outcome from /proc.
 static void dropOwnSysAdmin() {
     __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
     std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};

@@ -12,7 +12,7 @@
 
 namespace veer {
 
-// By class name, for one JavaScript thread.
+// The JavaScript constructors by class name. Each JavaScript thread has its own.
 using Constructors = std::map<std::string, Napi::FunctionReference>;
 
 // A handle holds itself until close(), because a link or a program array that the garbage collector closed

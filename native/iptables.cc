@@ -60,12 +60,12 @@ constexpr size_t TARGET_DATA = 32;
 constexpr uint8_t USER_CHAIN = 5;
 constexpr uint8_t RULE = 6;
 
-// Unlike the C heap, this gives its pages back at once.
+// An anonymous mapping. Unlike the C heap, it returns its pages to the kernel as soon as it is freed.
 class Pages {
   public:
     explicit Pages(size_t size)
         : size(size), start(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) {
-        // Most of the time that a large table takes goes to page faults.
+        // Ask for huge pages, because page faults take most of the time of reading a large table.
         if (data() != nullptr)
             madvise(start, size, MADV_HUGEPAGE);
     }

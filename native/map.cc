@@ -81,7 +81,7 @@ void Map::update(Call call) const {
 
 namespace {
 
-// It has a descriptor of its own for each map, so their handles may be closed meanwhile.
+// The worker duplicates both descriptors, so the maps' handles may be closed while it runs.
 class InnerMapWriter : public Napi::AsyncWorker {
   public:
     InnerMapWriter(Napi::Env env, int outerFd, uint32_t slot, int innerFd, std::string action)

@@ -35,7 +35,7 @@ class NetlinkSocket : public Reader {
         start();
     }
 
-    // Peeking would take an overflow's error away from the reader.
+    // This polls, because MSG_PEEK would consume the ENOBUFS that tells the reader of an overflow.
     Napi::Value isReadable(Call call) const {
         pollfd request{fd(), POLLIN, 0};
         return Napi::Boolean::New(call.Env(), ::poll(&request, 1, 0) != 0);

@@ -32,7 +32,7 @@ class Reader : public std::enable_shared_from_this<Reader> {
 
     Descriptor descriptor;
     Napi::AsyncContext context;
-    // libuv needs it for one more turn of the loop after the reader is gone.
+    // Allocated apart, because libuv needs it for one more turn of the loop after the reader is gone.
     uv_poll_t *poll = nullptr;
 };
 

@@ -11,7 +11,7 @@ image:
 #     api-servers: [https://192.0.2.1:6443]
 #     cluster-cidr: 10.244.0.0/16
 #     xdp: auto
-# With neither api-servers nor a kubeProxy.configMap, those first two come from the ConfigMap "veer".
+# With neither api-servers nor a kubeProxy.configMap, api-servers and cluster-cidr come from the ConfigMap "veer".
 flags: {}
 # Added to the command line last, unchecked.
 extraArgs: []

@@ -7,5 +7,5 @@ kubeProxy:
 healthPort: 10356
 metrics:
   port: 10349
-# kube-proxy still does that, with its own settings.
+# kube-proxy still tunes conntrack, with its own settings.
 tuneConntrack: false

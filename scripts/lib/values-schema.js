@@ -1,7 +1,7 @@
 // The JSON Schema of the chart's values. Its flags come from the definitions that the command line uses.
 import { HONOURED } from '../../dist/config/catalog.js';
 
-/** Other values decide these, or they would stop the agent from serving. */
+/** Flags that the chart does not take: other values set them, or they would stop the agent from serving. */
 const NOT_IN_FLAGS = new Set([
   ...[
     'config',

@@ -8,12 +8,12 @@ export interface Definition<T = unknown> {
   readonly field?: string;
   /** Read in place of `field` when the file's mode is nftables. */
   readonly nftablesField?: string;
-  /** The flag counts beside --config although there is a field for it. */
+  /** The flag applies even with --config, although the file has a field for it. */
   readonly flagWins?: boolean;
   readonly type: ValueType<T>;
-  /** Spelt as on the command line. */
+  /** The default, spelt as on the command line. */
   readonly default?: string;
-  /** What it does or, for one that does not apply, why not. */
+  /** What the flag does or, if veer ignores it, why. */
   readonly help: string;
 }
 

@@ -9,7 +9,7 @@ export function isMapping(value: unknown): value is Mapping {
 }
 
 /** Drops what an editor or a web page adds: no-break spaces, code fences and lines of // comment. Lines keep their numbers. */
-function withoutLitter(text: string): string {
+function withoutPasteArtefacts(text: string): string {
   return text.replaceAll('\u00a0', ' ').replace(/^[ \t]*(\/\/|```).*$/gm, '');
 }
 
@@ -17,7 +17,7 @@ function withoutLitter(text: string): string {
 export function parseDocuments(text: string, source: string, notices: Notice[]): unknown[] {
   const lineCounter = new LineCounter();
   const options = { merge: true, prettyErrors: false, logLevel: 'error', lineCounter } as const;
-  return parseAllDocuments(withoutLitter(text), options).map((document) => {
+  return parseAllDocuments(withoutPasteArtefacts(text), options).map((document) => {
     for (const error of document.errors) {
       const place = `${source}, line ${lineCounter.linePos(error.pos[0]).line}`;
       if (error.code !== 'DUPLICATE_KEY') {

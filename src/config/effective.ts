@@ -11,7 +11,7 @@ function formatListenAddress(address: ListenAddress | undefined): string {
   return address ? formatHostPort(address.host, address.port) : '';
 }
 
-/** As Go prints a duration of whole seconds. */
+/** Formats a duration of whole seconds as Go does. */
 function formatDuration(ms: number): string {
   const [hours, minutes] = [Math.floor(ms / 3_600_000), Math.floor(ms / 60_000) % 60];
   return `${hours ? `${hours}h` : ''}${hours || minutes ? `${minutes}m` : ''}${(ms % 60_000) / 1000}s`;

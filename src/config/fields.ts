@@ -13,9 +13,9 @@ const HEADER_FIELDS = new Set(['apiVersion', 'kind', 'metadata']);
 
 const scalar = v.pipe(v.union([v.string(), v.number(), v.boolean()]), v.transform(String));
 
-/** Each turns a field's value into the text of the matching flag. */
+/** Each schema turns a field's value into the text of the matching flag. */
 const SCHEMAS: Readonly<Record<Shape, v.GenericSchema<unknown, string>>> = {
-  // Not a number: YAML would have turned a name such as 007 into 7.
+  // A number is refused, because YAML would have turned a name such as 007 into 7.
   string: v.string(),
   scalar,
   number: scalar,

@@ -19,7 +19,7 @@ interface Given {
   readonly source: string;
 }
 
-/** kubeadm writes every field, most with its zero value, which asks for nothing. */
+/** kubeadm writes every field, most with the zero value, which means the default. */
 function isZero(text: string): boolean {
   return /^(0|0s|false)$/.test(text);
 }

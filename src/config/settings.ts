@@ -10,7 +10,7 @@ export type { ListenAddress };
 export type FlagValues = ValuesOf<typeof VEER_FLAGS & typeof KUBE_PROXY_FLAGS>;
 
 /** Settings that are worked out from several flags, or from a flag and the machine. */
-export interface DerivedSettings {
+interface DerivedSettings {
   /** Trimmed and in lower case. */
   readonly nodeName: string;
   /** --bind-address, unless that is a wildcard. */

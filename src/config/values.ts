@@ -9,7 +9,7 @@ export type Shape = 'string' | 'scalar' | 'number' | 'boolean' | 'duration' | 'l
 export interface ValueType<T> {
   readonly placeholder: string;
   readonly shape: Shape;
-  /** Completes "give ...". */
+  /** Completes the advice "give ..." in an error message. */
   readonly expected: string;
   /** Undefined for text that is not such a value. */
   parse(text: string): T | undefined;

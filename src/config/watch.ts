@@ -7,7 +7,7 @@ import type { Texts } from './catalog.js';
 import { loadSettings } from './load.js';
 import type { Settings } from './settings.js';
 
-/** Lets an editor or the kubelet finish writing. */
+/** The delay before a changed file is read, so that an editor or the kubelet can finish writing. */
 const SETTLE_MS = 500;
 
 function versionOf(path: string): string {
@@ -65,14 +65,14 @@ export function watchConfigFile(
     log.warn(`changes to ${path} will go unnoticed: ${messageOf(error)}`);
 
   try {
-    // Editors and the kubelet replace the file, which only its directory sees. A bind-mounted file is written in place.
+    // Editors and the kubelet replace the file, which only a watch on its directory sees. A bind-mounted file is written in place.
     for (const target of new Set([path, dirname(path), dirname(realpathSync(path))])) {
       watchers.push(watch(target, { persistent: false }, schedule).on('error', warn));
     }
   } catch (error) {
     warn(error);
   }
-  // The file may have changed between its first reading and now.
+  // The file may have changed since it was first loaded.
   schedule();
   return stop;
 }

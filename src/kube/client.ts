@@ -10,7 +10,7 @@ import { ACCEPTED_TYPES, encodingOf, JSON_TYPE, type Status } from './encoding.j
 import { parseServer, ServerList, type Server } from './servers.js';
 
 export interface Timing {
-  /** For TCP and TLS together. */
+  /** The timeout of the TCP and TLS handshakes together. */
   readonly connectMs: number;
   /** The longest silence while a reply or the rest of a list is due. */
   readonly replyMs: number;
@@ -18,7 +18,7 @@ export interface Timing {
   readonly silenceMs: number;
   readonly minBackoffMs: number;
   readonly maxBackoffMs: number;
-  /** A watch lasts between this and twice this. */
+  /** A watch lasts a random time between this and twice this. */
   readonly watchSeconds: number;
   /** The length of the watch that tests the server after a silence. */
   readonly probeSeconds: number;
@@ -41,17 +41,17 @@ const DEFAULT_TIMING: Timing = {
 const KEEPALIVE_MS = 15_000;
 const MAX_ERROR_BYTES = 64 * 1024;
 
-export interface RequestSample {
+interface RequestSample {
   readonly method: string;
   readonly host: string;
   /** The HTTP status, or "<error>" when none came. */
   readonly code: string;
-  /** Until the reply's headers. */
+  /** The time until the reply's headers arrived. */
   readonly seconds: number;
 }
 
 export interface ClientOptions {
-  /** Without one, the pod's service account is used. */
+  /** Without a kubeconfig, the pod's service account is used. */
   readonly kubeconfig?: string;
   /** Addresses to use in place of the kubeconfig's, in order of preference. */
   readonly servers?: readonly string[];
@@ -76,7 +76,7 @@ export interface Reply {
   readonly body: IncomingMessage;
 }
 
-/** The API server's own refusal, as an HTTP status or inside a watch. */
+/** An error that the API server returned, as an HTTP status or as an ERROR event in a watch. */
 export class StatusError extends Error {
   constructor(readonly status: Status) {
     super(`the API server answered ${status.code}: ${status.message}`);
@@ -192,7 +192,7 @@ export class ApiClient {
     );
   }
 
-  /** New certificates get new connections. Those of the old agent close as their requests end. */
+  /** New certificates need new connections. The old connections close as their requests end. */
   private agentFor(tls: SecureContext): https.Agent {
     if (this.secureAgent?.tls !== tls) {
       if (this.secureAgent) this.secureAgent.agent.maxFreeSockets = 0;

@@ -15,7 +15,7 @@ const MIN_RELOAD_MS = 1000;
 /** A file is read again before every request, because it may rotate. */
 export type Source = { readonly file: string } | { readonly text: string };
 
-/** Where the API server is and how to prove who we are. */
+/** The API server's address, and the credentials for it. */
 export interface Access {
   readonly server?: string;
   readonly serverName?: string;
@@ -31,7 +31,7 @@ export interface Access {
 
 export interface Secrets {
   readonly headers: Readonly<Record<string, string>>;
-  /** The same object until a certificate changes. */
+  /** Stays the same object until a certificate changes, so that connections can be reused. */
   readonly tls: SecureContext;
 }
 
@@ -85,12 +85,12 @@ export class Credentials {
     return credentials;
   }
 
-  /** After a 401, so that an exec plugin is asked again. */
+  /** Call this after a 401, so that the exec plugin runs again. */
   reject(): void {
     this.rejected = true;
   }
 
-  /** Falls back on the last good secrets, because a rotation may be half written. */
+  /** Falls back on the last good secrets, because a file that is being rotated may be half written. */
   current(): Promise<Secrets> {
     return (this.loading ??= this.refresh()
       .catch((error: unknown) => {
@@ -131,7 +131,7 @@ export class Credentials {
     if (this.secrets && text === this.kubeconfigText && !due) return;
     this.kubeconfigText = text;
     this.loadedAt = performance.now();
-    // Stays set if the child fails, so that it is tried again.
+    // The flag stays set if the child process fails, so that the next request tries again.
     this.rejected = true;
     this.access = await readKubeconfig(kubeconfig);
     this.rejected = false;

@@ -24,12 +24,12 @@ export interface ApiObject {
   status(): Status;
 }
 
-export interface WatchEvent {
+interface WatchEvent {
   readonly type: string;
   readonly object: ApiObject;
 }
 
-export interface Page {
+interface Page {
   readonly version: string;
   /** Empty on the last page. */
   readonly continuation: string;

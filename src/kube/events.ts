@@ -4,7 +4,7 @@ import { messageOf } from '../support/errors.js';
 import { StatusError, type ApiClient } from './client.js';
 
 const MAX_QUEUED = 100;
-/** So that one object's Events leave room for the others'. */
+/** One object must not fill the queue and crowd out the Events of other objects. */
 const MAX_QUEUED_PER_SUBJECT = 10;
 const MAX_REMEMBERED = 1000;
 const MAX_MESSAGE_LENGTH = 1000;
@@ -17,8 +17,8 @@ export interface Subject {
   readonly uid?: string;
 }
 
-export interface EventLimits {
-  /** How long the same Event is not sent again. */
+interface EventLimits {
+  /** The shortest time before the same Event is sent again. */
   readonly repeatMs: number;
   /** After a burst of this many Events, one is sent each `intervalMs`. */
   readonly burst: number;
@@ -40,7 +40,7 @@ export class EventRecorder {
   private readonly queue: Warning[] = [];
   private readonly recordedAt = new Map<string, number>();
   private readonly stopping = new AbortController();
-  /** The rate limit as a clock, which each request moves on by one interval. */
+  /** The rate limiter's state: each request advances this time by one interval. */
   private nextSendAt = -Infinity;
 
   constructor(

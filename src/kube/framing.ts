@@ -1,6 +1,6 @@
 // Cuts a watch stream into frames, wherever the network chunks happen to end.
 
-/** The limit of Go's own stream decoder. A longer frame means that the stream is out of step. */
+/** The limit of Go's own stream decoder. A longer frame means that the stream is corrupt. */
 export const MAX_FRAME_BYTES = 16 * 1024 * 1024;
 const LENGTH_BYTES = 4;
 const NEWLINE = 0x0a;
@@ -8,7 +8,7 @@ const NEWLINE = 0x0a;
 export interface Framer {
   /** The frames that this chunk completes. */
   push(chunk: Buffer): Generator<Buffer>;
-  /** False in the middle of a frame. */
+  /** True between two frames, and false in the middle of one. */
   readonly between: boolean;
 }
 

@@ -7,7 +7,7 @@ import { nodes } from './resources.js';
 import { Watch } from './watch.js';
 
 const MAX_NAMES_SHOWN = 5;
-/** Addresses that every machine may have. */
+/** Loopback and link-local addresses, which do not identify a machine. */
 const NOT_UNIQUE = /^(127\.|169\.254\.|::1$|fe80:)/;
 
 export type Identity =
@@ -18,9 +18,9 @@ export interface FollowerOptions {
   readonly client: ApiClient;
   readonly events: Pick<EventRecorder, 'warn'>;
   readonly name: string;
-  /** Canonical. */
+  /** This machine's addresses, in canonical form. */
   readonly machineAddresses: () => Iterable<string>;
-  /** A Node that is deleted stays, as leaving, until another is found: its pods may still be serving. */
+  /** A deleted Node is reported as leaving until another is found, because its pods may still be serving. */
   readonly onChange: (identity: Identity) => void;
 }
 
@@ -105,7 +105,7 @@ export class NodeFollower {
     if (!this.search.synced) return;
 
     const all = [...this.search.records()];
-    // The watch by name is about to deliver it.
+    // The wanted Node exists, and the watch by name is about to deliver it.
     if (all.some((node) => node.name === this.options.name)) return;
     const owners = all.filter(isMine);
     if (owners.length === 1) return this.adopt(owners[0]!);

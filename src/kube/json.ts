@@ -1,4 +1,4 @@
-// Parsed JSON or YAML to records. A field of the wrong type throws an error that names it.
+// Turns parsed JSON or YAML into records. A field of the wrong type throws an error that names it.
 
 import {
   addressTypeOf,

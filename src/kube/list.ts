@@ -2,7 +2,7 @@ import type { ApiClient } from './client.js';
 import type { Resource } from './resources.js';
 import { Watch } from './watch.js';
 
-/** One list, without following it. Unlike a watch it rejects when the server is out of reach or refuses. */
+/** Lists a resource once. Unlike a watch, it does not retry when the server is unreachable or refuses. */
 export async function listOnce<T>(client: ApiClient, resource: Resource<T>, timeoutMs: number): Promise<T[]> {
   const signal = AbortSignal.timeout(timeoutMs);
   const { body } = await client.request({ path: resource.path, query: { limit: '1' }, signal });

@@ -32,7 +32,7 @@ export class Metadata {
   endsInitialEvents = false;
   #annotations: Record<string, string> | undefined;
 
-  /** Most objects have none, and share one empty record. */
+  /** Most objects have no annotation that veer reads, and share one empty record. */
   get annotations(): Annotations {
     return this.#annotations ?? NO_ANNOTATIONS;
   }
@@ -59,7 +59,7 @@ const ANNOTATIONS = new Map<string, Setter>([
   ],
 ]);
 
-/** How to keep the value under a key, or undefined when it need not even be decoded. */
+/** Gives the function that stores a key's value, or undefined if the value need not be decoded. */
 export type SetterFor = (key: string) => Setter | undefined;
 
 export const labelSetter: SetterFor = (key) => LABELS.get(key);
@@ -69,7 +69,7 @@ export const annotationSetter: SetterFor = (key) =>
     ? (metadata, value) => metadata.annotate(key, value)
     : ANNOTATIONS.get(key);
 
-/** An array grown by `push` keeps room for 16 more items, which a long-lived record must not. */
+/** Copies an array to its exact size. One grown by `push` has spare capacity, which a long-lived record would waste. */
 export function compact<T>(items: readonly T[]): readonly T[] {
   return items.length === 0 ? NONE : items.slice();
 }

@@ -1,4 +1,4 @@
-// Protobuf straight to records. The field numbers are those of generated.proto in k8s.io/api.
+// Decodes protobuf straight into records. The field numbers are those of generated.proto in k8s.io/api.
 
 import {
   addressTypeOf,
@@ -60,7 +60,7 @@ const HINTS = { forZones: 1, forNodes: 2 } as const;
 const NODE_SPEC = { podCIDR: 1, taints: 5, podCIDRs: 7 } as const;
 const NODE_STATUS = { addresses: 5 } as const;
 
-/** Reads field 1 of the message in the current field, for the many wrappers that have no other of use. */
+/** Reads field 1 of the message in the current field, for the many wrappers whose other fields veer ignores. */
 function unwrap<T>(wire: Wire, read: (wire: Wire) => T, absent: T): T {
   let value = absent;
   for (const outer = wire.enter(); wire.next(outer);) if (wire.field === 1) value = read(wire);

@@ -33,7 +33,7 @@ export function endpointSlices(proxyName?: string): Resource<SliceRecord> {
   return {
     name: 'endpointslices',
     path: '/apis/discovery.k8s.io/v1/endpointslices',
-    // A hand-written slice need not repeat its Service's proxy name.
+    // A hand-written slice may lack its Service's proxy-name label, so a named proxy cannot select by it.
     selectors: { labelSelector: proxyName ? `!${HEADLESS_LABEL}` : KUBE_PROXY_LABELS },
     fromProtobuf: readSlice,
     fromJson: sliceFromJson,

@@ -51,12 +51,12 @@ export class ServerList {
     return [...this.known.values()];
   }
 
-  /** Moves on, unless another request has already left this server. */
+  /** Switches to the next server, unless another request has already failed over from this one. */
   failOver(failed: Server): void {
     if (failed === this.current) this.index = (this.index + 1) % this.all.length;
   }
 
-  /** Looks up the names. One that does not resolve now is learnt when a connection to it is made. */
+  /** Resolves the servers' names. If a name does not resolve now, its address is learnt from the first connection. */
   async resolve(): Promise<void> {
     await Promise.allSettled(
       this.all.map(async (server) => {

@@ -3,7 +3,7 @@ import type { Metadata } from './metadata.js';
 import type { Resource } from './resources.js';
 
 export interface RecordHandler<T> {
-  /** Asked of every event. An object that is ignored is not decoded, and counts as absent. */
+  /** Called for every event. An object that is ignored is not decoded, and counts as absent. */
   ignores?(metadata: Metadata, isDeleted: boolean): boolean;
   upsert(record: T, previous: T | undefined): void;
   /** Gets the record of the last `upsert`. */
@@ -13,13 +13,13 @@ export interface RecordHandler<T> {
 interface Entry<T> {
   record: T;
   version: string;
-  /** The last list that held the object. */
+  /** The number of the last list that held the object. */
   list: number;
 }
 
 /** The records of one resource. It tells its handler of real changes only. */
 export class Store<T> {
-  /** By namespace and then name, so that no key string is built or kept. */
+  /** Keyed by namespace and then name, so that no combined key string has to be built or kept. */
   private readonly namespaces = new Map<string, Map<string, Entry<T>>>();
   private list = 0;
 

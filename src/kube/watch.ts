@@ -8,14 +8,14 @@ import type { Resource } from './resources.js';
 import { Store, type RecordHandler } from './store.js';
 
 const PAGE_SIZE = 500;
-/** A page is held whole, so pages of large objects get fewer of them. The first finds out how large they are. */
+/** A page is held in memory whole, so its object count is sized to these bytes. The first page measures the objects. */
 const PAGE_BYTES = 2 * 1024 * 1024;
 const FIRST_PAGE_SIZE = 100;
 const MAX_PAGE_BYTES = 1024 * 1024 * 1024;
 const MAX_RETRY_AFTER_SECONDS = 60;
 const REPEAT_WARNING_MS = 60_000;
-/** Refusals that say nothing about whether the server has streaming lists. */
-const PASSING_CODES = new Set([401, 429, 502, 503, 504]);
+/** Transient errors, which do not show that the server lacks streaming lists. */
+const TRANSIENT_CODES = new Set([401, 429, 502, 503, 504]);
 
 export interface WatchHandler<T> extends RecordHandler<T> {
   /** Called once, when the first complete list has been delivered. */
@@ -24,7 +24,7 @@ export interface WatchHandler<T> extends RecordHandler<T> {
 
 const codeOfStatus = (error: unknown) => (error instanceof StatusError ? error.status.code : undefined);
 
-/** Whether the server can no longer, or not yet, continue from our version. */
+/** Whether our resource version is too old or too new for the server to resume from. */
 function needsNewList(error: unknown): boolean {
   const code = codeOfStatus(error);
   return code === 410 || (code === 504 && messageOf(error).includes('Too large resource version'));
@@ -38,18 +38,18 @@ export class Watch<T> {
 
   private readonly store: Store<T>;
   private readonly stopping = new AbortController();
-  /** Ends the request that is open. */
+  /** Aborts the open request. */
   private request = new AbortController();
-  /** Who waits for a list that has not started, and for the one under way. */
+  /** Resolve relist()'s promise: the first while its list has not started, the second while it runs. */
   private listWanted: (() => void) | undefined;
   private listAwaited: (() => void) | undefined;
-  /** Where to resume. Empty while a list is needed. */
+  /** The resource version to resume from. Empty while a list is needed. */
   private version = '';
   private listByPages = false;
-  /** False once a list has held an object without a readable name, which could be any that we know. */
-  private listIsWhole = true;
-  /** After a silence, the next watch is a short probe, and only its data or its proper end count. */
-  private suspect = false;
+  /** False once a list has held an object without a readable name. That could be any known object, so none is pruned. */
+  private listIsComplete = true;
+  /** After a silence the next watch is a short probe, and only its data or its clean end shows that the server works. */
+  private needsProbe = false;
   private live = false;
   private currentAt = performance.now();
   private failures = 0;
@@ -78,7 +78,7 @@ export class Watch<T> {
     this.store.delete(namespace, name);
   }
 
-  /** Resolves at the end of a list that starts after this call. One call at a time. */
+  /** Resolves at the end of a list that starts after this call. Calls must not overlap. */
   relist(): Promise<void> {
     return new Promise((resolve) => {
       this.listWanted = resolve;
@@ -125,7 +125,7 @@ export class Watch<T> {
   private async recover(error: unknown): Promise<number> {
     const { timing, servers, log } = this.client;
     const code = codeOfStatus(error);
-    // A server that has just started may refuse everyone until it has read its roles, so 403 takes nothing away.
+    // A server that has just started answers 403 until it has loaded its roles, so a 403 never deletes records.
     const isAbsent = code === 404 || (code === 403 && this.store.isEmpty);
     if (this.resource.optional && isAbsent) {
       log.debug({ resource: this.resource.name, error: messageOf(error) }, 'treating an API as empty');
@@ -134,7 +134,7 @@ export class Watch<T> {
       return timing.absentRetryMs;
     }
     if (needsNewList(error)) this.version = '';
-    if (error instanceof SilenceError) this.suspect = true;
+    if (error instanceof SilenceError) this.needsProbe = true;
     this.report(error);
 
     // Each server gets one try without delay.
@@ -155,7 +155,7 @@ export class Watch<T> {
 
   private markCurrent(): void {
     this.live = true;
-    this.suspect = false;
+    this.needsProbe = false;
     this.currentAt = performance.now();
     if (this.warnedAt === undefined) return;
     this.warnedAt = undefined;
@@ -170,14 +170,14 @@ export class Watch<T> {
       await read(reply);
     } catch (error) {
       reply.body.destroy();
-      // Neither an expired version nor a refused streaming list speaks against the server.
-      const excused = needsNewList(error) || (error instanceof StatusError && this.version === '');
-      if (!this.stopped && !signal.aborted && !excused) this.client.servers.failOver(reply.server);
+      // An expired version or a refused streaming list is no reason to fail over to another server.
+      const isServerFine = needsNewList(error) || (error instanceof StatusError && this.version === '');
+      if (!this.stopped && !signal.aborted && !isServerFine) this.client.servers.failOver(reply.server);
       throw error;
     }
   }
 
-  /** Asks for no version, so that a lagging server can never roll the node back. */
+  /** Asks for the latest state, not a cached version, so that a lagging server can never roll the node back. */
   private async listPages(): Promise<void> {
     this.beginList();
     let page = { version: '', continuation: '' };
@@ -205,7 +205,7 @@ export class Watch<T> {
   private async stream(): Promise<void> {
     const { timing } = this.client;
     const listing = this.version === '';
-    const probing = this.suspect && !listing;
+    const probing = this.needsProbe && !listing;
     const seconds = probing ? timing.probeSeconds : Math.round(timing.watchSeconds * (1 + Math.random()));
     const query = {
       watch: 'true',
@@ -218,13 +218,13 @@ export class Watch<T> {
     if (listing) this.beginList();
     try {
       await this.get(query, (reply) => {
-        // Whatever breaks a streaming list from here on, pages may get past it.
+        // If the streaming list breaks after this point, try a paged list next.
         this.listByPages = listing;
         return this.readEvents(reply);
       });
     } catch (error) {
       const code = codeOfStatus(error);
-      if (listing && this.version === '' && code && !PASSING_CODES.has(code)) this.listByPages = true;
+      if (listing && this.version === '' && code && !TRANSIENT_CODES.has(code)) this.listByPages = true;
       throw error;
     }
   }
@@ -232,15 +232,15 @@ export class Watch<T> {
   private async readEvents({ body }: Reply): Promise<void> {
     const encoding = encodingOf(body.headers['content-type']);
     const framer = encoding.framer();
-    let patient = false;
+    let allowsSilence = false;
     const noteProgress = () => {
       if (this.version === '') return;
       this.markCurrent();
-      if (!patient && !body.complete) body.setTimeout(this.client.timing.silenceMs);
-      patient = true;
+      if (!allowsSilence && !body.complete) body.setTimeout(this.client.timing.silenceMs);
+      allowsSilence = true;
     };
 
-    if (!this.suspect) noteProgress();
+    if (!this.needsProbe) noteProgress();
     try {
       for await (const chunk of body as AsyncIterable<Buffer>) {
         for (const frame of framer.push(chunk)) {
@@ -250,9 +250,9 @@ export class Watch<T> {
         noteProgress();
       }
     } catch (error) {
-      if (!patient || !(error instanceof SilenceError)) throw error;
-      // A server whose version stands still sends no bookmarks, so this is no failure until a probe fails.
-      this.suspect = true;
+      if (!allowsSilence || !(error instanceof SilenceError)) throw error;
+      // A server with no changes sends no bookmarks, so silence is a failure only if the probe fails too.
+      this.needsProbe = true;
       return;
     }
     if (!framer.between) throw new Error('the watch ended in the middle of a frame');
@@ -295,7 +295,7 @@ export class Watch<T> {
 
   private skip(error: unknown, metadata: Metadata | undefined): void {
     this.skipped++;
-    if (!metadata?.name) this.listIsWhole = false;
+    if (!metadata?.name) this.listIsComplete = false;
     const { namespace, name } = metadata ?? {};
     const fields = { resource: this.resource.name, namespace, name, error: messageOf(error) };
     this.client.log.error(fields, 'skipped an object');
@@ -303,11 +303,11 @@ export class Watch<T> {
 
   private beginList(): void {
     this.store.beginList();
-    this.listIsWhole = true;
+    this.listIsComplete = true;
   }
 
   private async endList(version: string): Promise<void> {
-    for (const [namespace, name] of this.listIsWhole ? this.store.unlisted() : []) {
+    for (const [namespace, name] of this.listIsComplete ? this.store.unlisted() : []) {
       this.guard(() => this.store.delete(namespace, name));
       await pauseIfDue();
     }
@@ -320,7 +320,7 @@ export class Watch<T> {
     this.guard(() => this.handler.synced());
   }
 
-  /** A handler's failure is not the stream's. */
+  /** Logs a handler's exception, so that it does not end the watch. */
   private guard(call: () => void): void {
     try {
       if (!this.stopped) call();

@@ -4,7 +4,7 @@ const VARINT = 0;
 const LENGTH_DELIMITED = 2;
 const NOTHING_PENDING = -1;
 
-/** Recently seen words by hash. A clash only replaces a word, so the table never grows. */
+/** Interned strings, indexed by hash. A collision only replaces a string, so the table never grows. */
 const words = new Array<string>(1 << 14).fill('');
 /** The longest name in Kubernetes. The table outlives the objects, so it must not keep their long values. */
 const MAX_WORD_BYTES = 253;
@@ -75,7 +75,7 @@ export class Wire {
     return this.reader.bool();
   }
 
-  /** A copy, which keeps no buffer alive. */
+  /** Copies the text out, so that the string does not keep the buffer alive. */
   text(): string {
     const end = this.valueEnd();
     const text = this.buffer.toString('utf8', this.reader.pos, end);
@@ -83,7 +83,7 @@ export class Wire {
     return text;
   }
 
-  /** Text that many objects repeat, such as a namespace or a node name, as one shared string. */
+  /** Interns text that many objects repeat, such as a namespace or a node name. */
   word(): string {
     const end = this.valueEnd();
     const start = this.reader.pos;
@@ -97,7 +97,7 @@ export class Wire {
     return (words[slot] = this.buffer.toString('utf8', start, end));
   }
 
-  /** A view of the buffer, so not for keeping. */
+  /** A view of the buffer. Keeping it would keep the whole buffer alive. */
   bytes(): Buffer {
     const end = this.valueEnd();
     const bytes = this.buffer.subarray(this.reader.pos, end);

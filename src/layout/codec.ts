@@ -1,4 +1,4 @@
-// What layout.generated.ts is made of. The BPF objects are little-endian, like every node that veer supports.
+// The building blocks of the codecs in layout.generated.ts. The BPF objects are little-endian, like every node that veer supports.
 import { ADDRESS_BYTES, readAddress, writeAddress } from '../support/address.js';
 
 /** A value in which any field, at any depth, may be left out. */
@@ -13,7 +13,7 @@ export type Sparse<T> = T extends string | number | bigint
 export interface Field<T> {
   readonly size: number;
   read(buffer: Buffer, offset: number): T;
-  /** Writes only what `value` has. */
+  /** Writes only the fields that `value` has. */
   store(buffer: Buffer, offset: number, value: Sparse<T>): void;
 }
 

@@ -1,6 +1,6 @@
 import { OperatorError } from '../support/errors.js';
 
-/** Giving a meaning to a spare field, where zero is the old behaviour, needs no new version. */
+/** The version of the pinned maps' format. Using a spare field needs no new version if zero keeps the old behaviour. */
 export const LAYOUT = { version: 2 } as const;
 
 /** The agent upgrades from every earlier layout. The commands that read a node know only the current one. */

@@ -116,9 +116,9 @@ export interface LinkInfo {
   readonly id: number;
   readonly type: 'tcx' | 'xdp' | 'cgroup' | 'other';
   readonly programId: number;
-  /** Of a tcx or XDP link. 0 once the link is detached or its device is gone. */
+  /** The device of a tcx or XDP link. 0 once the link is detached or its device is gone. */
   readonly ifindex: number;
-  /** Of a cgroup link: the directory's inode number. 0 once the link is detached or its cgroup is gone. */
+  /** The inode number of a cgroup link's directory. 0 once the link is detached or its cgroup is gone. */
   readonly cgroupId: bigint;
 }
 
@@ -144,7 +144,7 @@ export interface BpfObject extends Handle {
   setMaxEntries(map: string, maxEntries: number): void;
   /** Uses `existing` in place of a new map. The caller checks that their layouts agree. */
   reuseMap(map: string, existing: BpfMap): void;
-  /** Makes a map of maps one for maps like `model`, which must stay open until the load has ended. */
+  /** Uses `model` as the template of a map-in-map's inner maps. It must stay open until the load has ended. */
   shapeInnerMaps(map: string, model: BpfMap): void;
   setInitialValue(map: string, value: Buffer): void;
   setAutoload(program: string, autoload: boolean): void;
@@ -173,7 +173,7 @@ export interface NetlinkOptions {
   /** Multicast groups by number, not as a mask. */
   readonly groups?: readonly number[];
   readonly receiveBufferBytes?: number;
-  /** Dumps come in datagrams of 32 KiB instead of a page. Some dumps count from their start for each datagram. */
+  /** Dumps come in datagrams of 32 KiB instead of a page. That matters where the kernel restarts its walk for each datagram. */
   readonly largeDumps?: boolean;
   /** One datagram from the kernel, which holds one message or more. */
   readonly onData: (datagram: Buffer) => void;
@@ -201,16 +201,16 @@ export interface IptablesRequest {
   readonly omit: readonly string[];
   /** A larger table rejects with EFBIG. */
   readonly maxBytes: number;
-  /** That of an earlier reading, or empty. */
+  /** The digest of an earlier read, or empty. */
   readonly digest: string;
 }
 
 export interface IptablesReading {
-  /** It does not depend on the counters. */
+  /** A hash of the rules, without their counters. */
   readonly digest: string;
   /** The table's size, its number of entries, and where each built-in chain starts and ends. */
   readonly outline: string;
-  /** One for each rule, and one or two for each chain. */
+  /** The number of entries: one for each rule, and one or two for each chain. */
   readonly entries: number;
   /** As native/iptables.cc describes them. Absent if the digest is the one that was given. */
   readonly records?: Buffer;
@@ -261,7 +261,7 @@ export interface Addon {
   peerCredentials(fd: number): { uid: number };
   /** Reads a table of legacy iptables on a worker thread. */
   readIptables(request: IptablesRequest): Promise<IptablesReading>;
-  /** Compares a table with an earlier reading, on this thread. With an empty digest, it compares only the outline. */
+  /** Compares a table with an earlier read, on this thread. With an empty digest, it compares only the outline. */
   isIptablesUnchanged(
     request: Pick<IptablesRequest, 'family' | 'table' | 'digest'> & { outline: string },
   ): boolean;

@@ -22,7 +22,7 @@ export interface AddressPort {
 const DOTTED_DECIMAL = /^\d{1,3}(\.\d{1,3}){3}$/;
 
 /**
- * The one spelling of an address that veer compares, or undefined for text that is none.
+ * The canonical spelling of an address, so that addresses compare as strings. Undefined for other text.
  * Like Kubernetes, it reads leading zeros as decimal and a v4-mapped address as IPv4.
  */
 export function canonicalAddress(text: string): string | undefined {
@@ -44,7 +44,7 @@ export function writeAddress(buffer: Buffer, offset: number, address: string): v
     buffer.set(ipaddr.IPv6.parse(address).toByteArray(), offset);
     return;
   }
-  // By hand, because a full sync writes millions of these and the library takes ten times as long.
+  // IPv4 is parsed by hand, because a full sync writes millions of these and the library takes ten times as long.
   let value = 0;
   let octet = 0;
   for (let index = 0; index < address.length; index++) {

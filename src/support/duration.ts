@@ -24,7 +24,7 @@ export function parseDuration(text: string): number | undefined {
 
 export const PERIOD_EXPECTED = '0, or a duration from 1s to 24h such as 30s or 5m';
 
-/** In whole seconds. */
+/** Parses a period of the balancing options, in whole seconds. */
 export function parsePeriod(text: string): number | undefined {
   const seconds = (parseDuration(text) ?? NaN) / 1000;
   return seconds === 0 || (seconds >= 1 && seconds <= 86_400) ? Math.ceil(seconds) : undefined;

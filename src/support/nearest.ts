@@ -7,7 +7,7 @@ export function nearestName(typed: string, known: Iterable<string>): string | un
   let bestDistance = Math.max(2, wanted.length * 0.4) + 0.5;
   for (const name of known) {
     const candidate = name.toLowerCase();
-    // A name typed without its prefix or ending is as good a guess as one with two slips.
+    // A name typed without its prefix or ending ranks like one with two typos.
     const isPart = wanted.length >= 4 && candidate.includes(wanted);
     const edits = distance(wanted, candidate);
     const score = isPart ? Math.min(edits, 2 + edits / 100) : edits;

@@ -1,6 +1,6 @@
 const UNPRINTABLE = /[\p{Cc}\p{Zl}\p{Zp}\p{Bidi_Control}]/gu;
 
-/** Spells out the characters with which foreign text could start a new line or steer a terminal. */
+/** Escapes the characters with which untrusted text could start a new line or control a terminal. */
 export function printable(text: string): string {
   return text.replace(UNPRINTABLE, (character) => {
     if (character === '\n') return '\\n';
