@@ -1,10 +1,11 @@
+// Mounts the BPF file system, in which the maps, programs and links are pinned.
 import { statfsSync } from 'node:fs';
 import { addon } from '../native/addon.js';
 import { codeOf, messageOf, OperatorError } from '../support/errors.js';
 
 const BPF_FS_MAGIC = 0xcafe4a11;
 
-/** False if a bpffs is there already: a second one would hide its pins. */
+/** Returns false if a bpffs is mounted there already, since a second mount would hide its pins. */
 export function mountBpffs(directory: string): boolean {
   const native = addon();
   try {

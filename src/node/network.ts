@@ -1,3 +1,5 @@
+// The agent's interface to the node's network. It turns netlink events and periodic checks into a queue of
+// devices whose hooks and map entries need updating.
 import type { Settings } from '../config/settings.js';
 import type { MapName } from '../dataplane/dataplane.js';
 import { DeviceFlag } from '../layout/layout.generated.js';
@@ -20,11 +22,14 @@ import { NetworkView } from './devices/view.js';
 
 export type { DeviceStatus, Repairs };
 
-/** A link is detached without a netlink event, so the hooks are also checked by the clock. */
+/** No netlink event reports a detached BPF link, so the hooks are also checked on a timer. */
 const CHECK_INTERVAL_MS = 2000;
-/** Uplinks are checked every time, and pods in turns. */
+/** Each check covers every uplink, but only this many pods, in rotation. */
 const PODS_PER_CHECK = 128;
-/** The kernel does not announce another tool's tcx program either, and that may keep packets from a hook. */
+/**
+ * No event reports another tool's tcx program either, which may keep packets from a hook. A quick check finds
+ * it.
+ */
 const GLANCE_INTERVAL_MS = 100;
 const PODS_PER_GLANCE = 32;
 /** How long attaching may keep the event loop before it lets other work in. */
@@ -35,7 +40,7 @@ export interface NodeNetworkOptions {
   readonly log: Logger;
   /** machineAddresses(), nodePortAddresses() or coversLoopback() may have changed. */
   onAddresses(): void;
-  /** obstacle() has changed. */
+  /** notReadyReason() has changed. */
   onHooks(): void;
   /** Another tool keeps a device from being served in full. */
   onConflict?(message: string): void;
@@ -44,7 +49,7 @@ export interface NodeNetworkOptions {
 export interface Attachment {
   readonly map: (name: MapName) => BpfMap;
   readonly program: (name: string) => BpfProgram;
-  /** Has the tc hooks of this mode act, and all others stand by. */
+  /** Activates the tc hooks of this mode. All other tc hooks then pass packets on unchanged. */
   readonly putInService: (mode: 'tcx' | 'clsact') => Promise<void>;
 }
 
@@ -66,10 +71,10 @@ export class NodeNetwork {
   #timers: NodeJS.Timeout[] = [];
   #closed = true;
   #working = false;
-  /** A new pod waits for its hooks, so this work has a slice of its own however busy the agent is. */
+  /** A new pod waits for its hooks, so this work has its own time slice however busy the agent is. */
   readonly #pauseIfDue = pacer(TIME_SLICE_MS);
   readonly #podCursors = { check: 0, glance: 0 };
-  /** Addresses of this node's backends, which may be behind veths that await the CNI. */
+  /** Addresses of this node's backends, which may be behind veths that are waiting for the CNI. */
   readonly #newBackends = new Set<string>();
 
   /** New devices go first: a pod may be about to send. */
@@ -92,7 +97,7 @@ export class NodeNetwork {
       onAddress: (address) => {
         if (this.#attached) this.#changedAddresses.add(address);
         this.#addressesUnannounced = true;
-        // At once, since a rule about the address may be read before its device has been dealt with.
+        // Count the change now: a rule about the address may be analysed before its device has been updated.
         this.changes++;
       },
       onLocalRange: (range) => {
@@ -134,7 +139,7 @@ export class NodeNetwork {
     this.#view.setNode(node);
   }
 
-  /** The local addresses that --nodeport-addresses takes in; undefined stands for all. */
+  /** The local addresses that --nodeport-addresses selects, or undefined if it selects all. */
   nodePortAddresses(): string[] | undefined {
     const choice = this.#options.settings.nodePortAddresses;
     if (choice !== 'primary' && choice.every(({ prefixLength }) => prefixLength === 0)) return undefined;
@@ -177,7 +182,7 @@ export class NodeNetwork {
     this.#attached = { entries, hooks, sockets };
     this.#notReadyReason = hooks.notReadyReason() ?? this.#addressFailure;
     this.#options.onHooks();
-    // For what changed in the meantime.
+    // Events were not queued during the attach, so check everything again.
     this.#everythingChanged = true;
     this.#wake();
     this.#timers = [
@@ -186,7 +191,7 @@ export class NodeNetwork {
     ];
   }
 
-  /** A pod becomes an endpoint only after its CNI plugins have finished, so its veth need wait no longer. */
+  /** A pod becomes an endpoint only after its CNI plugins have finished, so its veth can be hooked now. */
   noteBackends(plan: ServicePlan | undefined): void {
     if (!this.#attached?.hooks.awaitingCni().size) return;
     for (const { listed } of plan?.ports ?? [])
@@ -237,7 +242,7 @@ export class NodeNetwork {
   #wake(): void {
     if (this.#working || this.#closed) return;
     this.#working = true;
-    // One turn later, when the rest of a burst of messages has been read.
+    // Start in the next turn of the event loop, when the rest of a burst of messages has been read.
     setImmediate(() => void this.#work());
   }
 
@@ -259,13 +264,13 @@ export class NodeNetwork {
     this.#options.onHooks();
   }
 
-  /** Turns what netlink has told into queued devices, and deals with addresses at once. */
+  /** Queues the devices that netlink has reported, and writes changed addresses at once. */
   #collect(): void {
     do {
       this.#view.flush();
       if (!this.#addressesUnannounced) break;
       this.#addressesUnannounced = false;
-      // The agent may answer with another Node, hence the loop.
+      // The callback may call setNode(), which can change the addresses again, hence the loop.
       this.#options.onAddresses();
     } while (!this.#closed);
     if (!this.#attached || this.#closed) return;
@@ -313,7 +318,7 @@ export class NodeNetwork {
     }
   }
 
-  /** Lets other work run when the time slice is used up. False once closed. */
+  /** Lets other work run when the time slice is used up. Returns false once closed. */
   async #pace(): Promise<boolean> {
     await this.#pauseIfDue();
     return !this.#closed;
@@ -323,7 +328,7 @@ export class NodeNetwork {
     const addresses = [...this.#newBackends];
     this.#newBackends.clear();
     for (const address of addresses) {
-      // On a failure the veth waits its time out.
+      // After a failure, the veth is hooked when its wait for the CNI times out.
       const ifindex = await this.#deviceOf(address).catch(() => undefined);
       if (ifindex === undefined || !this.#attached?.hooks.awaitingCni().has(ifindex)) continue;
       this.#attached.hooks.finishCni(ifindex);
@@ -335,12 +340,12 @@ export class NodeNetwork {
     const route = await routeTo(address);
     if (!route || route.local || this.#attached?.hooks.kindOf(route.ifindex) !== 'bridge')
       return route?.ifindex;
-    // Over a veth the answer is there by the time that the request returns.
+    // Over a veth, the neighbour has answered by the time that the request returns.
     await solicit(this.#channel, route.ifindex, address);
     return bridgePortOf(this.#channel, route.ifindex, address);
   }
 
-  /** The pods whose turn it is, and every other device. */
+  /** The next `podCount` pods in the rotation, and every device that is not a pod's. */
   #nextDevices(hooks: DeviceHooks, round: 'check' | 'glance', podCount: number): number[] {
     const pods: number[] = [];
     const others: number[] = [];
@@ -372,7 +377,7 @@ export class NodeNetwork {
     });
   }
 
-  /** Their loss is no obstacle: tc serves the node's TCP in their place. */
+  /** Losing the socket hooks does not make the node unready, since tc then serves the node's TCP. */
   #checkSockets(sockets: SocketHooks): void {
     const { log } = this.#options;
     try {

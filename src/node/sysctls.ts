@@ -1,4 +1,5 @@
-// kube-proxy's side duties. The CNI's masquerading, NetworkPolicy and the flows that a firewall must see live on conntrack.
+// Sets conntrack's sysctls and the OOM score, as kube-proxy does. Conntrack still matters under veer: the
+// CNI's masquerading, NetworkPolicy and the flows that a firewall must see all depend on it.
 import { constants, existsSync, readFileSync, statSync, writeFileSync } from 'node:fs';
 import { availableParallelism, cpus } from 'node:os';
 import { join } from 'node:path';
@@ -25,7 +26,7 @@ const HOST_NETFILTER = `host/${NETFILTER}`;
 const ENTRIES_PER_BUCKET = 4;
 const LARGEST_LIMIT = 2 ** 31 - 1;
 
-/** The machine's CPUs count, not the few that the container may be given. */
+/** Counts the machine's CPUs, not the few that the container may be given. */
 function thisMachine(): Machine {
   return { root: '/', cpuCount: cpus().length || availableParallelism() };
 }
@@ -34,7 +35,7 @@ function isWritable(file: string): boolean {
   return (statSync(file).mode & constants.S_IWUSR) !== 0;
 }
 
-/** Undefined once the file holds the value, else the error. A right value is not written, so it may be read-only. */
+/** Returns the error, if any. A file that has the right value is not written, so it may be read-only. */
 function apply({ path, value, onlyRaise }: Tunable, machine: Machine, log: Logger): string | undefined {
   const file = join(machine.root, path);
   try {
@@ -90,7 +91,7 @@ export function tuneConntrack(settings: Settings, log: Logger, machine = thisMac
   }
 }
 
-/** All of the side duties. None of them can stop the agent. */
+/** Applies all of the settings. A failure is only logged, and never stops the agent. */
 export function tuneNode(settings: Settings, log: Logger, machine = thisMachine()): void {
   tuneConntrack(settings, log, machine);
   const error = apply({ path: 'proc/self/oom_score_adj', value: settings.oomScoreAdj }, machine, log);

@@ -1,3 +1,4 @@
+// Relaxes conntrack's TCP window check for a connection of which it has not seen every packet.
 import type { FlowKey } from '../../layout/layout.generated.js';
 import type { Channel } from '../netlink/channel.js';
 import { Attribute, headerFor, liberalTcp, Request, tupleAttribute } from '../netlink/conntrack.js';

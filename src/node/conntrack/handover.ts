@@ -15,7 +15,10 @@ import {
 } from '../netlink/conntrack.js';
 import { attribute, attributesOf, type Attributes } from '../netlink/message.js';
 
-/** The request that was dropped is about to come again, and then conntrack's own timeout applies. */
+/**
+ * The client is about to resend the request that was dropped, and from then on conntrack's own timeout
+ * applies.
+ */
 const TIMEOUT_SECONDS = 300;
 
 const statusOf = (entry: Attributes | undefined): number => entry?.get(Attribute.STATUS)?.readUInt32BE() ?? 0;
@@ -28,7 +31,7 @@ export async function handOver(channel: Channel, { original, tracked, translated
     return found && attributesOf(found.body, HEADER_BYTES);
   };
 
-  // The answer to an earlier request has made it already.
+  // An earlier handover of the same connection has made the entry already.
   if (statusOf(await get(tupleAttribute(Attribute.REPLY, translated))) & Status.DESTINATION_NAT) return;
   const old = await get(tupleAttribute(Attribute.ORIGINAL, tracked));
   // A connection that conntrack had forgotten is new to the firewall, as it would be under kube-proxy.

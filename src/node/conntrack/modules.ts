@@ -1,5 +1,6 @@
-// Has the kernel load conntrack and NAT where they are modules. It does so for whoever has CAP_NET_ADMIN and
-// asks for something of theirs, so veer needs neither CAP_SYS_MODULE nor the host's module files.
+// Has the kernel load conntrack and NAT where they are modules. The kernel does so when a process with
+// CAP_NET_ADMIN makes a request that needs them, so veer needs neither CAP_SYS_MODULE nor the host's module
+// files.
 import { messageOf } from '../../support/errors.js';
 import type { Logger } from '../../support/log.js';
 import { rehearseNatChain } from '../firewall/own-table.js';
@@ -9,7 +10,10 @@ import { NETLINK_NETFILTER } from '../netlink/message.js';
 const CONNTRACK_GET_CPU_STATISTICS = (1 << 8) | 4;
 const NFGENMSG_BYTES = 4;
 
-/** Loads nf_conntrack, nf_conntrack_netlink and nf_nat, and turns none of them on. What needs them reports a lack. */
+/**
+ * Loads nf_conntrack, nf_conntrack_netlink and nf_nat, and turns none of them on. A failure is only logged
+ * here; the code that needs a module reports its absence.
+ */
 export async function loadConntrackModules(log: Logger): Promise<void> {
   const askConntrack = () =>
     withChannel(NETLINK_NETFILTER, (channel) =>

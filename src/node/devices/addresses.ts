@@ -8,7 +8,10 @@ export type Sources = Readonly<Record<Family, string | undefined>>;
 
 export const isLoopback = (address: string): boolean => address === '::1' || address.startsWith('127.');
 
-/** Whether --nodeport-addresses takes in the address. Like kube-proxy, it leaves a family that it omits open. */
+/**
+ * Whether --nodeport-addresses selects the address. As in kube-proxy, a family that the flag omits is all
+ * selected.
+ */
 export function isNodePortAddress(
   address: string,
   choice: Settings['nodePortAddresses'],
@@ -42,7 +45,10 @@ function sourceOn(ifindex: number, family: Family, around: Surroundings): string
   return nodes ?? (candidates.find(({ secondary }) => !secondary) ?? candidates[0])?.address;
 }
 
-/** For devices without an address: the Node's, else that of a device with a gateway, else any. */
+/**
+ * The sources for devices without an address: the Node's address, else that of a device with a gateway, else
+ * any.
+ */
 export function fallbackSources(around: Surroundings, gatewayDevices: readonly number[]): Sources {
   const firstLocal = (addresses: Iterable<string>, family: Family): string | undefined => {
     for (const address of addresses)

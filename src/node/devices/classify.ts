@@ -1,4 +1,5 @@
-// What each device is to veer. Pure rules over what netlink reports.
+// Decides what kind each device is, such as an uplink or a pod's veth. These are pure functions of what
+// netlink reports.
 import { cidrContains, familyOf, type Cidr } from '../../support/address.js';
 import type { Devices } from './devices.js';
 import type { Link } from '../netlink/links.js';
@@ -8,10 +9,11 @@ export type DeviceKind = 'uplink' | 'pod' | 'loopback' | 'bridge' | 'stacked' | 
 
 export interface Role {
   readonly kind: DeviceKind;
-  /** For people. */
+  /** The reason, as shown to the operator. */
   readonly why: string;
 }
 
+/** What is known of the node when a device is classified. */
 export interface Surroundings {
   readonly devices: Devices;
   /** The Node's addresses, the primary one of each family first. */
@@ -19,7 +21,7 @@ export interface Surroundings {
   readonly podCidrs: readonly Cidr[];
   /** --devices, if it is given. */
   readonly uplinkNames: RegExp | undefined;
-  /** Undefined stands for a default route without a gateway. */
+  /** The gateways of the device's routes. Undefined stands for a default route without a gateway. */
   gatewaysOf(ifindex: number): readonly (string | undefined)[];
   /** The ports on which a bridge was last seen to reach its gateways. */
   gatewayPortsOf(bridge: number): readonly number[];
@@ -32,7 +34,7 @@ const HEADERLESS = new Set([512, 519, 768, 769, 776, 778, 823, 0xfffe]);
 const CARRIES_NOTHING_NEW = new Set(['dummy', 'ifb', 'vrf', 'openvswitch']);
 const LEADS_TO_A_GUEST = new Set(['macvtap', 'ipvtap']);
 const STACKED = new Set(['macvlan', 'ipvlan', 'vlan']);
-/** Any other master, such as a bond, sees its slaves' packets again. */
+/** Any other master, such as a bond, receives its ports' packets again, so only the master is hooked. */
 const TRANSPARENT_MASTERS = new Set(['bridge', 'vrf', 'openvswitch']);
 
 export const isPair = (link: Link): boolean => link.kind === 'veth' || link.kind === 'netkit';
@@ -55,7 +57,10 @@ function parentOf(link: Link, devices: Devices): Link | undefined {
   return STACKED.has(link.kind) && link.peerNetns === -1 ? devices.links.get(link.peer) : undefined;
 }
 
-/** Whether a hook on the parent can tell the device's frames from its own, by a MAC address or a VLAN id. */
+/**
+ * Whether a hook on the parent can tell this device's frames from the parent's, by a MAC address or a VLAN
+ * id.
+ */
 function hasOwnFrames(link: Link, parent: Link): boolean {
   return link.kind === 'vlan' ? link.vlanId !== 0 : link.kind === 'macvlan' && link.mac !== parent.mac;
 }
@@ -123,7 +128,7 @@ export function whyOutward(link: Link, around: Surroundings): string | undefined
   if (around.gatewaysOf(link.ifindex).some((gateway) => gateway === undefined || !isPods(gateway))) {
     return 'it has a route to a gateway';
   }
-  // A pods' bridge has a subnet too.
+  // A subnet says nothing about a bridge, since a bridge for pods has one too.
   const hasSubnet = addresses.some(
     ({ address, prefixLength, global }) =>
       global && prefixLength < (familyOf(address) === 'IPv4' ? 32 : 128) && !isPods(address),
@@ -131,7 +136,10 @@ export function whyOutward(link: Link, around: Surroundings): string | undefined
   return hasSubnet && link.kind !== 'bridge' ? 'it has an address in a subnet' : undefined;
 }
 
-/** Until the bridge has heard from a gateway, its oldest port is the likeliest: pods come after the node. */
+/**
+ * Whether the port is the bridge's uplink. Until the bridge has seen a gateway, the oldest port is the
+ * likeliest, because pods are created after the node.
+ */
 function leadsOutOf(bridge: Link, port: Link, around: Surroundings): boolean {
   const { links } = around.devices;
   const known = around

@@ -1,3 +1,4 @@
+// The copy of the node's devices and addresses, which netlink messages keep current.
 import { isDeepStrictEqual } from 'node:util';
 import { FAMILIES, type Family } from '../../support/address.js';
 import {
@@ -33,7 +34,7 @@ export interface DeviceListener {
 export class Devices {
   readonly links = new Map<number, Link>();
   readonly #ports = new Map<number, Set<number>>();
-  /** By device, those that name it as their parent or peer. */
+  /** For each device, the devices that name it as their parent or peer. */
   readonly #dependents = new Map<number, Set<number>>();
   readonly #forwarding = { IPv4: new Set<number>(), IPv6: new Set<number>() };
   readonly #addresses = new Map<number, Map<string, InterfaceAddress>>();
@@ -54,12 +55,18 @@ export class Devices {
     return true;
   }
 
-  /** The macvlans, VLANs and so on whose parent it is. For a veth, also its other end if that is here. */
+  /**
+   * The macvlans, VLANs and so on that have this parent. For a veth, also its peer if that is in this
+   * namespace.
+   */
   dependentsOf(ifindex: number): Link[] {
     return [...(this.#dependents.get(ifindex) ?? [])].flatMap((other) => this.links.get(other) ?? []);
   }
 
-  /** While lo does not forward, the oldest device that does and is in no VRF. Otherwise 0. */
+  /**
+   * The device to use in route lookups when lo does not forward: the oldest that forwards and has no master,
+   * and so is in no VRF. Returns 0 if lo forwards or there is none.
+   */
   forwarder(family: Family): number {
     const forwarding = this.#forwarding[family];
     if (forwarding.has(LOOPBACK_IFINDEX)) return 0;
@@ -74,7 +81,7 @@ export class Devices {
     return [...(this.#addresses.get(ifindex)?.values() ?? [])];
   }
 
-  /** Each once, though many devices may share one. */
+  /** Each local address once, although many devices may share it. */
   addresses(): Iterable<string> {
     return this.#holders.keys();
   }
@@ -127,7 +134,7 @@ export class Devices {
     this.listener.onChange(ifindex);
     if (FAMILIES.some((family) => !this.#forwarding[family].has(LOOPBACK_IFINDEX)))
       this.listener.onChange(LOOPBACK_IFINDEX);
-    // A device's role depends on its parent or other end, and theirs on it.
+    // A device's role depends on its parent or peer, and the reverse.
     for (const dependent of this.dependentsOf(ifindex)) this.listener.onChange(dependent.ifindex);
     const { peer = 0, peerNetns } = link ?? before ?? {};
     if (peerNetns === -1 && this.links.has(peer)) this.listener.onChange(peer);

@@ -1,4 +1,4 @@
-// The `devices`, `local_addresses` and `local_routes` maps.
+// Encodes and writes the entries of the `devices`, `local_addresses` and `local_routes` maps.
 import {
   device,
   DeviceFlag,
@@ -25,11 +25,11 @@ const KINDS = {
 /** The bits of a local_route_key that come before the prefix. */
 const BITS_BEFORE_PREFIX = { IPv4: 32 + 96, IPv6: 32 } as const;
 
-/** What only the kernel's present state tells. */
+/** The part of a device's entry that depends on what is attached to it now, not on its hook config. */
 export interface DeviceFacts {
   readonly xdp: XdpMode | undefined;
   readonly foreignPrograms: boolean;
-  /** By a filter. */
+  /** A tc filter shapes the device's traffic. */
   readonly shaped: boolean;
 }
 
@@ -123,7 +123,8 @@ export class Entries {
 
   setLocalRange(range: string, use: { servesNodePorts: boolean } | undefined): void {
     const cidr = parseCidr(range);
-    // The kernel takes an IPv6 route to v4-mapped addresses, which no packet has.
+    // parseCidr refuses an IPv6 route to v4-mapped addresses. The kernel allows such a route, but no packet
+    // matches it.
     if (!cidr) return;
     const family = familyOf(cidr.address);
     const key = localRouteKey.encode({

@@ -1,3 +1,4 @@
+// Tracks which devices have a route to a gateway, which is one sign of an uplink.
 import { addressText } from '../netlink/links.js';
 import { Flag, type Message } from '../netlink/message.js';
 import { RouteMessage, type Route } from '../netlink/routes.js';
@@ -5,7 +6,7 @@ import { RouteMessage, type Route } from '../netlink/routes.js';
 const SAMPLES_PER_DEVICE = 32;
 
 interface Samples {
-  /** The gateway of each route by its key. A default route without one has undefined. */
+  /** The gateway of each route, by the route's key. It is undefined for a default route without a gateway. */
   readonly routes: Map<string, string | undefined>;
   /** The device has had more routes than were kept. */
   partial: boolean;
@@ -18,8 +19,8 @@ export interface GatewayListener {
 }
 
 /**
- * Which devices lead to other networks. It keeps a few routes of each as proof, so a full BGP table costs no memory.
- * Routes to single hosts prove nothing: some CNIs reach a pod through its link-local address.
+ * Only a few routes of each device are kept as samples, so a full BGP table costs no memory. Routes to single
+ * hosts are ignored, because some CNIs reach a pod through its link-local address.
  */
 export class Gateways {
   readonly #devices = new Map<number, Samples>();
@@ -70,7 +71,7 @@ export class Gateways {
 
     const samples = this.#devices.get(ifindex);
     if (samples?.partial && samples.routes.size === 1) {
-      // The last sample stays until the dump, so that the device does not pass for a pod's meanwhile.
+      // Keep the last sample until the dump, so that the device is not classified as a pod's meanwhile.
       this.listener.onUnsure();
       return;
     }

@@ -1,4 +1,5 @@
-// All that veer wants for one device. Pure.
+// Computes a device's hook config: which hooks it should have, and what its map entry should say. The
+// functions are pure.
 import type { Settings } from '../../config/settings.js';
 import type { XdpMode } from '../../native/addon.js';
 import type { Family } from '../../support/address.js';
@@ -25,12 +26,12 @@ export type HookSettings = Pick<
 export interface HookContext extends Surroundings {
   readonly settings: HookSettings;
   readonly fallbackSources: Sources;
-  /** Undefined on a kernel that does not tell. */
+  /** Undefined on a kernel that does not report XDP features. */
   xdpSupportOf(ifindex: number): XdpSupport | undefined;
 }
 
 export interface XdpConfig {
-  /** To try in this order. */
+  /** The modes to try, in this order. */
   readonly modes: readonly XdpMode[];
   /** Why native mode is not among them, or will forward nothing. */
   readonly reason?: string;
@@ -38,18 +39,23 @@ export interface XdpConfig {
 
 export interface HookConfig extends Role {
   readonly link: Link;
+  /** The device that holds the addresses and routes: the link's bridge, or the link itself. */
   readonly routed: Link;
   readonly hooked: boolean;
-  /** Services break without its hooks. Those of a pod's veth are not: the uplink's catch its packets. */
+  /**
+   * Services break without this device's hooks. A pod's veth is not essential: the uplink's hooks catch its
+   * packets.
+   */
   readonly essential: boolean;
   readonly sources: Sources;
   /** The families whose source is another device's address. */
   readonly borrows: readonly Family[];
+  /** Packets that arrive here count as a pod's, under the --detect-local-mode values that go by device. */
   readonly podSource: boolean;
   readonly hasMacvlans: boolean;
-  /** For lo: the devices that stand in for it in route lookups. */
+  /** Only for lo: the devices to use in its place in route lookups. */
   readonly forwarders?: Readonly<Record<Family, number>>;
-  /** By a qdisc. Other tools' programs are looked up separately. */
+  /** A qdisc shapes the device's traffic. Other tools' programs are looked up separately. */
   readonly shaped: boolean;
   readonly xdp: XdpConfig;
   readonly xdpTarget: boolean;

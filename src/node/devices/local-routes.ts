@@ -1,9 +1,10 @@
+// Tracks the routes of type local, whose addresses belong to the node although no device has them.
 import { Flag, type Message } from '../netlink/message.js';
 import { parseLocalRoute, RouteMessage } from '../netlink/routes.js';
 
 /**
- * The ranges that this machine holds by a route alone, as `ip route add local` makes them. An IPv4 address on lo adds one
- * for its whole subnet.
+ * The ranges that are local by a route alone, as `ip route add local` makes them. An IPv4 address on lo adds
+ * such a route for its whole subnet.
  */
 export class LocalRoutes {
   /** For each range, its routes as "KEY IFINDEX". */

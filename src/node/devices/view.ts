@@ -1,3 +1,4 @@
+// Combines the netlink mirrors of devices, routes and XDP features into one view of the node's network.
 import { isDeepStrictEqual } from 'node:util';
 import type { Settings } from '../../config/settings.js';
 import type { NodeRecord } from '../../kube/records.js';
@@ -38,7 +39,9 @@ const Group = {
 
 /** What is kept of the routes. */
 class Routes {
-  /** Of any route that there has been since they were last listed. */
+  /**
+   * The smallest MTU of any route since the routes were last dumped, including routes that have been deleted.
+   */
   smallestMtu = 0xffff;
 
   constructor(
@@ -56,7 +59,7 @@ class Routes {
 }
 
 export interface ViewListener {
-  /** The plan of this device may have changed, or the device is gone. */
+  /** The hook config of this device may have changed, or the device is gone. */
   onDevice(ifindex: number): void;
   onAddress(address: string): void;
   /** A local route for this range came or went. */
@@ -64,7 +67,7 @@ export interface ViewListener {
   /** Any device or address may have changed. */
   onEverything(): void;
   onOverflow(): void;
-  /** There is something for flush() to tell. */
+  /** There are changes for flush() to report. */
   onPending(): void;
 }
 
@@ -78,7 +81,7 @@ export class NetworkView implements HookContext {
   readonly #routes: Mirror<Routes>;
   #xdpFeatures: Mirror<XdpFeatures> | undefined;
   #gatewayPorts = new Map<number, number[]>();
-  /** Bridges that face other machines, each with the ports that decided where it leads out. */
+  /** Bridges that face other machines, each with the ports on which the choice of its uplink depended. */
   readonly #outwardBridges = new Map<number, string>();
   readonly #touched = new Set<number>();
 
@@ -172,7 +175,7 @@ export class NetworkView implements HookContext {
     this.#touchEverything();
   }
 
-  /** Tells the listener of every device that the changes so far bear on. */
+  /** Reports to the listener every device that the changes so far may affect. */
   flush(): void {
     if (this.#touched.size === 0) return;
     const fallback = fallbackSources(this, [...this.#routes.current.gateways.devices()]);
@@ -195,7 +198,10 @@ export class NetworkView implements HookContext {
     this.#touched.clear();
   }
 
-  /** Asks each outward bridge where its gateways are. What a bridge has forgotten stays as it was. */
+  /**
+   * Finds the ports by which each outward bridge reaches its gateways. If it knows none now, the last result
+   * stays.
+   */
   async locateGateways(channel: Channel): Promise<void> {
     const located = new Map<number, number[]>();
     for (const bridge of [...this.#outwardBridges.keys()]) {
@@ -211,7 +217,10 @@ export class NetworkView implements HookContext {
     this.#gatewayPorts = located;
   }
 
-  /** The oldest veth, the ports known to have a gateway, and those that are no veths. */
+  /**
+   * A key for what decides a bridge's uplink: its oldest veth, the ports with a gateway, and the ports that
+   * are not veths.
+   */
   #decidingPorts(bridge: number): string {
     let oldest = Infinity;
     const others: number[] = [];

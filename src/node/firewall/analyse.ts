@@ -1,4 +1,13 @@
-// What the node's rules demand of each Service flow, and where no way of veer's is exact.
+// The entry point of the firewall analysis. It finds what the node's netfilter rules require of each Service
+// flow so that they decide as they would under kube-proxy, and where veer cannot achieve that.
+//
+// The code in read/ turns the kernel's rules into a Ruleset (rules.ts). traversal.ts lists the hook points
+// that a flow meets, and the view that each has of it under kube-proxy and under veer. walk.ts follows sets
+// of flows (boxes.ts) through a chain, tests each rule with matching.ts, and returns hits: rules with the
+// flows that they act on. forwarded-flows.ts, node-flows.ts and cached-verdicts.ts run such searches through
+// an Analyser, and turn the hits into requirements and faults. regions.ts then packs the requirements into
+// regions for the BPF programs, and `veer doctor` reports the faults. None of this depends on which Services
+// exist.
 import { FAMILIES, type Family } from '../../support/address.js';
 import { analyseCachedVerdicts } from './cached-verdicts.js';
 import { analyseForwardedFlows, analyseForwardedNat } from './forwarded-flows.js';
@@ -18,11 +27,11 @@ export interface Analysis {
   readonly labels: boolean;
 }
 
-/** The first part of a reading, which takes far less time than the rest. */
+/** The first part of an analysis. It covers the NAT chains, and takes far less time than the rest. */
 export interface NatAnalysis {
-  /** Those of the NAT chains, with which the whole reading's begin. */
+  /** The NAT chains' requirements. The full analysis lists these first. */
   readonly requirements: readonly RequiredFlows[];
-  /** To be called at most once. */
+  /** Completes the analysis. Call it at most once. */
   analyseRest(pace: Pace): Promise<Analysis>;
 }
 

@@ -1,4 +1,5 @@
-// Puts questions to the chains on a flow's way, and keeps the conclusions.
+// The Analyser runs searches over a list of hook points, and collects the requirements and faults that the
+// callers derive from the hits. See analyse.ts for an overview.
 import type { Requirement } from '../../layout/layout.generated.js';
 import { within } from './hits.js';
 import type { Age, HookPoint, Translator } from './traversal.js';
@@ -8,33 +9,41 @@ import { Trait, type Ruleset } from './rules.js';
 import type { Pace } from '../../support/pacing.js';
 import { Walker, type Hit, type Search } from './walk.js';
 
+/**
+ * A requirement is a constraint that a rule puts on how veer handles a flow, such as "go through conntrack"
+ * or "take no shortcut"; bpf/layout/firewall.h lists them. This type is a hit whose flows have that
+ * requirement.
+ */
 export interface RequiredFlows extends Hit {
   readonly requirement: Requirement;
-  /** Another way is as exact, so it is left out rather than widened where there is no room. */
+  /** The flows are also handled exactly without it, so it is omitted rather than widened if regions run out. */
   readonly isOptional?: boolean;
 }
 
 export type FaultKind =
-  /** A NAT rule may take the flow, and a node port cannot be served once netfilter has passed it over. */
+  /** A NAT rule may take the flow, so it is left to netfilter. A node port is refused if the rule does not. */
   | 'uncertain-nat'
-  /** The rule asks, before translation, for what an entry of veer's making has too early. */
+  /** A rule before destination NAT tests for NAT, which a conntrack entry made by veer has too early. */
   | 'early-nat'
-  /** The flow needs an entry of veer's making, which lacks what the rule would give it. */
+  /** These four: the flow needs a conntrack entry made by veer, which lacks what the rule would give it. */
   | 'zone'
   | 'helper'
   | 'label'
   | 'snat'
-  /** Such an entry would skip the rule, which may drop the flow. */
+  /** A conntrack entry made by veer would skip a NAT rule that may drop the flow. */
   | 'nat-drop'
-  /** It needs such an entry, and whether the rule would masquerade it has to be guessed. */
+  /** The flow needs a conntrack entry made by veer, which has to guess whether the rule would masquerade it. */
   | 'uncertain-masquerade'
   /** The node's flow loses its first packet, or all, because the rule may stop it under kube-proxy. */
   | 'node-closed'
-  /** Where it goes through conntrack, the node's connection has to send its SYN twice. */
+  /** If the node's connection goes through conntrack, it has to send its SYN twice. */
   | 'node-delayed'
-  /** The rule sees the node's flow in a way that may stop it, which it would not under kube-proxy. */
+  /** The rule may stop the node's flow under veer, although it would not under kube-proxy. */
   | 'node-lost';
 
+/**
+ * A fault is a hit whose flows veer cannot handle exactly as kube-proxy would. `veer doctor` reports faults.
+ */
 export interface Fault extends Hit {
   readonly kind: FaultKind;
 }
@@ -49,7 +58,7 @@ export class Analyser {
   readonly requirements: RequiredFlows[] = [];
   readonly faults: Fault[] = [];
   readonly walker: Walker;
-  /** For the questions that have no more careful answer, so that the best guess is wanted. */
+  /** Assumptions for the searches that have no safe answer, and so need the likeliest one. */
   readonly #guess: Pick<Search, 'around' | 'mark'>;
 
   constructor(
@@ -58,7 +67,7 @@ export class Analyser {
     pace: Pace,
   ) {
     const { devices } = facts;
-    // An ipset changes unannounced, so only a guess goes by its members.
+    // The kernel does not announce changes to an ipset, so only a guess relies on its members.
     this.walker = new Walker(ruleset, { devices, ipset: () => undefined }, pace);
     const marks = ruleset.baseChains
       .filter(({ hook }) => !hook?.isNat)
@@ -82,7 +91,10 @@ export class Analyser {
     for (const hit of hits) this.faults.push({ ...hit, kind });
   }
 
-  /** The rules with those traits that may act on the stops' flows. What NAT chains do is a guess, but for drops. */
+  /**
+   * Finds the rules with any of these traits that may act on the hook points' flows. The search uses the
+   * assumptions of `#guess` if `guess` is set, and in NAT chains for every trait except STOPS.
+   */
   async search(
     stops: readonly HookPoint[],
     translator: Translator,
@@ -100,7 +112,7 @@ export class Analyser {
         ...(await this.walker.search(chain, [flows], { ...views, traits: traits & ~guessed })),
         ...(await this.walker.search(chain, [flows], { ...views, traits: guessed, ...this.#guess })),
       ];
-      // Such a chain is bound to some devices, so no flow is sure to meet it.
+      // An ingress or egress chain is bound to particular devices, so no flow is sure to meet it.
       const isOnDevices = hook.name === 'ingress' || hook.name === 'egress';
       hits.push(
         (parts ? within(found, parts) : found).map((hit) => ({
@@ -115,7 +127,10 @@ export class Analyser {
     return hits.flat();
   }
 
-  /** The rules that may treat the stops' flows otherwise than under kube-proxy. */
+  /**
+   * Finds the rules that may treat the hook points' flows differently under `translator` than under
+   * kube-proxy.
+   */
   async compare(
     stops: readonly HookPoint[],
     translator: Translator,
@@ -130,7 +145,10 @@ export class Analyser {
     return hits.flat();
   }
 
-  /** Under kube-proxy, a flow that is tracked in only one direction is translated in only one, and fails. */
+  /**
+   * Finds the notrack rules that the flows meet. Under kube-proxy, a flow that is tracked in only one
+   * direction is translated in only that direction, and fails.
+   */
   async untracked(stops: readonly HookPoint[]): Promise<Hit[]> {
     const hits = await this.search(stops, 'kubeProxy', 'any', Trait.DIVERTS, { guess: true });
     return hits.filter(({ rule }) => rule?.action.kind === 'notrack');

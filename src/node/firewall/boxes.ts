@@ -1,8 +1,8 @@
-// Sets of Service flows. A box takes in the flows whose every property lies in that property's ranges.
+// Boxes, in which the firewall analysis describes sets of Service flows, and the set operations on them.
 import type { Family } from '../../support/address.js';
 import { ADDRESSES, covers, includes, intersect, subtract, union, type Ranges } from './ranges.js';
 
-/** The last four are 0 for no and 1 for yes. `device` is as in struct region. */
+/** The properties of a flow. The last four are 0 for no and 1 for yes. `device` is as in struct region. */
 export const DIMENSIONS = [
   'device',
   'protocol',
@@ -18,12 +18,17 @@ export const DIMENSIONS = [
 ] as const;
 
 export type Dimension = (typeof DIMENSIONS)[number];
+/**
+ * A set of flows, given as the allowed values of each dimension. A flow is in the box if every one of its
+ * properties has an allowed value: for example, TCP from 10.0.0.0/8 to port 80 or 443 of any frontend. An
+ * operation whose result may be empty, or may need several boxes, returns a list.
+ */
 export type Box = Readonly<Record<Dimension, Ranges>>;
 
 export const familyIn = ({ frontend }: Box): Family =>
   includes(ADDRESSES.IPv4, frontend[0]![0]) ? 'IPv4' : 'IPv6';
 
-/** Spelt out, because a spread with a computed key is several times slower. */
+/** The fields are copied one by one, because a spread with a computed key is several times slower. */
 function changed(box: Box, dimension: Dimension, ranges: Ranges): Box {
   const copy = {
     device: box.device,
@@ -56,6 +61,7 @@ function isSame(a: Ranges, b: Ranges): boolean {
   );
 }
 
+/** The flows that are in both boxes. A dimension that `b` omits is not restricted. */
 export function overlap(a: Box, b: Partial<Box>): Box[] {
   let common = [a];
   for (const dimension of DIMENSIONS) {
@@ -79,7 +85,10 @@ function without(box: Box, hole: Box): Box[] {
 
 const MOST_PIECES = 64;
 
-/** Where a hole would make too many pieces it stays filled, so the rest may be too large but never too small. */
+/**
+ * Subtracts the holes from the boxes. A hole that would make too many pieces is skipped, so the result may be
+ * too large but is never too small.
+ */
 export function cutOut(boxes: readonly Box[], holes: readonly Box[]): { rest: Box[]; isExact: boolean } {
   let [rest, isExact] = [[...boxes], true];
   for (const hole of holes) {
@@ -92,7 +101,7 @@ export function cutOut(boxes: readonly Box[], holes: readonly Box[]): { rest: Bo
 
 export const exclude = (boxes: readonly Box[], holes: readonly Box[]): Box[] => cutOut(boxes, holes).rest;
 
-/** The smallest box that takes in all of these. */
+/** The smallest box that contains all of these. */
 export function hull(boxes: readonly Box[]): Box {
   let whole = boxes[0]!;
   for (const dimension of DIMENSIONS) {
@@ -102,7 +111,7 @@ export function hull(boxes: readonly Box[]): Box {
   return whole;
 }
 
-/** One box for two, if that takes in nothing more. */
+/** The union of two boxes, if it is exactly one box. */
 export function join(a: Box, b: Box): Box | undefined {
   const different = DIMENSIONS.filter((each) => !isSame(a[each], b[each]));
   const [first] = different;

@@ -1,8 +1,9 @@
-// The forwarded flows for which one connection's way through netfilter does not tell that of the next.
+// Finds the forwarded flows that must not use a cached verdict, because netfilter's verdict on one connection
+// does not predict its verdict on the next.
 //
 // Connections share a cached verdict if they have the same client address, ingress device, backend, port and
-// protocol, and come from CACHED_PORTS. The first goes through netfilter, translated by tc, so a rule that goes
-// only by those, or by what follows from them, needs no demand: it stops or changes that connection too.
+// protocol, and come from CACHED_PORTS. The sample flow is translated by tc and goes through netfilter. So a
+// rule that depends only on those properties needs no requirement: it stops or changes the sample flow too.
 import { Requirement } from '../../layout/layout.generated.js';
 import type { Analyser } from './analysis.js';
 import { forwardedHookPoints, type Age, type HookPoint, type Topology } from './traversal.js';
@@ -13,7 +14,10 @@ import type { Hit, Search, Walker } from './walk.js';
 const TCP_AND_UDP = [6, 17].flatMap(only);
 const UNSTEADY = Trait.PER_PACKET | Trait.PER_CONNECTION;
 
-/** Under tc, the rules see a flow alike whether or not veer masquerades it, so one stop does for both. */
+/**
+ * Under tc, the rules see the same whether or not veer masquerades a flow, so one hook point covers both
+ * cases.
+ */
 function cachedStops(topology: Topology): HookPoint[] {
   const cached = { protocol: TCP_AND_UDP, masquerades: [[0n, 1n]] } as const;
   return forwardedHookPoints(topology)
@@ -21,7 +25,7 @@ function cachedStops(topology: Topology): HookPoint[] {
     .map((stop) => ({ ...stop, flows: { ...stop.flows, ...cached } }));
 }
 
-/** Unlike Inquiry.search, this makes no guess about a NAT chain. */
+/** Unlike Analyser.search, this makes no guess about a NAT chain. */
 function search(walker: Walker, { chain, flows }: HookPoint, question: Search): Promise<Hit[]> {
   return walker.search(chain, [flows], {
     ...question,
@@ -34,7 +38,7 @@ const agesAt = ({ hook, isReply }: HookPoint): Age[] =>
 
 /** The rules that may treat two connections differently, or have to see each. */
 async function unsteadyRules(walker: Walker, stop: HookPoint): Promise<Hit[]> {
-  // Outside NAT chains, what diverts a packet is TPROXY, which goes by the sockets that there are.
+  // Outside NAT chains, the action that diverts is TPROXY, whose result depends on which sockets exist.
   const traits =
     UNSTEADY |
     (stop.isReply ? Trait.SPLITS_DESTINATION_PORTS : Trait.SPLITS_SOURCE_PORTS) |
@@ -42,7 +46,8 @@ async function unsteadyRules(walker: Walker, stop: HookPoint): Promise<Hit[]> {
   const testsOtherSet = (match: Match): boolean =>
     match.kind === 'ipset' && !walker.ruleset.isAddressSet(match.index);
   const question = {
-    // Most rules of a NetworkPolicy test a set of addresses, which alone is no reason to walk them.
+    // Most rules of a NetworkPolicy test a set of addresses, so look at ipsets only if the chain has another
+    // kind.
     traits: traits | (walker.hasOtherSets(stop.chain) ? Trait.READS_IPSET : 0),
     isWanted: (rule: Rule) => (traitsOf(rule) & traits) !== 0 || rule.matches.some(testsOtherSet),
   };

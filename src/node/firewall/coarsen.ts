@@ -1,8 +1,8 @@
-// Boxes that need fewer regions, and take in as few more flows as they can.
+// Widens a box so that it needs fewer regions, while adding as few flows as possible.
 import type { Box, Dimension } from './boxes.js';
 import { union, type Range, type Ranges } from './ranges.js';
 
-/** A region has one range of each of these. */
+/** A region has a single range in each of these dimensions. */
 export const RANGED = ['device', 'frontendPort', 'backendPort', 'client', 'frontend', 'backend'] as const;
 
 export const regionCountOf = (box: Box): number =>
@@ -13,7 +13,10 @@ const sumOf = (ranges: Ranges): bigint => ranges.reduce((sum, range) => sum + wi
 const gapsOf = (ranges: Ranges): Range[] =>
   ranges.slice(1).map(([first], index) => [ranges[index]![1] + 1n, first - 1n]);
 
-/** Closes the gaps of each dimension that has all values but a few, as is left of one behind a list of rules. */
+/**
+ * Closes the gaps in each dimension that is mostly covered, as happens after a list of rules for single
+ * values.
+ */
 export function withoutExceptions(box: Box, dimensions: readonly Dimension[] = RANGED): Box {
   return dimensions.reduce((wider, each) => {
     const [ranges, gaps] = [box[each], gapsOf(box[each])];

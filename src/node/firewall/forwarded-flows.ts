@@ -1,4 +1,6 @@
-// What the rules demand of the flows of pods and outside clients.
+// Finds the requirements and faults of forwarded flows: those of pods and outside clients. By default tc
+// translates such a flow before netfilter sees it. Where a rule would notice that, the flow needs a conntrack
+// entry made by veer instead, and that entry in turn skips the NAT chains.
 import { Requirement } from '../../layout/layout.generated.js';
 import { hull, overlap, type Box } from './boxes.js';
 import { boxesOf, certainOf, except, kindOf, within } from './hits.js';
@@ -8,14 +10,18 @@ import { ADDRESSES, includes, only } from './ranges.js';
 import { Trait } from './rules.js';
 import type { Hit } from './walk.js';
 
-/** An entry of veer's making skips these chains, so what they do before kube-proxy's turn must come first. */
+/**
+ * A conntrack entry made by veer skips the destination NAT chains. So a flow that one of them takes before
+ * kube-proxy's rules would run must be left to netfilter.
+ */
 async function readDestinationNat(analyser: Analyser, stops: readonly HookPoint[]): Promise<void> {
   for (const stop of stops) {
-    // At kube-proxy's own priority, the order depends on which was loaded last. Another tool's DNAT wins here.
+    // At kube-proxy's own priority, the order depends on which chain was loaded last. veer lets the other
+    // DNAT win.
     const { priority } = stop.hook;
     if (priority > DESTINATION_NAT) continue;
     const traits = priority < DESTINATION_NAT ? EFFECTS : Trait.DIVERTS | Trait.STOPS;
-    // But Services do where a chain there is too large to follow, or no node port would be served.
+    // Services win if a chain at that priority is too large to walk. Otherwise no node port would be served.
     const hits = (await analyser.search([stop], 'kubeProxy', 'new', traits)).filter(
       ({ rule, sure }) => rule || sure || priority < DESTINATION_NAT,
     );
@@ -27,7 +33,7 @@ async function readDestinationNat(analyser: Analyser, stops: readonly HookPoint[
   }
 }
 
-/** An entry of veer's making has to do what these chains would have done to conntrack's own. */
+/** A conntrack entry made by veer skips the source NAT chains, so veer has to apply their effect itself. */
 async function readSourceNat(analyser: Analyser, stops: readonly HookPoint[]): Promise<void> {
   // veer masquerades the other flows in any case.
   const unmasqueraded = stops.filter(({ flows }) => !includes(flows.masquerades, 1n));
@@ -40,7 +46,10 @@ async function readSourceNat(analyser: Analyser, stops: readonly HookPoint[]): P
   analyser.requirement(Requirement.NO_ENTRY, await analyser.search(stops, 'kubeProxy', 'new', Trait.STOPS));
 }
 
-/** What conntrack's own entry would have had, and one of veer's making cannot. */
+/**
+ * Finds the flows whose conntrack entry would get something from a rule that an entry made by veer cannot
+ * have.
+ */
 async function readEntries(
   analyser: Analyser,
   requests: readonly HookPoint[],
@@ -65,7 +74,7 @@ async function readEntries(
     const kind = kindOf(hit);
     if (kind !== 'zone' && kind !== 'helper' && kind !== 'label') continue;
     analyser.requirement(kind === 'zone' ? Requirement.NO_ENTRY : Requirement.OWN_ENTRY, [hit]);
-    // A helper rewrites the addresses in what it reads only if conntrack translates the connection.
+    // A helper rewrites addresses in the payload only if conntrack translates, so it fails under tc too.
     analyser.fault(kind, kind === 'helper' ? [hit] : within([hit], needConntrack));
   }
 }
@@ -73,18 +82,21 @@ async function readEntries(
 const isDestinationNat = ({ hook, isEarly }: HookPoint): boolean => hook.isNat && isEarly;
 const isSourceNat = ({ hook, isEarly }: HookPoint): boolean => hook.isNat && !isEarly;
 
-/** What destination NAT chains do to a flow that tc has translated. kube-proxy's DNAT ends them before that. */
+/**
+ * Finds the destination NAT rules that act on a flow after tc has translated it. Under kube-proxy the flow
+ * never reaches them, because kube-proxy's DNAT ends the traversal.
+ */
 async function skippedByKubeProxy(analyser: Analyser, stops: readonly HookPoint[]): Promise<Hit[]> {
   const hits = await analyser.search(stops.filter(isDestinationNat), 'tc', 'new', EFFECTS);
   const restores = ({ rule }: Hit): boolean => rule?.action.kind === 'mark' && rule.action.restores === true;
   if (!hits.some(restores)) return hits;
-  // A first packet and its connection have no mark until some rule gives them one.
+  // Restoring the mark changes nothing unless some rule has marked the first packet or its connection.
   const early = stops.filter(({ isEarly, isReply }) => isEarly && !isReply);
   const marking = (await analyser.search(early, 'tc', 'new', Trait.ALTERS)).filter((hit) => !restores(hit));
   return hits.flatMap((hit) => (restores(hit) ? within([hit], boxesOf(marking)) : hit));
 }
 
-/** The chains behind source NAT see these flows, and their replies, with an address of the node. */
+/** The hook points of flows that the CNI masquerades: after source NAT, chains see an address of the node. */
 function stopsBehindCni(analyser: Analyser, topology: Topology): HookPoint[] {
   const boxes = analyser.requirements
     .filter(
@@ -95,14 +107,20 @@ function stopsBehindCni(analyser: Analyser, topology: Topology): HookPoint[] {
   return boxes.length > 0 ? forwardedHookPoints(topology, hull(boxes)).filter(({ hook }) => !hook.isNat) : [];
 }
 
-/** The demands that no way satisfies by itself, because an entry of veer's making skips the NAT chains. */
+/**
+ * Finds the requirements of the NAT chains. Going through conntrack is no safe fallback for these, because an
+ * entry made by veer skips those chains.
+ */
 export async function analyseForwardedNat(analyser: Analyser, topology: Topology): Promise<void> {
   const stops = forwardedHookPoints(topology);
   await readDestinationNat(analyser, stops.filter(isDestinationNat));
   await readSourceNat(analyser, stops.filter(isSourceNat));
 }
 
-/** The rest, after analyseForwardedNat. Resolves to whether some rule may stop such a flow. */
+/**
+ * Finds the other requirements; call it after analyseForwardedNat. Resolves to whether any rule may stop a
+ * flow.
+ */
 export async function analyseForwardedFlows(analyser: Analyser, topology: Topology): Promise<boolean> {
   const stops = forwardedHookPoints(topology);
   const filters = stops.filter(({ hook }) => !hook.isNat);
@@ -127,12 +145,13 @@ export async function analyseForwardedFlows(analyser: Analyser, topology: Topolo
     taken.filter((hit) => hit.sure && ['drop', 'notrack', undefined].includes(kindOf(hit))),
     { isOptional: true },
   );
-  // veer's entry has its NAT from the start, which could get a first packet past a rule that would drop it.
+  // An entry made by veer has its NAT from the start, which could get a first packet past a rule that drops
+  // it.
   const misled = await analyser.compare(early, 'conntrack', 'new');
   analyser.fault('early-nat', except(misled, certainOf(taken)));
   analyser.requirement(Requirement.DIVERTED, within(misled, boxesOf(taken.filter(({ sure }) => !sure))));
   analyser.requirement(Requirement.NO_ENTRY, within(misled, boxesOf(taken.filter(({ sure }) => sure))));
-  // It could also get another mark, and with that past any later rule.
+  // The early NAT could also change the packet's mark, and so get it past any later rule.
   const marking = early.filter(({ chain }) => analyser.walker.traitsOf(chain) & Trait.ALTERS);
   const mismarked = misled.length > 0 ? await analyser.compare(marking, 'conntrack', 'new') : [];
   if (mismarked.length > 0) {

@@ -1,4 +1,5 @@
-// The rules that close health-check node ports, which kube-proxy accepts in iptables mode.
+// Finds the input rules that drop a load balancer's probes of health-check node ports. In iptables mode,
+// kube-proxy adds rules that accept those probes; veer does not.
 import { FAMILIES, familyOf, type Family } from '../../support/address.js';
 import { hookConfigOf } from '../devices/hook-config.js';
 import type { NetworkView } from '../devices/view.js';
@@ -19,16 +20,19 @@ export interface HealthCheckPort {
 }
 
 export interface InputDrop {
-  /** The base chain, from which the rule may be some jumps away. */
+  /** The base chain. The rule that drops may be in a chain that this one jumps to. */
   readonly chain: Chain;
   readonly hit: Hit;
   readonly family: Family;
-  /** No rule lets any source past it. */
+  /** The drop is sure, and no rule accepts any source. */
   readonly isCertain: boolean;
   readonly closed: HealthCheckPort[];
 }
 
-/** A load balancer asks at the Node's own addresses, by the uplinks that have them if any does. */
+/**
+ * Probes go to the Node's own addresses. They arrive by the uplinks that have those addresses, or else by
+ * any.
+ */
 function checksFromOutside(view: NetworkView, facts: NodeContext): Partial<Box> {
   const { devices, nodeAddresses } = view;
   const uplinks = [...devices.links.values()]
@@ -44,14 +48,20 @@ function checksFromOutside(view: NetworkView, facts: NodeContext): Partial<Box> 
   };
 }
 
-/** Of the drops that veer is unsure of, only the chain's own default counts. The others are a CNI's policies. */
+/**
+ * Whether the hit drops most clients. An unsure drop counts only if it is the base chain's default, since
+ * other unsure drops are taken to be a CNI's policies.
+ */
 function closesToMost(hit: Hit, { chain, hook, flows }: HookPoint): boolean {
   const drops = hit.rule ? kindOf(hit) === 'drop' : hook.policy === 'drop';
   const counts = hit.sure || (hit.chain === chain && isDefault(hit));
   return drops && counts && sizeOf(hit.box.client) * 2n > sizeOf(flows.client);
 }
 
-/** A port that a rule accepts by its number counts as open, since only the operator knows where checks come from. */
+/**
+ * A port counts as open if a rule accepts it by number from any source at all, since only the operator knows
+ * where the probes come from.
+ */
 export async function healthCheckDrops(
   ruleset: Ruleset,
   view: NetworkView,

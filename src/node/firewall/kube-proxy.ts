@@ -1,4 +1,5 @@
-// What a node may miss or keep of kube-proxy's own rules.
+// Advice for a node that migrates from kube-proxy: stale rules that it has left behind, and forward chains
+// that drop Service traffic once its accept rules are gone.
 import { RegionDevice } from '../../layout/layout.generated.js';
 import { cidrContains, FAMILIES, familyOf, type Family } from '../../support/address.js';
 import { hookConfigOf } from '../devices/hook-config.js';
@@ -20,7 +21,7 @@ const TCP = only(6);
 
 export const hasMostPorts = ({ backendPort }: Box): boolean => sizeOf(backendPort) > 32_768n;
 
-/** A policy, or a rule that asks for no more than a protocol. */
+/** Whether the hit is a chain's policy, or a drop that matches on no more than the family and the protocol. */
 export const isDefault = ({ rule }: Hit): boolean =>
   !rule ||
   (rule.action.kind === 'drop' &&
@@ -38,7 +39,10 @@ export function kubeProxyRules({ kubeProxyTables }: Ruleset): Advice[] {
   ];
 }
 
-/** iptables-nft cannot list its tables once nft has written to them. */
+/**
+ * Advice for such a chain must use iptables: iptables-nft cannot list its tables once nft has written to
+ * them.
+ */
 function isIptables({ backend, family, table, name }: Chain): boolean {
   return (
     backend === 'iptables-legacy' ||
@@ -46,13 +50,16 @@ function isIptables({ backend, family, table, name }: Chain): boolean {
   );
 }
 
-/** In iptables mode, kube-proxy puts rules that accept at the top of these chains. */
+/** In iptables mode, kube-proxy puts accept rules at the top of these chains. */
 export const isOpenedByKubeProxy = (chain: Chain): boolean => isIptables(chain) && chain.table === 'filter';
 
 const programFor = ({ backend, table }: Chain, family: Family): string =>
   `${family === 'IPv4' ? 'iptables' : 'ip6tables'}${backend === 'nftables' ? '' : '-legacy'} -t ${table}`;
 
-/** The command that adds a rule, given in the words of both tools, where the rules before it keep their say. */
+/**
+ * The iptables or nft command that adds `rule` just before the hit's rule, or just before a drop policy, so
+ * that the earlier rules still apply.
+ */
 export function commandFor(
   { chain, rule: before }: Pick<Hit, 'chain' | 'rule'>,
   of: Family,
@@ -68,11 +75,11 @@ export function commandFor(
 }
 
 export interface ForwardDrop extends Advice {
-  /** In iptables mode, kube-proxy's own rules let those flows pass. */
+  /** In iptables mode, kube-proxy's own rules let these flows pass. */
   readonly wasPassed: boolean;
 }
 
-/** The new rule comes as late as it can, so that a NetworkPolicy still has its say. */
+/** The suggested rule goes as late as it can, so that a NetworkPolicy still applies. */
 function forwardDrop(chain: Chain, family: Family, hit: Hit): ForwardDrop {
   const { rule } = hit;
   const cause = rule ? `ends in ${describeHit(hit)}, which drops` : 'has the policy DROP, which stops';
@@ -95,8 +102,9 @@ function forwardDrop(chain: Chain, family: Family, hit: Hit): ForwardDrop {
 }
 
 /**
- * In iptables mode, kube-proxy accepts the flows that it masquerades, and their replies. This finds the forward
- * chains that drop those by default without it: on most ports of a pod, or for one of the `services`.
+ * In iptables mode, kube-proxy accepts the flows that it masquerades, and their replies. This finds the
+ * forward chains that drop such flows by default without kube-proxy: to most ports of a pod, or to one of the
+ * `services`.
  */
 export async function forwardDrops(
   ruleset: Ruleset,

@@ -1,13 +1,14 @@
-// Which flows a rule's matches hold for, given what its chain sees of them.
+// Evaluates a rule's matches for a whole box of flows at once, given what the rule's chain sees of their
+// packets. The result for each flow is yes, no or maybe.
 import { RegionDevice } from '../../layout/layout.generated.js';
 import type { Family } from '../../support/address.js';
 import { compact, cutOut, exclude, hull, join, narrow, type Box, type Dimension } from './boxes.js';
 import { complement, covers, intersect, only, union, type Ranges } from './ranges.js';
 import { Trait, type Field, type Match, type State, type Test } from './rules.js';
 
-/** What stands in a packet's source or destination. */
+/** Says which of a flow's addresses and ports appear as a packet's source or destination. */
 export interface End {
-  /** A flow's property, or any one of these addresses. */
+  /** A dimension of the flow, or else ranges in which the address is known to lie. */
   readonly address: Dimension | Ranges;
   readonly port?: Dimension;
   readonly isLocal: Dimension | boolean;
@@ -18,15 +19,21 @@ export interface Tuple {
   readonly destination: End;
 }
 
-/** What a chain sees of a flow's packets. */
+/**
+ * A view is what one chain sees of a flow's packets: their addresses, conntrack state and devices. It depends
+ * on who translates the flow. For example, a raw prerouting chain sees the frontend as the destination under
+ * kube-proxy, and the backend under tc.
+ */
 export interface View extends Tuple {
   readonly family: Family;
-  /** Of the conntrack entry. Neither is there before conntrack's hook. */
+  /** The conntrack entry's tuples. Both are absent in a chain that runs before conntrack. */
   readonly original?: Tuple;
   readonly reply?: Tuple;
   /** A state that is left out may or may not hold. */
   readonly states: Readonly<Partial<Record<State, boolean>>>;
-  /** Of the device that leads to an end, it is only known whether that is lo. */
+  /**
+   * An End stands for the device that leads to that end, of which only one thing is known: whether it is lo.
+   */
   readonly inDevice: 'client' | 'none' | 'unknown' | End;
   /** The packet still belongs to the client's socket, which is on this node. */
   readonly isFromSocket?: boolean;
@@ -37,18 +44,18 @@ export interface View extends Tuple {
 export interface NamedDevice {
   readonly name: string;
   readonly ifindex: number;
-  /** A pod's veth. They come and go, so all of them count as one device. */
+  /** A pod's veth. These come and go, so the analysis treats them all as one device. */
   readonly isPod: boolean;
 }
 
-/** What the matches refer to. */
+/** What is known of the things outside the packet that a match may refer to. */
 export interface Surroundings {
   readonly devices: readonly NamedDevice[];
-  /** Undefined where the members are not to be relied on. */
+  /** An ipset's members, or undefined if they are unknown or must not be relied on. */
   ipset(index: number): Ranges | undefined;
-  /** The ports that clients use, where that is taken as known. */
+  /** The source ports that clients are assumed to use. If absent, a client may use any. */
   readonly clientPorts?: Ranges;
-  /** The only devices that a packet can leave by, where that is taken as known. */
+  /** The only devices by which a packet is assumed to leave. If absent, it may leave by any. */
   readonly outDevices?: readonly NamedDevice[];
 }
 
@@ -58,14 +65,17 @@ export interface Mark {
   readonly value: number;
 }
 
-/** A box cut in three by a match. */
+/** A box split by a match: the flows that surely match, those that may, and those that do not. */
 export interface Partition {
   readonly yes: Box[];
   readonly maybe: Box[];
   readonly no: Box[];
 }
 
-/** For one test: true, false, unknown, or the values of a dimension for which it surely and possibly holds. */
+/**
+ * A test's result: true, false, unknown, or the values of one dimension for which it surely and possibly
+ * holds.
+ */
 type Truth = boolean | undefined | { dimension: Dimension; surely: Ranges; possibly: Ranges };
 
 const YES = only(1);
@@ -112,7 +122,7 @@ function truthOfInDevice(patterns: Patterns, devices: readonly NamedDevice[]): T
   const [pods, others] = [devices.filter(({ isPod }) => isPod), devices.filter(({ isPod }) => !isPod)];
   const keyOf = ({ name, ifindex }: NamedDevice): number => (name === 'lo' ? RegionDevice.NODE : ifindex);
   const named = others.filter((device) => isNamed(patterns, device)).flatMap((device) => only(keyOf(device)));
-  // A pattern that fits no other device may be waiting for a pod.
+  // A pattern that fits no other device may be meant for a pod that does not exist yet.
   const mayNamePod = patterns.some(
     (pattern) => pods.some((pod) => names(pattern, pod)) || !others.some((device) => names(pattern, device)),
   );
@@ -138,7 +148,7 @@ function truthOf(test: Exclude<Test, { kind: 'any' }>, view: View, mark: Mark, a
       return test.family === view.family;
     case 'value': {
       const { field, ranges } = test;
-      // Only the client's end has no port among a flow's properties.
+      // The client's port is the only port that is not a dimension, so fall back on the assumed range.
       const value =
         valueOf(field, view) ?? (field !== 'protocol' && endOf(field, view) && around.clientPorts);
       return truthOfValue(value || undefined, ranges);
@@ -211,7 +221,7 @@ function partitionByOne(box: Box, match: Match, view: View, mark: Mark, around: 
   return match.negated ? { yes: part.no, maybe: part.maybe, no: part.yes } : part;
 }
 
-/** By all of the matches together. */
+/** Splits a box by whether all of the matches hold. */
 export function partition(
   box: Box,
   matches: readonly Match[],
@@ -236,7 +246,7 @@ export function partition(
     }
     [yes, maybe] = [stillYes, stillMaybe];
     if (yes.length + maybe.length === 0) return { yes, maybe, no: [box] };
-    // Several sets of concatenations in one rule multiply.
+    // Each set of concatenations in a rule multiplies the number of parts.
     if (yes.length + maybe.length > MOST_PARTS) return { yes: [], maybe: [box], no: [] };
   }
   return { yes, maybe, no };

@@ -1,4 +1,4 @@
-// What the firewall's rules may refer to on this node.
+// The node's devices and addresses, in the form that the firewall analysis needs.
 import { FAMILIES, familyOf, parseCidr, type Family } from '../../support/address.js';
 import { hookConfigOf } from '../devices/hook-config.js';
 import type { NetworkView } from '../devices/view.js';
@@ -7,13 +7,13 @@ import { rangeOf, rangesOfAddresses, subtract, union, type Ranges } from './rang
 
 export interface NodeContext {
   readonly devices: readonly NamedDevice[];
-  /** The addresses that flows get when they leave by one of the devices. */
+  /** The source addresses that masqueraded flows get on the devices. */
   readonly sources: Ranges;
-  /** All that a socket of the node may call a Service from. */
+  /** Every source address that a socket of the node may use to call a Service. */
   readonly addresses: Ranges;
 }
 
-/** These never leave the node or their link, and each new pod brings one. */
+/** These addresses never leave the node or their link, and each new pod's veth adds one. */
 const UNROUTABLE = union(['127.0.0.0/8', '::1/128', 'fe80::/10'].map((text) => rangeOf(parseCidr(text)!)));
 
 export function nodeContextOf(view: NetworkView): NodeContext {

@@ -1,7 +1,8 @@
-// What the rules demand of the node's own flows.
+// Finds the requirements and faults of the node's own flows.
 //
-// Netfilter sees their packets before any tc hook, so only those after a flow's first can have veer's entry.
-// Without one, the rules see the frontend throughout under tc, and the backend throughout under a socket hook.
+// Netfilter sees their packets before any tc hook does, so a conntrack entry made by veer can apply only from
+// the second packet on. Without such an entry, every rule sees the frontend under tc, and every rule sees the
+// backend under a socket hook.
 import { Requirement } from '../../layout/layout.generated.js';
 import { hull, overlap } from './boxes.js';
 import { boxesOf, certainOf, except, kindOf, within } from './hits.js';
@@ -11,16 +12,19 @@ import { includes, only } from './ranges.js';
 import { Trait, type Match } from './rules.js';
 import type { Hit } from './walk.js';
 
-/** The flows that can go through conntrack, and the others. */
+/** Only the node's flows to a remote backend can go through conntrack. */
 const ELSEWHERE = [{ backendIsLocal: only(0) }];
 const AT_HOME = [{ backendIsLocal: only(1) }];
 
-/** A warning is given only for the rules that veer can read. */
+/** The fault `node-delayed` is reported only for rules that have no other kinds of match than these. */
 const READABLE: readonly Match['kind'][] = ['family', 'value', 'local', 'device'];
 
 const ofRequests = (hits: readonly Hit[]): Hit[] => hits.filter(({ isReply }) => !isReply);
 
-/** The rules that tell a translator from kube-proxy, and the stops cut down to the flows whose fate that may change. */
+/**
+ * Finds the rules that distinguish a translator from kube-proxy. Also returns the hook points, restricted to
+ * the flows whose verdict that difference may change.
+ */
 async function differences(
   analyser: Analyser,
   stops: readonly HookPoint[],
@@ -43,7 +47,7 @@ async function differences(
   };
 }
 
-/** The chains that kube-proxy's DNAT follows, or that it ends, must see the frontend. */
+/** Handles the output chains up to and including destination NAT, which see the frontend under kube-proxy. */
 async function readBeforeNat(
   analyser: Analyser,
   first: readonly HookPoint[],
@@ -67,7 +71,10 @@ async function readBeforeNat(
   analyser.fault('node-lost', await analyser.search(later, 'tc', 'new', Trait.DIVERTS | Trait.STOPS));
 }
 
-/** The rules that keep conntrack from seeing the copy of a SYN that bpf/flow/node_via_conntrack.h sends by lo. */
+/**
+ * Finds the rules that keep conntrack from seeing the copy of a SYN that bpf/flow/node_via_conntrack.h sends
+ * on lo.
+ */
 async function readSynCopies(analyser: Analyser, stops: readonly HookPoint[]): Promise<void> {
   const onLoopback = stops
     .filter(({ hook, isReply }) => hook.name === 'prerouting' && hook.priority <= CONNTRACK && !isReply)
@@ -95,10 +102,10 @@ export async function analyseNodeFlows(analyser: Analyser, stops: readonly HookP
     stops.filter((stop) => stop.hook.isNat && isFirst(stop)),
   );
   await readSynCopies(analyser, filters);
-  // Under tc, a flow to a backend on the node arrives as a new one, and so meets the NAT chains once more.
+  // Under tc, a flow to a backend on the node arrives as a new connection, and so meets the NAT chains again.
   const arriving = stops.filter(({ hook }) => hook.isNat && hook.name === 'prerouting');
   analyser.fault('node-lost', await analyser.search(arriving, 'tc', 'new', Trait.DIVERTS | Trait.STOPS));
-  // What comes by lo has been tracked on its way out, and no rule undoes that.
+  // A packet that arrives by lo was tracked on its way out, and no rule can undo that.
   const mayUntrack = ({ isReply, hook, flows }: HookPoint): boolean =>
     isReply && (hook.name === 'output' || !includes(flows.backendIsLocal, 1n));
   const untracked = await analyser.untracked(filters.filter(mayUntrack));
@@ -126,7 +133,7 @@ export async function analyseNodeFlows(analyser: Analyser, stops: readonly HookP
   const atRisk = boxesOf([...closed, ...closedOpen, ...lostAtFirst, ...lostLater]);
   analyser.requirement(Requirement.CONNTRACK, within([...within(tc.hits, atRisk), ...untracked], ELSEWHERE));
   analyser.requirement(Requirement.CLOSED, closed);
-  // A list of banned sources that veer cannot read is taken not to ban the node itself.
+  // If veer cannot read a list of banned sources, it assumes that the list does not ban the node itself.
   const atHome = (hits: readonly Hit[]): Hit[] =>
     within(
       hits.filter((hit) => hit.sure || !hit.isReply || kindOf(hit) === 'notrack'),
@@ -134,7 +141,7 @@ export async function analyseNodeFlows(analyser: Analyser, stops: readonly HookP
     );
   analyser.requirement(Requirement.CLOSED_OPEN, [...within(closedOpen, ELSEWHERE), ...atHome(closedOpen)]);
 
-  // What conntrack's way does not mend: a flow's first packet, and the flows that cannot take it.
+  // Going through conntrack helps neither a flow's first packet, nor a flow to a backend on the node.
   const certain = certainOf([...closed, ...closedOpen]);
   analyser.fault(
     'node-closed',

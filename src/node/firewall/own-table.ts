@@ -1,6 +1,6 @@
-// The one netfilter table that veer may add. The kernel runs conntrack and NAT in a network namespace only
-// while some rule or chain asks for them. This table asks, and does nothing to any packet.
-// The numbers are those of linux/netfilter/nfnetlink.h and nf_tables.h.
+// Adds and removes the one netfilter table that veer may own. The kernel runs conntrack and NAT in a network
+// namespace only while some rule or chain needs them. This table needs both, and changes no packet. The
+// numbers are those of linux/netfilter/nfnetlink.h and nf_tables.h.
 import { getSystemErrorName } from 'node:util';
 import { addon, type NetlinkSocket } from '../../native/addon.js';
 import { codeOf } from '../../support/errors.js';
@@ -39,7 +39,7 @@ interface Change {
   readonly attributes: readonly Buffer[];
 }
 
-/** The kernel checks a batch that has no end like any other, and then undoes it. */
+/** The kernel validates a batch that has no end message like any other, and then rolls it back. */
 type Ending = 'commit' | 'abort';
 
 const change = (command: number, ...attributes: Buffer[]): Change => ({ command, attributes });
@@ -60,7 +60,7 @@ const NEW_TABLE = change(
 );
 const DELETE_TABLE = change(Command.DELETE_TABLE, attribute(Table.NAME, OWN_TABLE));
 
-/** One NAT chain turns NAT on at all four hooks. The fewest new connections come by input. */
+/** One NAT chain turns NAT on at all four hooks. It is on input, which sees the fewest new connections. */
 const ENABLE_NAT = change(
   Command.NEW_CHAIN,
   attribute(Chain.TABLE, OWN_TABLE),
@@ -69,7 +69,7 @@ const ENABLE_NAT = change(
   attribute(Chain.TYPE, 'nat'),
 );
 
-/** `ct direction original`, in a chain that nothing jumps to. It turns conntrack on by being there. */
+/** `ct direction original`, in a chain that nothing jumps to. The rule's mere presence turns conntrack on. */
 const ENABLE_CONNTRACK = [
   change(Command.NEW_CHAIN, attribute(Chain.TABLE, OWN_TABLE), attribute(Chain.NAME, CONNTRACK_CHAIN)),
   change(
@@ -131,7 +131,7 @@ async function sendBatch(what: string, changes: readonly Change[], ending: Endin
   }
 }
 
-/** Replaces a table that is there, which mends a flushed one. Conntrack and NAT stay on meanwhile. */
+/** Replaces any existing table, which repairs one that was flushed. Conntrack and NAT stay on meanwhile. */
 export function addOwnTable(): Promise<void> {
   return sendBatch(`add the nftables table inet ${OWN_TABLE}`, [
     NEW_TABLE,

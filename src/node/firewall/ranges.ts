@@ -30,7 +30,7 @@ export function rangeOf({ address, prefixLength }: Cidr): Range {
   return [numberOf(address) & ~hosts, numberOf(address) | hosts];
 }
 
-/** From ranges in any order. */
+/** Sorts and merges ranges that come in any order. */
 export function union(ranges: Iterable<Range>): Ranges {
   const merged: [bigint, bigint][] = [];
   for (const [first, last] of [...ranges].sort(([a], [b]) => (a < b ? -1 : Number(a > b)))) {

@@ -1,4 +1,6 @@
-// From a reading's demands to the few regions that the programs search for each new flow.
+// Packs an analysis's requirements into regions. A region is a box with a single range in each dimension,
+// plus one requirement (struct region in bpf/layout/firewall.h). The BPF programs search the regions for each
+// new flow, and the map holds few of them, so boxes are merged and widened until they fit.
 import {
   Requirement,
   AnalysisSize,
@@ -16,12 +18,13 @@ import type { Chain } from './rules.js';
 import type { Hit } from './walk.js';
 
 export interface ExplainedRegion extends Region {
+  /** Names the rule from which the region comes. */
   readonly reason: string;
 }
 
 export interface Regions {
   readonly regions: readonly ExplainedRegion[];
-  /** Flows that are dropped for want of room, although the rules would pass them. */
+  /** The flows that are dropped only because a region had to be widened, although the rules would pass them. */
   readonly overreach: () => Hit[];
 }
 
@@ -35,19 +38,23 @@ const NO_BACKEND = union(
 );
 const PROTOCOLS = [6n, 17n, 132n];
 const MOST_TO_JOIN = 256;
-/** These drop flows, so the others give way first. */
+/** These requirements can drop flows, so the others are widened first. */
 const CLOSING: readonly Requirement[] = [
   Requirement.CLOSED,
   Requirement.CLOSED_OPEN,
   Requirement.NO_ENTRY,
   Requirement.DIVERTED,
 ];
-/** Most rules that close a flow go by its backend, so these lose the least. */
+/** Most rules that close a flow match on its backend, so widening these dimensions loses the least. */
 const FRONTEND = ['frontend', 'frontendPort'] as const;
+/** When `fit` chooses what to coarsen, a closing requirement's number of regions is divided by this. */
 const CLOSING_SHARE = 8;
-/** Of the regions without cached verdicts. Every new flow may search them, and a wider one costs only speed. */
+/**
+ * The limit on EVERY_CONNECTION regions. Every new flow may search them, and a wider region costs only speed.
+ */
 const MOST_UNCACHED = 32;
 
+/** Whether the box has any backend address that an endpoint can have. */
 export const isPossible = ({ backend }: Box): boolean => subtract(backend, NO_BACKEND).length > 0;
 
 export function describeChain({ backend, family, table, name }: Chain): string {
@@ -73,7 +80,7 @@ function grouped<Item>(items: readonly Item[], keyOf: (item: Item) => unknown): 
   return [...groups.values()];
 }
 
-/** The same flows in fewer boxes. A joined box keeps the first one's rule. */
+/** The same flows in fewer boxes. A joined box keeps the rule of its first hit. */
 function joined(hits: readonly RequiredFlows[]): RequiredFlows[] {
   const joinHits = (a: RequiredFlows, b: RequiredFlows): RequiredFlows | undefined => {
     const box = join(a.box, b.box);
@@ -85,13 +92,13 @@ function joined(hits: readonly RequiredFlows[]): RequiredFlows[] {
   return halves.length <= MOST_TO_JOIN ? compact(halves, joinHits) : halves;
 }
 
-/** It takes in more flows than its rule does, so nothing is sure of them. */
+/** A wider box has flows that the rule does not act on, so a sure masquerade becomes a possible one. */
 function widened(hit: RequiredFlows, box: Box): RequiredFlows {
   const isGuess = hit.requirement === Requirement.MASQUERADE && box !== hit.box;
   return { ...hit, box, requirement: isGuess ? Requirement.MAY_MASQUERADE : hit.requirement };
 }
 
-/** One box for each family's flows, with half its ranges if it was the only one. */
+/** Merges the hits into one box for each family and kind of client. A box that was alone already is halved. */
 function merged(hits: readonly RequiredFlows[]): RequiredFlows[] {
   return grouped(hits, ({ box }) => `${familyIn(box)} ${box.device[0]![0] === 0n}`).map((group) => {
     const whole = withoutExceptions(hull(group.map(({ box }) => box)));
@@ -107,7 +114,7 @@ const bitsOf = (ranges: Ranges, values = [0n, 1n]): number =>
 
 function regionsOf(hit: RequiredFlows): ExplainedRegion[] {
   const { box, requirement } = hit;
-  // A flow that is refused has no backend, which a region must take in if it names none.
+  // A refused flow has no backend. A region that does not restrict the backend must match such a flow too.
   const namesBackends = subtract(ADDRESSES[familyIn(box)].slice(-1), box.backend).length > 0;
   const ranged = { ...box, backend: namesBackends ? box.backend : ANY_ADDRESS };
   const combinations = RANGED.reduce<Range[][]>(
@@ -120,7 +127,7 @@ function regionsOf(hit: RequiredFlows): ExplainedRegion[] {
     frontendIsLocal: bitsOf(box.frontendIsLocal),
     backendIsLocal: bitsOf(box.backendIsLocal),
     masquerades: bitsOf(box.masquerades),
-    // A socket hook does not ask.
+    // A socket hook does not look up the socket's user.
     byRoot: requirement === Requirement.NO_SOCKET ? RegionAnswer.NO | RegionAnswer.YES : bitsOf(box.byRoot),
     device: numbers(device!),
     frontendPort: numbers(frontendPort!),
@@ -132,7 +139,7 @@ function regionsOf(hit: RequiredFlows): ExplainedRegion[] {
   }));
 }
 
-/** The flows of one demand, and how many times they have given way. */
+/** The flows of one requirement, and how many times `fit` has coarsened them. */
 interface List extends Pick<RequiredFlows, 'requirement' | 'isOptional'> {
   hits: RequiredFlows[];
   steps: number;
@@ -142,13 +149,14 @@ const sizeOf = (lists: readonly List[]): number => totalOf(lists.flatMap(({ hits
 
 function weightOf({ requirement, isOptional, hits }: List): number {
   const total = totalOf(hits);
-  // One for each family and kind of client is the least.
+  // The minimum is four regions: one for each family and kind of client.
   return total <= 4 ? 0 : total / (CLOSING.includes(requirement) && !isOptional ? CLOSING_SHARE : 1);
 }
 
 /**
- * Where there are too many, the demand with the most gives way: first its rules' names, then their exceptions,
- * and then the gaps between what they name.
+ * Coarsens the requirement with the most regions until all fit. The first step joins the boxes of different
+ * rules, the next two fill in small exceptions, and later steps close the gaps between ranges. An optional
+ * requirement loses half of its hits instead of being widened.
  */
 function fit(lists: readonly List[], room: number): void {
   while (sizeOf(lists) > room) {
@@ -178,7 +186,8 @@ export function buildRegions(
       steps: 0,
     }),
   );
-  // EVERY_CONNECTION is sure only of one region for each family, and beyond that gets what the others leave.
+  // EVERY_CONNECTION is guaranteed only one region for each family. Beyond that it gets what the others
+  // leave.
   const uncached = lists.filter(({ requirement }) => requirement === Requirement.EVERY_CONNECTION);
   const others = lists.filter((list) => !uncached.includes(list));
   fit(others, room - new Set(uncached[0]?.hits.map(({ box }) => familyIn(box))).size);

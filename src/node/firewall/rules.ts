@@ -1,6 +1,6 @@
-// The node's netfilter rules in one form, whichever of nftables, iptables-nft and legacy iptables holds them.
-// It keeps what bears on a Service's flow. Whatever a reader does not understand becomes an opaque match or
-// action that claims the most it could do, so that ignorance leads to the more careful way.
+// One model of the node's netfilter rules, whether nftables, iptables-nft or legacy iptables holds them. It
+// keeps only what can affect a Service flow. Whatever a decoder does not understand becomes an opaque match
+// or action with every trait that it might have, so that the analysis errs on the safe side.
 import { VerdictLimit } from '../../layout/layout.generated.js';
 import type { Family } from '../../support/address.js';
 import { covers, intersect, type Ranges } from './ranges.js';
@@ -27,10 +27,14 @@ export type Field =
 /** Conntrack's states, its two NAT status bits, and the reply direction. */
 export type State = 'new' | 'established' | 'related' | 'invalid' | 'untracked' | 'dnat' | 'snat' | 'reply';
 
+/** One condition that a rule checks. */
 export type Test =
   | { readonly kind: 'family'; readonly family: Family }
   | { readonly kind: 'value'; readonly field: Field; readonly ranges: Ranges }
-  /** Of an ipset with one dimension, which Ruleset.isAddressSet tells more about. Any other is opaque. */
+  /**
+   * A test against an ipset of one dimension; see Ruleset.isAddressSet. Tests against other ipsets are
+   * opaque.
+   */
   | { readonly kind: 'ipset'; readonly field: 'source' | 'destination'; readonly index: number }
   /** The address is one of the node's own. */
   | { readonly kind: 'local'; readonly field: 'source' | 'destination' }
@@ -41,48 +45,56 @@ export type Test =
   /** Any of these states. */
   | { readonly kind: 'state'; readonly states: readonly State[] }
   | { readonly kind: 'mark'; readonly mask: number; readonly value: number }
-  /** Any of these lists of matches, as for a set of concatenations. None at all never matches. */
+  /**
+   * Holds if every match of any one list does, as for a set of concatenations. With no lists it never holds.
+   */
   | { readonly kind: 'any'; readonly alternatives: readonly (readonly Match[])[] }
-  /** It may or may not match. `traits` are the READS_, SPLITS_ and PER_ traits, as far as they may apply. */
+  /** A test whose result is unknown. `traits` are the READS_, SPLITS_ and PER_ traits that it may have. */
   | { readonly kind: 'opaque'; readonly traits: number };
 
 export type Match = Test & { readonly negated?: boolean };
 
+/** What a rule does to a packet that matches. */
 export type Action =
   /** `drop` stands for reject too. `queue` hands the packet to a program, which may drop it. */
   | { readonly kind: 'accept' | 'drop' | 'return' | 'queue' | 'notrack' }
   | { readonly kind: 'jump' | 'goto'; readonly chain: string }
-  /** Also REDIRECT, and TPROXY. */
+  /** Also stands for REDIRECT and TPROXY. */
   | { readonly kind: 'dnat' }
-  /** Without `to`, it masquerades. `to` is the first address of its range, or 'unknown' for a map. */
+  /**
+   * A masquerade if `to` is absent. Otherwise `to` is the first address of the range, or 'unknown' for a map.
+   */
   | { readonly kind: 'snat'; readonly to?: bigint | 'unknown' }
-  /** `bits` are those of the packet's mark that it may set. */
+  /** `bits` are the bits of the packet mark that the action may set. */
   | {
       readonly kind: 'mark';
       readonly bits: number;
-      /** It copies them from the connection's mark. */
+      /** The bits are copied from the conntrack mark. */
       readonly restores?: boolean;
-      /** Where it gives some bits a constant value and leaves the rest alone. */
+      /** Present if the action gives some bits a constant value and leaves the rest alone. */
       readonly writes?: { readonly mask: number; readonly value: number };
     }
-  /** It gives a new conntrack entry something that one made by veer lacks. */
+  /** Gives a new conntrack entry something that an entry made by veer lacks. */
   | { readonly kind: 'zone' | 'helper' | 'label' }
   /** Any other effect, after which the packet goes on: a log, a connection mark, a set's update, a changed header. */
   | { readonly kind: 'other'; readonly traits: number };
 
 /**
- * It acts if all of its matches hold. One of the kernel's rules can make several of these, as with a verdict map
- * or two statements, and one that only counts makes none.
+ * An action that is taken if all of the matches hold. One kernel rule can become several Rules, as with a
+ * verdict map or two statements. A kernel rule that only counts becomes none.
  */
 export interface Rule {
-  /** The kernel's name for it: a handle in nftables, and its position from 1 in legacy iptables. */
+  /** The handle in nftables, or the position from 1 in legacy iptables. */
   readonly id: number;
   readonly comment?: string;
   readonly matches: readonly Match[];
   readonly action: Action;
 }
 
-/** What a rule reads and does, as bits, so that most chains and rules need no closer look. */
+/**
+ * A trait is one bit that summarises what a rule reads or does. Each chain stores the union of its rules'
+ * traits, so a search can skip most chains and rules without decoding them.
+ */
 export const Trait = {
   /** The packet's source address or port. */
   READS_SOURCE: 1,
@@ -90,29 +102,32 @@ export const Trait = {
   /** A conntrack tuple or NAT status bit. */
   READS_NAT: 4,
   READS_DEVICE: 8,
-  /** It may treat two packets of one direction of an open connection differently, or must see each of them. */
+  /**
+   * The rule may treat two packets in one direction of an open connection differently, or must see each
+   * packet.
+   */
   PER_PACKET: 16,
-  /** It accepts, returns, or goes to another chain for good. */
+  /** The rule leaves its chain by accept, return or goto. */
   ENDS: 32,
   JUMPS: 64,
-  /** It drops or queues. */
+  /** The rule drops or queues the packet. */
   STOPS: 128,
-  /** It changes the destination, or turns tracking off. */
+  /** The rule changes the destination, or turns tracking off. */
   DIVERTS: 256,
   MASQUERADES: 512,
-  /** A zone, a helper or a label. */
+  /** The rule gives the conntrack entry a zone, a helper or a label. */
   EXTENDS_ENTRY: 1024,
-  /** It sets a mark, or has an effect of the kind `other`. */
+  /** The rule sets a mark, or has an action of the kind `other`. */
   ALTERS: 2048,
   /**
-   * It may treat two connections of one client, backend and port differently, or two packets of their handshakes,
-   * or it must act on each connection. PER_PACKET implies this, and need not come with it.
+   * The rule may treat two connections of one client, backend and port differently, or two packets of their
+   * handshakes, or it must act on each connection. PER_PACKET implies this, even where this bit is not set.
    */
   PER_CONNECTION: 4096,
-  /** It may tell two of CACHED_PORTS apart as the packet's source port. */
+  /** The rule may treat two source ports within CACHED_PORTS differently. */
   SPLITS_SOURCE_PORTS: 8192,
   SPLITS_DESTINATION_PORTS: 16_384,
-  /** It has a test of the kind `ipset`. */
+  /** The rule has a test of the kind `ipset`. */
   READS_IPSET: 32_768,
 } as const;
 
@@ -125,7 +140,10 @@ function traitOfField(field: Field): number {
   return field.startsWith('destination') ? Trait.READS_DESTINATION : Trait.READS_NAT;
 }
 
-/** The fields that may hold the client's port. Those of a conntrack tuple do so in both directions. */
+/**
+ * The fields that may hold the client's port. A conntrack tuple shows that port to requests and replies
+ * alike.
+ */
 const PORT_TRAITS: Readonly<Partial<Record<Field, number>>> = {
   sourcePort: Trait.SPLITS_SOURCE_PORTS,
   destinationPort: Trait.SPLITS_DESTINATION_PORTS,
@@ -133,7 +151,7 @@ const PORT_TRAITS: Readonly<Partial<Record<Field, number>>> = {
   replyDestinationPort: Trait.PER_CONNECTION,
 };
 
-/** Those of a test of the field for these values, or for any if they are not known. */
+/** The traits of a test of `field` against `ranges`, or against unknown values if `ranges` is absent. */
 export function traitsOfValue(field: Field, ranges?: Ranges): number {
   const splits = PORT_TRAITS[field];
   if (!splits) return traitOfField(field);
@@ -184,6 +202,7 @@ export function traitsOf({ matches, action }: Rule): number {
   return matches.reduce((traits, match) => traits | traitsOfMatch(match), own);
 }
 
+/** Where a base chain is attached to netfilter. This is not one of veer's BPF hooks. */
 export interface Hook {
   /**
    * `ingress` stands for all that comes before IP's prerouting: netdev and inet ingress, and a bridge's prerouting
@@ -195,16 +214,16 @@ export interface Hook {
   readonly policy: 'accept' | 'drop';
 }
 
-/** A chain that changes is replaced by a new object. */
+/** Chains are immutable: a chain that changes is replaced by a new object. */
 export interface Chain {
   readonly backend: 'nftables' | 'iptables-legacy';
   /** As nft spells it. */
   readonly family: 'ip' | 'ip6' | 'inet' | 'netdev' | 'bridge';
   readonly table: string;
   readonly name: string;
-  /** Of a base chain. */
+  /** Only a base chain has a hook. */
   readonly hook?: Hook;
-  /** Those of all its rules together. */
+  /** The union of its rules' traits. */
   readonly traits: number;
   /** The packet mark's bits that its rules may set. */
   readonly markBits: number;
@@ -214,16 +233,16 @@ export interface Chain {
   readonly ipsets: readonly number[];
   /** How many of the kernel's rules have any of these traits. */
   count(traits: number): number;
-  /** Of one of its rules, from 1, as iptables numbers them. */
+  /** The position of a rule in the chain, from 1, as iptables numbers them. */
   positionOf(id: number): number;
-  /** In order, the rules that have any of these traits. They are decoded only now, to keep a large ruleset small. */
+  /** The rules that have any of these traits, in order. They are decoded on demand, to save memory. */
   rules(traits: number): Iterable<Rule>;
 }
 
 /** The rules at one moment. kube-proxy's own chains and dormant tables are left out. */
 export interface Ruleset {
   readonly baseChains: readonly Chain[];
-  /** A chain of the same table. Undefined for one of kube-proxy's. */
+  /** Finds a chain in the same table as `beside`. Returns undefined for a chain of kube-proxy's. */
   find(beside: Chain, name: string): Chain | undefined;
   /** The members of an ipset that a NAT table uses, unless it is too large or of another type. */
   ipset(index: number): Ranges | undefined;
@@ -231,11 +250,13 @@ export interface Ruleset {
   isAddressSet(index: number): boolean;
   /** The families in which some rule keeps conntrack on, and some chain keeps the NAT hooks on. */
   readonly translates: readonly Family[];
-  /** Whether veer's own table is there. It is not among the chains, and does not count in `translates`. */
+  /**
+   * Whether veer's own table exists. That table is not among the chains, and does not count in `translates`.
+   */
   readonly hasOwnTable: boolean;
   /** The tables that hold kube-proxy's rules, each as "BACKEND FAMILY TABLE". */
   readonly kubeProxyTables: readonly string[];
-  /** Why a backend's rules are missing here, for each that could not be read. */
+  /** An error message for each netfilter backend whose rules could not be read, and so are missing here. */
   readonly failures: readonly string[];
 }
 

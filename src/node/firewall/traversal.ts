@@ -1,4 +1,5 @@
-// The chains that a Service flow's packets pass, and what each sees of them under kube-proxy and under veer.
+// Lists the netfilter base chains that a Service flow's packets traverse, and works out what each chain sees
+// of them under kube-proxy and under each of veer's translators.
 import { RegionDevice } from '../../layout/layout.generated.js';
 import type { Family } from '../../support/address.js';
 import type { Box } from './boxes.js';
@@ -21,20 +22,23 @@ const CLIENT: End = { address: 'client', isLocal: false };
 const FRONTEND: End = { address: 'frontend', port: 'frontendPort', isLocal: 'frontendIsLocal' };
 const BACKEND: End = { address: 'backend', port: 'backendPort', isLocal: 'backendIsLocal' };
 
-/** Who translates: kube-proxy's rules, an entry of veer's making, veer's tc hooks, or its socket hooks. */
+/** Who translates: kube-proxy's rules, a conntrack entry made by veer, veer's tc hooks, or its socket hooks. */
 export type Translator = 'kubeProxy' | 'conntrack' | 'tc' | 'socket';
 
-/** Which of a flow's requests: its first, those once it has been answered, or any. */
+/** Which of a flow's requests are meant: the first, those after the first reply, or any. */
 export type Age = 'new' | 'open' | 'any';
 
-/** One base chain on the way of some flows' requests or replies. */
+/**
+ * A hook point is one base chain as some flows meet it in one direction. A chain has several hook points if
+ * it sees both requests and replies, or sees some flows differently from others.
+ */
 export interface HookPoint {
   readonly chain: Chain;
   readonly hook: Hook;
   readonly flows: Box;
-  /** The parts of `flows` that are of interest, if not all are. */
+  /** If present, only these parts of `flows` are of interest. */
   readonly parts?: readonly Box[];
-  /** The flows reach the chain in the same state under kube-proxy and under this translator. */
+  /** If present, the flows enter the chain in the same state under this translator as under kube-proxy. */
   readonly entersAlike?: Translator;
   readonly isReply: boolean;
   /** The packet has not been through destination NAT yet. */
@@ -74,24 +78,25 @@ function isEarly({ name, priority, isNat }: Hook): boolean {
   );
 }
 
-/** The packet has been through source NAT. At the same priority, either may come first. */
+/** Whether the packet has been through source NAT. At the same priority, either may come first. */
 function isLate({ name, priority, isNat }: Hook): boolean {
   return (
     name === 'egress' || ((name === 'postrouting' || name === 'input') && !isNat && priority >= SOURCE_NAT)
   );
 }
 
+/** What a View is built from. The ends are given as client and server, so they suit both directions. */
 interface Sight {
-  /** The request's ends as this chain sees them, which a reply has the other way round. */
+  /** A request's source and destination as this chain sees them. A reply has them swapped. */
   readonly client: End;
   readonly server: End;
-  /** The same in the conntrack entry's original and reply tuples. */
+  /** The client and server in the conntrack entry's original and reply tuples. */
   readonly original: [client: End, server: End];
   readonly reply: [client: End, server: End];
   readonly inDevice: View['inDevice'];
   readonly routedTo: End;
   readonly isFromSocket?: boolean;
-  /** It went through destination NAT when it left its socket. */
+  /** The packet already went through destination NAT when it left its socket. */
   readonly isPastNat?: boolean;
 }
 
@@ -107,7 +112,7 @@ function viewOf(
   const isTracked =
     hook.name !== 'ingress' && (!['prerouting', 'output'].includes(hook.name) || hook.priority > CONNTRACK);
   const isOpen = isReply || (age === 'any' ? undefined : age === 'open');
-  // Under kube-proxy, an entry gets its NAT only on the way of its first packet.
+  // Under kube-proxy, an entry has no NAT until its first packet has passed destination NAT.
   const hasNat =
     isOpen ||
     sight.isPastNat ||
@@ -137,6 +142,7 @@ function viewOf(
   };
 }
 
+/** The input from which hook points are listed: one IP family, the base chains and the node. */
 export interface Topology {
   readonly family: Family;
   readonly chains: readonly Chain[];
@@ -174,7 +180,10 @@ function nodeEnd(family: Family, addresses: Ranges): End {
   return { address: own.length > 0 ? own : subtract(ADDRESSES[family], LOOPBACK), isLocal: true };
 }
 
-/** For the flows of pods and outside clients, or only for those that the CNI masquerades. */
+/**
+ * The hook points of flows from pods and outside clients. With `masqueradedByCni`, only those of the flows in
+ * that box, as the chains see them when the CNI masquerades them.
+ */
 export function forwardedHookPoints(topology: Topology, masqueradedByCni?: Box): HookPoint[] {
   const node = nodeEnd(topology.family, topology.facts.sources);
   const all: Box = { ...allFlows(topology.family), device: [[BigInt(RegionDevice.POD), 0xffff_ffffn]] };
@@ -208,14 +217,18 @@ export function forwardedHookPoints(topology: Topology, masqueradedByCni?: Box):
   );
 }
 
-/** For the node's own flows. With a backend on the node, each packet is sent and received here. */
+/**
+ * The hook points of the node's own flows. If the backend is on the node, each packet is both sent and
+ * received here, and so meets the outbound and the inbound chains.
+ */
 export function nodeHookPoints(topology: Topology): HookPoint[] {
   const all: Box = { ...allFlows(topology.family), device: only(RegionDevice.NODE), client: ANY_ADDRESS };
   const ends = new Map<Ranges, End>([
     [subtract(all.frontend, LOOPBACK), nodeEnd(topology.family, topology.facts.addresses)],
   ]);
   if (topology.family === 'IPv4') ends.set(LOOPBACK, { address: LOOPBACK, isLocal: true });
-  // The address that suits the way to the backend, which may be another than the socket chose for the frontend.
+  // The source address of the route to the backend may differ from the one that the socket chose for the
+  // frontend.
   const routed = nodeEnd(topology.family, topology.facts.addresses);
   const isOutbound = (hook: Hook): boolean => hook.name === 'output' || isAfterRouting(hook);
   return stopsOf(
@@ -231,7 +244,8 @@ export function nodeHookPoints(topology: Topology): HookPoint[] {
     (hook, isReply, flows, translator) => {
       const node = ends.get(flows.frontend)!;
       const isAtClient = isOutbound(hook) !== isReply;
-      // What conntrack takes for the original destination. Under tc, a backend on the node has a second entry.
+      // The original destination as conntrack records it. Under tc, a flow to a backend on the node has a
+      // second entry.
       const called = translator === 'socket' || (translator === 'tc' && !isAtClient) ? BACKEND : FRONTEND;
       const answering = translator === 'kubeProxy' ? BACKEND : called;
       const isUntranslated = isAtClient && (isReply ? isLate(hook) : isEarly(hook));
@@ -242,7 +256,7 @@ export function nodeHookPoints(topology: Topology): HookPoint[] {
         server: isUntranslated ? called : answering,
         original: [calling, called],
         reply: [leaving, answering],
-        // tc has a reply arrive by the device that leads to the frontend.
+        // Under tc, a reply arrives by the device that leads to the frontend.
         inDevice: flows.backendIsLocal === YES ? 'client' : translator === 'tc' ? FRONTEND : BACKEND,
         isPastNat: !isAtClient,
         isFromSocket: isAtClient && !isReply,

@@ -1,5 +1,5 @@
-// Follows sets of flows through a chain and those that it jumps to. This is a cautious reading and no
-// interpreter: a flow for which a match may hold goes on both ways.
+// Walks sets of flows through a chain and the chains that it jumps to, and reports the rules that may act on
+// them. The walk over-approximates: a flow that may or may not match a rule continues down both branches.
 import type { Pace } from '../../support/pacing.js';
 import { compact, exclude, hull, join, overlap, type Box } from './boxes.js';
 import {
@@ -12,56 +12,78 @@ import {
 } from './matching.js';
 import { Trait, traitsOf, type Action, type Chain, type Hook, type Rule, type Ruleset } from './rules.js';
 
-/** Flows at one place in the rules. */
+/** A set of flows at one point of the walk. */
 interface Flows {
   readonly box: Box;
-  /** All of them get there, unless they have been dropped. Otherwise any of them may. */
+  /**
+   * If true, every flow in the box gets here unless it was dropped earlier. If false, any of them may or may
+   * not.
+   */
   readonly sure: boolean;
   readonly mark: Mark;
 }
 
-/** Flows that a rule acts on. Without a rule, it is the chain's policy, or a chain too large to follow. */
+/**
+ * A hit is a rule together with the flows that it acts on. A hit without a rule stands for the chain's
+ * policy, or for a chain that is too large to walk.
+ */
 export interface Hit {
   readonly box: Box;
+  /**
+   * If true, the rule acts on every flow in the box that was not dropped earlier. If false, it may act on
+   * any.
+   */
   readonly sure: boolean;
   readonly chain: Chain;
   readonly rule?: Rule;
-  /** The base chain's rule by which the flows got there. */
+  /**
+   * The rule of the base chain through which the flows reached `rule`. It is `rule` itself in the base chain.
+   */
   readonly entrance?: Rule;
-  /** It meets the flows' replies. */
+  /** The rule acts on the flows' replies, not their requests. */
   readonly isReply?: boolean;
-  /** That of the base chain by which the flows got there. */
+  /** The netfilter hook of the base chain. */
   readonly hook?: Hook['name'];
-  /** It is in a NAT chain. */
+  /** The base chain is a NAT chain. */
   readonly isNat?: boolean;
 }
 
+/** What Walker.search looks for, and what it assumes. */
 export interface Search {
   readonly view: View;
   /** The rules to report are those with any of these traits. A policy of drop counts as STOPS. */
   readonly traits: number;
-  /** Of those rules, it reports only the ones for which this holds. */
+  /** A further filter on the rules that are reported. */
   readonly isWanted?: (rule: Rule) => boolean;
   /** What is known of the mark at the start. */
   readonly mark?: Mark;
   readonly around?: Surroundings;
-  /** Leaves out the flows that meet a rule before any has told this view of them from the other. */
+  /** If present, a flow is reported only from the first rule on that may treat it differently in this view. */
   readonly unlike?: View;
 }
 
 const UNKNOWN_MARK: Mark = { mask: 0, value: 0 };
+/**
+ * Above this many sets of flows, a walk merges them into their hull. The next limit does so for diverged
+ * flows.
+ */
 const MOST_FLOW_SETS = 24;
 const MOST_APART = 6;
-/** A longer chain, such as a list of banned addresses, is not followed: it may do all that its traits allow. */
+/**
+ * A longer chain, such as a list of banned addresses, is not walked. It is assumed to do all that its traits
+ * allow.
+ */
 const MOST_RULES = 1000;
+/** How many decoded rules a Walker caches. */
 const MOST_DECODED = 4000;
 const MOST_HITS = 2048;
-/** How many times one search may hold a set of flows against a rule. */
+/** How many times one search may test a set of flows against a rule. */
 const MOST_STEPS = 20_000;
 /** The kernel's limit for nftables. */
 const DEEPEST_JUMP = 16;
 const ENDING: readonly Action['kind'][] = ['accept', 'drop', 'dnat', 'snat'];
 
+/** Ends a search that has exceeded a limit. The caller then reports every flow as a possible hit. */
 class TooLarge extends Error {}
 
 function joinFlows(a: Flows, b: Flows): Flows | undefined {
@@ -79,7 +101,7 @@ function bounded(flows: readonly Flows[]): Flows[] {
 const withBox = ({ sure, mark }: Flows, box: Box): Flows => ({ box, sure, mark });
 const unsure = ({ box, mark }: Flows): Flows => ({ box, sure: false, mark });
 
-/** What is known of a mark once any of those bits may have been set, and any bit cleared. */
+/** What remains known of a mark after an action that may set any of `bits`, and may clear any bit. */
 const stillClear = ({ mask, value }: Mark, bits: number): Mark => ({ mask: mask & ~value & ~bits, value: 0 });
 
 function marked(flows: Flows, action: Extract<Action, { kind: 'mark' }>, surely: boolean): Flows {
@@ -97,11 +119,11 @@ const mayActApart = ({ matches, action }: Rule, a: View, b: View): boolean =>
 /** One search's state. */
 interface Progress
   extends Required<Omit<Search, 'unlike' | 'isWanted'>>, Pick<Search, 'unlike' | 'isWanted'> {
-  /** The flows that a rule may have treated otherwise under that view. */
+  /** The flows that some rule so far may have treated differently in `otherView`. */
   apart: Box[];
   entrance?: Rule;
   readonly hits: Hit[];
-  /** The flows that a verdict may have ended, in the order in which it did. */
+  /** The flows that may have received a final verdict, in the order of the walk. */
   readonly ended: Box[];
   steps: number;
 }
@@ -112,6 +134,7 @@ function noteApart(progress: Progress, boxes: readonly Box[]): void {
   progress.apart = joined.length > MOST_APART ? [hull(joined)] : joined;
 }
 
+/** What a chain may do, together with all the chains that it can reach. */
 interface Summary {
   traits: number;
   markBits: number;
@@ -129,17 +152,17 @@ export class Walker {
     private readonly pace: Pace,
   ) {}
 
-  /** Those of the chain's policy and rules, and of all the chains that it can reach. */
+  /** The traits of the chain's policy and rules, and of all the chains that it can reach. */
   traitsOf(chain: Chain): number {
     return this.#summaryOf(chain).traits;
   }
 
-  /** The bits of the mark that any of those may set. */
+  /** The mark bits that the chain, or any chain that it can reach, may set. */
   markBitsOf(chain: Chain): number {
     return this.#summaryOf(chain).markBits;
   }
 
-  /** Whether any of those tests an ipset that may hold something other than addresses. */
+  /** Whether the chain, or any chain that it can reach, tests an ipset that may hold more than addresses. */
   hasOtherSets(chain: Chain): boolean {
     return this.#summaryOf(chain).hasOtherSets;
   }
@@ -164,7 +187,7 @@ export class Walker {
     return summary;
   }
 
-  /** The rules with those traits that may act on any of the flows. */
+  /** Finds the rules with any of the search's traits that may act on any of the flows. */
   async search(chain: Chain, boxes: readonly Box[], search: Search): Promise<Hit[]> {
     if (!(this.traitsOf(chain) & search.traits)) return [];
     const progress = this.#start(search);
@@ -181,8 +204,9 @@ export class Walker {
   }
 
   /**
-   * The flows that a base chain may treat differently under two views. `effects` are the traits that count as
-   * treating a flow. Until the first rule that tells the views apart, a flow takes the same course under both.
+   * Finds the rules of a base chain that may treat the flows differently in two views. Only differences that
+   * lead to a rule with one of the `effects` traits, or change a flow's course, count. Up to the first rule
+   * that distinguishes the views, a flow takes the same course in both.
    */
   async compare(chain: Chain, boxes: readonly Box[], views: [View, View], effects: number): Promise<Hit[]> {
     const traits = this.traitsOf(chain);
@@ -201,7 +225,7 @@ export class Walker {
     return { mark: UNKNOWN_MARK, around: this.around, ...search, hits: [], ended: [], apart: [], steps: 0 };
   }
 
-  /** Many questions visit the same few chains, and decoding is a good part of each visit. */
+  /** Caches decoded rules: many searches visit the same few chains, and decoding is much of a visit's cost. */
   #rulesOf(chain: Chain, traits: number): Iterable<Rule> {
     let rules = this.#decoded.get(chain);
     if (!rules) {
@@ -228,7 +252,8 @@ export class Walker {
     const { view, around, traits, hits } = progress;
     const returned: Flows[] = [];
     let flows = entering;
-    // A rule that drops is passed over unless it is looked for, which can only widen what reaches the rest.
+    // Rules that drop are skipped unless the search asks for them. That can only let more flows reach later
+    // rules.
     const wanted = traits | Trait.ENDS | Trait.JUMPS | Trait.ALTERS | Trait.DIVERTS | Trait.MASQUERADES;
     if (chain.count(wanted) > MOST_RULES) {
       const all = this.traitsOf(chain);
@@ -281,7 +306,7 @@ export class Walker {
         const [surely, perhaps] = [true, false].map((is) => (each: Flows) => marked(each, action, is));
         flows = bounded([...no, ...yes.map(surely!), ...maybe.map(perhaps!)]);
       } else if (action.kind === 'drop') {
-        // What becomes of a flow later is as sure as before, for as long as there is a flow.
+        // The flows that may have been dropped keep `sure`, which is a statement about the survivors only.
         if (yes.length > 0) flows = bounded([...no, ...maybe]);
       } else if (action.kind === 'queue') {
         progress.ended.push(...hit.map(({ box }) => box));
@@ -297,7 +322,7 @@ export class Walker {
     return bounded([...returned, ...flows]);
   }
 
-  /** The flows that go on behind a jump, or undefined if the target has changed nothing for them. */
+  /** Returns the flows that continue after a jump, or undefined if the target has changed nothing for them. */
   async #jump(
     target: Chain,
     yes: Flows[],
@@ -311,7 +336,8 @@ export class Walker {
     const ended = progress.ended.slice(firstEnded);
     const alters = this.traitsOf(target) & Trait.ALTERS;
     if (ended.length === 0 && !alters) return undefined;
-    // Those that may have jumped go on in any case, and surely so where the target has no verdict for them.
+    // A flow that only may have jumped can always continue. It keeps `sure` if the target has no verdict for
+    // it.
     const doubtful = ended.length > 0 ? hull(ended) : undefined;
     const passing = maybe.flatMap((each) => {
       const mark = alters ? stillClear(each.mark, this.markBitsOf(target)) : each.mark;
@@ -339,7 +365,8 @@ export class Walker {
       cut(...args).flatMap(({ yes, maybe }) => [...yes, ...maybe]);
 
     let boxes = entering;
-    // Rules that end a flow's course only narrow what reaches the rest, so they can be passed over.
+    // Rules that leave the chain only narrow what reaches later rules, so they are skipped if there are too
+    // many.
     const wanted = [Trait.ENDS, 0]
       .map((ends) => differing | Trait.JUMPS | ends)
       .find((traits) => chain.count(traits) <= MOST_RULES);
@@ -378,7 +405,7 @@ export class Walker {
     }
   }
 
-  /** Those of the flows for which a jump to the chain may be more than a detour. */
+  /** The flows to which the target chain may give a verdict, or on which it may have an effect. */
   async #treatedIn(
     target: Chain | undefined,
     boxes: Box[],

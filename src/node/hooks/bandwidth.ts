@@ -1,18 +1,23 @@
-// The CNI bandwidth plugin limits what a pod sends with an ingress qdisc, whose one filter redirects every packet to
-// an ifb device. That qdisc takes the place of clsact, and the plugin fails if it finds the place taken.
+// Coexistence with the CNI bandwidth plugin. The plugin limits what a pod sends with an ingress qdisc, whose
+// one filter redirects every packet to an ifb device. A device cannot have both that qdisc and clsact, and
+// the plugin fails if clsact is there first.
 import type { Devices } from '../devices/devices.js';
 import type { Filter } from '../netlink/traffic-control.js';
 
 /**
- * How long a new pod's veth is left without clsact. Nothing tells when its CNI plugins have finished, and a pod
- * without a hook is served less well, so the longer wait is only for a node on which the plugin is in use.
+ * How long a new pod's veth is left without clsact. No event says when its CNI plugins have finished, and a
+ * pod without a hook is served less well, so the longer wait is only for a node on which the plugin is in
+ * use.
  */
 export function cniPatienceMs({ links }: Devices): number {
   for (const { kind, name } of links.values()) if (kind === 'ifb' && name.startsWith('bwp')) return 5000;
   return 2000;
 }
 
-/** Such a filter looks at no address, and the ifb device hands every packet back. */
+/**
+ * A redirect to an ifb device is harmless: the filter looks at no address, and the device returns every
+ * packet.
+ */
 export function isShapingRedirect({ redirectsTo }: Filter, devices: Devices): boolean {
   return redirectsTo !== undefined && devices.links.get(redirectsTo)?.kind === 'ifb';
 }

@@ -1,3 +1,4 @@
+// Attaches the tc hooks as classic BPF filters on a clsact qdisc, for kernels without tcx.
 import { addon, type Direction, type FilterSlot } from '../../native/addon.js';
 import { codeOf, OperatorError } from '../../support/errors.js';
 import type { Channel } from '../netlink/channel.js';
@@ -6,7 +7,10 @@ import type { Move } from './move-to-front.js';
 import { LAYOUT_1_ATTACH_POINT, ATTACH_POINT, type Program, type AttachPoint, type TcHooks } from './hook.js';
 import type { PinDirectory } from '../../dataplane/pins.js';
 
-/** BPF filters can share a priority, and the newest runs first. One of another kind keeps its priority to itself. */
+/**
+ * BPF filters can share a priority, where the newest runs first. A filter of another kind cannot share its
+ * priority, so these are tried in turn.
+ */
 const PRIORITIES = [1, 2, 3, 4];
 /** A hook that moves to the front of priority 1 needs a second handle there. */
 const SPARE_HANDLE = ATTACH_POINT.handle + 1;
@@ -34,7 +38,10 @@ export function filterInFront(filters: readonly Filter[], direction: Direction):
   return first && isForeign(first) ? first : undefined;
 }
 
-/** No priority comes before 1. */
+/**
+ * Whether a hook can run before the filter. No priority comes before 1, so there the filter must be able to
+ * share.
+ */
 export const canBePassed = ({ priority, kind, protocol }: Filter): boolean =>
   priority > 1 || (kind === 'bpf' && protocol === EVERY_PROTOCOL);
 
@@ -53,7 +60,7 @@ export class ClsactHooks implements TcHooks {
   constructor(
     private readonly pins: PinDirectory,
     private readonly channel: Channel,
-    /** The kind of qdisc in clsact's place, as far as netlink has told. */
+    /** The kind of the device's ingress or clsact qdisc, as netlink last reported it. */
     private readonly qdiscOf: (ifindex: number) => string | undefined,
   ) {}
 
@@ -87,18 +94,18 @@ export class ClsactHooks implements TcHooks {
   remove(ifindex: number, direction: Direction, seat?: AttachPoint): boolean {
     const slot = this.#mayHaveFilters(ifindex) ? findSlot(ifindex, direction, seat) : undefined;
     if (!slot || !addon().detachFilter(slot)) return false;
-    // A move that was cut short leaves two.
+    // An interrupted move to the front leaves two filters.
     this.remove(ifindex, direction, seat);
     return true;
   }
 
-  /** Everyone's, veer's too. */
+  /** All filters on the device, including veer's. */
   async filtersOf(ifindex: number): Promise<Filter[]> {
     const qdisc = this.qdiscOf(ifindex);
     return qdisc === undefined ? [] : readFilters(this.channel, ifindex, qdisc);
   }
 
-  /** Completes a move that a crash cut short. */
+  /** Completes a move to the front that a crash interrupted. */
   recover(ifindex: number, direction: Direction, filters: readonly Filter[]): void {
     const [, behind] = filters.filter((filter) => filter.direction === direction && isHook(filter));
     if (behind)
@@ -136,7 +143,7 @@ export class ClsactHooks implements TcHooks {
     const known = this.qdiscOf(ifindex);
     const mark = qdiscMark(ifindex);
     const wasOurs = this.pins.hasMarker(mark);
-    // The mark goes first, so that a crash leaves no qdisc without one.
+    // Add the marker first, so that a crash cannot leave a qdisc that veer does not know to be its own.
     if (known === undefined) this.pins.addMarker(mark);
     if (addon().ensureClsact(ifindex)) return this.pins.addMarker(mark);
     if (known === 'clsact' || (known === undefined && wasOurs)) return;

@@ -1,3 +1,4 @@
+// Keeps each device's tc hooks, XDP hook and entry in the `devices` map in line with its hook config.
 import type { MapName } from '../../dataplane/dataplane.js';
 import type { BpfMap, BpfProgram, Direction, XdpMode } from '../../native/addon.js';
 import { codeOf, messageOf, OperatorError } from '../../support/errors.js';
@@ -36,17 +37,17 @@ export interface DeviceStatus {
   readonly xdp: XdpMode | 'off';
   /** Why the device has less XDP than --xdp asks for. */
   readonly xdpReason?: string;
-  /** Why it lacks its entry or a tc hook. */
+  /** Why the device lacks its map entry or a tc hook. */
   readonly error?: string;
-  /** Why a hook that it has may not run. */
+  /** Why an attached hook may not run. */
   readonly conflict?: Conflict;
-  /** It is a new pod's, and gets its hooks once the CNI has had its time. */
+  /** The device is a new pod's veth, which gets its hooks after a wait for the CNI. */
   readonly awaitsCni?: boolean;
-  /** What SNAT uses on it. */
+  /** The source addresses for SNAT on the device. */
   readonly sources: readonly string[];
 }
 
-/** Counts of what was put right. */
+/** Counts of repairs, by cause. */
 export interface Repairs {
   /** Hooks that someone removed. */
   hook: number;
@@ -58,15 +59,18 @@ export interface Repairs {
 
 interface State {
   plan: HookConfig;
-  /** Both tc hooks were there at the last look. */
+  /** Both tc hooks were attached at the last update. */
   hooked: boolean;
-  /** Until when a pod's veth is left to the CNI. */
+  /** The time until which a pod's veth waits for the CNI. */
   cniDeadline: number;
   company: Company;
   conflict?: Conflict;
   error?: string;
   xdp?: XdpOutcome;
-  /** The conditions of the last XDP attempt. A NIC may reset its link at each, so a refusal is not repeated. */
+  /**
+   * The conditions of the last XDP attempt. A NIC may reset its link at each attempt, so a failed one is not
+   * repeated.
+   */
   xdpAttempt?: string;
 }
 
@@ -84,12 +88,12 @@ export interface DeviceHooksOptions {
 }
 
 /**
- * A first attach takes all devices through each stage in turn, and puts the hooks in service before the last.
- * That one is like any later update, and also removes the hooks of layout 1.
+ * The first attach takes all devices through `egress`, then `ingress`, then puts the hooks in service, and
+ * ends with `switched`. That last stage is like any later `update`, but also removes the hooks of layout 1.
  */
 export type Stage = 'egress' | 'ingress' | 'switched' | 'update';
 
-/** Brings one device at a time in line with its plan: its entry, then egress, ingress and XDP. */
+/** Updates one device at a time: first its map entry, then egress, ingress and XDP. */
 export class DeviceHooks {
   readonly #options: DeviceHooksOptions;
   readonly #programs: Readonly<Record<Direction, Program>>;
@@ -175,7 +179,10 @@ export class DeviceHooks {
     this.#overtaking.releaseOldHook();
   }
 
-  /** The part of isIntact() that is cheap enough to ask often. */
+  /**
+   * A cheap check, to run more often than isIntact(). False if the tcx chain changed or the wait for the CNI
+   * is over.
+   */
   isUnchanged(ifindex: number): boolean {
     const state = this.#states.get(ifindex);
     if (!state || state.plan.kind === 'ignored') return true;
@@ -183,7 +190,7 @@ export class DeviceHooks {
     return !this.#neighbours.haveChanged(ifindex);
   }
 
-  /** False when apply() has something to do that no netlink event tells of. */
+  /** False when apply() has something to do that no netlink event reports. */
   isIntact(ifindex: number): boolean {
     const state = this.#states.get(ifindex);
     if (state?.error || state?.conflict || state?.xdp?.occupied) return false;
@@ -220,7 +227,7 @@ export class DeviceHooks {
         this.#hook(state, await this.#makeRoom(state.plan, filters), stage);
       }
       if (state) state.error = undefined;
-      // It has changed its bridge, or has gone.
+      // The device has changed its bridge, or is gone.
       if (before && before.routed.ifindex !== state?.plan.routed.ifindex) {
         for (const plan of state ? [before, state.plan] : [before]) this.#writeRelatives(plan);
       }
@@ -247,7 +254,10 @@ export class DeviceHooks {
     );
   }
 
-  /** Moves the bandwidth plugin's filter to a clsact qdisc, behind the hook's place. Returns the filters after that. */
+  /**
+   * Moves the bandwidth plugin's filter to a clsact qdisc, at a priority after the hook's. Returns the new
+   * filters.
+   */
   async #makeRoom({ kind, link }: HookConfig, filters: Filter[] | undefined): Promise<Filter[] | undefined> {
     const { devices } = this.#options.view;
     const isInTheWay = this.#tc.mode === 'clsact' && devices.qdiscsOf(link.ifindex).ingress === 'ingress';
@@ -255,12 +265,15 @@ export class DeviceHooks {
     if (!found) return filters;
     const moved = { ...found, priority: 2 };
     await replaceIngressQdisc(link.ifindex, moved);
-    // Netlink is about to say the same.
+    // Update the view now; netlink is about to report the same.
     devices.setQdisc(link.ifindex, 'ingress', 'clsact', true);
     return [moved];
   }
 
-  /** A route names a bridge or an ipvlan, while the hooks are on its ports or parent. */
+  /**
+   * The devices that share this one's packets. A route names a bridge or an ipvlan, while the hooks are on
+   * its ports or parent.
+   */
   #relativesOf({ kind, link, routed }: HookConfig): number[] {
     const { devices } = this.#options.view;
     if (kind === 'bridge') return [...devices.portsOf(link.ifindex)];
@@ -301,7 +314,7 @@ export class DeviceHooks {
 
   #replan(plan: HookConfig, stage: Stage): State {
     const { ifindex, name } = plan.link;
-    // What is there at the agent's start is taken to be complete.
+    // The CNI is assumed to have finished with every device that exists when the agent starts.
     const cniDeadline =
       stage === 'update' ? performance.now() + cniPatienceMs(this.#options.view.devices) : 0;
     const state = this.#states.get(ifindex) ?? { plan, hooked: false, cniDeadline, company: 'none' };
@@ -328,7 +341,8 @@ export class DeviceHooks {
     const { ifindex } = plan.link;
     const company = this.#neighbours.companyOf(ifindex, filters);
     const wasHooked = state.hooked;
-    // A hook needs its entry, but flows may rely on the hooks only once they are there.
+    // A hook needs its map entry first. But flows may rely on the hooks only once they are attached, so the
+    // flag for foreign programs may be set now, and is cleared only afterwards.
     if (company === 'programs') this.#setCompany(state, company);
     else this.#writeEntry(state);
 
@@ -338,7 +352,8 @@ export class DeviceHooks {
         this.#clsact.recover(ifindex, direction, filters ?? []);
         if (!this.#tc.ensure(ifindex, direction, this.#programs[direction])) continue;
         if (wasHooked) this.#countRepair(plan, direction);
-        // They were read before this hook came. Netlink tells of a new filter, which brings another look.
+        // The filters were read before this hook was added. Netlink reports the new filter, which causes
+        // another update.
         if (this.#tc.mode === 'clsact') filters = undefined;
       }
     } catch (error) {

@@ -1,5 +1,6 @@
-// Other tools' tc programs on the devices that veer hooks. A program that returns TC_ACT_OK ends the chain, so the
-// hooks have to run first. They pass on every packet that they neither drop nor redirect.
+// Detects other tools' tc programs on the devices that veer hooks, and keeps veer's hooks in front of them. A
+// program that returns TC_ACT_OK ends the chain, so the hooks have to run first. The hooks pass on every
+// packet that they neither drop nor redirect.
 import { addon, type Direction } from '../../native/addon.js';
 import type { Link } from '../netlink/links.js';
 import type { Filter } from '../netlink/traffic-control.js';
@@ -10,10 +11,13 @@ import type { MoveToFront } from './move-to-front.js';
 import { DIRECTIONS, type Conflict, type Program, type TcHooks } from './hook.js';
 import type { TcxHooks } from './tcx.js';
 
-/** A tool that also insists on the front would trade places with veer for ever. */
+/** Limits moves to the front, since veer and a tool that also moves there would swap places for ever. */
 const MOVES = { most: 5, withinMs: 60_000 } as const;
 
-/** What else a device runs: nothing, a redirect that only shapes, or programs that may look at addresses. */
+/**
+ * What other tools run on a device: nothing, a redirect that only shapes, or programs that may look at
+ * addresses.
+ */
 export type Company = 'none' | 'shaping' | 'programs';
 
 export interface ForeignProgramsOptions {
@@ -27,16 +31,18 @@ export interface ForeignProgramsOptions {
 }
 
 export class ForeignPrograms {
-  /** The ids of each device's tcx programs at the last look. */
+  /** The ids of each device's tcx programs at the last call of foreignTcOf(). */
   readonly #chains = new Map<number, string>();
-  /** When each hook was moved lately. */
+  /** The times of each hook's recent moves. */
   readonly #moves = new Map<string, number[]>();
 
   constructor(private readonly options: ForeignProgramsOptions) {}
 
-  /** `filters` is undefined if they could not be read. That counts as a program, which only costs speed. */
+  /**
+   * `filters` is undefined if they could not be read. The result is then 'programs', which only costs speed.
+   */
   companyOf(ifindex: number, filters: readonly Filter[] | undefined): Company {
-    // First, so that a program which comes during this look counts as a change.
+    // Record the chains first, so that a program which is attached during this call counts as a change.
     this.#chains.set(ifindex, this.#readChains(ifindex));
     if (!filters || DIRECTIONS.some((direction) => this.#foreignTcx(ifindex, direction).includes(true)))
       return 'programs';
@@ -47,7 +53,7 @@ export class ForeignPrograms {
       : 'programs';
   }
 
-  /** Whether a tcx program has come, gone or moved since companyOf(). Netlink tells of classic filters. */
+  /** Whether a tcx program was added, removed or moved since foreignTcOf(). Netlink reports classic filters. */
   haveChanged(ifindex: number): boolean {
     try {
       return this.#readChains(ifindex) !== this.#chains.get(ifindex);
@@ -57,7 +63,7 @@ export class ForeignPrograms {
     }
   }
 
-  /** Moves both of a device's hooks to the front. Returns what keeps one from there. */
+  /** Moves both of a device's hooks to the front. Returns the conflict if either cannot be moved. */
   getInFront(link: Link, filters: readonly Filter[]): Conflict | undefined {
     return DIRECTIONS.map((direction) => this.#getInFront(link, direction, filters)).find(Boolean);
   }

@@ -1,13 +1,18 @@
+// Types and constants that both methods of attaching a tc hook share: tcx and clsact.
 import type { BpfProgram, Direction } from '../../native/addon.js';
 
-/** Egress comes first: it undoes what ingress does, so it must be there before the first flow is. */
+/**
+ * Egress comes first: it reverses the translation of ingress, so it must be attached before any flow starts.
+ */
 export const DIRECTIONS: readonly Direction[] = ['egress', 'ingress'];
 
-/** Where a layout's hooks sit. An upgrade attaches the new ones beside the old, and switches all at once. */
+/**
+ * Identifies one layout's hooks. An upgrade attaches the new hooks beside the old, and switches all at once.
+ */
 export interface AttachPoint {
-  /** Of its tcx links' pins. */
+  /** The prefix of the tcx links' pin names. */
   readonly prefix: string;
-  /** Of its clsact filters. Other tools take handle 1, or let the kernel count up from there. */
+  /** The handle of the clsact filters. Other tools take handle 1, or let the kernel count up from there. */
   readonly handle: number;
 }
 
@@ -21,7 +26,7 @@ export interface Conflict {
   readonly fix: string;
 }
 
-/** A program with its id, which every check compares. */
+/** A program with its id, which the checks compare with that of the attached program. */
 export interface Program {
   readonly handle: BpfProgram;
   readonly id: number;
@@ -31,12 +36,12 @@ export function identify(handle: BpfProgram): Program {
   return { handle, id: handle.info().id };
 }
 
-/** One way to attach a tc program. */
+/** One method of attaching a tc program. */
 export interface TcHooks {
   readonly mode: 'tcx' | 'clsact';
   isAttached(ifindex: number, direction: Direction, program: Program): boolean;
-  /** Replaces an older program in place. True if there was no hook. */
+  /** Attaches the program, or replaces an older one in place. Returns true if there was no hook. */
   ensure(ifindex: number, direction: Direction, program: Program): boolean;
-  /** True if there was a hook. */
+  /** Returns true if there was a hook. */
   remove(ifindex: number, direction: Direction, seat?: AttachPoint): boolean;
 }

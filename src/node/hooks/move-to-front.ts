@@ -6,9 +6,9 @@ const FIRST = Buffer.alloc(4);
 
 /** The steps that differ between tcx and clsact. */
 export interface Move {
-  /** Replaces the program at the hook's place. */
+  /** Replaces the program at the hook's current position. */
   replace(program: BpfProgram): void;
-  /** Attaches this at the front, makes that the hook's place, and then removes the old one. */
+  /** Attaches the program at the front, makes that the hook's position, and then detaches the old position. */
   putInFront(program: BpfProgram): void;
 }
 
@@ -18,7 +18,7 @@ export class MoveToFront {
     private readonly program: (name: string) => BpfProgram,
   ) {}
 
-  /** The hook works after each step, so the agent may die at any. */
+  /** The hook works after each step, so the agent may die at any point. */
   run(hook: BpfProgram, move: Move): void {
     const met = this.map('overtake_met');
     met.update(FIRST, Buffer.alloc(met.info().valueBytes));
@@ -31,7 +31,7 @@ export class MoveToFront {
     }
   }
 
-  /** Lets go of an earlier agent's program, and so of its maps. Only once every hook has been replaced. */
+  /** Releases an earlier agent's program, and so its maps. Call it only once every hook has been replaced. */
   releaseOldHook(): void {
     this.map('overtake_hook').delete(FIRST);
   }

@@ -1,3 +1,4 @@
+// Removes veer's hooks from the node, for `veer cleanup`.
 import { withChannel } from '../netlink/channel.js';
 import { NETLINK_ROUTE } from '../netlink/message.js';
 import { parseQdisc, QdiscMessage, TC_HEADER_BYTES } from '../netlink/traffic-control.js';
@@ -25,7 +26,8 @@ export function removeHooks(pinDir: string): Promise<number> {
     );
     const xdp = new XdpHooks(pins);
 
-    // The reverse of attaching: what starts flows goes before what answers them.
+    // Remove in the reverse order of attaching: the hooks that start flows go before those that translate
+    // replies.
     let removed = removeSocketHooks(pins) + devices.filter((ifindex) => xdp.remove(ifindex)).length;
     for (const direction of DIRECTIONS.toReversed()) {
       for (const hooks of [new TcxHooks(pins), clsact]) {

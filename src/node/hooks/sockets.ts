@@ -1,3 +1,4 @@
+// Attaches the socket hooks to a cgroup. They translate the node's own TCP connections at connect().
 import { statfsSync, statSync } from 'node:fs';
 import { addon, type BpfProgram } from '../../native/addon.js';
 import { messageOf, OperatorError } from '../../support/errors.js';
@@ -46,7 +47,7 @@ export class SocketHooks {
     }));
   }
 
-  /** The number of hooks that were missing. */
+  /** Attaches or updates each hook. Returns the number that were missing. */
   ensure(): number {
     let attached = 0;
     for (const { name, attachType, program } of this.#hooks) {
@@ -66,7 +67,7 @@ export function hasSocketHooks(pins: PinDirectory): boolean {
   return Boolean(pins.linkInfo(pinName('connect4'))?.cgroupId);
 }
 
-/** The number of hooks that there were. */
+/** Returns the number of hooks that were removed. */
 export function removeSocketHooks(pins: PinDirectory): number {
   const programs = Object.keys(ATTACH_TYPES).reverse();
   return programs.filter((program) => pins.removeLink(pinName(program))).length;

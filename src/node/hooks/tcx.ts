@@ -1,3 +1,4 @@
+// Attaches the tc hooks as pinned tcx links (Linux 6.6 and later).
 import type { Settings } from '../../config/settings.js';
 import { addon, type Direction, type LinkInfo } from '../../native/addon.js';
 import { codeOf, messageOf, OperatorError } from '../../support/errors.js';
@@ -34,7 +35,10 @@ export function usesTcx(wish: Settings['tcAttach']): boolean {
   return available && wish !== 'clsact';
 }
 
-/** The pinned link, if it is attached there. Its number alone is no proof: it follows its device into another namespace. */
+/**
+ * The pinned link, if it is attached to this device. The link's ifindex alone does not prove that, because a
+ * link follows its device into another namespace.
+ */
 export function liveLink(pins: PinDirectory, ifindex: number, direction: Direction): LinkInfo | undefined {
   const link = pins.linkInfo(pinName(ifindex, direction));
   return link?.ifindex === ifindex && addon().queryTcx(ifindex, direction).includes(link.programId)

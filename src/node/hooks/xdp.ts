@@ -1,3 +1,4 @@
+// Attaches the XDP hook as a pinned link.
 import { addon, type XdpMode } from '../../native/addon.js';
 import { codeOf, messageOf } from '../../support/errors.js';
 import type { Program } from './hook.js';
@@ -11,7 +12,7 @@ export interface XdpOutcome {
   readonly mode: XdpMode | undefined;
   /** Why the first choice failed. */
   readonly failure?: string;
-  /** Another program has the device. It may leave without a netlink event. */
+  /** The device has another XDP program, which may be detached without a netlink event. */
   readonly occupied?: boolean;
 }
 
@@ -27,7 +28,10 @@ export class XdpHooks {
     });
   }
 
-  /** Takes the first mode that works. tc serves the device between two modes. `announce` runs before each attach. */
+  /**
+   * Attaches in the first mode that works. While the mode changes, tc serves the device. `announce` runs
+   * before each attach.
+   */
   ensure(
     ifindex: number,
     modes: readonly XdpMode[],
@@ -57,7 +61,7 @@ export class XdpHooks {
     return { mode: undefined, failure };
   }
 
-  /** True if there was a hook. */
+  /** Returns true if there was a hook. */
   remove(ifindex: number): boolean {
     return MODES.filter((mode) => this.pins.removeLink(pinName(ifindex, mode))).length > 0;
   }

@@ -1,3 +1,4 @@
+// Requests, dumps and notifications over one netlink socket.
 import { getSystemErrorName } from 'node:util';
 import { addon, type NetlinkSocket } from '../../native/addon.js';
 import { codeOf } from '../../support/errors.js';
@@ -11,7 +12,7 @@ const EVENT_BUFFER_BYTES = 4 * 2 ** 20;
 
 export interface Listener {
   readonly groups: readonly number[];
-  /** How much may wait to be read. The kernel doubles it. */
+  /** The size of the receive buffer. The kernel doubles it. */
   readonly bufferBytes?: number;
   /** See NetlinkOptions. */
   readonly largeDumps?: boolean;
@@ -64,7 +65,7 @@ export class Channel {
     });
   }
 
-  /** The replies, unless a listener takes them. Rejects with the errno's name as `code`. */
+  /** Resolves to the replies, unless a listener takes them. Rejects with the errno's name as `code`. */
   request(type: number, ...body: Buffer[]): Promise<Message[]> {
     return this.#send({ type, flags: Flag.REQUEST | Flag.ACK, body: Buffer.concat(body) });
   }
@@ -96,8 +97,9 @@ export class Channel {
   }
 
   /**
-   * Sends changes in one datagram, which the kernel works through even if this process dies. It goes on after one
-   * that fails, whose error this rejects with; the channel is of no further use then.
+   * Sends several changes in one datagram, which the kernel works through even if this process dies. If a
+   * change fails, the kernel still applies the later ones; this rejects with the error, and the channel must
+   * not be reused.
    */
   async change(...messages: Message[]): Promise<void> {
     const last = messages.length - 1;

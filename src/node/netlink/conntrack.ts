@@ -32,7 +32,7 @@ const FAMILY = {
   IPv4: { number: 2, bytes: 4, source: 1, destination: 2, nat: 1 },
   IPv6: { number: 10, bytes: 16, source: 3, destination: 4, nat: 4 },
 } as const;
-/** The flag, then the mask of flags to change. */
+/** The bytes of struct nf_ct_tcp_flags: IP_CT_TCP_FLAG_BE_LIBERAL, then the mask of flags to change. */
 const BE_LIBERAL = Buffer.of(0x08, 0x08);
 
 /** An address and a port, as the kernel has them. */
@@ -81,7 +81,7 @@ export function numberAttribute(type: number, value: number): Buffer {
   return attribute(type, bytes);
 }
 
-/** Has conntrack accept any sequence number in a TCP connection, and perhaps take it as established. */
+/** Has conntrack accept any sequence number in a TCP connection, and optionally treat it as established. */
 export function liberalTcp({ established = false } = {}): Buffer {
   return nest(
     Attribute.PROTOCOL_INFO,

@@ -30,11 +30,11 @@ export interface Link {
   readonly mtu: number;
   /** In hex. */
   readonly mac: string;
-  /** The bridge, bond or VRF that holds it, or 0. */
+  /** The ifindex of the bridge, bond or VRF that the device belongs to, or 0. */
   readonly master: number;
   /** A veth's peer or the device under a VLAN, or 0. */
   readonly peer: number;
-  /** The id of the peer's namespace, or -1 if that is this one. */
+  /** The id of the peer's network namespace, or -1 if the peer is in this namespace. */
   readonly peerNetns: number;
   /** Only for a VLAN device. */
   readonly vlanId?: number;

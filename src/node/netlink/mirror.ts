@@ -1,3 +1,4 @@
+// Keeps a copy of kernel state current from netlink notifications.
 import { setTimeout as delay } from 'node:timers/promises';
 import { codeOf } from '../../support/errors.js';
 import { Channel, tolerate } from './channel.js';
@@ -19,8 +20,9 @@ export interface MirrorOptions<Table> {
 }
 
 /**
- * A copy of kernel tables. It subscribes and then dumps on one socket, so the later message is always the newer.
- * After a loss it fills a new copy from a new socket, and the old copy stands in until that is complete.
+ * A copy of kernel tables. It subscribes and then dumps on one socket, so the later message is always the
+ * newer. After messages are lost it fills a new copy from a new socket, and keeps the old copy until that is
+ * complete.
  */
 export class Mirror<Table extends { apply(message: Message): void }> {
   current: Table;
@@ -35,7 +37,7 @@ export class Mirror<Table extends { apply(message: Message): void }> {
     this.current = options.create();
   }
 
-  /** The first load. Unlike a later one, it gives up on a failure that is not a mere race. */
+  /** The first load. Unlike a reload, it rejects on any failure other than an overflow. */
   async start(): Promise<void> {
     await this.#load((error) => {
       throw error;

@@ -1,4 +1,4 @@
-// VXLAN devices and the far ends of their tunnels.
+// Reads the VXLAN devices and the remote ends of their tunnels.
 import { withChannel } from './channel.js';
 import { AddressFamily, addressText, LINK_HEADER_BYTES, LinkMessage, parseLink } from './links.js';
 import { attributesOf, NETLINK_ROUTE } from './message.js';
@@ -12,7 +12,7 @@ export interface Overlay {
   readonly name: string;
   /** The outer source address, if it is fixed. */
   readonly local: string | undefined;
-  /** The device that it is bound to, or 0. */
+  /** The ifindex of the device that the tunnel is bound to, or 0. */
   readonly underlay: number;
   /** The outer destinations in its forwarding table. */
   readonly peers: readonly string[];

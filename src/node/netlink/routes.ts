@@ -1,3 +1,4 @@
+// Routes and neighbours, as rtnetlink reports them.
 import { ADDRESS_BYTES, familyOf, writeAddress } from '../../support/address.js';
 import { tolerate, withChannel, type Channel } from './channel.js';
 import { AddressFamily, addressText } from './links.js';
@@ -40,7 +41,7 @@ export interface Route {
   readonly reach: 'default' | 'network' | 'host';
   /** Empty unless the route forwards. */
   readonly nextHops: readonly NextHop[];
-  /** If it names one. */
+  /** Undefined unless the route sets an MTU. */
   readonly mtu: number | undefined;
 }
 
@@ -68,8 +69,9 @@ export interface LocalRoute {
 }
 
 /**
- * Undefined for any other route, and for the one that the kernel adds for each address. A local route in another
- * table, such as a transparent proxy's, holds only for the packets that a rule sends there.
+ * Parses a route of type local in the local table. Returns undefined for any other route, and for the one
+ * that the kernel adds for each address. A local route in another table, such as a transparent proxy's,
+ * applies only to the packets that a routing rule sends there.
  */
 export function parseLocalRoute(body: Buffer): LocalRoute | undefined {
   const [family, prefixLength, , , table, protocol, , type] = body;
@@ -103,7 +105,10 @@ function gatewayOf(attributes: Attributes): Buffer | undefined {
   return attributes.get(RTA.GATEWAY) ?? attributes.get(RTA.VIA)?.subarray(2);
 }
 
-/** The start of a request about `address`. Routes and neighbours agree on its size and the attribute's type. */
+/**
+ * The start of a request about `address`. Route and neighbour requests have the same header size and
+ * attribute type.
+ */
 function questionAbout(address: string): [header: Buffer, destination: Buffer] {
   const isV4 = familyOf(address) === 'IPv4';
   const header = Buffer.alloc(ROUTE_HEADER_BYTES);
@@ -152,7 +157,7 @@ export function solicit(channel: Channel, ifindex: number, address: string): Pro
   });
 }
 
-/** The port on which a bridge last heard from a neighbour, if it remembers. */
+/** The bridge port on which a neighbour was last seen, if the bridge's forwarding database still has it. */
 export async function bridgePortOf(
   channel: Channel,
   bridge: number,

@@ -1,4 +1,4 @@
-// Qdiscs and classic tc filters.
+// Reads and changes qdiscs and classic tc filters.
 import type { Direction } from '../../native/addon.js';
 import { tolerate, withChannel, type Channel } from './channel.js';
 import { attribute, attributesOf, Flag, NETLINK_ROUTE, textOf, type Attributes } from './message.js';
@@ -24,7 +24,7 @@ const Parent = { ROOT: 0xffffffff, CLSACT: 0xfffffff1, INGRESS: 0xfffffff2, EGRE
 
 export interface Qdisc {
   readonly ifindex: number;
-  /** An ingress qdisc and clsact compete for one place. */
+  /** A device has one ingress position, which holds either an ingress qdisc or clsact. */
   readonly place: 'root' | 'ingress' | 'inner';
   readonly kind: string;
 }
@@ -37,7 +37,7 @@ export interface Filter {
   readonly protocol: number;
   readonly kind: string;
   readonly handle: number;
-  /** The device that it sends every packet to, if that is all it does. */
+  /** The device to which the filter redirects every packet, if that is all it does. */
   readonly redirectsTo: number | undefined;
 }
 
@@ -142,7 +142,7 @@ export function replaceIngressQdisc(ifindex: number, redirect: Filter): Promise<
   );
 }
 
-/** Naming the kind makes the kernel refuse if an ingress qdisc has taken the place. */
+/** Naming the kind makes the kernel refuse if an ingress qdisc has replaced clsact. */
 export async function deleteClsact(channel: Channel, ifindex: number): Promise<void> {
   await channel
     .request(QdiscMessage.DELETE, header(ifindex, Parent.CLSACT), attribute(TCA.KIND, 'clsact'))

@@ -23,7 +23,7 @@ export interface XdpSupport {
 
 const command = (number: number): Buffer => Buffer.of(number, 1, 0, 0);
 
-/** How to follow the features; undefined on a kernel that does not report them. */
+/** The groups and dumps for a Mirror of the features. Undefined on a kernel that does not report them. */
 export async function findNetdevFamily(): Promise<
   { groups: number[]; dumps: [number, Buffer][] } | undefined
 > {

@@ -1,5 +1,5 @@
-// Netfilter's netlink attributes, whose numbers are big-endian. They are read in place: a large ruleset has
-// millions, and a Map of Buffers for each list would cost several times as much.
+// Reads netfilter's netlink attributes, whose numbers are big-endian. They are read in place: a large ruleset
+// has millions, and a Map of Buffers for each list would cost several times as much.
 import { aligned, type Message } from '../../netlink/message.js';
 
 const TYPE_MASK = 0x3fff;
@@ -8,7 +8,10 @@ const HEADER_BYTES = 4;
 
 export const headerFor = (family: number): Buffer => Buffer.of(family, 0, 0, 0);
 
-/** A few short names make up nearly all the text, and to compare one is much cheaper than to decode it. */
+/**
+ * A cache of strings. A few short names make up nearly all the text, and comparing is much cheaper than
+ * decoding.
+ */
 const recentTexts = new Array<string>(256).fill('');
 
 export function textAt(bytes: Buffer, start: number, maxLength: number): string {
@@ -58,13 +61,13 @@ export class AttributeList {
     return high === 0 ? low : high * 2 ** 32 + low;
   }
 
-  /** Empty if it is absent. */
+  /** Empty if the attribute is absent. */
   text(type: number): string {
     const at = this.#find(type);
     return at < 0 ? '' : textAt(this.buffer, at + 4, this.#lengthAt(at) - 4);
   }
 
-  /** Empty if it is absent. */
+  /** Empty if the attribute is absent. */
   nested(type: number): AttributeList {
     const at = this.#find(type);
     return at < 0 ? new AttributeList(this.buffer, 0, 0) : this.#valueAt(at);

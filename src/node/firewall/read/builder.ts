@@ -1,4 +1,4 @@
-// Collects the tests and statements of one of the kernel's rules, in order, and makes Rules of them.
+// Collects the tests and statements of one kernel rule, in order, and builds Rules from them.
 import { intersect } from '../ranges.js';
 import { Trait, type Action, type Chain, type Match, type Rule } from '../rules.js';
 import { isNever, opaque, UNKNOWN_TRAITS, UNUSUAL_TCP_FLAGS, valueIn } from './matches.js';
@@ -6,7 +6,7 @@ import { isNever, opaque, UNKNOWN_TRAITS, UNUSUAL_TCP_FLAGS, valueIn } from './m
 /** Sets of IP families, as bits. */
 export const FamilyBit = { IPv4: 1, IPv6: 2 } as const;
 
-/** Those in which a rule of such a table turns conntrack on, or a NAT chain the NAT hooks. */
+/** For each table family, the IP families in which a rule turns conntrack on, or a NAT chain the NAT hooks. */
 export const FAMILY_BITS: Readonly<Record<Chain['family'], number>> = {
   ip: 1,
   ip6: 2,
@@ -44,7 +44,10 @@ export class RuleBuilder {
     }
   }
 
-  /** A test that also changes what other rules see. That counts even if the rule then does nothing. */
+  /**
+   * Adds a test that also changes what other rules see. The effect is reported even if the rule has no
+   * action.
+   */
   testWithEffect(traits: number): void {
     this.test([opaque(traits)]);
     this.#unreportedEffect = traits;
@@ -62,7 +65,7 @@ export class RuleBuilder {
     this.act({ kind: 'other', traits: traits & this.#allowedTraits });
   }
 
-  /** For a statement that is not understood. */
+  /** Adds the worst case for a statement that is not understood: it may drop any packet. */
   mayDoAnything(): void {
     this.act({ kind: 'drop' }, [opaque(UNKNOWN_TRAITS)]);
   }
@@ -75,7 +78,7 @@ export class RuleBuilder {
     );
   }
 
-  /** nft writes a range as two comparisons, which become one test again. */
+  /** nft writes a range as two comparisons, so consecutive tests of one field are merged again. */
   #add(match: Match): void {
     const last = this.#matches.at(-1);
     if (

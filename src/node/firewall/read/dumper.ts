@@ -1,12 +1,13 @@
+// Netfilter's netlink dumps, streamed so that a large ruleset is never in memory at once.
 import { codeOf } from '../../../support/errors.js';
 import { Channel } from '../../netlink/channel.js';
 import { NETLINK_NETFILTER, type Message } from '../../netlink/message.js';
 import { pace } from './pace.js';
 
-/** Returning false ends the dump, and a promise makes it wait. */
+/** A visitor ends the dump by returning false, and pauses it by returning a promise. */
 type Visitor = (message: Message) => boolean | void | Promise<boolean>;
 
-/** The kernel dumps ahead until about this much waits. With the datagram in hand, that is under 128 KiB. */
+/** The kernel dumps ahead until about this much is unread. With the current datagram, that is under 128 KiB. */
 const BUFFER_BYTES = 48 * 2 ** 10;
 
 const IGNORE: Visitor = () => {};
@@ -17,7 +18,7 @@ export class Dumper {
   #visit: Visitor = IGNORE;
   #isClosed = false;
 
-  /** Of an object that is not there, it visits nothing. Whether the rules changed meanwhile is for the caller to find out. */
+  /** Visits nothing if the object does not exist. The caller must check whether the rules changed meanwhile. */
   async dump(type: number, body: readonly Buffer[], visit: Visitor): Promise<void> {
     let [wasEnded, failure] = [false, undefined as Error | undefined];
     const proceed = (isWanted: boolean | void): void => {
@@ -40,12 +41,12 @@ export class Dumper {
     } catch (error) {
       if (!wasEnded && codeOf(error) !== 'EINTR' && codeOf(error) !== 'ENOENT') throw failure ?? error;
     } finally {
-      // It may hold all that was dumped.
+      // The visitor may hold references to everything that was dumped.
       this.#visit = IGNORE;
     }
   }
 
-  /** The one reply. */
+  /** Sends a request that has a single reply. */
   async get(type: number, ...body: Buffer[]): Promise<Message> {
     let reply: Message | undefined;
     this.#visit = (message) => void (reply = message);

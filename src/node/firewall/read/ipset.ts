@@ -1,4 +1,5 @@
-// Which ipsets hold addresses, and their members. The numbers are those of linux/netfilter/ipset/ip_set.h.
+// Reads which ipsets hold addresses, and their members. The numbers are those of
+// linux/netfilter/ipset/ip_set.h.
 import { attribute } from '../../netlink/message.js';
 import { subtract, union, type Range, type Ranges } from '../ranges.js';
 import { AttributeList, bigEndian, headerFor } from './attributes.js';
@@ -31,7 +32,7 @@ function memberOf(data: AttributeList, netmask: number | undefined): Member {
   return { range: [first, first + (1n << BigInt(hostBits)) - 1n], hostBits, isException };
 }
 
-/** The longest prefix that holds an address decides. */
+/** Applies `nomatch` exceptions: the longest prefix that contains an address decides. */
 function rangesOf(members: readonly Member[]): Ranges {
   if (!members.some((member) => member.isException)) return union(members.map((member) => member.range));
   let ranges: Ranges = [];
@@ -62,7 +63,7 @@ async function readMembers(dumper: Dumper, index: number): Promise<Ranges | unde
       if (set.has(SET.type)) {
         const header = set.nested(SET.header);
         netmask = header.u8(DATA.netmask);
-        // Members that time out come from packets, and may be there for less than the time between two readings.
+        // Members with a timeout are added by packets, and may come and go between two polls.
         isKnown = TYPES.has(set.text(SET.type)) && !header.has(DATA.timeout) && !header.has(DATA.bitmask);
         isKnown &&= (header.u32(DATA.count) ?? 0) <= MAX_MEMBERS;
       }

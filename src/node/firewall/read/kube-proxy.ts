@@ -2,7 +2,7 @@
 
 export const KUBE_PROXY_TABLE = 'kube-proxy';
 
-/** There is one of these for each Service or endpoint, so they are not read at all. */
+/** kube-proxy has such a chain for each Service or endpoint, so these chains are not read at all. */
 export const SERVICE_CHAIN_PREFIXES = [
   'KUBE-SVC-',
   'KUBE-SVL-',
@@ -27,7 +27,7 @@ const TELLTALE_CHAINS = new Set([
   'KUBE-IPVS-OUT-FILTER',
 ]);
 
-/** The canary is empty, and older kubelets make the other two. */
+/** These do not show that kube-proxy has rules: the canary is empty, and older kubelets make the other two. */
 const OTHER_CHAINS = new Set(['KUBE-PROXY-CANARY', 'KUBE-POSTROUTING', 'KUBE-MARK-MASQ']);
 
 export function isServiceChain(table: string, chain: string): boolean {
@@ -38,6 +38,6 @@ export function isServiceChain(table: string, chain: string): boolean {
 export const showsKubeProxy = (table: string, chain: string): boolean =>
   table === KUBE_PROXY_TABLE || TELLTALE_CHAINS.has(chain);
 
-/** Of the chains that are read. Their rules count only for whether conntrack is on. */
+/** Whether a chain that is read is kube-proxy's. Its rules then count only towards whether conntrack is on. */
 export const isKubeProxyChain = (table: string, chain: string): boolean =>
   showsKubeProxy(table, chain) || OTHER_CHAINS.has(chain);

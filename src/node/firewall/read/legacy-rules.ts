@@ -1,5 +1,5 @@
-// One rule of legacy iptables, from its record: the name of the chain it jumps to, then a struct ipt_entry or
-// ip6t_entry, its matches and its target.
+// Decodes one rule of legacy iptables. Its record holds the name of the chain that it jumps to, then a struct
+// ipt_entry or ip6t_entry, its matches and its target.
 import type { Family } from '../../../support/address.js';
 import { only } from '../ranges.js';
 import { Trait, type Action, type Match } from '../rules.js';

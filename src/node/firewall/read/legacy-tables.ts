@@ -1,4 +1,5 @@
-// Legacy iptables announces no change, so its tables are read again and again, and compared.
+// Reads the tables of legacy iptables. The kernel announces no change to them, so they are polled and
+// compared.
 import { createHash } from 'node:crypto';
 import { closeSync, existsSync, openSync, readSync } from 'node:fs';
 import { addon } from '../../../native/addon.js';
@@ -11,12 +12,12 @@ import { decodeLegacyRule } from './legacy-rules.js';
 import { pace } from './pace.js';
 import { sameOrNew, StoredChain, summarize, type Reading, type Table } from './snapshot.js';
 
-/** The kernel copies a table out whole, so this much is in use for some milliseconds of each reading. */
+/** The kernel copies a table out whole, so each read uses up to this much memory for some milliseconds. */
 const MAX_TABLE_BYTES = 64 * 2 ** 20;
 
 /**
- * isUnchanged() copies out tables of so many entries in all, at about a microsecond each. The kernel sums each
- * entry's counters over every CPU, so there are fewer on a large machine.
+ * How many entries isUnchanged() may copy out in all, at about a microsecond each. The kernel sums each
+ * entry's counters over every CPU, so the limit is lower on a large machine.
  */
 const mostCompared = (): number => Math.min(300, 9600 / addon().possibleCpus());
 
@@ -31,16 +32,16 @@ function priorityOf(table: string, hook: Hook['name']): number {
   return hook === 'prerouting' || hook === 'output' ? -100 : 100;
 }
 
-/** Asking for a table that is not listed would create it. */
+/** Lists the tables that exist. Asking the kernel for any other table would create it. */
 class TableLists {
-  /** They stay open, since opening one costs several times as much as reading it. */
+  /** The files stay open, since opening one costs several times as much as reading it. */
   readonly #files = new Map<Family, number>();
   readonly #buffer = Buffer.alloc(4096);
   #isClosed = false;
 
   names(family: Family): string[] {
     if (!this.#files.has(family)) {
-      // The list comes with the kernel's module.
+      // The file exists only once the kernel's module is loaded.
       if (this.#isClosed || !existsSync(TABLE_LISTS[family])) return [];
       this.#files.set(family, openSync(TABLE_LISTS[family], 'r'));
     }
@@ -190,8 +191,8 @@ export class LegacyTables {
   #mostCompared: number | undefined;
 
   /**
-   * Whether the tables are as they were last read. The smallest are compared in full. Of the others, this misses
-   * a change that keeps the size, the number of entries, and the start and end of each built-in chain.
+   * Whether the tables are as they were last read. The smallest are compared in full. In the others, this
+   * misses a change that keeps the size, the number of entries, and the start and end of each built-in chain.
    */
   isUnchanged(): boolean {
     try {
@@ -204,7 +205,7 @@ export class LegacyTables {
         .sort((a, b) => a.entries - b.entries)
         .every((table) => table.isUnchanged((room -= table.entries) >= 0));
     } catch {
-      // The next reading reports it.
+      // The next read() reports the error.
       return false;
     }
   }
@@ -213,7 +214,7 @@ export class LegacyTables {
     this.#lists.close();
   }
 
-  /** Calls `onStale` as soon as it meets a chain that has changed. It never rejects. */
+  /** Calls `onStale` as soon as it finds a chain that has changed. Never rejects. */
   async read(onStale: () => void): Promise<Reading> {
     const tables: Table[] = [];
     const failures = new Set<string>();

@@ -1,4 +1,4 @@
-// Matches that every backend needs, made in one way so that equal rules come out equal.
+// Constructors for matches. The decoders all share them, so that equal rules give equal matches.
 import type { Family } from '../../../support/address.js';
 import { ADDRESSES, type Ranges } from '../ranges.js';
 import { READS_ANYTHING, Trait, type Field, type Match } from '../rules.js';
@@ -11,7 +11,7 @@ export const opaque = (traits: number): Match => ({ kind: 'opaque', traits });
 export const isNever = (match: Match): boolean =>
   match.kind === 'any' && match.alternatives.length === 0 && !match.negated;
 
-/** A list of matches holds if all of them do, so an empty one always holds. */
+/** Negates a list of matches. A list holds if all of its matches do, so an empty list always holds. */
 export function not(matches: readonly Match[]): readonly Match[] {
   if (matches.some(isNever)) return [];
   const [first] = matches;
@@ -52,7 +52,7 @@ export const ORDINARY_TCP_FLAGS = Array.from({ length: 256 }, (_, flags) => flag
   (flags) => (flags & 0x17) === 0x10,
 );
 
-/** Stands for a test that no data or ACK packet passes. It is told from other opaque matches by its identity. */
+/** Stands for a test that no data or ACK packet passes. RuleBuilder recognises this object by its identity. */
 export const UNUSUAL_TCP_FLAGS = opaque(Trait.PER_CONNECTION);
 
 export function tcpFlagsMatch(holds: (flags: number) => boolean): Match {

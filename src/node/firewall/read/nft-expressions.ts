@@ -1,5 +1,5 @@
-// One nftables rule, which is a list of expressions that pass values through registers. The numbers are those
-// of linux/netfilter/nf_tables.h, and each expression names its attributes where it reads them.
+// Decodes one nftables rule, which is a list of expressions that pass values through registers. The numbers
+// are those of linux/netfilter/nf_tables.h. Each decoder names its attributes where it reads them.
 import { aligned, attribute } from '../../netlink/message.js';
 import { only, type Ranges } from '../ranges.js';
 import { Trait, type Action, type Chain, type Match } from '../rules.js';
@@ -21,7 +21,7 @@ const EXPRESSION = { name: 1, data: 2 };
 const VERDICT_REGISTER = 0;
 const COMMENT = 0;
 
-/** What a rule's meaning depends on, apart from itself. */
+/** What a decoder needs to know of the rule's chain and table. */
 export interface Surroundings {
   readonly family: Chain['family'];
   readonly isBelowIp: boolean;
@@ -33,7 +33,7 @@ export interface Surroundings {
 class Registers {
   readonly #words: (Operand | undefined)[] = [];
 
-  /** Registers 1 to 4 are the same words, four at a time. */
+  /** Registers 1 to 4 are aliases for the same words, four words each. */
   static #wordOf(register: number): number {
     return register < 8 ? 4 * (register - 1) : register - 8;
   }
@@ -53,7 +53,7 @@ class Registers {
     return this.#words[Registers.#wordOf(register ?? 1)] ?? opaqueOperand(4, UNKNOWN_TRAITS);
   }
 
-  /** The values that make up so many bytes. */
+  /** The operands that make up `length` bytes from the register on. */
   key(register: number | undefined, length: number): Operand[] {
     const parts: Operand[] = [];
     for (let at = 0; at < length; at += aligned(parts.at(-1)!.length)) {
@@ -63,7 +63,7 @@ class Registers {
     return parts;
   }
 
-  /** So many bytes as one value. */
+  /** The same bytes as a single operand. */
   value(register: number | undefined, length: number): Operand {
     const parts = this.key(register, length);
     return parts.length === 1 ? shortened(parts[0]!, length) : opaqueOperand(length, traitsOfKey(parts));
@@ -91,7 +91,7 @@ function giveVerdict(verdict: string, rule: RuleBuilder, guards?: readonly Match
   else if (verdict !== 'continue' && verdict !== 'break') rule.act({ kind: verdict } as Action, guards);
 }
 
-/** What a statement's value was made from counts as read by it. */
+/** A statement that uses a value counts as reading whatever that value was computed from. */
 const guardFor = (traits: number): Match[] => (traits ? [opaque(traits)] : []);
 
 const immediate: Decoder = (data, { rule, registers }) => {
@@ -197,7 +197,7 @@ const payload: Decoder = (data, { rule, registers }) => {
   const field = loadPayload(base, offset, length, rule);
   if (from === undefined) return registers.store(to, field);
   rule.effect(PER_PACKET | field.traits | registers.value(from, length).traits);
-  // NAT without conntrack. It is guarded because, unlike other NAT, it does not end the chain.
+  // This is stateless NAT. Unlike other NAT it does not end the chain, so the guard lets flows continue too.
   if (field.traits & READS_DESTINATION) rule.act({ kind: 'dnat' }, [opaque(0)]);
 };
 
@@ -243,7 +243,7 @@ const nat: Decoder = (data, { rule, registers }) => {
     data.u32(7),
   ];
   rule.needsConntrack(family && FamilyBit[family]);
-  // In an inet table it passes over packets of the other family.
+  // In an inet table, the statement ignores packets of the other family.
   const guards: Match[] =
     family &&
     rule.family === 'inet' &&
@@ -278,7 +278,7 @@ const ROUTE_KEY = { nextHop6: 2, mss: 3, ipsec: 4 };
 
 const rt: Decoder = (data, { registers }) => {
   const [to, key] = [data.u32(1), data.u32(2)];
-  // An IPsec policy may go by ports.
+  // An IPsec policy may select by port.
   const traits =
     (key === ROUTE_KEY.mss ? 0 : READS_DESTINATION | READS_DEVICE) |
     (key === ROUTE_KEY.ipsec ? PER_CONNECTION : 0);
@@ -407,7 +407,10 @@ function commentOf({ buffer, start, end }: AttributeList): string | undefined {
 
 const COUNTER_NAME = attribute(EXPRESSION.name, 'counter');
 
-/** What is kept of a rule's message. Its counters are cleared, in the message too, so that equal rules give equal codes. */
+/**
+ * A rule's code is the packed form in which it is stored. Counters are cleared, in the message too, so that
+ * equal rules give equal codes.
+ */
 export function codeOfRule(message: AttributeList): string {
   const { buffer } = message;
   const [expressions, userData] = [message.nested(RULE.expressions), message.nested(RULE.userData)];
@@ -430,7 +433,7 @@ export function decodeNftRule(code: string, surroundings: Surroundings): RuleBui
     const decode = DECODERS.get(expression.text(EXPRESSION.name));
     if (decode) decode(expression.nested(EXPRESSION.data), context);
     else {
-      // It may be a statement, a test, or a load into any register.
+      // An unknown expression may be a statement, a test, or a load into any register.
       rule.mayDoAnything();
       rule.test([opaque(UNKNOWN_TRAITS)]);
       context.registers = new Registers();

@@ -1,4 +1,5 @@
-// What the expressions payload, meta, ct and fib load. The numbers are those of linux/netfilter/nf_tables.h.
+// The operands that the nftables expressions payload, meta, ct and fib load into a register. The numbers are
+// those of linux/netfilter/nf_tables.h.
 import type { Family } from '../../../support/address.js';
 import { includes } from '../ranges.js';
 import { Trait, traitsOfValue, type Field } from '../rules.js';
@@ -74,7 +75,7 @@ const [TCP, UDP, DCCP, SCTP, UDP_LITE] = [6n, 17n, 33n, 132n, 136n];
 
 export function loadPayload(base: number, offset: number, length: number, rule: RuleBuilder): Operand {
   const family = familyOf(rule);
-  // The link's header can be read past its end, into the IP header.
+  // A load from the link-layer header can run past its end, into the IP header.
   if (base === BASE.link && offset + length <= 18) return slice(HEADERS.ethernet, offset, length);
   if (base === BASE.network && family) {
     const reachesPorts = offset + length > (family === 'IPv4' ? 20 : 40);
@@ -131,7 +132,7 @@ const META = new Map<number, Operand>([
   [34, opaqueOperand(16, 0)], // sdifname
 ]);
 
-/** Below IP, a device may be a port of the one that IP sees, so a test of it says nothing certain. */
+/** Below the IP layer, the device may be a port of the one that IP sees, so a test of it is opaque. */
 export function loadMeta(key: number, isBelowIp: boolean): Operand {
   const loaded = META.get(key) ?? opaqueOperand(4, UNKNOWN_TRAITS);
   return isBelowIp && 'side' in loaded.source ? opaqueOperand(loaded.length, loaded.traits) : loaded;

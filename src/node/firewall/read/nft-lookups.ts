@@ -1,4 +1,4 @@
-// The matches that a lookup in an nftables set or map comes to.
+// Converts a lookup in an nftables set or map to matches.
 import { union, type Range } from '../ranges.js';
 import { Trait, type Match } from '../rules.js';
 import { aligned } from '../../netlink/message.js';
@@ -15,7 +15,10 @@ interface Entry {
 
 type Elements = NonNullable<SetContents['elements']>;
 
-/** The kernel keeps intervals of a plain key as the points at which they start, and the points after their ends. */
+/**
+ * For a key of one part, the kernel stores each interval as two elements: its start, and the point after its
+ * end.
+ */
 function intervalsOf(elements: Elements, length: number): Entry[] {
   const points = elements.map(([identity, verdict]) => ({
     at: bigEndian(Buffer.from(identity, 'latin1'), 1, length),
@@ -75,7 +78,7 @@ const ordinary = (elements: Elements): Elements =>
 
 const statefulGuard = (set: SetContents): Match[] => (set.isStateful ? [opaque(Trait.PER_PACKET)] : []);
 
-/** Many rules may look up one large set. The garbage collector empties this. */
+/** Caches results, since many rules may look up one large set. The garbage collector empties the cache. */
 const results = new WeakMap<SetContents, Map<string, WeakRef<object>>>();
 
 function remembered<T extends object>(set: SetContents, question: unknown, answer: () => T): T {
@@ -101,7 +104,7 @@ export function membership(set: SetContents, key: readonly Operand[], isInverted
 
 type Outcome = readonly [verdict: string, matches: readonly Match[]];
 
-/** Each verdict of a map, and when it is given. */
+/** Each verdict of a map, with the matches under which the map gives it. */
 export function outcomes(set: SetContents, key: readonly Operand[]): readonly Outcome[] {
   const { elements } = set;
   if (!elements)

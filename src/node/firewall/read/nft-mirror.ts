@@ -1,6 +1,6 @@
 // Keeps a copy of nftables: one socket follows the notifications, while another dumps what is not known yet.
-// Each chain and set is dumped by itself, so a commit spoils only the part that it touches, and a chain that is
-// made after the start needs no dump at all.
+// Each chain and set is dumped separately, so a commit invalidates only the dumps of what it touches. A chain
+// that is created after the start needs no dump at all.
 import { Channel } from '../../netlink/channel.js';
 import { attribute, NETLINK_NETFILTER, type Message } from '../../netlink/message.js';
 import { AttributeList, headerFor } from './attributes.js';
@@ -20,17 +20,22 @@ const EVERY_FAMILY = headerFor(0);
 const RULES_PER_CHECKPOINT = 2048;
 
 /**
- * The kernel makes all of a transaction's notifications before it delivers any, so a large buffer only keeps
- * that memory a little longer. Replacing 50,000 rules takes some 60 MB, and the kernel allows twice this figure.
+ * The kernel builds all of a transaction's notifications before it delivers any, so a large buffer only keeps
+ * that memory a little longer. Replacing 50,000 rules takes some 60 MB. The kernel doubles the size given
+ * here.
  */
 const BUFFER_BYTES = 96 * 2 ** 20;
 
 export interface MirrorListener {
-  /** The last snapshot no longer holds. A call of onSnapshot or onEnd will follow. */
+  /** The last snapshot is out of date. A call of onSnapshot or onEnd will follow. */
   onStale(): void;
-  /** The mirror follows no further commit until this has settled. The tables may be the same as before. */
+  /**
+   * The mirror applies no further commit until the promise has settled. The tables may be the same as before.
+   */
   onSnapshot(tables: readonly Table[]): Promise<void>;
-  /** The mirror has closed. Without an error it lost track, and a new one will do. */
+  /**
+   * The mirror has closed. If there is no error, it lost track of the rules, and a new mirror can be started.
+   */
   onEnd(error?: unknown): void;
 }
 
@@ -40,12 +45,12 @@ export class NftMirror {
   readonly #listener: MirrorListener;
   readonly #events: Channel;
   readonly #dumper = new Dumper();
-  /** For questions in the middle of a dump. */
+  /** A second socket, for requests in the middle of a dump. */
   readonly #asker = new Dumper();
   /** Undefined until the tables, chains and sets have been listed. */
   #state: NftState | undefined;
   #isListTouched = false;
-  /** That of the last commit whose notifications have all been applied. */
+  /** The generation of the last commit whose notifications have all been applied. */
   #generation: number | undefined;
   #onGeneration: (() => void) | undefined;
   #isInTransaction = false;
@@ -70,7 +75,7 @@ export class NftMirror {
     return this.#isInTransaction || this.#events.isBehind;
   }
 
-  /** Looks for what the kernel does not announce. */
+  /** Checks for the changes that the kernel does not announce. */
   poll(): void {
     const state = this.#state;
     if (!state || this.#publishing) return;
@@ -219,7 +224,7 @@ export class NftMirror {
       return elements.known !== undefined || set.isVerdictMap;
     });
     await this.#catchUp();
-    // That a set is too large to keep is safe to believe, whatever has happened to it since.
+    // It is always safe to treat a set as too large to keep, whatever has happened to it since the dump.
     if (progress.isTouched && (elements.known || set.isVerdictMap)) return;
     if (set.replace(elements)) table.isDirty = true;
     if (progress.isTouched) set.mayHaveShrunk = true;

@@ -1,5 +1,5 @@
-// What an nftables register holds, and the matches that a test of it comes to. A register's bytes are taken as
-// one big-endian number, as the kernel's comparisons take them.
+// Describes what an nftables register holds, and converts a test of the register to matches. A register's
+// bytes are taken as one big-endian number, as in the kernel's comparisons.
 import type { Family } from '../../../support/address.js';
 import { includes, type Range, type Ranges } from '../ranges.js';
 import { Trait, type Field, type Match, type State } from '../rules.js';
@@ -16,8 +16,9 @@ import {
 } from './matches.js';
 import { STATE_BITS } from './xt-matches.js';
 
+/** Where a register's value was loaded from. */
 export type Source =
-  /** The start of a field that is `size` bytes long. An address has a family. */
+  /** The first bytes, or all, of a field that is `size` bytes long. Only an address has a family. */
   | { readonly kind: 'field'; readonly field: Field; readonly size: number; readonly family?: Family }
   /** Neighbouring fields, loaded at once. */
   | { readonly kind: 'fields'; readonly parts: readonly Operand[] }
@@ -29,11 +30,11 @@ export type Source =
         'mark' | 'user' | 'state' | 'status' | 'direction' | 'family' | 'etherType' | 'tcpFlags' | 'opaque';
     };
 
-/** Its value is (source & mask) ^ xor. */
+/** A register's content, whose value is (source & mask) ^ xor. */
 export interface Operand {
   readonly source: Source;
   readonly length: number;
-  /** Those of a test of it that cannot be put exactly. */
+  /** The traits of the opaque match that is used if a test of this operand cannot be expressed exactly. */
   readonly traits: number;
   readonly mask: bigint;
   readonly xor: bigint;
@@ -50,7 +51,7 @@ export const operand = (source: Source, length: number, traits = 0): Operand => 
 export const opaqueOperand = (length: number, traits: number): Operand =>
   operand({ kind: 'opaque' }, length, traits);
 
-/** Its first bytes. */
+/** The first `length` bytes of an operand. */
 export function shortened(whole: Operand, length: number): Operand {
   if (length === whole.length) return whole;
   const { source, traits, mask, xor } = whole;
@@ -60,7 +61,7 @@ export function shortened(whole: Operand, length: number): Operand {
   return { source, length, traits, mask: mask >> dropped, xor: xor >> dropped };
 }
 
-/** Between a 32-bit number in host order and the register that holds it. */
+/** Converts between a 32-bit number in host order and the register that holds it. */
 export function swap32(value: bigint | number): number {
   const word = Number(value);
   return ((word << 24) | ((word & 0xff00) << 8) | ((word >> 8) & 0xff00) | (word >>> 24)) >>> 0;
@@ -131,7 +132,7 @@ function statusMatches(mask: number, holds: (status: number) => boolean): readon
   );
 }
 
-/** For something that is either the one or the other. */
+/** The matches for a property that has only two values, given whether the test holds for each. */
 function either(holdsForOne: boolean, holdsForOther: boolean, one: Match, other: Match): Match[] {
   if (holdsForOne === holdsForOther) return holdsForOne ? [] : [NEVER];
   return [holdsForOne ? one : other];
@@ -202,7 +203,7 @@ function exactMatches(tested: Operand, ranges: Ranges, isInverted: boolean): rea
   }
 }
 
-/** The matches for "the operand is in these ranges", or is not. */
+/** The matches for "the operand is in these ranges", or for the opposite if `isInverted`. */
 export function matchesOf(tested: Operand, ranges: Ranges, isInverted = false): readonly Match[] {
   if (ranges.length === 0) return isInverted ? [] : [NEVER];
   return exactMatches(tested, ranges, isInverted) ?? [opaque(tested.traits)];

@@ -1,7 +1,8 @@
-// A chain that is being dumped. A long one may change more often than it can be dumped, and the kernel resumes
-// a dump by counting rules, so that a change makes it skip or repeat some. But each message names the rule
-// before its own. This keeps those links, drops any that a notification puts in doubt, and applies the
-// notifications to the rest, over as many dumps as it takes for the links to run from one end to the other.
+// Assembles a chain from dumps while it changes. A long chain may change more often than it can be dumped,
+// and the kernel resumes a dump by counting rules, so a change makes it skip or repeat some. But each message
+// names the previous rule. PartialChain keeps those links, discards any that a notification puts in doubt,
+// and applies the notifications to the rest. Dumps are repeated until the links run from the first rule to
+// the last.
 import type { Position } from './nft-rule-list.js';
 
 /** No rule has these handles. */
@@ -9,7 +10,7 @@ const HEAD = 0;
 const TAIL = -1;
 
 class Changes {
-  /** The rules that came, went or got a new neighbour. */
+  /** The rules that were added or deleted, or next to which a rule was added. */
   readonly handles = new Set<number>();
   hasDeletion = false;
 }
@@ -18,10 +19,13 @@ export class PartialChain {
   readonly #codes = new Map<number, string>();
   readonly #next = new Map<number, number>();
   readonly #previous = new Map<number, number>();
-  /** What the dump has said since the last checkpoint. */
+  /** The rules that the dump has delivered since the last checkpoint. */
   #dumped: { previous: number; handle: number; code: string | undefined }[] = [];
   #lastDumped = HEAD;
-  /** The kernel runs ahead of its reader, so a message may be older than the last checkpoint, but not than two. */
+  /**
+   * The changes of the last two intervals between checkpoints. The kernel dumps ahead of its reader, so a
+   * message may be older than the last checkpoint, but not older than the one before.
+   */
   #changes = [new Changes(), new Changes()] as const;
   readonly #justDeleted = new Set<number>();
 
@@ -40,7 +44,7 @@ export class PartialChain {
     this.#lastDumped = handle;
   }
 
-  /** Accepts what was dumped. Every commit that the dump can have seen must have been applied. */
+  /** Accepts what was dumped. The caller must first apply every commit that the dump can have seen. */
   checkpoint(hasEnded: boolean): void {
     const [older, newer] = this.#changes;
     if (hasEnded && !older.hasDeletion && !newer.hasDeletion)
@@ -55,14 +59,14 @@ export class PartialChain {
     this.#changes = [newer, new Changes()];
   }
 
-  /** False if the rule is there already. */
+  /** Returns false if the rule is there already. */
   add(handle: number, code: string, position: Position): boolean {
     if (this.#codes.has(handle)) return false;
     this.#codes.set(handle, code);
     const { handles } = this.#changes[1];
     handles.add(handle);
     if (typeof position !== 'number' && this.#justDeleted.has(handle)) {
-      // It replaces the first rule or the last, and the message does not say which.
+      // The rule replaces the first rule or the last, and the message does not say which.
       handles.add(HEAD).add(TAIL);
       this.#link(HEAD, undefined);
       this.#link(undefined, TAIL);
@@ -71,7 +75,7 @@ export class PartialChain {
     const before = position === 'last' ? this.#previous.get(TAIL) : position === 'first' ? HEAD : position;
     const after = position === 'last' ? TAIL : this.#next.get(before!);
     handles.add(position === 'last' ? TAIL : before!);
-    // Rules of the same transaction may be waiting behind it.
+    // Other rules of the same transaction may be linked behind the new rule already.
     let last = handle;
     while (this.#next.has(last)) last = this.#next.get(last)!;
     this.#link(before, handle);
@@ -101,14 +105,14 @@ export class PartialChain {
     return handle === TAIL;
   }
 
-  /** In order, once it is whole. */
+  /** The rules in order. Call this only once `isWhole` is true. */
   *rules(): Generator<readonly [handle: number, code: string]> {
     for (let handle = this.#next.get(HEAD)!; handle !== TAIL; handle = this.#next.get(handle)!) {
       yield [handle, this.#codes.get(handle)!];
     }
   }
 
-  /** Breaks the links that the two had to other rules, and joins them if both are known. */
+  /** Breaks the links that the two rules had to others, and links the two if both are known. */
   #link(first: number | undefined, second: number | undefined): void {
     const oldNext = first === undefined ? undefined : this.#next.get(first);
     const oldPrevious = second === undefined ? undefined : this.#previous.get(second);

@@ -8,11 +8,11 @@ export interface SetUse {
   readonly contents: SetContents | undefined;
 }
 
-/** The handle of the rule before it, or an end of the chain. */
+/** The handle of the previous rule, or an end of the chain. */
 export type Position = number | 'first' | 'last';
 
 export class ListedRule {
-  /** Both are worked out when a snapshot first needs them. */
+  /** `summary` and `sets` are computed when a snapshot first needs them. */
   summary: Summary | undefined = undefined;
   sets: readonly SetUse[] | undefined = undefined;
   previous: ListedRule = this;
@@ -26,8 +26,9 @@ export class ListedRule {
 }
 
 /**
- * A ring. The kernel announces a transaction's rules in the order they were given, but gives each the position
- * that it has in the end. So a rule may follow one that is not known yet, and waits in a ring of that one's.
+ * A circular linked list. The kernel announces a transaction's rules in the order in which they were given,
+ * but with their final positions. So a rule may follow one that is not known yet. It is then linked to a
+ * placeholder, and both join the list when the missing rule is announced.
  */
 export class RuleList {
   readonly #head = new ListedRule(0, '');
@@ -35,7 +36,7 @@ export class RuleList {
   #awaited = 0;
   #lastRemovedFirst = 0;
 
-  /** Whether every rule has found its place. */
+  /** Whether every placeholder has been announced. */
   get isWhole(): boolean {
     return this.#awaited === 0;
   }
@@ -45,7 +46,7 @@ export class RuleList {
     return rule?.code === undefined ? undefined : rule;
   }
 
-  /** False if the rule is there already. */
+  /** Returns false if the rule is there already. */
   add(handle: number, code: string, position: Position): boolean {
     let rule = this.#byHandle.get(handle);
     if (rule?.code !== undefined) return false;

@@ -1,4 +1,4 @@
-// An nftables set or map, as its elements come and go.
+// Keeps a copy of an nftables set or map as elements are added and deleted.
 import { AttributeList } from './attributes.js';
 
 const SET = {
@@ -45,14 +45,14 @@ export interface SetContents {
   readonly dataLength: number;
   readonly hasIntervals: boolean;
   readonly objectType: number | undefined;
-  /** Its elements have a limit, a quota or the like, which a lookup runs. */
+  /** The elements have a limit, a quota or the like, which each lookup updates. */
   readonly isStateful: boolean;
   /**
-   * Each element's flags (one character), key and any end of its key, in latin1, and then its verdict.
-   * Undefined if the set is too large, or changes without notice.
+   * The identity is a latin1 string of the element's flags (one character), its key, and the key's end if it
+   * has one. Undefined if the set is too large, or changes without a notification.
    */
   readonly elements: readonly (readonly [identity: string, verdict: string])[] | undefined;
-  /** Where the elements are not known, all that a verdict map may give. */
+  /** If the elements are not known, every verdict that the map may give. */
   readonly verdicts: readonly string[];
 }
 
@@ -67,7 +67,7 @@ function identityOf(element: AttributeList): string {
 }
 
 export class Elements {
-  /** Dropped once there are too many. */
+  /** Each element's verdict by its identity. Undefined once there are too many. */
   known: Map<string, string> | undefined;
   readonly verdicts: string[] = [];
   #verdictSet: Set<string> | undefined;
@@ -77,7 +77,7 @@ export class Elements {
     this.known = isKept ? new Map() : undefined;
   }
 
-  /** True if this changes what is known. */
+  /** Returns true if this changes what is known. */
   add(element: AttributeList): boolean {
     const verdict = verdictOf(element.nested(ELEMENT.data));
     if (!this.known) return this.addVerdict(verdict);
@@ -92,7 +92,7 @@ export class Elements {
     return true;
   }
 
-  /** True if this changes what is known. */
+  /** Returns true if this changes what is known. */
   remove(element: AttributeList): boolean {
     const identity = this.known && identityOf(element);
     if (identity === undefined || !this.known?.delete(identity)) return false;
@@ -108,7 +108,7 @@ export class Elements {
   }
 }
 
-/** An interval is two elements to the kernel. */
+/** The kernel stores an interval as two elements, which count as one here. */
 const weightOf = (identity: string): number => (identity.charCodeAt(0) & ElementFlag.ENDS_INTERVAL ? 0 : 1);
 
 export const handleOfSet = (set: AttributeList): number => set.u64(SET.handle) ?? 0;
@@ -116,10 +116,10 @@ export const handleOfSet = (set: AttributeList): number => set.u64(SET.handle) ?
 export class NftSet {
   readonly handle: number;
   readonly isVerdictMap: boolean;
-  /** Packets or time change it, and the kernel does not announce that. */
+  /** Packets or timeouts change the set, and the kernel does not announce that. */
   readonly isDynamic: boolean;
   elements: Elements;
-  /** It was too large to keep, and has lost elements since. */
+  /** The set was too large to keep, and has lost elements since. */
   mayHaveShrunk = false;
   readonly #shape: Omit<SetContents, 'elements' | 'verdicts'>;
   #contents: SetContents | undefined;
@@ -146,7 +146,7 @@ export class NftSet {
     };
   }
 
-  /** The same object until something in it changes. */
+  /** Returns the same object until the set changes. */
   get contents(): SetContents {
     const known = this.#isWritten ? undefined : this.elements.known;
     return (this.#contents ??= {
@@ -160,7 +160,10 @@ export class NftSet {
     });
   }
 
-  /** A rule may add to a set that was not declared dynamic. True if this is news. */
+  /**
+   * Records whether a rule adds to the set, which it may even if the set is not dynamic. Returns true on a
+   * change.
+   */
   setWritten(isWritten: boolean): boolean {
     if (this.isDynamic || isWritten === this.#isWritten) return false;
     this.#isWritten = isWritten;
@@ -168,7 +171,7 @@ export class NftSet {
     return true;
   }
 
-  /** True if the contents changed. */
+  /** Returns true if the contents changed. */
   update(element: AttributeList, isAdded: boolean): boolean {
     if (!isAdded && !this.elements.known && !this.isDynamic) this.mayHaveShrunk = true;
     const changed = isAdded ? this.elements.add(element) : this.elements.remove(element);
@@ -177,10 +180,10 @@ export class NftSet {
     return true;
   }
 
-  /** Takes the elements of a dump. True if the contents may have changed. */
+  /** Takes the elements of a dump. Returns true if the contents may have changed. */
   replace(elements: Elements): boolean {
     if (!elements.known && !this.elements.known) {
-      // Those announced during the dump may be missing from it.
+      // Keep the known verdicts: those announced during the dump may be missing from it.
       if (!elements.verdicts.map((verdict) => this.elements.addVerdict(verdict)).includes(true)) return false;
     } else {
       for (const verdict of elements.known ? [] : (this.elements.known?.values() ?? []))

@@ -1,4 +1,4 @@
-// The tables of nftables, and what each of the kernel's messages does to them.
+// Holds the copy of the nftables tables, and applies the kernel's messages to it.
 import type { Message } from '../../netlink/message.js';
 import type { Chain } from '../rules.js';
 import { AttributeList } from './attributes.js';
@@ -9,7 +9,7 @@ import type { ListedRule } from './nft-rule-list.js';
 import { handleOfSet, NftSet } from './nft-sets.js';
 import { hookOf, NftChain, NftTable } from './nft-table.js';
 
-/** For each kind of object, the type of the message that adds one. The next gets one, and the next deletes one. */
+/** For each kind of object, the type of its NEW message. Adding GET or DELETE gives the other two types. */
 export const Kind = {
   TABLE: 0x0a00,
   CHAIN: 0x0a03,
@@ -45,14 +45,15 @@ const FAMILIES = new Map<number, Chain['family']>([
   [10, 'ip6'],
 ]);
 
-/** What is dumped at one go. */
+/** The unit of a dump: one chain or one set. */
 export type Part = NftChain | NftSet;
 
+/** The state of a part's dump. */
 export interface Progress {
   readonly table: NftTable;
-  /** Of a set: a notification has been about it. */
+  /** For a set: a notification has changed it since the dump began. */
   isTouched?: boolean;
-  /** Of a chain whose dump has begun. */
+  /** For a chain whose dump has begun. */
   partial?: PartialChain | undefined;
 }
 
@@ -65,7 +66,7 @@ export function changeOf({ type }: Message): { kind: number; isAdded: boolean } 
 }
 
 export interface StateListener {
-  /** What the snapshots show is about to change. */
+  /** The last snapshot is about to be out of date. */
   onStale(): void;
   /** The messages cannot be followed, and everything must be read again. */
   onLost(): void;
@@ -77,14 +78,16 @@ export class NftState {
   readonly unread = new Map<Part, Progress>();
   readonly #listener: StateListener;
   readonly #grown = new Set<NftChain>();
-  /** A deletion waits for the next message, which may put the same rule back with its counters at zero. */
+  /**
+   * A deletion is put off until the next message, which may put the same rule back with its counters at zero.
+   */
   #deletion: { readonly chain: NftChain; readonly rule: ListedRule } | undefined;
 
   constructor(listener: StateListener) {
     this.#listener = listener;
   }
 
-  /** Takes a table, chain or set from a dump. Its rules or elements are then unread. */
+  /** Adds a table, chain or set from a dump, and records that its rules or elements are still to be dumped. */
   load(message: Message): void {
     const part = this.apply(message);
     const table = this.#tableOf(message);
@@ -96,7 +99,7 @@ export class NftState {
     if (!this.unread.has(part)) this.unread.set(part, { table });
   }
 
-  /** Takes a notification. Returns any chain or set that it made. */
+  /** Applies a notification. Returns any chain or set that it created. */
   apply(message: Message): Part | undefined {
     const change = changeOf(message);
     const family = FAMILIES.get(message.body[0]!);
@@ -160,7 +163,7 @@ export class NftState {
     const [name, handle] = [attributes.text(CHAIN.name), attributes.u64(CHAIN.handle) ?? 0];
     const known = table.chains.get(name);
     if (!isAdded) {
-      // With a hook, the message may be about some of a netdev chain's devices. Only a dump can tell.
+      // A message with a hook may remove only some of a netdev chain's devices. Only a dump can tell.
       if (known && table.family === 'netdev' && attributes.has(CHAIN.hook))
         return void this.#listener.onLost();
       if (!known) return undefined;
@@ -174,7 +177,8 @@ export class NftState {
       known.hook = { ...known.hook, policy };
       return void this.#touch(known);
     }
-    // Handles only grow, so an old one under a new name is a renaming. The rules that jump there hold the old name.
+    // Handles only grow, so an old handle under a new name means that a chain was renamed. The stored rules
+    // that jump to it still hold the old name, so everything must be read again.
     const isIgnored = isServiceChain(table.name, name);
     if (known || (isIgnored ? table.chainHandles.has(handle) : handle <= table.lastChainHandle))
       return void this.#listener.onLost();

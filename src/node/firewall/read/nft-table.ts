@@ -1,4 +1,4 @@
-// One nftables table as it now is, and how a snapshot is made of it.
+// The mutable copy of one nftables table and its chains, and the making of immutable snapshots from it.
 import { OWN_TABLE, type Chain, type Hook } from '../rules.js';
 import type { AttributeList } from './attributes.js';
 import { FAMILY_BITS } from './builder.js';
@@ -42,9 +42,12 @@ export class NftChain {
   snapshot: StoredChain | undefined;
   /** The sets that the snapshot was made with. */
   sets: readonly SetUse[] = [];
-  /** One of kube-proxy's, of which only the rules that keep conntrack on are kept, as their families by handle. */
+  /**
+   * Only for a chain of kube-proxy's, whose rules are not stored. For each rule that keeps conntrack on, this
+   * maps the handle to the families in which it does.
+   */
   readonly tracking: Map<number, number> | undefined;
-  /** It has no name of its own, and goes with the rule that jumps to it. */
+  /** The chain has no name of its own, and is deleted with the rule that jumps to it. */
   readonly isAnonymous: boolean;
 
   constructor(
@@ -58,7 +61,7 @@ export class NftChain {
     this.tracking = isKubeProxyChain(table.name, name) ? new Map() : undefined;
   }
 
-  /** Takes the rules of a dump. Nothing may change the chain until this has settled. */
+  /** Takes the rules of a dump. Nothing may change the chain until the promise has settled. */
   async install(rules: Iterable<readonly [handle: number, code: string]>): Promise<void> {
     this.rules = new RuleList();
     this.tracking?.clear();
@@ -72,7 +75,7 @@ export class NftChain {
     }
   }
 
-  /** Notes a rule of kube-proxy's. */
+  /** Records a rule of kube-proxy's in `tracking`, if it keeps conntrack on. */
   track(handle: number, code: string): void {
     const { tracks } = decodeNftRule(code, {
       family: this.table.family,
@@ -87,7 +90,7 @@ export class NftChain {
 
 export class NftTable {
   isDormant = false;
-  /** It belongs to a process, and goes without notice when that ends. */
+  /** The table belongs to a process, and is deleted without a notification when that process exits. */
   isOwned = false;
   /** Something has changed since the last snapshot. */
   isDirty = true;
@@ -95,7 +98,7 @@ export class NftTable {
   readonly chains = new Map<string, NftChain>();
   readonly chainHandles = new Set<number>();
   readonly sets = new Map<string, NftSet>();
-  /** Those on whose elements the last snapshot depends. */
+  /** The sets on whose elements the last snapshot depends. */
   setsInUse = new Set<string>();
   #snapshot: Table | undefined;
 
@@ -115,7 +118,7 @@ export class NftTable {
     this.chainHandles.delete(chain.handle);
   }
 
-  /** Nothing may change the table until this has settled. */
+  /** Nothing may change the table until the promise has settled. */
   async snapshot(): Promise<Table> {
     if (this.#snapshot && !this.isDirty) return this.#snapshot;
     do await this.#snapshotChains();
@@ -186,7 +189,10 @@ export class NftTable {
     rule.sets = sets.length > 0 ? sets.slice() : undefined;
   }
 
-  /** The kernel does not always announce that an anonymous chain is gone. True if one was. */
+  /**
+   * The kernel does not always announce that an anonymous chain is gone. Returns true if any chain was
+   * removed.
+   */
   #dropOrphans(): boolean {
     const orphans = new Map<string, NftChain>();
     for (const chain of this.chains.values()) if (chain.isAnonymous) orphans.set(chain.name, chain);
@@ -197,7 +203,7 @@ export class NftTable {
     return orphans.size > 0;
   }
 
-  /** True if that changed what is known of a set. */
+  /** Records which sets the rules read and write. Returns true if that changed what is known of a set. */
   #noteSetUses(): boolean {
     const names = { read: new Set<string>(), write: new Set<string>() };
     for (const chain of this.chains.values()) for (const { name, use } of chain.sets) names[use].add(name);
@@ -208,7 +214,7 @@ export class NftTable {
   }
 }
 
-/** Apart from the table, so that a snapshot keeps nothing alive but the sets that it was made with. */
+/** This is outside NftTable so that the closure keeps alive only the sets that the snapshot was made with. */
 function decoderFor(family: Chain['family'], isBelowIp: boolean, uses: ReadonlyMap<string, SetUse>) {
   const set = (name: string, use: SetUse['use']): SetContents | undefined =>
     uses.get(`${use} ${name}`)?.contents;

@@ -1,5 +1,6 @@
-// The kernel's form of a rule is mostly zeros. Packed, each eight bytes become a bitmap of those that are not
-// zero, followed by them. The result is a string, which costs far less to keep than a Buffer.
+// Compresses stored rules, whose kernel form is mostly zeros. Each group of eight bytes becomes a bitmap of
+// its non-zero bytes, followed by those bytes. The result is a string, which costs far less to keep than a
+// Buffer.
 
 let scratch = Buffer.alloc(0);
 

@@ -1,4 +1,4 @@
-// The immutable chains and tables that both backends hand to the watcher.
+// The immutable chains and tables that the readers of nftables and legacy iptables hand to the watcher.
 import { traitsOf, type Chain, type Rule } from '../rules.js';
 import type { RuleBuilder } from './builder.js';
 
@@ -9,7 +9,7 @@ const NO_TARGETS: ReadonlySet<string> = new Set();
 export interface Summary {
   readonly traits: number;
   readonly markBits: number;
-  /** The families in which it keeps conntrack on. */
+  /** The families in which the rule keeps conntrack on. */
   readonly tracks: number;
   readonly targets: readonly string[];
   readonly ipsets: readonly number[];
@@ -27,7 +27,7 @@ export function summarize(builder: RuleBuilder): Summary {
     if ('chain' in rule.action) targets.push(rule.action.chain);
   }
   const { tracks, ipsets } = builder;
-  // A copy has no spare capacity.
+  // slice() makes a copy with no spare capacity, which saves memory.
   const exact = <T>(list: readonly T[]): readonly T[] => (list.length > 0 ? list.slice() : NONE);
   const summary = { traits, markBits, tracks, targets: exact(targets), ipsets: exact(ipsets) };
   if (markBits || targets.length > 0 || ipsets.length > 0) return summary;
@@ -38,7 +38,7 @@ export function summarize(builder: RuleBuilder): Summary {
 
 export type Place = Pick<Chain, 'backend' | 'family' | 'table' | 'name' | 'hook'>;
 
-/** It is filled by add(), and never changes once it is in a Table. */
+/** A chain that stores its rules undecoded. It is filled by add(), and never changes once it is in a Table. */
 export class StoredChain implements Chain {
   readonly backend: Chain['backend'];
   readonly family: Chain['family'];
@@ -105,22 +105,22 @@ export class StoredChain implements Chain {
 
 export interface Table extends Pick<Chain, 'backend' | 'family'> {
   readonly name: string;
-  /** Without kube-proxy's. A dormant table has none. */
+  /** Excludes kube-proxy's chains. A dormant table has none. */
   readonly chains: ReadonlyMap<string, StoredChain>;
   /** The families in which its rules keep conntrack on. */
   readonly tracks: number;
-  /** Those in which its chains keep the NAT hooks on. */
+  /** The families in which its chains keep the NAT hooks on. */
   readonly natHooks: number;
   readonly hasKubeProxy: boolean;
 }
 
-/** All that one backend holds. */
+/** All the tables of one netfilter backend: nftables or legacy iptables. */
 export interface Reading {
   readonly tables: readonly Table[];
   readonly failures: readonly string[];
 }
 
-/** Gives back `previous` if the two are alike, so that a table which has not changed is the same object. */
+/** Returns `previous` if the two are equal, so that an unchanged table stays the same object. */
 export function sameOrNew(previous: Table | undefined, table: Table): Table {
   const isSame =
     previous?.tracks === table.tracks &&

@@ -1,4 +1,4 @@
-// Joins nftables, legacy iptables and the ipsets into one Ruleset, and says when that changes.
+// Combines nftables, legacy iptables and the ipsets into one Ruleset, and reports when it changes.
 import { isDeepStrictEqual } from 'node:util';
 import { FAMILIES } from '../../../support/address.js';
 import { codeOf, messageOf } from '../../../support/errors.js';
@@ -20,7 +20,7 @@ const labelOf = (backend: string, family: string, table: string): string => `${b
 
 /** All that a Ruleset is made of. */
 interface Contents {
-  /** Those that have chains, by label. */
+  /** The tables that have chains, by label. */
   readonly tables: ReadonlyMap<string, Table>;
   readonly ipsets: ReadonlyMap<number, Ranges>;
   readonly addressSets: ReadonlySet<number>;
@@ -129,7 +129,10 @@ export class RuleWatcher {
     this.#options = options;
   }
 
-  /** Resolves with the first reading. If there is none in 20 s, `current` has a failure that says so, and `isCurrent` is false. */
+  /**
+   * Resolves once the rules have been read. If that takes over 20 s, it resolves with a failure in `current`,
+   * and `isCurrent` is false.
+   */
   static async start(options: WatcherOptions): Promise<RuleWatcher> {
     const watcher = new RuleWatcher(options);
     const isRead = await new Promise<boolean>((resolve) => {
@@ -157,13 +160,14 @@ export class RuleWatcher {
   }
 
   /**
-   * Whether `current` is whole and holds the rules as they are at this moment, as far as LegacyTables.isUnchanged
-   * can tell. A change that this finds is read at once.
+   * Whether `current` is complete and holds the rules as they are at this moment, as far as
+   * LegacyTables.isUnchanged can tell. A change that this finds is read at once.
    */
   verify(): boolean {
     if (this.#isClosed || !this.#isCurrent || this.#current.failures.length > 0) return false;
     if (this.#legacyTables.isUnchanged()) return !this.#mirror?.isBehind;
-    // The poll tells whether the change has a bearing. One that is under way may have missed it.
+    // Only a poll can tell whether the change matters. A poll that is under way may have missed it, so
+    // another follows.
     if (this.#timer) void this.#poll();
     else this.#isPollDue = true;
     return false;
@@ -241,12 +245,13 @@ export class RuleWatcher {
         mustReadIpsets || !this.#isCurrent
           ? await readIpsets(ipsetsOfNatTables([nftables, legacy]))
           : this.#contents.ipsets;
-      // While a rule uses a set, it can be swapped only for one that holds the same kind of thing.
+      // While a rule uses a set, the set can be swapped only for one of the same kind, so only a rule change
+      // needs this.
       const addressSets =
         !this.#isCurrent && [nftables, legacy].some(usesIpsets)
           ? await readAddressSets()
           : this.#contents.addressSets;
-      // Whatever has changed meanwhile leads to another call.
+      // A backend that has changed meanwhile will cause another call.
       if (this.#nftables !== nftables || this.#legacy !== legacy) return;
       this.#show(contentsOf([nftables, legacy], ipsets, addressSets));
     }));
@@ -266,7 +271,7 @@ export class RuleWatcher {
   }
 }
 
-/** One consistent reading. It never rejects: what could not be read is in `failures`. */
+/** Reads one consistent Ruleset. Never rejects: what could not be read is in `failures`. */
 export async function readRuleset(): Promise<Ruleset> {
   const ignore = (): void => {};
   const watcher = await RuleWatcher.start({

@@ -1,4 +1,4 @@
-// The matches of x_tables, which legacy iptables and iptables-nft share. Each has a struct in
+// Decodes the matches of x_tables, which legacy iptables and iptables-nft share. Each has a struct in
 // linux/netfilter/xt_NAME.h, whose numbers are in host order.
 import type { Family } from '../../../support/address.js';
 import { only, union, type Range } from '../ranges.js';
@@ -169,7 +169,7 @@ function set({ info, revision }: Extension, rule: RuleBuilder): readonly Match[]
   const counterTests = revision < 3 ? [] : revision === 3 ? [8, 24] : [16, 32];
   if (counterTests.some((at) => info.readUInt8(at))) return [opaque(traits | PER_PACKET)];
   const options = revision < 3 ? flags : info.readUInt32LE(40);
-  // Any dimension may be a port, and one of the source a MAC address.
+  // Any dimension may be a port, and a source dimension may also be a MAC address.
   const varying = traits & READS_SOURCE ? PER_CONNECTION : Trait.SPLITS_DESTINATION_PORTS;
   if (dimensions !== 1 || options & IPSET_RETURN_NOMATCH) return [opaque(traits | varying)];
   rule.ipsets.push(index);
@@ -216,7 +216,7 @@ function socket({ info, revision }: Extension, rule: RuleBuilder): Match[] {
 
 type Decoder = (match: Extension, rule: RuleBuilder) => readonly Match[];
 
-/** Each with the newest revision whose layout is known. */
+/** Each match's decoder, with the newest revision whose layout it knows. */
 const DECODERS = new Map<string, readonly [revision: number, Decoder]>([
   ['tcp', [0, tcp]],
   ['udp', [0, ({ info }) => portPair(info, info.readUInt8(8))]],
@@ -268,7 +268,7 @@ const NEED_CONNTRACK = new Set(
 
 export function decodeMatch(match: Extension, rule: RuleBuilder): void {
   if (NEED_CONNTRACK.has(match.name)) rule.needsConntrack();
-  // It only counts.
+  // nfacct only counts packets.
   if (match.name === 'nfacct') return;
   const [newest = -1, decode] = DECODERS.get(match.name) ?? [];
   const traits = OPAQUE.get(match.name);

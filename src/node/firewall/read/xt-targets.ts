@@ -1,4 +1,4 @@
-// The targets of x_tables, which legacy iptables and iptables-nft share.
+// Decodes the targets of x_tables, which legacy iptables and iptables-nft share.
 import { Trait, type Action } from '../rules.js';
 import type { RuleBuilder } from './builder.js';
 import { opaque } from './matches.js';
@@ -14,7 +14,7 @@ function snat({ info, revision, family }: Extension, rule: RuleBuilder): void {
   rule.act({ kind: 'snat', to: hasAddress ? addressAt(info, range + 4, family) : 'unknown' });
 }
 
-/** It changes the source or the destination, depending on the hook from which it is reached. */
+/** NETMAP changes the source or the destination, depending on the hook from which it is reached. */
 function netmap(_target: Extension, rule: RuleBuilder): void {
   rule.act({ kind: 'dnat' }, [opaque(0)]);
   rule.act({ kind: 'snat', to: 'unknown' });
@@ -64,7 +64,7 @@ function set({ info }: Extension, rule: RuleBuilder): void {
 
 type Decoder = (target: Extension, rule: RuleBuilder) => void;
 
-/** Each with the newest revision whose layout is known. */
+/** Each target's decoder, with the newest revision whose layout it knows. */
 const DECODERS = new Map<string, readonly [revision: number, Decoder]>([
   ['SNAT', [2, snat]],
   ['NETMAP', [0, netmap]],
