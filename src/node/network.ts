@@ -26,12 +26,9 @@ export type { DeviceStatus, Repairs };
 const CHECK_INTERVAL_MS = 2000;
 /** Each check covers every uplink, but only this many pods, in rotation. */
 const PODS_PER_CHECK = 128;
-/**
- * No event reports another tool's tcx program either, which may keep packets from a hook. A quick check finds
- * it.
- */
-const GLANCE_INTERVAL_MS = 100;
-const PODS_PER_GLANCE = 32;
+/** No event reports another tool's tcx program either, which may keep packets from a hook. A quick check finds it. */
+const QUICK_CHECK_INTERVAL_MS = 100;
+const PODS_PER_QUICK_CHECK = 32;
 /** How long attaching may keep the event loop before it lets other work in. */
 const TIME_SLICE_MS = 5;
 
@@ -73,7 +70,7 @@ export class NodeNetwork {
   #working = false;
   /** A new pod waits for its hooks, so this work has its own time slice however busy the agent is. */
   readonly #pauseIfDue = pacer(TIME_SLICE_MS);
-  readonly #podCursors = { check: 0, glance: 0 };
+  readonly #podCursors = { check: 0, quickCheck: 0 };
   /** Addresses of this node's backends, which may be behind veths that are waiting for the CNI. */
   readonly #newBackends = new Set<string>();
 
@@ -187,7 +184,7 @@ export class NodeNetwork {
     this.#wake();
     this.#timers = [
       setInterval(() => void this.#check(), CHECK_INTERVAL_MS),
-      setInterval(() => this.#glance(), GLANCE_INTERVAL_MS),
+      setInterval(() => this.#quickCheck(), QUICK_CHECK_INTERVAL_MS),
     ];
   }
 
@@ -346,7 +343,7 @@ export class NodeNetwork {
   }
 
   /** The next `podCount` pods in the rotation, and every device that is not a pod's. */
-  #nextDevices(hooks: DeviceHooks, round: 'check' | 'glance', podCount: number): number[] {
+  #nextDevices(hooks: DeviceHooks, round: 'check' | 'quickCheck', podCount: number): number[] {
     const pods: number[] = [];
     const others: number[] = [];
     for (const ifindex of hooks.known()) (hooks.kindOf(ifindex) === 'pod' ? pods : others).push(ifindex);
@@ -355,10 +352,13 @@ export class NodeNetwork {
     return [...others, ...pods.slice(start, start + podCount)];
   }
 
-  #glance(): void {
+  #quickCheck(): void {
     if (!this.#attached) return;
     const { hooks } = this.#attached;
-    for (const ifindex of [...hooks.awaitingCni(), ...this.#nextDevices(hooks, 'glance', PODS_PER_GLANCE)])
+    for (const ifindex of [
+      ...hooks.awaitingCni(),
+      ...this.#nextDevices(hooks, 'quickCheck', PODS_PER_QUICK_CHECK),
+    ])
       if (!hooks.isUnchanged(ifindex)) this.#enqueue(ifindex);
     if (this.#changedDevices.size > 0) this.#wake();
   }

@@ -15,10 +15,7 @@ import {
 } from '../netlink/conntrack.js';
 import { attribute, attributesOf, type Attributes } from '../netlink/message.js';
 
-/**
- * The client is about to resend the request that was dropped, and from then on conntrack's own timeout
- * applies.
- */
+/** The client is about to resend the request that was dropped, and from then on conntrack's own timeout applies. */
 const TIMEOUT_SECONDS = 300;
 
 const statusOf = (entry: Attributes | undefined): number => entry?.get(Attribute.STATUS)?.readUInt32BE() ?? 0;

@@ -1,9 +1,9 @@
 // Has the kernel load conntrack and NAT where they are modules. The kernel does so when a process with
-// CAP_NET_ADMIN makes a request that needs them, so veer needs neither CAP_SYS_MODULE nor the host's module
-// files.
+// CAP_NET_ADMIN makes a request that needs them,
+// so veer needs neither CAP_SYS_MODULE nor the host's module files.
 import { messageOf } from '../../support/errors.js';
 import type { Logger } from '../../support/log.js';
-import { rehearseNatChain } from '../firewall/own-table.js';
+import { dryRunNatChain } from '../firewall/own-table.js';
 import { withChannel } from '../netlink/channel.js';
 import { NETLINK_NETFILTER } from '../netlink/message.js';
 
@@ -19,7 +19,7 @@ export async function loadConntrackModules(log: Logger): Promise<void> {
     withChannel(NETLINK_NETFILTER, (channel) =>
       channel.dump(CONNTRACK_GET_CPU_STATISTICS, Buffer.alloc(NFGENMSG_BYTES)),
     );
-  for (const outcome of await Promise.allSettled([askConntrack(), rehearseNatChain()])) {
+  for (const outcome of await Promise.allSettled([askConntrack(), dryRunNatChain()])) {
     if (outcome.status === 'rejected')
       log.debug({ reason: messageOf(outcome.reason) }, 'cannot have a netfilter module loaded');
   }

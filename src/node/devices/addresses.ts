@@ -1,7 +1,7 @@
 // Which of the machine's addresses serve node ports, and which one SNAT uses on each device.
 import type { Settings } from '../../config/settings.js';
 import { cidrContains, FAMILIES, familyOf, type Family } from '../../support/address.js';
-import type { Surroundings } from './classify.js';
+import type { DeviceContext } from './classify.js';
 import type { InterfaceAddress } from '../netlink/links.js';
 
 export type Sources = Readonly<Record<Family, string | undefined>>;
@@ -9,8 +9,8 @@ export type Sources = Readonly<Record<Family, string | undefined>>;
 export const isLoopback = (address: string): boolean => address === '::1' || address.startsWith('127.');
 
 /**
- * Whether --nodeport-addresses selects the address. As in kube-proxy, a family that the flag omits is all
- * selected.
+ * Whether --nodeport-addresses selects the address.
+ * As in kube-proxy, a family that the flag omits is all selected.
  */
 export function isNodePortAddress(
   address: string,
@@ -39,37 +39,34 @@ export function servesEveryAddress(family: Family, choice: Settings['nodePortAdd
 const canBeSource = (entry: InterfaceAddress | undefined, family: Family): entry is InterfaceAddress =>
   entry !== undefined && entry.global && entry.usable && familyOf(entry.address) === family;
 
-function sourceOn(ifindex: number, family: Family, around: Surroundings): string | undefined {
-  const candidates = around.devices.addressesOf(ifindex).filter((entry) => canBeSource(entry, family));
-  const nodes = around.nodeAddresses.find((own) => candidates.some(({ address }) => address === own));
+function sourceOn(ifindex: number, family: Family, context: DeviceContext): string | undefined {
+  const candidates = context.devices.addressesOf(ifindex).filter((entry) => canBeSource(entry, family));
+  const nodes = context.nodeAddresses.find((own) => candidates.some(({ address }) => address === own));
   return nodes ?? (candidates.find(({ secondary }) => !secondary) ?? candidates[0])?.address;
 }
 
-/**
- * The sources for devices without an address: the Node's address, else that of a device with a gateway, else
- * any.
- */
-export function fallbackSources(around: Surroundings, gatewayDevices: readonly number[]): Sources {
+/** The sources for devices without an address: the Node's address, else that of a device with a gateway, else any. */
+export function fallbackSources(context: DeviceContext, gatewayDevices: readonly number[]): Sources {
   const firstLocal = (addresses: Iterable<string>, family: Family): string | undefined => {
     for (const address of addresses)
-      if (canBeSource(around.devices.findAddress(address), family)) return address;
+      if (canBeSource(context.devices.findAddress(address), family)) return address;
     return undefined;
   };
   const choose = (family: Family): string | undefined =>
-    firstLocal(around.nodeAddresses, family) ??
-    gatewayDevices.map((ifindex) => sourceOn(ifindex, family, around)).find(Boolean) ??
-    firstLocal(around.devices.addresses(), family);
+    firstLocal(context.nodeAddresses, family) ??
+    gatewayDevices.map((ifindex) => sourceOn(ifindex, family, context)).find(Boolean) ??
+    firstLocal(context.devices.addresses(), family);
   return { IPv4: choose('IPv4'), IPv6: choose('IPv6') };
 }
 
 /** The families in which the device has no source of its own. */
-export function borrowedFamilies(ifindex: number, around: Surroundings): Family[] {
-  return FAMILIES.filter((family) => sourceOn(ifindex, family, around) === undefined);
+export function borrowedFamilies(ifindex: number, context: DeviceContext): Family[] {
+  return FAMILIES.filter((family) => sourceOn(ifindex, family, context) === undefined);
 }
 
-export function sourcesOn(ifindex: number, around: Surroundings, fallback: Sources): Sources {
+export function sourcesOn(ifindex: number, context: DeviceContext, fallback: Sources): Sources {
   return {
-    IPv4: sourceOn(ifindex, 'IPv4', around) ?? fallback.IPv4,
-    IPv6: sourceOn(ifindex, 'IPv6', around) ?? fallback.IPv6,
+    IPv4: sourceOn(ifindex, 'IPv4', context) ?? fallback.IPv4,
+    IPv6: sourceOn(ifindex, 'IPv6', context) ?? fallback.IPv6,
   };
 }

@@ -1,5 +1,5 @@
-// Decides what kind each device is, such as an uplink or a pod's veth. These are pure functions of what
-// netlink reports.
+// Decides what kind each device is, such as an uplink or a pod's veth.
+// These are pure functions of what netlink reports.
 import { cidrContains, familyOf, type Cidr } from '../../support/address.js';
 import type { Devices } from './devices.js';
 import type { Link } from '../netlink/links.js';
@@ -14,7 +14,7 @@ export interface Role {
 }
 
 /** What is known of the node when a device is classified. */
-export interface Surroundings {
+export interface DeviceContext {
   readonly devices: Devices;
   /** The Node's addresses, the primary one of each family first. */
   readonly nodeAddresses: readonly string[];
@@ -31,8 +31,8 @@ export const ETHERNET = 1;
 const LOOPBACK = 772;
 /** ARPHRD_ PPP, RAWIP, TUNNEL, TUNNEL6, SIT, IPGRE, IP6GRE and NONE: tc sees their packets from the IP header on. */
 const HEADERLESS = new Set([512, 519, 768, 769, 776, 778, 823, 0xfffe]);
-const CARRIES_NOTHING_NEW = new Set(['dummy', 'ifb', 'vrf', 'openvswitch']);
-const LEADS_TO_A_GUEST = new Set(['macvtap', 'ipvtap']);
+const NOT_ENTRY_POINTS = new Set(['dummy', 'ifb', 'vrf', 'openvswitch']);
+const GUEST_DEVICES = new Set(['macvtap', 'ipvtap']);
 const STACKED = new Set(['macvlan', 'ipvlan', 'vlan']);
 /** Any other master, such as a bond, receives its ports' packets again, so only the master is hooked. */
 const TRANSPARENT_MASTERS = new Set(['bridge', 'vrf', 'openvswitch']);
@@ -57,34 +57,31 @@ function parentOf(link: Link, devices: Devices): Link | undefined {
   return STACKED.has(link.kind) && link.peerNetns === -1 ? devices.links.get(link.peer) : undefined;
 }
 
-/**
- * Whether a hook on the parent can tell this device's frames from the parent's, by a MAC address or a VLAN
- * id.
- */
+/** Whether a hook on the parent can tell this device's frames from the parent's, by a MAC address or a VLAN id. */
 function hasOwnFrames(link: Link, parent: Link): boolean {
   return link.kind === 'vlan' ? link.vlanId !== 0 : link.kind === 'macvlan' && link.mac !== parent.mac;
 }
 
-export function hasHookedMacvlans(link: Link, around: Surroundings): boolean {
-  return around.devices
+export function hasHookedMacvlans(link: Link, context: DeviceContext): boolean {
+  return context.devices
     .dependentsOf(link.ifindex)
-    .some((other) => other.kind === 'macvlan' && classify(other, around).kind === 'uplink');
+    .some((other) => other.kind === 'macvlan' && classify(other, context).kind === 'uplink');
 }
 
-export function classify(link: Link, around: Surroundings): Role {
+export function classify(link: Link, context: DeviceContext): Role {
   if (link.hardwareType === LOOPBACK) return { kind: 'loopback', why: 'the loopback device' };
   if (link.kind === 'bridge') return { kind: 'bridge', why: 'a bridge, hooked on its ports' };
-  const unfit = whyUnfit(link, around.devices);
+  const unfit = whyUnfit(link, context.devices);
   if (unfit) return { kind: 'ignored', why: unfit };
 
-  const parent = parentOf(link, around.devices);
+  const parent = parentOf(link, context.devices);
   if (parent && !hasOwnFrames(link, parent)) return { kind: 'stacked', why: `hooked on ${parent.name}` };
 
-  const detected = detect(link, around);
-  const { uplinkNames } = around;
+  const detected = detect(link, context);
+  const { uplinkNames } = context;
   if (!uplinkNames) return detected;
   const namedByBridge =
-    detected.kind === 'uplink' && uplinkNames.test(routedLinkOf(link, around.devices).name);
+    detected.kind === 'uplink' && uplinkNames.test(routedLinkOf(link, context.devices).name);
   const namedByParent = link.kind === 'macvlan' && parent !== undefined && uplinkNames.test(parent.name);
   if (namedByBridge || namedByParent || uplinkNames.test(link.name))
     return { kind: 'uplink', why: 'named by --devices' };
@@ -94,23 +91,23 @@ export function classify(link: Link, around: Surroundings): Role {
 function whyUnfit(link: Link, devices: Devices): string | undefined {
   const master = devices.links.get(link.master);
   if (master && !TRANSPARENT_MASTERS.has(master.kind)) return `part of ${master.name}`;
-  if (CARRIES_NOTHING_NEW.has(link.kind)) return `no packet enters the node by a device of type ${link.kind}`;
-  if (LEADS_TO_A_GUEST.has(link.kind) && link.peerNetns === -1) return "its packets are a guest's";
+  if (NOT_ENTRY_POINTS.has(link.kind)) return `no packet enters the node by a device of type ${link.kind}`;
+  if (GUEST_DEVICES.has(link.kind) && link.peerNetns === -1) return "its packets are a guest's";
   if (link.hardwareType !== ETHERNET && !HEADERLESS.has(link.hardwareType))
     return 'neither Ethernet nor plain IP';
   return undefined;
 }
 
-function detect(link: Link, around: Surroundings): Role {
+function detect(link: Link, context: DeviceContext): Role {
   if (!isPair(link)) return { kind: 'uplink', why: link.kind ? `a device of type ${link.kind}` : 'a NIC' };
-  const routed = routedLinkOf(link, around.devices);
-  const outward = whyOutward(routed, around);
+  const routed = routedLinkOf(link, context.devices);
+  const outward = whyOutward(routed, context);
   if (outward && routed === link) return { kind: 'uplink', why: outward };
-  if (outward && leadsOutOf(routed, link, around))
+  if (outward && leadsOutOf(routed, link, context))
     return { kind: 'uplink', why: `the way out of ${routed.name}` };
-  const upper = around.devices.dependentsOf(link.ifindex).find(({ kind }) => STACKED.has(kind));
+  const upper = context.devices.dependentsOf(link.ifindex).find(({ kind }) => STACKED.has(kind));
   if (upper) return { kind: 'uplink', why: `the parent of ${upper.name}` };
-  if (hasLocalPeer(link, around.devices))
+  if (hasLocalPeer(link, context.devices))
     return { kind: 'ignored', why: 'both of its ends are on this node' };
   return { kind: 'pod', why: 'a veth with no gateway, subnet or Node address' };
 }
@@ -120,18 +117,19 @@ function hasLocalPeer(link: Link, devices: Devices): boolean {
 }
 
 /** Why the device faces other machines, if it does. A pod that routes for others does not count. */
-export function whyOutward(link: Link, around: Surroundings): string | undefined {
-  const isPods = (address: string): boolean => around.podCidrs.some((cidr) => cidrContains(cidr, address));
-  const addresses = around.devices.addressesOf(link.ifindex);
-  if (addresses.some(({ address }) => around.nodeAddresses.includes(address)))
+export function whyOutward(link: Link, context: DeviceContext): string | undefined {
+  const isPodAddress = (address: string): boolean =>
+    context.podCidrs.some((cidr) => cidrContains(cidr, address));
+  const addresses = context.devices.addressesOf(link.ifindex);
+  if (addresses.some(({ address }) => context.nodeAddresses.includes(address)))
     return "it has the Node's address";
-  if (around.gatewaysOf(link.ifindex).some((gateway) => gateway === undefined || !isPods(gateway))) {
+  if (context.gatewaysOf(link.ifindex).some((gateway) => gateway === undefined || !isPodAddress(gateway))) {
     return 'it has a route to a gateway';
   }
   // A subnet says nothing about a bridge, since a bridge for pods has one too.
   const hasSubnet = addresses.some(
     ({ address, prefixLength, global }) =>
-      global && prefixLength < (familyOf(address) === 'IPv4' ? 32 : 128) && !isPods(address),
+      global && prefixLength < (familyOf(address) === 'IPv4' ? 32 : 128) && !isPodAddress(address),
   );
   return hasSubnet && link.kind !== 'bridge' ? 'it has an address in a subnet' : undefined;
 }
@@ -140,11 +138,11 @@ export function whyOutward(link: Link, around: Surroundings): string | undefined
  * Whether the port is the bridge's uplink. Until the bridge has seen a gateway, the oldest port is the
  * likeliest, because pods are created after the node.
  */
-function leadsOutOf(bridge: Link, port: Link, around: Surroundings): boolean {
-  const { links } = around.devices;
-  const known = around
+function leadsOutOf(bridge: Link, port: Link, context: DeviceContext): boolean {
+  const { links } = context.devices;
+  const known = context
     .gatewayPortsOf(bridge.ifindex)
     .filter((seen) => links.get(seen)?.master === bridge.ifindex);
   if (known.length > 0) return known.includes(port.ifindex);
-  return around.devices.everyPort(bridge.ifindex, (other) => isPair(other) && other.ifindex >= port.ifindex);
+  return context.devices.everyPort(bridge.ifindex, (other) => isPair(other) && other.ifindex >= port.ifindex);
 }

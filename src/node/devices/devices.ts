@@ -38,7 +38,7 @@ export class Devices {
   readonly #dependents = new Map<number, Set<number>>();
   readonly #forwarding = { IPv4: new Set<number>(), IPv6: new Set<number>() };
   readonly #addresses = new Map<number, Map<string, InterfaceAddress>>();
-  readonly #holders = new Map<string, Set<InterfaceAddress>>();
+  readonly #records = new Map<string, Set<InterfaceAddress>>();
   readonly #qdiscs = new Map<number, Qdiscs>();
 
   constructor(private readonly listener: DeviceListener) {}
@@ -55,10 +55,7 @@ export class Devices {
     return true;
   }
 
-  /**
-   * The macvlans, VLANs and so on that have this parent. For a veth, also its peer if that is in this
-   * namespace.
-   */
+  /** The macvlans, VLANs and so on that have this parent. For a veth, also its peer if that is in this namespace. */
   dependentsOf(ifindex: number): Link[] {
     return [...(this.#dependents.get(ifindex) ?? [])].flatMap((other) => this.links.get(other) ?? []);
   }
@@ -83,12 +80,12 @@ export class Devices {
 
   /** Each local address once, although many devices may share it. */
   addresses(): Iterable<string> {
-    return this.#holders.keys();
+    return this.#records.keys();
   }
 
   /** One device's record of a local address. */
   findAddress(address: string): InterfaceAddress | undefined {
-    return this.#holders.get(address)?.values().next().value;
+    return this.#records.get(address)?.values().next().value;
   }
 
   qdiscsOf(ifindex: number): Readonly<Qdiscs> {
@@ -103,8 +100,8 @@ export class Devices {
       const address = parseAddress(body);
       if (address) this.setAddress(address, type === AddressMessage.NEW);
     } else if (type === QdiscMessage.NEW || type === QdiscMessage.DELETE) {
-      const { ifindex, place, kind } = parseQdisc(body);
-      if (place !== 'inner') this.setQdisc(ifindex, place, kind, type === QdiscMessage.NEW);
+      const { ifindex, position, kind } = parseQdisc(body);
+      if (position !== 'inner') this.setQdisc(ifindex, position, kind, type === QdiscMessage.NEW);
     } else if (type === FilterMessage.NEW || type === FilterMessage.DELETE) {
       this.listener.onChange(ifindexOfTcMessage(body));
     } else if (type === NetconfMessage.NEW || type === NetconfMessage.DELETE) {
@@ -148,25 +145,25 @@ export class Devices {
     const before = onDevice.get(key);
     if (isDeepStrictEqual(before, present ? entry : undefined)) return;
 
-    const wasLocal = this.#holders.has(address);
-    const holders = this.#holders.get(address) ?? new Set();
-    if (before) holders.delete(before);
+    const wasLocal = this.#records.has(address);
+    const records = this.#records.get(address) ?? new Set();
+    if (before) records.delete(before);
     if (present) {
       this.#addresses.set(ifindex, onDevice.set(key, entry));
-      this.#holders.set(address, holders.add(entry));
+      this.#records.set(address, records.add(entry));
     } else {
       onDevice.delete(key);
-      if (holders.size === 0) this.#holders.delete(address);
+      if (records.size === 0) this.#records.delete(address);
       this.listener.onRoutesInDoubt(ifindex);
     }
-    if (wasLocal !== holders.size > 0) this.listener.onAddress(address);
+    if (wasLocal !== records.size > 0) this.listener.onAddress(address);
     this.listener.onChange(ifindex);
   }
 
-  setQdisc(ifindex: number, place: keyof Qdiscs, kind: string, present: boolean): void {
+  setQdisc(ifindex: number, position: keyof Qdiscs, kind: string, present: boolean): void {
     const qdiscs = this.qdiscsOf(ifindex);
-    if (!this.links.has(ifindex) || present === (qdiscs[place] === kind)) return;
-    this.#qdiscs.set(ifindex, { ...qdiscs, [place]: present ? kind : undefined });
+    if (!this.links.has(ifindex) || present === (qdiscs[position] === kind)) return;
+    this.#qdiscs.set(ifindex, { ...qdiscs, [position]: present ? kind : undefined });
     this.listener.onChange(ifindex);
   }
 

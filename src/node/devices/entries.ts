@@ -26,7 +26,7 @@ const KINDS = {
 const BITS_BEFORE_PREFIX = { IPv4: 32 + 96, IPv6: 32 } as const;
 
 /** The part of a device's entry that depends on what is attached to it now, not on its hook config. */
-export interface DeviceFacts {
+export interface AttachedState {
   readonly xdp: XdpMode | undefined;
   readonly foreignPrograms: boolean;
   /** A tc filter shapes the device's traffic. */
@@ -34,35 +34,35 @@ export interface DeviceFacts {
 }
 
 /** Undefined for a device that gets no entry. */
-export function encodeDevice(plan: HookConfig, facts: DeviceFacts): Buffer | undefined {
-  if (plan.kind === 'ignored') return undefined;
-  const { link, routed, sources } = plan;
+export function encodeDevice(config: HookConfig, attached: AttachedState): Buffer | undefined {
+  if (config.kind === 'ignored') return undefined;
+  const { link, routed, sources } = config;
   const headerLength = headerLengthOf(link);
   return device.encode({
     link: {
       ifindex: link.ifindex,
       routedIfindex: routed.ifindex,
-      peerNetns: plan.kind === 'pod' ? link.peerNetns : -1,
-      kind: KINDS[plan.kind],
+      peerNetns: config.kind === 'pod' ? link.peerNetns : -1,
+      kind: KINDS[config.kind],
       headerLength,
       mac: headerLength > 0 ? Buffer.from(routed.mac, 'hex') : undefined,
       flags:
-        (plan.podSource ? DeviceFlag.POD_SOURCE : 0) |
-        (plan.hasMacvlans ? DeviceFlag.HAS_MACVLANS : 0) |
+        (config.podSource ? DeviceFlag.POD_SOURCE : 0) |
+        (config.hasMacvlans ? DeviceFlag.HAS_MACVLANS : 0) |
         (isPair(link) ? DeviceFlag.VETH : 0) |
         (isPair(link) || link.kind === '' ? DeviceFlag.IGNORES_MARKS : 0) |
-        (facts.xdp === 'native' ? DeviceFlag.XDP_NATIVE : 0) |
-        (facts.xdp === 'generic' ? DeviceFlag.XDP_GENERIC : 0) |
-        (plan.xdpTarget ? DeviceFlag.XDP_TARGET : 0) |
-        (plan.shaped || facts.shaped || facts.foreignPrograms ? DeviceFlag.SHAPED : 0) |
-        (facts.foreignPrograms ? DeviceFlag.FOREIGN_PROGRAMS : 0),
+        (attached.xdp === 'native' ? DeviceFlag.XDP_NATIVE : 0) |
+        (attached.xdp === 'generic' ? DeviceFlag.XDP_GENERIC : 0) |
+        (config.xdpTarget ? DeviceFlag.XDP_TARGET : 0) |
+        (config.shaped || attached.shaped || attached.foreignPrograms ? DeviceFlag.SHAPED : 0) |
+        (attached.foreignPrograms ? DeviceFlag.FOREIGN_PROGRAMS : 0),
     },
     sourceV4: sources.IPv4,
     sourceV6: sources.IPv6,
-    borrowsV4: Number(plan.borrows.includes('IPv4')),
-    borrowsV6: Number(plan.borrows.includes('IPv6')),
-    forwarderV4: plan.forwarders?.IPv4,
-    forwarderV6: plan.forwarders?.IPv6,
+    borrowsV4: Number(config.borrows.includes('IPv4')),
+    borrowsV6: Number(config.borrows.includes('IPv6')),
+    forwarderV4: config.forwarders?.IPv4,
+    forwarderV6: config.forwarders?.IPv6,
   });
 }
 
@@ -123,8 +123,8 @@ export class Entries {
 
   setLocalRange(range: string, use: { servesNodePorts: boolean } | undefined): void {
     const cidr = parseCidr(range);
-    // parseCidr refuses an IPv6 route to v4-mapped addresses. The kernel allows such a route, but no packet
-    // matches it.
+    // parseCidr refuses an IPv6 route to v4-mapped addresses.
+    // The kernel allows such a route, but no packet matches it.
     if (!cidr) return;
     const family = familyOf(cidr.address);
     const key = localRouteKey.encode({

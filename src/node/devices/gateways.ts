@@ -38,14 +38,14 @@ export class Gateways {
 
   apply({ type, flags }: Message, route: Route): void {
     if (route.reach === 'host') return;
-    const holders = [...(this.#devicesByRoute.get(route.key) ?? [])];
+    const ifindexes = [...(this.#devicesByRoute.get(route.key) ?? [])];
     const uses = (ifindex: number): boolean => route.nextHops.some((hop) => hop.ifindex === ifindex);
     if (type === RouteMessage.DELETE) {
-      for (const ifindex of holders.filter(uses)) this.#forget(ifindex, route.key);
+      for (const ifindex of ifindexes.filter(uses)) this.#forget(ifindex, route.key);
       return;
     }
     // The route that was replaced gets no notification of its own.
-    if (flags & Flag.REPLACE) for (const ifindex of holders) this.#forget(ifindex, route.key);
+    if (flags & Flag.REPLACE) for (const ifindex of ifindexes) this.#forget(ifindex, route.key);
     this.#add(route);
   }
 
@@ -65,9 +65,9 @@ export class Gateways {
   }
 
   #forget(ifindex: number, key: string): void {
-    const holders = this.#devicesByRoute.get(key);
-    holders?.delete(ifindex);
-    if (holders?.size === 0) this.#devicesByRoute.delete(key);
+    const ifindexes = this.#devicesByRoute.get(key);
+    ifindexes?.delete(ifindex);
+    if (ifindexes?.size === 0) this.#devicesByRoute.delete(key);
 
     const samples = this.#devices.get(ifindex);
     if (samples?.partial && samples.routes.size === 1) {

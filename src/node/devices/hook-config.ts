@@ -1,5 +1,5 @@
-// Computes a device's hook config: which hooks it should have, and what its map entry should say. The
-// functions are pure.
+// Computes a device's hook config: which hooks it should have, and what its map entry should say.
+// The functions are pure.
 import type { Settings } from '../../config/settings.js';
 import type { XdpMode } from '../../native/addon.js';
 import type { Family } from '../../support/address.js';
@@ -11,26 +11,26 @@ import {
   routedLinkOf,
   whyOutward,
   type Role,
-  type Surroundings,
+  type DeviceContext,
 } from './classify.js';
 import type { Link } from '../netlink/links.js';
 import type { XdpSupport } from '../netlink/xdp-features.js';
 
 const SHAPERS = new Set(['tbf', 'htb', 'hfsc', 'cbq', 'cake', 'netem', 'drr', 'qfq', 'ets', 'cbs', 'taprio']);
 
-export type HookSettings = Pick<
+type HookSettings = Pick<
   Settings,
   'xdp' | 'detectLocalMode' | 'podBridgeInterface' | 'podInterfaceNamePrefix'
 >;
 
-export interface HookContext extends Surroundings {
+export interface HookContext extends DeviceContext {
   readonly settings: HookSettings;
   readonly fallbackSources: Sources;
   /** Undefined on a kernel that does not report XDP features. */
   xdpSupportOf(ifindex: number): XdpSupport | undefined;
 }
 
-export interface XdpConfig {
+interface XdpConfig {
   /** The modes to try, in this order. */
   readonly modes: readonly XdpMode[];
   /** Why native mode is not among them, or will forward nothing. */
@@ -43,8 +43,8 @@ export interface HookConfig extends Role {
   readonly routed: Link;
   readonly hooked: boolean;
   /**
-   * Services break without this device's hooks. A pod's veth is not essential: the uplink's hooks catch its
-   * packets.
+   * Services break without this device's hooks. A pod's veth is not essential:
+   * the uplink's hooks catch its packets.
    */
   readonly essential: boolean;
   readonly sources: Sources;
@@ -107,12 +107,12 @@ function whyNoXdp(link: Link, routed: Link): string | undefined {
 function xdpConfigOf(
   link: Link,
   routed: Link,
-  wish: Settings['xdp'],
+  requested: Settings['xdp'],
   support: XdpSupport | undefined,
 ): XdpConfig {
   const unfit = whyNoXdp(link, routed);
   if (unfit) return { modes: [], reason: unfit };
-  if (wish === 'generic') return { modes: ['generic'] };
+  if (requested === 'generic') return { modes: ['generic'] };
 
   const isVeth = link.kind === 'veth';
   let reason: string | undefined;
@@ -122,7 +122,7 @@ function xdpConfigOf(
   else if (isVeth && !support.transmits)
     reason = 'its peer takes no XDP frames without GRO or an XDP program';
 
-  if (wish === 'native') return { modes: ['native'], reason };
+  if (requested === 'native') return { modes: ['native'], reason };
   const fallback: XdpMode[] = isVeth ? ['generic'] : [];
   return { modes: reason ? fallback : ['native', ...fallback], reason };
 }

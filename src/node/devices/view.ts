@@ -39,9 +39,7 @@ const Group = {
 
 /** What is kept of the routes. */
 class Routes {
-  /**
-   * The smallest MTU of any route since the routes were last dumped, including routes that have been deleted.
-   */
+  /** The smallest MTU of any route since the routes were last dumped, including routes that have been deleted. */
   smallestMtu = 0xffff;
 
   constructor(
@@ -199,8 +197,8 @@ export class NetworkView implements HookContext {
   }
 
   /**
-   * Finds the ports by which each outward bridge reaches its gateways. If it knows none now, the last result
-   * stays.
+   * Finds the ports by which each outward bridge reaches its gateways.
+   * If it knows none now, the last result stays.
    */
   async locateGateways(channel: Channel): Promise<void> {
     const located = new Map<number, number[]>();
@@ -218,8 +216,8 @@ export class NetworkView implements HookContext {
   }
 
   /**
-   * A key for what decides a bridge's uplink: its oldest veth, the ports with a gateway, and the ports that
-   * are not veths.
+   * A key for what decides a bridge's uplink:
+   * its oldest veth, the ports with a gateway, and the ports that are not veths.
    */
   #decidingPorts(bridge: number): string {
     let oldest = Infinity;

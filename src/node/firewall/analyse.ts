@@ -6,8 +6,8 @@
 // of flows (boxes.ts) through a chain, tests each rule with matching.ts, and returns hits: rules with the
 // flows that they act on. forwarded-flows.ts, node-flows.ts and cached-verdicts.ts run such searches through
 // an Analyser, and turn the hits into requirements and faults. regions.ts then packs the requirements into
-// regions for the BPF programs, and `veer doctor` reports the faults. None of this depends on which Services
-// exist.
+// regions for the BPF programs, and `veer doctor` reports the faults.
+// None of this depends on which Services exist.
 import { FAMILIES, type Family } from '../../support/address.js';
 import { analyseCachedVerdicts } from './cached-verdicts.js';
 import { analyseForwardedFlows, analyseForwardedNat } from './forwarded-flows.js';
@@ -37,12 +37,12 @@ export interface NatAnalysis {
 
 export async function analyseNat(
   ruleset: Ruleset,
-  facts: NodeContext,
+  nodeContext: NodeContext,
   firstPace: Pace,
 ): Promise<NatAnalysis> {
   let pace = firstPace;
-  const analyser = new Analyser(ruleset, facts, () => pace());
-  const topologies = FAMILIES.map((family) => ({ family, chains: ruleset.baseChains, facts }));
+  const analyser = new Analyser(ruleset, nodeContext, () => pace());
+  const topologies = FAMILIES.map((family) => ({ family, chains: ruleset.baseChains, nodeContext }));
   for (const topology of topologies) await analyseForwardedNat(analyser, topology);
   return {
     requirements: [...analyser.requirements],
@@ -62,7 +62,7 @@ export async function analyseNat(
   };
 }
 
-export async function analyse(ruleset: Ruleset, facts: NodeContext): Promise<Analysis> {
+export async function analyse(ruleset: Ruleset, nodeContext: NodeContext): Promise<Analysis> {
   const pace: Pace = () => undefined;
-  return (await analyseNat(ruleset, facts, pace)).analyseRest(pace);
+  return (await analyseNat(ruleset, nodeContext, pace)).analyseRest(pace);
 }

@@ -11,8 +11,8 @@ import { Walker, type Hit, type Search } from './walk.js';
 
 /**
  * A requirement is a constraint that a rule puts on how veer handles a flow, such as "go through conntrack"
- * or "take no shortcut"; bpf/layout/firewall.h lists them. This type is a hit whose flows have that
- * requirement.
+ * or "take no shortcut"; bpf/layout/firewall.h lists them.
+ * This type is a hit whose flows have that requirement.
  */
 export interface RequiredFlows extends Hit {
   readonly requirement: Requirement;
@@ -41,9 +41,7 @@ export type FaultKind =
   /** The rule may stop the node's flow under veer, although it would not under kube-proxy. */
   | 'node-lost';
 
-/**
- * A fault is a hit whose flows veer cannot handle exactly as kube-proxy would. `veer doctor` reports faults.
- */
+/** A fault is a hit whose flows veer cannot handle exactly as kube-proxy would. `veer doctor` reports faults. */
 export interface Fault extends Hit {
   readonly kind: FaultKind;
 }
@@ -59,21 +57,21 @@ export class Analyser {
   readonly faults: Fault[] = [];
   readonly walker: Walker;
   /** Assumptions for the searches that have no safe answer, and so need the likeliest one. */
-  readonly #guess: Pick<Search, 'around' | 'mark'>;
+  readonly #guess: Pick<Search, 'context' | 'mark'>;
 
   constructor(
     ruleset: Ruleset,
-    readonly facts: NodeContext,
+    readonly nodeContext: NodeContext,
     pace: Pace,
   ) {
-    const { devices } = facts;
+    const { devices } = nodeContext;
     // The kernel does not announce changes to an ipset, so only a guess relies on its members.
     this.walker = new Walker(ruleset, { devices, ipset: () => undefined }, pace);
     const marks = ruleset.baseChains
       .filter(({ hook }) => !hook?.isNat)
       .reduce((bits, chain) => bits | this.walker.markBitsOf(chain), 0);
     this.#guess = {
-      around: {
+      context: {
         devices,
         outDevices: devices,
         clientPorts: CLIENT_PORTS,
@@ -83,11 +81,11 @@ export class Analyser {
     };
   }
 
-  requirement(requirement: Requirement, hits: readonly Hit[], { isOptional = false } = {}): void {
+  addRequirement(requirement: Requirement, hits: readonly Hit[], { isOptional = false } = {}): void {
     for (const hit of hits) this.requirements.push({ ...hit, requirement, isOptional });
   }
 
-  fault(kind: FaultKind, hits: readonly Hit[]): void {
+  addFault(kind: FaultKind, hits: readonly Hit[]): void {
     for (const hit of hits) this.faults.push({ ...hit, kind });
   }
 
@@ -96,17 +94,17 @@ export class Analyser {
    * assumptions of `#guess` if `guess` is set, and in NAT chains for every trait except STOPS.
    */
   async search(
-    stops: readonly HookPoint[],
+    points: readonly HookPoint[],
     translator: Translator,
     age: Age,
     traits: number,
     { guess = false } = {},
   ): Promise<Hit[]> {
     const hits: Hit[][] = [];
-    for (const { chain, hook, flows, parts, view, isReply, entersAlike } of stops) {
+    for (const { chain, hook, flows, parts, view, isReply, entersSameUnder } of points) {
       if (!(this.walker.traitsOf(chain) & traits)) continue;
-      const other = entersAlike && (translator === entersAlike ? 'kubeProxy' : entersAlike);
-      const views = { view: view(translator, age), unlike: other && view(other, age) };
+      const other = entersSameUnder && (translator === entersSameUnder ? 'kubeProxy' : entersSameUnder);
+      const views = { view: view(translator, age), otherView: other && view(other, age) };
       const guessed = guess ? traits : hook.isNat ? traits & ~Trait.STOPS : 0;
       const found = [
         ...(await this.walker.search(chain, [flows], { ...views, traits: traits & ~guessed })),
@@ -127,18 +125,15 @@ export class Analyser {
     return hits.flat();
   }
 
-  /**
-   * Finds the rules that may treat the hook points' flows differently under `translator` than under
-   * kube-proxy.
-   */
+  /** Finds the rules that may treat the hook points' flows differently under `translator` than under kube-proxy. */
   async compare(
-    stops: readonly HookPoint[],
+    points: readonly HookPoint[],
     translator: Translator,
     age: Age,
     effects = EFFECTS,
   ): Promise<Hit[]> {
     const hits: Hit[][] = [];
-    for (const { chain, flows, view } of stops)
+    for (const { chain, flows, view } of points)
       hits.push(
         await this.walker.compare(chain, [flows], [view('kubeProxy', age), view(translator, age)], effects),
       );
@@ -149,8 +144,8 @@ export class Analyser {
    * Finds the notrack rules that the flows meet. Under kube-proxy, a flow that is tracked in only one
    * direction is translated in only that direction, and fails.
    */
-  async untracked(stops: readonly HookPoint[]): Promise<Hit[]> {
-    const hits = await this.search(stops, 'kubeProxy', 'any', Trait.DIVERTS, { guess: true });
+  async untracked(points: readonly HookPoint[]): Promise<Hit[]> {
+    const hits = await this.search(points, 'kubeProxy', 'any', Trait.DIVERTS, { guess: true });
     return hits.filter(({ rule }) => rule?.action.kind === 'notrack');
   }
 }

@@ -3,7 +3,7 @@ import type { Family } from '../../support/address.js';
 import { ADDRESSES, covers, includes, intersect, subtract, union, type Ranges } from './ranges.js';
 
 /** The properties of a flow. The last four are 0 for no and 1 for yes. `device` is as in struct region. */
-export const DIMENSIONS = [
+const DIMENSIONS = [
   'device',
   'protocol',
   'client',
@@ -83,7 +83,7 @@ function without(box: Box, hole: Box): Box[] {
   return pieces;
 }
 
-const MOST_PIECES = 64;
+const MAX_PIECES = 64;
 
 /**
  * Subtracts the holes from the boxes. A hole that would make too many pieces is skipped, so the result may be
@@ -93,7 +93,7 @@ export function cutOut(boxes: readonly Box[], holes: readonly Box[]): { rest: Bo
   let [rest, isExact] = [[...boxes], true];
   for (const hole of holes) {
     const pieces = rest.flatMap((box) => without(box, hole));
-    if (pieces.length <= Math.max(MOST_PIECES, rest.length)) rest = pieces;
+    if (pieces.length <= Math.max(MAX_PIECES, rest.length)) rest = pieces;
     else isExact = false;
   }
   return { rest, isExact };

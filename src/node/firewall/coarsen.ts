@@ -13,10 +13,7 @@ const sumOf = (ranges: Ranges): bigint => ranges.reduce((sum, range) => sum + wi
 const gapsOf = (ranges: Ranges): Range[] =>
   ranges.slice(1).map(([first], index) => [ranges[index]![1] + 1n, first - 1n]);
 
-/**
- * Closes the gaps in each dimension that is mostly covered, as happens after a list of rules for single
- * values.
- */
+/** Closes the gaps in each dimension that is mostly covered, as happens after a list of rules for single values. */
 export function withoutExceptions(box: Box, dimensions: readonly Dimension[] = RANGED): Box {
   return dimensions.reduce((wider, each) => {
     const [ranges, gaps] = [box[each], gapsOf(box[each])];

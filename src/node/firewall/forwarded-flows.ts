@@ -14,43 +14,43 @@ import type { Hit } from './walk.js';
  * A conntrack entry made by veer skips the destination NAT chains. So a flow that one of them takes before
  * kube-proxy's rules would run must be left to netfilter.
  */
-async function readDestinationNat(analyser: Analyser, stops: readonly HookPoint[]): Promise<void> {
-  for (const stop of stops) {
-    // At kube-proxy's own priority, the order depends on which chain was loaded last. veer lets the other
-    // DNAT win.
-    const { priority } = stop.hook;
+async function analyseDestinationNat(analyser: Analyser, points: readonly HookPoint[]): Promise<void> {
+  for (const point of points) {
+    // At kube-proxy's own priority, the order depends on which chain was loaded last.
+    // veer lets the other DNAT win.
+    const { priority } = point.hook;
     if (priority > DESTINATION_NAT) continue;
     const traits = priority < DESTINATION_NAT ? EFFECTS : Trait.DIVERTS | Trait.STOPS;
     // Services win if a chain at that priority is too large to walk. Otherwise no node port would be served.
-    const hits = (await analyser.search([stop], 'kubeProxy', 'new', traits)).filter(
+    const hits = (await analyser.search([point], 'kubeProxy', 'new', traits)).filter(
       ({ rule, sure }) => rule || sure || priority < DESTINATION_NAT,
     );
     const isFinal = (hit: Hit): boolean => hit.sure && ['dnat', 'drop', undefined].includes(kindOf(hit));
     const doubtful = hits.filter((hit) => !isFinal(hit));
-    analyser.requirement(Requirement.DIVERTED, hits, { isOptional: priority === DESTINATION_NAT });
+    analyser.addRequirement(Requirement.DIVERTED, hits, { isOptional: priority === DESTINATION_NAT });
     if (doubtful.length > 0)
-      analyser.fault('uncertain-nat', except(doubtful, certainOf(hits.filter(isFinal))));
+      analyser.addFault('uncertain-nat', except(doubtful, certainOf(hits.filter(isFinal))));
   }
 }
 
 /** A conntrack entry made by veer skips the source NAT chains, so veer has to apply their effect itself. */
-async function readSourceNat(analyser: Analyser, stops: readonly HookPoint[]): Promise<void> {
+async function analyseSourceNat(analyser: Analyser, points: readonly HookPoint[]): Promise<void> {
   // veer masquerades the other flows in any case.
-  const unmasqueraded = stops.filter(({ flows }) => !includes(flows.masquerades, 1n));
+  const unmasqueraded = points.filter(({ flows }) => !includes(flows.masquerades, 1n));
   for (const hit of await analyser.search(unmasqueraded, 'kubeProxy', 'new', Trait.MASQUERADES)) {
-    analyser.requirement(hit.sure ? Requirement.MASQUERADE : Requirement.MAY_MASQUERADE, [hit]);
+    analyser.addRequirement(hit.sure ? Requirement.MASQUERADE : Requirement.MAY_MASQUERADE, [hit]);
     const to = hit.rule?.action.kind === 'snat' ? hit.rule.action.to : undefined;
-    if (to === 'unknown' || (to !== undefined && !includes(analyser.facts.sources, to)))
-      analyser.requirement(Requirement.OWN_ENTRY, [hit]);
+    if (to === 'unknown' || (to !== undefined && !includes(analyser.nodeContext.sources, to)))
+      analyser.addRequirement(Requirement.OWN_ENTRY, [hit]);
   }
-  analyser.requirement(Requirement.NO_ENTRY, await analyser.search(stops, 'kubeProxy', 'new', Trait.STOPS));
+  analyser.addRequirement(
+    Requirement.NO_ENTRY,
+    await analyser.search(points, 'kubeProxy', 'new', Trait.STOPS),
+  );
 }
 
-/**
- * Finds the flows whose conntrack entry would get something from a rule that an entry made by veer cannot
- * have.
- */
-async function readEntries(
+/** Finds the flows whose conntrack entry would get something from a rule that an entry made by veer cannot have. */
+async function analyseConntrackEntries(
   analyser: Analyser,
   requests: readonly HookPoint[],
   needConntrack: Box[],
@@ -58,10 +58,10 @@ async function readEntries(
   const ownSources = analyser.requirements.filter(
     (hit) => hit.requirement === Requirement.OWN_ENTRY && kindOf(hit) === 'snat',
   );
-  analyser.fault('snat', within(ownSources, needConntrack));
+  analyser.addFault('snat', within(ownSources, needConntrack));
   const required = (wanted: Requirement): Hit[] =>
     analyser.requirements.filter(({ requirement }) => requirement === wanted);
-  analyser.fault(
+  analyser.addFault(
     'nat-drop',
     within(
       required(Requirement.NO_ENTRY).filter(({ isNat, sure }) => isNat && !sure),
@@ -69,35 +69,35 @@ async function readEntries(
     ),
   );
   const doubtful = within(required(Requirement.MAY_MASQUERADE), needConntrack);
-  analyser.fault('uncertain-masquerade', except(doubtful, certainOf(required(Requirement.MASQUERADE))));
+  analyser.addFault('uncertain-masquerade', except(doubtful, certainOf(required(Requirement.MASQUERADE))));
   for (const hit of await analyser.search(requests, 'kubeProxy', 'new', Trait.EXTENDS_ENTRY)) {
     const kind = kindOf(hit);
     if (kind !== 'zone' && kind !== 'helper' && kind !== 'label') continue;
-    analyser.requirement(kind === 'zone' ? Requirement.NO_ENTRY : Requirement.OWN_ENTRY, [hit]);
+    analyser.addRequirement(kind === 'zone' ? Requirement.NO_ENTRY : Requirement.OWN_ENTRY, [hit]);
     // A helper rewrites addresses in the payload only if conntrack translates, so it fails under tc too.
-    analyser.fault(kind, kind === 'helper' ? [hit] : within([hit], needConntrack));
+    analyser.addFault(kind, kind === 'helper' ? [hit] : within([hit], needConntrack));
   }
 }
 
-const isDestinationNat = ({ hook, isEarly }: HookPoint): boolean => hook.isNat && isEarly;
-const isSourceNat = ({ hook, isEarly }: HookPoint): boolean => hook.isNat && !isEarly;
+const isDestinationNat = ({ hook, isBeforeDnat }: HookPoint): boolean => hook.isNat && isBeforeDnat;
+const isSourceNat = ({ hook, isBeforeDnat }: HookPoint): boolean => hook.isNat && !isBeforeDnat;
 
 /**
  * Finds the destination NAT rules that act on a flow after tc has translated it. Under kube-proxy the flow
  * never reaches them, because kube-proxy's DNAT ends the traversal.
  */
-async function skippedByKubeProxy(analyser: Analyser, stops: readonly HookPoint[]): Promise<Hit[]> {
-  const hits = await analyser.search(stops.filter(isDestinationNat), 'tc', 'new', EFFECTS);
+async function skippedByKubeProxy(analyser: Analyser, points: readonly HookPoint[]): Promise<Hit[]> {
+  const hits = await analyser.search(points.filter(isDestinationNat), 'tc', 'new', EFFECTS);
   const restores = ({ rule }: Hit): boolean => rule?.action.kind === 'mark' && rule.action.restores === true;
   if (!hits.some(restores)) return hits;
   // Restoring the mark changes nothing unless some rule has marked the first packet or its connection.
-  const early = stops.filter(({ isEarly, isReply }) => isEarly && !isReply);
+  const early = points.filter(({ isBeforeDnat, isReply }) => isBeforeDnat && !isReply);
   const marking = (await analyser.search(early, 'tc', 'new', Trait.ALTERS)).filter((hit) => !restores(hit));
   return hits.flatMap((hit) => (restores(hit) ? within([hit], boxesOf(marking)) : hit));
 }
 
 /** The hook points of flows that the CNI masquerades: after source NAT, chains see an address of the node. */
-function stopsBehindCni(analyser: Analyser, topology: Topology): HookPoint[] {
+function masqueradedHookPoints(analyser: Analyser, topology: Topology): HookPoint[] {
   const boxes = analyser.requirements
     .filter(
       ({ requirement }) =>
@@ -112,54 +112,57 @@ function stopsBehindCni(analyser: Analyser, topology: Topology): HookPoint[] {
  * entry made by veer skips those chains.
  */
 export async function analyseForwardedNat(analyser: Analyser, topology: Topology): Promise<void> {
-  const stops = forwardedHookPoints(topology);
-  await readDestinationNat(analyser, stops.filter(isDestinationNat));
-  await readSourceNat(analyser, stops.filter(isSourceNat));
+  const points = forwardedHookPoints(topology);
+  await analyseDestinationNat(analyser, points.filter(isDestinationNat));
+  await analyseSourceNat(analyser, points.filter(isSourceNat));
 }
 
-/**
- * Finds the other requirements; call it after analyseForwardedNat. Resolves to whether any rule may stop a
- * flow.
- */
+/** Finds the other requirements; call it after analyseForwardedNat. Resolves to whether any rule may stop a flow. */
 export async function analyseForwardedFlows(analyser: Analyser, topology: Topology): Promise<boolean> {
-  const stops = forwardedHookPoints(topology);
-  const filters = stops.filter(({ hook }) => !hook.isNat);
+  const points = forwardedHookPoints(topology);
+  const filters = points.filter(({ hook }) => !hook.isNat);
   const requests = filters.filter(({ isReply }) => !isReply);
 
   const needConntrack = [
-    ...(await analyser.compare([...filters, ...stopsBehindCni(analyser, topology)], 'tc', 'any')),
+    ...(await analyser.compare([...filters, ...masqueradedHookPoints(analyser, topology)], 'tc', 'any')),
     ...(await analyser.untracked(filters)),
-    ...(await analyser.compare(stops.filter(isSourceNat), 'tc', 'new', EFFECTS | Trait.MASQUERADES)),
-    ...(await skippedByKubeProxy(analyser, stops)),
+    ...(await analyser.compare(points.filter(isSourceNat), 'tc', 'new', EFFECTS | Trait.MASQUERADES)),
+    ...(await skippedByKubeProxy(analyser, points)),
   ];
-  analyser.requirement(Requirement.CONNTRACK, needConntrack);
-  analyser.requirement(
+  analyser.addRequirement(Requirement.CONNTRACK, needConntrack);
+  analyser.addRequirement(
     Requirement.EVERY_PACKET,
     await analyser.search(filters, 'tc', 'open', Trait.PER_PACKET),
   );
 
-  const early = requests.filter(({ isEarly }) => isEarly);
+  const early = requests.filter(({ isBeforeDnat }) => isBeforeDnat);
   const taken = await analyser.search(early, 'kubeProxy', 'new', Trait.STOPS | Trait.DIVERTS);
-  analyser.requirement(
+  analyser.addRequirement(
     Requirement.UNTRANSLATED,
     taken.filter((hit) => hit.sure && ['drop', 'notrack', undefined].includes(kindOf(hit))),
     { isOptional: true },
   );
-  // An entry made by veer has its NAT from the start, which could get a first packet past a rule that drops
-  // it.
-  const misled = await analyser.compare(early, 'conntrack', 'new');
-  analyser.fault('early-nat', except(misled, certainOf(taken)));
-  analyser.requirement(Requirement.DIVERTED, within(misled, boxesOf(taken.filter(({ sure }) => !sure))));
-  analyser.requirement(Requirement.NO_ENTRY, within(misled, boxesOf(taken.filter(({ sure }) => sure))));
+  // An entry made by veer has its NAT from the start,
+  // which could get a first packet past a rule that drops it.
+  const seeingEarlyNat = await analyser.compare(early, 'conntrack', 'new');
+  analyser.addFault('early-nat', except(seeingEarlyNat, certainOf(taken)));
+  analyser.addRequirement(
+    Requirement.DIVERTED,
+    within(seeingEarlyNat, boxesOf(taken.filter(({ sure }) => !sure))),
+  );
+  analyser.addRequirement(
+    Requirement.NO_ENTRY,
+    within(seeingEarlyNat, boxesOf(taken.filter(({ sure }) => sure))),
+  );
   // The early NAT could also change the packet's mark, and so get it past any later rule.
   const marking = early.filter(({ chain }) => analyser.walker.traitsOf(chain) & Trait.ALTERS);
-  const mismarked = misled.length > 0 ? await analyser.compare(marking, 'conntrack', 'new') : [];
+  const mismarked = seeingEarlyNat.length > 0 ? await analyser.compare(marking, 'conntrack', 'new') : [];
   if (mismarked.length > 0) {
     const stopped = await analyser.search(filters, 'kubeProxy', 'any', Trait.STOPS);
-    analyser.requirement(Requirement.NO_ENTRY, within(mismarked, boxesOf(stopped)));
+    analyser.addRequirement(Requirement.NO_ENTRY, within(mismarked, boxesOf(stopped)));
   }
-  await readEntries(analyser, requests, boxesOf(needConntrack));
-  return stops.some(
+  await analyseConntrackEntries(analyser, requests, boxesOf(needConntrack));
+  return points.some(
     ({ chain, hook }) => hook.name !== 'output' && analyser.walker.traitsOf(chain) & Trait.STOPS,
   );
 }

@@ -29,11 +29,8 @@ export interface InputDrop {
   readonly closed: HealthCheckPort[];
 }
 
-/**
- * Probes go to the Node's own addresses. They arrive by the uplinks that have those addresses, or else by
- * any.
- */
-function checksFromOutside(view: NetworkView, facts: NodeContext): Partial<Box> {
+/** Probes go to the Node's own addresses. They arrive by the uplinks that have those addresses, or else by any. */
+function checksFromOutside(view: NetworkView, nodeContext: NodeContext): Partial<Box> {
   const { devices, nodeAddresses } = view;
   const uplinks = [...devices.links.values()]
     .map((link) => hookConfigOf(link, view))
@@ -44,7 +41,7 @@ function checksFromOutside(view: NetworkView, facts: NodeContext): Partial<Box> 
   return {
     protocol: only(6),
     device: union((addressed.length > 0 ? addressed : uplinks).flatMap(only)),
-    backend: nodeAddresses.length > 0 ? rangesOfAddresses(nodeAddresses) : facts.addresses,
+    backend: nodeAddresses.length > 0 ? rangesOfAddresses(nodeAddresses) : nodeContext.addresses,
   };
 }
 
@@ -67,15 +64,15 @@ export async function healthCheckDrops(
   view: NetworkView,
   checks: readonly HealthCheckPort[],
 ): Promise<InputDrop[]> {
-  const facts = nodeContextOf(view);
-  const walker = new Walker(ruleset, { ...facts, ipset: () => undefined }, () => undefined);
-  const fromOutside = checksFromOutside(view, facts);
+  const nodeContext = nodeContextOf(view);
+  const walker = new Walker(ruleset, { ...nodeContext, ipset: () => undefined }, () => undefined);
+  const fromOutside = checksFromOutside(view, nodeContext);
   const found: InputDrop[] = [];
   for (const family of FAMILIES) {
     const ofFamily = checks.filter(({ clusterIPs }) => clusterIPs.some((each) => familyOf(each) === family));
     if (ofFamily.length === 0) continue;
-    for (const stop of forwardedHookPoints({ family, chains: ruleset.baseChains, facts })) {
-      const { chain, hook, flows, view: viewOf } = stop;
+    for (const point of forwardedHookPoints({ family, chains: ruleset.baseChains, nodeContext })) {
+      const { chain, hook, flows, view: viewOf } = point;
       if (hook.name !== 'input' || !isOpenedByKubeProxy(chain)) continue;
       // Under tc, a flow to the node looks like one that nothing has translated.
       const hits = await walker.search(chain, overlap(flows, fromOutside), {
@@ -85,7 +82,7 @@ export async function healthCheckDrops(
       for (const check of ofFamily) {
         const met = hits.filter(({ box }) => includes(box.backendPort, BigInt(check.port)));
         const accepts = met.filter((hit) => kindOf(hit) === 'accept');
-        const hit = met.find((each) => closesToMost(each, stop));
+        const hit = met.find((each) => closesToMost(each, point));
         if (!hit || accepts.some(({ box }) => !hasMostPorts(box))) continue;
         const isCertain = hit.sure && accepts.length === 0;
         const known = found.find((drop) => drop.hit === hit && drop.isCertain === isCertain);

@@ -39,10 +39,7 @@ export function kubeProxyRules({ kubeProxyTables }: Ruleset): Advice[] {
   ];
 }
 
-/**
- * Advice for such a chain must use iptables: iptables-nft cannot list its tables once nft has written to
- * them.
- */
+/** Advice for such a chain must use iptables: iptables-nft cannot list its tables once nft has written to them. */
 function isIptables({ backend, family, table, name }: Chain): boolean {
   return (
     backend === 'iptables-legacy' ||
@@ -68,8 +65,8 @@ export function commandFor(
   const { family, table, name } = chain;
   const isLast = !before && chain.hook?.policy === 'drop';
   if (isIptables(chain)) {
-    const place = isLast ? `-A ${name}` : `-I ${name} ${before ? chain.positionOf(before.id) : 1}`;
-    return `${programFor(chain, of)} ${place} ${rule.iptables}`;
+    const position = isLast ? `-A ${name}` : `-I ${name} ${before ? chain.positionOf(before.id) : 1}`;
+    return `${programFor(chain, of)} ${position} ${rule.iptables}`;
   }
   return `nft ${isLast ? 'add' : 'insert'} rule ${family} ${table} ${name}${before ? ` position ${before.id}` : ''} ${rule.nft}`;
 }
@@ -103,33 +100,33 @@ function forwardDrop(chain: Chain, family: Family, hit: Hit): ForwardDrop {
 
 /**
  * In iptables mode, kube-proxy accepts the flows that it masquerades, and their replies. This finds the
- * forward chains that drop such flows by default without kube-proxy: to most ports of a pod, or to one of the
- * `services`.
+ * forward chains that drop such flows by default without kube-proxy:
+ * to most ports of a pod, or to one of the `services`.
  */
 export async function forwardDrops(
   ruleset: Ruleset,
   view: NetworkView,
   services: readonly Partial<Box>[] = [],
 ): Promise<ForwardDrop[]> {
-  const facts = nodeContextOf(view);
+  const nodeContext = nodeContextOf(view);
   const podRanges = view.settings.clusterCidrs.length > 0 ? view.settings.clusterCidrs : view.podCidrs;
   // Another tool's bridge, such as Docker's, carries no Service's traffic.
-  const isAside = (ifindex: number): boolean => {
+  const carriesNoServices = (ifindex: number): boolean => {
     const { kind } = hookConfigOf(view.devices.links.get(ifindex)!, view);
     const ports = [...view.devices.portsOf(ifindex)].map((port) => view.devices.links.get(port)!);
-    const isPods = ({ address }: { address: string }): boolean =>
+    const isPodAddress = ({ address }: { address: string }): boolean =>
       podRanges.some((cidr) => cidrContains(cidr, address));
     if (kind !== 'bridge') return kind === 'ignored' || kind === 'loopback';
     return (
       podRanges.length > 0 &&
-      !view.devices.addressesOf(ifindex).some(isPods) &&
+      !view.devices.addressesOf(ifindex).some(isPodAddress) &&
       ports.every((port) => hookConfigOf(port, view).kind !== 'uplink')
     );
   };
-  const outDevices = facts.devices.filter(({ ifindex }) => !isAside(ifindex));
+  const outDevices = nodeContext.devices.filter(({ ifindex }) => !carriesNoServices(ifindex));
   const keys = outDevices.map(({ ifindex, isPod }) => (isPod ? RegionDevice.POD : ifindex));
   const device = union((keys.length > 0 ? keys : [RegionDevice.POD]).flatMap(only));
-  const walker = new Walker(ruleset, { ...facts, outDevices, ipset: () => undefined }, () => undefined);
+  const walker = new Walker(ruleset, { ...nodeContext, outDevices, ipset: () => undefined }, () => undefined);
 
   const found: ForwardDrop[] = [];
   for (const family of FAMILIES) {
@@ -140,15 +137,15 @@ export async function forwardDrops(
       (overlap(box, toPods).length > 0 && hasMostPorts(box)) ||
       services.some((service) => overlap(box, service).length > 0);
     const chains = new Map<Chain, Hit>();
-    for (const stop of forwardedHookPoints({ family, chains: ruleset.baseChains, facts })) {
-      if (stop.hook.name !== 'forward') continue;
-      const flows = overlap(stop.flows, { device, masquerades: only(1) });
-      const hits = await walker.search(stop.chain, flows, {
-        view: stop.view('kubeProxy', 'new'),
+    for (const point of forwardedHookPoints({ family, chains: ruleset.baseChains, nodeContext })) {
+      if (point.hook.name !== 'forward') continue;
+      const flows = overlap(point.flows, { device, masquerades: only(1) });
+      const hits = await walker.search(point.chain, flows, {
+        view: point.view('kubeProxy', 'new'),
         traits: Trait.STOPS,
       });
       const last = hits.find((hit) => hit.sure && isDefault(hit) && isLost(hit.box));
-      if (last) chains.set(stop.chain, last);
+      if (last) chains.set(point.chain, last);
     }
     for (const [chain, hit] of chains) found.push(forwardDrop(chain, family, hit));
   }

@@ -14,7 +14,7 @@ export interface End {
   readonly isLocal: Dimension | boolean;
 }
 
-export interface Tuple {
+interface Tuple {
   readonly source: End;
   readonly destination: End;
 }
@@ -31,9 +31,7 @@ export interface View extends Tuple {
   readonly reply?: Tuple;
   /** A state that is left out may or may not hold. */
   readonly states: Readonly<Partial<Record<State, boolean>>>;
-  /**
-   * An End stands for the device that leads to that end, of which only one thing is known: whether it is lo.
-   */
+  /** An End stands for the device that leads to that end, of which only one thing is known: whether it is lo. */
   readonly inDevice: 'client' | 'none' | 'unknown' | End;
   /** The packet still belongs to the client's socket, which is on this node. */
   readonly isFromSocket?: boolean;
@@ -49,7 +47,7 @@ export interface NamedDevice {
 }
 
 /** What is known of the things outside the packet that a match may refer to. */
-export interface Surroundings {
+export interface MatchContext {
   readonly devices: readonly NamedDevice[];
   /** An ipset's members, or undefined if they are unknown or must not be relied on. */
   ipset(index: number): Ranges | undefined;
@@ -72,15 +70,12 @@ export interface Partition {
   readonly no: Box[];
 }
 
-/**
- * A test's result: true, false, unknown, or the values of one dimension for which it surely and possibly
- * holds.
- */
+/** A test's result: true, false, unknown, or the values of one dimension for which it surely and possibly holds. */
 type Truth = boolean | undefined | { dimension: Dimension; surely: Ranges; possibly: Ranges };
 
 const YES = only(1);
-const MOST_BOXES = 32;
-const MOST_PARTS = 256;
+const MAX_BOXES = 32;
+const MAX_PARTS = 256;
 
 const within = (dimension: Dimension, ranges: Ranges): Truth => ({
   dimension,
@@ -135,14 +130,14 @@ function truthOfInDevice(patterns: Patterns, devices: readonly NamedDevice[]): T
 const truthOfDeviceTo = (patterns: Patterns, end: End): Truth =>
   patterns.every((pattern) => pattern === 'lo' || pattern === 1) ? truthOfLocality(end) : undefined;
 
-function truthOfOutDevice(patterns: Patterns, { routedTo }: View, { outDevices }: Surroundings): Truth {
+function truthOfOutDevice(patterns: Patterns, { routedTo }: View, { outDevices }: MatchContext): Truth {
   if (!routedTo) return false;
   const truth = truthOfDeviceTo(patterns, routedTo);
   if (truth !== undefined || !outDevices) return truth;
   return outDevices.some((device) => isNamed(patterns, device)) && undefined;
 }
 
-function truthOf(test: Exclude<Test, { kind: 'any' }>, view: View, mark: Mark, around: Surroundings): Truth {
+function truthOf(test: Exclude<Test, { kind: 'any' }>, view: View, mark: Mark, context: MatchContext): Truth {
   switch (test.kind) {
     case 'family':
       return test.family === view.family;
@@ -150,16 +145,16 @@ function truthOf(test: Exclude<Test, { kind: 'any' }>, view: View, mark: Mark, a
       const { field, ranges } = test;
       // The client's port is the only port that is not a dimension, so fall back on the assumed range.
       const value =
-        valueOf(field, view) ?? (field !== 'protocol' && endOf(field, view) && around.clientPorts);
+        valueOf(field, view) ?? (field !== 'protocol' && endOf(field, view) && context.clientPorts);
       return truthOfValue(value || undefined, ranges);
     }
     case 'ipset':
-      return truthOfValue(valueOf(test.field, view), around.ipset(test.index));
+      return truthOfValue(valueOf(test.field, view), context.ipset(test.index));
     case 'local':
       return truthOfLocality(view[test.field]);
     case 'device':
-      if (test.side === 'out') return truthOfOutDevice(test.devices, view, around);
-      if (view.inDevice === 'client') return truthOfInDevice(test.devices, around.devices);
+      if (test.side === 'out') return truthOfOutDevice(test.devices, view, context);
+      if (view.inDevice === 'client') return truthOfInDevice(test.devices, context.devices);
       if (typeof view.inDevice === 'object') return truthOfDeviceTo(test.devices, view.inDevice);
       return view.inDevice === 'unknown' && undefined;
     case 'state': {
@@ -179,12 +174,12 @@ function truthOf(test: Exclude<Test, { kind: 'any' }>, view: View, mark: Mark, a
 function partitionByAny(
   box: Box,
   alternatives: readonly (readonly Match[])[],
-  ...rest: [View, Mark, Surroundings]
+  ...rest: [View, Mark, MatchContext]
 ): Partition {
   const parts = alternatives.map((matches) => partition(box, matches, ...rest));
   const [yes, maybe] = [parts.flatMap((part) => part.yes), parts.flatMap((part) => part.maybe)];
-  const all = yes.length + maybe.length > MOST_BOXES ** 2 ? undefined : compact([...yes, ...maybe], join);
-  const no = all && all.length <= MOST_BOXES ? cutOut([box], all) : undefined;
+  const all = yes.length + maybe.length > MAX_BOXES ** 2 ? undefined : compact([...yes, ...maybe], join);
+  const no = all && all.length <= MAX_BOXES ? cutOut([box], all) : undefined;
   if (!no?.isExact) {
     const whole = hull([...yes, ...maybe]);
     return { yes: [], maybe: [whole], no: exclude([box], [whole]) };
@@ -213,11 +208,11 @@ function partitionByTruth(box: Box, truth: Truth): Partition {
   };
 }
 
-function partitionByOne(box: Box, match: Match, view: View, mark: Mark, around: Surroundings): Partition {
+function partitionByOne(box: Box, match: Match, view: View, mark: Mark, context: MatchContext): Partition {
   const part =
     match.kind === 'any'
-      ? partitionByAny(box, match.alternatives, view, mark, around)
-      : partitionByTruth(box, truthOf(match, view, mark, around));
+      ? partitionByAny(box, match.alternatives, view, mark, context)
+      : partitionByTruth(box, truthOf(match, view, mark, context));
   return match.negated ? { yes: part.no, maybe: part.maybe, no: part.yes } : part;
 }
 
@@ -227,27 +222,27 @@ export function partition(
   matches: readonly Match[],
   view: View,
   mark: Mark,
-  around: Surroundings,
+  context: MatchContext,
 ): Partition {
   let [yes, maybe]: [Box[], Box[]] = [[box], []];
   const no: Box[] = [];
   for (const match of matches) {
     const [stillYes, stillMaybe]: [Box[], Box[]] = [[], []];
     for (const each of yes) {
-      const part = partitionByOne(each, match, view, mark, around);
+      const part = partitionByOne(each, match, view, mark, context);
       stillYes.push(...part.yes);
       stillMaybe.push(...part.maybe);
       no.push(...part.no);
     }
     for (const each of maybe) {
-      const part = partitionByOne(each, match, view, mark, around);
+      const part = partitionByOne(each, match, view, mark, context);
       stillMaybe.push(...part.yes, ...part.maybe);
       no.push(...part.no);
     }
     [yes, maybe] = [stillYes, stillMaybe];
     if (yes.length + maybe.length === 0) return { yes, maybe, no: [box] };
     // Each set of concatenations in a rule multiplies the number of parts.
-    if (yes.length + maybe.length > MOST_PARTS) return { yes: [], maybe: [box], no: [] };
+    if (yes.length + maybe.length > MAX_PARTS) return { yes: [], maybe: [box], no: [] };
   }
   return { yes, maybe, no };
 }
@@ -270,7 +265,7 @@ export function differingTraits(a: View, b: View): number {
 }
 
 /** Whether the match looks at something that the two views show differently. */
-export function tellsApart(match: Match, a: View, b: View): boolean {
+export function distinguishes(match: Match, a: View, b: View): boolean {
   switch (match.kind) {
     case 'value':
     case 'ipset':
@@ -285,7 +280,7 @@ export function tellsApart(match: Match, a: View, b: View): boolean {
       // An earlier chain may mark only first packets.
       return a.states.new !== b.states.new;
     case 'any':
-      return match.alternatives.some((matches) => matches.some((each) => tellsApart(each, a, b)));
+      return match.alternatives.some((matches) => matches.some((each) => distinguishes(each, a, b)));
     case 'opaque':
       return (match.traits & differingTraits(a, b)) !== 0;
     default:

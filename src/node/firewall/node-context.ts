@@ -18,13 +18,15 @@ const UNROUTABLE = union(['127.0.0.0/8', '::1/128', 'fe80::/10'].map((text) => r
 
 export function nodeContextOf(view: NetworkView): NodeContext {
   // IP's hooks see a bridge, and never its ports.
-  const plans = [...view.devices.links.values()]
+  const configs = [...view.devices.links.values()]
     .map((link) => hookConfigOf(link, view))
     .filter(({ link, routed }) => link === routed);
-  const sources = new Set(plans.flatMap((plan) => FAMILIES.flatMap((family) => plan.sources[family] ?? [])));
+  const sources = new Set(
+    configs.flatMap((config) => FAMILIES.flatMap((family) => config.sources[family] ?? [])),
+  );
   const routed = [...view.localRoutes.ranges()].map((text) => rangeOf(parseCidr(text)!));
   return {
-    devices: plans.map(({ link: { name, ifindex }, kind }) => ({ name, ifindex, isPod: kind === 'pod' })),
+    devices: configs.map(({ link: { name, ifindex }, kind }) => ({ name, ifindex, isPod: kind === 'pod' })),
     sources: rangesOfAddresses(sources),
     addresses: subtract(union([...rangesOfAddresses(view.devices.addresses()), ...routed]), UNROUTABLE),
   };

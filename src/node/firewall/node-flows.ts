@@ -13,8 +13,8 @@ import { Trait, type Match } from './rules.js';
 import type { Hit } from './walk.js';
 
 /** Only the node's flows to a remote backend can go through conntrack. */
-const ELSEWHERE = [{ backendIsLocal: only(0) }];
-const AT_HOME = [{ backendIsLocal: only(1) }];
+const REMOTE_BACKEND = [{ backendIsLocal: only(0) }];
+const LOCAL_BACKEND = [{ backendIsLocal: only(1) }];
 
 /** The fault `node-delayed` is reported only for rules that have no other kinds of match than these. */
 const READABLE: readonly Match['kind'][] = ['family', 'value', 'local', 'device'];
@@ -27,63 +27,62 @@ const ofRequests = (hits: readonly Hit[]): Hit[] => hits.filter(({ isReply }) =>
  */
 async function differences(
   analyser: Analyser,
-  stops: readonly HookPoint[],
+  points: readonly HookPoint[],
   translator: Translator,
-): Promise<{ hits: Hit[]; stops: HookPoint[] }> {
-  const byStop = new Map<HookPoint, Hit[]>();
-  for (const stop of stops) byStop.set(stop, await analyser.compare([stop], translator, 'any'));
-  const hits = [...byStop.values()].flat();
+): Promise<{ hits: Hit[]; points: HookPoint[] }> {
+  const hitsByPoint = new Map<HookPoint, Hit[]>();
+  for (const point of points) hitsByPoint.set(point, await analyser.compare([point], translator, 'any'));
+  const hits = [...hitsByPoint.values()].flat();
   // A mark can lead to a drop in any later chain.
-  const marking = stops.flatMap((stop) =>
-    analyser.walker.traitsOf(stop.chain) & Trait.ALTERS ? byStop.get(stop)! : [],
+  const marking = points.flatMap((point) =>
+    analyser.walker.traitsOf(point.chain) & Trait.ALTERS ? hitsByPoint.get(point)! : [],
   );
   return {
     hits,
-    stops: stops.flatMap((stop) => {
-      const parts = boxesOf([...byStop.get(stop)!, ...marking]).flatMap((box) => overlap(stop.flows, box));
-      const entersAlike = marking.length === 0 ? translator : undefined;
-      return parts.length > 0 ? [{ ...stop, flows: hull(parts), parts, entersAlike }] : [];
+    points: points.flatMap((point) => {
+      const parts = boxesOf([...hitsByPoint.get(point)!, ...marking]).flatMap((box) =>
+        overlap(point.flows, box),
+      );
+      const entersSameUnder = marking.length === 0 ? translator : undefined;
+      return parts.length > 0 ? [{ ...point, flows: hull(parts), parts, entersSameUnder }] : [];
     }),
   };
 }
 
-/** Handles the output chains up to and including destination NAT, which see the frontend under kube-proxy. */
-async function readBeforeNat(
+/** Analyses the output chains up to and including destination NAT. Under kube-proxy, they see the frontend. */
+async function analyseBeforeDnat(
   analyser: Analyser,
   first: readonly HookPoint[],
   destinationNat: readonly HookPoint[],
 ): Promise<void> {
   const untracked = await analyser.search(first, 'kubeProxy', 'new', Trait.DIVERTS);
-  analyser.requirement(Requirement.UNTRANSLATED, untracked, { isOptional: true });
-  analyser.requirement(Requirement.NO_SOCKET, [
+  analyser.addRequirement(Requirement.UNTRANSLATED, untracked, { isOptional: true });
+  analyser.addRequirement(Requirement.NO_SOCKET, [
     ...untracked,
     ...(await analyser.compare(first, 'socket', 'any')),
     ...(await analyser.search(destinationNat, 'kubeProxy', 'new', EFFECTS)),
     ...(await analyser.search(destinationNat, 'socket', 'new', EFFECTS)),
   ]);
   const extended = await analyser.search(first, 'kubeProxy', 'new', Trait.EXTENDS_ENTRY);
-  analyser.requirement(
+  analyser.addRequirement(
     Requirement.NO_ENTRY,
     extended.filter((hit) => kindOf(hit) === 'zone'),
   );
   // Under tc, a later DNAT takes the flow that kube-proxy would have served.
   const later = destinationNat.filter(({ hook }) => hook.priority > DESTINATION_NAT);
-  analyser.fault('node-lost', await analyser.search(later, 'tc', 'new', Trait.DIVERTS | Trait.STOPS));
+  analyser.addFault('node-lost', await analyser.search(later, 'tc', 'new', Trait.DIVERTS | Trait.STOPS));
 }
 
-/**
- * Finds the rules that keep conntrack from seeing the copy of a SYN that bpf/flow/node_via_conntrack.h sends
- * on lo.
- */
-async function readSynCopies(analyser: Analyser, stops: readonly HookPoint[]): Promise<void> {
-  const onLoopback = stops
+/** bpf/flow/node_via_conntrack.h shows conntrack a copy of the SYN on lo. Finds the rules that prevent that. */
+async function analyseSynCopies(analyser: Analyser, points: readonly HookPoint[]): Promise<void> {
+  const onLoopback = points
     .filter(({ hook, isReply }) => hook.name === 'prerouting' && hook.priority <= CONNTRACK && !isReply)
-    .map((stop) => ({ ...stop, flows: { ...stop.flows, ...ELSEWHERE[0], protocol: only(6) } }));
+    .map((point) => ({ ...point, flows: { ...point.flows, ...REMOTE_BACKEND[0], protocol: only(6) } }));
   const hits = await analyser.search(onLoopback, 'conntrack', 'new', Trait.STOPS | Trait.DIVERTS);
   const untranslated = analyser.requirements.filter(
     ({ requirement }) => requirement === Requirement.UNTRANSLATED,
   );
-  analyser.fault(
+  analyser.addFault(
     'node-delayed',
     except(
       hits.filter(({ rule }) => rule?.matches.every(({ kind }) => READABLE.includes(kind))),
@@ -92,19 +91,19 @@ async function readSynCopies(analyser: Analyser, stops: readonly HookPoint[]): P
   );
 }
 
-export async function analyseNodeFlows(analyser: Analyser, stops: readonly HookPoint[]): Promise<void> {
-  const isFirst = ({ isEarly, isReply, hook }: HookPoint): boolean =>
-    isEarly && !isReply && hook.name === 'output';
-  const filters = stops.filter(({ hook }) => !hook.isNat);
-  await readBeforeNat(
+export async function analyseNodeFlows(analyser: Analyser, points: readonly HookPoint[]): Promise<void> {
+  const isFirst = ({ isBeforeDnat, isReply, hook }: HookPoint): boolean =>
+    isBeforeDnat && !isReply && hook.name === 'output';
+  const filters = points.filter(({ hook }) => !hook.isNat);
+  await analyseBeforeDnat(
     analyser,
     filters.filter(isFirst),
-    stops.filter((stop) => stop.hook.isNat && isFirst(stop)),
+    points.filter((point) => point.hook.isNat && isFirst(point)),
   );
-  await readSynCopies(analyser, filters);
+  await analyseSynCopies(analyser, filters);
   // Under tc, a flow to a backend on the node arrives as a new connection, and so meets the NAT chains again.
-  const arriving = stops.filter(({ hook }) => hook.isNat && hook.name === 'prerouting');
-  analyser.fault('node-lost', await analyser.search(arriving, 'tc', 'new', Trait.DIVERTS | Trait.STOPS));
+  const arriving = points.filter(({ hook }) => hook.isNat && hook.name === 'prerouting');
+  analyser.addFault('node-lost', await analyser.search(arriving, 'tc', 'new', Trait.DIVERTS | Trait.STOPS));
   // A packet that arrives by lo was tracked on its way out, and no rule can undo that.
   const mayUntrack = ({ isReply, hook, flows }: HookPoint): boolean =>
     isReply && (hook.name === 'output' || !includes(flows.backendIsLocal, 1n));
@@ -112,43 +111,49 @@ export async function analyseNodeFlows(analyser: Analyser, stops: readonly HookP
 
   const socket = await differences(
     analyser,
-    filters.filter((stop) => !isFirst(stop)),
+    filters.filter((point) => !isFirst(point)),
     'socket',
   );
   const risky = [
-    ...(await analyser.search(socket.stops, 'kubeProxy', 'any', Trait.STOPS)),
-    ...(await analyser.search(socket.stops, 'socket', 'any', Trait.STOPS)),
+    ...(await analyser.search(socket.points, 'kubeProxy', 'any', Trait.STOPS)),
+    ...(await analyser.search(socket.points, 'socket', 'any', Trait.STOPS)),
   ];
-  analyser.requirement(Requirement.NO_SOCKET, [...within(socket.hits, boxesOf(risky)), ...untracked]);
+  analyser.addRequirement(Requirement.NO_SOCKET, [...within(socket.hits, boxesOf(risky)), ...untracked]);
 
   const tc = await differences(analyser, filters, 'tc');
-  const requests = tc.stops.filter(({ isReply }) => !isReply);
-  const closedOpen = [...(await analyser.search(tc.stops, 'kubeProxy', 'open', Trait.STOPS)), ...untracked];
+  const requests = tc.points.filter(({ isReply }) => !isReply);
+  const closedOpen = [...(await analyser.search(tc.points, 'kubeProxy', 'open', Trait.STOPS)), ...untracked];
   const closed = [
     ...(await analyser.search(requests, 'kubeProxy', 'new', Trait.STOPS)),
     ...ofRequests(closedOpen),
   ];
   const lostAtFirst = await analyser.search(requests, 'tc', 'new', Trait.STOPS);
-  const lostLater = await analyser.search(tc.stops, 'tc', 'open', Trait.STOPS);
+  const lostLater = await analyser.search(tc.points, 'tc', 'open', Trait.STOPS);
   const atRisk = boxesOf([...closed, ...closedOpen, ...lostAtFirst, ...lostLater]);
-  analyser.requirement(Requirement.CONNTRACK, within([...within(tc.hits, atRisk), ...untracked], ELSEWHERE));
-  analyser.requirement(Requirement.CLOSED, closed);
+  analyser.addRequirement(
+    Requirement.CONNTRACK,
+    within([...within(tc.hits, atRisk), ...untracked], REMOTE_BACKEND),
+  );
+  analyser.addRequirement(Requirement.CLOSED, closed);
   // If veer cannot read a list of banned sources, it assumes that the list does not ban the node itself.
-  const atHome = (hits: readonly Hit[]): Hit[] =>
+  const toLocalBackend = (hits: readonly Hit[]): Hit[] =>
     within(
       hits.filter((hit) => hit.sure || !hit.isReply || kindOf(hit) === 'notrack'),
-      AT_HOME,
+      LOCAL_BACKEND,
     );
-  analyser.requirement(Requirement.CLOSED_OPEN, [...within(closedOpen, ELSEWHERE), ...atHome(closedOpen)]);
+  analyser.addRequirement(Requirement.CLOSED_OPEN, [
+    ...within(closedOpen, REMOTE_BACKEND),
+    ...toLocalBackend(closedOpen),
+  ]);
 
   // Going through conntrack helps neither a flow's first packet, nor a flow to a backend on the node.
   const certain = certainOf([...closed, ...closedOpen]);
-  analyser.fault(
+  analyser.addFault(
     'node-closed',
     except(
-      [...closed, ...atHome(closedOpen)].filter(({ sure }) => !sure),
+      [...closed, ...toLocalBackend(closedOpen)].filter(({ sure }) => !sure),
       certain,
     ),
   );
-  analyser.fault('node-lost', except([...lostAtFirst, ...atHome(lostLater)], certain));
+  analyser.addFault('node-lost', except([...lostAtFirst, ...toLocalBackend(lostLater)], certain));
 }

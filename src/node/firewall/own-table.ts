@@ -40,7 +40,7 @@ interface Change {
 }
 
 /** The kernel validates a batch that has no end message like any other, and then rolls it back. */
-type Ending = 'commit' | 'abort';
+type BatchEnd = 'commit' | 'abort';
 
 const change = (command: number, ...attributes: Buffer[]): Change => ({ command, attributes });
 const nest = (type: number, ...children: Buffer[]): Buffer =>
@@ -90,7 +90,7 @@ const ENABLE_CONNTRACK = [
 ];
 
 /** Only the last change is acknowledged, and errors come before that, so the first reply is the outcome. */
-function encodeBatch(changes: readonly Change[], ending: Ending): Buffer {
+function encodeBatch(changes: readonly Change[], end: BatchEnd): Buffer {
   const boundary = (type: number): Buffer =>
     encodeMessage({ type, flags: Flag.REQUEST, body: Buffer.of(0, 0, 0, NFTABLES) });
   const messages = changes.map(({ command, attributes }, index) =>
@@ -103,12 +103,12 @@ function encodeBatch(changes: readonly Change[], ending: Ending): Buffer {
       body: Buffer.concat([Buffer.of(INET, 0, 0, 0), ...attributes]),
     }),
   );
-  if (ending === 'commit') messages.push(boundary(Batch.END));
+  if (end === 'commit') messages.push(boundary(Batch.END));
   return Buffer.concat([boundary(Batch.BEGIN), ...messages]);
 }
 
 /** Makes all of the changes or none. Rejects with the errno's name as `code`. */
-async function sendBatch(what: string, changes: readonly Change[], ending: Ending = 'commit'): Promise<void> {
+async function sendBatch(what: string, changes: readonly Change[], end: BatchEnd = 'commit'): Promise<void> {
   let socket: NetlinkSocket | undefined;
   try {
     const result = await new Promise<number>((resolve, reject) => {
@@ -121,7 +121,7 @@ async function sendBatch(what: string, changes: readonly Change[], ending: Endin
         onOverflow: () => reject(new Error(`cannot ${what}: the kernel's reply was lost`)),
         onError: reject,
       });
-      socket.send(encodeBatch(changes, ending));
+      socket.send(encodeBatch(changes, end));
     });
     if (result === 0) return;
     const code = getSystemErrorName(result);
@@ -143,7 +143,7 @@ export function addOwnTable(): Promise<void> {
 }
 
 /** Changes no rule, but makes the kernel load the modules that a NAT chain needs. */
-export function rehearseNatChain(): Promise<void> {
+export function dryRunNatChain(): Promise<void> {
   return sendBatch('try a NAT chain', [NEW_TABLE, ENABLE_NAT], 'abort');
 }
 

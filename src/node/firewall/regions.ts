@@ -17,7 +17,7 @@ import type { RequiredFlows } from './analysis.js';
 import type { Chain } from './rules.js';
 import type { Hit } from './walk.js';
 
-export interface ExplainedRegion extends Region {
+interface ExplainedRegion extends Region {
   /** Names the rule from which the region comes. */
   readonly reason: string;
 }
@@ -37,7 +37,7 @@ const NO_BACKEND = union(
   ].map(rangeOf),
 );
 const PROTOCOLS = [6n, 17n, 132n];
-const MOST_TO_JOIN = 256;
+const MAX_TO_JOIN = 256;
 /** These requirements can drop flows, so the others are widened first. */
 const CLOSING: readonly Requirement[] = [
   Requirement.CLOSED,
@@ -48,11 +48,9 @@ const CLOSING: readonly Requirement[] = [
 /** Most rules that close a flow match on its backend, so widening these dimensions loses the least. */
 const FRONTEND = ['frontend', 'frontendPort'] as const;
 /** When `fit` chooses what to coarsen, a closing requirement's number of regions is divided by this. */
-const CLOSING_SHARE = 8;
-/**
- * The limit on EVERY_CONNECTION regions. Every new flow may search them, and a wider region costs only speed.
- */
-const MOST_UNCACHED = 32;
+const CLOSING_DIVISOR = 8;
+/** The limit on EVERY_CONNECTION regions. Every new flow may search them, and a wider region costs only speed. */
+const MAX_UNCACHED = 32;
 
 /** Whether the box has any backend address that an endpoint can have. */
 export const isPossible = ({ backend }: Box): boolean => subtract(backend, NO_BACKEND).length > 0;
@@ -86,10 +84,10 @@ function joined(hits: readonly RequiredFlows[]): RequiredFlows[] {
     const box = join(a.box, b.box);
     return box && a.requirement === b.requirement ? { ...a, box } : undefined;
   };
-  if (hits.length <= MOST_TO_JOIN) return compact(hits, joinHits);
+  if (hits.length <= MAX_TO_JOIN) return compact(hits, joinHits);
   const half = hits.length >> 1;
   const halves = [...joined(hits.slice(0, half)), ...joined(hits.slice(half))];
-  return halves.length <= MOST_TO_JOIN ? compact(halves, joinHits) : halves;
+  return halves.length <= MAX_TO_JOIN ? compact(halves, joinHits) : halves;
 }
 
 /** A wider box has flows that the rule does not act on, so a sure masquerade becomes a possible one. */
@@ -140,17 +138,17 @@ function regionsOf(hit: RequiredFlows): ExplainedRegion[] {
 }
 
 /** The flows of one requirement, and how many times `fit` has coarsened them. */
-interface List extends Pick<RequiredFlows, 'requirement' | 'isOptional'> {
+interface RequirementList extends Pick<RequiredFlows, 'requirement' | 'isOptional'> {
   hits: RequiredFlows[];
   steps: number;
 }
 
-const sizeOf = (lists: readonly List[]): number => totalOf(lists.flatMap(({ hits }) => hits));
+const sizeOf = (lists: readonly RequirementList[]): number => totalOf(lists.flatMap(({ hits }) => hits));
 
-function weightOf({ requirement, isOptional, hits }: List): number {
+function weightOf({ requirement, isOptional, hits }: RequirementList): number {
   const total = totalOf(hits);
   // The minimum is four regions: one for each family and kind of client.
-  return total <= 4 ? 0 : total / (CLOSING.includes(requirement) && !isOptional ? CLOSING_SHARE : 1);
+  return total <= 4 ? 0 : total / (CLOSING.includes(requirement) && !isOptional ? CLOSING_DIVISOR : 1);
 }
 
 /**
@@ -158,8 +156,8 @@ function weightOf({ requirement, isOptional, hits }: List): number {
  * rules, the next two fill in small exceptions, and later steps close the gaps between ranges. An optional
  * requirement loses half of its hits instead of being widened.
  */
-function fit(lists: readonly List[], room: number): void {
-  while (sizeOf(lists) > room) {
+function fit(lists: readonly RequirementList[], capacity: number): void {
+  while (sizeOf(lists) > capacity) {
     const largest = lists.reduce((a, b) => (weightOf(a) >= weightOf(b) ? a : b));
     const { hits } = largest;
     const step = largest.steps++;
@@ -175,23 +173,23 @@ function fit(lists: readonly List[], room: number): void {
 
 export function buildRegions(
   requirements: readonly RequiredFlows[],
-  room: number = AnalysisSize.REGIONS,
+  capacity: number = AnalysisSize.REGIONS,
 ): Regions {
   const possible = requirements.filter(({ box }) => isPossible(box));
   const lists = grouped(possible, ({ requirement, isOptional }) => `${requirement} ${isOptional}`).map(
-    (hits): List => ({
+    (hits): RequirementList => ({
       requirement: hits[0]!.requirement,
       isOptional: hits[0]!.isOptional,
       hits: grouped(hits, describeHit).flatMap(joined),
       steps: 0,
     }),
   );
-  // EVERY_CONNECTION is guaranteed only one region for each family. Beyond that it gets what the others
-  // leave.
+  // EVERY_CONNECTION is guaranteed only one region for each family.
+  // Beyond that it gets what the others leave.
   const uncached = lists.filter(({ requirement }) => requirement === Requirement.EVERY_CONNECTION);
   const others = lists.filter((list) => !uncached.includes(list));
-  fit(others, room - new Set(uncached[0]?.hits.map(({ box }) => familyIn(box))).size);
-  fit(uncached, Math.min(MOST_UNCACHED, room - sizeOf(others)));
+  fit(others, capacity - new Set(uncached[0]?.hits.map(({ box }) => familyIn(box))).size);
+  fit(uncached, Math.min(MAX_UNCACHED, capacity - sizeOf(others)));
   const closing = lists.filter(
     ({ requirement, isOptional, steps }) => CLOSING.includes(requirement) && !isOptional && steps > 1,
   );

@@ -31,10 +31,7 @@ export type State = 'new' | 'established' | 'related' | 'invalid' | 'untracked' 
 export type Test =
   | { readonly kind: 'family'; readonly family: Family }
   | { readonly kind: 'value'; readonly field: Field; readonly ranges: Ranges }
-  /**
-   * A test against an ipset of one dimension; see Ruleset.isAddressSet. Tests against other ipsets are
-   * opaque.
-   */
+  /** A test against an ipset of one dimension; see Ruleset.isAddressSet. Tests against other ipsets are opaque. */
   | { readonly kind: 'ipset'; readonly field: 'source' | 'destination'; readonly index: number }
   /** The address is one of the node's own. */
   | { readonly kind: 'local'; readonly field: 'source' | 'destination' }
@@ -45,9 +42,7 @@ export type Test =
   /** Any of these states. */
   | { readonly kind: 'state'; readonly states: readonly State[] }
   | { readonly kind: 'mark'; readonly mask: number; readonly value: number }
-  /**
-   * Holds if every match of any one list does, as for a set of concatenations. With no lists it never holds.
-   */
+  /** Holds if every match of any one list does, as for a set of concatenations. With no lists it never holds. */
   | { readonly kind: 'any'; readonly alternatives: readonly (readonly Match[])[] }
   /** A test whose result is unknown. `traits` are the READS_, SPLITS_ and PER_ traits that it may have. */
   | { readonly kind: 'opaque'; readonly traits: number };
@@ -61,9 +56,7 @@ export type Action =
   | { readonly kind: 'jump' | 'goto'; readonly chain: string }
   /** Also stands for REDIRECT and TPROXY. */
   | { readonly kind: 'dnat' }
-  /**
-   * A masquerade if `to` is absent. Otherwise `to` is the first address of the range, or 'unknown' for a map.
-   */
+  /** A masquerade if `to` is absent. Otherwise `to` is the first address of the range, or 'unknown' for a map. */
   | { readonly kind: 'snat'; readonly to?: bigint | 'unknown' }
   /** `bits` are the bits of the packet mark that the action may set. */
   | {
@@ -102,10 +95,7 @@ export const Trait = {
   /** A conntrack tuple or NAT status bit. */
   READS_NAT: 4,
   READS_DEVICE: 8,
-  /**
-   * The rule may treat two packets in one direction of an open connection differently, or must see each
-   * packet.
-   */
+  /** The rule may treat two packets in one direction of an open connection differently, or must see each packet. */
   PER_PACKET: 16,
   /** The rule leaves its chain by accept, return or goto. */
   ENDS: 32,
@@ -140,10 +130,7 @@ function traitOfField(field: Field): number {
   return field.startsWith('destination') ? Trait.READS_DESTINATION : Trait.READS_NAT;
 }
 
-/**
- * The fields that may hold the client's port. A conntrack tuple shows that port to requests and replies
- * alike.
- */
+/** The fields that may hold the client's port. A conntrack tuple shows that port to requests and replies alike. */
 const PORT_TRAITS: Readonly<Partial<Record<Field, number>>> = {
   sourcePort: Trait.SPLITS_SOURCE_PORTS,
   destinationPort: Trait.SPLITS_DESTINATION_PORTS,
@@ -159,7 +146,7 @@ export function traitsOfValue(field: Field, ranges?: Ranges): number {
   return traitOfField(field) | (isSettled ? 0 : splits);
 }
 
-export function traitsOfMatch(match: Match): number {
+function traitsOfMatch(match: Match): number {
   switch (match.kind) {
     case 'value':
       return traitsOfValue(match.field, match.ranges);
@@ -250,9 +237,7 @@ export interface Ruleset {
   isAddressSet(index: number): boolean;
   /** The families in which some rule keeps conntrack on, and some chain keeps the NAT hooks on. */
   readonly translates: readonly Family[];
-  /**
-   * Whether veer's own table exists. That table is not among the chains, and does not count in `translates`.
-   */
+  /** Whether veer's own table exists. That table is not among the chains, and does not count in `translates`. */
   readonly hasOwnTable: boolean;
   /** The tables that hold kube-proxy's rules, each as "BACKEND FAMILY TABLE". */
   readonly kubeProxyTables: readonly string[];

@@ -39,10 +39,10 @@ export interface HookPoint {
   /** If present, only these parts of `flows` are of interest. */
   readonly parts?: readonly Box[];
   /** If present, the flows enter the chain in the same state under this translator as under kube-proxy. */
-  readonly entersAlike?: Translator;
+  readonly entersSameUnder?: Translator;
   readonly isReply: boolean;
   /** The packet has not been through destination NAT yet. */
-  readonly isEarly: boolean;
+  readonly isBeforeDnat: boolean;
   readonly view: (translator: Translator, age: Age) => View;
 }
 
@@ -71,7 +71,7 @@ function isIn(family: Family, chain: Chain): boolean {
 const isBeforeRouting = ({ name }: Hook): boolean => name === 'ingress' || name === 'prerouting';
 const isAfterRouting = ({ name }: Hook): boolean => name === 'postrouting' || name === 'egress';
 
-function isEarly({ name, priority, isNat }: Hook): boolean {
+function isBeforeDnat({ name, priority, isNat }: Hook): boolean {
   return (
     name === 'ingress' ||
     ((name === 'prerouting' || name === 'output') && (isNat || priority <= DESTINATION_NAT))
@@ -79,14 +79,14 @@ function isEarly({ name, priority, isNat }: Hook): boolean {
 }
 
 /** Whether the packet has been through source NAT. At the same priority, either may come first. */
-function isLate({ name, priority, isNat }: Hook): boolean {
+function isAfterSnat({ name, priority, isNat }: Hook): boolean {
   return (
     name === 'egress' || ((name === 'postrouting' || name === 'input') && !isNat && priority >= SOURCE_NAT)
   );
 }
 
 /** What a View is built from. The ends are given as client and server, so they suit both directions. */
-interface Sight {
+interface ViewInput {
   /** A request's source and destination as this chain sees them. A reply has them swapped. */
   readonly client: End;
   readonly server: End;
@@ -97,7 +97,7 @@ interface Sight {
   readonly routedTo: End;
   readonly isFromSocket?: boolean;
   /** The packet already went through destination NAT when it left its socket. */
-  readonly isPastNat?: boolean;
+  readonly isPastDnat?: boolean;
 }
 
 function viewOf(
@@ -106,27 +106,27 @@ function viewOf(
   isReply: boolean,
   translator: Translator,
   age: Age,
-  sight: Sight,
+  input: ViewInput,
 ): View {
-  const { client, server, original } = sight;
+  const { client, server, original } = input;
   const isTracked =
     hook.name !== 'ingress' && (!['prerouting', 'output'].includes(hook.name) || hook.priority > CONNTRACK);
   const isOpen = isReply || (age === 'any' ? undefined : age === 'open');
   // Under kube-proxy, an entry has no NAT until its first packet has passed destination NAT.
   const hasNat =
     isOpen ||
-    sight.isPastNat ||
-    !isEarly(hook) ||
+    input.isPastDnat ||
+    !isBeforeDnat(hook) ||
     translator !== 'kubeProxy' ||
     (isOpen === undefined && undefined);
-  const reply = hasNat ? sight.reply : hasNat === false ? original : undefined;
+  const reply = hasNat ? input.reply : hasNat === false ? original : undefined;
   // An ingress chain may see a bridge's port, or the device below a VLAN.
   const showsRoutedDevice = hook.name !== 'ingress' && !isAfterRouting(hook);
   const states = {
     ...{ related: false, invalid: false, untracked: false, reply: isReply },
     ...(isOpen !== undefined && { new: !isOpen, established: isOpen }),
     ...(reply && { dnat: original[1] !== reply[1] }),
-    ...(original[0] === (reply ?? sight.reply)[0] && { snat: false }),
+    ...(original[0] === (reply ?? input.reply)[0] && { snat: false }),
   };
   return {
     family,
@@ -135,10 +135,10 @@ function viewOf(
       original: { source: original[0], destination: original[1] },
       reply: reply && { source: reply[1], destination: reply[0] },
     }),
-    isFromSocket: sight.isFromSocket,
+    isFromSocket: input.isFromSocket,
     states: isTracked ? states : {},
-    inDevice: hook.name === 'output' ? 'none' : showsRoutedDevice ? sight.inDevice : 'unknown',
-    routedTo: isBeforeRouting(hook) || hook.name === 'input' ? undefined : sight.routedTo,
+    inDevice: hook.name === 'output' ? 'none' : showsRoutedDevice ? input.inDevice : 'unknown',
+    routedTo: isBeforeRouting(hook) || hook.name === 'input' ? undefined : input.routedTo,
   };
 }
 
@@ -146,13 +146,13 @@ function viewOf(
 export interface Topology {
   readonly family: Family;
   readonly chains: readonly Chain[];
-  readonly facts: NodeContext;
+  readonly nodeContext: NodeContext;
 }
 
-function stopsOf(
+function hookPointsOf(
   { family, chains }: Topology,
   flowsAt: (hook: Hook, isReply: boolean) => Box[],
-  sightOf: (hook: Hook, isReply: boolean, flows: Box, translator: Translator) => Sight,
+  inputOf: (hook: Hook, isReply: boolean, flows: Box, translator: Translator) => ViewInput,
 ): HookPoint[] {
   return chains.flatMap((chain) => {
     const { hook } = chain;
@@ -160,7 +160,7 @@ function stopsOf(
     // A NAT chain sees only a flow's first packet.
     return (hook.isNat ? [false] : [false, true]).flatMap((isReply) =>
       flowsAt(hook, isReply).map((flows) => ({
-        ...{ chain, hook, flows, isReply, isEarly: isEarly(hook) },
+        ...{ chain, hook, flows, isReply, isBeforeDnat: isBeforeDnat(hook) },
         view: (translator: Translator, age: Age) =>
           viewOf(
             family,
@@ -168,7 +168,7 @@ function stopsOf(
             isReply,
             translator,
             hook.isNat ? 'new' : age,
-            sightOf(hook, isReply, flows, translator),
+            inputOf(hook, isReply, flows, translator),
           ),
       })),
     );
@@ -185,13 +185,13 @@ function nodeEnd(family: Family, addresses: Ranges): End {
  * that box, as the chains see them when the CNI masquerades them.
  */
 export function forwardedHookPoints(topology: Topology, masqueradedByCni?: Box): HookPoint[] {
-  const node = nodeEnd(topology.family, topology.facts.sources);
+  const node = nodeEnd(topology.family, topology.nodeContext.sources);
   const all: Box = { ...allFlows(topology.family), device: [[BigInt(RegionDevice.POD), 0xffff_ffffn]] };
   const toNode: Box[] = masqueradedByCni ? [] : [{ ...all, backendIsLocal: YES }];
   const onward = masqueradedByCni
     ? [masqueradedByCni]
     : [NO, YES].map((masquerades): Box => ({ ...all, backendIsLocal: NO, masquerades }));
-  return stopsOf(
+  return hookPointsOf(
     topology,
     (hook, isReply) => {
       if (hook.name === 'forward') return onward;
@@ -200,15 +200,15 @@ export function forwardedHookPoints(topology: Topology, masqueradedByCni?: Box):
       return isBeforeRouting(hook) !== isReply ? [...toNode, ...onward] : onward;
     },
     (hook, isReply, flows, translator) => {
-      const isNetfilters = translator === 'kubeProxy' || translator === 'conntrack';
-      const source = masqueradedByCni || (isNetfilters && flows.masquerades === YES) ? node : CLIENT;
+      const netfilterTranslates = translator === 'kubeProxy' || translator === 'conntrack';
+      const source = masqueradedByCni || (netfilterTranslates && flows.masquerades === YES) ? node : CLIENT;
       const [isClientSide, isBackendSide] = isReply
-        ? [isLate(hook), isBeforeRouting(hook) && isEarly(hook)]
-        : [isEarly(hook), isLate(hook)];
+        ? [isAfterSnat(hook), isBeforeRouting(hook) && isBeforeDnat(hook)]
+        : [isBeforeDnat(hook), isAfterSnat(hook)];
       return {
         client: isBackendSide ? source : CLIENT,
-        server: isNetfilters && isClientSide ? FRONTEND : BACKEND,
-        original: [CLIENT, isNetfilters ? FRONTEND : BACKEND],
+        server: netfilterTranslates && isClientSide ? FRONTEND : BACKEND,
+        original: [CLIENT, netfilterTranslates ? FRONTEND : BACKEND],
         reply: [source, BACKEND],
         inDevice: isReply ? 'unknown' : 'client',
         routedTo: isReply ? CLIENT : BACKEND,
@@ -224,41 +224,40 @@ export function forwardedHookPoints(topology: Topology, masqueradedByCni?: Box):
 export function nodeHookPoints(topology: Topology): HookPoint[] {
   const all: Box = { ...allFlows(topology.family), device: only(RegionDevice.NODE), client: ANY_ADDRESS };
   const ends = new Map<Ranges, End>([
-    [subtract(all.frontend, LOOPBACK), nodeEnd(topology.family, topology.facts.addresses)],
+    [subtract(all.frontend, LOOPBACK), nodeEnd(topology.family, topology.nodeContext.addresses)],
   ]);
   if (topology.family === 'IPv4') ends.set(LOOPBACK, { address: LOOPBACK, isLocal: true });
-  // The source address of the route to the backend may differ from the one that the socket chose for the
-  // frontend.
-  const routed = nodeEnd(topology.family, topology.facts.addresses);
+  // The route to the backend may give another source address than the socket chose for the frontend.
+  const routed = nodeEnd(topology.family, topology.nodeContext.addresses);
   const isOutbound = (hook: Hook): boolean => hook.name === 'output' || isAfterRouting(hook);
-  return stopsOf(
+  return hookPointsOf(
     topology,
     (hook, isReply) => {
       const isAtClient = isOutbound(hook) !== isReply;
       if (hook.name === 'forward') return [];
-      const places = !isAtClient ? [YES] : isReply ? [NO, YES] : [EITHER];
+      const localities = !isAtClient ? [YES] : isReply ? [NO, YES] : [EITHER];
       return [...ends.keys()].flatMap((frontend) =>
-        places.map((backendIsLocal) => ({ ...all, frontend, backendIsLocal })),
+        localities.map((backendIsLocal) => ({ ...all, frontend, backendIsLocal })),
       );
     },
     (hook, isReply, flows, translator) => {
       const node = ends.get(flows.frontend)!;
       const isAtClient = isOutbound(hook) !== isReply;
-      // The original destination as conntrack records it. Under tc, a flow to a backend on the node has a
-      // second entry.
+      // The original destination as conntrack records it.
+      // Under tc, a flow to a backend on the node has a second entry.
       const called = translator === 'socket' || (translator === 'tc' && !isAtClient) ? BACKEND : FRONTEND;
       const answering = translator === 'kubeProxy' ? BACKEND : called;
-      const isUntranslated = isAtClient && (isReply ? isLate(hook) : isEarly(hook));
+      const isUntranslated = isAtClient && (isReply ? isAfterSnat(hook) : isBeforeDnat(hook));
       const leaving = translator === 'tc' || flows.backendIsLocal === YES ? node : routed;
       const calling = translator === 'socket' ? leaving : node;
       return {
-        client: (isReply ? isEarly(hook) : isLate(hook)) ? leaving : calling,
+        client: (isReply ? isBeforeDnat(hook) : isAfterSnat(hook)) ? leaving : calling,
         server: isUntranslated ? called : answering,
         original: [calling, called],
         reply: [leaving, answering],
         // Under tc, a reply arrives by the device that leads to the frontend.
         inDevice: flows.backendIsLocal === YES ? 'client' : translator === 'tc' ? FRONTEND : BACKEND,
-        isPastNat: !isAtClient,
+        isPastDnat: !isAtClient,
         isFromSocket: isAtClient && !isReply,
         // The output hook keeps the device of the first route, also after NAT.
         routedTo: isReply ? node : hook.name === 'output' ? called : answering,

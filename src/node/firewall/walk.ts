@@ -5,9 +5,9 @@ import { compact, exclude, hull, join, overlap, type Box } from './boxes.js';
 import {
   differingTraits,
   partition,
-  tellsApart,
+  distinguishes,
   type Mark,
-  type Surroundings,
+  type MatchContext,
   type View,
 } from './matching.js';
 import { Trait, traitsOf, type Action, type Chain, type Hook, type Rule, type Ruleset } from './rules.js';
@@ -15,10 +15,7 @@ import { Trait, traitsOf, type Action, type Chain, type Hook, type Rule, type Ru
 /** A set of flows at one point of the walk. */
 interface Flows {
   readonly box: Box;
-  /**
-   * If true, every flow in the box gets here unless it was dropped earlier. If false, any of them may or may
-   * not.
-   */
+  /** If true, every flow in the box gets here unless it was dropped earlier. If false, any of them may or may not. */
   readonly sure: boolean;
   readonly mark: Mark;
 }
@@ -29,16 +26,11 @@ interface Flows {
  */
 export interface Hit {
   readonly box: Box;
-  /**
-   * If true, the rule acts on every flow in the box that was not dropped earlier. If false, it may act on
-   * any.
-   */
+  /** If true, the rule acts on every flow in the box that was not dropped earlier. If false, it may act on any. */
   readonly sure: boolean;
   readonly chain: Chain;
   readonly rule?: Rule;
-  /**
-   * The rule of the base chain through which the flows reached `rule`. It is `rule` itself in the base chain.
-   */
+  /** The base chain's rule that led the flows to `rule`, or `rule` itself if that is in the base chain. */
   readonly entrance?: Rule;
   /** The rule acts on the flows' replies, not their requests. */
   readonly isReply?: boolean;
@@ -57,31 +49,29 @@ export interface Search {
   readonly isWanted?: (rule: Rule) => boolean;
   /** What is known of the mark at the start. */
   readonly mark?: Mark;
-  readonly around?: Surroundings;
-  /** If present, a flow is reported only from the first rule on that may treat it differently in this view. */
-  readonly unlike?: View;
+  readonly context?: MatchContext;
+  /** If present, a flow's hits are ignored until it meets a rule that may treat it differently in this view. */
+  readonly otherView?: View;
 }
 
 const UNKNOWN_MARK: Mark = { mask: 0, value: 0 };
+/** Above this many sets of flows, a walk merges them into their hull. */
+const MAX_FLOW_SETS = 24;
+/** The same limit for the boxes in SearchState.diverged. */
+const MAX_DIVERGED = 6;
 /**
- * Above this many sets of flows, a walk merges them into their hull. The next limit does so for diverged
- * flows.
+ * A longer chain, such as a list of banned addresses, is not walked.
+ * It is assumed to do all that its traits allow.
  */
-const MOST_FLOW_SETS = 24;
-const MOST_APART = 6;
-/**
- * A longer chain, such as a list of banned addresses, is not walked. It is assumed to do all that its traits
- * allow.
- */
-const MOST_RULES = 1000;
+const MAX_RULES = 1000;
 /** How many decoded rules a Walker caches. */
-const MOST_DECODED = 4000;
-const MOST_HITS = 2048;
+const MAX_DECODED = 4000;
+const MAX_HITS = 2048;
 /** How many times one search may test a set of flows against a rule. */
-const MOST_STEPS = 20_000;
+const MAX_STEPS = 20_000;
 /** The kernel's limit for nftables. */
-const DEEPEST_JUMP = 16;
-const ENDING: readonly Action['kind'][] = ['accept', 'drop', 'dnat', 'snat'];
+const MAX_JUMP_DEPTH = 16;
+const FINAL_ACTIONS: readonly Action['kind'][] = ['accept', 'drop', 'dnat', 'snat'];
 
 /** Ends a search that has exceeded a limit. The caller then reports every flow as a possible hit. */
 class TooLarge extends Error {}
@@ -93,8 +83,8 @@ function joinFlows(a: Flows, b: Flows): Flows | undefined {
 }
 
 function bounded(flows: readonly Flows[]): Flows[] {
-  const joined = flows.length > MOST_FLOW_SETS ** 2 ? flows : compact(flows, joinFlows);
-  if (joined.length <= MOST_FLOW_SETS) return [...joined];
+  const joined = flows.length > MAX_FLOW_SETS ** 2 ? flows : compact(flows, joinFlows);
+  if (joined.length <= MAX_FLOW_SETS) return [...joined];
   return [{ box: hull(joined.map(({ box }) => box)), sure: false, mark: UNKNOWN_MARK }];
 }
 
@@ -112,15 +102,15 @@ function marked(flows: Flows, action: Extract<Action, { kind: 'mark' }>, surely:
   return { ...flows, mark: { mask: known, value: ((value & ~written.mask) | written.value) & known } };
 }
 
-const mayActApart = ({ matches, action }: Rule, a: View, b: View): boolean =>
-  matches.some((match) => tellsApart(match, a, b)) ||
+const mayActDifferently = ({ matches, action }: Rule, a: View, b: View): boolean =>
+  matches.some((match) => distinguishes(match, a, b)) ||
   (action.kind === 'other' && (action.traits & differingTraits(a, b)) !== 0);
 
 /** One search's state. */
-interface Progress
-  extends Required<Omit<Search, 'unlike' | 'isWanted'>>, Pick<Search, 'unlike' | 'isWanted'> {
+interface SearchState
+  extends Required<Omit<Search, 'otherView' | 'isWanted'>>, Pick<Search, 'otherView' | 'isWanted'> {
   /** The flows that some rule so far may have treated differently in `otherView`. */
-  apart: Box[];
+  diverged: Box[];
   entrance?: Rule;
   readonly hits: Hit[];
   /** The flows that may have received a final verdict, in the order of the walk. */
@@ -128,10 +118,10 @@ interface Progress
   steps: number;
 }
 
-function noteApart(progress: Progress, boxes: readonly Box[]): void {
-  const all = [...progress.apart, ...boxes];
-  const joined = all.length > MOST_FLOW_SETS ? all : compact(all, join);
-  progress.apart = joined.length > MOST_APART ? [hull(joined)] : joined;
+function addDiverged(state: SearchState, boxes: readonly Box[]): void {
+  const all = [...state.diverged, ...boxes];
+  const joined = all.length > MAX_FLOW_SETS ? all : compact(all, join);
+  state.diverged = joined.length > MAX_DIVERGED ? [hull(joined)] : joined;
 }
 
 /** What a chain may do, together with all the chains that it can reach. */
@@ -143,12 +133,12 @@ interface Summary {
 
 export class Walker {
   readonly #decoded = new Map<Chain, (readonly [traits: number, Rule])[]>();
-  #room = MOST_DECODED;
+  #cacheSpace = MAX_DECODED;
   readonly #summaries = new Map<Chain, Summary>();
 
   constructor(
     readonly ruleset: Ruleset,
-    readonly around: Surroundings,
+    readonly context: MatchContext,
     private readonly pace: Pace,
   ) {}
 
@@ -190,17 +180,17 @@ export class Walker {
   /** Finds the rules with any of the search's traits that may act on any of the flows. */
   async search(chain: Chain, boxes: readonly Box[], search: Search): Promise<Hit[]> {
     if (!(this.traitsOf(chain) & search.traits)) return [];
-    const progress = this.#start(search);
-    const flows = boxes.map((box) => ({ box, sure: true, mark: progress.mark }));
+    const state = this.#start(search);
+    const flows = boxes.map((box) => ({ box, sure: true, mark: state.mark }));
     try {
-      const left = await this.#follow(chain, flows, progress, 0);
+      const left = await this.#follow(chain, flows, state, 0);
       if (chain.hook?.policy === 'drop' && search.traits & Trait.STOPS)
-        progress.hits.push(...left.map(({ box, sure }) => ({ box, sure, chain })));
+        state.hits.push(...left.map(({ box, sure }) => ({ box, sure, chain })));
     } catch (error) {
       if (!(error instanceof TooLarge)) throw error;
-      progress.hits.push(...boxes.map((box) => ({ box, sure: false, chain })));
+      state.hits.push(...boxes.map((box) => ({ box, sure: false, chain })));
     }
-    return progress.hits;
+    return state.hits;
   }
 
   /**
@@ -211,18 +201,26 @@ export class Walker {
   async compare(chain: Chain, boxes: readonly Box[], views: [View, View], effects: number): Promise<Hit[]> {
     const traits = this.traitsOf(chain);
     if (!(traits & effects) || !(traits & differingTraits(...views))) return [];
-    const progress = this.#start({ view: views[0], traits: effects });
+    const state = this.#start({ view: views[0], traits: effects });
     try {
-      await this.#compare(chain, boxes, views, progress, 0);
-      return progress.hits;
+      await this.#compare(chain, boxes, views, state, 0);
+      return state.hits;
     } catch (error) {
       if (!(error instanceof TooLarge)) throw error;
       return boxes.map((box) => ({ box, sure: false, chain }));
     }
   }
 
-  #start(search: Search): Progress {
-    return { mark: UNKNOWN_MARK, around: this.around, ...search, hits: [], ended: [], apart: [], steps: 0 };
+  #start(search: Search): SearchState {
+    return {
+      mark: UNKNOWN_MARK,
+      context: this.context,
+      ...search,
+      hits: [],
+      ended: [],
+      diverged: [],
+      steps: 0,
+    };
   }
 
   /** Caches decoded rules: many searches visit the same few chains, and decoding is much of a visit's cost. */
@@ -230,8 +228,8 @@ export class Walker {
     let rules = this.#decoded.get(chain);
     if (!rules) {
       const count = chain.count(~0);
-      if (count > Math.min(MOST_RULES, this.#room)) return chain.rules(traits);
-      this.#room -= count;
+      if (count > Math.min(MAX_RULES, this.#cacheSpace)) return chain.rules(traits);
+      this.#cacheSpace -= count;
       this.#decoded.set(
         chain,
         (rules = Array.from(chain.rules(~0), (rule) => [traitsOf(rule), rule] as const)),
@@ -240,29 +238,29 @@ export class Walker {
     return rules.filter(([own]) => own & traits).map(([, rule]) => rule);
   }
 
-  #step(progress: Progress, count: number, depth: number): Promise<void> | undefined {
-    progress.steps += count;
-    if (progress.steps > MOST_STEPS || progress.hits.length > MOST_HITS || depth > DEEPEST_JUMP)
+  #step(state: SearchState, count: number, depth: number): Promise<void> | undefined {
+    state.steps += count;
+    if (state.steps > MAX_STEPS || state.hits.length > MAX_HITS || depth > MAX_JUMP_DEPTH)
       throw new TooLarge();
     return this.pace();
   }
 
   /** Returns the flows that come back from the chain. */
-  async #follow(chain: Chain, entering: Flows[], progress: Progress, depth: number): Promise<Flows[]> {
-    const { view, around, traits, hits } = progress;
+  async #follow(chain: Chain, entering: Flows[], state: SearchState, depth: number): Promise<Flows[]> {
+    const { view, context, traits, hits } = state;
     const returned: Flows[] = [];
     let flows = entering;
-    // Rules that drop are skipped unless the search asks for them. That can only let more flows reach later
-    // rules.
+    // Rules that drop are skipped unless the search asks for them.
+    // That can only let more flows reach later rules.
     const wanted = traits | Trait.ENDS | Trait.JUMPS | Trait.ALTERS | Trait.DIVERTS | Trait.MASQUERADES;
-    if (chain.count(wanted) > MOST_RULES) {
+    if (chain.count(wanted) > MAX_RULES) {
       const all = this.traitsOf(chain);
-      noteApart(
-        progress,
+      addDiverged(
+        state,
         flows.map(({ box }) => box),
       );
       if (all & traits) hits.push(...flows.map(({ box }) => ({ box, sure: false, chain })));
-      progress.ended.push(...flows.map(({ box }) => box));
+      state.ended.push(...flows.map(({ box }) => box));
       return flows.map((each) => ({
         ...each,
         sure: false,
@@ -271,20 +269,20 @@ export class Walker {
     }
     for (const rule of this.#rulesOf(chain, wanted)) {
       if (flows.length === 0) break;
-      const pause = this.#step(progress, flows.length, depth);
+      const pause = this.#step(state, flows.length, depth);
       if (pause) await pause;
-      if (depth === 0) progress.entrance = rule;
-      const { unlike, entrance } = progress;
-      for (const each of unlike && mayActApart(rule, view, unlike) ? [view, unlike] : []) {
-        const parts = flows.map(({ box }) => partition(box, rule.matches, each, UNKNOWN_MARK, around));
-        noteApart(
-          progress,
+      if (depth === 0) state.entrance = rule;
+      const { otherView, entrance } = state;
+      for (const each of otherView && mayActDifferently(rule, view, otherView) ? [view, otherView] : []) {
+        const parts = flows.map(({ box }) => partition(box, rule.matches, each, UNKNOWN_MARK, context));
+        addDiverged(
+          state,
           parts.flatMap(({ yes, maybe }) => [...yes, ...maybe]),
         );
       }
       const [yes, maybe, no]: [Flows[], Flows[], Flows[]] = [[], [], []];
       for (const each of flows) {
-        const parts = partition(each.box, rule.matches, view, each.mark, around);
+        const parts = partition(each.box, rule.matches, view, each.mark, context);
         for (const box of parts.yes) yes.push(withBox(each, box));
         for (const box of parts.maybe) maybe.push(withBox(each, box));
         for (const box of parts.no) no.push(withBox(each, box));
@@ -292,15 +290,15 @@ export class Walker {
       const hit = [...yes, ...maybe.map(unsure)];
       if (hit.length === 0) continue;
       const { action } = rule;
-      const isReported = traitsOf(rule) & traits && (progress.isWanted?.(rule) ?? true);
+      const isReported = traitsOf(rule) & traits && (state.isWanted?.(rule) ?? true);
       for (const { box: whole, sure } of isReported ? hit : []) {
-        const boxes = unlike ? progress.apart.flatMap((apart) => overlap(whole, apart)) : [whole];
+        const boxes = otherView ? state.diverged.flatMap((diverged) => overlap(whole, diverged)) : [whole];
         hits.push(...boxes.map((box) => ({ box, sure, chain, rule, entrance })));
       }
 
       if (action.kind === 'jump') {
         const target = this.ruleset.find(chain, action.chain);
-        const after = target && (await this.#jump(target, yes, maybe, progress, depth));
+        const after = target && (await this.#jump(target, yes, maybe, state, depth));
         if (after) flows = bounded([...no, ...after]);
       } else if (action.kind === 'mark') {
         const [surely, perhaps] = [true, false].map((is) => (each: Flows) => marked(each, action, is));
@@ -309,12 +307,12 @@ export class Walker {
         // The flows that may have been dropped keep `sure`, which is a statement about the survivors only.
         if (yes.length > 0) flows = bounded([...no, ...maybe]);
       } else if (action.kind === 'queue') {
-        progress.ended.push(...hit.map(({ box }) => box));
+        state.ended.push(...hit.map(({ box }) => box));
         flows = bounded([...no, ...hit.map(unsure)]);
-      } else if (action.kind === 'goto' || action.kind === 'return' || ENDING.includes(action.kind)) {
+      } else if (action.kind === 'goto' || action.kind === 'return' || FINAL_ACTIONS.includes(action.kind)) {
         const target = action.kind === 'goto' ? this.ruleset.find(chain, action.chain) : undefined;
-        if (target) returned.push(...(await this.#follow(target, bounded(hit), progress, depth + 1)));
-        else if (ENDING.includes(action.kind)) progress.ended.push(...hit.map(({ box }) => box));
+        if (target) returned.push(...(await this.#follow(target, bounded(hit), state, depth + 1)));
+        else if (FINAL_ACTIONS.includes(action.kind)) state.ended.push(...hit.map(({ box }) => box));
         else returned.push(...hit);
         flows = bounded([...no, ...maybe.map(unsure)]);
       }
@@ -327,17 +325,17 @@ export class Walker {
     target: Chain,
     yes: Flows[],
     maybe: Flows[],
-    progress: Progress,
+    state: SearchState,
     depth: number,
   ): Promise<Flows[] | undefined> {
-    const firstEnded = progress.ended.length;
-    const back = yes.length > 0 ? await this.#follow(target, bounded(yes), progress, depth + 1) : [];
-    if (maybe.length > 0) await this.#follow(target, bounded(maybe.map(unsure)), progress, depth + 1);
-    const ended = progress.ended.slice(firstEnded);
+    const firstEnded = state.ended.length;
+    const back = yes.length > 0 ? await this.#follow(target, bounded(yes), state, depth + 1) : [];
+    if (maybe.length > 0) await this.#follow(target, bounded(maybe.map(unsure)), state, depth + 1);
+    const ended = state.ended.slice(firstEnded);
     const alters = this.traitsOf(target) & Trait.ALTERS;
     if (ended.length === 0 && !alters) return undefined;
-    // A flow that only may have jumped can always continue. It keeps `sure` if the target has no verdict for
-    // it.
+    // A flow that only may have jumped can always continue.
+    // It keeps `sure` if the target has no verdict for it.
     const doubtful = ended.length > 0 ? hull(ended) : undefined;
     const passing = maybe.flatMap((each) => {
       const mark = alters ? stillClear(each.mark, this.markBitsOf(target)) : each.mark;
@@ -354,70 +352,70 @@ export class Walker {
     chain: Chain,
     entering: readonly Box[],
     views: [View, View],
-    progress: Progress,
+    state: SearchState,
     depth: number,
   ): Promise<void> {
     const differing = differingTraits(...views);
     const cut = (boxes: readonly Box[], matches: Rule['matches'], view: View) =>
-      boxes.map((box) => partition(box, matches, view, UNKNOWN_MARK, this.around));
+      boxes.map((box) => partition(box, matches, view, UNKNOWN_MARK, this.context));
     const surely = (...args: Parameters<typeof cut>): Box[] => cut(...args).flatMap(({ yes }) => yes);
     const possibly = (...args: Parameters<typeof cut>): Box[] =>
       cut(...args).flatMap(({ yes, maybe }) => [...yes, ...maybe]);
 
     let boxes = entering;
-    // Rules that leave the chain only narrow what reaches later rules, so they are skipped if there are too
-    // many.
+    // Rules that leave the chain only narrow what reaches later rules,
+    // so they are skipped if there are too many.
     const wanted = [Trait.ENDS, 0]
       .map((ends) => differing | Trait.JUMPS | ends)
-      .find((traits) => chain.count(traits) <= MOST_RULES);
+      .find((traits) => chain.count(traits) <= MAX_RULES);
     if (wanted === undefined) {
-      progress.hits.push(...boxes.map((box) => ({ box, sure: false, chain })));
+      state.hits.push(...boxes.map((box) => ({ box, sure: false, chain })));
       return;
     }
     for (const rule of this.#rulesOf(chain, wanted)) {
       if (boxes.length === 0) break;
-      const pause = this.#step(progress, boxes.length, depth);
+      const pause = this.#step(state, boxes.length, depth);
       if (pause) await pause;
       const { action } = rule;
-      const telling = rule.matches.filter((match) => tellsApart(match, ...views));
-      const neutral = rule.matches.filter((match) => !telling.includes(match));
+      const distinguishing = rule.matches.filter((match) => distinguishes(match, ...views));
+      const neutral = rule.matches.filter((match) => !distinguishing.includes(match));
       const reaching = possibly(boxes, neutral, views[0]);
       if (reaching.length === 0) continue;
       const target = 'chain' in action ? this.ruleset.find(chain, action.chain) : undefined;
 
-      const alike = surely(surely(reaching, telling, views[0]), telling, views[1]);
-      const actsApart = action.kind === 'other' && action.traits & differing;
-      for (const view of telling.length > 0 || actsApart ? views : []) {
-        const apart = exclude(possibly(reaching, telling, view), actsApart ? [] : alike);
-        const treated =
-          action.kind === 'jump' ? await this.#treatedIn(target, apart, view, progress, depth) : apart;
-        if (traitsOf(rule) & (progress.traits | Trait.ENDS | Trait.JUMPS))
-          progress.hits.push(...treated.map((box) => ({ box, sure: false, chain, rule })));
+      const alike = surely(surely(reaching, distinguishing, views[0]), distinguishing, views[1]);
+      const actsDifferently = action.kind === 'other' && action.traits & differing;
+      for (const view of distinguishing.length > 0 || actsDifferently ? views : []) {
+        const diverged = exclude(possibly(reaching, distinguishing, view), actsDifferently ? [] : alike);
+        const affected =
+          action.kind === 'jump' ? await this.#affectedIn(target, diverged, view, state, depth) : diverged;
+        if (traitsOf(rule) & (state.traits | Trait.ENDS | Trait.JUMPS))
+          state.hits.push(...affected.map((box) => ({ box, sure: false, chain, rule })));
       }
       if (target && this.traitsOf(target) & differing) {
-        const both = possibly(possibly(reaching, telling, views[0]), telling, views[1]);
-        await this.#compare(target, compact(both, join), views, progress, depth + 1);
+        const both = possibly(possibly(reaching, distinguishing, views[0]), distinguishing, views[1]);
+        await this.#compare(target, compact(both, join), views, state, depth + 1);
       }
-      if (action.kind === 'goto' || action.kind === 'return' || ENDING.includes(action.kind)) {
+      if (action.kind === 'goto' || action.kind === 'return' || FINAL_ACTIONS.includes(action.kind)) {
         const rest = compact(exclude(boxes, surely(alike, neutral, views[0])), join);
-        if (rest.length <= MOST_FLOW_SETS) boxes = rest;
+        if (rest.length <= MAX_FLOW_SETS) boxes = rest;
       }
     }
   }
 
   /** The flows to which the target chain may give a verdict, or on which it may have an effect. */
-  async #treatedIn(
+  async #affectedIn(
     target: Chain | undefined,
     boxes: Box[],
     view: View,
-    outer: Progress,
+    outer: SearchState,
     depth: number,
   ): Promise<Box[]> {
     if (!target || boxes.length === 0) return [];
-    const progress = { ...this.#start({ view, traits: outer.traits }), steps: outer.steps };
+    const state = { ...this.#start({ view, traits: outer.traits }), steps: outer.steps };
     const flows = boxes.map((box) => ({ box, sure: false, mark: UNKNOWN_MARK }));
-    await this.#follow(target, bounded(flows), progress, depth + 1);
-    outer.steps = progress.steps;
-    return [...progress.hits.map(({ box }) => box), ...progress.ended];
+    await this.#follow(target, bounded(flows), state, depth + 1);
+    outer.steps = state.steps;
+    return [...state.hits.map(({ box }) => box), ...state.ended];
   }
 }

@@ -6,18 +6,15 @@ import type { Filter } from '../netlink/traffic-control.js';
 
 /**
  * How long a new pod's veth is left without clsact. No event says when its CNI plugins have finished, and a
- * pod without a hook is served less well, so the longer wait is only for a node on which the plugin is in
- * use.
+ * pod without a hook is served less well,
+ * so the longer wait is only for a node on which the plugin is in use.
  */
-export function cniPatienceMs({ links }: Devices): number {
+export function cniWaitMs({ links }: Devices): number {
   for (const { kind, name } of links.values()) if (kind === 'ifb' && name.startsWith('bwp')) return 5000;
   return 2000;
 }
 
-/**
- * A redirect to an ifb device is harmless: the filter looks at no address, and the device returns every
- * packet.
- */
+/** A redirect to an ifb device is harmless: the filter looks at no address, and the device returns every packet. */
 export function isShapingRedirect({ redirectsTo }: Filter, devices: Devices): boolean {
   return redirectsTo !== undefined && devices.links.get(redirectsTo)?.kind === 'ifb';
 }

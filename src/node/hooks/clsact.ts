@@ -15,11 +15,11 @@ const PRIORITIES = [1, 2, 3, 4];
 /** A hook that moves to the front of priority 1 needs a second handle there. */
 const SPARE_HANDLE = ATTACH_POINT.handle + 1;
 
-const qdiscMark = (ifindex: number): string => `qdisc-${ifindex}`;
+const qdiscMarker = (ifindex: number): string => `qdisc-${ifindex}`;
 
-function slotsOf(ifindex: number, direction: Direction, seat = ATTACH_POINT): FilterSlot[] {
-  const slots = PRIORITIES.map((priority) => ({ ifindex, direction, priority, handle: seat.handle }));
-  return seat === ATTACH_POINT
+function slotsOf(ifindex: number, direction: Direction, attachPoint = ATTACH_POINT): FilterSlot[] {
+  const slots = PRIORITIES.map((priority) => ({ ifindex, direction, priority, handle: attachPoint.handle }));
+  return attachPoint === ATTACH_POINT
     ? [...slots, { ifindex, direction, priority: 1, handle: SPARE_HANDLE }]
     : slots;
 }
@@ -39,15 +39,19 @@ export function filterInFront(filters: readonly Filter[], direction: Direction):
 }
 
 /**
- * Whether a hook can run before the filter. No priority comes before 1, so there the filter must be able to
- * share.
+ * Whether a hook can run before the filter.
+ * No priority comes before 1, so there the filter must be able to share.
  */
-export const canBePassed = ({ priority, kind, protocol }: Filter): boolean =>
+export const canRunBefore = ({ priority, kind, protocol }: Filter): boolean =>
   priority > 1 || (kind === 'bpf' && protocol === EVERY_PROTOCOL);
 
-export function findSlot(ifindex: number, direction: Direction, seat?: AttachPoint): FilterSlot | undefined {
+export function findSlot(
+  ifindex: number,
+  direction: Direction,
+  attachPoint?: AttachPoint,
+): FilterSlot | undefined {
   try {
-    return slotsOf(ifindex, direction, seat).find((slot) => addon().queryFilter(slot) !== undefined);
+    return slotsOf(ifindex, direction, attachPoint).find((slot) => addon().queryFilter(slot) !== undefined);
   } catch (error) {
     if (codeOf(error) === 'ENODEV') return undefined;
     throw error;
@@ -91,11 +95,11 @@ export class ClsactHooks implements TcHooks {
     });
   }
 
-  remove(ifindex: number, direction: Direction, seat?: AttachPoint): boolean {
-    const slot = this.#mayHaveFilters(ifindex) ? findSlot(ifindex, direction, seat) : undefined;
+  remove(ifindex: number, direction: Direction, attachPoint?: AttachPoint): boolean {
+    const slot = this.#mayHaveFilters(ifindex) ? findSlot(ifindex, direction, attachPoint) : undefined;
     if (!slot || !addon().detachFilter(slot)) return false;
     // An interrupted move to the front leaves two filters.
-    this.remove(ifindex, direction, seat);
+    this.remove(ifindex, direction, attachPoint);
     return true;
   }
 
@@ -129,25 +133,25 @@ export class ClsactHooks implements TcHooks {
 
   /** Removes the qdisc if veer added it and nobody else has come to use it. */
   async releaseQdisc(ifindex: number): Promise<void> {
-    if (!this.pins.hasMarker(qdiscMark(ifindex))) return;
+    if (!this.pins.hasMarker(qdiscMarker(ifindex))) return;
     if ((await readFilters(this.channel, ifindex, 'clsact')).length === 0)
       await deleteClsact(this.channel, ifindex);
-    this.pins.removeMarker(qdiscMark(ifindex));
+    this.pins.removeMarker(qdiscMarker(ifindex));
   }
 
   #mayHaveFilters(ifindex: number): boolean {
-    return this.qdiscOf(ifindex) === 'clsact' || this.pins.hasMarker(qdiscMark(ifindex));
+    return this.qdiscOf(ifindex) === 'clsact' || this.pins.hasMarker(qdiscMarker(ifindex));
   }
 
   #ensureQdisc(ifindex: number): void {
     const known = this.qdiscOf(ifindex);
-    const mark = qdiscMark(ifindex);
-    const wasOurs = this.pins.hasMarker(mark);
+    const marker = qdiscMarker(ifindex);
+    const wasOurs = this.pins.hasMarker(marker);
     // Add the marker first, so that a crash cannot leave a qdisc that veer does not know to be its own.
-    if (known === undefined) this.pins.addMarker(mark);
-    if (addon().ensureClsact(ifindex)) return this.pins.addMarker(mark);
+    if (known === undefined) this.pins.addMarker(marker);
+    if (addon().ensureClsact(ifindex)) return this.pins.addMarker(marker);
     if (known === 'clsact' || (known === undefined && wasOurs)) return;
-    this.pins.removeMarker(mark);
+    this.pins.removeMarker(marker);
     // An ingress qdisc would accept the egress filter too, and run it on the wrong side.
     throw new OperatorError(
       'another qdisc has the place of clsact',

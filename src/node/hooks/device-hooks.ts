@@ -5,7 +5,7 @@ import { codeOf, messageOf, OperatorError } from '../../support/errors.js';
 import type { Logger } from '../../support/log.js';
 import type { DeviceKind } from '../devices/classify.js';
 import { encodeDevice, type Entries } from '../devices/entries.js';
-import { bandwidthFilter, cniPatienceMs } from './bandwidth.js';
+import { bandwidthFilter, cniWaitMs } from './bandwidth.js';
 import { ClsactHooks } from './clsact.js';
 import { MoveToFront } from './move-to-front.js';
 import {
@@ -16,7 +16,7 @@ import {
   type Program,
   type TcHooks,
 } from './hook.js';
-import { ForeignPrograms, type Company } from './foreign-programs.js';
+import { ForeignPrograms, type ForeignTc } from './foreign-programs.js';
 import type { PinDirectory } from '../../dataplane/pins.js';
 import { kernelHasTcx, TcxHooks, usesTcx } from './tcx.js';
 import { XdpHooks, type XdpOutcome } from './xdp.js';
@@ -58,18 +58,18 @@ export interface Repairs {
 }
 
 interface State {
-  plan: HookConfig;
+  config: HookConfig;
   /** Both tc hooks were attached at the last update. */
   hooked: boolean;
   /** The time until which a pod's veth waits for the CNI. */
   cniDeadline: number;
-  company: Company;
+  foreignTc: ForeignTc;
   conflict?: Conflict;
   error?: string;
   xdp?: XdpOutcome;
   /**
-   * The conditions of the last XDP attempt. A NIC may reset its link at each attempt, so a failed one is not
-   * repeated.
+   * The conditions of the last XDP attempt.
+   * A NIC may reset its link at each attempt, so a failed one is not repeated.
    */
   xdpAttempt?: string;
 }
@@ -99,8 +99,8 @@ export class DeviceHooks {
   readonly #programs: Readonly<Record<Direction, Program>>;
   readonly #xdpProgram: Program | undefined;
   readonly #clsact: ClsactHooks;
-  readonly #overtaking: MoveToFront;
-  readonly #neighbours: ForeignPrograms;
+  readonly #mover: MoveToFront;
+  readonly #foreign: ForeignPrograms;
   readonly #tc: TcHooks;
   readonly #unusedTc: TcHooks;
   readonly #xdp: XdpHooks;
@@ -116,13 +116,13 @@ export class DeviceHooks {
     this.#clsact = new ClsactHooks(pins, channel, (ifindex) => view.devices.qdiscsOf(ifindex).ingress);
     const tcx = new TcxHooks(pins);
     [this.#tc, this.#unusedTc] = usesTcx(view.settings.tcAttach) ? [tcx, this.#clsact] : [this.#clsact, tcx];
-    this.#overtaking = new MoveToFront(map, program);
-    this.#neighbours = new ForeignPrograms({
+    this.#mover = new MoveToFront(map, program);
+    this.#foreign = new ForeignPrograms({
       view,
       mode: this.#tc.mode,
       tcx: kernelHasTcx() ? tcx : undefined,
       clsact: this.#clsact,
-      overtaking: this.#overtaking,
+      mover: this.#mover,
       programs: this.#programs,
     });
     this.#xdp = new XdpHooks(pins);
@@ -137,28 +137,28 @@ export class DeviceHooks {
   }
 
   kindOf(ifindex: number): DeviceKind | undefined {
-    return this.#states.get(ifindex)?.plan.kind;
+    return this.#states.get(ifindex)?.config.kind;
   }
 
   status(): DeviceStatus[] {
-    return [...this.#states.values()].map(({ plan, hooked, error, conflict, xdp }) => ({
-      name: plan.link.name,
-      ifindex: plan.link.ifindex,
-      kind: plan.kind,
-      why: plan.why,
+    return [...this.#states.values()].map(({ config, hooked, error, conflict, xdp }) => ({
+      name: config.link.name,
+      ifindex: config.link.ifindex,
+      kind: config.kind,
+      why: config.why,
       tc: hooked ? this.#tc.mode : 'none',
       xdp: xdp?.mode ?? 'off',
-      xdpReason: xdp?.failure ?? plan.xdp.reason,
+      xdpReason: xdp?.failure ?? config.xdp.reason,
       error,
       conflict,
-      awaitsCni: this.#awaitingCni.has(plan.link.ifindex) || undefined,
-      sources: Object.values(plan.sources).filter((source) => source !== undefined),
+      awaitsCni: this.#awaitingCni.has(config.link.ifindex) || undefined,
+      sources: Object.values(config.sources).filter((source) => source !== undefined),
     }));
   }
 
   notReadyReason(): string | undefined {
-    for (const { plan, error } of this.#states.values()) {
-      if (error && plan.essential) return `cannot hook ${plan.link.name}: ${error}`;
+    for (const { config, error } of this.#states.values()) {
+      if (error && config.essential) return `cannot hook ${config.link.name}: ${error}`;
     }
     return undefined;
   }
@@ -176,18 +176,18 @@ export class DeviceHooks {
 
   /** Call it once every device has been through the first attach. */
   releaseOldPrograms(): void {
-    this.#overtaking.releaseOldHook();
+    this.#mover.releaseOldHook();
   }
 
   /**
-   * A cheap check, to run more often than isIntact(). False if the tcx chain changed or the wait for the CNI
-   * is over.
+   * A cheap check, to run more often than isIntact().
+   * False if the tcx chain changed or the wait for the CNI is over.
    */
   isUnchanged(ifindex: number): boolean {
     const state = this.#states.get(ifindex);
-    if (!state || state.plan.kind === 'ignored') return true;
+    if (!state || state.config.kind === 'ignored') return true;
     if (this.#awaitingCni.has(ifindex)) return performance.now() < state.cniDeadline;
-    return !this.#neighbours.haveChanged(ifindex);
+    return !this.#foreign.haveChanged(ifindex);
   }
 
   /** False when apply() has something to do that no netlink event reports. */
@@ -210,26 +210,26 @@ export class DeviceHooks {
     const { view, log } = this.#options;
     const filters = await this.#clsact.filtersOf(ifindex).catch(() => undefined);
     const link = view.devices.links.get(ifindex);
-    const before = this.#states.get(ifindex)?.plan;
-    const state = link && this.#replan(hookConfigOf(link, view), stage);
+    const before = this.#states.get(ifindex)?.config;
+    const state = link && this.#updateState(hookConfigOf(link, view), stage);
     if (!state) this.#states.delete(ifindex);
     this.#awaitingCni.delete(ifindex);
     try {
       if (stage === 'switched') this.#removeLayout1(ifindex);
-      if (!state?.plan.hooked) {
+      if (!state?.config.hooked) {
         this.#unhook(ifindex, state, filters);
         // After a move to tcx the empty qdisc stays, because removing one drops packets for a moment.
         await this.#clsact.releaseQdisc(ifindex);
       } else if (this.#mustAwaitCni(state, filters ?? [])) {
         this.#awaitingCni.add(ifindex);
-        this.#setCompany(state, 'programs');
+        this.#setForeignTc(state, 'programs');
       } else {
-        this.#hook(state, await this.#makeRoom(state.plan, filters), stage);
+        this.#hook(state, await this.#replaceBandwidthQdisc(state.config, filters), stage);
       }
       if (state) state.error = undefined;
       // The device has changed its bridge, or is gone.
-      if (before && before.routed.ifindex !== state?.plan.routed.ifindex) {
-        for (const plan of state ? [before, state.plan] : [before]) this.#writeRelatives(plan);
+      if (before && before.routed.ifindex !== state?.config.routed.ifindex) {
+        for (const config of state ? [before, state.config] : [before]) this.#writeRelatives(config);
       }
     } catch (cause) {
       const error = messageOf(cause);
@@ -243,25 +243,28 @@ export class DeviceHooks {
     }
   }
 
-  #mustAwaitCni({ plan, cniDeadline }: State, filters: readonly Filter[]): boolean {
+  #mustAwaitCni({ config, cniDeadline }: State, filters: readonly Filter[]): boolean {
     const { devices } = this.#options.view;
     return (
       this.#tc.mode === 'clsact' &&
-      plan.kind === 'pod' &&
+      config.kind === 'pod' &&
       performance.now() < cniDeadline &&
-      devices.qdiscsOf(plan.link.ifindex).ingress !== 'clsact' &&
+      devices.qdiscsOf(config.link.ifindex).ingress !== 'clsact' &&
       !bandwidthFilter(filters, devices)
     );
   }
 
   /**
-   * Moves the bandwidth plugin's filter to a clsact qdisc, at a priority after the hook's. Returns the new
-   * filters.
+   * Moves the bandwidth plugin's filter to a clsact qdisc, at a priority after the hook's.
+   * Returns the new filters.
    */
-  async #makeRoom({ kind, link }: HookConfig, filters: Filter[] | undefined): Promise<Filter[] | undefined> {
+  async #replaceBandwidthQdisc(
+    { kind, link }: HookConfig,
+    filters: Filter[] | undefined,
+  ): Promise<Filter[] | undefined> {
     const { devices } = this.#options.view;
-    const isInTheWay = this.#tc.mode === 'clsact' && devices.qdiscsOf(link.ifindex).ingress === 'ingress';
-    const found = isInTheWay && kind === 'pod' ? bandwidthFilter(filters ?? [], devices) : undefined;
+    const blocksClsact = this.#tc.mode === 'clsact' && devices.qdiscsOf(link.ifindex).ingress === 'ingress';
+    const found = blocksClsact && kind === 'pod' ? bandwidthFilter(filters ?? [], devices) : undefined;
     if (!found) return filters;
     const moved = { ...found, priority: 2 };
     await replaceIngressQdisc(link.ifindex, moved);
@@ -271,8 +274,8 @@ export class DeviceHooks {
   }
 
   /**
-   * The devices that share this one's packets. A route names a bridge or an ipvlan, while the hooks are on
-   * its ports or parent.
+   * The devices that share this one's packets.
+   * A route names a bridge or an ipvlan, while the hooks are on its ports or parent.
    */
   #relativesOf({ kind, link, routed }: HookConfig): number[] {
     const { devices } = this.#options.view;
@@ -284,26 +287,26 @@ export class DeviceHooks {
     return [...stacked, ...(routed === link ? [] : [routed])].map(({ ifindex }) => ifindex);
   }
 
-  #writeEntry({ plan, company }: State, xdp = this.#xdp.modeOf(plan.link.ifindex)): void {
+  #writeEntry({ config, foreignTc }: State, xdp = this.#xdp.modeOf(config.link.ifindex)): void {
     const foreignPrograms =
-      company === 'programs' ||
-      this.#relativesOf(plan).some((relative) => this.#states.get(relative)?.company === 'programs');
-    const entry = encodeDevice(plan, { xdp, foreignPrograms, shaped: company === 'shaping' });
-    this.#options.entries.setDevice(plan.link.ifindex, entry);
+      foreignTc === 'programs' ||
+      this.#relativesOf(config).some((relative) => this.#states.get(relative)?.foreignTc === 'programs');
+    const entry = encodeDevice(config, { xdp, foreignPrograms, shaped: foreignTc === 'shaping' });
+    this.#options.entries.setDevice(config.link.ifindex, entry);
   }
 
-  #writeRelatives(plan: HookConfig): void {
-    for (const relative of this.#relativesOf(plan)) {
+  #writeRelatives(config: HookConfig): void {
+    for (const relative of this.#relativesOf(config)) {
       const state = this.#states.get(relative);
       if (state) this.#writeEntry(state);
     }
   }
 
-  #setCompany(state: State, company: Company): void {
-    const hasChanged = state.company !== company;
-    state.company = company;
+  #setForeignTc(state: State, foreignTc: ForeignTc): void {
+    const hasChanged = state.foreignTc !== foreignTc;
+    state.foreignTc = foreignTc;
     this.#writeEntry(state);
-    if (hasChanged) this.#writeRelatives(state.plan);
+    if (hasChanged) this.#writeRelatives(state.config);
   }
 
   #removeLayout1(ifindex: number): void {
@@ -312,19 +315,18 @@ export class DeviceHooks {
     }
   }
 
-  #replan(plan: HookConfig, stage: Stage): State {
-    const { ifindex, name } = plan.link;
+  #updateState(config: HookConfig, stage: Stage): State {
+    const { ifindex, name } = config.link;
     // The CNI is assumed to have finished with every device that exists when the agent starts.
-    const cniDeadline =
-      stage === 'update' ? performance.now() + cniPatienceMs(this.#options.view.devices) : 0;
-    const state = this.#states.get(ifindex) ?? { plan, hooked: false, cniDeadline, company: 'none' };
-    if (!this.#states.has(ifindex) || state.plan.kind !== plan.kind) {
-      const level = plan.kind === 'uplink' ? 'info' : 'debug';
-      this.#options.log[level]({ device: name, kind: plan.kind, why: plan.why }, 'found a device');
+    const cniDeadline = stage === 'update' ? performance.now() + cniWaitMs(this.#options.view.devices) : 0;
+    const state = this.#states.get(ifindex) ?? { config, hooked: false, cniDeadline, foreignTc: 'none' };
+    if (!this.#states.has(ifindex) || state.config.kind !== config.kind) {
+      const level = config.kind === 'uplink' ? 'info' : 'debug';
+      this.#options.log[level]({ device: name, kind: config.kind, why: config.why }, 'found a device');
     }
-    state.plan = plan;
+    state.config = config;
     this.#states.set(ifindex, state);
-    if (plan.kind === 'uplink') this.#rememberUplink(name, ifindex);
+    if (config.kind === 'uplink') this.#rememberUplink(name, ifindex);
     return state;
   }
 
@@ -337,13 +339,13 @@ export class DeviceHooks {
   }
 
   #hook(state: State, filters: readonly Filter[] | undefined, stage: Stage): void {
-    const { plan } = state;
-    const { ifindex } = plan.link;
-    const company = this.#neighbours.companyOf(ifindex, filters);
+    const { config } = state;
+    const { ifindex } = config.link;
+    const foreignTc = this.#foreign.foreignTcOf(ifindex, filters);
     const wasHooked = state.hooked;
     // A hook needs its map entry first. But flows may rely on the hooks only once they are attached, so the
     // flag for foreign programs may be set now, and is cleared only afterwards.
-    if (company === 'programs') this.#setCompany(state, company);
+    if (foreignTc === 'programs') this.#setForeignTc(state, foreignTc);
     else this.#writeEntry(state);
 
     state.hooked = false;
@@ -351,53 +353,53 @@ export class DeviceHooks {
       for (const direction of stage === 'egress' ? (['egress'] as const) : DIRECTIONS) {
         this.#clsact.recover(ifindex, direction, filters ?? []);
         if (!this.#tc.ensure(ifindex, direction, this.#programs[direction])) continue;
-        if (wasHooked) this.#countRepair(plan, direction);
-        // The filters were read before this hook was added. Netlink reports the new filter, which causes
-        // another update.
+        if (wasHooked) this.#countRepair(config, direction);
+        // The filters were read before this hook was added.
+        // Netlink reports the new filter, which causes another update.
         if (this.#tc.mode === 'clsact') filters = undefined;
       }
     } catch (error) {
-      this.#setCompany(state, 'programs');
+      this.#setForeignTc(state, 'programs');
       throw error;
     }
     state.hooked = stage !== 'egress';
-    if (stage === 'egress' || stage === 'ingress') return this.#setCompany(state, company);
+    if (stage === 'egress' || stage === 'ingress') return this.#setForeignTc(state, foreignTc);
     for (const direction of DIRECTIONS) this.#unusedTc.remove(ifindex, direction);
-    this.#setConflict(state, this.#neighbours.getInFront(plan.link, filters ?? []));
+    this.#setConflict(state, this.#foreign.getInFront(config.link, filters ?? []));
     this.#hookXdp(state, (mode) => this.#writeEntry(state, mode));
-    this.#setCompany(state, state.conflict ? 'programs' : company);
+    this.#setForeignTc(state, state.conflict ? 'programs' : foreignTc);
   }
 
   #setConflict(state: State, conflict: Conflict | undefined): void {
     if (conflict && conflict.problem !== state.conflict?.problem) {
       const message = `${conflict.problem}; ${conflict.fix}`;
-      this.#options.log.warn({ device: state.plan.link.name }, message);
+      this.#options.log.warn({ device: state.config.link.name }, message);
       this.#options.onConflict(message);
     }
     state.conflict = conflict;
   }
 
   #hookXdp(state: State, announce: (mode: XdpMode) => void): void {
-    const { plan, xdp: before } = state;
-    const { ifindex, name, mtu, up } = plan.link;
+    const { config, xdp: before } = state;
+    const { ifindex, name, mtu, up } = config.link;
     if (!this.#xdpProgram) {
       this.#xdp.remove(ifindex);
       return;
     }
     const lost = before?.mode !== undefined && this.#xdp.modeOf(ifindex) !== before.mode;
-    const attempt = `${plan.xdp.modes.join()} ${mtu} ${up}`;
+    const attempt = `${config.xdp.modes.join()} ${mtu} ${up}`;
     if (attempt === state.xdpAttempt && !lost && !before?.occupied) return;
-    if (lost) this.#countRepair(plan, 'xdp');
+    if (lost) this.#countRepair(config, 'xdp');
     state.xdpAttempt = attempt;
-    state.xdp = this.#xdp.ensure(ifindex, plan.xdp.modes, this.#xdpProgram, announce);
+    state.xdp = this.#xdp.ensure(ifindex, config.xdp.modes, this.#xdpProgram, announce);
     const { mode = 'off', failure } = state.xdp;
     if (failure && failure !== before?.failure)
       this.#options.log.warn({ device: name, xdp: mode }, `XDP falls back: ${failure}`);
   }
 
-  #countRepair(plan: HookConfig, hook: string): void {
+  #countRepair(config: HookConfig, hook: string): void {
     this.#options.repairs.hook++;
-    this.#options.log.warn({ device: plan.link.name, hook }, 'restored a hook that was removed');
+    this.#options.log.warn({ device: config.link.name, hook }, 'restored a hook that was removed');
   }
 
   #unhook(ifindex: number, state: State | undefined, filters: readonly Filter[] | undefined): void {
@@ -407,9 +409,9 @@ export class DeviceHooks {
     for (const direction of DIRECTIONS.toReversed()) {
       for (const hooks of [this.#tc, this.#unusedTc]) hooks.remove(ifindex, direction);
     }
-    if (state && state.plan.kind !== 'ignored')
-      return this.#setCompany(state, this.#neighbours.companyOf(ifindex, filters));
-    this.#neighbours.forget(ifindex);
+    if (state && state.config.kind !== 'ignored')
+      return this.#setForeignTc(state, this.#foreign.foreignTcOf(ifindex, filters));
+    this.#foreign.forget(ifindex);
     this.#options.entries.setDevice(ifindex, undefined);
   }
 }

@@ -6,19 +6,16 @@ import type { Link } from '../netlink/links.js';
 import type { Filter } from '../netlink/traffic-control.js';
 import type { NetworkView } from '../devices/view.js';
 import { isShapingRedirect } from './bandwidth.js';
-import { canBePassed, filterInFront, isForeign, type ClsactHooks } from './clsact.js';
+import { canRunBefore, filterInFront, isForeign, type ClsactHooks } from './clsact.js';
 import type { MoveToFront } from './move-to-front.js';
 import { DIRECTIONS, type Conflict, type Program, type TcHooks } from './hook.js';
 import type { TcxHooks } from './tcx.js';
 
 /** Limits moves to the front, since veer and a tool that also moves there would swap places for ever. */
-const MOVES = { most: 5, withinMs: 60_000 } as const;
+const MOVES = { max: 5, withinMs: 60_000 } as const;
 
-/**
- * What other tools run on a device: nothing, a redirect that only shapes, or programs that may look at
- * addresses.
- */
-export type Company = 'none' | 'shaping' | 'programs';
+/** What other tools run on a device: nothing, a redirect that only shapes, or programs that may look at addresses. */
+export type ForeignTc = 'none' | 'shaping' | 'programs';
 
 export interface ForeignProgramsOptions {
   readonly view: NetworkView;
@@ -26,7 +23,7 @@ export interface ForeignProgramsOptions {
   /** Undefined on a kernel without tcx. */
   readonly tcx: TcxHooks | undefined;
   readonly clsact: ClsactHooks;
-  readonly overtaking: MoveToFront;
+  readonly mover: MoveToFront;
   readonly programs: Readonly<Record<Direction, Program>>;
 }
 
@@ -38,10 +35,8 @@ export class ForeignPrograms {
 
   constructor(private readonly options: ForeignProgramsOptions) {}
 
-  /**
-   * `filters` is undefined if they could not be read. The result is then 'programs', which only costs speed.
-   */
-  companyOf(ifindex: number, filters: readonly Filter[] | undefined): Company {
+  /** `filters` is undefined if they could not be read. The result is then 'programs', which only costs speed. */
+  foreignTcOf(ifindex: number, filters: readonly Filter[] | undefined): ForeignTc {
     // Record the chains first, so that a program which is attached during this call counts as a change.
     this.#chains.set(ifindex, this.#readChains(ifindex));
     if (!filters || DIRECTIONS.some((direction) => this.#foreignTcx(ifindex, direction).includes(true)))
@@ -78,7 +73,7 @@ export class ForeignPrograms {
     direction: Direction,
     filters: readonly Filter[],
   ): Conflict | undefined {
-    const { mode, tcx, clsact, overtaking, programs } = this.options;
+    const { mode, tcx, clsact, mover, programs } = this.options;
     const behind = (what: string, fix: string): Conflict => ({
       problem: `on the ${direction} of ${name}, ${what}, so Services fail there unless it passes packets on`,
       fix,
@@ -89,7 +84,7 @@ export class ForeignPrograms {
       return behind("another tool's tcx program runs before veer's clsact hook", 'use --tc-attach=auto');
     const filter = mode === 'clsact' ? filterInFront(filters, direction) : undefined;
     if (!isBehindTcx && !filter) return undefined;
-    if (filter && !canBePassed(filter)) {
+    if (filter && !canRunBefore(filter)) {
       return behind(
         `another tool's ${filter.kind} filter holds priority 1, before veer's hook`,
         'give that filter a later priority, or use tcx (Linux 6.6 or later)',
@@ -102,14 +97,14 @@ export class ForeignPrograms {
       );
     }
     const hooks = mode === 'tcx' && tcx ? tcx : clsact;
-    overtaking.run(programs[direction].handle, hooks.moveToFront(ifindex, direction));
+    mover.run(programs[direction].handle, hooks.moveToFront(ifindex, direction));
     return undefined;
   }
 
   #mayMove(hook: string): boolean {
     const now = performance.now();
     const recent = (this.#moves.get(hook) ?? []).filter((time) => now - time < MOVES.withinMs);
-    if (recent.length >= MOVES.most) return false;
+    if (recent.length >= MOVES.max) return false;
     this.#moves.set(hook, [...recent, now]);
     return true;
   }

@@ -1,14 +1,10 @@
 // Types and constants that both methods of attaching a tc hook share: tcx and clsact.
 import type { BpfProgram, Direction } from '../../native/addon.js';
 
-/**
- * Egress comes first: it reverses the translation of ingress, so it must be attached before any flow starts.
- */
+/** Egress comes first: it reverses the translation of ingress, so it must be attached before any flow starts. */
 export const DIRECTIONS: readonly Direction[] = ['egress', 'ingress'];
 
-/**
- * Identifies one layout's hooks. An upgrade attaches the new hooks beside the old, and switches all at once.
- */
+/** Identifies one layout's hooks. An upgrade attaches the new hooks beside the old, and switches all at once. */
 export interface AttachPoint {
   /** The prefix of the tcx links' pin names. */
   readonly prefix: string;
@@ -43,5 +39,5 @@ export interface TcHooks {
   /** Attaches the program, or replaces an older one in place. Returns true if there was no hook. */
   ensure(ifindex: number, direction: Direction, program: Program): boolean;
   /** Returns true if there was a hook. */
-  remove(ifindex: number, direction: Direction, seat?: AttachPoint): boolean;
+  remove(ifindex: number, direction: Direction, attachPoint?: AttachPoint): boolean;
 }

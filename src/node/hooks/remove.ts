@@ -26,13 +26,13 @@ export function removeHooks(pinDir: string): Promise<number> {
     );
     const xdp = new XdpHooks(pins);
 
-    // Remove in the reverse order of attaching: the hooks that start flows go before those that translate
-    // replies.
+    // Remove in the reverse order of attaching:
+    // the hooks that start flows go before those that translate replies.
     let removed = removeSocketHooks(pins) + devices.filter((ifindex) => xdp.remove(ifindex)).length;
     for (const direction of DIRECTIONS.toReversed()) {
       for (const hooks of [new TcxHooks(pins), clsact]) {
-        for (const seat of [LAYOUT_1_ATTACH_POINT, ATTACH_POINT])
-          removed += devices.filter((ifindex) => hooks.remove(ifindex, direction, seat)).length;
+        for (const attachPoint of [LAYOUT_1_ATTACH_POINT, ATTACH_POINT])
+          removed += devices.filter((ifindex) => hooks.remove(ifindex, direction, attachPoint)).length;
       }
     }
     for (const ifindex of devices) await clsact.releaseQdisc(ifindex);

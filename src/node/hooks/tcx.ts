@@ -7,8 +7,8 @@ import type { Move } from './move-to-front.js';
 import { LAYOUT_1_ATTACH_POINT, ATTACH_POINT, type Program, type AttachPoint, type TcHooks } from './hook.js';
 import type { PinDirectory } from '../../dataplane/pins.js';
 
-const pinName = (ifindex: number, direction: Direction, seat = ATTACH_POINT): string =>
-  `${seat.prefix}-${ifindex}-${direction}`;
+const pinName = (ifindex: number, direction: Direction, attachPoint = ATTACH_POINT): string =>
+  `${attachPoint.prefix}-${ifindex}-${direction}`;
 
 export function kernelHasTcx(): boolean {
   try {
@@ -20,7 +20,7 @@ export function kernelHasTcx(): boolean {
   }
 }
 
-export function usesTcx(wish: Settings['tcAttach']): boolean {
+export function usesTcx(requested: Settings['tcAttach']): boolean {
   let available: boolean;
   try {
     available = kernelHasTcx();
@@ -29,10 +29,10 @@ export function usesTcx(wish: Settings['tcAttach']): boolean {
       cause,
     });
   }
-  if (wish === 'tcx' && !available) {
+  if (requested === 'tcx' && !available) {
     throw new OperatorError('this kernel has no tcx', 'use --tc-attach=auto, or Linux 6.6 or later');
   }
-  return available && wish !== 'clsact';
+  return available && requested !== 'clsact';
 }
 
 /**
@@ -59,7 +59,7 @@ export class TcxHooks implements TcHooks {
   foreignIn(ifindex: number, direction: Direction, program: Program): boolean[] {
     const isPinned = (id: number): boolean =>
       [ATTACH_POINT, LAYOUT_1_ATTACH_POINT].some(
-        (seat) => this.pins.linkInfo(pinName(ifindex, direction, seat))?.programId === id,
+        (attachPoint) => this.pins.linkInfo(pinName(ifindex, direction, attachPoint))?.programId === id,
       );
     return addon()
       .queryTcx(ifindex, direction)
@@ -87,7 +87,7 @@ export class TcxHooks implements TcHooks {
     return true;
   }
 
-  remove(ifindex: number, direction: Direction, seat?: AttachPoint): boolean {
-    return this.pins.removeLink(pinName(ifindex, direction, seat));
+  remove(ifindex: number, direction: Direction, attachPoint?: AttachPoint): boolean {
+    return this.pins.removeLink(pinName(ifindex, direction, attachPoint));
   }
 }

@@ -29,8 +29,8 @@ export class XdpHooks {
   }
 
   /**
-   * Attaches in the first mode that works. While the mode changes, tc serves the device. `announce` runs
-   * before each attach.
+   * Attaches in the first mode that works. While the mode changes, tc serves the device.
+   * `announce` runs before each attach.
    */
   ensure(
     ifindex: number,

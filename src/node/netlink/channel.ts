@@ -98,8 +98,8 @@ export class Channel {
 
   /**
    * Sends several changes in one datagram, which the kernel works through even if this process dies. If a
-   * change fails, the kernel still applies the later ones; this rejects with the error, and the channel must
-   * not be reused.
+   * change fails, the kernel still applies the later ones;
+   * this rejects with the error, and the channel must not be reused.
    */
   async change(...messages: Message[]): Promise<void> {
     const last = messages.length - 1;

@@ -21,8 +21,8 @@ export interface MirrorOptions<Table> {
 
 /**
  * A copy of kernel tables. It subscribes and then dumps on one socket, so the later message is always the
- * newer. After messages are lost it fills a new copy from a new socket, and keeps the old copy until that is
- * complete.
+ * newer. After messages are lost it fills a new copy from a new socket,
+ * and keeps the old copy until that is complete.
  */
 export class Mirror<Table extends { apply(message: Message): void }> {
   current: Table;

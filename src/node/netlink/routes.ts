@@ -29,7 +29,7 @@ export const RTM_GETNEIGH = 30;
 export const NEIGHBOUR_HEADER_BYTES = 12;
 export const NDA = { DST: 1, LLADDR: 2, MASTER: 9 } as const;
 
-export interface NextHop {
+interface NextHop {
   readonly ifindex: number;
   /** Left as bytes, since most routes of a large table are never looked at. */
   readonly gateway: Buffer | undefined;
@@ -106,10 +106,10 @@ function gatewayOf(attributes: Attributes): Buffer | undefined {
 }
 
 /**
- * The start of a request about `address`. Route and neighbour requests have the same header size and
- * attribute type.
+ * The start of a request about `address`.
+ * Route and neighbour requests have the same header size and attribute type.
  */
-function questionAbout(address: string): [header: Buffer, destination: Buffer] {
+function queryFor(address: string): [header: Buffer, destination: Buffer] {
   const isV4 = familyOf(address) === 'IPv4';
   const header = Buffer.alloc(ROUTE_HEADER_BYTES);
   header[0] = isV4 ? AddressFamily.INET : AddressFamily.INET6;
@@ -130,7 +130,7 @@ export interface ChosenRoute {
 export async function routeTo(address: string): Promise<ChosenRoute | undefined> {
   const [reply] = await withChannel(NETLINK_ROUTE, (channel) =>
     channel
-      .request(RouteMessage.GET, ...questionAbout(address))
+      .request(RouteMessage.GET, ...queryFor(address))
       // The last two are what prohibit and blackhole routes answer.
       .catch(tolerate('ENETUNREACH', 'EHOSTUNREACH', 'EACCES', 'EINVAL')),
   );
@@ -147,7 +147,7 @@ export async function routeTo(address: string): Promise<ChosenRoute | undefined>
 
 /** Has the kernel find a neighbour's MAC address, as a packet for it would. */
 export function solicit(channel: Channel, ifindex: number, address: string): Promise<void> {
-  const [header, destination] = questionAbout(address);
+  const [header, destination] = queryFor(address);
   header.writeInt32LE(ifindex, 4);
   header[10] = NTF_USE;
   return channel.change({
@@ -164,7 +164,7 @@ export async function bridgePortOf(
   address: string,
 ): Promise<number | undefined> {
   const unknown = tolerate('ENOENT', 'ENODEV');
-  const [header, destination] = questionAbout(address);
+  const [header, destination] = queryFor(address);
   header.writeInt32LE(bridge, 4);
   const [neighbour] = await channel.request(RTM_GETNEIGH, header, destination).catch(unknown);
   const mac = attributesOf(neighbour?.body, NEIGHBOUR_HEADER_BYTES).get(NDA.LLADDR);

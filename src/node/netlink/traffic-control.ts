@@ -25,7 +25,7 @@ const Parent = { ROOT: 0xffffffff, CLSACT: 0xfffffff1, INGRESS: 0xfffffff2, EGRE
 export interface Qdisc {
   readonly ifindex: number;
   /** A device has one ingress position, which holds either an ingress qdisc or clsact. */
-  readonly place: 'root' | 'ingress' | 'inner';
+  readonly position: 'root' | 'ingress' | 'inner';
   readonly kind: string;
 }
 
@@ -49,7 +49,7 @@ export function parseQdisc(body: Buffer): Qdisc {
   const parent = body.readUInt32LE(12);
   return {
     ifindex: ifindexOfTcMessage(body),
-    place: parent === Parent.ROOT ? 'root' : parent === Parent.CLSACT ? 'ingress' : 'inner',
+    position: parent === Parent.ROOT ? 'root' : parent === Parent.CLSACT ? 'ingress' : 'inner',
     kind: textOf(attributesOf(body, TC_HEADER_BYTES).get(TCA.KIND)) ?? '',
   };
 }

@@ -8,10 +8,7 @@ const HEADER_BYTES = 4;
 
 export const headerFor = (family: number): Buffer => Buffer.of(family, 0, 0, 0);
 
-/**
- * A cache of strings. A few short names make up nearly all the text, and comparing is much cheaper than
- * decoding.
- */
+/** A cache of strings. A few short names make up nearly all the text, and comparing is much cheaper than decoding. */
 const recentTexts = new Array<string>(256).fill('');
 
 export function textAt(bytes: Buffer, start: number, maxLength: number): string {

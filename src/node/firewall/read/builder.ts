@@ -44,10 +44,7 @@ export class RuleBuilder {
     }
   }
 
-  /**
-   * Adds a test that also changes what other rules see. The effect is reported even if the rule has no
-   * action.
-   */
+  /** Adds a test that also changes what other rules see. The effect is reported even if the rule has no action. */
   testWithEffect(traits: number): void {
     this.test([opaque(traits)]);
     this.#unreportedEffect = traits;

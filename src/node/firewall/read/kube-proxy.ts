@@ -14,7 +14,7 @@ export const SERVICE_CHAIN_PREFIXES = [
 const NFTABLES_SERVICE_CHAIN = /^(service|endpoint|external|firewall)-[A-Z0-9]{8}-/;
 
 /** These show that kube-proxy has rules in a table. */
-const TELLTALE_CHAINS = new Set([
+const IDENTIFYING_CHAINS = new Set([
   'KUBE-SERVICES',
   'KUBE-EXTERNAL-SERVICES',
   'KUBE-NODEPORTS',
@@ -36,7 +36,7 @@ export function isServiceChain(table: string, chain: string): boolean {
 }
 
 export const showsKubeProxy = (table: string, chain: string): boolean =>
-  table === KUBE_PROXY_TABLE || TELLTALE_CHAINS.has(chain);
+  table === KUBE_PROXY_TABLE || IDENTIFYING_CHAINS.has(chain);
 
 /** Whether a chain that is read is kube-proxy's. Its rules then count only towards whether conntrack is on. */
 export const isKubeProxyChain = (table: string, chain: string): boolean =>

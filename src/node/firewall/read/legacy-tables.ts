@@ -1,5 +1,5 @@
-// Reads the tables of legacy iptables. The kernel announces no change to them, so they are polled and
-// compared.
+// Reads the tables of legacy iptables.
+// The kernel announces no change to them, so they are polled and compared.
 import { createHash } from 'node:crypto';
 import { closeSync, existsSync, openSync, readSync } from 'node:fs';
 import { addon } from '../../../native/addon.js';
@@ -10,7 +10,7 @@ import { FamilyBit } from './builder.js';
 import { isKubeProxyChain, SERVICE_CHAIN_PREFIXES, showsKubeProxy } from './kube-proxy.js';
 import { decodeLegacyRule } from './legacy-rules.js';
 import { pace } from './pace.js';
-import { sameOrNew, StoredChain, summarize, type Reading, type Table } from './snapshot.js';
+import { sameOrNew, StoredChain, summarize, type BackendSnapshot, type Table } from './snapshot.js';
 
 /** The kernel copies a table out whole, so each read uses up to this much memory for some milliseconds. */
 const MAX_TABLE_BYTES = 64 * 2 ** 20;
@@ -19,7 +19,7 @@ const MAX_TABLE_BYTES = 64 * 2 ** 20;
  * How many entries isUnchanged() may copy out in all, at about a microsecond each. The kernel sums each
  * entry's counters over every CPU, so the limit is lower on a large machine.
  */
-const mostCompared = (): number => Math.min(300, 9600 / addon().possibleCpus());
+const maxCompared = (): number => Math.min(300, 9600 / addon().possibleCpus());
 
 const TABLE_LISTS = { IPv4: '/proc/net/ip_tables_names', IPv6: '/proc/net/ip6_tables_names' };
 const HOOKS = ['prerouting', 'input', 'forward', 'output', 'postrouting'] as const;
@@ -104,13 +104,16 @@ class LegacyTable {
     { readonly digest: string; readonly chain: StoredChain | undefined; readonly tracks: number }
   >();
   readonly #decode = (code: string) => decodeLegacyRule(code, this.family);
-  readonly #place;
+  readonly #backendAndFamily;
 
   constructor(
     readonly family: Family,
     readonly name: string,
   ) {
-    this.#place = { backend: 'iptables-legacy', family: family === 'IPv4' ? 'ip' : 'ip6' } as const;
+    this.#backendAndFamily = {
+      backend: 'iptables-legacy',
+      family: family === 'IPv4' ? 'ip' : 'ip6',
+    } as const;
   }
 
   isUnchanged(isExact: boolean): boolean {
@@ -153,7 +156,7 @@ class LegacyTable {
     const natHooks = table === 'nat' ? FamilyBit[family] : 0;
     [this.#digest, this.#outline, this.entries, this.#chains] = [digest, outline, entries, chains];
     this.snapshot = sameOrNew(this.snapshot, {
-      ...this.#place,
+      ...this.#backendAndFamily,
       name: table,
       chains: visible,
       tracks,
@@ -174,7 +177,7 @@ class LegacyTable {
       isNat: this.name === 'nat',
       policy: this.#decode(codeAt(last)).finish(0)[0]?.action.kind === 'accept' ? 'accept' : 'drop',
     };
-    const chain = new StoredChain({ ...this.#place, table: this.name, name, hook }, this.#decode);
+    const chain = new StoredChain({ ...this.#backendAndFamily, table: this.name, name, hook }, this.#decode);
     for (let at = 0, id = 1; at < last; at = endOfRecord(rules, at), id++) {
       const code = codeAt(at);
       chain.add(id, code, summarize(this.#decode(code)));
@@ -188,7 +191,7 @@ class LegacyTable {
 export class LegacyTables {
   readonly #tables = new Map<string, LegacyTable>();
   readonly #lists = new TableLists();
-  #mostCompared: number | undefined;
+  #maxCompared: number | undefined;
 
   /**
    * Whether the tables are as they were last read. The smallest are compared in full. In the others, this
@@ -200,10 +203,10 @@ export class LegacyTables {
         this.#lists.names(family).map((name) => this.#tables.get(`${family} ${name}`)),
       );
       if (tables.length !== this.#tables.size || !tables.every((table) => table !== undefined)) return false;
-      let room = (this.#mostCompared ??= mostCompared());
+      let entriesLeft = (this.#maxCompared ??= maxCompared());
       return tables
         .sort((a, b) => a.entries - b.entries)
-        .every((table) => table.isUnchanged((room -= table.entries) >= 0));
+        .every((table) => table.isUnchanged((entriesLeft -= table.entries) >= 0));
     } catch {
       // The next read() reports the error.
       return false;
@@ -215,7 +218,7 @@ export class LegacyTables {
   }
 
   /** Calls `onStale` as soon as it finds a chain that has changed. Never rejects. */
-  async read(onStale: () => void): Promise<Reading> {
+  async read(onStale: () => void): Promise<BackendSnapshot> {
     const tables: Table[] = [];
     const failures = new Set<string>();
     const fail = (error: unknown): void => {

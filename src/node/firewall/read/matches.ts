@@ -48,7 +48,7 @@ export function hostBits(mask: bigint, bytes: number): bigint | undefined {
 }
 
 /** The flags of data and ACK packets: ACK with any of PSH, URG, ECE and CWR. */
-export const ORDINARY_TCP_FLAGS = Array.from({ length: 256 }, (_, flags) => flags).filter(
+const ORDINARY_TCP_FLAGS = Array.from({ length: 256 }, (_, flags) => flags).filter(
   (flags) => (flags & 0x17) === 0x10,
 );
 

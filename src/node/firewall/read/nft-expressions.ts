@@ -22,7 +22,7 @@ const VERDICT_REGISTER = 0;
 const COMMENT = 0;
 
 /** What a decoder needs to know of the rule's chain and table. */
-export interface Surroundings {
+export interface RuleScope {
   readonly family: Chain['family'];
   readonly isBelowIp: boolean;
   /** `use` tells whether the rule depends on the set's elements, or changes them. */
@@ -73,7 +73,7 @@ class Registers {
 interface Context {
   readonly rule: RuleBuilder;
   readonly registers: Registers;
-  readonly surroundings: Surroundings;
+  readonly scope: RuleScope;
 }
 
 type Decoder = (data: AttributeList, context: Context) => void;
@@ -155,13 +155,8 @@ const byteorder: Decoder = (data, { registers }) => {
   registers.store(to, opaqueOperand(length, registers.value(from, length).traits));
 };
 
-const lookup: Decoder = (data, { rule, registers, surroundings }) => {
-  const [set, from, to, flags = 0] = [
-    surroundings.set(data.text(1), 'read'),
-    data.u32(2),
-    data.u32(3),
-    data.u32(5),
-  ];
+const lookup: Decoder = (data, { rule, registers, scope }) => {
+  const [set, from, to, flags = 0] = [scope.set(data.text(1), 'read'), data.u32(2), data.u32(3), data.u32(5)];
   if (!set) {
     if (to === VERDICT_REGISTER) rule.mayDoAnything();
     else if (to !== undefined) registers.store(to, opaqueOperand(4, UNKNOWN_TRAITS));
@@ -178,8 +173,8 @@ const lookup: Decoder = (data, { rule, registers, surroundings }) => {
   if (to !== undefined) registers.store(to, opaqueOperand(set.dataLength, traitsOfKey(key)));
 };
 
-const dynset: Decoder = (data, { rule, registers, surroundings }) => {
-  const [set, key, value] = [surroundings.set(data.text(1), 'write'), data.u32(4), data.u32(5)];
+const dynset: Decoder = (data, { rule, registers, scope }) => {
+  const [set, key, value] = [scope.set(data.text(1), 'write'), data.u32(4), data.u32(5)];
   const traits = set ? traitsOfKey(registers.key(key, set.keyLength)) : UNKNOWN_TRAITS;
   rule.testWithEffect(
     PER_PACKET | traits | (value === undefined ? 0 : traitsOfKey(registers.key(value, set?.dataLength ?? 4))),
@@ -201,9 +196,9 @@ const payload: Decoder = (data, { rule, registers }) => {
   if (field.traits & READS_DESTINATION) rule.act({ kind: 'dnat' }, [opaque(0)]);
 };
 
-const meta: Decoder = (data, { rule, registers, surroundings }) => {
+const meta: Decoder = (data, { rule, registers, scope }) => {
   const [to, key = -1, from] = [data.u32(1), data.u32(2), data.u32(3)];
-  if (from === undefined) return registers.store(to, loadMeta(key, surroundings.isBelowIp));
+  if (from === undefined) return registers.store(to, loadMeta(key, scope.isBelowIp));
   if (key !== META_MARK) return rule.effect(PER_PACKET | registers.read(from).traits);
   const { source, mask, xor, traits } = registers.value(from, 4);
   const bits = source.kind === 'constant' ? source.value : source.kind === 'mark' ? xor : mask | xor;
@@ -299,10 +294,10 @@ const OBJECT = {
   synproxy: 10,
 };
 
-const objref: Decoder = (data, { rule, registers, surroundings }) => {
+const objref: Decoder = (data, { rule, registers, scope }) => {
   let type = data.u32(1);
   if (type === undefined) {
-    const set = surroundings.set(data.text(4), 'read');
+    const set = scope.set(data.text(4), 'read');
     rule.test(
       set ? membership(set, registers.key(data.u32(3), set.keyLength), false) : [opaque(UNKNOWN_TRAITS)],
     );
@@ -424,10 +419,10 @@ export function codeOfRule(message: AttributeList): string {
   return pack(buffer.subarray(expressions.start - 4, Math.max(expressions.end, userData.end)));
 }
 
-export function decodeNftRule(code: string, surroundings: Surroundings): RuleBuilder {
+export function decodeNftRule(code: string, scope: RuleScope): RuleBuilder {
   const attributes = new AttributeList(unpack(code));
-  const rule = new RuleBuilder(surroundings.family);
-  const context = { rule, registers: new Registers(), surroundings };
+  const rule = new RuleBuilder(scope.family);
+  const context = { rule, registers: new Registers(), scope };
   rule.comment = commentOf(attributes.nested(RULE.userData));
   for (const expression of attributes.nested(RULE.expressions).items()) {
     const decode = DECODERS.get(expression.text(EXPRESSION.name));

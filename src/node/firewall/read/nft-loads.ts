@@ -34,7 +34,7 @@ const HEADERS = {
 };
 
 /** The packet's family, if the table or an earlier test settles it. */
-export function familyOf(rule: RuleBuilder): Family | undefined {
+function familyOf(rule: RuleBuilder): Family | undefined {
   if (rule.family === 'ip') return 'IPv4';
   if (rule.family === 'ip6') return 'IPv6';
   return rule.matches.find((match) => match.kind === 'family')?.family;

@@ -15,10 +15,7 @@ interface Entry {
 
 type Elements = NonNullable<SetContents['elements']>;
 
-/**
- * For a key of one part, the kernel stores each interval as two elements: its start, and the point after its
- * end.
- */
+/** For a key of one part, the kernel stores each interval as two elements: its start, and the point after its end. */
 function intervalsOf(elements: Elements, length: number): Entry[] {
   const points = elements.map(([identity, verdict]) => ({
     at: bigEndian(Buffer.from(identity, 'latin1'), 1, length),
@@ -81,13 +78,13 @@ const statefulGuard = (set: SetContents): Match[] => (set.isStateful ? [opaque(T
 /** Caches results, since many rules may look up one large set. The garbage collector empties the cache. */
 const results = new WeakMap<SetContents, Map<string, WeakRef<object>>>();
 
-function remembered<T extends object>(set: SetContents, question: unknown, answer: () => T): T {
-  if ((set.elements?.length ?? 0) < 32) return answer();
-  const name = JSON.stringify(question, (_, value: unknown) =>
+function cached<T extends object>(set: SetContents, query: unknown, compute: () => T): T {
+  if ((set.elements?.length ?? 0) < 32) return compute();
+  const name = JSON.stringify(query, (_, value: unknown) =>
     typeof value === 'bigint' ? String(value) : value,
   );
   if (!results.has(set)) results.set(set, new Map());
-  const result = (results.get(set)!.get(name)?.deref() as T | undefined) ?? answer();
+  const result = (results.get(set)!.get(name)?.deref() as T | undefined) ?? compute();
   results.get(set)!.set(name, new WeakRef(result));
   return result;
 }
@@ -96,7 +93,7 @@ export function membership(set: SetContents, key: readonly Operand[], isInverted
   const { elements } = set;
   if (!elements || set.isStateful)
     return [opaque(traitsOfKey(key) | (set.isStateful ? Trait.PER_PACKET : 0))];
-  return remembered(set, [key, isInverted], () => {
+  return cached(set, [key, isInverted], () => {
     if (elements.some(isCatchAll)) return notIf(isInverted, []);
     return matchesOfEntries(entriesOf(set, ordinary(elements), key), key, isInverted);
   });
@@ -109,7 +106,7 @@ export function outcomes(set: SetContents, key: readonly Operand[]): readonly Ou
   const { elements } = set;
   if (!elements)
     return set.verdicts.map((verdict) => [verdict, [opaque(traitsOfKey(key)), ...statefulGuard(set)]]);
-  return remembered(set, key, () => {
+  return cached(set, key, () => {
     const entries = entriesOf(set, ordinary(elements), key);
     const byVerdict = new Map<string, Entry[]>();
     for (const entry of entries) {

@@ -8,7 +8,7 @@ import { Dumper } from './dumper.js';
 import { codeOfRule } from './nft-expressions.js';
 import { PartialChain } from './nft-partial-chain.js';
 import { Elements, NftSet } from './nft-sets.js';
-import { changeOf, GET, Kind, NftState, RULE, SET, TABLE, type Progress } from './nft-state.js';
+import { changeOf, GET, Kind, NftState, RULE, SET, TABLE, type DumpProgress } from './nft-state.js';
 import type { NftChain } from './nft-table.js';
 import { pace } from './pace.js';
 import type { Table } from './snapshot.js';
@@ -21,21 +21,17 @@ const RULES_PER_CHECKPOINT = 2048;
 
 /**
  * The kernel builds all of a transaction's notifications before it delivers any, so a large buffer only keeps
- * that memory a little longer. Replacing 50,000 rules takes some 60 MB. The kernel doubles the size given
- * here.
+ * that memory a little longer. Replacing 50,000 rules takes some 60 MB.
+ * The kernel doubles the size given here.
  */
 const BUFFER_BYTES = 96 * 2 ** 20;
 
 export interface MirrorListener {
   /** The last snapshot is out of date. A call of onSnapshot or onEnd will follow. */
   onStale(): void;
-  /**
-   * The mirror applies no further commit until the promise has settled. The tables may be the same as before.
-   */
+  /** The mirror applies no further commit until the promise has settled. The tables may be the same as before. */
   onSnapshot(tables: readonly Table[]): Promise<void>;
-  /**
-   * The mirror has closed. If there is no error, it lost track of the rules, and a new mirror can be started.
-   */
+  /** The mirror has closed. If there is no error, it lost track of the rules, and a new mirror can be started. */
   onEnd(error?: unknown): void;
 }
 
@@ -46,7 +42,7 @@ export class NftMirror {
   readonly #events: Channel;
   readonly #dumper = new Dumper();
   /** A second socket, for requests in the middle of a dump. */
-  readonly #asker = new Dumper();
+  readonly #queryDumper = new Dumper();
   /** Undefined until the tables, chains and sets have been listed. */
   #state: NftState | undefined;
   #isListTouched = false;
@@ -90,7 +86,7 @@ export class NftMirror {
     this.#isClosed = true;
     this.#events.close();
     this.#dumper.close();
-    this.#asker.close();
+    this.#queryDumper.close();
     this.#onGeneration?.();
   }
 
@@ -153,7 +149,7 @@ export class NftMirror {
 
   /** Waits for the notifications of every commit that an earlier dump can have seen. */
   async #catchUp(): Promise<void> {
-    const latest = generationOf(await this.#asker.get(Kind.GENERATION + GET, EVERY_FAMILY));
+    const latest = generationOf(await this.#queryDumper.get(Kind.GENERATION + GET, EVERY_FAMILY));
     this.#generation ??= latest;
     while ((((latest - this.#generation) | 0) > 0 || this.#isInTransaction) && !this.#isClosed) {
       await new Promise<void>((resolve) => (this.#onGeneration = resolve));
@@ -180,7 +176,7 @@ export class NftMirror {
     this.#state = state;
   }
 
-  async #dumpChain(chain: NftChain, progress: Progress): Promise<void> {
+  async #dumpChain(chain: NftChain, progress: DumpProgress): Promise<void> {
     const { table } = chain;
     const partial = (progress.partial ??= new PartialChain());
     const request = [
@@ -209,7 +205,7 @@ export class NftMirror {
     await checkpoint(true);
   }
 
-  async #dumpSet(set: NftSet, progress: Progress): Promise<void> {
+  async #dumpSet(set: NftSet, progress: DumpProgress): Promise<void> {
     const { table } = progress;
     progress.isTouched = false;
     const elements = new Elements(!set.isDynamic);

@@ -1,8 +1,8 @@
 // Assembles a chain from dumps while it changes. A long chain may change more often than it can be dumped,
 // and the kernel resumes a dump by counting rules, so a change makes it skip or repeat some. But each message
 // names the previous rule. PartialChain keeps those links, discards any that a notification puts in doubt,
-// and applies the notifications to the rest. Dumps are repeated until the links run from the first rule to
-// the last.
+// and applies the notifications to the rest.
+// Dumps are repeated until the links run from the first rule to the last.
 import type { Position } from './nft-rule-list.js';
 
 /** No rule has these handles. */

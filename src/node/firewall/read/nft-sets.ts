@@ -18,7 +18,7 @@ const VERDICT = { code: 1, chain: 2 };
 const VERDICT_TYPE = 0xffff_ff00;
 
 export const ElementFlag = { ENDS_INTERVAL: 1, CATCH_ALL: 2 } as const;
-export const MAX_ELEMENTS = 4096;
+const MAX_ELEMENTS = 4096;
 
 const VERDICT_NAMES = new Map([
   [0, 'drop'],
@@ -161,8 +161,8 @@ export class NftSet {
   }
 
   /**
-   * Records whether a rule adds to the set, which it may even if the set is not dynamic. Returns true on a
-   * change.
+   * Records whether a rule adds to the set, which it may even if the set is not dynamic.
+   * Returns true on a change.
    */
   setWritten(isWritten: boolean): boolean {
     if (this.isDynamic || isWritten === this.#isWritten) return false;

@@ -49,7 +49,7 @@ const FAMILIES = new Map<number, Chain['family']>([
 export type Part = NftChain | NftSet;
 
 /** The state of a part's dump. */
-export interface Progress {
+export interface DumpProgress {
   readonly table: NftTable;
   /** For a set: a notification has changed it since the dump began. */
   isTouched?: boolean;
@@ -75,12 +75,10 @@ export interface StateListener {
 export class NftState {
   readonly tables = new Map<string, NftTable>();
   /** The parts whose rules or elements are still to be dumped. */
-  readonly unread = new Map<Part, Progress>();
+  readonly unread = new Map<Part, DumpProgress>();
   readonly #listener: StateListener;
   readonly #grown = new Set<NftChain>();
-  /**
-   * A deletion is put off until the next message, which may put the same rule back with its counters at zero.
-   */
+  /** A deletion is put off until the next message, which may put the same rule back with its counters at zero. */
   #deletion: { readonly chain: NftChain; readonly rule: ListedRule } | undefined;
 
   constructor(listener: StateListener) {

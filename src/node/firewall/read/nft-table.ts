@@ -3,7 +3,7 @@ import { OWN_TABLE, type Chain, type Hook } from '../rules.js';
 import type { AttributeList } from './attributes.js';
 import { FAMILY_BITS } from './builder.js';
 import { isKubeProxyChain, showsKubeProxy } from './kube-proxy.js';
-import { decodeNftRule, type Surroundings } from './nft-expressions.js';
+import { decodeNftRule, type RuleScope } from './nft-expressions.js';
 import { RuleList, type ListedRule, type SetUse } from './nft-rule-list.js';
 import type { NftSet, SetContents } from './nft-sets.js';
 import { pace } from './pace.js';
@@ -180,7 +180,7 @@ export class NftTable {
 
   #summarize(rule: ListedRule, isBelowIp: boolean): void {
     const sets: SetUse[] = [];
-    const set: Surroundings['set'] = (name, use) => {
+    const set: RuleScope['set'] = (name, use) => {
       const contents = this.sets.get(name)?.contents;
       sets.push({ name, use, contents });
       return contents;
@@ -189,10 +189,7 @@ export class NftTable {
     rule.sets = sets.length > 0 ? sets.slice() : undefined;
   }
 
-  /**
-   * The kernel does not always announce that an anonymous chain is gone. Returns true if any chain was
-   * removed.
-   */
+  /** The kernel does not always announce that an anonymous chain is gone. Returns true if any chain was removed. */
   #dropOrphans(): boolean {
     const orphans = new Map<string, NftChain>();
     for (const chain of this.chains.values()) if (chain.isAnonymous) orphans.set(chain.name, chain);

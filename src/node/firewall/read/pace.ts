@@ -2,7 +2,7 @@
 import { pacer, type Pace } from '../../../support/pacing.js';
 
 /**
- * The readers' steps take microseconds, so together they reserve half a millisecond of each turn of the event
- * loop.
+ * The readers' steps take microseconds,
+ * so together they reserve half a millisecond of each turn of the event loop.
  */
 export const pace: Pace = pacer(0.5);

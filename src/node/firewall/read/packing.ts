@@ -1,6 +1,6 @@
 // Compresses stored rules, whose kernel form is mostly zeros. Each group of eight bytes becomes a bitmap of
-// its non-zero bytes, followed by those bytes. The result is a string, which costs far less to keep than a
-// Buffer.
+// its non-zero bytes, followed by those bytes.
+// The result is a string, which costs far less to keep than a Buffer.
 
 let scratch = Buffer.alloc(0);
 

@@ -36,7 +36,7 @@ export function summarize(builder: RuleBuilder): Summary {
   return plainSummaries.get(key)!;
 }
 
-export type Place = Pick<Chain, 'backend' | 'family' | 'table' | 'name' | 'hook'>;
+export type ChainIdentity = Pick<Chain, 'backend' | 'family' | 'table' | 'name' | 'hook'>;
 
 /** A chain that stores its rules undecoded. It is filled by add(), and never changes once it is in a Table. */
 export class StoredChain implements Chain {
@@ -55,14 +55,14 @@ export class StoredChain implements Chain {
   #length = 0;
   readonly #decode: (code: string) => RuleBuilder;
 
-  constructor(place: Place, decode: (code: string) => RuleBuilder) {
+  constructor(identity: ChainIdentity, decode: (code: string) => RuleBuilder) {
     ({
       backend: this.backend,
       family: this.family,
       table: this.table,
       name: this.name,
       hook: this.hook,
-    } = place);
+    } = identity);
     this.#decode = decode;
   }
 
@@ -115,7 +115,7 @@ export interface Table extends Pick<Chain, 'backend' | 'family'> {
 }
 
 /** All the tables of one netfilter backend: nftables or legacy iptables. */
-export interface Reading {
+export interface BackendSnapshot {
   readonly tables: readonly Table[];
   readonly failures: readonly string[];
 }

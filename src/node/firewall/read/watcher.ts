@@ -9,12 +9,12 @@ import { FamilyBit } from './builder.js';
 import { readAddressSets, readIpsets } from './ipset.js';
 import { LegacyTables } from './legacy-tables.js';
 import { NftMirror } from './nft-mirror.js';
-import type { Reading, Table } from './snapshot.js';
+import type { BackendSnapshot, Table } from './snapshot.js';
 
 const POLL_MS = 500;
 /** How long a start waits for rules that change faster than they can be read. */
-const PATIENCE_MS = 20_000;
-const NOTHING: Reading = { tables: [], failures: [] };
+const START_TIMEOUT_MS = 20_000;
+const NOTHING: BackendSnapshot = { tables: [], failures: [] };
 
 const labelOf = (backend: string, family: string, table: string): string => `${backend} ${family} ${table}`;
 
@@ -24,15 +24,15 @@ interface Contents {
   readonly tables: ReadonlyMap<string, Table>;
   readonly ipsets: ReadonlyMap<number, Ranges>;
   readonly addressSets: ReadonlySet<number>;
-  readonly facts: Pick<Ruleset, 'translates' | 'hasOwnTable' | 'kubeProxyTables' | 'failures'>;
+  readonly properties: Pick<Ruleset, 'translates' | 'hasOwnTable' | 'kubeProxyTables' | 'failures'>;
 }
 
 function contentsOf(
-  readings: readonly Reading[],
+  snapshots: readonly BackendSnapshot[],
   ipsets: Contents['ipsets'] = new Map(),
   addressSets: Contents['addressSets'] = new Set(),
 ): Contents {
-  const tables = readings.flatMap((reading) => reading.tables);
+  const tables = snapshots.flatMap((snapshot) => snapshot.tables);
   const labelled = tables
     .map((table) => [labelOf(table.backend, table.family, table.name), table] as const)
     .sort(([a], [b]) => (a < b ? -1 : 1));
@@ -42,13 +42,13 @@ function contentsOf(
     tables: new Map(labelled.filter(([, table]) => table.chains.size > 0)),
     ipsets,
     addressSets,
-    facts: {
+    properties: {
       translates: FAMILIES.filter(
         (family) => anyHas('tracks', FamilyBit[family]) && anyHas('natHooks', FamilyBit[family]),
       ),
       hasOwnTable: tables.some(({ family, name }) => family === 'inet' && name === OWN_TABLE),
       kubeProxyTables: labelled.filter(([, table]) => table.hasKubeProxy).map(([label]) => label),
-      failures: readings.flatMap((reading) => reading.failures),
+      failures: snapshots.flatMap((snapshot) => snapshot.failures),
     },
   };
 }
@@ -70,7 +70,7 @@ function haveSameRanges(a: Ranges, b: Ranges | undefined): boolean {
 
 function areAlike(a: Contents, b: Contents): boolean {
   return (
-    isDeepStrictEqual(a.facts, b.facts) &&
+    isDeepStrictEqual(a.properties, b.properties) &&
     a.tables.size === b.tables.size &&
     a.ipsets.size === b.ipsets.size &&
     [...a.tables].every(([label, table]) => haveSameChains(table, b.tables.get(label))) &&
@@ -78,12 +78,12 @@ function areAlike(a: Contents, b: Contents): boolean {
   );
 }
 
-function rulesetOf({ tables, ipsets, addressSets, facts }: Contents): Ruleset {
+function rulesetOf({ tables, ipsets, addressSets, properties }: Contents): Ruleset {
   const baseChains: Chain[] = [];
   for (const { chains } of tables.values())
     for (const chain of chains.values()) if (chain.hook) baseChains.push(chain);
   return {
-    ...facts,
+    ...properties,
     baseChains,
     find: ({ backend, family, table }, name) => tables.get(labelOf(backend, family, table))?.chains.get(name),
     ipset: (index) => ipsets.get(index),
@@ -91,12 +91,12 @@ function rulesetOf({ tables, ipsets, addressSets, facts }: Contents): Ruleset {
   };
 }
 
-function ipsetsOfNatTables(readings: readonly Reading[]): Set<number> {
-  const tables = readings.flatMap((reading) => reading.tables).filter((table) => table.natHooks);
+function ipsetsOfNatTables(snapshots: readonly BackendSnapshot[]): Set<number> {
+  const tables = snapshots.flatMap((snapshot) => snapshot.tables).filter((table) => table.natHooks);
   return new Set(tables.flatMap((table) => [...table.chains.values()].flatMap((chain) => chain.ipsets)));
 }
 
-function usesIpsets({ tables }: Reading): boolean {
+function usesIpsets({ tables }: BackendSnapshot): boolean {
   return tables.some(({ chains }) => [...chains.values()].some(({ ipsets }) => ipsets.length > 0));
 }
 
@@ -112,8 +112,8 @@ export class RuleWatcher {
   readonly #legacyTables = new LegacyTables();
   #mirror: NftMirror | undefined;
   /** Each is undefined while it is known to be out of date. */
-  #nftables: Reading | undefined;
-  #legacy: Reading | undefined;
+  #nftables: BackendSnapshot | undefined;
+  #legacy: BackendSnapshot | undefined;
   #contents = contentsOf([]);
   #current = rulesetOf(this.#contents);
   #isCurrent = false;
@@ -121,7 +121,7 @@ export class RuleWatcher {
   /** Undefined during a poll. */
   #timer: NodeJS.Timeout | undefined;
   #isPollDue = false;
-  #onFirstAnalysis: (() => void) | undefined;
+  #onFirstRuleset: (() => void) | undefined;
   #isStarted = false;
   #isClosed = false;
 
@@ -136,8 +136,8 @@ export class RuleWatcher {
   static async start(options: WatcherOptions): Promise<RuleWatcher> {
     const watcher = new RuleWatcher(options);
     const isRead = await new Promise<boolean>((resolve) => {
-      const timer = setTimeout(resolve, PATIENCE_MS, false);
-      watcher.#onFirstAnalysis = () => {
+      const timer = setTimeout(resolve, START_TIMEOUT_MS, false);
+      watcher.#onFirstRuleset = () => {
         clearTimeout(timer);
         resolve(true);
       };
@@ -166,8 +166,8 @@ export class RuleWatcher {
   verify(): boolean {
     if (this.#isClosed || !this.#isCurrent || this.#current.failures.length > 0) return false;
     if (this.#legacyTables.isUnchanged()) return !this.#mirror?.isBehind;
-    // Only a poll can tell whether the change matters. A poll that is under way may have missed it, so
-    // another follows.
+    // Only a poll can tell whether the change matters.
+    // A poll that is under way may have missed it, so another follows.
     if (this.#timer) void this.#poll();
     else this.#isPollDue = true;
     return false;
@@ -245,8 +245,8 @@ export class RuleWatcher {
         mustReadIpsets || !this.#isCurrent
           ? await readIpsets(ipsetsOfNatTables([nftables, legacy]))
           : this.#contents.ipsets;
-      // While a rule uses a set, the set can be swapped only for one of the same kind, so only a rule change
-      // needs this.
+      // While a rule uses a set, the set can be swapped only for one of the same kind,
+      // so only a rule change needs this.
       const addressSets =
         !this.#isCurrent && [nftables, legacy].some(usesIpsets)
           ? await readAddressSets()
@@ -260,13 +260,13 @@ export class RuleWatcher {
   #show(contents: Contents): void {
     if (this.#isCurrent && areAlike(contents, this.#contents)) return;
     this.#markStale();
-    for (const failure of contents.facts.failures) {
-      if (!this.#contents.facts.failures.includes(failure)) this.#options.log.warn(failure);
+    for (const failure of contents.properties.failures) {
+      if (!this.#contents.properties.failures.includes(failure)) this.#options.log.warn(failure);
     }
     this.#contents = contents;
     this.#current = rulesetOf(contents);
     this.#isCurrent = true;
-    this.#onFirstAnalysis?.();
+    this.#onFirstRuleset?.();
     if (this.#isStarted && !this.#isClosed) this.#options.onChange();
   }
 }
