@@ -9,33 +9,31 @@ import { VEER_FLAGS } from '../dist/config/veer-flags.js';
 
 const PAGE = fileURLToPath(new URL('../docs/flags.md', import.meta.url));
 
-const code = (text) => (text ? `\`${text}\`` : '');
+const code = (text) => `\`${text}\``;
 const prose = (text) => text.replaceAll('*', '\\*').replace(/(?<=^| )--?[a-z][\w-]*/g, code);
-const flagCell = ({ flag, type }) =>
-  code(`--${flag}${type.shape === 'boolean' ? '' : `=<${type.placeholder}>`}`);
-const fieldCell = ({ field, nftablesField }) => [field, nftablesField].filter(Boolean).map(code).join(', ');
+const fieldsOf = ({ field, nftablesField }) => [field, nftablesField].filter(Boolean).map(code);
 
-function table(headings, rows) {
-  const line = (cells) => `| ${cells.map((cell) => cell.replaceAll('|', '\\|')).join(' | ')} |`;
-  return [headings, headings.map(() => '---'), ...rows].map(line).join('\n');
+/** A list item such as "`--flag=<value>` (`field`, default `1`): Help." */
+function flagItem(entry) {
+  const { flag, type } = entry;
+  const isSwitch = type.shape === 'boolean';
+  const hasDefault = entry.default && !(isSwitch && entry.default === 'false');
+  const notes = [...fieldsOf(entry), ...(hasDefault ? [`default ${code(entry.default)}`] : [])];
+  const name = code(isSwitch ? `--${flag}` : `--${flag}=<${type.placeholder}>`);
+  return `- ${name}${notes.length > 0 ? ` (${notes.join(', ')})` : ''}: ${prose(entry.help)}`;
 }
 
-const ownRows = Object.values(VEER_FLAGS).map((entry) => [
-  flagCell(entry),
-  code(entry.default),
-  prose(entry.help),
-]);
-const honouredRows = Object.values(KUBE_PROXY_FLAGS).map((entry) => [
-  flagCell(entry),
-  fieldCell(entry),
-  code(entry.default),
-  prose(entry.help),
-]);
-const inapplicableRows = INAPPLICABLE.map((entry) => [
-  code(entry.flag && `--${entry.flag}`),
-  fieldCell(entry),
-  prose(entry.help),
-]);
+/** A list item with every flag and field that has no effect for this reason. */
+function reasonItem(reason) {
+  const names = INAPPLICABLE.filter(({ help }) => help === reason).flatMap((entry) => [
+    ...(entry.flag ? [code(`--${entry.flag}`)] : []),
+    ...fieldsOf(entry),
+  ]);
+  return `- ${names.join(', ')}: ${prose(reason)}.`;
+}
+
+const flagList = (flags) => Object.values(flags).map(flagItem).join('\n');
+const reasons = [...new Set(INAPPLICABLE.map(({ help }) => help))];
 
 const markdown = `<!-- Generated from src/config by "npm run docs:flags". -->
 
@@ -43,23 +41,25 @@ const markdown = `<!-- Generated from src/config by "npm run docs:flags". -->
 
 Flags are written as for kube-proxy: \`--name=value\` or \`--name value\`, \`--switch\` or \`--switch=false\`, and \`-v=2\`.
 Lists are comma-separated, and a repeated list flag adds to its list. Durations need a unit: \`90s\`, \`1h30m\`.
-A misspelt flag or a bad value stops veer with one line that names it.
+A switch is off unless a default is given.
 
 ## veer's own
 
 These have no field in the configuration file, and count with or without \`--config\`.
 
-${table(['Flag', 'Default', 'Meaning'], ownRows)}
+${flagList(VEER_FLAGS)}
 
 ## From kube-proxy
 
-${table(['Flag', 'Field', 'Default', 'Meaning'], honouredRows)}
+The configuration file's field is in brackets.
+
+${flagList(KUBE_PROXY_FLAGS)}
 
 ## Accepted, with no effect
 
-veer logs the reason at start for each such flag that is given, and for each such field that is not empty, zero or false.
+veer logs the reason at start for each of these that is set.
 
-${table(['Flag', 'Field', 'Reason'], inapplicableRows)}
+${reasons.map(reasonItem).join('\n')}
 
 ## The configuration file
 
