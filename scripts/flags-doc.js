@@ -63,8 +63,8 @@ ${reasons.map(reasonItem).join('\n')}
 
 ## The configuration file
 
-- \`--config\` takes up to 2 MiB of YAML or JSON, in UTF-8 or UTF-16. The \`KubeProxyConfiguration\` may stand alone,
-  among other documents such as kubeadm's, or inside its ConfigMap as \`kubectl get\` prints it.
+- \`--config\` takes up to 2 MiB of YAML or JSON, in UTF-8, or in UTF-16 with a byte order mark. The
+  \`KubeProxyConfiguration\` may stand alone, among other documents such as kubeadm's, or inside its ConfigMap as \`kubectl get\` prints it.
 - The file overrides every flag that has a field, even where it leaves that field out. veer warns of each flag that
   loses. \`--hostname-override\` and \`-v\` win over the file.
 - \`null\` and \`""\` mean the default. An unknown field is ignored, with a warning that names the nearest known one.
