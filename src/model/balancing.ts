@@ -3,7 +3,7 @@
 import { ANNOTATION_PREFIX, type Annotations, type Protocol, type ServiceRecord } from '../kube/records.js';
 import { parsePeriod, PERIOD_EXPECTED } from '../support/duration.js';
 import { nearestName } from '../support/nearest.js';
-import type { Report } from './frontends.js';
+import { quoted, type Report } from './problems.js';
 
 export const ALGORITHMS = ['random', 'maglev', 'least-connections'] as const;
 
@@ -59,11 +59,6 @@ const OPTIONS = new Map<string, Option>(
 export function balancingIn(source: Balancing): Balancing {
   const { algorithm, sideline, weights, slowStartSeconds, drainDeadlineSeconds } = source;
   return { algorithm, sideline, weights, slowStartSeconds, drainDeadlineSeconds };
-}
-
-/** Users' text, short enough for an Event. */
-export function quoted(text: string): string {
-  return JSON.stringify(text.length > 64 ? `${text.slice(0, 64)}...` : text);
 }
 
 export function hasAny(annotations: Annotations): boolean {

@@ -11,8 +11,8 @@ import {
   type Cidr,
   type Family,
 } from '../support/address.js';
-import { quoted } from './balancing.js';
-import type { Frontend, FrontendKind, PlanContext, Problem } from './plan.js';
+import type { Frontend, FrontendKind, PlanContext } from './plan.js';
+import { quoted, type Report } from './problems.js';
 import { isPort } from './targets.js';
 
 const UNSPECIFIED: Record<Family, string> = { IPv4: '0.0.0.0', IPv6: '::' };
@@ -25,8 +25,6 @@ const RESERVED = Object.entries({
   multicast: ['224.0.0.0/4', 'ff00::/8'],
   broadcast: ['255.255.255.255/32'],
 }).flatMap(([name, ranges]) => ranges.map((range) => ({ name, range: parseCidr(range)! })));
-
-export type Report = (reason: Problem['reason'], message: string) => void;
 
 /** An external or load-balancer IP. */
 export interface ExternalAddress {

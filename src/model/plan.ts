@@ -3,6 +3,7 @@
 import type { Protocol, ServiceRecord } from '../kube/records.js';
 import type { AddressPort, Cidr, Family } from '../support/address.js';
 import type { Balancing } from './balancing.js';
+import type { Problem } from './problems.js';
 
 /** What the Service rules need to know beyond the Service. When it changes, plan every Service again. */
 export interface PlanContext {
@@ -68,18 +69,6 @@ export interface PortPlan extends BackendSets {
   /** 0 without ClientIP affinity. */
   readonly affinitySeconds: number;
   readonly balancing: Balancing;
-}
-
-export interface Problem {
-  /** Fit for an Event's reason and a metric's label. */
-  readonly reason:
-    | 'InvalidAddress'
-    | 'ForbiddenAddress'
-    | 'InvalidSourceRange'
-    | 'InvalidPort'
-    | 'InvalidAnnotation'
-    | 'TooManyForMaglev';
-  readonly message: string;
 }
 
 export interface HealthCheck {

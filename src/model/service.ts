@@ -1,11 +1,11 @@
 import type { ServiceRecord, SliceRecord } from '../kube/records.js';
 import { canonicalAddress, familyOf } from '../support/address.js';
 import { backendSetsOf, candidateOf, candidatesOf } from './backends.js';
-import { balancingOf, forPort, quoted } from './balancing.js';
-import { frontendsOf, externalAddressesOf, type Report } from './frontends.js';
+import { balancingOf, forPort } from './balancing.js';
+import { frontendsOf, externalAddressesOf } from './frontends.js';
 import { excessOf } from './limits.js';
-import type { PlanContext, PortPlan, Problem, ServicePlan } from './plan.js';
-import { addProblem } from './problems.js';
+import type { PlanContext, PortPlan, ServicePlan } from './plan.js';
+import { addProblem, quoted, type Problem, type Report } from './problems.js';
 import { isPort, targetsOf, type Target } from './targets.js';
 import { weighed } from './weights.js';
 

@@ -1,7 +1,7 @@
 // Runs every check. `veer doctor -o json` prints the report.
 import { quote, type Texts } from '../../config/catalog.js';
 import { messageOf, OperatorError } from '../../support/errors.js';
-import { CannotCheck, type Check, type Finding } from './finding.js';
+import { CannotCheck, type Finding } from './finding.js';
 import { checkFirewall } from './firewall.js';
 import { checkForwarding, checkHooks, checkKubeProxy } from './forwarding.js';
 import { checkClusterCidr, checkNodeAddress, checkNodeName } from './identity.js';
@@ -10,7 +10,10 @@ import { NodeFacts } from './node-facts.js';
 import { checkAdapters, checkRoutes } from './reach.js';
 import { checkAgent, checkApi, checkMaps, checkServices, checkTables } from './state.js';
 
-/** Causes come before their effects. */
+/** A check throws when it can go no further. The findings that it has yielded by then are still reported. */
+type Check = (facts: NodeFacts) => Iterable<Finding> | AsyncIterable<Finding>;
+
+/** The checks run and are printed in this order, which puts causes before their effects. */
 const CHECKS: Readonly<Record<string, Check>> = {
   privileges: checkPrivileges,
   mounts: checkMounts,

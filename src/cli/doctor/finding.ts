@@ -1,5 +1,4 @@
 import { messageOf, OperatorError } from '../../support/errors.js';
-import type { NodeFacts } from './node-facts.js';
 
 export interface Finding {
   /** An error breaks Services. A warning may, or will later. */
@@ -7,9 +6,6 @@ export interface Finding {
   readonly problem: string;
   readonly fix: string;
 }
-
-/** What a check has yielded stands, even if it then throws because it can go no further. */
-export type Check = (facts: NodeFacts) => Iterable<Finding> | AsyncIterable<Finding>;
 
 /** A check lacks what it needs. The message says what. */
 export class CannotCheck extends Error {}
