@@ -1,6 +1,6 @@
 import type { Command } from 'commander';
-import { outputOption, toJson, type Format } from '../output/output.js';
-import { examples, pinDirOption } from './options.js';
+import { toJson, type Format } from '../output/output.js';
+import { examples, outputOption, pinDirOption } from './options.js';
 
 export function addCleanupCommand(program: Command): void {
   program

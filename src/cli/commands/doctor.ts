@@ -1,8 +1,8 @@
 import type { Command } from 'commander';
 import { KUBE_PROXY_FLAGS } from '../../config/kube-proxy-flags.js';
 import { VEER_FLAGS } from '../../config/veer-flags.js';
-import { outputOption, print, type Format } from '../output/output.js';
-import { addAgentFlags, examples, givenAgentFlags, pinDirOption } from './options.js';
+import { print, type Format } from '../output/output.js';
+import { addAgentFlags, examples, givenAgentFlags, outputOption, pinDirOption } from './options.js';
 
 const AGENT_FLAGS = [
   KUBE_PROXY_FLAGS.kubeconfig,

@@ -1,8 +1,8 @@
 import { Option, type Command } from 'commander';
 import { parseValue } from '../../config/catalog.js';
 import { VEER_FLAGS } from '../../config/veer-flags.js';
-import { outputOption, toJson, type Format } from '../output/output.js';
-import { examples, pinDirOption } from './options.js';
+import { toJson, type Format } from '../output/output.js';
+import { examples, outputOption, pinDirOption } from './options.js';
 
 function timeoutOption(): Option {
   const { type, default: fallback } = VEER_FLAGS.drainTimeoutMs;

@@ -3,9 +3,9 @@ import { KUBE_PROXY_FLAGS } from '../../config/kube-proxy-flags.js';
 import { VEER_FLAGS } from '../../config/veer-flags.js';
 import type { Query } from '../explain/query.js';
 import type { DataSource } from '../explain/data-source.js';
-import { outputOption, print, type Format } from '../output/output.js';
+import { print, type Format } from '../output/output.js';
 import { OperatorError } from '../../support/errors.js';
-import { addAgentFlags, examples, givenAgentFlags, pinDirOption } from './options.js';
+import { addAgentFlags, examples, givenAgentFlags, outputOption, pinDirOption } from './options.js';
 
 interface Options {
   readonly from: string;

@@ -2,9 +2,9 @@
 import { Option, type Command } from 'commander';
 import { parseValue } from '../../config/catalog.js';
 import { duration, integer, listOf, oneOf, type ValueType } from '../../config/values.js';
-import { outputOption, type Format } from '../output/output.js';
+import type { Format } from '../output/output.js';
 import { parseAddressOrCidr } from '../monitor/selection.js';
-import { pinDirOption } from './options.js';
+import { outputOption, pinDirOption } from './options.js';
 
 export interface CommonOptions {
   readonly pinDir: string;

@@ -1,6 +1,6 @@
 import type { Command } from 'commander';
-import { outputOption, paint, print, type Format } from '../output/output.js';
-import { examples } from './options.js';
+import { paint, print, type Format } from '../output/output.js';
+import { examples, outputOption } from './options.js';
 
 export function addMountBpffsCommand(program: Command): void {
   program

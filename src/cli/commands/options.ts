@@ -11,6 +11,11 @@ export function pinDirOption(): Option {
     .argParser((text) => parseValue(type, text, `--${flag}`));
 }
 
+/** Commander stores the value, a Format, as `output`. */
+export function outputOption(): Option {
+  return new Option('-o, --output <format>', 'How to print.').choices(['text', 'json']).default('text');
+}
+
 export function examples(...lines: (readonly [comment: string, command: string])[]): string {
   return `\nExamples:\n${lines.map(([comment, command]) => `  # ${comment}\n  ${command}`).join('\n\n')}`;
 }

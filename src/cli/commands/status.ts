@@ -1,7 +1,7 @@
 import type { Command } from 'commander';
-import { outputOption, print } from '../output/output.js';
+import { print } from '../output/output.js';
 import type { CommonOptions } from './filters.js';
-import { examples, pinDirOption } from './options.js';
+import { examples, outputOption, pinDirOption } from './options.js';
 
 export function addStatusCommand(program: Command): void {
   program

@@ -1,5 +1,4 @@
 // How the commands that read a node print: JSON for programs, and aligned, harmless text for people.
-import { Option } from 'commander';
 import { printable } from '../../support/printable.js';
 
 export type Format = 'text' | 'json';
@@ -9,11 +8,6 @@ export type Style = keyof typeof STYLES;
 export type Cell = string | number | bigint | { readonly text: string; readonly style: Style };
 
 const COLUMN_GAP = 3;
-
-/** Its value is `output`, a Format. */
-export function outputOption(): Option {
-  return new Option('-o, --output <format>', 'How to print.').choices(['text', 'json']).default('text');
-}
 
 function usesColour(): boolean {
   return process.stdout.isTTY && !process.env.NO_COLOR && process.env.TERM !== 'dumb';
