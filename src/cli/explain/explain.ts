@@ -4,7 +4,7 @@ import { explainEndpoints } from '../../model/explain.js';
 import type { PortPlan } from '../../model/plan.js';
 import { planService } from '../../model/service.js';
 import { canonicalAddress, familyOf, formatHostPort } from '../../support/address.js';
-import { sourceSeenBy, type Seen } from './paths.js';
+import { sourceSeenBy, type Seen } from './seen-source.js';
 import type { Query, Target } from './query.js';
 import { resolveTarget } from './target.js';
 import type { FlowWay } from '../state/firewall-ways.js';

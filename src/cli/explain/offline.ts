@@ -19,7 +19,7 @@ import {
 } from '../../support/address.js';
 import { OperatorError } from '../../support/errors.js';
 import { listOf } from '../output/words.js';
-import { isInPodRange } from './paths.js';
+import { isInPodRange } from './seen-source.js';
 import type { Query, Target } from './query.js';
 import type { Snapshot } from './snapshot.js';
 import type { Client, Exit, PodRule, Records, Decision, ServiceFrontend, DataSource } from './data-source.js';

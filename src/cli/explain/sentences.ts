@@ -6,7 +6,7 @@ import { paint, table, type Style } from '../output/output.js';
 import { counted, listOf } from '../output/words.js';
 import { BALANCE_COLUMNS, choice } from './balance.js';
 import type { EligibleBackend, Explanation } from './explain.js';
-import type { SourceRule } from './paths.js';
+import type { SourceRule } from './seen-source.js';
 import { HEADINGS, policyField, thisNode, verdictOf } from './verdict.js';
 import type { Outcome } from './data-source.js';
 
