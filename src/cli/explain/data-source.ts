@@ -2,12 +2,12 @@
 import type { DropReason } from '../../layout/layout.generated.js';
 import type { ServiceRecord, SliceRecord } from '../../kube/records.js';
 import type { Balancing } from '../../model/balancing.js';
+import type { Arrival, Outcome, PodRule, SourceClass } from '../../model/decision.js';
 import type { Backend, FrontendKind, PlanContext } from '../../model/plan.js';
 import type { Family } from '../../support/address.js';
 import type { FlowWay } from '../state/firewall-ways.js';
 import type { Target } from './query.js';
 
-export type Outcome = 'pass' | 'translate' | 'refuse' | 'drop';
 /** As in veer's metrics. */
 export type Reason = Lowercase<keyof typeof DropReason>;
 
@@ -31,16 +31,17 @@ export interface SetBackend extends Backend {
 
 export interface Client {
   readonly address: string;
-  readonly arrival: 'node' | 'pod' | 'uplink';
+  readonly arrival: Arrival;
   /** The device that its packets come in by, if that is known. */
   readonly device?: string;
 }
 
-/** How pods are told from other sources. */
-export type PodRule =
-  | { readonly by: 'cidr'; readonly cidrs: readonly string[] }
-  | { readonly by: 'device' }
-  | { readonly by: 'nothing' };
+/** The part of a decision that depends on which backend the flow gets. */
+export interface BackendFlow {
+  readonly masquerades: boolean;
+  /** Only a live node knows its firewall. */
+  readonly way?: FlowWay;
+}
 
 /** What the node decides for a new flow, before it looks at routes. */
 export interface Decision {
@@ -49,7 +50,7 @@ export interface Decision {
   readonly reason: Reason;
   /** The rest says nothing without one. */
   readonly frontend: ServiceFrontend | undefined;
-  readonly sourceClass: 'pod' | 'node' | 'outside';
+  readonly sourceClass: SourceClass;
   readonly usesLocalSet: boolean;
   /** The set in force, if the outcome is to translate. */
   readonly backends: readonly SetBackend[];
@@ -57,8 +58,9 @@ export interface Decision {
   readonly chosen?: { readonly backend: SetBackend; readonly by: 'affinity' | 'maglev' };
   /** A socket hook translates the connection, so it needs no flow. */
   readonly atConnect?: boolean;
-  /** The way that the node's firewall leaves to the flow, which may depend on its backend. Only on a live node. */
-  readonly wayTo?: (backend?: Backend) => FlowWay;
+  /** The way through the firewall, for a flow that has a frontend but no backend to ask about. Only on a live node. */
+  readonly way?: FlowWay;
+  readonly flowTo: (backend: Backend) => BackendFlow;
 }
 
 /** Where the node's routes send a backend's packets. */
@@ -92,8 +94,8 @@ export interface DataSource {
   /** Undefined for a Service that is unknown, and when nobody can be asked. */
   recordsOf(service: string): Promise<Records | undefined>;
   /** An undefined source is the node itself. */
-  rule(source: string | undefined, target: Target, sourcePort?: number): Promise<Decision>;
-  exitTo(backend: Backend, ruling: Decision): Promise<Exit>;
-  /** What it cannot know or had to assume, and what else bears on this ruling. */
-  notesOn(ruling: Decision, target: Target): string[];
+  decide(source: string | undefined, target: Target, sourcePort?: number): Promise<Decision>;
+  exitTo(backend: Backend, decision: Decision): Promise<Exit>;
+  /** What it cannot know or had to assume, and what else bears on this decision. */
+  notesOn(decision: Decision, target: Target): string[];
 }

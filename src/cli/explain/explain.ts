@@ -1,18 +1,17 @@
 // Puts one question to a witness and gathers all that bears on the answer. `veer explain -o json` prints this.
 import { serviceIdOf } from '../../compile/ids.js';
+import type { Outcome, PodRule } from '../../model/decision.js';
 import { explainEndpoints } from '../../model/explain.js';
 import type { PortPlan } from '../../model/plan.js';
 import { planService } from '../../model/service.js';
 import { canonicalAddress, familyOf, formatHostPort } from '../../support/address.js';
-import { sourceSeenBy, type Seen } from './seen-source.js';
+import { sourceSeenBy, type SeenSource } from './seen-source.js';
 import type { Query, Target } from './query.js';
 import { resolveTarget } from './target.js';
 import type { FlowWay } from '../state/firewall-ways.js';
 import type {
   Client,
   Exit,
-  Outcome,
-  PodRule,
   Reason,
   Records,
   Decision,
@@ -31,7 +30,7 @@ export interface EligibleBackend extends SetBackend {
   readonly node: string | undefined;
   readonly state: string | undefined;
   readonly exit: Exit;
-  readonly sees: Seen;
+  readonly sees: SeenSource;
   /** Undefined when the node's firewall is not at hand. */
   readonly way: FlowWay | undefined;
 }
@@ -123,27 +122,32 @@ function inListOrder({ backends, chosen }: Decision): SetBackend[] {
 type Endpoints = ReturnType<typeof endpointsOf>;
 
 async function eligibleBackends(
-  ruling: Decision,
+  decision: Decision,
   members: Endpoints,
   target: Target,
   dataSource: DataSource,
 ) {
   const byKey = new Map(members.map((each) => [keyOf(each.address, each.port), each]));
   const backends: EligibleBackend[] = [];
-  for (const backend of inListOrder(ruling)) {
+  for (const backend of inListOrder(decision)) {
     const endpoint = byKey.get(keyOf(backend.address, backend.port));
-    const exit = await dataSource.exitTo(backend, ruling);
-    const sees = sourceSeenBy(backend, exit, ruling, target, dataSource);
+    const exit = await dataSource.exitTo(backend, decision);
+    const flow = decision.flowTo(backend);
+    const sees = sourceSeenBy(backend, { ...flow, exit }, decision, target, dataSource);
     const node = backend.local ? dataSource.nodeName : endpoint?.node;
-    backends.push({ ...backend, node, state: endpoint?.reason, exit, sees, way: ruling.wayTo?.(backend) });
+    backends.push({ ...backend, node, state: endpoint?.reason, exit, sees, way: flow.way });
   }
   return backends;
 }
 
-function caveatsOn(ruling: Decision, members: Endpoints | undefined, backends: EligibleBackend[]): string[] {
-  const { outcome, reason, frontend, sourceClass, client } = ruling;
+function caveatsOn(
+  decision: Decision,
+  members: Endpoints | undefined,
+  backends: EligibleBackend[],
+): string[] {
+  const { outcome, reason, frontend, sourceClass, client } = decision;
   const showsTheSet = outcome === 'translate' || reason === 'no_backend' || reason === 'no_local_backend';
-  const agrees = members?.length === ruling.backends.length && backends.every(({ state }) => state);
+  const agrees = members?.length === decision.backends.length && backends.every(({ state }) => state);
   const isRemotePod = sourceClass === 'pod' && client.arrival === 'uplink';
   const caveats = [];
   if (members && showsTheSet && !agrees) {
@@ -165,43 +169,43 @@ export async function explain(query: Query, dataSource: DataSource): Promise<Exp
   const { source, sourcePort, destination } = query;
   const target =
     'service' in destination ? await resolveTarget(destination, source, dataSource) : destination;
-  const ruling = await dataSource.rule(source, target, sourcePort);
-  const { frontend, client } = ruling;
+  const decision = await dataSource.decide(source, target, sourcePort);
+  const { frontend, client } = decision;
   const records = frontend && (await dataSource.recordsOf(frontend.service));
   const plan = records && portPlanOf(frontend, records);
-  const endpoints = plan && endpointsOf(plan, records, ruling);
+  const endpoints = plan && endpointsOf(plan, records, decision);
   const members = endpoints?.filter(({ member }) => member);
-  const backends = await eligibleBackends(ruling, members ?? [], target, dataSource);
-  const candidates = ruling.chosen ? backends.slice(0, 1) : backends;
+  const backends = await eligibleBackends(decision, members ?? [], target, dataSource);
+  const candidates = decision.chosen ? backends.slice(0, 1) : backends;
   const isCutOff = candidates.length > 0 && candidates.every(({ exit }) => exit.to === 'nowhere');
   const others = endpoints?.filter(({ member }) => !member) ?? [];
-  const way = backends[0]?.way ?? ruling.wayTo?.();
+  const way = backends[0]?.way ?? decision.way;
   const isClosed = candidates.length > 0 && candidates.every((backend) => backend.way?.by === 'closed');
   const [outcome, reason]: [Outcome, Reason] =
     way?.by === 'netfilter'
       ? ['pass', 'none']
       : isCutOff || isClosed
         ? ['drop', isCutOff ? 'no_route' : 'firewall']
-        : [ruling.outcome, ruling.reason];
+        : [decision.outcome, decision.reason];
   return {
     node: dataSource.nodeName,
     outcome,
     reason,
     source: {
       ...client,
-      class: frontend && ruling.sourceClass,
+      class: frontend && decision.sourceClass,
       pods: dataSource.podRule(familyOf(client.address)),
     },
     destination: target,
     frontend: frontend && named(frontend),
     nearby: frontend ? [] : nearbyFrontends(target, dataSource).map(named),
     draining: dataSource.draining,
-    atConnect: ruling.atConnect ?? false,
+    atConnect: decision.atConnect ?? false,
     way,
-    backendSet: frontend && (ruling.usesLocalSet ? 'local' : 'cluster'),
-    backendCount: ruling.backends.length,
-    sidelinedCount: ruling.backends.filter(({ sidelinedSeconds }) => sidelinedSeconds).length,
-    chosenBy: ruling.chosen?.by,
+    backendSet: frontend && (decision.usesLocalSet ? 'local' : 'cluster'),
+    backendCount: decision.backends.length,
+    sidelinedCount: decision.backends.filter(({ sidelinedSeconds }) => sidelinedSeconds).length,
+    chosenBy: decision.chosen?.by,
     backends,
     endpoints: endpoints && {
       otherCount: others.length,
@@ -211,6 +215,6 @@ export async function explain(query: Query, dataSource: DataSource): Promise<Exp
       readyOn: [...new Set(endpoints.flatMap(({ ready, node }) => (ready && node) || []))].sort(),
       sourceRanges: records.service.sourceRanges,
     },
-    notes: [...caveatsOn(ruling, members, backends), ...dataSource.notesOn(ruling, target)],
+    notes: [...caveatsOn(decision, members, backends), ...dataSource.notesOn(decision, target)],
   };
 }

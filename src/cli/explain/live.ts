@@ -8,6 +8,7 @@ import { readAnalysis } from '../../dataplane/firewall-map.js';
 import * as layout from '../../layout/layout.generated.js';
 import { Arrival, ConfigFlag, DeviceKind, FrontendFlag } from '../../layout/layout.generated.js';
 import { requireOwnNamespace } from '../../dataplane/load.js';
+import type { PodRule } from '../../model/decision.js';
 import type { Backend } from '../../model/plan.js';
 import { PinDirectory } from '../../dataplane/pins.js';
 import { hasSocketHooks } from '../../node/hooks/sockets.js';
@@ -25,7 +26,7 @@ import { suitsSocketHook, wayOf, type FlowWay } from '../state/firewall-ways.js'
 import { podCidrOf, serviceNamesIn, valuesIn } from '../state/pinned.js';
 import { needsFlow, readChosenSet } from './backend-set.js';
 import type { Target } from './query.js';
-import type { Client, Exit, PodRule, Records, Decision, ServiceFrontend, DataSource } from './data-source.js';
+import type { Client, Exit, Records, Decision, ServiceFrontend, DataSource } from './data-source.js';
 
 /** A set can be retired between the program's run and the reading of its slots. */
 const ATTEMPTS = 5;
@@ -126,7 +127,7 @@ export class LiveSource implements DataSource {
     return this.#status && askAgent<Records>(this.pinDir, { command: 'records', service });
   }
 
-  async rule(source: string | undefined, target: Target, sourcePort?: number): Promise<Decision> {
+  async decide(source: string | undefined, target: Target, sourcePort?: number): Promise<Decision> {
     const toTarget = await routeTo(target.address);
     const from =
       source ?? toTarget?.source ?? this.nodePortAddress(familyOf(target.address)) ?? target.address;
@@ -143,13 +144,13 @@ export class LiveSource implements DataSource {
           : 'uplink',
       device: isNode || !route ? undefined : this.#deviceNames.get(device?.ifindex ?? route.ifindex),
     };
-    const ruling = this.#decide(client, target, device, sourcePort);
-    if (ruling.atConnect || ruling.outcome === 'pass') return ruling;
-    if (isNode && !toTarget) return { ...ruling, outcome: 'drop', reason: 'no_route', backends: [] };
-    if (ruling.outcome !== 'translate') return ruling;
+    const decision = this.#askProgram(client, target, device, sourcePort);
+    if (decision.atConnect || decision.outcome === 'pass') return decision;
+    if (isNode && !toTarget) return { ...decision, outcome: 'drop', reason: 'no_route', backends: [] };
+    if (decision.outcome !== 'translate') return decision;
     const sample = samplePinnedTable(this.pinDir, this.dataplane, 0);
     const reason = lackOfSlots(sample, sourceOf(sample, client));
-    return reason ? { ...ruling, outcome: 'drop', reason } : ruling;
+    return reason ? { ...decision, outcome: 'drop', reason } : decision;
   }
 
   async exitTo({ address, local }: Backend, { atConnect }: Decision): Promise<Exit> {
@@ -207,7 +208,7 @@ export class LiveSource implements DataSource {
     return { ...routed, kind: leadsOut ? DeviceKind.UPLINK : DeviceKind.POD };
   }
 
-  #decide(
+  #askProgram(
     client: Client,
     { address, port, protocol }: Target,
     device: layout.DeviceLink | undefined,
@@ -234,43 +235,47 @@ export class LiveSource implements DataSource {
     };
     const analysis = readAnalysis(this.dataplane);
     for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
-      const decision = ask();
+      const answer = ask();
       const [outcome, reason] = [
-        nameOf(layout.Outcome, decision.outcome),
-        nameOf(layout.DropReason, decision.reason),
+        nameOf(layout.Outcome, answer.outcome),
+        nameOf(layout.DropReason, answer.reason),
       ];
       const matched = outcome !== 'pass' && reason !== 'undefined_port' && reason !== 'unallocated_address';
-      const backends = outcome === 'translate' ? readChosenSet(this.dataplane, decision) : [];
+      const backends = outcome === 'translate' ? readChosenSet(this.dataplane, answer) : [];
       if (!backends) continue;
-      const { backend: drawn, frontend } = decision;
+      const { backend: drawn, frontend } = answer;
       const backend = backends.find((each) => each.address === drawn.address && each.port === drawn.port);
       const isHashed = frontend.algorithm === layout.Algorithm.MAGLEV && clientPort !== undefined;
-      const by = decision.sticky ? 'affinity' : isHashed ? 'maglev' : undefined;
+      const by = answer.sticky ? 'affinity' : isHashed ? 'maglev' : undefined;
       const hasSocketHook =
         client.arrival === 'node' &&
         protocol === 'TCP' &&
         outcome === 'translate' &&
         !needsFlow(frontend) &&
         hasSocketHooks(this.#pins);
-      const wayTo = (given?: Backend): FlowWay => {
-        const answer = given ? ask(given) : decision;
-        const atConnect = hasSocketHook && suitsSocketHook(answer);
-        const way = atConnect ? ({ by: 'socket', reason: undefined } as const) : wayOf(answer, analysis);
-        // --fast-forward skips the firewall, and with it the reasons for these two.
+      const wayIn = (each: layout.Decision): FlowWay => {
+        const atConnect = hasSocketHook && suitsSocketHook(each);
+        const way = atConnect ? ({ by: 'socket', reason: undefined } as const) : wayOf(each, analysis);
+        // --fast-forward skips the firewall, so a forwarded flow never needs conntrack and is never closed.
         const skips = this.#config.flags & ConfigFlag.FAST_FORWARD && client.arrival !== 'node';
         return skips && way.by !== 'netfilter' ? { by: 'tc', reason: undefined } : way;
       };
+      const way = wayIn(answer);
       return {
         client,
         outcome,
         reason,
-        frontend: matched ? this.#describe(decision.frontend) : undefined,
-        sourceClass: nameOf(layout.SourceClass, decision.sourceClass),
-        usesLocalSet: decision.usesLocalSet !== 0,
+        frontend: matched ? this.#describe(frontend) : undefined,
+        sourceClass: nameOf(layout.SourceClass, answer.sourceClass),
+        usesLocalSet: answer.usesLocalSet !== 0,
         backends,
         chosen: backend && by && { backend, by },
-        atConnect: wayTo().by === 'socket',
-        wayTo: matched ? wayTo : undefined,
+        atConnect: way.by === 'socket',
+        way: matched ? way : undefined,
+        flowTo: (given) => {
+          const forBackend = ask(given);
+          return { masquerades: forBackend.masquerades !== 0, way: wayIn(forBackend) };
+        },
       };
     }
     throw new OperatorError(

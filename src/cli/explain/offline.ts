@@ -1,10 +1,11 @@
-// Answers from a saved file. The agent's own model makes the plans; `rule` follows bpf/service/frontend.h.
+// Answers from a saved file. The agent's own model plans the Services, and model/decision.ts decides on the flow.
 import { fullNameOf, serviceIdOf } from '../../compile/ids.js';
 import { quote } from '../../config/catalog.js';
 import type { Settings } from '../../config/settings.js';
 import type { NodeRecord, ServiceRecord, SliceRecord } from '../../kube/records.js';
 import { compareClaims } from '../../model/claims.js';
-import type { Backend, Frontend, PlanContext, PortPlan } from '../../model/plan.js';
+import { decideFlow, type NewFlow, type PodRule } from '../../model/decision.js';
+import type { Backend, Frontend, PlanContext } from '../../model/plan.js';
 import { planService } from '../../model/service.js';
 import { DEFAULT_WEIGHT } from '../../model/weights.js';
 import { isLoopback, isNodePortAddress } from '../../node/devices/addresses.js';
@@ -14,15 +15,13 @@ import {
   familyOf,
   formatCidr,
   parseCidr,
-  type Cidr,
   type Family,
 } from '../../support/address.js';
 import { OperatorError } from '../../support/errors.js';
 import { listOf } from '../output/words.js';
-import { isInPodRange } from './seen-source.js';
 import type { Query, Target } from './query.js';
 import type { Snapshot } from './snapshot.js';
-import type { Client, Exit, PodRule, Records, Decision, ServiceFrontend, DataSource } from './data-source.js';
+import type { Client, Exit, Records, Decision, ServiceFrontend, DataSource } from './data-source.js';
 
 export interface Assumptions {
   /** The agent's flags, as far as they were given. */
@@ -36,8 +35,7 @@ interface Claimed {
   readonly kind: Frontend['kind'];
   readonly service: ServiceRecord;
   readonly frontend: ServiceFrontend;
-  readonly sourceRanges: readonly Cidr[];
-  readonly port: PortPlan;
+  readonly match: NewFlow['match'];
 }
 
 const cidrsOf = (texts: readonly string[]) => texts.flatMap((text) => parseCidr(text) ?? []);
@@ -152,50 +150,32 @@ export class OfflineSource implements DataSource {
     return Promise.resolve(this.#records.get(service));
   }
 
-  rule(source: string | undefined, target: Target): Promise<Decision> {
+  decide(source: string | undefined, target: Target): Promise<Decision> {
     const client = this.#locate(source, target);
     const claim = this.#find(target, client);
-    const pods = this.podRule(familyOf(target.address));
-    const isPod = pods.by === 'device' ? client.arrival === 'pod' : isInPodRange(pods, client.address);
-    const sourceClass = client.arrival === 'node' ? 'node' : isPod ? 'pod' : 'outside';
-    const usesLocalSet =
-      claim?.frontend.policy === 'Local' && (claim.kind === 'clusterIP' || sourceClass === 'outside');
-    const conclude = (
-      outcome: Decision['outcome'],
-      reason: Decision['reason'],
-      backends: readonly Backend[] = [],
-    ) =>
-      Promise.resolve<Decision>({
-        client,
-        outcome,
-        reason,
-        frontend: claim?.frontend,
-        sourceClass,
-        usesLocalSet,
-        backends,
-      });
-
-    if (!claim) {
-      if (this.#context.proxyName !== undefined) return conclude('pass', 'none');
-      if (this.#clusterIPs.has(target.address)) return conclude('refuse', 'undefined_port');
-      const isUnallocated = this.#context.serviceCidrs.some((cidr) => cidrContains(cidr, target.address));
-      return isUnallocated ? conclude('drop', 'unallocated_address') : conclude('pass', 'none');
-    }
-    const { sourceRanges, port } = claim;
-    if (sourceRanges.length > 0 && !sourceRanges.some((range) => cidrContains(range, client.address))) {
-      return conclude('drop', 'source_range');
-    }
-    if (port.cluster.length === 0) return conclude('refuse', 'no_backend');
-    const set = usesLocalSet ? port.local : port.cluster;
-    const backends = set.map(({ address, port, local, weight = DEFAULT_WEIGHT }) => ({
-      address,
-      port,
-      local,
-      weight,
-    }));
-    return backends.length > 0
-      ? conclude('translate', 'none', backends)
-      : conclude('drop', 'no_local_backend');
+    const { backends, masquerades, ...decision } = decideFlow(
+      { client, destination: target.address, match: claim?.match },
+      {
+        pods: this.podRule(familyOf(target.address)),
+        masqueradeAll: this.masqueradeAll,
+        rejectsUnmatched: this.#context.proxyName === undefined,
+        clusterIPs: this.#clusterIPs,
+        serviceCidrs: this.#context.serviceCidrs,
+      },
+    );
+    return Promise.resolve({
+      ...decision,
+      client,
+      frontend: claim?.frontend,
+      // The model's backends also carry their endpoints, which must not reach the JSON output.
+      backends: backends.map(({ address, port, local, weight = DEFAULT_WEIGHT }) => ({
+        address,
+        port,
+        local,
+        weight,
+      })),
+      flowTo: (backend) => ({ masquerades: masquerades(backend) }),
+    });
   }
 
   exitTo({ address, local }: Backend): Promise<Exit> {
@@ -246,7 +226,8 @@ export class OfflineSource implements DataSource {
         affinitySeconds,
         ...balancing,
       };
-      return port.frontends.map(({ kind, address, port: number, local, sourceRanges }): Claimed => {
+      return port.frontends.map((planned): Claimed => {
+        const { kind, address, port: number, local } = planned;
         const frontend = {
           ...shared,
           kind,
@@ -254,7 +235,7 @@ export class OfflineSource implements DataSource {
           port: number,
           policy: local ? 'Local' : 'Cluster',
         } as const;
-        return { kind, service, frontend, sourceRanges, port };
+        return { kind, service, frontend, match: { frontend: planned, sets: port } };
       });
     });
   }

@@ -1,11 +1,12 @@
-// The source that a backend sees, as bpf/flow/plan.h and reply_would_stray choose it.
+// The source address that a backend sees, and why. The data source has already said whether the flow is masqueraded.
+import { isInPodRange } from '../../model/decision.js';
 import type { Backend } from '../../model/plan.js';
-import { cidrContains, familyOf, parseCidr } from '../../support/address.js';
+import { familyOf } from '../../support/address.js';
 import { isWatched } from '../state/firewall-ways.js';
+import type { BackendFlow, DataSource, Decision, Exit } from './data-source.js';
 import type { Target } from './query.js';
-import type { Exit, PodRule, Decision, DataSource } from './data-source.js';
 
-/** Why the backend sees the source that it sees. */
+/** Why the backend sees the source that it sees. `veer explain -o json` prints these names. */
 export type SourceRule =
   | 'kept'
   | 'host-backend'
@@ -16,53 +17,46 @@ export type SourceRule =
   | 'cluster-policy'
   | 'transit';
 
-export interface Seen {
-  /** Undefined for an address of the node that only its devices tell. */
+export interface SeenSource {
+  /** Undefined for an address of the node that cannot be known without the node's devices. */
   readonly address: string | undefined;
   readonly rule: SourceRule;
   /** veer keeps the source, but the packet leaves the pod network, where most CNIs masquerade it. */
   readonly cniMayMasquerade: boolean;
 }
 
-export function isInPodRange(rule: PodRule, address: string): boolean {
-  return rule.by === 'cidr' && rule.cidrs.some((text) => cidrContains(parseCidr(text)!, address));
+/** Names the cause for a flow that is known to be masqueraded. Where there are several, the first below is given. */
+function whyMasqueraded(decision: Decision, backend: Backend, dataSource: DataSource): SourceRule {
+  const { frontend, client, sourceClass } = decision;
+  if (client.arrival === 'node') return 'node-client';
+  if (client.arrival === 'pod' && client.address === backend.address) return 'hairpin';
+  if (frontend?.kind !== 'clusterIP') return frontend?.policy === 'Cluster' ? 'cluster-policy' : 'transit';
+  if (dataSource.masqueradeAll) return 'masquerade-all';
+  const detectsPods = dataSource.podRule(familyOf(client.address)).by !== 'nothing';
+  return detectsPods && sourceClass !== 'pod' ? 'not-a-pod' : 'transit';
 }
 
-function whyMasqueraded(ruling: Decision, backend: Backend, dataSource: DataSource): SourceRule | undefined {
-  const { frontend, client, sourceClass } = ruling;
-  if (frontend?.kind === 'clusterIP') {
-    if (dataSource.masqueradeAll) return 'masquerade-all';
-    if (sourceClass !== 'pod' && dataSource.podRule(familyOf(client.address)).by !== 'nothing')
-      return 'not-a-pod';
-  } else if (frontend?.policy === 'Cluster') return 'cluster-policy';
-  const strays = client.address === backend.address || (client.arrival === 'uplink' && !backend.local);
-  return strays ? 'transit' : undefined;
-}
-
+/** The address of a masqueraded flow is the one that bpf/flow/plan.h and masquerade.h choose. */
 export function sourceSeenBy(
   backend: Backend,
-  exit: Exit,
-  ruling: Decision,
+  { masquerades, way, exit }: BackendFlow & { readonly exit: Exit },
+  decision: Decision,
   target: Target,
   dataSource: DataSource,
-): Seen {
-  const { client } = ruling;
+): SeenSource {
+  const { client } = decision;
   const seen = (rule: SourceRule, address: string | undefined) => ({
     address,
     rule,
     cniMayMasquerade: false,
   });
-  if (client.arrival === 'node')
-    return seen('node-client', exit.to === 'host' ? backend.address : exit.source);
-  if (client.arrival === 'pod' && client.address === backend.address) {
-    const way = ruling.wayTo?.(backend);
-    return seen('hairpin', way && isWatched(way) ? exit.source : target.address);
-  }
-  // SNAT happens at the device that a packet leaves by, and this one leaves by none.
+  const rule = masquerades ? whyMasqueraded(decision, backend, dataSource) : 'kept';
+  if (rule === 'node-client') return seen(rule, exit.to === 'host' ? backend.address : exit.source);
+  if (rule === 'hairpin') return seen(rule, way && isWatched(way) ? exit.source : target.address);
+  // The source is rewritten on the device that a packet leaves by, and a packet to the node itself leaves by none.
   if (exit.to === 'host') return seen('host-backend', client.address);
-  const rule = whyMasqueraded(ruling, backend, dataSource);
-  if (rule) return seen(rule, exit.source);
+  if (masquerades) return seen(rule, exit.source);
   const staysInside =
     backend.local || isInPodRange(dataSource.podRule(familyOf(backend.address)), backend.address);
-  return { ...seen('kept', client.address), cniMayMasquerade: !staysInside };
+  return { ...seen(rule, client.address), cniMayMasquerade: !staysInside };
 }

@@ -1,4 +1,5 @@
 // An explanation as text. A new topic is one more entry in TOPICS, and a new fact about backends one in COLUMNS.
+import type { Outcome } from '../../model/decision.js';
 import type { FrontendKind } from '../../model/plan.js';
 import { formatHostPort } from '../../support/address.js';
 import type { FlowWay } from '../state/firewall-ways.js';
@@ -8,7 +9,6 @@ import { BALANCE_COLUMNS, choice } from './balance.js';
 import type { EligibleBackend, Explanation } from './explain.js';
 import type { SourceRule } from './seen-source.js';
 import { HEADINGS, policyField, thisNode, verdictOf } from './verdict.js';
-import type { Outcome } from './data-source.js';
 
 const MAX_ROWS = 20;
 const LABEL_WIDTH = 11;

@@ -86,7 +86,7 @@ export async function resolveTarget(
   const all = dataSource.frontends(({ service }) => service === named.service);
   if (all.length === 0) throw await whyUnknown(named.service, dataSource);
   const clusterIP = clusterIPOf(named, source, all);
-  const { client, sourceClass } = await dataSource.rule(source, clusterIP);
+  const { client, sourceClass } = await dataSource.decide(source, clusterIP);
   const kinds = client.arrival === 'uplink' && sourceClass === 'outside' ? FROM_OUTSIDE : [];
   const outer = kinds.flatMap((kind) =>
     all.flatMap((each) => {

@@ -1,9 +1,10 @@
 // The one sentence that answers the question.
+import type { Outcome } from '../../model/decision.js';
 import { formatHostPort } from '../../support/address.js';
 import { listOf } from '../output/words.js';
 import type { Explanation } from './explain.js';
 import { portText } from './target.js';
-import type { Outcome, Reason } from './data-source.js';
+import type { Reason } from './data-source.js';
 
 type Sentence = (explanation: Explanation) => string;
 

@@ -2,6 +2,7 @@
 // side by side: shares are rounded in each page, so totals cannot tell.
 import { PageSize, StatusField } from '../../layout/layout.generated.js';
 import { shareOf } from '../../dataplane/sizes.js';
+import type { Arrival } from '../../model/decision.js';
 import { NODE_SOURCE, type OpenFlow, type TableSample } from './flow-sources.js';
 
 const PAGE_ATTEMPTS = 32;
@@ -42,7 +43,7 @@ export function lackOfSlots(sample: TableSample, source: number): 'table_full' |
 
 export function sourceOf(
   { sources }: TableSample,
-  client: { readonly address: string; readonly arrival: 'node' | 'pod' | 'uplink' },
+  client: { readonly address: string; readonly arrival: Arrival },
 ): number {
   if (client.arrival === 'node') return NODE_SOURCE;
   const kind = client.arrival === 'pod' ? 'pod' : 'outside address';
