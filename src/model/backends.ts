@@ -6,21 +6,24 @@ import { compareText } from './claims.js';
 import type { Backend, BackendSets, PlanContext } from './plan.js';
 import type { Target } from './targets.js';
 
-export type Place = Pick<PlanContext, 'nodeName' | 'zone' | 'nodeHints'>;
+export type Locality = Pick<PlanContext, 'nodeName' | 'zone' | 'nodeHints'>;
 
 /** A backend with the endpoint that it came from. */
 export interface Candidate extends Backend {
   readonly endpoint: Endpoint;
 }
 
-/** Which endpoints a set takes. Draining ones serve while they terminate, and are the last resort. */
-export type Rule = 'ready' | 'ready, hinted for this node' | 'ready, hinted for this zone' | 'draining';
+/** Which endpoints a set takes. Terminating endpoints that still serve are taken only when none is ready. */
+export type Rule = 'ready' | 'ready, hinted for this node' | 'ready, hinted for this zone' | 'terminating';
 
 const NONE: readonly never[] = [];
 
-/** Below this many endpoints, sorting a slice again costs less than remembering it. */
+/** Below this many endpoints, sorting a slice again costs less than caching the result. */
 const CACHE_FROM = 32;
-/** The cache lasts as long as the slice, whose ports could multiply it thousands of times. */
+/**
+ * A sorted list is cached for each port for as long as the slice lives, and a slice can have thousands of
+ * ports.
+ */
 const MAX_CACHED_PORTS = 4;
 const sortedSlices = new WeakMap<
   SliceRecord,
@@ -31,7 +34,9 @@ function compareBackends(a: Backend, b: Backend): number {
   return compareText(a.address, b.address) || a.port - b.port;
 }
 
-/** Of two copies of one backend, the one that is not terminating wins: a new pod has a dying one's address. */
+/**
+ * Ranks two copies of one backend. A terminating copy loses, because a new pod may have reused the address.
+ */
 function rank({ endpoint, local }: Candidate): number {
   return (
     Number(!endpoint.terminating) * 8 +
@@ -66,7 +71,10 @@ const merges = new WeakMap<
   { right: readonly Candidate[]; merged: readonly Candidate[] }
 >();
 
-/** Merges as a tree and remembers each branch, so that a change to one slice redoes only its own path. */
+/**
+ * Merges pairwise and caches each result, so that a change to one slice repeats only the merges that include
+ * it.
+ */
 function mergeAll(lists: readonly (readonly Candidate[])[]): readonly Candidate[] {
   if (lists.length <= 1) return lists[0] ?? NONE;
   const half = lists.length >> 1;
@@ -80,7 +88,7 @@ function mergeAll(lists: readonly (readonly Candidate[])[]): readonly Candidate[
   return merged;
 }
 
-/** Undefined for an endpoint whose address is not one of its slice's family. */
+/** Undefined for an endpoint whose address is invalid, or is not of its slice's family. */
 export function candidateOf(
   endpoint: Endpoint,
   slice: SliceRecord,
@@ -120,7 +128,10 @@ export function candidatesOf(targets: readonly Target[], nodeName: string): read
   return mergeAll(targets.map(({ slice, port }) => sortSliceOnce(slice, port, nodeName)));
 }
 
-/** A filter that spares memory: it returns the very array when all pass, and none with spare room. */
+/**
+ * A filter that saves memory. It returns the input array when all pass, and otherwise a copy without spare
+ * capacity.
+ */
 function select(
   candidates: readonly Candidate[],
   passes: (candidate: Candidate) => boolean,
@@ -130,16 +141,18 @@ function select(
   return passed.length === 0 ? NONE : passed.slice();
 }
 
-export function follows(endpoint: Endpoint, rule: Rule, { nodeName, zone }: Place): boolean {
+export function meetsRule(endpoint: Endpoint, rule: Rule, { nodeName, zone }: Locality): boolean {
   if (rule === 'ready') return endpoint.ready;
-  if (rule === 'draining') return endpoint.serving && endpoint.terminating;
+  if (rule === 'terminating') return endpoint.serving && endpoint.terminating;
   if (!endpoint.ready) return false;
   return rule === 'ready, hinted for this node'
     ? endpoint.forNodes.includes(nodeName)
     : endpoint.forZones.includes(zone);
 }
 
-/** A kind of hint applies when every ready endpoint has one and at least one points here. */
+/**
+ * A kind of hint applies when every ready endpoint has such a hint and at least one names this node or zone.
+ */
 function hintsApply(candidates: readonly Candidate[], kind: 'forNodes' | 'forZones', here: string): boolean {
   return (
     here !== '' &&
@@ -150,22 +163,22 @@ function hintsApply(candidates: readonly Candidate[], kind: 'forNodes' | 'forZon
 
 export function clusterRule(
   candidates: readonly Candidate[],
-  { nodeName, zone, nodeHints = true }: Place,
+  { nodeName, zone, nodeHints = true }: Locality,
 ): Rule {
-  if (!candidates.some(({ endpoint }) => endpoint.ready)) return 'draining';
+  if (!candidates.some(({ endpoint }) => endpoint.ready)) return 'terminating';
   if (nodeHints && hintsApply(candidates, 'forNodes', nodeName)) return 'ready, hinted for this node';
   return hintsApply(candidates, 'forZones', zone) ? 'ready, hinted for this zone' : 'ready';
 }
 
 export function localRule(candidates: readonly Candidate[]): Rule {
-  return candidates.some(({ local, endpoint }) => local && endpoint.ready) ? 'ready' : 'draining';
+  return candidates.some(({ local, endpoint }) => local && endpoint.ready) ? 'ready' : 'terminating';
 }
 
-export function backendSetsOf(listed: readonly Candidate[], place: Place): BackendSets {
-  const forCluster = clusterRule(listed, place);
+export function backendSetsOf(listed: readonly Candidate[], locality: Locality): BackendSets {
+  const forCluster = clusterRule(listed, locality);
   const forLocal = localRule(listed);
-  const inCluster = ({ endpoint }: Candidate) => follows(endpoint, forCluster, place);
-  const inLocal = ({ endpoint, local }: Candidate) => local && follows(endpoint, forLocal, place);
+  const inCluster = ({ endpoint }: Candidate) => meetsRule(endpoint, forCluster, locality);
+  const inLocal = ({ endpoint, local }: Candidate) => local && meetsRule(endpoint, forLocal, locality);
   const serving = select(listed, (each) => each.endpoint.serving || inCluster(each) || inLocal(each));
   return { cluster: select(serving, inCluster), local: select(serving, inLocal), serving, listed };
 }

@@ -1,4 +1,4 @@
-// How a Service shares out its flows, where that is not kube-proxy's way.
+// The balancing options that go beyond kube-proxy's random choice, and the annotations that set them.
 
 import { ANNOTATION_PREFIX, type Annotations, type Protocol, type ServiceRecord } from '../kube/records.js';
 import { parsePeriod, PERIOD_EXPECTED } from '../support/duration.js';
@@ -11,7 +11,7 @@ export interface Balancing {
   readonly algorithm: (typeof ALGORITHMS)[number];
   readonly sideline: boolean;
   readonly weights: boolean;
-  /** 0 is off, here and below. */
+  /** For both periods, 0 turns the option off. */
   readonly slowStartSeconds: number;
   readonly drainDeadlineSeconds: number;
 }
@@ -24,9 +24,9 @@ export const PLAIN_BALANCING: Balancing = {
   drainDeadlineSeconds: 0,
 };
 
-/** Past this, a backend has so few of the table's positions that shares differ by more than 5 %. */
+/** With more backends, each has so few positions in the Maglev table that shares differ by more than 5 %. */
 const MAX_MAGLEV_BACKENDS = 800;
-/** Each port has up to four tables, and other Services wait while they are filled. */
+/** Each port has up to four Maglev tables, and other Services wait while they are filled. */
 const MAX_MAGLEV_PORTS = 32;
 
 interface Option {
@@ -55,7 +55,7 @@ const OPTIONS = new Map<string, Option>(
   } satisfies Record<string, Option>).map(([name, option]) => [ANNOTATION_PREFIX + name, option]),
 );
 
-/** Only the balancing fields of something larger, such as the settings. */
+/** Picks the balancing fields out of a larger object, such as the settings. */
 export function balancingIn(source: Balancing): Balancing {
   const { algorithm, sideline, weights, slowStartSeconds, drainDeadlineSeconds } = source;
   return { algorithm, sideline, weights, slowStartSeconds, drainDeadlineSeconds };
@@ -92,19 +92,23 @@ export function balancingOf(
   return balancing;
 }
 
-/** What is left of a Service's wishes on one of its `ports`, whose largest set has `backends`. */
+/**
+ * The requested options that can apply to one port. `ports` is the Service's number of ports, and `backends`
+ * is the size of this port's largest backend set.
+ */
 export function forPort(
-  asked: Balancing,
+  requested: Balancing,
   protocol: Protocol,
   { ports, backends }: { ports: number; backends: number },
   report: Report,
 ): Balancing {
-  let balancing = asked;
-  if (protocol !== 'TCP' && (asked.sideline || asked.drainDeadlineSeconds > 0)) {
+  let balancing = requested;
+  if (protocol !== 'TCP' && (requested.sideline || requested.drainDeadlineSeconds > 0)) {
     balancing = { ...balancing, sideline: false, drainDeadlineSeconds: 0 };
   }
-  if (asked.algorithm !== 'maglev') return balancing;
-  // Each node ramps on its own clock, and they would disagree.
+  if (requested.algorithm !== 'maglev') return balancing;
+  // Maglev turns slow start off: each node would ramp up on its own clock, and nodes would choose
+  // differently.
   if (backends <= MAX_MAGLEV_BACKENDS && ports <= MAX_MAGLEV_PORTS)
     return { ...balancing, slowStartSeconds: 0 };
   report(
@@ -116,7 +120,7 @@ export function forPort(
   return { ...balancing, algorithm: 'random' };
 }
 
-/** The options that differ from kube-proxy's way, by their flags' names. */
+/** The options that differ from kube-proxy's behaviour, named as their flags are. */
 export function optionsInForce(balancing: Balancing): string[] {
   return [
     balancing.algorithm !== 'random' && balancing.algorithm,

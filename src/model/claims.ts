@@ -1,6 +1,8 @@
+// Which Service wins when several claim the same frontend.
+
 import type { Claim } from './plan.js';
 
-/** By code unit, because a locale could differ between nodes. */
+/** Compares by code unit, because nodes may have different locales and must all agree on the order. */
 export function compareText(a: string, b: string): number {
   if (a === b) return 0;
   return a < b ? -1 : 1;
@@ -8,7 +10,7 @@ export function compareText(a: string, b: string): number {
 
 /**
  * Orders the claims on one frontend, winner first: a cluster IP, then the oldest Service, then by name.
- * It reads only what the API server says, so every node picks the same winner.
+ * The order depends only on what the API server says, so every node picks the same winner.
  */
 export function compareClaims(a: Claim, b: Claim): number {
   return (

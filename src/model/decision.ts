@@ -1,12 +1,15 @@
-// What a node decides for a new flow, for `veer explain -f`, which has no BPF programs to ask. The programs' own
-// rules are in bpf/service/frontend.h and backend.h, and test/cluster/explain.test.js checks both against real traffic.
+// What a node decides for a new flow, for `veer explain -f`, which has no BPF programs to ask. The programs'
+// own rules are in bpf/service/frontend.h and backend.h, and test/cluster/explain.test.js checks both against
+// real traffic.
 
 import { cidrContains, parseCidr, type Cidr } from '../support/address.js';
 import type { Backend, BackendSets, Frontend } from './plan.js';
 
 /** Where a flow's first packet comes from: a process on the node, one of the node's pods, or the network. */
 export type Arrival = 'node' | 'pod' | 'uplink';
-/** How traffic policies see a client. Another node's pod arrives by an uplink, and may still count as a pod. */
+/**
+ * How traffic policies see a client. Another node's pod arrives by an uplink, and may still count as a pod.
+ */
 export type SourceClass = 'node' | 'pod' | 'outside';
 export type Outcome = 'pass' | 'translate' | 'refuse' | 'drop';
 
@@ -19,7 +22,9 @@ export type PodRule =
 export interface NewFlow {
   readonly client: { readonly address: string; readonly arrival: Arrival };
   readonly destination: string;
-  /** The frontend that the flow is addressed to, and the sets of its port. Undefined for an unmatched flow. */
+  /**
+   * The frontend that the flow is addressed to, and the sets of its port. Undefined for an unmatched flow.
+   */
   readonly match:
     { readonly frontend: Frontend; readonly sets: Pick<BackendSets, 'cluster' | 'local'> } | undefined;
 }

@@ -1,41 +1,41 @@
-// Says why each endpoint is or is not in a backend set, by the very rules that fill the sets.
+// Says why each endpoint is or is not in a backend set, using the same rules that fill the sets.
 
 import type { Endpoint, SliceRecord } from '../kube/records.js';
 import {
   candidateOf,
   candidatesOf,
   clusterRule,
-  follows,
+  meetsRule,
   localRule,
-  type Place,
+  type Locality,
   type Rule,
 } from './backends.js';
 import { PLAIN_BALANCING, type Balancing } from './balancing.js';
 import { targetsOf, type PortIdentity } from './targets.js';
-import { weighed } from './weights.js';
+import { withWeights } from './weights.js';
 
-export interface Membership {
-  readonly member: boolean;
+interface Eligibility {
+  readonly eligible: boolean;
   readonly reason: string;
 }
 
-export interface EndpointVerdict {
+export interface EndpointEligibility {
   /** The name of the slice that lists the endpoint. */
   readonly slice: string;
   readonly endpoint: Endpoint;
   /** Undefined when the slice lacks the port. */
   readonly port: number | undefined;
-  readonly cluster: Membership;
-  readonly local: Membership;
+  readonly cluster: Eligibility;
+  readonly local: Eligibility;
 }
 
-const excluded = (reason: string): Membership => ({ member: false, reason });
+const excluded = (reason: string): Eligibility => ({ eligible: false, reason });
 
-function judge(endpoint: Endpoint, rule: Rule, place: Place): Membership {
-  if (follows(endpoint, rule, place)) {
+function eligibilityOf(endpoint: Endpoint, rule: Rule, locality: Locality): Eligibility {
+  if (meetsRule(endpoint, rule, locality)) {
     return {
-      member: true,
-      reason: rule === 'draining' ? 'terminating but serving, and none is ready' : rule,
+      eligible: true,
+      reason: rule === 'terminating' ? 'terminating but serving, and none is ready' : rule,
     };
   }
   if (endpoint.weight === 0) return excluded('its weight is 0');
@@ -48,32 +48,32 @@ function judge(endpoint: Endpoint, rule: Rule, place: Place): Membership {
   return excluded(endpoint.serving ? 'terminating, and others are ready' : 'terminating and not serving');
 }
 
-/** A verdict for every endpoint in the slices of the port's family. A PortPlan will do as `identity`. */
+/** Explains every endpoint in the slices of the port's family. `identity` may be a PortPlan. */
 export function explainEndpoints(
   identity: PortIdentity & { readonly balancing?: Balancing },
   records: readonly SliceRecord[],
-  place: Place,
-): EndpointVerdict[] {
-  const slices = weighed(records, identity.balancing ?? PLAIN_BALANCING, () => undefined);
+  locality: Locality,
+): EndpointEligibility[] {
+  const slices = withWeights(records, identity.balancing ?? PLAIN_BALANCING, () => undefined);
   const [targets = []] = targetsOf([identity], identity.family, slices);
   const portsBySlice = new Map(targets.map(({ slice, port }) => [slice, port]));
-  const candidates = candidatesOf(targets, place.nodeName);
+  const candidates = candidatesOf(targets, locality.nodeName);
   const chosen = new Set(candidates.map(({ endpoint }) => endpoint));
-  const forCluster = clusterRule(candidates, place);
+  const forCluster = clusterRule(candidates, locality);
   const forLocal = localRule(candidates);
 
-  const memberships = (endpoint: Endpoint, slice: SliceRecord, port: number | undefined) => {
+  const eligibilities = (endpoint: Endpoint, slice: SliceRecord, port: number | undefined) => {
     const neither = (reason: string) => ({ cluster: excluded(reason), local: excluded(reason) });
     if (port === undefined) {
       return neither(`its slice has no ${identity.protocol} port named ${JSON.stringify(identity.name)}`);
     }
-    const candidate = candidateOf(endpoint, slice, port, place.nodeName);
+    const candidate = candidateOf(endpoint, slice, port, locality.nodeName);
     if (!candidate) return neither(`not an ${identity.family} address`);
     if (!chosen.has(endpoint)) return neither('another entry for this address and port counts');
     const elsewhere = endpoint.nodeName === '' ? 'names no node' : `on node ${endpoint.nodeName}`;
     return {
-      cluster: judge(endpoint, forCluster, place),
-      local: candidate.local ? judge(endpoint, forLocal, place) : excluded(elsewhere),
+      cluster: eligibilityOf(endpoint, forCluster, locality),
+      local: candidate.local ? eligibilityOf(endpoint, forLocal, locality) : excluded(elsewhere),
     };
   };
 
@@ -85,7 +85,7 @@ export function explainEndpoints(
         slice: slice.name,
         endpoint,
         port,
-        ...memberships(endpoint, slice, port),
+        ...eligibilities(endpoint, slice, port),
       }));
     });
 }

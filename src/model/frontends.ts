@@ -35,7 +35,7 @@ export interface ExternalAddress {
 
 const nameOf = (kind: FrontendKind) => (kind === 'loadBalancer' ? 'load-balancer IP' : 'external IP');
 
-function objectionTo(address: string, context: PlanContext): string | undefined {
+function whyForbidden(address: string, context: PlanContext): string | undefined {
   const holds = containing(address);
   const reserved = RESERVED.find(({ range }) => holds(range));
   if (reserved) return `it is ${reserved.name}`;
@@ -63,7 +63,8 @@ function sourceRangesOf(
   const given = [...ranges.values()];
   if (given.length === 0 || given.some((range) => range.prefixLength === 0)) return ANY_SOURCE;
 
-  // Where the load balancer's IP is a local address, the node's own connections to it have it as their source.
+  // Where the load balancer's IP is a local address, the node's own connections to that IP also have it as
+  // their source. So if the ranges allow the node, they must allow the load balancer's IPs too.
   const primary = context.nodeAddresses.find((address) => familyOf(address) === family);
   if (primary !== undefined && given.some(containing(primary))) {
     for (const address of balancerIPs) add({ address, prefixLength: family === 'IPv4' ? 32 : 128 });
@@ -71,7 +72,9 @@ function sourceRangesOf(
   return [...ranges.values()];
 }
 
-/** Load-balancer IPs come first, so that listing one as an external IP too does not lift its source ranges. */
+/**
+ * Load-balancer IPs come first, so that listing one as an external IP too does not lift its source ranges.
+ */
 export function externalAddressesOf(
   service: ServiceRecord,
   family: Family,
@@ -80,7 +83,7 @@ export function externalAddressesOf(
 ): ExternalAddress[] {
   if (service.ingress.length === 0 && service.externalIPs.length === 0) return [];
   const seen = new Set<string>();
-  const admit = (kind: FrontendKind, text: string): string[] => {
+  const accept = (kind: FrontendKind, text: string): string[] => {
     const address = canonicalAddress(text);
     if (address === undefined) {
       report('InvalidAddress', `${nameOf(kind)} ${quoted(text)} is ignored: it is not an address`);
@@ -88,16 +91,16 @@ export function externalAddressesOf(
     }
     if (familyOf(address) !== family || seen.has(address)) return [];
     seen.add(address);
-    const objection = objectionTo(address, context);
-    if (objection === undefined) return [address];
-    report('ForbiddenAddress', `${nameOf(kind)} ${address} is ignored: ${objection}`);
+    const reason = whyForbidden(address, context);
+    if (reason === undefined) return [address];
+    report('ForbiddenAddress', `${nameOf(kind)} ${address} is ignored: ${reason}`);
     return [];
   };
 
   const balancerIPs = service.ingress.flatMap(({ ip, mode }) =>
-    mode === 'VIP' ? admit('loadBalancer', ip) : [],
+    mode === 'VIP' ? accept('loadBalancer', ip) : [],
   );
-  const externalIPs = service.externalIPs.flatMap((ip) => admit('externalIP', ip));
+  const externalIPs = service.externalIPs.flatMap((ip) => accept('externalIP', ip));
   const sourceRanges = sourceRangesOf(service, family, balancerIPs, context, report);
   return [
     ...balancerIPs.map((address) => ({ kind: 'loadBalancer', address, sourceRanges }) as const),
@@ -109,7 +112,7 @@ export function frontendsOf(
   service: ServiceRecord,
   { protocol, port, nodePort }: ServicePort,
   clusterIP: string,
-  outer: readonly ExternalAddress[],
+  external: readonly ExternalAddress[],
   context: PlanContext,
   report: Report,
 ): Frontend[] {
@@ -117,7 +120,7 @@ export function frontendsOf(
     { kind: 'clusterIP', address: clusterIP, port, local: service.internalLocal, sourceRanges: ANY_SOURCE },
   ];
   const local = service.externalLocal;
-  for (const { kind, address, sourceRanges } of outer) {
+  for (const { kind, address, sourceRanges } of external) {
     if (
       protocol === 'TCP' &&
       context.apiServers.some((api) => api.address === address && api.port === port)

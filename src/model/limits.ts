@@ -1,19 +1,22 @@
-// What one Service may ask for. A small object can describe a huge plan, because ports multiply both addresses
-// and endpoints. So the products are counted first, and a Service past a limit is never planned.
+// What one Service may ask for. A small object can describe a huge plan, because ports multiply both
+// addresses and endpoints. So the products are counted first, and a Service past a limit is never planned.
 
 import type { ServiceRecord } from '../kube/records.js';
 
-/** A change to a Service at any one of these fits a heap of 100 MB. Other Services wait while it is compiled. */
-export const SERVICE_LIMITS = {
+/**
+ * A Service at any one of these limits can be changed within a heap of 100 MB. The limits also bound how long
+ * other Services wait while that Service is compiled.
+ */
+const SERVICE_LIMITS = {
   frontends: 32_768,
-  /** Room for the largest backend set in both families. */
+  /** Enough for the largest backend set in both families. */
   backends: 131_072,
   sourceRanges: 16_384,
 } as const;
 
 /**
- * The limit that a Service is past, if any. `backends` is the number of endpoints summed over its ports and families.
- * Values count before they are validated, since an invalid one costs time too.
+ * The limit that a Service is past, if any. `backends` is the number of endpoints summed over its ports and
+ * families. Invalid values are counted too, because validating them also takes time.
  */
 export function excessOf(service: ServiceRecord, families: number, backends: number): string | undefined {
   const { ports, externalIPs, ingress, sourceRanges } = service;

@@ -21,7 +21,7 @@ export interface PlanContext {
   readonly serviceCidrs: readonly Cidr[];
   /** Where external and load-balancer IPs must lie. Undefined allows any. */
   readonly allowedExternalIPs: readonly Cidr[] | undefined;
-  /** For Services whose annotations do not say otherwise. Undefined is kube-proxy's way. */
+  /** The default for Services without balancing annotations. Undefined means balancing as kube-proxy does. */
   readonly balancing?: Balancing;
 }
 
@@ -34,22 +34,22 @@ export interface Frontend {
   readonly port: number;
   /** Whether the traffic policy that governs this frontend is Local. */
   readonly local: boolean;
-  /** The only sources that may connect. Empty admits all. */
+  /** The only sources that may connect. An empty list allows every source. */
   readonly sourceRanges: readonly Cidr[];
 }
 
 export interface Backend {
   readonly address: string;
   readonly port: number;
-  /** Whether it runs on this node. */
+  /** Whether the backend runs on this node. */
   readonly local: boolean;
-  /** Undefined is the default weight. */
+  /** Undefined means the default weight. */
   readonly weight?: number;
 }
 
-/** Each is sorted by address text and port, without duplicates. Equal sets are often the very same array. */
+/** Each set is sorted by address text and port, without duplicates. Equal sets often share one array. */
 export interface BackendSets {
-  /** For new flows under the Cluster policy. When it is empty, every frontend refuses. */
+  /** For new flows under the Cluster policy. When this set is empty, every frontend refuses new flows. */
   readonly cluster: readonly Backend[];
   /** For new flows under the Local policy. */
   readonly local: readonly Backend[];
@@ -64,7 +64,7 @@ export interface PortPlan extends BackendSets {
   readonly name: string;
   readonly protocol: Protocol;
   readonly family: Family;
-  /** The cluster IP comes first. No two share an address and port. */
+  /** The cluster IP comes first. No two frontends share an address and port. */
   readonly frontends: readonly Frontend[];
   /** 0 without ClientIP affinity. */
   readonly affinitySeconds: number;

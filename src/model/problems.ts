@@ -14,15 +14,15 @@ export interface Problem {
 
 export type Report = (reason: Problem['reason'], message: string) => void;
 
-/** Each problem becomes a log line and an Event, and one object can have many thousands. */
+/** Each problem becomes a log line and an Event, and one object can have many thousands of problems. */
 export const MAX_PROBLEMS_PER_REASON = 10;
 
-/** Stands for the problems of one reason that are left out. */
+/** The last problem of a reason, which says that further problems were left out. */
 export function moreProblems<Reason extends string>(reason: Reason): { reason: Reason; message: string } {
   return { reason, message: `only the first ${MAX_PROBLEMS_PER_REASON} ${reason} problems are listed` };
 }
 
-/** Adds a problem to those of one Service, unless it is a repeat or its reason has had its share. */
+/** Adds a problem to those of one Service, unless it is a duplicate or its reason has reached the limit. */
 export function addProblem(problems: Problem[], reason: Problem['reason'], message: string): void {
   const alike = problems.filter((problem) => problem.reason === reason);
   if (alike.length > MAX_PROBLEMS_PER_REASON || alike.some((problem) => problem.message === message)) return;

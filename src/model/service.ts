@@ -1,3 +1,5 @@
+// Plans one Service: its frontends, backend sets and health check on this node.
+
 import type { ServiceRecord, SliceRecord } from '../kube/records.js';
 import { canonicalAddress, familyOf } from '../support/address.js';
 import { backendSetsOf, candidateOf, candidatesOf } from './backends.js';
@@ -7,7 +9,7 @@ import { excessOf } from './limits.js';
 import type { PlanContext, PortPlan, ServicePlan } from './plan.js';
 import { addProblem, quoted, type Problem, type Report } from './problems.js';
 import { isPort, targetsOf, type Target } from './targets.js';
-import { weighed } from './weights.js';
+import { withWeights } from './weights.js';
 
 const NONE: readonly never[] = [];
 const EMPTY_PLAN: ServicePlan = { clusterIPs: NONE, ports: NONE, healthCheck: undefined, problems: NONE };
@@ -63,23 +65,25 @@ export function planService(
   if (reasonToIgnore(service, context.proxyName) !== undefined) return EMPTY_PLAN;
   const problems: Problem[] = [];
   const report: Report = (reason, message) => addProblem(problems, reason, message);
-  const checked =
+  const hasHealthCheck =
     service.type === 'LoadBalancer' && service.externalLocal && isPort(service.healthCheckNodePort);
   const healthCheckWith = (localEndpoints: number) =>
-    checked ? { port: service.healthCheckNodePort, localEndpoints } : undefined;
+    hasHealthCheck ? { port: service.healthCheckNodePort, localEndpoints } : undefined;
 
-  const asked = balancingOf(service, context.balancing, report);
-  const sources = weighed(slices, asked, report);
+  const requested = balancingOf(service, context.balancing, report);
+  const weighted = withWeights(slices, requested, report);
   const clusterIPs = clusterIPsOf(service, report);
   const families = clusterIPs.map((clusterIP) => ({
     clusterIP,
-    targets: targetsOf(service.ports, familyOf(clusterIP), sources),
+    targets: targetsOf(service.ports, familyOf(clusterIP), weighted),
   }));
   const backends = families.reduce((sum, { targets }) => sum + countEndpoints(targets), 0);
   const excess = excessOf(service, families.length, backends);
   if (excess !== undefined) {
-    // The Service keeps its last state, so its load balancer must still get an answer.
-    const counts = checked ? families.map(({ targets }) => countReadyHere(targets, context.nodeName)) : [];
+    // A Service past a limit keeps its last map entries, so its health check must still be answered.
+    const counts = hasHealthCheck
+      ? families.map(({ targets }) => countReadyHere(targets, context.nodeName))
+      : [];
     return {
       clusterIPs,
       ports: NONE,
@@ -93,8 +97,8 @@ export function planService(
   let localEndpoints = 0;
   for (const { clusterIP, targets } of families) {
     const family = familyOf(clusterIP);
-    const outer = externalAddressesOf(service, family, context, report);
-    const readyHere = checked ? new Set<string>() : undefined;
+    const external = externalAddressesOf(service, family, context, report);
+    const readyHere = hasHealthCheck ? new Set<string>() : undefined;
     for (const [index, port] of service.ports.entries()) {
       if (!isPort(port.port)) {
         report('InvalidPort', `port ${port.port} is ignored: it is out of range`);
@@ -103,10 +107,10 @@ export function planService(
       const { name, protocol } = port;
       const candidates = candidatesOf(targets[index]!, context.nodeName);
       const { cluster, local, serving, listed } = backendSetsOf(candidates, context);
-      const frontends = frontendsOf(service, port, clusterIP, outer, context, report);
+      const frontends = frontendsOf(service, port, clusterIP, external, context, report);
       const { affinitySeconds } = service;
       const balancing = forPort(
-        asked,
+        requested,
         protocol,
         { ports: service.ports.length, backends: Math.max(cluster.length, local.length) },
         report,
@@ -126,7 +130,7 @@ export function planService(
       if (!readyHere) continue;
       for (const each of candidates) if (each.local && each.endpoint.ready) readyHere.add(each.address);
     }
-    // A dual-stack pod has an address in each family, and is one endpoint.
+    // A dual-stack pod has an address in each family, but counts as one endpoint.
     localEndpoints = Math.max(localEndpoints, readyHere?.size ?? 0);
   }
   return {

@@ -21,8 +21,8 @@ export function isPort(port: number): boolean {
 }
 
 /**
- * Gives the targets of each of `ports` in one family, in the order of `ports`. It reads each slice once, since
- * a search for each port would take the product of their numbers.
+ * Gives the targets of each of `ports` in one family, in the order of `ports`. Each slice is read once,
+ * because searching the slices for each port would take time in proportion to ports times slices.
  */
 export function targetsOf(
   ports: readonly Omit<PortIdentity, 'family'>[],

@@ -12,18 +12,18 @@ const SLICE_WEIGHT = `${ANNOTATION_PREFIX}weight`;
 const ENDPOINT_WEIGHTS = `${ANNOTATION_PREFIX}endpoint-weights`;
 const A_WEIGHT = `a whole number from 0 to ${MAX_WEIGHT}`;
 
-interface Weighed {
+interface WeightedSlice {
   readonly slice: SliceRecord;
-  readonly complaints: readonly string[];
+  readonly problems: readonly string[];
 }
 
-const known = new WeakMap<SliceRecord, Weighed>();
+const known = new WeakMap<SliceRecord, WeightedSlice>();
 
 function parseWeight(text: string): number | undefined {
   return /^\d{1,4}$/.test(text.trim()) && Number(text) <= MAX_WEIGHT ? Number(text) : undefined;
 }
 
-/** The first entry that cannot be read, if there is one. */
+/** Returns the weights by address, or the text of the first entry that cannot be parsed. */
 function parseEndpointWeights(text: string): Map<string, number> | string {
   const weights = new Map<string, number>();
   for (const entry of text.split(/[,\n]/)) {
@@ -37,7 +37,7 @@ function parseEndpointWeights(text: string): Map<string, number> | string {
   return weights;
 }
 
-/** Without weight it is in no set, but goes on serving the flows that it has. */
+/** An endpoint of weight 0 is in no backend set, so it gets no new flows, but it keeps its open flows. */
 function withWeight(endpoint: Endpoint, weight: number): Endpoint {
   if (weight === DEFAULT_WEIGHT) return endpoint;
   if (weight > 0) return { ...endpoint, weight };
@@ -50,35 +50,35 @@ function withWeight(endpoint: Endpoint, weight: number): Endpoint {
   };
 }
 
-function weigh(slice: SliceRecord): Weighed {
-  const complaints: string[] = [];
+function readWeights(slice: SliceRecord): WeightedSlice {
+  const problems: string[] = [];
   let common = DEFAULT_WEIGHT;
   let byAddress = new Map<string, number>();
   for (const [key, text] of Object.entries(slice.annotations)) {
     if (key === SLICE_WEIGHT) {
       const weight = parseWeight(text);
-      if (weight === undefined) complaints.push(`${key}: ${quoted(text)} is ignored; give ${A_WEIGHT}`);
+      if (weight === undefined) problems.push(`${key}: ${quoted(text)} is ignored; give ${A_WEIGHT}`);
       else common = weight;
     } else if (key === ENDPOINT_WEIGHTS) {
       const weights = parseEndpointWeights(text);
       if (typeof weights !== 'string') byAddress = weights;
       else
-        complaints.push(
+        problems.push(
           `${key} is ignored because of ${quoted(weights)}; give ADDRESS=WEIGHT, with ${A_WEIGHT}`,
         );
     } else {
-      complaints.push(`${quoted(key)} is unknown; a slice takes ${SLICE_WEIGHT} and ${ENDPOINT_WEIGHTS}`);
+      problems.push(`${quoted(key)} is unknown; a slice takes ${SLICE_WEIGHT} and ${ENDPOINT_WEIGHTS}`);
     }
   }
   const endpoints = slice.endpoints.map((endpoint) =>
     withWeight(endpoint, byAddress.get(canonicalAddress(endpoint.address) ?? '') ?? common),
   );
-  // One more than is listed, which shows that some are left out.
-  return { slice: { ...slice, endpoints }, complaints: complaints.slice(0, MAX_PROBLEMS_PER_REASON + 1) };
+  // Keep one problem more than the limit, so that addProblem says that some were left out.
+  return { slice: { ...slice, endpoints }, problems: problems.slice(0, MAX_PROBLEMS_PER_REASON + 1) };
 }
 
-/** The slices with their weights on their endpoints. */
-export function weighed(
+/** Copies each slice's weights to its endpoints, if the Service has turned weights on. */
+export function withWeights(
   slices: readonly SliceRecord[],
   { weights }: Balancing,
   report: Report,
@@ -86,13 +86,13 @@ export function weighed(
   if (!slices.some(({ annotations }) => hasAny(annotations))) return slices;
   return slices.map((slice) => {
     if (!hasAny(slice.annotations)) return slice;
-    const complain = (message: string) =>
+    const reportForSlice = (message: string) =>
       report('InvalidAnnotation', `EndpointSlice ${slice.name}: ${message}`);
     let result = known.get(slice);
-    if (!result) known.set(slice, (result = weigh(slice)));
-    result.complaints.forEach(complain);
+    if (!result) known.set(slice, (result = readWeights(slice)));
+    result.problems.forEach(reportForSlice);
     if (weights) return result.slice;
-    complain(`its weights are ignored; annotate the Service with ${ANNOTATION_PREFIX}weights: "true"`);
+    reportForSlice(`its weights are ignored; annotate the Service with ${ANNOTATION_PREFIX}weights: "true"`);
     return slice;
   });
 }

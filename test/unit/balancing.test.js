@@ -1,3 +1,4 @@
+// The balancing options: their annotations, weights, Maglev tables and drain deadlines.
 import assert from 'node:assert/strict';
 import { describe, test } from 'node:test';
 import { DrainDeadlines } from '../../dist/agent/drain-deadlines.js';
@@ -87,13 +88,13 @@ describe("a slice's weights", () => {
   test('become aliases that give each backend its exact share', () => {
     const weights = [1, 1000, 100, 37, 37, 250, 3];
     const total = weights.reduce((sum, weight) => sum + weight);
-    const turns = weights.map(() => 1);
-    aliasesOf(weights.map((weight) => ({ weight }))).forEach(({ slot, share }, giver) => {
-      turns[giver] -= share / 2 ** 32;
-      turns[slot] += share / 2 ** 32;
+    const shares = weights.map(() => 1);
+    aliasesOf(weights.map((weight) => ({ weight }))).forEach(({ slot, share }, index) => {
+      shares[index] -= share / 2 ** 32;
+      shares[slot] += share / 2 ** 32;
     });
     weights.forEach((weight, slot) =>
-      assert.ok(Math.abs(turns[slot] / weights.length - weight / total) < 1e-8),
+      assert.ok(Math.abs(shares[slot] / weights.length - weight / total) < 1e-8),
     );
   });
 });
@@ -129,22 +130,22 @@ describe('Maglev', () => {
     ));
 
   test('has a table only where it is asked for, and not past its limit', () => {
-    const rows = (result) => compileService('default/web', result).backends.length;
-    assert.equal(rows(plan({})), 2);
-    assert.equal(rows(plan({ algorithm: 'maglev' })), 822);
+    const entryCount = (result) => compileService('default/web', result).backends.length;
+    assert.equal(entryCount(plan({})), 2);
+    assert.equal(entryCount(plan({ algorithm: 'maglev' })), 822);
     const large = plan({ algorithm: 'maglev' }, { endpoints: addresses(801) });
-    assert.equal(rows(large), 801);
+    assert.equal(entryCount(large), 801);
     assertProblem(large, /at most 800/);
   });
 });
 
-test('a drain deadline falls for removed endpoints and deleted Services, but not for one that came back', async () => {
-  const [stays, returns, leaves, stranger] = addresses(4);
+test('a drain deadline expires for removed endpoints and deleted Services, but not for one that came back', async () => {
+  const [stays, returns, leaves, unlisted] = addresses(4);
   const withEndpoints = (...endpoints) => plan({ 'drain-deadline': '1s' }, { endpoints });
   const id = serviceIdOf('default/web', withEndpoints().ports[0]);
   const cut = new Set();
   const deadlines = new DrainDeadlines(async (overdue) => {
-    for (const address of [stays, returns, leaves, stranger])
+    for (const address of [stays, returns, leaves, unlisted])
       if (overdue(id)(address, 8080)) cut.add(address);
     return 0;
   });
@@ -152,7 +153,7 @@ test('a drain deadline falls for removed endpoints and deleted Services, but not
   deadlines.follow('default/web', withEndpoints(stays));
   deadlines.follow('default/web', withEndpoints(stays, returns));
   await until('the first deadline', () => cut.has(leaves));
-  assert.deepEqual(cut, new Set([leaves, stranger]));
+  assert.deepEqual(cut, new Set([leaves, unlisted]));
   deadlines.follow('default/web', undefined);
   await until('the second deadline', () => cut.size === 4);
 });

@@ -1,3 +1,4 @@
+// The command line as a user meets it: flag syntax, mistakes, help and the version.
 import assert from 'node:assert/strict';
 import { mkdtempSync, readFileSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';

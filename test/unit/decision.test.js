@@ -1,4 +1,5 @@
-// What a node decides for a new flow: from whom, to what, under which policy, reaches which backends, seen as whom.
+// What a node decides for a new flow: from whom, to what, under which policy, reaches which backends, seen as
+// whom.
 import assert from 'node:assert/strict';
 import { describe, test } from 'node:test';
 import { decideFlow } from '../../dist/model/decision.js';

@@ -27,7 +27,7 @@ async function ask(from, to, { text = YAML, node } = {}) {
   return explain(query, new OfflineSource(parseSnapshot(text, 'f'), assumptions, query));
 }
 
-const says = async (...question) => sentences(await ask(...question)).join('\n');
+const says = async (...query) => sentences(await ask(...query)).join('\n');
 const ofKind = (kind) => ({ ...LIST, items: LIST.items.filter((item) => item.kind === kind) });
 const KINDS = ['Service', 'EndpointSlice', 'Node'];
 
@@ -85,7 +85,7 @@ describe('the forms of a file', () => {
   });
 });
 
-describe('questions', () => {
+describe('queries', () => {
   const answers = [
     [['203.0.113.2', '192.168.50.11:30080'], DROPPED],
     [['203.0.113.2', 'default/web', { node: 'n2' }], '192.168.50.12:30080 (TCP) is a node port'],
@@ -98,9 +98,9 @@ describe('questions', () => {
     [['10.244.1.10', '10.96.0.10:80'], 'which has no port 80/tcp. It has 53/tcp, 53/udp and 9153/tcp.'],
     [['10.244.1.10', '192.0.2.1:80'], 'Passed on: 192.0.2.1:80 is no frontend on this node (n1)'],
   ];
-  for (const [question, expected] of answers) {
-    test(`${question[0]} to ${question[1]}: ${expected}`, async () => {
-      const text = await says(...question);
+  for (const [query, expected] of answers) {
+    test(`${query[0]} to ${query[1]}: ${expected}`, async () => {
+      const text = await says(...query);
       assert.ok(text.includes(expected), text);
     });
   }
@@ -122,8 +122,8 @@ describe('questions', () => {
     [['10.244.1.10', 'default/web:https'], 'no such port'],
     [['fd00::1', 'default/web', { node: 'n1' }], 'no IPv6 cluster IP'],
   ];
-  for (const [question, message] of mistakes) {
-    test(`refuses with: ${message}`, () => assert.rejects(ask(...question), RegExp(message)));
+  for (const [query, message] of mistakes) {
+    test(`refuses with: ${message}`, () => assert.rejects(ask(...query), RegExp(message)));
   }
 
   test('it warns of the CNI where a kept source leaves the pod network', async () => {
@@ -134,7 +134,7 @@ describe('questions', () => {
     );
   });
 
-  test("a file's text cannot steer the terminal", async () => {
+  test("a file's text cannot send control codes to the terminal", async () => {
     const name = 'n2\x1b[2J\u009b\nDropped';
     const text = changed((find) => (find('EndpointSlice', 'web').endpoints[0].nodeName = name));
     const explanation = await ask('10.244.1.10', 'default/web', { text });

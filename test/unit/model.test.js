@@ -1,3 +1,4 @@
+// The plan of a Service: its frontends, backend sets and health check.
 import assert from 'node:assert/strict';
 import { describe, test } from 'node:test';
 import { serviceFromJson, sliceFromJson } from '../../dist/kube/json.js';
@@ -37,7 +38,7 @@ const frontendsOf = ({ ports }) =>
 
 const HERE = { nodeName: 'here' };
 const UNREADY = { ready: false };
-const DRAINING = { terminating: true };
+const TERMINATING = { terminating: true };
 const GONE = { terminating: true, serving: false };
 const zone = (name) => ({ forZones: [name] });
 const node = (name) => ({ forNodes: [name] });
@@ -68,16 +69,16 @@ describe('frontends', () => {
     ingress: ['198.51.100.1'],
   };
   const CLUSTER_IP = 'clusterIP 10.96.0.10 80';
-  const OUTER = ['loadBalancer 198.51.100.1 80', 'externalIP 192.0.2.1 80', 'nodePort 0.0.0.0 30080'];
+  const EXTERNAL = ['loadBalancer 198.51.100.1 80', 'externalIP 192.0.2.1 80', 'nodePort 0.0.0.0 30080'];
   const table = {
-    'every kind': [everything, [CLUSTER_IP, ...OUTER]],
+    'every kind': [everything, [CLUSTER_IP, ...EXTERNAL]],
     'the internal policy governs the cluster IP alone': [
       { ...everything, internalTrafficPolicy: 'Local' },
-      [`${CLUSTER_IP} Local`, ...OUTER],
+      [`${CLUSTER_IP} Local`, ...EXTERNAL],
     ],
     'the external policy governs the rest': [
       { ...everything, externalTrafficPolicy: 'Local' },
-      [CLUSTER_IP, ...OUTER.map((frontend) => `${frontend} Local`)],
+      [CLUSTER_IP, ...EXTERNAL.map((frontend) => `${frontend} Local`)],
     ],
     'none for a proxying or nameless load balancer': [
       { ingress: [{ ip: '198.51.100.1', ipMode: 'Proxy' }, { hostname: 'lb.test' }] },
@@ -154,7 +155,7 @@ describe('source ranges', () => {
     'of the other family leave this one open': [['2001:db8::/32'], []],
     'are lifted by a /0': [['203.0.113.0/24', '0.0.0.0/0'], []],
     'that are bad are ignored': [['nonsense', '203.0.113.0/24'], ['203.0.113.0/24'], 1],
-    'that hold the primary node address admit the load balancer too': [
+    'that hold the primary node address allow the load balancer too': [
       ['192.168.0.0/16'],
       ['192.168.0.0/16', '198.51.100.1/32'],
     ],
@@ -177,14 +178,20 @@ describe('source ranges', () => {
 });
 
 describe('backend sets', () => {
-  // The endpoints, then by number the cluster set, the local set and where UDP flows may stay.
+  // Each row has the endpoints, and then the numbers of those in the cluster set, the local set and the
+  // serving set.
   const table = {
     'ready endpoints': [[HERE, {}, UNREADY], '12', '1', '12'],
     'none usable': [[UNREADY, GONE], '', '', ''],
-    'draining ones are the last resort': [[DRAINING, { ...DRAINING, ...HERE }, GONE], '12', '2', '12'],
-    'each set falls back by itself': [[{}, { ...DRAINING, ...HERE }], '1', '2', '12'],
-    'a ready local one displaces a draining one': [[HERE, { ...DRAINING, ...HERE }], '1', '1', '12'],
-    'ready alone decides': [[{ ready: true, ...GONE }, DRAINING], '1', '', '12'],
+    'terminating ones are the last resort': [
+      [TERMINATING, { ...TERMINATING, ...HERE }, GONE],
+      '12',
+      '2',
+      '12',
+    ],
+    'each set falls back by itself': [[{}, { ...TERMINATING, ...HERE }], '1', '2', '12'],
+    'a ready local one displaces a terminating one': [[HERE, { ...TERMINATING, ...HERE }], '1', '1', '12'],
+    'ready alone decides': [[{ ready: true, ...GONE }, TERMINATING], '1', '', '12'],
     'serving alone gets no new flows': [[{ ready: false, serving: true }], '', '', '1'],
     'zone hints': [[zone('near'), { ...zone('far'), ...HERE }], '1', '2', '12'],
     'one missing hint turns them off': [[zone('near'), zone('far'), {}], '123', '', '123'],
@@ -209,10 +216,10 @@ describe('backend sets', () => {
       '12',
     ],
     'node hints with their gate off': [[node('here'), node('b')], '12', '', '12', { nodeHints: false }],
-    'no hints among draining ones': [
+    'no hints among terminating ones': [
       [
-        { ...DRAINING, ...zone('near') },
-        { ...DRAINING, ...zone('far') },
+        { ...TERMINATING, ...zone('near') },
+        { ...TERMINATING, ...zone('far') },
       ],
       '12',
       '',
@@ -227,10 +234,10 @@ describe('backend sets', () => {
       assert.deepEqual([port.cluster, port.local, port.serving].map(numbers), [cluster, local, serving]);
       assert.equal(port.listed.length, traits.length);
 
-      const verdicts = explainEndpoints(port, slices, { ...CONTEXT, ...context }).reverse();
-      const members = (set) =>
-        numbers(verdicts.filter((each) => each[set].member).map(({ endpoint }) => endpoint));
-      assert.deepEqual([members('cluster'), members('local')], [cluster, local]);
+      const explained = explainEndpoints(port, slices, { ...CONTEXT, ...context }).reverse();
+      const eligibleIn = (set) =>
+        numbers(explained.filter((each) => each[set].eligible).map(({ endpoint }) => endpoint));
+      assert.deepEqual([eligibleIn('cluster'), eligibleIn('local')], [cluster, local]);
     });
   }
 
@@ -251,7 +258,12 @@ describe('backend sets', () => {
   });
 
   test('of two copies, one that is not terminating wins, then a local one, in any order', () => {
-    const copies = [{ ...DRAINING, ...HERE }, {}, { address: '10.0.0.2' }, { address: '10.0.0.2', ...HERE }];
+    const copies = [
+      { ...TERMINATING, ...HERE },
+      {},
+      { address: '10.0.0.2' },
+      { address: '10.0.0.2', ...HERE },
+    ];
     const endpoints = copies.map((traits) => ({ address: '10.0.0.1', ...traits }));
     for (const order of [endpoints, endpoints.toReversed()]) {
       for (const slices of [
@@ -264,7 +276,7 @@ describe('backend sets', () => {
     }
   });
 
-  test('what is remembered of large slices never outlives a change', () => {
+  test('the cache for large slices never gives a stale plan', () => {
     const large = (index, version) =>
       slice(
         Array.from({ length: 40 }, (_, host) => ({
@@ -289,7 +301,7 @@ test('explanations say why', () => {
     { ...zone('near'), ...HERE },
     { ...zone('far'), nodeName: 'b' },
     UNREADY,
-    { ...DRAINING, ...HERE },
+    { ...TERMINATING, ...HERE },
     GONE,
   ];
   const slices = [
@@ -297,9 +309,9 @@ test('explanations say why', () => {
     slice(['10.0.0.1', 'bad'], { name: 'x' }),
     slice(['10.0.0.9'], { ports: [9] }),
   ];
-  const verdicts = explainEndpoints({ name: 'tcp-80', protocol: 'TCP', family: 'IPv4' }, slices, CONTEXT);
+  const explained = explainEndpoints({ name: 'tcp-80', protocol: 'TCP', family: 'IPv4' }, slices, CONTEXT);
   assert.deepEqual(
-    verdicts.map(({ cluster }) => cluster.reason),
+    explained.map(({ cluster }) => cluster.reason),
     [
       'ready, hinted for this zone',
       'hinted for zone far',
@@ -312,7 +324,7 @@ test('explanations say why', () => {
     ],
   );
   assert.deepEqual(
-    verdicts.slice(0, 3).map(({ local }) => local.reason),
+    explained.slice(0, 3).map(({ local }) => local.reason),
     ['ready', 'on node b', 'names no node'],
   );
 });
@@ -323,7 +335,7 @@ describe('the health check', () => {
   test('counts each ready local pod once, over ports and families', () => {
     const ports = objects.slicePorts([80, 81]);
     const slices = [
-      slice(numbered([HERE, HERE, {}, { ...DRAINING, ...HERE }]), { ports }),
+      slice(numbered([HERE, HERE, {}, { ...TERMINATING, ...HERE }]), { ports }),
       slice([{ address: 'fd00::a', ...HERE }], { ports }),
     ];
     const options = { ...balancer, clusterIPs: ['10.96.0.10', 'fd00:96::a'], ports: [80, 81] };

@@ -1,5 +1,5 @@
-// Commands, their JSON and metric labels print the names of some enumerators in bpf/layout. Renaming one still
-// compiles, but breaks users' scripts and dashboards, so the printed names are pinned here.
+// Commands, their JSON and metric labels print the names of some enumerators in bpf/layout. Renaming one
+// still compiles, but breaks users' scripts and dashboards, so the printed names are pinned here.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { keyOf, nameOf } from '../../dist/cli/state/enums.js';

@@ -1,3 +1,4 @@
+// The parts of `services`, `flows`, `top`, `trace` and the per-Service metrics that need no node.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { Roster } from '../../dist/metrics/services.js';
@@ -31,16 +32,16 @@ test('a rate never falls below zero when ports go or start over', () => {
     unanswered: 0,
     turnedAway: 0,
   });
-  const reading = (counts) => new Map(Object.entries(counts).map(([id, count]) => [id, port(count)]));
+  const counters = (counts) => new Map(Object.entries(counts).map(([id, count]) => [id, port(count)]));
   const [{ perSecond, total }] = trafficBetween(
-    reading({ kept: 10, gone: 500, anew: 90 }),
-    reading({ kept: 14, anew: 2, added: 4 }),
+    counters({ kept: 10, gone: 500, anew: 90 }),
+    counters({ kept: 14, anew: 2, added: 4 }),
     2,
   );
   assert.deepEqual([perSecond.connections, total.connections], [5, 20]);
 });
 
-test('a line is clipped by what shows, and keeps its colour codes', () => {
+test('a line is clipped by its visible width, and keeps its colour codes', () => {
   const line = 'web \x1b[31m1234\x1b[0m';
   assert.deepEqual([clip(line, 8), clip(line, 7)], [line, 'web \x1b[31m12\x1b[0m…']);
 });

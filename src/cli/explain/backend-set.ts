@@ -1,4 +1,4 @@
-// A backend set as the maps hold it, with what the programs have seen of each backend (bpf/service/balance.h).
+// Reads a backend set from the maps, with the statistics that bpf/service/balance.h keeps for each backend.
 import type { Dataplane } from '../../dataplane/dataplane.js';
 import * as layout from '../../layout/layout.generated.js';
 import { Algorithm, BackendFlag, FrontendFlag } from '../../layout/layout.generated.js';
@@ -7,7 +7,7 @@ import type { SetBackend } from './data-source.js';
 
 const SLOW_START_FLOOR_PERCENT = 10;
 
-function standingOf(stats: layout.BackendStats, frontend: layout.Frontend): Partial<SetBackend> {
+function balancingStateOf(stats: layout.BackendStats, frontend: layout.Frontend): Partial<SetBackend> {
   const now = Number(addon().monotonicNs() / 1_000_000_000n);
   const age = stats.since ? now - stats.since : 0;
   const ramp = Math.max(SLOW_START_FLOOR_PERCENT, Math.floor((age * 100) / frontend.slowStartSeconds));
@@ -30,14 +30,14 @@ export function readChosenSet(dataplane: Dataplane, decision: layout.Decision): 
     const { address, port, flags, weight } = layout.backend.read(value, 0);
     const key = layout.memberKey.encode({ serviceId: frontend.serviceId, address, port });
     const member = dataplane.map('members').lookup(key);
-    const standing = member && standingOf(layout.member.read(member, 0).stats, frontend);
-    backends.push({ address, port, local: (flags & BackendFlag.ON_NODE) !== 0, weight, ...standing });
+    const state = member && balancingStateOf(layout.member.read(member, 0).stats, frontend);
+    backends.push({ address, port, local: (flags & BackendFlag.ON_NODE) !== 0, weight, ...state });
   }
   return backends;
 }
 
 /** Whether the socket hooks leave this frontend to tc, as in bpf/hooks/socket.h. */
 export function needsFlow({ rangesId, algorithm, flags }: layout.Frontend): boolean {
-  const watches = flags & (FrontendFlag.SIDELINE | FrontendFlag.DRAIN_DEADLINE);
-  return rangesId !== 0n || algorithm !== Algorithm.RANDOM || watches !== 0;
+  const watchesFlows = flags & (FrontendFlag.SIDELINE | FrontendFlag.DRAIN_DEADLINE);
+  return rangesId !== 0n || algorithm !== Algorithm.RANDOM || watchesFlows !== 0;
 }

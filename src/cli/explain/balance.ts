@@ -1,4 +1,4 @@
-// How a flow gets one of the eligible backends, in words.
+// Describes how the balancing options choose one of the eligible backends.
 import { counted } from '../output/words.js';
 import type { EligibleBackend, Explanation } from './explain.js';
 
@@ -6,7 +6,7 @@ type Column = (backend: EligibleBackend, explanation: Explanation) => string | u
 
 const isWeighted = ({ frontend }: Explanation) => frontend?.weights === true;
 
-function restraintOn({ sidelinedSeconds, rampPercent }: EligibleBackend): string | undefined {
+function whyHeldBack({ sidelinedSeconds, rampPercent }: EligibleBackend): string | undefined {
   if (sidelinedSeconds === 0) return 'sidelined, due for a trial';
   if (sidelinedSeconds !== undefined) return `sidelined for ${sidelinedSeconds} s more`;
   return rampPercent === undefined ? undefined : `slow start, ${rampPercent} % of its share`;
@@ -15,7 +15,7 @@ function restraintOn({ sidelinedSeconds, rampPercent }: EligibleBackend): string
 export const BALANCE_COLUMNS: Readonly<Record<string, Column>> = {
   WEIGHT: ({ weight }, it) => (isWeighted(it) ? String(weight) : undefined),
   CONNECTIONS: ({ connections }) => connections?.toString(),
-  'HELD BACK': restraintOn,
+  'HELD BACK': whyHeldBack,
 };
 
 function algorithm(it: Explanation): string {

@@ -1,4 +1,4 @@
-// What an explanation is made from. A live node and a saved file answer the same questions.
+// The interface between `veer explain` and its two sources of data: a live node and a saved file.
 import type { DropReason } from '../../layout/layout.generated.js';
 import type { ServiceRecord, SliceRecord } from '../../kube/records.js';
 import type { Balancing } from '../../model/balancing.js';
@@ -8,7 +8,7 @@ import type { Family } from '../../support/address.js';
 import type { FlowWay } from '../state/firewall-ways.js';
 import type { Target } from './query.js';
 
-/** As in veer's metrics. */
+/** A drop reason, named as in veer's metrics. */
 export type Reason = Lowercase<keyof typeof DropReason>;
 
 export interface ServiceFrontend extends Target, Balancing {
@@ -20,19 +20,21 @@ export interface ServiceFrontend extends Target, Balancing {
   readonly affinitySeconds: number;
 }
 
-/** Each of its own fields is there only on a live node, and while its balancing option bears on the backend. */
+/**
+ * The added fields are set only on a live node, and only while their balancing option affects the backend.
+ */
 export interface SetBackend extends Backend {
   readonly connections?: number;
-  /** Until its next trial. */
+  /** The time until a sidelined backend's next trial. */
   readonly sidelinedSeconds?: number;
-  /** Of its share, during a slow start. */
+  /** How much of its full share the backend gets during a slow start. */
   readonly rampPercent?: number;
 }
 
 export interface Client {
   readonly address: string;
   readonly arrival: Arrival;
-  /** The device that its packets come in by, if that is known. */
+  /** The device that the client's packets come in by, if that is known. */
   readonly device?: string;
 }
 
@@ -48,7 +50,7 @@ export interface Decision {
   readonly client: Client;
   readonly outcome: Outcome;
   readonly reason: Reason;
-  /** The rest says nothing without one. */
+  /** Undefined for an unmatched flow. The fields below then have no meaning. */
   readonly frontend: ServiceFrontend | undefined;
   readonly sourceClass: SourceClass;
   readonly usesLocalSet: boolean;
@@ -58,7 +60,10 @@ export interface Decision {
   readonly chosen?: { readonly backend: SetBackend; readonly by: 'affinity' | 'maglev' };
   /** A socket hook translates the connection, so it needs no flow. */
   readonly atConnect?: boolean;
-  /** The way through the firewall, for a flow that has a frontend but no backend to ask about. Only on a live node. */
+  /**
+   * The way through the firewall, for a flow that has a frontend but no backend to ask about. Only on a live
+   * node.
+   */
   readonly way?: FlowWay;
   readonly flowTo: (backend: Backend) => BackendFlow;
 }
@@ -69,7 +74,7 @@ export interface Exit {
   readonly to: 'host' | 'pod' | 'network' | 'nowhere';
   readonly device?: string;
   readonly gateway?: string;
-  /** The node's address on that way, if it is known. */
+  /** The node's source address on that route, if it is known. */
   readonly source?: string;
 }
 
@@ -81,7 +86,7 @@ export interface Records {
 }
 
 export interface DataSource {
-  /** For people: "this node's maps". */
+  /** How messages name the source, such as "this node's maps". */
   readonly name: string;
   readonly nodeName: string | undefined;
   readonly masqueradeAll: boolean;
@@ -91,11 +96,11 @@ export interface DataSource {
   nodePortAddress(family: Family): string | undefined;
   serviceNames(): Iterable<string>;
   frontends(wanted: (frontend: ServiceFrontend) => boolean): ServiceFrontend[];
-  /** Undefined for a Service that is unknown, and when nobody can be asked. */
+  /** Undefined for an unknown Service, and on a live node whose agent does not answer. */
   recordsOf(service: string): Promise<Records | undefined>;
-  /** An undefined source is the node itself. */
+  /** An undefined `source` means the node itself. */
   decide(source: string | undefined, target: Target, sourcePort?: number): Promise<Decision>;
   exitTo(backend: Backend, decision: Decision): Promise<Exit>;
-  /** What it cannot know or had to assume, and what else bears on this decision. */
+  /** What the data source cannot know or had to assume, and anything else that affects this decision. */
   notesOn(decision: Decision, target: Target): string[];
 }

@@ -1,4 +1,5 @@
-// Puts one question to a witness and gathers all that bears on the answer. `veer explain -o json` prints this.
+// Asks a data source about one flow and gathers the details. `veer explain -o json` prints the Explanation as
+// it is.
 import { serviceIdOf } from '../../compile/ids.js';
 import type { Outcome, PodRule } from '../../model/decision.js';
 import { explainEndpoints } from '../../model/explain.js';
@@ -20,10 +21,12 @@ import type {
   DataSource,
 } from './data-source.js';
 
-/** Each backend costs a route lookup. The counts cover those that are left out. */
+/**
+ * Lists are cut off, because each backend costs a route lookup. The counts still include what is left out.
+ */
 const MAX_LISTED = 1000;
 
-export type NamedFrontend = Omit<ServiceFrontend, 'serviceId'>;
+type NamedFrontend = Omit<ServiceFrontend, 'serviceId'>;
 
 export interface EligibleBackend extends SetBackend {
   /** Undefined when unknown. */
@@ -31,11 +34,11 @@ export interface EligibleBackend extends SetBackend {
   readonly state: string | undefined;
   readonly exit: Exit;
   readonly sees: SeenSource;
-  /** Undefined when the node's firewall is not at hand. */
+  /** Undefined for a file, which does not show the firewall. */
   readonly way: FlowWay | undefined;
 }
 
-export interface OtherEndpoint {
+interface OtherEndpoint {
   readonly address: string;
   readonly port: number | undefined;
   readonly node: string | undefined;
@@ -49,11 +52,11 @@ export interface Explanation {
   readonly source: Client & { readonly class: Decision['sourceClass'] | undefined; readonly pods: PodRule };
   readonly destination: Target;
   readonly frontend: NamedFrontend | undefined;
-  /** Without a frontend: those at the same address, or else the node port with the same number. */
+  /** For an unmatched flow: the frontends at the same address, or else the node port with the same number. */
   readonly nearby: readonly NamedFrontend[];
   readonly draining: boolean;
   readonly atConnect: boolean;
-  /** That of the first of `backends`, if there are any. */
+  /** The way of a flow to the first of `backends`, if there are any. */
   readonly way: FlowWay | undefined;
   readonly backendSet: 'cluster' | 'local' | undefined;
   readonly backendCount: number;
@@ -61,7 +64,7 @@ export interface Explanation {
   /** What chose the first of `backends`. Undefined when the flow may get any. */
   readonly chosenBy: 'affinity' | 'maglev' | undefined;
   readonly backends: readonly EligibleBackend[];
-  /** Undefined when the API server's objects are not at hand. */
+  /** Undefined when the API server's objects are not available. */
   readonly endpoints:
     | {
         readonly otherCount: number;
@@ -77,7 +80,7 @@ const keyOf = (address: string, port = 0) => formatHostPort(canonicalAddress(add
 
 const named = (frontend: ServiceFrontend): NamedFrontend => {
   const copy: NamedFrontend & { serviceId?: bigint } = { ...frontend };
-  // It does not fit a JSON number.
+  // A 64-bit id does not fit a JSON number.
   delete copy.serviceId;
   return copy;
 };
@@ -87,7 +90,7 @@ function portPlanOf({ serviceId, service: name }: ServiceFrontend, records: Reco
   return ports.find((port) => serviceIdOf(name, port) === serviceId);
 }
 
-/** Each endpoint of the port, with its standing in the set that applies. */
+/** Each endpoint of the port, with the reason why it is or is not in the backend set that applies. */
 function endpointsOf(plan: PortPlan, { slices, context }: Records, { usesLocalSet }: Decision) {
   return explainEndpoints(plan, slices, context).map(({ endpoint, port, local, cluster }) => ({
     address: endpoint.address,
@@ -110,7 +113,7 @@ function nearbyFrontends(target: Target, dataSource: DataSource): ServiceFronten
   );
 }
 
-/** Those that stand out come first, so that they are not among those left out. */
+/** The chosen, sidelined and local backends come first, so that cutting off the list does not hide them. */
 function inListOrder({ backends, chosen }: Decision): SetBackend[] {
   const rank = (backend: SetBackend) =>
     Number(backend === chosen?.backend) * 4 +
@@ -123,11 +126,11 @@ type Endpoints = ReturnType<typeof endpointsOf>;
 
 async function eligibleBackends(
   decision: Decision,
-  members: Endpoints,
+  eligible: Endpoints,
   target: Target,
   dataSource: DataSource,
 ) {
-  const byKey = new Map(members.map((each) => [keyOf(each.address, each.port), each]));
+  const byKey = new Map(eligible.map((each) => [keyOf(each.address, each.port), each]));
   const backends: EligibleBackend[] = [];
   for (const backend of inListOrder(decision)) {
     const endpoint = byKey.get(keyOf(backend.address, backend.port));
@@ -142,15 +145,15 @@ async function eligibleBackends(
 
 function caveatsOn(
   decision: Decision,
-  members: Endpoints | undefined,
+  eligible: Endpoints | undefined,
   backends: EligibleBackend[],
 ): string[] {
   const { outcome, reason, frontend, sourceClass, client } = decision;
   const showsTheSet = outcome === 'translate' || reason === 'no_backend' || reason === 'no_local_backend';
-  const agrees = members?.length === decision.backends.length && backends.every(({ state }) => state);
+  const agrees = eligible?.length === decision.backends.length && backends.every(({ state }) => state);
   const isRemotePod = sourceClass === 'pod' && client.arrival === 'uplink';
   const caveats = [];
-  if (members && showsTheSet && !agrees) {
+  if (eligible && showsTheSet && !agrees) {
     caveats.push(
       'The maps do not hold the endpoints that the API server lists. If that lasts, run "veer doctor".',
     );
@@ -174,18 +177,18 @@ export async function explain(query: Query, dataSource: DataSource): Promise<Exp
   const records = frontend && (await dataSource.recordsOf(frontend.service));
   const plan = records && portPlanOf(frontend, records);
   const endpoints = plan && endpointsOf(plan, records, decision);
-  const members = endpoints?.filter(({ member }) => member);
-  const backends = await eligibleBackends(decision, members ?? [], target, dataSource);
+  const eligible = endpoints?.filter((each) => each.eligible);
+  const backends = await eligibleBackends(decision, eligible ?? [], target, dataSource);
   const candidates = decision.chosen ? backends.slice(0, 1) : backends;
-  const isCutOff = candidates.length > 0 && candidates.every(({ exit }) => exit.to === 'nowhere');
-  const others = endpoints?.filter(({ member }) => !member) ?? [];
+  const hasNoRoute = candidates.length > 0 && candidates.every(({ exit }) => exit.to === 'nowhere');
+  const others = endpoints?.filter((each) => !each.eligible) ?? [];
   const way = backends[0]?.way ?? decision.way;
   const isClosed = candidates.length > 0 && candidates.every((backend) => backend.way?.by === 'closed');
   const [outcome, reason]: [Outcome, Reason] =
     way?.by === 'netfilter'
       ? ['pass', 'none']
-      : isCutOff || isClosed
-        ? ['drop', isCutOff ? 'no_route' : 'firewall']
+      : hasNoRoute || isClosed
+        ? ['drop', hasNoRoute ? 'no_route' : 'firewall']
         : [decision.outcome, decision.reason];
   return {
     node: dataSource.nodeName,
@@ -215,6 +218,6 @@ export async function explain(query: Query, dataSource: DataSource): Promise<Exp
       readyOn: [...new Set(endpoints.flatMap(({ ready, node }) => (ready && node) || []))].sort(),
       sourceRanges: records.service.sourceRanges,
     },
-    notes: [...caveatsOn(decision, members, backends), ...dataSource.notesOn(decision, target)],
+    notes: [...caveatsOn(decision, eligible, backends), ...dataSource.notesOn(decision, target)],
   };
 }

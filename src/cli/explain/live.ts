@@ -28,13 +28,13 @@ import { needsFlow, readChosenSet } from './backend-set.js';
 import type { Target } from './query.js';
 import type { Client, Exit, Records, Decision, ServiceFrontend, DataSource } from './data-source.js';
 
-/** A set can be retired between the program's run and the reading of its slots. */
+/** The agent can retire a backend set between the program's run and the lookup of the set's slots. */
 const ATTEMPTS = 5;
 const ARRIVALS = { node: Arrival.NODE, pod: Arrival.POD, uplink: Arrival.UPLINK } as const;
 
 function regionDeviceOf({ arrival }: Client, device: layout.DeviceLink | undefined): number {
   if (arrival === 'node') return layout.RegionDevice.NODE;
-  // A bridge stands in for a port that it cannot name, and has no peer.
+  // When a client's bridge port is unknown, `device` is the bridge itself, which has no peer namespace.
   const isLonePod =
     device?.kind === DeviceKind.POD && device.peerNetns >= 0 && device.routedIfindex === device.ifindex;
   return !device || isLonePod ? layout.RegionDevice.POD : device.routedIfindex;
@@ -48,7 +48,7 @@ export class LiveSource implements DataSource {
   readonly #devices: ReadonlyMap<number, layout.Device>;
   readonly #deviceNames = new Map<number, string>();
   #status: Status | undefined;
-  #silence = 'No agent is running';
+  #whyNoStatus = 'No agent is running';
 
   private constructor(
     private readonly pinDir: string,
@@ -73,7 +73,7 @@ export class LiveSource implements DataSource {
     try {
       dataSource.#status = await askAgent<Status>(pinDir, { command: 'status' });
     } catch (error) {
-      dataSource.#silence = `The agent does not answer (${messageOf((error as Error).cause ?? error)})`;
+      dataSource.#whyNoStatus = `The agent does not answer (${messageOf((error as Error).cause ?? error)})`;
     }
     return dataSource;
   }
@@ -103,7 +103,7 @@ export class LiveSource implements DataSource {
         servesNodePorts && familyOf(key.address) === family ? key.address : [],
       )
       .sort();
-    // The loopback device's source is the Node's address.
+    // Prefer the Node's address, which the devices map holds as the loopback device's source.
     const loopback = [...this.#devices.values()].find(({ link }) => link.kind === DeviceKind.LOOPBACK);
     return (
       served.find((address) => address === loopback?.sourceV4 || address === loopback?.sourceV6) ?? served[0]
@@ -133,10 +133,10 @@ export class LiveSource implements DataSource {
       source ?? toTarget?.source ?? this.nodePortAddress(familyOf(target.address)) ?? target.address;
     const route = await routeTo(from);
     const isNode = source === undefined || route?.local === true;
-    const device = isNode || !route ? undefined : await this.#entranceOf(from, route);
+    const device = isNode || !route ? undefined : await this.#ingressDeviceOf(from, route);
     const client: Client = {
       address: from,
-      // As in the programs, a device that they do not know is a new pod's.
+      // Like the BPF programs, assume that a device missing from the devices map belongs to a new pod.
       arrival: isNode
         ? 'node'
         : route && (device?.kind ?? DeviceKind.POD) === DeviceKind.POD
@@ -179,7 +179,7 @@ export class LiveSource implements DataSource {
     }
     if (!this.#status) {
       notes.push(
-        `${this.#silence}, so this is what the maps last held.`,
+        `${this.#whyNoStatus}, so this is what the maps last held.`,
         'Node names, and the endpoints that are not eligible, are unknown.',
       );
     }
@@ -193,8 +193,8 @@ export class LiveSource implements DataSource {
     return notes;
   }
 
-  /** The device that a client's packets come in by is taken to be the one that leads to it. */
-  async #entranceOf(address: string, route: ChosenRoute): Promise<layout.DeviceLink | undefined> {
+  /** Assumes that a client's packets come in by the device that the route back to the client uses. */
+  async #ingressDeviceOf(address: string, route: ChosenRoute): Promise<layout.DeviceLink | undefined> {
     const routed = this.#devices.get(route.ifindex)?.link;
     if (routed?.kind !== DeviceKind.BRIDGE) return routed;
     const port = await withChannel(NETLINK_ROUTE, (channel) =>
@@ -284,7 +284,7 @@ export class LiveSource implements DataSource {
     );
   }
 
-  /** Undefined for the marker of a cluster IP. */
+  /** Undefined for a marker entry, which only records that an address is a cluster IP. */
   #describe(frontend: layout.Frontend): ServiceFrontend | undefined {
     const { key, serviceId, kind, flags, affinitySeconds, slowStartSeconds } = frontend;
     if (serviceId === 0n) return undefined;

@@ -1,4 +1,5 @@
-// Answers from a saved file. The agent's own model plans the Services, and model/decision.ts decides on the flow.
+// Answers from a saved file. The agent's own model plans the Services, and model/decision.ts decides on the
+// flow.
 import { fullNameOf, serviceIdOf } from '../../compile/ids.js';
 import { quote } from '../../config/catalog.js';
 import type { Settings } from '../../config/settings.js';
@@ -26,7 +27,7 @@ import type { Client, Exit, Records, Decision, ServiceFrontend, DataSource } fro
 export interface Assumptions {
   /** The agent's flags, as far as they were given. */
   readonly settings: Settings;
-  /** Nothing was said of --cluster-cidr, so the Nodes' podCIDRs stand in for it. */
+  /** Neither --cluster-cidr nor --config was given, so the Nodes' podCIDRs are used instead. */
   readonly guessesClusterCidr: boolean;
   readonly nodeName: string | undefined;
 }
@@ -42,17 +43,17 @@ const cidrsOf = (texts: readonly string[]) => texts.flatMap((text) => parseCidr(
 const addressesOf = (node: NodeRecord) => node.addresses.flatMap((text) => canonicalAddress(text) ?? []);
 const keyOf = ({ address, port, protocol }: Target) => `${address} ${port} ${protocol}`;
 
-/** By the slices first, because some CNIs ignore podCIDRs. */
-function homeOfPod(address: string, { nodes, slices }: Snapshot): string | undefined {
+/** Looks in the slices first, because some CNIs ignore podCIDRs. */
+function nodeOfPod(address: string, { nodes, slices }: Snapshot): string | undefined {
   if (nodes.some((node) => addressesOf(node).includes(address))) return undefined;
   for (const { endpoints } of slices) {
-    const home = endpoints.find((endpoint) => endpoint.address === address)?.nodeName;
-    if (home) return home;
+    const nodeName = endpoints.find((endpoint) => endpoint.address === address)?.nodeName;
+    if (nodeName) return nodeName;
   }
   return nodes.find((node) => cidrsOf(node.podCIDRs).some((cidr) => cidrContains(cidr, address)))?.name;
 }
 
-/** The node whose address is asked for, else the one that the client is on. */
+/** The node named by --node, else the node that has the destination's address, else the client's node. */
 function decidingNode(
   { source, destination }: Query,
   snapshot: Snapshot,
@@ -63,7 +64,7 @@ function decidingNode(
   const name =
     given ??
     ('address' in destination ? ownerOf(destination.address) : undefined) ??
-    (source && (ownerOf(source) ?? homeOfPod(source, snapshot))) ??
+    (source && (ownerOf(source) ?? nodeOfPod(source, snapshot))) ??
     (nodes.length === 1 ? nodes[0]!.name : undefined);
   const node = nodes.find((each) => each.name === name);
   if (node) return node;
@@ -249,7 +250,7 @@ export class OfflineSource implements DataSource {
     if (own.includes(source) || isLoopback(source)) return { address: source, arrival: 'node' };
     return {
       address: source,
-      arrival: homeOfPod(source, this.snapshot) === this.nodeName ? 'pod' : 'uplink',
+      arrival: nodeOfPod(source, this.snapshot) === this.nodeName ? 'pod' : 'uplink',
     };
   }
 

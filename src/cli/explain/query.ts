@@ -1,4 +1,4 @@
-// What the operator typed: a source and a destination.
+// Parses the source and destination that the operator typed.
 import { quote } from '../../config/catalog.js';
 import type { Protocol } from '../../kube/records.js';
 import { isPort } from '../../model/targets.js';
@@ -18,9 +18,9 @@ export interface NamedTarget {
 }
 
 export interface Query {
-  /** Undefined stands for the node itself. */
+  /** Undefined means the node itself. */
   readonly source: string | undefined;
-  /** Only Maglev looks at it. */
+  /** Only Maglev's choice depends on the source port. */
   readonly sourcePort: number | undefined;
   readonly destination: Target | NamedTarget;
 }

@@ -1,4 +1,5 @@
-// The source address that a backend sees, and why. The data source has already said whether the flow is masqueraded.
+// The source address that a backend sees, and why. The data source has already said whether the flow is
+// masqueraded.
 import { isInPodRange } from '../../model/decision.js';
 import type { Backend } from '../../model/plan.js';
 import { familyOf } from '../../support/address.js';
@@ -25,7 +26,10 @@ export interface SeenSource {
   readonly cniMayMasquerade: boolean;
 }
 
-/** Names the cause for a flow that is known to be masqueraded. Where there are several, the first below is given. */
+/**
+ * Names the cause for a flow that is known to be masqueraded. Where there are several, the first below is
+ * given.
+ */
 function whyMasqueraded(decision: Decision, backend: Backend, dataSource: DataSource): SourceRule {
   const { frontend, client, sourceClass } = decision;
   if (client.arrival === 'node') return 'node-client';
@@ -53,7 +57,8 @@ export function sourceSeenBy(
   const rule = masquerades ? whyMasqueraded(decision, backend, dataSource) : 'kept';
   if (rule === 'node-client') return seen(rule, exit.to === 'host' ? backend.address : exit.source);
   if (rule === 'hairpin') return seen(rule, way && isWatched(way) ? exit.source : target.address);
-  // The source is rewritten on the device that a packet leaves by, and a packet to the node itself leaves by none.
+  // The source is rewritten on the device that a packet leaves by, and a packet to the node itself leaves by
+  // none.
   if (exit.to === 'host') return seen('host-backend', client.address);
   if (masquerades) return seen(rule, exit.source);
   const staysInside =

@@ -1,4 +1,5 @@
-// An explanation as text. A new topic is one more entry in TOPICS, and a new fact about backends one in COLUMNS.
+// Renders an explanation as text. TOPICS lists its sections, and COLUMNS the columns of its table of
+// backends.
 import type { Outcome } from '../../model/decision.js';
 import type { FrontendKind } from '../../model/plan.js';
 import { formatHostPort } from '../../support/address.js';
@@ -39,7 +40,7 @@ const SOURCE_RULES: Readonly<Record<SourceRule, string>> = {
   transit: 'The source is masqueraded where the reply would otherwise miss this node.',
 };
 
-function wayOut({ exit, sees }: EligibleBackend): string {
+function describeExit({ exit, sees }: EligibleBackend): string {
   if (sees.rule === 'hairpin') return 'back into the same pod';
   if (exit.to === 'nowhere') return 'no route';
   if (exit.to === 'host') return 'stays on this node';
@@ -47,13 +48,13 @@ function wayOut({ exit, sees }: EligibleBackend): string {
   return exit.to === 'pod' ? 'to a pod on this node' : "by this node's routes";
 }
 
-/** A column that says nothing of any backend is left out. */
+/** A column that is empty for every backend is left out. */
 const COLUMNS: typeof BALANCE_COLUMNS = {
   BACKEND: ({ address, port }) => formatHostPort(address, port),
   NODE: ({ node, local }) => node ?? (local ? 'this node' : undefined),
   STATE: ({ state }) => state,
   'SEES SOURCE': ({ sees, exit }) => (exit.to === 'nowhere' ? undefined : (sees.address ?? "this node's")),
-  'WAY OUT': wayOut,
+  'WAY OUT': describeExit,
   ...BALANCE_COLUMNS,
 };
 
@@ -126,7 +127,7 @@ const WAYS: Readonly<Record<FlowWay['by'], string>> = {
 };
 
 function way({ backends, way: first, outcome }: Explanation): string[] {
-  const takers = new Map<string, string[]>();
+  const addressesByText = new Map<string, string[]>();
   const ways =
     backends.length > 0 ? backends : [{ way: outcome === 'pass' ? first : undefined, address: '' }];
   for (const { way: each, address } of ways) {
@@ -134,10 +135,10 @@ function way({ backends, way: first, outcome }: Explanation): string[] {
       ? ` veer drops its first packet, and ${each.firstDroppedFor} judges the rest.`
       : '';
     const text = each && `${WAYS[each.by]}${each.reason ? `, because of ${each.reason}` : ''}.${loss}`;
-    if (text) takers.set(text, [...(takers.get(text) ?? []), address]);
+    if (text) addressesByText.set(text, [...(addressesByText.get(text) ?? []), address]);
   }
-  return [...takers].map(([text, addresses]) =>
-    takers.size > 1
+  return [...addressesByText].map(([text, addresses]) =>
+    addressesByText.size > 1
       ? `To ${listOf(addresses)}, ${text}`
       : text.replace(/^[ac]/, (letter) => letter.toUpperCase()),
   );
@@ -159,7 +160,7 @@ function notes({ notes, backends, outcome }: Explanation): string[] {
   return lost > 0 && outcome === 'translate' ? [partly, ...notes] : [...notes];
 }
 
-/** In the order in which a packet meets them. A topic without lines is left out. */
+/** The topics are in the order in which they apply to a packet. A topic without lines is left out. */
 const TOPICS: Readonly<Record<string, (explanation: Explanation) => string[]>> = {
   Service: service,
   Source: source,

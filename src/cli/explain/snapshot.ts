@@ -15,7 +15,7 @@ const COMMAND = 'kubectl get svc,endpointslices,nodes -A';
 const SAVE_AGAIN = `save the output of "${COMMAND} -o yaml"`;
 
 export interface Snapshot {
-  /** The file, for people. */
+  /** How messages name the file. */
   readonly name: string;
   readonly services: readonly ServiceRecord[];
   readonly slices: readonly SliceRecord[];
@@ -24,7 +24,10 @@ export interface Snapshot {
   readonly notes: readonly string[];
 }
 
-/** kubectl ends each JSON document with a brace in the first column, and people append one to another. */
+/**
+ * kubectl ends each JSON document with a brace in the first column, and a file may hold several appended
+ * documents.
+ */
 function asJson(text: string): unknown[] | undefined {
   try {
     return text.split(/(?<=^\})\s*(?=\{)/m).map((part) => JSON.parse(part) as unknown);
@@ -69,7 +72,7 @@ export function parseSnapshot(text: string, name: string): Snapshot {
   const objects = (asJson(text) ?? asYaml(text, name)).flatMap((document) => objectsIn(document, name));
   const unreadable: string[] = [];
   const read = <T>(kind: string, group: RegExp, convert: (object: unknown) => T): T[] => {
-    // Of two copies of an object, the later counts.
+    // Of two copies of an object, the later one is used.
     const records = new Map<string, T>();
     for (const object of objects) {
       if (

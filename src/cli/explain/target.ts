@@ -1,4 +1,4 @@
-// From namespace/service[:port] to the frontend that such a source would use.
+// Resolves namespace/service[:port] to the frontend that the given client would use.
 import { serviceIdOf } from '../../compile/ids.js';
 import type { FrontendKind } from '../../model/plan.js';
 import { planService, reasonToIgnore } from '../../model/service.js';
@@ -10,7 +10,7 @@ import type { ServiceFrontend, DataSource } from './data-source.js';
 
 const FROM_OUTSIDE: readonly FrontendKind[] = ['loadBalancer', 'externalIP', 'nodePort'];
 
-/** The maps hold no port names, but a Service id is a hash over one. */
+/** The maps hold no port names, but the name is part of the hash that makes a Service id. */
 function isOfPort({ service, serviceId, protocol, address }: ServiceFrontend, name: string): boolean {
   return serviceIdOf(service, { name, protocol, family: familyOf(address) }) === serviceId;
 }
@@ -19,12 +19,12 @@ export function portText({ port, protocol }: Target): string {
   return `${port}/${protocol.toLowerCase()}`;
 }
 
-/** The same name in another namespace, else a similar one in the same. */
+/** Suggests the same name in another namespace, or else a similar name in the same namespace. */
 function guessAt(service: string, known: readonly string[]): string | undefined {
   const [namespace, name = ''] = service.split('/');
   const prefix = `${namespace}/`;
-  const neighbours = known.flatMap((each) => (each.startsWith(prefix) ? each.slice(prefix.length) : []));
-  const similar = nearestName(name, neighbours);
+  const inNamespace = known.flatMap((each) => (each.startsWith(prefix) ? each.slice(prefix.length) : []));
+  const similar = nearestName(name, inNamespace);
   return known.find((each) => each.endsWith(`/${name}`)) ?? (similar && prefix + similar);
 }
 
@@ -77,7 +77,9 @@ function clusterIPOf(
   );
 }
 
-/** Pods and nodes use the cluster IP. Others use the outermost frontend that there is. */
+/**
+ * Pods and nodes use the cluster IP. Outside clients use the first kind in FROM_OUTSIDE that the Service has.
+ */
 export async function resolveTarget(
   named: NamedTarget,
   source: string | undefined,
@@ -88,13 +90,13 @@ export async function resolveTarget(
   const clusterIP = clusterIPOf(named, source, all);
   const { client, sourceClass } = await dataSource.decide(source, clusterIP);
   const kinds = client.arrival === 'uplink' && sourceClass === 'outside' ? FROM_OUTSIDE : [];
-  const outer = kinds.flatMap((kind) =>
+  const external = kinds.flatMap((kind) =>
     all.flatMap((each) => {
       if (each.kind !== kind || each.serviceId !== clusterIP.serviceId) return [];
       const address = kind === 'nodePort' ? dataSource.nodePortAddress(familyOf(each.address)) : each.address;
       return address ? { ...each, address } : [];
     }),
   );
-  const { address, port, protocol } = outer[0] ?? clusterIP;
+  const { address, port, protocol } = external[0] ?? clusterIP;
   return { address, port, protocol };
 }

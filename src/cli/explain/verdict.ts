@@ -1,4 +1,4 @@
-// The one sentence that answers the question.
+// The first line of `veer explain`: what becomes of the flow, in one sentence.
 import type { Outcome } from '../../model/decision.js';
 import { formatHostPort } from '../../support/address.js';
 import { listOf } from '../output/words.js';
@@ -22,7 +22,7 @@ export const policyField: Sentence = ({ frontend }) =>
 
 const serviceOf: Sentence = ({ frontend }) => frontend?.service ?? 'the Service';
 
-const OBSTACLES: Partial<Record<Reason, Sentence>> = {
+const REJECTIONS: Partial<Record<Reason, Sentence>> = {
   no_backend: (it) =>
     it.endpoints?.otherCount === 0
       ? `${serviceOf(it)} has no endpoint. Check that its selector matches running pods.`
@@ -85,13 +85,13 @@ const forwarded: Sentence = (it) => {
   const by = it.chosenBy === 'maglev' ? 'Maglev' : 'session affinity';
   if (it.chosenBy) return `${serviceOf(it)} sends this client to ${backend}, by ${by}.`;
   if (it.backendCount === 1) return `${serviceOf(it)} sends it to ${backend}.`;
-  const resting = it.sidelinedCount > 0 ? `, less ${it.sidelinedCount} sidelined` : '';
-  return `${serviceOf(it)} sends it to one of ${it.backendCount} backends${resting}.`;
+  const sidelined = it.sidelinedCount > 0 ? `, less ${it.sidelinedCount} sidelined` : '';
+  return `${serviceOf(it)} sends it to one of ${it.backendCount} backends${sidelined}.`;
 };
 
-/** Without its heading. */
+/** The sentence that follows the outcome's heading. */
 export const verdictOf: Sentence = (it) => {
   if (it.outcome === 'translate') return forwarded(it);
   if (it.outcome === 'pass') return passed(it);
-  return OBSTACLES[it.reason]?.(it) ?? `the reason is ${it.reason}.`;
+  return REJECTIONS[it.reason]?.(it) ?? `the reason is ${it.reason}.`;
 };
