@@ -1,3 +1,4 @@
+// Turns a command's failure into the message that veer prints before it exits.
 import { CommanderError, type Command } from 'commander';
 import { messageOf } from '../support/errors.js';
 import { nearestName } from '../support/nearest.js';

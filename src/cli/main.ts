@@ -1,4 +1,5 @@
 #!/usr/bin/env node
+// The `veer` executable: runs a command and sets the exit status.
 import { CommanderError } from 'commander';
 import { codeOf } from '../support/errors.js';
 import { describeFailure } from './failure.js';
@@ -28,6 +29,6 @@ function fail(error: unknown): void {
 }
 
 process.on('uncaughtException', fail);
-// A reader such as head may leave before the output ends.
+// A reader such as head may close the pipe before the output ends, which is not a failure.
 process.stdout.on('error', (error) => (codeOf(error) === 'EPIPE' ? process.exit() : fail(error)));
 await program.parseAsync(process.argv.slice(2).map(withDashes), { from: 'user' }).catch(fail);

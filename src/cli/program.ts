@@ -1,3 +1,4 @@
+// Assembles the `veer` command line from its commands.
 import { Command, Help } from 'commander';
 import { packageVersion } from '../support/version.js';
 import { addCleanupCommand } from './commands/cleanup.js';
@@ -13,7 +14,9 @@ import { addStatusCommand } from './commands/status.js';
 import { addTopCommand } from './commands/top.js';
 import { addTraceCommand } from './commands/trace.js';
 
-/** A command's file only declares it, and imports its code when it runs, so that each loads only what it needs. */
+/**
+ * Each command imports its implementation only when it runs, so that no command loads the code of the others.
+ */
 const COMMANDS = [
   addRunCommand,
   addStatusCommand,
@@ -30,7 +33,10 @@ const COMMANDS = [
 
 const WIDEST_TERM = 34;
 
-/** Commander lines descriptions up after the longest flag, which leaves kube-proxy's no room to wrap. */
+/**
+ * Commander lines descriptions up after the longest flag, and kube-proxy's flags are so long that no width
+ * would be left.
+ */
 function formatItem(term: string, termWidth: number, description: string, helper: Help): string {
   const width = Math.min(termWidth, WIDEST_TERM);
   const row = (text: string): string =>

@@ -1,3 +1,4 @@
+// Declares `veer cleanup`.
 import type { Command } from 'commander';
 import { toJson, type Format } from '../output/output.js';
 import { examples, outputOption, pinDirOption } from './options.js';

@@ -1,3 +1,4 @@
+// Declares `veer doctor`.
 import type { Command } from 'commander';
 import { KUBE_PROXY_FLAGS } from '../../config/kube-proxy-flags.js';
 import { VEER_FLAGS } from '../../config/veer-flags.js';

@@ -1,3 +1,4 @@
+// Declares `veer drain`.
 import { Option, type Command } from 'commander';
 import { parseValue } from '../../config/catalog.js';
 import { VEER_FLAGS } from '../../config/veer-flags.js';

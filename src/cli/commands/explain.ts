@@ -1,3 +1,4 @@
+// Declares `veer explain`.
 import { Option, type Command } from 'commander';
 import { KUBE_PROXY_FLAGS } from '../../config/kube-proxy-flags.js';
 import { VEER_FLAGS } from '../../config/veer-flags.js';
@@ -15,7 +16,10 @@ interface Options {
   readonly output: Format;
 }
 
-/** The agent's flags that bear on a verdict. A live node knows its own. */
+/**
+ * The agent's flags that affect a verdict. They apply only to a file, because a live node's maps reflect
+ * them.
+ */
 const AGENT_FLAGS = [
   KUBE_PROXY_FLAGS.clusterCidrs,
   KUBE_PROXY_FLAGS.masqueradeAll,

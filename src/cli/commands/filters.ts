@@ -1,4 +1,4 @@
-// The arguments that the watching commands share.
+// The arguments that `services`, `flows`, `top` and `trace` share.
 import { Option, type Command } from 'commander';
 import { parseValue } from '../../config/catalog.js';
 import { duration, integer, listOf, oneOf, type ValueType } from '../../config/values.js';

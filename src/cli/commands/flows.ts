@@ -1,3 +1,4 @@
+// Declares `veer flows`.
 import type { Command } from 'commander';
 import type { State } from '../monitor/flows.js';
 import { selectServices, type EndSelection } from '../monitor/selection.js';

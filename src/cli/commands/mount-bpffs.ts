@@ -1,3 +1,4 @@
+// Declares `veer mount-bpffs`.
 import type { Command } from 'commander';
 import { paint, print, type Format } from '../output/output.js';
 import { examples, outputOption } from './options.js';

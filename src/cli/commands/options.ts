@@ -1,9 +1,10 @@
+// The options and help text that several commands share.
 import { Option, type Command } from 'commander';
 import { parseValue, type Texts } from '../../config/catalog.js';
 import type { Definition } from '../../config/definition.js';
 import { VEER_FLAGS } from '../../config/veer-flags.js';
 
-/** For every command that touches a node. Its value is `pinDir`. */
+/** For every command that touches a node. Commander stores the value as `pinDir`. */
 export function pinDirOption(): Option {
   const { flag, type, default: fallback } = VEER_FLAGS.pinDir;
   return new Option(`--${flag} <dir>`, "The agent's --pin-dir.")
@@ -20,7 +21,10 @@ export function examples(...lines: (readonly [comment: string, command: string])
   return `\nExamples:\n${lines.map(([comment, command]) => `  # ${comment}\n  ${command}`).join('\n\n')}`;
 }
 
-/** An option that keeps its value as text and reads like a Go flag: --name=false, -v=2, lists that add up. */
+/**
+ * An option that keeps its value as text and accepts Go's flag syntax: --name=false, -v=2, and repeated
+ * lists.
+ */
 export function optionOf({ flag, shortFlag, type }: Definition, description: string): Option {
   const names = `${shortFlag ? `-${shortFlag}, ` : ''}--${flag}`;
   const isSwitch = type.shape === 'boolean';

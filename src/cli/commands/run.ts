@@ -1,3 +1,4 @@
+// Declares `veer run`, which starts the agent, or does one of kube-proxy's one-off jobs such as --cleanup.
 import { Option, type Command } from 'commander';
 import { writeFile } from 'node:fs/promises';
 import type { Texts } from '../../config/catalog.js';
@@ -41,7 +42,8 @@ async function run(flags: Texts): Promise<void> {
   if (settings.configFile !== undefined) {
     const { watchConfigFile } = await import('../../config/watch.js');
     watchConfigFile(flags, settings, log, () => {
-      // Services keep working meanwhile. The status is kube-proxy's, so that Restart=on-failure starts veer again.
+      // Exit with status 1, as kube-proxy does, so that Restart=on-failure starts veer again. Services keep
+      // working.
       log.warn(`${settings.configFile} has changed; exiting, to be started again with the new settings`);
       process.exit(1);
     });
@@ -93,7 +95,7 @@ export function addRunCommand(program: Command): void {
     )
     .action(async () => {
       const flags = givenFlags(command);
-      // Any other value only renames the version that kube-proxy reports.
+      // In kube-proxy, any other value only overrides the version that is reported, so veer runs as usual.
       if (/^(true|raw)$/.test(flags.get('version') ?? '')) console.log(packageVersion());
       else await run(flags);
     });

@@ -1,3 +1,4 @@
+// Declares `veer services`.
 import type { Command } from 'commander';
 import { selectServices } from '../monitor/selection.js';
 import { serviceCommand, type CommonOptions } from './filters.js';

@@ -1,3 +1,4 @@
+// Declares `veer status`.
 import type { Command } from 'commander';
 import { print } from '../output/output.js';
 import type { CommonOptions } from './filters.js';

@@ -1,3 +1,4 @@
+// Declares `veer top`.
 import type { Command } from 'commander';
 import { oneOf } from '../../config/values.js';
 import type { Sort } from '../monitor/top.js';

@@ -1,3 +1,4 @@
+// Declares `veer trace`.
 import type { Command } from 'commander';
 import { integer } from '../../config/values.js';
 import { selectServices, type EndSelection } from '../monitor/selection.js';

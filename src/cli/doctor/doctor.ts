@@ -35,10 +35,10 @@ const CHECKS: Readonly<Record<string, Check>> = {
 };
 
 export interface Report {
-  /** No finding is an error. */
+  /** True when no finding is an error. */
   readonly healthy: boolean;
   readonly findings: readonly (Finding & { readonly check: string })[];
-  /** Checks that could not be made, or not to their end. */
+  /** Checks that could not run, or could not finish. */
   readonly unchecked: readonly { readonly check: string; readonly why: string }[];
   readonly passed: readonly string[];
 }
@@ -51,7 +51,7 @@ export async function diagnose(pinDir: string, flags: Texts, skipped: readonly s
       `give --skip some of ${Object.keys(CHECKS).join(', ')}`,
     );
   }
-  const facts = await NodeFacts.admit(pinDir, flags);
+  const facts = await NodeFacts.gather(pinDir, flags);
   const findings: Report['findings'][number][] = [];
   const unchecked = [];
   const passed = [];

@@ -1,4 +1,4 @@
-// The commands that have Services' flows leave a chain before they meet a rule of it.
+// Builds the iptables and nft commands that accept a Service's flows ahead of a rule that harms them.
 import { PROTOCOL_NUMBERS } from '../../compile/compile.js';
 import { RegionDevice } from '../../layout/layout.generated.js';
 import type { FrontendKind } from '../../model/plan.js';
@@ -11,7 +11,7 @@ import { keyOf } from '../state/enums.js';
 
 export type End = 'frontend' | 'backend';
 
-/** The flows of one frontend that a rule bears on. */
+/** The flows of one frontend that a rule affects. */
 export interface Affected {
   readonly service: string;
   readonly kind: FrontendKind;
@@ -25,13 +25,18 @@ const MOST_ADDRESSES = 16;
 const addressOf = (number: bigint): string =>
   readAddress(Buffer.from(number.toString(16).padStart(32, '0'), 'hex'), 0);
 
-/** A Service has only as many of these as it has addresses or ports. */
+/**
+ * Lists every value in the ranges. They are small, because they hold only one Service's addresses or ports.
+ */
 const valuesOf = (ranges: Ranges): bigint[] =>
   ranges.flatMap(([first, last]) =>
     Array.from({ length: Number(last - first) + 1 }, (_, i) => first + BigInt(i)),
   );
 
-/** The node's own request as it arrives at a backend on the node, or that backend's reply as it leaves. */
+/**
+ * Whether the rule sees the node's own request arrive at a backend on the node, or that backend's reply
+ * leave.
+ */
 function isAtOwnBackend({ hit: { hook, isReply }, box }: Affected): boolean {
   const isInbound = hook === 'ingress' || hook === 'prerouting' || hook === 'input';
   return includes(box.device, BigInt(RegionDevice.NODE)) && isInbound !== Boolean(isReply);
@@ -58,7 +63,7 @@ function commandOf(flow: Affected, port: bigint, addresses: readonly string[]): 
   });
 }
 
-/** In quotes. The flows with one port share a command. */
+/** Returns the commands, each in quotes. Flows to the same port share a command. */
 export function exemptions(flows: readonly Affected[], ends: readonly End[]): string {
   const groups = new Map<string, { flow: Affected; port: bigint; addresses: Set<bigint> }>();
   for (const flow of flows) {

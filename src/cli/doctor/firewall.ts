@@ -1,4 +1,4 @@
-// Where the node's firewall and veer together do not do what it did with kube-proxy.
+// Finds the firewall rules that treat a Service's flows differently under veer than under kube-proxy.
 import { Requirement } from '../../layout/layout.generated.js';
 import { familyIn, overlap } from '../../node/firewall/boxes.js';
 import { healthCheckDrops, type InputDrop } from '../../node/firewall/health-checks.js';
@@ -21,27 +21,27 @@ type Kind = FaultKind | 'no-conntrack' | 'sctp' | 'overreach';
 /** How many ports one iptables rule can name. */
 const MULTIPORT_LIMIT = 15;
 
-/** One rule, and the flows of Services that it bears on. */
-interface Case {
+/** One rule, and the flows of Services that it affects. */
+interface RuleImpact {
   readonly hit: Hit;
   readonly rule: string;
   readonly services: string;
   readonly flows: readonly Affected[];
 }
 
-const exempt = ({ flows }: Case, ends: readonly End[] = ['frontend', 'backend']): string =>
+const exempt = ({ flows }: RuleImpact, ends: readonly End[] = ['frontend', 'backend']): string =>
   `exempt such flows from the rule, with ${exemptions(flows, ends)}`;
 
-const exemptNode = (it: Case, end: End): string =>
+const exemptNode = (it: RuleImpact, end: End): string =>
   `if they should pass, ${exempt(it, [end])}; a rule for the whole range of ${end === 'frontend' ? 'cluster IPs' : 'pods'} also covers those to come`;
 
-const lacks = (what: string) => (it: Case) =>
+const lacks = (what: string) => (it: RuleImpact) =>
   error(
     `${it.rule} gives flows to ${it.services} ${what}, which they lack when veer makes their conntrack entry`,
     exempt(it),
   );
 
-const FINDINGS: Readonly<Record<Kind, (it: Case) => Finding>> = {
+const FINDINGS: Readonly<Record<Kind, (it: RuleImpact) => Finding>> = {
   'uncertain-nat': (it) =>
     error(
       `${it.rule} may act on flows to ${it.services} before they are translated, on a condition that veer cannot read; those that it passes over are not served at the node's own addresses`,
@@ -106,18 +106,18 @@ const FINDINGS: Readonly<Record<Kind, (it: Case) => Finding>> = {
     ),
 };
 
-/** One finding for each rule that bears on some Service. */
+/** One finding for each rule that affects some Service. */
 function* findingsOn(kind: Kind, hits: readonly Hit[], all: readonly ServiceFlows[]): Generator<Finding> {
-  const cases = new Map<string, Affected[]>();
+  const flowsByRule = new Map<string, Affected[]>();
   for (const hit of hits) {
     const rule = describeHit(hit);
     for (const { box: served, ...service } of all) {
       const [box] = overlap(hit.box, served);
       const flow = box && { ...service, hit, box };
-      if (flow && !cases.get(rule)?.push(flow)) cases.set(rule, [flow]);
+      if (flow && !flowsByRule.get(rule)?.push(flow)) flowsByRule.set(rule, [flow]);
     }
   }
-  for (const [rule, flows] of cases) {
+  for (const [rule, flows] of flowsByRule) {
     const services = listOf([...new Set(flows.map(({ service }) => service))].sort());
     yield FINDINGS[kind]({ hit: flows[0]!.hit, rule, services, flows });
   }
@@ -151,7 +151,7 @@ export async function* checkFirewall(facts: NodeFacts): AsyncGenerator<Finding> 
     ['overreach', overreach()],
   ]);
   for (const fault of faults) {
-    // The egress hook serves those with any other frontend.
+    // Only flows to the node's own addresses are lost. The egress hook serves flows to any other frontend.
     const affected =
       fault.kind === 'uncertain-nat' ? within([fault], [{ frontendIsLocal: only(1) }]) : [fault];
     if (!hits.get(fault.kind)?.push(...affected)) hits.set(fault.kind, affected);

@@ -1,4 +1,4 @@
-// Whether the flow table has room, and who takes it.
+// Checks that the flow table has free slots, and names the sources that use the most.
 import { readFlowUsage } from '../../dataplane/flow-walk.js';
 import { shareOf } from '../../dataplane/sizes.js';
 import { lackOfSlots } from '../state/flow-capacity.js';
@@ -15,10 +15,10 @@ import { error, warning, type Finding } from './finding.js';
 import type { NodeFacts } from './node-facts.js';
 
 export const PRESSURE = 0.8;
-/** Where a flood has forged thousands of addresses, the heaviest few stand for all. */
+/** A flood can forge thousands of addresses, so only the sources with the most flows are checked. */
 const SOURCES_CHECKED = 8;
 
-/** About how many flows a source may hold, beside the others' established ones. */
+/** About how many flows a source may hold, given the established flows of the other sources. */
 function shareFor(source: Source, { sources }: TableSample, size: number): number {
   const all = [...sources.values()];
   const group = source.kind.startsWith('outside')
@@ -38,7 +38,7 @@ export async function* checkFlowTable({ dataplane, config, pinDir }: NodeFacts):
   const fixFor = ({ address }: Source) =>
     `raise --max-flows, or ${halfOpen > flows / 2 ? 'look for a flood or a dead backend' : 'see why'}` +
     ` with "veer flows --address ${address}"`;
-  const refused = [...sample.sources]
+  const rejected = [...sample.sources]
     .sort(([, a], [, b]) => b.flows - a.flows)
     .slice(0, SOURCES_CHECKED)
     .flatMap(([number, source]) => {
@@ -48,13 +48,13 @@ export async function* checkFlowTable({ dataplane, config, pinDir }: NodeFacts):
   const taken = `${flows} of ${size} places for flows are taken, about ${heaviest.flows} of them by ${describeSource(heaviest)}`;
   const share = shareFor(heaviest, sample, size);
 
-  if (refused.some(({ reason }) => reason === 'table_full')) {
+  if (rejected.some(({ reason }) => reason === 'table_full')) {
     yield error(`new flows are dropped: ${taken}`, fixFor(heaviest));
-  } else if (refused[0]) {
-    const whose = listOf(refused.map(({ source }) => describeSource(source)));
+  } else if (rejected[0]) {
+    const whose = listOf(rejected.map(({ source }) => describeSource(source)));
     yield error(
       `new flows of ${whose} are dropped, past a source's share: ${taken}`,
-      fixFor(refused[0].source),
+      fixFor(rejected[0].source),
     );
   } else if (flows >= size * PRESSURE) {
     yield warning(taken, fixFor(heaviest));

@@ -1,4 +1,4 @@
-// What else on the node stands between a client and its backend: hooks, sysctls and kube-proxy.
+// Checks for missing hooks, for forwarding that is switched off, and for kube-proxy or its stale rules.
 import { readdirSync, readFileSync, statSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ConfigFlag, device } from '../../layout/layout.generated.js';
@@ -15,14 +15,14 @@ import type { NodeFacts } from './node-facts.js';
 /** A running agent hooks a new device well within this time. */
 const GRACE_MS = 250;
 
-function plansOf({ view }: NodeFacts): HookConfig[] {
+function hookConfigsOf({ view }: NodeFacts): HookConfig[] {
   return [...view.devices.links.values()].filter(({ up }) => up).map((link) => hookConfigOf(link, view));
 }
 
-function lackingHooks(plans: readonly HookConfig[], { dataplane, pinDir, view }: NodeFacts): HookConfig[] {
+function lackingHooks(configs: readonly HookConfig[], { dataplane, pinDir, view }: NodeFacts): HookConfig[] {
   const known = new Set([...valuesIn(dataplane.map('devices'), device)].map(({ link }) => link.ifindex));
   const pins = new PinDirectory(pinDir);
-  return plans.filter(
+  return configs.filter(
     ({ link: { ifindex }, hooked }) =>
       hooked && view.devices.links.has(ifindex) && !(known.has(ifindex) && isHooked(pins, ifindex)),
   );
@@ -30,12 +30,12 @@ function lackingHooks(plans: readonly HookConfig[], { dataplane, pinDir, view }:
 
 export async function* checkHooks(facts: NodeFacts): AsyncGenerator<Finding> {
   const { status, view } = facts;
-  const plans = plansOf(facts);
+  const configs = hookConfigsOf(facts);
   for (const { conflict } of status?.devices ?? [])
     if (conflict) yield warning(conflict.problem, conflict.fix);
   const awaitsCni = ({ link }: HookConfig) =>
     status?.devices.find(({ ifindex }) => ifindex === link.ifindex)?.awaitsCni;
-  let lacking = lackingHooks(plans, facts).filter((plan) => !awaitsCni(plan));
+  let lacking = lackingHooks(configs, facts).filter((config) => !awaitsCni(config));
   if (lacking.length > 0 && status) lacking = lackingHooks(await sleep(GRACE_MS, lacking), facts);
   const fixFor = ({ link }: HookConfig) => {
     const failure = status?.devices.find(({ ifindex }) => ifindex === link.ifindex)?.error;
@@ -44,9 +44,9 @@ export async function* checkHooks(facts: NodeFacts): AsyncGenerator<Finding> {
       ? "see the agent's log, and restart it"
       : 'start the agent, which hooks every device that it should';
   };
-  for (const plan of lacking.filter(({ kind }) => kind !== 'pod')) {
-    const severity = plan.essential ? error : warning;
-    yield severity(`${plan.link.name} has no hook, so Services do not work through it`, fixFor(plan));
+  for (const config of lacking.filter(({ kind }) => kind !== 'pod')) {
+    const severity = config.essential ? error : warning;
+    yield severity(`${config.link.name} has no hook, so Services do not work through it`, fixFor(config));
   }
   const pods = lacking.filter(({ kind }) => kind === 'pod');
   if (pods[0]) {
@@ -55,7 +55,7 @@ export async function* checkHooks(facts: NodeFacts): AsyncGenerator<Finding> {
       fixFor(pods[0]),
     );
   }
-  for (const { link, kind } of view.uplinkNames ? plans : []) {
+  for (const { link, kind } of view.uplinkNames ? configs : []) {
     const addresses = view.devices.addressesOf(link.ifindex).map(({ address }) => address);
     const carriesCluster =
       link.kind === 'vxlan' || addresses.some((each) => view.nodeAddresses.includes(each));
@@ -87,11 +87,11 @@ export async function* checkForwarding(facts: NodeFacts): AsyncGenerator<Finding
     yield error('IPv6 forwarding is off, so no flow reaches a pod', fix('net.ipv6.conf.all.forwarding'));
   }
   if (families.size > 0 && !families.has('IPv4')) return;
-  // For IPv4 it is the setting of the device that a packet comes in by that counts.
-  const entrances = plansOf(facts).filter(
+  // For IPv4, the kernel uses the forwarding setting of the device that a packet comes in by.
+  const ingressDevices = hookConfigsOf(facts).filter(
     ({ kind, essential }) => kind === 'pod' || (kind === 'uplink' && essential),
   );
-  const off = [...new Set(entrances.map(({ routed }) => routed.name))].filter((name) =>
+  const off = [...new Set(ingressDevices.map(({ routed }) => routed.name))].filter((name) =>
     isOff(`ipv4/conf/${name}/forwarding`),
   );
   if (off.length === 0) return;
@@ -109,13 +109,13 @@ function isKubeProxyHere(pid: string): boolean {
       readFileSync(`/proc/${pid}/comm`, 'utf8') === 'kube-proxy\n' && networkOf(pid) === networkOf('self')
     );
   } catch {
-    // It has ended.
+    // The process has exited.
     return false;
   }
 }
 
 export async function* checkKubeProxy(facts: NodeFacts): AsyncGenerator<Finding> {
-  const installed = facts.absence === undefined;
+  const installed = facts.whyNoPins === undefined;
   // A drain is meant to run beside kube-proxy.
   if (installed && facts.config.flags & ConfigFlag.DRAINING) return;
   const pid = readdirSync('/proc').find((name) => /^\d+$/.test(name) && isKubeProxyHere(name));
@@ -126,9 +126,10 @@ export async function* checkKubeProxy(facts: NodeFacts): AsyncGenerator<Finding>
     );
     return;
   }
-  // Rules that nobody updates send the node's traffic to old endpoints. A pod cannot see whether anybody does.
-  const areOrphans = installed && process.env.KUBERNETES_SERVICE_HOST === undefined;
+  // Stale rules send the node's traffic to old endpoints, which is an error. Inside a pod it is only a
+  // warning, because a kube-proxy that still updates the rules would not show in /proc.
+  const areStale = installed && process.env.KUBERNETES_SERVICE_HOST === undefined;
   const ruleset = await facts.ruleset();
-  for (const { problem, fix } of kubeProxyRules(ruleset)) yield (areOrphans ? error : warning)(problem, fix);
+  for (const { problem, fix } of kubeProxyRules(ruleset)) yield (areStale ? error : warning)(problem, fix);
   facts.requireWholeRuleset(ruleset);
 }

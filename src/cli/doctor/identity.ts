@@ -1,4 +1,4 @@
-// Whether what veer is told about this node agrees with the Node and its pods.
+// Checks that the node name, address and cluster CIDR that veer is given agree with the Node and its pods.
 import type { NodeRecord } from '../../kube/records.js';
 import { cidrContains, FAMILIES, familyOf, formatCidr, parseCidr, type Cidr } from '../../support/address.js';
 import { podCidrOf } from '../state/pinned.js';
@@ -31,7 +31,8 @@ export async function* checkNodeAddress(facts: NodeFacts): AsyncGenerator<Findin
   const addresses = addressesOf(node);
   const isHere = (other: NodeRecord) => addressesOf(other).some((address) => facts.isOwn(address));
   const owner = (await facts.nodes()).find(isHere);
-  // Later addresses are often a cloud's public ones, which no device has.
+  // Only the first address must be on a device. Later addresses are often a cloud's public IPs, which no
+  // device has.
   const [primary] = addresses;
   if (!isHere(node) && owner) {
     yield error(
@@ -53,14 +54,14 @@ export async function* checkNodeAddress(facts: NodeFacts): AsyncGenerator<Findin
   }
 }
 
-/** Undefined when pods are told apart in another way. */
+/** Undefined when --detect-local-mode does not use the cluster CIDR. */
 function clusterCidrsOf(facts: NodeFacts): readonly Cidr[] | undefined {
   const { settings, flags } = facts;
   if (facts.status || flags.has('cluster-cidr') || flags.has('config')) {
     return settings.detectLocalMode === 'ClusterCIDR' ? settings.clusterCidrs : undefined;
   }
   // The pins cannot tell a cluster CIDR from the one Node's range of --detect-local-mode=NodeCIDR.
-  const stored = facts.absence ? [] : [facts.config.podsV4, facts.config.podsV6];
+  const stored = facts.whyNoPins ? [] : [facts.config.podsV4, facts.config.podsV6];
   const cidrs = stored.flatMap((range) => podCidrOf(range) ?? []);
   if (cidrs.length === 0) throw new CannotCheck('it is not known; pass --cluster-cidr');
   return cidrs;
@@ -79,7 +80,7 @@ export async function* checkClusterCidr(facts: NodeFacts): AsyncGenerator<Findin
   const isCertain =
     facts.status !== undefined || facts.flags.has('cluster-cidr') || facts.flags.has('config');
   const allRanges = nodes.flatMap(podCidrsOf);
-  // Some CNIs ignore podCIDRs, and then only the pods themselves tell.
+  // Some CNIs ignore podCIDRs, and then only the pods' own addresses can be checked.
   const rangesHold = pods.every((address) => allRanges.some((range) => cidrContains(range, address)));
   const ranges = rangesHold && isCertain ? allRanges : [];
 
@@ -87,30 +88,30 @@ export async function* checkClusterCidr(facts: NodeFacts): AsyncGenerator<Findin
     const cidr = cidrs.find(({ address }) => familyOf(address) === family);
     const isOutside = (address: string) =>
       familyOf(address) === family && !(cidr && cidrContains(cidr, address));
-    const strayRanges = ranges.filter(
+    const rangesOutside = ranges.filter(
       ({ address, prefixLength }) =>
         isOutside(address) || (familyOf(address) === family && prefixLength < cidr!.prefixLength),
     );
-    const strays = strayRanges.length > 0 ? strayRanges.map(formatCidr) : pods.filter(isOutside).sort();
+    const outside = rangesOutside.length > 0 ? rangesOutside.map(formatCidr) : pods.filter(isOutside).sort();
     const fix =
       "set --cluster-cidr to the range of all pods, as kube-controller-manager's flag or the CNI has it";
-    if (strays.length > 0 && cidr) {
+    if (outside.length > 0 && cidr) {
       yield error(
-        `--cluster-cidr ${formatCidr(cidr)} leaves out the pods at ${listOf(strays)}, which are then masqueraded, and dropped under externalTrafficPolicy Local`,
+        `--cluster-cidr ${formatCidr(cidr)} leaves out the pods at ${listOf(outside)}, which are then masqueraded, and dropped under externalTrafficPolicy Local`,
         fix,
       );
-    } else if (strays.length > 0) {
+    } else if (outside.length > 0) {
       yield warning(
         `--cluster-cidr has no ${family} range, so pods count as outside clients under externalTrafficPolicy Local`,
         fix,
       );
     }
     // Where pods share the nodes' subnet, the Nodes have no podCIDRs.
-    const swallowed =
+    const nodesInside =
       ranges.length > 0 && cidr ? nodes.flatMap(addressesOf).filter((each) => cidrContains(cidr, each)) : [];
-    if (swallowed.length > 0) {
+    if (nodesInside.length > 0) {
       yield warning(
-        `--cluster-cidr ${formatCidr(cidr!)} takes in the nodes at ${listOf(swallowed)}, so their neighbours count as pods`,
+        `--cluster-cidr ${formatCidr(cidr!)} takes in the nodes at ${listOf(nodesInside)}, so their neighbours count as pods`,
         fix,
       );
     }

@@ -1,26 +1,26 @@
-// Whether veer can run on this machine at all. The requirements are the agent's own.
+// Checks that veer can run on this machine at all, with the same tests that the agent makes when it starts.
 import { release } from 'node:os';
 import { AGENT_CAPABILITIES, requireCapabilities, requireLastingBpffs } from '../../control/preflight.js';
 import { loadDataplane, WITHOUT_CONNTRACK } from '../../dataplane/load.js';
 import { cgroupIdOf } from '../../node/hooks/sockets.js';
 import { OperatorError } from '../../support/errors.js';
-import { CannotCheck, refusal, refusalsOf, warning, type Finding } from './finding.js';
+import { CannotCheck, findingFrom, findingsFrom, warning, type Finding } from './finding.js';
 import type { NodeFacts } from './node-facts.js';
 
 const OLDEST_KERNEL = '6.1';
-/** The verifier does not care how large the maps are. */
+/** Small maps are enough for a trial load, because the verifier's result does not depend on their sizes. */
 const TRIAL_LIMITS = { maxFlows: 64, maxFrontends: 64, maxBackends: 64, maxAffinity: 64 };
 
-const lacksCapabilities = () => [...refusalsOf(() => requireCapabilities(AGENT_CAPABILITIES))];
+const lacksCapabilities = () => [...findingsFrom(() => requireCapabilities(AGENT_CAPABILITIES))];
 
 const NO_CONNTRACK = warning(WITHOUT_CONNTRACK.problem, WITHOUT_CONNTRACK.fix);
 
 export async function* checkKernel(facts: NodeFacts): AsyncGenerator<Finding> {
-  const { status, absence, pinDir, settings, log } = facts;
+  const { status, whyNoPins, pinDir, settings, log } = facts;
   if (status && !status.usesConntrack) yield NO_CONNTRACK;
   // Pinned programs have passed this kernel's verifier.
-  if (absence === undefined) return;
-  // Only a warning, because distributions backport.
+  if (whyNoPins === undefined) return;
+  // Only a warning, because distributions backport features to older kernels.
   if (release().localeCompare(OLDEST_KERNEL, 'en', { numeric: true }) < 0) {
     yield warning(
       `Linux ${release()} is older than any that veer is tested on`,
@@ -28,7 +28,7 @@ export async function* checkKernel(facts: NodeFacts): AsyncGenerator<Finding> {
     );
   }
   if (lacksCapabilities().length > 0) throw new CannotCheck("only root can try veer's programs");
-  if (absence !== 'not installed') throw new CannotCheck('the pins are unusable');
+  if (whyNoPins !== 'not installed') throw new CannotCheck('the pins are unusable');
   try {
     // This neither pins nor attaches, so nothing outlives the handles.
     const options = {
@@ -43,22 +43,22 @@ export async function* checkKernel(facts: NodeFacts): AsyncGenerator<Finding> {
     facts.usesConntrack = usesConntrack;
     if (!usesConntrack) yield NO_CONNTRACK;
   } catch (thrown) {
-    yield refusal(thrown);
+    yield findingFrom(thrown);
   }
 }
 
 export function* checkPrivileges({ status }: NodeFacts): Generator<Finding> {
   if (status) return;
   const lacking = lacksCapabilities();
-  // What an ordinary user lacks says nothing of the agent.
+  // An ordinary user's missing capabilities say nothing about those that the agent would have.
   if (lacking.length > 0 && process.geteuid?.() !== 0) throw new CannotCheck('this is not run as root');
   yield* lacking;
 }
 
-export function* checkMounts({ pinDir, absence, settings, status }: NodeFacts): Generator<Finding> {
-  yield* refusalsOf(() => requireLastingBpffs(pinDir));
-  if (absence instanceof OperatorError) yield refusal(absence);
+export function* checkMounts({ pinDir, whyNoPins, settings, status }: NodeFacts): Generator<Finding> {
+  yield* findingsFrom(() => requireLastingBpffs(pinDir));
+  if (whyNoPins instanceof OperatorError) yield findingFrom(whyNoPins);
   const { cgroupRoot } = settings;
   // A running agent may see other mounts than this command does.
-  if (cgroupRoot !== undefined && !status) yield* refusalsOf(() => cgroupIdOf(cgroupRoot));
+  if (cgroupRoot !== undefined && !status) yield* findingsFrom(() => cgroupIdOf(cgroupRoot));
 }

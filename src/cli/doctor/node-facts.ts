@@ -1,4 +1,4 @@
-// The node under examination: whatever can be learnt from the agent, the pins, netlink and the API server.
+// What the checks know about the node, gathered from the agent, the pins, netlink and the API server.
 import { askAgent, type Request } from '../../control/socket.js';
 import type { Status } from '../../control/status.js';
 import type { Texts } from '../../config/catalog.js';
@@ -28,8 +28,8 @@ const LIST_TIMEOUT_MS = 20_000;
 const SHARED_BY_ALL = /^(127\.|169\.254\.|::1$)/;
 const ignore = () => {};
 
-/** Why the pins are of no use here. */
-export type Absence = 'not installed' | 'not permitted' | OperatorError;
+/** Why the pins cannot be used. */
+export type WhyNoPins = 'not installed' | 'not permitted' | OperatorError;
 
 export const addressesOf = (node: NodeRecord): string[] =>
   node.addresses.flatMap((text) => canonicalAddress(text) ?? []);
@@ -39,7 +39,7 @@ function once<T>(make: () => Promise<T>): () => Promise<T> {
   return () => (made ??= make());
 }
 
-function openPins(pinDir: string): Dataplane | Absence {
+function openPins(pinDir: string): Dataplane | WhyNoPins {
   try {
     if (new PinDirectory(pinDir).storedVersion() === undefined) return 'not installed';
     const dataplane = openPinned(pinDir);
@@ -52,11 +52,11 @@ function openPins(pinDir: string): Dataplane | Absence {
 
 export class NodeFacts {
   readonly log = createLogger('silent');
-  readonly absence: Absence | undefined;
+  readonly whyNoPins: WhyNoPins | undefined;
   status: Status | undefined;
   /** Why an agent that seems to run gave no status. */
-  silence: string | undefined;
-  /** The running agent's, else those that were given. */
+  agentError: string | undefined;
+  /** The running agent's settings, or else the settings from this command's flags. */
   settings!: Settings;
   view!: NetworkView;
   readonly #dataplane: Dataplane | undefined;
@@ -67,17 +67,17 @@ export class NodeFacts {
     readonly flags: Texts,
   ) {
     const opened = openPins(pinDir);
-    if (typeof opened === 'string' || opened instanceof OperatorError) this.absence = opened;
+    if (typeof opened === 'string' || opened instanceof OperatorError) this.whyNoPins = opened;
     else this.#dataplane = opened;
   }
 
-  static async admit(pinDir: string, flags: Texts): Promise<NodeFacts> {
+  static async gather(pinDir: string, flags: Texts): Promise<NodeFacts> {
     const { settings } = await loadSettings(flags);
     const facts = new NodeFacts(pinDir, flags);
     try {
-      if (!facts.absence) facts.status = await askAgent<Status>(pinDir, { command: 'status' });
+      if (!facts.whyNoPins) facts.status = await askAgent<Status>(pinDir, { command: 'status' });
     } catch (error) {
-      facts.silence = messageOf((error as Error).cause ?? error);
+      facts.agentError = messageOf((error as Error).cause ?? error);
     }
     facts.usesConntrack = facts.status?.usesConntrack;
     facts.settings = (facts.status?.settings as Settings | undefined) ?? settings;
@@ -105,9 +105,9 @@ export class NodeFacts {
 
   get dataplane(): Dataplane {
     if (this.#dataplane) return this.#dataplane;
-    if (this.absence === 'not installed') throw new CannotCheck('veer is not installed');
+    if (this.whyNoPins === 'not installed') throw new CannotCheck('veer is not installed');
     throw new CannotCheck(
-      this.absence === 'not permitted' ? 'only root can read the pins' : 'the pins are unusable',
+      this.whyNoPins === 'not permitted' ? 'only root can read the pins' : 'the pins are unusable',
     );
   }
 
@@ -141,7 +141,7 @@ export class NodeFacts {
     return (await this.ask<NodeRecord[]>({ command: 'nodes' })) ?? [];
   });
 
-  /** The Node that an agent acts for, or would. */
+  /** The Node that the agent acts for, or would act for if it ran. */
   async node(): Promise<NodeRecord | undefined> {
     const all = await this.nodes();
     const owners = all.filter((node) => addressesOf(node).some((address) => this.isOwn(address)));
@@ -170,16 +170,22 @@ export class NodeFacts {
 
   readonly ruleset = once(readRuleset);
 
-  /** For after a check has said what it could from the part that was read. */
+  /**
+   * A check calls this last, so that its findings on the part of the ruleset that was readable are still
+   * reported.
+   */
   requireWholeRuleset({ failures: [failure] }: Ruleset): void {
     if (failure)
       throw new CannotCheck(process.geteuid?.() === 0 ? failure : 'only root can read the firewall');
   }
 
-  /** Whether the programs that the agent has loaded, or would, can use conntrack. The `kernel` check finds out. */
+  /**
+   * Whether the programs that the agent has loaded, or would load, can use conntrack. With no agent,
+   * `checkKernel` sets it.
+   */
   usesConntrack: boolean | undefined;
 
-  /** Connects only where the operator said to. */
+  /** Connects to an API server only if the settings name a kubeconfig. */
   async list<T>(resource: Resource<T>): Promise<T[]> {
     const { kubeconfig, apiServers: servers } = this.settings;
     if (!kubeconfig) throw new CannotCheck('the API server is not known; pass --kubeconfig');

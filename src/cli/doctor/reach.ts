@@ -1,4 +1,5 @@
-// Whether packets can get from this node to backends and to other nodes. Only routes are asked: nothing is sent.
+// Checks that packets can get from this node to backends and to other nodes. It looks up routes and sends
+// nothing.
 import { readOverlays, type Overlay } from '../../node/netlink/overlays.js';
 import { routeTo, type ChosenRoute } from '../../node/netlink/routes.js';
 import { hookConfigOf } from '../../node/devices/hook-config.js';
@@ -8,11 +9,11 @@ import { error, warning, type Finding } from './finding.js';
 import { podCidrsOf } from './identity.js';
 import { addressesOf, type NodeFacts } from './node-facts.js';
 
-/** Beyond this many, one remote backend stands for its /24 or /120. */
+/** With more backends than this, only one remote backend in each /24 or /120 is checked. */
 const EVERY_BACKEND_UP_TO = 5000;
 const PEERS_TRIED = 32;
-/** Reserved for benchmarks, so only a default route leads there. */
-const NOWHERE_SPECIAL = { IPv4: '198.19.255.1', IPv6: '2001:2::1' } as const;
+/** These addresses are reserved for benchmarks, so only a default route leads to them. */
+const DEFAULT_ROUTE_PROBES = { IPv4: '198.19.255.1', IPv6: '2001:2::1' } as const;
 
 function sampleOf(backends: ReadonlyMap<string, boolean>): [string, boolean][] {
   if (backends.size <= EVERY_BACKEND_UP_TO) return [...backends];
@@ -23,18 +24,22 @@ function sampleOf(backends: ReadonlyMap<string, boolean>): [string, boolean][] {
   ];
 }
 
-const isSameWay = (a: ChosenRoute | undefined, b: ChosenRoute | undefined) =>
+const isSameNextHop = (a: ChosenRoute | undefined, b: ChosenRoute | undefined) =>
   a?.gateway !== undefined && a.gateway === b?.gateway && a.ifindex === b.ifindex;
 
 export async function* checkRoutes(facts: NodeFacts): AsyncGenerator<Finding> {
-  const byDefault = { IPv4: await routeTo(NOWHERE_SPECIAL.IPv4), IPv6: await routeTo(NOWHERE_SPECIAL.IPv6) };
+  const byDefault = {
+    IPv4: await routeTo(DEFAULT_ROUTE_PROBES.IPv4),
+    IPv6: await routeTo(DEFAULT_ROUTE_PROBES.IPv6),
+  };
   const unreachable = [];
-  const astray: string[] = [];
-  const defaulted: string[] = [];
+  const localByDefault: string[] = [];
+  const remoteByDefault: string[] = [];
   for (const [address, local] of sampleOf(await facts.backends())) {
     const route = await routeTo(address);
     if (!route) unreachable.push(address);
-    else if (isSameWay(route, byDefault[familyOf(address)])) (local ? astray : defaulted).push(address);
+    else if (isSameNextHop(route, byDefault[familyOf(address)]))
+      (local ? localByDefault : remoteByDefault).push(address);
   }
   const fix = 'check that the CNI runs here and on the backend\'s node; "ip route get ADDRESS" shows the way';
   if (unreachable.length > 0) {
@@ -43,15 +48,16 @@ export async function* checkRoutes(facts: NodeFacts): AsyncGenerator<Finding> {
       fix,
     );
   }
-  if (astray.length > 0) {
+  if (localByDefault.length > 0) {
     yield error(
-      `only the default route leads to ${listOf(astray.sort())}, which should be on this node`,
+      `only the default route leads to ${listOf(localByDefault.sort())}, which should be on this node`,
       fix,
     );
   }
-  if (defaulted.length === 0) return;
+  if (remoteByDefault.length === 0) return;
 
-  // A cloud's router may know every pod range. But then no other node's range has a route of its own here.
+  // The default route is right where a cloud's router knows every pod range. In that case no other node's
+  // range has a route of its own here, so warn only if some ranges do.
   const nodes = await facts.nodes().catch(() => []);
   const here = await facts.node().catch(() => undefined);
   for (const family of FAMILIES) {
@@ -59,11 +65,11 @@ export async function* checkRoutes(facts: NodeFacts): AsyncGenerator<Finding> {
       .filter((node) => node !== here)
       .flatMap(podCidrsOf)
       .filter(({ address }) => familyOf(address) === family);
-    const lost = ranges.filter((range) => defaulted.some((address) => cidrContains(range, address)));
+    const lost = ranges.filter((range) => remoteByDefault.some((address) => cidrContains(range, address)));
     const others = await Promise.all(ranges.slice(0, PEERS_TRIED).map(({ address }) => routeTo(address)));
     if (
       lost.length > 0 &&
-      others.some((route) => route && !route.local && !isSameWay(route, byDefault[family]))
+      others.some((route) => route && !route.local && !isSameNextHop(route, byDefault[family]))
     ) {
       yield warning(
         `only the default route leads to the backends in ${listOf(lost.map(formatCidr))}, while other nodes' pods have routes of their own`,
@@ -73,14 +79,14 @@ export async function* checkRoutes(facts: NodeFacts): AsyncGenerator<Finding> {
   }
 }
 
-/** The device by which the peers are reached, if the one given reaches none of them. */
+/** Names the device by which the peers are reached, if the device `ifindex` reaches none of them. */
 async function betterDevice(
   ifindex: number,
   peers: readonly string[],
   facts: NodeFacts,
 ): Promise<string | undefined> {
   const link = facts.view.devices.links.get(ifindex);
-  // An address on lo or a dummy device is meant to be routed to.
+  // An address on lo or a dummy device is meant to be reached through other devices.
   if (!link || !['uplink', 'bridge', 'stacked'].includes(hookConfigOf(link, facts.view).kind))
     return undefined;
   const routes = (await Promise.all(peers.slice(0, PEERS_TRIED).map(routeTo))).filter(
@@ -123,14 +129,14 @@ export async function* checkAdapters(facts: NodeFacts): AsyncGenerator<Finding> 
     if (!own) continue;
     const where = `the Node's address ${own.address} is on ${facts.deviceName(own.ifindex)}`;
     const peers = others.map((other) => ({ name: other.name, address: addressesOf(other).find(isOfFamily) }));
-    const twins = peers.filter(({ address }) => address === own.address).map(({ name }) => name);
+    const duplicates = peers.filter(({ address }) => address === own.address).map(({ name }) => name);
     const better = await betterDevice(
       own.ifindex,
       peers.flatMap(({ address }) => address ?? []),
       facts,
     );
-    if (twins.length > 0)
-      yield error(`${where}, and is also that of ${listOf(twins)}, as behind a NAT adapter`, fix);
+    if (duplicates.length > 0)
+      yield error(`${where}, and is also that of ${listOf(duplicates)}, as behind a NAT adapter`, fix);
     else if (better) yield warning(`${where}, but the other nodes are reached by ${better}`, fix);
   }
 }

@@ -1,3 +1,4 @@
+// Renders the report of `veer doctor` as text.
 import { paint } from '../output/output.js';
 import { counted } from '../output/words.js';
 import type { Report } from './doctor.js';

@@ -1,4 +1,5 @@
-// The flows that the cluster's Services really have, to hold the firewall's regions against.
+// The flows that the cluster's Services can have, so that the firewall check reports only rules that affect
+// one.
 import { FRONTEND_KINDS, PROTOCOL_NUMBERS } from '../../compile/compile.js';
 import type { Dataplane } from '../../dataplane/dataplane.js';
 import { frontend, member } from '../../layout/layout.generated.js';
@@ -96,9 +97,12 @@ export interface ServiceTraffic {
   readonly healthChecks: readonly HealthCheckPort[];
 }
 
-/** From the maps and the agent, or before installation from the API server. */
+/**
+ * Reads the maps and asks the agent. Where the pins cannot be used, as before installation, it asks the API
+ * server.
+ */
 export async function serviceTraffic(facts: NodeFacts): Promise<ServiceTraffic> {
-  if (!facts.absence) {
+  if (!facts.whyNoPins) {
     // Without an agent, no health check is answered whatever the rules are.
     const healthChecks = facts.status?.healthCheckPorts ?? [];
     return { flows: flowsOf([...servedByMaps(facts.dataplane)], facts), healthChecks };

@@ -12,15 +12,15 @@ import { CannotCheck, error, warning, type Finding } from './finding.js';
 import { checkFlowTable, PRESSURE } from './flow-table.js';
 import type { NodeFacts } from './node-facts.js';
 
-/** A watch that reconnects is stale for a moment. */
+/** A watch is stale for a moment whenever it reconnects, which is not worth a warning. */
 const STALE_SECONDS = { warning: 2, error: 60 };
 const UNAPPLIED = new Set(['TableFull', 'TooLarge', 'CompileFailed', 'WriteFailed']);
 const COUNT_ATTEMPTS = 3;
 
 export function* checkAgent(facts: NodeFacts): Generator<Finding> {
-  const { status, silence, config, dataplane } = facts;
+  const { status, agentError, config, dataplane } = facts;
   const fix = "see the agent's log, and start it again";
-  if (silence !== undefined) yield error(`the agent does not answer (${silence})`, fix);
+  if (agentError !== undefined) yield error(`the agent does not answer (${agentError})`, fix);
   else if (!status)
     yield warning('no agent is running; Services keep working, but no change reaches them', fix);
   if (!wasProgrammed(dataplane.map('config'))) {
@@ -75,8 +75,8 @@ export async function* checkTables(facts: NodeFacts): AsyncGenerator<Finding> {
 
 interface Audit {
   readonly differences: readonly Difference[];
-  /** Entries that belong to no Service, by table. Undefined where the count was disturbed. */
-  readonly strays: ReadonlyMap<Table, number | undefined>;
+  /** Entries that belong to no Service, by table. Undefined where a change interrupted the count. */
+  readonly unowned: ReadonlyMap<Table, number | undefined>;
 }
 
 async function audit(facts: NodeFacts): Promise<Audit> {
@@ -89,18 +89,18 @@ async function audit(facts: NodeFacts): Promise<Audit> {
     lostClaims += page.lostClaims;
     from = page.next;
   }
-  const strays = new Map<Table, number | undefined>();
+  const unowned = new Map<Table, number | undefined>();
   for (const table of TABLE_NAMES) {
     let surplus: number | undefined;
     for (let attempt = 0; attempt < COUNT_ATTEMPTS; attempt++)
       surplus ??= await facts.ask({ command: 'surplus', table });
     const missing = differences.reduce((sum, each) => sum + (each.table === table ? each.missing : 0), 0);
-    strays.set(
+    unowned.set(
       table,
       surplus === undefined ? undefined : surplus + missing + (table === 'frontends' ? lostClaims : 0),
     );
   }
-  return { differences, strays };
+  return { differences, unowned };
 }
 
 export async function* checkMaps(facts: NodeFacts): AsyncGenerator<Finding> {
@@ -110,14 +110,16 @@ export async function* checkMaps(facts: NodeFacts): AsyncGenerator<Finding> {
     throw new CannotCheck('the agent is still starting');
   const fix = 'restart the agent, which rewrites what differs, and find out what else writes to its maps';
   const first = await audit(facts);
-  // The audit runs beside the agent's work, so only what it finds twice counts.
-  const isClean = first.differences.length === 0 && [...first.strays.values()].every((count) => count === 0);
+  // The agent keeps writing during an audit, so only a difference that two audits find is reported.
+  const isClean = first.differences.length === 0 && [...first.unowned.values()].every((count) => count === 0);
   const second = isClean ? first : await audit(facts);
   for (const table of TABLE_NAMES) {
-    const suspects = new Set(
+    const differedFirst = new Set(
       first.differences.filter((each) => each.table === table).map(({ service }) => service),
     );
-    const wrong = second.differences.filter((each) => each.table === table && suspects.has(each.service));
+    const wrong = second.differences.filter(
+      (each) => each.table === table && differedFirst.has(each.service),
+    );
     const count = wrong.reduce((sum, { missing, altered }) => sum + missing + altered, 0);
     if (count > 0) {
       const whose = listOf(wrong.map(({ service }) => service));
@@ -126,18 +128,19 @@ export async function* checkMaps(facts: NodeFacts): AsyncGenerator<Finding> {
         fix,
       );
     }
-    const strays = Math.min(first.strays.get(table) ?? 0, second.strays.get(table) ?? 0);
-    if (strays > 0) {
-      // Only a frontend is found without another entry that leads to it.
+    const unowned = Math.min(first.unowned.get(table) ?? 0, second.unowned.get(table) ?? 0);
+    if (unowned > 0) {
+      // Packets find an unowned frontend directly. Other unowned entries are unused unless a frontend refers
+      // to them.
       const severity = table === 'frontends' ? error : warning;
-      yield severity(`the ${table} map holds ${counted(strays, 'entry', 'entries')} of no Service`, fix);
+      yield severity(`the ${table} map holds ${counted(unowned, 'entry', 'entries')} of no Service`, fix);
     }
   }
   const isUnknown = (address: string) =>
     !dataplane.map('local_addresses').lookup(localAddressKey.encode({ address }));
   const unknown = [...view.devices.addresses()].filter(isUnknown);
   if (unknown.length > 0) yield error(`the local_addresses map lacks ${listOf(unknown)}`, fix);
-  if ([...second.strays.values()].includes(undefined)) {
+  if ([...second.unowned.values()].includes(undefined)) {
     throw new CannotCheck('Services change too fast to count stray entries; the rest was compared');
   }
 }

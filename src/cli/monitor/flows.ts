@@ -21,7 +21,12 @@ import { type Cell, type Format } from '../output/output.js';
 import { serviceNamesIn } from '../state/pinned.js';
 import { formatAge, formatBytes, formatEnd, NONE } from '../output/format.js';
 import { writeJson, writeTable } from '../output/list.js';
-import { absenceOf, includesService, type EndSelection, type ServiceSelection } from './selection.js';
+import {
+  unknownServiceError,
+  includesService,
+  type EndSelection,
+  type ServiceSelection,
+} from './selection.js';
 
 const FLOWS_PER_WRITE = 500;
 const HEADING = [
@@ -48,7 +53,10 @@ export interface FlowFilter extends ServiceSelection, EndSelection {
 }
 
 interface Flow {
-  /** Undefined for a connection that only had to give way to a Service's. */
+  /**
+   * Undefined for a direct connection whose source port was remapped to avoid a conflict with a Service's
+   * flow.
+   */
   readonly service: string | undefined;
   readonly protocol: string;
   readonly client: AddressPort;
@@ -73,7 +81,10 @@ function stateOf({ phase, state }: FlowRow): State {
   return phase === FlowPhase.SYN_RECEIVED ? 'answered' : 'unanswered';
 }
 
-/** Whether any end of a flow is wanted. It compares bytes, since decoding a million flows is slow. */
+/**
+ * Matches a flow if any of its addresses and ports is selected. It compares bytes, because decoding a million
+ * flows is slow.
+ */
 function endMatcher({ address, port }: EndSelection): (record: Buffer) => boolean {
   const network = Buffer.alloc(ADDRESS_BYTES);
   if (address) writeAddress(network, 0, address.address);
@@ -94,8 +105,8 @@ function endMatcher({ address, port }: EndSelection): (record: Buffer) => boolea
       : matches(record, at.client, at.innerPort));
 }
 
-function flowOf(row: FlowRow, service: string | undefined): Flow {
-  const { flow, directions } = flowRecord.read(row.record, 0);
+function flowOf(entry: FlowRow, service: string | undefined): Flow {
+  const { flow, directions } = flowRecord.read(entry.record, 0);
   const seen =
     flow.flags & FlowFlag.HAS_MASQUERADE
       ? { address: flow.masquerade, port: flow.masqueradePort }
@@ -107,13 +118,13 @@ function flowOf(row: FlowRow, service: string | undefined): Flow {
     frontend: { address: flow.frontend, port: flow.frontendPort },
     backend: { address: flow.backend, port: flow.backendPort },
     snat: seen.address === flow.client && seen.port === flow.clientPort ? undefined : seen,
-    state: stateOf(row),
+    state: stateOf(entry),
     path: flow.flags & FlowFlag.VIA_CONNTRACK ? 'conntrack' : nameOf(FlowPath, flow.path),
-    shortcut: (row.state & FlowState.SHORTCUT) !== 0,
+    shortcut: (entry.state & FlowState.SHORTCUT) !== 0,
     bytesToBackend: Number(directions[Direction.REQUESTS]!.bytes),
     bytesFromBackend: Number(directions[Direction.REPLIES]!.bytes),
     ageSeconds: Math.max(0, mapSeconds() - flow.created),
-    idleSeconds: row.idleSeconds,
+    idleSeconds: entry.idleSeconds,
   };
 }
 
@@ -126,11 +137,11 @@ function* flowsIn(
   const isWanted = endMatcher(filter);
   for (const table of tables) {
     for (const { rows } of scanFlows(table, timeouts)) {
-      for (const row of rows) {
-        const service = names.get(row.record.readBigUInt64LE(flowCodec.offsets.serviceId));
+      for (const entry of rows) {
+        const service = names.get(entry.record.readBigUInt64LE(flowCodec.offsets.serviceId));
         if (!includesService(filter, service ?? '')) continue;
-        if (filter.states?.includes(stateOf(row)) === false) continue;
-        if (isWanted(row.record)) yield flowOf(row, service);
+        if (filter.states?.includes(stateOf(entry)) === false) continue;
+        if (isWanted(entry.record)) yield flowOf(entry, service);
       }
     }
   }
@@ -165,8 +176,8 @@ function rowOf(flow: Flow): Cell[] {
 export async function printFlows(pinDir: string, filter: FlowFilter, output: Format): Promise<void> {
   const dataplane = openPinned(pinDir);
   const names = serviceNamesIn(dataplane);
-  const absence = absenceOf(filter, names.values());
-  if (absence) throw absence;
+  const unknown = unknownServiceError(filter, names.values());
+  if (unknown) throw unknown;
   const tables = openFlowTables(new PinDirectory(pinDir));
   const batches = inBatches(flowsIn(tables, readTimeouts(dataplane), names, filter), filter.limit);
   if (output === 'json') await writeJson(batches);

@@ -1,4 +1,4 @@
-// The other end of bpf/trace.h.
+// Sets the trace filter that bpf/trace.h applies, and consumes the ring buffer of trace records.
 import ipaddr from 'ipaddr.js';
 import { randomInt } from 'node:crypto';
 import { tryLock } from '../../control/lock.js';
@@ -26,7 +26,8 @@ export interface Losses {
 
 function encodeFilter(filter: Filter, listener: number, leaseUntil: number): Buffer {
   const { namespace, name, address, port, verdicts, recordsPerSecond } = filter;
-  // A name ends with its padding; a namespace is only a prefix.
+  // The filter matches a prefix. A trailing NUL makes a Service's name match exactly; a namespace ends at its
+  // slash.
   const wanted = Buffer.from(
     namespace === undefined ? '' : `${namespace}/${name === undefined ? '' : `${name}\0`}`,
   );
@@ -39,7 +40,7 @@ function encodeFilter(filter: Filter, listener: number, leaseUntil: number): Buf
   });
 }
 
-/** The one reader of a node's trace. Call `renew` every second. */
+/** A node has one listener at a time. Call `renew` every second, or the lease expires and tracing stops. */
 export class Listener implements Handle {
   readonly dataplane: Dataplane;
   readonly #id = randomInt(1, 2 ** 32);
@@ -56,7 +57,7 @@ export class Listener implements Handle {
     this.dataplane = openPinned(pinDir);
     this.#pins = new PinDirectory(pinDir);
     const ring = this.dataplane.map('trace_records');
-    // The pin directory's own lock is the agent's.
+    // Lock the maps folder, because the agent holds the lock on the pin directory itself.
     const lock = tryLock(this.#pins.path('maps'));
     if (!lock) throw new OperatorError('another "veer trace" is running on this node', 'end that one first');
     const reader = addon().consumeRingBuffer(ring, (bytes) => {
@@ -81,14 +82,14 @@ export class Listener implements Handle {
     return held;
   }
 
-  /** Since the last call. */
+  /** The records that were lost since the last call. */
   takeLosses(): Losses {
     const [before, now] = [this.#lost, this.#readTally()];
     this.#lost = now;
     return { overRate: now.overRate - before.overRate, overflowed: now.overflowed - before.overflowed };
   }
 
-  /** What the ring holds is still delivered. */
+  /** Stops new records. Records that are already in the ring are still delivered. */
   switchOff(): void {
     this.#write(0);
   }

@@ -5,16 +5,16 @@ import { OperatorError } from '../../support/errors.js';
 import { nearestName } from '../../support/nearest.js';
 
 const LABEL = /^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$/;
-/** Guessing among more names than this takes longer than it is worth. */
+/** With more Services than this, searching for a similar name to suggest is too slow. */
 const MAX_GUESSES = 20_000;
 
-/** Without either, every Service. */
+/** With neither field set, every Service is selected. */
 export interface ServiceSelection {
   readonly namespace?: string;
   readonly name?: string;
 }
 
-/** One end of a flow must meet both. */
+/** The address and the port must match the same end of a flow, such as its client or its backend. */
 export interface EndSelection {
   readonly address?: Cidr;
   readonly port?: number;
@@ -40,7 +40,7 @@ export function includesService({ namespace, name }: ServiceSelection, fullName:
 }
 
 /** The error for a selection that names a Service which the node does not have. */
-export function absenceOf(
+export function unknownServiceError(
   selection: ServiceSelection,
   fullNames: Iterable<string>,
 ): OperatorError | undefined {

@@ -18,13 +18,15 @@ export interface Frontend extends AddressPort {
 
 export interface Backend extends AddressPort {
   readonly onNode: boolean;
-  /** The policies under which it takes new flows. Under none, it only keeps those that it has. */
+  /**
+   * The traffic policies under which the backend takes new flows. With none, it only keeps its open flows.
+   */
   readonly policies: string[];
   /** Undefined outside the sets that the frontends use. */
   weight: number | undefined;
-  /** Time to its next trial. Undefined unless it is sidelined. */
+  /** The time until the next trial. Undefined unless the backend is sidelined. */
   readonly sidelinedSeconds: number | undefined;
-  /** Time to its full share. Undefined unless it is in its slow start. */
+  /** The time until the backend gets its full share. Undefined outside a slow start. */
   readonly slowStartSeconds: number | undefined;
   /** Counted only under least-connections. */
   readonly connections: number | undefined;
@@ -35,7 +37,7 @@ export interface Port extends ServicePort {
   affinitySeconds: number;
   balancing: Balancing;
   readonly backendCounts: { cluster: number; local: number; sidelined: number };
-  /** Only when asked for. */
+  /** Undefined unless `withBackends` was set. */
   readonly backends: Backend[] | undefined;
 }
 
@@ -102,7 +104,9 @@ function addMembers(dataplane: Dataplane, ports: ReadonlyMap<bigint, Port>): Pro
 export const byText = new Intl.Collator('en', { numeric: true }).compare;
 const KIND_ORDER = Object.keys(FRONTEND_KINDS);
 
-/** In order. Each call scans the frontends and members, so ask for many at once. */
+/**
+ * Returns the ports sorted. Each call scans the frontends and members maps, so ask for many ports at once.
+ */
 export async function readPorts(
   dataplane: Dataplane,
   ids: readonly bigint[],

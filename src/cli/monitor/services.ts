@@ -1,4 +1,4 @@
-// `veer services`.
+// `veer services`: lists Service ports and their backends, a page at a time.
 import { fullNameOf } from '../../compile/ids.js';
 import { openPinned } from '../../dataplane/dataplane.js';
 import { optionsInForce } from '../../model/balancing.js';
@@ -7,7 +7,7 @@ import { serviceNamesIn } from '../state/pinned.js';
 import { viewAgent } from '../state/agent-view.js';
 import { formatEnd, NONE, redUnlessZero } from '../output/format.js';
 import { writeJson, writeLines, writeTable } from '../output/list.js';
-import { absenceOf, includesService, type ServiceSelection } from './selection.js';
+import { unknownServiceError, includesService, type ServiceSelection } from './selection.js';
 import { byText, readPorts, type Backend, type Frontend, type Port } from './service-ports.js';
 
 const PORTS_PER_PAGE = 4000;
@@ -99,8 +99,8 @@ export async function printServices(
 ): Promise<void> {
   const dataplane = openPinned(pinDir);
   const names = serviceNamesIn(dataplane);
-  const absence = absenceOf(selection, names.values());
-  if (absence) throw absence;
+  const unknown = unknownServiceError(selection, names.values());
+  if (unknown) throw unknown;
   const pages = pagesOf(names, selection);
   const agent = await viewAgent(pinDir);
   if (agent.state !== 'running')

@@ -33,7 +33,7 @@ interface Usage {
 
 interface Hooks {
   readonly tc: 'tcx' | 'clsact';
-  /** These four count devices. */
+  /** This field and the next three are numbers of devices. */
   readonly uplinks: number;
   readonly pods: number;
   readonly xdpNative: number;

@@ -1,4 +1,4 @@
-// `veer top`: rates by Service, from two readings of its counters.
+// `veer top`: rates by Service, from the difference between two samples of the counters.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
 import { readFlowUsage } from '../../dataplane/flow-walk.js';
@@ -14,7 +14,7 @@ import { serviceNamesIn } from '../state/pinned.js';
 import { formatBytes, redUnlessZero } from '../output/format.js';
 import { writeLines } from '../output/list.js';
 import { Screen } from '../output/screen.js';
-import { absenceOf, includesService, type ServiceSelection } from './selection.js';
+import { unknownServiceError, includesService, type ServiceSelection } from './selection.js';
 
 const SORT_KEYS = {
   connections: (counters: Counters) => counters.connections,
@@ -55,12 +55,14 @@ interface Sample {
   readonly services: Traffic[];
 }
 
-type Analysis = ReadonlyMap<bigint, ServicePort>;
+type PortCounters = ReadonlyMap<bigint, ServicePort>;
 
 const zeros = () => Object.fromEntries(COUNTERS.map((name) => [name, 0])) as Counters;
 
-/** Port by port, since one that is removed takes its counts with it, and one that is made anew starts at 0. */
-export function trafficBetween(before: Analysis, now: Analysis, seconds: number): Traffic[] {
+/**
+ * Subtracts port by port, because a removed port's counts disappear, and a recreated port starts again at 0.
+ */
+export function trafficBetween(before: PortCounters, now: PortCounters, seconds: number): Traffic[] {
   const byService = new Map<string, Traffic>();
   for (const [id, port] of now) {
     const { service } = port;
@@ -121,8 +123,9 @@ async function withPins<T>(pinDir: string, read: (dataplane: Dataplane) => T | P
 
 export async function top(pinDir: string, selection: ServiceSelection, options: TopOptions): Promise<void> {
   const { output, intervalMs, count = Infinity } = options;
-  const absence = selection.name && absenceOf(selection, (await withPins(pinDir, serviceNamesIn)).values());
-  if (absence) throw absence;
+  const unknown =
+    selection.name && unknownServiceError(selection, (await withPins(pinDir, serviceNamesIn)).values());
+  if (unknown) throw unknown;
   const read = () =>
     withPins(pinDir, async (dataplane) => ({
       at: performance.now(),

@@ -1,4 +1,4 @@
-// `veer trace`: prints what a Listener hears.
+// `veer trace`: prints the trace records that a Listener receives.
 import { setTimeout as sleep } from 'node:timers/promises';
 import {
   DropReason,
@@ -15,18 +15,18 @@ import { table, toJson, type Cell, type Format, type Style } from '../output/out
 import { serviceNamesIn } from '../state/pinned.js';
 import { formatEnd, NONE } from '../output/format.js';
 import { Listener, type Filter } from './listener.js';
-import { absenceOf } from './selection.js';
+import { unknownServiceError } from './selection.js';
 
 const RENEW_MS = 1000;
 const QUIET_MS = 20;
 const HEADING = ['TIME', 'VERDICT', 'SERVICE', 'PROTO', 'SOURCE', 'DESTINATION', 'DETAIL'];
-/** Room for IPv4, so that the columns seldom move. */
+/** Wide enough for IPv4 addresses, so that the columns seldom move. */
 const FIRST_WIDTHS = [12, 7, 20, 5, 21, 21];
 const STYLES: Readonly<Record<string, Style>> = { opened: 'green', refused: 'yellow', dropped: 'red' };
 
 export interface TraceOptions {
   readonly output: Format;
-  /** It ends after so many records, or so long. */
+  /** The trace ends after `count` records or `durationMs`, whichever comes first. */
   readonly count?: number;
   readonly durationMs?: number;
 }
@@ -36,7 +36,7 @@ interface TraceEvent {
   readonly verdict: string;
   readonly service?: string;
   readonly protocol: string;
-  /** A socket has none yet when it connects. */
+  /** Undefined for a socket hook's record, because a socket has no source yet when it connects. */
   readonly source?: AddressPort;
   readonly destination: AddressPort;
   readonly reason?: string;
@@ -105,13 +105,13 @@ export async function trace(pinDir: string, filter: Filter, options: TraceOption
   }
 
   const switchOff = () => listener.switchOff();
-  // A reader such as head ends the process at once.
+  // When a reader such as head closes the pipe, the process exits without reaching the `finally` below.
   process.once('exit', switchOff);
   for (const signal of ['SIGINT', 'SIGTERM', 'SIGHUP']) process.once(signal, end);
   if (durationMs !== undefined) setTimeout(end, durationMs).unref();
   try {
-    const absence = filter.name && absenceOf(filter, serviceNamesIn(listener.dataplane).values());
-    if (absence) note(`For now, ${absence.message}`);
+    const unknown = filter.name && unknownServiceError(filter, serviceNamesIn(listener.dataplane).values());
+    if (unknown) note(`For now, ${unknown.message}`);
     note('Tracing. Press Ctrl-C to end.');
     if (output === 'text') say(table([HEADING], widths)[0]!);
     while (await sleep(RENEW_MS, true, { signal: ended.signal }).catch(() => false))

@@ -1,4 +1,4 @@
-// Values of the maps, in words.
+// Formats addresses, sizes and ages for tables.
 import { formatHostPort, type AddressPort } from '../../support/address.js';
 import type { Cell } from './output.js';
 
@@ -14,7 +14,7 @@ export function formatBytes(bytes: number): string {
   return `${(bytes / 1024 ** power).toFixed(power === 0 ? 0 : 1)}${units[power]}`;
 }
 
-/** In the largest unit of which there are two, as kubectl shows an age. */
+/** Uses the largest unit that fits at least twice, as kubectl shows an age. */
 export function formatAge(seconds: number): string {
   const units = [
     ['d', 86_400],

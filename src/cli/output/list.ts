@@ -1,4 +1,5 @@
-// Lists that are printed as they are read. These commands often share the agent's memory limit.
+// Prints long lists as they are read, because a command often runs in the agent's container, under its memory
+// limit.
 import { once } from 'node:events';
 import { table, toJson, type Cell } from './output.js';
 
@@ -9,7 +10,7 @@ export async function writeLines(lines: readonly string[]): Promise<void> {
   if (lines.length > 0 && !process.stdout.write(`${lines.join('\n')}\n`)) await once(process.stdout, 'drain');
 }
 
-/** False if there was no row, and so no heading. */
+/** Returns false if there were no rows. The heading is then not printed either. */
 export async function writeTable<T>(
   batches: Batches<T>,
   heading: Cell[],
@@ -23,7 +24,7 @@ export async function writeTable<T>(
   return widths.length > 0;
 }
 
-/** One array, with an item on each line. */
+/** Writes one JSON array, with an item on each line. */
 export async function writeJson(batches: Batches<unknown>): Promise<void> {
   let last: string | undefined;
   await writeLines(['[']);

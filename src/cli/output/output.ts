@@ -1,4 +1,5 @@
-// How the commands that read a node print: JSON for programs, and aligned, harmless text for people.
+// How the commands that read a node print: JSON for programs, and aligned text for people. Both escape
+// control characters, so that names from the cluster cannot send commands to the terminal.
 import { printable } from '../../support/printable.js';
 
 export type Format = 'text' | 'json';
@@ -43,7 +44,8 @@ export function toJson(value: unknown, indent = 2): string {
     (_, each: unknown) => (typeof each === 'bigint' ? Number(each) : each),
     indent,
   );
-  // JSON leaves C1 controls and bidirectional marks as they are, and printable's spelling of them is valid JSON.
+  // JSON leaves C1 controls and bidirectional marks unescaped. The escapes that `printable` gives them are
+  // valid JSON.
   return text.split('\n').map(printable).join('\n');
 }
 

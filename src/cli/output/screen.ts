@@ -12,22 +12,25 @@ const QUIT_KEYS = ['q', '\x03', '\x04'];
 /** `kubectl exec -t` may start a command before its terminal has a size. */
 const FALLBACK_HEIGHT = 24;
 
-/** Ends a line that is too long with an ellipsis, so that no number passes for a smaller one. */
+/**
+ * Ends a line that is too long with an ellipsis, so that a clipped number is not mistaken for a smaller
+ * number.
+ */
 export function clip(line: string, width: number): string {
-  // Colour codes land on the odd places, and take no room.
+  // The split puts colour codes at the odd indexes. They take up no columns.
   const parts = line.split(new RegExp(`(${ESCAPE}\\[\\d+m)`));
   if (parts.reduce((length, part, at) => length + (at % 2 ? 0 : part.length), 0) <= width) return line;
-  let room = width - 1;
+  let columnsLeft = width - 1;
   const kept = parts.map((part, at) => {
     if (at % 2) return part;
-    const fitting = part.slice(0, room);
-    room -= fitting.length;
+    const fitting = part.slice(0, columnsLeft);
+    columnsLeft -= fitting.length;
     return fitting;
   });
   return `${kept.join('')}…`;
 }
 
-/** It lasts until the process ends, which a quit key makes it do. */
+/** The screen stays open until the process exits. A quit key exits the process. */
 export class Screen {
   constructor(
     private readonly frame: (height: number) => readonly string[],

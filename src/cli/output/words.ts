@@ -1,4 +1,4 @@
-// Small pieces of English.
+// Lists and plurals for messages.
 
 const MAX_NAMED = 5;
 

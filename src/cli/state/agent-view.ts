@@ -1,3 +1,4 @@
+// The agent's status, or the reason why there is none.
 import { askAgent } from '../../control/socket.js';
 import type { Status } from '../../control/status.js';
 import { messageOf } from '../../support/errors.js';
@@ -7,7 +8,7 @@ export type AgentView =
   | { readonly state: 'not running' }
   | { readonly state: 'not answering'; readonly error: string };
 
-/** Never fails: what the pins say is worth printing whatever became of the agent. */
+/** Never rejects, so that a command can still print what the pins hold when the agent is down. */
 export async function viewAgent(pinDir: string): Promise<AgentView> {
   try {
     const status = await askAgent<Status>(pinDir, { command: 'status' });

@@ -1,4 +1,5 @@
-// From the numbers in the maps back to names.
+// Turns the numbers in the maps back into names. test/unit/printed-names.test.js pins the names that are
+// printed.
 
 type Numbers<Key extends string> = Readonly<Record<Key, number>>;
 
@@ -6,7 +7,10 @@ export function keyOf<Key extends string>(numbers: Numbers<Key>, number: number)
   return (Object.keys(numbers) as Key[]).find((key) => numbers[key] === number);
 }
 
-/** In lower case, as in metrics. A number that a newer veer wrote stays a number. */
+/**
+ * The enumerator's name in lower case, as in metrics. A number that only a newer veer knows is printed as it
+ * is.
+ */
 export function nameOf<Key extends string>(numbers: Numbers<Key>, number: number): Lowercase<Key> {
   return (keyOf(numbers, number)?.toLowerCase() ?? String(number)) as Lowercase<Key>;
 }

@@ -1,4 +1,4 @@
-// The agent's reading of the firewall, in words.
+// Describes the agent's firewall analysis: the way that one flow takes, and the rules that affect any flow.
 import type { Dataplane } from '../../dataplane/dataplane.js';
 import { leaseHolds, readAnalysis, type StoredAnalysis } from '../../dataplane/firewall-map.js';
 import {
@@ -12,18 +12,18 @@ import {
 import { nameOf } from './enums.js';
 
 export interface FlowWay {
-  /** Who translates the flow. Under `netfilter` and `closed`, nobody does. */
+  /** Who translates the flow. Under `netfilter` and `closed`, the flow is not translated. */
   readonly by: Lowercase<keyof typeof Way> | 'socket';
   /** What rules out a faster way, if anything does. */
   readonly reason: string | undefined;
-  /** The rule that costs the node's own flow its first packet. */
+  /** The rule because of which veer drops the first packet of the node's own flow. */
   readonly firstDroppedFor?: string;
 }
 
 const NOT_CURRENT = 'rules that the agent has not read, as it is away or still reading';
 const FOREIGN_PROGRAM = "another tool's tc program on the client's device, or its lack of a hook";
 
-/** The demands that can be the reason for each way, the weightiest first. */
+/** The requirements that can be the reason for each way, in order of precedence. */
 const REASONS: Readonly<Record<Way, readonly Requirement[]>> = {
   [Way.TC]: [Requirement.NO_SOCKET],
   [Way.CONNTRACK]: [Requirement.CONNTRACK],
@@ -31,7 +31,7 @@ const REASONS: Readonly<Record<Way, readonly Requirement[]>> = {
   [Way.CLOSED]: [Requirement.CLOSED, Requirement.NO_ENTRY, Requirement.CONNTRACK],
 };
 
-/** As suits_socket_hook in bpf/service/firewall.h. */
+/** Mirrors suits_socket_hook in bpf/service/firewall.h. */
 export const suitsSocketHook = ({ requirements, isUnsure }: Decision): boolean =>
   !(requirements & (1 << Requirement.NO_SOCKET)) && (requirements !== 0 || !isUnsure);
 
@@ -52,15 +52,15 @@ export function wayOf(decision: Decision, { regions }: StoredAnalysis): FlowWay 
   };
 }
 
-export interface FirewallRule {
+interface FirewallRule {
   readonly clients: 'node' | 'pods and outside';
-  /** What becomes of the flows that the rule bears on. */
+  /** What becomes of the flows that the rule affects. */
   readonly way: string;
   readonly rule: string;
 }
 
 export interface FirewallStatus {
-  /** The agent vouches for this reading. */
+  /** The agent's lease on the analysis has not expired. */
   readonly current: boolean;
   /** Conntrack and NAT are on, and the programs can use them. */
   readonly conntrack: boolean;

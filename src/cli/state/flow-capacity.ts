@@ -1,19 +1,20 @@
-// Whether a source's next flow would get a place. This is the rule of bpf/table/room.h, and a test holds the two
-// side by side: shares are rounded in each page, so totals cannot tell.
+// Whether a source's next flow would get a slot in the flow table. Shares are rounded in each page, so totals
+// cannot tell, and this repeats the rule of bpf/table/room.h. test/packet/overload.test.js checks that the
+// two agree.
 import { PageSize, StatusField } from '../../layout/layout.generated.js';
 import { shareOf } from '../../dataplane/sizes.js';
 import type { Arrival } from '../../model/decision.js';
 import { NODE_SOURCE, type OpenFlow, type TableSample } from './flow-sources.js';
 
 const PAGE_ATTEMPTS = 32;
-/** No flow has these: the first stands for a pod that has none yet, the second for such an outside address. */
+/** Source numbers that no flow has, for a pod and for an outside address that have no flows yet. */
 const NEW_POD = 0x1_0000;
 const NEW_OUTSIDE_ADDRESS = NEW_POD | StatusField.SOURCE_OUTSIDE;
 
 const count = (flows: readonly OpenFlow[], test: (flow: OpenFlow) => boolean) => flows.filter(test).length;
 const isEvictable = ({ evictable }: OpenFlow) => evictable;
 
-function hasPlace(page: readonly OpenFlow[], source: number): boolean {
+function hasSlot(page: readonly OpenFlow[], source: number): boolean {
   const inGroup = (flow: OpenFlow) =>
     flow.source === source || (flow.source & source & StatusField.SOURCE_OUTSIDE) !== 0;
   const group = page.filter(inGroup);
@@ -32,8 +33,8 @@ function hasPlace(page: readonly OpenFlow[], source: number): boolean {
 
 /** Whether more than half of the source's new flows are dropped. */
 function isLockedOut({ pages }: TableSample, source: number): boolean {
-  const refusing = pages.filter((page) => !hasPlace(page, source)).length;
-  return (refusing / pages.length) ** PAGE_ATTEMPTS > 0.5;
+  const rejecting = pages.filter((page) => !hasSlot(page, source)).length;
+  return (rejecting / pages.length) ** PAGE_ATTEMPTS > 0.5;
 }
 
 export function lackOfSlots(sample: TableSample, source: number): 'table_full' | 'source_limit' | undefined {

@@ -1,4 +1,4 @@
-// Who holds the flow table's places, for `top`, `doctor` and `explain`.
+// Samples the flow table to find which sources hold its slots, for `top`, `doctor` and `explain`.
 import type { Dataplane } from '../../dataplane/dataplane.js';
 import { isClosed, scanFlows } from '../../dataplane/flow-rows.js';
 import { openFlowTables, readTimeouts } from '../../dataplane/flow-tables.js';
@@ -7,23 +7,23 @@ import { PinDirectory } from '../../dataplane/pins.js';
 import type { BpfMap } from '../../native/addon.js';
 import { readAddress } from '../../support/address.js';
 
-/** Flows spread evenly over the pages, so the first few stand for all in a table that is well filled. */
+/** Flows spread evenly over the pages, so in a well-filled table the first few pages are a fair sample. */
 const FEWEST_PAGES = 1024;
 const MOST_PAGES = 65_536;
 export const NODE_SOURCE = 1;
 
 export interface Source {
-  /** The client address of one of its flows. */
+  /** The client address of one of the source's flows. */
   readonly address: string;
   /** `outside` is all outside clients together. */
   readonly kind: 'pod' | 'node' | 'outside address' | 'outside';
-  /** Open flows, and those of them that are never evicted. They are estimates beyond a few thousand. */
+  /** Open flows, and how many of them cannot be evicted. Beyond a few thousand, both are estimates. */
   flows: number;
   established: number;
 }
 
 export interface OpenFlow {
-  /** The number by which the programs know its source. */
+  /** The number by which the programs know the flow's source. */
   readonly source: number;
   readonly evictable: boolean;
 }
@@ -41,7 +41,7 @@ function kindOf(source: number): Source['kind'] {
 export const total = (sources: readonly Source[], field: 'flows' | 'established'): number =>
   sources.reduce((sum, source) => sum + source[field], 0);
 
-/** Reads on until it has seen `enough` open flows. */
+/** Reads at least FEWEST_PAGES, and goes on until it has seen `enough` open flows or MOST_PAGES. */
 export function sampleTable(table: BpfMap, timeouts: readonly number[], enough = 4096): TableSample {
   let seen = 0;
   const pages: OpenFlow[][] = [];
@@ -49,17 +49,17 @@ export function sampleTable(table: BpfMap, timeouts: readonly number[], enough =
   for (const chunk of scanFlows(table, timeouts)) {
     const first = pages.length;
     for (let page = 0; page < chunk.pages; page++) pages.push([]);
-    for (const row of chunk.rows) {
-      if (isClosed(row)) continue;
-      const evictable = row.phase < FlowPhase.UDP_STREAM;
-      pages[first + row.page]!.push({ source: row.source, evictable });
-      const source = sources.get(row.source) ?? {
-        address: readAddress(row.record, flow.offsets.client),
-        kind: kindOf(row.source),
+    for (const entry of chunk.rows) {
+      if (isClosed(entry)) continue;
+      const evictable = entry.phase < FlowPhase.UDP_STREAM;
+      pages[first + entry.page]!.push({ source: entry.source, evictable });
+      const source = sources.get(entry.source) ?? {
+        address: readAddress(entry.record, flow.offsets.client),
+        kind: kindOf(entry.source),
         flows: 0,
         established: 0,
       };
-      sources.set(row.source, source);
+      sources.set(entry.source, source);
       seen++;
       source.flows++;
       if (!evictable) source.established++;
@@ -72,7 +72,7 @@ export function sampleTable(table: BpfMap, timeouts: readonly number[], enough =
   return { pages, sources };
 }
 
-/** Of the table that takes the node's new flows. */
+/** Samples the newest flow table, which is the table that takes new flows. */
 export function samplePinnedTable(pinDir: string, dataplane: Dataplane, enough?: number): TableSample {
   const tables = openFlowTables(new PinDirectory(pinDir));
   const sample = sampleTable(tables.at(-1)!, readTimeouts(dataplane), enough);
@@ -80,7 +80,9 @@ export function samplePinnedTable(pinDir: string, dataplane: Dataplane, enough?:
   return sample;
 }
 
-/** Outside clients count together, unless one address has most of their flows. */
+/**
+ * The source with the most flows. Outside clients count together, unless one address has most of their flows.
+ */
 export function heaviestOf({ sources }: TableSample): Source | undefined {
   const sorted = [...sources.values()].sort((a, b) => b.flows - a.flows);
   const outside = sorted.filter(({ kind }) => kind === 'outside address');

@@ -1,4 +1,4 @@
-// Reading the pinned maps as values.
+// Decodes the entries of pinned maps.
 import ipaddr from 'ipaddr.js';
 import type { Dataplane } from '../../dataplane/dataplane.js';
 import type { Codec } from '../../layout/codec.js';
@@ -26,7 +26,7 @@ export function serviceNamesIn(dataplane: Dataplane): Map<bigint, string> {
   return names;
 }
 
-/** Undefined unless pods are told by their addresses. */
+/** Undefined unless pods are detected by their addresses. */
 export function podCidrOf({ detection, network, mask }: PodRange): Cidr | undefined {
   if (detection !== PodDetection.BY_CIDR) return undefined;
   const bits = ipaddr.IPv6.parse(mask).prefixLengthFromSubnetMask() ?? 128;

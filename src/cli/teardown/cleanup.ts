@@ -1,3 +1,4 @@
+// `veer cleanup`: removes veer's hooks, firewall table and pins.
 import { existsSync, rmdirSync } from 'node:fs';
 import { join } from 'node:path';
 import { LAYOUT_1_PINS } from '../../dataplane/layout-1.js';
@@ -28,7 +29,7 @@ function removeIfEmpty(directory: string): void {
   }
 }
 
-/** Removes all that veer put on the node. If it is cut short, it can be run again. */
+/** Removes all that veer put on the node. An interrupted cleanup can be run again. */
 export async function cleanUp(pinDir: string, log: Logger): Promise<{ removed: boolean; hooks: number }> {
   requireCapabilities(['BPF', 'NET_ADMIN']);
   if (!existsSync(pinDir) || !isOnBpffs(pinDir)) {
