@@ -1,16 +1,16 @@
 // Every program. Start reading at hooks/ingress.h.
 #pragma once
 
-#include "hooks/cut_flow.h"
+#include "commands/cut_flow.h"
 #include "hooks/egress.h"
-#include "hooks/explain.h"
-#include "hooks/finish_handover.h"
-#include "hooks/grant_shortcut.h"
+#include "commands/explain.h"
+#include "commands/finish_handover.h"
+#include "commands/grant_shortcut.h"
 #include "hooks/ingress.h"
-#include "hooks/move_flows.h"
-#include "hooks/overtaking.h"
+#include "commands/move_flows.h"
+#include "hooks/move_to_front.h"
 #include "hooks/socket.h"
-#include "hooks/sweep_flows.h"
+#include "commands/sweep_flows.h"
 #include "hooks/xdp.h"
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "rebind.h"
-#include "../table/room.h"
+#include "../table/allocate.h"
 #include "sideline.h"
 
 static __always_inline __u32 expected_device(const struct device_link *link) {

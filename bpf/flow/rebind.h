@@ -5,7 +5,7 @@
 // has the same one, so the flow is found by that, and takes the new source as its client.
 #pragma once
 
-#include "claim.h"
+#include "reserve.h"
 
 // Sets packet->socket_tuple to the packet's as its socket has it. False unless a socket of the node is
 // connected so.

@@ -2,12 +2,12 @@
 // node's own requests are caught. So are those of a pod whose veth has no hook yet.
 #pragma once
 
-#include "../flow/node_via_conntrack.h"
-#include "../flow/pickup.h"
-#include "../flow/unhooked.h"
+#include "../via_conntrack/node_flows.h"
+#include "../via_conntrack/pickup.h"
+#include "../steps/unhooked.h"
 #include "../send/reorder.h"
 #include "../shortcut/busy.h"
-#include "../shortcut/witness.h"
+#include "../shortcut/sample.h"
 
 // By netfilter, so it has a tuple that no ingress hook saw.
 static __always_inline bool was_masqueraded(const struct __sk_buff *skb, const struct packet *packet) {

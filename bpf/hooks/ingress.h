@@ -1,11 +1,11 @@
 // Where packets enter the node: from a pod, from an uplink, or from the node itself through lo.
 #pragma once
 
-#include "../flow/admit.h"
-#include "../flow/via_conntrack.h"
+#include "../steps/new_flow.h"
+#include "../via_conntrack/forwarded_flows.h"
 #include "../send/reorder.h"
 #include "../shortcut/busy.h"
-#include "../shortcut/witness.h"
+#include "../shortcut/sample.h"
 
 // A bridge port also sees frames for the bridge's other ports.
 static __always_inline bool is_for_this_node(struct __sk_buff *skb, const struct packet *packet) {

@@ -2,7 +2,7 @@
 // whatever they pass over, refusals and drops included, the egress hook handles.
 #pragma once
 
-#include "../report.h"
+#include "../report/counters.h"
 #include "../service/backend.h"
 #include "../service/firewall.h"
 

@@ -3,7 +3,7 @@
 // too.
 #pragma once
 
-#include "../flow/follow.h"
+#include "../steps/existing_flow.h"
 #include "../flow/masquerade.h"
 #include "../packet/headers.h"
 #include "../packet/rewrite.h"

@@ -7,7 +7,7 @@
 // only leave the record until it is too old.
 #pragma once
 
-#include "../checked_read.h"
+#include "../lib/checked_read.h"
 #include "packet.h"
 
 // As in the kernel.

@@ -1,7 +1,7 @@
 // All that the steps know of the packet in hand.
 #pragma once
 
-#include "../common.h"
+#include "../lib/common.h"
 
 #include <linux/if_ether.h>
 #include <linux/ip.h>

@@ -3,7 +3,7 @@
 
 #include "fragments.h"
 #include "headers.h"
-#include "recent.h"
+#include "cpu_cache.h"
 
 #include <linux/if_packet.h>
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../packet/rewrite.h"
-#include "../report.h"
+#include "../report/counters.h"
 #include "route.h"
 #include "tag.h"
 

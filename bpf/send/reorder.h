@@ -19,7 +19,7 @@
 #include "../packet/held.h"
 #include "../packet/parse.h"
 #include "../packet/rebuild.h"
-#include "../report.h"
+#include "../report/counters.h"
 #include "../service/frontend.h"
 #include "../table/find.h"
 #include "tag.h"

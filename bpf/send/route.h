@@ -1,7 +1,7 @@
 // Asking the kernel's routes where a packet would go.
 #pragma once
 
-#include "../packet/recent.h"
+#include "../packet/cpu_cache.h"
 
 #define AF_INET 2
 #define AF_INET6 10

@@ -2,7 +2,7 @@
 // so every bit of the packet mark stays the CNI's. The next hook clears it, before any encapsulation.
 #pragma once
 
-#include "../common.h"
+#include "../lib/common.h"
 
 #define TAG_MASK 0xff00
 

@@ -1,8 +1,8 @@
 // Which frontend a new flow is for, and what its policy says of this client.
 #pragma once
 
-#include "../node.h"
-#include "maps.h"
+#include "../lib/node.h"
+#include "../lib/service_maps.h"
 
 static __always_inline struct frontend_key node_port_key(const struct address *family, __u8 protocol,
                                                          __be16 port) {

@@ -2,8 +2,8 @@
 // agent's replacing a member may be lost or land on another, and at worst skews a few choices.
 #pragma once
 
-#include "../checked_read.h"
-#include "maps.h"
+#include "../lib/checked_read.h"
+#include "../lib/service_maps.h"
 
 static __always_inline struct member_key member_key(__u64 service_id, const struct address *address,
                                                     __be16 port) {

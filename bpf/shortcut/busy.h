@@ -10,7 +10,7 @@
 // the shortcut. gaps.h deals with what else conntrack gets wrong after a gap.
 #pragma once
 
-#include "../flow/via_conntrack.h"
+#include "../via_conntrack/forwarded_flows.h"
 #include "gaps.h"
 #include "hop.h"
 

@@ -4,7 +4,7 @@
 // it may wait for ever for data to be acknowledged, and it takes every other 2 GB for the past.
 #pragma once
 
-#include "../flow/conntrack.h"
+#include "../conntrack/entries.h"
 #include "../flow/state.h"
 
 #define HALF_SEQUENCE_SPACE (1U << 31)

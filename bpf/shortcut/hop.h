@@ -10,7 +10,7 @@
 //   gaps.h       what conntrack gets wrong about that flow
 #pragma once
 
-#include "../send/forward.h"
+#include "../flow/forward.h"
 
 #define MILLISECONDS 1000000ULL
 

@@ -1,7 +1,7 @@
 // The end of a flow.
 #pragma once
 
-#include "../report.h"
+#include "../report/counters.h"
 #include "../service/member.h"
 #include "find.h"
 

@@ -1,7 +1,7 @@
 // Which ports no flow has. A lookup that misses still costs a cache miss in a table this large.
 #pragma once
 
-#include "../common.h"
+#include "../lib/common.h"
 
 static __always_inline __u64 bit_of(__be16 port) {
     return 1ULL << port % 64;

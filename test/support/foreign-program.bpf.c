@@ -1,5 +1,5 @@
 // Programs that stand for another tool's, and for veer's in the tests of attaching.
-#include "hooks/overtaking.h"
+#include "hooks/move_to_front.h"
 
 #include <linux/bpf.h>
 #include <linux/if_ether.h>

@@ -41,7 +41,7 @@ enum entry_use {
 };
 
 #ifdef WITH_CONNTRACK
-#include "conntrack_kernel.h"
+#include "kernel.h"
 
 #define CONNTRACK_TCP_TIME_WAIT 7
 #define CONNTRACK_TCP_CLOSE 8

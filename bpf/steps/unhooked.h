@@ -7,8 +7,8 @@
 #pragma once
 
 #include "../send/redirect.h"
-#include "admit.h"
-#include "via_conntrack.h"
+#include "new_flow.h"
+#include "../via_conntrack/forwarded_flows.h"
 
 #define NO_FIRST_PASS (-7)
 

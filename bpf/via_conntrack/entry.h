@@ -1,8 +1,8 @@
 // Giving a flow the conntrack entry that translates it.
 #pragma once
 
-#include "follow.h"
-#include "masquerade.h"
+#include "../steps/existing_flow.h"
+#include "../flow/masquerade.h"
 
 // Replaces those flags of the locked packet->flow, which ends its shortcut.
 static __always_inline void replace_flags(struct packet *packet, struct flow_page *page, __u32 clear,

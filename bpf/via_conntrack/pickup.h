@@ -5,7 +5,7 @@
 // as the backend's, and the client's packets would then pass as established.
 #pragma once
 
-#include "via_conntrack.h"
+#include "forwarded_flows.h"
 
 // Short connections are spared the lookup.
 static __always_inline bool may_be_picked_up(const struct packet *packet) {

@@ -1,7 +1,7 @@
 // The kernel's types and functions that conntrack.h uses.
 #pragma once
 
-#include "../common.h"
+#include "../lib/common.h"
 
 #include <bpf/bpf_core_read.h>
 

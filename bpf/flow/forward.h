@@ -1,11 +1,11 @@
 // Translating a packet whose flow is known, and sending it where the flow's path leads.
 #pragma once
 
-#include "../flow/masquerade.h"
+#include "masquerade.h"
 #include "../packet/rewrite.h"
-#include "next_hop.h"
-#include "refuse.h"
-#include "split.h"
+#include "../send/next_hop.h"
+#include "../send/refuse.h"
+#include "../send/split.h"
 
 // The largest IP packet that this one becomes on the wire.
 static __always_inline __u32 wire_length(const struct __sk_buff *skb, const struct packet *packet) {

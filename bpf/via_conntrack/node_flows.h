@@ -7,7 +7,7 @@
 
 #include "../packet/parse.h"
 #include "../send/redirect.h"
-#include "via_conntrack.h"
+#include "forwarded_flows.h"
 
 #define NODE_REQUIRES (REQUIRES(CONNTRACK) | REQUIRES(CLOSED) | REQUIRES(CLOSED_OPEN) | REQUIRES(NO_ENTRY))
 

@@ -3,10 +3,10 @@
 
 #include "../packet/checksum.h"
 #include "../service/frontend.h"
-#include "../upgrade/layout_1.h"
-#include "conntrack.h"
+#include "../table/layout_1.h"
+#include "../conntrack/entries.h"
 #include "direct.h"
-#include "../table/rival.h"
+#include "../table/conflict.h"
 
 #define FIRST_SOURCE_PORT 1024
 // Kubernetes' default range. Node ports outside it are avoided one by one.

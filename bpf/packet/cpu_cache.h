@@ -2,7 +2,7 @@
 // all, and calls are most of a hook's time on a CPU that guards its returns against speculation.
 #pragma once
 
-#include "../node.h"
+#include "../lib/node.h"
 #include "packet.h"
 
 static __always_inline void read_clock(struct packet *packet) {

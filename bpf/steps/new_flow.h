@@ -3,8 +3,8 @@
 #pragma once
 
 #include "../shortcut/verdict.h"
-#include "follow.h"
-#include "plan.h"
+#include "existing_flow.h"
+#include "../flow/path.h"
 
 static __always_inline int open_or_drop(struct __sk_buff *skb, struct packet *packet, bool exact) {
     enum drop_reason reason = open_flow(skb, packet, exact);

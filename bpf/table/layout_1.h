@@ -2,7 +2,7 @@
 // is masqueraded behind netfilter. The programs see it only on a node that is being upgraded.
 #pragma once
 
-#include "../table/pages.h"
+#include "pages.h"
 
 enum layout_1_role { LAYOUT_1_HEAD, LAYOUT_1_REPLY, LAYOUT_1_SNAT, LAYOUT_1_SNAT_REPLY };
 

@@ -2,13 +2,13 @@
 // programs.
 #pragma once
 
-#include "layout/decision.h"
-#include "layout/firewall.h"
-#include "layout/flows.h"
-#include "layout/node.h"
-#include "layout/services.h"
-#include "layout/shortcuts.h"
-#include "layout/trace.h"
+#include "../layout/decision.h"
+#include "../layout/firewall.h"
+#include "../layout/flows.h"
+#include "../layout/node.h"
+#include "../layout/services.h"
+#include "../layout/shortcuts.h"
+#include "../layout/trace.h"
 
 #include <bpf/bpf_helpers.h>
 

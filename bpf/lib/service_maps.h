@@ -1,7 +1,7 @@
 // The maps that Services are compiled into, and the clients' affinities.
 #pragma once
 
-#include "../common.h"
+#include "common.h"
 
 // Linux 6.1 tells maps with BTF from those without, and layout 1's have it. Clang leaves a named struct out
 // of an inner map's BTF, so these are described as plain bytes.

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "../shortcut/tracking.h"
-#include "../node.h"
+#include "../lib/node.h"
 #include "../packet/held.h"
 #include "walk.h"
 

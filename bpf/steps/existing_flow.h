@@ -6,9 +6,9 @@
 #include "../send/next_hop.h"
 #include "../service/backend.h"
 #include "../shortcut/tracking.h"
-#include "../upgrade/import.h"
-#include "conntrack.h"
-#include "state.h"
+#include "../flow/import.h"
+#include "../conntrack/entries.h"
+#include "../flow/state.h"
 
 static __always_inline void ask_about(struct packet *packet, enum arrival arrival) {
     const struct flow_key *key = &packet->ip.key;

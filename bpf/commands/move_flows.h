@@ -1,7 +1,7 @@
 // Attached nowhere. The agent runs these to empty the table from before a resize, and the one of layout 1.
 #pragma once
 
-#include "../upgrade/import.h"
+#include "../flow/import.h"
 #include "walk.h"
 
 #define MOVED_PAGES 64
