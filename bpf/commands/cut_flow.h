@@ -3,7 +3,12 @@
 // otherwise.
 #pragma once
 
+#include "../lib/node.h"
 #include "../send/segment.h"
+#include "../send/tag.h"
+#include "../table/end.h"
+#include "../table/find.h"
+#include "../table/pages.h"
 #include "named_flow.h"
 
 // Has a reset with the tuple packet->to arrive at a device, from a locally administered address.

@@ -3,7 +3,9 @@
 #pragma once
 
 #include "../service/backend.h"
+#include "../service/balance.h"
 #include "../service/firewall.h"
+#include "../service/frontend.h"
 
 SEC("tc")
 int explain(struct __sk_buff *skb) {

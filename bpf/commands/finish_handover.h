@@ -2,7 +2,7 @@
 // a conntrack entry that translates it (see flow/handover.h).
 #pragma once
 
-#include "../via_conntrack/handover.h"
+#include "../via_conntrack/entry.h"
 #include "named_flow.h"
 
 // Returns whether the flow goes through conntrack now. If not, its next request asks again.

@@ -1,6 +1,7 @@
 // Attached nowhere. The agent runs it with a struct shortcut_offer for a packet (see shortcut/busy.h).
 #pragma once
 
+#include "../table/port_filter.h"
 #include "named_flow.h"
 
 // Returns whether the flow has its shortcut.

@@ -2,6 +2,9 @@
 #pragma once
 
 #include "../flow/import.h"
+#include "../flow/open.h"
+#include "../table/end.h"
+#include "../table/pages.h"
 #include "walk.h"
 
 #define MOVED_PAGES 64

@@ -1,7 +1,8 @@
 // For the programs that the agent runs on one flow.
 #pragma once
 
-#include "../table/end.h"
+#include "../table/find.h"
+#include "../table/pages.h"
 
 // Replaces those bits of an open flow's status, and leaves the flow in the workspace. False if it has ended.
 __noinline int change_named_flow(struct packet *packet, const struct flow_name *name, __u64 clear,

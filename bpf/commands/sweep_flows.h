@@ -3,9 +3,12 @@
 // untracked flows their conntrack entries.
 #pragma once
 
-#include "../shortcut/tracking.h"
 #include "../lib/node.h"
 #include "../packet/held.h"
+#include "../report/counters.h"
+#include "../shortcut/tracking.h"
+#include "../table/end.h"
+#include "../table/pages.h"
 #include "walk.h"
 
 // About a tenth of a millisecond, and a few when every flow has expired.

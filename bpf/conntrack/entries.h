@@ -2,8 +2,6 @@
 // resolving its functions takes CAP_SYS_ADMIN.
 #pragma once
 
-#include "../packet/packet.h"
-#include "../service/firewall.h"
 #include "../table/pages.h"
 
 enum conntrack_answer {

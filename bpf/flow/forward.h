@@ -1,11 +1,21 @@
 // Translating a packet whose flow is known, and sending it where the flow's path leads.
 #pragma once
 
-#include "masquerade.h"
+#include "../conntrack/entries.h"
+#include "../lib/node.h"
+#include "../packet/cpu_cache.h"
+#include "../packet/fragments.h"
 #include "../packet/rewrite.h"
+#include "../report/counters.h"
 #include "../send/next_hop.h"
+#include "../send/redirect.h"
 #include "../send/refuse.h"
+#include "../send/route.h"
 #include "../send/split.h"
+#include "../send/tag.h"
+#include "../table/find.h"
+#include "../table/pages.h"
+#include "masquerade.h"
 
 // The largest IP packet that this one becomes on the wire.
 static __always_inline __u32 wire_length(const struct __sk_buff *skb, const struct packet *packet) {

@@ -3,10 +3,14 @@
 // one flow, the one that wins its original tuple keeps its copy, and only then deletes the old entries.
 #pragma once
 
-#include "open.h"
-#include "state.h"
 #include "../send/next_hop.h"
+#include "../table/end.h"
 #include "../table/layout_1.h"
+#include "../table/pages.h"
+#include "../table/port_filter.h"
+#include "open.h"
+#include "reserve.h"
+#include "state.h"
 
 // Turns the key of any entry into that of its flow's head.
 __noinline int find_layout_1_head(struct flow_key *key) {

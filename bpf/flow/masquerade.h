@@ -1,7 +1,13 @@
 // Giving a flow the address of the device that its requests leave by, and another when that one is no good.
 #pragma once
 
+#include "../lib/node.h"
+#include "../packet/cpu_cache.h"
+#include "../table/end.h"
+#include "../table/find.h"
+#include "../table/pages.h"
 #include "open.h"
+#include "reserve.h"
 
 static __always_inline void use_source(struct packet *packet, const struct address *source,
                                        bool is_borrowed) {

@@ -1,8 +1,19 @@
 // Putting a new flow in the table.
 #pragma once
 
-#include "rebind.h"
+#include "../lib/node.h"
+#include "../report/counters.h"
+#include "../report/trace.h"
+#include "../service/member.h"
 #include "../table/allocate.h"
+#include "../table/conflict.h"
+#include "../table/end.h"
+#include "../table/find.h"
+#include "../table/index.h"
+#include "../table/pages.h"
+#include "../table/port_filter.h"
+#include "rebind.h"
+#include "reserve.h"
 #include "sideline.h"
 
 static __always_inline __u32 expected_device(const struct device_link *link) {

@@ -1,7 +1,13 @@
 // From a decision to a drafted flow: which path it takes, and which source its backend sees.
 #pragma once
 
+#include "../lib/node.h"
+#include "../packet/cpu_cache.h"
 #include "../send/next_hop.h"
+#include "../send/route.h"
+#include "../service/balance.h"
+#include "../service/firewall.h"
+#include "../table/find.h"
 #include "masquerade.h"
 #include "open.h"
 

@@ -5,6 +5,12 @@
 // has the same one, so the flow is found by that, and takes the new source as its client.
 #pragma once
 
+#include "../conntrack/entries.h"
+#include "../lib/node.h"
+#include "../table/end.h"
+#include "../table/find.h"
+#include "../table/index.h"
+#include "../table/pages.h"
 #include "reserve.h"
 
 // Sets packet->socket_tuple to the packet's as its socket has it. False unless a socket of the node is

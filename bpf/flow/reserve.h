@@ -1,12 +1,15 @@
 // Claiming a flow's tuples, with a source port by which its replies can be told from everyone else's.
 #pragma once
 
+#include "../conntrack/entries.h"
 #include "../packet/checksum.h"
 #include "../service/frontend.h"
-#include "../table/layout_1.h"
-#include "../conntrack/entries.h"
-#include "direct.h"
 #include "../table/conflict.h"
+#include "../table/find.h"
+#include "../table/index.h"
+#include "../table/layout_1.h"
+#include "../table/pages.h"
+#include "direct.h"
 
 #define FIRST_SOURCE_PORT 1024
 // Kubernetes' default range. Node ports outside it are avoided one by one.

@@ -5,7 +5,10 @@
 // far.
 #pragma once
 
+#include "../lib/checked_read.h"
 #include "../service/balance.h"
+#include "../service/frontend.h"
+#include "../service/member.h"
 #include "../table/find.h"
 
 #define STRIKES_TO_SIDELINE 3

@@ -1,7 +1,10 @@
 // How far a connection has come. This decides only how long a flow is kept: no packet is judged by it.
 #pragma once
 
+#include "../report/counters.h"
 #include "../table/end.h"
+#include "../table/find.h"
+#include "../table/pages.h"
 
 #define STATE_BOTH_FINS (STATE_CLIENT_FIN | STATE_BACKEND_FIN)
 #define STATE_BOTH_FINS_ACKED (STATE_CLIENT_FIN_ACKED | STATE_BACKEND_FIN_ACKED)
@@ -110,6 +113,12 @@ static __always_inline __u64 status_after(const struct packet *packet, struct fl
     bool is_repeat = !is_request(packet) && phase_of(status) <= PHASE_SYN_RECEIVED && !is_closed(status) &&
                      status == packet->handle.status;
     return is_repeat ? status : seen_at(status, packet->now);
+}
+
+// The client of a flow that was cut may have missed its reset.
+static __always_inline bool needs_another_reset(const struct packet *packet) {
+    return phase_of(packet->handle.status) == PHASE_CUT && packet->role == ROLE_FORWARD &&
+           !(packet->tcp_flags & TCP_RST) && has_l4_header(packet);
 }
 
 enum progress { PROGRESS_NONE, PROGRESS_MILESTONE, PROGRESS_RACED };

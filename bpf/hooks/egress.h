@@ -2,12 +2,32 @@
 // node's own requests are caught. So are those of a pod whose veth has no hook yet.
 #pragma once
 
-#include "../via_conntrack/node_flows.h"
-#include "../via_conntrack/pickup.h"
-#include "../steps/unhooked.h"
+#include "../flow/direct.h"
+#include "../flow/forward.h"
+#include "../flow/masquerade.h"
+#include "../flow/rebind.h"
+#include "../flow/state.h"
+#include "../lib/node.h"
+#include "../packet/cpu_cache.h"
+#include "../packet/parse.h"
+#include "../packet/rewrite.h"
+#include "../report/counters.h"
+#include "../send/redirect.h"
+#include "../send/refuse.h"
 #include "../send/reorder.h"
+#include "../send/tag.h"
 #include "../shortcut/busy.h"
 #include "../shortcut/sample.h"
+#include "../shortcut/tracking.h"
+#include "../steps/existing_flow.h"
+#include "../steps/new_flow.h"
+#include "../steps/unhooked.h"
+#include "../table/find.h"
+#include "../table/pages.h"
+#include "../table/port_filter.h"
+#include "../via_conntrack/forwarded_flows.h"
+#include "../via_conntrack/node_flows.h"
+#include "../via_conntrack/pickup.h"
 
 // By netfilter, so it has a tuple that no ingress hook saw.
 static __always_inline bool was_masqueraded(const struct __sk_buff *skb, const struct packet *packet) {

@@ -1,11 +1,33 @@
 // Where packets enter the node: from a pod, from an uplink, or from the node itself through lo.
 #pragma once
 
-#include "../steps/new_flow.h"
-#include "../via_conntrack/forwarded_flows.h"
+#include "../flow/direct.h"
+#include "../flow/forward.h"
+#include "../flow/rebind.h"
+#include "../flow/state.h"
+#include "../lib/node.h"
+#include "../packet/parse.h"
+#include "../packet/rewrite.h"
+#include "../report/counters.h"
+#include "../send/redirect.h"
+#include "../send/refuse.h"
 #include "../send/reorder.h"
+#include "../send/route.h"
+#include "../send/tag.h"
+#include "../service/firewall.h"
 #include "../shortcut/busy.h"
+#include "../shortcut/hop.h"
 #include "../shortcut/sample.h"
+#include "../shortcut/tracking.h"
+#include "../shortcut/untracked.h"
+#include "../steps/existing_flow.h"
+#include "../steps/new_flow.h"
+#include "../table/conflict.h"
+#include "../table/find.h"
+#include "../table/index.h"
+#include "../table/pages.h"
+#include "../table/port_filter.h"
+#include "../via_conntrack/forwarded_flows.h"
 
 // A bridge port also sees frames for the bridge's other ports.
 static __always_inline bool is_for_this_node(struct __sk_buff *skb, const struct packet *packet) {

@@ -3,8 +3,11 @@
 #pragma once
 
 #include "../report/counters.h"
+#include "../report/trace.h"
 #include "../service/backend.h"
+#include "../service/balance.h"
 #include "../service/firewall.h"
+#include "../service/frontend.h"
 
 #define ALLOW 1
 

@@ -3,10 +3,21 @@
 // too.
 #pragma once
 
-#include "../steps/existing_flow.h"
 #include "../flow/masquerade.h"
+#include "../flow/state.h"
+#include "../lib/node.h"
+#include "../packet/checksum.h"
+#include "../packet/cpu_cache.h"
 #include "../packet/headers.h"
 #include "../packet/rewrite.h"
+#include "../report/counters.h"
+#include "../send/next_hop.h"
+#include "../service/frontend.h"
+#include "../steps/existing_flow.h"
+#include "../table/find.h"
+#include "../table/layout_1.h"
+#include "../table/pages.h"
+#include "../table/port_filter.h"
 
 static __always_inline bool parse_frame(struct xdp_md *frame, struct packet *packet) {
     if (!meet_on_device(packet, frame->ingress_ifindex))

@@ -8,7 +8,6 @@
 // only if that element were recycled as well during the comparison, and mixed into the very same bytes.
 #pragma once
 
-#include "barrier.h"
 #include "common.h"
 
 #define READ_ATTEMPTS 3

@@ -17,6 +17,12 @@
 #define NANOSECONDS 1000000000ULL
 #define LOOPBACK_IFINDEX 1
 
+#ifdef WITH_CONNTRACK
+#define HAS_CONNTRACK true
+#else
+#define HAS_CONNTRACK false
+#endif
+
 // Verdicts of a step. NEXT is TCX_NEXT too: whatever we did, later tc programs still run.
 #define NEXT TC_ACT_UNSPEC
 #define DROP TC_ACT_SHOT

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checked_read.h"
+#include "common.h"
 
 static __always_inline bool read_link(__u32 ifindex, struct device_link *link) {
     const struct device *device = NULL;

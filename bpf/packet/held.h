@@ -7,7 +7,9 @@
 // The body of each loop over a ring is one call, or the verifier of Linux 6.1 would try every way through it.
 #pragma once
 
+#include "../lib/checked_read.h"
 #include "lost.h"
+#include "packet.h"
 
 #define PIECE_FREE 0
 #define PIECE_LOCKED 1

@@ -1,7 +1,9 @@
 // Notes of early fragments that found no room to wait, for their first fragment to read.
 #pragma once
 
+#include "../lib/checked_read.h"
 #include "fragments.h"
+#include "packet.h"
 
 // How long an early fragment waits, and so how long its loss matters.
 #define HELD_SECONDS 2

@@ -1,9 +1,11 @@
 // From an skb to a packet with a flow key.
 #pragma once
 
+#include "../lib/node.h"
+#include "cpu_cache.h"
 #include "fragments.h"
 #include "headers.h"
-#include "cpu_cache.h"
+#include "packet.h"
 
 #include <linux/if_packet.h>
 

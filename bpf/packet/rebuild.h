@@ -3,6 +3,7 @@
 
 #include "checksum.h"
 #include "headers.h"
+#include "packet.h"
 
 #define ANSWER_TTL 64
 

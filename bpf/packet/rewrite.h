@@ -2,7 +2,8 @@
 // because only they know whether the field is a full checksum or is waiting for offload.
 #pragma once
 
-#include "headers.h"
+#include "checksum.h"
+#include "packet.h"
 #include "sctp.h"
 
 #define IPV6_HOP_LIMIT_OFFSET 7

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "checksum.h"
+#include "packet.h"
 
 #define SCTP_CRC_OFFSET 8
 // Bit-reversed, as the CRC is: bit 31 is x^0.

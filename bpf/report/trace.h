@@ -1,8 +1,8 @@
 // Records for `veer trace`. Records are built in the ring, because the callers have no stack to spare.
 #pragma once
 
-#include "../packet/packet.h"
 #include "../lib/service_maps.h"
+#include "../packet/packet.h"
 
 #define NAME_WORDS (sizeof(((struct service *)0)->name) / sizeof(__u64))
 

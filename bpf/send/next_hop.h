@@ -6,8 +6,7 @@
 // whole and this flow's. That needs no ordering.
 #pragma once
 
-#include "../table/find.h"
-#include "route.h"
+#include "../packet/packet.h"
 
 static __always_inline __u32 checksum_of(const struct next_hop *hop, const struct flow *flow) {
     const __u64 *words = (const __u64 *)hop;

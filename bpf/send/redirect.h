@@ -1,9 +1,10 @@
 // The ways out of a hook, other than onward.
 #pragma once
 
+#include "../lib/node.h"
+#include "../packet/checksum.h"
 #include "../packet/rewrite.h"
 #include "../report/counters.h"
-#include "route.h"
 #include "tag.h"
 
 #include <linux/if_packet.h>

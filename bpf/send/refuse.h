@@ -1,8 +1,10 @@
 // Answering a packet in its destination's name: with a reset, or with an ICMP error.
 #pragma once
 
+#include "../packet/checksum.h"
 #include "../packet/parse.h"
 #include "../packet/rebuild.h"
+#include "../report/counters.h"
 #include "redirect.h"
 
 #define ICMP_PORT_UNREACHABLE 3

@@ -16,7 +16,10 @@
 // other. If both do, the one that claims the piece sends its copy.
 #pragma once
 
+#include "../packet/checksum.h"
+#include "../packet/fragments.h"
 #include "../packet/held.h"
+#include "../packet/lost.h"
 #include "../packet/parse.h"
 #include "../packet/rebuild.h"
 #include "../report/counters.h"

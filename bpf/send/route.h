@@ -1,7 +1,9 @@
 // Asking the kernel's routes where a packet would go.
 #pragma once
 
-#include "../packet/cpu_cache.h"
+#include "../lib/checked_read.h"
+#include "../lib/node.h"
+#include "../packet/packet.h"
 
 #define AF_INET 2
 #define AF_INET6 10

@@ -1,7 +1,7 @@
 // Making up a TCP segment, and having a copy of it arrive at a device.
 #pragma once
 
-#include "../lib/node.h"
+#include "../packet/checksum.h"
 #include "../packet/rebuild.h"
 #include "tag.h"
 

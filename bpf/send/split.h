@@ -4,8 +4,11 @@
 // One copy for each fragment goes to lo's ingress hook, which cuts it down to that fragment and routes it.
 #pragma once
 
+#include "../packet/checksum.h"
 #include "../packet/rebuild.h"
+#include "../report/counters.h"
 #include "redirect.h"
+#include "tag.h"
 
 // Fits the smallest IPv6 link.
 #define PIECE_BYTES 1200

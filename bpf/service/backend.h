@@ -1,7 +1,11 @@
 // Choosing a backend from the set that the policy allows.
 #pragma once
 
+#include "../lib/checked_read.h"
+#include "../lib/service_maps.h"
 #include "balance.h"
+#include "frontend.h"
+#include "member.h"
 
 static __always_inline struct affinity_key affinity_key(const struct decision *decision) {
     struct affinity_key key = {.service_id = decision->frontend.service_id};

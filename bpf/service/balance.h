@@ -1,6 +1,8 @@
 // Drawing a backend from a set: by weight or by Maglev, passing over those that should get less or nothing.
 #pragma once
 
+#include "../lib/checked_read.h"
+#include "../lib/service_maps.h"
 #include "frontend.h"
 #include "member.h"
 

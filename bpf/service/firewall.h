@@ -1,18 +1,12 @@
 // Which way the node's firewall needs a flow to take, by the agent's reading of its rules.
 #pragma once
 
-#include "frontend.h"
+#include "../lib/node.h"
 
 #define REQUIRES(name) (1U << REQUIREMENT_##name)
 // These matter only to a flow that goes through conntrack.
 #define ENTRY_REQUIRES                                                                                       \
     (REQUIRES(MASQUERADE) | REQUIRES(MAY_MASQUERADE) | REQUIRES(NO_ENTRY) | REQUIRES(OWN_ENTRY))
-
-#ifdef WITH_CONNTRACK
-#define HAS_CONNTRACK true
-#else
-#define HAS_CONNTRACK false
-#endif
 
 static __always_inline const struct analysis *analysis_of(__u32 generation) {
     __u32 slot = generation & 1;

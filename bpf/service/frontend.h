@@ -1,6 +1,7 @@
 // Which frontend a new flow is for, and what its policy says of this client.
 #pragma once
 
+#include "../lib/checked_read.h"
 #include "../lib/node.h"
 #include "../lib/service_maps.h"
 

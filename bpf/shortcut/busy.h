@@ -10,6 +10,15 @@
 // the shortcut. gaps.h deals with what else conntrack gets wrong after a gap.
 #pragma once
 
+#include "../conntrack/entries.h"
+#include "../flow/forward.h"
+#include "../flow/masquerade.h"
+#include "../flow/state.h"
+#include "../packet/cpu_cache.h"
+#include "../send/next_hop.h"
+#include "../service/firewall.h"
+#include "../table/find.h"
+#include "../table/pages.h"
 #include "../via_conntrack/forwarded_flows.h"
 #include "gaps.h"
 #include "hop.h"

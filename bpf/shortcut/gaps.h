@@ -6,6 +6,9 @@
 
 #include "../conntrack/entries.h"
 #include "../flow/state.h"
+#include "../report/counters.h"
+#include "../table/find.h"
+#include "../table/pages.h"
 
 #define HALF_SEQUENCE_SPACE (1U << 31)
 

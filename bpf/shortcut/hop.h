@@ -11,6 +11,11 @@
 #pragma once
 
 #include "../flow/forward.h"
+#include "../lib/node.h"
+#include "../packet/cpu_cache.h"
+#include "../send/redirect.h"
+#include "../send/route.h"
+#include "../table/find.h"
 
 #define MILLISECONDS 1000000ULL
 

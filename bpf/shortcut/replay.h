@@ -11,8 +11,12 @@
 // All this goes through the CPU's backlog. One more segment follows it there, and tells lo's hook of the end.
 #pragma once
 
+#include "../flow/state.h"
+#include "../packet/cpu_cache.h"
 #include "../send/segment.h"
-#include "untracked.h"
+#include "../send/tag.h"
+#include "../table/find.h"
+#include "../table/pages.h"
 
 // The first byte of a group address that nobody has joined.
 #define UNUSED_MULTICAST 0x03

@@ -5,6 +5,14 @@
 // for, and the egress hook takes note of it.
 #pragma once
 
+#include "../conntrack/entries.h"
+#include "../lib/node.h"
+#include "../packet/cpu_cache.h"
+#include "../send/tag.h"
+#include "../service/firewall.h"
+#include "../table/find.h"
+#include "../table/pages.h"
+#include "hop.h"
 #include "verdict.h"
 
 // The verdict that packet->flow is still to complete, or null.

@@ -3,6 +3,17 @@
 // While a replay is under way, the flow has FLOW_REPLAYED, and its real packets go round their CPU's backlog.
 #pragma once
 
+#include "../conntrack/entries.h"
+#include "../packet/rebuild.h"
+#include "../report/counters.h"
+#include "../send/redirect.h"
+#include "../send/segment.h"
+#include "../send/tag.h"
+#include "../service/firewall.h"
+#include "../table/conflict.h"
+#include "../table/find.h"
+#include "../table/index.h"
+#include "../table/pages.h"
 #include "replay.h"
 
 // For the locked packet->flow. Whatever conntrack has for its tuple is left from an earlier connection.

@@ -4,7 +4,12 @@
 // the witness. Any other packet has to meet the rules, and for that the flow needs an entry (see tracking.h).
 #pragma once
 
+#include "../flow/masquerade.h"
 #include "../flow/state.h"
+#include "../report/counters.h"
+#include "../send/next_hop.h"
+#include "../table/find.h"
+#include "../table/pages.h"
 #include "hop.h"
 
 // Whether netfilter would see the packet in a state in which it saw one of the witness's.

@@ -4,6 +4,12 @@
 // goes through the stack, as does one that finds its set full.
 #pragma once
 
+#include "../flow/open.h"
+#include "../lib/checked_read.h"
+#include "../packet/cpu_cache.h"
+#include "../send/next_hop.h"
+#include "../service/firewall.h"
+#include "../table/index.h"
 #include "hop.h"
 
 #define LEASE_REQUEST_INTERVAL (10 * MILLISECONDS)

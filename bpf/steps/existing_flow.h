@@ -1,14 +1,26 @@
 // Following a packet's flow, and seeing that the flow still holds.
 #pragma once
 
+#include "../conntrack/entries.h"
+#include "../flow/import.h"
+#include "../flow/open.h"
+#include "../flow/sideline.h"
+#include "../flow/state.h"
+#include "../lib/node.h"
 #include "../packet/parse.h"
 #include "../packet/rewrite.h"
+#include "../report/counters.h"
 #include "../send/next_hop.h"
-#include "../service/backend.h"
+#include "../send/route.h"
+#include "../service/firewall.h"
+#include "../service/frontend.h"
+#include "../service/member.h"
 #include "../shortcut/tracking.h"
-#include "../flow/import.h"
-#include "../conntrack/entries.h"
-#include "../flow/state.h"
+#include "../shortcut/untracked.h"
+#include "../table/end.h"
+#include "../table/find.h"
+#include "../table/layout_1.h"
+#include "../table/pages.h"
 
 static __always_inline void ask_about(struct packet *packet, enum arrival arrival) {
     const struct flow_key *key = &packet->ip.key;
@@ -117,12 +129,6 @@ __noinline int is_anothers_request(struct __sk_buff *skb, const struct packet *p
 
 static __always_inline bool passes_for_the_node(struct __sk_buff *skb, const struct packet *packet) {
     return packet->flow.path == PATH_NODE && is_anothers_request(skb, packet);
-}
-
-// The client of a flow that was cut may have missed its reset.
-static __always_inline bool needs_another_reset(const struct packet *packet) {
-    return phase_of(packet->handle.status) == PHASE_CUT && packet->role == ROLE_FORWARD &&
-           !(packet->tcp_flags & TCP_RST) && has_l4_header(packet);
 }
 
 static __always_inline void note_milestone(struct __sk_buff *skb, struct packet *packet,

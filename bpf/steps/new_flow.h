@@ -2,9 +2,23 @@
 // packet->flow set.
 #pragma once
 
-#include "../shortcut/verdict.h"
-#include "existing_flow.h"
+#include "../conntrack/entries.h"
+#include "../flow/import.h"
+#include "../flow/open.h"
 #include "../flow/path.h"
+#include "../lib/node.h"
+#include "../report/counters.h"
+#include "../service/backend.h"
+#include "../service/balance.h"
+#include "../service/firewall.h"
+#include "../service/frontend.h"
+#include "../service/member.h"
+#include "../shortcut/verdict.h"
+#include "../table/conflict.h"
+#include "../table/index.h"
+#include "../table/layout_1.h"
+#include "../table/port_filter.h"
+#include "existing_flow.h"
 
 static __always_inline int open_or_drop(struct __sk_buff *skb, struct packet *packet, bool exact) {
     enum drop_reason reason = open_flow(skb, packet, exact);

@@ -6,9 +6,19 @@
 // then judges it as it would under kube-proxy, and the rest of the flow needs no hook.
 #pragma once
 
+#include "../conntrack/entries.h"
+#include "../lib/node.h"
+#include "../packet/cpu_cache.h"
+#include "../packet/rewrite.h"
+#include "../report/counters.h"
 #include "../send/redirect.h"
-#include "new_flow.h"
+#include "../send/route.h"
+#include "../send/tag.h"
+#include "../service/firewall.h"
+#include "../service/frontend.h"
 #include "../via_conntrack/forwarded_flows.h"
+#include "existing_flow.h"
+#include "new_flow.h"
 
 #define NO_FIRST_PASS (-7)
 

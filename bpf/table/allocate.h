@@ -6,6 +6,8 @@
 #pragma once
 
 #include "end.h"
+#include "index.h"
+#include "pages.h"
 
 #define PAGE_ATTEMPTS 32
 // No open flow is evicted for the first few, so that one crowded page is not taken for a full table.

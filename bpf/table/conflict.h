@@ -2,6 +2,9 @@
 #pragma once
 
 #include "end.h"
+#include "find.h"
+#include "index.h"
+#include "pages.h"
 
 // How many source ports a flow has tried in vain. The more, the more rivals give way to it.
 enum need {

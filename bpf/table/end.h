@@ -2,8 +2,11 @@
 #pragma once
 
 #include "../report/counters.h"
+#include "../report/trace.h"
 #include "../service/member.h"
 #include "find.h"
+#include "index.h"
+#include "pages.h"
 
 // For whoever closed the flow, or ends it while it is open. Exactly one does.
 static __always_inline void report_close(const struct flow *flow, __u64 status) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "index.h"
+#include "pages.h"
 #include "port_filter.h"
 
 #define FIND_ATTEMPTS 4

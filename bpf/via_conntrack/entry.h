@@ -1,8 +1,17 @@
 // Giving a flow the conntrack entry that translates it.
 #pragma once
 
-#include "../steps/existing_flow.h"
-#include "../flow/masquerade.h"
+#include "../conntrack/entries.h"
+#include "../flow/open.h"
+#include "../flow/reserve.h"
+#include "../lib/node.h"
+#include "../packet/cpu_cache.h"
+#include "../send/route.h"
+#include "../table/conflict.h"
+#include "../table/find.h"
+#include "../table/index.h"
+#include "../table/pages.h"
+#include "../table/port_filter.h"
 
 // Replaces those flags of the locked packet->flow, which ends its shortcut.
 static __always_inline void replace_flags(struct packet *packet, struct flow_page *page, __u32 clear,

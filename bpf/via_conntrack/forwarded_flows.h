@@ -4,7 +4,14 @@
 // against conntrack's entry at the ingress hook, because conntrack may lose that at any time.
 #pragma once
 
+#include "../conntrack/entries.h"
+#include "../flow/masquerade.h"
 #include "../packet/rewrite.h"
+#include "../report/counters.h"
+#include "../service/firewall.h"
+#include "../table/find.h"
+#include "../table/pages.h"
+#include "entry.h"
 #include "handover.h"
 
 // Those of the wanted demands that hold for packet->flow, which came in by that device.

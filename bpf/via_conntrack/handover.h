@@ -4,6 +4,10 @@
 // the windows of an open connection. For that it asks the agent, and drops the requests meanwhile.
 #pragma once
 
+#include "../conntrack/entries.h"
+#include "../lib/node.h"
+#include "../report/counters.h"
+#include "../table/find.h"
 #include "entry.h"
 
 // For the entry that packet->entry_from and packet->entry_to describe. Conntrack has `tracked` so far.

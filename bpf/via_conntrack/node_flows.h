@@ -5,9 +5,18 @@
 // others, which the hooks then see with the flow's masquerade tuple.
 #pragma once
 
+#include "../conntrack/entries.h"
+#include "../flow/state.h"
 #include "../packet/parse.h"
-#include "../send/redirect.h"
+#include "../packet/rewrite.h"
+#include "../report/counters.h"
+#include "../send/tag.h"
+#include "../service/firewall.h"
+#include "../table/find.h"
+#include "../table/pages.h"
+#include "entry.h"
 #include "forwarded_flows.h"
+#include "handover.h"
 
 #define NODE_REQUIRES (REQUIRES(CONNTRACK) | REQUIRES(CLOSED) | REQUIRES(CLOSED_OPEN) | REQUIRES(NO_ENTRY))
 

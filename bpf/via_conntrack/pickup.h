@@ -5,7 +5,11 @@
 // as the backend's, and the client's packets would then pass as established.
 #pragma once
 
-#include "forwarded_flows.h"
+#include "../conntrack/entries.h"
+#include "../lib/node.h"
+#include "../service/firewall.h"
+#include "../table/pages.h"
+#include "entry.h"
 
 // Short connections are spared the lookup.
 static __always_inline bool may_be_picked_up(const struct packet *packet) {
