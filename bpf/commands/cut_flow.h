@@ -45,7 +45,7 @@ int cut_flow(struct __sk_buff *skb) {
     // In the client's name and by its way in, so that conntrack lets go of the connection too.
     bool is_nodes = packet->flow.path == PATH_NODE;
     if (is_nodes)
-        take_role(packet, ROLE_FORWARD);
+        set_role(packet, ROLE_FORWARD);
     else
         packet->to = name.original;
     send_reset(skb, packet, backend_expects,

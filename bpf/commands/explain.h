@@ -17,9 +17,9 @@ int explain(struct __sk_buff *skb) {
     bool is_given = decision.backend.port;
     enum outcome outcome = is_given ? apply_policy(&decision) : decide(&decision, FOR_AN_EXPLANATION);
     if (is_given)
-        decision.masquerades |= reply_would_stray(&decision);
+        decision.masquerades |= reply_needs_masquerade(&decision);
     if (outcome == OUTCOME_PASS)
-        judge_leftover(&decision);
+        decide_unmatched(&decision);
     else
         choose_way(&decision, decision.query.device_flags & DEVICE_FLAG_FOREIGN_PROGRAMS);
     return (int)bpf_skb_store_bytes(skb, 0, &decision, sizeof(decision), 0);

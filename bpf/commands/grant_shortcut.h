@@ -20,7 +20,7 @@ int grant_shortcut(struct __sk_buff *skb) {
         flow->inner_port != offer.tracked.source_port ||
         !same_address(&flow->backend, &offer.tracked.destination))
         return false;
-    mark_ports(flow, true);
+    add_to_port_filter(flow, true);
     if (!change_named_flow(packet, &offer.flow, 0, STATE_OFFERED | STATE_SHORTCUT))
         return false;
     count_event(EVENT_SHORTCUT_GRANTED);

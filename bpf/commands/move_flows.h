@@ -15,25 +15,25 @@ __noinline int move_flow(struct packet *packet, struct flow_handle *old) {
     struct flow_page *page = old ? page_of(old) : NULL;
     if (!packet || !page)
         return false;
-    const struct flow_record *record = &page->records[row_of(old)];
-    old->status = ONCE(page->statuses[row_of(old)]);
+    const struct flow_record *record = &page->records[index_in_page(old)];
+    old->status = ONCE(page->statuses[index_in_page(old)]);
     if (phase_of(old->status) == PHASE_FREE || (old->status & STATE_LOCKED))
         return !(old->status & STATE_LOCKED);
     memory_barrier();
     packet->flow = record->flow;
     __builtin_memcpy(packet->new_directions, record->directions, sizeof(record->directions));
-    if (!place_copy(packet, TABLE_OWN, old->status))
+    if (!insert_copy(packet, TABLE_OWN, old->status))
         return is_evictable(old->status) && end_flow(old);
     struct flow_page *new_page = page_of(&packet->handle);
     if (!new_page || !lock_flow(page, old)) {
-        vacate(&packet->handle, END_SILENTLY);
+        free_slot(&packet->handle, END_SILENTLY);
         return false;
     }
     // Again, for what packets have written without a change of status.
-    __builtin_memcpy(new_page->records[row_of(&packet->handle)].directions, record->directions,
+    __builtin_memcpy(new_page->records[index_in_page(&packet->handle)].directions, record->directions,
                      sizeof(record->directions));
     unlock_flow(new_page, &packet->handle);
-    return vacate(old, END_SILENTLY);
+    return free_slot(old, END_SILENTLY);
 }
 
 __noinline int move_page(struct flow_walk *walk) {
@@ -42,7 +42,7 @@ __noinline int move_page(struct flow_walk *walk) {
         return 0;
     struct flow_handle old = next_page(walk);
 #pragma nounroll
-    for (__u32 row = 0; row < PAGE_FLOWS; row++, old.place++)
+    for (__u32 index = 0; index < PAGE_FLOWS; index++, old.slot++)
         walk->open += !move_flow(packet, &old);
     return 0;
 }
@@ -56,7 +56,7 @@ int move_flows(struct __sk_buff *skb) {
 #pragma nounroll
     for (int count = 0; previous_table() && count < MOVED_PAGES; count++) {
         move_page(&walk);
-        if (turn_page(&walk, tables.pages[TABLE_PREVIOUS]))
+        if (advance_walk(&walk, tables.pages[TABLE_PREVIOUS]))
             break;
     }
     return (int)bpf_skb_store_bytes(skb, ETH_HLEN, &walk, sizeof(walk), 0);

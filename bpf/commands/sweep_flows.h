@@ -21,7 +21,7 @@
 #define SILENT_SECONDS 1
 
 // Replies to a pod that is gone meet no hook, so its backend's resets would go unseen.
-static __always_inline bool has_lost_its_pod(const struct flow_record *record) {
+static __always_inline bool pod_is_gone(const struct flow_record *record) {
     __u32 expected = record->directions[DIRECTION_REQUESTS].expected;
     return (expected & EXPECTED_POD) && !device_exists(expected & ~EXPECTED_POD);
 }
@@ -35,7 +35,7 @@ __noinline int sweep_flow(struct flow_walk *walk, struct flow_handle *handle, __
     __s64 idle = idle_seconds(status, now);
     bool is_over = !is_live(settings, status, now) ||
                    ((walk->tasks & SWEEP_TASK_CHECK_PODS) && idle >= GONE_POD_SECONDS && !is_closed(status) &&
-                    has_lost_its_pod(record));
+                    pod_is_gone(record));
     if (is_over && end_flow(handle)) {
         count_event(EVENT_FLOW_EXPIRED);
     } else if (is_closed(status)) {
@@ -66,8 +66,8 @@ static long sweep_page(__u32 count, struct sweep *sweep) {
     struct flow_handle first = next_page(&sweep->walk);
     const struct flow_page *page = page_of(&first);
 #pragma nounroll
-    for (__u32 row = 0; page && row < PAGE_FLOWS; row++) {
-        struct flow_handle handle = {first.table, first.place + row, ONCE(page->statuses[row])};
+    for (__u32 index = 0; page && index < PAGE_FLOWS; index++) {
+        struct flow_handle handle = {first.table, first.slot + index, ONCE(page->statuses[index])};
         if (phase_of(handle.status) != PHASE_FREE)
             sweep_flow(&sweep->walk, &handle, sweep->now);
         if (HAS_CONNTRACK && awaits_entry(handle.status) && (sweep->walk.tasks & SWEEP_TASK_TRACK)) {
@@ -75,7 +75,7 @@ static long sweep_page(__u32 count, struct sweep *sweep) {
             sweep->tracked++;
         }
     }
-    return turn_page(&sweep->walk, tables.pages[TABLE_PREVIOUS] + tables.pages[TABLE_OWN]) ||
+    return advance_walk(&sweep->walk, tables.pages[TABLE_PREVIOUS] + tables.pages[TABLE_OWN]) ||
            sweep->tracked >= TRACKED_FLOWS;
 }
 

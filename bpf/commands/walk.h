@@ -7,12 +7,12 @@
 static __always_inline struct flow_handle next_page(const struct flow_walk *walk) {
     __u32 previous_pages = tables.pages[TABLE_PREVIOUS];
     if (walk->next_page < previous_pages)
-        return (struct flow_handle){.table = TABLE_PREVIOUS, .place = walk->next_page * PAGE_FLOWS};
-    return (struct flow_handle){.table = TABLE_OWN, .place = (walk->next_page - previous_pages) * PAGE_FLOWS};
+        return (struct flow_handle){.table = TABLE_PREVIOUS, .slot = walk->next_page * PAGE_FLOWS};
+    return (struct flow_handle){.table = TABLE_OWN, .slot = (walk->next_page - previous_pages) * PAGE_FLOWS};
 }
 
 // Returns whether that was the last page.
-static __always_inline bool turn_page(struct flow_walk *walk, __u32 pages) {
+static __always_inline bool advance_walk(struct flow_walk *walk, __u32 pages) {
     if (++walk->next_page >= pages)
         walk->next_page = 0;
     return walk->next_page == 0;

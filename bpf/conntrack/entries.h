@@ -8,8 +8,8 @@ enum conntrack_answer {
     CONNTRACK_NOTHING, // Or a TCP connection that is over.
     CONNTRACK_REQUEST,
     CONNTRACK_REPLY,
-    CONNTRACK_TRANSLATED, // A request that it sends elsewhere.
-    CONNTRACK_LINGERING,  // A reply of a TCP connection that it has translated, and that is over.
+    CONNTRACK_TRANSLATED,   // A request that it sends elsewhere.
+    CONNTRACK_CLOSED_REPLY, // A reply of a TCP connection that it has translated, and that is over.
 };
 
 #define CONNTRACK_STATUS_EXPECTED (1 << 0)
@@ -113,7 +113,7 @@ __noinline int use_conntrack(struct __sk_buff *skb, struct packet *packet, const
     enum conntrack_answer answer = options.dir ? CONNTRACK_REPLY : CONNTRACK_REQUEST;
     __u8 state = connection->proto.tcp.state;
     if (key->protocol == IPPROTO_TCP && (state == CONNTRACK_TCP_TIME_WAIT || state == CONNTRACK_TCP_CLOSE))
-        answer = options.dir && (connection->status & CONNTRACK_STATUS_DST_NAT) ? CONNTRACK_LINGERING
+        answer = options.dir && (connection->status & CONNTRACK_STATUS_DST_NAT) ? CONNTRACK_CLOSED_REPLY
                                                                                 : CONNTRACK_NOTHING;
     else if (answer == CONNTRACK_REQUEST && (connection->status & CONNTRACK_STATUS_DST_NAT))
         answer = CONNTRACK_TRANSLATED;
@@ -128,12 +128,12 @@ __noinline int use_conntrack(struct __sk_buff *skb, struct packet *packet, const
     return answer;
 }
 
-static __always_inline long set_nat(struct nf_conn___init *draft, const struct address *address, __be16 port,
-                                    bool is_v6, enum nf_nat_manip_type end) {
+static __always_inline long set_nat(struct nf_conn___init *pending, const struct address *address,
+                                    __be16 port, bool is_v6, enum nf_nat_manip_type end) {
     struct address plain = *address;
     if (!is_v6)
         plain = (struct address){.words = {address->words[3]}};
-    return bpf_ct_set_nat_info(draft, (union nf_inet_addr *)&plain, bpf_ntohs(port), end);
+    return bpf_ct_set_nat_info(pending, (union nf_inet_addr *)&plain, bpf_ntohs(port), end);
 }
 
 // In milliseconds. No packet follows the entry that a sweep gives to a UDP flow.
@@ -155,17 +155,18 @@ __noinline int insert_entry(struct __sk_buff *skb, struct packet *packet) {
     struct bpf_sock_tuple tuple = {};
     struct bpf_ct_opts options = {.netns_id = BPF_F_CURRENT_NETNS, .l4proto = from->protocol};
     __u32 size = fill_socket_tuple(&tuple, from, is_v6);
-    struct nf_conn___init *draft = bpf_skb_ct_alloc(skb, &tuple, size, &options, sizeof(options));
-    if (!draft)
+    struct nf_conn___init *pending = bpf_skb_ct_alloc(skb, &tuple, size, &options, sizeof(options));
+    if (!pending)
         return false;
     bool translates = !is_untracked(packet->handle.status);
     if (translates)
-        set_nat(draft, &to->destination, to->destination_port, is_v6, NF_NAT_MANIP_DST);
+        set_nat(pending, &to->destination, to->destination_port, is_v6, NF_NAT_MANIP_DST);
     if (from->source_port != to->source_port || !same_address(&from->source, &to->source))
-        set_nat(draft, &to->source, to->source_port, is_v6, NF_NAT_MANIP_SRC);
-    bpf_ct_set_status(draft, packet->entry.status & (CONNTRACK_STATUS_SEEN_REPLY | CONNTRACK_STATUS_ASSURED));
-    bpf_ct_set_timeout(draft, NEW_ENTRY_MILLISECONDS);
-    struct nf_conn *connection = bpf_ct_insert_entry(draft);
+        set_nat(pending, &to->source, to->source_port, is_v6, NF_NAT_MANIP_SRC);
+    bpf_ct_set_status(pending,
+                      packet->entry.status & (CONNTRACK_STATUS_SEEN_REPLY | CONNTRACK_STATUS_ASSURED));
+    bpf_ct_set_timeout(pending, NEW_ENTRY_MILLISECONDS);
+    struct nf_conn *connection = bpf_ct_insert_entry(pending);
     if (!connection)
         return false;
     if (bpf_core_field_exists(connection->mark))

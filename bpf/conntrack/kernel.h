@@ -90,10 +90,10 @@ struct nf_conn *bpf_skb_ct_lookup(struct __sk_buff *skb, struct bpf_sock_tuple *
                                   struct bpf_ct_opts *options, __u32 options_size) __ksym;
 struct nf_conn___init *bpf_skb_ct_alloc(struct __sk_buff *skb, struct bpf_sock_tuple *tuple, __u32 tuple_size,
                                         struct bpf_ct_opts *options, __u32 options_size) __ksym;
-int bpf_ct_set_nat_info(struct nf_conn___init *draft, union nf_inet_addr *address, int port,
+int bpf_ct_set_nat_info(struct nf_conn___init *pending, union nf_inet_addr *address, int port,
                         enum nf_nat_manip_type end) __ksym;
-int bpf_ct_set_status(const struct nf_conn___init *draft, __u32 status) __ksym;
-void bpf_ct_set_timeout(struct nf_conn___init *draft, __u32 milliseconds) __ksym;
-struct nf_conn *bpf_ct_insert_entry(struct nf_conn___init *draft) __ksym;
+int bpf_ct_set_status(const struct nf_conn___init *pending, __u32 status) __ksym;
+void bpf_ct_set_timeout(struct nf_conn___init *pending, __u32 milliseconds) __ksym;
+struct nf_conn *bpf_ct_insert_entry(struct nf_conn___init *pending) __ksym;
 int bpf_ct_change_timeout(struct nf_conn *connection, __u32 milliseconds) __ksym;
 void bpf_ct_release(struct nf_conn *connection) __ksym;

@@ -17,27 +17,28 @@ static __always_inline __u64 hash_connection(const struct flow_key *key) {
 }
 
 // Where the connection is remembered, or else the place to put it: an empty one, or the longest silent.
-static __always_inline struct sighting *find_sighting(const struct flow_key *key, __u32 *fingerprint) {
-    struct sightings *all = only_entry(&sightings);
+static __always_inline struct direct_connection *find_direct_entry(const struct flow_key *key,
+                                                                   __u32 *fingerprint) {
+    struct direct_connections *all = only_entry(&sightings);
     if (!all)
         return NULL;
     __u64 hash = hash_connection(key);
     *fingerprint = hash >> 32;
-    __u64 index = mix(hash, 0) >> (64 - SIGHTING_SET_BITS);
-    struct sighting *set = key->protocol == IPPROTO_UDP ? all->sets[1][index] : all->sets[0][index];
-    struct sighting *oldest = set;
+    __u64 index = mix(hash, 0) >> (64 - DIRECT_SET_BITS);
+    struct direct_connection *set = key->protocol == IPPROTO_UDP ? all->sets[1][index] : all->sets[0][index];
+    struct direct_connection *oldest = set;
 #pragma unroll
-    for (int way = 0; way < SIGHTINGS_PER_SET; way++) {
-        if (set[way].fingerprint == *fingerprint)
-            return &set[way];
-        if (set[way].second < oldest->second)
-            oldest = &set[way];
+    for (int position = 0; position < DIRECT_SET_SIZE; position++) {
+        if (set[position].fingerprint == *fingerprint)
+            return &set[position];
+        if (set[position].second < oldest->second)
+            oldest = &set[position];
     }
     return oldest;
 }
 
 // A bare ACK does not count, since it also follows the last FIN.
-static __always_inline bool is_sign_of_life(const struct packet *packet) {
+static __always_inline bool shows_activity(const struct packet *packet) {
     return packet->ip.key.protocol != IPPROTO_TCP || (packet->tcp_flags & (TCP_SYN | TCP_PSH));
 }
 
@@ -47,19 +48,19 @@ __noinline int note_direct_packet(const struct packet *packet) {
         return 0;
     const struct flow_key *key = &packet->ip.key;
     bool ends = packet->tcp_flags & (TCP_FIN | TCP_RST);
-    if (!ends && !is_sign_of_life(packet))
+    if (!ends && !shows_activity(packet))
         return 0;
     __u32 fingerprint = 0;
-    struct sighting *sighting = find_sighting(key, &fingerprint);
-    if (!sighting)
+    struct direct_connection *entry = find_direct_entry(key, &fingerprint);
+    if (!entry)
         return 0;
-    if (sighting->fingerprint != fingerprint) {
+    if (entry->fingerprint != fingerprint) {
         if (!ends && !looks_like_backends_reply(key)) // A flow's replies pass this hook untranslated too.
-            *sighting = (struct sighting){.fingerprint = fingerprint, .second = packet->now};
+            *entry = (struct direct_connection){.fingerprint = fingerprint, .second = packet->now};
     } else if (ends) {
-        *sighting = (struct sighting){};
-    } else if (sighting->second != packet->now) { // Rarely written, so that the CPUs can share the line.
-        sighting->second = packet->now;
+        *entry = (struct direct_connection){};
+    } else if (entry->second != packet->now) { // Rarely written, so that the CPUs can share the line.
+        entry->second = packet->now;
     }
     return 0;
 }
@@ -67,9 +68,9 @@ __noinline int note_direct_packet(const struct packet *packet) {
 __noinline int is_direct_connection(const struct flow_key *key, __u32 now) {
     const struct config *settings = only_entry(&config);
     __u32 fingerprint = 0;
-    const struct sighting *sighting = key ? find_sighting(key, &fingerprint) : NULL;
-    if (!settings || !sighting || sighting->fingerprint != fingerprint)
+    const struct direct_connection *entry = key ? find_direct_entry(key, &fingerprint) : NULL;
+    if (!settings || !entry || entry->fingerprint != fingerprint)
         return false;
     __u32 limit = key->protocol == IPPROTO_UDP ? settings->udp_idle_seconds : settings->tcp_idle_seconds;
-    return (__s64)now - sighting->second <= limit;
+    return (__s64)now - entry->second <= limit;
 }

@@ -32,7 +32,7 @@ static __always_inline bool has_cached_hop(struct packet *packet, struct next_ho
     __s32 age = read_hop(packet, live);
     if (age < 0 || !packet->hop.into_pod)
         return age == 0 && length <= packet->hop.length;
-    if (age > 0 && !recent_link(packet, packet->hop.ifindex))
+    if (age > 0 && !cached_link(packet, packet->hop.ifindex))
         return false;
     if (age > 0)
         write_hop(packet, live, packet->hop);
@@ -61,7 +61,7 @@ __noinline int forward(struct __sk_buff *skb, struct packet *packet) {
         if (answer != BPF_FIB_LKUP_RET_FRAG_NEEDED && !has_route(answer))
             return drop(packet, DROP_NO_ROUTE);
         // The packet in hand still goes by the neighbour table, which keeps its entry fresh.
-        const struct device_link *out = recent_link(packet, packet->route.ifindex);
+        const struct device_link *out = cached_link(packet, packet->route.ifindex);
         if (answer == BPF_FIB_LKUP_RET_SUCCESS && flow->path == PATH_BYPASS && out && out->header_length)
             write_hop(packet, hop, routed_hop(packet));
     }
@@ -95,7 +95,7 @@ __noinline int return_device(struct __sk_buff *skb, struct packet *packet) {
         return LOOPBACK_IFINDEX;
     reverse_key(&packet->reverse_path, &packet->to, SIDE_EGRESS);
     bool is_routed = has_route(find_route(skb, packet, &packet->reverse_path, ANY_LENGTH)) &&
-                     recent_link(packet, packet->route.ifindex);
+                     cached_link(packet, packet->route.ifindex);
     return is_routed ? (int)packet->route.ifindex : LOOPBACK_IFINDEX;
 }
 

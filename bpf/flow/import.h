@@ -13,14 +13,14 @@
 #include "state.h"
 
 // Turns the key of any entry into that of its flow's head.
-__noinline int find_layout_1_head(struct flow_key *key) {
+__noinline int find_forward_entry(struct flow_key *key) {
 #pragma nounroll
     for (int step = 0; key && step < 3; step++) {
         const struct layout_1_entry *entry = layout_1_entry(*key);
-        if (!entry || entry->role == LAYOUT_1_HEAD)
+        if (!entry || entry->role == LAYOUT_1_FORWARD)
             return entry != NULL;
         struct flow_key from = entry->role == LAYOUT_1_SNAT ? *key : entry->to;
-        if (entry->role == LAYOUT_1_SNAT_REPLY)
+        if (entry->role == LAYOUT_1_SNAT_REVERSE)
             *key = from;
         else
             reverse_key(key, &from, from.side);
@@ -52,13 +52,13 @@ __noinline int import_direction(struct packet *packet, const struct flow_key *ke
 }
 
 // Fills packet->flow from the head with `key`. Returns its flags << 16 | its state, or -1.
-__noinline int import_head(struct packet *packet, const struct flow_key *key) {
-    const struct layout_1_entry *head = packet && key ? layout_1_entry(*key) : NULL;
-    if (!head)
+__noinline int import_forward_entry(struct packet *packet, const struct flow_key *key) {
+    const struct layout_1_entry *entry = packet && key ? layout_1_entry(*key) : NULL;
+    if (!entry)
         return -1;
-    const struct flow_key *to = &head->to;
+    const struct flow_key *to = &entry->to;
     bool masquerades =
-        !same_address(&to->source, &key->source) || (head->path == PATH_NODE && head->service_id);
+        !same_address(&to->source, &key->source) || (entry->path == PATH_NODE && entry->service_id);
     packet->flow = (struct flow){
         .client = key->source,
         .frontend = key->destination,
@@ -70,33 +70,33 @@ __noinline int import_head(struct packet *packet, const struct flow_key *key) {
         .inner_port = to->source_port,
         .masquerade_port = to->source_port,
         .protocol = key->protocol,
-        .path = head->path,
+        .path = entry->path,
         .flags = FLOW_HAS_ORIGINAL | (masquerades ? FLOW_MASQUERADES | FLOW_HAS_MASQUERADE : FLOW_HAS_INNER) |
-                 (head->flags & LAYOUT_1_TO_NODE) * (FLOW_TO_NODE / LAYOUT_1_TO_NODE) |
-                 (head->flags & (LAYOUT_1_COUNTED | LAYOUT_1_SIDELINES)) / (LAYOUT_1_COUNTED / FLOW_COUNTED),
-        .service_id = head->service_id,
-        .created = head->created,
+                 (entry->flags & LAYOUT_1_TO_NODE) * (FLOW_TO_NODE / LAYOUT_1_TO_NODE) |
+                 (entry->flags & (LAYOUT_1_COUNTED | LAYOUT_1_SIDELINES)) / (LAYOUT_1_COUNTED / FLOW_COUNTED),
+        .service_id = entry->service_id,
+        .created = entry->created,
     };
-    if (head->path == PATH_NODE) // Layout 1 asked neither whose socket it is, nor whether that is bound.
+    if (entry->path == PATH_NODE) // Layout 1 asked neither whose socket it is, nor whether that is bound.
         packet->flow.flags |= FLOW_BOUND | FLOW_MAYBE_UNHOOKED;
     packet->new_directions[DIRECTION_REQUESTS] = (struct flow_direction){};
-    packet->new_directions[DIRECTION_REPLIES] = (struct flow_direction){.ack = head->first_seq + 1};
+    packet->new_directions[DIRECTION_REPLIES] = (struct flow_direction){.ack = entry->first_seq + 1};
     packet->imported[LAYOUT_1_SNAT] = *to;
-    reverse_key(&packet->imported[LAYOUT_1_REPLY], to, to->side);
-    return head->flags << 16 | head->state;
+    reverse_key(&packet->imported[LAYOUT_1_REVERSE], to, to->side);
+    return entry->flags << 16 | entry->state;
 }
 _Static_assert(LAYOUT_1_SIDELINES / LAYOUT_1_COUNTED == FLOW_SIDELINES / FLOW_COUNTED,
-               "import_head shifts both");
+               "import_forward_entry shifts both");
 
 // Adds the masquerade tuple of a flow through the stack.
 __noinline int import_snat(struct packet *packet) {
     const struct layout_1_entry *snat = packet ? layout_1_entry(packet->imported[LAYOUT_1_SNAT]) : NULL;
     if (!snat)
         return 0;
-    struct flow_key *reply = &packet->imported[LAYOUT_1_SNAT_REPLY];
+    struct flow_key *reply = &packet->imported[LAYOUT_1_SNAT_REVERSE];
     reverse_key(reply, &snat->to, SIDE_INGRESS);
     reply->destination_port = snat->snat_port;
-    if (snat->flags & LAYOUT_1_UNCHANGING)
+    if (snat->flags & LAYOUT_1_IDENTITY_NAT)
         return 0;
     packet->flow.flags |= FLOW_MASQUERADES;
     const struct layout_1_entry *answer = snat->snat_port ? layout_1_entry(*reply) : NULL;
@@ -148,14 +148,16 @@ __noinline int import_flow(struct packet *packet, const struct flow_key *key) {
     if (!packet || !key)
         return true;
     struct flow_key *keys = packet->imported;
-    keys[LAYOUT_1_HEAD] = *key;
-    keys[LAYOUT_1_SNAT_REPLY] = (struct flow_key){};
-    int old = find_layout_1_head(&keys[LAYOUT_1_HEAD]) ? import_head(packet, &keys[LAYOUT_1_HEAD]) : -1;
+    keys[LAYOUT_1_FORWARD] = *key;
+    keys[LAYOUT_1_SNAT_REVERSE] = (struct flow_key){};
+    int old = find_forward_entry(&keys[LAYOUT_1_FORWARD])
+                  ? import_forward_entry(packet, &keys[LAYOUT_1_FORWARD])
+                  : -1;
     if (old < 0)
         return true;
-    __u32 seen = import_direction(packet, &keys[LAYOUT_1_HEAD], true);
-    __u32 answered = import_direction(packet, &keys[LAYOUT_1_REPLY], false);
-    seen = answered > seen ? answered : seen;
+    __u32 last_seen = import_direction(packet, &keys[LAYOUT_1_FORWARD], true);
+    __u32 answered = import_direction(packet, &keys[LAYOUT_1_REVERSE], false);
+    last_seen = answered > last_seen ? answered : last_seen;
     bool has_snat = old >> 16 & LAYOUT_1_HAS_SNAT_PAIR;
     if (has_snat)
         import_snat(packet);
@@ -166,18 +168,18 @@ __noinline int import_flow(struct packet *packet, const struct flow_key *key) {
     __u64 status =
         source_status(flow, is_nodes ? LOOPBACK_IFINDEX : expected, !is_nodes && !(expected & EXPECTED_POD)) |
         (__u32)import_state(old, flow->protocol == IPPROTO_UDP,
-                            seen - flow->created > UDP_STREAM_AGE_SECONDS);
-    if (!place_copy(packet, table_for_new_flows(), seen_at(status, seen)))
+                            last_seen - flow->created > UDP_STREAM_AGE_SECONDS);
+    if (!insert_copy(packet, table_for_new_flows(), seen_at(status, last_seen)))
         return false;
     struct flow_page *page = page_of(&packet->handle);
-    want_tuple(packet, FLOW_HAS_ORIGINAL);
+    set_candidate(packet, FLOW_HAS_ORIGINAL);
     if (!page || !wins_original(packet)) {
-        vacate(&packet->handle, END_SILENTLY);
+        free_slot(&packet->handle, END_SILENTLY);
         return false;
     }
     unlock_flow(page, &packet->handle);
 #pragma nounroll
-    for (int role = LAYOUT_1_HEAD; role <= (has_snat ? LAYOUT_1_SNAT_REPLY : LAYOUT_1_REPLY); role++)
+    for (int role = LAYOUT_1_FORWARD; role <= (has_snat ? LAYOUT_1_SNAT_REVERSE : LAYOUT_1_REVERSE); role++)
         delete_layout_1_entry(&keys[role]);
     return true;
 }

@@ -34,7 +34,7 @@ __noinline int keeps_source(struct packet *packet, __u32 ifindex) {
     const struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
     if (!record || !(packet->flow.flags & FLOW_HAS_MASQUERADE))
         return false;
-    const struct device *out = source_on(packet, ifindex) ? recent_device(packet, ifindex) : NULL;
+    const struct device *out = source_on(packet, ifindex) ? cached_device(packet, ifindex) : NULL;
     __u32 before = record->directions[DIRECTION_REPLIES].expected & ~EXPECTED_POD;
     bool moved = packet->flow.protocol == IPPROTO_UDP && out &&
                  ((before != ifindex && before != out->link.routed_ifindex) ||
@@ -46,25 +46,25 @@ __noinline int change_source(struct __sk_buff *skb, struct packet *packet, __u32
     if (keeps_source(packet, ifindex))
         return DROP_NONE;
     struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
-    const struct device *out = page ? recent_device(packet, ifindex) : NULL;
+    const struct device *out = page ? cached_device(packet, ifindex) : NULL;
     const struct address *source = out ? source_in(packet, out) : NULL;
     if (out && has_frontend_as_source(&packet->flow))
         source = &packet->flow.frontend;
     if (!source)
         return DROP_NO_SOURCE_ADDRESS;
-    struct flow_record *record = &page->records[row_of(&packet->handle)];
+    struct flow_record *record = &page->records[index_in_page(&packet->handle)];
     struct flow *flow = &packet->flow;
     if (!lock_flow(page, &packet->handle))
         return DROP_UPDATE_RACE;
     if (flow->flags & FLOW_HAS_MASQUERADE)
         count_event(EVENT_SOURCE_CHANGED);
-    give_up_tuples(&packet->handle, flow, FLOW_HAS_MASQUERADE);
+    release_tuples(&packet->handle, flow, FLOW_HAS_MASQUERADE);
     use_source(packet, source, borrows_source(packet, out));
     record->flow.flags = flow->flags;
     record->directions[DIRECTION_REPLIES].expected = expected_backend_device(&out->link);
-    bool has_port = claim_source_port(skb, packet, FLOW_HAS_MASQUERADE);
+    bool has_port = reserve_source_port(skb, packet, FLOW_HAS_MASQUERADE);
     unlock_flow(page, &packet->handle);
-    take_role(packet, packet->role);
+    set_role(packet, packet->role);
     return has_port ? DROP_NONE : DROP_NO_SOURCE_PORT;
 }
 

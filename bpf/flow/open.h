@@ -26,7 +26,7 @@ static __always_inline __u32 expected_backend_device(const struct device_link *l
 }
 
 // Starts packet->flow as one that changes nothing yet.
-static __always_inline void draft_flow(struct packet *packet, enum flow_path path, __u64 service_id) {
+static __always_inline void prepare_flow(struct packet *packet, enum flow_path path, __u64 service_id) {
     const struct flow_key *key = &packet->ip.key;
     struct flow *flow = &packet->flow;
     *flow = (struct flow){.path = path, .service_id = service_id};
@@ -56,28 +56,31 @@ static __always_inline __u64 source_status(const struct flow *flow, __u32 ifinde
 
 // Writes packet->flow and its directions to a new place, which stays locked, and links its original tuple.
 // Returns why it could not, or DROP_NONE.
-static __always_inline enum drop_reason place_flow(struct packet *packet, __u32 table, __u64 status,
-                                                   bool has_share) {
+static __always_inline enum drop_reason insert_flow(struct packet *packet, __u32 table, __u64 status,
+                                                    bool has_share) {
     struct flow *flow = &packet->flow;
-    enum drop_reason reason = take_place(packet, table, hash_of(flow, FLOW_HAS_ORIGINAL), status, has_share);
+    enum drop_reason reason =
+        allocate_slot(packet, table, hash_of(flow, FLOW_HAS_ORIGINAL), status, has_share);
     struct flow_record *record = reason ? NULL : record_of(&packet->handle);
     if (!record)
         return reason ? reason : DROP_TABLE_FULL;
-    mark_ports(flow, (flow->flags & (FLOW_MASQUERADES | FLOW_VIA_CONNTRACK)) || (status & STATE_OFFERED));
+    add_to_port_filter(flow,
+                       (flow->flags & (FLOW_MASQUERADES | FLOW_VIA_CONNTRACK)) || (status & STATE_OFFERED));
     __builtin_memcpy(record->directions, packet->new_directions, sizeof(record->directions));
     if (add_tuple(packet, record, FLOW_HAS_ORIGINAL))
         return DROP_NONE;
-    vacate(&packet->handle, END_SILENTLY);
+    free_slot(&packet->handle, END_SILENTLY);
     return DROP_TABLE_FULL;
 }
 
 // The same for a flow from another table, which keeps all its tuples, and is not held to a share.
-__noinline int place_copy(struct packet *packet, __u32 table, __u64 status) {
+__noinline int insert_copy(struct packet *packet, __u32 table, __u64 status) {
     if (!packet)
         return false;
     __u32 tuples = packet->flow.flags;
     packet->flow.flags &= ~(FLOW_HAS_ORIGINAL | FLOW_HAS_INNER | FLOW_HAS_MASQUERADE | FLOW_HAS_SOCKET);
-    struct flow_record *record = place_flow(packet, table, status, false) ? NULL : record_of(&packet->handle);
+    struct flow_record *record =
+        insert_flow(packet, table, status, false) ? NULL : record_of(&packet->handle);
     if (!record)
         return false;
     if ((!(tuples & FLOW_HAS_INNER) || add_tuple(packet, record, FLOW_HAS_INNER)) &&
@@ -85,10 +88,10 @@ __noinline int place_copy(struct packet *packet, __u32 table, __u64 status) {
         if ((tuples & FLOW_HAS_SOCKET) &&
             link_tuple(&packet->handle, hash_of(&record->flow, FLOW_HAS_SOCKET)))
             record->flow.flags |= FLOW_HAS_SOCKET;
-        give_up_tuples(&packet->handle, &record->flow, ~tuples & FLOW_HAS_ORIGINAL);
+        release_tuples(&packet->handle, &record->flow, ~tuples & FLOW_HAS_ORIGINAL);
         return true;
     }
-    vacate(&packet->handle, END_SILENTLY);
+    free_slot(&packet->handle, END_SILENTLY);
     return false;
 }
 
@@ -97,13 +100,13 @@ __noinline int place_copy(struct packet *packet, __u32 table, __u64 status) {
 static __always_inline bool wins_original(struct packet *packet) {
 #pragma nounroll
     for (int attempt = 0; attempt < FIND_ATTEMPTS; attempt++) {
-        if (!is_claim_taken(packet, ANY_ROLE, NEED_NONE))
+        if (!is_candidate_taken(packet, ANY_ROLE, PRESSURE_NONE))
             return true;
-        if (!(packet->rival.status & STATE_LOCKED) ||
-            (packet->rival.place < packet->handle.place &&
-             phase_of(packet->rival.status) == phase_of(packet->handle.status)))
+        if (!(packet->conflict.status & STATE_LOCKED) ||
+            (packet->conflict.slot < packet->handle.slot &&
+             phase_of(packet->conflict.status) == phase_of(packet->handle.status)))
             break;
-        wait_for_lock(&packet->rival);
+        wait_for_lock(&packet->conflict);
     }
     return false;
 }
@@ -120,34 +123,34 @@ __noinline int open_flow(struct __sk_buff *skb, struct packet *packet, bool exac
     __u64 status =
         seen_at(source_status(flow, came_by ? came_by : LOOPBACK_IFINDEX, is_outside), packet->now) |
         (flow->protocol == IPPROTO_UDP ? PHASE_UDP_UNANSWERED : PHASE_SYN_SENT) | packet->first_state;
-    enum drop_reason reason = place_flow(packet, table_for_new_flows(), status, true);
+    enum drop_reason reason = insert_flow(packet, table_for_new_flows(), status, true);
     struct flow_page *page = reason ? NULL : page_of(&packet->handle);
     if (!page)
         return reason;
     if (!wins_original(packet)) {
-        vacate(&packet->handle, END_SILENTLY);
+        free_slot(&packet->handle, END_SILENTLY);
         packet->first_state = 0;
         return find_flow(packet) == FOUND_FLOW ? DROP_NONE : DROP_UPDATE_RACE;
     }
     bool masquerades_now = (flow->flags & FLOW_MASQUERADES) && flow->path != PATH_STACK;
-    if (exact ? !add_tuple(packet, &page->records[row_of(&packet->handle)], FLOW_HAS_INNER)
-              : !claim_source_port(skb, packet, masquerades_now ? FLOW_HAS_MASQUERADE : FLOW_HAS_INNER)) {
-        vacate(&packet->handle, END_SILENTLY);
+    if (exact ? !add_tuple(packet, &page->records[index_in_page(&packet->handle)], FLOW_HAS_INNER)
+              : !reserve_source_port(skb, packet, masquerades_now ? FLOW_HAS_MASQUERADE : FLOW_HAS_INNER)) {
+        free_slot(&packet->handle, END_SILENTLY);
         return DROP_NO_SOURCE_PORT;
     }
-    page->records[row_of(&packet->handle)].flow.masquerade_port = flow->masquerade_port;
+    page->records[index_in_page(&packet->handle)].flow.masquerade_port = flow->masquerade_port;
     if (flow->path == PATH_NODE && masquerades_now && read_socket_tuple(skb, packet))
-        add_socket_tuple(packet, &page->records[row_of(&packet->handle)]);
+        add_socket_tuple(packet, &page->records[index_in_page(&packet->handle)]);
     if (flow->flags & FLOW_COUNTED)
         count_connection(flow, 1);
     if (bpf_ntohs(flow->inner_port) < VERDICT_FIRST_PORT) // No verdict holds for the port that it got.
         packet->handle.status &= ~(__u64)STATE_SHORTCUT;
     unlock_flow(page, &packet->handle);
 
-    take_role(packet, ROLE_FORWARD);
+    set_role(packet, ROLE_FORWARD);
     packet->bytes_before = 0;
     if (flow->flags & FLOW_SECOND_CHOICE)
-        remember_suspect(packet);
+        record_first_attempt(packet);
     count_event(EVENT_FLOW_OPENED);
     if (flow->flags & FLOW_VIA_CONNTRACK)
         count_event(EVENT_CONNTRACK_FLOW_OPENED);

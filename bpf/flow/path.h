@@ -11,10 +11,10 @@
 #include "masquerade.h"
 #include "open.h"
 
-static __always_inline void draft_service_flow(struct packet *packet, __u32 epoch) {
+static __always_inline void prepare_service_flow(struct packet *packet, __u32 epoch) {
     const struct decision *decision = &packet->decision;
     struct flow *flow = &packet->flow;
-    draft_flow(packet, PATH_STACK, decision->frontend.service_id);
+    prepare_flow(packet, PATH_STACK, decision->frontend.service_id);
     if (flow->protocol == IPPROTO_UDP)
         packet->new_directions[DIRECTION_REQUESTS].seq = epoch;
     flow->backend = decision->backend.address;
@@ -35,7 +35,7 @@ static __always_inline bool runs_xdp(const struct device_link *link) {
 }
 
 static __always_inline bool take_source(struct packet *packet, __u32 ifindex) {
-    const struct device *device = recent_device(packet, ifindex);
+    const struct device *device = cached_device(packet, ifindex);
     const struct address *source = device ? source_in(packet, device) : NULL;
     if (source)
         use_source(packet, source, borrows_source(packet, device));
@@ -43,12 +43,12 @@ static __always_inline bool take_source(struct packet *packet, __u32 ifindex) {
 }
 
 // Has the drafted flow go round the stack, if that is safe.
-__noinline int plan_bypass(struct __sk_buff *skb, struct packet *packet, bool everywhere) {
+__noinline int try_bypass(struct __sk_buff *skb, struct packet *packet, bool everywhere) {
     if (!packet || may_leave_cluster(&packet->decision) || !source_is_behind_device(skb, packet))
         return false;
     tuple_of(&packet->to, &packet->flow, FLOW_HAS_INNER);
     int answer = find_route(skb, packet, &packet->to, ANY_LENGTH);
-    const struct device_link *out = has_route(answer) ? recent_link(packet, packet->route.ifindex) : NULL;
+    const struct device_link *out = has_route(answer) ? cached_link(packet, packet->route.ifindex) : NULL;
     if (!out || !(everywhere || runs_xdp(out)) ||
         (packet->decision.masquerades && !take_source(packet, packet->route.ifindex)))
         return false;
@@ -56,7 +56,7 @@ __noinline int plan_bypass(struct __sk_buff *skb, struct packet *packet, bool ev
     packet->flow.path = PATH_BYPASS;
     packet->new_directions[DIRECTION_REPLIES].expected = expected_device(out);
     if (packet->device.kind == DEVICE_POD)
-        aim_at_sender(skb, packet, &packet->new_directions[DIRECTION_REPLIES].hop);
+        cache_hop_to_sender(skb, packet, &packet->new_directions[DIRECTION_REPLIES].hop);
     if (out->kind == DEVICE_POD && out->peer_netns >= 0 && answer == BPF_FIB_LKUP_RET_SUCCESS) {
         struct next_hop hop = routed_hop(packet);
         hop.into_pod = true;
@@ -78,13 +78,13 @@ __noinline int leaves_by_foreign_program(struct __sk_buff *skb, struct packet *p
     packet->to.destination = packet->decision.backend.address;
     packet->to.destination_port = packet->decision.backend.port;
     const struct device_link *out = has_route(find_route(skb, packet, &packet->to, ANY_LENGTH))
-                                        ? recent_link(packet, packet->route.ifindex)
+                                        ? cached_link(packet, packet->route.ifindex)
                                         : NULL;
     return out && (out->flags & DEVICE_FLAG_FOREIGN_PROGRAMS);
 }
 
 // For a pod's or an outside client's drafted flow. Returns why there can be none, or DROP_NONE.
-__noinline int plan_inbound_flow(struct __sk_buff *skb, struct packet *packet) {
+__noinline int choose_inbound_path(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return DROP_NO_ROUTE;
     struct flow *flow = &packet->flow;
@@ -107,7 +107,7 @@ __noinline int plan_inbound_flow(struct __sk_buff *skb, struct packet *packet) {
         flow->flags |= FLOW_HAIRPIN;
     }
     bool suits_xdp = runs_xdp(&packet->device) && decision->masquerades && decision->way == WAY_TC;
-    if ((skips_firewall || suits_xdp) && plan_bypass(skb, packet, skips_firewall))
+    if ((skips_firewall || suits_xdp) && try_bypass(skb, packet, skips_firewall))
         return DROP_NONE;
     if (decision->way == WAY_CLOSED)
         return DROP_FIREWALL;
@@ -123,7 +123,7 @@ __noinline int plan_inbound_flow(struct __sk_buff *skb, struct packet *packet) {
 
 // For the node's own drafted flow, whose source was chosen for the route to the frontend and may not suit the
 // backend. Returns why there can be none, or DROP_NONE.
-__noinline int plan_node_flow(struct __sk_buff *skb, struct packet *packet) {
+__noinline int choose_node_path(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return DROP_NO_ROUTE;
     struct flow *flow = &packet->flow;
@@ -148,7 +148,7 @@ __noinline int plan_node_flow(struct __sk_buff *skb, struct packet *packet) {
     if (!has_route(find_route(skb, packet, &packet->to, ANY_LENGTH)))
         return DROP_NO_ROUTE;
     __u32 ifindex = packet->route.ifindex;
-    const struct device_link *out = recent_link(packet, ifindex);
+    const struct device_link *out = cached_link(packet, ifindex);
     packet->new_directions[DIRECTION_REPLIES].expected = out ? expected_device(out) : ifindex;
     if (!out) {
         // No hook will see the replies, so conntrack has to translate them.

@@ -50,18 +50,18 @@ static __always_inline void add_socket_tuple(struct packet *packet, struct flow_
 }
 
 // Locks the flow at that place, if it is the socket's.
-__noinline int lock_sockets_flow(struct packet *packet, __u32 table, __u32 place) {
+__noinline int lock_sockets_flow(struct packet *packet, __u32 table, __u32 slot) {
     const struct flow_config *settings = only_entry(&flow_config);
-    struct flow_page *page = page_at(table, place / PAGE_FLOWS);
+    struct flow_page *page = page_at(table, slot / PAGE_FLOWS);
     if (!packet || !page || !settings)
         return false;
-    const struct flow *flow = &page->records[place % PAGE_FLOWS].flow;
+    const struct flow *flow = &page->records[slot % PAGE_FLOWS].flow;
     const struct flow_key *tuple = &packet->socket_tuple;
 #pragma nounroll
     for (int attempt = 0; attempt < FIND_ATTEMPTS; attempt++) {
-        __u64 status = ONCE(page->statuses[place % PAGE_FLOWS]);
+        __u64 status = ONCE(page->statuses[slot % PAGE_FLOWS]);
         memory_barrier();
-        packet->handle = (struct flow_handle){.table = table, .place = place, .status = status};
+        packet->handle = (struct flow_handle){.table = table, .slot = slot, .status = status};
         bool is_sockets = flow->flags & FLOW_HAS_SOCKET ? has_tuple(flow, FLOW_HAS_SOCKET, tuple, true)
                                                         : has_tuple(flow, FLOW_HAS_ORIGINAL, tuple, true);
         if (!is_sockets || flow->path != PATH_NODE || !flow->service_id || is_closed(status) ||
@@ -75,7 +75,7 @@ __noinline int lock_sockets_flow(struct packet *packet, __u32 table, __u32 place
 
 __noinline int find_sockets_flow(struct packet *packet, __u32 table) {
     __u64 hash = packet ? hash_tuple(&packet->socket_tuple) : 0;
-    return SEARCH_INDEX(table, hash, place, lock_sockets_flow(packet, table, place));
+    return SEARCH_INDEX(table, hash, slot, lock_sockets_flow(packet, table, slot));
 }
 
 // For a packet of the node's that matched no flow. Returns whether it does now.
@@ -87,9 +87,9 @@ __noinline int rebind_flow(struct __sk_buff *skb, struct packet *packet) {
     struct flow_page *page = page_of(&packet->handle);
     if (!page)
         return false;
-    struct flow_record *record = &page->records[row_of(&packet->handle)];
-    give_up_tuples(&packet->handle, &record->flow, FLOW_HAS_ORIGINAL);
-    give_up_socket_tuple(&packet->handle, record);
+    struct flow_record *record = &page->records[index_in_page(&packet->handle)];
+    release_tuples(&packet->handle, &record->flow, FLOW_HAS_ORIGINAL);
+    release_socket_tuple(&packet->handle, record);
     packet->flow = record->flow;
     packet->flow.client = packet->ip.key.source;
     packet->flow.client_port = packet->ip.key.source_port;
@@ -110,7 +110,8 @@ __noinline int address_reply_to_socket(struct __sk_buff *skb, struct packet *pac
     struct address address = *socket_address_in(record);
     memory_barrier();
     const struct flow_page *page = page_of(&packet->handle);
-    if (!page || ((ONCE(page->statuses[row_of(&packet->handle)]) ^ packet->handle.status) & VERSION_MASK))
+    if (!page ||
+        ((ONCE(page->statuses[index_in_page(&packet->handle)]) ^ packet->handle.status) & VERSION_MASK))
         return 0;
     packet->to.destination = address;
     packet->to.destination_port = packet->flow.inner_port;

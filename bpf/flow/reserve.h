@@ -21,29 +21,29 @@
 // With 95 % of the ports taken, this many random tries fail twice in a million.
 #define PORT_ATTEMPTS 256
 
-static __always_inline void want_tuple(struct packet *packet, __u32 which) {
-    tuple_of(&packet->claimed, &packet->flow, which);
+static __always_inline void set_candidate(struct packet *packet, __u32 which) {
+    tuple_of(&packet->candidate, &packet->flow, which);
     COMPILER_BARRIER(); // Or the tuple is kept on the stack as well, of which Linux 6.1 allows little.
-    packet->claimed_hash = hash_tuple(&packet->claimed);
+    packet->candidate_hash = hash_tuple(&packet->candidate);
 }
 
-static __always_inline bool is_claim_taken(struct packet *packet, __u32 uses, __u32 need) {
-    return is_taken(packet, &packet->claimed, packet->claimed_hash, uses, need);
+static __always_inline bool is_candidate_taken(struct packet *packet, __u32 uses, __u32 pressure) {
+    return is_taken(packet, &packet->candidate, packet->candidate_hash, uses, pressure);
 }
 
 // Puts packet->flow with the wanted tuple in its locked record, and that tuple in the index.
-static __always_inline bool link_claim(struct packet *packet, struct flow_record *record, __u32 which) {
+static __always_inline bool link_candidate(struct packet *packet, struct flow_record *record, __u32 which) {
     packet->flow.flags |= which;
     record->flow = packet->flow;
-    if (link_tuple(&packet->handle, packet->claimed_hash))
+    if (link_tuple(&packet->handle, packet->candidate_hash))
         return true;
     record->flow.flags = packet->flow.flags &= ~which;
     return false;
 }
 
 static __always_inline bool add_tuple(struct packet *packet, struct flow_record *record, __u32 which) {
-    want_tuple(packet, which);
-    return link_claim(packet, record, which);
+    set_candidate(packet, which);
+    return link_candidate(packet, record, which);
 }
 
 // Whether a socket of that network namespace would receive the replies to `key`.
@@ -64,10 +64,10 @@ static __always_inline bool socket_receives(struct __sk_buff *skb, const struct 
 // Whether a connection that has no flow already uses packet->claimed.
 __noinline int used_without_flow(struct __sk_buff *skb, struct packet *packet, bool is_nodes, __u32 attempt) {
     // The record of a direct connection may be stale or forged, so it does not count for ever.
-    if (!packet || (attempt < NEED_TIME_WAIT && is_direct_connection(&packet->claimed, packet->now)))
+    if (!packet || (attempt < PRESSURE_TIME_WAIT && is_direct_connection(&packet->candidate, packet->now)))
         return true;
-    struct flow_key *reply = &packet->claimed_reply;
-    reverse_key(reply, &packet->claimed, SIDE_INGRESS);
+    struct flow_key *reply = &packet->candidate_reply;
+    reverse_key(reply, &packet->candidate, SIDE_INGRESS);
     // Asking the pod also finds a connection that a bridge switches past conntrack.
     bool asks_pod =
         reply->protocol == IPPROTO_TCP && packet->device.kind == DEVICE_POD && packet->device.peer_netns >= 0;
@@ -77,18 +77,18 @@ __noinline int used_without_flow(struct __sk_buff *skb, struct packet *packet, b
     // A SYN does not replace an entry that has only its reply tuple. NAT would give it a port of its own
     // choice.
     enum conntrack_answer answer = ask_conntrack(skb, packet, reply);
-    return answer == CONNTRACK_LINGERING ? !is_nodes && attempt < NEED_TIME_WAIT
-                                         : answer != CONNTRACK_NOTHING;
+    return answer == CONNTRACK_CLOSED_REPLY ? !is_nodes && attempt < PRESSURE_TIME_WAIT
+                                            : answer != CONNTRACK_NOTHING;
 }
 
 // A busy client comes back to its ports. Had a connection without a flow taken the tuple meanwhile, it would
 // have ended the closed flow or got another port.
 static __always_inline bool was_just_released(const struct packet *packet) {
-    const struct flow_key *claimed = &packet->claimed;
+    const struct flow_key *candidate = &packet->candidate;
     const struct flow_key *released = &packet->released;
-    return packet->has_released && both_ports(claimed) == both_ports(released) &&
-           same_address(&claimed->destination, &released->destination) &&
-           same_address(&claimed->source, &released->source);
+    return packet->has_released && both_ports(candidate) == both_ports(released) &&
+           same_address(&candidate->destination, &released->destination) &&
+           same_address(&candidate->source, &released->source);
 }
 
 static __always_inline __be16 random_source_port(void) {
@@ -96,7 +96,7 @@ static __always_inline __be16 random_source_port(void) {
     return bpf_htons(port < FIRST_NODE_PORT ? port : port + NODE_PORT_COUNT);
 }
 
-static __always_inline bool is_reserved_port(const struct flow *flow, __be16 source_port) {
+static __always_inline bool is_excluded_port(const struct flow *flow, __be16 source_port) {
     __u16 port = bpf_ntohs(source_port);
     return port < FIRST_SOURCE_PORT || (port >= FIRST_NODE_PORT && port <= LAST_NODE_PORT) ||
            is_node_port(&flow->client, flow->protocol, source_port);
@@ -109,27 +109,28 @@ __noinline int try_source_port(struct __sk_buff *skb, struct packet *packet, __u
     struct flow *flow = &packet->flow;
     __be16 *port = which == FLOW_HAS_INNER ? &flow->inner_port : &flow->masquerade_port;
     bool is_nodes = which == FLOW_HAS_MASQUERADE || packet->ip.key.side == SIDE_EGRESS;
-    if (attempt == 1 || attempt == NEED_SCARCE)
+    if (attempt == 1 || attempt == PRESSURE_SCARCE)
         count_event(attempt == 1 ? EVENT_PORT_RETRIED : EVENT_PORTS_SCARCE);
     if (attempt > 0)
         *port = random_source_port();
     // Where ports are scarce most tries fail, and a look costs less than a claim that is taken back.
-    want_tuple(packet, which);
-    if ((attempt > 0 && is_claim_taken(packet, ANY_USE, attempt)) ||
-        ((attempt > 0 || is_nodes) && is_reserved_port(flow, *port)) || !link_claim(packet, record, which))
+    set_candidate(packet, which);
+    if ((attempt > 0 && is_candidate_taken(packet, ANY_USE, attempt)) ||
+        ((attempt > 0 || is_nodes) && is_excluded_port(flow, *port)) ||
+        !link_candidate(packet, record, which))
         return false;
-    if (!(layout_1_table(0) && layout_1_has_tuple(&packet->claimed)) &&
-        !is_claim_taken(packet, ANY_USE, NEED_NONE) &&
+    if (!(layout_1_table(0) && layout_1_has_tuple(&packet->candidate)) &&
+        !is_candidate_taken(packet, ANY_USE, PRESSURE_NONE) &&
         (was_just_released(packet) || !used_without_flow(skb, packet, is_nodes, attempt)))
         return true;
-    unlink_tuple(&packet->handle, packet->claimed_hash);
+    unlink_tuple(&packet->handle, packet->candidate_hash);
     record->flow.flags = flow->flags &= ~which;
     return false;
 }
 
 // Gives the locked packet->flow its inner or masquerade tuple, with the port that it has if that is free.
-static __always_inline bool claim_source_port(struct __sk_buff *skb, struct packet *packet, __u32 which) {
-    packet->own_rivals = 0;
+static __always_inline bool reserve_source_port(struct __sk_buff *skb, struct packet *packet, __u32 which) {
+    packet->own_conflicts = 0;
 #pragma nounroll
     for (__u32 attempt = 0; attempt < PORT_ATTEMPTS; attempt++)
         if (try_source_port(skb, packet, which, attempt))

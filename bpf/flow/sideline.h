@@ -11,7 +11,7 @@
 #include "../service/member.h"
 #include "../table/find.h"
 
-#define STRIKES_TO_SIDELINE 3
+#define FAILURES_TO_SIDELINE 3
 #define FIRST_SIDELINE_SECONDS 2
 
 // A repeat within the same second is no timeout.
@@ -25,7 +25,7 @@ static __always_inline __u32 flow_id(const struct packet *packet) {
 }
 
 // For the flow in packet->flow, just opened in place of one whose backend was silent.
-__noinline int remember_suspect(const struct packet *packet) {
+__noinline int record_first_attempt(const struct packet *packet) {
     if (!packet)
         return 0;
     __u32 id = flow_id(packet);
@@ -42,27 +42,27 @@ __noinline int is_slot_sidelined(struct decision *decision, __u32 slot) {
     return member && member->stats.sidelined_until;
 }
 
-struct census {
+struct sideline_tally {
     __u32 sidelined;
 };
 
-static long count_sidelined(__u32 slot, struct census *census) {
+static long count_sidelined(__u32 slot, struct sideline_tally *tally) {
     struct packet *packet = only_entry(&workspace);
     if (packet)
-        census->sidelined += is_slot_sidelined(&packet->decision, slot);
+        tally->sidelined += is_slot_sidelined(&packet->decision, slot);
     return 0;
 }
 
 // Counted afresh each time, which is rare, because no running total would survive the agent's changes.
-static __always_inline bool can_spare_one(struct decision *decision, bool local) {
-    struct census census = {};
+static __always_inline bool can_sideline_another(struct decision *decision, bool local) {
+    struct sideline_tally tally = {};
     decision->uses_local_set = local;
     __u32 count = chosen_set(decision)->count;
-    bpf_loop(count, count_sidelined, &census, 0);
-    return (census.sidelined + 1) * 2 <= count;
+    bpf_loop(count, count_sidelined, &tally, 0);
+    return (tally.sidelined + 1) * 2 <= count;
 }
 
-static __always_inline struct member *suspect_of(__u32 id) {
+static __always_inline struct member *silent_backend_of(__u32 id) {
     __u64 key = id;
     struct first_attempt first_attempt = {};
     // The map's key is the low half of that word.
@@ -73,14 +73,14 @@ static __always_inline struct member *suspect_of(__u32 id) {
 }
 
 // For a flow with FLOW_SECOND_CHOICE that has just been established. Its question is in packet->decision.
-__noinline int strike_suspect(struct packet *packet) {
-    struct member *member = packet ? suspect_of(flow_id(packet)) : NULL;
-    if (!member || member->stats.sidelined_until || ++member->stats.failures < STRIKES_TO_SIDELINE)
+__noinline int count_failure(struct packet *packet) {
+    struct member *member = packet ? silent_backend_of(flow_id(packet)) : NULL;
+    if (!member || member->stats.sidelined_until || ++member->stats.failures < FAILURES_TO_SIDELINE)
         return 0;
     struct decision *decision = &packet->decision;
-    if (!find_frontend(decision) || !can_spare_one(decision, false) ||
+    if (!find_frontend(decision) || !can_sideline_another(decision, false) ||
         ((member->flags & BACKEND_IN_LOCAL_SET) && decision->frontend.local.id &&
-         !can_spare_one(decision, true))) {
+         !can_sideline_another(decision, true))) {
         member->stats.failures = 0;
         return 0;
     }
@@ -91,7 +91,7 @@ __noinline int strike_suspect(struct packet *packet) {
 }
 
 // For a backend's first answer in a flow with FLOW_SIDELINES.
-__noinline int acquit_backend(const struct packet *packet) {
+__noinline int reset_failures(const struct packet *packet) {
     if (!packet)
         return 0;
     struct member *member =

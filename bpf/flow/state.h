@@ -124,11 +124,11 @@ static __always_inline bool needs_another_reset(const struct packet *packet) {
 enum progress { PROGRESS_NONE, PROGRESS_MILESTONE, PROGRESS_RACED };
 
 // The milestones are the backend's first answer, and the client's end of the handshake.
-__noinline int advance(struct packet *packet) {
+__noinline int advance_state(struct packet *packet) {
     struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
     if (!page)
         return PROGRESS_NONE;
-    struct flow_record *record = &page->records[row_of(&packet->handle)];
+    struct flow_record *record = &page->records[index_in_page(&packet->handle)];
     __u64 before = packet->handle.status;
     __u64 after = status_after(packet, record);
     if (after != before && !change_status(page, &packet->handle, after))
@@ -143,7 +143,7 @@ __noinline int advance(struct packet *packet) {
 }
 
 // Notes a packet in its flow. After PROGRESS_RACED, find the flow again and repeat it.
-static __always_inline enum progress track(struct packet *packet, struct flow_record *record) {
+static __always_inline enum progress update_flow(struct packet *packet, struct flow_record *record) {
     struct flow_direction *own = direction_in(record, is_request(packet));
     __u64 status = packet->handle.status;
     packet->bytes_before = 0;
@@ -157,7 +157,7 @@ static __always_inline enum progress track(struct packet *packet, struct flow_re
     if (is_steady)
         __sync_fetch_and_add(&own->bytes, packet->ip.length);
     else
-        progress = advance(packet);
+        progress = advance_state(packet);
     if ((packet->tcp_flags & TCP_ACK) &&
         (packet->handle.status & (is_request(packet) ? STATE_ESTABLISHED : STATE_ANSWERED)))
         own->ack = packet->ack;

@@ -34,38 +34,38 @@ static __always_inline bool was_masqueraded(const struct __sk_buff *skb, const s
     return skb->ingress_ifindex && is_local_address(&packet->ip.key.source);
 }
 
-static __always_inline int admit_outbound(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
+static __always_inline int handle_new_outbound(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     int verdict = NEXT;
-    if (may_open_flow(packet) && tag != TAG_JUDGED && tag != TAG_TRANSLATED) {
+    if (may_open_flow(packet) && tag != TAG_UNMATCHED && tag != TAG_TRANSLATED) {
         verdict = skb->ingress_ifindex ? undo_first_pass(skb, packet) : NO_FIRST_PASS;
         if (verdict == CONTINUE)
             return start_second_pass(skb, packet);
         if (verdict == NO_FIRST_PASS)
-            verdict = admit_to_service(skb, packet);
+            verdict = open_service_flow(skb, packet);
         if (verdict == LEAVE)
             return NEXT;
     }
     if (verdict == NEXT && packet->device.kind == DEVICE_UPLINK && tag != TAG_TRANSLATED)
-        verdict = catch_leftover(skb, packet);
+        verdict = reject_unmatched(skb, packet);
     if (verdict == NEXT && may_open_flow(packet))
-        verdict = give_way(skb, packet);
+        verdict = remap_source_port(skb, packet);
     if (!HAS_CONNTRACK && verdict == NEXT && may_open_flow(packet) && was_masqueraded(skb, packet))
         note_direct_packet(packet);
     return verdict;
 }
 
-static __always_inline int judge_outbound(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
+static __always_inline int classify_outbound(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     int verdict = NEXT;
-    if (has_ports(packet) && (tag == TAG_EVIDENCE || may_have_flow(&packet->ip.key))) {
+    if (has_ports(packet) && (tag == TAG_SAMPLE || may_have_flow(&packet->ip.key))) {
         verdict = follow_flow(skb, packet, SIDE_EGRESS);
         if (verdict == NEXT && !skb->ingress_ifindex && rebind_flow(skb, packet))
             verdict = follow_flow(skb, packet, SIDE_EGRESS);
     }
-    if (verdict == NEXT && tag == TAG_EVIDENCE)
-        record_masqueraded_evidence(skb, packet);
+    if (verdict == NEXT && tag == TAG_SAMPLE)
+        record_masqueraded_sample(skb, packet);
     if (verdict == NEXT)
-        verdict = admit_outbound(skb, packet, tag == TAG_EVIDENCE ? TAG_TRANSLATED : tag);
-    return verdict == CONTINUE && packet->flow.path == PATH_NODE ? keep_node_way(skb, packet) : verdict;
+        verdict = handle_new_outbound(skb, packet, tag == TAG_SAMPLE ? TAG_TRANSLATED : tag);
+    return verdict == CONTINUE && packet->flow.path == PATH_NODE ? enforce_node_way(skb, packet) : verdict;
 }
 
 static __always_inline bool leaves_by_another_uplink(const struct packet *packet) {
@@ -79,18 +79,18 @@ static __always_inline bool was_switched(const struct __sk_buff *skb, struct pac
     __u32 came_by = ONCE(skb->ingress_ifindex);
     if (!is_bridge_port(&packet->device) || !came_by)
         return false;
-    const struct device_link *origin = recent_link(packet, came_by);
+    const struct device_link *origin = cached_link(packet, came_by);
     return !origin || is_bridge_port(origin);
 }
 
 static __always_inline int pass_from_conntrack(struct __sk_buff *skb, struct packet *packet) {
     enum drop_reason reason = DROP_NONE;
     if (is_request(packet))
-        reason = leave_via_conntrack(skb, packet);
+        reason = finish_translated_request(skb, packet);
     else if (keeps_addresses(packet))
         return NEXT;
     else if (!was_switched(skb, packet))
-        reason = settle_stray_reply(skb, packet);
+        reason = handle_untranslated_reply(skb, packet);
     else if (packet->ip.is_fragment) // The ingress hook leaves those of UDP to the bridge.
         reason = rewrite(skb, packet);
     else // No hook has addressed it to the bridge.
@@ -104,8 +104,8 @@ static __always_inline int translate_outbound(struct __sk_buff *skb, struct pack
     if (packet->flow.path == PATH_NODE)
         return forward(skb, packet);
     int verdict = leaves_by_another_uplink(packet) ? steer_reply(skb, packet) : CONTINUE;
-    if (verdict != CONTINUE && tag == TAG_EVIDENCE) // The other uplink's hook sees where it really leaves.
-        set_tag(skb, TAG_EVIDENCE);
+    if (verdict != CONTINUE && tag == TAG_SAMPLE) // The other uplink's hook sees where it really leaves.
+        set_tag(skb, TAG_SAMPLE);
     if (verdict != CONTINUE)
         return verdict;
 
@@ -114,10 +114,10 @@ static __always_inline int translate_outbound(struct __sk_buff *skb, struct pack
     if (packet->flow.flags & FLOW_VIA_CONNTRACK)
         return pass_from_conntrack(skb, packet);
     if (packet->flow.flags & FLOW_SAMPLE)
-        record_evidence(skb, packet, tag);
+        record_sample_packet(skb, packet, tag);
     if (has_busy_shortcut(packet->handle.status))
         cache_next_hop(skb, packet);
-    else if (deserves_shortcut(packet))
+    else if (should_offer_shortcut(packet))
         offer_shortcut(packet);
 
     enum drop_reason reason = masquerade(skb, packet, packet->device.ifindex);
@@ -141,13 +141,13 @@ int egress(struct __sk_buff *skb) {
     if (UNLIKELY((packet->tcp_flags & TCP_RST) || packet->shape == SHAPE_ICMP_ERROR) &&
         !skb->ingress_ifindex && HAS_CONNTRACK && answers_replay(packet))
         return DROP;
-    int verdict = packet->ip.is_fragment ? meet_fragment(skb, packet, tag) : CONTINUE;
+    int verdict = packet->ip.is_fragment ? handle_fragment(skb, packet, tag) : CONTINUE;
     if (verdict != CONTINUE)
         return verdict;
 
-    verdict = judge_outbound(skb, packet, tag);
+    verdict = classify_outbound(skb, packet, tag);
     if (packet->shape == SHAPE_FIRST_FRAGMENT)
-        verdict = settle_datagram(skb, packet, verdict);
+        verdict = finish_first_fragment(skb, packet, verdict);
     if (verdict == REFUSE)
         return refuse(skb, packet, packet->decision.reason);
     return verdict == CONTINUE ? translate_outbound(skb, packet, tag) : verdict;

@@ -44,13 +44,13 @@ static __always_inline bool is_for_this_node(struct __sk_buff *skb, const struct
 static __always_inline bool is_reply_through_stack(struct packet *packet) {
     packet->other_side = packet->ip.key;
     packet->other_side.side = SIDE_EGRESS;
-    packet->handle.place = NO_PLACE;
+    packet->handle.slot = NO_SLOT;
     return may_have_flow(&packet->other_side) &&
-           find_rival(packet, &packet->other_side, hash_tuple(&packet->other_side), ROLE_REVERSE);
+           find_conflict(packet, &packet->other_side, hash_tuple(&packet->other_side), ROLE_REVERSE);
 }
 
 // The egress hook would believe this FIN or RST, since it cannot see who sent it.
-static __always_inline bool closes_anothers_flow(struct __sk_buff *skb, struct packet *packet) {
+static __always_inline bool is_forged_close(struct __sk_buff *skb, struct packet *packet) {
     return packet->device.kind == DEVICE_POD && (packet->tcp_flags & (TCP_FIN | TCP_RST)) &&
            is_reply_through_stack(packet) && !source_is_behind_device(skb, packet);
 }
@@ -68,10 +68,10 @@ static __always_inline bool route_switched_reply(struct __sk_buff *skb, struct p
            (stays_switched(packet) || !address_frame_to(skb, &packet->device));
 }
 
-static __always_inline int admit_inbound(struct __sk_buff *skb, struct packet *packet) {
+static __always_inline int handle_new_inbound(struct __sk_buff *skb, struct packet *packet) {
     if (!may_open_flow(packet) || !is_for_this_node(skb, packet))
         return NEXT;
-    int verdict = admit_to_service(skb, packet);
+    int verdict = open_service_flow(skb, packet);
     // Another CPU has opened the flow first, so no verdict has been held against this packet.
     if (verdict == CONTINUE && is_untracked(packet->handle.status) && !packet->first_state)
         verdict = follow_flow(skb, packet, SIDE_INGRESS);
@@ -80,14 +80,14 @@ static __always_inline int admit_inbound(struct __sk_buff *skb, struct packet *p
         set_tag(skb, TAG_TRANSLATED);
     if (verdict != NEXT)
         return verdict == LEAVE ? NEXT : verdict;
-    set_tag(skb, TAG_JUDGED);
-    return give_way(skb, packet);
+    set_tag(skb, TAG_UNMATCHED);
+    return remap_source_port(skb, packet);
 }
 
-static __always_inline int judge_inbound(struct __sk_buff *skb, struct packet *packet) {
+static __always_inline int classify_inbound(struct __sk_buff *skb, struct packet *packet) {
     int verdict = NEXT;
     if (has_ports(packet)) {
-        if (closes_anothers_flow(skb, packet))
+        if (is_forged_close(skb, packet))
             return drop(packet, DROP_FORGED_SOURCE);
         if (may_have_flow(&packet->ip.key))
             verdict = follow_flow(skb, packet, SIDE_INGRESS);
@@ -95,10 +95,10 @@ static __always_inline int judge_inbound(struct __sk_buff *skb, struct packet *p
             return NEXT;
     }
     if (verdict == NEXT)
-        verdict = admit_inbound(skb, packet);
+        verdict = handle_new_inbound(skb, packet);
     if (verdict == NEXT && has_l4_header(packet) && packet->device.kind != DEVICE_LOOPBACK)
         note_direct_packet(packet);
-    return verdict == CONTINUE && !is_untracked(packet->handle.status) ? keep_way(skb, packet) : verdict;
+    return verdict == CONTINUE && !is_untracked(packet->handle.status) ? enforce_way(skb, packet) : verdict;
 }
 
 // Conntrack is to translate the packet, so it goes on as it is.
@@ -129,7 +129,7 @@ static __always_inline int translate_inbound(struct __sk_buff *skb, struct packe
         if (verdict != CONTINUE)
             return verdict == SHORTCUT ? send_by_shortcut(skb, packet) : verdict;
     }
-    if (deserves_shortcut(packet))
+    if (should_offer_shortcut(packet))
         offer_shortcut(packet);
 
     __u32 ifindex = flow->path == PATH_NODE ? return_device(skb, packet) : 0;
@@ -146,7 +146,7 @@ static __always_inline int translate_inbound(struct __sk_buff *skb, struct packe
     if (flow->path == PATH_STACK && flow->service_id && is_bridge_port(device) &&
         !(stays_switched(packet) && keeps_addresses(packet)) && address_frame_to(skb, device))
         return drop(packet, DROP_REWRITE_FAILED);
-    set_tag(skb, (flow->flags & FLOW_SAMPLE) && is_evidence(packet) ? TAG_EVIDENCE : TAG_TRANSLATED);
+    set_tag(skb, (flow->flags & FLOW_SAMPLE) && is_sample_packet(packet) ? TAG_SAMPLE : TAG_TRANSLATED);
     return flow->path == PATH_NODE ? pass_answer_to_node(device) : NEXT;
 }
 
@@ -176,13 +176,13 @@ int ingress(struct __sk_buff *skb) {
         return finish_replay(skb, packet, tag);
     if (tag >= TAG_RELAY && packet->device.kind == DEVICE_LOOPBACK)
         return finish_relay(skb, packet, tag);
-    int verdict = packet->ip.is_fragment ? meet_fragment(skb, packet, tag) : CONTINUE;
+    int verdict = packet->ip.is_fragment ? handle_fragment(skb, packet, tag) : CONTINUE;
     if (verdict != CONTINUE)
         return verdict;
 
-    verdict = judge_inbound(skb, packet);
+    verdict = classify_inbound(skb, packet);
     if (packet->shape == SHAPE_FIRST_FRAGMENT)
-        verdict = settle_datagram(skb, packet, verdict);
+        verdict = finish_first_fragment(skb, packet, verdict);
     if (verdict == REFUSE)
         return refuse(skb, packet, packet->decision.reason);
     return verdict == CONTINUE ? translate_inbound(skb, packet) : verdict;

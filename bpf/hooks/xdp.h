@@ -20,7 +20,7 @@
 #include "../table/port_filter.h"
 
 static __always_inline bool parse_frame(struct xdp_md *frame, struct packet *packet) {
-    if (!meet_on_device(packet, frame->ingress_ifindex))
+    if (!begin_on_device(packet, frame->ingress_ifindex))
         return false;
     const struct ethhdr *ethernet = (void *)(long)frame->data;
     if ((const void *)(ethernet + 1) > (void *)(long)frame->data_end)
@@ -46,7 +46,7 @@ __noinline int drop_by_policy(struct packet *packet) {
     if (!packet || !may_open_flow(packet))
         return XDP_PASS;
     struct decision *decision = &packet->decision;
-    ask_about(packet, ARRIVAL_UPLINK);
+    build_query(packet, ARRIVAL_UPLINK);
     // Asked twice for the same reason as in `decide`.
     for (int attempt = 0; attempt < 2; attempt++)
         if (apply_policy(decision) != OUTCOME_DROP)
@@ -61,7 +61,7 @@ __noinline int drop_by_policy(struct packet *packet) {
 
 static __always_inline bool needs_tc(const struct packet *packet, const struct flow_direction *own) {
     __u64 status = packet->handle.status;
-    if (packet->flow.path != PATH_BYPASS || !came_the_expected_way(packet, own->expected) ||
+    if (packet->flow.path != PATH_BYPASS || !came_by_expected_device(packet, own->expected) ||
         packet->ip.ttl <= 1 || is_syn(packet))
         return true;
     bool in_handshake = is_request(packet) ? !(status & STATE_ESTABLISHED) : packet->tcp_flags & TCP_SYN;
@@ -77,7 +77,7 @@ static __always_inline bool can_send_frame(struct packet *packet, const struct f
     if (read_hop(packet, &own->hop) != 0 || hop->into_pod || packet->ip.length > hop->length ||
         needs_another_source(packet, hop->ifindex))
         return false;
-    const struct device_link *out = recent_link(packet, hop->ifindex);
+    const struct device_link *out = cached_link(packet, hop->ifindex);
     __u16 wanted = packet->device.flags & DEVICE_FLAG_XDP_NATIVE
                        ? DEVICE_FLAG_XDP_TARGET
                        : DEVICE_FLAG_XDP_NATIVE | DEVICE_FLAG_XDP_GENERIC;
@@ -151,15 +151,16 @@ int xdp_ingress(struct xdp_md *frame) {
     struct packet *packet = only_entry(&workspace);
     if (!packet || !parse_frame(frame, packet))
         return XDP_PASS;
-    enum finding finding = may_have_flow(&packet->ip.key) ? find_flow_quickly(packet) : FOUND_NOTHING;
+    enum lookup_result result = may_have_flow(&packet->ip.key) ? find_flow_quickly(packet) : FOUND_NOTHING;
     // tc imports the flows of layout 1.
-    if (finding == FOUND_NOTHING && !layout_1_table(0))
+    if (result == FOUND_NOTHING && !layout_1_table(0))
         return drop_by_policy(packet);
-    struct flow_record *record = finding == FOUND_FLOW ? record_of(&packet->handle) : NULL;
+    struct flow_record *record = result == FOUND_FLOW ? record_of(&packet->handle) : NULL;
     if (!record)
         return XDP_PASS;
     const struct flow_direction *own = direction_in(record, is_request(packet));
-    if (needs_tc(packet, own) || !can_send_frame(packet, own) || track(packet, record) == PROGRESS_RACED)
+    if (needs_tc(packet, own) || !can_send_frame(packet, own) ||
+        update_flow(packet, record) == PROGRESS_RACED)
         return XDP_PASS;
     return forward_frame(frame, packet);
 }

@@ -25,7 +25,7 @@ static __always_inline bool same_words(const void *a, const void *b, __u32 bytes
 
 // A replacement goes in at the front of its bucket, and then the old element leaves. A lookup that is between
 // the two finds neither, so a miss is believed only the second time.
-static __always_inline void *look_twice(void *map, const void *key) {
+static __always_inline void *lookup_twice(void *map, const void *key) {
     void *value = bpf_map_lookup_elem(map, key);
     return value ? value : bpf_map_lookup_elem(map, key);
 }
@@ -35,7 +35,7 @@ static __always_inline void *look_twice(void *map, const void *key) {
     ({                                                                                                       \
         bool found_ = false;                                                                                 \
         _Pragma("nounroll") for (int attempt_ = 0; attempt_ < READ_ATTEMPTS && !found_; attempt_++) {        \
-            (live) = look_twice(map, key_pointer);                                                           \
+            (live) = lookup_twice(map, key_pointer);                                                         \
             if (!(live))                                                                                     \
                 break;                                                                                       \
             take;                                                                                            \

@@ -83,14 +83,14 @@ static __always_inline __u32 now_seconds(void) {
     return bpf_ktime_get_coarse_ns() / NANOSECONDS;
 }
 
-static __always_inline void count_in(void *counters, __u32 slot) {
+static __always_inline void increment_counter(void *counters, __u32 slot) {
     __u64 *counter = bpf_map_lookup_elem(counters, &slot);
     if (counter)
         *counter += 1;
 }
 
 static __always_inline void count_event(enum event event) {
-    count_in(&events, event);
+    increment_counter(&events, event);
 }
 
 static __always_inline __u32 at_most(__u32 value, __u32 limit) {

@@ -76,24 +76,24 @@ struct {
 
 // A bit for each port that a flow was ever sent to, by side and direction. Most lookups that would miss are
 // never made.
-struct port_marks {
+struct port_filter {
     __u64 requests[2][PORT_WORDS];
     __u64 replies[2][PORT_WORDS];
 };
-MAP(ARRAY, __u32, struct port_marks, 1, 0) port_marks SEC(".maps");
+MAP(ARRAY, __u32, struct port_filter, 1, 0) port_marks SEC(".maps");
 
 // Connections that pass untranslated (see flow/direct.h).
-#define SIGHTING_SET_BITS 14
-#define SIGHTINGS_PER_SET 4
-struct sighting {
+#define DIRECT_SET_BITS 14
+#define DIRECT_SET_SIZE 4
+struct direct_connection {
     __u32 fingerprint;
     __u32 second;
 };
-struct sightings {
+struct direct_connections {
     // UDP has a half of its own: it never says that it is over, and would push out idle connections.
-    struct sighting sets[2][1 << SIGHTING_SET_BITS][SIGHTINGS_PER_SET];
+    struct direct_connection sets[2][1 << DIRECT_SET_BITS][DIRECT_SET_SIZE];
 };
-MAP(ARRAY, __u32, struct sightings, 1, 0) sightings SEC(".maps");
+MAP(ARRAY, __u32, struct direct_connections, 1, 0) sightings SEC(".maps");
 
 MAP(ARRAY, __u32, struct flow_config, 1, 0) flow_config SEC(".maps");
 

@@ -11,7 +11,7 @@ static __always_inline bool read_link(__u32 ifindex, struct device_link *link) {
 }
 
 static __always_inline bool device_exists(__u32 ifindex) {
-    return look_twice(&devices, &ifindex) != NULL;
+    return lookup_twice(&devices, &ifindex) != NULL;
 }
 
 static __always_inline bool is_bridge_port(const struct device_link *link) {

@@ -36,12 +36,12 @@ MAP(LPM_TRIE, struct range_key, __u32, 1 << 20, BPF_F_NO_PREALLOC) ranges SEC(".
 
 // Null while the slot is empty. The verifier turns this lookup into a load. Its key is a constant, because
 // the deepest chain of calls has no stack to spare.
-static __always_inline void *map_in(void *table) {
+static __always_inline void *inner_map(void *table) {
     static const __u32 slot = 0;
     return bpf_map_lookup_elem(table, &slot);
 }
 
-static __always_inline void *lookup_in(void *table, const void *key) {
-    void *map = map_in(table);
+static __always_inline void *lookup_inner(void *table, const void *key) {
+    void *map = inner_map(table);
     return map ? bpf_map_lookup_elem(map, key) : NULL;
 }

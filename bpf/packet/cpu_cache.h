@@ -7,34 +7,34 @@
 
 static __always_inline void read_clock(struct packet *packet) {
     __u64 jiffy = bpf_jiffies64();
-    if (packet->recent.jiffy == jiffy)
+    if (packet->cpu_cache.jiffy == jiffy)
         return;
-    packet->recent.jiffy = jiffy;
-    packet->recent.known = 0;
+    packet->cpu_cache.jiffy = jiffy;
+    packet->cpu_cache.known = 0;
     set_time(packet);
 }
 
-__noinline int learn_device(struct packet *packet, __u32 ifindex) {
-    __u64 slot = ifindex % RECENT_DEVICES;
+__noinline int cache_device(struct packet *packet, __u32 ifindex) {
+    __u64 slot = ifindex % CACHED_DEVICES;
     if (!packet)
         return false;
-    packet->recent.known &= ~(1U << slot);
-    if (!read_device(ifindex, &packet->recent.devices[slot]))
+    packet->cpu_cache.known &= ~(1U << slot);
+    if (!read_device(ifindex, &packet->cpu_cache.devices[slot]))
         return false;
-    packet->recent.known |= 1U << slot;
+    packet->cpu_cache.known |= 1U << slot;
     return true;
 }
 
 // After read_clock. The answer lasts until the next call.
-static __always_inline const struct device *recent_device(struct packet *packet, __u32 ifindex) {
-    __u64 slot = ifindex % RECENT_DEVICES;
-    const struct device *device = &packet->recent.devices[slot];
-    bool is_known = (packet->recent.known >> slot & 1) && device->link.ifindex == ifindex;
-    return is_known || learn_device(packet, ifindex) ? device : NULL;
+static __always_inline const struct device *cached_device(struct packet *packet, __u32 ifindex) {
+    __u64 slot = ifindex % CACHED_DEVICES;
+    const struct device *device = &packet->cpu_cache.devices[slot];
+    bool is_known = (packet->cpu_cache.known >> slot & 1) && device->link.ifindex == ifindex;
+    return is_known || cache_device(packet, ifindex) ? device : NULL;
 }
 
-static __always_inline const struct device_link *recent_link(struct packet *packet, __u32 ifindex) {
-    return (const struct device_link *)recent_device(packet, ifindex);
+static __always_inline const struct device_link *cached_link(struct packet *packet, __u32 ifindex) {
+    return (const struct device_link *)cached_device(packet, ifindex);
 }
 
 // The address that a packet of this family is masqueraded to on a device, if it has one.
@@ -49,14 +49,14 @@ static __always_inline bool borrows_source(const struct packet *packet, const st
 }
 
 static __always_inline const struct address *source_on(struct packet *packet, __u32 ifindex) {
-    const struct device *device = recent_device(packet, ifindex);
+    const struct device *device = cached_device(packet, ifindex);
     return device ? source_in(packet, device) : NULL;
 }
 
 // The first step for any packet. False on a device that veer does not know.
-static __always_inline bool meet_on_device(struct packet *packet, __u32 ifindex) {
+static __always_inline bool begin_on_device(struct packet *packet, __u32 ifindex) {
     read_clock(packet);
-    const struct device_link *link = recent_link(packet, ifindex);
+    const struct device_link *link = cached_link(packet, ifindex);
     if (link)
         packet->device = *link;
     return link != NULL;

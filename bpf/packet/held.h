@@ -16,7 +16,7 @@
 // Any other state is this plus the second in which the piece came.
 #define PIECE_HELD 2
 
-#define ROOM_ATTEMPTS 8
+#define ALLOCATE_ATTEMPTS 8
 
 static __always_inline __u32 start_of(const struct held_piece *piece) {
     return start_at(piece->offset, piece->length, piece->more_fragments);
@@ -51,18 +51,18 @@ __noinline int is_waiting(const struct held_piece *piece, const struct fragment_
     return is_part_of(piece, datagram) && ONCE(piece->offset) - start < length;
 }
 
-static __always_inline bool claim_serial(struct held_piece *piece, __u64 serial) {
+static __always_inline bool take_serial(struct held_piece *piece, __u64 serial) {
     return serial && __sync_val_compare_and_swap(&piece->serial, serial, 0) == serial;
 }
 
 // Claims the piece if it is waiting.
-__noinline int claim_piece(struct held_piece *piece, const struct fragment_key *datagram, __u32 now,
-                           __u32 start, __u32 length) {
+__noinline int take_piece(struct held_piece *piece, const struct fragment_key *datagram, __u32 now,
+                          __u32 start, __u32 length) {
     if (!piece)
         return false;
     __u64 serial = ONCE(piece->serial);
     memory_barrier();
-    return is_waiting(piece, datagram, now, start, length) && claim_serial(piece, serial);
+    return is_waiting(piece, datagram, now, start, length) && take_serial(piece, serial);
 }
 
 static __always_inline bool lock_piece(struct held_piece *piece, __u32 state) {
@@ -74,7 +74,7 @@ static __always_inline void unlock_piece(struct held_piece *piece, __u32 state) 
 }
 
 // Locks a piece if it is part of the packet's datagram.
-__noinline int take_piece(struct held_piece *piece, const struct packet *packet) {
+__noinline int lock_datagram_piece(struct held_piece *piece, const struct packet *packet) {
     if (!piece || !packet)
         return false;
     __u32 state = ONCE(piece->state);
@@ -91,7 +91,7 @@ static __always_inline bool discard_piece(struct held_piece *piece, __u32 state)
     if (!lock_piece(piece, state))
         return false;
     if (state != PIECE_FREE && piece->replaces_fragment)
-        count_in(&drops, DROP_STRAY_FRAGMENT);
+        increment_counter(&drops, DROP_STRAY_FRAGMENT);
     return true;
 }
 
@@ -116,7 +116,7 @@ __noinline int higher_rank(const struct held_piece *piece, __u32 slot, __u64 cou
 
 // Locks a spare piece, or else the oldest, so that a sender who fills the ring rarely reaches another's piece
 // in the moment for which it waits. Returns its slot, or -1 if another CPU was quicker or all are claimed.
-__noinline int make_room(const struct packet *packet, __u64 count) {
+__noinline int allocate_piece(const struct packet *packet, __u64 count) {
     struct held_ring *ring = packet ? ring_for(packet) : NULL;
     if (!ring)
         return -1;
@@ -132,7 +132,7 @@ __noinline int make_room(const struct packet *packet, __u64 count) {
     memory_barrier();
     __u32 state = ONCE(piece->state);
     if (rank < HELD_RING_PIECES || age_of(serial, count) != rank / HELD_RING_PIECES ||
-        state == PIECE_LOCKED || !claim_serial(piece, serial) || !discard_piece(piece, state))
+        state == PIECE_LOCKED || !take_serial(piece, serial) || !discard_piece(piece, state))
         return -1;
     if (is_fresh(state, packet->now))
         note_loss(&piece->datagram, start_of(piece), packet->now);
@@ -153,8 +153,8 @@ __noinline int hold_piece(struct __sk_buff *skb, struct packet *packet, __u32 st
     __u64 serial = __sync_fetch_and_add(&ring->count, 1) + 1;
     int slot = -1;
 #pragma nounroll
-    for (int attempt = 0; attempt < ROOM_ATTEMPTS && slot < 0; attempt++)
-        slot = make_room(packet, serial);
+    for (int attempt = 0; attempt < ALLOCATE_ATTEMPTS && slot < 0; attempt++)
+        slot = allocate_piece(packet, serial);
     if (slot < 0)
         return false;
     struct held_piece *piece = &ring->pieces[(__u32)slot % HELD_RING_PIECES];

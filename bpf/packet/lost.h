@@ -36,7 +36,7 @@ __noinline int note_loss(const struct fragment_key *datagram, __u32 start, __u32
 }
 
 // The lowest start of what the packet's datagram has lost, or NO_START.
-__noinline int take_loss(const struct packet *packet) {
+__noinline int consume_loss(const struct packet *packet) {
     struct datagram_notes *notes = packet ? notes_of(hash_datagram(&packet->datagram)) : NULL;
     int start = notes ? lost_start_in(notes, &packet->datagram, packet->now) : NO_START;
     if (notes && start != NO_START)

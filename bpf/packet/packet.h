@@ -93,12 +93,12 @@ enum flow_role {
 // Where a flow is, and its status as it was read.
 struct flow_handle {
     __u32 table; // enum flow_table_slot
-    __u32 place;
+    __u32 slot;
     __u64 status;
 };
 
 // What a page holds, as a new flow's source sees it (see table/room.h).
-struct page_survey {
+struct page_scan {
     __u32 unused; // Free places and closed flows.
     __u32 held_by_source;
     __u32 held_by_group;
@@ -125,15 +125,15 @@ struct conntrack_entry {
 };
 
 #define BUFFER_BYTES HELD_PIECE_BYTES
-#define RECENT_DEVICES 16
+#define CACHED_DEVICES 16
 // Where the headers of nearly every packet have begun.
 #define USUAL_HEADER_BYTES 128
 
 // Kept from one packet to the next (see recent.h).
-struct recent {
+struct cpu_cache {
     __u64 jiffy;
     __u32 known; // A bit for each of `devices`.
-    struct device devices[RECENT_DEVICES];
+    struct device devices[CACHED_DEVICES];
 };
 
 struct packet {
@@ -150,12 +150,12 @@ struct packet {
     __u8 l4_header_length;
     __u8 shape; // enum shape
     __u8 is_icmp_error;
-    __u8 is_retry;     // A repeated SYN that silent_backend did not answer.
-    __u8 has_released; // It has ended a flow that had the tuple `released`.
-    __u8 has_waited;   // For a replay (see shortcut/tracking.h).
-    __u8 own_rivals;   // How many of the source ports that it has tried are its own group's.
-    __u8 role;         // enum flow_role
-    __u64 service_id;  // Whom a drop is counted against.
+    __u8 is_retry;      // A repeated SYN that silent_backend did not answer.
+    __u8 has_released;  // It has ended a flow that had the tuple `released`.
+    __u8 has_waited;    // For a replay (see shortcut/tracking.h).
+    __u8 own_conflicts; // How many of the source ports that it has tried are its own group's.
+    __u8 role;          // enum flow_role
+    __u64 service_id;   // Whom a drop is counted against.
 
     struct flow_handle handle;
     struct flow flow;    // A copy of the flow that it matched, or the one being made for it.
@@ -163,18 +163,18 @@ struct packet {
     __u64 bytes_before;  // Of its direction.
     __u32 starts_second; // It is the flow's first in this second.
     struct next_hop hop;
-    struct recent recent;
+    struct cpu_cache cpu_cache;
 
     // The rest is set only by the steps that need it.
     struct flow_direction new_directions[2];
     __u32 first_state; // Of the flow being made; enum flow_state.
     struct verdict_key verdict_key;
-    struct page_survey survey;
+    struct page_scan scan;
     struct flow_key released;
-    struct flow_key claimed;
-    __u64 claimed_hash;
-    struct flow_key claimed_reply;
-    struct flow_handle rival; // A flow that has a tuple which this packet wants.
+    struct flow_key candidate;
+    __u64 candidate_hash;
+    struct flow_key candidate_reply;
+    struct flow_handle conflict; // A flow that has a tuple which this packet wants.
     struct flow_key other_side;
     struct flow_key socket_tuple;
     struct flow_key imported[4]; // The keys of one flow of layout 1.

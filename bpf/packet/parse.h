@@ -88,14 +88,14 @@ static __always_inline bool may_have_ports(const struct datagram *ip) {
 }
 
 // A tag with the id 0 holds only a priority, and the kernel treats its frame as untagged.
-static __always_inline bool is_for_a_vlan(const struct __sk_buff *skb) {
+static __always_inline bool is_vlan_frame(const struct __sk_buff *skb) {
     return skb->vlan_present && (skb->vlan_tci & VLAN_ID_MASK);
 }
 
 // A macvlan's frames cross its parent's hooks too. Those of the node's own macvlans are handled on the
 // macvlan, and those of another namespace's are not the node's.
-static __always_inline bool is_a_macvlans_frame(struct __sk_buff *skb, const struct packet *packet,
-                                                enum side side) {
+static __always_inline bool is_macvlan_frame(struct __sk_buff *skb, const struct packet *packet,
+                                             enum side side) {
     const struct device_link *device = &packet->device;
     if (device->kind != DEVICE_UPLINK || !device->header_length)
         return false;
@@ -113,7 +113,7 @@ static __always_inline bool is_a_macvlans_frame(struct __sk_buff *skb, const str
            (!skb->ingress_ifindex && !is_local_address(&packet->ip.key.source));
 }
 
-static __always_inline bool has_its_length(const struct __sk_buff *skb, struct datagram *ip) {
+static __always_inline bool check_length(const struct __sk_buff *skb, struct datagram *ip) {
     if (skb->gso_size) // Its length may be too large for the header's field.
         ip->length = skb->len - ip->l3;
     return fits_in_frame(ip, skb->len);
@@ -123,13 +123,13 @@ static __always_inline bool has_its_length(const struct __sk_buff *skb, struct d
 __noinline int parse(struct __sk_buff *skb, struct packet *packet, enum side side) {
     bool is_v6 = skb->protocol == bpf_htons(ETH_P_IPV6);
     // A VLAN's frame is met again on its own device.
-    if (!packet || (!is_v6 && skb->protocol != bpf_htons(ETH_P_IP)) || is_for_a_vlan(skb) ||
-        !meet_on_device(packet, skb->ifindex))
+    if (!packet || (!is_v6 && skb->protocol != bpf_htons(ETH_P_IP)) || is_vlan_frame(skb) ||
+        !begin_on_device(packet, skb->ifindex))
         return false;
 
     struct datagram *ip = &packet->ip;
     ip->l3 = packet->device.header_length;
-    if (!read_datagram(skb, ip, is_v6) || is_a_macvlans_frame(skb, packet, side) || !has_its_length(skb, ip))
+    if (!read_datagram(skb, ip, is_v6) || is_macvlan_frame(skb, packet, side) || !check_length(skb, ip))
         return false;
 
     start_packet(packet, side);
@@ -148,9 +148,10 @@ __noinline int parse(struct __sk_buff *skb, struct packet *packet, enum side sid
 
 // The same without a call, if the packet is of the usual kind: whole TCP or UDP, right behind a plain IP
 // header in an untagged Ethernet frame. False for any other.
-static __always_inline bool parse_usual(struct __sk_buff *skb, struct packet *packet, enum side side) {
+static __always_inline bool parse_common_case(struct __sk_buff *skb, struct packet *packet, enum side side) {
     struct datagram *ip = &packet->ip;
-    if (UNLIKELY(skb->vlan_present || !meet_on_device(packet, skb->ifindex) || !packet->device.header_length))
+    if (UNLIKELY(skb->vlan_present || !begin_on_device(packet, skb->ifindex) ||
+                 !packet->device.header_length))
         return false;
     ip->l3 = ETH_HLEN;
     bool is_v6 = skb->protocol == bpf_htons(ETH_P_IPV6);
@@ -175,10 +176,9 @@ static __always_inline bool parse_usual(struct __sk_buff *skb, struct packet *pa
         return false;
     ip->key.source_port = l4->source_port;
     ip->key.destination_port = l4->destination_port;
-    return has_its_length(skb, ip) && l4_length(packet) >= sizeof(*l4) &&
-           !is_a_macvlans_frame(skb, packet, side);
+    return check_length(skb, ip) && l4_length(packet) >= sizeof(*l4) && !is_macvlan_frame(skb, packet, side);
 }
 
 static __always_inline bool parse_quickly(struct __sk_buff *skb, struct packet *packet, enum side side) {
-    return !UNLIKELY(!parse_usual(skb, packet, side)) || parse(skb, packet, side);
+    return !UNLIKELY(!parse_common_case(skb, packet, side)) || parse(skb, packet, side);
 }

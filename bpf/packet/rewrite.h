@@ -44,7 +44,7 @@ static __always_inline long write_addresses(struct __sk_buff *skb, const struct 
                                flags);
 }
 
-static __always_inline __u8 hops_taken(const struct packet *packet) {
+static __always_inline __u8 ttl_decrement(const struct packet *packet) {
     return packet->flow.path == PATH_BYPASS;
 }
 
@@ -88,14 +88,14 @@ __noinline int rewrite_icmp_error(struct __sk_buff *skb, struct packet *packet) 
     __u16 addresses = change_of(address_sum(&packet->error_sender) + address_sum(&packet->ip.key.destination),
                                 address_sum(&to.source) + address_sum(&to.destination));
     __u32 checksum = packet->ip.l4 + offsetof(struct icmp_header, checksum);
-    return write_addresses(skb, &packet->ip, &to, addresses, hops_taken(packet), BPF_F_RECOMPUTE_CSUM) ||
+    return write_addresses(skb, &packet->ip, &to, addresses, ttl_decrement(packet), BPF_F_RECOMPUTE_CSUM) ||
            bpf_l4_csum_replace(skb, checksum, 0, inside, 0) ||
            (packet->ip.is_v6 && bpf_l4_csum_replace(skb, checksum, 0, addresses, BPF_F_PSEUDO_HDR));
 }
 
 // A sender's bundle of UDP segments holds the pseudo-header's sum even where its device has no offload, and
 // the helpers would take that for a full checksum.
-static __always_inline bool is_own_udp_bundle(const struct __sk_buff *skb, const struct packet *packet) {
+static __always_inline bool is_own_udp_gso(const struct __sk_buff *skb, const struct packet *packet) {
     return packet->ip.protocol == IPPROTO_UDP && skb->gso_size && packet->flow.path == PATH_NODE &&
            packet->ip.key.side == SIDE_EGRESS;
 }
@@ -119,7 +119,7 @@ static __always_inline bool is_plain_ipv4(const struct __sk_buff *skb, const str
                                           __u16 addresses) {
     const struct datagram *ip = &packet->ip;
     return has_l4_header(packet) && ip->l4 == ip->l3 + sizeof(struct iphdr) && !is_no_change(addresses) &&
-           ip->protocol != IPPROTO_SCTP && !is_own_udp_bundle(skb, packet);
+           ip->protocol != IPPROTO_SCTP && !is_own_udp_gso(skb, packet);
 }
 
 // With one write, since helpers are dear. If `readdresses`, it also covers an Ethernet header, which gets
@@ -143,7 +143,7 @@ static __always_inline long rewrite_plain_ipv4(struct __sk_buff *skb, struct pac
         if (is_udp && !*checksum)
             *checksum = 0xffff;
     }
-    headers->ip = ipv4_tail(ip, to, addresses, hops_taken(packet));
+    headers->ip = ipv4_tail(ip, to, addresses, ttl_decrement(packet));
     headers->tcp.source_port = to->source_port;
     headers->tcp.destination_port = to->destination_port;
     if (!readdresses)
@@ -170,7 +170,7 @@ __noinline int rewrite(struct __sk_buff *skb, struct packet *packet) {
                                                  : rewrite_plain_ipv4(skb, packet, addresses, false, false);
         return error ? DROP_REWRITE_FAILED : DROP_NONE;
     }
-    if (write_addresses(skb, ip, to, addresses, hops_taken(packet), BPF_F_RECOMPUTE_CSUM))
+    if (write_addresses(skb, ip, to, addresses, ttl_decrement(packet), BPF_F_RECOMPUTE_CSUM))
         return DROP_REWRITE_FAILED;
     if (!has_l4_header(packet))
         return DROP_NONE;
@@ -186,7 +186,7 @@ __noinline int rewrite(struct __sk_buff *skb, struct packet *packet) {
     }
 
     __u32 checksum = ip->l4 + checksum_offset(ip->protocol);
-    if (is_own_udp_bundle(skb, packet)) {
+    if (is_own_udp_gso(skb, packet)) {
         __u16 pseudo = pseudo_header_sum(to, IPPROTO_UDP, l4_length(packet));
         bool failed = bpf_skb_store_bytes(skb, checksum, &pseudo, sizeof(pseudo), 0) ||
                       bpf_skb_store_bytes(skb, ip->l4, &to->source_port, 4, 0);

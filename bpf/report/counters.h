@@ -4,9 +4,9 @@
 #include "trace.h"
 
 // Counts a packet that goes no further, against the packet's Service.
-__noinline int report_turned_away(const struct packet *packet, enum trace_verdict verdict,
-                                  enum drop_reason reason) {
-    count_in(&drops, reason);
+__noinline int report_rejected(const struct packet *packet, enum trace_verdict verdict,
+                               enum drop_reason reason) {
+    increment_counter(&drops, reason);
     if (!packet)
         return 0;
     struct service *service = service_of(packet->service_id);
@@ -17,7 +17,7 @@ __noinline int report_turned_away(const struct packet *packet, enum trace_verdic
 }
 
 static __always_inline void report_drop(const struct packet *packet, enum drop_reason reason) {
-    report_turned_away(packet, TRACE_DROPPED, reason);
+    report_rejected(packet, TRACE_DROPPED, reason);
 }
 
 static __always_inline int drop(const struct packet *packet, enum drop_reason reason) {

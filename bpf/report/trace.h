@@ -13,7 +13,7 @@ static __always_inline bool is_traced(void) {
 }
 
 static __always_inline struct service *service_of(__u64 service_id) {
-    return lookup_in(&service_table, &service_id);
+    return lookup_inner(&service_table, &service_id);
 }
 
 // A listener that was killed cannot switch tracing off, so the first record after its lease does.
@@ -25,16 +25,16 @@ static __always_inline bool holds_lease(struct trace_filter *filter, __u32 now) 
     return false;
 }
 
-static __always_inline bool is_wanted_end(const struct trace_filter *filter, const struct address *address,
-                                          __be16 port) {
+static __always_inline bool matches_address(const struct trace_filter *filter, const struct address *address,
+                                            __be16 port) {
     return (!filter->port || port == filter->port) &&
            !(((address->halves[0] ^ filter->network.halves[0]) & filter->mask.halves[0]) |
              ((address->halves[1] ^ filter->network.halves[1]) & filter->mask.halves[1]));
 }
 
 // By name, so that one filter covers every port and family, and a Service that is yet to be made.
-static __always_inline bool is_wanted_service(const struct trace_filter *filter,
-                                              const struct service *service) {
+static __always_inline bool matches_service(const struct trace_filter *filter,
+                                            const struct service *service) {
     const __u64 *wanted = (const __u64 *)filter->name;
     const __u64 *mask = (const __u64 *)filter->name_mask;
     if (!service)
@@ -62,12 +62,12 @@ __noinline int trace(const struct flow_key *key, const struct flow_key *to, __u6
     __u32 now = now_seconds();
     if (!key || !filter || !tally || !holds_lease(filter, now) || !(filter->verdicts & what))
         return 0;
-    if (!is_wanted_end(filter, &key->source, key->source_port) &&
-        !is_wanted_end(filter, &key->destination, key->destination_port) &&
-        !(to && is_wanted_end(filter, &to->destination, to->destination_port)))
+    if (!matches_address(filter, &key->source, key->source_port) &&
+        !matches_address(filter, &key->destination, key->destination_port) &&
+        !(to && matches_address(filter, &to->destination, to->destination_port)))
         return 0;
     const struct service *service = service_of(service_id);
-    if (!is_wanted_service(filter, service))
+    if (!matches_service(filter, service))
         return 0;
     if (!is_within_rate(tally, filter->records_per_second, now)) {
         __sync_fetch_and_add(&tally->over_rate, 1);

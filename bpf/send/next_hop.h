@@ -49,8 +49,8 @@ static __always_inline struct next_hop routed_hop(const struct packet *packet) {
 }
 
 // Sends one direction's packets straight into the pod that sent this one.
-static __always_inline void aim_at_sender(struct __sk_buff *skb, const struct packet *packet,
-                                          struct next_hop *live) {
+static __always_inline void cache_hop_to_sender(struct __sk_buff *skb, const struct packet *packet,
+                                                struct next_hop *live) {
     struct macs macs;
     if (packet->device.peer_netns < 0 || bpf_skb_load_bytes(skb, 0, &macs, sizeof(macs)))
         return;

@@ -17,7 +17,7 @@
 #define ANSWER_BYTES 256
 #define QUOTE_BYTES (ANSWER_BYTES - sizeof(struct icmp_header))
 
-static __always_inline __u32 draft_reset(struct packet *packet) {
+static __always_inline __u32 build_reset(struct packet *packet) {
     struct tcp_header *reset = (struct tcp_header *)packet->buffer;
     reset->source_port = packet->ip.key.destination_port;
     reset->destination_port = packet->ip.key.source_port;
@@ -35,8 +35,8 @@ static __always_inline __u32 draft_reset(struct packet *packet) {
 }
 
 // Returns its length, or 0.
-static __always_inline __u32 draft_error(struct __sk_buff *skb, struct packet *packet,
-                                         enum drop_reason reason) {
+static __always_inline __u32 build_icmp_error(struct __sk_buff *skb, struct packet *packet,
+                                              enum drop_reason reason) {
     struct icmp_header *error = (struct icmp_header *)packet->buffer;
     bool is_v6 = packet->ip.is_v6;
     if (reason == DROP_TOO_BIG) {
@@ -56,7 +56,7 @@ static __always_inline __u32 draft_error(struct __sk_buff *skb, struct packet *p
     return sizeof(*error) + quoted;
 }
 
-static __always_inline bool deserves_answer(const struct packet *packet) {
+static __always_inline bool may_answer(const struct packet *packet) {
     const struct address *source = &packet->ip.key.source;
     __u8 first_byte = bpf_ntohl(source->words[packet->ip.is_v6 ? 0 : 3]) >> 24;
     bool is_unicast = packet->ip.is_v6 ? first_byte != 0xff && (source->halves[0] || source->halves[1])
@@ -65,7 +65,7 @@ static __always_inline bool deserves_answer(const struct packet *packet) {
            !(packet->tcp_flags & TCP_RST);
 }
 
-static __always_inline void turn_around(struct datagram *ip) {
+static __always_inline void reverse_datagram(struct datagram *ip) {
     struct address sender = ip->key.source;
     ip->key.source = ip->key.destination;
     ip->key.destination = sender;
@@ -77,15 +77,15 @@ static __always_inline void turn_around(struct datagram *ip) {
 
 // Drops the packet and tells its sender. It must not have been rewritten yet.
 __noinline int refuse(struct __sk_buff *skb, struct packet *packet, enum drop_reason reason) {
-    if (!packet || !deserves_answer(packet))
+    if (!packet || !may_answer(packet))
         return drop(packet, reason);
-    report_turned_away(packet, TRACE_REFUSED, reason);
+    report_rejected(packet, TRACE_REFUSED, reason);
     struct datagram *ip = &packet->ip;
     bool resets = ip->protocol == IPPROTO_TCP && has_l4_header(packet) && reason != DROP_TOO_BIG &&
                   reason != DROP_TTL_EXPIRED;
     __builtin_memset(packet->buffer, 0, ANSWER_BYTES);
-    __u32 length = resets ? draft_reset(packet) : draft_error(skb, packet, reason);
-    turn_around(ip);
+    __u32 length = resets ? build_reset(packet) : build_icmp_error(skb, packet, reason);
+    reverse_datagram(ip);
 
     __u32 pseudo = ip->protocol == IPPROTO_ICMP ? 0 : pseudo_header_sum(&ip->key, ip->protocol, length);
     __u16 checksum = ~fold((__u32)bpf_csum_diff(NULL, 0, (__be32 *)packet->buffer, ANSWER_BYTES, pseudo));

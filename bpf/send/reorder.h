@@ -64,12 +64,12 @@ struct release {
 __noinline int release_piece(struct __sk_buff *skb, struct packet *packet, struct release *release,
                              struct held_piece *piece, __u32 slot) {
     if (!packet || !release || !piece ||
-        !claim_piece(piece, &release->datagram, packet->now, release->offset, release->length))
+        !take_piece(piece, &release->datagram, packet->now, release->offset, release->length))
         return 0;
     if (release->sends) {
         release->lowest = at_most(start_of(piece), release->lowest);
         send_copy(skb, &release->datagram, TAG_FIRST_HELD + slot, 0);
-    } else if (take_piece(piece, packet)) {
+    } else if (lock_datagram_piece(piece, packet)) {
         close_gap(packet, piece->offset, piece->length, piece->more_fragments);
         unlock_piece(piece, PIECE_FREE);
     }
@@ -123,7 +123,7 @@ __noinline int hold_fragment(struct __sk_buff *skb, struct packet *packet) {
 __noinline int become_piece(struct __sk_buff *skb, struct packet *packet, __u32 slot) {
     struct held_ring *ring = packet ? ring_for(packet) : NULL;
     struct held_piece *piece = ring ? &ring->pieces[slot % HELD_RING_PIECES] : NULL;
-    if (!piece || !take_piece(piece, packet))
+    if (!piece || !lock_datagram_piece(piece, packet))
         return false;
     struct datagram *ip = &packet->ip;
     __u32 length = piece->length;
@@ -159,7 +159,7 @@ __noinline int become_overlap(struct __sk_buff *skb, struct packet *packet) {
 
 // A hook's first step for any fragment. Returns CONTINUE, or the hook's verdict. A pod can set any tag, but
 // gets only pieces that came by its own veth.
-__noinline int meet_fragment(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
+__noinline int handle_fragment(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     if (!packet)
         return DROP;
     if (tag == TAG_OVERLAP)
@@ -188,7 +188,7 @@ static __always_inline enum fragment_fate fate_of(const struct packet *packet, i
 
 // For a first fragment that has its verdict, and has not been changed yet. Only now do the others learn its
 // ports, so that none of them looks for a flow that is still being opened. Returns the verdict to go on with.
-__noinline int settle_datagram(struct __sk_buff *skb, struct packet *packet, int verdict) {
+__noinline int finish_first_fragment(struct __sk_buff *skb, struct packet *packet, int verdict) {
     if (!packet)
         return verdict;
     struct fragment_key datagram = packet->datagram;
@@ -197,7 +197,7 @@ __noinline int settle_datagram(struct __sk_buff *skb, struct packet *packet, int
     __u32 direction = verdict == CONTINUE && !is_request(packet) ? OVERLAP_IS_REPLY : 0;
     packet->fate = fate_of(packet, verdict);
     bool needs_overlap = packet->fate != FATE_PASSED && !drops_early_fragments(packet);
-    __u32 lost = take_loss(packet);
+    __u32 lost = consume_loss(packet);
     if (lost != NO_START && packet->fate != FATE_DROPPED && needs_pieces(packet))
         verdict = drop(packet, DROP_STRAY_FRAGMENT);
 

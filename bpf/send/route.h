@@ -38,7 +38,7 @@ __noinline int find_route(struct __sk_buff *skb, struct packet *packet, const st
         return answer;
     // The helper answers only for a device that forwards, although the node's own packets need none.
     __u32 ifindex = LOOPBACK_IFINDEX;
-    const struct device *loopback = look_twice(&devices, &ifindex);
+    const struct device *loopback = lookup_twice(&devices, &ifindex);
     if (!loopback)
         return answer;
     route->ifindex = packet->ip.is_v6 ? loopback->forwarder_v6 : loopback->forwarder_v4;

@@ -9,7 +9,7 @@
 #define WIDEST_SCALE_OPTION 0x0103030e
 #define SACK_PERMITTED_OPTION 0x01010402
 
-struct made_up_segment {
+struct synthetic_segment {
     struct tcp_header tcp;
     __be32 options[2];
 };
@@ -26,7 +26,7 @@ __noinline int make_segment(struct __sk_buff *skb, struct packet *packet) {
     ip->ttl = ANSWER_TTL;
     ip->protocol = ip->key.protocol;
     ip->is_v6 = !is_v4(&ip->key.source);
-    struct made_up_segment *segment = (struct made_up_segment *)packet->buffer;
+    struct synthetic_segment *segment = (struct synthetic_segment *)packet->buffer;
     bool has_options = packet->tcp_flags & TCP_SYN;
     __u32 length = has_options ? sizeof(*segment) : sizeof(segment->tcp);
     segment->tcp = (struct tcp_header){

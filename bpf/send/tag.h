@@ -10,9 +10,9 @@ enum tag {
     TAG_NONE = 0,
     TAG_SENT = 0xee00,             // Finished; the egress hook leaves it alone.
     TAG_RECEIVED,                  // Finished; the ingress hook leaves it alone.
-    TAG_JUDGED,                    // The ingress hook found no frontend for it.
+    TAG_UNMATCHED,                 // The ingress hook found no frontend for it.
     TAG_TRANSLATED,                // The ingress hook chose its backend, or left it to netfilter.
-    TAG_EVIDENCE,                  // As TAG_TRANSLATED, and a verdict waits for it.
+    TAG_SAMPLE,                    // As TAG_TRANSLATED, and a verdict waits for it.
     TAG_REPLAY,                    // Made up for conntrack (see shortcut/replay.h). The egress hook drops it.
     TAG_REPLAY_END,                // It follows a replay.
     TAG_ROUTED_END,                // It follows a routed one.

@@ -21,29 +21,30 @@ __noinline int confirm_backend(struct decision *decision) {
     struct backend *backend = &decision->backend;
     struct member_key key = member_key(decision->frontend.service_id, &backend->address, backend->port);
     struct member member = {};
-    if (!READ_CHECKED_PREFIX(map_in(&member_table), &key, &member, offsetof(struct member, stats)))
+    if (!READ_CHECKED_PREFIX(inner_map(&member_table), &key, &member, offsetof(struct member, stats)))
         return false;
     backend->flags = member.flags & BACKEND_ON_NODE;
     return (member.flags & (decision->uses_local_set ? BACKEND_IN_LOCAL_SET : BACKEND_IN_CLUSTER_SET)) != 0;
 }
 
-enum recollection { NEVER_SEEN, OUTDATED, RECALLED };
+enum affinity_state { AFFINITY_NONE, AFFINITY_EXPIRED, AFFINITY_VALID };
 
-__noinline int recall_backend(struct decision *decision) {
+__noinline int read_affinity(struct decision *decision) {
     if (!decision)
-        return NEVER_SEEN;
+        return AFFINITY_NONE;
     struct affinity_key key = affinity_key(decision);
     struct affinity affinity = {};
-    if (!READ_CHECKED(map_in(&affinity_table), &key, &affinity))
-        return NEVER_SEEN;
+    if (!READ_CHECKED(inner_map(&affinity_table), &key, &affinity))
+        return AFFINITY_NONE;
     decision->backend.address = affinity.address;
     decision->backend.port = affinity.port;
-    return now_seconds() - affinity.last_used <= decision->frontend.affinity_seconds ? RECALLED : OUTDATED;
+    return now_seconds() - affinity.last_used <= decision->frontend.affinity_seconds ? AFFINITY_VALID
+                                                                                     : AFFINITY_EXPIRED;
 }
 
 // False when another CPU chose first for a client that neither had seen.
-__noinline int remember_backend(const struct decision *decision, enum recollection recollection) {
-    void *affinities = map_in(&affinity_table);
+__noinline int write_affinity(const struct decision *decision, enum affinity_state state) {
+    void *affinities = inner_map(&affinity_table);
     if (!decision || !affinities)
         return true;
     struct affinity affinity = {
@@ -52,12 +53,12 @@ __noinline int remember_backend(const struct decision *decision, enum recollecti
         .port = decision->backend.port,
         .last_used = now_seconds(),
     };
-    __u64 mode = recollection == NEVER_SEEN ? BPF_NOEXIST : BPF_ANY;
+    __u64 mode = state == AFFINITY_NONE ? BPF_NOEXIST : BPF_ANY;
     return bpf_map_update_elem(affinities, &affinity.key, &affinity, mode) != -EEXIST;
 }
 
 // Whether the backend's replies would miss this node, or the client, without masquerading.
-static __always_inline bool reply_would_stray(const struct decision *decision) {
+static __always_inline bool reply_needs_masquerade(const struct decision *decision) {
     const struct flow_query *query = &decision->query;
     return query->arrival == ARRIVAL_NODE || same_address(&query->client, &decision->backend.address) ||
            (query->arrival == ARRIVAL_UPLINK && !(decision->backend.flags & BACKEND_ON_NODE));
@@ -67,13 +68,13 @@ static __always_inline bool choose_backend(struct decision *decision, enum purpo
     decision->sticky = false;
     if (!decision->frontend.affinity_seconds)
         return pick_backend(decision, purpose);
-    enum recollection recollection = recall_backend(decision);
-    decision->sticky = recollection == RECALLED && confirm_backend(decision);
-    if (decision->sticky && looks_at_members(&decision->frontend))
-        decision->sticky = is_willing(decision, purpose);
+    enum affinity_state state = read_affinity(decision);
+    decision->sticky = state == AFFINITY_VALID && confirm_backend(decision);
+    if (decision->sticky && uses_backend_stats(&decision->frontend))
+        decision->sticky = is_eligible(decision, purpose);
     if (!decision->sticky && !pick_backend(decision, purpose))
         return false;
-    return purpose == FOR_AN_EXPLANATION || remember_backend(decision, recollection);
+    return purpose == FOR_AN_EXPLANATION || write_affinity(decision, state);
 }
 
 // Answers decision->question, and returns the outcome.
@@ -89,9 +90,9 @@ __noinline int decide(struct decision *decision, enum purpose purpose) {
         if (outcome != OUTCOME_TRANSLATE)
             return outcome;
         if (choose_backend(decision, purpose)) {
-            decision->masquerades |= reply_would_stray(decision);
+            decision->masquerades |= reply_needs_masquerade(decision);
             return outcome;
         }
     }
-    return conclude(decision, OUTCOME_DROP, DROP_UPDATE_RACE);
+    return set_outcome(decision, OUTCOME_DROP, DROP_UPDATE_RACE);
 }

@@ -21,7 +21,7 @@ __noinline int read_slot(struct decision *decision, __u32 slot) {
     if (!decision)
         return false;
     struct backend_key key = {.set_id = chosen_set(decision)->id, .slot = slot};
-    return READ_CHECKED(map_in(&backend_table), &key, &decision->backend);
+    return READ_CHECKED(inner_map(&backend_table), &key, &decision->backend);
 }
 
 // Of the client alone: a node port has another address on every node.
@@ -57,8 +57,8 @@ __noinline int draw_backend(struct decision *decision, __u32 draw) {
            read_slot(decision, backend->alias);
 }
 
-static __always_inline bool is_ramping_past(const struct backend_stats *seen, __u32 window, __u32 now) {
-    __u32 age = seen->since ? now - seen->since : 0;
+static __always_inline bool slow_start_skips(const struct backend_stats *stats, __u32 window, __u32 now) {
+    __u32 age = stats->since ? now - stats->since : 0;
     if (age >= window)
         return false;
     __u32 percent = age * 100 / window;
@@ -71,7 +71,7 @@ static __always_inline bool is_avoided(const struct decision *decision) {
 }
 
 // Whether decision->backend should take this flow. Leaves its count in decision->connections.
-__noinline int is_willing(struct decision *decision, enum purpose purpose) {
+__noinline int is_eligible(struct decision *decision, enum purpose purpose) {
     if (!decision)
         return true;
     const struct frontend *frontend = &decision->frontend;
@@ -81,36 +81,36 @@ __noinline int is_willing(struct decision *decision, enum purpose purpose) {
     struct member *member = live_member(frontend->service_id, &backend->address, backend->port);
     if (!member)
         return true;
-    struct backend_stats *seen = &member->stats;
+    struct backend_stats *stats = &member->stats;
     __u32 now = now_seconds();
-    if (purpose == FOR_A_FLOW && !seen->since)
-        seen->since = now;
-    decision->connections = seen->connections;
+    if (purpose == FOR_A_FLOW && !stats->since)
+        stats->since = now;
+    decision->connections = stats->connections;
 
-    if (!(frontend->flags & FRONTEND_FLAG_SIDELINE) || !seen->sidelined_until)
-        return decision->sticky || !is_ramping_past(seen, frontend->slow_start_seconds, now);
-    if (now < seen->sidelined_until)
+    if (!(frontend->flags & FRONTEND_FLAG_SIDELINE) || !stats->sidelined_until)
+        return decision->sticky || !slow_start_skips(stats, frontend->slow_start_seconds, now);
+    if (now < stats->sidelined_until)
         return false;
     if (purpose == FOR_A_FLOW) { // This one flow is its trial, and an answer ends the sideline.
-        seen->back_off = at_most(seen->back_off * 2, LONGEST_SIDELINE_SECONDS);
-        seen->sidelined_until = now + seen->back_off;
+        stats->back_off = at_most(stats->back_off * 2, LONGEST_SIDELINE_SECONDS);
+        stats->sidelined_until = now + stats->back_off;
     }
     return true;
 }
 
-static __always_inline bool looks_at_members(const struct frontend *frontend) {
+static __always_inline bool uses_backend_stats(const struct frontend *frontend) {
     return (frontend->flags & FRONTEND_FLAG_SIDELINE) || frontend->slow_start_seconds ||
            frontend->algorithm == ALGORITHM_LEAST_CONNECTIONS;
 }
 
-__noinline int draw_willing_backend(struct decision *decision, enum purpose purpose) {
+__noinline int draw_eligible_backend(struct decision *decision, enum purpose purpose) {
     if (!decision)
         return false;
 #pragma nounroll
     for (__u32 draw = 0; draw < DRAWS; draw++) {
         if (!draw_backend(decision, draw))
             return false;
-        if (!looks_at_members(&decision->frontend) || is_willing(decision, purpose))
+        if (!uses_backend_stats(&decision->frontend) || is_eligible(decision, purpose))
             break;
     }
     return true;
@@ -118,7 +118,7 @@ __noinline int draw_willing_backend(struct decision *decision, enum purpose purp
 
 // False when the set was retired meanwhile.
 __noinline int pick_backend(struct decision *decision, enum purpose purpose) {
-    if (!decision || !draw_willing_backend(decision, purpose))
+    if (!decision || !draw_eligible_backend(decision, purpose))
         return false;
     if (decision->frontend.algorithm != ALGORITHM_LEAST_CONNECTIONS)
         return true;
@@ -126,7 +126,7 @@ __noinline int pick_backend(struct decision *decision, enum purpose purpose) {
     __u32 slot = decision->backend.key.slot;
     __u64 connections = decision->connections;
     __u64 weight = decision->backend.weight;
-    if (!draw_willing_backend(decision, purpose))
+    if (!draw_eligible_backend(decision, purpose))
         return false;
     return decision->connections * weight < connections * decision->backend.weight ||
            read_slot(decision, slot);

@@ -70,7 +70,7 @@ static __always_inline __u8 region_protocol(__u8 protocol) {
 }
 
 // Returns whether there are more regions.
-__noinline int consider_region(struct decision *decision, __u32 generation, __u64 index, __u32 wanted) {
+__noinline int match_region(struct decision *decision, __u32 generation, __u64 index, __u32 wanted) {
     const struct analysis *analysis = analysis_of(generation);
     OPAQUE(index);
     if (!decision || !analysis || index >= ANALYSIS_REGIONS || index >= analysis->count)
@@ -107,7 +107,7 @@ __noinline int search_regions(struct decision *decision, __u32 wanted) {
     memory_barrier();
 #pragma nounroll
     for (__u32 index = 0; index < ANALYSIS_REGIONS; index++)
-        if (!consider_region(decision, generation, index, wanted))
+        if (!match_region(decision, generation, index, wanted))
             break;
     memory_barrier();
     // The agent may have begun to write over that reading.
@@ -140,8 +140,8 @@ static __always_inline bool cni_masquerades(const struct decision *decision) {
 static __always_inline enum way way_of_forwarded_flow(struct decision *decision, bool prefers_conntrack) {
     const struct flow_query *query = &decision->query;
     // kube-proxy holds a client against the source ranges before any NAT.
-    bool is_barred = decision->outcome == OUTCOME_DROP && decision->reason == DROP_SOURCE_RANGE;
-    __u32 requirements = find_requirements(decision, (is_barred ? 0 : REQUIRES(DIVERTED)) |
+    bool is_outside_ranges = decision->outcome == OUTCOME_DROP && decision->reason == DROP_SOURCE_RANGE;
+    __u32 requirements = find_requirements(decision, (is_outside_ranges ? 0 : REQUIRES(DIVERTED)) |
                                                          REQUIRES(UNTRANSLATED) | REQUIRES(CONNTRACK));
     decision->is_unsure |= !analysis_is_current();
     if (!requirements && !decision->is_unsure && !prefers_conntrack)

@@ -15,12 +15,12 @@ static __always_inline struct frontend_key node_port_key(const struct address *f
 
 static __always_inline bool is_node_port(const struct address *family, __u8 protocol, __be16 port) {
     struct frontend_key key = node_port_key(family, protocol, port);
-    return lookup_in(&frontend_table, &key) != NULL;
+    return lookup_inner(&frontend_table, &key) != NULL;
 }
 
 static __always_inline bool is_cluster_ip(const struct address *address) {
     struct frontend_key marker = {.address = *address};
-    return lookup_in(&frontend_table, &marker) != NULL;
+    return lookup_inner(&frontend_table, &marker) != NULL;
 }
 
 static __always_inline bool in_ranges(__u64 ranges_id, const struct address *address) {
@@ -48,9 +48,9 @@ __noinline int find_frontend(struct decision *decision) {
         .port = query->port,
         .protocol = query->protocol,
     };
-    if (!READ_CHECKED(map_in(&frontend_table), &key, &decision->frontend)) {
+    if (!READ_CHECKED(inner_map(&frontend_table), &key, &decision->frontend)) {
         key = node_port_key(&query->destination, query->protocol, query->port);
-        if (!READ_CHECKED(map_in(&frontend_table), &key, &decision->frontend))
+        if (!READ_CHECKED(inner_map(&frontend_table), &key, &decision->frontend))
             return false;
     }
     return decision->frontend.kind != FRONTEND_NODE_PORT || serves_node_ports(query);
@@ -68,8 +68,8 @@ static __always_inline const struct backend_set *chosen_set(const struct decisio
     return decision->uses_local_set ? &decision->frontend.local : &decision->frontend.cluster;
 }
 
-static __always_inline int conclude(struct decision *decision, enum outcome outcome,
-                                    enum drop_reason reason) {
+static __always_inline int set_outcome(struct decision *decision, enum outcome outcome,
+                                       enum drop_reason reason) {
     decision->outcome = outcome;
     decision->reason = reason;
     return outcome;
@@ -83,7 +83,7 @@ __noinline int apply_policy(struct decision *decision) {
     const struct frontend *frontend = &decision->frontend;
     const struct pod_range *pods = pod_range_of(&query->client);
     if (!pods || configured(CONFIG_DRAINING) || !find_frontend(decision))
-        return conclude(decision, OUTCOME_PASS, DROP_NONE);
+        return set_outcome(decision, OUTCOME_PASS, DROP_NONE);
 
     enum source_class source = class_of(query, pods);
     bool local_policy = frontend->flags & FRONTEND_FLAG_LOCAL_POLICY;
@@ -98,22 +98,22 @@ __noinline int apply_policy(struct decision *decision) {
     }
 
     if (frontend->ranges_id && !in_ranges(frontend->ranges_id, &query->client))
-        return conclude(decision, OUTCOME_DROP, DROP_SOURCE_RANGE);
+        return set_outcome(decision, OUTCOME_DROP, DROP_SOURCE_RANGE);
     if (!frontend->cluster.count)
-        return conclude(decision, OUTCOME_REFUSE, DROP_NO_BACKEND);
+        return set_outcome(decision, OUTCOME_REFUSE, DROP_NO_BACKEND);
     if (!chosen_set(decision)->count)
-        return conclude(decision, OUTCOME_DROP, DROP_NO_LOCAL_BACKEND);
-    return conclude(decision, OUTCOME_TRANSLATE, DROP_NONE);
+        return set_outcome(decision, OUTCOME_DROP, DROP_NO_LOCAL_BACKEND);
+    return set_outcome(decision, OUTCOME_TRANSLATE, DROP_NONE);
 }
 
 // For a destination that is no frontend, as kube-proxy's nftables mode treats it.
-static __always_inline int judge_leftover(struct decision *decision) {
+static __always_inline int decide_unmatched(struct decision *decision) {
     const struct address *destination = &decision->query.destination;
     if (!configured(CONFIG_CATCH_ALL))
-        return conclude(decision, OUTCOME_PASS, DROP_NONE);
+        return set_outcome(decision, OUTCOME_PASS, DROP_NONE);
     if (is_cluster_ip(destination))
-        return conclude(decision, OUTCOME_REFUSE, DROP_UNDEFINED_PORT);
+        return set_outcome(decision, OUTCOME_REFUSE, DROP_UNDEFINED_PORT);
     if (in_ranges(RANGES_SERVICE_CIDRS, destination))
-        return conclude(decision, OUTCOME_DROP, DROP_UNALLOCATED_ADDRESS);
-    return conclude(decision, OUTCOME_PASS, DROP_NONE);
+        return set_outcome(decision, OUTCOME_DROP, DROP_UNALLOCATED_ADDRESS);
+    return set_outcome(decision, OUTCOME_PASS, DROP_NONE);
 }

@@ -13,8 +13,8 @@ static __always_inline struct member_key member_key(__u64 service_id, const stru
 static __always_inline struct member *live_member(__u64 service_id, const struct address *address,
                                                   __be16 port) {
     struct member_key key = member_key(service_id, address, port);
-    void *members = map_in(&member_table);
-    return members ? look_twice(members, &key) : NULL;
+    void *members = inner_map(&member_table);
+    return members ? lookup_twice(members, &key) : NULL;
 }
 
 static __always_inline bool is_member(__u64 service_id, const struct address *address, __be16 port) {

@@ -33,13 +33,13 @@ static __always_inline bool may_have_shortcut(const struct flow *flow) {
 }
 
 // True now and then, until the agent has answered.
-static __always_inline bool deserves_shortcut(const struct packet *packet) {
+static __always_inline bool should_offer_shortcut(const struct packet *packet) {
     const struct flow *flow = &packet->flow;
     if (packet->bytes_before < BUSY_BYTES || (packet->handle.status & (STATE_OFFERED | STATE_SHORTCUT)) ||
         flow->path != PATH_STACK || !flow->service_id || !may_have_shortcut(flow))
         return false;
-    struct shortcut_turns *turns = only_entry(&shortcut_turns);
-    return turns && take_turn(&turns->offer, packet, OFFER_INTERVAL);
+    struct shortcut_turns *limits = only_entry(&shortcut_turns);
+    return limits && passes_rate_limit(&limits->offer, packet, OFFER_INTERVAL);
 }
 
 __noinline int offer_shortcut(const struct packet *packet) {
@@ -55,7 +55,7 @@ __noinline int offer_shortcut(const struct packet *packet) {
 
 // Whether the agent vouches that no rule has to see each of the flow's packets, or its frontend.
 __noinline int rules_allow_shortcut(struct packet *packet, __u32 came_by) {
-    const struct device_link *client = packet && analysis_is_current() ? recent_link(packet, came_by) : NULL;
+    const struct device_link *client = packet && analysis_is_current() ? cached_link(packet, came_by) : NULL;
     return client &&
            !requirements_on_flow(packet, region_device(client), REQUIRES(EVERY_PACKET) | REQUIRES(CONNTRACK));
 }
@@ -73,7 +73,7 @@ __noinline int cache_next_hop(struct __sk_buff *skb, struct packet *packet) {
     if (!record)
         return 0;
     if (packet->flow.protocol == IPPROTO_TCP)
-        make_up_for_gaps(skb, packet, record);
+        compensate_for_gaps(skb, packet, record);
     // Conntrack gives an answered UDP flow the timeout of a stream only if it sees a packet late enough.
     if (packet->shape != SHAPE_WHOLE || mark_matters(skb, packet) ||
         phase_of(packet->handle.status) == PHASE_UDP_ANSWERED || !may_have_shortcut(&packet->flow) ||
@@ -119,7 +119,7 @@ __noinline int prepare_busy(struct __sk_buff *skb, struct packet *packet) {
     // A reply is tracked at the egress hook, which it will not meet.
     enum flow_role role = packet->role;
     packet->role = ROLE_REVERSE;
-    bool raced = role == ROLE_SNAT_REVERSE && track(packet, record) == PROGRESS_RACED;
+    bool raced = role == ROLE_SNAT_REVERSE && update_flow(packet, record) == PROGRESS_RACED;
     packet->role = role;
     return raced ? CONTINUE : SHORTCUT;
 }

@@ -16,7 +16,7 @@
 // The kernel takes a signed number of milliseconds.
 #define LONGEST_CONNTRACK_SECONDS (0x7fffffff / 1000)
 
-static __always_inline struct nf_conn *hold_connection(struct __sk_buff *skb, struct packet *packet) {
+static __always_inline struct nf_conn *lookup_connection(struct __sk_buff *skb, struct packet *packet) {
     struct bpf_sock_tuple tuple = {};
     struct bpf_ct_opts options = {.netns_id = BPF_F_CURRENT_NETNS, .l4proto = IPPROTO_TCP};
     tuple_of(&packet->other_side, &packet->flow, FLOW_HAS_INNER);
@@ -36,7 +36,7 @@ __noinline int keep_tracked(struct __sk_buff *skb, struct packet *packet) {
     __u32 seconds = phase_of_connection(status, false) == PHASE_ESTABLISHED
                         ? settings->timeouts[PHASE_ESTABLISHED]
                         : settings->timeouts[PHASE_HALF_CLOSED];
-    struct nf_conn *connection = hold_connection(skb, packet);
+    struct nf_conn *connection = lookup_connection(skb, packet);
     if (!connection)
         return 0;
     bpf_ct_change_timeout(connection, (at_most(seconds, LONGEST_CONNTRACK_SECONDS - 1) + 1) * 1000);
@@ -46,7 +46,7 @@ __noinline int keep_tracked(struct __sk_buff *skb, struct packet *packet) {
 
 // Conntrack calls a reset invalid if it lies before the last acknowledgement that it followed.
 __noinline int looks_outdated(struct __sk_buff *skb, struct packet *packet) {
-    struct nf_conn *connection = packet ? hold_connection(skb, packet) : NULL;
+    struct nf_conn *connection = packet ? lookup_connection(skb, packet) : NULL;
     if (!connection)
         return false;
     __u32 client_ack = connection->proto.tcp.seen[0].td_maxack;
@@ -71,7 +71,7 @@ static __always_inline bool looks_outdated(struct __sk_buff *skb, struct packet 
 #endif
 
 // Moves the sequence number to the other half of its space, or back.
-static __always_inline long turn_sequence(struct __sk_buff *skb, struct packet *packet) {
+static __always_inline long flip_sequence(struct __sk_buff *skb, struct packet *packet) {
     __u32 checksum_at = packet->ip.l4 + offsetof(struct tcp_header, checksum);
     __be32 before = bpf_htonl(packet->seq);
     packet->seq ^= HALF_SEQUENCE_SPACE;
@@ -82,7 +82,7 @@ static __always_inline long turn_sequence(struct __sk_buff *skb, struct packet *
            bpf_skb_load_bytes(skb, checksum_at, &packet->l4_checksum, sizeof(packet->l4_checksum));
 }
 
-static __always_inline bool is_turned(const struct packet *packet, struct flow_record *record) {
+static __always_inline bool is_flipped(const struct packet *packet, struct flow_record *record) {
     __u32 expected = direction_in(record, !is_request(packet))->ack;
     return within(packet->seq ^ HALF_SEQUENCE_SPACE, expected, PLAUSIBLE_WINDOW);
 }
@@ -91,20 +91,19 @@ static __always_inline bool is_turned(const struct packet *packet, struct flow_r
 // rules judge it as part of its connection. Only a direction that has a hop is known to meet an egress hook.
 static __always_inline int prepare_reset(struct __sk_buff *skb, struct packet *packet,
                                          struct flow_record *record) {
-    if (is_turned(packet, record)) // The egress hook would make a timely reset of it.
+    if (is_flipped(packet, record)) // The egress hook would make a timely reset of it.
         return drop(packet, DROP_FORGED_SOURCE);
-    bool needs_turning =
-        direction_in(record, is_request(packet))->hop.ifindex &&
-        within(packet->seq, direction_in(record, !is_request(packet))->ack, PLAUSIBLE_WINDOW) &&
-        looks_outdated(skb, packet);
-    return needs_turning && turn_sequence(skb, packet) ? drop(packet, DROP_REWRITE_FAILED) : CONTINUE;
+    bool needs_flip = direction_in(record, is_request(packet))->hop.ifindex &&
+                      within(packet->seq, direction_in(record, !is_request(packet))->ack, PLAUSIBLE_WINDOW) &&
+                      looks_outdated(skb, packet);
+    return needs_flip && flip_sequence(skb, packet) ? drop(packet, DROP_REWRITE_FAILED) : CONTINUE;
 }
 
 // At the egress hook, for each TCP packet of a flow that has a shortcut.
-static __always_inline void make_up_for_gaps(struct __sk_buff *skb, struct packet *packet,
-                                             struct flow_record *record) {
+static __always_inline void compensate_for_gaps(struct __sk_buff *skb, struct packet *packet,
+                                                struct flow_record *record) {
     // A reply is tracked at this hook, which made nothing of the turned number.
-    if ((packet->tcp_flags & TCP_RST) && is_turned(packet, record) && !turn_sequence(skb, packet))
-        track(packet, record);
+    if ((packet->tcp_flags & TCP_RST) && is_flipped(packet, record) && !flip_sequence(skb, packet))
+        update_flow(packet, record);
     keep_tracked(skb, packet);
 }

@@ -54,7 +54,7 @@ __noinline int observe_hop(struct __sk_buff *skb, struct packet *packet) {
     int answer = find_route(skb, packet, &packet->ip.key, ANY_LENGTH);
     if (answer != BPF_FIB_LKUP_RET_SUCCESS)
         packet->route.ifindex = 0;
-    const struct device_link *routed = recent_link(packet, device->routed_ifindex);
+    const struct device_link *routed = cached_link(packet, device->routed_ifindex);
     // A shortcut would miss what the route tells a tunnel, and from port to port the bridge's own queue.
     if (!device->header_length || answer == BPF_FIB_LKUP_RET_UNSUPP_LWT || !routed ||
         (is_bridge_port(device) && (routed->flags & DEVICE_FLAG_SHAPED)))
@@ -71,16 +71,16 @@ __noinline int observe_hop(struct __sk_buff *skb, struct packet *packet) {
 // To packet->hop, with both hooks' rewriting and the kernel's step of the TTL.
 static __always_inline int send_by_shortcut(struct __sk_buff *skb, struct packet *packet) {
     if (packet->role == ROLE_SNAT_REVERSE)
-        take_role(packet, ROLE_REVERSE);
+        set_role(packet, ROLE_REVERSE);
     else if (packet->role == ROLE_FORWARD && (packet->flow.flags & FLOW_MASQUERADES))
-        take_role(packet, ROLE_SNAT);
+        set_role(packet, ROLE_SNAT);
     packet->flow.path = PATH_BYPASS;
     count_event(EVENT_SHORTCUT_TAKEN);
     return send_by_hop(skb, packet);
 }
 
 // Bounds how often the agent is woken. CPUs that race get a turn each.
-static __always_inline bool take_turn(__u64 *next, const struct packet *packet, __u64 interval) {
+static __always_inline bool passes_rate_limit(__u64 *next, const struct packet *packet, __u64 interval) {
     if (packet->nanoseconds < ONCE(*next))
         return false;
     ONCE(*next) = packet->nanoseconds + interval;

@@ -73,7 +73,7 @@ __noinline int replay_step(struct __sk_buff *skb, struct packet *packet, __u32 s
     else
         reverse_key(&packet->to, &packet->entry_from, SIDE_INGRESS);
     packet->hop = (struct next_hop){.macs = {UNUSED_MULTICAST}};
-    const struct device_link *device = recent_link(packet, direction_in(record, !is_client)->hop.ifindex);
+    const struct device_link *device = cached_link(packet, direction_in(record, !is_client)->hop.ifindex);
     if (device && is_routed)
         __builtin_memcpy(__builtin_assume_aligned(packet->hop.macs, 2),
                          __builtin_assume_aligned(device->mac, 2), ETH_ALEN);
@@ -86,7 +86,7 @@ __noinline int send_replay_end(struct __sk_buff *skb, struct packet *packet, boo
         return -EINVAL;
     packet->to.protocol = IPPROTO_TCP;
     packet->tcp_flags = TCP_ACK;
-    packet->seq = packet->handle.place;
+    packet->seq = packet->handle.slot;
     packet->ack = packet->handle.table;
     packet->hop = (struct next_hop){.macs = {UNUSED_MULTICAST}};
     return (int)send_segment(skb, packet, LOOPBACK_IFINDEX, is_routed ? TAG_ROUTED_END : TAG_REPLAY_END);

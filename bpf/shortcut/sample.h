@@ -42,22 +42,22 @@ static __always_inline __u32 device_of_end(const struct verdict *verdict, bool i
     return is_client ? verdict->key.ifindex : verdict->hops[DIRECTION_REQUESTS].ifindex;
 }
 
-static __always_inline void dismiss_witness(struct packet *packet) {
+static __always_inline void end_sample(struct packet *packet) {
     struct flow_page *page = page_of(&packet->handle);
     if (!page || !lock_flow(page, &packet->handle))
         return;
-    page->records[row_of(&packet->handle)].flow.flags = packet->flow.flags &= ~FLOW_SAMPLE;
+    page->records[index_in_page(&packet->handle)].flow.flags = packet->flow.flags &= ~FLOW_SAMPLE;
     unlock_flow(page, &packet->handle);
 }
 
 // At the ingress hook, for a packet of a witness. Returns whether to tag it.
-__noinline int is_evidence(struct packet *packet) {
+__noinline int is_sample_packet(struct packet *packet) {
     if (!packet)
         return false;
     __u32 version = 0;
     const struct verdict *verdict = find_own_verdict(packet, &version);
     if (!verdict) {
-        dismiss_witness(packet);
+        end_sample(packet);
         return false;
     }
     return is_plain(packet) && is_awaited(packet, verdict) &&
@@ -67,7 +67,7 @@ __noinline int is_evidence(struct packet *packet) {
 // The rules must have judged the request as a new connection's, and have left nothing in its entry that the
 // next flow would lack. They may masquerade it as veer would have, unless its replay is to be routed. Without
 // any entry, one that a later flow is given might not be the one that the rules look for.
-static __always_inline bool was_judged_as_new(struct __sk_buff *skb, struct packet *packet) {
+static __always_inline bool was_filtered_as_new(struct __sk_buff *skb, struct packet *packet) {
     const struct conntrack_entry *entry = &packet->entry;
     if (use_conntrack(skb, packet, &packet->ip.key, ENTRY_READ) != CONNTRACK_REQUEST ||
         (entry->status & (CONNTRACK_STATUS_EXPECTED | CONNTRACK_STATUS_SEEN_REPLY)) || entry->mark ||
@@ -83,10 +83,10 @@ static __always_inline bool was_judged_as_new(struct __sk_buff *skb, struct pack
 // Only the tag shows which port of a bridge a packet came by.
 static __always_inline bool came_as_awaited(const struct __sk_buff *skb, struct packet *packet,
                                             const struct verdict *verdict, enum tag tag) {
-    const struct device_link *origin = recent_link(packet, device_of_end(verdict, is_request(packet)));
+    const struct device_link *origin = cached_link(packet, device_of_end(verdict, is_request(packet)));
     return origin && origin->routed_ifindex == skb->ingress_ifindex &&
            !(origin->flags & DEVICE_FLAG_SHAPED) &&
-           (tag == TAG_EVIDENCE || !(is_request(packet) || is_bridge_port(origin)));
+           (tag == TAG_SAMPLE || !(is_request(packet) || is_bridge_port(origin)));
 }
 
 // Only the first request's mark is kept, so the other packets must do without theirs.
@@ -95,13 +95,13 @@ static __always_inline bool passed_as_awaited(struct __sk_buff *skb, struct pack
     if (!is_plain(packet) || !is_awaited(packet, verdict))
         return false;
     if (verdict->stage == STAGE_FIRST_REQUEST)
-        return was_judged_as_new(skb, packet);
+        return was_filtered_as_new(skb, packet);
     return packet->device.ifindex == device_of_end(verdict, !is_request(packet)) &&
            !mark_matters(skb, packet);
 }
 
 // At the egress hook, for a packet of a witness.
-__noinline int record_evidence(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
+__noinline int record_sample_packet(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     __u32 version = 0;
     struct verdict *verdict = packet ? find_own_verdict(packet, &version) : NULL;
     if (!verdict || !came_as_awaited(skb, packet, verdict, tag) || !passed_as_awaited(skb, packet, verdict) ||
@@ -122,9 +122,9 @@ __noinline int record_evidence(struct __sk_buff *skb, struct packet *packet, enu
     return 0;
 }
 
-// At the egress hook, for a packet with TAG_EVIDENCE and no flow. The CNI may have masqueraded it, as flannel
+// At the egress hook, for a packet with TAG_SAMPLE and no flow. The CNI may have masqueraded it, as flannel
 // does with a node port's request to another node.
-__noinline int record_masqueraded_evidence(struct __sk_buff *skb, struct packet *packet) {
+__noinline int record_masqueraded_sample(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return 0;
     struct flow_key *key = &packet->ip.key;
@@ -134,7 +134,7 @@ __noinline int record_masqueraded_evidence(struct __sk_buff *skb, struct packet 
     key->source = packet->entry.client;
     key->source_port = packet->entry.client_port;
     if (find_flow(packet) == FOUND_FLOW && packet->role == ROLE_SNAT)
-        record_evidence(skb, packet, TAG_EVIDENCE);
+        record_sample_packet(skb, packet, TAG_SAMPLE);
     reverse_key(key, &packet->other_side, SIDE_EGRESS);
     packet->service_id = 0;
     return 0;

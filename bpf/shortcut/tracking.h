@@ -26,7 +26,7 @@ __noinline int clear_entry(struct __sk_buff *skb, struct packet *packet) {
 }
 
 enum entry_kind {
-    ENTRY_AS_IT_STANDS,
+    ENTRY_CURRENT_STATE,
     ENTRY_FOR_NEW, // It has seen no reply, so that the rules judge the request in hand as new.
     ENTRY_ROUTED,  // Conntrack makes it for a routed replay.
 };
@@ -62,15 +62,15 @@ static __always_inline bool awaits_replay(const struct packet *packet, const str
 __noinline int answers_replay(struct packet *packet) {
     if (!packet)
         return false;
-    packet->handle.place = NO_PLACE;
+    packet->handle.slot = NO_SLOT;
     const struct flow_key *key = &packet->ip.key;
     const struct flow_record *record =
-        find_rival(packet, key, hash_tuple(key), ANY_USE) ? record_of(&packet->rival) : NULL;
+        find_conflict(packet, key, hash_tuple(key), ANY_USE) ? record_of(&packet->conflict) : NULL;
     return record && (ONCE(record->flow.flags) & FLOW_REPLAYED);
 }
 
 // For the locked packet->flow. A replay uses up the frame. False if conntrack or the backlog is full.
-__noinline int give_entry(struct __sk_buff *skb, struct packet *packet, enum entry_kind kind) {
+__noinline int add_tracking_entry(struct __sk_buff *skb, struct packet *packet, enum entry_kind kind) {
     struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
     if (!record)
         return false;
@@ -100,11 +100,11 @@ __noinline int has_plain_entry(struct __sk_buff *skb, struct packet *packet) {
 }
 
 // Locks the flow at the place in packet->handle, and copies it. `status` is what that place had.
-static __always_inline bool take_flow(struct packet *packet, struct flow_page *page, __u64 status) {
+static __always_inline bool lock_and_copy_flow(struct packet *packet, struct flow_page *page, __u64 status) {
     packet->handle.status = status;
     if (!lock_flow(page, &packet->handle))
         return false;
-    packet->flow = page->records[row_of(&packet->handle)].flow;
+    packet->flow = page->records[index_in_page(&packet->handle)].flow;
     packet->ip.is_v6 = !is_v4(&packet->flow.client);
     return true;
 }
@@ -113,27 +113,27 @@ static __always_inline bool take_flow(struct packet *packet, struct flow_page *p
 __noinline int finish_replay(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     if (!packet)
         return DROP;
-    packet->handle = (struct flow_handle){.table = packet->ack, .place = packet->seq};
+    packet->handle = (struct flow_handle){.table = packet->ack, .slot = packet->seq};
     struct flow_page *page = page_of(&packet->handle);
-    __u64 status = page ? ONCE(page->statuses[row_of(&packet->handle)]) : 0;
+    __u64 status = page ? ONCE(page->statuses[index_in_page(&packet->handle)]) : 0;
     if (!page || phase_of(status) == PHASE_FREE || !is_untracked(status))
         return DROP;
-    if (!take_flow(packet, page, status)) {
+    if (!lock_and_copy_flow(packet, page, status)) {
         keep_on_cpu(skb, tag);
         return (int)bpf_redirect(LOOPBACK_IFINDEX, BPF_F_INGRESS);
     }
     if (packet->flow.flags & FLOW_REPLAYED) {
         if (tag == TAG_ROUTED_END && !has_plain_entry(skb, packet))
-            give_entry(skb, packet, ENTRY_AS_IT_STANDS);
+            add_tracking_entry(skb, packet, ENTRY_CURRENT_STATE);
         else
-            start_tracking(packet, &page->records[row_of(&packet->handle)]);
+            start_tracking(packet, &page->records[index_in_page(&packet->handle)]);
     }
     unlock_flow(page, &packet->handle);
     return DROP;
 }
 
 // An answered UDP flow has had no entry that a ban could have deleted, so its request is new too.
-static __always_inline bool is_judged_as_new(const struct packet *packet) {
+static __always_inline bool must_be_filtered_as_new(const struct packet *packet) {
     return is_request(packet) && may_open_flow(packet) &&
            (packet->flow.protocol == IPPROTO_UDP || !(packet->handle.status & STATE_ANSWERED));
 }
@@ -145,7 +145,7 @@ static __always_inline bool may_make_own_entry(const struct packet *packet, bool
 }
 
 // A copy of the packet goes to the end of the backlog, and the frame is free to be used up.
-static __always_inline bool hold_back_copy(struct __sk_buff *skb, struct packet *packet) {
+static __always_inline bool requeue_copy(struct __sk_buff *skb, struct packet *packet) {
     keep_on_cpu(skb, TAG_WAITED);
     if (packet->ip.is_fragment || bpf_clone_redirect(skb, packet->device.ifindex, BPF_F_INGRESS))
         report_drop(packet, DROP_HANDOVER);
@@ -158,7 +158,7 @@ __noinline int track_for_packet(struct __sk_buff *skb, struct packet *packet) {
     struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
     if (!page)
         return DROP;
-    if (awaits_replay(packet, &page->records[row_of(&packet->handle)])) {
+    if (awaits_replay(packet, &page->records[index_in_page(&packet->handle)])) {
         keep_on_cpu(skb, TAG_WAITED);
         return packet->ip.is_fragment ? drop(packet, DROP_HANDOVER)
                                       : (int)bpf_redirect(packet->device.ifindex, BPF_F_INGRESS);
@@ -166,18 +166,18 @@ __noinline int track_for_packet(struct __sk_buff *skb, struct packet *packet) {
     if (!lock_flow(page, &packet->handle))
         return RACED;
     bool has_labels = analysis_says(ANALYSIS_LABELS);
-    enum entry_kind kind = has_labels && !packet->ip.is_fragment ? ENTRY_ROUTED : ENTRY_AS_IT_STANDS;
-    if (is_judged_as_new(packet))
+    enum entry_kind kind = has_labels && !packet->ip.is_fragment ? ENTRY_ROUTED : ENTRY_CURRENT_STATE;
+    if (must_be_filtered_as_new(packet))
         kind = ENTRY_FOR_NEW;
     int verdict = RACED;
     if ((packet->flow.flags & FLOW_REPLAYED) ||
         (kind == ENTRY_FOR_NEW && may_make_own_entry(packet, has_labels))) {
-        start_tracking(packet, &page->records[row_of(&packet->handle)]);
+        start_tracking(packet, &page->records[index_in_page(&packet->handle)]);
     } else if (needs_replay(packet, kind) && !packet->has_waited) {
         verdict = DROP; // Its copy lives on.
-        if (hold_back_copy(skb, packet))
-            give_entry(skb, packet, kind);
-    } else if (packet->has_waited || !give_entry(skb, packet, kind)) {
+        if (requeue_copy(skb, packet))
+            add_tracking_entry(skb, packet, kind);
+    } else if (packet->has_waited || !add_tracking_entry(skb, packet, kind)) {
         verdict = drop(packet, DROP_HANDOVER);
     }
     unlock_flow(page, &packet->handle);
@@ -191,12 +191,12 @@ __noinline int track_idle_flow(struct __sk_buff *skb, const struct flow_handle *
     if (!packet || !page)
         return 0;
     packet->handle = *handle;
-    if (!take_flow(packet, page, handle->status))
+    if (!lock_and_copy_flow(packet, page, handle->status))
         return 0;
-    packet->recent.known = 0;
+    packet->cpu_cache.known = 0;
     bool has_entry =
         (packet->flow.flags & FLOW_REPLAYED) ||
-        give_entry(skb, packet, analysis_says(ANALYSIS_LABELS) ? ENTRY_ROUTED : ENTRY_AS_IT_STANDS);
+        add_tracking_entry(skb, packet, analysis_says(ANALYSIS_LABELS) ? ENTRY_ROUTED : ENTRY_CURRENT_STATE);
     unlock_flow(page, &packet->handle);
     return !has_entry;
 }

@@ -13,7 +13,8 @@
 #include "hop.h"
 
 // Whether netfilter would see the packet in a state in which it saw one of the witness's.
-static __always_inline bool is_in_turn(const struct packet *packet, const struct flow_record *record) {
+static __always_inline bool is_covered_by_verdict(const struct packet *packet,
+                                                  const struct flow_record *record) {
     __u64 status = packet->handle.status;
     if (packet->flow.protocol == IPPROTO_UDP)
         return !is_request(packet) || !(status & STATE_ANSWERED) || (packet->flow.flags & FLOW_MAY_ASK_AGAIN);
@@ -31,7 +32,8 @@ static __always_inline bool is_in_turn(const struct packet *packet, const struct
 // At the ingress hook, before the flow has taken note of the packet. Sets packet->hop.
 static __always_inline bool may_stay_untracked(struct __sk_buff *skb, struct packet *packet,
                                                struct flow_record *record) {
-    return !(packet->flow.flags & FLOW_REPLAYED) && is_plain(packet) && is_in_turn(packet, record) &&
+    return !(packet->flow.flags & FLOW_REPLAYED) && is_plain(packet) &&
+           is_covered_by_verdict(packet, record) &&
            packet->device.ifindex == direction_in(record, !is_request(packet))->hop.ifindex &&
            (__u32)read_hop(packet, &direction_in(record, is_request(packet))->hop) <= 1 &&
            suits_hop(skb, packet);

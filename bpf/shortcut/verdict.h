@@ -42,11 +42,11 @@ static __always_inline bool is_for_packet(const struct verdict *verdict, const s
 static __always_inline struct verdict *find_verdict(struct verdict_set *set, const struct packet *packet,
                                                     __u32 *version) {
 #pragma unroll
-    for (int way = 0; way < VERDICT_SET_SIZE; way++) {
-        *version = ONCE(set->entries[way].version);
+    for (int index = 0; index < VERDICT_SET_SIZE; index++) {
+        *version = ONCE(set->entries[index].version);
         memory_barrier();
-        if (is_for_packet(&set->entries[way], packet))
-            return &set->entries[way];
+        if (is_for_packet(&set->entries[index], packet))
+            return &set->entries[index];
     }
     return NULL;
 }
@@ -71,7 +71,7 @@ static __always_inline enum verdict_stage usable_stage(const struct flow *flow) 
 }
 
 // Makes the drafted flow the witness of a new verdict, if the rules allow one.
-__noinline int appoint_witness(struct packet *packet, struct verdict_set *set, __u32 generation) {
+__noinline int start_sample(struct packet *packet, struct verdict_set *set, __u32 generation) {
     if (!packet || !set ||
         find_requirements(&packet->decision, REQUIRES(EVERY_CONNECTION) | REQUIRES(EVERY_PACKET)))
         return 0;
@@ -98,9 +98,9 @@ static __always_inline const struct verdict_lease *current_verdict_lease(const s
     const struct verdict_lease *lease = only_entry(&verdict_lease);
     if (lease && packet->nanoseconds < ONCE(lease->expires))
         return lease;
-    struct shortcut_turns *turns = only_entry(&shortcut_turns);
-    if (turns && take_turn(&turns->lease, packet, LEASE_REQUEST_INTERVAL))
-        bpf_ringbuf_output(&lease_requests, &turns->lease, sizeof(turns->lease), 0);
+    struct shortcut_turns *limits = only_entry(&shortcut_turns);
+    if (limits && passes_rate_limit(&limits->lease, packet, LEASE_REQUEST_INTERVAL))
+        bpf_ringbuf_output(&lease_requests, &limits->lease, sizeof(limits->lease), 0);
     return NULL;
 }
 
@@ -120,7 +120,7 @@ static __always_inline void adopt_verdict(struct __sk_buff *skb, struct packet *
     replies->seq = verdict->mark;
     __u32 flags = verdict->stage == STAGE_ACCEPTED ? FLOW_MAY_ASK_AGAIN : 0;
     bool holds = is_unchanged(verdict, version) && suits_hop(skb, packet);
-    const struct device_link *out = holds ? recent_link(packet, packet->hop.ifindex) : NULL;
+    const struct device_link *out = holds ? cached_link(packet, packet->hop.ifindex) : NULL;
     if (!out) {
         replies->hop.ifindex = replies->seq = 0;
         return;
@@ -150,7 +150,7 @@ static __always_inline void consult_verdicts(struct __sk_buff *skb, struct packe
     __u32 version = 0;
     const struct verdict *verdict = find_verdict(set, packet, &version);
     if (!verdict)
-        appoint_witness(packet, set, generation);
+        start_sample(packet, set, generation);
     else if (verdict->stage >= usable_stage(&packet->flow) && verdict->generation == generation)
         adopt_verdict(skb, packet, verdict, version);
 }

@@ -22,7 +22,7 @@
 #include "../table/layout_1.h"
 #include "../table/pages.h"
 
-static __always_inline void ask_about(struct packet *packet, enum arrival arrival) {
+static __always_inline void build_query(struct packet *packet, enum arrival arrival) {
     const struct flow_key *key = &packet->ip.key;
     packet->decision.query = (struct flow_query){
         .client = key->source,
@@ -53,7 +53,7 @@ __noinline int backend_remains(struct packet *packet) {
     const struct flow *flow = &packet->flow;
     if (!flow->service_id)
         return true;
-    ask_about(packet, arrival_of(packet));
+    build_query(packet, arrival_of(packet));
     // Conntrack may have translated the packet already.
     packet->decision.query.destination = flow->frontend;
     packet->decision.query.port = flow->frontend_port;
@@ -100,7 +100,7 @@ static __always_inline bool is_outdated(struct packet *packet, struct flow_direc
 
 // Uplinks may stand in for each other; a pod's veth stands only for itself. Replies that are not masqueraded
 // are left to the kernel's own checks.
-static __always_inline bool came_the_expected_way(const struct packet *packet, __u32 expected) {
+static __always_inline bool came_by_expected_device(const struct packet *packet, __u32 expected) {
     const struct device_link *device = &packet->device;
     return (expected & ~EXPECTED_POD) == device->ifindex || packet->ip.key.side == SIDE_EGRESS ||
            (packet->role == ROLE_SNAT_REVERSE && !(packet->flow.flags & FLOW_MASQUERADES)) ||
@@ -118,7 +118,7 @@ __noinline int address_has_moved(struct __sk_buff *skb, struct packet *packet, _
 
 // The CNI masquerades the first packet of a pod that has no hook, perhaps to the very tuple of a flow of the
 // node's own.
-__noinline int is_anothers_request(struct __sk_buff *skb, const struct packet *packet) {
+__noinline int is_forwarded_lookalike(struct __sk_buff *skb, const struct packet *packet) {
     if (!packet || !skb->ingress_ifindex)
         return false;
     const struct flow *flow = &packet->flow;
@@ -127,41 +127,41 @@ __noinline int is_anothers_request(struct __sk_buff *skb, const struct packet *p
            has_tuple(flow, FLOW_HAS_ORIGINAL, &packet->ip.key, true);
 }
 
-static __always_inline bool passes_for_the_node(struct __sk_buff *skb, const struct packet *packet) {
-    return packet->flow.path == PATH_NODE && is_anothers_request(skb, packet);
+static __always_inline bool collides_with_node_flow(struct __sk_buff *skb, const struct packet *packet) {
+    return packet->flow.path == PATH_NODE && is_forwarded_lookalike(skb, packet);
 }
 
 static __always_inline void note_milestone(struct __sk_buff *skb, struct packet *packet,
                                            struct flow_record *record) {
     const struct flow *flow = &packet->flow;
     if (packet->role == ROLE_FORWARD && (flow->flags & FLOW_SECOND_CHOICE)) {
-        ask_about(packet, arrival_of(packet));
-        strike_suspect(packet);
+        build_query(packet, arrival_of(packet));
+        count_failure(packet);
     }
     if (packet->role == ROLE_FORWARD)
         return;
     if (flow->flags & FLOW_SIDELINES)
-        acquit_backend(packet);
+        reset_failures(packet);
     // A backend on a bridge is found by its first answer, since the route names only the bridge.
     struct next_hop *hop = &record->directions[DIRECTION_REQUESTS].hop;
     if (flow->path == PATH_BYPASS && packet->device.kind == DEVICE_POD && !hop->into_pod)
-        aim_at_sender(skb, packet, hop);
+        cache_hop_to_sender(skb, packet, hop);
 }
 
-static __always_inline enum finding find_packets_flow(struct packet *packet) {
-    enum finding finding = find_flow_quickly(packet);
-    if (finding == FOUND_NOTHING && layout_1_table(0)) {
+static __always_inline enum lookup_result find_packets_flow(struct packet *packet) {
+    enum lookup_result result = find_flow_quickly(packet);
+    if (result == FOUND_NOTHING && layout_1_table(0)) {
         bool is_imported = import_flow(packet, &packet->ip.key);
-        finding = find_flow(packet); // Also if it was not there, since another CPU may have just imported it.
-        if (finding == FOUND_NOTHING && !is_imported)
+        result = find_flow(packet); // Also if it was not there, since another CPU may have just imported it.
+        if (result == FOUND_NOTHING && !is_imported)
             return FOUND_LOCKED;
     }
-    return finding;
+    return result;
 }
 
 // Conntrack would go on sending a flow to its old backend, also when the Service is gone. Returns NEXT, with
 // the packet as its sender made it, or a drop.
-__noinline int leave_conntrack(struct __sk_buff *skb, struct packet *packet) {
+__noinline int remove_stale_entry(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return DROP;
     if (has_tuple(&packet->flow, FLOW_HAS_ORIGINAL, &packet->ip.key, true)) {
@@ -184,36 +184,36 @@ __noinline int leave_conntrack(struct __sk_buff *skb, struct packet *packet) {
     return is_restored ? NEXT : drop(packet, DROP_UPDATE_RACE);
 }
 
-static __always_inline int start_over(struct __sk_buff *skb, struct packet *packet) {
+static __always_inline int restart_flow(struct __sk_buff *skb, struct packet *packet) {
     if (!supersede_flow(packet))
         return RACED;
-    return packet->flow.flags & FLOW_VIA_CONNTRACK ? leave_conntrack(skb, packet) : NEXT;
+    return packet->flow.flags & FLOW_VIA_CONNTRACK ? remove_stale_entry(skb, packet) : NEXT;
 }
 
 #define NEEDS_TRACKING (-8)
 
 // Returns CONTINUE with the flow in packet->flow, NEXT when there is none, a drop, NEEDS_TRACKING or RACED.
 __noinline int try_to_follow(struct __sk_buff *skb, struct packet *packet) {
-    enum finding finding = packet ? find_packets_flow(packet) : FOUND_NOTHING;
-    struct flow_record *record = finding == FOUND_FLOW ? record_of(&packet->handle) : NULL;
+    enum lookup_result result = packet ? find_packets_flow(packet) : FOUND_NOTHING;
+    struct flow_record *record = result == FOUND_FLOW ? record_of(&packet->handle) : NULL;
     if (!record)
-        return finding == FOUND_LOCKED ? RACED : NEXT;
-    if (passes_for_the_node(skb, packet))
+        return result == FOUND_LOCKED ? RACED : NEXT;
+    if (collides_with_node_flow(skb, packet))
         return NEXT;
     struct flow_direction *own = direction_in(record, is_request(packet));
     __u32 expected = ONCE(own->expected);
-    bool has_moved = !came_the_expected_way(packet, expected);
+    bool has_moved = !came_by_expected_device(packet, expected);
     if (has_moved && !address_has_moved(skb, packet, expected))
         return drop(packet, DROP_FORGED_SOURCE);
     if (packet->role == ROLE_FORWARD && may_open_flow(packet) && (has_moved || is_outdated(packet, own)))
-        return start_over(skb, packet);
+        return restart_flow(skb, packet);
     if (has_moved)
         ONCE(own->expected) = expected_device(&packet->device);
     if (is_untracked(packet->handle.status) && packet->ip.key.side == SIDE_INGRESS &&
         !may_stay_untracked(skb, packet, record))
         return NEEDS_TRACKING;
 
-    enum progress progress = track(packet, record);
+    enum progress progress = update_flow(packet, record);
     if (progress == PROGRESS_MILESTONE)
         note_milestone(skb, packet, record);
     return progress == PROGRESS_RACED ? RACED : CONTINUE;

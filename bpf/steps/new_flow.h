@@ -22,7 +22,7 @@
 
 static __always_inline int open_or_drop(struct __sk_buff *skb, struct packet *packet, bool exact) {
     enum drop_reason reason = open_flow(skb, packet, exact);
-    if (!reason && passes_for_the_node(skb, packet)) // That flow had the tuple first.
+    if (!reason && collides_with_node_flow(skb, packet)) // That flow had the tuple first.
         reason = DROP_NO_HOOK;
     return reason ? drop(packet, reason) : CONTINUE;
 }
@@ -50,7 +50,7 @@ static __always_inline bool was_connected_to_backend(struct __sk_buff *skb) {
     return socket && bpf_sk_storage_get(&socket_origins, socket, NULL, 0);
 }
 
-static __always_inline int turn_away(const struct packet *packet) {
+static __always_inline int reject(const struct packet *packet) {
     return packet->decision.outcome == OUTCOME_REFUSE ? REFUSE : drop(packet, packet->decision.reason);
 }
 
@@ -76,12 +76,12 @@ __noinline int find_way(struct __sk_buff *skb, struct packet *packet) {
 }
 
 // Without conntrack, a pod that has no hook is served like the node, which skips the rules about its backend.
-static __always_inline bool cannot_stand_in(const struct packet *packet) {
+static __always_inline bool cannot_serve_unhooked(const struct packet *packet) {
     return analysis_says(ANALYSIS_FILTERS) || is_local_address(&packet->ip.key.source);
 }
 
 // Returns CONTINUE with a drafted flow, NEXT if the packet is for no frontend, or its verdict.
-__noinline int draft_for_service(struct __sk_buff *skb, struct packet *packet) {
+__noinline int prepare_for_service(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return NEXT;
     struct decision *decision = &packet->decision;
@@ -89,10 +89,10 @@ __noinline int draft_for_service(struct __sk_buff *skb, struct packet *packet) {
     // Read before the maps: if they change from here on, the flow's next packet checks its backend.
     __u32 epoch = current_epoch();
     __u32 generation = current_generation();
-    bool stands_in = from_node && skb->ingress_ifindex;
-    ask_about(packet, stands_in ? ARRIVAL_POD : arrival_of(packet));
+    bool lacks_hook = from_node && skb->ingress_ifindex;
+    build_query(packet, lacks_hook ? ARRIVAL_POD : arrival_of(packet));
     decision->query.by_root = from_node && !bpf_get_socket_uid(skb);
-    if (stands_in) {
+    if (lacks_hook) {
         decision->query.device = REGION_DEVICE_POD;
         decision->query.device_flags = DEVICE_FLAG_POD_SOURCE;
     }
@@ -109,11 +109,11 @@ __noinline int draft_for_service(struct __sk_buff *skb, struct packet *packet) {
         return LEAVE;
     }
     if (outcome != OUTCOME_TRANSLATE)
-        return turn_away(packet);
-    if (stands_in ? cannot_stand_in(packet) : from_node && way == WAY_CLOSED)
-        return drop(packet, stands_in ? DROP_NO_HOOK : DROP_FIREWALL);
-    draft_service_flow(packet, epoch);
-    enum drop_reason reason = from_node ? plan_node_flow(skb, packet) : plan_inbound_flow(skb, packet);
+        return reject(packet);
+    if (lacks_hook ? cannot_serve_unhooked(packet) : from_node && way == WAY_CLOSED)
+        return drop(packet, lacks_hook ? DROP_NO_HOOK : DROP_FIREWALL);
+    prepare_service_flow(packet, epoch);
+    enum drop_reason reason = from_node ? choose_node_path(skb, packet) : choose_inbound_path(skb, packet);
     if (reason)
         return drop(packet, reason);
     if (packet->flow.path == PATH_STACK)
@@ -122,14 +122,14 @@ __noinline int draft_for_service(struct __sk_buff *skb, struct packet *packet) {
 }
 
 // Two steps, because opening a flow needs nearly all the stack that Linux 6.1 allows.
-static __always_inline int admit_to_service(struct __sk_buff *skb, struct packet *packet) {
-    int verdict = draft_for_service(skb, packet);
+static __always_inline int open_service_flow(struct __sk_buff *skb, struct packet *packet) {
+    int verdict = prepare_for_service(skb, packet);
     return verdict == CONTINUE ? open_or_drop(skb, packet, false) : verdict;
 }
 
 // A UDP flow that leaves from a node port's number, and that conntrack does not know of, gets a flow of its
 // own, so that its replies are not taken for a new client's.
-static __always_inline bool hides_behind_node_port(struct __sk_buff *skb, struct packet *packet) {
+static __always_inline bool leaves_from_node_port(struct __sk_buff *skb, struct packet *packet) {
     const struct flow_key *key = &packet->ip.key;
     return key->protocol == IPPROTO_UDP && key->side == SIDE_EGRESS && packet->device.kind == DEVICE_UPLINK &&
            is_node_port(&key->source, key->protocol, key->source_port) && is_local_address(&key->source) &&
@@ -138,7 +138,7 @@ static __always_inline bool hides_behind_node_port(struct __sk_buff *skb, struct
 }
 
 // A new connection that is not a Service's gets another source port if a flow would take its replies.
-__noinline int give_way(struct __sk_buff *skb, struct packet *packet) {
+__noinline int remap_source_port(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return NEXT;
     const struct flow_key *key = &packet->ip.key;
@@ -147,17 +147,17 @@ __noinline int give_way(struct __sk_buff *skb, struct packet *packet) {
     reverse_key(reply, key, inbound ? SIDE_EGRESS : SIDE_INGRESS);
     if (layout_1_table(0))
         import_flow(packet, reply);
-    packet->handle.place = NO_PLACE;
+    packet->handle.slot = NO_SLOT;
     // A remapped connection would hold up a drain, so then it takes the tuple even from TIME-WAIT.
     bool clashes =
         may_have_flow(reply) && is_taken(packet, reply, hash_tuple(reply), ROLE_REVERSE | ROLE_SNAT_REVERSE,
-                                         configured(CONFIG_DRAINING) ? NEED_TIME_WAIT : NEED_SCARCE);
-    if (!clashes && !hides_behind_node_port(skb, packet))
+                                         configured(CONFIG_DRAINING) ? PRESSURE_TIME_WAIT : PRESSURE_SCARCE);
+    if (!clashes && !leaves_from_node_port(skb, packet))
         return NEXT;
 
     bool on_loopback = packet->device.kind == DEVICE_LOOPBACK;
     // On lo both ends share one conntrack, which must see the changed packet as a connection of its own.
-    draft_flow(packet, inbound ? PATH_STACK : on_loopback ? PATH_NODE : PATH_ASIDE, 0);
+    prepare_flow(packet, inbound ? PATH_STACK : on_loopback ? PATH_NODE : PATH_ASIDE, 0);
     if (on_loopback)
         packet->flow.flags |= FLOW_TO_NODE;
     if (!inbound)
@@ -177,13 +177,13 @@ __noinline int was_for_a_frontend(struct __sk_buff *skb, struct packet *packet) 
         return true;
     if (!skb->ingress_ifindex || !read_link(skb->ingress_ifindex, &origin) || origin.kind != DEVICE_UPLINK)
         return false;
-    ask_about(packet, ARRIVAL_UPLINK);
+    build_query(packet, ARRIVAL_UPLINK);
     return find_frontend(&packet->decision);
 }
 
 // The last look at a packet that is leaving the node untranslated. By now netfilter has had its turn too, so
 // a connection that kube-proxy translates never gets here.
-__noinline int catch_leftover(struct __sk_buff *skb, struct packet *packet) {
+__noinline int reject_unmatched(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return NEXT;
     const struct flow_key *key = &packet->ip.key;
@@ -194,7 +194,7 @@ __noinline int catch_leftover(struct __sk_buff *skb, struct packet *packet) {
         return was_ours ? REFUSE : NEXT;
     }
     packet->decision.query.destination = key->destination;
-    if (judge_leftover(&packet->decision) == OUTCOME_PASS)
+    if (decide_unmatched(&packet->decision) == OUTCOME_PASS)
         return NEXT;
-    return packet->ip.fragment_offset ? drop(packet, DROP_STRAY_FRAGMENT) : turn_away(packet);
+    return packet->ip.fragment_offset ? drop(packet, DROP_STRAY_FRAGMENT) : reject(packet);
 }

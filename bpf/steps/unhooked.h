@@ -23,7 +23,7 @@
 #define NO_FIRST_PASS (-7)
 
 // Makes the workspace that of the packet at the missing ingress hook.
-static __always_inline void stand_in_for_origin(struct packet *packet, const struct device_link *origin) {
+static __always_inline void act_as_ingress_hook(struct packet *packet, const struct device_link *origin) {
     __u8 header_length = packet->device.header_length;
     packet->ip.key = packet->to;
     packet->ip.key.side = SIDE_INGRESS;
@@ -49,7 +49,7 @@ __noinline int undo_first_pass(struct __sk_buff *skb, struct packet *packet) {
     origin.peer_netns = -1;
 
     struct decision *decision = &packet->decision;
-    ask_about(packet, origin.kind == DEVICE_POD ? ARRIVAL_POD : ARRIVAL_UPLINK);
+    build_query(packet, origin.kind == DEVICE_POD ? ARRIVAL_POD : ARRIVAL_UPLINK);
     if (configured(CONFIG_DRAINING) || !find_frontend(decision))
         return NEXT;
     reverse_key(&packet->other_side, &packet->ip.key, SIDE_INGRESS);
@@ -68,13 +68,13 @@ __noinline int undo_first_pass(struct __sk_buff *skb, struct packet *packet) {
     enum outcome outcome = apply_policy(decision);
     packet->service_id = decision->frontend.service_id;
     if (outcome != OUTCOME_TRANSLATE)
-        return outcome == OUTCOME_PASS ? NEXT : turn_away(packet);
+        return outcome == OUTCOME_PASS ? NEXT : reject(packet);
 
     use_conntrack(skb, packet, &packet->other_side, ENTRY_REMOVE);
     packet->flow.path = PATH_STACK;
     if (rewrite(skb, packet))
         return drop(packet, DROP_REWRITE_FAILED);
-    stand_in_for_origin(packet, &origin);
+    act_as_ingress_hook(packet, &origin);
     return CONTINUE;
 }
 
@@ -87,13 +87,13 @@ __noinline int arrive_again(struct __sk_buff *skb, struct packet *packet) {
     reverse_key(&packet->reverse_path, &packet->ip.key, SIDE_EGRESS);
     int answer = find_route(skb, packet, &packet->reverse_path, ANY_LENGTH);
     __u32 ifindex = packet->route.ifindex;
-    const struct device_link *out = recent_link(packet, leaves_by);
+    const struct device_link *out = cached_link(packet, leaves_by);
     bool was_switched = out && is_bridge_port(out) && out->routed_ifindex == ifindex;
     if (!has_route(answer) || (ifindex != packet->device.routed_ifindex && !was_switched))
         return drop(packet, DROP_FORGED_SOURCE);
     skb->mark = 0;
     count_event(EVENT_SERVED_WITHOUT_HOOK);
-    if (recent_link(packet, ifindex))
+    if (cached_link(packet, ifindex))
         return inject(skb, packet, ifindex, TAG_TRANSLATED);
     if (ensure_ethernet(skb, packet))
         return drop(packet, DROP_REWRITE_FAILED);
@@ -115,9 +115,9 @@ __noinline int arrive_again(struct __sk_buff *skb, struct packet *packet) {
 static __always_inline int start_second_pass(struct __sk_buff *skb, struct packet *packet) {
     int verdict = follow_flow(skb, packet, SIDE_EGRESS);
     if (verdict == NEXT)
-        verdict = admit_to_service(skb, packet);
+        verdict = open_service_flow(skb, packet);
     if (verdict == CONTINUE)
-        verdict = keep_way(skb, packet);
+        verdict = enforce_way(skb, packet);
     if (verdict == CONTINUE)
         return arrive_again(skb, packet);
     return verdict == DROP ? DROP : drop(packet, DROP_UPDATE_RACE);

@@ -13,41 +13,41 @@
 // No open flow is evicted for the first few, so that one crowded page is not taken for a full table.
 #define FIRST_EVICTING_ATTEMPT 4
 // Another source's only evictable flow in a page is more likely a query under way than part of a flood.
-#define FIRST_DESPERATE_ATTEMPT 24
+#define FIRST_EVICT_ANY_ATTEMPT 24
 #define FREE_SCORE (1U << 31)
 
-static __always_inline __u32 share_of(__u32 places) {
-    return places > 1 ? places * 3 / 4 : 1;
+static __always_inline __u32 share_of(__u32 slots) {
+    return slots > 1 ? slots * 3 / 4 : 1;
 }
 
-static __always_inline void keep_best(struct page_survey *survey, __u32 score, __u32 row, __u64 status) {
-    if (score <= survey->best_score)
+static __always_inline void keep_best(struct page_scan *scan, __u32 score, __u32 index, __u64 status) {
+    if (score <= scan->best_score)
         return;
-    survey->best_score = score;
-    survey->best.place = (survey->best.place & -PAGE_FLOWS) | row;
-    survey->best.status = status;
+    scan->best_score = score;
+    scan->best.slot = (scan->best.slot & -PAGE_FLOWS) | index;
+    scan->best.status = status;
 }
 
 // Counts the open flows, and finds a free place or else the flow that closed first.
-static __always_inline void survey_page(struct packet *packet, const struct flow_page *page, __u16 source) {
+static __always_inline void scan_page(struct packet *packet, const struct flow_page *page, __u16 source) {
     const struct flow_config *settings = only_entry(&flow_config);
-    struct page_survey *survey = &packet->survey;
+    struct page_scan *scan = &packet->scan;
 #pragma nounroll
-    for (__u32 row = 0; settings && row < PAGE_FLOWS; row++) {
-        __u64 status = ONCE(page->statuses[row]);
+    for (__u32 index = 0; settings && index < PAGE_FLOWS; index++) {
+        __u64 status = ONCE(page->statuses[index]);
         bool is_free = !is_live(settings, status, packet->now);
         if (is_free || is_closed(status)) {
-            survey->unused++;
+            scan->unused++;
             if (!(status & STATE_LOCKED))
-                keep_best(survey, is_free ? FREE_SCORE : idle_seconds(status, packet->now) + 2, row, status);
+                keep_best(scan, is_free ? FREE_SCORE : idle_seconds(status, packet->now) + 2, index, status);
         } else if (source_of(status) == source) {
-            survey->held_by_source++;
-            survey->held_by_group++;
+            scan->held_by_source++;
+            scan->held_by_group++;
         } else if (same_group(source_of(status), source)) {
-            survey->held_by_group++;
-            survey->kept_by_group += !is_evictable(status);
+            scan->held_by_group++;
+            scan->kept_by_group += !is_evictable(status);
         } else {
-            survey->kept_by_others += !is_evictable(status);
+            scan->kept_by_others += !is_evictable(status);
         }
     }
 }
@@ -57,26 +57,26 @@ static __always_inline void survey_page(struct packet *packet, const struct flow
 __noinline int weigh_source(struct packet *packet, const struct flow_page *page, __u32 source) {
     if (!packet || !page)
         return 0;
-    packet->survey.weight = 0;
+    packet->scan.weight = 0;
 #pragma nounroll
-    for (__u32 row = 0; row < PAGE_FLOWS; row++) {
-        __u64 status = ONCE(page->statuses[row]);
+    for (__u32 index = 0; index < PAGE_FLOWS; index++) {
+        __u64 status = ONCE(page->statuses[index]);
         if (is_evictable(status) && !is_closed(status) && same_group(source_of(status), source))
-            packet->survey.weight += source_of(status) == source ? 2 : 1;
+            packet->scan.weight += source_of(status) == source ? 2 : 1;
     }
-    return (int)packet->survey.weight;
+    return (int)packet->scan.weight;
 }
 
 enum scope { SCOPE_SOURCE, SCOPE_GROUP, SCOPE_CROWDING, SCOPE_ANY };
 
 // Keeps that row as the best if it is the weakest so far: of the source with the most such flows in the page,
 // the asker's own, the longest silent, and answered, in that order.
-__noinline int rate_victim(struct packet *packet, const struct flow_page *page, __u32 row, __u32 source,
-                           enum scope scope) {
+__noinline int score_victim(struct packet *packet, const struct flow_page *page, __u32 index, __u32 source,
+                            enum scope scope) {
     const struct flow_config *settings = only_entry(&flow_config);
     if (!packet || !page || !settings)
         return 0;
-    __u64 status = ONCE(page->statuses[row % PAGE_FLOWS]);
+    __u64 status = ONCE(page->statuses[index % PAGE_FLOWS]);
     bool is_own = source_of(status) == source;
     bool in_group = same_group(source_of(status), source);
     if (!is_evictable(status) || is_closed(status) || !is_live(settings, status, packet->now) ||
@@ -84,61 +84,60 @@ __noinline int rate_victim(struct packet *packet, const struct flow_page *page, 
         return 0;
     __u32 weight = weigh_source(packet, page, source_of(status));
     if (in_group || weight > 2 || scope == SCOPE_ANY)
-        keep_best(&packet->survey,
+        keep_best(&packet->scan,
                   weight << 20 | is_own << 19 | at_most(idle_seconds(status, packet->now) + 1, 0xff) << 9 |
                       (phase_of(status) == PHASE_UDP_ANSWERED) << 8 | (bpf_get_prandom_u32() & 0xff),
-                  row % PAGE_FLOWS, status);
+                  index % PAGE_FLOWS, status);
     return 0;
 }
 
 // Locks packet->survey.best, which starts at some page, for a flow with that status. Returns why it could
 // not, or DROP_NONE.
-__noinline int take_place_in_page(struct packet *packet, __u64 status, __u32 attempt, bool has_share) {
-    struct flow_page *page = packet ? page_of(&packet->survey.best) : NULL;
+__noinline int allocate_in_page(struct packet *packet, __u64 status, __u32 attempt, bool has_share) {
+    struct flow_page *page = packet ? page_of(&packet->scan.best) : NULL;
     if (!page)
         return DROP_TABLE_FULL;
-    struct page_survey *survey = &packet->survey;
+    struct page_scan *scan = &packet->scan;
     __u16 source = source_of(status);
-    survey_page(packet, page, source);
+    scan_page(packet, page, source);
     COMPILER_BARRIER();
-    __u32 group_share = share_of(PAGE_FLOWS - survey->kept_by_others);
+    __u32 group_share = share_of(PAGE_FLOWS - scan->kept_by_others);
     __u32 source_share = source & STATUS_SOURCE_OUTSIDE
-                             ? share_of(group_share - at_most(survey->kept_by_group, group_share))
+                             ? share_of(group_share - at_most(scan->kept_by_group, group_share))
                              : group_share;
-    enum scope scope = attempt < FIRST_DESPERATE_ATTEMPT ? SCOPE_CROWDING : SCOPE_ANY;
-    if (has_share && (survey->held_by_source >= source_share || survey->held_by_group >= group_share)) {
-        scope = survey->held_by_source >= source_share ? SCOPE_SOURCE : SCOPE_GROUP;
-        survey->best_score = 0;
+    enum scope scope = attempt < FIRST_EVICT_ANY_ATTEMPT ? SCOPE_CROWDING : SCOPE_ANY;
+    if (has_share && (scan->held_by_source >= source_share || scan->held_by_group >= group_share)) {
+        scope = scan->held_by_source >= source_share ? SCOPE_SOURCE : SCOPE_GROUP;
+        scan->best_score = 0;
     }
     // Two floods that grow side by side each stay within their share, so the last place is kept from both.
-    bool is_kept_out = has_share && survey->unused == 1 && survey->held_by_group >= 2;
+    bool is_kept_out = has_share && scan->unused == 1 && scan->held_by_group >= 2;
     if (is_kept_out)
-        survey->best_score = 0;
-    if (!survey->best_score && attempt >= FIRST_EVICTING_ATTEMPT) {
+        scan->best_score = 0;
+    if (!scan->best_score && attempt >= FIRST_EVICTING_ATTEMPT) {
 #pragma nounroll
-        for (__u32 row = 0; row < PAGE_FLOWS; row++)
-            rate_victim(packet, page, row, source, scope);
+        for (__u32 index = 0; index < PAGE_FLOWS; index++)
+            score_victim(packet, page, index, source, scope);
     }
-    if (!survey->best_score || !lock_flow(page, &survey->best))
+    if (!scan->best_score || !lock_flow(page, &scan->best))
         return is_kept_out ||
-                       (scope <= SCOPE_GROUP && survey->kept_by_others + survey->held_by_group < PAGE_FLOWS)
+                       (scope <= SCOPE_GROUP && scan->kept_by_others + scan->held_by_group < PAGE_FLOWS)
                    ? DROP_SOURCE_LIMIT
                    : DROP_TABLE_FULL;
-    if (phase_of(survey->best.status) != PHASE_FREE) {
-        count_event(survey->best_score == FREE_SCORE ? EVENT_FLOW_EXPIRED
-                                                     : eviction_event(survey->best.status));
-        vacate(&survey->best, END_KEEPS_LOCK);
+    if (phase_of(scan->best.status) != PHASE_FREE) {
+        count_event(scan->best_score == FREE_SCORE ? EVENT_FLOW_EXPIRED : eviction_event(scan->best.status));
+        free_slot(&scan->best, END_KEEPS_LOCK);
     }
     // Under the lock already, so that the place counts against its source at once.
-    survey->best.status = (survey->best.status & VERSION_MASK) | (status & ~VERSION_MASK) | STATE_LOCKED;
-    ONCE(page->statuses[row_of(&survey->best)]) = survey->best.status;
+    scan->best.status = (scan->best.status & VERSION_MASK) | (status & ~VERSION_MASK) | STATE_LOCKED;
+    ONCE(page->statuses[index_in_page(&scan->best)]) = scan->best.status;
     return DROP_NONE;
 }
 
 // Sets packet->handle to an empty, locked place. The first page tried is the one with the tuple's bucket,
 // which is in the cache. Returns why there is none, or DROP_NONE.
-static __always_inline enum drop_reason take_place(struct packet *packet, __u32 table, __u64 hash,
-                                                   __u64 status, bool has_share) {
+static __always_inline enum drop_reason allocate_slot(struct packet *packet, __u32 table, __u64 hash,
+                                                      __u64 status, bool has_share) {
     enum drop_reason reason = DROP_TABLE_FULL;
     // A frontend on a higher port has one first bucket for all its flows, which would crowd that page.
     bool is_shared = bpf_ntohs(packet->flow.frontend_port) > bpf_ntohs(packet->flow.client_port);
@@ -146,13 +145,13 @@ static __always_inline enum drop_reason take_place(struct packet *packet, __u32 
 #pragma nounroll
     for (__u32 attempt = 0; attempt < PAGE_ATTEMPTS; attempt++) {
         __u32 page = attempt ? random_below(pages_of(table)) : first_page;
-        packet->survey = (struct page_survey){.best = {.table = table, .place = page * PAGE_FLOWS}};
-        enum drop_reason refusal = take_place_in_page(packet, status, attempt, has_share);
-        if (refusal == DROP_NONE) {
-            packet->handle = packet->survey.best;
+        packet->scan = (struct page_scan){.best = {.table = table, .slot = page * PAGE_FLOWS}};
+        enum drop_reason failure = allocate_in_page(packet, status, attempt, has_share);
+        if (failure == DROP_NONE) {
+            packet->handle = packet->scan.best;
             return DROP_NONE;
         }
-        if (refusal == DROP_SOURCE_LIMIT)
+        if (failure == DROP_SOURCE_LIMIT)
             reason = DROP_SOURCE_LIMIT;
     }
     return reason;

@@ -20,7 +20,7 @@ static __always_inline void report_close(const struct flow *flow, __u64 status) 
 }
 
 // For a locked flow. `which` are flags FLOW_HAS_.
-static __always_inline void give_up_tuples(const struct flow_handle *handle, struct flow *flow, __u32 which) {
+static __always_inline void release_tuples(const struct flow_handle *handle, struct flow *flow, __u32 which) {
     which &= flow->flags;
     if (which & FLOW_HAS_ORIGINAL)
         unlink_tuple(handle, hash_of(flow, FLOW_HAS_ORIGINAL));
@@ -31,7 +31,7 @@ static __always_inline void give_up_tuples(const struct flow_handle *handle, str
     flow->flags &= ~which;
 }
 
-static __always_inline void give_up_socket_tuple(const struct flow_handle *handle,
+static __always_inline void release_socket_tuple(const struct flow_handle *handle,
                                                  struct flow_record *record) {
     if (record->flow.flags & FLOW_HAS_SOCKET)
         unlink_tuple(handle, hash_of(&record->flow, FLOW_HAS_SOCKET));
@@ -44,26 +44,26 @@ static __always_inline enum event eviction_event(__u64 status) {
     return phase_of(status) == PHASE_UDP_ANSWERED ? EVENT_EVICTED_UDP : EVENT_EVICTED_HALF_OPEN;
 }
 
-enum ending {
+enum end_flags {
     END_SILENTLY = 1, // The flow never counted, or lives on in another table.
     END_KEEPS_LOCK = 2,
 };
 
 // Empties a locked place.
-__noinline int vacate(struct flow_handle *handle, __u32 ending) {
+__noinline int free_slot(struct flow_handle *handle, __u32 end_flags) {
     struct flow_page *page = handle ? page_of(handle) : NULL;
     if (!page)
         return false;
-    struct flow_record *record = &page->records[row_of(handle)];
-    give_up_tuples(handle, &record->flow, FLOW_HAS_ORIGINAL | FLOW_HAS_INNER | FLOW_HAS_MASQUERADE);
-    give_up_socket_tuple(handle, record);
-    if (!(ending & END_SILENTLY)) {
+    struct flow_record *record = &page->records[index_in_page(handle)];
+    release_tuples(handle, &record->flow, FLOW_HAS_ORIGINAL | FLOW_HAS_INNER | FLOW_HAS_MASQUERADE);
+    release_socket_tuple(handle, record);
+    if (!(end_flags & END_SILENTLY)) {
         report_bytes(record);
         if (!is_closed(handle->status))
             report_close(&record->flow, handle->status);
     }
     handle->status &= VERSION_MASK | STATE_LOCKED;
-    if (!(ending & END_KEEPS_LOCK))
+    if (!(end_flags & END_KEEPS_LOCK))
         unlock_flow(page, handle);
     return true;
 }
@@ -71,7 +71,7 @@ __noinline int vacate(struct flow_handle *handle, __u32 ending) {
 // Fails if the flow has changed since the handle was read, as when a packet has just renewed it.
 static __always_inline bool end_flow(struct flow_handle *handle) {
     struct flow_page *page = page_of(handle);
-    return page && lock_flow(page, handle) && vacate(handle, 0);
+    return page && lock_flow(page, handle) && free_slot(handle, 0);
 }
 
 // Makes way for a new flow with the same original tuple. The backend of a masqueraded connection may be in
@@ -85,8 +85,8 @@ static __always_inline bool supersede_flow(struct packet *packet) {
     struct flow_page *page = page_of(handle);
     if (!page || !lock_flow(page, handle))
         return false;
-    give_up_tuples(handle, &page->records[row_of(handle)].flow, FLOW_HAS_ORIGINAL);
-    give_up_socket_tuple(handle, &page->records[row_of(handle)]);
+    release_tuples(handle, &page->records[index_in_page(handle)].flow, FLOW_HAS_ORIGINAL);
+    release_socket_tuple(handle, &page->records[index_in_page(handle)]);
     unlock_flow(page, handle);
     return true;
 }

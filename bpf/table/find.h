@@ -7,7 +7,7 @@
 
 #define FIND_ATTEMPTS 4
 
-enum finding { FOUND_NOTHING, FOUND_FLOW, FOUND_LOCKED };
+enum lookup_result { FOUND_NOTHING, FOUND_FLOW, FOUND_LOCKED };
 
 // The two ends of one of a flow's tuples, as a request has them.
 struct ends {
@@ -66,7 +66,7 @@ static __always_inline bool has_tuple(const struct flow *flow, __u32 which, cons
 }
 
 // The tuple with which the flow's requests leave the node.
-static __always_inline __u32 outermost_tuple(const struct flow *flow) {
+static __always_inline __u32 external_tuple(const struct flow *flow) {
     return flow->flags & FLOW_HAS_MASQUERADE ? FLOW_HAS_MASQUERADE : FLOW_HAS_INNER;
 }
 
@@ -78,10 +78,10 @@ static __always_inline enum flow_role role_via_conntrack(const struct flow *flow
     if (flow->path == PATH_NODE)
         return ROLE_NONE;
     if (key->side == SIDE_INGRESS)
-        return has_tuple(flow, outermost_tuple(flow), key, false) ? ROLE_SNAT_REVERSE : ROLE_NONE;
+        return has_tuple(flow, external_tuple(flow), key, false) ? ROLE_SNAT_REVERSE : ROLE_NONE;
     if (has_tuple(flow, FLOW_HAS_ORIGINAL, key, false))
         return ROLE_REVERSE;
-    return has_tuple(flow, outermost_tuple(flow), key, true) ? ROLE_SNAT : ROLE_NONE;
+    return has_tuple(flow, external_tuple(flow), key, true) ? ROLE_SNAT : ROLE_NONE;
 }
 
 static __always_inline enum flow_role role_of(const struct flow *flow, __u64 status,
@@ -97,7 +97,7 @@ static __always_inline enum flow_role role_of(const struct flow *flow, __u64 sta
     if (flow->flags & FLOW_VIA_CONNTRACK)
         return role_via_conntrack(flow, key);
     if (is_untracked(status))
-        return !on_egress && has_tuple(flow, outermost_tuple(flow), key, false) ? ROLE_REVERSE : ROLE_NONE;
+        return !on_egress && has_tuple(flow, external_tuple(flow), key, false) ? ROLE_REVERSE : ROLE_NONE;
     if (through_stack && !masquerades && !(status & STATE_SHORTCUT) && !(flow->flags & FLOW_SAMPLE))
         return ROLE_NONE;
     if (on_egress)
@@ -117,7 +117,7 @@ static __always_inline struct flow_direction *direction_in(struct flow_record *r
 }
 
 // Gives the packet its role in packet->flow, and with it packet->to.
-static __always_inline void take_role(struct packet *packet, enum flow_role role) {
+static __always_inline void set_role(struct packet *packet, enum flow_role role) {
     const struct flow *flow = &packet->flow;
     bool is_masqueraded = (flow->flags & FLOW_MASQUERADES) && (role == ROLE_SNAT || flow->path != PATH_STACK);
     packet->role = role;
@@ -132,38 +132,38 @@ static __always_inline void take_role(struct packet *packet, enum flow_role role
 }
 
 // Sets packet->handle and packet->flow, if the flow at that place is the packet's.
-static __always_inline enum finding read_flow(struct packet *packet, __u32 table, __u32 place) {
+static __always_inline enum lookup_result read_flow(struct packet *packet, __u32 table, __u32 slot) {
     const struct flow_config *settings = only_entry(&flow_config);
-    const struct flow_page *page = page_at(table, place / PAGE_FLOWS);
+    const struct flow_page *page = page_at(table, slot / PAGE_FLOWS);
     if (!page || !settings)
         return FOUND_NOTHING;
-    __u64 row = place % PAGE_FLOWS;
-    __u64 status = ONCE(page->statuses[row]);
+    __u64 index = slot % PAGE_FLOWS;
+    __u64 status = ONCE(page->statuses[index]);
     memory_barrier();
-    packet->flow = page->records[row].flow;
+    packet->flow = page->records[index].flow;
     memory_barrier();
-    bool is_whole = !(status & STATE_LOCKED) && !((status ^ ONCE(page->statuses[row])) & VERSION_MASK);
+    bool is_whole = !(status & STATE_LOCKED) && !((status ^ ONCE(page->statuses[index])) & VERSION_MASK);
     // A tuple that stays is written over with the same bytes, so even a torn copy of it matches.
     enum flow_role role = role_of(&packet->flow, status, &packet->ip.key);
     if (role == ROLE_NONE || (is_whole && !is_live(settings, status, packet->now)))
         return FOUND_NOTHING;
-    packet->handle = (struct flow_handle){.table = table, .place = place, .status = status};
-    take_role(packet, role);
+    packet->handle = (struct flow_handle){.table = table, .slot = slot, .status = status};
+    set_role(packet, role);
     return is_whole ? FOUND_FLOW : FOUND_LOCKED;
 }
 
 // Leaves a locked flow in packet->rival and goes on, since that may be a claim which is about to fail.
-__noinline int consider_place(struct packet *packet, __u32 table, __u32 place) {
-    enum finding finding = packet ? read_flow(packet, table, place) : FOUND_NOTHING;
-    if (finding == FOUND_LOCKED) {
-        packet->rival = packet->handle;
-        packet->rival.status |= STATE_LOCKED;
+__noinline int check_slot(struct packet *packet, __u32 table, __u32 slot) {
+    enum lookup_result result = packet ? read_flow(packet, table, slot) : FOUND_NOTHING;
+    if (result == FOUND_LOCKED) {
+        packet->conflict = packet->handle;
+        packet->conflict.status |= STATE_LOCKED;
     }
-    return finding == FOUND_FLOW;
+    return result == FOUND_FLOW;
 }
 
 __noinline int search_table(struct packet *packet, __u32 table, __u64 hash) {
-    return packet && SEARCH_INDEX(table, hash, place, consider_place(packet, table, place));
+    return packet && SEARCH_INDEX(table, hash, slot, check_slot(packet, table, slot));
 }
 
 // A flow moves from the previous table to the own one, so this order of searches cannot miss it.
@@ -173,32 +173,32 @@ __noinline int find_flow(struct packet *packet) {
     __u64 hash = hash_tuple(&packet->ip.key);
 #pragma nounroll
     for (int attempt = 0; attempt < FIND_ATTEMPTS; attempt++) {
-        packet->rival.status = 0;
+        packet->conflict.status = 0;
         if (previous_table() && search_table(packet, TABLE_PREVIOUS, hash))
             return FOUND_FLOW;
         memory_barrier();
         if (search_table(packet, TABLE_OWN, hash))
             return FOUND_FLOW;
-        if (!packet->rival.status)
+        if (!packet->conflict.status)
             return FOUND_NOTHING;
-        wait_for_lock(&packet->rival);
+        wait_for_lock(&packet->conflict);
     }
     return FOUND_LOCKED;
 }
 
 // The same without a call, for the usual packet: its tuple's first bucket has one slot for it, or none.
-static __always_inline enum finding find_flow_quickly(struct packet *packet) {
+static __always_inline enum lookup_result find_flow_quickly(struct packet *packet) {
     __u64 hash = hash_tuple(&packet->ip.key);
     const struct flow_bucket *bucket = bucket_at(TABLE_OWN, hash, 0);
     if (!bucket || previous_table())
         return find_flow(packet);
-    __u32 tag = tag_of(TABLE_OWN, hash);
-    __u32 mask = place_mask(TABLE_OWN);
-    __u32 place = ~0U;
+    __u32 tag = hash_tag_of(TABLE_OWN, hash);
+    __u32 mask = slot_mask(TABLE_OWN);
+    __u32 slot = ~0U;
 #pragma nounroll
-    for (int slot = 0; slot < PAGE_BUCKET_SLOTS && place > mask; slot++)
-        place = ONCE(bucket->slots[slot]) ^ tag;
-    if (place > mask ? !ONCE(bucket->overflow) : read_flow(packet, TABLE_OWN, place) == FOUND_FLOW)
-        return place > mask ? FOUND_NOTHING : FOUND_FLOW;
+    for (int entry = 0; entry < PAGE_BUCKET_SLOTS && slot > mask; entry++)
+        slot = ONCE(bucket->slots[entry]) ^ tag;
+    if (slot > mask ? !ONCE(bucket->overflow) : read_flow(packet, TABLE_OWN, slot) == FOUND_FLOW)
+        return slot > mask ? FOUND_NOTHING : FOUND_FLOW;
     return find_flow(packet);
 }

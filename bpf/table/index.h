@@ -36,13 +36,13 @@ static __always_inline __u64 hash_tuple(const struct flow_key *key) {
     return hash_ends(&key->source, key->source_port, &key->destination, key->destination_port, key->protocol);
 }
 
-static __always_inline __u32 place_mask(__u32 table) {
+static __always_inline __u32 slot_mask(__u32 table) {
     return table == TABLE_OWN ? tables.slot_masks[TABLE_OWN] : tables.slot_masks[TABLE_PREVIOUS];
 }
 
 // The high bit tells a slot from an empty one.
-static __always_inline __u32 tag_of(__u32 table, __u64 hash) {
-    return ((__u32)hash | 1U << 31) & ~place_mask(table);
+static __always_inline __u32 hash_tag_of(__u32 table, __u64 hash) {
+    return ((__u32)hash | 1U << 31) & ~slot_mask(table);
 }
 
 // Pages in its high half, and a fraction of a page in its low half. The step grows, or a small one would keep
@@ -61,15 +61,15 @@ static __always_inline struct flow_bucket *bucket_at(__u32 table, __u64 hash, __
 
 // Evaluates `test` with `place` set to each place that the index has for `hash`, up to the first result that
 // is not 0, and gives that result.
-#define SEARCH_INDEX(table, hash, place, test)                                                               \
+#define SEARCH_INDEX(table, hash, slot, test)                                                                \
     ({                                                                                                       \
         int result_ = 0;                                                                                     \
         _Pragma("nounroll") for (__u32 probe_ = 0; probe_ < INDEX_PROBES; probe_++) {                        \
             struct flow_bucket *bucket_ = bucket_at(table, hash, probe_);                                    \
-            __u32 tag_ = tag_of(table, hash);                                                                \
-            _Pragma("nounroll") for (int slot_ = 0; bucket_ && slot_ < PAGE_BUCKET_SLOTS; slot_++) {         \
-                __u32 place = ONCE(bucket_->slots[slot_]) ^ tag_;                                            \
-                if ((place) <= place_mask(table) && (result_ = (test)))                                      \
+            __u32 tag_ = hash_tag_of(table, hash);                                                           \
+            _Pragma("nounroll") for (int entry_ = 0; bucket_ && entry_ < PAGE_BUCKET_SLOTS; entry_++) {      \
+                __u32 slot = ONCE(bucket_->slots[entry_]) ^ tag_;                                            \
+                if ((slot) <= slot_mask(table) && (result_ = (test)))                                        \
                     break;                                                                                   \
             }                                                                                                \
             if (result_ || !bucket_ || !ONCE(bucket_->overflow))                                             \
@@ -80,16 +80,16 @@ static __always_inline struct flow_bucket *bucket_at(__u32 table, __u64 hash, __
 
 // Replaces the first slot of `hash` that holds `from` with `to`, and adds `step` to the overflow of the
 // buckets before it.
-static __always_inline bool swap_slot(__u32 table, __u64 hash, __u32 from, __u32 to, int step) {
+static __always_inline bool swap_index_entry(__u32 table, __u64 hash, __u32 from, __u32 to, int step) {
 #pragma nounroll
     for (__u32 probe = 0; probe < INDEX_PROBES; probe++) {
         struct flow_bucket *bucket = bucket_at(table, hash, probe);
         if (!bucket)
             return false;
 #pragma nounroll
-        for (int slot = 0; slot < PAGE_BUCKET_SLOTS; slot++)
-            if (ONCE(bucket->slots[slot]) == from &&
-                __sync_val_compare_and_swap(&bucket->slots[slot], from, to) == from)
+        for (int entry = 0; entry < PAGE_BUCKET_SLOTS; entry++)
+            if (ONCE(bucket->slots[entry]) == from &&
+                __sync_val_compare_and_swap(&bucket->slots[entry], from, to) == from)
                 return true;
         __sync_fetch_and_add(&bucket->overflow, step);
     }
@@ -97,13 +97,14 @@ static __always_inline bool swap_slot(__u32 table, __u64 hash, __u32 from, __u32
 }
 
 __noinline int unlink_tuple(const struct flow_handle *handle, __u64 hash) {
-    return handle && swap_slot(handle->table, hash, tag_of(handle->table, hash) | handle->place, 0, -1);
+    return handle &&
+           swap_index_entry(handle->table, hash, hash_tag_of(handle->table, hash) | handle->slot, 0, -1);
 }
 
 __noinline int link_tuple(const struct flow_handle *handle, __u64 hash) {
     if (!handle)
         return false;
-    if (swap_slot(handle->table, hash, 0, tag_of(handle->table, hash) | handle->place, 1))
+    if (swap_index_entry(handle->table, hash, 0, hash_tag_of(handle->table, hash) | handle->slot, 1))
         return true;
     unlink_tuple(handle, hash); // It finds nothing, and so takes back each overflow.
     return false;

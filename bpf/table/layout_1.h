@@ -4,7 +4,7 @@
 
 #include "pages.h"
 
-enum layout_1_role { LAYOUT_1_HEAD, LAYOUT_1_REPLY, LAYOUT_1_SNAT, LAYOUT_1_SNAT_REPLY };
+enum layout_1_role { LAYOUT_1_FORWARD, LAYOUT_1_REVERSE, LAYOUT_1_SNAT, LAYOUT_1_SNAT_REVERSE };
 
 enum layout_1_flag {
     LAYOUT_1_FROM_POD = 1,
@@ -13,7 +13,7 @@ enum layout_1_flag {
     LAYOUT_1_HAS_SNAT_PAIR = 8,
     LAYOUT_1_OFFERED = 32,
     LAYOUT_1_SHORTCUT = 64,
-    LAYOUT_1_UNCHANGING = 128, // A SNAT entry that only carries a shortcut.
+    LAYOUT_1_IDENTITY_NAT = 128, // A SNAT entry that only carries a shortcut.
     LAYOUT_1_COUNTED = 256,
     LAYOUT_1_SIDELINES = 512,
 };

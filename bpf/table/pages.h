@@ -45,16 +45,16 @@ static __always_inline struct flow_page *page_at(__u32 table, __u32 index) {
 }
 
 static __always_inline struct flow_page *page_of(const struct flow_handle *handle) {
-    return page_at(handle->table, handle->place / PAGE_FLOWS);
+    return page_at(handle->table, handle->slot / PAGE_FLOWS);
 }
 
-static __always_inline __u64 row_of(const struct flow_handle *handle) {
-    return handle->place % PAGE_FLOWS;
+static __always_inline __u64 index_in_page(const struct flow_handle *handle) {
+    return handle->slot % PAGE_FLOWS;
 }
 
 static __always_inline struct flow_record *record_of(const struct flow_handle *handle) {
     struct flow_page *page = page_of(handle);
-    return page ? &page->records[row_of(handle)] : NULL;
+    return page ? &page->records[index_in_page(handle)] : NULL;
 }
 
 static __always_inline enum flow_phase phase_of(__u64 status) {
@@ -106,7 +106,7 @@ static __always_inline bool is_live(const struct flow_config *settings, __u64 st
 }
 
 static __always_inline bool change_status(struct flow_page *page, struct flow_handle *handle, __u64 status) {
-    if (__sync_val_compare_and_swap(&page->statuses[row_of(handle)], handle->status, status) !=
+    if (__sync_val_compare_and_swap(&page->statuses[index_in_page(handle)], handle->status, status) !=
         handle->status)
         return false;
     handle->status = status;
@@ -123,7 +123,7 @@ static __always_inline bool lock_flow(struct flow_page *page, struct flow_handle
 
 static __always_inline void unlock_flow(struct flow_page *page, struct flow_handle *handle) {
     handle->status &= ~(__u64)STATE_LOCKED;
-    __sync_lock_test_and_set(&page->statuses[row_of(handle)], handle->status);
+    __sync_lock_test_and_set(&page->statuses[index_in_page(handle)], handle->status);
 }
 
 static long is_unlocked(__u32 spin, __u64 **status) {
@@ -136,7 +136,7 @@ __noinline int wait_for_lock(const struct flow_handle *handle) {
     struct flow_page *page = handle ? page_of(handle) : NULL;
     if (!page)
         return 0;
-    __u64 *status = &page->statuses[row_of(handle)];
+    __u64 *status = &page->statuses[index_in_page(handle)];
     bpf_loop(LOCK_SPINS, is_unlocked, &status, 0);
     return 0;
 }

@@ -7,33 +7,33 @@ static __always_inline __u64 bit_of(__be16 port) {
     return 1ULL << port % 64;
 }
 
-static __always_inline bool is_marked(const __u64 *words, __be16 port) {
+static __always_inline bool is_in_filter(const __u64 *words, __be16 port) {
     return words[port / 64] & bit_of(port);
 }
 
 // A request's key ends with the port of a frontend or of a backend, and a reply's starts with one.
 static __always_inline bool may_have_flow(const struct flow_key *key) {
-    const struct port_marks *marks = only_entry(&port_marks);
+    const struct port_filter *filter = only_entry(&port_marks);
     __u32 side = key->side & 1;
-    return marks && (is_marked(marks->requests[side], key->destination_port) ||
-                     is_marked(marks->replies[side], key->source_port));
+    return filter && (is_in_filter(filter->requests[side], key->destination_port) ||
+                      is_in_filter(filter->replies[side], key->source_port));
 }
 
 static __always_inline bool was_ever_requested(__be16 port) {
-    const struct port_marks *marks = only_entry(&port_marks);
-    return marks &&
-           (is_marked(marks->requests[SIDE_INGRESS], port) || is_marked(marks->requests[SIDE_EGRESS], port));
+    const struct port_filter *filter = only_entry(&port_marks);
+    return filter && (is_in_filter(filter->requests[SIDE_INGRESS], port) ||
+                      is_in_filter(filter->requests[SIDE_EGRESS], port));
 }
 
 // Judged by the ports alone. Between two backends' ports it could as well be a request.
 static __always_inline bool looks_like_backends_reply(const struct flow_key *key) {
-    const struct port_marks *marks = only_entry(&port_marks);
-    return marks && is_marked(marks->replies[SIDE_EGRESS], key->source_port) &&
-           !is_marked(marks->replies[SIDE_EGRESS], key->destination_port);
+    const struct port_filter *filter = only_entry(&port_marks);
+    return filter && is_in_filter(filter->replies[SIDE_EGRESS], key->source_port) &&
+           !is_in_filter(filter->replies[SIDE_EGRESS], key->destination_port);
 }
 
-static __always_inline void mark_port(__u64 *words, __be16 port) {
-    if (!is_marked(words, port)) // Not written again, so that the CPUs can share the cache line.
+static __always_inline void add_port(__u64 *words, __be16 port) {
+    if (!is_in_filter(words, port)) // Not written again, so that the CPUs can share the cache line.
         __sync_fetch_and_or(&words[port / 64], bit_of(port));
 }
 
@@ -42,21 +42,21 @@ static __always_inline bool starts_on_egress(const struct flow *flow) {
 }
 
 // Before the flow is in the index. With `both_sides`, it has work at the hooks on either side of netfilter.
-static __always_inline void mark_ports(const struct flow *flow, bool both_sides) {
-    struct port_marks *marks = only_entry(&port_marks);
-    if (!marks)
+static __always_inline void add_to_port_filter(const struct flow *flow, bool both_sides) {
+    struct port_filter *filter = only_entry(&port_marks);
+    if (!filter)
         return;
     bool through_stack = flow->path == PATH_STACK;
-    mark_port(starts_on_egress(flow) ? marks->requests[SIDE_EGRESS] : marks->requests[SIDE_INGRESS],
-              flow->frontend_port);
+    add_port(starts_on_egress(flow) ? filter->requests[SIDE_EGRESS] : filter->requests[SIDE_INGRESS],
+             flow->frontend_port);
     if (through_stack)
-        mark_port(marks->replies[SIDE_EGRESS], flow->backend_port);
+        add_port(filter->replies[SIDE_EGRESS], flow->backend_port);
     bool via_conntrack = flow->flags & FLOW_VIA_CONNTRACK;
     if (through_stack && via_conntrack)
-        mark_port(marks->replies[SIDE_EGRESS], flow->frontend_port);
+        add_port(filter->replies[SIDE_EGRESS], flow->frontend_port);
     if ((through_stack && both_sides) || via_conntrack)
-        mark_port(marks->requests[SIDE_EGRESS], flow->backend_port);
+        add_port(filter->requests[SIDE_EGRESS], flow->backend_port);
     // The untracked flows that follow a witness rely on its mark.
     if (!through_stack || both_sides || (flow->flags & FLOW_SAMPLE))
-        mark_port(marks->replies[SIDE_INGRESS], flow->backend_port);
+        add_port(filter->replies[SIDE_INGRESS], flow->backend_port);
 }

@@ -17,8 +17,8 @@
 static __always_inline void replace_flags(struct packet *packet, struct flow_page *page, __u32 clear,
                                           __u32 set) {
     packet->flow.flags = (packet->flow.flags & ~clear) | set;
-    mark_ports(&packet->flow, true);
-    page->records[row_of(&packet->handle)].flow.flags = packet->flow.flags;
+    add_to_port_filter(&packet->flow, true);
+    page->records[index_in_page(&packet->handle)].flow.flags = packet->flow.flags;
     packet->handle.status &= ~(__u64)(STATE_OFFERED | STATE_SHORTCUT);
 }
 
@@ -38,7 +38,7 @@ __noinline int describe_entry(struct packet *packet) {
         return 0;
     tuple_of(&packet->entry_from, &packet->flow, FLOW_HAS_ORIGINAL);
     COMPILER_BARRIER();
-    tuple_of(&packet->entry_to, &packet->flow, outermost_tuple(&packet->flow));
+    tuple_of(&packet->entry_to, &packet->flow, external_tuple(&packet->flow));
     return 0;
 }
 
@@ -64,14 +64,14 @@ __noinline int make_entry(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return false;
     packet->entry.status = packet->entry.mark = 0;
-    reverse_key(&packet->claimed_reply, &packet->entry_to, SIDE_INGRESS);
-    use_conntrack(skb, packet, &packet->claimed_reply, ENTRY_REMOVE);
+    reverse_key(&packet->candidate_reply, &packet->entry_to, SIDE_INGRESS);
+    use_conntrack(skb, packet, &packet->candidate_reply, ENTRY_REMOVE);
     if (!same_address(&packet->entry.client, &packet->entry_from.source)) // NAT gave another the tuple.
         packet->entry.status = packet->entry.mark = 0;
     use_conntrack(skb, packet, &packet->entry_from, ENTRY_REMOVE);
     if ((packet->flow.flags & (FLOW_VIA_CONNTRACK | FLOW_HAS_INNER)) == FLOW_HAS_INNER) {
-        tuple_of(&packet->claimed, &packet->flow, FLOW_HAS_INNER);
-        use_conntrack(skb, packet, &packet->claimed, ENTRY_REMOVE);
+        tuple_of(&packet->candidate, &packet->flow, FLOW_HAS_INNER);
+        use_conntrack(skb, packet, &packet->candidate, ENTRY_REMOVE);
     }
     if (packet->flow.protocol != IPPROTO_UDP || !(packet->handle.status & STATE_ANSWERED))
         packet->entry.status = packet->entry.mark = 0;
@@ -91,20 +91,20 @@ __noinline int enter_conntrack(struct __sk_buff *skb, struct packet *packet) {
     struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
     if (!page || !lock_flow(page, &packet->handle))
         return RACED;
-    bool is_there = has_entry(skb, packet) || make_entry(skb, packet);
-    if (is_there)
+    bool is_entered = has_entry(skb, packet) || make_entry(skb, packet);
+    if (is_entered)
         set_way(packet, page, true);
     unlock_flow(page, &packet->handle);
-    return is_there;
+    return is_entered;
 }
 
 // The device that the flow's requests leave by, or lo if that has no hook.
 __noinline int device_to_backend(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return LOOPBACK_IFINDEX;
-    tuple_of(&packet->claimed, &packet->flow, FLOW_HAS_INNER);
-    bool is_routed = has_route(find_route(skb, packet, &packet->claimed, ANY_LENGTH)) &&
-                     recent_link(packet, packet->route.ifindex);
+    tuple_of(&packet->candidate, &packet->flow, FLOW_HAS_INNER);
+    bool is_routed = has_route(find_route(skb, packet, &packet->candidate, ANY_LENGTH)) &&
+                     cached_link(packet, packet->route.ifindex);
     return is_routed ? (int)packet->route.ifindex : LOOPBACK_IFINDEX;
 }
 
@@ -114,24 +114,25 @@ __noinline int adopt_source(struct __sk_buff *skb, struct packet *packet) {
     struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
     if (!page || (packet->flow.flags & (FLOW_HAS_MASQUERADE | FLOW_VIA_CONNTRACK)))
         return true;
-    tuple_of(&packet->claimed, &packet->flow, FLOW_HAS_INNER);
+    tuple_of(&packet->candidate, &packet->flow, FLOW_HAS_INNER);
     packet->entry.status = 0;
-    use_conntrack(skb, packet, &packet->claimed, ENTRY_READ);
+    use_conntrack(skb, packet, &packet->candidate, ENTRY_READ);
     if (!(packet->entry.status & CONNTRACK_STATUS_SRC_NAT))
         return true;
-    const struct device_link *out = recent_link(packet, device_to_backend(skb, packet));
+    const struct device_link *out = cached_link(packet, device_to_backend(skb, packet));
     if (!out || !lock_flow(page, &packet->handle))
         return false;
-    struct flow_record *record = &page->records[row_of(&packet->handle)];
+    struct flow_record *record = &page->records[index_in_page(&packet->handle)];
     record->directions[DIRECTION_REPLIES].expected = expected_backend_device(out);
     packet->flow.masquerade = packet->entry.source;
     packet->flow.masquerade_port = packet->entry.source_port;
     packet->flow.flags |= FLOW_MASQUERADES;
-    if (add_tuple(packet, record, FLOW_HAS_MASQUERADE) && is_claim_taken(packet, ANY_USE, NEED_NONE)) {
-        unlink_tuple(&packet->handle, packet->claimed_hash);
+    if (add_tuple(packet, record, FLOW_HAS_MASQUERADE) &&
+        is_candidate_taken(packet, ANY_USE, PRESSURE_NONE)) {
+        unlink_tuple(&packet->handle, packet->candidate_hash);
         record->flow.flags = packet->flow.flags &= ~FLOW_HAS_MASQUERADE;
     }
-    mark_ports(&packet->flow, true);
+    add_to_port_filter(&packet->flow, true);
     unlock_flow(page, &packet->handle);
     return true;
 }

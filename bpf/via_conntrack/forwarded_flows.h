@@ -41,7 +41,7 @@ static __always_inline bool may_have_new_requirement(const struct flow *flow, __
 }
 
 // A flow that began before its client had a hook has missed its handshake, which conntrack saw.
-static __always_inline void catch_up_with_entry(struct packet *packet) {
+static __always_inline void sync_with_entry(struct packet *packet) {
     __u64 status = packet->handle.status;
     struct flow_page *page = page_of(&packet->handle);
     if (page && phase_of(status) == PHASE_SYN_SENT && (packet->entry.status & CONNTRACK_STATUS_ASSURED))
@@ -52,7 +52,7 @@ static __always_inline void catch_up_with_entry(struct packet *packet) {
 #define NEEDS_ENTRY (-5)
 
 // For a request that has no entry and can get none. Returns CONTINUE if tc may translate it, a drop or RACED.
-__noinline int do_without_entry(struct __sk_buff *skb, struct packet *packet) {
+__noinline int fall_back_to_tc(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return DROP;
     if (requirements_on_flow(packet, region_device(&packet->device), REQUIRES(CONNTRACK)))
@@ -70,7 +70,7 @@ __noinline int check_way(struct __sk_buff *skb, struct packet *packet) {
     bool translates = conntrack_translates(&flow->client, flow->protocol);
     // A new flow gets its entry without a look.
     if ((flow->flags & FLOW_VIA_CONNTRACK) && translates && packet->bytes_before && has_entry(skb, packet)) {
-        catch_up_with_entry(packet);
+        sync_with_entry(packet);
         return !(flow->flags & FLOW_MOVING) || change_flags(packet, FLOW_MOVING, 0) ? CONTINUE : RACED;
     }
     if (is_closed(packet->handle.status))
@@ -84,10 +84,10 @@ __noinline int check_way(struct __sk_buff *skb, struct packet *packet) {
     // Only the answer shows that the firewall has let the connection in.
     return is_needed && translates && (may_open_flow(packet) || (packet->handle.status & STATE_ANSWERED))
                ? NEEDS_ENTRY
-               : do_without_entry(skb, packet);
+               : fall_back_to_tc(skb, packet);
 }
 
-__noinline int try_to_keep_way(struct __sk_buff *skb, struct packet *packet, __u32 attempt) {
+__noinline int try_enforce_way(struct __sk_buff *skb, struct packet *packet, __u32 attempt) {
     if (!packet || (attempt > 0 && find_flow(packet) != FOUND_FLOW))
         return RACED;
     int verdict = check_way(skb, packet);
@@ -104,12 +104,12 @@ __noinline int try_to_keep_way(struct __sk_buff *skb, struct packet *packet, __u
         return reason == DROP_UPDATE_RACE ? RACED : drop(packet, reason);
     if (!may_open_flow(packet)) {
         verdict = start_handover(skb, packet);
-        return verdict == CONTINUE ? ask_for_handover(packet) : verdict;
+        return verdict == CONTINUE ? request_handover(packet) : verdict;
     }
-    int is_there = enter_conntrack(skb, packet);
-    if (is_there == RACED)
+    int is_entered = enter_conntrack(skb, packet);
+    if (is_entered == RACED)
         return RACED;
-    return is_there ? CONTINUE : do_without_entry(skb, packet);
+    return is_entered ? CONTINUE : fall_back_to_tc(skb, packet);
 }
 
 // The entry is confirmed before the firewall has judged the first request. If that was dropped, a packet from
@@ -123,7 +123,7 @@ static __always_inline int check_reply(struct packet *packet) {
 
 // At the ingress hook, for a packet that has a flow. Returns CONTINUE or a drop. If the flow is to go through
 // conntrack, packet->to is the packet's own tuple.
-static __always_inline int keep_way(struct __sk_buff *skb, struct packet *packet) {
+static __always_inline int enforce_way(struct __sk_buff *skb, struct packet *packet) {
     const struct flow *flow = &packet->flow;
     if (!(flow->flags & (FLOW_VIA_CONNTRACK | FLOW_MOVING)) &&
         !(may_have_new_requirement(flow, REQUIRES(CONNTRACK)) && flow->path == PATH_STACK &&
@@ -134,13 +134,13 @@ static __always_inline int keep_way(struct __sk_buff *skb, struct packet *packet
         verdict = RACED;
 #pragma nounroll
         for (__u32 attempt = 0; attempt < 2 * FIND_ATTEMPTS && verdict == RACED; attempt++)
-            verdict = try_to_keep_way(skb, packet, attempt);
+            verdict = try_enforce_way(skb, packet, attempt);
         if (verdict == RACED)
             return drop(packet, DROP_UPDATE_RACE);
     } else if (packet->role == ROLE_SNAT_REVERSE && (flow->flags & FLOW_MOVING)) {
         // Between the old entry and the new one, the node would take it for its own and reset the connection.
         // It asks again, since a client that only acknowledges has nothing more to send.
-        verdict = ask_for_handover(packet);
+        verdict = request_handover(packet);
     } else if (packet->role == ROLE_SNAT_REVERSE && (flow->flags & FLOW_VIA_CONNTRACK)) {
         verdict = check_reply(packet);
     }
@@ -151,7 +151,8 @@ static __always_inline int keep_way(struct __sk_buff *skb, struct packet *packet
 
 // At the egress hook, for a request that conntrack has translated. A UDP flow whose route or address has
 // changed gets another source there, and an entry for that. Returns why it cannot leave, or DROP_NONE.
-static __always_inline enum drop_reason leave_via_conntrack(struct __sk_buff *skb, struct packet *packet) {
+static __always_inline enum drop_reason finish_translated_request(struct __sk_buff *skb,
+                                                                  struct packet *packet) {
     struct flow_record *record = record_of(&packet->handle);
     if (record && !(packet->handle.status & STATE_ANSWERED))
         ONCE(record->directions[DIRECTION_REPLIES].seq) = 1;
@@ -170,7 +171,7 @@ static __always_inline enum drop_reason leave_via_conntrack(struct __sk_buff *sk
 // At the egress hook, for a reply that still has its backend's address. Conntrack has found it invalid, or
 // was told not to track it, and the client would answer it with a reset. But if NAT has been turned off, tc
 // takes over. Returns why it cannot leave, or DROP_NONE.
-__noinline int settle_stray_reply(struct __sk_buff *skb, struct packet *packet) {
+__noinline int handle_untranslated_reply(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return DROP_FIREWALL;
     describe_entry(packet);

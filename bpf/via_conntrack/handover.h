@@ -11,7 +11,7 @@
 #include "entry.h"
 
 // For the entry that packet->entry_from and packet->entry_to describe. Conntrack has `tracked` so far.
-__noinline int ask_for_entry(struct packet *packet, const struct flow_key *tracked) {
+__noinline int request_entry(struct packet *packet, const struct flow_key *tracked) {
     struct handover *handover =
         packet && tracked ? bpf_ringbuf_reserve(&handovers, sizeof(*handover), 0) : NULL;
     if (!handover)
@@ -26,12 +26,12 @@ __noinline int ask_for_entry(struct packet *packet, const struct flow_key *track
 }
 
 // For a packet of a flow with FLOW_MOVING. Returns a drop.
-__noinline int ask_for_handover(struct packet *packet) {
+__noinline int request_handover(struct packet *packet) {
     if (!packet)
         return DROP;
     describe_entry(packet);
-    tuple_of(&packet->claimed, &packet->flow, FLOW_HAS_INNER);
-    ask_for_entry(packet, &packet->claimed);
+    tuple_of(&packet->candidate, &packet->flow, FLOW_HAS_INNER);
+    request_entry(packet, &packet->candidate);
     return drop(packet, DROP_HANDOVER);
 }
 
@@ -39,9 +39,9 @@ __noinline int ask_for_handover(struct packet *packet) {
 __noinline int start_handover(struct __sk_buff *skb, struct packet *packet) {
     if (!packet || (packet->flow.flags & FLOW_MOVING))
         return CONTINUE;
-    tuple_of(&packet->claimed, &packet->flow, FLOW_HAS_INNER);
+    tuple_of(&packet->candidate, &packet->flow, FLOW_HAS_INNER);
     packet->entry.status = 0;
-    use_conntrack(skb, packet, &packet->claimed, ENTRY_READ);
+    use_conntrack(skb, packet, &packet->candidate, ENTRY_READ);
     bool has_lost_entry = !(packet->entry.status & CONNTRACK_STATUS_SEEN_REPLY);
     // No hook would see a request pass to a backend on the node, so its replies could undo a ban.
     if (has_lost_entry && is_local_address(&packet->flow.backend))

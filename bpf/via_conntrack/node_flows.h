@@ -42,12 +42,12 @@ __noinline int enter_node_flow(struct __sk_buff *skb, struct packet *packet) {
     reverse_key(&packet->other_side, &packet->entry_to, SIDE_INGRESS);
     packet->entry.status = 0;
     use_conntrack(skb, packet, &packet->other_side, ENTRY_READ);
-    bool is_there = (packet->flow.protocol == IPPROTO_UDP && packet->entry.has_hooks &&
-                     (packet->entry.status & CONNTRACK_STATUS_DST_NAT)) ||
-                    make_entry(skb, packet);
-    set_way(packet, page, is_there);
+    bool is_entered = (packet->flow.protocol == IPPROTO_UDP && packet->entry.has_hooks &&
+                       (packet->entry.status & CONNTRACK_STATUS_DST_NAT)) ||
+                      make_entry(skb, packet);
+    set_way(packet, page, is_entered);
     unlock_flow(page, &packet->handle);
-    return is_there;
+    return is_entered;
 }
 
 // Conntrack would call the answer to a SYN that it has not seen invalid. So a copy of the SYN arrives on lo,
@@ -67,17 +67,17 @@ __noinline int show_syn_to_conntrack(struct __sk_buff *skb, struct packet *packe
     set_tag(skb, TAG_NONE);
     if (bpf_skb_store_bytes(skb, 0, next_hop, ETH_ALEN, 0) || !parse(skb, packet, SIDE_EGRESS))
         return -EINVAL;
-    take_role(packet, ROLE_FORWARD);
+    set_role(packet, ROLE_FORWARD);
     return 0;
 }
 
 // Returns CONTINUE if tc is to send the request, a drop, or RACED.
-__noinline int try_to_keep_node_way(struct __sk_buff *skb, struct packet *packet, __u32 attempt) {
+__noinline int try_enforce_node_way(struct __sk_buff *skb, struct packet *packet, __u32 attempt) {
     if (!packet || (attempt > 0 && find_flow(packet) != FOUND_FLOW))
         return RACED;
     __u64 status = packet->handle.status;
     __u32 requirements = requirements_on_flow(packet, REGION_DEVICE_NODE, NODE_REQUIRES);
-    int is_there = false;
+    int is_entered = false;
     if (is_closed(status))
         return CONTINUE;
     KEEP_ARGUMENT(skb);
@@ -85,27 +85,27 @@ __noinline int try_to_keep_node_way(struct __sk_buff *skb, struct packet *packet
         node_can_use_conntrack(&packet->decision)) {
         describe_node_entry(skb, packet);
         if (!may_open_flow(packet) && (status & STATE_ANSWERED)) {
-            ask_for_entry(packet, &packet->entry_from);
+            request_entry(packet, &packet->entry_from);
             return drop(packet, DROP_HANDOVER);
         }
-        is_there = may_open_flow(packet) ? enter_node_flow(skb, packet) : false;
+        is_entered = may_open_flow(packet) ? enter_node_flow(skb, packet) : false;
     } else if ((packet->flow.flags & FLOW_VIA_CONNTRACK) && !change_flags(packet, FLOW_VIA_CONNTRACK, 0)) {
         return RACED;
     }
-    if (is_there == RACED)
+    if (is_entered == RACED)
         return RACED;
     // The rules have not seen this packet's backend. With the entry there, they see that of the next.
     bool may_be_stopped = (requirements & REQUIRES(CLOSED)) &&
                           (!(status & STATE_ANSWERED) || (requirements & REQUIRES(CLOSED_OPEN)));
-    if (may_be_stopped || (!is_there && (requirements & REQUIRES(CLOSED_OPEN))))
+    if (may_be_stopped || (!is_entered && (requirements & REQUIRES(CLOSED_OPEN))))
         return drop(packet, DROP_FIREWALL);
-    bool failed = is_there && is_syn(packet) && show_syn_to_conntrack(skb, packet);
+    bool failed = is_entered && is_syn(packet) && show_syn_to_conntrack(skb, packet);
     return failed ? drop(packet, DROP_HANDOVER) : CONTINUE;
 }
 
 // At the egress hook, for a request of a flow with PATH_NODE. Returns CONTINUE if tc is to send it, or else
 // the hook's verdict.
-static __always_inline int keep_node_way(struct __sk_buff *skb, struct packet *packet) {
+static __always_inline int enforce_node_way(struct __sk_buff *skb, struct packet *packet) {
     const struct flow *flow = &packet->flow;
     // A rule has come that a pod without a hook would get round.
     if (flow->flags & FLOW_UNHOOKED)
@@ -119,6 +119,6 @@ static __always_inline int keep_node_way(struct __sk_buff *skb, struct packet *p
     int verdict = has_l4_header(packet) ? RACED : CONTINUE;
 #pragma nounroll
     for (__u32 attempt = 0; attempt < 2 * FIND_ATTEMPTS && verdict == RACED; attempt++)
-        verdict = try_to_keep_node_way(skb, packet, attempt);
+        verdict = try_enforce_node_way(skb, packet, attempt);
     return verdict == RACED ? drop(packet, DROP_UPDATE_RACE) : verdict;
 }
