@@ -1,15 +1,16 @@
-// The kernel's connection tracking, in the object built WITH_CONNTRACK: where conntrack is a module,
-// resolving its functions takes CAP_SYS_ADMIN.
+// Looking up, removing and inserting entries in the kernel's connection tracking. Only the object built
+// WITH_CONNTRACK has these calls, because resolving them takes CAP_SYS_ADMIN where conntrack is a module. The
+// other object has stubs that find nothing.
 #pragma once
 
 #include "../table/pages.h"
 
 enum conntrack_answer {
-    CONNTRACK_NOTHING, // Or a TCP connection that is over.
+    CONNTRACK_NOTHING, // No entry, or the entry of a closed TCP connection.
     CONNTRACK_REQUEST,
     CONNTRACK_REPLY,
-    CONNTRACK_TRANSLATED,   // A request that it sends elsewhere.
-    CONNTRACK_CLOSED_REPLY, // A reply of a TCP connection that it has translated, and that is over.
+    CONNTRACK_TRANSLATED,   // A request whose destination conntrack translates.
+    CONNTRACK_CLOSED_REPLY, // A reply in a closed TCP connection whose destination conntrack translated.
 };
 
 #define CONNTRACK_STATUS_EXPECTED (1 << 0)
@@ -18,7 +19,7 @@ enum conntrack_answer {
 #define CONNTRACK_STATUS_SRC_NAT (1 << 4)
 #define CONNTRACK_STATUS_DST_NAT (1 << 5)
 
-// Returns the size that the kernel expects with it.
+// Returns the size argument that the kernel expects with the tuple.
 static __always_inline __u32 fill_socket_tuple(struct bpf_sock_tuple *tuple, const struct flow_key *key,
                                                bool is_v6) {
     if (is_v6) {
@@ -33,9 +34,9 @@ static __always_inline __u32 fill_socket_tuple(struct bpf_sock_tuple *tuple, con
 }
 
 enum entry_use {
-    ENTRY_ASK,    // Only for the answer.
-    ENTRY_READ,   // Also into packet->entry.
-    ENTRY_REMOVE, // After reading it.
+    ENTRY_ASK,    // Only return the answer.
+    ENTRY_READ,   // Also copy the entry to packet->entry.
+    ENTRY_REMOVE, // Copy the entry, and then remove it.
 };
 
 #ifdef WITH_CONNTRACK
@@ -43,7 +44,7 @@ enum entry_use {
 
 #define CONNTRACK_TCP_TIME_WAIT 7
 #define CONNTRACK_TCP_CLOSE 8
-// Enough for the first packet to get there, which gives the entry conntrack's own timeout.
+// Long enough for the first packet to reach conntrack, which then sets its own timeout.
 #define NEW_ENTRY_MILLISECONDS 2000
 
 static __always_inline void read_address(struct address *address, const union nf_inet_addr *from,
@@ -56,14 +57,17 @@ static __always_inline void read_address(struct address *address, const union nf
         set_v4(address, address->words[0]);
 }
 
-// A flush of the rules turns conntrack and NAT off, and nothing would then look at an entry. Both have a hook
-// before routing and one after, and reassembly has a third before.
+// Whether conntrack and NAT are on. A flush of the rules turns both off, and entries then have no effect.
+// Each of the two has a netfilter hook in prerouting and one in postrouting, and defragmentation has a third
+// in prerouting. Counting hooks is a heuristic: other hooks can hide that NAT went off while the agent is
+// down.
 static __always_inline bool has_nat_hooks(const struct nf_conn *connection, bool is_v6) {
     const struct netns_nf *hooks = &connection->ct_net.net->nf;
     const struct nf_hook_entries *before = hooks->hooks_ipv4[0];
     const struct nf_hook_entries *after = hooks->hooks_ipv4[4];
     if (is_v6) {
-        COMPILER_BARRIER(); // Or the compiler picks between two addresses, which the verifier cannot follow.
+        // Otherwise the compiler selects between two addresses, which the verifier cannot follow.
+        COMPILER_BARRIER();
         before = hooks->hooks_ipv6[0];
         after = hooks->hooks_ipv6[4];
     }
@@ -72,7 +76,8 @@ static __always_inline bool has_nat_hooks(const struct nf_conn *connection, bool
 
 #define IPSEC_BLOCKS_BY_DEFAULT 1
 
-// A policy may pick flows by their ports, and may turn away what comes unencrypted. No hook can tell.
+// Whether the node has any IPsec policy. A policy may select flows by port, and may reject unencrypted
+// packets. A hook cannot tell which flows are affected.
 static __always_inline bool has_ipsec_policy(const struct nf_conn *connection) {
     const struct net *net = connection->ct_net.net;
     if (!bpf_core_field_exists(net->xfrm))
@@ -98,7 +103,8 @@ static __always_inline void read_entry(const struct nf_conn *connection, struct 
     entry->has_ipsec = has_ipsec_policy(connection);
 }
 
-// Without an entry, packet->entry stays as it was. An entry's status is never 0.
+// Looks up `key` in conntrack, and returns an enum conntrack_answer. If there is no entry, packet->entry is
+// left unchanged. A real entry's status is never 0, so a caller can clear the status first to detect that.
 __noinline int use_conntrack(struct __sk_buff *skb, struct packet *packet, const struct flow_key *key,
                              enum entry_use use) {
     if (!packet || !key)
@@ -122,7 +128,7 @@ __noinline int use_conntrack(struct __sk_buff *skb, struct packet *packet, const
     if (use == ENTRY_REMOVE)
         bpf_ct_change_timeout(connection, 0);
     bpf_ct_release(connection);
-    // The next lookup frees an entry that has expired. An insertion would clash with it.
+    // Look the expired entry up once more, which frees it. Otherwise an insertion would clash with it.
     if (use == ENTRY_REMOVE && (connection = bpf_skb_ct_lookup(skb, &tuple, size, &options, sizeof(options))))
         bpf_ct_release(connection);
     return answer;
@@ -136,7 +142,8 @@ static __always_inline long set_nat(struct nf_conn___init *pending, const struct
     return bpf_ct_set_nat_info(pending, (union nf_inet_addr *)&plain, bpf_ntohs(port), end);
 }
 
-// In milliseconds. No packet follows the entry that a sweep gives to a UDP flow.
+// The timeout of a new entry, in milliseconds. When a sweep gives a UDP flow its entry, no packet follows to
+// extend the timeout, so that entry starts with a longer one.
 static __always_inline __u32 first_timeout(const struct packet *packet) {
     const struct flow_config *settings = only_entry(&flow_config);
     return settings && is_untracked(packet->handle.status) && packet->flow.protocol == IPPROTO_UDP
@@ -144,8 +151,9 @@ static __always_inline __u32 first_timeout(const struct packet *packet) {
                : NEW_ENTRY_MILLISECONDS;
 }
 
-// Adds an entry that turns packet->entry_from into packet->entry_to, with packet->entry's status and mark.
-// That of an untracked flow has no NAT. Returns whether conntrack has it now, and will act on it.
+// Inserts an entry that translates packet->entry_from to packet->entry_to, with the status and mark in
+// packet->entry. An untracked flow's entry has no NAT. Returns whether the entry was inserted and will take
+// effect.
 __noinline int insert_entry(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return false;
@@ -172,7 +180,7 @@ __noinline int insert_entry(struct __sk_buff *skb, struct packet *packet) {
     if (bpf_core_field_exists(connection->mark))
         connection->mark = packet->entry.mark;
     bool is_in_force = !translates || has_nat_hooks(connection, is_v6);
-    // Again, since early kernels leave the timeout of an inserted entry counting from boot.
+    // Set the timeout again, because older kernels count an inserted entry's timeout from boot.
     bpf_ct_change_timeout(connection, is_in_force ? first_timeout(packet) : 0);
     bpf_ct_release(connection);
     return is_in_force;

@@ -1,11 +1,11 @@
-// The kernel's types and functions that conntrack.h uses.
+// The kernel's types and functions (kfuncs) for conntrack.
 #pragma once
 
 #include "../lib/common.h"
 
 #include <bpf/bpf_core_read.h>
 
-// Only the fields that are read; libbpf finds their offsets in the running kernel.
+// Only the fields in use are declared. libbpf finds their offsets in the running kernel.
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
 union nf_inet_addr {
     __u32 all[4];

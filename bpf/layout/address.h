@@ -3,7 +3,8 @@
 #include <linux/bpf.h>
 #include <linux/types.h>
 
-// Either family, so that both share every map and step. IPv4 is v4-mapped (::ffff:a.b.c.d).
+// An IPv4 or IPv6 address, so that both families share every map and step. IPv4 is stored v4-mapped
+// (::ffff:a.b.c.d).
 struct address {
     union {
         __be32 words[4];

@@ -1,18 +1,19 @@
-// The question that a new flow poses, and its answer. `veer explain` puts it to the same code.
+// The query that describes a new flow, and the decision about it. `veer explain` sends its queries to the
+// same code that decides for packets.
 #pragma once
 
 #include "firewall.h"
 #include "services.h"
 
-// Slots of the drops map. Only ever append.
+// The indices of the drops map. The map outlives an upgrade, so only ever append.
 enum drop_reason {
     DROP_NONE,
     DROP_NO_BACKEND,          // Refused: the Service has no usable endpoint.
     DROP_NO_LOCAL_BACKEND,    // A Local policy, and every endpoint is on another node.
-    DROP_SOURCE_RANGE,        // Outside loadBalancerSourceRanges.
-    DROP_UNDEFINED_PORT,      // Refused: a cluster IP, but none of its ports.
-    DROP_UNALLOCATED_ADDRESS, // In a ServiceCIDR, but no Service's.
-    DROP_UNKNOWN_FLOW,        // Reset: mid-connection, with no flow.
+    DROP_SOURCE_RANGE,        // The client is outside loadBalancerSourceRanges.
+    DROP_UNDEFINED_PORT,      // Refused: the address is a cluster IP, but the port is not one of its ports.
+    DROP_UNALLOCATED_ADDRESS, // The address is in a ServiceCIDR, but no Service has it.
+    DROP_UNKNOWN_FLOW,        // Reset: a packet in mid-connection has no flow.
     DROP_TABLE_FULL,
     DROP_HALF_OPEN_LIMIT, // Counted only by layout 1.
     DROP_NO_SOURCE_PORT,
@@ -20,25 +21,26 @@ enum drop_reason {
     DROP_NO_MEMORY,
     DROP_NO_ROUTE,
     DROP_FORGED_SOURCE,
-    DROP_STRAY_FRAGMENT, // Another of its datagram was turned away, was late, or found no room.
-    DROP_SCTP_FRAGMENT,  // Its CRC cannot follow a change of port.
-    DROP_TOO_BIG,        // Answered with the path's MTU.
-    DROP_TTL_EXPIRED,    // Answered with time exceeded.
+    DROP_STRAY_FRAGMENT, // Another fragment of the datagram was rejected, came late, or could not be held.
+    DROP_SCTP_FRAGMENT,  // The CRC of a fragmented SCTP packet cannot be updated for a new port.
+    DROP_TOO_BIG,        // Answered with an ICMP error that gives the path's MTU.
+    DROP_TTL_EXPIRED,    // Answered with ICMP time exceeded.
     DROP_REWRITE_FAILED,
-    DROP_UPDATE_RACE,    // The maps changed under every attempt.
-    DROP_DRAIN_DEADLINE, // Reset: its endpoint was removed too long ago.
-    DROP_NO_LISTENER,    // Refused: the backend is on this node's own network, and its port is closed.
-    DROP_SOURCE_LIMIT,   // Its source has its whole share of the flow table.
-    DROP_FIREWALL, // The node's firewall might stop it under kube-proxy, and cannot be shown it that way.
-    DROP_HANDOVER, // Its connection waits for a conntrack entry.
-    DROP_NO_HOOK,  // From a pod that has no hook yet, and cannot be served exactly without one.
+    DROP_UPDATE_RACE,    // The maps changed during every attempt to read them.
+    DROP_DRAIN_DEADLINE, // Reset: the flow's endpoint was removed too long ago.
+    DROP_NO_LISTENER,    // Refused: the backend is on this node's host network, and its port is closed.
+    DROP_SOURCE_LIMIT,   // The source has used up its share of the flow table.
+    // The firewall might stop the flow under kube-proxy, and veer cannot show it the flow in that form.
+    DROP_FIREWALL,
+    DROP_HANDOVER, // The connection is waiting for a conntrack entry.
+    DROP_NO_HOOK,  // The pod has no hook yet, and cannot be served exactly without one.
 };
 
-// Slots of the events map. Only ever append.
+// The indices of the events map. The map outlives an upgrade, so only ever append.
 enum event {
     EVENT_FLOW_OPENED,
     EVENT_FLOW_EXPIRED,
-    EVENT_FLOW_MOVED, // Its backend went away.
+    EVENT_FLOW_MOVED, // A UDP flow's backend went away.
     EVENT_PORT_CLASH,
     EVENT_SOCKET_CONNECTED,
     EVENT_XDP_FORWARDED,
@@ -49,8 +51,8 @@ enum event {
     EVENT_SYN_REDIRECTED,
     EVENT_BACKEND_SIDELINED,
     EVENT_FLOW_CUT,
-    EVENT_PORT_RETRIED, // A flow's own source port was taken.
-    EVENT_PORTS_SCARCE, // And so were the next 15 that it tried.
+    EVENT_PORT_RETRIED, // A flow's preferred source port was taken.
+    EVENT_PORTS_SCARCE, // The next 15 ports that the flow tried were taken too.
     EVENT_EVICTED_CLOSED,
     EVENT_EVICTED_HALF_OPEN,
     EVENT_EVICTED_UDP,
@@ -66,7 +68,7 @@ enum event {
 };
 
 enum outcome {
-    OUTCOME_PASS, // Not a Service's.
+    OUTCOME_PASS, // The packet is not for a Service.
     OUTCOME_TRANSLATE,
     OUTCOME_REFUSE,
     OUTCOME_DROP,
@@ -81,7 +83,7 @@ enum source_class {
 enum arrival {
     ARRIVAL_UPLINK,
     ARRIVAL_POD,
-    ARRIVAL_NODE, // Leaving the node's own stack.
+    ARRIVAL_NODE, // The packet comes from one of the node's own sockets.
 };
 
 struct flow_query {
@@ -91,10 +93,10 @@ struct flow_query {
     __be16 port;
     __u8 protocol;
     __u8 arrival;         // enum arrival
-    __u16 device_flags;   // enum device_flag, of the device that it came in by.
-    struct address avoid; // A backend that did not answer, if avoid_port is not 0.
+    __u16 device_flags;   // enum device_flag, of the device that the packet came in by.
+    struct address avoid; // A backend that did not answer. Valid if avoid_port is not 0.
     __be16 avoid_port;
-    __u8 by_root; // From the node, by a socket of user 0.
+    __u8 by_root; // The flow is the node's, from a socket of user 0.
     __u8 spare;
     __u32 device; // enum region_device, or an ifindex
 };
@@ -105,13 +107,13 @@ struct decision {
     __u8 reason;       // enum drop_reason
     __u8 source_class; // enum source_class
     __u8 uses_local_set;
-    __u8 masquerades;   // For `backend`.
-    __u8 sticky;        // Affinity chose `backend`.
+    __u8 masquerades;   // Whether the flow is masqueraded, given `backend`.
+    __u8 sticky;        // Session affinity chose `backend`.
     __u8 way;           // enum way
-    __u8 is_unsure;     // The reading of the firewall may be out of date.
-    __u16 requirements; // A bit for each enum demand that was looked for and holds.
-    __u8 regions[6];    // For the first demands: the region that made each hold.
-    __u64 connections;  // Of `backend`, for least connections.
+    __u8 is_unsure;     // The firewall analysis may be out of date.
+    __u16 requirements; // A bit for each enum requirement that was searched for and applies.
+    __u8 regions[6];    // For the first six requirements, the index of the region that matched.
+    __u64 connections;  // The open connections of `backend`, for least connections.
     struct frontend frontend;
     struct backend backend;
 };

@@ -36,19 +36,19 @@ enum hooks {
 struct config {
     __u32 layout_version;
     __u32 flags; // enum config_flag
-    // Raised after members or frontends went away, which makes each UDP flow check its backend again.
+    // Raised after members or frontends were removed, which makes each UDP flow check its backend again.
     __u32 epoch;
     __u32 max_flows;
     __u32 max_half_open;
     __u32 tcp_idle_seconds;
     __u32 udp_idle_seconds;
-    __u32 layout_1_hooks; // Which of those act: 0 for tcx, 1 for clsact, anything else for none.
+    __u32 layout_1_hooks; // Which of layout 1's hooks act: 0 for tcx, 1 for clsact, any other value for none.
     __u64 netns_cookie;
     struct pod_range pods_v4;
     struct pod_range pods_v6;
     __u64 spare[13];
     __u32 spare_word;
-    __u32 layout_1_ended; // The second in which its hooks stopped acting.
+    __u32 layout_1_ended; // The second in which layout 1's hooks stopped acting.
     // The limits that the Service tables may grow to, for the commands that read a node.
     __u32 max_frontends;
     __u32 max_backends;
@@ -60,52 +60,55 @@ enum device_kind {
     DEVICE_UPLINK, // A NIC or tunnel.
     DEVICE_POD,    // The host's end of a pod's veth.
     DEVICE_LOOPBACK,
-    DEVICE_BRIDGE, // Routed through, but hooked on its ports.
+    DEVICE_BRIDGE, // Routes name the bridge, but the hooks are on its ports.
 };
 
 enum device_flag {
-    // What arrives here is from a pod, under DETECT_BY_DEVICE.
+    // Under DETECT_BY_DEVICE, packets that arrive on this device are from a pod.
     DEVICE_FLAG_POD_SOURCE = 1,
     // A veth, so XDP may see checksums that the sender left to offload.
     DEVICE_FLAG_VETH = 2,
     DEVICE_FLAG_XDP_NATIVE = 4,
     DEVICE_FLAG_XDP_GENERIC = 8,
-    // Known to transmit what native XDP hands it.
+    // The device is known to transmit frames that native XDP redirects to it.
     DEVICE_FLAG_XDP_TARGET = 16,
-    // Has a qdisc, a classic tc filter or a tcx program that is not ours.
+    // The device has a qdisc, or another tool's classic tc filter or tcx program.
     DEVICE_FLAG_SHAPED = 32,
-    // Has a classic tc filter or a tcx program that is not ours, and that must see the addresses which it
-    // would see under kube-proxy. A bridge has it if a port does. So does a device that lacks its hooks.
+    // The device has another tool's classic tc filter or tcx program, which must see the same addresses as
+    // under kube-proxy. A bridge has this flag if any of its ports does. A device that lacks veer's hooks has
+    // it too.
     DEVICE_FLAG_FOREIGN_PROGRAMS = 64,
-    // It, or its bridge, is the parent of a macvlan that has hooks of its own.
+    // The device, or its bridge, is the parent of a macvlan that has hooks of its own.
     DEVICE_FLAG_HAS_MACVLANS = 128,
-    // It is no tunnel, so only its qdisc or a tc program could look at the mark of a packet that it sends.
+    // The device is not a tunnel, so only its qdisc or a tc program could read the mark of a packet that it
+    // sends.
     DEVICE_FLAG_IGNORES_MARKS = 256,
-    // Never in the map: the egress hook stands in for this device's ingress hook (see flow/unhooked.h).
+    // Never stored in the map: the egress hook is acting in place of this device's missing ingress hook (see
+    // steps/unhooked.h).
     DEVICE_FLAG_UNHOOKED = 0x8000,
 };
 
 struct device_link {
     __u32 ifindex;
-    __u32 routed_ifindex; // The bridge for one of its ports, else the device itself.
-    __s32 peer_netns;     // A pod's namespace id, or -1.
+    __u32 routed_ifindex; // The bridge, if the device is a bridge port, and otherwise the device itself.
+    __s32 peer_netns;     // The id of a pod's network namespace, or -1.
     __u16 flags;          // enum device_flag
     __u8 kind;            // enum device_kind
     __u8 header_length;   // 14, or 0 on an L3 device.
-    __u8 mac[6];          // Of routed_ifindex.
+    __u8 mac[6];          // The MAC address of routed_ifindex.
     __u16 spare;
 } __attribute__((aligned(8)));
 
 // Keyed by ifindex.
 struct device {
     struct device_link link;
-    // What SNAT uses for flows that leave here; :: when there is none.
+    // The masquerade address for flows that leave by this device, or :: if there is none.
     struct address source_v4;
     struct address source_v6;
-    __u8 borrows_v4; // It has no such address of its own, so that source is another device's.
+    __u8 borrows_v4; // The device has no address of this family, so source_v4 is another device's.
     __u8 borrows_v6;
     __u8 spare[6];
-    // Only on lo, and only while its own forwarding is off: a device whose forwarding is on (see
+    // Set only on lo, and only while forwarding is off on lo: a device that has forwarding on (see
     // send/route.h).
     __u32 forwarder_v4;
     __u32 forwarder_v6;
@@ -116,10 +119,11 @@ struct local_address_key {
     __u64 spare;
 };
 
-// A range that a route of type local makes this node's. Its value says whether it serves node ports.
+// An address range that belongs to this node through a route of type local. The map's value says whether the
+// range serves node ports.
 struct local_route_key {
-    __u32 prefix_length; // Counts the 32 bits of is_v6, and all 128 of an address.
-    __u32 is_v6;         // Or a short IPv6 prefix would cover IPv4's form.
+    __u32 prefix_length; // Includes the 32 bits of is_v6, and counts an address as 128 bits.
+    __u32 is_v6;         // Keeps a short IPv6 prefix from matching v4-mapped addresses.
     struct address address;
 };
 

@@ -1,11 +1,11 @@
-// What the agent compiles Services into. The kernel reuses a replaced hash element at once, so each value
-// starts with its own key and readers check it (see checked_read.h).
+// The map entries that the agent compiles Services into. The kernel reuses a replaced hash element at once,
+// so each value starts with its own key, which readers check (see lib/checked_read.h).
 #pragma once
 
 #include "address.h"
 
-// A node port has the unspecified address of its family: 0.0.0.0 or ::.
-// Protocol and port 0 mark a live cluster IP, so that its undefined ports can be refused.
+// A node port has the unspecified address of its family: 0.0.0.0 or ::. An entry with protocol and port 0
+// says that the address is a cluster IP, so that its undefined ports can be refused.
 struct frontend_key {
     struct address address;
     __be16 port;
@@ -25,7 +25,7 @@ enum frontend_flag {
     FRONTEND_FLAG_LOCAL_POLICY = 1,
     FRONTEND_FLAG_SIDELINE = 2,
     FRONTEND_FLAG_DRAIN_DEADLINE = 4,
-    FRONTEND_FLAG_WEIGHTS = 8, // Only to be shown: the backends carry their weights.
+    FRONTEND_FLAG_WEIGHTS = 8, // For display only: the weights are in the backends.
 };
 
 enum algorithm {
@@ -46,13 +46,13 @@ struct frontend {
     __u64 service_id; // A hash of namespace, name, port name, protocol and family.
     struct backend_set cluster;
     struct backend_set local;
-    __u64 ranges_id; // The allowed sources in the ranges map, or 0 for all.
+    __u64 ranges_id; // The id of the allowed sources in the ranges map, or 0 to allow all.
     __u32 affinity_seconds;
     __u16 flags;    // enum frontend_flag
     __u8 kind;      // enum frontend_kind
     __u8 algorithm; // enum algorithm
     __u32 slow_start_seconds;
-    __u32 drain_deadline_seconds; // For the commands that read a node. The agent keeps the time.
+    __u32 drain_deadline_seconds; // For display only: the agent enforces the deadline.
     __u64 spare[3];
 };
 
@@ -64,7 +64,7 @@ struct backend_key {
 
 enum backend_flag {
     BACKEND_ON_NODE = 1,
-    // The rest are for members alone.
+    // The remaining flags are set only on members.
     BACKEND_IN_CLUSTER_SET = 2,
     BACKEND_IN_LOCAL_SET = 4,
 };
@@ -75,13 +75,14 @@ struct backend {
     __be16 port;
     __u16 flags; // enum backend_flag
     __u16 weight;
-    __u16 alias;           // The slot that gets the turns which this one hands on.
-    __u32 alias_threshold; // How many of 2^32.
+    __u16 alias;           // For weights: the slot that gets the draws which this slot passes on.
+    __u32 alias_threshold; // The share of draws that are passed on, out of 2^32.
     __u32 spare_word;
     __u64 spare;
 };
 
-// The size of a table must never change, or nodes would disagree. It is prime, and 100 times 163.
+// The size of a Maglev table must never change, or nodes would choose different backends. It is prime, and
+// gives 100 positions each to 163 backends.
 enum maglev {
     MAGLEV_POSITIONS = 16381,
     MAGLEV_ROW_POSITIONS = 20,
@@ -95,7 +96,7 @@ struct maglev_row {
 };
 _Static_assert(sizeof(struct maglev_row) == sizeof(struct backend), "they share a map");
 
-// A member is a backend that flows may stay on: it is in a set, or at least still serving.
+// A member is a backend that open flows may stay on: it is in a set, or is at least still serving.
 struct member_key {
     __u64 service_id;
     struct address address;
@@ -103,12 +104,12 @@ struct member_key {
     __u8 spare[6];
 };
 
-// Written by the programs, for the balancing options. It starts over when the agent changes the member's
-// flags.
+// The programs write these statistics for the balancing options. They start from zero when the agent changes
+// the member's flags.
 struct backend_stats {
-    __u32 since; // When a flow first considered it.
+    __u32 since; // When the backend was first considered for a flow.
     __s32 connections;
-    __u32 sidelined_until; // Past that, the next flow is a trial. 0 once it has answered.
+    __u32 sidelined_until; // The first flow after this time is a trial. 0 once the backend answers.
     __u16 back_off;
     __u16 failures;
 };
@@ -120,7 +121,8 @@ struct member {
     struct backend_stats stats;
 };
 
-// Keyed by the id of a flow that is a second choice: the backend that was silent.
+// The backend that did not answer a connection's first SYN. The key is the id of the flow that went to a
+// second backend instead.
 struct first_attempt {
     __u64 flow_id;
     struct member_key backend;
@@ -138,8 +140,8 @@ struct range_key {
     struct address address;
 };
 
-// Keyed by service id. The agent creates and deletes it but never replaces it, because the programs count in
-// it.
+// A Service port's name and counters, keyed by service id. The agent creates and deletes the entry but never
+// replaces it, because the programs update the counters in place.
 struct service {
     __u8 name[128]; // namespace/name, padded with zeros.
     __be16 port;
@@ -154,7 +156,7 @@ struct service {
     __u64 spare[2];
 };
 
-// The node's own clients share the address ::.
+// The node's own flows all have the client address ::.
 struct affinity_key {
     __u64 service_id;
     struct address client;

@@ -1,23 +1,24 @@
-// What `veer trace` asks for, and what it gets.
+// The filter that `veer trace` sets, and the records that it receives.
 #pragma once
 
 #include "flows.h"
 
 enum trace_verdict {
     TRACE_OPENED = 1,
-    TRACE_REFUSED = 2, // Dropped, and its sender told.
+    TRACE_REFUSED = 2, // Dropped, and answered with a reset or an ICMP error.
     TRACE_DROPPED = 4,
 };
 
 enum trace_flag {
-    TRACE_FLAG_AT_CONNECT = 1, // By a socket hook, before the socket has a source.
-    TRACE_FLAG_SNAT_LATER = 2, // Its source changes at the device that the kernel routes it to.
+    TRACE_FLAG_AT_CONNECT = 1, // Translated by a socket hook, before the socket has a source.
+    TRACE_FLAG_SNAT_LATER = 2, // The source will change at the device that the kernel routes the flow to.
 };
 
-// Written by the listener. A mask of zeros lets everything through.
+// Written by the listener, which is `veer trace`. A mask of zeros matches everything.
 struct trace_filter {
     __u32 lease_until; // 0 while nobody listens. The listener renews it every second.
-    __u32 listener;    // Random, to tell its records from those that the last one left unread.
+    // A random id, which tells this listener's records from those that the last listener left unread.
+    __u32 listener;
     __u32 records_per_second;
     __be16 port;   // 0 for any.
     __u8 verdicts; // enum trace_verdict
@@ -32,7 +33,7 @@ struct trace_filter {
 // Written by the programs.
 struct trace_tally {
     __u32 second;
-    __u32 records; // In that second.
+    __u32 records; // How many records were made in that second.
     __u64 over_rate;
     __u64 overflowed;
     __u64 spare;
@@ -46,6 +47,6 @@ struct trace_record {
     __u8 path;    // enum flow_path
     __u8 flags;   // enum trace_flag
     struct flow_key packet;
-    struct flow_key to; // Of an opened flow.
+    struct flow_key to; // The translated tuple, if a flow was opened.
     __u8 name[128];
 };

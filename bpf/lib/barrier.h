@@ -1,8 +1,8 @@
-// Ordering for the lock-free protocols, on every CPU.
+// Memory ordering for the lock-free protocols, also on weakly ordered CPUs such as arm64.
 //
-// Linux 6.1 has no acquire load, release store or fence in BPF. An atomic exchange or a successful
-// compare-and-swap is fully ordered, though, so writers publish with those, and readers fence with an
-// exchange on their own stack. An atomic add whose result is unused orders nothing.
+// BPF on Linux 6.1 has no acquire load, release store or fence. An atomic exchange and a successful
+// compare-and-swap are fully ordered, though. So writers publish with one of those, and readers get a fence
+// from an exchange on their own stack. An atomic add whose result is unused orders nothing.
 #pragma once
 
 #include <linux/types.h>
@@ -13,10 +13,11 @@
 #define ONCE(field) (*(volatile __typeof__(field) *)&(field))
 #define COMPILER_BARRIER() asm volatile("" ::: "memory")
 
-// The agent sets this on x86, which keeps loads in order and stores in order by itself.
+// The agent sets this on x86, where the CPU never reorders two loads or two stores.
 const volatile bool cpu_keeps_order SEC(".rodata.order") = false;
 
-// Orders an earlier store before a later load too, which no CPU does by itself.
+// Like memory_barrier, but also orders an earlier store before a later load, which even x86 does not
+// guarantee.
 static __always_inline void full_barrier(void) {
     __u64 word = 0;
     COMPILER_BARRIER();

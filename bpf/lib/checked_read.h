@@ -1,18 +1,22 @@
-// Reading a hash map that changes under the reader.
+// Reading a value from a hash map that may change during the read.
 //
 // The kernel hands a replaced or deleted element to the next write at once, and that write does not order its
-// stores. So a copy can be a mix of two values, even if it starts with the right key. But the kernel links an
-// element only after it has filled it, with a release, so what a lookup finds was whole at that moment. The
-// reader therefore copies the value, waits for those loads with a barrier, and looks the key up again. It
-// accepts the copy if it starts with the key and equals what the second lookup found. A mixed copy could pass
-// only if that element were recycled as well during the comparison, and mixed into the very same bytes.
+// stores. So a reader's copy can be a mix of two values, even if it starts with the right key. However, the
+// kernel links an element only after filling it, with a release store, so the element that a lookup finds was
+// complete at that moment.
+//
+// The reader therefore copies the value, completes those loads with a barrier, and looks the key up again. It
+// accepts the copy if the copy starts with the key and equals the value that the second lookup found. A mixed
+// copy could pass only if that element were also recycled during the comparison, and were mixed into exactly
+// the same bytes.
 #pragma once
 
 #include "common.h"
 
 #define READ_ATTEMPTS 3
 
-// A word at a time, or the compiler would keep them all in registers and spill those to the scarce stack.
+// Compares one word at a time. Otherwise the compiler would load all the words first and spill them to the
+// stack, which is scarce.
 static __always_inline bool same_words(const void *a, const void *b, __u32 bytes) {
     __u64 difference = 0;
 #pragma unroll
@@ -23,14 +27,16 @@ static __always_inline bool same_words(const void *a, const void *b, __u32 bytes
     return difference == 0;
 }
 
-// A replacement goes in at the front of its bucket, and then the old element leaves. A lookup that is between
-// the two finds neither, so a miss is believed only the second time.
+// To replace an element, the kernel adds the new one at the front of its bucket and then unlinks the old one.
+// A lookup that has passed the front but not yet reached the old element finds neither, so a miss is checked
+// a second time.
 static __always_inline void *lookup_twice(void *map, const void *key) {
     void *value = bpf_map_lookup_elem(map, key);
     return value ? value : bpf_map_lookup_elem(map, key);
 }
 
-// Runs `take` and then tests `is_confirmed`, which both see the value as `live`, until a copy is confirmed.
+// Evaluates `take` to copy the value and then `is_confirmed` to check the copy, and retries a few times. Both
+// expressions refer to the map's value as `live`. The result is whether a copy was confirmed.
 #define READ_UNTIL_CONFIRMED(map, key_pointer, live, take, is_confirmed)                                     \
     ({                                                                                                       \
         bool found_ = false;                                                                                 \
@@ -46,8 +52,9 @@ static __always_inline void *lookup_twice(void *map, const void *key) {
         found_;                                                                                              \
     })
 
-// Copies the value of `key_pointer` to `*copy`, and says whether there is one. Only the first `bytes` are
-// checked, which leaves out what the programs count. `map` is a pointer, and null stands for an empty map.
+// Copies the value for `key_pointer` to `*copy`, and yields whether there is one. Only the first `bytes` are
+// checked, so that counters which the programs update can be left out. `map` is a pointer, and null is
+// treated as an empty map.
 #define READ_CHECKED_PREFIX(map, key_pointer, copy, bytes)                                                   \
     ({                                                                                                       \
         void *map_ = (map);                                                                                  \

@@ -1,7 +1,7 @@
 // Small tools that every step uses.
 //
-// A function that is not static is verified once, on its own, which keeps loading quick. The price is that it
-// must check its pointer arguments for null, and must return an int.
+// The verifier checks a function that is not static only once, apart from its callers, which keeps loading
+// quick. In return, such a function must check its pointer arguments for null and must return an int.
 #pragma once
 
 #include "barrier.h"
@@ -23,30 +23,33 @@
 #define HAS_CONNTRACK false
 #endif
 
-// Verdicts of a step. NEXT is TCX_NEXT too: whatever we did, later tc programs still run.
+// What a step returns. NEXT and DROP are tc verdicts. NEXT equals TCX_NEXT, so other tools' tc programs still
+// run after veer's. CONTINUE and the values below it are internal: CONTINUE means that the hook goes on to
+// its next step.
 #define NEXT TC_ACT_UNSPEC
 #define DROP TC_ACT_SHOT
 #define CONTINUE (-2)
-// The hook is to send the packet to packet->hop.
+// The hook must send the packet to packet->hop.
 #define SHORTCUT (-9)
-// Another CPU has changed the flow, which is to be found again.
+// Another CPU has changed the flow, so the caller must look it up again.
 #define RACED (-3)
-// The hook is to refuse the packet, for the reason in packet->decision.
+// The hook must refuse the packet, for the reason in packet->decision.
 #define REFUSE (-4)
-// The packet is for a frontend, but a netfilter rule comes first, so no hook is to touch it.
+// The packet is for a frontend, but a netfilter rule comes first, so the hooks must leave it unchanged.
 #define LEAVE (-6)
 
 // Keeps rare code out of the cache lines of the usual path.
 #define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
-// Hides what the compiler knows of a value, so that it keeps a bounds check that the verifier needs.
+// Hides what the compiler knows about a value, so that it keeps a bounds check that the verifier needs.
 #define OPAQUE(value) asm volatile("" : "+r"(value))
 
-// For a function that does not use its context in every build. The compiler would stop passing it, which the
-// verifier refuses.
+// For a function that uses its context argument in only one of the two objects. In the other, the compiler
+// would stop passing the argument, and the verifier would reject the call.
 #define KEEP_ARGUMENT(context) asm volatile("" : : "r"(context))
 
-// Whether a 64-bit length is from 1 to `limit`. Linux 6.1 learns nothing from "not 0", hence the hidden 1.
+// Whether a 64-bit length is between 1 and `limit`. The verifier of Linux 6.1 learns no lower bound from "!=
+// 0", so the comparison is with a 1 that the compiler cannot see.
 #define IS_USABLE_LENGTH(length, limit)                                                                      \
     ({                                                                                                       \
         __u64 one_ = 1;                                                                                      \
@@ -68,7 +71,8 @@ static __always_inline bool configured(enum config_flag flag) {
 // Set by the agent before it loads the programs.
 const volatile __u8 attached_as SEC(".rodata.attach") = HOOKS_TCX;
 
-// While the hooks move between tcx and clsact, or from layout 1, a device has two, and only one may act.
+// During a move between tcx and clsact, or an upgrade from layout 1, a device has two sets of hooks. Only the
+// set that the config names may act.
 static __always_inline bool is_in_service(void) {
     const struct config *settings = only_entry(&config);
     return settings && settings->hooks_in_service == attached_as;
@@ -101,7 +105,7 @@ static __always_inline __u32 random_below(__u32 limit) {
     return (__u64)bpf_get_prandom_u32() * limit >> 32;
 }
 
-// One step of a hash whose result is its high half.
+// One step of a multiplicative hash. Only the high half of the result is well mixed.
 static __always_inline __u64 mix(__u64 hash, __u64 word) {
     return (hash ^ hash >> 32 ^ word) * 0x9e3779b97f4a7c15ULL;
 }
@@ -124,7 +128,7 @@ static __always_inline bool is_v4_loopback(const struct address *address) {
     return is_v4(address) && bpf_ntohl(address->words[3]) >> 24 == 127;
 }
 
-// The tuple of a packet that answers one with `key`.
+// Sets `reversed` to the tuple of a reply to `key`.
 static __always_inline void reverse_key(struct flow_key *reversed, const struct flow_key *key, __u8 side) {
     reversed->source = key->destination;
     reversed->destination = key->source;

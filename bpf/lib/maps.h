@@ -1,5 +1,5 @@
-// Every map but those of service/maps.h. The agent sets the sizes marked SIZED_BY_AGENT before it loads the
-// programs.
+// The maps, apart from the Service tables (service_maps.h) and a few that are defined beside their only user.
+// The agent sets the sizes marked SIZED_BY_AGENT before it loads the programs.
 #pragma once
 
 #include "../layout/decision.h"
@@ -47,7 +47,7 @@ MAP(LRU_HASH, __u32, struct first_attempt, 4096, 0) suspects SEC(".maps");
 MAP(SK_STORAGE, int, struct socket_origin, 0, BPF_F_NO_PREALLOC) socket_origins SEC(".maps");
 MAP(PERCPU_ARRAY, __u32, __u64, COUNTER_SLOTS, 0) drops SEC(".maps");
 MAP(PERCPU_ARRAY, __u32, __u64, COUNTER_SLOTS, 0) events SEC(".maps");
-// Being mappable aligns it with cache lines.
+// BPF_F_MMAPABLE is set only because it aligns the values with cache lines.
 MAP(ARRAY, __u32, struct verdict_set, VERDICT_SETS, BPF_F_MMAPABLE) verdicts SEC(".maps");
 MAP(ARRAY, __u32, struct shortcut_turns, 1, 0) shortcut_turns SEC(".maps");
 
@@ -74,8 +74,8 @@ struct {
     __uint(max_entries, 1 << 18);
 } trace_records SEC(".maps");
 
-// A bit for each port that a flow was ever sent to, by side and direction. Most lookups that would miss are
-// never made.
+// A bit for each port that a flow was ever sent to, by side and direction. It avoids most flow lookups that
+// would miss (see table/port_filter.h).
 struct port_filter {
     __u64 requests[2][PORT_WORDS];
     __u64 replies[2][PORT_WORDS];
@@ -90,14 +90,14 @@ struct direct_connection {
     __u32 second;
 };
 struct direct_connections {
-    // UDP has a half of its own: it never says that it is over, and would push out idle connections.
+    // UDP has its own half. It has no FIN to free an entry, so it would push out idle TCP connections.
     struct direct_connection sets[2][1 << DIRECT_SET_BITS][DIRECT_SET_SIZE];
 };
 MAP(ARRAY, __u32, struct direct_connections, 1, 0) sightings SEC(".maps");
 
 MAP(ARRAY, __u32, struct flow_config, 1, 0) flow_config SEC(".maps");
 
-// Being mappable aligns the pages with cache lines.
+// BPF_F_MMAPABLE aligns the pages with cache lines.
 struct flow_pages {
     __uint(type, BPF_MAP_TYPE_ARRAY);
     __uint(key_size, sizeof(__u32));
@@ -106,7 +106,8 @@ struct flow_pages {
     __uint(map_flags, BPF_F_MMAPABLE);
 } flow_table SEC(".maps");
 
-// Behind an array, so that the agent can take it from the programs once it is empty.
+// The previous table is an inner map, so that the agent can remove it from the running programs once it is
+// empty.
 struct {
     __uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
     __type(key, __u32);

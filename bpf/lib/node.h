@@ -1,4 +1,4 @@
-// This node's devices and addresses.
+// Lookups of this node's devices and addresses.
 #pragma once
 
 #include "checked_read.h"
@@ -29,7 +29,7 @@ static __always_inline bool read_device(__u32 ifindex, struct device *copy) {
                                     same_words((const __u64 *)copy, (const __u64 *)device, sizeof(*copy)));
 }
 
-// Whether the range serves node ports, or null if no local route covers the address.
+// Returns a pointer to whether the address serves node ports, or null if no local route covers the address.
 static __always_inline const __u32 *find_local_route(const struct address *address) {
     struct local_route_key key = {
         .prefix_length = (sizeof(key) - sizeof(key.prefix_length)) * 8,

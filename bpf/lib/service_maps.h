@@ -3,8 +3,9 @@
 
 #include "common.h"
 
-// Linux 6.1 tells maps with BTF from those without, and layout 1's have it. Clang leaves a named struct out
-// of an inner map's BTF, so these are described as plain bytes.
+// Linux 6.1 does not accept an inner map with BTF where the definition has none, or the reverse, and layout
+// 1's maps have BTF. Clang leaves a named struct out of an inner map's BTF, so keys and values are described
+// as plain bytes.
 #define BYTES_OF(type)                                                                                       \
     struct {                                                                                                 \
         __u8 bytes[sizeof(type)];                                                                            \
@@ -34,8 +35,8 @@ RESIZABLE(HASH, __u64, struct service, BPF_F_NO_PREALLOC) service_table SEC(".ma
 RESIZABLE(LRU_HASH, struct affinity_key, struct affinity, 0) affinity_table SEC(".maps");
 MAP(LPM_TRIE, struct range_key, __u32, 1 << 20, BPF_F_NO_PREALLOC) ranges SEC(".maps");
 
-// Null while the slot is empty. The verifier turns this lookup into a load. Its key is a constant, because
-// the deepest chain of calls has no stack to spare.
+// Returns the hash map in a RESIZABLE table, or null while there is none. The verifier turns this lookup into
+// a load. The key is a static constant, because the deepest call chain has no stack to spare.
 static __always_inline void *inner_map(void *table) {
     static const __u32 slot = 0;
     return bpf_map_lookup_elem(table, &slot);

@@ -29,7 +29,7 @@ static __always_inline __u16 change_of(__u64 old_sum, __u64 new_sum) {
     return fold(new_sum + (__u16)~fold(old_sum));
 }
 
-// Ones' complement has two zeros.
+// Ones' complement arithmetic has two forms of zero.
 static __always_inline bool is_no_change(__u16 change) {
     return change == 0 || change == 0xffff;
 }
@@ -77,9 +77,9 @@ __noinline int sum_xdp_chunk(struct xdp_md *frame, struct packet *packet, __u32 
     return packet ? sum_chunk(frame, true, packet, offset, length) : 0;
 }
 
-// A sender that counts on offload leaves only the pseudo-header's sum in the checksum field, and no helper
-// says so. This returns the full checksum of such a packet, and 0 for any other. `key` is what its headers
-// hold.
+// A sender that relies on checksum offload leaves only the pseudo-header's sum in the checksum field, and no
+// helper tells whether it did. Returns the full checksum of such a packet, and 0 for any other packet. `key`
+// is the tuple now in the packet's headers.
 static __always_inline __u16 missing_checksum(void *context, bool in_xdp, struct packet *packet,
                                               const struct flow_key *key) {
     __u32 length = l4_length(packet);
@@ -98,7 +98,8 @@ static __always_inline __u16 missing_checksum(void *context, bool in_xdp, struct
         sum += (__u32)(in_xdp ? sum_xdp_chunk(context, packet, offset, left - done)
                               : sum_skb_chunk(context, packet, offset, left - done));
     }
-    if (fold(sum + pseudo) == 0xffff) // A full checksum that equals the pseudo-header's sum by chance.
+    // The field is a valid full checksum that equals the pseudo-header's sum by chance.
+    if (fold(sum + pseudo) == 0xffff)
         return 0;
     __u16 checksum = ~fold(sum);
     return checksum ? checksum : 0xffff;

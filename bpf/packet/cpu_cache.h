@@ -1,5 +1,6 @@
-// What this CPU learnt during the current jiffy, a few milliseconds at most. Reading the jiffy is no call at
-// all, and calls are most of a hook's time on a CPU that guards its returns against speculation.
+// A per-CPU cache of the time and of device entries, valid for the current jiffy, which is a few milliseconds
+// at most. Reading the jiffy counter needs no helper call, and calls take most of a hook's time on a CPU with
+// speculation mitigations for returns.
 #pragma once
 
 #include "../lib/node.h"
@@ -25,7 +26,7 @@ __noinline int cache_device(struct packet *packet, __u32 ifindex) {
     return true;
 }
 
-// After read_clock. The answer lasts until the next call.
+// Call read_clock first. The result is valid only until the next call, which may reuse its cache entry.
 static __always_inline const struct device *cached_device(struct packet *packet, __u32 ifindex) {
     __u64 slot = ifindex % CACHED_DEVICES;
     const struct device *device = &packet->cpu_cache.devices[slot];
@@ -37,7 +38,7 @@ static __always_inline const struct device_link *cached_link(struct packet *pack
     return (const struct device_link *)cached_device(packet, ifindex);
 }
 
-// The address that a packet of this family is masqueraded to on a device, if it has one.
+// The device's masquerade address for the packet's family, or null if it has none.
 static __always_inline const struct address *source_in(const struct packet *packet,
                                                        const struct device *device) {
     const struct address *source = packet->ip.is_v6 ? &device->source_v6 : &device->source_v4;
@@ -53,7 +54,8 @@ static __always_inline const struct address *source_on(struct packet *packet, __
     return device ? source_in(packet, device) : NULL;
 }
 
-// The first step for any packet. False on a device that veer does not know.
+// The first step for any packet: sets the time and packet->device. Returns false on a device that veer does
+// not know.
 static __always_inline bool begin_on_device(struct packet *packet, __u32 ifindex) {
     read_clock(packet);
     const struct device_link *link = cached_link(packet, ifindex);

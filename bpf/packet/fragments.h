@@ -1,16 +1,19 @@
-// Only the first fragment of a datagram has the ports, so it leaves a record for the others.
+// Records of first fragments. Only the first fragment of a datagram has the ports, so it leaves a record for
+// the others.
 //
-// The record goes when the last of them has passed, because the next datagram may have the same id and other
-// ports. To notice that in any order, each fragment adds a hash of its end to a sum and subtracts a hash of
-// its start. The datagram's own two ends are left out, so the sum is zero once no gap remains. A lost or
-// repeated fragment, an IPv6 extension header behind the fragment header, or two datagrams that share a sum
-// only leave the record until it is too old.
+// The record is deleted once every fragment has passed, because the next datagram may have the same id and
+// other ports. To detect that moment whatever the order, each fragment adds a hash of its end offset to a sum
+// and subtracts a hash of its start offset. The start and the end of the whole datagram are left out, so the
+// sum is zero once no gap remains.
+//
+// A lost or repeated fragment, an IPv6 extension header behind the fragment header, or two datagrams that
+// share a sum can keep the sum from reaching zero. The record then just stays until it expires.
 #pragma once
 
 #include "../lib/checked_read.h"
 #include "packet.h"
 
-// As in the kernel.
+// The kernel's own reassembly timeout.
 #define REASSEMBLY_SECONDS 30
 
 static __always_inline void identify_datagram(struct packet *packet) {
@@ -20,7 +23,7 @@ static __always_inline void identify_datagram(struct packet *packet) {
         .destination = key->destination,
         .id = packet->ip.fragment_id,
         .ifindex = packet->device.ifindex,
-        // An IPv6 fragment may name an extension header in place of the transport.
+        // An IPv6 fragment may name an extension header instead of the transport protocol.
         .protocol = packet->ip.is_v6 ? 0 : key->protocol,
         .side = key->side,
     };
@@ -31,7 +34,7 @@ static __always_inline __u64 hash_datagram(const struct fragment_key *datagram) 
     return mix(hash, (__u64)datagram->ifindex << 8 | datagram->side);
 }
 
-// Mixed twice, or the hashes of evenly spaced offsets could cancel each other.
+// Mixed twice, because otherwise the hashes of evenly spaced offsets could cancel out.
 static __always_inline __u64 hash_edge(__u64 datagram_hash, __u32 offset) {
     return mix(mix(datagram_hash, offset), 0);
 }
@@ -68,11 +71,11 @@ static __always_inline bool is_too_old(const struct fragment *first, __u32 now) 
     return (__u16)(now - second + 1) > REASSEMBLY_SECONDS + 1;
 }
 
-// Gives a later fragment the ports and the fate of its first, if that has come.
+// Gives a later fragment the ports and the fate of its first fragment. Returns false if that has not come.
 __noinline int find_first_fragment(struct packet *packet) {
     if (!packet)
         return false;
-    struct fragment_key datagram = packet->datagram; // Linux 6.1 wants a map's key on the stack.
+    struct fragment_key datagram = packet->datagram; // Linux 6.1 needs the map key on the stack.
     struct fragment first;
     if (!READ_CHECKED(&fragments, &datagram, &first) || is_too_old(&first, packet->now))
         return false;
@@ -84,7 +87,8 @@ __noinline int find_first_fragment(struct packet *packet) {
     return true;
 }
 
-// Notes that a part of the packet's datagram, other than its first fragment, needs the record no more.
+// Notes that a part of the datagram, other than the first fragment, has been dealt with. Deletes the record
+// if that was the last part.
 __noinline int close_gap(struct packet *packet, __u32 offset, __u32 length, bool more_fragments) {
     if (!packet)
         return 0;

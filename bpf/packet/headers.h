@@ -43,7 +43,7 @@ static __always_inline bool read_ipv4(void *context, bool in_xdp, struct datagra
     return !load_header(context, in_xdp, ip->l3, &header, sizeof(header)) && describe_ipv4(&header, ip);
 }
 
-// Without its extension headers.
+// Describes the fixed header only. parse.h handles extension headers.
 static __always_inline bool describe_ipv6(const struct ipv6hdr *header, struct datagram *ip) {
     if (header->version != 6)
         return false;
@@ -58,7 +58,7 @@ static __always_inline bool describe_ipv6(const struct ipv6hdr *header, struct d
     ip->routers_may_fragment = false;
     ip->ttl = header->hop_limit;
     ip->traffic_class = header->priority << 4 | header->flow_lbl[0] >> 4;
-    // A v4-mapped address on the wire would pose as an IPv4 flow.
+    // A v4-mapped address in an IPv6 packet could match an IPv4 flow, so such a packet is not parsed.
     return !is_v4(&ip->key.source) && !is_v4(&ip->key.destination);
 }
 
@@ -86,14 +86,14 @@ static __always_inline void describe_sctp(struct packet *packet, __u32 tag, __u8
     packet->ack = tag;
     packet->tcp_flags = TCP_ACK;
     if (chunk == SCTP_INIT || chunk == SCTP_INIT_ACK) {
-        packet->seq = initiate_tag - 1; // The peer "acknowledges" it by using the tag.
+        packet->seq = initiate_tag - 1; // The peer's use of the tag then looks like an ACK of this SYN.
         packet->tcp_flags = chunk == SCTP_INIT ? TCP_SYN : TCP_SYN | TCP_ACK;
     } else if (chunk == SCTP_ABORT || chunk == SCTP_SHUTDOWN_COMPLETE) {
         packet->tcp_flags = TCP_RST;
     }
 }
 
-// False for another protocol, or a header that is cut short.
+// Returns false for an unsupported protocol or a truncated header.
 static __always_inline bool read_transport(void *context, bool in_xdp, struct packet *packet) {
     struct datagram *ip = &packet->ip;
     struct tcp_header header = {};
@@ -111,7 +111,7 @@ static __always_inline bool read_transport(void *context, bool in_xdp, struct pa
         if (available < SCTP_HEADER_LENGTH + 4 ||
             bpf_skb_load_bytes(context, ip->l4, &header, SCTP_HEADER_LENGTH + 4))
             return false;
-        // Only an INIT or its answer has one; a failed load leaves zero.
+        // Only INIT and INIT ACK chunks have an initiate tag. A failed load leaves zero.
         bpf_skb_load_bytes(context, ip->l4 + SCTP_HEADER_LENGTH + 4, &initiate_tag, sizeof(initiate_tag));
         describe_sctp(packet, bpf_ntohl(header.seq), header.words, bpf_ntohl(initiate_tag));
     } else {

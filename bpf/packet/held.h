@@ -1,10 +1,14 @@
-// The bytes of fragments that wait for their datagram's first (see send/reorder.h).
+// Storage for the payload of fragments that arrive before their datagram's first fragment (see
+// send/reorder.h). The payload is kept in pieces, in rings that all CPUs share.
 //
-// A piece's `state` is its lock, taken and given back with fully ordered atomics. What is read without the
-// lock is only a hint, and is read again with it. A piece is claimed, to be sent or pushed out, by swapping
-// its serial number for 0. That has one winner, and fails if the slot has been filled anew since it was read.
+// A piece's `state` is its lock, and is acquired and released with fully ordered atomics. Anything read
+// without the lock is only a hint, and is read again under the lock.
 //
-// The body of each loop over a ring is one call, or the verifier of Linux 6.1 would try every way through it.
+// Apart from that, a CPU takes a piece, to send or to evict it, by a compare-and-swap of its serial number to
+// 0. Only one CPU can succeed, and the swap fails if the piece has been refilled since the number was read.
+//
+// The body of each loop over a ring is a single call. Otherwise the verifier of Linux 6.1 would explore every
+// path through the loop.
 #pragma once
 
 #include "../lib/checked_read.h"
@@ -13,7 +17,7 @@
 
 #define PIECE_FREE 0
 #define PIECE_LOCKED 1
-// Any other state is this plus the second in which the piece came.
+// A held piece's state is this value plus the second in which it arrived.
 #define PIECE_HELD 2
 
 #define ALLOCATE_ATTEMPTS 8
@@ -22,8 +26,9 @@ static __always_inline __u32 start_of(const struct held_piece *piece) {
     return start_at(piece->offset, piece->length, piece->more_fragments);
 }
 
-// A pod is known by its veth, so that it can push out only the pieces that share its ring. Each side has its
-// own rings, because a fragment may be held on both and would then push out the rest of its datagram.
+// A pod's ring is chosen by its veth, not by an address that it could forge, so it can evict only the pieces
+// in that ring. Each side has its own rings, because a fragment may be held on both sides and would then
+// evict the rest of its own datagram.
 static __always_inline struct held_ring *ring_for(const struct packet *packet) {
     __u64 sender =
         packet->device.kind == DEVICE_POD ? packet->device.ifindex : packet->ip.key.source.halves[1];
@@ -42,7 +47,7 @@ static __always_inline bool is_part_of(const struct held_piece *piece, const str
     return same_words(&piece->datagram, datagram, sizeof(*datagram));
 }
 
-// Whether the piece starts in the `length` bytes from `start` of that datagram.
+// Whether the piece is held for that datagram, and starts within the `length` bytes from `start`.
 __noinline int is_waiting(const struct held_piece *piece, const struct fragment_key *datagram, __u32 now,
                           __u32 start, __u32 length) {
     if (!piece || !datagram || !is_fresh(ONCE(piece->state), now))
@@ -55,7 +60,8 @@ static __always_inline bool take_serial(struct held_piece *piece, __u64 serial) 
     return serial && __sync_val_compare_and_swap(&piece->serial, serial, 0) == serial;
 }
 
-// Claims the piece if it is waiting.
+// Takes the piece if is_waiting holds for it. The serial number is read first, so the swap fails if the piece
+// was refilled during the check.
 __noinline int take_piece(struct held_piece *piece, const struct fragment_key *datagram, __u32 now,
                           __u32 start, __u32 length) {
     if (!piece)
@@ -86,7 +92,8 @@ __noinline int lock_datagram_piece(struct held_piece *piece, const struct packet
     return false;
 }
 
-// Locks a piece to empty it. One that stood for a dropped fragment makes that drop final.
+// Locks a piece in order to empty it. If the piece replaced a dropped fragment, that fragment is now lost for
+// good, so the drop is counted here.
 static __always_inline bool discard_piece(struct held_piece *piece, __u32 state) {
     if (!lock_piece(piece, state))
         return false;
@@ -103,19 +110,21 @@ __noinline int lock_spare_piece(struct held_piece *piece, __u32 now) {
     return !is_fresh(state, now) && discard_piece(piece, state);
 }
 
-// How many pieces came after one with this serial number, until the ring's `count`. 0 for a claimed one.
+// How many pieces were added after the one with this serial number, given the ring's `count`. A piece that
+// has been taken has age 0.
 static __always_inline __u32 age_of(__u64 serial, __u64 count) {
     return serial && serial < count ? at_most(count - serial, 0xffffff) : 0;
 }
 
-// The greater of `rank` and this piece's, which is its age and then its slot.
+// Returns the greater of `rank` and this piece's rank, which orders pieces by age and then by slot.
 __noinline int higher_rank(const struct held_piece *piece, __u32 slot, __u64 count, __u32 rank) {
     __u32 own = piece ? age_of(ONCE(piece->serial), count) * HELD_RING_PIECES + slot : 0;
     return (int)(own > rank ? own : rank);
 }
 
-// Locks a spare piece, or else the oldest, so that a sender who fills the ring rarely reaches another's piece
-// in the moment for which it waits. Returns its slot, or -1 if another CPU was quicker or all are claimed.
+// Locks a free or expired piece, or else evicts the oldest. Evicting the oldest means that a sender who
+// floods the ring rarely hits another sender's piece in the short time that it waits. Returns the slot, or -1
+// if another CPU was quicker or every piece is taken.
 __noinline int allocate_piece(const struct packet *packet, __u64 count) {
     struct held_ring *ring = packet ? ring_for(packet) : NULL;
     if (!ring)
@@ -139,13 +148,14 @@ __noinline int allocate_piece(const struct packet *packet, __u64 count) {
     return (int)(rank % HELD_RING_PIECES);
 }
 
-// Keeps the fragment's bytes from `start` on, as many as fit a piece.
+// Stores the fragment's payload from `start` on, as much as fits in one piece.
 __noinline int hold_piece(struct __sk_buff *skb, struct packet *packet, __u32 start, bool is_dropped) {
     struct held_ring *ring = packet ? ring_for(packet) : NULL;
     if (!ring)
         return false;
     const struct datagram *ip = &packet->ip;
-    // A fragment for a load balancer's address goes back and forth between the node and its router.
+    // The piece may be held already: a fragment for a load balancer's address bounces between the node and
+    // its router.
 #pragma nounroll
     for (__u32 slot = 0; slot < HELD_RING_PIECES; slot++)
         if (is_waiting(&ring->pieces[slot], &packet->datagram, packet->now, ip->fragment_offset + start, 1))

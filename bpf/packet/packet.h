@@ -1,4 +1,4 @@
-// All that the steps know of the packet in hand.
+// The workspace: everything that the steps know about the current packet, and their scratch space.
 #pragma once
 
 #include "../lib/common.h"
@@ -18,16 +18,16 @@
 enum shape {
     SHAPE_WHOLE,
     SHAPE_FIRST_FRAGMENT,
-    SHAPE_LATER_FRAGMENT, // Its ports are those of the first fragment.
-    SHAPE_ICMP_ERROR,     // Its key is that of an answer to the packet it quotes.
-    SHAPE_STRAY_FRAGMENT,
+    SHAPE_LATER_FRAGMENT, // The key has the ports of the first fragment.
+    SHAPE_ICMP_ERROR,     // The key is that of a reply to the quoted packet.
+    SHAPE_STRAY_FRAGMENT, // Its first fragment has not been seen.
     SHAPE_PORTLESS,
 };
 
-// An IP header, with its extensions and the ports behind them.
+// A parsed IP header, including its extension headers and the ports that follow.
 struct datagram {
     struct flow_key key;
-    __u32 l3; // Offsets in the frame.
+    __u32 l3; // l3 and l4 are offsets in the frame.
     __u32 l4;
     __u32 length;
     __u32 fragment_id;
@@ -47,7 +47,7 @@ struct tcp_header {
     __be16 destination_port;
     __be32 seq;
     __be32 ack;
-    __u8 words; // In the high four bits.
+    __u8 words; // The header's length in words, in the high four bits.
     __u8 flags;
     __be16 window;
     __u16 checksum;
@@ -80,8 +80,9 @@ struct macs {
     __u8 source[ETH_ALEN];
 };
 
-// How a hook's packet belongs to a flow. The last two are for a flow through the stack, at the hooks on the
-// backend's side of netfilter.
+// How a packet relates to its flow. ROLE_FORWARD is a request from the client, and ROLE_REVERSE is a reply to
+// be translated for the client. A flow through the stack also meets the hooks on the backend's side of
+// netfilter: there a request is ROLE_SNAT and a reply is ROLE_SNAT_REVERSE.
 enum flow_role {
     ROLE_NONE = 0,
     ROLE_FORWARD = 1,
@@ -90,16 +91,16 @@ enum flow_role {
     ROLE_SNAT_REVERSE = 8,
 };
 
-// Where a flow is, and its status as it was read.
+// A flow's slot, and its status word as last read.
 struct flow_handle {
     __u32 table; // enum flow_table_slot
     __u32 slot;
     __u64 status;
 };
 
-// What a page holds, as a new flow's source sees it (see table/room.h).
+// A count of a page's slots, from the point of view of a new flow's source (see table/allocate.h).
 struct page_scan {
-    __u32 unused; // Free places and closed flows.
+    __u32 unused; // Free slots and closed flows.
     __u32 held_by_source;
     __u32 held_by_group;
     __u32 kept_by_group; // Flows of the group's other sources that cannot be evicted.
@@ -109,8 +110,7 @@ struct page_scan {
     struct flow_handle best;
 };
 
-// What conntrack has for a connection. Its requests go from `client`, and leave as from `source` to
-// `backend`.
+// A copy of a conntrack entry. Requests come from `client`, and leave from `source` to `backend`.
 struct conntrack_entry {
     struct address client;
     struct address source;
@@ -118,7 +118,7 @@ struct conntrack_entry {
     __be16 client_port;
     __be16 source_port;
     __be16 backend_port;
-    __u8 has_hooks; // Conntrack and NAT are on in its family.
+    __u8 has_hooks; // Conntrack and NAT are on for the entry's address family.
     __u8 has_ipsec; // The node has an IPsec policy.
     __u32 status;
     __u32 mark;
@@ -126,13 +126,13 @@ struct conntrack_entry {
 
 #define BUFFER_BYTES HELD_PIECE_BYTES
 #define CACHED_DEVICES 16
-// Where the headers of nearly every packet have begun.
+// In nearly every packet, each header starts within this many bytes.
 #define USUAL_HEADER_BYTES 128
 
-// Kept from one packet to the next (see recent.h).
+// Kept from one packet to the next (see cpu_cache.h).
 struct cpu_cache {
     __u64 jiffy;
-    __u32 known; // A bit for each of `devices`.
+    __u32 known; // A bit for each valid entry of `devices`.
     struct device devices[CACHED_DEVICES];
 };
 
@@ -150,54 +150,55 @@ struct packet {
     __u8 l4_header_length;
     __u8 shape; // enum shape
     __u8 is_icmp_error;
-    __u8 is_retry;      // A repeated SYN that silent_backend did not answer.
-    __u8 has_released;  // It has ended a flow that had the tuple `released`.
-    __u8 has_waited;    // For a replay (see shortcut/tracking.h).
-    __u8 own_conflicts; // How many of the source ports that it has tried are its own group's.
+    __u8 is_retry;      // The packet is a repeated SYN that silent_backend did not answer.
+    __u8 has_released;  // The packet has ended a closed flow that had the tuple `released`.
+    __u8 has_waited;    // The packet was requeued behind a replay (see shortcut/tracking.h).
+    __u8 own_conflicts; // How many of the source ports tried were held by the packet's own group.
     __u8 role;          // enum flow_role
-    __u64 service_id;   // Whom a drop is counted against.
+    __u64 service_id;   // The Service that a drop is counted against.
 
     struct flow_handle handle;
-    struct flow flow;    // A copy of the flow that it matched, or the one being made for it.
-    struct flow_key to;  // What it becomes.
-    __u64 bytes_before;  // Of its direction.
-    __u32 starts_second; // It is the flow's first in this second.
+    struct flow flow;    // A copy of the packet's flow, or the flow being prepared for it.
+    struct flow_key to;  // The tuple that the packet is rewritten to.
+    __u64 bytes_before;  // The bytes in this direction of the flow before this packet.
+    __u32 starts_second; // The packet is the flow's first in this second.
     struct next_hop hop;
     struct cpu_cache cpu_cache;
 
-    // The rest is set only by the steps that need it.
+    // The remaining fields are set only by the steps that need them.
     struct flow_direction new_directions[2];
-    __u32 first_state; // Of the flow being made; enum flow_state.
+    __u32 first_state; // The enum flow_state that the prepared flow starts with.
     struct verdict_key verdict_key;
     struct page_scan scan;
     struct flow_key released;
-    struct flow_key candidate;
+    struct flow_key candidate; // The tuple being reserved. Other steps use it as scratch space.
     __u64 candidate_hash;
     struct flow_key candidate_reply;
-    struct flow_handle conflict; // A flow that has a tuple which this packet wants.
-    struct flow_key other_side;
+    struct flow_handle conflict; // Another flow that has a tuple which this packet needs.
+    struct flow_key other_side;  // Scratch: a related tuple, such as that of a reply.
     struct flow_key socket_tuple;
-    struct flow_key imported[4]; // The keys of one flow of layout 1.
+    struct flow_key imported[4]; // The keys of one flow of layout 1, by enum layout_1_role.
     struct flow_key reverse_path;
-    struct fragment_key datagram; // That a fragment is part of.
-    enum fragment_fate fate;      // Of that datagram's first fragment.
+    struct fragment_key datagram; // The datagram that a fragment belongs to.
+    enum fragment_fate fate;      // What happened to that datagram's first fragment.
     struct datagram quote;
     struct address error_sender;
     struct member_key silent_backend;
     struct conntrack_entry entry;
-    struct flow_key entry_from; // The translation that an entry is to make.
+    struct flow_key entry_from; // A conntrack entry is to translate entry_from to entry_to.
     struct flow_key entry_to;
     struct decision decision;
     struct bpf_fib_lookup route;
     __u8 buffer[BUFFER_BYTES] __attribute__((aligned(8)));
 };
 
-// The 512 bytes of stack cannot hold a packet's state. A tc or XDP program keeps its CPU until it returns,
-// so one for each CPU is enough. The programs that the agent runs have another, because on Linux 6.1 a hook
-// can interrupt them.
+// A packet's state does not fit in the 512 bytes of BPF stack, so it lives in this map. A tc or XDP program
+// keeps its CPU until it returns, so the hooks need only one workspace for each CPU. The programs in
+// commands/ use a second one, because on Linux 6.1 a hook can interrupt them.
 MAP(PERCPU_ARRAY, __u32, struct packet, 2, 0) workspace SEC(".maps");
 
-// A tick is 134 ms. A cached hop is good for the rest of one, which bounds how late a new rule takes hold.
+// A tick is 134 ms. A cached next hop is valid until the end of its tick, which bounds how long a new rule
+// can go unnoticed.
 #define TICK_SHIFT 27
 #define MOST_TICKS_IN_SECOND ((__u32)(NANOSECONDS >> TICK_SHIFT) + 1)
 
@@ -227,7 +228,7 @@ static __always_inline bool is_syn(const struct packet *packet) {
     return (packet->tcp_flags & (TCP_SYN | TCP_ACK | TCP_RST | TCP_FIN)) == TCP_SYN;
 }
 
-// Only these start a flow, so a connection that another proxy opened is never taken over.
+// Only a SYN or a UDP datagram opens a flow, so a connection that another proxy opened is never taken over.
 static __always_inline bool may_open_flow(const struct packet *packet) {
     return has_l4_header(packet) && (packet->ip.key.protocol == IPPROTO_UDP || is_syn(packet));
 }
@@ -242,7 +243,8 @@ static __always_inline long load_bytes(void *context, bool in_xdp, __u32 offset,
                   : bpf_skb_load_bytes(context, offset, to, length);
 }
 
-// The same place in the frame itself, or null where only a helper can reach it. `length` is a constant.
+// A direct pointer to `length` bytes at `offset` in the frame, or null if only a helper can reach them.
+// `length` must be a constant.
 static __always_inline void *header_at(void *context, bool in_xdp, __u64 offset, __u32 length) {
     const struct xdp_md *frame = context;
     const struct __sk_buff *skb = context;
@@ -253,7 +255,7 @@ static __always_inline void *header_at(void *context, bool in_xdp, __u64 offset,
     return start + length <= (__u8 *)(long)(in_xdp ? frame->data_end : skb->data_end) ? start : NULL;
 }
 
-// load_bytes for a constant length, mostly without a call.
+// Like load_bytes for a constant length, but usually without a helper call.
 static __always_inline long load_header(void *context, bool in_xdp, __u32 offset, void *to, __u32 length) {
     const void *header = header_at(context, in_xdp, offset, length);
     if (!header)

@@ -1,4 +1,4 @@
-// From an skb to a packet with a flow key.
+// Parsing an skb into the workspace: its device, headers and flow key.
 #pragma once
 
 #include "../lib/node.h"
@@ -22,7 +22,8 @@ static __always_inline bool is_extension_header(__u8 protocol) {
            protocol == IPPROTO_DSTOPTS;
 }
 
-// Steps over one; false where the transport header cannot be reached or is not for this destination.
+// Skips one extension header. Returns false if the transport header cannot be reached, or if this is not the
+// packet's final destination.
 __noinline int skip_extension_header(struct __sk_buff *skb, struct datagram *ip) {
     struct fragment_header header;
     if (!ip || ip->fragment_offset || bpf_skb_load_bytes(skb, ip->l4, &header, sizeof(header)))
@@ -35,7 +36,7 @@ __noinline int skip_extension_header(struct __sk_buff *skb, struct datagram *ip)
         ip->more_fragments = offset & 1;
         ip->l4 += sizeof(header);
     } else {
-        // The same two bytes of a routing header end with the number of segments left.
+        // In a routing header, the low byte of this field is the number of segments left.
         if (ip->protocol == IPPROTO_ROUTING && (offset & 0xff))
             return false;
         ip->l4 += (header.reserved + 1) * 8;
@@ -56,7 +57,8 @@ static __always_inline bool read_datagram(struct __sk_buff *skb, struct datagram
     return true;
 }
 
-// An error belongs to the flow of the packet that it quotes, and travels the way an answer would.
+// An ICMP error belongs to the flow of the packet that it quotes, and is translated like a reply to that
+// packet.
 __noinline int read_icmp_error(struct __sk_buff *skb, struct packet *packet) {
     struct icmp_header header;
     if (!packet)
@@ -87,13 +89,13 @@ static __always_inline bool may_have_ports(const struct datagram *ip) {
            is_extension_header(ip->protocol);
 }
 
-// A tag with the id 0 holds only a priority, and the kernel treats its frame as untagged.
+// A VLAN tag with the id 0 carries only a priority, and the kernel treats the frame as untagged.
 static __always_inline bool is_vlan_frame(const struct __sk_buff *skb) {
     return skb->vlan_present && (skb->vlan_tci & VLAN_ID_MASK);
 }
 
-// A macvlan's frames cross its parent's hooks too. Those of the node's own macvlans are handled on the
-// macvlan, and those of another namespace's are not the node's.
+// A macvlan's frames also cross the hooks of its parent device, which must ignore them. If the macvlan is the
+// node's, its own hooks handle the frames. If it is in another namespace, they are not the node's traffic.
 static __always_inline bool is_macvlan_frame(struct __sk_buff *skb, const struct packet *packet,
                                              enum side side) {
     const struct device_link *device = &packet->device;
@@ -108,21 +110,23 @@ static __always_inline bool is_macvlan_frame(struct __sk_buff *skb, const struct
     const __u16 *ours = (const __u16 *)device->mac;
     if (sender[0] == ours[0] && sender[1] == ours[1] && sender[2] == ours[2])
         return false;
-    // The MAC address alone is no proof: the device's own may have changed while the agent is away.
+    // A different source MAC address is not proof enough: the device's address may have changed while the
+    // agent was down.
     return (device->flags & DEVICE_FLAG_HAS_MACVLANS) ||
            (!skb->ingress_ifindex && !is_local_address(&packet->ip.key.source));
 }
 
 static __always_inline bool check_length(const struct __sk_buff *skb, struct datagram *ip) {
-    if (skb->gso_size) // Its length may be too large for the header's field.
+    if (skb->gso_size) // A GSO packet's length may be too large for the header's field.
         ip->length = skb->len - ip->l3;
     return fits_in_frame(ip, skb->len);
 }
 
-// False for what veer never touches: anything but the node's well-formed IP on a device that it knows.
+// Returns false for packets that veer never touches: anything but well-formed IP that is the node's own
+// traffic, on a known device.
 __noinline int parse(struct __sk_buff *skb, struct packet *packet, enum side side) {
     bool is_v6 = skb->protocol == bpf_htons(ETH_P_IPV6);
-    // A VLAN's frame is met again on its own device.
+    // A VLAN's frame is handled on the VLAN device.
     if (!packet || (!is_v6 && skb->protocol != bpf_htons(ETH_P_IP)) || is_vlan_frame(skb) ||
         !begin_on_device(packet, skb->ifindex))
         return false;
@@ -146,8 +150,8 @@ __noinline int parse(struct __sk_buff *skb, struct packet *packet, enum side sid
     return true;
 }
 
-// The same without a call, if the packet is of the usual kind: whole TCP or UDP, right behind a plain IP
-// header in an untagged Ethernet frame. False for any other.
+// An inline version of `parse` for the common case: unfragmented TCP or UDP, directly behind an IP header
+// without options, in an untagged Ethernet frame. Returns false for any other packet.
 static __always_inline bool parse_common_case(struct __sk_buff *skb, struct packet *packet, enum side side) {
     struct datagram *ip = &packet->ip;
     if (UNLIKELY(skb->vlan_present || !begin_on_device(packet, skb->ifindex) ||

@@ -1,4 +1,4 @@
-// Making another packet out of the one in hand.
+// Replacing the current packet with a new one in the same skb, since a program cannot allocate a packet.
 #pragma once
 
 #include "checksum.h"
@@ -7,10 +7,11 @@
 
 #define ANSWER_TTL 64
 
-// Leaves the link header, `length` bytes of no particular content, and no checksum waiting for offload.
+// Reduces the packet to its link header and `length` bytes of undefined content, with no checksum offload
+// pending.
 static __always_inline long clear_packet(struct __sk_buff *skb, const struct packet *packet, __u32 length) {
-    // No helper cancels checksum offload, but the kernel gives it up once more bytes have been cut from the
-    // front than stood before the transport header.
+    // No helper cancels checksum offload, but the kernel cancels it once more bytes have been cut from the
+    // front than there were before the transport header.
     __u32 cut = packet->ip.l4 + sizeof(struct tcp_header);
     return bpf_skb_change_tail(skb, packet->ip.l3 + length + cut, 0) ||
            bpf_skb_adjust_room(skb, -(__s32)cut, BPF_ADJ_ROOM_NET, 0);
@@ -66,7 +67,8 @@ static __always_inline long write_ipv6_header(struct __sk_buff *skb, const struc
     return bpf_skb_store_bytes(skb, ip->l3, &header, sizeof(struct ipv6hdr), 0);
 }
 
-// Replaces the packet with what packet->ip now describes, carrying the first `length` bytes of the buffer.
+// Replaces the packet with the one that packet->ip now describes. Its payload is the first `length` bytes of
+// packet->buffer.
 __noinline int rebuild(struct __sk_buff *skb, struct packet *packet, __u64 length) {
     if (!packet)
         return -EFAULT;

@@ -1,4 +1,4 @@
-// Turns the packet's tuple into packet->to. Transport checksums change through the kernel's helpers,
+// Rewriting the packet's tuple to packet->to. Transport checksums are updated through the kernel's helpers,
 // because only they know whether the field is a full checksum or is waiting for offload.
 #pragma once
 
@@ -8,7 +8,7 @@
 
 #define IPV6_HOP_LIMIT_OFFSET 7
 
-// The end of an IPv4 header: all that a translation changes, in one write.
+// The end of an IPv4 header. It covers all that a translation changes, so one write is enough.
 struct ipv4_tail {
     __u8 ttl;
     __u8 protocol;
@@ -38,8 +38,8 @@ static __always_inline long write_addresses(struct __sk_buff *skb, const struct 
     __u8 hop_limit = ip->ttl - hops;
     if (hops && bpf_skb_store_bytes(skb, ip->l3 + IPV6_HOP_LIMIT_OFFSET, &hop_limit, 1, flags))
         return -EFAULT;
-    // IPv6 has no header checksum to offset the change in a NIC's sum of the packet: that is what `flags`
-    // mends.
+    // In IPv4, the header checksum cancels out the change in the NIC's sum of the whole packet. IPv6 has no
+    // header checksum, so the caller passes `flags` that make the kernel update that sum.
     return bpf_skb_store_bytes(skb, ip->l3 + offsetof(struct ipv6hdr, saddr), to, 2 * sizeof(struct address),
                                flags);
 }
@@ -48,7 +48,8 @@ static __always_inline __u8 ttl_decrement(const struct packet *packet) {
     return packet->flow.path == PATH_BYPASS;
 }
 
-// Returns what the edits add to the ICMP checksum, or a negative error.
+// Rewrites the packet that an ICMP error quotes. Returns what the edits add to the ICMP checksum, or a
+// negative error.
 static __always_inline long rewrite_quote(struct __sk_buff *skb, struct packet *packet) {
     const struct datagram *quote = &packet->quote;
     struct flow_key to;
@@ -65,7 +66,7 @@ static __always_inline long rewrite_quote(struct __sk_buff *skb, struct packet *
     if (quote->protocol != IPPROTO_SCTP && offset + sizeof(old) <= packet->ip.l3 + packet->ip.length &&
         !bpf_skb_load_bytes(skb, offset, &old, sizeof(old)) && old) {
         __u16 updated = updated_checksum(old, fold((__u64)addresses + ports));
-        if (!updated && quote->protocol == IPPROTO_UDP) // Zero would say that it had none.
+        if (!updated && quote->protocol == IPPROTO_UDP) // In UDP, zero would mean no checksum.
             updated = 0xffff;
         if (bpf_skb_store_bytes(skb, offset, &updated, sizeof(updated), 0))
             return -EFAULT;
@@ -81,7 +82,8 @@ __noinline int rewrite_icmp_error(struct __sk_buff *skb, struct packet *packet) 
     if (inside < 0)
         return -EFAULT;
 
-    // The sender keeps its address unless the flow's source changes here, as under netfilter.
+    // As under netfilter, the error keeps its sender's address unless the flow's source is translated at this
+    // hook.
     struct flow_key to = packet->to;
     if (same_address(&to.source, &packet->ip.key.source))
         to.source = packet->error_sender;
@@ -93,14 +95,14 @@ __noinline int rewrite_icmp_error(struct __sk_buff *skb, struct packet *packet) 
            (packet->ip.is_v6 && bpf_l4_csum_replace(skb, checksum, 0, addresses, BPF_F_PSEUDO_HDR));
 }
 
-// A sender's bundle of UDP segments holds the pseudo-header's sum even where its device has no offload, and
-// the helpers would take that for a full checksum.
+// A UDP GSO packet from the node's own socket holds only the pseudo-header's sum, even if its device has no
+// offload. The helpers would mistake that for a full checksum.
 static __always_inline bool is_own_udp_gso(const struct __sk_buff *skb, const struct packet *packet) {
     return packet->ip.protocol == IPPROTO_UDP && skb->gso_size && packet->flow.path == PATH_NODE &&
            packet->ip.key.side == SIDE_EGRESS;
 }
 
-// The headers of a frame with no IP options. Two bytes before them align the IP header.
+// The headers of a frame with no IP options. The padding aligns the IP header.
 struct plain_headers {
     __u16 padding;
     struct macs macs;
@@ -113,8 +115,8 @@ struct plain_headers {
     };
 };
 
-// Whether rewrite_plain_ipv4 can make that change. It must be a real one: the way in which the helper applies
-// it then shows what kind of checksum the packet has.
+// Whether rewrite_plain_ipv4 can handle the packet. The addresses' sum must really change, because the
+// helper's handling of that change is what reveals whether the checksum is full or waiting for offload.
 static __always_inline bool is_plain_ipv4(const struct __sk_buff *skb, const struct packet *packet,
                                           __u16 addresses) {
     const struct datagram *ip = &packet->ip;
@@ -122,8 +124,8 @@ static __always_inline bool is_plain_ipv4(const struct __sk_buff *skb, const str
            ip->protocol != IPPROTO_SCTP && !is_own_udp_gso(skb, packet);
 }
 
-// With one write, since helpers are dear. If `readdresses`, it also covers an Ethernet header, which gets
-// packet->hop.macs.
+// Rewrites addresses and ports with a single store, because helper calls are costly. With `readdresses`, the
+// store also covers the Ethernet header, which gets packet->hop.macs.
 static __always_inline long rewrite_plain_ipv4(struct __sk_buff *skb, struct packet *packet, __u16 addresses,
                                                bool is_udp, bool readdresses) {
     const struct datagram *ip = &packet->ip;
@@ -136,7 +138,8 @@ static __always_inline long rewrite_plain_ipv4(struct __sk_buff *skb, struct pac
                      : load_header(skb, false, ip->l4, &headers->tcp, length)))
         return -EFAULT;
 
-    // A full checksum falls by the change, and covers the ports too. One that waits for offload rises by it.
+    // The helper subtracts the change from a full checksum, and adds it to one that waits for offload. Only a
+    // full checksum covers the ports, so only that kind is updated for them.
     __u16 *checksum = is_udp ? &headers->udp.checksum : &headers->tcp.checksum;
     if (is_no_change(change_of(packet->l4_checksum, (__u64)*checksum + addresses))) {
         *checksum = updated_checksum(*checksum, port_change(&ip->key, to));
@@ -155,7 +158,7 @@ static __always_inline long rewrite_plain_ipv4(struct __sk_buff *skb, struct pac
     return bpf_skb_store_bytes(skb, 0, &headers->macs, ETH_HLEN + sizeof(struct iphdr) + length, 0);
 }
 
-// Returns why it could not, or DROP_NONE.
+// Rewrites the packet to packet->to. Returns a drop reason, or DROP_NONE.
 __noinline int rewrite(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return DROP_REWRITE_FAILED;

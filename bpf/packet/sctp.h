@@ -16,7 +16,7 @@ __noinline int crc32c_multiply(__u32 a, __u32 b) {
     for (int bit = 0; bit < 32; bit++) {
         __u32 take = (__s32)a >> 31;
         __u32 carry = -(b & 1);
-        // As masks and not branches, which the verifier would explore one by one.
+        // Masks are used instead of branches, which the verifier would explore one by one.
         OPAQUE(take);
         OPAQUE(carry);
         product ^= b & take;
@@ -30,7 +30,7 @@ __noinline int update_sctp_crc(struct __sk_buff *skb, struct packet *packet) {
     __u32 crc;
     if (!packet || bpf_skb_load_bytes(skb, packet->ip.l4 + SCTP_CRC_OFFSET, &crc, sizeof(crc)))
         return -EFAULT;
-    if (!crc) // Left to offload.
+    if (!crc) // The CRC is left to offload.
         return 0;
     __u32 change = both_ports(&packet->ip.key) ^ both_ports(&packet->to);
     __u32 power = X_TO_THE_EIGHTH;

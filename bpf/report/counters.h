@@ -1,9 +1,9 @@
-// Every drop and every new flow is reported here.
+// Counters of drops, connections and bytes. Every drop and every new flow is reported here.
 #pragma once
 
 #include "trace.h"
 
-// Counts a packet that goes no further, against the packet's Service.
+// Counts a dropped or refused packet by its reason and against its Service, and traces it.
 __noinline int report_rejected(const struct packet *packet, enum trace_verdict verdict,
                                enum drop_reason reason) {
     increment_counter(&drops, reason);
@@ -31,7 +31,8 @@ static __always_inline void report_connection(__u64 service_id) {
         __sync_fetch_and_add(&service->connections, 1);
 }
 
-// Of two CPUs that try at once, only one gets the bytes.
+// Returns the bytes not yet added to the Service's counters, and marks them as added. If two CPUs try at
+// once, the compare-and-swap gives the bytes to only one.
 static __always_inline __u32 take_unreported(struct flow_direction *direction) {
     __u32 reported = ONCE(direction->bytes_reported);
     memory_barrier();
@@ -42,7 +43,7 @@ static __always_inline __u32 take_unreported(struct flow_direction *direction) {
     return bytes - reported;
 }
 
-// A flow counts its own bytes, and hands them to its Service once a second and when it closes.
+// A flow counts its own bytes, and adds them to its Service's counters once a second and when it closes.
 static __always_inline void report_bytes(struct flow_record *record) {
     __u64 sent = take_unreported(&record->directions[DIRECTION_REQUESTS]);
     __u64 received = take_unreported(&record->directions[DIRECTION_REPLIES]);

@@ -1,4 +1,5 @@
-// Records for `veer trace`. Records are built in the ring, because the callers have no stack to spare.
+// Records for `veer trace`. They are built in place in the ring buffer, because the callers have no stack to
+// spare.
 #pragma once
 
 #include "../lib/service_maps.h"
@@ -6,7 +7,8 @@
 
 #define NAME_WORDS (sizeof(((struct service *)0)->name) / sizeof(__u64))
 
-// All that tracing costs while nobody listens. The verifier turns the lookup into arithmetic.
+// This check is the whole cost of tracing while nobody listens. The verifier turns the lookup into
+// arithmetic.
 static __always_inline bool is_traced(void) {
     const struct trace_filter *filter = only_entry(&trace_filter);
     return filter && filter->lease_until;
@@ -16,7 +18,8 @@ static __always_inline struct service *service_of(__u64 service_id) {
     return lookup_inner(&service_table, &service_id);
 }
 
-// A listener that was killed cannot switch tracing off, so the first record after its lease does.
+// A listener that was killed cannot switch tracing off, so the first record after its lease has expired does
+// that.
 static __always_inline bool holds_lease(struct trace_filter *filter, __u32 now) {
     __u32 until = ONCE(filter->lease_until);
     if (now < until)
@@ -32,7 +35,8 @@ static __always_inline bool matches_address(const struct trace_filter *filter, c
              ((address->halves[1] ^ filter->network.halves[1]) & filter->mask.halves[1]));
 }
 
-// By name, so that one filter covers every port and family, and a Service that is yet to be made.
+// The filter matches by name, so that it covers every port and family of a Service, even one that does not
+// exist yet.
 static __always_inline bool matches_service(const struct trace_filter *filter,
                                             const struct service *service) {
     const __u64 *wanted = (const __u64 *)filter->name;
@@ -46,7 +50,7 @@ static __always_inline bool matches_service(const struct trace_filter *filter,
     return true;
 }
 
-// CPUs that race at the turn of a second let a few more through.
+// CPUs that race at the start of a second may let a few extra records through, which is harmless.
 static __always_inline bool is_within_rate(struct trace_tally *tally, __u32 limit, __u32 now) {
     if (ONCE(tally->second) != now) {
         tally->records = 0;
@@ -55,7 +59,8 @@ static __always_inline bool is_within_rate(struct trace_tally *tally, __u32 limi
     return ONCE(tally->records) < limit && __sync_fetch_and_add(&tally->records, 1) < limit;
 }
 
-// `to` is null unless a flow was opened. `what` is verdict, reason, path and flags, from the low byte up.
+// `to` is null unless a flow was opened. `what` packs the verdict, reason, path and flags, from the low byte
+// up.
 __noinline int trace(const struct flow_key *key, const struct flow_key *to, __u64 service_id, __u32 what) {
     struct trace_filter *filter = only_entry(&trace_filter);
     struct trace_tally *tally = only_entry(&trace_tally);

@@ -1,9 +1,9 @@
 // A flow's cached next hop.
 //
-// Packets write it without the flow's lock, and two may do so at once; one may even be so late that the place
-// has gone to another flow. So its stamp is the tick in which it was learnt, plus a checksum of the hop and
-// of the flow. A reader takes the checksum off its own copy, and gets a recent tick only if that copy is
-// whole and this flow's. That needs no ordering.
+// Packets write the hop without the flow's lock, so two CPUs may write at once, and a late write may even
+// land after the slot has gone to another flow. The stamp guards against both: it is the tick of the write,
+// plus a checksum of the hop and of the flow. A reader subtracts the checksum of its own copy from the stamp,
+// and gets a recent tick only if the copy is intact and belongs to this flow. This needs no memory ordering.
 #pragma once
 
 #include "../packet/packet.h"
@@ -15,7 +15,7 @@ static __always_inline __u32 checksum_of(const struct next_hop *hop, const struc
     return (mix(words[0], owner >> 32) + mix(words[1], (__u32)owner) * 3 + mix((__u32)words[2], 0)) >> 32;
 }
 
-// Copies a hop to packet->hop, and returns its age in ticks, or -1 if there is none.
+// Copies a hop to packet->hop, and returns its age in ticks, or -1 if it is not valid.
 static __always_inline __s32 read_hop(struct packet *packet, const struct next_hop *live) {
     packet->hop = *live;
     COMPILER_BARRIER();
@@ -41,14 +41,14 @@ static __always_inline struct next_hop hop_to(const __u8 *destination, const __u
     return hop;
 }
 
-// Of a successful answer in packet->route.
+// The next hop of a successful lookup in packet->route.
 static __always_inline struct next_hop routed_hop(const struct packet *packet) {
     struct next_hop hop = hop_to(packet->route.dmac, packet->route.smac, packet->route.ifindex);
     hop.length = packet->route.mtu_result;
     return hop;
 }
 
-// Sends one direction's packets straight into the pod that sent this one.
+// Caches in `live` a hop that leads straight into the pod that sent this packet.
 static __always_inline void cache_hop_to_sender(struct __sk_buff *skb, const struct packet *packet,
                                                 struct next_hop *live) {
     struct macs macs;

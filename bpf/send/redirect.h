@@ -1,4 +1,4 @@
-// The ways out of a hook, other than onward.
+// Redirecting a packet to another device, or back out of the same one, instead of passing it on.
 #pragma once
 
 #include "../lib/node.h"
@@ -9,8 +9,8 @@
 
 #include <linux/if_packet.h>
 
-// A priority tag is for one link. The kernel removes it from a frame that it receives, but not from one that
-// is redirected.
+// A VLAN priority tag applies to one link only. The kernel removes it from a frame that it receives, but not
+// from a frame that is redirected.
 static __always_inline long remove_priority_tag(struct __sk_buff *skb) {
     return skb->vlan_present ? bpf_skb_vlan_pop(skb) : 0;
 }
@@ -28,7 +28,8 @@ static __always_inline long address_frame_to(struct __sk_buff *skb, const struct
     return bpf_skb_store_bytes(skb, 0, link->mac, ETH_ALEN, 0);
 }
 
-// Makes the packet arrive at a device of this node. Its route and conntrack state are dropped on the way.
+// Makes the packet arrive at a device of this node. The packet loses its attached route and conntrack state
+// on the way.
 __noinline int inject(struct __sk_buff *skb, struct packet *packet, __u32 ifindex, enum tag tag) {
     struct device_link target = {};
     if (!packet)
@@ -41,24 +42,27 @@ __noinline int inject(struct __sk_buff *skb, struct packet *packet, __u32 ifinde
     return (int)bpf_redirect(ifindex, BPF_F_INGRESS);
 }
 
-// Hands the packet to lo's ingress hook, where it has no route yet and can be given any.
+// Hands the packet to lo's ingress hook. There it has no route attached, so it can be given any.
 static __always_inline int relay(struct __sk_buff *skb, struct packet *packet) {
     return inject(skb, packet, LOOPBACK_IFINDEX, TAG_RELAY);
 }
 
-// As if the packet had come in by `ifindex`, so that strict rp_filter and conntrack see what they expect.
+// Delivers the packet as if it had come in by `ifindex`, so that strict rp_filter and conntrack see what they
+// expect.
 static __always_inline int receive_on(struct __sk_buff *skb, struct packet *packet, __u32 ifindex) {
     return ifindex == LOOPBACK_IFINDEX ? relay(skb, packet) : inject(skb, packet, ifindex, TAG_RECEIVED);
 }
 
-// The verdict for an answer to the node that has its frontend's address back. Another tool's program here saw
-// no request to that address, and a stateful one would drop the answer, so it is passed over.
+// The verdict for a reply to the node whose source is the frontend again. Another tool's program on this
+// device saw no request to that address, and would drop the reply if it is stateful. TC_ACT_OK skips such
+// programs.
 static __always_inline int pass_answer_to_node(const struct device_link *device) {
     return device->kind != DEVICE_LOOPBACK && (device->flags & DEVICE_FLAG_FOREIGN_PROGRAMS) ? TC_ACT_OK
                                                                                              : NEXT;
 }
 
-// Back out of the device that it came in by. A bridge is not involved, so its hairpin mode does not matter.
+// Sends the packet back out of the device that it came in by. No bridge is involved, so a bridge's hairpin
+// mode does not matter.
 __noinline int reflect(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return DROP;
@@ -73,20 +77,22 @@ __noinline int reflect(struct __sk_buff *skb, struct packet *packet) {
     return (int)bpf_redirect(packet->device.ifindex, 0);
 }
 
-// To the next hop in packet->route, which the kernel resolves and keeps fresh.
+// Sends the packet to the next hop in packet->route. The kernel resolves the neighbour and keeps its entry
+// fresh.
 static __always_inline int send_to_next_hop(const struct packet *packet) {
     struct bpf_redir_neigh hop = {.nh_family = packet->route.family};
     __builtin_memcpy(hop.ipv6_nh, packet->route.ipv6_dst, sizeof(hop.ipv6_nh));
     return (int)bpf_redirect_neigh(packet->route.ifindex, &hop, sizeof(hop), 0);
 }
 
-// Out of the device in packet->route.
+// Sends the packet out of the device in packet->route.
 __noinline int send_by_route(struct __sk_buff *skb, struct packet *packet) {
     struct device_link target = {};
     if (!packet)
         return DROP;
-    // An IPIP device finds its remote end in the route that is attached to the packet. The kernel attaches
-    // one only when it looks up the next hop itself, and then leaks any that is there already, as on egress.
+    // An IPIP device finds its remote end in the route that is attached to the packet. The kernel attaches a
+    // route only when it looks up the next hop itself, and then leaks any route that was attached before. On
+    // egress there is such a route, so the packet is relayed through lo first.
     bool needs_route = !read_link(packet->route.ifindex, &target) || !target.header_length;
     if (needs_route && packet->ip.key.side == SIDE_EGRESS)
         return relay(skb, packet);
@@ -97,8 +103,9 @@ __noinline int send_by_route(struct __sk_buff *skb, struct packet *packet) {
                        : send_to_next_hop(packet);
 }
 
-// Rewrites the packet, and sends it to packet->hop: straight into a pod's namespace, past both ends' queues,
-// or else through the device's qdisc, so that shaping holds.
+// Rewrites the packet and sends it to packet->hop. A packet for a pod goes straight into the pod's namespace,
+// past the queues of both ends of the veth. Any other goes through the device's qdisc, so that shaping still
+// applies.
 static __always_inline int send_by_hop(struct __sk_buff *skb, struct packet *packet) {
     __u16 addresses = address_change(&packet->ip.key, &packet->to);
     long error = 0;
@@ -118,7 +125,7 @@ static __always_inline int send_by_hop(struct __sk_buff *skb, struct packet *pac
         set_tag(skb, TAG_SENT);
         return (int)bpf_redirect(packet->hop.ifindex, 0);
     }
-    if (skb->pkt_type != PACKET_HOST) // It was addressed to a bridge, not to its port.
+    if (skb->pkt_type != PACKET_HOST) // The frame was addressed to the bridge, not to the port.
         bpf_skb_change_type(skb, PACKET_HOST);
     return (int)bpf_redirect_peer(packet->hop.ifindex, 0);
 }

@@ -1,4 +1,4 @@
-// Answering a packet in its destination's name: with a reset, or with an ICMP error.
+// Refusing a packet: it is turned into a TCP reset or an ICMP error that comes from its destination.
 #pragma once
 
 #include "../packet/checksum.h"
@@ -34,7 +34,7 @@ static __always_inline __u32 build_reset(struct packet *packet) {
     return sizeof(*reset);
 }
 
-// Returns its length, or 0.
+// Builds the error in packet->buffer. Returns its length, or 0 on failure.
 static __always_inline __u32 build_icmp_error(struct __sk_buff *skb, struct packet *packet,
                                               enum drop_reason reason) {
     struct icmp_header *error = (struct icmp_header *)packet->buffer;
@@ -75,7 +75,7 @@ static __always_inline void reverse_datagram(struct datagram *ip) {
     ip->more_fragments = false;
 }
 
-// Drops the packet and tells its sender. It must not have been rewritten yet.
+// Drops the packet and tells its sender. The packet must not have been rewritten yet.
 __noinline int refuse(struct __sk_buff *skb, struct packet *packet, enum drop_reason reason) {
     if (!packet || !may_answer(packet))
         return drop(packet, reason);

@@ -1,19 +1,20 @@
-// Making every fragment of a datagram go the way of the first, in whatever order they come.
+// Making every fragment of a datagram follow the first fragment, in whatever order they arrive.
 //
-// A program cannot keep a packet, so it keeps the bytes of an early fragment, in pieces. When the first
-// fragment has been judged, a copy of it goes through the same hook again for each piece, and there becomes
-// that piece.
+// A program cannot queue a packet, so it stores the payload of an early fragment, in pieces (see
+// packet/held.h). Once the first fragment has its verdict, it is cloned for each piece. Each clone goes
+// through the same hook again, which turns it into that piece.
 //
-// The early fragment itself passes on unchanged unless it is for a cluster IP, since it may be no Service's.
-// If it was one's, it would wait in the kernel for 30 seconds, and a few dozen a second would use up the
-// node's memory for reassembly. So one more copy becomes a fragment that overlaps it, which makes the kernel
-// discard the datagram (RFC 5722; Linux does the same for IPv4).
+// The early fragment itself passes unchanged unless it is for a cluster IP, because it may not be for a
+// Service at all. If it was for a Service, it would wait in the kernel's reassembly queue for 30 seconds, and
+// a few dozen a second would use up the node's memory for reassembly. So one more clone becomes a fragment
+// that overlaps it, which makes the kernel discard the datagram (RFC 5722; Linux does the same for IPv4).
 //
-// A datagram that has lost a piece for lack of room is dropped whole, or its rest would wait in the same way.
+// A datagram that has lost a piece for lack of memory is dropped whole, because its other fragments would
+// wait in the same way.
 //
-// An early fragment is held and then looks for the record of the first. The first is recorded and then looks
-// for pieces. Each has a full barrier between its two steps, so if they run at once, at least one sees the
-// other. If both do, the one that claims the piece sends its copy.
+// An early fragment stores its pieces and then looks for the first fragment's record. The first fragment
+// writes its record and then looks for pieces. Each has a full barrier between its two steps, so if they run
+// at once, at least one sees the other. If both do, the CPU that takes the piece sends the clone.
 #pragma once
 
 #include "../packet/checksum.h"
@@ -28,19 +29,21 @@
 #include "tag.h"
 
 #define PIECES_PER_FRAGMENT (MAX_DATAGRAM_BYTES / HELD_PIECE_BYTES + 1)
-// What an overlap's copy is told beside its tag: an early fragment's start, and this flag.
+// The `detail` of an overlap's clone is an early fragment's start, plus this flag if the datagram is a reply.
 #define OVERLAP_IS_REPLY (NO_START + 1)
 
 static __always_inline bool drops_early_fragments(const struct packet *packet) {
     return configured(CONFIG_CATCH_ALL) && is_cluster_ip(&packet->ip.key.destination);
 }
 
-// False where the early fragments have gone the right way by themselves.
+// False if the early fragments were passed on and needed no translation, so that their pieces need not be
+// sent.
 static __always_inline bool needs_pieces(const struct packet *packet) {
     return packet->fate != FATE_PASSED || drops_early_fragments(packet);
 }
 
-// The copy's hook finds `detail` in the last word of the control buffer.
+// Sends a clone of the packet through the same hook again. The hook finds `detail` in the last word of the
+// control buffer.
 static __always_inline void send_copy(struct __sk_buff *skb, const struct fragment_key *datagram, __u32 tag,
                                       __u32 detail) {
     __u32 own_tag = skb->tc_index;
@@ -52,7 +55,8 @@ static __always_inline void send_copy(struct __sk_buff *skb, const struct fragme
     skb->cb[4] = own_word;
 }
 
-// What releasing needs of a fragment, kept apart because a copy on egress overwrites the workspace.
+// The details of a fragment that release_pieces needs. They are copied out of the workspace, because on
+// egress a clone runs through the hook at once and overwrites it.
 struct release {
     struct fragment_key datagram;
     __u32 offset;
@@ -76,8 +80,9 @@ __noinline int release_piece(struct __sk_buff *skb, struct packet *packet, struc
     return 0;
 }
 
-// Sends copies for the pieces of a first fragment's datagram, or for a later fragment's own pieces. Returns
-// their lowest start, or NO_START. On egress, they have by then been through the hook and its workspace.
+// For a first fragment, sends a clone for each piece of its datagram. For a later fragment, does so for that
+// fragment's own pieces. Returns the lowest start sent, or NO_START. On egress, the clones have overwritten
+// the workspace by the time this returns.
 __noinline int release_pieces(struct __sk_buff *skb, struct packet *packet) {
     struct held_ring *ring = packet ? ring_for(packet) : NULL;
     if (!ring)
@@ -95,7 +100,7 @@ __noinline int release_pieces(struct __sk_buff *skb, struct packet *packet) {
     return (int)release.lowest;
 }
 
-// For a packet with SHAPE_STRAY_FRAGMENT. Returns CONTINUE, or the hook's verdict.
+// Holds a fragment that came before its first fragment. Returns CONTINUE, or the hook's verdict.
 __noinline int hold_fragment(struct __sk_buff *skb, struct packet *packet) {
     if (!packet || packet->device.kind == DEVICE_LOOPBACK)
         return CONTINUE;
@@ -113,13 +118,14 @@ __noinline int hold_fragment(struct __sk_buff *skb, struct packet *packet) {
         return is_dropped ? drop(packet, DROP_STRAY_FRAGMENT) : CONTINUE;
     }
     count_event(EVENT_FRAGMENT_HELD);
-    if (!find_first_fragment(packet)) // Unlocking the piece was the barrier.
+    if (!find_first_fragment(packet)) // Unlocking the piece was the full barrier before this check.
         return is_dropped ? DROP : CONTINUE;
-    // If the first fragment got to the piece, it has sent an overlap, which needs something to overlap.
+    // The first fragment has come meanwhile. If it took the piece, it has also sent an overlap, and this
+    // fragment must pass so that there is something to overlap.
     return release_pieces(skb, packet) != NO_START || is_dropped ? DROP : NEXT;
 }
 
-// Turns a copy of a fragment into a piece of its datagram, and parses that. False if the piece is gone.
+// Turns a clone into the held piece in `slot`, and parses the result. Returns false if the piece is gone.
 __noinline int become_piece(struct __sk_buff *skb, struct packet *packet, __u32 slot) {
     struct held_ring *ring = packet ? ring_for(packet) : NULL;
     struct held_piece *piece = ring ? &ring->pieces[slot % HELD_RING_PIECES] : NULL;
@@ -140,8 +146,8 @@ __noinline int become_piece(struct __sk_buff *skb, struct packet *packet, __u32 
     return false;
 }
 
-// Turns a copy of a fragment into zeros on both sides of the place where the lowest early fragment starts.
-// The kernel would take an overlap further in for a repeat, and ignore it.
+// Turns a clone into a fragment of zeros that straddles the start of the lowest early fragment. The kernel
+// would treat an overlap further inside as a duplicate, and ignore it.
 __noinline int become_overlap(struct __sk_buff *skb, struct packet *packet) {
     __u32 detail = skb->cb[4];
     __u16 offset = (detail >> 8) & -FRAGMENT_UNIT;
@@ -150,15 +156,16 @@ __noinline int become_overlap(struct __sk_buff *skb, struct packet *packet) {
         return false;
     packet->ip.fragment_offset = offset - FRAGMENT_UNIT;
     packet->ip.more_fragments = !tail;
-    // A router would send one for a load balancer's address back, and it would be translated like the rest.
+    // A router would send an overlap for a load balancer's address back to the node, where it would be
+    // translated like the other fragments. A TTL of 1 prevents that.
     if (!(detail & OVERLAP_IS_REPLY))
         packet->ip.ttl = 1;
     __builtin_memset(packet->buffer, 0, 2ULL * FRAGMENT_UNIT);
     return !rebuild(skb, packet, FRAGMENT_UNIT + (tail ? tail : FRAGMENT_UNIT));
 }
 
-// A hook's first step for any fragment. Returns CONTINUE, or the hook's verdict. A pod can set any tag, but
-// gets only pieces that came by its own veth.
+// A hook's first step for any fragment. Returns CONTINUE, or the hook's verdict. A pod can forge any tag, but
+// gets only the pieces that came in by its own veth.
 __noinline int handle_fragment(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     if (!packet)
         return DROP;
@@ -186,8 +193,9 @@ static __always_inline enum fragment_fate fate_of(const struct packet *packet, i
     return keeps_addresses(packet) ? FATE_PASSED : FATE_TRANSLATED;
 }
 
-// For a first fragment that has its verdict, and has not been changed yet. Only now do the others learn its
-// ports, so that none of them looks for a flow that is still being opened. Returns the verdict to go on with.
+// Records a first fragment and releases its datagram's pieces. Call this once the fragment has its verdict,
+// and before it is rewritten. The other fragments learn the ports only now, so that none of them looks for a
+// flow that is still being opened. Returns the verdict to continue with.
 __noinline int finish_first_fragment(struct __sk_buff *skb, struct packet *packet, int verdict) {
     if (!packet)
         return verdict;

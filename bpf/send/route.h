@@ -1,4 +1,4 @@
-// Asking the kernel's routes where a packet would go.
+// Route lookups in the kernel's FIB.
 #pragma once
 
 #include "../lib/checked_read.h"
@@ -8,10 +8,11 @@
 #define AF_INET 2
 #define AF_INET6 10
 
-// A length that fits every route. Zero would have the kernel check the packet in hand instead.
+// A length that fits every route's MTU. With zero, the kernel would check the length of the current packet
+// instead.
 #define ANY_LENGTH 1
 
-// Fills packet->route for a packet with `key` that this node sends. Returns the kernel's answer.
+// Fills packet->route for a packet with `key` that this node sends. Returns the result of bpf_fib_lookup.
 __noinline int find_route(struct __sk_buff *skb, struct packet *packet, const struct flow_key *key,
                           __u32 length) {
     if (!packet || !key)
@@ -36,7 +37,8 @@ __noinline int find_route(struct __sk_buff *skb, struct packet *packet, const st
     int answer = (int)bpf_fib_lookup(skb, route, sizeof(*route), 0);
     if (answer != BPF_FIB_LKUP_RET_FWD_DISABLED)
         return answer;
-    // The helper answers only for a device that forwards, although the node's own packets need none.
+    // The helper works only for a device that has forwarding on, although the node's own packets need no
+    // forwarding. Retry with such a device.
     __u32 ifindex = LOOPBACK_IFINDEX;
     const struct device *loopback = lookup_twice(&devices, &ifindex);
     if (!loopback)
@@ -45,7 +47,7 @@ __noinline int find_route(struct __sk_buff *skb, struct packet *packet, const st
     return (int)bpf_fib_lookup(skb, route, sizeof(*route), 0);
 }
 
-// An unknown neighbour is no obstacle: bpf_redirect_neigh resolves it.
+// An unresolved neighbour still counts as a route, because bpf_redirect_neigh resolves it.
 static __always_inline bool has_route(int answer) {
     return answer == BPF_FIB_LKUP_RET_SUCCESS || answer == BPF_FIB_LKUP_RET_NO_NEIGH;
 }
@@ -57,8 +59,8 @@ static __always_inline bool sent_by_next_hop(struct __sk_buff *skb, const struct
            sender[1] == hop[1] && sender[2] == hop[2];
 }
 
-// Strict reverse-path filtering, for packets that will not meet the kernel's. A route cannot tell the pods of
-// a bridge apart, so there the neighbour entry decides.
+// Strict reverse-path filtering, for packets that will bypass the kernel's own check. A route cannot tell the
+// pods on a bridge apart, so there the sender's MAC address must match the neighbour entry.
 __noinline int source_is_behind_device(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return false;

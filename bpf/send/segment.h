@@ -1,11 +1,11 @@
-// Making up a TCP segment, and having a copy of it arrive at a device.
+// Building a synthetic TCP segment, and delivering a clone of it to a device.
 #pragma once
 
 #include "../packet/checksum.h"
 #include "../packet/rebuild.h"
 #include "tag.h"
 
-// The largest window scale, and permission for selective acknowledgements, each padded to a word.
+// The TCP options for the largest window scale and for SACK permitted, each padded to a word.
 #define WIDEST_SCALE_OPTION 0x0103030e
 #define SACK_PERMITTED_OPTION 0x01010402
 
@@ -14,8 +14,9 @@ struct synthetic_segment {
     __be32 options[2];
 };
 
-// Replaces the frame with a segment that has the tuple packet->to, and packet->seq, ack and tcp_flags. It has
-// the widest window, and is addressed to packet->hop.macs. For UDP it is a datagram of the same length.
+// Replaces the frame with a segment that has the tuple packet->to, and packet->seq, ack and tcp_flags. The
+// segment has the largest window, and is addressed to packet->hop.macs. For a UDP tuple, the result is a
+// datagram of the same length.
 __noinline int make_segment(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return -EINVAL;
@@ -42,7 +43,7 @@ __noinline int make_segment(struct __sk_buff *skb, struct packet *packet) {
     segment->options[1] = has_options ? bpf_htonl(SACK_PERMITTED_OPTION) : 0;
     __u16 *checksum = &segment->tcp.checksum;
     if (ip->protocol == IPPROTO_UDP) {
-        segment->tcp.seq = bpf_htonl(length << 16); // There UDP has its length, and then its checksum.
+        segment->tcp.seq = bpf_htonl(length << 16); // UDP has its length and checksum at this offset.
         checksum = &((struct udp_header *)segment)->checksum;
     }
     __u16 pseudo = pseudo_header_sum(&ip->key, ip->protocol, length);
@@ -59,14 +60,14 @@ __noinline int make_segment(struct __sk_buff *skb, struct packet *packet) {
                         : bpf_skb_store_bytes(skb, l4, segment, sizeof(segment->tcp), 0));
 }
 
-// Tags a packet that is to arrive at a device, behind what this CPU has sent there before. RPS leaves a
-// packet without a hash on its CPU.
+// Tags a packet, and clears its hash so that RPS leaves it on this CPU. It then arrives after everything that
+// this CPU has queued before it.
 static __always_inline void keep_on_cpu(struct __sk_buff *skb, enum tag tag) {
     set_tag(skb, tag);
     bpf_set_hash(skb, 0);
 }
 
-// Returns 0 once the copy is in this CPU's backlog.
+// Returns 0 once the clone is in this CPU's backlog.
 static __always_inline long send_segment(struct __sk_buff *skb, struct packet *packet, __u32 ifindex,
                                          enum tag tag) {
     if (make_segment(skb, packet))

@@ -1,5 +1,6 @@
-// What one hook tells the next about a packet. The word used is tc_index, which netfilter and routing ignore,
-// so every bit of the packet mark stays the CNI's. The next hook clears it, before any encapsulation.
+// Tags, by which one hook tells the next about a packet. They are stored in tc_index, which netfilter and
+// routing ignore, so that every bit of the packet mark stays the CNI's. The next hook clears the tag, before
+// any encapsulation.
 #pragma once
 
 #include "../lib/common.h"
@@ -8,22 +9,23 @@
 
 enum tag {
     TAG_NONE = 0,
-    TAG_SENT = 0xee00,             // Finished; the egress hook leaves it alone.
-    TAG_RECEIVED,                  // Finished; the ingress hook leaves it alone.
-    TAG_UNMATCHED,                 // The ingress hook found no frontend for it.
-    TAG_TRANSLATED,                // The ingress hook chose its backend, or left it to netfilter.
-    TAG_SAMPLE,                    // As TAG_TRANSLATED, and a verdict waits for it.
-    TAG_REPLAY,                    // Made up for conntrack (see shortcut/replay.h). The egress hook drops it.
-    TAG_REPLAY_END,                // It follows a replay.
-    TAG_ROUTED_END,                // It follows a routed one.
-    TAG_WAITED,                    // It has waited in the backlog for a replay.
-    TAG_RELAY,                     // Finished but for its route; lo's ingress hook sends it on.
-    TAG_OVERLAP = TAG_SENT + 0x3f, // A copy of a fragment, to overlap those that came early.
-    TAG_FIRST_HELD = TAG_SENT + 0x40,  // Plus n: a copy of a fragment, to become the nth held piece.
+    TAG_SENT = 0xee00, // Finished; the egress hook leaves it alone.
+    TAG_RECEIVED,      // Finished; the ingress hook leaves it alone.
+    TAG_UNMATCHED,     // The ingress hook found no frontend for the packet.
+    TAG_TRANSLATED,    // The ingress hook chose a backend, or left the packet to netfilter.
+    TAG_SAMPLE,        // As TAG_TRANSLATED, and a verdict waits for this packet.
+    TAG_REPLAY,        // A synthetic packet for conntrack (see shortcut/replay.h). The egress hook drops it.
+    TAG_REPLAY_END,    // The segment that follows a replay.
+    TAG_ROUTED_END,    // The segment that follows a routed replay.
+    TAG_WAITED,        // The packet was requeued in the backlog, behind a replay.
+    TAG_RELAY,         // Finished except for routing, which lo's ingress hook does.
+    TAG_OVERLAP = TAG_SENT + 0x3f,     // A clone of a fragment, to overlap the early fragments.
+    TAG_FIRST_HELD = TAG_SENT + 0x40,  // Plus n: a clone of a fragment, to become the nth held piece.
     TAG_FIRST_PIECE = TAG_SENT + 0x80, // Plus n: as TAG_RELAY, after cutting out the nth fragment.
 };
 
-// In assembly, or the compiler may keep a pointer to the field, which the verifier does not allow.
+// This is assembly because the compiler might otherwise keep a pointer to the field, which the verifier does
+// not allow.
 static __always_inline void set_tag(struct __sk_buff *skb, __u32 tag) {
     asm volatile("*(u32 *)(%0 + %1) = %2"
                  :

@@ -1,4 +1,5 @@
-// Choosing a backend from the set that the policy allows.
+// The whole decision for a new flow: the frontend's policy, then a backend, by session affinity or by a fresh
+// draw.
 #pragma once
 
 #include "../lib/checked_read.h"
@@ -14,7 +15,8 @@ static __always_inline struct affinity_key affinity_key(const struct decision *d
     return key;
 }
 
-// Takes decision->backend's address and port if the set in force holds them.
+// Whether the address and port in decision->backend are still in the backend set that applies. Also sets the
+// backend's flags.
 __noinline int confirm_backend(struct decision *decision) {
     if (!decision)
         return false;
@@ -42,7 +44,8 @@ __noinline int read_affinity(struct decision *decision) {
                                                                                      : AFFINITY_EXPIRED;
 }
 
-// False when another CPU chose first for a client that neither had seen.
+// Returns false if another CPU has just stored a backend for the same new client. The caller then decides
+// again, and finds that backend.
 __noinline int write_affinity(const struct decision *decision, enum affinity_state state) {
     void *affinities = inner_map(&affinity_table);
     if (!decision || !affinities)
@@ -57,7 +60,7 @@ __noinline int write_affinity(const struct decision *decision, enum affinity_sta
     return bpf_map_update_elem(affinities, &affinity.key, &affinity, mode) != -EEXIST;
 }
 
-// Whether the backend's replies would miss this node, or the client, without masquerading.
+// Whether, without masquerading, the backend's replies would miss this node or the client.
 static __always_inline bool reply_needs_masquerade(const struct decision *decision) {
     const struct flow_query *query = &decision->query;
     return query->arrival == ARRIVAL_NODE || same_address(&query->client, &decision->backend.address) ||
@@ -77,14 +80,16 @@ static __always_inline bool choose_backend(struct decision *decision, enum purpo
     return purpose == FOR_AN_EXPLANATION || write_affinity(decision, state);
 }
 
-// Answers decision->question, and returns the outcome.
+// Fills in the decision for decision->query, and returns the outcome. It retries if the agent replaces the
+// frontend's entries meanwhile.
 __noinline int decide(struct decision *decision, enum purpose purpose) {
     if (!decision)
         return OUTCOME_PASS;
 #pragma nounroll
     for (int attempt = 1; attempt <= READ_ATTEMPTS; attempt++) {
         enum outcome outcome = apply_policy(decision);
-        // Ranges are retired like sets: a miss counts only if the frontend still names them.
+        // The agent deletes old source ranges as it does old backend sets. A miss may only mean that the
+        // frontend has new ranges, so read the frontend again before dropping.
         if (decision->reason == DROP_SOURCE_RANGE && attempt == 1)
             continue;
         if (outcome != OUTCOME_TRANSLATE)

@@ -1,4 +1,5 @@
-// Drawing a backend from a set: by weight or by Maglev, passing over those that should get less or nothing.
+// Drawing a backend from a set, at random by weight or by Maglev. A draw is repeated if it hits a backend
+// that is sidelined or is held back by slow start.
 #pragma once
 
 #include "../lib/checked_read.h"
@@ -6,17 +7,19 @@
 #include "frontend.h"
 #include "member.h"
 
-// With half of a set unwilling, all of these draws fail once in 65,536 flows. The last one then stands.
+// If half of a set is ineligible, all of these draws fail for one flow in 65,536. The last backend drawn is
+// then used anyway.
 #define DRAWS 16
 #define SLOW_START_FLOOR_PERCENT 10
 #define LONGEST_SIDELINE_SECONDS 30
 
 enum purpose {
     FOR_A_FLOW,
-    FOR_AN_EXPLANATION, // Leaves no trace.
+    FOR_AN_EXPLANATION, // Changes no affinity and no statistics.
 };
 
-// False when the agent has retired the set since the frontend was read.
+// Reads a slot of the set into decision->backend. Returns false if the agent has deleted the set since the
+// frontend was read.
 __noinline int read_slot(struct decision *decision, __u32 slot) {
     if (!decision)
         return false;
@@ -24,7 +27,8 @@ __noinline int read_slot(struct decision *decision, __u32 slot) {
     return READ_CHECKED(inner_map(&backend_table), &key, &decision->backend);
 }
 
-// Of the client alone: a node port has another address on every node.
+// Hashes only the client's address and port. The destination is left out so that all nodes agree: a node port
+// has a different address on each.
 static __always_inline __u32 flow_hash(const struct flow_query *query, __u32 draw) {
     const __u64 parts[] = {query->client.halves[0], query->client.halves[1], query->client_port, draw};
     __u64 hash = 0;
@@ -51,12 +55,14 @@ __noinline int draw_backend(struct decision *decision, __u32 draw) {
         return draw_by_maglev(decision, draw);
     if (!read_slot(decision, random_below(chosen_set(decision)->count)))
         return false;
-    // The alias method: a light backend hands part of its turns to one heavy one.
+    // The alias method: a backend with a low weight passes a share of its draws to one backend with a high
+    // weight.
     const struct backend *backend = &decision->backend;
     return !backend->alias_threshold || bpf_get_prandom_u32() >= backend->alias_threshold ||
            read_slot(decision, backend->alias);
 }
 
+// During slow start, a backend accepts a share of its draws that grows with its age.
 static __always_inline bool slow_start_skips(const struct backend_stats *stats, __u32 window, __u32 now) {
     __u32 age = stats->since ? now - stats->since : 0;
     if (age >= window)
@@ -70,7 +76,7 @@ static __always_inline bool is_avoided(const struct decision *decision) {
            same_address(&decision->backend.address, &decision->query.avoid);
 }
 
-// Whether decision->backend should take this flow. Leaves its count in decision->connections.
+// Whether decision->backend should take this flow. Also sets decision->connections to the backend's count.
 __noinline int is_eligible(struct decision *decision, enum purpose purpose) {
     if (!decision)
         return true;
@@ -91,7 +97,9 @@ __noinline int is_eligible(struct decision *decision, enum purpose purpose) {
         return decision->sticky || !slow_start_skips(stats, frontend->slow_start_seconds, now);
     if (now < stats->sidelined_until)
         return false;
-    if (purpose == FOR_A_FLOW) { // This one flow is its trial, and an answer ends the sideline.
+    // Let this one flow through as a trial, and extend the sideline for the others. A reply ends the
+    // sideline.
+    if (purpose == FOR_A_FLOW) {
         stats->back_off = at_most(stats->back_off * 2, LONGEST_SIDELINE_SECONDS);
         stats->sidelined_until = now + stats->back_off;
     }
@@ -116,13 +124,13 @@ __noinline int draw_eligible_backend(struct decision *decision, enum purpose pur
     return true;
 }
 
-// False when the set was retired meanwhile.
+// Returns false if the agent deleted the set meanwhile.
 __noinline int pick_backend(struct decision *decision, enum purpose purpose) {
     if (!decision || !draw_eligible_backend(decision, purpose))
         return false;
     if (decision->frontend.algorithm != ALGORITHM_LEAST_CONNECTIONS)
         return true;
-    // The less loaded of two, for its weight.
+    // Draw a second backend, and keep the one with fewer connections for its weight.
     __u32 slot = decision->backend.key.slot;
     __u64 connections = decision->connections;
     __u64 weight = decision->backend.weight;

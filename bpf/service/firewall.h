@@ -1,10 +1,11 @@
-// Which way the node's firewall needs a flow to take, by the agent's reading of its rules.
+// Choosing a flow's way (who translates it) from the agent's analysis of the node's firewall, so that the
+// rules decide as they would under kube-proxy.
 #pragma once
 
 #include "../lib/node.h"
 
 #define REQUIRES(name) (1U << REQUIREMENT_##name)
-// These matter only to a flow that goes through conntrack.
+// These requirements matter only for a flow that goes through conntrack.
 #define ENTRY_REQUIRES                                                                                       \
     (REQUIRES(MASQUERADE) | REQUIRES(MAY_MASQUERADE) | REQUIRES(NO_ENTRY) | REQUIRES(OWN_ENTRY))
 
@@ -27,13 +28,13 @@ static __always_inline bool analysis_says(enum analysis_flag flag) {
     return analysis && (analysis->flags & flag);
 }
 
-// False while the agent is away or behind. The rules may then be others than it has read.
+// False while the agent is down or behind. The rules may then differ from those that it analysed.
 static __always_inline bool analysis_is_current(void) {
     const struct firewall_lease *lease = only_entry(&firewall_lease);
     return lease && bpf_ktime_get_coarse_ns() < ONCE(lease->expires);
 }
 
-// The kernel lets a program make entries only for TCP and UDP.
+// The kernel lets a program insert conntrack entries only for TCP and UDP.
 static __always_inline bool conntrack_translates(const struct address *family, __u8 protocol) {
     return HAS_CONNTRACK && protocol != IPPROTO_SCTP &&
            analysis_says(is_v4(family) ? ANALYSIS_TRANSLATES_V4 : ANALYSIS_TRANSLATES_V6);
@@ -69,7 +70,8 @@ static __always_inline __u8 region_protocol(__u8 protocol) {
     return protocol == IPPROTO_UDP ? REGION_PROTOCOL_UDP : REGION_PROTOCOL_SCTP;
 }
 
-// Returns whether there are more regions.
+// Adds the requirement of region `index` to the decision, if it is wanted and the region covers the flow.
+// Returns false once past the last region.
 __noinline int match_region(struct decision *decision, __u32 generation, __u64 index, __u32 wanted) {
     const struct analysis *analysis = analysis_of(generation);
     OPAQUE(index);
@@ -98,7 +100,8 @@ __noinline int match_region(struct decision *decision, __u32 generation, __u64 i
     return true;
 }
 
-// Adds those of the wanted demands that hold for the decision's flow to decision->demands.
+// Adds to decision->requirements those of the `wanted` requirements that apply to the flow. The generation
+// works as a sequence lock: it is read before and after the search, with barriers between.
 __noinline int search_regions(struct decision *decision, __u32 wanted) {
     const struct firewall_lease *lease = only_entry(&firewall_lease);
     if (!decision || !lease)
@@ -110,12 +113,13 @@ __noinline int search_regions(struct decision *decision, __u32 wanted) {
         if (!match_region(decision, generation, index, wanted))
             break;
     memory_barrier();
-    // The agent may have begun to write over that reading.
+    // If the generation has changed, the agent may have begun to overwrite the analysis that was searched.
     decision->is_unsure |= ONCE(lease->generation) != generation;
     return 0;
 }
 
-// The same, and without a call on a node that has no such region. Returns the wanted demands that hold.
+// Like search_regions, but makes no call if no region has a wanted requirement. Returns the wanted
+// requirements that apply.
 static __always_inline __u32 find_requirements(struct decision *decision, __u32 wanted) {
     const struct analysis *analysis = current_analysis();
     bool from_node = decision->query.device == REGION_DEVICE_NODE;
@@ -124,14 +128,15 @@ static __always_inline __u32 find_requirements(struct decision *decision, __u32 
     return decision->requirements & wanted;
 }
 
-// Whether the CNI might masquerade the flow, which it can do only if the kernel forwards it.
+// Whether the flow may leave the cluster, so that the CNI might masquerade it. The CNI can do that only if
+// the kernel forwards the flow.
 static __always_inline bool may_leave_cluster(const struct decision *decision) {
     const struct pod_range *pods = pod_range_of(&decision->backend.address);
     return !decision->masquerades && !(decision->backend.flags & BACKEND_ON_NODE) &&
            !(pods && in_pod_range(pods, &decision->backend.address));
 }
 
-// Where the rules leave it open, only traffic that leaves the cluster is taken to be masqueraded.
+// Where the analysis cannot tell, the CNI is assumed to masquerade only traffic that leaves the cluster.
 static __always_inline bool cni_masquerades(const struct decision *decision) {
     return (decision->requirements & REQUIRES(MASQUERADE)) ||
            ((decision->requirements & REQUIRES(MAY_MASQUERADE)) && may_leave_cluster(decision));
@@ -139,7 +144,7 @@ static __always_inline bool cni_masquerades(const struct decision *decision) {
 
 static __always_inline enum way way_of_forwarded_flow(struct decision *decision, bool prefers_conntrack) {
     const struct flow_query *query = &decision->query;
-    // kube-proxy holds a client against the source ranges before any NAT.
+    // kube-proxy checks the source ranges before any NAT, so another tool's DNAT does not save such a client.
     bool is_outside_ranges = decision->outcome == OUTCOME_DROP && decision->reason == DROP_SOURCE_RANGE;
     __u32 requirements = find_requirements(decision, (is_outside_ranges ? 0 : REQUIRES(DIVERTED)) |
                                                          REQUIRES(UNTRANSLATED) | REQUIRES(CONNTRACK));
@@ -149,8 +154,8 @@ static __always_inline enum way way_of_forwarded_flow(struct decision *decision,
     requirements |= find_requirements(decision, ENTRY_REQUIRES);
     bool translates =
         conntrack_translates(&query->destination, query->protocol) && !(requirements & REQUIRES(NO_ENTRY));
-    // Conntrack's way is as exact as leaving the flow untranslated, and still serves it if that rule has
-    // gone.
+    // If the analysis may be stale, conntrack is better than leaving the flow untranslated: it is just as
+    // exact, and still serves the flow if the rule has gone.
     if ((requirements & REQUIRES(DIVERTED)) ||
         ((requirements & REQUIRES(UNTRANSLATED)) && !(decision->is_unsure && translates)))
         return WAY_NETFILTER;
@@ -161,8 +166,8 @@ static __always_inline enum way way_of_forwarded_flow(struct decision *decision,
     return translates && !is_guess && !(requirements & REQUIRES(OWN_ENTRY)) ? WAY_CONNTRACK : WAY_TC;
 }
 
-// After find_requirements. No entry can lead from the node to itself, or from its loopback address to
-// elsewhere.
+// Call find_requirements first. A conntrack entry cannot translate a flow from the node to the node itself,
+// nor from its loopback address to another host.
 static __always_inline bool node_can_use_conntrack(const struct decision *decision) {
     const struct flow_query *query = &decision->query;
     return !(decision->requirements & REQUIRES(NO_ENTRY)) &&
@@ -170,7 +175,7 @@ static __always_inline bool node_can_use_conntrack(const struct decision *decisi
            !is_v4_loopback(&query->destination) && !is_local_address(&decision->backend.address);
 }
 
-// After find_requirements, for a flow that conntrack tracks.
+// The way for a flow from the node that conntrack tracks. Call find_requirements first.
 static __always_inline enum way way_of_node_flow(const struct decision *decision) {
     if (((decision->requirements & REQUIRES(CONNTRACK)) || !analysis_is_current()) &&
         node_can_use_conntrack(decision))
@@ -178,19 +183,21 @@ static __always_inline enum way way_of_node_flow(const struct decision *decision
     return decision->requirements & (REQUIRES(CLOSED) | REQUIRES(CLOSED_OPEN)) ? WAY_CLOSED : WAY_TC;
 }
 
-// After choose_way, for the node's TCP. A socket hook hides the frontend from every rule, so without a
-// current reading it serves only the flows for which the last one found fault with tc.
+// Whether a socket hook may serve the node's TCP connection. Call choose_way first. A socket hook hides the
+// frontend from every rule, so while the analysis may be stale, it serves only flows for which the last
+// analysis found a problem with tc.
 static __always_inline bool suits_socket_hook(const struct decision *decision) {
     return !(decision->requirements & REQUIRES(NO_SOCKET)) &&
            (decision->requirements || !decision->is_unsure);
 }
 
-// For a frontend's new flow, after `decide`. With `prefers_conntrack`, it takes that way wherever it is
-// exact.
+// Sets and returns the way for a new flow, after `decide`. With `prefers_conntrack`, the flow goes through
+// conntrack wherever that is exact.
 __noinline int choose_way(struct decision *decision, bool prefers_conntrack) {
     if (!decision)
         return WAY_CLOSED;
-    if (decision->outcome != OUTCOME_TRANSLATE) // Only the regions that name no backend apply.
+    // There is no backend, so only regions that do not depend on one apply.
+    if (decision->outcome != OUTCOME_TRANSLATE)
         decision->backend = (struct backend){};
     decision->requirements = 0;
     decision->is_unsure = false;
@@ -198,7 +205,8 @@ __noinline int choose_way(struct decision *decision, bool prefers_conntrack) {
         return decision->way = way_of_forwarded_flow(decision, prefers_conntrack);
     bool is_untranslated = find_requirements(decision, ~0U) & REQUIRES(UNTRANSLATED);
     decision->way = is_untranslated ? WAY_NETFILTER : way_of_node_flow(decision);
-    // Without conntrack there is no more careful way: tc would hide the backend.
+    // A stale analysis matters only if conntrack is available. Otherwise there is no safer way to fall back
+    // to, because tc would hide the backend from the rules.
     decision->is_unsure |= !analysis_is_current() &&
                            conntrack_translates(&decision->query.destination, decision->query.protocol);
     return decision->way;

@@ -1,4 +1,4 @@
-// Which frontend a new flow is for, and what its policy says of this client.
+// Finding the frontend of a new flow, and applying its traffic policy and source ranges to the client.
 #pragma once
 
 #include "../lib/checked_read.h"
@@ -75,7 +75,7 @@ static __always_inline int set_outcome(struct decision *decision, enum outcome o
     return outcome;
 }
 
-// Everything but the choice of a backend. Returns the outcome.
+// Fills in all of the decision but the backend. Returns the outcome.
 __noinline int apply_policy(struct decision *decision) {
     if (!decision)
         return OUTCOME_PASS;
@@ -106,7 +106,7 @@ __noinline int apply_policy(struct decision *decision) {
     return set_outcome(decision, OUTCOME_TRANSLATE, DROP_NONE);
 }
 
-// For a destination that is no frontend, as kube-proxy's nftables mode treats it.
+// Decides about a destination that matches no frontend, as kube-proxy's nftables mode does.
 static __always_inline int decide_unmatched(struct decision *decision) {
     const struct address *destination = &decision->query.destination;
     if (!configured(CONFIG_CATCH_ALL))

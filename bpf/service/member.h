@@ -1,5 +1,6 @@
-// A Service's members, and what this node has seen of each. Those counts are advice: a write that races the
-// agent's replacing a member may be lost or land on another, and at worst skews a few choices.
+// A Service's members, and this node's statistics for each. The statistics are only advisory. A write that
+// races with the agent's replacement of a member may be lost or land on another member, which at worst skews
+// a few choices.
 #pragma once
 
 #include "../lib/checked_read.h"
@@ -24,7 +25,7 @@ static __always_inline bool is_member(__u64 service_id, const struct address *ad
 // For a flow with FLOW_COUNTED: +1 when it opens, -1 when it closes.
 __noinline int count_connection(const struct flow *flow, int change) {
     struct member *member = flow ? live_member(flow->service_id, &flow->backend, flow->backend_port) : NULL;
-    // A member that was written anew since the flow opened never counted it.
+    // If the agent has rewritten the member since the flow opened, its count does not include this flow.
     if (member && member->stats.since && member->stats.since <= flow->created &&
         member->stats.connections + change >= 0)
         __sync_fetch_and_add(&member->stats.connections, change);

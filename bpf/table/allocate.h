@@ -1,8 +1,9 @@
-// Finding a place for a new flow, so that overload hurts only its cause.
+// Allocating a slot for a new flow, so that an overload hurts only the source that causes it.
 //
-// A source is a pod, the node, or an outside address. In each page, a group of sources may hold three
-// quarters of the places that the other groups' established flows leave, and so may a source within its
-// group. A flow can go in any page, so the same holds for the whole table, and yet no count is kept.
+// A source is a pod, the node, or an outside address. All outside addresses form one group, and any other
+// source is a group by itself. In each page, a group may hold three quarters of the slots that the other
+// groups' established flows leave. The same limit applies to a source within its group. A flow can go in any
+// page, so the limits hold for the whole table too, without any global count.
 #pragma once
 
 #include "end.h"
@@ -10,9 +11,10 @@
 #include "pages.h"
 
 #define PAGE_ATTEMPTS 32
-// No open flow is evicted for the first few, so that one crowded page is not taken for a full table.
+// The first few attempts evict no open flow, so that one crowded page is not mistaken for a full table.
 #define FIRST_EVICTING_ATTEMPT 4
-// Another source's only evictable flow in a page is more likely a query under way than part of a flood.
+// Until this attempt, another group's only evictable flow in a page is spared. It is more likely a query in
+// progress than part of a flood.
 #define FIRST_EVICT_ANY_ATTEMPT 24
 #define FREE_SCORE (1U << 31)
 
@@ -28,7 +30,8 @@ static __always_inline void keep_best(struct page_scan *scan, __u32 score, __u32
     scan->best.status = status;
 }
 
-// Counts the open flows, and finds a free place or else the flow that closed first.
+// Counts the page's open flows, and picks as best a free slot, or else the closed flow that has been idle
+// longest.
 static __always_inline void scan_page(struct packet *packet, const struct flow_page *page, __u16 source) {
     const struct flow_config *settings = only_entry(&flow_config);
     struct page_scan *scan = &packet->scan;
@@ -52,8 +55,8 @@ static __always_inline void scan_page(struct packet *packet, const struct flow_p
     }
 }
 
-// Two points for each evictable open flow that the source has in the page, and one for the rest of its
-// group's.
+// How much a source crowds the page: two points for each of its evictable open flows, and one for each of
+// those of the rest of its group.
 __noinline int weigh_source(struct packet *packet, const struct flow_page *page, __u32 source) {
     if (!packet || !page)
         return 0;
@@ -69,8 +72,9 @@ __noinline int weigh_source(struct packet *packet, const struct flow_page *page,
 
 enum scope { SCOPE_SOURCE, SCOPE_GROUP, SCOPE_CROWDING, SCOPE_ANY };
 
-// Keeps that row as the best if it is the weakest so far: of the source with the most such flows in the page,
-// the asker's own, the longest silent, and answered, in that order.
+// Scores one flow for eviction, and keeps it in packet->scan if it is the best victim so far. In order of
+// importance, the best victim belongs to the source that crowds the page most, belongs to the new flow's own
+// source, has been idle longest, and is an answered UDP flow. Ties are broken at random.
 __noinline int score_victim(struct packet *packet, const struct flow_page *page, __u32 index, __u32 source,
                             enum scope scope) {
     const struct flow_config *settings = only_entry(&flow_config);
@@ -91,8 +95,8 @@ __noinline int score_victim(struct packet *packet, const struct flow_page *page,
     return 0;
 }
 
-// Locks packet->survey.best, which starts at some page, for a flow with that status. Returns why it could
-// not, or DROP_NONE.
+// Locks a slot for a flow with `status`, in the page that packet->scan.best points into, and leaves it in
+// packet->scan.best. Returns a drop reason, or DROP_NONE.
 __noinline int allocate_in_page(struct packet *packet, __u64 status, __u32 attempt, bool has_share) {
     struct flow_page *page = packet ? page_of(&packet->scan.best) : NULL;
     if (!page)
@@ -110,7 +114,8 @@ __noinline int allocate_in_page(struct packet *packet, __u64 status, __u32 attem
         scope = scan->held_by_source >= source_share ? SCOPE_SOURCE : SCOPE_GROUP;
         scan->best_score = 0;
     }
-    // Two floods that grow side by side each stay within their share, so the last place is kept from both.
+    // Two floods that grow side by side can fill a page while each stays within its share. So a group that
+    // has two flows here does not get the last slot.
     bool is_kept_out = has_share && scan->unused == 1 && scan->held_by_group >= 2;
     if (is_kept_out)
         scan->best_score = 0;
@@ -128,18 +133,19 @@ __noinline int allocate_in_page(struct packet *packet, __u64 status, __u32 attem
         count_event(scan->best_score == FREE_SCORE ? EVENT_FLOW_EXPIRED : eviction_event(scan->best.status));
         free_slot(&scan->best, END_KEEPS_LOCK);
     }
-    // Under the lock already, so that the place counts against its source at once.
+    // Store the new status while the slot is still locked, so that it counts against its source at once.
     scan->best.status = (scan->best.status & VERSION_MASK) | (status & ~VERSION_MASK) | STATE_LOCKED;
     ONCE(page->statuses[index_in_page(&scan->best)]) = scan->best.status;
     return DROP_NONE;
 }
 
-// Sets packet->handle to an empty, locked place. The first page tried is the one with the tuple's bucket,
-// which is in the cache. Returns why there is none, or DROP_NONE.
+// Sets packet->handle to an empty, locked slot. The first page tried is the one with the tuple's index
+// bucket, which is already in the CPU's cache. Returns a drop reason, or DROP_NONE.
 static __always_inline enum drop_reason allocate_slot(struct packet *packet, __u32 table, __u64 hash,
                                                       __u64 status, bool has_share) {
     enum drop_reason reason = DROP_TABLE_FULL;
-    // A frontend on a higher port has one first bucket for all its flows, which would crowd that page.
+    // If the frontend has the higher port, all its flows share their first bucket (see hash_ends) and would
+    // crowd that page. Use the page of the second bucket then.
     bool is_shared = bpf_ntohs(packet->flow.frontend_port) > bpf_ntohs(packet->flow.client_port);
     __u32 first_page = position_of(table, hash, is_shared) >> 32;
 #pragma nounroll

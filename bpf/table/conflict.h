@@ -1,4 +1,4 @@
-// The flow that already has a tuple, and whether it has to give that up.
+// Finding a flow that already has a tuple, and deciding whether to evict it.
 #pragma once
 
 #include "end.h"
@@ -6,21 +6,21 @@
 #include "index.h"
 #include "pages.h"
 
-// How many source ports a flow has tried in vain. The more, the more rivals give way to it.
+// The pressure is the number of source ports that a new flow has tried in vain. Each level lets it evict more
+// kinds of conflicting flow.
 enum pressure {
     PRESSURE_NONE = 0,
-    PRESSURE_SCARCE =
-        16, // A flow that was reset, or an evictable one of its own group that has fallen silent.
+    PRESSURE_SCARCE = 16,     // A flow that was reset, or an idle evictable flow of the same group.
     PRESSURE_TIME_WAIT = 128, // A closed flow, whose backend may still be in TIME-WAIT.
-    PRESSURE_OWN = 192,       // Any evictable flow of its own group, if that is a flood.
-    PRESSURE_ANY =
-        224, // Another group's evictable flow, so that a flood cannot keep all ports from the others.
+    PRESSURE_OWN = 192,       // Any evictable flow of the same group, if that group is flooding.
+    PRESSURE_ANY = 224, // Another group's evictable flow, so that a flood cannot keep every port for itself.
 };
 #define IDLE_CONFLICT_SECONDS 2
-// A group counts as a flood once so many of its random tries have met its own flows.
+// A group counts as flooding once this many random tries have hit its own flows.
 #define FLOOD_CONFLICTS 8
 
-// Beside the roles: having the tuple at all, in either direction.
+// The `uses` arguments below are a mask of enum flow_role, or ANY_USE, which matches a flow that has the
+// tuple at all, in either direction.
 #define ANY_USE 16
 #define ANY_ROLE (ANY_USE - 1)
 #define NO_SLOT (~0U)
@@ -29,7 +29,8 @@ static __always_inline bool uses_tuple(const struct flow *flow, __u32 which, con
     return has_tuple(flow, which, key, true) || has_tuple(flow, which, key, false);
 }
 
-// A locked flow counts too, so this reads the live record. The tuples that it keeps do not change meanwhile.
+// A locked flow is a conflict too, so this reads the live record and not a checked copy. That is safe because
+// the tuples that a flow keeps do not change under its lock.
 __noinline int is_conflict(struct packet *packet, const struct flow_key *key, __u32 uses, __u32 table,
                            __u32 slot) {
     const struct flow_page *page = page_at(table, slot / PAGE_FLOWS);
@@ -52,7 +53,8 @@ __noinline int find_conflict_in(struct packet *packet, const struct flow_key *ke
                                       is_conflict(packet, key, uses, table, slot));
 }
 
-// Sets packet->rival to a flow, other than packet->handle's, for which `key` has one of those uses.
+// Looks for a flow, other than the one in packet->handle, that has one of the `uses` for `key`. Leaves it in
+// packet->conflict.
 static __always_inline bool find_conflict(struct packet *packet, const struct flow_key *key, __u64 hash,
                                           __u32 uses) {
     if (previous_table() && find_conflict_in(packet, key, hash, uses, TABLE_PREVIOUS))
@@ -61,7 +63,8 @@ static __always_inline bool find_conflict(struct packet *packet, const struct fl
     return find_conflict_in(packet, key, hash, uses, TABLE_OWN);
 }
 
-// A closed connection's tuple may go to the same client's next one: the backend can tell those two apart.
+// A closed connection's tuple may go to the same client's next connection, because the backend can tell the
+// two apart. The new flow then prefers the old masquerade port too.
 static __always_inline bool reuses_own_tuple(struct packet *packet, const struct flow *conflict) {
     struct flow *flow = &packet->flow;
     if (packet->handle.slot == NO_SLOT || !same_address(&conflict->client, &flow->client) ||
@@ -88,7 +91,7 @@ static __always_inline bool may_evict(struct packet *packet, const struct flow *
     return pressure > PRESSURE_NONE && ++packet->own_conflicts >= FLOOD_CONFLICTS && pressure >= PRESSURE_OWN;
 }
 
-// Ends packet->rival if its time is up, or if it gives way.
+// Ends packet->conflict if it has expired or may be evicted at this pressure.
 __noinline int evict_conflict(struct packet *packet, __u32 pressure) {
     const struct flow_config *settings = only_entry(&flow_config);
     const struct flow_record *record = packet ? record_of(&packet->conflict) : NULL;
@@ -103,7 +106,8 @@ __noinline int evict_conflict(struct packet *packet, __u32 pressure) {
     return true;
 }
 
-// A tuple has two flows at most: one that translates to it, and one that was remapped because of that.
+// Whether another flow still has the tuple after any evictions. At most two flows can have it: one that
+// translates to it, and one whose source port was remapped because of that.
 static __always_inline bool is_taken(struct packet *packet, const struct flow_key *key, __u64 hash,
                                      __u32 uses, __u32 pressure) {
 #pragma nounroll

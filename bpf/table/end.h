@@ -1,4 +1,4 @@
-// The end of a flow.
+// Ending a flow: removing its tuples from the index, reporting its counters and freeing its slot.
 #pragma once
 
 #include "../report/counters.h"
@@ -8,7 +8,8 @@
 #include "index.h"
 #include "pages.h"
 
-// For whoever closed the flow, or ends it while it is open. Exactly one does.
+// Called exactly once for a flow: by the CPU that closes it, or else by the one that ends it while it is
+// open.
 static __always_inline void report_close(const struct flow *flow, __u64 status) {
     if (flow->flags & FLOW_COUNTED)
         count_connection(flow, -1);
@@ -19,7 +20,7 @@ static __always_inline void report_close(const struct flow *flow, __u64 status) 
         __sync_fetch_and_add(&service->unanswered, 1);
 }
 
-// For a locked flow. `which` are flags FLOW_HAS_.
+// Removes tuples of a locked flow from the index. `which` is a mask of FLOW_HAS_ flags.
 static __always_inline void release_tuples(const struct flow_handle *handle, struct flow *flow, __u32 which) {
     which &= flow->flags;
     if (which & FLOW_HAS_ORIGINAL)
@@ -45,11 +46,11 @@ static __always_inline enum event eviction_event(__u64 status) {
 }
 
 enum end_flags {
-    END_SILENTLY = 1, // The flow never counted, or lives on in another table.
+    END_SILENTLY = 1, // Report nothing: the flow was never counted, or has moved to another table.
     END_KEEPS_LOCK = 2,
 };
 
-// Empties a locked place.
+// Empties a locked slot, and unlocks it unless END_KEEPS_LOCK is given.
 __noinline int free_slot(struct flow_handle *handle, __u32 end_flags) {
     struct flow_page *page = handle ? page_of(handle) : NULL;
     if (!page)
@@ -68,14 +69,15 @@ __noinline int free_slot(struct flow_handle *handle, __u32 end_flags) {
     return true;
 }
 
-// Fails if the flow has changed since the handle was read, as when a packet has just renewed it.
+// Fails if the status has changed since the handle was read, for example because a packet has just refreshed
+// the flow.
 static __always_inline bool end_flow(struct flow_handle *handle) {
     struct flow_page *page = page_of(handle);
     return page && lock_flow(page, handle) && free_slot(handle, 0);
 }
 
-// Makes way for a new flow with the same original tuple. The backend of a masqueraded connection may be in
-// TIME-WAIT, so that flow keeps its other tuples from other clients.
+// Frees the original tuple of the packet's flow for a new flow. The backend of a masqueraded connection may
+// be in TIME-WAIT, so such a flow stays in the table to keep other clients from its remaining tuples.
 static __always_inline bool supersede_flow(struct packet *packet) {
     struct flow_handle *handle = &packet->handle;
     packet->released = packet->to;

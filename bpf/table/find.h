@@ -1,4 +1,4 @@
-// Finding the flow that a packet belongs to, and what the packet becomes.
+// Finding the flow that a packet belongs to, and the tuple that the packet is rewritten to.
 #pragma once
 
 #include "index.h"
@@ -9,7 +9,7 @@
 
 enum lookup_result { FOUND_NOTHING, FOUND_FLOW, FOUND_LOCKED };
 
-// The two ends of one of a flow's tuples, as a request has them.
+// The two ends of one of a flow's tuples, in the direction of a request.
 struct ends {
     const struct address *source;
     const struct address *destination;
@@ -17,12 +17,12 @@ struct ends {
     __be16 destination_port;
 };
 
-// The node's flows cache no next hop, so that room holds it.
+// The node's flows cache no next hop, so that field stores the socket's address (see flow/rebind.h).
 static __always_inline struct address *socket_address_in(const struct flow_record *record) {
     return (struct address *)&record->directions[DIRECTION_REQUESTS].hop;
 }
 
-// `which` is one of the flags FLOW_HAS_. The socket's tuple needs a flow that is in its record.
+// `which` is one FLOW_HAS_ flag. For FLOW_HAS_SOCKET, `flow` must point into a flow_record and not to a copy.
 static __always_inline struct ends ends_of(const struct flow *flow, __u32 which) {
     if (which == FLOW_HAS_ORIGINAL)
         return (struct ends){&flow->client, &flow->frontend, flow->client_port, flow->frontend_port};
@@ -56,7 +56,8 @@ static __always_inline __u64 hash_of(const struct flow *flow, __u32 which) {
     return hash_ends(ends.source, ends.source_port, ends.destination, ends.destination_port, flow->protocol);
 }
 
-// Whether the flow has that tuple, and `key` is a request's with it, or else a reply's.
+// Whether the flow has the tuple `which`, and `key` matches it: as a request if `is_request`, and otherwise
+// as a reply.
 static __always_inline bool has_tuple(const struct flow *flow, __u32 which, const struct flow_key *key,
                                       bool is_request) {
     struct ends ends = is_request ? ends_of(flow, which) : reversed(ends_of(flow, which));
@@ -70,7 +71,7 @@ static __always_inline __u32 external_tuple(const struct flow *flow) {
     return flow->flags & FLOW_HAS_MASQUERADE ? FLOW_HAS_MASQUERADE : FLOW_HAS_INNER;
 }
 
-// Where conntrack translates, the hooks on either side see the packets as they are on the wire.
+// When conntrack translates, the hooks on both sides see the packets as they are on the wire.
 static __always_inline enum flow_role role_via_conntrack(const struct flow *flow,
                                                          const struct flow_key *key) {
     if (flow->path == PATH_NODE && has_tuple(flow, FLOW_HAS_MASQUERADE, key, key->side == SIDE_EGRESS))
@@ -91,7 +92,7 @@ static __always_inline enum flow_role role_of(const struct flow *flow, __u64 sta
         return ROLE_FORWARD;
     bool through_stack = flow->path == PATH_STACK;
     bool masquerades = flow->flags & FLOW_MASQUERADES;
-    // Only a flow through the stack is undone on the way out.
+    // Only a flow through the stack has its replies translated on egress.
     if (on_egress && through_stack && has_tuple(flow, FLOW_HAS_INNER, key, false))
         return ROLE_REVERSE;
     if (flow->flags & FLOW_VIA_CONNTRACK)
@@ -116,7 +117,7 @@ static __always_inline struct flow_direction *direction_in(struct flow_record *r
     return requests ? &record->directions[DIRECTION_REQUESTS] : &record->directions[DIRECTION_REPLIES];
 }
 
-// Gives the packet its role in packet->flow, and with it packet->to.
+// Sets the packet's role in packet->flow, and the tuple packet->to that follows from it.
 static __always_inline void set_role(struct packet *packet, enum flow_role role) {
     const struct flow *flow = &packet->flow;
     bool is_masqueraded = (flow->flags & FLOW_MASQUERADES) && (role == ROLE_SNAT || flow->path != PATH_STACK);
@@ -131,7 +132,8 @@ static __always_inline void set_role(struct packet *packet, enum flow_role role)
                  flow->protocol);
 }
 
-// Sets packet->handle and packet->flow, if the flow at that place is the packet's.
+// If the flow in that slot is the packet's, sets packet->handle and packet->flow. This is the reader's side
+// of the sequence lock in pages.h.
 static __always_inline enum lookup_result read_flow(struct packet *packet, __u32 table, __u32 slot) {
     const struct flow_config *settings = only_entry(&flow_config);
     const struct flow_page *page = page_at(table, slot / PAGE_FLOWS);
@@ -143,7 +145,8 @@ static __always_inline enum lookup_result read_flow(struct packet *packet, __u32
     packet->flow = page->records[index].flow;
     memory_barrier();
     bool is_whole = !(status & STATE_LOCKED) && !((status ^ ONCE(page->statuses[index])) & VERSION_MASK);
-    // A tuple that stays is written over with the same bytes, so even a torn copy of it matches.
+    // A writer overwrites a tuple that it keeps with the same bytes, so that tuple matches even in a torn
+    // copy.
     enum flow_role role = role_of(&packet->flow, status, &packet->ip.key);
     if (role == ROLE_NONE || (is_whole && !is_live(settings, status, packet->now)))
         return FOUND_NOTHING;
@@ -152,7 +155,8 @@ static __always_inline enum lookup_result read_flow(struct packet *packet, __u32
     return is_whole ? FOUND_FLOW : FOUND_LOCKED;
 }
 
-// Leaves a locked flow in packet->rival and goes on, since that may be a claim which is about to fail.
+// Returns whether the slot holds the packet's flow. A locked match is noted in packet->conflict and the
+// search goes on, because it may be a reservation that is about to be withdrawn.
 __noinline int check_slot(struct packet *packet, __u32 table, __u32 slot) {
     enum lookup_result result = packet ? read_flow(packet, table, slot) : FOUND_NOTHING;
     if (result == FOUND_LOCKED) {
@@ -166,7 +170,9 @@ __noinline int search_table(struct packet *packet, __u32 table, __u64 hash) {
     return packet && SEARCH_INDEX(table, hash, slot, check_slot(packet, table, slot));
 }
 
-// A flow moves from the previous table to the own one, so this order of searches cannot miss it.
+// Looks up the packet's flow, and waits and retries if the only match is locked. A resize adds a flow to the
+// own table before it removes the flow from the previous one, so searching the previous table first cannot
+// miss it.
 __noinline int find_flow(struct packet *packet) {
     if (!packet)
         return FOUND_NOTHING;
@@ -186,7 +192,8 @@ __noinline int find_flow(struct packet *packet) {
     return FOUND_LOCKED;
 }
 
-// The same without a call, for the usual packet: its tuple's first bucket has one slot for it, or none.
+// An inline version of find_flow for the common case: the first matching entry of the first bucket is the
+// flow, or that bucket has no match and has not overflowed.
 static __always_inline enum lookup_result find_flow_quickly(struct packet *packet) {
     __u64 hash = hash_tuple(&packet->ip.key);
     const struct flow_bucket *bucket = bucket_at(TABLE_OWN, hash, 0);

@@ -1,12 +1,14 @@
-// From a tuple to the places of the flows that may have it. A slot is only a hint: the record decides.
+// The index: a hash table from a tuple to the slots of the flows that may have it. An index entry is only a
+// hint, and the flow's record decides.
 //
-// A tuple is claimed by linking it first and looking for a rival afterwards. The link is a fully ordered
-// compare-and-swap, so of two CPUs that claim one tuple, at least one sees the other.
+// A flow reserves a tuple by linking it into the index first, and looking for a conflicting flow afterwards.
+// The link is a fully ordered compare-and-swap, so if two CPUs reserve the same tuple at once, at least one
+// of them sees the other.
 #pragma once
 
 #include "pages.h"
 
-// With three tuples for every flow, all of these buckets are full for less than one tuple in a million.
+// Even if every flow has three tuples, fewer than one tuple in a million finds this many buckets full.
 #define INDEX_PROBES 8
 
 static __always_inline __u64 hash_keyed_end(const __u64 *key, const struct address *address, __be16 port) {
@@ -15,11 +17,12 @@ static __always_inline __u64 hash_keyed_end(const __u64 *key, const struct addre
     return mix((high >> 32) * (__u32)high + (low >> 32) * (__u32)low, port * key[2]);
 }
 
-// The same for both directions and sides. Its key is secret, so that no client can aim at a bucket.
+// The hash is the same for both directions and both sides. Its key is secret, so that a client cannot target
+// a bucket.
 //
-// The high half chooses the first bucket, and is of the end with the higher port alone. That is mostly the
-// client, so a flow's original and inner tuples share one cache miss. If it is a server, the tuples that do
-// not fit there are spread by the low half.
+// The high half selects the first bucket, and depends only on the end with the higher port. That is usually
+// the client, so a flow's original and inner tuples share a bucket and cost one cache miss. If it is the
+// server, the tuples that overflow that bucket are spread out by the low half.
 static __always_inline __u64 hash_ends(const struct address *a, __be16 a_port, const struct address *b,
                                        __be16 b_port, __u8 protocol) {
     const struct flow_config *settings = only_entry(&flow_config);
@@ -40,13 +43,15 @@ static __always_inline __u32 slot_mask(__u32 table) {
     return table == TABLE_OWN ? tables.slot_masks[TABLE_OWN] : tables.slot_masks[TABLE_PREVIOUS];
 }
 
-// The high bit tells a slot from an empty one.
+// The part of the hash that an index entry stores. The high bit is always set, so that a used entry is never
+// 0.
 static __always_inline __u32 hash_tag_of(__u32 table, __u64 hash) {
     return ((__u32)hash | 1U << 31) & ~slot_mask(table);
 }
 
-// Pages in its high half, and a fraction of a page in its low half. The step grows, or a small one would keep
-// all probes in one bucket of a small table.
+// The position of a probe's bucket, as a fixed-point number: a page in the high half, and a fraction of that
+// page in the low half. The step grows with each probe, because a small constant step would keep all probes
+// in one bucket of a small table.
 static __always_inline __u64 position_of(__u32 table, __u64 hash, __u32 probe) {
     return (__u64)(__u32)((hash >> 32) + probe * (hash + (__u64)probe * 0x9e3779b9)) * pages_of(table);
 }
@@ -59,8 +64,8 @@ static __always_inline struct flow_bucket *bucket_at(__u32 table, __u64 hash, __
     return page && bucket < PAGE_BUCKETS ? &page->buckets[bucket] : NULL;
 }
 
-// Evaluates `test` with `place` set to each place that the index has for `hash`, up to the first result that
-// is not 0, and gives that result.
+// Evaluates `test` with `slot` set to each slot that the index has for `hash`. Stops at the first result that
+// is not 0, and yields that result.
 #define SEARCH_INDEX(table, hash, slot, test)                                                                \
     ({                                                                                                       \
         int result_ = 0;                                                                                     \
@@ -78,8 +83,8 @@ static __always_inline struct flow_bucket *bucket_at(__u32 table, __u64 hash, __
         result_;                                                                                             \
     })
 
-// Replaces the first slot of `hash` that holds `from` with `to`, and adds `step` to the overflow of the
-// buckets before it.
+// Along the probe sequence of `hash`, replaces the first index entry that equals `from` with `to`. Adds
+// `step` to the overflow count of each bucket that it passes without success.
 static __always_inline bool swap_index_entry(__u32 table, __u64 hash, __u32 from, __u32 to, int step) {
 #pragma nounroll
     for (__u32 probe = 0; probe < INDEX_PROBES; probe++) {
@@ -106,6 +111,6 @@ __noinline int link_tuple(const struct flow_handle *handle, __u64 hash) {
         return false;
     if (swap_index_entry(handle->table, hash, 0, hash_tag_of(handle->table, hash) | handle->slot, 1))
         return true;
-    unlink_tuple(handle, hash); // It finds nothing, and so takes back each overflow.
+    unlink_tuple(handle, hash); // This finds no entry, and so undoes each increment of an overflow count.
     return false;
 }

@@ -1,5 +1,5 @@
-// The flow table of layout 1: a hash map with an entry for each direction of a flow, and two more if the flow
-// is masqueraded behind netfilter. The programs see it only on a node that is being upgraded.
+// The flow table of layout 1: a hash map with a forward and a reverse entry for each flow, and two more
+// entries if the flow is masqueraded after netfilter. The programs see this table only during an upgrade.
 #pragma once
 
 #include "pages.h"
@@ -13,7 +13,7 @@ enum layout_1_flag {
     LAYOUT_1_HAS_SNAT_PAIR = 8,
     LAYOUT_1_OFFERED = 32,
     LAYOUT_1_SHORTCUT = 64,
-    LAYOUT_1_IDENTITY_NAT = 128, // A SNAT entry that only carries a shortcut.
+    LAYOUT_1_IDENTITY_NAT = 128, // A SNAT entry that translates nothing and only carries a shortcut.
     LAYOUT_1_COUNTED = 256,
     LAYOUT_1_SIDELINES = 512,
 };
@@ -28,11 +28,11 @@ enum layout_1_state {
     LAYOUT_1_CUT = 128,
 };
 
-// A timer follows it, which only the programs of layout 1 touch.
+// In the map, a timer follows these fields. Only the programs of layout 1 touch it.
 struct layout_1_entry {
     __u32 key_check;
     __u32 id;
-    struct flow_key to; // Reversed, it is the key of the other direction's entry.
+    struct flow_key to; // The reverse of this tuple is the key of the other direction's entry.
     __u8 path;
     __u8 role;
     __u16 flags;
@@ -60,7 +60,7 @@ struct layout_1_flows {
     __uint(max_entries, 1);
 };
 
-// The agent gives the programs the pinned one. Its second slot was filled during a resize.
+// The agent passes in layout 1's pinned map. Layout 1 used the second slot during a resize.
 struct {
     __uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
     __type(key, __u32);
@@ -72,7 +72,8 @@ static __always_inline void *layout_1_table(__u32 slot) {
     return tables.imports_layout_1 ? bpf_map_lookup_elem(&flow_tables, &slot) : NULL;
 }
 
-// Linux 6.1 takes a map key from the stack or from a map, but not from a function's pointer argument.
+// The key is passed by value: Linux 6.1 accepts a map key on the stack or in a map, but not behind a
+// function's pointer argument.
 static __always_inline const struct layout_1_entry *layout_1_entry(struct flow_key key) {
     void *current = layout_1_table(0);
     void *previous = layout_1_table(1);
@@ -80,7 +81,7 @@ static __always_inline const struct layout_1_entry *layout_1_entry(struct flow_k
     return entry || !current ? entry : bpf_map_lookup_elem(current, &key);
 }
 
-// Whether a flow that is still to be imported gets the replies to `key`.
+// Whether a flow that has not been imported yet would receive the replies to `key`.
 __noinline int layout_1_has_tuple(const struct flow_key *key) {
     struct flow_key reply;
     if (!key)

@@ -1,20 +1,22 @@
-// The flow table: pages of a fixed size, in which a flow has a record and a status word.
+// The flow table: an array of pages, in which each flow has a slot with a record and a status word.
 //
-// The status guards the record as a sequence lock does. A writer takes the lock with a compare-and-swap that
-// also raises the version, and gives it back with an exchange; both are fully ordered. A reader loads the
-// status, copies the flow, and loads the status again, with a barrier on either side of the copy. If the
-// first load showed no lock and the version held, no writer came between. Every other change of a status is a
-// compare-and-swap from the value that was read, so it neither undoes another nor hits a later flow.
+// The status word is a sequence lock for the record. A writer locks it with a compare-and-swap that also
+// raises the version, and unlocks it with an exchange. Both are fully ordered. A reader loads the status,
+// copies the flow, and loads the status again, with a barrier on each side of the copy. If the first load
+// showed no lock and the version is unchanged, no writer interfered.
 //
-// Nothing runs when a flow's time is up. It just stops counting, and its place is free to whoever needs it.
+// Every change of an unlocked status is a compare-and-swap from the value that was read. So it cannot undo
+// another CPU's change, nor hit a later flow in the same slot.
+//
+// Nothing runs when a flow expires. Lookups ignore the flow from then on, and any new flow may take its slot.
 #pragma once
 
 #include "../packet/packet.h"
 
 #define VERSION_MASK (0xffULL << STATUS_VERSION_SHIFT)
 #define SECOND_MASK (~0ULL << STATUS_SECOND_SHIFT)
-// A lock is held for well under a microsecond, unless the search for a port is long. A wait gives up after
-// about a tenth of a millisecond.
+// A lock is held for well under a microsecond, unless the search for a source port is long. A waiter gives up
+// after about a tenth of a millisecond.
 #define LOCK_SPINS (1 << 16)
 
 const volatile struct flow_table_sizes tables SEC(".rodata.flows") = {};
@@ -23,7 +25,8 @@ static __always_inline void *previous_table(void) {
     return tables.pages[TABLE_PREVIOUS] ? only_entry(&previous_flow_table) : NULL;
 }
 
-// In a resize, the previous one until every hook can see the own one.
+// During a resize, new flows go into the previous table until every hook has been replaced by one that can
+// see the own table.
 static __always_inline __u32 table_for_new_flows(void) {
     const struct flow_config *settings = only_entry(&flow_config);
     return previous_table() && settings && ONCE(settings->table) != tables.serial ? TABLE_PREVIOUS
@@ -38,7 +41,8 @@ static __always_inline struct flow_page *page_at(__u32 table, __u32 index) {
     void *previous = previous_table();
     if (previous && table != TABLE_OWN) {
         struct flow_page *page = bpf_map_lookup_elem(previous, &index);
-        OPAQUE(page); // Or the compiler makes one call of the two, which the kernel could not inline.
+        // Otherwise the compiler merges the two lookups into one call, which the kernel cannot inline.
+        OPAQUE(page);
         return page;
     }
     return table == TABLE_OWN ? bpf_map_lookup_elem(&flow_table, &index) : NULL;
@@ -69,7 +73,7 @@ static __always_inline bool is_evictable(__u64 status) {
     return phase_of(status) < PHASE_UDP_STREAM && !(status & STATE_LOCKED);
 }
 
-// It began under a cached verdict, and its packets have not met conntrack (see shortcut/untracked.h).
+// An untracked flow began under a cached verdict, and conntrack has not seen it (see shortcut/untracked.h).
 static __always_inline bool is_untracked(__u64 status) {
     return (status & (STATE_OFFERED | STATE_SHORTCUT)) == STATE_SHORTCUT;
 }
@@ -82,7 +86,7 @@ static __always_inline __u16 source_of(__u64 status) {
     return status >> STATUS_SOURCE_SHIFT;
 }
 
-// The outside addresses together are one group. Any other source is a group by itself.
+// All outside addresses form one group. Any other source is a group by itself.
 static __always_inline bool same_group(__u16 a, __u16 b) {
     return a == b || (a & b & STATUS_SOURCE_OUTSIDE);
 }
@@ -95,7 +99,7 @@ static __always_inline __u64 seen_at(__u64 status, __u32 now) {
     return (status & ~SECOND_MASK) | (__u64)now << STATUS_SECOND_SHIFT;
 }
 
-// Signed, because another CPU's clock may be a tick ahead.
+// The result is signed, because another CPU's clock may be slightly ahead.
 static __always_inline __s64 idle_seconds(__u64 status, __u32 now) {
     return (__s64)(((__u64)now << STATUS_SECOND_SHIFT) - (status & SECOND_MASK)) >> STATUS_SECOND_SHIFT;
 }
@@ -113,7 +117,7 @@ static __always_inline bool change_status(struct flow_page *page, struct flow_ha
     return true;
 }
 
-// Fails if the status is no longer the handle's.
+// Fails if the flow is locked, or if its status has changed since the handle was read.
 static __always_inline bool lock_flow(struct flow_page *page, struct flow_handle *handle) {
     __u64 status = handle->status;
     __u64 version = (status + (1ULL << STATUS_VERSION_SHIFT)) & VERSION_MASK;
@@ -131,7 +135,8 @@ static long is_unlocked(__u32 spin, __u64 **status) {
     return !(ONCE(**status) & STATE_LOCKED);
 }
 
-// The holder is a program on another CPU, which nothing but an interrupt or a hypervisor can delay.
+// Spinning is safe because the lock's holder is a program on another CPU, which only an interrupt or a
+// hypervisor can delay.
 __noinline int wait_for_lock(const struct flow_handle *handle) {
     struct flow_page *page = handle ? page_of(handle) : NULL;
     if (!page)
