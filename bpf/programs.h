@@ -1,4 +1,5 @@
-// Every program. Start reading at hooks/ingress.h.
+// Every program: those in hooks/ are attached, and those in commands/ are run on demand. Start reading at
+// hooks/ingress.h. scripts/check-includes.js lists the folders in order, each with its job.
 #pragma once
 
 #include "commands/cut_flow.h"

@@ -1,3 +1,3 @@
-// The programs as the agent tries them first.
+// The object that the agent tries first. Its programs call into conntrack.
 #define WITH_CONNTRACK
 #include "programs.h"

@@ -1,2 +1,2 @@
-// The programs for a kernel whose conntrack veer cannot ask.
+// The fallback object, for a node where the programs cannot call into conntrack.
 #include "programs.h"

@@ -1,6 +1,5 @@
-// Attached nowhere. The agent runs it for a TCP flow that has outlived its drain deadline, with a frame that
-// holds a struct flow_name. It resets both ends, since a client that only waits would never hear of it
-// otherwise.
+// The agent runs this program for a TCP flow that has outlived its drain deadline. The frame holds a struct
+// flow_name. Both ends get a reset, because a client that is only waiting would otherwise never notice.
 #pragma once
 
 #include "../lib/node.h"
@@ -11,7 +10,7 @@
 #include "../table/pages.h"
 #include "named_flow.h"
 
-// Has a reset with the tuple packet->to arrive at a device, from a locally administered address.
+// Delivers a reset with the tuple packet->to to a device, from a locally administered MAC address.
 __noinline int send_reset(struct __sk_buff *skb, struct packet *packet, __u32 seq, __u32 ifindex) {
     struct device_link link = {};
     if (!packet || !read_link(ifindex, &link))
@@ -42,7 +41,8 @@ int cut_flow(struct __sk_buff *skb) {
     __u32 backend_expects = record->directions[DIRECTION_REPLIES].ack;
     reverse_key(&packet->to, &name.original, SIDE_EGRESS);
     send_reset(skb, packet, requests->ack, LOOPBACK_IFINDEX);
-    // In the client's name and by its way in, so that conntrack lets go of the connection too.
+    // The backend's reset has the client's tuple and arrives by the client's device, so that conntrack closes
+    // the connection too.
     bool is_nodes = packet->flow.path == PATH_NODE;
     if (is_nodes)
         set_role(packet, ROLE_FORWARD);

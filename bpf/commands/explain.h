@@ -1,5 +1,5 @@
-// Attached nowhere. `veer explain` runs it with a struct decision for a packet, and reads the answer back.
-// If that names a backend, the answer is for a flow that gets this one.
+// `veer explain` runs this program with a struct decision as the packet, and reads the completed decision
+// back. If the input names a backend, the result is for a flow that gets that backend.
 #pragma once
 
 #include "../service/backend.h"

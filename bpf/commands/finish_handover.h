@@ -1,11 +1,11 @@
-// Attached nowhere. The agent runs it with a struct flow_name for a packet, once it has given that connection
-// a conntrack entry that translates it (see flow/handover.h).
+// The agent runs this program once it has given a connection a conntrack entry that translates it (see
+// via_conntrack/handover.h). The packet is a struct flow_name.
 #pragma once
 
 #include "../via_conntrack/entry.h"
 #include "named_flow.h"
 
-// Returns whether the flow goes through conntrack now. If not, its next request asks again.
+// Returns whether the flow now goes through conntrack. If not, its next request asks for the handover again.
 SEC("tc")
 int finish_handover(struct __sk_buff *skb) {
     struct flow_name name;

@@ -1,4 +1,5 @@
-// Attached nowhere. The agent runs it with a struct shortcut_offer for a packet (see shortcut/busy.h).
+// The agent runs this program to answer the offer of a busy flow (see shortcut/busy.h). The packet is a
+// struct shortcut_offer.
 #pragma once
 
 #include "../table/port_filter.h"
@@ -13,7 +14,8 @@ int grant_shortcut(struct __sk_buff *skb) {
         return -EINVAL;
     if (!change_named_flow(packet, &offer.flow, 0, STATE_OFFERED) || !offer.granted)
         return false;
-    // A flow that still lacks its masquerade tuple is one that the CNI masquerades first.
+    // If a masqueraded flow still lacks its masquerade tuple, the CNI masquerades it before veer can, so it
+    // gets no shortcut.
     const struct flow *flow = &packet->flow;
     if ((flow->flags & FLOW_VIA_CONNTRACK) ||
         (flow->flags & (FLOW_MASQUERADES | FLOW_HAS_MASQUERADE)) == FLOW_MASQUERADES ||

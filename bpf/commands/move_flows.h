@@ -1,4 +1,5 @@
-// Attached nowhere. The agent runs these to empty the table from before a resize, and the one of layout 1.
+// The agent runs these programs to move flows into the present table: from the previous table after a resize,
+// and from layout 1's table after an upgrade.
 #pragma once
 
 #include "../flow/import.h"
@@ -9,8 +10,9 @@
 
 #define MOVED_PAGES 64
 
-// Packets go on using the old flow while its copy is locked. Taking the old one's lock shows that its status
-// has not changed meanwhile. Returns whether the place is empty now.
+// Moves one flow, and returns whether its old slot is now empty. Packets go on using the old flow while the
+// new copy is locked. The old flow is locked only afterwards, which succeeds only if its status has not
+// changed since it was copied.
 __noinline int move_flow(struct packet *packet, struct flow_handle *old) {
     struct flow_page *page = old ? page_of(old) : NULL;
     if (!packet || !page)
@@ -29,7 +31,7 @@ __noinline int move_flow(struct packet *packet, struct flow_handle *old) {
         free_slot(&packet->handle, END_SILENTLY);
         return false;
     }
-    // Again, for what packets have written without a change of status.
+    // Copy the directions again, because packets write them without changing the status.
     __builtin_memcpy(new_page->records[index_in_page(&packet->handle)].directions, record->directions,
                      sizeof(record->directions));
     unlock_flow(new_page, &packet->handle);
@@ -47,7 +49,7 @@ __noinline int move_page(struct flow_walk *walk) {
     return 0;
 }
 
-// Its frame holds a struct flow_walk, in which `open` counts the flows that are left behind.
+// The frame holds a struct flow_walk, in which `open` counts the flows that could not be moved.
 SEC("tc")
 int move_flows(struct __sk_buff *skb) {
     struct flow_walk walk;
@@ -64,11 +66,12 @@ int move_flows(struct __sk_buff *skb) {
 
 #define IMPORTED_KEYS 64
 
-// Its frame holds up to IMPORTED_KEYS keys of layout 1's table. Returns how many are left behind.
+// The frame holds up to IMPORTED_KEYS keys of layout 1's table. Returns how many could not be imported.
 SEC("tc")
 int import_flows(struct __sk_buff *skb) {
     struct packet *packet = agent_workspace();
-    if (!packet || !tables.imports_layout_1) // That constant spares the verifier all the rest.
+    // Outside an upgrade, this constant lets the verifier skip the rest.
+    if (!packet || !tables.imports_layout_1)
         return -EINVAL;
     struct flow_key key;
     __u64 left_behind = 0;

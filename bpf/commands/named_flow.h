@@ -1,10 +1,11 @@
-// For the programs that the agent runs on one flow.
+// Finding the flow that the agent names, for the programs that it runs on one flow.
 #pragma once
 
 #include "../table/find.h"
 #include "../table/pages.h"
 
-// Replaces those bits of an open flow's status, and leaves the flow in the workspace. False if it has ended.
+// Clears and sets bits of an open flow's status, and leaves the flow in the workspace. Returns false if the
+// flow has ended.
 __noinline int change_named_flow(struct packet *packet, const struct flow_name *name, __u64 clear,
                                  __u64 set) {
     if (!packet || !name)
@@ -16,7 +17,7 @@ __noinline int change_named_flow(struct packet *packet, const struct flow_name *
         if (!page || packet->role != ROLE_FORWARD || packet->flow.created != name->created ||
             is_closed(packet->handle.status))
             return false;
-        // An untracked flow is never offered, so it has only come by the name of one that was.
+        // An untracked flow is never offered, so this is a later flow with the same name as the one that was.
         if ((set & STATE_OFFERED) && is_untracked(packet->handle.status))
             return false;
         if (change_status(page, &packet->handle,

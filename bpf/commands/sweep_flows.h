@@ -1,6 +1,6 @@
-// Attached nowhere. It counts the flows, for the agent and for commands. On its way it clears out those whose
-// time is up, so that their Services' counters need not wait until the places are used again, and gives
-// untracked flows their conntrack entries.
+// The agent and the commands run this program to count the flows. It also frees expired flows, so that their
+// Services' counters are updated before the slots are reused, and gives untracked flows their conntrack
+// entries.
 #pragma once
 
 #include "../lib/node.h"
@@ -11,16 +11,18 @@
 #include "../table/pages.h"
 #include "walk.h"
 
-// About a tenth of a millisecond, and a few when every flow has expired.
+// The pages in one run. They take about a tenth of a millisecond, or a few milliseconds if every flow has
+// expired.
 #define SWEPT_PAGES 512
-// Long enough for a pod whose veth is being made anew to speak again.
+// Long enough for a pod whose veth is being recreated to send again.
 #define GONE_POD_SECONDS 10
-// In one run, so that their replays fit the backlog.
+// The most flows that get an entry in one run, so that their replays fit in the backlog.
 #define TRACKED_FLOWS 48
-// A flow that falls silent has not handed its last bytes to its Service.
+// A flow that goes idle has not added its last bytes to its Service's counters, so the sweep does that after
+// this time.
 #define SILENT_SECONDS 1
 
-// Replies to a pod that is gone meet no hook, so its backend's resets would go unseen.
+// Replies to a pod that is gone pass no hook, so the backend's resets would never close the flow.
 static __always_inline bool pod_is_gone(const struct flow_record *record) {
     __u32 expected = record->directions[DIRECTION_REQUESTS].expected;
     return (expected & EXPECTED_POD) && !device_exists(expected & ~EXPECTED_POD);
@@ -56,7 +58,7 @@ struct sweep {
     __u32 tracked;
 };
 
-// An answered UDP flow is most likely over, as a DNS query is.
+// An answered UDP flow gets no entry, because it is most likely over, like a DNS query.
 static __always_inline bool awaits_entry(__u64 status) {
     return is_untracked(status) && !is_closed(status) && phase_of(status) != PHASE_UDP_ANSWERED;
 }
@@ -79,7 +81,7 @@ static long sweep_page(__u32 count, struct sweep *sweep) {
            sweep->tracked >= TRACKED_FLOWS;
 }
 
-// Its frame holds a struct flow_walk.
+// The frame holds a struct flow_walk.
 SEC("tc")
 int sweep_flows(struct __sk_buff *skb) {
     struct sweep sweep = {.skb = skb, .now = now_seconds()};

@@ -1,9 +1,9 @@
-// For the programs that visit every flow, a few pages in each run.
+// Stepping through the pages of both tables, for the programs that visit every flow over several runs.
 #pragma once
 
 #include "../table/pages.h"
 
-// The first place of the walk's next page.
+// The first slot of the walk's next page.
 static __always_inline struct flow_handle next_page(const struct flow_walk *walk) {
     __u32 previous_pages = tables.pages[TABLE_PREVIOUS];
     if (walk->next_page < previous_pages)
@@ -11,7 +11,7 @@ static __always_inline struct flow_handle next_page(const struct flow_walk *walk
     return (struct flow_handle){.table = TABLE_OWN, .slot = (walk->next_page - previous_pages) * PAGE_FLOWS};
 }
 
-// Returns whether that was the last page.
+// Moves on to the next page. Returns whether the walk is complete.
 static __always_inline bool advance_walk(struct flow_walk *walk, __u32 pages) {
     if (++walk->next_page >= pages)
         walk->next_page = 0;

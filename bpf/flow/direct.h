@@ -1,5 +1,6 @@
-// Remembering the connections that pass untranslated, so that no flow claims the tuple of one. Conntrack
-// knows them too, but only once a firewall rule has turned it on, and only a moment after this hook.
+// Remembering direct connections, which pass untranslated, so that no flow reserves the tuple of one.
+// Conntrack knows them too, but only if a firewall rule has turned it on, and only shortly after the ingress
+// hook has run.
 #pragma once
 
 #include "../packet/packet.h"
@@ -9,14 +10,14 @@ static __always_inline __u64 hash_end(const struct address *address, __be16 port
     return mix(mix(mix(0, address->halves[0]), address->halves[1]), port);
 }
 
-// The same for both directions.
+// The hash is the same for both directions.
 static __always_inline __u64 hash_connection(const struct flow_key *key) {
     __u64 ends =
         hash_end(&key->source, key->source_port) + hash_end(&key->destination, key->destination_port);
     return mix(ends, key->protocol);
 }
 
-// Where the connection is remembered, or else the place to put it: an empty one, or the longest silent.
+// Returns the connection's entry, or else the entry to replace: an empty one, or the one idle longest.
 static __always_inline struct direct_connection *find_direct_entry(const struct flow_key *key,
                                                                    __u32 *fingerprint) {
     struct direct_connections *all = only_entry(&sightings);
@@ -37,12 +38,12 @@ static __always_inline struct direct_connection *find_direct_entry(const struct 
     return oldest;
 }
 
-// A bare ACK does not count, since it also follows the last FIN.
+// A bare ACK does not count as activity, because one also follows the last FIN.
 static __always_inline bool shows_activity(const struct packet *packet) {
     return packet->ip.key.protocol != IPPROTO_TCP || (packet->tcp_flags & (TCP_SYN | TCP_PSH));
 }
 
-// For a packet that has no flow and gets none.
+// Records, refreshes or forgets the connection of a packet that has no flow and gets none.
 __noinline int note_direct_packet(const struct packet *packet) {
     if (!packet)
         return 0;
@@ -55,11 +56,13 @@ __noinline int note_direct_packet(const struct packet *packet) {
     if (!entry)
         return 0;
     if (entry->fingerprint != fingerprint) {
-        if (!ends && !looks_like_backends_reply(key)) // A flow's replies pass this hook untranslated too.
+        // A flow's replies also pass this hook untranslated, and are not direct connections.
+        if (!ends && !looks_like_backends_reply(key))
             *entry = (struct direct_connection){.fingerprint = fingerprint, .second = packet->now};
     } else if (ends) {
         *entry = (struct direct_connection){};
-    } else if (entry->second != packet->now) { // Rarely written, so that the CPUs can share the line.
+        // Write at most once a second, so that the CPUs can share the cache line.
+    } else if (entry->second != packet->now) {
         entry->second = packet->now;
     }
     return 0;

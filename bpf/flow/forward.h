@@ -1,4 +1,5 @@
-// Translating a packet whose flow is known, and sending it where the flow's path leads.
+// Forwarding for the paths that go round the kernel's routing: translating a flow's packet, and sending it to
+// the right device.
 #pragma once
 
 #include "../conntrack/entries.h"
@@ -17,17 +18,17 @@
 #include "../table/pages.h"
 #include "masquerade.h"
 
-// The largest IP packet that this one becomes on the wire.
+// The length of the largest IP packet that this one becomes on the wire, after segmentation.
 static __always_inline __u32 wire_length(const struct __sk_buff *skb, const struct packet *packet) {
     __u32 segment = packet->ip.l4 - packet->ip.l3 + packet->l4_header_length + skb->gso_size;
-    // An SCTP bundle has no one segment size, and its sender keeps each packet within the MTU.
+    // An SCTP GSO packet has no single segment size, and its sender keeps each segment within the MTU.
     if (skb->gso_size && packet->ip.protocol == IPPROTO_SCTP)
         return ANY_LENGTH;
     return skb->gso_size && segment < packet->ip.length ? segment : packet->ip.length;
 }
 
-// Whether packet->hop, which this sets, is good for the packet. The way into a pod holds while its veth
-// exists: a pod that came back under the same address has another.
+// Copies the cached hop to packet->hop, and returns whether the packet may use it. A hop into a pod stays
+// valid for as long as the veth exists, because a new pod with the same address has another veth.
 static __always_inline bool has_cached_hop(struct packet *packet, struct next_hop *live, __u32 length) {
     __s32 age = read_hop(packet, live);
     if (age < 0 || !packet->hop.into_pod)
@@ -39,7 +40,7 @@ static __always_inline bool has_cached_hop(struct packet *packet, struct next_ho
     return true;
 }
 
-// Does a router's work, for the paths that go round the kernel's.
+// Does a router's work for a packet that bypasses the kernel's forwarding: TTL, route, MTU and next hop.
 __noinline int forward(struct __sk_buff *skb, struct packet *packet) {
     struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
     if (!record)
@@ -60,13 +61,15 @@ __noinline int forward(struct __sk_buff *skb, struct packet *packet) {
             return refuse(skb, packet, DROP_TOO_BIG);
         if (answer != BPF_FIB_LKUP_RET_FRAG_NEEDED && !has_route(answer))
             return drop(packet, DROP_NO_ROUTE);
-        // The packet in hand still goes by the neighbour table, which keeps its entry fresh.
+        // Cache the hop for later packets. This packet still goes through the neighbour table, which keeps
+        // the neighbour's entry fresh.
         const struct device_link *out = cached_link(packet, packet->route.ifindex);
         if (answer == BPF_FIB_LKUP_RET_SUCCESS && flow->path == PATH_BYPASS && out && out->header_length)
             write_hop(packet, hop, routed_hop(packet));
     }
 
-    // The kernel does not name the device of a route that is too narrow.
+    // The lookup does not name the device when the route's MTU is too small, so no source can be chosen for
+    // it.
     enum drop_reason reason =
         answer == BPF_FIB_LKUP_RET_FRAG_NEEDED
             ? DROP_NONE
@@ -77,21 +80,22 @@ __noinline int forward(struct __sk_buff *skb, struct packet *packet) {
         reason = rewrite(skb, packet);
     if (reason)
         return drop(packet, reason);
-    // A packet that has waited for a neighbour leaves by the route attached to it, here the frontend's.
+    // A packet that waits for neighbour resolution then leaves by its attached route, which on egress is the
+    // route to the frontend. Relaying through lo removes that route.
     if ((flow->flags & FLOW_TO_NODE) ||
         (answer == BPF_FIB_LKUP_RET_NO_NEIGH && packet->ip.key.side == SIDE_EGRESS))
         return relay(skb, packet);
     return answer == BPF_FIB_LKUP_RET_FRAG_NEEDED ? split(skb, packet) : send_by_route(skb, packet);
 }
 
-// The device on which the node expects a reply from packet->to's source. That is the one which it would send
-// to that address by now, whichever the flow started on.
+// The device on which the node expects a reply from the source in packet->to. It is the device that the node
+// now routes that address to, which may not be the one that the flow started on.
 __noinline int return_device(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return LOOPBACK_IFINDEX;
     if (packet->flow.return_ifindex == LOOPBACK_IFINDEX || (packet->flow.flags & FLOW_BOUND))
         return (int)packet->flow.return_ifindex;
-    if (packet->flow.flags & FLOW_TO_NODE) // As under kube-proxy, for the rules that accept lo.
+    if (packet->flow.flags & FLOW_TO_NODE) // Use lo as kube-proxy does, for the rules that accept lo.
         return LOOPBACK_IFINDEX;
     reverse_key(&packet->reverse_path, &packet->to, SIDE_EGRESS);
     bool is_routed = has_route(find_route(skb, packet, &packet->reverse_path, ANY_LENGTH)) &&
@@ -111,11 +115,11 @@ __noinline int has_tcp_socket(struct __sk_buff *skb, const struct flow_key *key)
     return true;
 }
 
-// At lo's ingress hook, for a packet that `relay` or `split` sent there.
+// At lo's ingress hook, routes a packet that `relay` or `split` sent there.
 __noinline int finish_relay(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     if (!packet)
         return DROP;
-    // The later fragments are routed by its ports.
+    // The later fragments need the first fragment's ports for their route lookup.
     if (packet->shape == SHAPE_FIRST_FRAGMENT)
         record_first_fragment(packet, FATE_PASSED);
     enum drop_reason reason =
@@ -124,11 +128,11 @@ __noinline int finish_relay(struct __sk_buff *skb, struct packet *packet, enum t
         return drop(packet, reason);
     struct flow_key *key = &packet->ip.key;
     if (is_local_address(&key->destination)) {
-        // IPv4 resets a SYN to a closed port only if its route is of the local type, and the one below is
-        // not.
+        // IPv4 resets a SYN to a closed port only if its route is of type local. The route attached below is
+        // not, so the reset is sent from here.
         if (is_syn(packet) && !packet->ip.is_v6 && !has_tcp_socket(skb, key))
             return refuse(skb, packet, DROP_NO_LISTENER);
-        // Sent through lo with a local route attached, it skips the checks that reject a local or loopback
+        // A packet sent through lo with a route attached skips the checks that reject a local or loopback
         // source, so neither accept_local nor route_localnet is needed.
         set_tag(skb, TAG_RECEIVED);
         return (int)bpf_redirect_neigh(LOOPBACK_IFINDEX, NULL, 0, 0);
@@ -138,8 +142,9 @@ __noinline int finish_relay(struct __sk_buff *skb, struct packet *packet, enum t
     return send_by_route(skb, packet);
 }
 
-// The kernel routed this reply by the backend's address. If the frontend's address, which it is about to get,
-// is routed back the way the request came, it goes there: that device's hook then translates it.
+// Moves a reply to the uplink that its request came by. The kernel routed the reply with the backend's
+// address as its source. If the route with the frontend's address leads to that uplink, the reply is sent
+// there, and that device's egress hook translates it. Otherwise this returns CONTINUE.
 __noinline int steer_reply(struct __sk_buff *skb, struct packet *packet) {
     struct device_link origin = {};
     if (!packet || !read_link(packet->flow.return_ifindex, &origin) || !origin.header_length ||

@@ -1,6 +1,6 @@
-// Taking a flow over from layout 1: on its first packet after the hooks have switched, or else when the agent
-// asks. Nothing adds to the old table by then, so its entries can be read in place. Of two CPUs that import
-// one flow, the one that wins its original tuple keeps its copy, and only then deletes the old entries.
+// Importing a flow from layout 1's table, on its first packet after the hooks have switched, or else when the
+// agent asks. Nothing adds to the old table by then, so its entries can be read in place. If two CPUs import
+// the same flow, the one that wins the original tuple keeps its copy, and only then deletes the old entries.
 #pragma once
 
 #include "../send/next_hop.h"
@@ -12,7 +12,7 @@
 #include "reserve.h"
 #include "state.h"
 
-// Turns the key of any entry into that of its flow's head.
+// Turns the key of any of a flow's entries into the key of its forward entry.
 __noinline int find_forward_entry(struct flow_key *key) {
 #pragma nounroll
     for (int step = 0; key && step < 3; step++) {
@@ -51,7 +51,7 @@ __noinline int import_direction(struct packet *packet, const struct flow_key *ke
     return (int)entry->last_seen;
 }
 
-// Fills packet->flow from the head with `key`. Returns its flags << 16 | its state, or -1.
+// Fills packet->flow from the forward entry with `key`. Returns the entry's flags << 16 | its state, or -1.
 __noinline int import_forward_entry(struct packet *packet, const struct flow_key *key) {
     const struct layout_1_entry *entry = packet && key ? layout_1_entry(*key) : NULL;
     if (!entry)
@@ -77,7 +77,8 @@ __noinline int import_forward_entry(struct packet *packet, const struct flow_key
         .service_id = entry->service_id,
         .created = entry->created,
     };
-    if (entry->path == PATH_NODE) // Layout 1 asked neither whose socket it is, nor whether that is bound.
+    // Layout 1 did not record whether a flow was really the node's, nor whether its socket was bound.
+    if (entry->path == PATH_NODE)
         packet->flow.flags |= FLOW_BOUND | FLOW_MAYBE_UNHOOKED;
     packet->new_directions[DIRECTION_REQUESTS] = (struct flow_direction){};
     packet->new_directions[DIRECTION_REPLIES] = (struct flow_direction){.ack = entry->first_seq + 1};
@@ -110,7 +111,8 @@ __noinline int import_snat(struct packet *packet) {
     return 0;
 }
 
-// Layout 1 did not know whether a FIN was acknowledged. Nearly all were.
+// Converts layout 1's flags and state to a status. Layout 1 did not record whether a FIN was acknowledged.
+// Nearly all are, so that is assumed.
 __noinline int import_state(__u32 old, bool is_udp, bool is_stream) {
     __u32 state = old & LAYOUT_1_ANSWERED ? STATE_ANSWERED : 0;
     if (old >> 16 & LAYOUT_1_SHORTCUT)
@@ -142,8 +144,8 @@ __noinline int delete_layout_1_entry(const struct flow_key *key) {
     return 0;
 }
 
-// Imports the flow that has an entry with `key`, if there is one. False if the table has no room for it, or
-// another CPU is at it.
+// Imports the flow that has an entry with `key`, if there is one. Returns false if the table has no free
+// slot, or another CPU is importing the same flow.
 __noinline int import_flow(struct packet *packet, const struct flow_key *key) {
     if (!packet || !key)
         return true;

@@ -1,4 +1,5 @@
-// Giving a flow the address of the device that its requests leave by, and another when that one is no good.
+// Masquerading: giving a flow the address of the device that its requests leave by, and changing that address
+// when it is no longer usable.
 #pragma once
 
 #include "../lib/node.h"
@@ -27,9 +28,10 @@ static __always_inline bool has_source_of(struct packet *packet, __u32 ifindex) 
     return source && same_address(source, &packet->flow.masquerade);
 }
 
-// UDP follows its route to another device, and gives a borrowed address back once the device has its own,
-// since the backend may have no route to the other. TCP would survive neither, so it keeps an address that
-// exists.
+// Whether the flow keeps its masquerade address on that device. A UDP flow changes address when its route
+// moves to another device, and gives up a borrowed address once the device has its own, because the backend
+// may have no route to the old one. A TCP connection would survive neither change, so it keeps its address
+// for as long as the node has it.
 __noinline int keeps_source(struct packet *packet, __u32 ifindex) {
     const struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
     if (!record || !(packet->flow.flags & FLOW_HAS_MASQUERADE))
@@ -42,6 +44,8 @@ __noinline int keeps_source(struct packet *packet, __u32 ifindex) {
     return has_source_of(packet, ifindex) || (!moved && is_local_address(&packet->flow.masquerade));
 }
 
+// Gives the flow the masquerade address of that device and reserves a port, unless the flow keeps its source.
+// Returns a drop reason, or DROP_NONE.
 __noinline int change_source(struct __sk_buff *skb, struct packet *packet, __u32 ifindex) {
     if (keeps_source(packet, ifindex))
         return DROP_NONE;
@@ -68,14 +72,15 @@ __noinline int change_source(struct __sk_buff *skb, struct packet *packet, __u32
     return has_port ? DROP_NONE : DROP_NO_SOURCE_PORT;
 }
 
-// Whether `masquerade` has anything to look into.
+// A quick check of whether the flow's masquerade address may have to be set or changed for that device.
 static __always_inline bool needs_another_source(struct packet *packet, __u32 ifindex) {
     __u32 flags = packet->flow.flags;
     return (flags & (FLOW_MASQUERADES | FLOW_TO_NODE)) == FLOW_MASQUERADES && is_request(packet) &&
            !((flags & FLOW_HAS_MASQUERADE) && has_source_of(packet, ifindex));
 }
 
-// For a request that is about to leave by that device. Returns why it cannot, or DROP_NONE.
+// Masquerades a request that is about to leave by that device, if its flow needs that. Returns a drop reason,
+// or DROP_NONE.
 static __always_inline enum drop_reason masquerade(struct __sk_buff *skb, struct packet *packet,
                                                    __u32 ifindex) {
     if (!needs_another_source(packet, ifindex))

@@ -1,4 +1,4 @@
-// Putting a new flow in the table.
+// Opening a flow: allocating its slot, reserving its tuples and publishing it.
 #pragma once
 
 #include "../lib/node.h"
@@ -20,12 +20,13 @@ static __always_inline __u32 expected_device(const struct device_link *link) {
     return link->kind == DEVICE_POD ? link->ifindex | EXPECTED_POD : link->ifindex;
 }
 
-// A bridge may flood a request to all its ports, so only the first answer tells which pod is the backend.
+// A bridge may flood a request to all its ports, so only the first reply shows which port has the backend.
+// Until then, the bridge itself is expected.
 static __always_inline __u32 expected_backend_device(const struct device_link *link) {
     return is_bridged_pod(link) ? link->routed_ifindex : expected_device(link);
 }
 
-// Starts packet->flow as one that changes nothing yet.
+// Initialises packet->flow from the packet, as a flow that translates nothing yet.
 static __always_inline void prepare_flow(struct packet *packet, enum flow_path path, __u64 service_id) {
     const struct flow_key *key = &packet->ip.key;
     struct flow *flow = &packet->flow;
@@ -43,7 +44,8 @@ static __always_inline void prepare_flow(struct packet *packet, enum flow_path p
     packet->new_directions[DIRECTION_REPLIES] = (struct flow_direction){.ack = packet->seq + 1};
 }
 
-// A pod is known by its veth, since it can forge its address. An outside IPv6 client is known by its /64.
+// The source bits of a flow's status. A pod is identified by its veth, because it can forge its address. An
+// outside IPv6 client is identified by its /64.
 static __always_inline __u64 source_status(const struct flow *flow, __u32 ifindex, bool is_outside) {
     const struct flow_config *settings = only_entry(&flow_config);
     __u64 source = ifindex % STATUS_SOURCE_OUTSIDE;
@@ -54,8 +56,8 @@ static __always_inline __u64 source_status(const struct flow *flow, __u32 ifinde
     return source << STATUS_SOURCE_SHIFT;
 }
 
-// Writes packet->flow and its directions to a new place, which stays locked, and links its original tuple.
-// Returns why it could not, or DROP_NONE.
+// Writes packet->flow and its directions to a new slot, and links its original tuple. The slot stays locked.
+// Returns a drop reason, or DROP_NONE.
 static __always_inline enum drop_reason insert_flow(struct packet *packet, __u32 table, __u64 status,
                                                     bool has_share) {
     struct flow *flow = &packet->flow;
@@ -73,7 +75,8 @@ static __always_inline enum drop_reason insert_flow(struct packet *packet, __u32
     return DROP_TABLE_FULL;
 }
 
-// The same for a flow from another table, which keeps all its tuples, and is not held to a share.
+// Like insert_flow, for a flow from another table. The flow keeps all its tuples, and its source's share does
+// not apply.
 __noinline int insert_copy(struct packet *packet, __u32 table, __u64 status) {
     if (!packet)
         return false;
@@ -95,8 +98,9 @@ __noinline int insert_copy(struct packet *packet, __u32 table, __u64 status) {
     return false;
 }
 
-// Two packets of one socket can race, as A and AAAA queries do. If each sees the other, the one with the
-// higher place withdraws, and the other waits for that.
+// Whether this flow keeps the original tuple that it has just linked. Two packets of one socket can race to
+// open a flow, as A and AAAA queries do. If each CPU sees the other's locked flow, the one with the higher
+// slot withdraws, and the other waits for it to do so.
 static __always_inline bool wins_original(struct packet *packet) {
 #pragma nounroll
     for (int attempt = 0; attempt < FIND_ATTEMPTS; attempt++) {
@@ -111,8 +115,9 @@ static __always_inline bool wins_original(struct packet *packet) {
     return false;
 }
 
-// Inserts the drafted flow, and leaves in packet->flow the one to use. Returns why it could not, or
-// DROP_NONE. With `exact`, the flow keeps its source port whoever else has it.
+// Inserts the prepared flow, and leaves the flow to use in packet->flow: that is another CPU's if it won the
+// race. With `exact`, the flow keeps its source port even if that is in use. Returns a drop reason, or
+// DROP_NONE.
 __noinline int open_flow(struct __sk_buff *skb, struct packet *packet, bool exact) {
     if (!packet)
         return DROP_TABLE_FULL;
@@ -143,7 +148,8 @@ __noinline int open_flow(struct __sk_buff *skb, struct packet *packet, bool exac
         add_socket_tuple(packet, &page->records[index_in_page(&packet->handle)]);
     if (flow->flags & FLOW_COUNTED)
         count_connection(flow, 1);
-    if (bpf_ntohs(flow->inner_port) < VERDICT_FIRST_PORT) // No verdict holds for the port that it got.
+    // Cached verdicts do not cover the source port that the flow was given.
+    if (bpf_ntohs(flow->inner_port) < VERDICT_FIRST_PORT)
         packet->handle.status &= ~(__u64)STATE_SHORTCUT;
     unlock_flow(page, &packet->handle);
 

@@ -1,4 +1,4 @@
-// From a decision to a drafted flow: which path it takes, and which source its backend sees.
+// Preparing a flow from a decision: which path the flow takes, and which source its backend sees.
 #pragma once
 
 #include "../lib/node.h"
@@ -42,7 +42,8 @@ static __always_inline bool take_source(struct packet *packet, __u32 ifindex) {
     return source != NULL;
 }
 
-// Has the drafted flow go round the stack, if that is safe.
+// Puts the prepared flow on PATH_BYPASS, if that is safe. Unless `everywhere`, the outgoing device must run
+// XDP.
 __noinline int try_bypass(struct __sk_buff *skb, struct packet *packet, bool everywhere) {
     if (!packet || may_leave_cluster(&packet->decision) || !source_is_behind_device(skb, packet))
         return false;
@@ -69,8 +70,9 @@ static __always_inline bool is_unhooked(const struct packet *packet) {
     return packet->device.flags & DEVICE_FLAG_UNHOOKED;
 }
 
-// Another tool's program would see a flow that tc translates under one address in requests, and under another
-// in replies. On the backend's side, that goes only for a flow that is masqueraded.
+// Whether the flow is masqueraded and leaves by a device with another tool's program. If tc translated the
+// flow, that program would see different addresses in requests and in replies. On the backend's side, this
+// affects only masqueraded flows.
 __noinline int leaves_by_foreign_program(struct __sk_buff *skb, struct packet *packet) {
     if (!packet || packet->decision.outcome != OUTCOME_TRANSLATE || !packet->decision.masquerades)
         return false;
@@ -83,7 +85,7 @@ __noinline int leaves_by_foreign_program(struct __sk_buff *skb, struct packet *p
     return out && (out->flags & DEVICE_FLAG_FOREIGN_PROGRAMS);
 }
 
-// For a pod's or an outside client's drafted flow. Returns why there can be none, or DROP_NONE.
+// Chooses the path of a prepared flow from a pod or an outside client. Returns a drop reason, or DROP_NONE.
 __noinline int choose_inbound_path(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return DROP_NO_ROUTE;
@@ -93,8 +95,9 @@ __noinline int choose_inbound_path(struct __sk_buff *skb, struct packet *packet)
     if (packet->device.kind == DEVICE_POD && same_address(&flow->client, &flow->backend)) {
         if (!source_is_behind_device(skb, packet))
             return DROP_FORGED_SOURCE;
-        // A pod would discard a packet from its own address, so it sees the frontend's. Where a rule or
-        // another tool's program may look at that, it gets the node's, as under kube-proxy.
+        // A pod would discard a packet from its own address, so a hairpin flow has the frontend's address as
+        // its source. If a rule or another tool's program may look at the source, the flow gets the node's
+        // address instead, as under kube-proxy.
         bool is_watched = (decision->requirements & REQUIRES(CONNTRACK)) ||
                           (packet->device.flags & DEVICE_FLAG_FOREIGN_PROGRAMS);
         if (skips_firewall || !is_watched || decision->way != WAY_CONNTRACK)
@@ -113,16 +116,17 @@ __noinline int choose_inbound_path(struct __sk_buff *skb, struct packet *packet)
         return DROP_FIREWALL;
     if (decision->way == WAY_CONNTRACK)
         flow->flags |= FLOW_VIA_CONNTRACK | (cni_masquerades(decision) ? FLOW_MASQUERADES : 0);
-    // So that the address's owner can take the tuple back.
+    // The source address may be forged, so do not tie the flow to this pod. The address's real owner can then
+    // take the tuple back.
     if (is_unhooked(packet) || (is_bridged_pod(&packet->device) && !source_is_behind_device(skb, packet)))
         packet->new_directions[DIRECTION_REQUESTS].expected &= ~EXPECTED_POD;
     if (packet->device.kind == DEVICE_POD)
-        flow->return_ifindex = 0; // There is only one way to a pod.
+        flow->return_ifindex = 0; // Only one device leads to a pod, so replies need no steering.
     return DROP_NONE;
 }
 
-// For the node's own drafted flow, whose source was chosen for the route to the frontend and may not suit the
-// backend. Returns why there can be none, or DROP_NONE.
+// Chooses the path of a prepared flow from the node. The kernel chose its source address for the route to the
+// frontend, and that address may not suit the backend. Returns a drop reason, or DROP_NONE.
 __noinline int choose_node_path(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return DROP_NO_ROUTE;
@@ -144,7 +148,7 @@ __noinline int choose_node_path(struct __sk_buff *skb, struct packet *packet) {
         return DROP_NONE;
     }
 
-    tuple_of(&packet->to, flow, FLOW_HAS_MASQUERADE); // Its source is still unspecified.
+    tuple_of(&packet->to, flow, FLOW_HAS_MASQUERADE); // The tuple's source is still unspecified.
     if (!has_route(find_route(skb, packet, &packet->to, ANY_LENGTH)))
         return DROP_NO_ROUTE;
     __u32 ifindex = packet->route.ifindex;

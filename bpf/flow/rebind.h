@@ -1,8 +1,9 @@
-// The node's own flows under the CNI's masquerade rule.
+// Keeping the node's own flows alive when the CNI's masquerade rule changes their source.
 //
 // That rule runs before the egress hook, and gives such a flow the address of the device that its frontend is
-// routed to. When the route fails over, the same connection turns up with another source. Its socket still
-// has the same one, so the flow is found by that, and takes the new source as its client.
+// routed to. When the route fails over, the same connection reaches the hook with another source. The
+// socket's own address has not changed, so the flow is found by the socket's tuple, and takes the new source
+// as its client.
 #pragma once
 
 #include "../conntrack/entries.h"
@@ -13,8 +14,8 @@
 #include "../table/pages.h"
 #include "reserve.h"
 
-// Sets packet->socket_tuple to the packet's as its socket has it. False unless a socket of the node is
-// connected so.
+// Sets packet->socket_tuple to the tuple of the packet's socket. Returns false unless the packet is from a
+// socket of the node that is connected to the packet's destination.
 __noinline int read_socket_tuple(struct __sk_buff *skb, struct packet *packet) {
     const struct bpf_sock *socket = skb->sk;
     if (!packet || !socket || skb->ingress_ifindex || socket->dst_port != packet->ip.key.destination_port)
@@ -37,8 +38,8 @@ __noinline int read_socket_tuple(struct __sk_buff *skb, struct packet *packet) {
     return same_address(&tuple->destination, &packet->ip.key.destination);
 }
 
-// For a locked flow, after read_socket_tuple. Where the socket has the client's address and port, the
-// original tuple serves for both.
+// Indexes a locked flow by its socket's tuple, after read_socket_tuple. That is not needed if the socket's
+// tuple equals the original tuple.
 static __always_inline void add_socket_tuple(struct packet *packet, struct flow_record *record) {
     const struct flow_key *tuple = &packet->socket_tuple;
     if (has_tuple(&packet->flow, FLOW_HAS_ORIGINAL, tuple, true) ||
@@ -49,7 +50,7 @@ static __always_inline void add_socket_tuple(struct packet *packet, struct flow_
     record->flow.flags = packet->flow.flags |= FLOW_HAS_SOCKET;
 }
 
-// Locks the flow at that place, if it is the socket's.
+// Locks the flow in that slot, if it belongs to packet->socket_tuple.
 __noinline int lock_sockets_flow(struct packet *packet, __u32 table, __u32 slot) {
     const struct flow_config *settings = only_entry(&flow_config);
     struct flow_page *page = page_at(table, slot / PAGE_FLOWS);
@@ -78,7 +79,8 @@ __noinline int find_sockets_flow(struct packet *packet, __u32 table) {
     return SEARCH_INDEX(table, hash, slot, lock_sockets_flow(packet, table, slot));
 }
 
-// For a packet of the node's that matched no flow. Returns whether it does now.
+// For a packet from the node that matched no flow: if its socket has a flow, gives that flow the packet's
+// source. Returns whether it did.
 __noinline int rebind_flow(struct __sk_buff *skb, struct packet *packet) {
     if (!packet || !has_l4_header(packet) || is_syn(packet) || !read_socket_tuple(skb, packet) ||
         !((previous_table() && find_sockets_flow(packet, TABLE_PREVIOUS)) ||
@@ -100,8 +102,9 @@ __noinline int rebind_flow(struct __sk_buff *skb, struct packet *packet) {
     return true;
 }
 
-// For a reply that is to arrive by that device. If the backend speaks first after the route has failed over,
-// conntrack no longer knows the client's address, and only the socket's own will do.
+// For a reply that will be delivered by that device. If the backend sends first after the route has failed
+// over, conntrack no longer knows the flow's client address, so the reply is addressed to the socket's own.
+// That address is not part of packet->flow, so the flow's version is checked again after reading it.
 __noinline int address_reply_to_socket(struct __sk_buff *skb, struct packet *packet, __u32 ifindex) {
     struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
     if (!record || (ifindex == packet->flow.return_ifindex && is_local_address(&packet->flow.client)) ||

@@ -1,4 +1,6 @@
-// Claiming a flow's tuples, with a source port by which its replies can be told from everyone else's.
+// Reserving a flow's tuples, with a source port that makes its replies distinct from those of every other
+// connection. The tuple being tried is packet->candidate. table/index.h explains why it is linked before it
+// is checked.
 #pragma once
 
 #include "../conntrack/entries.h"
@@ -12,18 +14,19 @@
 #include "direct.h"
 
 #define FIRST_SOURCE_PORT 1024
-// Kubernetes' default range. Node ports outside it are avoided one by one.
+// Kubernetes' default node port range. Node ports outside it are checked one by one.
 #define FIRST_NODE_PORT 30000
 #define LAST_NODE_PORT 32767
 #define NODE_PORT_COUNT (LAST_NODE_PORT - FIRST_NODE_PORT + 1)
 #define SOURCE_PORT_COUNT (65536 - FIRST_SOURCE_PORT - NODE_PORT_COUNT)
 
-// With 95 % of the ports taken, this many random tries fail twice in a million.
+// With 95 % of the ports taken, this many random tries fail for two flows in a million.
 #define PORT_ATTEMPTS 256
 
 static __always_inline void set_candidate(struct packet *packet, __u32 which) {
     tuple_of(&packet->candidate, &packet->flow, which);
-    COMPILER_BARRIER(); // Or the tuple is kept on the stack as well, of which Linux 6.1 allows little.
+    // Otherwise the compiler also keeps the tuple on the stack, which is scarce on Linux 6.1.
+    COMPILER_BARRIER();
     packet->candidate_hash = hash_tuple(&packet->candidate);
 }
 
@@ -31,7 +34,8 @@ static __always_inline bool is_candidate_taken(struct packet *packet, __u32 uses
     return is_taken(packet, &packet->candidate, packet->candidate_hash, uses, pressure);
 }
 
-// Puts packet->flow with the wanted tuple in its locked record, and that tuple in the index.
+// Writes packet->flow, with the candidate tuple, to its locked record, and then links that tuple into the
+// index.
 static __always_inline bool link_candidate(struct packet *packet, struct flow_record *record, __u32 which) {
     packet->flow.flags |= which;
     record->flow = packet->flow;
@@ -58,31 +62,33 @@ static __always_inline bool socket_receives(struct __sk_buff *skb, const struct 
         return false;
     __u32 state = socket->state;
     bpf_sk_release(socket);
-    return state != BPF_TCP_LISTEN; // A listener takes only a SYN, which is no reply.
+    return state != BPF_TCP_LISTEN; // A listener accepts only a SYN, which is never a reply.
 }
 
-// Whether a connection that has no flow already uses packet->claimed.
+// Whether a connection that has no flow already uses packet->candidate.
 __noinline int used_without_flow(struct __sk_buff *skb, struct packet *packet, bool is_nodes, __u32 attempt) {
-    // The record of a direct connection may be stale or forged, so it does not count for ever.
+    // The record of a direct connection may be stale or forged, so it is ignored once many ports have been
+    // tried.
     if (!packet || (attempt < PRESSURE_TIME_WAIT && is_direct_connection(&packet->candidate, packet->now)))
         return true;
     struct flow_key *reply = &packet->candidate_reply;
     reverse_key(reply, &packet->candidate, SIDE_INGRESS);
-    // Asking the pod also finds a connection that a bridge switches past conntrack.
+    // Looking for a socket in the pod also finds a connection that a bridge switches past conntrack.
     bool asks_pod =
         reply->protocol == IPPROTO_TCP && packet->device.kind == DEVICE_POD && packet->device.peer_netns >= 0;
     if ((is_nodes || asks_pod) &&
         socket_receives(skb, reply, is_nodes ? BPF_F_CURRENT_NETNS : packet->device.peer_netns))
         return true;
-    // A SYN does not replace an entry that has only its reply tuple. NAT would give it a port of its own
-    // choice.
+    // A SYN does not replace a closed conntrack entry that shares only its reply tuple. The kernel's NAT
+    // would then move the connection to a port of its own choice, so such a tuple is avoided.
     enum conntrack_answer answer = ask_conntrack(skb, packet, reply);
     return answer == CONNTRACK_CLOSED_REPLY ? !is_nodes && attempt < PRESSURE_TIME_WAIT
                                             : answer != CONNTRACK_NOTHING;
 }
 
-// A busy client comes back to its ports. Had a connection without a flow taken the tuple meanwhile, it would
-// have ended the closed flow or got another port.
+// Whether the candidate is the tuple of the closed flow that this packet has just replaced, as happens when a
+// busy client reuses its ports. No direct connection can be using it: such a connection would have ended the
+// closed flow or been given another port.
 static __always_inline bool was_just_released(const struct packet *packet) {
     const struct flow_key *candidate = &packet->candidate;
     const struct flow_key *released = &packet->released;
@@ -113,7 +119,8 @@ __noinline int try_source_port(struct __sk_buff *skb, struct packet *packet, __u
         count_event(attempt == 1 ? EVENT_PORT_RETRIED : EVENT_PORTS_SCARCE);
     if (attempt > 0)
         *port = random_source_port();
-    // Where ports are scarce most tries fail, and a look costs less than a claim that is taken back.
+    // When ports are scarce most tries fail, so check before linking: a lookup costs less than a link that
+    // has to be undone.
     set_candidate(packet, which);
     if ((attempt > 0 && is_candidate_taken(packet, ANY_USE, attempt)) ||
         ((attempt > 0 || is_nodes) && is_excluded_port(flow, *port)) ||
@@ -128,7 +135,8 @@ __noinline int try_source_port(struct __sk_buff *skb, struct packet *packet, __u
     return false;
 }
 
-// Gives the locked packet->flow its inner or masquerade tuple, with the port that it has if that is free.
+// Reserves the inner or the masquerade tuple for the locked packet->flow. The flow keeps its present port if
+// that is free.
 static __always_inline bool reserve_source_port(struct __sk_buff *skb, struct packet *packet, __u32 which) {
     packet->own_conflicts = 0;
 #pragma nounroll

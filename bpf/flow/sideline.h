@@ -1,8 +1,8 @@
-// Taking a silent backend out of turn before the API server knows.
+// Outlier detection: sidelining a backend that does not answer, before the API server reports it.
 //
-// A repeated SYN that has had no answer goes to another backend. It counts against the first only once the
-// client has finished its handshake with the second: a forged, abandoned or forbidden SYN never gets that
-// far.
+// A repeated SYN that has had no reply goes to another backend. That counts as a failure of the first backend
+// only once the client has finished its handshake with the second. A SYN that is forged, abandoned or
+// forbidden by a policy never gets that far.
 #pragma once
 
 #include "../lib/checked_read.h"
@@ -14,7 +14,7 @@
 #define FAILURES_TO_SIDELINE 3
 #define FIRST_SIDELINE_SECONDS 2
 
-// A repeat within the same second is no timeout.
+// A SYN that is repeated within the second in which its flow began does not indicate a timeout.
 static __always_inline bool went_unanswered(const struct packet *packet) {
     return (packet->flow.flags & FLOW_SIDELINES) && !(packet->handle.status & STATE_ANSWERED) &&
            packet->now != packet->flow.created;
@@ -24,7 +24,7 @@ static __always_inline __u32 flow_id(const struct packet *packet) {
     return hash_of(&packet->flow, FLOW_HAS_ORIGINAL) + packet->flow.created;
 }
 
-// For the flow in packet->flow, just opened in place of one whose backend was silent.
+// Records the silent backend for packet->flow, which has just been opened with another backend.
 __noinline int record_first_attempt(const struct packet *packet) {
     if (!packet)
         return 0;
@@ -53,7 +53,8 @@ static long count_sidelined(__u32 slot, struct sideline_tally *tally) {
     return 0;
 }
 
-// Counted afresh each time, which is rare, because no running total would survive the agent's changes.
+// Whether at most half of the set would be sidelined with one more backend. The set is counted each time,
+// because a running total would not survive the agent's updates, and this is rare.
 static __always_inline bool can_sideline_another(struct decision *decision, bool local) {
     struct sideline_tally tally = {};
     decision->uses_local_set = local;
@@ -65,14 +66,16 @@ static __always_inline bool can_sideline_another(struct decision *decision, bool
 static __always_inline struct member *silent_backend_of(__u32 id) {
     __u64 key = id;
     struct first_attempt first_attempt = {};
-    // The map's key is the low half of that word.
+    // The map's key is the low half of `key`. READ_CHECKED compares whole 64-bit words.
     return READ_CHECKED(&suspects, &key, &first_attempt)
                ? live_member(first_attempt.backend.service_id, &first_attempt.backend.address,
                              first_attempt.backend.port)
                : NULL;
 }
 
-// For a flow with FLOW_SECOND_CHOICE that has just been established. Its question is in packet->decision.
+// Counts a failure against the first backend of a flow with FLOW_SECOND_CHOICE that has just been
+// established, and sidelines that backend after enough failures. The flow's query must be in
+// packet->decision.
 __noinline int count_failure(struct packet *packet) {
     struct member *member = packet ? silent_backend_of(flow_id(packet)) : NULL;
     if (!member || member->stats.sidelined_until || ++member->stats.failures < FAILURES_TO_SIDELINE)
@@ -90,7 +93,7 @@ __noinline int count_failure(struct packet *packet) {
     return 0;
 }
 
-// For a backend's first answer in a flow with FLOW_SIDELINES.
+// Called for a backend's first reply in a flow with FLOW_SIDELINES. It also ends a sideline.
 __noinline int reset_failures(const struct packet *packet) {
     if (!packet)
         return 0;

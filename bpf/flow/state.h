@@ -1,4 +1,5 @@
-// How far a connection has come. This decides only how long a flow is kept: no packet is judged by it.
+// Following a connection's state. The state decides how long a flow is kept, and is not used to filter
+// packets as a firewall would.
 #pragma once
 
 #include "../report/counters.h"
@@ -11,8 +12,8 @@
 // An answered UDP flow that lasts longer than this is a stream.
 #define UDP_STREAM_AGE_SECONDS 2
 
-// How far a sequence number may be from what the other end last acknowledged. A forged reset must not shorten
-// the life of a flow whose ends ignore it.
+// How far a sequence number may be from what the other end last acknowledged. Sequence numbers are checked so
+// that a forged reset, which both ends ignore, cannot shorten a flow's life.
 #define CERTAIN_WINDOW (1U << 16)
 #define PLAUSIBLE_WINDOW (1U << 26)
 
@@ -31,21 +32,22 @@ static __always_inline __u64 status_in_handshake(const struct packet *packet, st
                                                  __u64 status) {
     __u8 flags = packet->tcp_flags;
     if (is_request(packet)) {
-        // Only a client that saw the answer knows what to acknowledge, so a blind flood stays half open.
+        // Only a client that received the SYN-ACK knows what to acknowledge, so the flows of a spoofed flood
+        // stay half open.
         bool completes = (status & STATE_ANSWERED) && (flags & (TCP_ACK | TCP_RST)) == TCP_ACK &&
                          packet->ack - client->ack < CERTAIN_WINDOW;
         return completes ? with_phase(status | STATE_ESTABLISHED, PHASE_ESTABLISHED) : status;
     }
     if (!(flags & (TCP_SYN | TCP_RST)) || packet->ack - client->seq > CERTAIN_WINDOW)
-        return status; // Not an answer to this SYN.
+        return status; // The packet does not answer this flow's SYN.
     if (!(flags & TCP_RST))
         client->ack = packet->seq + 1; // What the client has to acknowledge.
     return with_phase(status | STATE_ANSWERED, flags & TCP_RST ? PHASE_RESET : PHASE_SYN_RECEIVED);
 }
 
-// A live peer acknowledges whatever carries data or a FIN. So a flow whose last packet did, in the place
-// where a retransmission would be, has lost its peer, and is kept only for as long as conntrack would keep
-// it.
+// A live peer acknowledges every segment with data or a FIN. If a flow goes idle after such a segment, at the
+// position where a retransmission would be, the peer is gone. The flow is then kept only for as long as
+// conntrack would keep it.
 static __always_inline enum flow_phase phase_of_connection(__u64 status, bool awaits_ack) {
     __u64 fins = status & STATE_BOTH_FINS;
     __u64 acked_fins = (status & STATE_BOTH_FINS_ACKED) / (STATE_CLIENT_FIN_ACKED / STATE_CLIENT_FIN);
@@ -66,12 +68,12 @@ static __always_inline __u64 status_after_segment(const struct packet *packet, s
     __u8 flags = packet->tcp_flags;
     if (!(status & STATE_ESTABLISHED)) {
         status = status_in_handshake(packet, &record->directions[DIRECTION_REQUESTS], status);
-        // With Fast Open, a backend can be done before the client's end of the handshake has come.
+        // With TCP Fast Open, the backend can send its FIN before the client's final ACK of the handshake.
         bool ends = from_client ? flags & TCP_RST : (flags & TCP_FIN) && (status & STATE_ANSWERED);
         if (!(status & STATE_ESTABLISHED) && !ends)
             return status;
     }
-    if (packet->ip.protocol == IPPROTO_SCTP) { // An abort may carry either end's tag.
+    if (packet->ip.protocol == IPPROTO_SCTP) { // An SCTP ABORT may carry either end's verification tag.
         bool aborts = (flags & TCP_RST) && (packet->seq == peer->ack || packet->seq == own->ack);
         return aborts ? with_phase(status, PHASE_RESET) : status;
     }
@@ -88,13 +90,14 @@ static __always_inline __u64 status_after_segment(const struct packet *packet, s
 
     __u32 length = l4_length(packet) - packet->l4_header_length;
     if ((flags & TCP_FIN) && is_plausible && !packet->ip.is_fragment) {
-        own->seq = packet->seq + length + 1; // The compare-and-swap that follows publishes it.
+        own->seq = packet->seq + length + 1; // The compare-and-swap of the status publishes this store.
         status |= from_client ? STATE_CLIENT_FIN : STATE_BACKEND_FIN;
     }
     if ((flags & TCP_ACK) && packet->ack == peer->seq &&
         (status & (from_client ? STATE_BACKEND_FIN : STATE_CLIENT_FIN)))
         status |= from_client ? STATE_BACKEND_FIN_ACKED : STATE_CLIENT_FIN_ACKED;
-    // Data counts once a second, or a busy flow's two directions would fight over its status.
+    // Unacknowledged data changes the phase only once a second. Otherwise the two directions of a busy flow
+    // would contend for the status word.
     bool counts = (flags & TCP_FIN) || packet->starts_second || phase_of(status) >= PHASE_UNACKNOWLEDGED;
     __u32 taken = length + !!(flags & TCP_FIN);
     bool awaits_ack = counts && taken && (__s32)(packet->seq + taken - peer->ack) > 0;
@@ -109,13 +112,14 @@ static __always_inline __u64 status_after(const struct packet *packet, struct fl
         status = status_after_datagram(packet, status);
     else if (!is_closed(status) && has_l4_header(packet))
         status = status_after_segment(packet, record, status);
-    // A backend repeats its SYN-ACK for half a minute, which must not keep a flood's flows that long.
+    // A backend repeats its SYN-ACK for half a minute. Those repeats must not refresh a flow, or a flood's
+    // flows would last that long.
     bool is_repeat = !is_request(packet) && phase_of(status) <= PHASE_SYN_RECEIVED && !is_closed(status) &&
                      status == packet->handle.status;
     return is_repeat ? status : seen_at(status, packet->now);
 }
 
-// The client of a flow that was cut may have missed its reset.
+// The client of a flow that was cut at its drain deadline may have missed the reset.
 static __always_inline bool needs_another_reset(const struct packet *packet) {
     return phase_of(packet->handle.status) == PHASE_CUT && packet->role == ROLE_FORWARD &&
            !(packet->tcp_flags & TCP_RST) && has_l4_header(packet);
@@ -123,7 +127,8 @@ static __always_inline bool needs_another_reset(const struct packet *packet) {
 
 enum progress { PROGRESS_NONE, PROGRESS_MILESTONE, PROGRESS_RACED };
 
-// The milestones are the backend's first answer, and the client's end of the handshake.
+// Applies the packet to the flow's status and counters. The milestones are the backend's first reply, and the
+// client's final ACK of the handshake.
 __noinline int advance_state(struct packet *packet) {
     struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
     if (!page)
@@ -142,7 +147,8 @@ __noinline int advance_state(struct packet *packet) {
     return (after ^ before) & (STATE_ANSWERED | STATE_ESTABLISHED) ? PROGRESS_MILESTONE : PROGRESS_NONE;
 }
 
-// Notes a packet in its flow. After PROGRESS_RACED, find the flow again and repeat it.
+// Accounts for a packet in its flow. After PROGRESS_RACED, the caller must find the flow again and repeat the
+// call.
 static __always_inline enum progress update_flow(struct packet *packet, struct flow_record *record) {
     struct flow_direction *own = direction_in(record, is_request(packet));
     __u64 status = packet->handle.status;

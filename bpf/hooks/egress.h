@@ -1,5 +1,6 @@
-// Where packets leave the node: replies get their frontend's address back, requests are masqueraded, and the
-// node's own requests are caught. So are those of a pod whose veth has no hook yet.
+// The tc egress hook, where packets leave the node. It gives replies their frontend's address back,
+// masquerades requests, and translates the node's own requests. It also serves pods whose veth has no hook
+// yet. The entry point is `egress`, at the end.
 #pragma once
 
 #include "../flow/direct.h"
@@ -29,7 +30,7 @@
 #include "../via_conntrack/node_flows.h"
 #include "../via_conntrack/pickup.h"
 
-// By netfilter, so it has a tuple that no ingress hook saw.
+// Whether netfilter has masqueraded a forwarded packet, which then has a tuple that no ingress hook saw.
 static __always_inline bool was_masqueraded(const struct __sk_buff *skb, const struct packet *packet) {
     return skb->ingress_ifindex && is_local_address(&packet->ip.key.source);
 }
@@ -54,6 +55,8 @@ static __always_inline int handle_new_outbound(struct __sk_buff *skb, struct pac
     return verdict;
 }
 
+// Finds or opens the packet's flow. Returns CONTINUE if the packet is to be translated, REFUSE, or the hook's
+// verdict.
 static __always_inline int classify_outbound(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     int verdict = NEXT;
     if (has_ports(packet) && (tag == TAG_SAMPLE || may_have_flow(&packet->ip.key))) {
@@ -74,7 +77,7 @@ static __always_inline bool leaves_by_another_uplink(const struct packet *packet
            flow->return_ifindex && flow->return_ifindex != packet->device.routed_ifindex;
 }
 
-// Rather than routed, which would have it come from the bridge itself.
+// Whether a bridge switched the packet from another port. A routed packet would come from the bridge itself.
 static __always_inline bool was_switched(const struct __sk_buff *skb, struct packet *packet) {
     __u32 came_by = ONCE(skb->ingress_ifindex);
     if (!is_bridge_port(&packet->device) || !came_by)
@@ -91,20 +94,22 @@ static __always_inline int pass_from_conntrack(struct __sk_buff *skb, struct pac
         return NEXT;
     else if (!was_switched(skb, packet))
         reason = handle_untranslated_reply(skb, packet);
-    else if (packet->ip.is_fragment) // The ingress hook leaves those of UDP to the bridge.
+    else if (packet->ip.is_fragment) // The ingress hook lets the bridge switch UDP fragments.
         reason = rewrite(skb, packet);
-    else // No hook has addressed it to the bridge.
+    else // No ingress hook readdressed the reply to the bridge, so send it there now.
         return inject(skb, packet, packet->device.routed_ifindex, TAG_TRANSLATED);
     return reason ? drop(packet, reason) : NEXT;
 }
 
+// Rewrites a packet that has a flow, and returns the hook's verdict.
 static __always_inline int translate_outbound(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     if (needs_another_reset(packet))
         return refuse(skb, packet, DROP_DRAIN_DEADLINE);
     if (packet->flow.path == PATH_NODE)
         return forward(skb, packet);
     int verdict = leaves_by_another_uplink(packet) ? steer_reply(skb, packet) : CONTINUE;
-    if (verdict != CONTINUE && tag == TAG_SAMPLE) // The other uplink's hook sees where it really leaves.
+    // Keep the tag, so that the other uplink's hook records where the packet really leaves.
+    if (verdict != CONTINUE && tag == TAG_SAMPLE)
         set_tag(skb, TAG_SAMPLE);
     if (verdict != CONTINUE)
         return verdict;
@@ -131,7 +136,7 @@ int egress(struct __sk_buff *skb) {
     if (!is_in_service())
         return NEXT;
     if (skb->tc_index == TAG_RECEIVED && skb->ifindex == LOOPBACK_IFINDEX)
-        return NEXT; // That tag is for lo's ingress hook.
+        return NEXT; // Keep the tag, which is meant for lo's ingress hook.
     enum tag tag = take_tag(skb);
     if (UNLIKELY(tag == TAG_REPLAY))
         return DROP;

@@ -1,4 +1,6 @@
-// Where packets enter the node: from a pod, from an uplink, or from the node itself through lo.
+// The tc ingress hook, where packets enter the node: from a pod, from an uplink, or from the node itself
+// through lo. The entry point is `ingress`, at the end. It parses the packet, finds or opens its flow, and
+// translates it.
 #pragma once
 
 #include "../flow/direct.h"
@@ -49,20 +51,22 @@ static __always_inline bool is_reply_through_stack(struct packet *packet) {
            find_conflict(packet, &packet->other_side, hash_tuple(&packet->other_side), ROLE_REVERSE);
 }
 
-// The egress hook would believe this FIN or RST, since it cannot see who sent it.
+// Whether a pod has forged a FIN or RST in another flow's backend's name. The egress hook cannot see who sent
+// a packet, and would close the flow.
 static __always_inline bool is_forged_close(struct __sk_buff *skb, struct packet *packet) {
     return packet->device.kind == DEVICE_POD && (packet->tcp_flags & (TCP_FIN | TCP_RST)) &&
            is_reply_through_stack(packet) && !source_is_behind_device(skb, packet);
 }
 
-// Routing a fragment that the bridge would switch parts it from any that came before the first. TCP and SCTP
-// send again what is lost, and need conntrack to see it. UDP does neither, so its fragments stay switched.
+// Routing a fragment that the bridge would have switched separates it from any fragments that came before the
+// first. TCP and SCTP retransmit what is lost, and need conntrack to see their packets. Neither is true of
+// UDP, so its fragments stay switched.
 static __always_inline bool stays_switched(const struct packet *packet) {
     return packet->ip.is_fragment && packet->ip.key.protocol == IPPROTO_UDP;
 }
 
 // A request to a backend on the same bridge is routed. Its reply would be switched, and conntrack would see
-// half a connection; addressed to the bridge, it is routed too.
+// only half of the connection. Addressing the reply to the bridge gets it routed too.
 static __always_inline bool route_switched_reply(struct __sk_buff *skb, struct packet *packet) {
     return is_reply_through_stack(packet) &&
            (stays_switched(packet) || !address_frame_to(skb, &packet->device));
@@ -72,10 +76,12 @@ static __always_inline int handle_new_inbound(struct __sk_buff *skb, struct pack
     if (!may_open_flow(packet) || !is_for_this_node(skb, packet))
         return NEXT;
     int verdict = open_service_flow(skb, packet);
-    // Another CPU has opened the flow first, so no verdict has been held against this packet.
+    // Another CPU opened the flow first, as untracked, so this packet has not been checked against the cached
+    // verdict.
     if (verdict == CONTINUE && is_untracked(packet->handle.status) && !packet->first_state)
         verdict = follow_flow(skb, packet, SIDE_INGRESS);
-    // If another tool's DNAT passes a flow over, the egress hook serves it like one that no hook has seen.
+    // A packet that is left to another tool's DNAT gets no tag. If that DNAT does not match after all, the
+    // egress hook serves the packet as if no hook had seen it.
     if (verdict == LEAVE && !(packet->decision.requirements & REQUIRES(DIVERTED)))
         set_tag(skb, TAG_TRANSLATED);
     if (verdict != NEXT)
@@ -84,6 +90,8 @@ static __always_inline int handle_new_inbound(struct __sk_buff *skb, struct pack
     return remap_source_port(skb, packet);
 }
 
+// Finds or opens the packet's flow. Returns CONTINUE if the packet is to be translated, REFUSE, or the hook's
+// verdict.
 static __always_inline int classify_inbound(struct __sk_buff *skb, struct packet *packet) {
     int verdict = NEXT;
     if (has_ports(packet)) {
@@ -101,19 +109,21 @@ static __always_inline int classify_inbound(struct __sk_buff *skb, struct packet
     return verdict == CONTINUE && !is_untracked(packet->handle.status) ? enforce_way(skb, packet) : verdict;
 }
 
-// Conntrack is to translate the packet, so it goes on as it is.
+// Conntrack will translate the packet, so its tuple is left unchanged.
 static __always_inline int pass_to_conntrack(struct __sk_buff *skb, struct packet *packet) {
     const struct device_link *device = &packet->device;
     set_tag(skb, TAG_TRANSLATED);
     if (!is_bridge_port(device))
         return NEXT;
-    // Bridge netfilter would translate it on the bridge, which sends no frame back to its own port.
+    // Bridge netfilter would translate a hairpin packet on the bridge, which never sends a frame back out of
+    // the port that it came by.
     if (packet->flow.flags & FLOW_HAIRPIN)
         return inject(skb, packet, device->routed_ifindex, TAG_TRANSLATED);
     bool is_switched = stays_switched(packet) && !is_request(packet);
     return !is_switched && address_frame_to(skb, device) ? drop(packet, DROP_REWRITE_FAILED) : NEXT;
 }
 
+// Rewrites a packet that has a flow, sends it on by the flow's path, and returns the hook's verdict.
 static __always_inline int translate_inbound(struct __sk_buff *skb, struct packet *packet) {
     const struct flow *flow = &packet->flow;
     const struct device_link *device = &packet->device;
@@ -150,7 +160,8 @@ static __always_inline int translate_inbound(struct __sk_buff *skb, struct packe
     return flow->path == PATH_NODE ? pass_answer_to_node(device) : NEXT;
 }
 
-// A pod can set any tag, so TAG_REPLAY is kept only on a packet that the egress hook will drop for it.
+// A pod can forge any tag, so TAG_REPLAY is honoured only for a packet that is not for the node itself. The
+// egress hook drops such a packet because of the tag.
 __noinline int pass_replay(struct __sk_buff *skb, struct packet *packet) {
     if (!packet || (parse(skb, packet, SIDE_INGRESS) && is_local_address(&packet->ip.key.destination)))
         return false;

@@ -1,8 +1,8 @@
-// Moving a hook to the front of its chain, past another tool's program, while packets flow.
+// Moving a hook to the front of its chain, ahead of another tool's program, while packets flow.
 //
-// The kernel cannot reorder a chain, so for a moment the hook has two places, and each packet must meet it
-// exactly once. Both places hold a small program that calls the hook: the one behind does so only if the one
-// in front has not. src/node/hooks/move-to-front.ts has the steps.
+// The kernel cannot reorder a chain, so for a moment the hook has two attachment points, and each packet must
+// run it exactly once. Each point holds a small program that tail-calls the hook. The rear program does so
+// only if the front program has not. src/node/hooks/move-to-front.ts has the steps.
 #pragma once
 
 #include <linux/bpf.h>
@@ -17,7 +17,8 @@ struct {
     __uint(max_entries, 1);
 } overtake_hook SEC(".maps");
 
-// Whether the front program has met the packet in hand. A chain runs to its end on one CPU.
+// Whether the front program has run for the current packet. A per-CPU flag is enough, because a chain runs to
+// its end on one CPU.
 struct {
     __uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
     __type(key, __u32);
@@ -39,7 +40,7 @@ SEC("tc")
 int overtake_behind(struct __sk_buff *skb) {
     __u32 first = 0;
     __u64 *met = bpf_map_lookup_elem(&overtake_met, &first);
-    // Cleared, because the front program goes away again if the agent dies before it has pinned it.
+    // Clear the flag each time, because the front program disappears if the agent dies before pinning it.
     if (met && *met)
         *met = 0;
     else

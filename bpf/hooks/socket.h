@@ -1,5 +1,6 @@
-// The node's own TCP, translated once at connect and then free of any cost. These hooks are optional:
-// whatever they pass over, refusals and drops included, the egress hook handles.
+// The cgroup socket hooks, which translate the node's own TCP once, at connect, so that its packets cost
+// nothing. These hooks are optional: the egress hook handles whatever they skip, including refusals and
+// drops.
 #pragma once
 
 #include "../report/counters.h"
@@ -11,24 +12,27 @@
 
 #define ALLOW 1
 
-// The hooks see every socket under their cgroup, pods' and other nodes' too.
+// The hooks see every socket under their cgroup, including those of pods and of other nodes that share the
+// kernel.
 static __always_inline bool is_nodes_tcp(struct bpf_sock_addr *call) {
     const struct config *settings = only_entry(&config);
     return call->protocol == IPPROTO_TCP && settings && bpf_get_netns_cookie(call) == settings->netns_cookie;
 }
 
-// Source ranges and Maglev need the source, which is chosen later; the other options watch the packets.
+// Source ranges and Maglev need the source address, which is chosen after this hook. The other options need
+// to see the packets.
 static __always_inline bool needs_a_flow(const struct frontend *frontend) {
     return frontend->ranges_id || frontend->algorithm != ALGORITHM_RANDOM ||
            (frontend->flags & (FRONTEND_FLAG_SIDELINE | FRONTEND_FLAG_DRAIN_DEADLINE));
 }
 
-// Leaves a backend in the decision, if its question's destination is a frontend.
+// Chooses a backend if the query's destination is a frontend that a socket hook may serve. Returns whether it
+// did.
 static __always_inline bool choose_at_connect(struct bpf_sock_addr *call, struct decision *decision) {
     decision->query.port = ONCE(call->user_port);
     decision->query.protocol = IPPROTO_TCP;
     decision->query.arrival = ARRIVAL_NODE;
-    // A socket that failed to connect may be used again.
+    // A socket that failed to connect may be used again, so forget its earlier frontend.
     bpf_sk_storage_delete(&socket_origins, call->sk);
     if (!find_frontend(decision) || needs_a_flow(&decision->frontend) ||
         decide(decision, FOR_A_FLOW) != OUTCOME_TRANSLATE)
@@ -50,8 +54,9 @@ static __always_inline bool choose_at_connect(struct bpf_sock_addr *call, struct
     return true;
 }
 
-// A socket that is bound to an address or a device would keep it, and needs masquerading. One that is bound
-// to a port may share it with another connection to the same backend, and needs another port.
+// A socket that is bound to an address or a device would keep it, and so needs masquerading. A socket that is
+// bound to a port may share that port with another connection to the same backend, and so needs remapping.
+// Both are left to tc.
 static __always_inline bool is_unbound(const struct bpf_sock *socket, bool is_v6) {
     if (socket->bound_dev_if || socket->src_port)
         return false;
@@ -82,7 +87,7 @@ int connect4(struct bpf_sock_addr *call) {
     return ALLOW;
 }
 
-// Also serves v4-mapped addresses, which are IPv4's form in every map.
+// This hook also serves v4-mapped addresses, which is how every map stores IPv4.
 SEC("cgroup/connect6")
 int connect6(struct bpf_sock_addr *call) {
     struct decision decision = {.query.destination = read_user_v6(call)};
@@ -93,6 +98,8 @@ int connect6(struct bpf_sock_addr *call) {
     return ALLOW;
 }
 
+// The getpeername hooks report the frontend instead of the backend, so that the application sees the address
+// that it connected to.
 static __always_inline const struct socket_origin *origin_of(struct bpf_sock_addr *call,
                                                              const struct address *peer) {
     const struct socket_origin *origin = bpf_sk_storage_get(&socket_origins, call->sk, NULL, 0);

@@ -1,6 +1,6 @@
-// In front of an uplink's ingress hook: forwards the plain packets of flows that bypass the stack, and drops
-// what a policy would. Anything else goes on to tc, which opens the flows and handles all of their packets
-// too.
+// The XDP hook, in front of an uplink's ingress hook. It forwards the plain packets of flows on PATH_BYPASS,
+// and drops new flows that a policy forbids. Everything else goes on to tc, which opens the flows and can
+// handle any of their packets too.
 #pragma once
 
 #include "../flow/masquerade.h"
@@ -47,11 +47,12 @@ __noinline int drop_by_policy(struct packet *packet) {
         return XDP_PASS;
     struct decision *decision = &packet->decision;
     build_query(packet, ARRIVAL_UPLINK);
-    // Asked twice for the same reason as in `decide`.
+    // The policy is applied twice, because the agent may be replacing the source ranges (see `decide`).
     for (int attempt = 0; attempt < 2; attempt++)
         if (apply_policy(decision) != OUTCOME_DROP)
             return XDP_PASS;
-    // Only conntrack knows whether UDP to one of the node's addresses is a reply, and tc asks it.
+    // Only conntrack knows whether UDP to one of the node's addresses is a reply, so leave that to tc, which
+    // asks it.
     if (packet->ip.protocol == IPPROTO_UDP && is_local_address(&packet->ip.key.destination))
         return XDP_PASS;
     packet->service_id = decision->frontend.service_id;
@@ -70,8 +71,8 @@ static __always_inline bool needs_tc(const struct packet *packet, const struct f
     return is_request(packet) && packet->ip.protocol == IPPROTO_UDP && own->seq != current_epoch();
 }
 
-// Only tc caches a route, for the rest of a tick. XDP could look it up, but would never tell the kernel
-// that the neighbour is in use, and a stale entry would stay.
+// XDP uses only a hop that tc has cached in this tick. It could look the route up itself, but would never
+// tell the kernel that the neighbour is in use, so a stale neighbour entry would stay.
 static __always_inline bool can_send_frame(struct packet *packet, const struct flow_direction *own) {
     const struct next_hop *hop = &packet->hop;
     if (read_hop(packet, &own->hop) != 0 || hop->into_pod || packet->ip.length > hop->length ||
@@ -99,7 +100,8 @@ static __always_inline __u16 checksum_for_frame(struct xdp_md *frame, struct pac
     bool may_miss = (packet->device.flags & DEVICE_FLAG_VETH) &&
                     checksum == pseudo_header_sum(from, from->protocol, l4_length(packet));
     __u16 missing = may_miss ? missing_frame_checksum(frame, packet) : 0;
-    // Generic XDP keeps the skb, which still asks for offload. A native frame has lost that wish.
+    // Generic XDP keeps the skb, with its request for checksum offload. A native XDP frame has lost that
+    // request, and needs the full checksum.
     if (missing && !(packet->device.flags & DEVICE_FLAG_XDP_NATIVE))
         return pseudo_header_sum(to, to->protocol, l4_length(packet));
     checksum = updated_checksum(missing ? missing : checksum,
@@ -107,7 +109,7 @@ static __always_inline __u16 checksum_for_frame(struct xdp_md *frame, struct pac
     return is_udp && !checksum ? 0xffff : checksum;
 }
 
-// `length` is an even constant.
+// `length` must be an even constant.
 static __always_inline long store_header(struct xdp_md *frame, __u32 offset, void *from, __u32 length) {
     void *header = header_at(frame, true, offset, length);
     if (!header)
@@ -152,7 +154,7 @@ int xdp_ingress(struct xdp_md *frame) {
     if (!packet || !parse_frame(frame, packet))
         return XDP_PASS;
     enum lookup_result result = may_have_flow(&packet->ip.key) ? find_flow_quickly(packet) : FOUND_NOTHING;
-    // tc imports the flows of layout 1.
+    // During an upgrade, the flow may still be in layout 1's table, from which only tc imports it.
     if (result == FOUND_NOTHING && !layout_1_table(0))
         return drop_by_policy(packet);
     struct flow_record *record = result == FOUND_FLOW ? record_of(&packet->handle) : NULL;

@@ -1,13 +1,13 @@
-// Speeding up a busy TCP or UDP flow that has a conntrack entry.
+// Shortcuts for a busy TCP or UDP flow that has a conntrack entry.
 //
-// A packet that reaches its egress hook has been admitted: routed, filtered and not masqueraded. For the rest
-// of that tick, packets like it go from the ingress hook straight to where it went. Then one takes the long
-// way again, so a policy that changes its mind is obeyed within a tick. SYN, FIN and RST always take the
-// long way.
+// A packet that reaches the egress hook has been routed, accepted by netfilter and not masqueraded by it. For
+// the rest of that tick, similar packets go from the ingress hook straight to the same next hop. Then one
+// packet goes through the stack again, so a changed policy takes effect within a tick. SYN, FIN and RST
+// always go through the stack.
 //
-// Conntrack would call what follows a gap invalid. So a flow is first offered to the agent, which tells
-// conntrack to accept gaps in that one TCP connection, as nftables does for its flowtables, and then grants
-// the shortcut. gaps.h deals with what else conntrack gets wrong after a gap.
+// Conntrack would mark the packets after such a gap as invalid. So the flow is first offered to the agent,
+// which tells conntrack to accept gaps in that one TCP connection, as nftables does for its flowtables, and
+// then grants the shortcut. gaps.h handles the other effects of gaps on conntrack.
 #pragma once
 
 #include "../conntrack/entries.h"
@@ -24,7 +24,7 @@
 #include "hop.h"
 
 #define BUSY_BYTES (16ULL * 1024)
-// Bounds the agent's work. The busier a flow, the sooner one of its packets finds a turn.
+// This rate limit bounds the agent's work. The busier a flow is, the sooner one of its packets passes it.
 #define OFFER_INTERVAL (2 * MILLISECONDS)
 
 static __always_inline bool may_have_shortcut(const struct flow *flow) {
@@ -32,7 +32,7 @@ static __always_inline bool may_have_shortcut(const struct flow *flow) {
            configured(CONFIG_SHORTCUTS);
 }
 
-// True now and then, until the agent has answered.
+// True for a busy flow, at a limited rate, until the agent has answered an offer.
 static __always_inline bool should_offer_shortcut(const struct packet *packet) {
     const struct flow *flow = &packet->flow;
     if (packet->bytes_before < BUSY_BYTES || (packet->handle.status & (STATE_OFFERED | STATE_SHORTCUT)) ||
@@ -53,7 +53,8 @@ __noinline int offer_shortcut(const struct packet *packet) {
     return 0;
 }
 
-// Whether the agent vouches that no rule has to see each of the flow's packets, or its frontend.
+// Whether the analysis is current, and shows that no rule has to see the flow's frontend or each of its
+// packets.
 __noinline int rules_allow_shortcut(struct packet *packet, __u32 came_by) {
     const struct device_link *client = packet && analysis_is_current() ? cached_link(packet, came_by) : NULL;
     return client &&
@@ -67,14 +68,15 @@ static __always_inline bool may_meet_ipsec(struct __sk_buff *skb, struct packet 
     return packet->entry.has_ipsec;
 }
 
-// At the egress hook.
+// At the egress hook, caches where the stack has sent a packet of a flow that has a shortcut.
 __noinline int cache_next_hop(struct __sk_buff *skb, struct packet *packet) {
     struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
     if (!record)
         return 0;
     if (packet->flow.protocol == IPPROTO_TCP)
         compensate_for_gaps(skb, packet, record);
-    // Conntrack gives an answered UDP flow the timeout of a stream only if it sees a packet late enough.
+    // An answered UDP flow gets no hop yet: conntrack gives it a stream's timeout only if it sees a packet
+    // late enough in the flow.
     if (packet->shape != SHAPE_WHOLE || mark_matters(skb, packet) ||
         phase_of(packet->handle.status) == PHASE_UDP_ANSWERED || !may_have_shortcut(&packet->flow) ||
         !rules_allow_shortcut(packet, record->directions[DIRECTION_REQUESTS].expected & ~EXPECTED_POD))
@@ -83,7 +85,8 @@ __noinline int cache_next_hop(struct __sk_buff *skb, struct packet *packet) {
     struct next_hop *live = &direction_in(record, is_request(packet))->hop;
     bool is_fresh = read_hop(packet, live) == 0;
     if (is_fresh && packet->hop.ifindex != device->ifindex) {
-        // A bridge sent it to every port, so none of them is known to be the right one.
+        // A bridge has flooded the packet to every port, so the right port is unknown. A length of 0 disables
+        // the hop for this tick.
         packet->hop.length = 0;
         write_hop(packet, live, packet->hop);
         return 0;
@@ -98,7 +101,7 @@ __noinline int cache_next_hop(struct __sk_buff *skb, struct packet *packet) {
     return 0;
 }
 
-// At the ingress hook. Returns SHORTCUT, a drop, or CONTINUE for a packet that has to take the long way.
+// At the ingress hook. Returns SHORTCUT, a drop, or CONTINUE if the packet has to go through the stack.
 __noinline int prepare_busy(struct __sk_buff *skb, struct packet *packet) {
     struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
     if (!record)
@@ -106,7 +109,7 @@ __noinline int prepare_busy(struct __sk_buff *skb, struct packet *packet) {
     struct flow_direction *own = direction_in(record, is_request(packet));
     if (packet->tcp_flags & TCP_RST)
         return prepare_reset(skb, packet, record);
-    // The other end's next packet goes the long way too, so that conntrack sees the FIN acknowledged.
+    // Expire the other direction's hop, so that conntrack sees the ACK of this FIN.
     if (packet->tcp_flags & TCP_FIN)
         direction_in(record, !is_request(packet))->hop.stamp--;
     if (!is_plain(packet) || (packet->tcp_flags & (TCP_SYN | TCP_FIN)) ||
@@ -116,7 +119,7 @@ __noinline int prepare_busy(struct __sk_buff *skb, struct packet *packet) {
         needs_another_source(packet, packet->hop.ifindex))
         return CONTINUE;
 
-    // A reply is tracked at the egress hook, which it will not meet.
+    // A reply normally updates its flow at the egress hook, which this one will skip.
     enum flow_role role = packet->role;
     packet->role = ROLE_REVERSE;
     bool raced = role == ROLE_SNAT_REVERSE && update_flow(packet, record) == PROGRESS_RACED;

@@ -1,7 +1,8 @@
-// Making up for the packets of a TCP connection that conntrack has not seen.
+// Compensating for the packets of a TCP connection that took a shortcut past conntrack.
 //
-// Conntrack that accepts gaps does not follow them: its sequence numbers stay where the first gap began. So
-// it may wait for ever for data to be acknowledged, and it takes every other 2 GB for the past.
+// When conntrack accepts gaps, it does not advance over them: its sequence numbers stay where the first gap
+// began. This has two effects. Conntrack may consider data unacknowledged for ever, and so use a short
+// timeout. And because sequence numbers wrap, it sees every second 2 GB of the stream as old data.
 #pragma once
 
 #include "../conntrack/entries.h"
@@ -24,8 +25,9 @@ static __always_inline struct nf_conn *lookup_connection(struct __sk_buff *skb, 
     return bpf_skb_ct_lookup(skb, &tuple, size, &options, sizeof(options));
 }
 
-// At the egress hook, so after each time that conntrack has chosen a timeout, on whichever CPU. An open
-// connection gets that of its idle flow, and a second for the packets that follow by the shortcut.
+// Overrides the entry's timeout. This runs at the egress hook, and so after each time that conntrack sets a
+// timeout, on any CPU. An open connection gets its flow's idle timeout, plus a second for the packets that
+// follow by the shortcut.
 __noinline int keep_tracked(struct __sk_buff *skb, struct packet *packet) {
     const struct flow_config *settings = only_entry(&flow_config);
     if (!packet || !settings)
@@ -44,7 +46,8 @@ __noinline int keep_tracked(struct __sk_buff *skb, struct packet *packet) {
     return 0;
 }
 
-// Conntrack calls a reset invalid if it lies before the last acknowledgement that it followed.
+// Conntrack marks a reset as invalid if its sequence number is before the last acknowledgement that conntrack
+// followed.
 __noinline int looks_outdated(struct __sk_buff *skb, struct packet *packet) {
     struct nf_conn *connection = packet ? lookup_connection(skb, packet) : NULL;
     if (!connection)
@@ -57,7 +60,7 @@ __noinline int looks_outdated(struct __sk_buff *skb, struct packet *packet) {
     return (__s32)(packet->seq - (is_request(packet) ? backend_ack : client_ack)) < 0;
 }
 #else
-// This object grants TCP no shortcut.
+// Without conntrack, TCP flows get no shortcut.
 static __always_inline void keep_tracked(struct __sk_buff *skb, struct packet *packet) {
     (void)skb;
     (void)packet;
@@ -70,7 +73,7 @@ static __always_inline bool looks_outdated(struct __sk_buff *skb, struct packet 
 }
 #endif
 
-// Moves the sequence number to the other half of its space, or back.
+// Flips the top bit of the packet's sequence number. A second call restores it.
 static __always_inline long flip_sequence(struct __sk_buff *skb, struct packet *packet) {
     __u32 checksum_at = packet->ip.l4 + offsetof(struct tcp_header, checksum);
     __be32 before = bpf_htonl(packet->seq);
@@ -87,11 +90,13 @@ static __always_inline bool is_flipped(const struct packet *packet, struct flow_
     return within(packet->seq ^ HALF_SEQUENCE_SPACE, expected, PLAUSIBLE_WINDOW);
 }
 
-// At the ingress hook. A timely reset that conntrack would call outdated crosses netfilter turned, so the
-// rules judge it as part of its connection. Only a direction that has a hop is known to meet an egress hook.
+// At the ingress hook. A valid reset that conntrack would consider outdated crosses netfilter with its
+// sequence number flipped, so that the rules treat it as part of its connection. The egress hook flips it
+// back. This is done only in a direction that has a cached hop, because only that is known to reach an egress
+// hook.
 static __always_inline int prepare_reset(struct __sk_buff *skb, struct packet *packet,
                                          struct flow_record *record) {
-    if (is_flipped(packet, record)) // The egress hook would make a timely reset of it.
+    if (is_flipped(packet, record)) // The reset came flipped, and the egress hook would make it valid.
         return drop(packet, DROP_FORGED_SOURCE);
     bool needs_flip = direction_in(record, is_request(packet))->hop.ifindex &&
                       within(packet->seq, direction_in(record, !is_request(packet))->ack, PLAUSIBLE_WINDOW) &&
@@ -102,7 +107,8 @@ static __always_inline int prepare_reset(struct __sk_buff *skb, struct packet *p
 // At the egress hook, for each TCP packet of a flow that has a shortcut.
 static __always_inline void compensate_for_gaps(struct __sk_buff *skb, struct packet *packet,
                                                 struct flow_record *record) {
-    // A reply is tracked at this hook, which made nothing of the turned number.
+    // A reply updates its flow at this hook, and that update ignored the flipped number. Repeat it with the
+    // real one.
     if ((packet->tcp_flags & TCP_RST) && is_flipped(packet, record) && !flip_sequence(skb, packet))
         update_flow(packet, record);
     keep_tracked(skb, packet);

@@ -1,13 +1,13 @@
-// A shortcut repeats what the stack did with a packet: it goes from the ingress hook straight to where that
-// one went. docs/shortcuts.md has the whole story.
+// What both kinds of shortcut share. A shortcut repeats what the stack did with an earlier packet: it sends a
+// packet from the ingress hook straight to the same next hop. See also docs/shortcuts.md.
 //
-//   verdict.h    a new flow finds that netfilter has just let one like it through
-//   witness.h    the flow that netfilter does see
-//   untracked.h  the others, which have no conntrack entry
-//   tracking.h   when such a flow gets one
-//   replay.h     what conntrack is shown for that
-//   busy.h       a flow that has an entry, and many packets
-//   gaps.h       what conntrack gets wrong about that flow
+//   verdict.h    the cache of netfilter's verdicts, which new flows consult
+//   sample.h     the flow that goes through netfilter to yield a verdict
+//   untracked.h  the flows that use a verdict, and have no conntrack entry
+//   tracking.h   giving such a flow its entry later
+//   replay.h     the synthetic handshake that conntrack is shown for that
+//   busy.h       the shortcut for a flow that has an entry and many packets
+//   gaps.h       compensating for the packets of a busy flow that conntrack misses
 #pragma once
 
 #include "../flow/forward.h"
@@ -23,7 +23,7 @@ static __always_inline __u8 dscp_of(const struct packet *packet) {
     return packet->ip.traffic_class >> 2;
 }
 
-// Whether a router has nothing to do for the packet but to pass it on, and no other tool wants to see it.
+// Whether a router would only pass the packet on, and no qdisc or other tool's program needs to see it.
 static __always_inline bool is_plain(const struct packet *packet) {
     const struct datagram *ip = &packet->ip;
     return packet->shape == SHAPE_WHOLE && !ip->is_fragment && ip->ttl > 2 &&
@@ -39,14 +39,15 @@ static __always_inline bool leads_into_pod(const struct device_link *device) {
     return device->kind == DEVICE_POD && device->peer_netns >= 0 && !(device->flags & DEVICE_FLAG_SHAPED);
 }
 
-// At the egress hook. A tunnel's outer packet inherits the mark, and so meets more rules and routes with it.
+// At the egress hook, whether anything may still read the packet's mark. A tunnel's outer packet inherits the
+// mark, and takes it through more rules and routes.
 static __always_inline bool mark_matters(const struct __sk_buff *skb, const struct packet *packet) {
     return skb->mark && (packet->device.flags & (DEVICE_FLAG_IGNORES_MARKS | DEVICE_FLAG_SHAPED)) !=
                             DEVICE_FLAG_IGNORES_MARKS;
 }
 
-// At the egress hook. Sets packet->hop to where the packet is going, unless no other packet can be sent
-// there. It leaves the packet's route in packet->route, with no ifindex if that is not known.
+// At the egress hook, sets packet->hop to where the packet is going. Returns false if other packets cannot be
+// sent there directly. Leaves the route in packet->route, with ifindex 0 if the route is unknown.
 __noinline int observe_hop(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return false;
@@ -55,7 +56,8 @@ __noinline int observe_hop(struct __sk_buff *skb, struct packet *packet) {
     if (answer != BPF_FIB_LKUP_RET_SUCCESS)
         packet->route.ifindex = 0;
     const struct device_link *routed = cached_link(packet, device->routed_ifindex);
-    // A shortcut would miss what the route tells a tunnel, and from port to port the bridge's own queue.
+    // A shortcut would skip a route's encapsulation (a lightweight tunnel). On a bridge port, it would skip
+    // the bridge's own qdisc.
     if (!device->header_length || answer == BPF_FIB_LKUP_RET_UNSUPP_LWT || !routed ||
         (is_bridge_port(device) && (routed->flags & DEVICE_FLAG_SHAPED)))
         return false;
@@ -68,7 +70,8 @@ __noinline int observe_hop(struct __sk_buff *skb, struct packet *packet) {
     return !bpf_skb_load_bytes(skb, 0, packet->hop.macs, sizeof(struct macs));
 }
 
-// To packet->hop, with both hooks' rewriting and the kernel's step of the TTL.
+// Sends the packet to packet->hop. This does the rewriting of both hooks, and decrements the TTL as the
+// kernel would.
 static __always_inline int send_by_shortcut(struct __sk_buff *skb, struct packet *packet) {
     if (packet->role == ROLE_SNAT_REVERSE)
         set_role(packet, ROLE_REVERSE);
@@ -79,7 +82,7 @@ static __always_inline int send_by_shortcut(struct __sk_buff *skb, struct packet
     return send_by_hop(skb, packet);
 }
 
-// Bounds how often the agent is woken. CPUs that race get a turn each.
+// Limits how often the agent is woken. CPUs that race may each pass, which is harmless.
 static __always_inline bool passes_rate_limit(__u64 *next, const struct packet *packet, __u64 interval) {
     if (packet->nanoseconds < ONCE(*next))
         return false;

@@ -1,14 +1,16 @@
-// Showing conntrack how an untracked flow began, so that it has an entry like any other's.
+// Replaying the start of an untracked flow to conntrack, so that the flow gets an ordinary entry.
 //
-// A program can insert an entry, but cannot give it the state and the windows of an open TCP connection. So
-// conntrack is shown a handshake that ends where the connection now stands. Its segments arrive by the two
-// ends' devices as multicast frames, which the kernel tracks and then does not forward. They claim the
-// largest window scale, so conntrack accepts all that the true windows allow.
+// A program can insert an entry, but cannot set the state and the windows of an open TCP connection. So
+// conntrack is shown a synthetic handshake that ends at the connection's present sequence numbers. The
+// segments arrive by the devices of the two ends as multicast frames, which the kernel tracks but does not
+// forward. They announce the largest window scale, so conntrack accepts everything that the real windows
+// allow.
 //
-// An inserted entry has no room for labels. Where the rules set any, the segments are routed instead, so that
-// conntrack makes the entry and the rules label it, and the egress hook drops them.
+// An inserted entry has no space for conntrack labels. If the rules set labels, the segments are routed
+// instead, so that conntrack makes the entry and the rules label it. The egress hook then drops them.
 //
-// All this goes through the CPU's backlog. One more segment follows it there, and tells lo's hook of the end.
+// All segments go through this CPU's backlog, in order. One more segment follows them, and tells lo's ingress
+// hook that the replay is over.
 #pragma once
 
 #include "../flow/state.h"
@@ -18,10 +20,10 @@
 #include "../table/find.h"
 #include "../table/pages.h"
 
-// The first byte of a group address that nobody has joined.
+// The first byte of a multicast MAC address that nobody has joined.
 #define UNUSED_MULTICAST 0x03
 
-// The ends take turns, and the client goes first. UDP has only the first two.
+// The two ends alternate, starting with the client. UDP has only the first two steps.
 enum replay_step {
     STEP_SYN,
     STEP_SYN_ACK,
@@ -44,11 +46,12 @@ static __always_inline __u32 steps_for(__u64 status) {
     return status & STATE_ANSWERED ? STEP_SYN_ACK + 1 : STEP_SYN + 1;
 }
 
-// The number behind all that an end has sent by that step. Its FIN takes up the last.
+// The sequence number after everything that one end has sent before that step. A FIN takes up the last
+// number.
 static __always_inline __u32 sent_by(struct flow_record *record, __u64 status, bool is_client, __u32 step) {
     __u32 end = direction_in(record, is_client)->seq;
     __u32 acknowledged = direction_in(record, !is_client)->ack;
-    if (is_client && (__s32)(acknowledged - end) > 0) // It is still that of the SYN.
+    if (is_client && (__s32)(acknowledged - end) > 0) // The client's `seq` is still that of its SYN.
         end = acknowledged;
     bool has_fin = status & (is_client ? STATE_CLIENT_FIN : STATE_BACKEND_FIN);
     return end - (has_fin && step <= (is_client ? STEP_CLIENT_END : STEP_BACKEND_END));
@@ -80,7 +83,7 @@ __noinline int replay_step(struct __sk_buff *skb, struct packet *packet, __u32 s
     return (int)send_segment(skb, packet, device ? device->routed_ifindex : LOOPBACK_IFINDEX, TAG_REPLAY);
 }
 
-// A TCP segment whose numbers name the flow's place.
+// Sends the segment that ends a replay. Its seq and ack fields carry the flow's slot and table.
 __noinline int send_replay_end(struct __sk_buff *skb, struct packet *packet, bool is_routed) {
     if (!packet)
         return -EINVAL;
@@ -92,7 +95,8 @@ __noinline int send_replay_end(struct __sk_buff *skb, struct packet *packet, boo
     return (int)send_segment(skb, packet, LOOPBACK_IFINDEX, is_routed ? TAG_ROUTED_END : TAG_REPLAY_END);
 }
 
-// For packet->entry_from. It uses up the frame. False if the backlog is full.
+// Replays the flow with the tuple packet->entry_from. This overwrites the frame. Returns false if the backlog
+// is full.
 static __always_inline bool replay_flow(struct __sk_buff *skb, struct packet *packet, bool is_routed) {
 #pragma nounroll
     for (__u32 step = 0; step < REPLAY_STEPS && step < steps_for(packet->handle.status); step++)

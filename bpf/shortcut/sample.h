@@ -1,8 +1,8 @@
-// The flow whose way through netfilter makes a verdict.
+// The sample flow, whose trip through netfilter yields a cached verdict.
 //
-// Its first request and first reply, and the request after that, must each come from one device
-// and reach the other with the tuple that they had. The ingress hook tags the packet that the verdict waits
-// for, and the egress hook takes note of it.
+// Its first request, its first reply and the next request must each come in by one end's device and reach the
+// other end's device with an unchanged tuple. The ingress hook tags the packet that the verdict is waiting
+// for, and the egress hook records that the packet got through.
 #pragma once
 
 #include "../conntrack/entries.h"
@@ -15,7 +15,7 @@
 #include "hop.h"
 #include "verdict.h"
 
-// The verdict that packet->flow is still to complete, or null.
+// The incomplete verdict whose sample flow is packet->flow, or null.
 static __always_inline struct verdict *find_own_verdict(struct packet *packet, __u32 *version) {
     const struct flow_record *record = record_of(&packet->handle);
     struct verdict_set *set =
@@ -37,7 +37,7 @@ static __always_inline bool is_awaited(const struct packet *packet, const struct
     return flags == (is_request(packet) ? TCP_SYN : TCP_SYN | TCP_ACK);
 }
 
-// The device that the requests come from, or else the one that they go to.
+// The client's device if `is_client`, and otherwise the device that the requests leave by.
 static __always_inline __u32 device_of_end(const struct verdict *verdict, bool is_client) {
     return is_client ? verdict->key.ifindex : verdict->hops[DIRECTION_REQUESTS].ifindex;
 }
@@ -50,7 +50,8 @@ static __always_inline void end_sample(struct packet *packet) {
     unlock_flow(page, &packet->handle);
 }
 
-// At the ingress hook, for a packet of a witness. Returns whether to tag it.
+// At the ingress hook, for a packet of a sample flow. Returns whether the verdict is waiting for this packet.
+// If the verdict is complete or gone, the flow stops being a sample.
 __noinline int is_sample_packet(struct packet *packet) {
     if (!packet)
         return false;
@@ -64,9 +65,10 @@ __noinline int is_sample_packet(struct packet *packet) {
            packet->device.ifindex == device_of_end(verdict, is_request(packet));
 }
 
-// The rules must have judged the request as a new connection's, and have left nothing in its entry that the
-// next flow would lack. They may masquerade it as veer would have, unless its replay is to be routed. Without
-// any entry, one that a later flow is given might not be the one that the rules look for.
+// The rules must have treated the request as a new connection, and must have left nothing in its conntrack
+// entry that later flows would lack. They may masquerade it to the address that veer would use, unless labels
+// would make a replay routed. The request must have an entry: otherwise the entry that a later flow gets
+// might not be the one that the rules look for.
 static __always_inline bool was_filtered_as_new(struct __sk_buff *skb, struct packet *packet) {
     const struct conntrack_entry *entry = &packet->entry;
     if (use_conntrack(skb, packet, &packet->ip.key, ENTRY_READ) != CONNTRACK_REQUEST ||
@@ -80,7 +82,8 @@ static __always_inline bool was_filtered_as_new(struct __sk_buff *skb, struct pa
            same_address(source, &entry->source) && !analysis_says(ANALYSIS_LABELS);
 }
 
-// Only the tag shows which port of a bridge a packet came by.
+// Whether the packet came in by the expected device. For a bridge, ingress_ifindex names only the bridge, so
+// only the tag proves the port.
 static __always_inline bool came_as_awaited(const struct __sk_buff *skb, struct packet *packet,
                                             const struct verdict *verdict, enum tag tag) {
     const struct device_link *origin = cached_link(packet, device_of_end(verdict, is_request(packet)));
@@ -89,7 +92,7 @@ static __always_inline bool came_as_awaited(const struct __sk_buff *skb, struct 
            (tag == TAG_SAMPLE || !(is_request(packet) || is_bridge_port(origin)));
 }
 
-// Only the first request's mark is kept, so the other packets must do without theirs.
+// A verdict stores only the first request's mark, so the marks of the other packets must not matter.
 static __always_inline bool passed_as_awaited(struct __sk_buff *skb, struct packet *packet,
                                               const struct verdict *verdict) {
     if (!is_plain(packet) || !is_awaited(packet, verdict))
@@ -100,7 +103,7 @@ static __always_inline bool passed_as_awaited(struct __sk_buff *skb, struct pack
            !mark_matters(skb, packet);
 }
 
-// At the egress hook, for a packet of a witness.
+// At the egress hook, advances the verdict if this packet of its sample flow is the one that it waits for.
 __noinline int record_sample_packet(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     __u32 version = 0;
     struct verdict *verdict = packet ? find_own_verdict(packet, &version) : NULL;
@@ -122,8 +125,9 @@ __noinline int record_sample_packet(struct __sk_buff *skb, struct packet *packet
     return 0;
 }
 
-// At the egress hook, for a packet with TAG_SAMPLE and no flow. The CNI may have masqueraded it, as flannel
-// does with a node port's request to another node.
+// At the egress hook, for a packet that has TAG_SAMPLE but matches no flow. The CNI may have masqueraded it,
+// as flannel does with a node port's request to another node, so its flow is looked up by the source in its
+// conntrack entry.
 __noinline int record_masqueraded_sample(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return 0;

@@ -1,6 +1,8 @@
-// Giving an untracked flow its conntrack entry, without the agent, which may be away.
+// Giving an untracked flow its conntrack entry. The programs do this themselves, because the agent may be
+// down.
 //
-// While a replay is under way, the flow has FLOW_REPLAYED, and its real packets go round their CPU's backlog.
+// During a replay the flow has FLOW_REPLAYED, and its real packets are requeued in their CPU's backlog until
+// the replay is over.
 #pragma once
 
 #include "../conntrack/entries.h"
@@ -16,7 +18,8 @@
 #include "../table/pages.h"
 #include "replay.h"
 
-// For the locked packet->flow. Whatever conntrack has for its tuple is left from an earlier connection.
+// Removes any entry for the tuple of the locked packet->flow. Such an entry is left from an earlier
+// connection.
 __noinline int clear_entry(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return 0;
@@ -27,15 +30,15 @@ __noinline int clear_entry(struct __sk_buff *skb, struct packet *packet) {
 
 enum entry_kind {
     ENTRY_CURRENT_STATE,
-    ENTRY_FOR_NEW, // It has seen no reply, so that the rules judge the request in hand as new.
-    ENTRY_ROUTED,  // Conntrack makes it for a routed replay.
+    ENTRY_FOR_NEW, // The entry has seen no reply, so the rules treat the current request as new.
+    ENTRY_ROUTED,  // Conntrack makes the entry itself, from a routed replay.
 };
 
 static __always_inline bool needs_replay(const struct packet *packet, enum entry_kind kind) {
     return kind == ENTRY_ROUTED || packet->flow.protocol == IPPROTO_TCP;
 }
 
-// Makes the locked packet->flow one like any other.
+// Turns the locked, untracked packet->flow into an ordinary flow.
 static __always_inline void start_tracking(struct packet *packet, struct flow_record *record) {
     if (!(packet->handle.status & STATE_ANSWERED))
         record->directions[DIRECTION_REPLIES].seq = 0;
@@ -44,21 +47,23 @@ static __always_inline void start_tracking(struct packet *packet, struct flow_re
     count_event(EVENT_FLOW_TRACKED);
 }
 
-// The requests' hop is of no more use, so its stamp holds the tick in which the replay began.
+// The requests' cached hop is no longer needed, so its stamp stores the tick in which the replay began.
 static __always_inline void note_replay(struct packet *packet, struct flow_record *record) {
     record->directions[DIRECTION_REQUESTS].hop.stamp = packet->tick;
     record->flow.flags = packet->flow.flags |= FLOW_REPLAYED;
 }
 
-// A packet that overtook the replay could leave conntrack with numbers that neither end will send again. But
-// the replay's end misses a flow that a resize has moved, so nothing waits beyond the next tick.
+// Packets wait for the replay, because one that got ahead could leave conntrack with sequence numbers that
+// neither end will send again. The wait ends after the next tick at the latest, because the replay's last
+// segment does not find a flow that a resize has moved.
 static __always_inline bool awaits_replay(const struct packet *packet, const struct flow_record *record) {
     __s32 age = (__s32)(packet->tick - ONCE(record->directions[DIRECTION_REQUESTS].hop.stamp));
-    return (packet->flow.flags & FLOW_REPLAYED) && age <= 1; // Another CPU's clock may be a tick ahead.
+    // The age is signed, because another CPU's clock may be a tick ahead.
+    return (packet->flow.flags & FLOW_REPLAYED) && age <= 1;
 }
 
-// At the egress hook, for the node's own reset or ICMP error. A new rule may have rejected a replay, and the
-// flow's ends would believe the answer.
+// At the egress hook, whether a reset or ICMP error from the node is about a flow that is being replayed. A
+// new rule may have rejected the replay, and the flow's real ends would act on that rejection.
 __noinline int answers_replay(struct packet *packet) {
     if (!packet)
         return false;
@@ -69,7 +74,8 @@ __noinline int answers_replay(struct packet *packet) {
     return record && (ONCE(record->flow.flags) & FLOW_REPLAYED);
 }
 
-// For the locked packet->flow. A replay uses up the frame. False if conntrack or the backlog is full.
+// Inserts the entry of the locked packet->flow, and starts a replay if it needs one. A replay overwrites the
+// frame. Returns false if conntrack or the backlog is full.
 __noinline int add_tracking_entry(struct __sk_buff *skb, struct packet *packet, enum entry_kind kind) {
     struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
     if (!record)
@@ -90,7 +96,7 @@ __noinline int add_tracking_entry(struct __sk_buff *skb, struct packet *packet, 
     return true;
 }
 
-// A rule may have come since that stops a routed replay, or translates it.
+// Whether a routed replay left an entry without NAT. A new rule may have dropped or translated the replay.
 __noinline int has_plain_entry(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return false;
@@ -99,7 +105,8 @@ __noinline int has_plain_entry(struct __sk_buff *skb, struct packet *packet) {
            !(packet->entry.status & (CONNTRACK_STATUS_SRC_NAT | CONNTRACK_STATUS_DST_NAT));
 }
 
-// Locks the flow at the place in packet->handle, and copies it. `status` is what that place had.
+// Locks the flow in the slot of packet->handle, and copies it to packet->flow. `status` is the status last
+// read from that slot.
 static __always_inline bool lock_and_copy_flow(struct packet *packet, struct flow_page *page, __u64 status) {
     packet->handle.status = status;
     if (!lock_flow(page, &packet->handle))
@@ -109,7 +116,8 @@ static __always_inline bool lock_and_copy_flow(struct packet *packet, struct flo
     return true;
 }
 
-// At lo's ingress hook, for the segment that follows a replay.
+// At lo's ingress hook, handles the segment that ends a replay. If the flow cannot be locked, the segment is
+// requeued.
 __noinline int finish_replay(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     if (!packet)
         return DROP;
@@ -132,19 +140,22 @@ __noinline int finish_replay(struct __sk_buff *skb, struct packet *packet, enum 
     return DROP;
 }
 
-// An answered UDP flow has had no entry that a ban could have deleted, so its request is new too.
+// Any UDP request counts as new, even in an answered flow. The flow has had no entry that an operator could
+// have deleted to enforce a ban.
 static __always_inline bool must_be_filtered_as_new(const struct packet *packet) {
     return is_request(packet) && may_open_flow(packet) &&
            (packet->flow.protocol == IPPROTO_UDP || !(packet->handle.status & STATE_ANSWERED));
 }
 
-// Otherwise the CNI might masquerade it to another port than veer did. Where there are labels, no witness
-// that it masquerades makes a verdict.
+// Whether conntrack may make the entry itself from this request. It may not for a masqueraded flow, because
+// the CNI might then choose another port than veer did. That cannot happen where there are labels: there, a
+// sample flow that the CNI masquerades yields no verdict.
 static __always_inline bool may_make_own_entry(const struct packet *packet, bool has_labels) {
     return has_labels || !(packet->flow.flags & FLOW_HAS_MASQUERADE);
 }
 
-// A copy of the packet goes to the end of the backlog, and the frame is free to be used up.
+// Queues a clone of the packet at the end of the backlog, so that the frame itself may be overwritten. The
+// replay is queued behind the clone, which is requeued until the replay is over.
 static __always_inline bool requeue_copy(struct __sk_buff *skb, struct packet *packet) {
     keep_on_cpu(skb, TAG_WAITED);
     if (packet->ip.is_fragment || bpf_clone_redirect(skb, packet->device.ifindex, BPF_F_INGRESS))
@@ -152,8 +163,8 @@ static __always_inline bool requeue_copy(struct __sk_buff *skb, struct packet *p
     return !clear_packet(skb, packet, sizeof(struct ipv6hdr)) && !ensure_ethernet(skb, packet);
 }
 
-// At the ingress hook, for a packet that cannot stay untracked. Returns the hook's verdict, or RACED to have
-// the flow found again.
+// At the ingress hook, starts tracking the flow of a packet that cannot stay untracked. Returns the hook's
+// verdict, or RACED if the caller must look the flow up again.
 __noinline int track_for_packet(struct __sk_buff *skb, struct packet *packet) {
     struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
     if (!page)
@@ -174,7 +185,7 @@ __noinline int track_for_packet(struct __sk_buff *skb, struct packet *packet) {
         (kind == ENTRY_FOR_NEW && may_make_own_entry(packet, has_labels))) {
         start_tracking(packet, &page->records[index_in_page(&packet->handle)]);
     } else if (needs_replay(packet, kind) && !packet->has_waited) {
-        verdict = DROP; // Its copy lives on.
+        verdict = DROP; // The packet goes on as its clone.
         if (requeue_copy(skb, packet))
             add_tracking_entry(skb, packet, kind);
     } else if (packet->has_waited || !add_tracking_entry(skb, packet, kind)) {
@@ -184,7 +195,8 @@ __noinline int track_for_packet(struct __sk_buff *skb, struct packet *packet) {
     return verdict;
 }
 
-// For a sweep, whose frame it uses up. Returns 1 if there is no room for the flow's entry, and else 0.
+// Starts tracking a flow for the sweep, whose frame this overwrites. Returns 1 if there is no capacity for
+// the entry, and otherwise 0.
 __noinline int track_idle_flow(struct __sk_buff *skb, const struct flow_handle *handle) {
     struct packet *packet = agent_workspace();
     struct flow_page *page = handle ? page_of(handle) : NULL;

@@ -1,7 +1,9 @@
-// The packets of a flow that began under a cached verdict, and that conntrack does not know.
+// Forwarding the packets of an untracked flow: one that began under a cached verdict and has no conntrack
+// entry.
 //
-// They go round the stack, FIN and RST too, for as long as the verdict's hops last and they are like those of
-// the witness. Any other packet has to meet the rules, and for that the flow needs an entry (see tracking.h).
+// Its packets bypass the stack, FIN and RST included, for as long as the verdict's hops are valid and the
+// packets resemble those of the sample flow. Any other packet has to pass the rules, and the flow needs an
+// entry for that (see tracking.h).
 #pragma once
 
 #include "../flow/masquerade.h"
@@ -12,7 +14,7 @@
 #include "../table/pages.h"
 #include "hop.h"
 
-// Whether netfilter would see the packet in a state in which it saw one of the witness's.
+// Whether netfilter would see the packet in a connection state in which it saw a packet of the sample flow.
 static __always_inline bool is_covered_by_verdict(const struct packet *packet,
                                                   const struct flow_record *record) {
     __u64 status = packet->handle.status;
@@ -29,7 +31,7 @@ static __always_inline bool is_covered_by_verdict(const struct packet *packet,
            packet->ack - record->directions[DIRECTION_REQUESTS].seq <= CERTAIN_WINDOW;
 }
 
-// At the ingress hook, before the flow has taken note of the packet. Sets packet->hop.
+// At the ingress hook, before update_flow. Also sets packet->hop.
 static __always_inline bool may_stay_untracked(struct __sk_buff *skb, struct packet *packet,
                                                struct flow_record *record) {
     return !(packet->flow.flags & FLOW_REPLAYED) && is_plain(packet) &&
@@ -39,8 +41,8 @@ static __always_inline bool may_stay_untracked(struct __sk_buff *skb, struct pac
            suits_hop(skb, packet);
 }
 
-// Conntrack will have to be told how far each end has come. The client's SYN keeps its number until it has
-// been answered, and a FIN has noted its own.
+// Records how far this end has sent, for a later replay to conntrack. The client's `seq` stays that of its
+// SYN until the handshake is done, and flow/state.h records the number of a FIN.
 static __always_inline void note_sent(const struct packet *packet, struct flow_direction *own) {
     __u32 length = l4_length(packet) - packet->l4_header_length;
     __u32 end = packet->seq + length;

@@ -1,7 +1,10 @@
-// Netfilter's verdict on a client, a backend and a port, cached for the connections that follow.
+// The cache of netfilter's verdicts. Once a connection from a client to a backend and port has been accepted,
+// the connections that follow shortly after may bypass netfilter.
 //
-// A verdict's version guards it as a sequence lock does. Nobody waits for that lock: a flow that meets it
-// goes through the stack, as does one that finds its set full.
+// A verdict's version is a sequence lock. A writer makes it odd with a compare-and-swap, and even again with
+// an exchange. A reader loads the version, copies what it needs, and checks that the version is even and
+// unchanged, with a barrier on each side of the copy. Nobody waits for this lock: a flow that finds it held
+// goes through the stack, as does a flow that finds its set full.
 #pragma once
 
 #include "../flow/open.h"
@@ -13,10 +16,12 @@
 #include "hop.h"
 
 #define LEASE_REQUEST_INTERVAL (10 * MILLISECONDS)
-// A flow's hops are good until the end of the tick that this falls in, counted from its verdict's end.
+// An untracked flow's hops are valid until the end of the tick that contains its verdict's expiry plus this
+// time.
 #define UNTRACKED_GRACE (30 * MILLISECONDS)
 
-// Sets packet->verdict_key to that of packet->flow, whose requests come by that device.
+// Sets packet->verdict_key for packet->flow, whose requests come in by `ifindex`, and returns the cache set
+// for that key.
 static __always_inline struct verdict_set *verdicts_for(struct packet *packet, __u32 ifindex) {
     const struct flow *flow = &packet->flow;
     packet->verdict_key = (struct verdict_key){
@@ -38,7 +43,8 @@ static __always_inline bool is_for_packet(const struct verdict *verdict, const s
                       sizeof(verdict->key));
 }
 
-// The way that has packet->verdict_key, or else null. Gives the version that it had before that was read.
+// Returns the unexpired verdict for packet->verdict_key, or null. Sets `*version` to the version from before
+// the key was compared, for is_unchanged or lock_verdict.
 static __always_inline struct verdict *find_verdict(struct verdict_set *set, const struct packet *packet,
                                                     __u32 *version) {
 #pragma unroll
@@ -56,7 +62,7 @@ static __always_inline bool is_unchanged(const struct verdict *verdict, __u32 ve
     return !(version & 1) && ONCE(verdict->version) == version;
 }
 
-// Fails if the verdict has changed since it had that version.
+// Fails if the verdict is locked, or has changed since it had that version.
 static __always_inline bool lock_verdict(struct verdict *verdict, __u32 version) {
     return !(version & 1) && __sync_val_compare_and_swap(&verdict->version, version, version + 1) == version;
 }
@@ -65,12 +71,14 @@ static __always_inline void unlock_verdict(struct verdict *verdict, __u32 versio
     __sync_lock_test_and_set(&verdict->version, version + 2);
 }
 
-// Most UDP flows have no later request. Those of glibc's resolver do, if one answer beats its second query.
+// A UDP verdict is usable once the first reply has passed, because most UDP flows have no later request.
+// glibc's resolver has one if the first answer arrives before its second query is sent.
 static __always_inline enum verdict_stage usable_stage(const struct flow *flow) {
     return flow->protocol == IPPROTO_UDP ? STAGE_LATER_REQUEST : STAGE_ACCEPTED;
 }
 
-// Makes the drafted flow the witness of a new verdict, if the rules allow one.
+// Makes the prepared flow the sample flow of a new verdict, if the rules allow caching and the set has an
+// expired entry.
 __noinline int start_sample(struct packet *packet, struct verdict_set *set, __u32 generation) {
     if (!packet || !set ||
         find_requirements(&packet->decision, REQUIRES(EVERY_CONNECTION) | REQUIRES(EVERY_PACKET)))
@@ -93,7 +101,8 @@ __noinline int start_sample(struct packet *packet, struct verdict_set *set, __u3
     return 0;
 }
 
-// The agent watches the rules this closely only while verdicts are in use, so a flow has to ask for that.
+// Returns the lease if it is valid. The agent polls the rules often enough only while verdicts are in use, so
+// a flow that finds the lease expired asks the agent to renew it.
 static __always_inline const struct verdict_lease *current_verdict_lease(const struct packet *packet) {
     const struct verdict_lease *lease = only_entry(&verdict_lease);
     if (lease && packet->nanoseconds < ONCE(lease->expires))
@@ -104,7 +113,8 @@ static __always_inline const struct verdict_lease *current_verdict_lease(const s
     return NULL;
 }
 
-// Gives the drafted flow the verdict's hops, and no conntrack entry. Sets packet->hop.
+// Makes the prepared flow untracked, with the verdict's hops, if the lease and the verdict hold. Also sets
+// packet->hop.
 static __always_inline void adopt_verdict(struct __sk_buff *skb, struct packet *packet,
                                           const struct verdict *verdict, __u32 version) {
     const struct verdict_lease *lease = current_verdict_lease(packet);
@@ -141,8 +151,8 @@ static __always_inline bool may_have_verdict(const struct packet *packet) {
            configured(CONFIG_SHORTCUTS);
 }
 
-// For a drafted flow through the stack, whose way was chosen by the reading of that generation or a later
-// one.
+// Lets a prepared flow on PATH_STACK use a cached verdict, or become the sample flow for one. Its way was
+// chosen by the analysis of `generation` or by a later one.
 static __always_inline void consult_verdicts(struct __sk_buff *skb, struct packet *packet, __u32 generation) {
     struct verdict_set *set = may_have_verdict(packet) ? verdicts_for(packet, packet->device.ifindex) : NULL;
     if (!set)

@@ -1,4 +1,4 @@
-// Following a packet's flow, and seeing that the flow still holds.
+// Handling a packet that may have a flow: finding the flow, checking that it is still valid, and updating it.
 #pragma once
 
 #include "../conntrack/entries.h"
@@ -61,8 +61,8 @@ __noinline int backend_remains(struct packet *packet) {
            is_member(flow->service_id, &flow->backend, flow->backend_port);
 }
 
-// A SYN on a known tuple is a repeat, which keeps its backend, or a new connection, which gets a fresh
-// choice.
+// A SYN for an existing flow is either a retransmission, which keeps its backend, or a new connection, which
+// gets a fresh choice.
 static __always_inline bool syn_needs_new_flow(struct packet *packet, const struct flow_direction *requests) {
     const struct flow *flow = &packet->flow;
     __u64 status = packet->handle.status;
@@ -76,7 +76,8 @@ static __always_inline bool syn_needs_new_flow(struct packet *packet, const stru
     }
     if (!(status & STATE_ESTABLISHED))
         return !is_repeat || !backend_remains(packet);
-    // If the old connection is in fact alive, the backend says so and the client resets it.
+    // An established flow keeps its backend. If the old connection is in fact still alive, the backend
+    // answers with an ACK, and the client resets it.
     return !is_repeat && ((status & (STATE_BOTH_FINS | STATE_MAYBE_RESET)) || !backend_remains(packet));
 }
 
@@ -84,7 +85,7 @@ static __always_inline bool is_outdated(struct packet *packet, struct flow_direc
     if (packet->ip.key.protocol != IPPROTO_UDP)
         return syn_needs_new_flow(packet, requests);
     const struct flow *flow = &packet->flow;
-    // Its entry would keep it at an address that the node has given up.
+    // The flow's conntrack entry would keep it on an address that the node no longer has.
     if (flow->path == PATH_NODE && (flow->flags & FLOW_VIA_CONNTRACK) && !is_local_address(&flow->masquerade))
         return true;
     __u32 epoch = current_epoch();
@@ -98,8 +99,8 @@ static __always_inline bool is_outdated(struct packet *packet, struct flow_direc
     return false;
 }
 
-// Uplinks may stand in for each other; a pod's veth stands only for itself. Replies that are not masqueraded
-// are left to the kernel's own checks.
+// A flow's packets may move from one uplink to another, but a pod's must come by that pod's veth. Replies
+// that are not masqueraded are left to the kernel's own source checks.
 static __always_inline bool came_by_expected_device(const struct packet *packet, __u32 expected) {
     const struct device_link *device = &packet->device;
     return (expected & ~EXPECTED_POD) == device->ifindex || packet->ip.key.side == SIDE_EGRESS ||
@@ -107,17 +108,18 @@ static __always_inline bool came_by_expected_device(const struct packet *packet,
            (!(expected & EXPECTED_POD) && device->kind != DEVICE_POD);
 }
 
-// For a packet that came another way than its flow does: has its address really moved to this device?
+// For a packet that came by an unexpected device: whether its source address has really moved to that device.
 __noinline int address_has_moved(struct __sk_buff *skb, struct packet *packet, __u32 expected) {
     if (!packet || !source_is_behind_device(skb, packet))
         return false;
-    // A pod on a bridge can forge a MAC address too, so a flow stays with its port while that exists.
+    // A pod on a bridge can forge a MAC address too, so a flow stays with its bridge port for as long as the
+    // port exists.
     return !is_bridge_port(&packet->device) || !(expected & EXPECTED_POD) ||
            !device_exists(expected & ~EXPECTED_POD);
 }
 
-// The CNI masquerades the first packet of a pod that has no hook, perhaps to the very tuple of a flow of the
-// node's own.
+// Whether a forwarded packet only looks like a request of one of the node's own flows. The CNI masquerades
+// the first packet of a pod that has no hook, possibly to exactly that flow's tuple.
 __noinline int is_forwarded_lookalike(struct __sk_buff *skb, const struct packet *packet) {
     if (!packet || !skb->ingress_ifindex)
         return false;
@@ -142,7 +144,8 @@ static __always_inline void note_milestone(struct __sk_buff *skb, struct packet 
         return;
     if (flow->flags & FLOW_SIDELINES)
         reset_failures(packet);
-    // A backend on a bridge is found by its first answer, since the route names only the bridge.
+    // The route to a backend on a bridge names only the bridge, so the backend's port is learnt from its
+    // first reply.
     struct next_hop *hop = &record->directions[DIRECTION_REQUESTS].hop;
     if (flow->path == PATH_BYPASS && packet->device.kind == DEVICE_POD && !hop->into_pod)
         cache_hop_to_sender(skb, packet, hop);
@@ -152,15 +155,17 @@ static __always_inline enum lookup_result find_packets_flow(struct packet *packe
     enum lookup_result result = find_flow_quickly(packet);
     if (result == FOUND_NOTHING && layout_1_table(0)) {
         bool is_imported = import_flow(packet, &packet->ip.key);
-        result = find_flow(packet); // Also if it was not there, since another CPU may have just imported it.
+        // Search even if nothing was imported: another CPU may just have imported the flow.
+        result = find_flow(packet);
         if (result == FOUND_NOTHING && !is_imported)
             return FOUND_LOCKED;
     }
     return result;
 }
 
-// Conntrack would go on sending a flow to its old backend, also when the Service is gone. Returns NEXT, with
-// the packet as its sender made it, or a drop.
+// Removes the conntrack entry of a flow that is being replaced. Otherwise conntrack would go on sending its
+// packets to the old backend, even if the Service is gone. Returns NEXT, with the packet as its sender made
+// it, or a drop.
 __noinline int remove_stale_entry(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return DROP;
@@ -168,8 +173,8 @@ __noinline int remove_stale_entry(struct __sk_buff *skb, struct packet *packet) 
         use_conntrack(skb, packet, &packet->ip.key, ENTRY_REMOVE);
         return NEXT;
     }
-    // The node's own packet, which conntrack has translated already, or one that was sent to the backend
-    // itself.
+    // The packet is from the node. Either conntrack has translated it already, which must be undone, or it
+    // was addressed to the backend itself.
     reverse_key(&packet->other_side, &packet->ip.key, SIDE_INGRESS);
     packet->entry.status = 0;
     use_conntrack(skb, packet, &packet->other_side, ENTRY_READ);
@@ -192,7 +197,7 @@ static __always_inline int restart_flow(struct __sk_buff *skb, struct packet *pa
 
 #define NEEDS_TRACKING (-8)
 
-// Returns CONTINUE with the flow in packet->flow, NEXT when there is none, a drop, NEEDS_TRACKING or RACED.
+// Returns CONTINUE with the flow in packet->flow, NEXT if there is no flow, a drop, NEEDS_TRACKING or RACED.
 __noinline int try_to_follow(struct __sk_buff *skb, struct packet *packet) {
     enum lookup_result result = packet ? find_packets_flow(packet) : FOUND_NOTHING;
     struct flow_record *record = result == FOUND_FLOW ? record_of(&packet->handle) : NULL;
@@ -219,8 +224,9 @@ __noinline int try_to_follow(struct __sk_buff *skb, struct packet *packet) {
     return progress == PROGRESS_RACED ? RACED : CONTINUE;
 }
 
-// Each race that a packet loses is another's progress, so a few tries are enough. Only the ingress hook can
-// hold a packet back while its flow gets an entry, so the other one may be left with NEEDS_TRACKING.
+// Retries try_to_follow after a race. Each lost race means that another CPU made progress, so a few attempts
+// are enough. Only the ingress hook can requeue a packet while its flow gets a conntrack entry, so on egress
+// this may return NEEDS_TRACKING.
 static __always_inline int follow_flow(struct __sk_buff *skb, struct packet *packet, enum side side) {
 #pragma nounroll
     for (int attempt = 0; attempt < 2 * FIND_ATTEMPTS; attempt++) {

@@ -1,5 +1,5 @@
-// What becomes of a packet that has no flow. Each step returns a verdict, REFUSE, LEAVE, or CONTINUE with
-// packet->flow set.
+// Handling a packet that has no flow: opening a flow to a Service, remapping a source port that clashes, or
+// rejecting the packet. Each step returns a tc verdict, REFUSE, LEAVE, or CONTINUE with packet->flow set.
 #pragma once
 
 #include "../conntrack/entries.h"
@@ -22,13 +22,14 @@
 
 static __always_inline int open_or_drop(struct __sk_buff *skb, struct packet *packet, bool exact) {
     enum drop_reason reason = open_flow(skb, packet, exact);
-    if (!reason && collides_with_node_flow(skb, packet)) // That flow had the tuple first.
+    if (!reason && collides_with_node_flow(skb, packet)) // A flow of the node's had the tuple first.
         reason = DROP_NO_HOOK;
     return reason ? drop(packet, reason) : CONTINUE;
 }
 
-// UDP has no SYN to tell a new flow by. The packet may answer one that the CNI masqueraded to a node port's
-// number, or belong to a flow that kube-proxy opened and whose backend is still there.
+// UDP has no SYN that identifies a new flow, so conntrack is asked. The packet may be a reply to one that the
+// CNI masqueraded to a node port's number. Or it may belong to a flow that kube-proxy opened, and whose
+// backend is still a member.
 static __always_inline bool belongs_to_netfilter(struct __sk_buff *skb, struct packet *packet) {
     if (!HAS_CONNTRACK)
         return false;
@@ -42,7 +43,8 @@ static __always_inline bool belongs_to_netfilter(struct __sk_buff *skb, struct p
             is_member(decision->frontend.service_id, &packet->entry.backend, packet->entry.backend_port));
 }
 
-// A socket hook has chosen this connection's backend, whose address happens to be a frontend too.
+// Whether a socket hook has already chosen this connection's backend, whose address may happen to be a
+// frontend too.
 static __always_inline bool was_connected_to_backend(struct __sk_buff *skb) {
     struct bpf_sock *socket = skb->sk;
     if (socket)
@@ -54,7 +56,7 @@ static __always_inline int reject(const struct packet *packet) {
     return packet->decision.outcome == OUTCOME_REFUSE ? REFUSE : drop(packet, packet->decision.reason);
 }
 
-// The way for a new flow to packet->decision's frontend.
+// Chooses the way for a new flow to the frontend in packet->decision.
 __noinline int find_way(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return WAY_CLOSED;
@@ -69,24 +71,26 @@ __noinline int find_way(struct __sk_buff *skb, struct packet *packet) {
         }
     } else if (choose_way(decision, false) == WAY_NETFILTER &&
                ask_conntrack(skb, packet, &packet->ip.key) != CONNTRACK_NOTHING) {
-        // The packet has been through the rules, and they did track it.
+        // The packet has already been through the rules, and they did not exempt it from tracking.
         decision->way = way_of_node_flow(decision);
     }
     return decision->way;
 }
 
 // Without conntrack, a pod that has no hook is served like the node, which skips the rules about its backend.
+// That is not allowed if any rule filters, or if the CNI has masqueraded the packet.
 static __always_inline bool cannot_serve_unhooked(const struct packet *packet) {
     return analysis_says(ANALYSIS_FILTERS) || is_local_address(&packet->ip.key.source);
 }
 
-// Returns CONTINUE with a drafted flow, NEXT if the packet is for no frontend, or its verdict.
+// Returns CONTINUE with a prepared flow, NEXT if the packet is not for a frontend, or the packet's verdict.
 __noinline int prepare_for_service(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return NEXT;
     struct decision *decision = &packet->decision;
     bool from_node = packet->ip.key.side == SIDE_EGRESS;
-    // Read before the maps: if they change from here on, the flow's next packet checks its backend.
+    // Read these before the Service maps. If the maps change after this point, the flow's next packet checks
+    // its backend again.
     __u32 epoch = current_epoch();
     __u32 generation = current_generation();
     bool lacks_hook = from_node && skb->ingress_ifindex;
@@ -121,14 +125,15 @@ __noinline int prepare_for_service(struct __sk_buff *skb, struct packet *packet)
     return CONTINUE;
 }
 
-// Two steps, because opening a flow needs nearly all the stack that Linux 6.1 allows.
+// Preparing and opening are separate calls, because opening a flow needs nearly all the stack that Linux 6.1
+// allows.
 static __always_inline int open_service_flow(struct __sk_buff *skb, struct packet *packet) {
     int verdict = prepare_for_service(skb, packet);
     return verdict == CONTINUE ? open_or_drop(skb, packet, false) : verdict;
 }
 
-// A UDP flow that leaves from a node port's number, and that conntrack does not know of, gets a flow of its
-// own, so that its replies are not taken for a new client's.
+// Whether this is UDP that leaves from a node port's number, and that conntrack does not know. Such traffic
+// gets a flow of its own, so that its replies are not mistaken for new requests to the node port.
 static __always_inline bool leaves_from_node_port(struct __sk_buff *skb, struct packet *packet) {
     const struct flow_key *key = &packet->ip.key;
     return key->protocol == IPPROTO_UDP && key->side == SIDE_EGRESS && packet->device.kind == DEVICE_UPLINK &&
@@ -137,7 +142,8 @@ static __always_inline bool leaves_from_node_port(struct __sk_buff *skb, struct 
            ask_conntrack(skb, packet, &packet->other_side) == CONNTRACK_NOTHING;
 }
 
-// A new connection that is not a Service's gets another source port if a flow would take its replies.
+// Gives a new connection that is not for a Service another source port, if an existing flow would capture its
+// replies.
 __noinline int remap_source_port(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return NEXT;
@@ -148,7 +154,7 @@ __noinline int remap_source_port(struct __sk_buff *skb, struct packet *packet) {
     if (layout_1_table(0))
         import_flow(packet, reply);
     packet->handle.slot = NO_SLOT;
-    // A remapped connection would hold up a drain, so then it takes the tuple even from TIME-WAIT.
+    // A remapped connection would hold up `veer drain`, so during a drain it evicts even a flow in TIME-WAIT.
     bool clashes =
         may_have_flow(reply) && is_taken(packet, reply, hash_tuple(reply), ROLE_REVERSE | ROLE_SNAT_REVERSE,
                                          configured(CONFIG_DRAINING) ? PRESSURE_TIME_WAIT : PRESSURE_SCARCE);
@@ -156,7 +162,8 @@ __noinline int remap_source_port(struct __sk_buff *skb, struct packet *packet) {
         return NEXT;
 
     bool on_loopback = packet->device.kind == DEVICE_LOOPBACK;
-    // On lo both ends share one conntrack, which must see the changed packet as a connection of its own.
+    // On lo, both ends share one conntrack table, which must see the remapped packet as a separate
+    // connection. PATH_NODE achieves that.
     prepare_flow(packet, inbound ? PATH_STACK : on_loopback ? PATH_NODE : PATH_ASIDE, 0);
     if (on_loopback)
         packet->flow.flags |= FLOW_TO_NODE;
@@ -167,8 +174,9 @@ __noinline int remap_source_port(struct __sk_buff *skb, struct packet *packet) {
     return open_or_drop(skb, packet, !clashes);
 }
 
-// A pod's connection to a load balancer's address may be one to the real balancer. One from outside was sent
-// here to be served, and would only go back and forth.
+// Whether a packet in mid-connection that has no flow was meant for a Service. A pod's connection to a load
+// balancer's address may really be to the balancer, so it does not count. A packet from outside was sent here
+// to be served, and would otherwise bounce between the node and its router.
 __noinline int was_for_a_frontend(struct __sk_buff *skb, struct packet *packet) {
     struct device_link origin = {};
     if (!packet)
@@ -181,8 +189,8 @@ __noinline int was_for_a_frontend(struct __sk_buff *skb, struct packet *packet) 
     return find_frontend(&packet->decision);
 }
 
-// The last look at a packet that is leaving the node untranslated. By now netfilter has had its turn too, so
-// a connection that kube-proxy translates never gets here.
+// The last check of a packet that is leaving the node untranslated. Netfilter has already run, so a
+// connection that kube-proxy translates never gets here.
 __noinline int reject_unmatched(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return NEXT;

@@ -1,9 +1,10 @@
-// Serving a pod whose veth has no hook yet, as while the agent is away, from the hook where its packet
-// leaves.
+// Serving a pod whose veth has no hook yet, for example while the agent is down. The egress hook of the
+// device where its packet leaves does the work.
 //
-// That packet has been routed and filtered as one to its frontend, and perhaps masqueraded. The hook undoes
-// this, opens a flow through conntrack, and has the packet arrive by the pod's veth once more. The firewall
-// then judges it as it would under kube-proxy, and the rest of the flow needs no hook.
+// By then the packet has been routed and filtered with the frontend as its destination, and perhaps
+// masqueraded. The hook undoes this first pass, opens a flow through conntrack, and makes the packet arrive
+// by the pod's veth again. The firewall then filters it as it would under kube-proxy, and the rest of the
+// flow needs no hook.
 #pragma once
 
 #include "../conntrack/entries.h"
@@ -22,7 +23,7 @@
 
 #define NO_FIRST_PASS (-7)
 
-// Makes the workspace that of the packet at the missing ingress hook.
+// Sets up the workspace as the missing ingress hook would have seen the packet.
 static __always_inline void act_as_ingress_hook(struct packet *packet, const struct device_link *origin) {
     __u8 header_length = packet->device.header_length;
     packet->ip.key = packet->to;
@@ -31,8 +32,8 @@ static __always_inline void act_as_ingress_hook(struct packet *packet, const str
     packet->device.header_length = header_length;
 }
 
-// For a forwarded packet that no ingress hook has judged. Returns CONTINUE once it is as its sender made it,
-// NO_FIRST_PASS if conntrack cannot serve it, or a verdict.
+// For a forwarded packet that no ingress hook has seen. Returns CONTINUE once the packet is as its sender
+// made it, NO_FIRST_PASS if conntrack cannot serve it, or a verdict.
 __noinline int undo_first_pass(struct __sk_buff *skb, struct packet *packet) {
     struct device_link origin = {};
     if (!packet)
@@ -55,7 +56,8 @@ __noinline int undo_first_pass(struct __sk_buff *skb, struct packet *packet) {
     reverse_key(&packet->other_side, &packet->ip.key, SIDE_INGRESS);
     packet->entry.status = 0;
     enum conntrack_answer answer = use_conntrack(skb, packet, &packet->other_side, ENTRY_READ);
-    if (packet->entry.status & CONNTRACK_STATUS_DST_NAT) // Its destination only happens to be a frontend.
+    // Another DNAT chose this destination, which only happens to be a frontend.
+    if (packet->entry.status & CONNTRACK_STATUS_DST_NAT)
         return NEXT;
     if (answer != CONNTRACK_REPLY || !packet->entry.has_hooks ||
         !conntrack_translates(&packet->ip.key.source, packet->ip.key.protocol))
@@ -78,9 +80,11 @@ __noinline int undo_first_pass(struct __sk_buff *skb, struct packet *packet) {
     return CONTINUE;
 }
 
-// Has the packet arrive again by the device that its client is routed to, if that is how it came.
+// Makes the packet arrive again by the device that its client is routed to. A packet that did not come by
+// that device is dropped as forged.
 __noinline int arrive_again(struct __sk_buff *skb, struct packet *packet) {
-    // The other fragments of its datagram have gone on as they were. The next datagram finds the entry.
+    // A fragment is dropped, because the rest of its datagram has gone on unchanged. The next datagram finds
+    // the conntrack entry.
     if (!packet || !(packet->flow.flags & FLOW_VIA_CONNTRACK) || packet->ip.is_fragment)
         return drop(packet, DROP_NO_HOOK);
     __u32 leaves_by = skb->ifindex;
@@ -97,8 +101,8 @@ __noinline int arrive_again(struct __sk_buff *skb, struct packet *packet) {
         return inject(skb, packet, ifindex, TAG_TRANSLATED);
     if (ensure_ethernet(skb, packet))
         return drop(packet, DROP_REWRITE_FAILED);
-    // Only a route with a known neighbour names its device's MAC address. Sending this packet to the pod,
-    // which discards it, has the kernel find that neighbour for the next.
+    // The route lookup gives the device's MAC address only if the neighbour is known. So send this packet to
+    // the pod, which discards it. That makes the kernel resolve the neighbour in time for the next packet.
     if (answer == BPF_FIB_LKUP_RET_NO_NEIGH) {
         report_drop(packet, DROP_NO_HOOK);
         use_conntrack(skb, packet, &packet->ip.key, ENTRY_REMOVE);
@@ -111,7 +115,7 @@ __noinline int arrive_again(struct __sk_buff *skb, struct packet *packet) {
                : (int)bpf_redirect(ifindex, BPF_F_INGRESS);
 }
 
-// After undo_first_pass. Returns the hook's verdict.
+// Call undo_first_pass first. Returns the hook's verdict.
 static __always_inline int start_second_pass(struct __sk_buff *skb, struct packet *packet) {
     int verdict = follow_flow(skb, packet, SIDE_EGRESS);
     if (verdict == NEXT)

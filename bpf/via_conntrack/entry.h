@@ -13,7 +13,7 @@
 #include "../table/pages.h"
 #include "../table/port_filter.h"
 
-// Replaces those flags of the locked packet->flow, which ends its shortcut.
+// Clears and sets flags of the locked packet->flow. This also ends the flow's shortcut.
 static __always_inline void replace_flags(struct packet *packet, struct flow_page *page, __u32 clear,
                                           __u32 set) {
     packet->flow.flags = (packet->flow.flags & ~clear) | set;
@@ -22,7 +22,7 @@ static __always_inline void replace_flags(struct packet *packet, struct flow_pag
     packet->handle.status &= ~(__u64)(STATE_OFFERED | STATE_SHORTCUT);
 }
 
-// The same for a flow that is not locked. False if another CPU got in between.
+// Like replace_flags, for a flow that is not locked. Returns false if another CPU changed the flow first.
 __noinline int change_flags(struct packet *packet, __u32 clear, __u32 set) {
     struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
     if (!page || !lock_flow(page, &packet->handle))
@@ -32,7 +32,7 @@ __noinline int change_flags(struct packet *packet, __u32 clear, __u32 set) {
     return true;
 }
 
-// Sets packet->entry_from and packet->entry_to.
+// Sets packet->entry_from and packet->entry_to to the translation that the flow needs.
 __noinline int describe_entry(struct packet *packet) {
     if (!packet)
         return 0;
@@ -42,7 +42,7 @@ __noinline int describe_entry(struct packet *packet) {
     return 0;
 }
 
-// Whether conntrack will take this request to the flow's backend. Its entry is left in packet->entry.
+// Whether conntrack will translate this request to the flow's backend. Leaves the entry in packet->entry.
 __noinline int has_entry(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return false;
@@ -54,19 +54,22 @@ __noinline int has_entry(struct __sk_buff *skb, struct packet *packet) {
     if (!entry->status || !entry->has_hooks || answer == CONNTRACK_REPLY ||
         entry->backend_port != to->destination_port || !same_address(&entry->backend, &to->destination))
         return false;
-    // At a SYN, conntrack would replace the entry of a connection that is over with one that has no NAT.
+    // A SYN makes conntrack replace the entry of a closed connection with one that has no NAT, so a closed
+    // entry does not count.
     return !may_open_flow(packet) || (answer != CONNTRACK_NOTHING && entry->source_port == to->source_port &&
                                       same_address(&entry->source, &to->source));
 }
 
-// Replaces whatever has the flow's tuples. A UDP flow that is answered keeps that status, and its mark.
+// Removes any entries that have the flow's tuples, and inserts the flow's own. An answered UDP flow keeps the
+// status and the mark of its old entry.
 __noinline int make_entry(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return false;
     packet->entry.status = packet->entry.mark = 0;
     reverse_key(&packet->candidate_reply, &packet->entry_to, SIDE_INGRESS);
     use_conntrack(skb, packet, &packet->candidate_reply, ENTRY_REMOVE);
-    if (!same_address(&packet->entry.client, &packet->entry_from.source)) // NAT gave another the tuple.
+    // That entry was another connection's, to which NAT had given the tuple.
+    if (!same_address(&packet->entry.client, &packet->entry_from.source))
         packet->entry.status = packet->entry.mark = 0;
     use_conntrack(skb, packet, &packet->entry_from, ENTRY_REMOVE);
     if ((packet->flow.flags & (FLOW_VIA_CONNTRACK | FLOW_HAS_INNER)) == FLOW_HAS_INNER) {
@@ -80,13 +83,13 @@ __noinline int make_entry(struct __sk_buff *skb, struct packet *packet) {
     return insert_entry(skb, packet);
 }
 
-// For a locked flow.
+// The flow must be locked.
 static __always_inline void set_way(struct packet *packet, struct flow_page *page, bool via_conntrack) {
     replace_flags(packet, page, FLOW_VIA_CONNTRACK | FLOW_MOVING, via_conntrack ? FLOW_VIA_CONNTRACK : 0);
 }
 
-// Sees to the entry under the flow's lock, so that no CPU removes one that another's packet is about to use.
-// Returns whether it is there, or RACED.
+// Makes sure that the flow has its entry. This holds the flow's lock, so that one CPU cannot remove an entry
+// that another CPU's packet is about to use. Returns whether the entry exists, or RACED.
 __noinline int enter_conntrack(struct __sk_buff *skb, struct packet *packet) {
     struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
     if (!page || !lock_flow(page, &packet->handle))
@@ -98,7 +101,7 @@ __noinline int enter_conntrack(struct __sk_buff *skb, struct packet *packet) {
     return is_entered;
 }
 
-// The device that the flow's requests leave by, or lo if that has no hook.
+// The device that the flow's requests leave by, or lo if there is no route or that device has no hook.
 __noinline int device_to_backend(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return LOOPBACK_IFINDEX;
@@ -108,8 +111,8 @@ __noinline int device_to_backend(struct __sk_buff *skb, struct packet *packet) {
     return is_routed ? (int)packet->route.ifindex : LOOPBACK_IFINDEX;
 }
 
-// A flow that tc has translated so far takes over the tuple that the CNI has masqueraded it to. False if
-// another CPU got in between.
+// If the CNI has masqueraded a flow that tc has translated so far, makes that source the flow's own
+// masquerade tuple, so that the backend sees no change. Returns false if another CPU changed the flow first.
 __noinline int adopt_source(struct __sk_buff *skb, struct packet *packet) {
     struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
     if (!page || (packet->flow.flags & (FLOW_HAS_MASQUERADE | FLOW_VIA_CONNTRACK)))
@@ -137,8 +140,8 @@ __noinline int adopt_source(struct __sk_buff *skb, struct packet *packet) {
     return true;
 }
 
-// An entry holds the masquerade address from the start, so it is chosen by the route and not at the egress
-// hook.
+// Whether the flow still needs a masquerade address. A conntrack entry holds that address from the start, so
+// it has to be chosen by a route lookup and cannot wait for the egress hook.
 static __always_inline bool lacks_source(const struct flow *flow) {
     return (flow->flags & (FLOW_MASQUERADES | FLOW_HAS_MASQUERADE)) == FLOW_MASQUERADES &&
            !is_local_address(&flow->backend);

@@ -1,7 +1,8 @@
-// Flows that the kernel translates, so that netfilter and other tools' programs see them as under kube-proxy.
+// Flows of pods and outside clients that the kernel translates, so that netfilter and other tools' programs
+// see them as under kube-proxy.
 //
-// Such a flow has FLOW_VIA_CONNTRACK, and all the tuples that it would have otherwise. Each request is held
-// against conntrack's entry at the ingress hook, because conntrack may lose that at any time.
+// Such a flow has FLOW_VIA_CONNTRACK, and the same tuples as if tc translated it. The ingress hook checks
+// each request against conntrack's entry, because conntrack may lose the entry at any time.
 #pragma once
 
 #include "../conntrack/entries.h"
@@ -14,7 +15,7 @@
 #include "entry.h"
 #include "handover.h"
 
-// Those of the wanted demands that hold for packet->flow, which came in by that device.
+// Returns those of the `wanted` requirements that apply to packet->flow, which came in by `device`.
 __noinline int requirements_on_flow(struct packet *packet, __u32 device, __u32 wanted) {
     if (!packet)
         return 0;
@@ -33,14 +34,15 @@ __noinline int requirements_on_flow(struct packet *packet, __u32 device, __u32 w
     return (int)find_requirements(decision, wanted);
 }
 
-// Whether the reading has changed since the flow began, and has a region with such a demand.
+// Whether the firewall analysis may be newer than the flow, and has a region with a wanted requirement.
 static __always_inline bool may_have_new_requirement(const struct flow *flow, __u32 wanted) {
     const struct analysis *analysis = current_analysis();
     return analysis && (wanted & (analysis->forwarded_requirements | analysis->node_requirements)) &&
            (__s32)(flow->created - analysis->second) <= 0;
 }
 
-// A flow that began before its client had a hook has missed its handshake, which conntrack saw.
+// If a flow began before its client had a hook, only conntrack saw the handshake. The flow then takes its
+// state from the entry.
 static __always_inline void sync_with_entry(struct packet *packet) {
     __u64 status = packet->handle.status;
     struct flow_page *page = page_of(&packet->handle);
@@ -51,7 +53,8 @@ static __always_inline void sync_with_entry(struct packet *packet) {
 
 #define NEEDS_ENTRY (-5)
 
-// For a request that has no entry and can get none. Returns CONTINUE if tc may translate it, a drop or RACED.
+// Handles a request that has no conntrack entry and cannot get one. Returns CONTINUE if tc may translate it,
+// a drop, or RACED.
 __noinline int fall_back_to_tc(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return DROP;
@@ -62,13 +65,13 @@ __noinline int fall_back_to_tc(struct __sk_buff *skb, struct packet *packet) {
     return change_flags(packet, FLOW_VIA_CONNTRACK | FLOW_MOVING | FLOW_UNJUDGED, 0) ? CONTINUE : RACED;
 }
 
-// Returns CONTINUE if the request may go on as its flow says, NEEDS_ENTRY, a drop or RACED.
+// Returns CONTINUE if the request may go on by its flow's present way, NEEDS_ENTRY, a drop, or RACED.
 __noinline int check_way(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return DROP;
     const struct flow *flow = &packet->flow;
     bool translates = conntrack_translates(&flow->client, flow->protocol);
-    // A new flow gets its entry without a look.
+    // A new flow, which has carried no bytes yet, skips this lookup and gets its entry below.
     if ((flow->flags & FLOW_VIA_CONNTRACK) && translates && packet->bytes_before && has_entry(skb, packet)) {
         sync_with_entry(packet);
         return !(flow->flags & FLOW_MOVING) || change_flags(packet, FLOW_MOVING, 0) ? CONTINUE : RACED;
@@ -81,7 +84,8 @@ __noinline int check_way(struct __sk_buff *skb, struct packet *packet) {
                      requirements_on_flow(packet, region_device(&packet->device), REQUIRES(CONNTRACK));
     if (!is_needed && !(flow->flags & FLOW_VIA_CONNTRACK))
         return CONTINUE;
-    // Only the answer shows that the firewall has let the connection in.
+    // An open connection gets an entry only once it is answered, because only a reply proves that the
+    // firewall let it in.
     return is_needed && translates && (may_open_flow(packet) || (packet->handle.status & STATE_ANSWERED))
                ? NEEDS_ENTRY
                : fall_back_to_tc(skb, packet);
@@ -95,7 +99,8 @@ __noinline int try_enforce_way(struct __sk_buff *skb, struct packet *packet, __u
         return verdict;
     if (!adopt_source(skb, packet))
         return RACED;
-    // A rule has come before a hairpin has shown its source, so that can still be the node's.
+    // A rule now needs conntrack. If this is a hairpin flow whose backend has not seen a source yet, it can
+    // still get the node's address instead of the frontend's.
     if (!(packet->flow.flags & (FLOW_VIA_CONNTRACK | FLOW_HAS_MASQUERADE)))
         packet->flow.masquerade = (struct address){};
     enum drop_reason reason =
@@ -112,8 +117,9 @@ __noinline int try_enforce_way(struct __sk_buff *skb, struct packet *packet, __u
     return is_entered ? CONTINUE : fall_back_to_tc(skb, packet);
 }
 
-// The entry is confirmed before the firewall has judged the first request. If that was dropped, a packet from
-// the backend must not make the connection count as established.
+// An entry made by veer is confirmed before the firewall has filtered the first request. If the firewall
+// dropped that request, a packet from the backend must not make the connection count as established. So
+// replies are dropped until a request has reached the egress hook.
 static __always_inline int check_reply(struct packet *packet) {
     const struct flow_record *record = record_of(&packet->handle);
     bool is_due = (packet->handle.status & STATE_ANSWERED) ||
@@ -121,8 +127,8 @@ static __always_inline int check_reply(struct packet *packet) {
     return is_due && !(packet->flow.flags & FLOW_UNJUDGED) ? CONTINUE : drop(packet, DROP_FIREWALL);
 }
 
-// At the ingress hook, for a packet that has a flow. Returns CONTINUE or a drop. If the flow is to go through
-// conntrack, packet->to is the packet's own tuple.
+// At the ingress hook, makes a packet's flow take the way that the firewall now requires. Returns CONTINUE or
+// a drop. If conntrack is to translate the packet, packet->to is set to the packet's own tuple.
 static __always_inline int enforce_way(struct __sk_buff *skb, struct packet *packet) {
     const struct flow *flow = &packet->flow;
     if (!(flow->flags & (FLOW_VIA_CONNTRACK | FLOW_MOVING)) &&
@@ -138,8 +144,9 @@ static __always_inline int enforce_way(struct __sk_buff *skb, struct packet *pac
         if (verdict == RACED)
             return drop(packet, DROP_UPDATE_RACE);
     } else if (packet->role == ROLE_SNAT_REVERSE && (flow->flags & FLOW_MOVING)) {
-        // Between the old entry and the new one, the node would take it for its own and reset the connection.
-        // It asks again, since a client that only acknowledges has nothing more to send.
+        // Drop replies during a handover: between the old entry and the new one, the node would treat a reply
+        // as addressed to itself and reset the connection. The reply also repeats the request to the agent,
+        // because a client that only acknowledges has nothing more to send.
         verdict = request_handover(packet);
     } else if (packet->role == ROLE_SNAT_REVERSE && (flow->flags & FLOW_VIA_CONNTRACK)) {
         verdict = check_reply(packet);
@@ -149,28 +156,29 @@ static __always_inline int enforce_way(struct __sk_buff *skb, struct packet *pac
     return verdict;
 }
 
-// At the egress hook, for a request that conntrack has translated. A UDP flow whose route or address has
-// changed gets another source there, and an entry for that. Returns why it cannot leave, or DROP_NONE.
+// At the egress hook, handles a request that conntrack has translated, and notes that it passed the firewall.
+// A UDP flow whose route or address has changed gets a new source and a matching entry. Returns a drop
+// reason, or DROP_NONE.
 static __always_inline enum drop_reason finish_translated_request(struct __sk_buff *skb,
                                                                   struct packet *packet) {
     struct flow_record *record = record_of(&packet->handle);
     if (record && !(packet->handle.status & STATE_ANSWERED))
         ONCE(record->directions[DIRECTION_REPLIES].seq) = 1;
     if (packet->flow.flags & FLOW_UNJUDGED)
-        change_flags(packet, FLOW_UNJUDGED, 0); // If that fails, the next request sees to it.
+        change_flags(packet, FLOW_UNJUDGED, 0); // If this fails, the next request tries again.
     if (packet->flow.protocol != IPPROTO_UDP || packet->shape != SHAPE_WHOLE ||
         !needs_another_source(packet, packet->device.ifindex) || keeps_source(packet, packet->device.ifindex))
         return DROP_NONE;
     enum drop_reason reason = change_source(skb, packet, packet->device.ifindex);
     if (reason)
         return reason;
-    enter_conntrack(skb, packet); // If that fails, the next request sees to it.
+    enter_conntrack(skb, packet); // If this fails, the next request tries again.
     return rewrite(skb, packet);
 }
 
-// At the egress hook, for a reply that still has its backend's address. Conntrack has found it invalid, or
-// was told not to track it, and the client would answer it with a reset. But if NAT has been turned off, tc
-// takes over. Returns why it cannot leave, or DROP_NONE.
+// At the egress hook, handles a reply that still has the backend's address. Conntrack found it invalid or was
+// told not to track it. The client would answer it with a reset, so it is dropped. If NAT has been turned off
+// altogether, tc translates it instead. Returns a drop reason, or DROP_NONE.
 __noinline int handle_untranslated_reply(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return DROP_FIREWALL;

@@ -1,7 +1,8 @@
-// Moving an open TCP connection into conntrack.
+// Handover: moving an open TCP connection into conntrack.
 //
-// A program can make an entry only for the first packet of a TCP connection: it cannot give one the state and
-// the windows of an open connection. For that it asks the agent, and drops the requests meanwhile.
+// A program can make a usable entry only for the first packet of a TCP connection, because it cannot set the
+// state and the windows of an open one. So it asks the agent to make the entry, and drops the connection's
+// requests meanwhile.
 #pragma once
 
 #include "../conntrack/entries.h"
@@ -10,7 +11,8 @@
 #include "../table/find.h"
 #include "entry.h"
 
-// For the entry that packet->entry_from and packet->entry_to describe. Conntrack has `tracked` so far.
+// Asks the agent for the entry that packet->entry_from and packet->entry_to describe. `tracked` is the tuple
+// by which conntrack has known the connection so far.
 __noinline int request_entry(struct packet *packet, const struct flow_key *tracked) {
     struct handover *handover =
         packet && tracked ? bpf_ringbuf_reserve(&handovers, sizeof(*handover), 0) : NULL;
@@ -25,7 +27,7 @@ __noinline int request_entry(struct packet *packet, const struct flow_key *track
     return 0;
 }
 
-// For a packet of a flow with FLOW_MOVING. Returns a drop.
+// Asks for the handover of a flow with FLOW_MOVING, and drops the packet.
 __noinline int request_handover(struct packet *packet) {
     if (!packet)
         return DROP;
@@ -35,7 +37,8 @@ __noinline int request_handover(struct packet *packet) {
     return drop(packet, DROP_HANDOVER);
 }
 
-// For a request of an open connection. Returns CONTINUE once it has FLOW_MOVING, a drop or RACED.
+// Sets FLOW_MOVING on the flow of an open connection's request. Returns CONTINUE once it is set, a drop, or
+// RACED.
 __noinline int start_handover(struct __sk_buff *skb, struct packet *packet) {
     if (!packet || (packet->flow.flags & FLOW_MOVING))
         return CONTINUE;
@@ -43,7 +46,8 @@ __noinline int start_handover(struct __sk_buff *skb, struct packet *packet) {
     packet->entry.status = 0;
     use_conntrack(skb, packet, &packet->candidate, ENTRY_READ);
     bool has_lost_entry = !(packet->entry.status & CONNTRACK_STATUS_SEEN_REPLY);
-    // No hook would see a request pass to a backend on the node, so its replies could undo a ban.
+    // With a backend on the node, no hook would see a request pass the firewall. The backend's replies could
+    // then revive a banned connection (see pickup.h).
     if (has_lost_entry && is_local_address(&packet->flow.backend))
         return drop(packet, DROP_FIREWALL);
     return change_flags(packet, 0, FLOW_MOVING | (has_lost_entry ? FLOW_UNJUDGED : 0)) ? CONTINUE : RACED;

@@ -1,8 +1,8 @@
-// The node's own flows through conntrack.
+// The node's own flows that the kernel translates.
 //
-// Their first packet has passed netfilter before any hook sees it, and conntrack has an entry for it without
-// NAT. The egress hook replaces that entry, and tc translates this one packet. The kernel translates all the
-// others, which the hooks then see with the flow's masquerade tuple.
+// The first packet of such a flow has passed netfilter before any hook sees it, so conntrack already has an
+// entry without NAT. The egress hook replaces that entry, and tc translates this one packet. The kernel
+// translates all later packets, which the hooks then see with the flow's masquerade tuple.
 #pragma once
 
 #include "../conntrack/entries.h"
@@ -20,8 +20,8 @@
 
 #define NODE_REQUIRES (REQUIRES(CONNTRACK) | REQUIRES(CLOSED) | REQUIRES(CLOSED_OPEN) | REQUIRES(NO_ENTRY))
 
-// Sets packet->entry_from and packet->entry_to. The CNI's masquerade rule may have changed the source that
-// the hook sees, and the socket's is then in the entry that conntrack made.
+// Sets packet->entry_from and packet->entry_to. The CNI's masquerade rule may have changed the source before
+// the hook saw it, so the socket's own source is taken from conntrack's entry.
 __noinline int describe_node_entry(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return 0;
@@ -34,7 +34,8 @@ __noinline int describe_node_entry(struct __sk_buff *skb, struct packet *packet)
     return 0;
 }
 
-// As enter_conntrack. An entry that is there is the one for a packet that overtook this one.
+// Like enter_conntrack, for a flow from the node. If a UDP flow has its entry already, another packet of the
+// flow got here first, and the entry is kept.
 __noinline int enter_node_flow(struct __sk_buff *skb, struct packet *packet) {
     struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
     if (!page || !lock_flow(page, &packet->handle))
@@ -50,15 +51,16 @@ __noinline int enter_node_flow(struct __sk_buff *skb, struct packet *packet) {
     return is_entered;
 }
 
-// Conntrack would call the answer to a SYN that it has not seen invalid. So a copy of the SYN arrives on lo,
-// as a broadcast frame, which the kernel tracks and then does not forward.
+// Conntrack would mark a SYN-ACK as invalid if the new entry has not seen the SYN. So a clone of the SYN is
+// delivered to lo as a broadcast frame, which the kernel tracks but does not forward.
 __noinline int show_syn_to_conntrack(struct __sk_buff *skb, struct packet *packet) {
     __u8 next_hop[ETH_ALEN];
     __u64 broadcast = ~0ULL;
     if (!packet)
         return -EINVAL;
     packet->to = packet->entry_from;
-    // Without a link header there is no way to copy it, and the SYN that TCP sends again has to do.
+    // A packet without a link header cannot be cloned like this. The connection then relies on TCP's
+    // retransmission of the SYN.
     if (!packet->device.header_length || bpf_skb_load_bytes(skb, 0, next_hop, ETH_ALEN) ||
         rewrite(skb, packet) || bpf_skb_store_bytes(skb, 0, &broadcast, ETH_ALEN, 0))
         return -EINVAL;
@@ -94,7 +96,8 @@ __noinline int try_enforce_node_way(struct __sk_buff *skb, struct packet *packet
     }
     if (is_entered == RACED)
         return RACED;
-    // The rules have not seen this packet's backend. With the entry there, they see that of the next.
+    // The rules have seen only this packet's frontend, not its backend. Once the entry exists, they see the
+    // backend of the next packet.
     bool may_be_stopped = (requirements & REQUIRES(CLOSED)) &&
                           (!(status & STATE_ANSWERED) || (requirements & REQUIRES(CLOSED_OPEN)));
     if (may_be_stopped || (!is_entered && (requirements & REQUIRES(CLOSED_OPEN))))
@@ -103,11 +106,11 @@ __noinline int try_enforce_node_way(struct __sk_buff *skb, struct packet *packet
     return failed ? drop(packet, DROP_HANDOVER) : CONTINUE;
 }
 
-// At the egress hook, for a request of a flow with PATH_NODE. Returns CONTINUE if tc is to send it, or else
-// the hook's verdict.
+// At the egress hook, makes a flow on PATH_NODE take the way that the firewall now requires. Returns CONTINUE
+// if tc is to send the request, or else the hook's verdict.
 static __always_inline int enforce_node_way(struct __sk_buff *skb, struct packet *packet) {
     const struct flow *flow = &packet->flow;
-    // A rule has come that a pod without a hook would get round.
+    // If a filtering rule has appeared since the flow began, a pod without a hook would evade it.
     if (flow->flags & FLOW_UNHOOKED)
         return analysis_says(ANALYSIS_FILTERS) ? drop(packet, DROP_FIREWALL) : CONTINUE;
     if (flow->flags & FLOW_VIA_CONNTRACK) {

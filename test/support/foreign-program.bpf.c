@@ -1,4 +1,4 @@
-// Programs that stand for another tool's, and for veer's in the tests of attaching.
+// Programs that play another tool's. The tests of attaching also use them instead of veer's hooks.
 #include "hooks/move_to_front.h"
 
 #include <linux/bpf.h>
@@ -54,7 +54,7 @@ struct {
     __uint(max_entries, 4096);
 } connections SEC(".maps");
 
-// False for anything but TCP and UDP. The source of an `outgoing` packet is the guarded side.
+// Returns false for anything but TCP and UDP. The source of an `outgoing` packet is the protected side.
 static __always_inline int read_connection(struct __sk_buff *skb, int outgoing, struct connection *key) {
     void *source = outgoing ? key->own : key->peer;
     void *destination = outgoing ? key->peer : key->own;
@@ -74,8 +74,8 @@ static __always_inline int read_connection(struct __sk_buff *skb, int outgoing, 
     return key->protocol == IPPROTO_TCP || key->protocol == IPPROTO_UDP;
 }
 
-// A stateful policy, as the AWS network policy agent's. Both of its programs end the chain. This one meets
-// what the guarded side sends.
+// A stateful policy, like that of the AWS network policy agent. Both of its programs end the chain. This
+// program records the connections that the protected side sends on.
 SEC("tc")
 int policy_sent(struct __sk_buff *skb) {
     struct connection key = {};
@@ -86,8 +86,8 @@ int policy_sent(struct __sk_buff *skb) {
     return TC_ACT_OK;
 }
 
-// Admits replies, and whatever is for a port that is open: the lab's backends', the balancers' or a node
-// port.
+// Accepts replies, and packets for an open port: that of the lab's backends, that of its load balancers, or a
+// node port.
 SEC("tc")
 int policy_received(struct __sk_buff *skb) {
     struct connection key = {};
@@ -97,7 +97,7 @@ int policy_received(struct __sk_buff *skb) {
     return port == 8080 || port == 80 || (port >= 30000 && port <= 32767) ? TC_ACT_OK : TC_ACT_SHOT;
 }
 
-// A switch that gives every frame a priority: a tag with the VLAN id 0.
+// Imitates a switch that gives every frame a priority tag, which is a VLAN tag with the id 0.
 SEC("tc")
 int add_priority(struct __sk_buff *skb) {
     const __u16 priority = 5 << 13;
@@ -106,7 +106,7 @@ int add_priority(struct __sk_buff *skb) {
     return TC_ACT_UNSPEC;
 }
 
-// A link that has no use for tags.
+// Imitates a link that drops tagged frames.
 SEC("tc")
 int refuse_tags(struct __sk_buff *skb) {
     return skb->vlan_present ? TC_ACT_SHOT : TC_ACT_UNSPEC;

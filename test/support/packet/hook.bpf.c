@@ -43,8 +43,8 @@ struct {
     __uint(max_entries, 1);
 } tallies SEC(".maps");
 
-// For a repeated run of `explain`, of whose answers only the last would be seen. Each must be a backend on
-// the port in cb[0].
+// Runs `explain` and checks its decision in the kernel, because a repeated test run returns only the last
+// one. Each decision must be a backend on the port in cb[0].
 SEC("tc")
 int check_decision(struct __sk_buff *skb) {
     __u8 outcome;
