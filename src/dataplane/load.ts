@@ -13,7 +13,8 @@ import { LAYOUT_1_SLOTS } from './layout-1.js';
 import { requireKnownVersion } from '../layout/version.js';
 import { Hooks } from '../layout/layout.generated.js';
 import { PinDirectory } from './pins.js';
-import { definitionOf, isResizable, RESIZABLE_NAMES, ResizableMaps } from './resizable-maps.js';
+import { definitionOf, isResizable, RESIZABLE_NAMES } from './resizable-maps.js';
+import { MapResizer } from './resizer.js';
 import { capacityFor, limitOf, type Limits } from './sizes.js';
 
 export const CONNTRACK_OBJECT = 'veer-conntrack.bpf.o';
@@ -47,7 +48,7 @@ export interface Loaded {
   /** The maps that have no pin yet, by name. */
   readonly unpinned: ReadonlyMap<string, BpfMap>;
   readonly flowTables: FlowTables;
-  readonly resizable: ResizableMaps;
+  readonly resizable: MapResizer;
 }
 
 export function openObject(file: string): BpfObject {
@@ -145,7 +146,7 @@ async function loadObject(file: string, options: LoadOptions): Promise<Loaded> {
       usesConntrack: file === CONNTRACK_OBJECT,
       unpinned,
       flowTables,
-      resizable: new ResizableMaps(maps, pins, limits),
+      resizable: new MapResizer(maps, pins, limits),
     };
   } catch (error) {
     flowTables?.previous?.close();

@@ -7,7 +7,8 @@ import type { BpfMap } from '../native/addon.js';
 import { diffRows, diffSets, type Diff } from './diff.js';
 import { dumpTables } from './dump.js';
 import { frontend } from '../layout/layout.generated.js';
-import { isResizable, RESIZABLE_NAMES, type Resizable, type ResizableMaps } from './resizable-maps.js';
+import { isResizable, RESIZABLE_NAMES, type Resizable } from './resizable-maps.js';
+import type { MapResizer } from './resizer.js';
 import { RowMap } from './row-map.js';
 
 /** A change writes the new before it frees the old. Growth leaves this share of a table free for that. */
@@ -32,7 +33,7 @@ export type Outcome =
   | { readonly kind: 'no room'; readonly shortage: Shortage }
   | { readonly kind: 'failed'; readonly error: unknown };
 
-type Resizer = Pick<ResizableMaps, 'limit' | 'capacity' | 'grow' | 'shrink'>;
+type Resizer = Pick<MapResizer, 'limit' | 'capacity' | 'grow' | 'shrink'>;
 
 /** What an earlier agent wrote for a Service. */
 class Adopted implements Owner {
