@@ -4,6 +4,7 @@ import type { Settings } from '../config/settings.js';
 import { loadDataplane } from '../dataplane/load.js';
 import { limitsOf } from '../dataplane/sizes.js';
 import { emptySurvey, surveyPins } from '../dataplane/survey.js';
+import { loadConntrackModules } from '../node/conntrack/modules.js';
 import { cgroupIdOf } from '../node/hooks/sockets.js';
 import { usesTcx } from '../node/hooks/tcx.js';
 import type { Logger } from '../support/log.js';
@@ -39,6 +40,7 @@ export async function runAgent(settings: Settings, log: Logger): Promise<void> {
       xdp: settings.xdp !== 'off',
       socketHooks: settings.cgroupRoot !== undefined,
       clsact: !usesTcx(settings.tcAttach),
+      loadConntrackModules,
       log,
     }),
     import('./agent.js'),

@@ -3,7 +3,6 @@
 import { release } from 'node:os';
 import { fileURLToPath } from 'node:url';
 import { addon, isNativeError, type BpfMap, type BpfObject, type MapDefinition } from '../native/addon.js';
-import { loadConntrackModules } from '../node/conntrack/modules.js';
 import { codeOf, messageOf, OperatorError } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
 import { readConfig } from './config-map.js';
@@ -36,6 +35,8 @@ export interface LoadOptions {
   readonly socketHooks: boolean;
   /** The tc programs will be attached to clsact, not tcx. */
   readonly clsact?: boolean;
+  /** Called if the programs that use conntrack fail to load, before the second attempt. */
+  readonly loadConntrackModules: (log: Logger) => Promise<void>;
   readonly log: Logger;
 }
 
@@ -183,7 +184,7 @@ async function loadWithConntrack(options: LoadOptions): Promise<Loaded> {
     return await loadObject(CONNTRACK_OBJECT, options);
   } catch (error) {
     if (!isNativeError(error)) throw error;
-    await loadConntrackModules(options.log);
+    await options.loadConntrackModules(options.log);
     return loadObject(CONNTRACK_OBJECT, options);
   }
 }
