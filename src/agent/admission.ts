@@ -6,10 +6,11 @@
 
 import { fullNameOf } from '../compile/ids.js';
 import { byTable, type Entries } from '../compile/rows.js';
+import { formatMebibytes } from '../dataplane/sizes.js';
 import type { Metadata } from '../kube/metadata.js';
 import type { ServiceRecord, SliceRecord } from '../kube/records.js';
 import type { RecordHandler } from '../kube/store.js';
-import { formatMebibytes, type Budget } from './budget.js';
+import type { Budget } from './budget.js';
 import { addCounts, expectedEntries, recordBytes, REFUSED_SERVICE, type Counts } from './costs.js';
 import type { Gate, Reconciler } from './reconciler.js';
 

@@ -3,27 +3,13 @@
 
 import type { Owner } from '../compile/frontend-claims.js';
 import { TABLE_NAMES, type Table } from '../compile/rows.js';
+import type { AuditPage } from '../control/audit.js';
 import type { ServiceTables } from '../dataplane/service-tables.js';
 import { pauseIfDue } from '../support/pacing.js';
 import type { Reconciler } from './reconciler.js';
 
 /** Well within the control socket's timeout. */
 const PAGE_MS = 2000;
-
-export interface Difference {
-  readonly service: string;
-  readonly table: Table;
-  readonly missing: number;
-  readonly altered: number;
-}
-
-export interface AuditPage {
-  readonly differences: readonly Difference[];
-  /** Frontends that count as used, and are rightly absent because another Service has them. */
-  readonly lostClaims: number;
-  /** Where to go on, unless this page is the last. */
-  readonly next: number | undefined;
-}
 
 async function auditService(
   service: string,

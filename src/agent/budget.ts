@@ -2,29 +2,17 @@
 
 import { byTable, NO_ENTRIES, type Entries } from '../compile/rows.js';
 import type { Settings } from '../config/settings.js';
-import type { Limits } from '../dataplane/sizes.js';
+import type { BudgetStatus } from '../control/status.js';
+import { formatMebibytes, MIB, type Limits } from '../dataplane/sizes.js';
 import type { Survey } from '../dataplane/survey.js';
 import { OperatorError } from '../support/errors.js';
 import * as costs from './costs.js';
-import { MIB, type Counts } from './costs.js';
+import type { Counts } from './costs.js';
 
 /** A Service that is not served yet leaves this share of the room to those that are, so that they can grow. */
 const GROWTH_SHARE = 1 / 16;
 /** The room that the default sizes get even under a limit that is too small for them. */
 const LEAST_ROOM = 4 * MIB;
-
-/** In bytes. The parts after `limit` add up to `used`. */
-export interface BudgetStatus {
-  /** Absent without a memory limit. */
-  readonly limit: number | undefined;
-  readonly used: number;
-  /** The agent itself, the flow table and the affinities. */
-  readonly fixed: number;
-  /** The Services' records and map entries. */
-  readonly services: number;
-  /** Kept free for a restart, a resize or a large change. */
-  readonly reserve: number;
-}
 
 /** The limit of the agent's cgroup, or 0. Node.js reports the lack of one as 0, nothing or a huge number. */
 export function memoryLimit(): number {
@@ -33,7 +21,6 @@ export function memoryLimit(): number {
 }
 
 const countsOf = (entries: Entries) => byTable((table) => entries[table].length);
-export const formatMebibytes = (bytes: number): string => `${Math.ceil(bytes / MIB)} MiB`;
 
 export class Budget {
   readonly #fixed: number;

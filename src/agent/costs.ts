@@ -3,12 +3,10 @@
 
 import { isExternal } from '../compile/frontend-claims.js';
 import type { Entries, Table } from '../compile/rows.js';
-import { capacityFor, GROWTH_FACTOR, type Limits } from '../dataplane/sizes.js';
+import { capacityFor, GROWTH_FACTOR, MIB, type Limits } from '../dataplane/sizes.js';
 import type { Annotations, ServiceRecord, SliceRecord } from '../kube/records.js';
 
 export type Counts = Readonly<Record<Table, number>>;
-
-export const MIB = 2 ** 20;
 
 /** Node.js with its code, the programs, and the small maps. */
 const AGENT = 76 * MIB;
@@ -101,7 +99,7 @@ export function tableOverhead(
 }
 
 /** The heap that stays taken while one Service has so many entries. */
-export function heapBytes(counts: Counts, outerFrontends: number): number {
+function heapBytes(counts: Counts, outerFrontends: number): number {
   const keptRows =
     counts.members >= KEEP_ENTRIES_FROM ? counts.members + counts.backends + counts.frontends : 0;
   return counts.frontends * CLAIM + outerFrontends * OUTER_CLAIM + keptRows * KEPT_ROW;

@@ -3,6 +3,7 @@
 import type { Conflict } from '../compile/frontend-claims.js';
 import { fullNameOf } from '../compile/ids.js';
 import { readRow } from '../compile/rows.js';
+import type { ServiceProblem } from '../control/status.js';
 import { frontend, FrontendKind } from '../layout/layout.generated.js';
 import type { Subject } from '../kube/events.js';
 import { MAX_PROBLEMS_PER_REASON, moreProblems } from '../model/problems.js';
@@ -12,11 +13,6 @@ import type { Logger } from '../support/log.js';
 export interface Finding {
   readonly reason: string;
   readonly message: string;
-}
-
-export interface ServiceProblem extends Finding {
-  readonly namespace: string;
-  readonly name: string;
 }
 
 type Topic = 'plan' | 'write' | 'conflict';

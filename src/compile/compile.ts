@@ -22,7 +22,7 @@ import {
   type Table,
 } from './rows.js';
 
-export const MAX_SET_SIZE = 65_535;
+const MAX_SET_SIZE = 65_535;
 
 export const PROTOCOL_NUMBERS: Readonly<Record<Protocol, number>> = { TCP: 6, UDP: 17, SCTP: 132 };
 

@@ -1,12 +1,31 @@
+// The answer to the `status` command.
+
 import type { Table } from '../compile/rows.js';
 import type { Limits } from '../dataplane/sizes.js';
 import type { HealthCheckPort } from '../node/firewall/health-checks.js';
 import type { DeviceStatus } from '../node/network.js';
-import type { BudgetStatus } from '../agent/budget.js';
 import type { DrainState } from './drain.js';
-import type { ServiceProblem } from '../agent/problems.js';
 
-/** The answer to the `status` command. */
+/** In bytes. The parts after `limit` add up to `used`. */
+export interface BudgetStatus {
+  /** Absent without a memory limit. */
+  readonly limit: number | undefined;
+  readonly used: number;
+  /** The agent itself, the flow table and the affinities. */
+  readonly fixed: number;
+  /** The Services' records and map entries. */
+  readonly services: number;
+  /** Kept free for a restart, a resize or a large change. */
+  readonly reserve: number;
+}
+
+export interface ServiceProblem {
+  readonly namespace: string;
+  readonly name: string;
+  readonly reason: string;
+  readonly message: string;
+}
+
 export interface Status {
   readonly version: string;
   /** The name that the agent was given, and the Node that it acts for. */
@@ -31,5 +50,5 @@ export interface Status {
   readonly problems: readonly ServiceProblem[];
 }
 
-/** How many problems the status and the metrics name. The log names all. */
+/** How many problems the status lists. The log has all of them. */
 export const MAX_PROBLEMS = 100;

@@ -8,6 +8,9 @@ export interface Limits {
   readonly maxAffinity: number;
 }
 
+export const MIB = 2 ** 20;
+export const formatMebibytes = (bytes: number): string => `${Math.ceil(bytes / MIB)} MiB`;
+
 export const GROWTH_FACTOR = 8;
 const SMALLEST_CAPACITY = 1024;
 
@@ -21,7 +24,7 @@ const DEFAULTS: Limits = {
 const FEWEST_FLOWS = 16_384;
 /** The default gives the flow table one flow for so many bytes of the memory limit, beyond the first 160 MiB. */
 const LIMIT_BYTES_PER_FLOW = 1200;
-const BASE_BYTES = 160 * 2 ** 20;
+const BASE_BYTES = 160 * MIB;
 
 /** The flag that sizes each map. */
 export const SIZE_FLAGS: Readonly<Record<string, string>> = {

@@ -11,7 +11,7 @@ export interface MetricSpec<Label extends string = never> {
   readonly labelNames?: readonly Label[];
 }
 
-export type Sample<Label extends string> = readonly [labels: Record<Label, string>, value: number | bigint];
+type Sample<Label extends string> = readonly [labels: Record<Label, string>, value: number | bigint];
 /** A lone number for a metric without labels; undefined or no samples when there is nothing to tell. */
 export type Reading<Label extends string> = number | bigint | undefined | Iterable<Sample<Label>>;
 
