@@ -34,7 +34,7 @@ import { awaitDrained, type DrainState } from '../control/drain.js';
 import { DrainDeadlines } from './drain-deadlines.js';
 import { FirewallFollower } from './firewall.js';
 import { answerHandovers } from './handovers.js';
-import { addAgentMetrics } from '../metrics/node.js';
+import { addAgentMetrics } from '../metrics/agent.js';
 import { Problems } from './problems.js';
 import { controlHandlers } from './control-handlers.js';
 import { Reconciler } from './reconciler.js';
