@@ -33,7 +33,7 @@ export async function runAgent(settings: Settings, log: Logger): Promise<void> {
   const budget = new Budget(limit, limitsOf(settings, limit), survey);
   budget.requireRoom(settings);
   // The verifier works on another thread, and takes longer than reading the rest of the agent's code.
-  const [loaded, { Agent }] = await Promise.all([
+  const [loaded, { serveNode }] = await Promise.all([
     loadDataplane({
       pinDir: settings.pinDir,
       limits: budget.limits,
@@ -45,5 +45,5 @@ export async function runAgent(settings: Settings, log: Logger): Promise<void> {
     }),
     import('./agent.js'),
   ]);
-  await new Agent(settings, log, loaded, budget, survey.served).run();
+  await serveNode({ settings, log, loaded, budget, inherited: survey.served });
 }

@@ -3,16 +3,33 @@
 import { TABLE_NAMES } from '../compile/rows.js';
 import { readConfig } from '../dataplane/config-map.js';
 import { readDrops, readEvents } from '../dataplane/counters.js';
+import type { Dataplane } from '../dataplane/dataplane.js';
 import { readFlowUsage, type FlowUsage } from '../dataplane/flow-walk.js';
 import { countSidelined } from '../dataplane/service-counters.js';
-import type { Metrics } from './metrics.js';
+import type { ServiceTables } from '../dataplane/service-tables.js';
 import type { NodeNetwork } from '../node/network.js';
-import type { Agent } from '../agent/agent.js';
+import type { MetricRegistry } from './registry.js';
 import { addServiceMetrics } from './services.js';
-import { MAX_PROBLEMS } from '../control/status.js';
 
-const DRAIN_STATES = ['off', 'draining', 'drained', 'timed out'];
+const DRAIN_STATES = ['off', 'draining', 'drained', 'timed out'] as const;
 const HOOK_MODES = ['tcx', 'clsact', 'xdp_native', 'xdp_generic', 'socket'];
+/** Bounds the number of series of veer_service_problems. */
+const MAX_PROBLEM_SERIES = 100;
+
+type ProblemLabels = Readonly<Record<'namespace' | 'name' | 'reason', string>>;
+
+/** The parts of the agent that its metrics read. */
+export interface MetricSources {
+  readonly dataplane: Dataplane;
+  readonly usesConntrack: boolean;
+  readonly maxServiceMetrics: number;
+  readonly tables: Pick<ServiceTables, 'used' | 'sizes'>;
+  readonly network: Pick<NodeNetwork, 'status' | 'socketHooks' | 'repairs'>;
+  readonly cluster: { stalenessSeconds(): Record<string, number>; skippedObjects(): number };
+  readonly problems: { list(): Iterable<ProblemLabels>; first(count: number): ProblemLabels[] };
+  readonly balanced: { options(): string[] };
+  readonly drainState: () => (typeof DRAIN_STATES)[number];
+}
 
 function tally(keys: Iterable<string>): Map<string, number> {
   const counts = new Map<string, number>();
@@ -20,15 +37,14 @@ function tally(keys: Iterable<string>): Map<string, number> {
   return counts;
 }
 
-function hooksByMode(network: NodeNetwork): [string, number][] {
+function hooksByMode(network: MetricSources['network']): [string, number][] {
   const counts = tally(network.status().flatMap(({ tc, xdp }) => [tc, `xdp_${xdp}`]));
   counts.set('socket', Number(network.socketHooks()));
   return HOOK_MODES.map((mode) => [mode, counts.get(mode) ?? 0]);
 }
 
-export function addAgentMetrics(metrics: Metrics, agent: Agent): void {
-  const { loaded, tables, cluster, network, problems } = agent;
-  const { dataplane } = loaded;
+export function addAgentMetrics(metrics: MetricRegistry, sources: MetricSources): void {
+  const { dataplane, tables, cluster, network, problems, balanced } = sources;
   const typeOf = (name: string) => (name.endsWith('_total') ? 'counter' : 'gauge');
   const plain = (name: string, help: string, read: () => number | Promise<number>) =>
     metrics.collect(typeOf(name), { name, help }, read);
@@ -57,7 +73,7 @@ export function addAgentMetrics(metrics: Metrics, agent: Agent): void {
     () => config().maxHalfOpen,
   );
   plain('veer_conntrack_lookups', '1 if the programs can consult conntrack.', () =>
-    Number(loaded.usesConntrack),
+    Number(sources.usesConntrack),
   );
   labelled('veer_table_entries', 'table', 'Entries in use.', () => Object.entries(tables.used));
   labelled('veer_table_size', 'table', 'Entries that fit.', () => Object.entries(tables.sizes));
@@ -88,15 +104,15 @@ export function addAgentMetrics(metrics: Metrics, agent: Agent): void {
     Object.entries(network.repairs),
   );
   labelled('veer_drain_state', 'state', '1 for the state that draining is in.', () =>
-    DRAIN_STATES.map((state) => [state, Number(state === agent.drainState)]),
+    DRAIN_STATES.map((state) => [state, Number(state === sources.drainState())]),
   );
   labelled('veer_balanced_services', 'option', 'Services with each balancing option in force.', () =>
-    tally(agent.balanced.options()),
+    tally(balanced.options()),
   );
   plain('veer_sidelined_backends', 'Backends that get no new flows because they were silent.', () =>
-    agent.balanced.options().includes('sideline') ? countSidelined(dataplane) : 0,
+    balanced.options().includes('sideline') ? countSidelined(dataplane) : 0,
   );
-  addServiceMetrics(metrics, dataplane, agent.settings.maxServiceMetrics);
+  addServiceMetrics(metrics, dataplane, sources.maxServiceMetrics);
   labelled('veer_problems', 'reason', 'Problems with Services.', () =>
     tally([...problems.list()].map(({ reason }) => reason)),
   );
@@ -104,12 +120,12 @@ export function addAgentMetrics(metrics: Metrics, agent: Agent): void {
     'gauge',
     {
       name: 'veer_service_problems',
-      help: `The Services of the first ${MAX_PROBLEMS} problems.`,
+      help: `The Services of the first ${MAX_PROBLEM_SERIES} problems.`,
       labelNames: ['namespace', 'name', 'reason'],
     },
     () =>
       problems
-        .first(MAX_PROBLEMS)
+        .first(MAX_PROBLEM_SERIES)
         .map(({ namespace, name, reason }) => [{ namespace, name, reason }, 1] as const),
   );
 }
