@@ -1,8 +1,8 @@
-// Decides which Services the memory budget has room for.
+// Decides which Services fit the memory budget.
 //
-// Records take heap whether or not their Service is served, so it is not enough to refuse map entries. When the
-// records outgrow the budget, all those of one Service are dropped, and only its name is kept. Services that are
-// not served yet go first. A dropped Service comes back through a new list, once there may be room.
+// Records take heap whether or not their Service is served, so refusing map entries is not enough. When the
+// records outgrow the budget, all the records of one Service are dropped, and only its name is kept. Services
+// that are not yet served are dropped first. A dropped Service returns through a new list, once it may fit.
 
 import { fullNameOf } from '../compile/ids.js';
 import { byTable, type Entries } from '../compile/rows.js';
@@ -12,43 +12,45 @@ import type { ServiceRecord, SliceRecord } from '../kube/records.js';
 import type { RecordHandler } from '../kube/store.js';
 import type { Budget } from './budget.js';
 import { addCounts, expectedEntries, recordBytes, REFUSED_SERVICE, type Counts } from './costs.js';
-import type { Gate, Reconciler } from './reconciler.js';
+import type { MemoryAccount, Reconciler } from './reconciler.js';
 
-/** A new list is worth its cost to the API server once this share of the room has become free. */
+/** Listing again is costly for the API server, so it waits until this share of the capacity has been freed. */
 const FREED_SHARE = 1 / 64;
-/** Otherwise a dropped Service may have shrunk. One that is served gets the shorter wait after each change. */
+/** Even if nothing was freed, list again after this long, because a dropped Service may have shrunk. */
 const RETRY_MS = 600_000;
+/** The shorter wait, used after a dropped Service that is still served changes, or a deleted one is created again. */
 const SERVED_RETRY_MS = 30_000;
 
 type AnyRecord = ServiceRecord | SliceRecord;
 
 export interface AdmissionOptions {
   readonly budget: Budget;
-  /** The Services in the maps at the start. */
+  /** The Services that were in the maps when the agent started. */
   readonly inherited: Set<string>;
   readonly reconciler: () => Reconciler;
-  /** Removes a record from its store, which tells its handler. */
+  /** Removes a record from its store. The store then calls the handler's `remove`. */
   readonly forget: (record: AnyRecord) => void;
-  /** Resolves when the Services and the slices have both been listed anew. */
+  /** Resolves when the Services and the slices have both been listed again. */
   readonly relist: () => Promise<unknown>;
-  /** Whether a Service is now refused because its records were dropped. */
+  /** Reports whether a Service is now refused because its records were dropped. */
   readonly report: (fullName: string, isRefused: boolean) => void;
 }
 
 const ownerOf = (record: AnyRecord) =>
   'endpoints' in record ? `${record.namespace}/${record.serviceName}` : fullNameOf(record);
 
-export class Admission implements Gate {
+export class Admission implements MemoryAccount {
   readonly advice: string;
   readonly #budget: Budget;
-  /** The Services that have records and are not served, and the entries that those records promise. */
+  /** The Services that have records but are not yet served. */
   readonly #waiting = new Set<string>();
+  /** An estimate of the map entries that the waiting Services will need. */
   readonly #expected = byTable(() => 0);
-  /** A deleted Service stays here, because its slices may outlive it. */
+  /** The Services whose records were dropped. A deleted Service stays listed, because its slices may outlive it. */
   readonly #dropped = new Map<string, 'refused' | 'deleted' | 'listing'>();
-  /** The bytes of dropped records that the last state of a served Service still refers to. */
+  /** By Service, the bytes of dropped records that stay in memory because its served state refers to them. */
   readonly #retained = new Map<string, number>();
-  /** The least free room since the last drop. */
+  /** The lowest free memory since the last drop. */
   #leastFree = Infinity;
   #listedAt = performance.now();
   #retryMs = RETRY_MS;
@@ -59,7 +61,7 @@ export class Admission implements Gate {
     this.advice = `it does not fit the agent's memory limit of ${formatMebibytes(options.budget.limit)}; raise the memory limit`;
   }
 
-  /** Wraps the handler of the Services or of the slices. */
+  /** Wraps the handler of Services or of slices, so that each record is counted against the budget. */
   guard<T extends AnyRecord>(kind: 'service' | 'slice', handler: RecordHandler<T>): RecordHandler<T> {
     return {
       ignores: (metadata, isDeleted) => this.#ignores(kind, metadata, isDeleted),
@@ -71,7 +73,7 @@ export class Admission implements Gate {
         const taken = this.#count(name, record, 1);
         handler.upsert(record, previous);
         if (previous && formerOwner !== name) this.#forgetIfEmpty(formerOwner!);
-        this.#makeRoom(name, taken > freed);
+        this.#dropUntilWithinBudget(name, taken > freed);
       },
       remove: (record) => {
         const name = ownerOf(record);
@@ -82,13 +84,13 @@ export class Admission implements Gate {
     };
   }
 
-  /** Call it every few seconds. */
+  /** Lists Services and slices again if a dropped Service may fit now. Call it every few seconds. */
   async retryIfDue(now = performance.now()): Promise<void> {
     if (this.#dropped.size === 0 || this.#listing) return;
     const free = this.#budget.free(false, this.#expected);
     this.#leastFree = Math.min(this.#leastFree, free);
-    const hasRoom = free - this.#leastFree >= this.#budget.room * FREED_SHARE;
-    if (!hasRoom && now - this.#listedAt < this.#retryMs) return;
+    const hasCapacity = free - this.#leastFree >= this.#budget.capacity * FREED_SHARE;
+    if (!hasCapacity && now - this.#listedAt < this.#retryMs) return;
 
     this.#listing = true;
     this.#retryMs = RETRY_MS;
@@ -128,7 +130,7 @@ export class Admission implements Gate {
     this.options.inherited.delete(name);
     this.#budget.addHeap(-(this.#retained.get(name) ?? 0));
     this.#retained.delete(name);
-    // Slices that outlive their Service wait like those of a new one.
+    // Slices that outlive their Service count as waiting, like the slices of a new Service.
     const waits = !this.#isServed(name) && this.options.reconciler().hasRecords(name);
     if (waits === this.#waiting.has(name)) return;
     if (waits) this.#waiting.add(name);
@@ -150,7 +152,7 @@ export class Admission implements Gate {
     if (!this.options.reconciler().hasRecords(name)) this.#waiting.delete(name);
   }
 
-  /** Gives the record's bytes. */
+  /** Adds the record to the budget, or subtracts it, and returns its size in bytes. */
   #count(name: string, record: AnyRecord, sign: 1 | -1): number {
     const bytes = recordBytes(record);
     this.#budget.addHeap(sign * bytes);
@@ -159,7 +161,7 @@ export class Admission implements Gate {
   }
 
   #ignores(kind: 'service' | 'slice', metadata: Metadata, isDeleted: boolean): boolean {
-    // A slice of no Service has no use, and nothing could drop it later.
+    // A slice without a Service is useless, and could never be dropped, since records are dropped by Service.
     if (kind === 'slice' && metadata.serviceName === '') return true;
     if (this.#dropped.size === 0) return false;
     const name = `${metadata.namespace}/${kind === 'slice' ? metadata.serviceName : metadata.name}`;
@@ -175,7 +177,7 @@ export class Admission implements Gate {
     return true;
   }
 
-  #makeRoom(changed: string, hasGrown: boolean): void {
+  #dropUntilWithinBudget(changed: string, hasGrown: boolean): void {
     const isOver = (forServed: boolean) => this.#budget.free(forServed, this.#expected) < 0;
     if (!isOver(false)) return;
     if (this.#waiting.has(changed)) return this.#drop(changed);

@@ -1,5 +1,5 @@
-// Compares the maps with what the agent believes it wrote, for `veer doctor`. It only reads, it yields to the
-// event loop as it goes, and it keeps no copy of a map.
+// Compares the maps with what the agent believes it wrote, for `veer doctor`. The audit writes nothing, yields to
+// the event loop regularly, and keeps no copy of a map.
 
 import type { Owner } from '../compile/frontend-claims.js';
 import { TABLE_NAMES, type Table } from '../compile/rows.js';
@@ -8,7 +8,7 @@ import type { ServiceTables } from '../dataplane/service-tables.js';
 import { pauseIfDue } from '../support/pacing.js';
 import type { Reconciler } from './reconciler.js';
 
-/** Well within the control socket's timeout. */
+/** The time spent on one page of the answer, well within the control socket's timeout. */
 const PAGE_MS = 2000;
 
 async function auditService(
@@ -47,7 +47,7 @@ export async function auditPage(
     const name = names[at]!;
     const owner = reconciler.settledOwnerOf(name);
     const found = owner && (await auditService(name, owner, tables));
-    // A Service that changed meanwhile was compared with a state that is gone.
+    // If the Service changed meanwhile, it was compared with an outdated state, so discard the result.
     if (!found || reconciler.settledOwnerOf(name) !== owner) continue;
     differences.push(...found.differences);
     lostClaims += found.lostClaims;
@@ -55,7 +55,7 @@ export async function auditPage(
   return { differences, lostClaims, next: at < names.length ? at : undefined };
 }
 
-/** How many entries a map holds beyond those accounted for. Undefined if it was written to during the count. */
+/** Counts a map's entries beyond those the agent wrote. Returns undefined if a write overlapped the count. */
 export async function surplusOf(
   reconciler: Reconciler,
   tables: ServiceTables,

@@ -1,16 +1,17 @@
-// The changes that the reconciler has received and not yet taken up. Those of a resting Service outlast other
-// Services' batches, so the end of a batch does not tell health and metrics that all is applied.
+// Counts the changes that the reconciler has received but not yet started on. A throttled Service's changes can
+// wait through several batches, so the end of a batch does not tell health and metrics that everything is
+// applied.
 
 import type { ChangeKind, PendingChanges } from '../metrics/metrics.js';
 
 export interface Queued extends PendingChanges {
-  /** Whether a change that came at this `performance.now()` is among them. */
+  /** Whether the Service's change that arrived at this `performance.now()` is still waiting. */
   includes(fullName: string, arrivedAt: number): boolean;
 }
 
 interface Waiting extends Record<ChangeKind, number> {
   readonly since: number;
-  /** The Service's changes from before this time have been taken up. */
+  /** The reconciler has started on all of the Service's changes from before this time. */
   readonly takenUntil: number;
 }
 
@@ -18,7 +19,7 @@ export class Backlog {
   readonly #waiting = new Map<string, Waiting>();
   #lastTaken = 0;
 
-  /** Without a kind, the change is counted for another Service. */
+  /** Omit `kind` if the change is counted elsewhere, as it is for the former Service of an updated slice. */
   add(fullName: string, kind?: ChangeKind): void {
     let waiting = this.#waiting.get(fullName);
     if (!waiting) {

@@ -1,7 +1,8 @@
+// Records which balancing options each Service has in force, for the metrics.
+
 import { optionsInForce } from '../model/balancing.js';
 import type { ServicePlan } from '../model/plan.js';
 
-/** Which Services have which balancing options in force. */
 export class BalancedServices {
   readonly #options = new Map<string, readonly string[]>();
 
@@ -11,7 +12,7 @@ export class BalancedServices {
     else this.#options.delete(fullName);
   }
 
-  /** One for each option of each Service. */
+  /** Returns each option once for every Service that uses it. */
   options(): string[] {
     return [...this.#options.values()].flat();
   }

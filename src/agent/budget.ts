@@ -1,4 +1,4 @@
-// One account of the memory that the agent's cgroup is charged for: the maps, the heap, and the peaks of a start.
+// Accounts for all memory charged to the agent's cgroup: the maps, the heap, and the temporary peaks of a start.
 
 import { byTable, NO_ENTRIES, type Entries } from '../compile/rows.js';
 import type { Settings } from '../config/settings.js';
@@ -9,12 +9,12 @@ import { OperatorError } from '../support/errors.js';
 import * as costs from './costs.js';
 import type { Counts } from './costs.js';
 
-/** A Service that is not served yet leaves this share of the room to those that are, so that they can grow. */
+/** New Services must leave this share of the capacity free, so that the Services already served can grow. */
 const GROWTH_SHARE = 1 / 16;
-/** The room that the default sizes get even under a limit that is too small for them. */
-const LEAST_ROOM = 4 * MIB;
+/** The capacity that Services get even if the memory limit is too small for the default table sizes. */
+const MIN_CAPACITY = 4 * MIB;
 
-/** The limit of the agent's cgroup, or 0. Node.js reports the lack of one as 0, nothing or a huge number. */
+/** The memory limit of the agent's cgroup, or 0 for none. Node.js reports none as 0, undefined or a huge number. */
 export function memoryLimit(): number {
   const bytes = process.constrainedMemory() ?? 0;
   return bytes < 2 ** 53 ? bytes : 0;
@@ -24,8 +24,8 @@ const countsOf = (entries: Entries) => byTable((table) => entries[table].length)
 
 export class Budget {
   readonly #fixed: number;
-  /** What the Services and the reserve may take. */
-  readonly room: number;
+  /** The bytes that the Services and the reserve may take. */
+  readonly capacity: number;
   #entries: Record<keyof Counts, number>;
   #heap = 0;
   #largestWork = 0;
@@ -38,13 +38,16 @@ export class Budget {
   ) {
     this.#fixed = costs.fixedBytes(limits);
     this.#entries = { ...survey.entries };
-    this.room = limit
-      ? Math.max(limit - this.#fixed, costs.flowTableBytes(limits.maxFlows) + LEAST_ROOM)
+    this.capacity = limit
+      ? Math.max(limit - this.#fixed, costs.flowTableBytes(limits.maxFlows) + MIN_CAPACITY)
       : Infinity;
   }
 
-  /** Refuses sizes that leave no room, or none for the entries that the node holds. The defaults always pass. */
-  requireRoom({ maxFlows, maxAffinity }: Pick<Settings, 'maxFlows' | 'maxAffinity'>): void {
+  /**
+   * Throws if the sizes given by flags leave too little memory for Services, or for the entries already on the
+   * node. The default sizes always pass.
+   */
+  requireCapacity({ maxFlows, maxAffinity }: Pick<Settings, 'maxFlows' | 'maxAffinity'>): void {
     const given = Object.entries({ '--max-flows': maxFlows, '--max-affinity': maxAffinity }).filter(
       ([, size]) => size,
     );
@@ -53,7 +56,7 @@ export class Budget {
     const resizes = survey.maxFlows !== 0 && survey.maxFlows !== limits.maxFlows;
     const held = resizes ? costs.kernelBytes(survey.entries) : 0;
     const secondTable = costs.flowTableBytes(resizes ? survey.maxFlows : limits.maxFlows);
-    const needed = this.#fixed + secondTable + Math.max(held, LEAST_ROOM);
+    const needed = this.#fixed + secondTable + Math.max(held, MIN_CAPACITY);
     if (needed <= limit) return;
     throw new OperatorError(
       `with ${given.map((flag) => flag.join('=')).join(' and ')}, veer needs ${formatMebibytes(needed)}, and its memory limit is ${formatMebibytes(limit)}`,
@@ -61,12 +64,12 @@ export class Budget {
     );
   }
 
-  /** Counts heap that is taken, or with a negative number given back. */
+  /** Counts newly used heap, or freed heap if `bytes` is negative. */
   addHeap(bytes: number): void {
     this.#heap += bytes;
   }
 
-  /** Counts one Service's entries in or out. */
+  /** Adds one Service's entries to the account, or subtracts them. */
   addEntries(entries: Entries, sign: 1 | -1): void {
     if (entries === NO_ENTRIES) return;
     const counts = countsOf(entries);
@@ -75,27 +78,27 @@ export class Budget {
     this.#largestWork = Math.max(this.#largestWork, costs.workBytes(counts));
   }
 
-  /** Call it before the adopted Services are counted in, one by one. */
+  /** Subtracts the entries found at the start. Call it before the adopted Services are added one by one. */
   forgetSurvey(): void {
     costs.addCounts(this.#entries, this.survey.entries, -1);
   }
 
-  /** What is left with `expected` more entries. Negative when that is too much. */
+  /** The bytes left if `expected` more entries were added. Negative if they do not fit. */
   free(forServed: boolean, expected?: Counts, work = 0): number {
     if (!this.limit) return Infinity;
     const entries = expected ? costs.addCounts({ ...this.#entries }, expected) : this.#entries;
     const { services, reserve } = this.#needs(entries, work);
-    const left = this.room - services - reserve;
-    return forServed ? left : left - this.#growthRoom;
+    const left = this.capacity - services - reserve;
+    return forServed ? left : left - this.#growthReserve;
   }
 
-  /** Whether one Service of so many entries can be planned and compiled. */
+  /** Whether there is enough memory to plan and compile a Service with this many entries. */
   canCompile(counts: Counts): boolean {
     const work = costs.workBytes(counts);
     return work <= this.#largestWork || this.free(true, undefined, work) >= Math.min(0, this.free(true));
   }
 
-  /** Gives a test of whether one Service may change so, which can be repeated. It may always shrink. */
+  /** Returns a repeatable check of whether this change to a Service fits. A Service may always shrink. */
   testOfChange(from: Entries, to: Entries, isServed: boolean): () => boolean {
     const [before, after] = [countsOf(from), countsOf(to)];
     const heap = costs.entriesHeapBytes(to, after) - costs.entriesHeapBytes(from, before);
@@ -110,13 +113,14 @@ export class Budget {
     return { limit: this.limit || undefined, used: fixed + services + reserve, fixed, services, reserve };
   }
 
-  get #growthRoom(): number {
-    return (this.room - costs.flowTableBytes(this.limits.maxFlows)) * GROWTH_SHARE;
+  get #growthReserve(): number {
+    return (this.capacity - costs.flowTableBytes(this.limits.maxFlows)) * GROWTH_SHARE;
   }
 
   #needs(entries: Counts, work: number): Pick<BudgetStatus, 'services' | 'reserve'> {
     const { buckets, copies } = costs.tableOverhead(entries, this.limits);
-    // Two flow tables, the maps read back, and a growing table are peaks that do not overlap.
+    // The reserve covers the largest of three peaks that do not overlap: a second flow table, the maps being read
+    // back, and a map being copied as it grows.
     const whileWriting = Math.max(costs.dumpBytes(entries), copies) + Math.max(work, this.#largestWork);
     return {
       services: this.#heap + costs.kernelBytes(entries) + buckets,

@@ -1,4 +1,4 @@
-// Everything that the agent follows in the API server.
+// The agent's watches on the API server: Services, EndpointSlices, ServiceCIDRs and this machine's Node.
 
 import type { Settings } from '../config/settings.js';
 import type { ApiClient } from '../kube/client.js';
@@ -14,7 +14,7 @@ import type { PlanContext } from '../model/plan.js';
 import { canonicalAddress, formatCidr, parseCidr } from '../support/address.js';
 import { compareText } from '../model/claims.js';
 
-/** Within the control socket's timeout. */
+/** Shorter than the control socket's timeout. */
 const LIST_TIMEOUT_MS = 8000;
 
 export interface ClusterOptions {
@@ -78,12 +78,12 @@ export class Cluster {
     };
   }
 
-  /** All Nodes, which the agent does not follow. */
+  /** Lists all Nodes from the API server, since the agent watches only its own. */
   listNodes(): Promise<NodeRecord[]> {
     return listOnce(this.options.client, nodes(), LIST_TIMEOUT_MS);
   }
 
-  /** By resource. */
+  /** For each resource, the time since its watch was last known to be current. */
   stalenessSeconds(): Record<string, number> {
     const watches = this.#watches.map((watch) => [watch.resource.name, watch.stalenessSeconds()] as const);
     return { ...Object.fromEntries(watches), nodes: this.follower.stalenessSeconds() };

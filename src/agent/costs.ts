@@ -1,5 +1,5 @@
-// What each thing takes of the agent's memory cgroup, in bytes. docs/memory.md says how these were measured.
-// The figures for the heap include the garbage that heap.ts lets V8 keep.
+// Estimates how many bytes each thing costs the agent's memory cgroup. docs/memory.md says how these were
+// measured. The figures for the heap include the garbage that heap.ts lets V8 keep.
 
 import { isExternal } from '../compile/frontend-claims.js';
 import type { Entries, Table } from '../compile/rows.js';
@@ -10,30 +10,30 @@ export type Counts = Readonly<Record<Table, number>>;
 
 /** Node.js with its code, the programs, and the small maps. */
 const AGENT = 76 * MIB;
-/** What the socket hooks keep on 16,384 of the node's own connections. */
+/** The socket hooks' storage for 16,384 of the node's own connections. */
 const SOCKET_ORIGINS = 16_384 * 320;
 const FLOW = 220;
 const AFFINITY = 136;
 const BUCKET = 16;
 
-/** One element, as Linux 6.1 lays it out and rounds it. A trie has up to one inner node for each range. */
+/** One map element, as Linux 6.1 lays it out and rounds it. A trie has up to one inner node for each range. */
 const IN_KERNEL: Counts = { services: 264, ranges: 192, backends: 136, members: 200, frontends: 200 };
-/** The claim on a frontend. An external or load-balancer IP keeps its whole row. */
+/** A Service's claim on a frontend. The claim on an external or load-balancer IP also keeps the whole row. */
 const CLAIM = 100;
-const OUTER_CLAIM = 800;
+const EXTERNAL_CLAIM = 800;
 const KEPT_ROW = 140;
-/** Below this many backends, compiling a Service again costs little, and keeping its entries much. */
+/** Services with this many members keep their compiled entries. Smaller ones are cheaper to compile again. */
 export const KEEP_ENTRIES_FROM = 256;
 
-/** A row while a start reads the maps back. A Service's id and name are among those of its `services` row. */
+/** One row while a start reads the maps back. The `services` figure includes the Service's id and name. */
 const DUMPED: Counts = { services: 700, ranges: 50, backends: 50, members: 50, frontends: 130 };
-/** A row while its Service is planned, compiled and compared with its last state. */
+/** One row while its Service is planned, compiled and compared with its last state. */
 const IN_WORK: Counts = { services: 1500, ranges: 600, backends: 300, members: 300, frontends: 1500 };
 
 const SERVICE = 900;
 const SLICE = 500;
 const ENDPOINT = 150;
-/** The model remembers the sorted endpoints of a slice that has this many, for each port. */
+/** The model caches a slice's sorted endpoints, for each port, if the slice has at least this many. */
 const SORTED_FROM = 32;
 const SORTED_ENDPOINT = 80;
 /** A port, an address, a range or a hint. */
@@ -41,7 +41,7 @@ const LIST_ITEM = 90;
 /** The name and the problem of a Service whose records are not kept. */
 export const REFUSED_SERVICE = 250;
 
-// These run for every record and every change, and named fields are far quicker than a loop over the tables.
+// `weigh` and `addCounts` run for every record and every change, and named fields are far quicker than a loop.
 function weigh(counts: Counts, costs: Counts): number {
   return (
     counts.services * costs.services +
@@ -65,7 +65,7 @@ export function addCounts(
   return sum;
 }
 
-/** The kernel rounds their number up to a power of two. */
+/** The kernel rounds a hash map's number of buckets up to a power of two. */
 const bucketBytes = (capacity: number) => BUCKET * 2 ** (32 - Math.clz32(capacity - 1));
 
 export const flowTableBytes = (maxFlows: number): number => maxFlows * FLOW;
@@ -73,14 +73,14 @@ export const dumpBytes = (counts: Counts): number => weigh(counts, DUMPED);
 export const workBytes = (counts: Counts): number => weigh(counts, IN_WORK);
 export const kernelBytes = (counts: Counts): number => weigh(counts, IN_KERNEL);
 
-/** All that does not depend on the Services. The affinities count in full, since any Service may ask for them. */
+/** The memory that does not depend on the Services. The affinity map counts in full, since any Service may need it. */
 export function fixedBytes({ maxFlows, maxAffinity }: Limits): number {
   return (
     AGENT + SOCKET_ORIGINS + flowTableBytes(maxFlows) + maxAffinity * AFFINITY + bucketBytes(maxAffinity)
   );
 }
 
-/** The buckets of the hash maps at the sizes that hold so many entries, and the entries copied on the way there. */
+/** The bytes of the hash maps' buckets when sized for `counts`, and of the entries copied while the maps grow. */
 export function tableOverhead(
   counts: Counts,
   { maxFrontends, maxBackends }: Limits,
@@ -98,11 +98,11 @@ export function tableOverhead(
   return overhead;
 }
 
-/** The heap that stays taken while one Service has so many entries. */
-function heapBytes(counts: Counts, outerFrontends: number): number {
+/** The heap that one Service with this many entries occupies for as long as it is served. */
+function heapBytes(counts: Counts, externalFrontends: number): number {
   const keptRows =
     counts.members >= KEEP_ENTRIES_FROM ? counts.members + counts.backends + counts.frontends : 0;
-  return counts.frontends * CLAIM + outerFrontends * OUTER_CLAIM + keptRows * KEPT_ROW;
+  return counts.frontends * CLAIM + externalFrontends * EXTERNAL_CLAIM + keptRows * KEPT_ROW;
 }
 
 export function entriesHeapBytes(entries: Entries, counts: Counts): number {
@@ -132,7 +132,7 @@ export function recordBytes(record: ServiceRecord | SliceRecord): number {
   return SLICE + common + length * (ENDPOINT + sorted) + hints * LIST_ITEM;
 }
 
-/** About what a record adds to the tables, without planning its Service. */
+/** Estimates the entries that a record adds to the maps, without planning its Service. */
 export function expectedEntries(record: ServiceRecord | SliceRecord): Counts {
   if ('endpoints' in record) {
     const backends = record.ports.length * record.endpoints.length;
@@ -141,7 +141,7 @@ export function expectedEntries(record: ServiceRecord | SliceRecord): Counts {
   const { clusterIPs, ports, externalIPs, ingress, sourceRanges } = record;
   const services = clusterIPs.length * ports.length;
   const nodePorts = ports.some(({ nodePort }) => nodePort) ? services : 0;
-  const outer = clusterIPs.length > 0 ? (externalIPs.length + ingress.length) * ports.length : 0;
-  const frontends = services + clusterIPs.length + nodePorts + outer;
+  const external = clusterIPs.length > 0 ? (externalIPs.length + ingress.length) * ports.length : 0;
+  const frontends = services + clusterIPs.length + nodePorts + external;
   return { services, ranges: sourceRanges.length, backends: 0, members: 0, frontends };
 }

@@ -1,4 +1,5 @@
-// Knows when each removed endpoint's deadline falls, and then has the flow table searched for its connections.
+// Tracks the drain deadline of each removed endpoint. When one passes, the flow table is searched for the
+// endpoint's connections, which are reset.
 
 import { serviceIdOf } from '../compile/ids.js';
 import type { Overdue } from '../dataplane/flow-cut.js';
@@ -6,18 +7,22 @@ import type { Backend, ServicePlan } from '../model/plan.js';
 import { messageOf } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
 
-/** After a search the next waits so many times as long, which bounds their share of a core. */
-const REST_FACTOR = 9;
-const SHORTEST_REST_MS = 250;
-/** A deadline can be a day away, and each change can remove all of a Service's backends or ports. */
+/** After a search, wait this many times its duration. This bounds the searches' share of a core. */
+const BACK_OFF_FACTOR = 9;
+const MIN_BACK_OFF_MS = 250;
+/**
+ * These bound memory: a deadline can be a day away, and each change can remove all of a Service's backends or
+ * ports.
+ */
 const MAX_REMOVED_BACKENDS = 65_536;
 const MAX_DELETED_PORTS = 16_384;
 
 interface Port {
   listed: readonly Backend[];
   deadlineMs: number;
-  /** For removed backends that `due` lacks: they left before a restart, or while it had no room. */
+  /** The deadline of removed backends that are not in `due`: they left before a restart, or while `due` was full. */
   unknownBackendsDue: number;
+  /** The deadline of each removed backend, by address and port. */
   readonly due: Map<string, number>;
 }
 
@@ -28,21 +33,21 @@ const namesOf = (backends: readonly Backend[]) =>
 export class DrainDeadlines {
   readonly #idsByService = new Map<string, bigint[]>();
   readonly #ports = new Map<bigint, Port>();
-  /** The ports with a deadline still to come, and the earliest of each. */
+  /** The earliest deadline of each port that still has one to come. */
   readonly #pending = new Map<bigint, number>();
   readonly #deleted = new Set<bigint>();
-  /** The size of every port's `due` together. */
+  /** The total size of all ports' `due` maps. */
   #removedBackends = 0;
   #timer: NodeJS.Timeout | undefined;
   #timerAt = Infinity;
-  #restUntil = 0;
+  #backOffUntil = 0;
 
   constructor(
     private readonly cutFlows: (overdue: Overdue) => Promise<number>,
     private readonly log: Logger,
   ) {}
 
-  /** Without a plan the Service is gone, which removes all its endpoints. */
+  /** Call it for each applied plan. An undefined plan means that the Service is gone, and with it all its endpoints. */
   follow(fullName: string, plan: ServicePlan | undefined): void {
     const before = this.#idsByService.get(fullName) ?? [];
     const ports = plan?.ports ?? [];
@@ -85,7 +90,7 @@ export class DrainDeadlines {
         port.due.set(name, due);
         this.#removedBackends++;
       } else {
-        // The rest share the latest deadline, so a reset may come late but never early.
+        // Backends beyond the limit share the latest deadline, so a reset may come late but never early.
         port.unknownBackendsDue = Math.max(port.unknownBackendsDue, due);
       }
     }
@@ -106,14 +111,14 @@ export class DrainDeadlines {
   }
 
   #wakeAt(due: number): void {
-    const at = Math.max(due, this.#restUntil);
+    const at = Math.max(due, this.#backOffUntil);
     if (at >= this.#timerAt) return;
     clearTimeout(this.#timer);
     this.#timerAt = at;
     this.#timer = setTimeout(() => void this.#search(), Math.ceil(at - performance.now()) + 1).unref();
   }
 
-  /** Reads the port as it is at each call, since an endpoint may come back during a search. */
+  /** The returned test looks the port up at each call, since an endpoint may come back during a search. */
   #overdueTest(id: bigint, now: number): ReturnType<Overdue> {
     let listed: { of: readonly Backend[]; names: Set<string> } | undefined;
     return (address, number) => {
@@ -127,7 +132,7 @@ export class DrainDeadlines {
 
   async #search(): Promise<void> {
     const now = performance.now();
-    this.#timerAt = this.#restUntil = Infinity;
+    this.#timerAt = this.#backOffUntil = Infinity;
     const ids = [...this.#pending].flatMap(([id, due]) => (due <= now ? [id] : []));
     const tests = new Map(ids.map((id) => [id, this.#overdueTest(id, now)]));
     try {
@@ -140,7 +145,8 @@ export class DrainDeadlines {
         'cannot search the flows for drain deadlines; trying again',
       );
     }
-    this.#restUntil = performance.now() + Math.max(SHORTEST_REST_MS, (performance.now() - now) * REST_FACTOR);
+    this.#backOffUntil =
+      performance.now() + Math.max(MIN_BACK_OFF_MS, (performance.now() - now) * BACK_OFF_FACTOR);
     for (const due of this.#pending.values()) this.#wakeAt(due);
   }
 

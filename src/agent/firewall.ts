@@ -1,7 +1,8 @@
-// Keeps the programs' reading of the node's firewall current, and vouches for it with a lease.
+// Keeps the firewall analysis in the maps current, and renews the lease under which the programs trust it.
 //
-// Without a lease, new flows go through conntrack and nothing takes a shortcut. So a new filter rule holds even
-// with a slow reading, a stalled agent or a dead one. docs/firewall.md lists the rules that wait for the agent.
+// Without a lease, new flows go through conntrack and nothing takes a shortcut. So a new filter rule takes effect
+// even if the analysis is slow, or the agent is stalled or dead. docs/firewall.md lists the rules that wait for
+// the agent.
 import { isDeepStrictEqual } from 'node:util';
 import type { Dataplane } from '../dataplane/dataplane.js';
 import {
@@ -29,24 +30,23 @@ import { AnalysisQueue, type QueuedAnalysis } from './analysis-queue.js';
 
 const LEASE_MS = 500;
 const RENEWAL_MS = 100;
-/** How long the old reading still counts after a change. */
+/** How long the old analysis stays valid after a change. */
 const GRACE_MS = 40;
-/** Of an earlier reading's regions, so that those of the rules that can be read have room too. */
-const MOST_KEPT = 192;
-/** A firewall that reloads is without its rules for a moment. */
+/** The most regions kept from an earlier analysis, so that the regions of the readable rules fit too. */
+const MAX_KEPT_REGIONS = 192;
+/** How long veer's own table stays once it is not needed. A firewall that reloads has no rules for a moment. */
 const TABLE_LINGERS_MS = 5000;
 
-/** What a reading depends on beside the rules. */
-interface Circumstances {
-  readonly facts: NodeContext;
+/** What an analysis depends on besides the rules. */
+interface Environment {
+  readonly context: NodeContext;
   readonly families: readonly Family[];
   readonly hasForeignPrograms: boolean;
 }
 
-/** What one reading is made from. */
-interface Subject {
+interface AnalysisInput {
   readonly ruleset: Ruleset;
-  readonly circumstances: Circumstances;
+  readonly environment: Environment;
 }
 
 export interface FirewallOptions {
@@ -59,38 +59,39 @@ export interface FirewallOptions {
   readonly onFailure: (error: unknown) => void;
 }
 
-const isPartial = ({ ruleset }: Subject): boolean => ruleset.failures.length > 0;
+const isPartial = ({ ruleset }: AnalysisInput): boolean => ruleset.failures.length > 0;
 
 export class FirewallFollower {
   #watcher!: RuleWatcher;
-  #circumstances: Circumstances;
+  #environment: Environment;
   #networkChanges: number;
-  /** What the newest reading is made from. It may still be under way. */
-  #asked: Subject | undefined;
-  /** What the last finished reading was made from. */
-  #read: Subject | undefined;
+  /** The input of the newest analysis, which may still be running. */
+  #requested: AnalysisInput | undefined;
+  /** The input of the last finished analysis. */
+  #analysed: AnalysisInput | undefined;
   /**
-   * Until a reading is whole, flows go through conntrack, and their entries have to do the CNI's NAT. So the NAT
-   * chains are read in a queue of their own, where no slow reading of the other rules holds them up.
+   * Until an analysis is complete, flows go through conntrack, and the entries that veer creates there must do
+   * the CNI's NAT. So the NAT chains have their own queue, where a slow analysis of the other rules cannot delay
+   * them.
    */
   readonly #natQueue: AnalysisQueue;
-  readonly #restQueue: AnalysisQueue;
+  readonly #otherQueue: AnalysisQueue;
   #natRequirements: readonly RequiredFlows[] = [];
   #isNatPartial = false;
   #otherRequirements: readonly RequiredFlows[] = [];
-  /** While some rules cannot be read: what was in force before, which may stem from those. */
+  /** While some rules cannot be read, the earlier analysis is kept, because its regions may come from those rules. */
   #kept: StoredAnalysis | undefined;
   #tableUnneededSince: number | undefined;
   #lastWarning = '';
 
   private constructor(private readonly options: FirewallOptions) {
     this.#networkChanges = options.network.changes;
-    this.#circumstances = this.#observe();
+    this.#environment = this.#observe();
     this.#natQueue = new AnalysisQueue(options.onFailure);
-    this.#restQueue = new AnalysisQueue(options.onFailure, this.#natQueue);
+    this.#otherQueue = new AnalysisQueue(options.onFailure, this.#natQueue);
   }
 
-  /** Resolves once the programs have a reading. */
+  /** Resolves once the first analysis is in the maps. */
   static async start(options: FirewallOptions): Promise<FirewallFollower> {
     const follower = new FirewallFollower(options);
     follower.#watcher = await RuleWatcher.start({
@@ -101,10 +102,10 @@ export class FirewallFollower {
       },
       onChange: () => follower.#catchUp(),
     });
-    const rest = await follower.#analyseNat(follower.#newSubject(), pauseIfDue);
-    await rest.run(pauseIfDue);
+    const remainder = await follower.#analyseNat(follower.#newInput(), pauseIfDue);
+    await remainder.run(pauseIfDue);
     follower.#tick();
-    // One turn after the timer, when any news that waited during a stall has been read.
+    // Run one turn after the timer, so that netlink messages that queued up during a stall are read first.
     setInterval(() => setImmediate(() => follower.#tick()), RENEWAL_MS).unref();
     process.once('exit', () => endLease(options.dataplane));
     return follower;
@@ -115,29 +116,29 @@ export class FirewallFollower {
   }
 
   /**
-   * Whether the reading in force is whole, and is that of the rules and the network as they are now. It is cheap
-   * enough to be asked many times a second, and starts the reading of a change that it finds.
+   * Whether the analysis in force is complete, and matches the rules and the network as they are now. This is
+   * cheap enough to call many times a second. If it finds a change, it starts a new analysis.
    */
   vouches(): boolean {
     this.#followNetwork();
     const isVerified = this.#watcher.verify();
     this.#catchUp();
-    return isVerified && this.#isCurrent(this.#read);
+    return isVerified && this.#isCurrent(this.#analysed);
   }
 
-  #isCurrent(subject: Subject | undefined): boolean {
-    return subject?.ruleset === this.#watcher.current && subject.circumstances === this.#circumstances;
+  #isCurrent(input: AnalysisInput | undefined): boolean {
+    return input?.ruleset === this.#watcher.current && input.environment === this.#environment;
   }
 
-  #newSubject(): Subject {
+  #newInput(): AnalysisInput {
     this.#followNetwork();
-    return (this.#asked = { ruleset: this.#watcher.current, circumstances: this.#circumstances });
+    return (this.#requested = { ruleset: this.#watcher.current, environment: this.#environment });
   }
 
-  #observe(): Circumstances {
+  #observe(): Environment {
     const { network } = this.options;
     return {
-      facts: nodeContextOf(network.view),
+      context: nodeContextOf(network.view),
       families: familiesOf(network.view),
       hasForeignPrograms: network.hasForeignPrograms(),
     };
@@ -149,7 +150,11 @@ export class FirewallFollower {
   }
 
   #renewLease(): void {
-    if (this.#isCurrent(this.#read) && this.#watcher.isCurrent && this.#watcher.current.failures.length === 0)
+    if (
+      this.#isCurrent(this.#analysed) &&
+      this.#watcher.isCurrent &&
+      this.#watcher.current.failures.length === 0
+    )
       renewLease(this.options.dataplane, LEASE_MS);
   }
 
@@ -158,10 +163,11 @@ export class FirewallFollower {
     if (changes === this.#networkChanges) return;
     this.#networkChanges = changes;
     const observed = this.#observe();
-    // A rule may be waiting for a new address. Pods come too often, and the reading allows for them.
-    if (!isDeepStrictEqual(observed.facts.addresses, this.#circumstances.facts.addresses))
+    // An existing rule may match a new address, so shorten the lease. New pods do not shorten it: they come too
+    // often, and the analysis allows for them.
+    if (!isDeepStrictEqual(observed.context.addresses, this.#environment.context.addresses))
       this.#shortenLease();
-    if (!isDeepStrictEqual(observed, this.#circumstances)) this.#circumstances = observed;
+    if (!isDeepStrictEqual(observed, this.#environment)) this.#environment = observed;
   }
 
   #tick(): void {
@@ -176,31 +182,31 @@ export class FirewallFollower {
   }
 
   #catchUp(): void {
-    if (!this.#read || this.#isCurrent(this.#asked)) return;
-    const subject = this.#newSubject();
+    if (!this.#analysed || this.#isCurrent(this.#requested)) return;
+    const input = this.#newInput();
     this.#natQueue.submit({
-      ruleset: subject.ruleset,
-      run: async (pace) => this.#restQueue.submit(await this.#analyseNat(subject, pace)),
+      ruleset: input.ruleset,
+      run: async (pace) => this.#otherQueue.submit(await this.#analyseNat(input, pace)),
     });
   }
 
-  /** Puts the demands of the NAT chains in force, and resolves to the rest of the reading. */
-  async #analyseNat(subject: Subject, pace: Pace): Promise<QueuedAnalysis> {
+  /** Puts the requirements of the NAT chains in force, and resolves to the remainder of the analysis. */
+  async #analyseNat(input: AnalysisInput, pace: Pace): Promise<QueuedAnalysis> {
     const { dataplane } = this.options;
-    const nat = await analyseNat(subject.ruleset, subject.circumstances.facts, pace);
-    this.#isNatPartial = isPartial(subject);
+    const nat = await analyseNat(input.ruleset, input.environment.context, pace);
+    this.#isNatPartial = isPartial(input);
     if (this.#isNatPartial) this.#kept ??= readAnalysis(dataplane);
-    const essence = (requirements: readonly RequiredFlows[]) =>
+    const comparable = (requirements: readonly RequiredFlows[]) =>
       requirements.map(({ requirement, box }) => [requirement, box]);
-    const hasChanged = !isDeepStrictEqual(essence(nat.requirements), essence(this.#natRequirements));
+    const hasChanged = !isDeepStrictEqual(comparable(nat.requirements), comparable(this.#natRequirements));
     this.#natRequirements = nat.requirements;
-    if (this.#read && hasChanged) this.#write(readAnalysis(dataplane).flags);
+    if (this.#analysed && hasChanged) this.#write(readAnalysis(dataplane).flags);
     return {
-      ruleset: subject.ruleset,
+      ruleset: input.ruleset,
       run: async (laterPace) => {
         const analysis = await nat.analyseRest(laterPace);
         this.#otherRequirements = analysis.requirements.slice(nat.requirements.length);
-        await this.#putInForce(subject, analysis);
+        await this.#putInForce(input, analysis);
       },
     };
   }
@@ -209,7 +215,7 @@ export class FirewallFollower {
     // No verdict is cached while some rules cannot be read.
     const kept = (this.#kept?.regions ?? [])
       .filter(({ requirement }) => requirement !== Requirement.EVERY_CONNECTION)
-      .slice(0, MOST_KEPT);
+      .slice(0, MAX_KEPT_REGIONS);
     const requirements = [...this.#natRequirements, ...this.#otherRequirements];
     const fresh = buildRegions(requirements, AnalysisSize.REGIONS - kept.length).regions.filter(
       (region) => !kept.some((each) => isDeepStrictEqual(each, region)),
@@ -217,10 +223,10 @@ export class FirewallFollower {
     writeAnalysis(this.options.dataplane, { flags, regions: [...kept, ...fresh] });
   }
 
-  async #putInForce(subject: Subject, analysis: Analysis): Promise<void> {
+  async #putInForce(input: AnalysisInput, analysis: Analysis): Promise<void> {
     const { usesConntrack } = this.options;
-    const { ruleset, circumstances } = subject;
-    const { families, hasForeignPrograms } = circumstances;
+    const { ruleset, environment } = input;
+    const { families, hasForeignPrograms } = environment;
 
     // Where a firewall needs conntrack, the table also keeps NAT on while that firewall reloads.
     const isForFirewall = analysis.requirements.some(
@@ -228,7 +234,7 @@ export class FirewallFollower {
     );
     const lacksNat = (family: Family): boolean =>
       !ruleset.translates.includes(family) && (hasForeignPrograms || analysis.filters.includes(family));
-    const needsTable = usesConntrack && (isPartial(subject) || isForFirewall || families.some(lacksNat));
+    const needsTable = usesConntrack && (isPartial(input) || isForFirewall || families.some(lacksNat));
     let hasTable = ruleset.hasOwnTable;
     if (needsTable && !hasTable) {
       try {
@@ -248,17 +254,17 @@ export class FirewallFollower {
     const flags =
       (translates.includes('IPv4') ? AnalysisFlag.TRANSLATES_V4 : 0) |
       (translates.includes('IPv6') ? AnalysisFlag.TRANSLATES_V6 : 0) |
-      (isPartial(subject) || analysis.filters.length > 0 ? AnalysisFlag.FILTERS : 0) |
+      (isPartial(input) || analysis.filters.length > 0 ? AnalysisFlag.FILTERS : 0) |
       (analysis.labels ? AnalysisFlag.LABELS : 0) |
       (hasForeignPrograms ? AnalysisFlag.FOREIGN_PROGRAMS : 0);
-    // If a newer reading is partial already, this is the last whole one.
-    if (!isPartial(subject))
+    // If a newer analysis has already found unreadable rules, this is the last complete analysis, so keep it.
+    if (!isPartial(input))
       this.#kept = this.#isNatPartial
         ? { flags, regions: buildRegions(analysis.requirements).regions }
         : undefined;
     const allFlags = flags | (this.#kept?.flags ?? 0);
     this.#write(usesConntrack ? allFlags : allFlags & AnalysisFlag.FILTERS);
-    this.#read = subject;
+    this.#analysed = input;
     this.#renewLease();
   }
 

@@ -1,5 +1,5 @@
-// Moves open TCP connections into conntrack when the programs ask; bpf/flow/handover.h says why.
-// A request that gets no answer is made again with the connection's next packet.
+// Moves open TCP connections into conntrack when the programs request it; bpf/flow/handover.h says why. The
+// programs repeat an unanswered request at the connection's next packet.
 
 import type { Dataplane } from '../dataplane/dataplane.js';
 import { flowName, handover } from '../layout/layout.generated.js';
@@ -10,15 +10,15 @@ import { NETLINK_NETFILTER } from '../node/netlink/message.js';
 import { codeOf, messageOf } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
 
-/** Bounds the agent's memory when a new rule concerns every connection of a busy node. */
-const MOST_WAITING = 4096;
+/** Bounds the agent's memory when a new rule affects every connection of a busy node. */
+const MAX_WAITING = 4096;
 
 export function answerHandovers(dataplane: Dataplane, log: Logger): void {
   const waiting = new Map<string, Buffer>();
   let channel: Channel | undefined;
   let warned = false;
 
-  // One at a time, so that each connection is without an entry for as short as it can be.
+  // Handle one request at a time, to keep the moment in which a connection has no conntrack entry short.
   async function work(): Promise<void> {
     for (const [id, record] of waiting) {
       try {
@@ -26,7 +26,7 @@ export function answerHandovers(dataplane: Dataplane, log: Logger): void {
         dataplane.program('finish_handover').testRun({ data: record });
       } catch (error) {
         if (codeOf(error) === 'EBADF') channel = undefined;
-        // EEXIST: a reply made an entry of its own in between.
+        // EEXIST means that a reply packet created its own conntrack entry in between.
         const level = warned || codeOf(error) === 'EEXIST' ? 'debug' : 'warn';
         warned ||= level === 'warn';
         log[level](
@@ -40,7 +40,7 @@ export function answerHandovers(dataplane: Dataplane, log: Logger): void {
 
   addon().consumeRingBuffer(dataplane.map('handovers'), (record) => {
     const id = record.toString('latin1', 0, flowName.size);
-    if (waiting.has(id) || waiting.size >= MOST_WAITING) return;
+    if (waiting.has(id) || waiting.size >= MAX_WAITING) return;
     if (waiting.set(id, record).size === 1) void work();
   });
 }

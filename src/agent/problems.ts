@@ -1,4 +1,4 @@
-// What is wrong with which Service. Each problem is told once, in the log and an Event, and stays listed.
+// Tracks each Service's problems. A problem is logged and sent as an Event once, and stays listed while it lasts.
 
 import type { Conflict } from '../compile/frontend-claims.js';
 import { fullNameOf } from '../compile/ids.js';
@@ -10,7 +10,7 @@ import { MAX_PROBLEMS_PER_REASON, moreProblems } from '../model/problems.js';
 import { formatHostPort } from '../support/address.js';
 import type { Logger } from '../support/log.js';
 
-export interface Finding {
+export interface Problem {
   readonly reason: string;
   readonly message: string;
 }
@@ -23,7 +23,7 @@ function splitName(fullName: string): { namespace: string; name: string } {
   return { namespace: fullName.slice(0, Math.max(slash, 0)), name: fullName.slice(slash + 1) };
 }
 
-function describe({ row, winner }: Conflict): Finding {
+function describe({ row, winner }: Conflict): Problem {
   const { key, kind } = readRow(frontend, row);
   const where =
     kind === FrontendKind.NODE_PORT ? `node port ${key.port}` : formatHostPort(key.address, key.port);
@@ -34,7 +34,7 @@ function describe({ row, winner }: Conflict): Finding {
 }
 
 export class Problems {
-  readonly #findings: Record<Topic, Map<string, readonly Finding[]>> = {
+  readonly #problems: Record<Topic, Map<string, readonly Problem[]>> = {
     plan: new Map(),
     write: new Map(),
     conflict: new Map(),
@@ -46,29 +46,29 @@ export class Problems {
     private readonly uidOf: (fullName: string) => string | undefined,
   ) {}
 
-  /** Replaces a Service's findings on one topic. */
-  set(topic: Topic, fullName: string, findings: readonly Finding[]): void {
-    const known = this.#findings[topic];
-    if (findings.length === 0) return void known.delete(fullName);
-    const told = new Set(known.get(fullName)?.map(({ message }) => message));
-    known.set(fullName, findings);
-    for (const finding of findings) if (!told.has(finding.message)) this.tell(fullName, finding);
+  /** Replaces a Service's problems on one topic, and reports the new ones. */
+  set(topic: Topic, fullName: string, problems: readonly Problem[]): void {
+    const known = this.#problems[topic];
+    if (problems.length === 0) return void known.delete(fullName);
+    const reported = new Set(known.get(fullName)?.map(({ message }) => message));
+    known.set(fullName, problems);
+    for (const problem of problems) if (!reported.has(problem.message)) this.report(fullName, problem);
   }
 
   setConflicts(conflicts: Iterable<Conflict>): void {
-    const byLoser = new Map<string, Finding[]>([...this.#findings.conflict.keys()].map((name) => [name, []]));
+    const byLoser = new Map<string, Problem[]>([...this.#problems.conflict.keys()].map((name) => [name, []]));
     for (const conflict of conflicts) {
       const name = fullNameOf(conflict.loser);
       if (!byLoser.has(name)) byLoser.set(name, []);
-      const findings = byLoser.get(name)!;
-      if (findings.length < MAX_PROBLEMS_PER_REASON) findings.push(describe(conflict));
-      else if (findings.length === MAX_PROBLEMS_PER_REASON) findings.push(moreProblems('FrontendConflict'));
+      const problems = byLoser.get(name)!;
+      if (problems.length < MAX_PROBLEMS_PER_REASON) problems.push(describe(conflict));
+      else if (problems.length === MAX_PROBLEMS_PER_REASON) problems.push(moreProblems('FrontendConflict'));
     }
-    for (const [name, findings] of byLoser) this.set('conflict', name, findings);
+    for (const [name, problems] of byLoser) this.set('conflict', name, problems);
   }
 
-  /** Reports without listing. */
-  tell(fullName: string, { reason, message }: Finding): void {
+  /** Logs a problem and sends its Event, without adding it to the list. */
+  report(fullName: string, { reason, message }: Problem): void {
     this.log.warn({ service: fullName, reason }, message);
     const uid = this.uidOf(fullName);
     if (uid !== undefined) this.sendEvent({ kind: 'Service', ...splitName(fullName), uid }, reason, message);
@@ -80,11 +80,11 @@ export class Problems {
     return problems;
   }
 
-  /** Services that are not in the state they ask for come first. */
+  /** Lists first the Services that are not served as they are specified. */
   *list(): Generator<ServiceProblem> {
     for (const topic of ['write', 'conflict', 'plan'] as const) {
-      for (const [fullName, findings] of this.#findings[topic]) {
-        for (const { reason, message } of findings) yield { ...splitName(fullName), reason, message };
+      for (const [fullName, problems] of this.#problems[topic]) {
+        for (const { reason, message } of problems) yield { ...splitName(fullName), reason, message };
       }
     }
   }

@@ -20,7 +20,7 @@ import { addCounts, expectedEntries, KEEP_ENTRIES_FROM, type Counts } from './co
 import { isEmpty, slicesIn, withoutSlice, withSlice, type SliceSet } from './slice-set.js';
 import { SYSTEM_CLOCK, Throttle, type Clock } from './throttle.js';
 
-/** Of the Services that wait for room, so many are tried in one batch. */
+/** The most Services waiting for capacity that are retried in one batch. */
 const RETRIES_PER_BATCH = 64;
 const FAILED_WRITE_RETRY_MS = 2000;
 
@@ -30,30 +30,30 @@ export interface Refusal {
 }
 
 export interface ReconcilerListener {
-  /** The plan is in force. Without a record, the Service is gone. */
+  /** The plan is now in the maps. If `service` is undefined, the Service has been removed. */
   applied(fullName: string, service: ServiceRecord | undefined, plan: ServicePlan | undefined): void;
-  /** The Service keeps the state that it had. The plan that it asks for is given only if it has such a state. */
+  /** The Service keeps its previous state. `plan`, the refused plan, is given only if there is a previous state. */
   refused(
     fullName: string,
     refusal: Refusal,
     service: ServiceRecord | undefined,
     plan: ServicePlan | undefined,
   ): void;
-  /** Every change has been dealt with, except those in `moreQueued`. With that, another batch will follow. */
+  /** Every change has been handled, except those in `moreQueued`. If any are left, another batch will follow. */
   batchDone(batch: { scope: 'full' | 'partial'; seconds: number; moreQueued: Queued | undefined }): void;
-  /** Nothing more will be written. */
+  /** The reconciler has stopped, and will write nothing more. */
   failed(error: unknown): void;
 }
 
-/** What the reconciler asks of the memory budget, and tells it. */
-export interface Gate {
+/** The reconciler's interface to the memory budget. */
+export interface MemoryAccount {
   /** The message for a Service that does not fit. */
   readonly advice: string;
-  /** Whether some of a Service's records were dropped, so that it must stay as it is. */
+  /** Whether some of a Service's records were dropped. Its entries must then stay as they are. */
   lacksRecords(fullName: string): boolean;
   canCompile(counts: Counts): boolean;
   testOfChange(fullName: string, from: Entries, to: Entries): () => boolean;
-  /** `changed` follows for each Service that the maps hold. */
+  /** Called before the maps are adopted. `changed` is then called for each Service found in them. */
   adopting(): void;
   changed(fullName: string, from: Entries, to: Entries): void;
 }
@@ -61,11 +61,14 @@ export interface Gate {
 interface Tracked {
   service: ServiceRecord | undefined;
   slices: SliceSet;
-  /** What the maps hold. */
+  /** The state of the Service that is in the maps. */
   owner: Owner;
 }
 
-/** Records never change, so they stand for the entries that they compile to. */
+/**
+ * Keeps a Service's records in place of its entries. Records are immutable, so they always compile to the same
+ * entries.
+ */
 class Inputs implements Owner {
   constructor(
     readonly service: ServiceRecord,
@@ -78,7 +81,7 @@ class Inputs implements Owner {
   }
 }
 
-function keeping(service: Owner['service'], entries: Entries): OwnedEntries {
+function withKeptEntries(service: Owner['service'], entries: Entries): OwnedEntries {
   return { owner: { service, entries: () => entries }, entries };
 }
 
@@ -88,7 +91,10 @@ function addExpected(sum: Record<Table, number>, { service, slices }: Tracked): 
   return addCounts(sum, expectedEntries(service));
 }
 
-/** The records do not show these rows. A port can have a table for each of its two sets. */
+/**
+ * Counts Maglev rows, which an estimate from the records misses. Each of a port's two backend sets can have a
+ * table.
+ */
 function maglevRowsIn({ ports }: ServicePlan): number {
   const tablesOf = ({ cluster, local }: PortPlan) => Math.sign(cluster.length) + Math.sign(local.length);
   return ports.reduce(
@@ -101,11 +107,11 @@ const NO_SLICES: readonly SliceRecord[] = [];
 
 export class Reconciler {
   readonly #listener: ReconcilerListener;
-  readonly #gate: Gate;
+  readonly #memory: MemoryAccount;
   readonly #tracked = new Map<string, Tracked>();
-  /** With the test of whether there is room now. */
-  readonly #waitingForRoom = new Map<string, () => boolean>();
-  /** One timer each, however often a Service changes while its writes fail. */
+  /** The Services that did not fit, each with a check of whether it fits now. */
+  readonly #waitingForCapacity = new Map<string, () => boolean>();
+  /** The Services with a retry timer. Each has one timer, however often it changes while its writes fail. */
   readonly #waitingToRetry = new Set<string>();
   readonly #backlog = new Backlog();
   readonly #throttle: Throttle;
@@ -114,21 +120,21 @@ export class Reconciler {
   #context: PlanContext | undefined;
   #tables: ServiceTables | undefined;
   #working = true;
-  /** The Service whose turn it is. */
+  /** The Service that is being reconciled. */
   #current: string | undefined;
   /** The Service whose entries are being written. */
   #writing: string | undefined;
   #writeCount = 0;
 
-  constructor(listener: ReconcilerListener, gate: Gate, clock: Clock = SYSTEM_CLOCK) {
-    this.#gate = gate;
+  constructor(listener: ReconcilerListener, memory: MemoryAccount, clock: Clock = SYSTEM_CLOCK) {
+    this.#memory = memory;
     this.#listener = listener;
     this.#throttle = new Throttle(clock, (name) => {
       if (this.#backlog.has(name)) this.#touch(name);
     });
   }
 
-  /** The records that the agent has for a Service, which the maps may lag behind. */
+  /** A Service's latest records. The maps may lag behind them. */
   inputsOf(
     fullName: string,
   ): { service: ServiceRecord | undefined; slices: readonly SliceRecord[] } | undefined {
@@ -145,7 +151,7 @@ export class Reconciler {
     return (this.#tracked.get(fullName)?.owner ?? NOTHING.owner) !== NOTHING.owner;
   }
 
-  /** The records that the state in the maps keeps alive. */
+  /** The records that stay in memory because the Service's state in the maps refers to them. */
   recordsHeldBy(fullName: string): (ServiceRecord | SliceRecord)[] {
     const owner = this.#tracked.get(fullName)?.owner;
     return owner instanceof Inputs ? [owner.service, ...owner.slices] : [];
@@ -155,11 +161,11 @@ export class Reconciler {
     this.#touch(fullName);
   }
 
-  /** Frees what is kept of a Service without records or entries, ahead of its turn. */
+  /** Forgets a Service that has neither records nor entries, without waiting for its batch. */
   forgetIfUnused(fullName: string): void {
     if (fullName === this.#current || this.hasRecords(fullName) || this.isServed(fullName)) return;
     this.#tracked.delete(fullName);
-    this.#waitingForRoom.delete(fullName);
+    this.#waitingForCapacity.delete(fullName);
   }
 
   get context(): PlanContext | undefined {
@@ -174,12 +180,12 @@ export class Reconciler {
     return [...this.#tracked.keys()];
   }
 
-  /** What the maps hold for a Service. Undefined while that is changing. */
+  /** The state of a Service that is in the maps. Undefined while the Service is being written. */
   settledOwnerOf(fullName: string): Owner | undefined {
     return this.#writing === fullName ? undefined : this.#tracked.get(fullName)?.owner;
   }
 
-  /** Undefined during a write. */
+  /** How many writes there have been. Undefined during a write. */
   get writeCount(): number | undefined {
     return this.#writing === undefined ? this.#writeCount : undefined;
   }
@@ -210,7 +216,7 @@ export class Reconciler {
     this.#schedule();
   }
 
-  /** Adopts the maps and prunes them, so call it only with a context and once every watch has synced. */
+  /** Adopts the maps and prunes them, so call it only after `setContext`, once every watch has synced. */
   start(tables: ServiceTables): void {
     this.#tables = tables;
     void this.#adopt(tables)
@@ -225,12 +231,15 @@ export class Reconciler {
   }
 
   #change(fullName: string, kind: ChangeKind | undefined): Tracked {
-    // The first batch covers all that comes before the start.
+    // Changes from before `start` need no backlog entry, because the first batch covers every Service.
     if (this.#tables) this.#backlog.add(fullName, kind);
     return this.#defer(fullName) ? this.#track(fullName) : this.#touch(fullName);
   }
 
-  /** A change to the Service itself never waits, because it may free a frontend that another Service claims. */
+  /**
+   * Only slice changes are throttled. A change to the Service itself may free a frontend that another Service
+   * claims.
+   */
   #defer(fullName: string): boolean {
     return this.#backlog.hasOnlySlices(fullName) && this.#throttle.defer(fullName);
   }
@@ -250,7 +259,7 @@ export class Reconciler {
     return this.#track(fullName);
   }
 
-  /** What arrives in one turn of the event loop, or during a batch, makes one batch. */
+  /** All changes that arrive in one turn of the event loop, or during a batch, form one batch. */
   #schedule(): void {
     if (this.#working) return;
     this.#working = true;
@@ -258,17 +267,19 @@ export class Reconciler {
   }
 
   async #adopt(tables: ServiceTables): Promise<void> {
-    // A Service that is gone outranks all others until its turn, which hands each frontend to its final owner.
+    // A Service deleted while the agent was down gets the oldest possible identity, so it wins every conflict
+    // until it is reconciled. Each of its frontends then passes straight to its final owner.
     const identify = (name: string) => this.#tracked.get(name)?.service ?? NOTHING.owner.service;
-    this.#gate.adopting();
+    this.#memory.adopting();
     await tables.adopt(identify, (name, { owner, entries }) => {
       this.#touch(name).owner = owner;
-      this.#gate.changed(name, NO_ENTRIES, entries);
+      this.#memory.changed(name, NO_ENTRIES, entries);
     });
     if (tables.used.frontends > 0) return;
     const expected = byTable(() => 0);
     for (const tracked of this.#tracked.values()) addExpected(expected, tracked);
-    // This only saves growing in steps. If it fails, each Service that needs the room tries again and reports it.
+    // Reserving only avoids growing the maps in steps. If it fails, each Service that needs the capacity tries
+    // again and reports the failure.
     await tables.reserve(expected, false).catch(() => {});
   }
 
@@ -285,12 +296,12 @@ export class Reconciler {
         if (scope === 'full') await this.#reconcile(name, tables);
         else await this.#throttle.charge(name, () => this.#reconcile(name, tables));
         this.#current = undefined;
-        // Slices that changed during the write wait for the rest that it has just earned.
+        // Slice changes that arrived during the write must wait for the back-off that this write caused.
         if (this.#defer(name)) this.#dirty.delete(name);
         else if (this.#backlog.has(name)) this.#dirty.add(name);
         await pauseIfDue();
       }
-      this.#retryWhereThereIsRoom();
+      this.#retryThoseThatFit();
       this.#throttle.prune();
       const isLast = !this.#everythingIsDirty && this.#dirty.size === 0 && this.#backlog.isEmpty;
       const moreQueued = isLast ? undefined : this.queued;
@@ -300,24 +311,27 @@ export class Reconciler {
     this.#working = false;
   }
 
-  /** The ServiceCIDRs come last, because they drop what goes to a cluster IP that is not written yet. */
+  /** The ServiceCIDRs come last: once they are written, packets to a cluster IP that is not yet written are dropped. */
   *#allNames(): Generator<string> {
     for (const name of this.#tracked.keys()) if (name !== SERVICE_CIDRS) yield name;
     yield SERVICE_CIDRS;
   }
 
-  #retryWhereThereIsRoom(): void {
+  #retryThoseThatFit(): void {
     let retries = 0;
-    for (const [name, hasRoom] of this.#waitingForRoom) {
-      if (!hasRoom()) continue;
+    for (const [name, hasCapacity] of this.#waitingForCapacity) {
+      if (!hasCapacity()) continue;
       this.#dirty.add(name);
       if (++retries === RETRIES_PER_BATCH) return;
     }
   }
 
-  /** A closure made in #reconcile would keep the whole plan alive while its Service waits. */
-  #testOfCompiling(counts: Counts): () => boolean {
-    return () => this.#gate.canCompile(counts);
+  /**
+   * This is a separate method because a closure made in #reconcile would keep the whole plan alive while its
+   * Service waits.
+   */
+  #compileFitCheck(counts: Counts): () => boolean {
+    return () => this.#memory.canCompile(counts);
   }
 
   #retryLater(name: string): void {
@@ -329,7 +343,10 @@ export class Reconciler {
     }, FAILED_WRITE_RETRY_MS).unref();
   }
 
-  /** Call it in the turn that made the plan: it takes its inputs before it first pauses. */
+  /**
+   * Call this with no await after making the plan. It captures the inputs before its first pause, so they match
+   * the plan.
+   */
   async #compile(
     name: string,
     { service, slices }: Tracked,
@@ -337,7 +354,7 @@ export class Reconciler {
   ): Promise<OwnedEntries> {
     const context = this.#context!;
     if (name === SERVICE_CIDRS)
-      return keeping(NOTHING.owner.service, compileServiceCidrs(context.serviceCidrs));
+      return withKeptEntries(NOTHING.owner.service, compileServiceCidrs(context.serviceCidrs));
     if (!service || !plan) return NOTHING;
     const inputs = slicesIn(slices);
     const steps = compileInSteps(name, plan);
@@ -348,25 +365,25 @@ export class Reconciler {
       step = steps.next();
     } while (!step.done);
     const entries = step.value;
-    if (entries.members.length >= KEEP_ENTRIES_FROM) return keeping(service, entries);
+    if (entries.members.length >= KEEP_ENTRIES_FROM) return withKeptEntries(service, entries);
     return { owner: new Inputs(service, inputs, context), entries };
   }
 
   async #reconcile(name: string, tables: ServiceTables): Promise<void> {
-    this.#waitingForRoom.delete(name);
+    this.#waitingForCapacity.delete(name);
     this.#dirty.delete(name);
     this.#backlog.take(name);
     const tracked = this.#tracked.get(name);
     if (!tracked) return;
-    if (this.#gate.lacksRecords(name)) return;
+    if (this.#memory.lacksRecords(name)) return;
     const { service, owner } = tracked;
     let plan: ServicePlan | undefined;
     const refuse = (reason: Refusal['reason'], message: string) =>
       this.#listener.refused(name, { reason, message }, service, owner === NOTHING.owner ? undefined : plan);
 
-    const waitForMemory = (hasRoom: () => boolean) => {
-      this.#waitingForRoom.set(name, hasRoom);
-      refuse('MemoryFull', this.#gate.advice);
+    const waitForMemory = (hasCapacity: () => boolean) => {
+      this.#waitingForCapacity.set(name, hasCapacity);
+      refuse('MemoryFull', this.#memory.advice);
     };
 
     let wanted;
@@ -375,36 +392,36 @@ export class Reconciler {
         byTable(() => 0),
         tracked,
       );
-      if (!this.#gate.canCompile(expected)) return waitForMemory(this.#testOfCompiling(expected));
+      if (!this.#memory.canCompile(expected)) return waitForMemory(this.#compileFitCheck(expected));
       plan = service && planService(service, slicesIn(tracked.slices), this.#context!);
       const excess = plan && reasonTooLarge(plan, tables.sizes);
       if (excess !== undefined) return refuse('TooLarge', excess);
       const toCompile = { ...expected, backends: expected.backends + (plan ? maglevRowsIn(plan) : 0) };
-      if (!this.#gate.canCompile(toCompile)) return waitForMemory(this.#testOfCompiling(toCompile));
+      if (!this.#memory.canCompile(toCompile)) return waitForMemory(this.#compileFitCheck(toCompile));
       wanted = await this.#compile(name, tracked, plan);
     } catch (error) {
       return refuse('CompileFailed', messageOf(error));
     }
     await pauseIfDue();
     const entries = owner.entries();
-    const fits = this.#gate.testOfChange(name, entries, wanted.entries);
+    const fits = this.#memory.testOfChange(name, entries, wanted.entries);
     if (!fits()) return waitForMemory(fits);
     this.#writing = name;
     this.#writeCount++;
-    const outcome = await tables.replace({ owner, entries }, wanted);
+    const result = await tables.replace({ owner, entries }, wanted);
     this.#writing = undefined;
-    if (outcome.kind === 'no room') {
-      const { table } = outcome.shortage;
-      this.#waitingForRoom.set(name, tables.hasRoom.bind(tables, outcome.shortage));
+    if (result.kind === 'full') {
+      const { table } = result.shortage;
+      this.#waitingForCapacity.set(name, tables.hasCapacity.bind(tables, result.shortage));
       const flag = SIZE_FLAGS[table];
       return refuse('TableFull', `the ${table} table is full${flag ? `; raise ${flag}` : ''}`);
     }
-    if (outcome.kind === 'failed') {
+    if (result.kind === 'failed') {
       this.#retryLater(name);
-      return refuse('WriteFailed', messageOf(outcome.error));
+      return refuse('WriteFailed', messageOf(result.error));
     }
     tracked.owner = wanted.owner;
-    this.#gate.changed(name, entries, wanted.entries);
+    this.#memory.changed(name, entries, wanted.entries);
     if (wanted === NOTHING && !this.hasRecords(name)) this.#tracked.delete(name);
     this.#listener.applied(name, service, plan);
   }

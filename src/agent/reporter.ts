@@ -1,4 +1,4 @@
-// Tells the outside what the reconciler did: health, health-check node ports, problems and kube-proxy's metrics.
+// Reports the reconciler's work through /healthz, health-check node ports, problems and kube-proxy's metrics.
 
 import { fullNameOf } from '../compile/ids.js';
 import { HealthCheckPorts } from '../health/health-check-ports.js';
@@ -13,24 +13,24 @@ import type { Problems } from './problems.js';
 import type { Refusal } from './reconciler.js';
 
 const POLICIES = ['internal', 'external'] as const;
-type Starved = `${Family} ${(typeof POLICIES)[number]}`;
+type NoLocalKey = `${Family} ${(typeof POLICIES)[number]}`;
 
-/** One item for each port and Local policy that has backends, but none on this node. */
-function starvedIn(plan: ServicePlan | undefined): Starved[] {
-  const starved: Starved[] = [];
+/** Returns one item for each Local policy of each port that has backends, but none on this node. */
+function withoutLocalEndpoints(plan: ServicePlan | undefined): NoLocalKey[] {
+  const noLocal: NoLocalKey[] = [];
   for (const { family, frontends, cluster, local } of plan?.ports ?? []) {
     if (cluster.length === 0 || local.length > 0) continue;
-    if (frontends[0]?.local) starved.push(`${family} internal`);
-    if (frontends[1]?.local) starved.push(`${family} external`);
+    if (frontends[0]?.local) noLocal.push(`${family} internal`);
+    if (frontends[1]?.local) noLocal.push(`${family} external`);
   }
-  return starved;
+  return noLocal;
 }
 
 export class Reporter {
   readonly healthChecks: HealthCheckPorts<ServiceRecord>;
   readonly #checked = new Map<string, ServiceRecord>();
-  readonly #starved = new Map<string, Starved[]>();
-  readonly #starvedTotals = new Map<Starved, number>();
+  readonly #noLocal = new Map<string, NoLocalKey[]>();
+  readonly #noLocalTotals = new Map<NoLocalKey, number>();
   readonly #triggers: { fullName: string; family: Family; at: number; arrivedAt: number }[] = [];
 
   constructor(
@@ -41,7 +41,7 @@ export class Reporter {
     this.healthChecks = new HealthCheckPorts({
       health,
       onBindFailure: (service, message) =>
-        problems.tell(fullNameOf(service), { reason: 'FailedToStartServiceHealthcheck', message }),
+        problems.report(fullNameOf(service), { reason: 'FailedToStartServiceHealthcheck', message }),
     });
   }
 
@@ -75,7 +75,7 @@ export class Reporter {
     this.problems.set('write', fullName, []);
     this.problems.set('plan', fullName, plan?.problems ?? []);
     this.#setHealthCheck(fullName, service, plan);
-    this.#setStarved(fullName, starvedIn(plan));
+    this.#setNoLocal(fullName, withoutLocalEndpoints(plan));
   }
 
   refused(
@@ -84,7 +84,7 @@ export class Reporter {
     service: ServiceRecord | undefined,
     plan: ServicePlan | undefined,
   ): void {
-    // Its old backends are still served, so a load balancer must still get an answer, also after a restart.
+    // The Service's old backends are still served, so its load balancer must still get an answer, even after a restart.
     if (plan) this.#setHealthCheck(fullName, service, plan);
     this.problems.set('write', fullName, [
       { reason, message: `the Service keeps its last state: ${message}` },
@@ -100,7 +100,7 @@ export class Reporter {
     }
     for (const family of FAMILIES) {
       for (const policy of POLICIES) {
-        this.metrics.setNoLocalEndpoints(family, policy, this.#starvedTotals.get(`${family} ${policy}`) ?? 0);
+        this.metrics.setNoLocalEndpoints(family, policy, this.#noLocalTotals.get(`${family} ${policy}`) ?? 0);
       }
     }
   }
@@ -116,12 +116,12 @@ export class Reporter {
     }
   }
 
-  #setStarved(fullName: string, starved: Starved[]): void {
-    const count = (items: Starved[], step: number) =>
-      items.forEach((item) => this.#starvedTotals.set(item, (this.#starvedTotals.get(item) ?? 0) + step));
-    count(this.#starved.get(fullName) ?? [], -1);
-    count(starved, 1);
-    if (starved.length > 0) this.#starved.set(fullName, starved);
-    else this.#starved.delete(fullName);
+  #setNoLocal(fullName: string, noLocal: NoLocalKey[]): void {
+    const count = (items: NoLocalKey[], step: number) =>
+      items.forEach((item) => this.#noLocalTotals.set(item, (this.#noLocalTotals.get(item) ?? 0) + step));
+    count(this.#noLocal.get(fullName) ?? [], -1);
+    count(noLocal, 1);
+    if (noLocal.length > 0) this.#noLocal.set(fullName, noLocal);
+    else this.#noLocal.delete(fullName);
   }
 }

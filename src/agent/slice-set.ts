@@ -1,5 +1,5 @@
-// The EndpointSlices of one Service. Nearly every Service has a few, and an array is the smallest way to keep them.
-// Thousands go in a map, because copying the array for each of them would take quadratic time.
+// The EndpointSlices of one Service. Nearly every Service has only a few, which take least memory in an array. A
+// large set becomes a Map, because copying the array for each of thousands of slices would take quadratic time.
 
 import type { SliceRecord } from '../kube/records.js';
 
@@ -7,7 +7,7 @@ const MAP_FROM = 64;
 
 export type SliceSet = readonly SliceRecord[] | Map<string, SliceRecord>;
 
-/** Keep the result in place of `slices`, which must not hold a slice of that name. */
+/** Use the result in place of `slices`, which must not already hold a slice of that name. */
 export function withSlice(slices: SliceSet, slice: SliceRecord): SliceSet {
   if (slices instanceof Map) return slices.set(slice.name, slice);
   const all = slices.concat(slice);
@@ -24,7 +24,7 @@ export function isEmpty(slices: SliceSet): boolean {
   return (slices instanceof Map ? slices.size : slices.length) === 0;
 }
 
-/** Later changes to the set leave this array as it is. */
+/** Returns an array that later changes to the set do not affect. */
 export function slicesIn(slices: SliceSet): readonly SliceRecord[] {
   return slices instanceof Map ? [...slices.values()] : slices;
 }

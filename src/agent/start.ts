@@ -1,4 +1,4 @@
-// From the checks of the node to a running agent.
+// The agent's entry point: checks the node, takes the lock, sets the memory budget and loads the programs.
 
 import type { Settings } from '../config/settings.js';
 import { loadDataplane } from '../dataplane/load.js';
@@ -13,9 +13,9 @@ import { keepHeapSmall } from './heap.js';
 import { lockPinDir } from '../control/lock.js';
 import { AGENT_CAPABILITIES, requireCapabilities, requireLastingBpffs } from '../control/preflight.js';
 
-/** Serves Services until the process ends. It rejects when the node cannot be served. */
+/** Serves Services until the process ends. Rejects when the node cannot be served. */
 export async function runAgent(settings: Settings, log: Logger): Promise<void> {
-  // No write depends on a later one, so there is nothing to finish, and exit detaches nothing.
+  // The maps are consistent after every write, and exiting detaches nothing, so a signal needs no clean-up.
   for (const signal of ['SIGTERM', 'SIGINT'] as const) {
     process.once(signal, () => {
       log.info({ signal }, 'exiting; Services keep working');
@@ -26,13 +26,13 @@ export async function runAgent(settings: Settings, log: Logger): Promise<void> {
   keepHeapSmall(limit > 0);
   requireCapabilities(AGENT_CAPABILITIES);
   requireLastingBpffs(settings.pinDir);
-  // A fresh node is hooked only after its first sync, which is too late to hear of a bad flag.
+  // Check --cgroup-root now. A fresh node attaches only after its first sync, too late to report a bad flag.
   if (settings.cgroupRoot !== undefined) cgroupIdOf(settings.cgroupRoot);
   await lockPinDir(settings.pinDir, 'stop it, or give this one another --pin-dir');
   const survey = limit ? await surveyPins(settings.pinDir) : emptySurvey();
   const budget = new Budget(limit, limitsOf(settings, limit), survey);
-  budget.requireRoom(settings);
-  // The verifier works on another thread, and takes longer than reading the rest of the agent's code.
+  budget.requireCapacity(settings);
+  // The verifier runs on another thread, so the rest of the agent's code is imported meanwhile.
   const [loaded, { serveNode }] = await Promise.all([
     loadDataplane({
       pinDir: settings.pinDir,

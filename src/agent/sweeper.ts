@@ -1,5 +1,6 @@
-// Sweeps the flow table. No packet depends on this: it keeps the Services' counters current, ends the flows of
-// pods that are gone, and gives idle untracked flows the conntrack entries that their next packets would.
+// Sweeps the flow table periodically. No packet depends on a sweep. It keeps the Services' counters current, ends
+// the flows of pods that are gone, and gives idle untracked flows the conntrack entries that their next packets
+// would create.
 
 import { setTimeout as sleep } from 'node:timers/promises';
 import { readEvent } from '../dataplane/counters.js';
@@ -8,25 +9,25 @@ import { finishWalk } from '../dataplane/flow-walk.js';
 import { Event, SweepTask } from '../layout/layout.generated.js';
 
 const INTERVAL_MS = 1000;
-/** After a sweep the next waits so many times as long, which bounds their share of a core in a large table. */
-const REST_FACTOR = 50;
-/** The same while flows wait for their entries. */
-const SHORT_REST_FACTOR = 10;
-const LONGEST_REST_MS = 5000;
-/** Once a flow may have waited this long for its entry, new ones go through the stack. */
+/** After a sweep, wait this many times its duration. This bounds the sweeps' share of a core in a large table. */
+const BACK_OFF_FACTOR = 50;
+/** The factor while untracked flows are waiting for their conntrack entries. */
+const SHORT_BACK_OFF_FACTOR = 10;
+const MAX_BACK_OFF_MS = 5000;
+/** Once a flow may have waited this long for its conntrack entry, new flows go through the stack. */
 const BEHIND_MS = 2000;
-/** Looking for its pod costs a cache miss for every idle flow, so it is done less often. */
+/** Checking that a flow's pod still exists costs a cache miss for every idle flow, so it is done less often. */
 const POD_CHECK_MS = 5000;
-/** After so many sweeps of an empty table no fragment is held either, and an idle node is left alone. */
+/** Sweeping stops on an idle node after this many sweeps of an empty table. By then no fragment is held either. */
 const QUIET_SWEEPS = 5;
 
 export class Sweeper {
   #stored: bigint | undefined;
   #quietSweeps = 0;
   #podsCheckedAt = 0;
-  /** How many untracked flows had been opened before the last sweep that left none without an entry. */
+  /** The count of untracked flows opened, as read before the last sweep that gave all of them conntrack entries. */
   #untrackedSwept: bigint | undefined;
-  /** When it last held that every flow so far had its entry. */
+  /** The last time at which every flow was known to have its conntrack entry. */
   #caughtUpAt = -Infinity;
   #lastSweep = { ended: 0, took: 0 };
   #wake: (() => void) | undefined;
@@ -38,17 +39,20 @@ export class Sweeper {
     return performance.now() - this.#caughtUpAt > BEHIND_MS;
   }
 
-  /** For a change of the rules. Whoever made it may be about to delete connections from conntrack. */
+  /**
+   * Call this when the rules change. Whoever changed them may be about to delete connections from conntrack,
+   * which would miss the untracked flows.
+   */
   hurry(): void {
     if (this.#flowsAreWaiting()) this.#wake?.();
   }
 
-  /** Only ever rejects. */
+  /** Sweeps until a sweep fails, and then rejects. */
   async run(): Promise<never> {
     for (;;) {
       const { ended, took } = this.#lastSweep;
-      const factor = this.#flowsAreWaiting() ? SHORT_REST_FACTOR : REST_FACTOR;
-      if (performance.now() - ended >= Math.min(LONGEST_REST_MS, took * factor)) await this.#sweep();
+      const factor = this.#flowsAreWaiting() ? SHORT_BACK_OFF_FACTOR : BACK_OFF_FACTOR;
+      if (performance.now() - ended >= Math.min(MAX_BACK_OFF_MS, took * factor)) await this.#sweep();
       await new Promise<void>((resolve) => {
         this.#wake = resolve;
         void sleep(INTERVAL_MS).then(resolve);

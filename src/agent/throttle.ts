@@ -1,18 +1,21 @@
 // Limits the share of a core that one Service's writes take. Each write replaces a whole backend set, so a large
-// Service that rolls would otherwise be written without pause.
+// Service would otherwise be written continuously during a rollout.
 
-/** A Service may spend one part in so many of the time on its writes. */
+/** The elapsed time that a Service is charged for each unit of CPU time that its writes take. */
 const TIME_PER_CPU_TIME = 10;
-/** It may run so far ahead of that share, so a few changes in a row are all written at once. */
+/** A Service may run this far ahead of its share, so that a few changes in a row are written without delay. */
 const BURST_MS = 1000;
-/** kube-proxy's default minimum sync period. Fresh endpoints matter more than the share. */
-const LONGEST_REST_MS = 1000;
-/** After so long without an update the roll may be over, and then waiting would merge nothing more. */
-const LULL_MS = 25;
-/** A lull ends a rest at most so early. The next rest is longer by as much, so the share holds at any pace. */
+/** kube-proxy's default minimum sync period. Fresh endpoints matter more than keeping to the share. */
+const MAX_BACK_OFF_MS = 1000;
+/** After this long without an update the rollout may be over, and waiting longer would merge nothing more. */
+const QUIET_MS = 25;
+/**
+ * A quiet period ends a back-off at most this early. The next back-off is longer by as much, so the share still
+ * holds.
+ */
 const MAX_ADVANCE_MS = 500;
 
-/** In milliseconds. */
+/** All times are in milliseconds. */
 export interface Clock {
   now(): number;
   cpuTime(): number;
@@ -33,8 +36,8 @@ export const SYSTEM_CLOCK: Clock = {
 };
 
 export class Throttle {
-  /** When each Service may be written again. Up to BURST_MS in the past, that counts as credit. */
-  readonly #restEnds = new Map<string, number>();
+  /** When each Service may be written again. A time up to BURST_MS in the past counts as credit. */
+  readonly #backOffEnds = new Map<string, number>();
   readonly #cancelWake = new Map<string, () => void>();
 
   constructor(
@@ -42,34 +45,40 @@ export class Throttle {
     private readonly wake: (fullName: string) => void,
   ) {}
 
-  /** Call it for each update. If the update must wait, `wake` follows. */
+  /** Call this for each update. Returns true if the update must wait, and then calls `wake` later. */
   defer(fullName: string): boolean {
-    const rest = (this.#restEnds.get(fullName) ?? -Infinity) - this.clock.now();
-    if (rest <= 0) return false;
+    const backOffMs = (this.#backOffEnds.get(fullName) ?? -Infinity) - this.clock.now();
+    if (backOffMs <= 0) return false;
     this.#stopTimer(fullName);
-    const cancel = this.clock.callAfter(Math.min(rest, Math.max(LULL_MS, rest - MAX_ADVANCE_MS)), () => {
-      this.#cancelWake.delete(fullName);
-      this.wake(fullName);
-    });
+    const cancel = this.clock.callAfter(
+      Math.min(backOffMs, Math.max(QUIET_MS, backOffMs - MAX_ADVANCE_MS)),
+      () => {
+        this.#cancelWake.delete(fullName);
+        this.wake(fullName);
+      },
+    );
     this.#cancelWake.set(fullName, cancel);
     return true;
   }
 
-  /** Charges CPU time and not elapsed time, so that waiting for a core or for the kernel does not lengthen a rest. */
+  /**
+   * Charges CPU time, not elapsed time, so that waiting for a core or for the kernel does not lengthen the
+   * back-off.
+   */
   async charge(fullName: string, write: () => Promise<void>): Promise<void> {
     const { clock } = this;
-    const from = Math.max(clock.now() - BURST_MS, this.#restEnds.get(fullName) ?? -Infinity);
+    const from = Math.max(clock.now() - BURST_MS, this.#backOffEnds.get(fullName) ?? -Infinity);
     const cpuBefore = clock.cpuTime();
     await write();
     const cost = (clock.cpuTime() - cpuBefore) * TIME_PER_CPU_TIME;
-    this.#restEnds.set(fullName, Math.min(from + cost, clock.now() + LONGEST_REST_MS));
+    this.#backOffEnds.set(fullName, Math.min(from + cost, clock.now() + MAX_BACK_OFF_MS));
     this.#stopTimer(fullName);
   }
 
   /** Forgets the Services that have their full credit again. */
   prune(): void {
     const cutoff = this.clock.now() - BURST_MS;
-    for (const [fullName, end] of this.#restEnds) if (end <= cutoff) this.#restEnds.delete(fullName);
+    for (const [fullName, end] of this.#backOffEnds) if (end <= cutoff) this.#backOffEnds.delete(fullName);
   }
 
   #stopTimer(fullName: string): void {

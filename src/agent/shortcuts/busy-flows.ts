@@ -1,5 +1,5 @@
-// Answers the programs' offers of busy connections; bpf/shortcut/busy.h has the whole story.
-// A connection that gets no answer, as while the agent is down, simply keeps going through the stack.
+// Grants or denies shortcuts for the busy flows that the programs offer; see bpf/shortcut/busy.h. A flow that
+// gets no answer, as when the agent is down, keeps going through the stack.
 
 import { PROTOCOL_NUMBERS } from '../../compile/compile.js';
 import type { Dataplane } from '../../dataplane/dataplane.js';
@@ -22,7 +22,7 @@ export function grantShortcuts(dataplane: Dataplane, log: Logger): void {
       await acceptGaps((channel ??= new Channel(NETLINK_NETFILTER)), tracked);
       return true;
     } catch (error) {
-      // Untracked, or tracked in another zone, where the gaps would be invalid.
+      // The flow has no conntrack entry, or has one in another zone, where conntrack would treat the gaps as invalid.
       if (codeOf(error) === 'ENOENT') return false;
       if (codeOf(error) === 'EBADF') channel = undefined;
       if (!warned)

@@ -1,8 +1,8 @@
-// Vouches for cached verdicts; bpf/shortcut/verdict.h has the programs' side.
+// Renews the lease under which the programs use cached verdicts; bpf/shortcut/verdict.h has the programs' side.
 //
-// A new rule may tell apart the connections that share a verdict, and only the agent can know that. So verdicts
-// are used only under a lease that ends soon after its last look at the rules. Looking so often has its cost, and
-// is done only while the programs ask for it.
+// A new rule may distinguish between connections that share a verdict, and only the agent can detect that. So the
+// lease expires soon after the agent last checked the rules. Such frequent checks cost CPU time, so they run only
+// while the programs ask for the lease.
 
 import { setTimeout as sleep } from 'node:timers/promises';
 import { readEvent } from '../../dataplane/counters.js';
@@ -13,12 +13,12 @@ import { addon } from '../../native/addon.js';
 
 const LEASE_NS = BigInt(VerdictLimit.MILLISECONDS) * 1_000_000n;
 const RENEWAL_MS = 30;
-/** So many renewals with no untracked flow, and the next one has to ask again. */
+/** Stop after this many renewals with no new untracked flow. The programs must then ask for the lease again. */
 const IDLE_RENEWALS = 30;
 
 export interface VerdictLeaseOptions {
   readonly dataplane: Dataplane;
-  /** Whether the rules are as they were read, and untracked flows get their entries in time. */
+  /** Whether the rules still match the analysis, and untracked flows get their conntrack entries in time. */
   readonly isSafe: () => boolean;
   readonly smallestRouteMtu: () => number;
   readonly onFailure: (error: unknown) => void;
@@ -30,8 +30,8 @@ export function leaseVerdicts({ dataplane, isSafe, smallestRouteMtu, onFailure }
   async function renewWhileUsed(): Promise<void> {
     let opened: bigint | undefined;
     for (let idle = 0; idle < IDLE_RENEWALS; idle++) {
-      const lookedAt = addon().monotonicNs();
-      const expires = isSafe() ? lookedAt + LEASE_NS : 0n;
+      const checkedAt = addon().monotonicNs();
+      const expires = isSafe() ? checkedAt + LEASE_NS : 0n;
       dataplane
         .map('verdict_lease')
         .update(FIRST_SLOT, verdictLease.encode({ expires, routeMtu: smallestRouteMtu() }));
