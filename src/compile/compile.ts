@@ -1,4 +1,4 @@
-// From a Service's plan to its map entries.
+// Compiles a Service's plan into its map entries.
 
 import * as layout from '../layout/layout.generated.js';
 import { BackendFlag, FrontendFlag, FrontendKind, RangesId } from '../layout/layout.generated.js';
@@ -42,7 +42,7 @@ export const ALGORITHM_NUMBERS: Readonly<Record<Balancing['algorithm'], layout.A
 const RANGE_PREFIX_BITS = (layout.rangeKey.offsets.address - 4) * 8;
 const RANGE_VALUE = '\x01\0\0\0';
 
-// Each key stands first in its value, so its fields have the same offsets there.
+// Each value starts with its key, so a key's fields have the same offsets in the value.
 const setSlot = layout.backendKey.setter('slot');
 const setAddress = layout.backend.setter('address');
 const setPort = layout.backend.setter('port');
@@ -118,7 +118,7 @@ function* addSets(
   return { cluster, local: equal ? cluster : yield* addSet(output, serviceId, plan.local, plan.balancing) };
 }
 
-/** Both sets are sorted like `serving` and lie within it, so one walk finds each member's flags. */
+/** Both backend sets are subsets of `serving` in the same order, so one pass finds each member's flags. */
 function* addMembers(output: Output, serviceId: bigint, { serving, cluster, local }: PortPlan): Steps {
   let inCluster = 0;
   let inLocal = 0;
@@ -184,7 +184,7 @@ export function* compileInSteps(fullName: string, plan: ServicePlan): Steps<Entr
     }
     yield;
   }
-  // Markers come last: a cluster IP must not refuse a port that is about to be written.
+  // A cluster IP's marker has its unknown ports refused, so the markers must be written after the ports.
   for (const address of plan.clusterIPs) {
     output.frontends.push(rowOf(layout.frontend, { key: { address }, kind: FrontendKind.CLUSTER_IP }));
   }
@@ -195,7 +195,7 @@ export function compileServiceCidrs(cidrs: readonly Cidr[]): Entries {
   return { ...NO_ENTRIES, ranges: [...new Set(rangeRows(BigInt(RangesId.SERVICE_CIDRS), cidrs))] };
 }
 
-/** Why a plan can never fit, whatever else the tables hold. It is quick, where compiling such a plan is not. */
+/** Returns why a plan could not fit even in empty maps, if so. This is much quicker than compiling such a plan. */
 export function reasonTooLarge(
   plan: ServicePlan,
   sizes: Readonly<Record<Table, number>>,

@@ -1,4 +1,4 @@
-// Which Service's row each frontend gets, when several ask for one.
+// Decides which Service gets a frontend when several claim it.
 
 import { frontend, frontendKey, FrontendKind } from '../layout/layout.generated.js';
 import { compareClaims } from '../model/claims.js';
@@ -6,13 +6,13 @@ import type { Claim } from '../model/plan.js';
 import { ADDRESS_BYTES } from '../support/address.js';
 import { detached, type Entries, type Row } from './rows.js';
 
-/** One state of one Service. `entries` may compile them anew, so that they need not be kept. */
+/** One version of one Service. `entries` may compile the entries again, so that they need not be kept in memory. */
 export interface Owner {
   readonly service: Claim['service'];
   entries(): Entries;
 }
 
-/** A holder with its entries at hand. */
+/** A Service and its compiled map entries. */
 export interface OwnedEntries {
   readonly owner: Owner;
   readonly entries: Entries;
@@ -39,11 +39,12 @@ export function addressBytesOf(row: Row): string {
   return row.slice(0, ADDRESS_BYTES);
 }
 
+/** Whether the row is a cluster IP marker: an entry with no port or protocol, which says that the address is in use. */
 export function isMarker(row: Row): boolean {
   return row.startsWith(MARKER_SUFFIX, ADDRESS_BYTES);
 }
 
-/** Whether it is an external or load-balancer IP, which a tenant may choose. */
+/** Whether the frontend is an external or load-balancer IP, which a tenant may choose. */
 export function isExternal(row: Row): boolean {
   return kindOf(row) === FrontendKind.EXTERNAL_IP || kindOf(row) === FrontendKind.LOAD_BALANCER;
 }
@@ -57,12 +58,15 @@ export class FrontendClaims {
   /** Goes up whenever `conflicts` may have changed. */
   conflictVersion = 0;
 
-  /** Winner first. Nearly every frontend has one claim that nothing can overrule, and keeps just its holder. */
+  /**
+   * The claims on each frontend, winner first. To save memory, only the owner is stored in the usual case of a
+   * single claim that no cluster IP can overrule.
+   */
   readonly #claims = new Map<string, Owner | RowClaim[]>();
-  readonly #outerKeysByAddress = new Map<string, Set<string>>();
-  readonly #contested = new Set<string>();
+  readonly #externalKeysByAddress = new Map<string, Set<string>>();
+  readonly #inConflict = new Set<string>();
 
-  /** Swaps one holder's claims for another's. Gives the winning rows of every frontend that this can affect. */
+  /** Replaces one owner's claims with another's. Returns the winning rows of every frontend that this can affect. */
   replace(from: OwnedEntries, to: OwnedEntries): { before: Row[]; after: Row[] } {
     const touched = this.#open(from, to);
     const before = this.#winners(touched);
@@ -72,29 +76,29 @@ export class FrontendClaims {
     }
     for (const row of to.entries.frontends) touched.get(keyOf(row))!.push(claimOf(to.owner, row));
     for (const [key, claims] of touched) this.#store(key, claims.sort(compareClaims));
-    for (const [key, claims] of touched) this.#noteContest(key, claims);
+    for (const [key, claims] of touched) this.#noteConflict(key, claims);
     return { before, after: this.#winners(touched) };
   }
 
-  /** Whether one of a holder's rows is the one that the map should have. */
+  /** Whether this owner's row wins its frontend, and so belongs in the map. */
   isInForce(owner: Owner, row: Row): boolean {
     const known = this.#claims.get(keyOf(row));
-    return (Array.isArray(known) ? known[0]?.owner : known) === owner && !this.#overruling(row);
+    return (Array.isArray(known) ? known[0]?.owner : known) === owner && !this.#clusterIPOwner(row);
   }
 
   *conflicts(): Generator<Conflict> {
-    for (const key of this.#contested) {
+    for (const key of this.#inConflict) {
       const claims = this.#claims.get(key) as RowClaim[];
       const first = claims[0]!;
-      const winner = this.#overruling(first.row) ?? first.service;
+      const winner = this.#clusterIPOwner(first.row) ?? first.service;
       for (const { service, row } of claims) if (service !== winner) yield { row, loser: service, winner };
     }
   }
 
-  /** The full claims on each frontend of either holder, and on each outer frontend at their cluster IPs. */
+  /** Collects the claims on each frontend of either owner, and on each external frontend at their cluster IPs. */
   #open(from: OwnedEntries, to: OwnedEntries): Map<string, RowClaim[]> {
     const touched = new Map<string, RowClaim[]>();
-    // A holder may have to compile its entries, so each is asked once, however many of its frontends are touched.
+    // An owner may have to compile its entries, so fetch them once, however many of its frontends are affected.
     const rowsByOwner = new Map([[from.owner, frontendsByKey(from.entries)]]);
     const open = (key: string): void => {
       if (touched.has(key)) return;
@@ -106,19 +110,20 @@ export class FrontendClaims {
     };
     for (const row of [...to.entries.frontends, ...from.entries.frontends]) {
       open(keyOf(row));
-      if (isMarker(row)) this.#outerKeysByAddress.get(addressBytesOf(row))?.forEach(open);
+      if (isMarker(row)) this.#externalKeysByAddress.get(addressBytesOf(row))?.forEach(open);
     }
     return touched;
   }
 
   #winners(touched: ReadonlyMap<string, readonly RowClaim[]>): Row[] {
     const rows = [];
-    for (const [first] of touched.values()) if (first && !this.#overruling(first.row)) rows.push(first.row);
+    for (const [first] of touched.values())
+      if (first && !this.#clusterIPOwner(first.row)) rows.push(first.row);
     return rows;
   }
 
-  /** The Service whose cluster IP an outer frontend would capture, on whatever port. */
-  #overruling(row: Row): Claim['service'] | undefined {
+  /** If an external frontend's address is a cluster IP, returns that IP's Service, which wins on every port. */
+  #clusterIPOwner(row: Row): Claim['service'] | undefined {
     if (!isExternal(row)) return undefined;
     const marker = this.#claims.get(addressBytesOf(row) + MARKER_SUFFIX);
     return (Array.isArray(marker) ? marker[0] : marker)?.service;
@@ -130,16 +135,17 @@ export class FrontendClaims {
     else this.#claims.set(detached(key), claims.length === 1 && !hasExternal ? claims[0]!.owner : claims);
 
     const address = addressBytesOf(key);
-    const outerKeys = this.#outerKeysByAddress.get(address);
-    if (hasExternal) this.#outerKeysByAddress.set(address, (outerKeys ?? new Set<string>()).add(key));
-    else if (outerKeys?.delete(key) && outerKeys.size === 0) this.#outerKeysByAddress.delete(address);
+    const externalKeys = this.#externalKeysByAddress.get(address);
+    if (hasExternal) this.#externalKeysByAddress.set(address, (externalKeys ?? new Set<string>()).add(key));
+    else if (externalKeys?.delete(key) && externalKeys.size === 0)
+      this.#externalKeysByAddress.delete(address);
   }
 
-  #noteContest(key: string, claims: readonly RowClaim[]): void {
+  #noteConflict(key: string, claims: readonly RowClaim[]): void {
     const [first, second] = claims;
-    const wasContested = this.#contested.delete(key);
-    const isContested = first && !isMarker(key) && (second ?? this.#overruling(first.row));
-    if (isContested) this.#contested.add(key);
-    if (isContested || wasContested) this.conflictVersion++;
+    const wasInConflict = this.#inConflict.delete(key);
+    const isInConflict = first && !isMarker(key) && (second ?? this.#clusterIPOwner(first.row));
+    if (isInConflict) this.#inConflict.add(key);
+    if (isInConflict || wasInConflict) this.conflictVersion++;
   }
 }

@@ -6,7 +6,7 @@ import type { Backend } from '../model/plan.js';
 import type { PortIdentity } from '../model/targets.js';
 import { formatCidr, type Cidr } from '../support/address.js';
 
-/** 0 means "none" and 1 is the ranges id of the ServiceCIDRs. */
+/** The lower ids are reserved: 0 means none, and 1 is the ranges id of the ServiceCIDRs. */
 const FIRST_ID = 2n;
 
 function idOf(text: string): bigint {
@@ -31,7 +31,7 @@ export function setIdOf(serviceId: bigint, backends: readonly Backend[], maglev:
   return idOf(`${maglev ? 'maglev' : 'set'} ${serviceId} ${content.join()}`);
 }
 
-/** The name is part of it so that every entry has one owner, and none needs a reference count. */
+/** The Service's name is hashed too, so that every entry has one owner and needs no reference count. */
 export function rangesIdOf(fullName: string, ranges: readonly Cidr[]): bigint {
   return idOf(`ranges ${fullName} ${ranges.map(formatCidr).sort().join()}`);
 }

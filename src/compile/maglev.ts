@@ -1,5 +1,5 @@
-// Maglev tables (Eisenbud and others, NSDI 2016). Each backend has its own order of the positions, which depends
-// on nothing but its address and port, and they take turns to claim their next free one.
+// Builds Maglev tables (Eisenbud and others, NSDI 2016). Each backend has its own permutation of the positions,
+// which depends only on its address and port. The backends take turns to fill their next free position.
 
 import { hash } from 'node:crypto';
 import { Maglev, maglevRow } from '../layout/layout.generated.js';
@@ -12,8 +12,9 @@ const FREE = 0xffff;
 export const MAGLEV_ROWS = Math.ceil(Maglev.POSITIONS / Maglev.ROW_POSITIONS);
 
 /**
- * The slots in the order of their turns. In each round the heaviest backend has one, and the others in proportion.
- * The order repeats, so it is worked out once: with very unequal weights, nearly every visit to a backend is idle.
+ * Returns the backends' slots in the order of their turns. The heaviest backend has a turn in every round, and
+ * the others in proportion to their weights. The order repeats, so it is computed once: with very unequal
+ * weights, most backends skip most rounds.
  */
 function turnsOf(backends: readonly Backend[]): number[] {
   const weights = backends.map(({ weight = DEFAULT_WEIGHT }) => weight);
@@ -29,7 +30,7 @@ function turnsOf(backends: readonly Backend[]): number[] {
 
 /** The slot of the backend at each position. */
 export function maglevTable(backends: readonly Backend[]): Uint16Array {
-  const claimants = backends.map(({ address, port }) => {
+  const permutations = backends.map(({ address, port }) => {
     const digest = hash('sha256', `${address} ${port}`, 'buffer');
     const step = (digest.readUInt32LE(4) % (Maglev.POSITIONS - 1)) + 1;
     return { next: digest.readUInt32LE(0) % Maglev.POSITIONS, step };
@@ -38,9 +39,10 @@ export function maglevTable(backends: readonly Backend[]): Uint16Array {
   const table = new Uint16Array(Maglev.POSITIONS).fill(FREE);
   for (let turn = 0; turn < table.length; turn++) {
     const slot = turns[turn % turns.length]!;
-    const claimant = claimants[slot]!;
-    while (table[claimant.next] !== FREE) claimant.next = (claimant.next + claimant.step) % table.length;
-    table[claimant.next] = slot;
+    const permutation = permutations[slot]!;
+    while (table[permutation.next] !== FREE)
+      permutation.next = (permutation.next + permutation.step) % table.length;
+    table[permutation.next] = slot;
   }
   return table;
 }

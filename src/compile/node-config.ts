@@ -1,4 +1,4 @@
-// From the settings and the Node to the config map.
+// Compiles the settings and the Node into fields of the config map.
 
 import ipaddr from 'ipaddr.js';
 import type { Settings } from '../config/settings.js';
@@ -7,21 +7,21 @@ import type { NodeRecord } from '../kube/records.js';
 import { familyOf, parseCidr, type Cidr, type Family } from '../support/address.js';
 import { mappedPrefixLength } from './compile.js';
 
-export interface NodeIdentity {
+export interface NodeState {
   readonly node: Pick<NodeRecord, 'podCIDRs'> | undefined;
   readonly draining: boolean;
-  /** Whether --nodeport-addresses admits the loopback address. */
+  /** Whether --nodeport-addresses includes the loopback address. */
   readonly coversLoopback: boolean;
 }
 
 const NO_RANGE = { network: '::', mask: '::' };
 
-/** The other proxy's Services must not be refused or dropped as unknown. */
+/** Also clears CATCH_ALL, so that the other proxy's Services are not refused or dropped as unknown. */
 export function whileDraining(flags: number): number {
   return (flags | ConfigFlag.DRAINING) & ~ConfigFlag.CATCH_ALL;
 }
 
-function flagsOf(settings: Settings, { draining, coversLoopback }: NodeIdentity): number {
+function flagsOf(settings: Settings, { draining, coversLoopback }: NodeState): number {
   const flags =
     (settings.masqueradeAll ? ConfigFlag.MASQUERADE_ALL : 0) |
     (settings.serviceProxyName === undefined ? ConfigFlag.CATCH_ALL : 0) |
@@ -38,13 +38,13 @@ function podRangeOf(cidrs: readonly Cidr[], family: Family): PodRange {
   return { network: cidr.address, mask, detection: PodDetection.BY_CIDR };
 }
 
-function podRangesOf(settings: Settings, { node }: NodeIdentity): Partial<Config> {
+function podRangesOf(settings: Settings, { node }: NodeState): Partial<Config> {
   const byCidr = (cidrs: readonly Cidr[]) => ({
     podsV4: podRangeOf(cidrs, 'IPv4'),
     podsV6: podRangeOf(cidrs, 'IPv6'),
   });
   if (settings.detectLocalMode === 'ClusterCIDR') return byCidr(settings.clusterCidrs);
-  // Until the Node is known, the ranges that the last agent wrote stay.
+  // Until the Node is known, keep the ranges that the previous agent wrote.
   if (settings.detectLocalMode === 'NodeCIDR') {
     return node ? byCidr(node.podCIDRs.flatMap((text) => parseCidr(text) ?? [])) : {};
   }
@@ -52,12 +52,12 @@ function podRangesOf(settings: Settings, { node }: NodeIdentity): Partial<Config
   return { podsV4: byDevice, podsV6: byDevice };
 }
 
-/** The fields that follow from settings. The version, the epoch and the sizes are the data plane's own. */
-export function compileConfig(settings: Settings, facts: NodeIdentity): Partial<Config> {
+/** Returns the fields that follow from the settings. dataplane/ writes the version, the epoch and the sizes. */
+export function compileConfig(settings: Settings, state: NodeState): Partial<Config> {
   return {
-    flags: flagsOf(settings, facts),
+    flags: flagsOf(settings, state),
     tcpIdleSeconds: Math.ceil(settings.tcpIdleTimeoutMs / 1000),
     udpIdleSeconds: Math.ceil(settings.udpIdleTimeoutMs / 1000),
-    ...podRangesOf(settings, facts),
+    ...podRangesOf(settings, state),
   };
 }

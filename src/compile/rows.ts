@@ -1,12 +1,17 @@
+// Rows, the form in which the agent holds map entries, and the functions that encode and decode them.
+
 import type { Codec, Sparse } from '../layout/codec.js';
 import * as layout from '../layout/layout.generated.js';
 
-/** One map entry, a character to a byte: its key, then the rest. Strings compare and hash by content. */
+/**
+ * A row is one encoded map entry, key first, held as a Latin-1 string with one character for each byte. Unlike
+ * Buffers, strings compare and hash by content.
+ */
 export type Row = string;
 
 export const ID_BYTES = 8;
 
-/** Where a row holds its key and its value. Most values start with their own key. */
+/** The size of a row's key, and the offset of its value. Most values start with their own key, so the offset is 0. */
 export const TABLES = {
   services: { keySize: ID_BYTES, valueAt: ID_BYTES },
   ranges: { keySize: layout.rangeKey.size, valueAt: layout.rangeKey.size },
@@ -18,10 +23,10 @@ export const TABLES = {
 /** The maps that Services are compiled into. */
 export type Table = keyof typeof TABLES;
 
-/** Each comes before those that refer to it: add in this order, and remove in the reverse. */
+/** Each table comes before the tables that refer to it: add entries in this order, and remove them in reverse. */
 export const TABLE_NAMES = Object.keys(TABLES) as Table[];
 
-/** All that one Service puts in the maps. No two Services share an entry, but two may claim one frontend. */
+/** One Service's entries in each map. No two Services share an entry, but two may claim the same frontend. */
 export type Entries = Readonly<Record<Table, readonly Row[]>>;
 
 export function byTable<T>(make: (table: Table) => T): Record<Table, T> {
@@ -43,10 +48,10 @@ export function rowOf<T>(codec: Codec<T>, value: Sparse<T>): Row {
   return scratch.toString('latin1', 0, codec.size);
 }
 
-/** Long work that yields wherever its caller may let other work run. */
+/** Long work, as a generator that yields wherever its caller may pause. */
 export type Steps<Result = void> = Generator<void, Result, void>;
 
-/** Adds a row for each item: `common`, with what `vary` then stores. Far quicker than as many `rowOf`. */
+/** Adds a row for each item: a copy of `common` that `vary` then changes. Far quicker than `rowOf` for each item. */
 export function* addRows<T, Item>(
   rows: Row[],
   codec: Codec<T>,
@@ -57,7 +62,7 @@ export function* addRows<T, Item>(
   const { size } = codec;
   for (let index = 0; index < items.length;) {
     if (index > 0) yield;
-    // Others use the scratch buffer between two steps.
+    // Other code may use the scratch buffer between steps, so write `common` again.
     codec.write(scratch, 0, common);
     let end = size;
     for (; index < items.length && end + size <= scratch.length; index++, end += size) {
@@ -82,7 +87,7 @@ export function idAt(row: Row, offset: number): string {
   return row.slice(offset, offset + ID_BYTES);
 }
 
-/** V8 keeps the whole of a string alive for the sake of a slice. This copy stands alone. */
+/** Copies a substring. V8 would otherwise keep the whole original string alive for as long as the substring. */
 export function detached(bytes: string): string {
   return scratch.toString('latin1', 0, scratch.write(bytes, 'latin1'));
 }

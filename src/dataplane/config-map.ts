@@ -1,3 +1,5 @@
+// Reads and writes the single entry of the `config` map.
+
 import type { BpfMap } from '../native/addon.js';
 import { config, type Config } from '../layout/layout.generated.js';
 import { FIRST_SLOT } from './pins.js';
@@ -14,11 +16,12 @@ export function updateConfig(map: BpfMap, changes: Partial<Config>): void {
   if (!wanted.equals(stored)) map.update(FIRST_SLOT, wanted);
 }
 
-/** The epoch is first raised when every Service has been written, and never returns to 0. */
+/** Whether an agent ever wrote all the Services. The epoch is first raised at that point, and never returns to 0. */
 export function wasProgrammed(map: BpfMap): boolean {
   return readConfig(map).epoch !== 0;
 }
 
+/** Makes each UDP flow check, at its next packet, that its frontend and backend still exist. */
 export function raiseEpoch(map: BpfMap): void {
   updateConfig(map, { epoch: (readConfig(map).epoch % LAST_EPOCH) + 1 });
 }

@@ -1,4 +1,4 @@
-// Copies a table that the programs go on writing to, and afterwards carries over what they wrote meanwhile.
+// Copies a map while the programs keep writing to it, and afterwards merges in what they wrote during the copy.
 
 import type { BpfMap } from '../native/addon.js';
 import { scanMap } from '../native/scan.js';
@@ -6,16 +6,16 @@ import { pauseIfDue } from '../support/pacing.js';
 import { affinity, member, backendStats, service } from '../layout/layout.generated.js';
 import { COUNTERS, visitEntries } from './service-counters.js';
 
-/** By key, the programs' part of each value at the time of the copy. Parts that were all zero are left out. */
+/** By key, the part of each value that the programs write, as it was when copied. All-zero parts are left out. */
 export type Snapshot = ReadonlyMap<string, string>;
 
-/** Where in a value the programs' own part starts. */
+/** The offset in a value of the part that the programs write. */
 export const COUNTERS_AT: Readonly<Record<string, number>> = {
   services: service.offsets.connections,
   members: member.offsets.stats,
 };
 
-/** Brings `current` up to date with `old`. `copied` is what both started from, unless that is unknown. */
+/** Adds the changes in `old` to `current`. `copied` is the value that both started from, if that is known. */
 type Merge = (current: Buffer, old: Buffer, copied: Buffer | undefined) => void;
 
 const MERGES: Readonly<Record<string, Merge>> = {
@@ -62,7 +62,7 @@ export async function copyEntries(name: string, source: BpfMap, target: BpfMap):
   return snapshot;
 }
 
-/** Of two entries for one client, the later used stays. */
+/** If both maps have an entry for a client, keeps the more recently used entry. */
 function mergeAffinities(old: BpfMap, target: BpfMap): Promise<void> {
   const { keySize, valueSize } = old.info();
   const lastUsed = (value: Buffer) => value.readUInt32LE(affinity.offsets.lastUsed);
@@ -75,8 +75,8 @@ function mergeAffinities(old: BpfMap, target: BpfMap): Promise<void> {
 }
 
 /**
- * Call it once the programs have left `old` for `target`. Only entries that they changed during the copy are
- * written. Without a snapshot, as after a kill, a counter keeps the higher of its two values.
+ * Call this once the programs have switched from `old` to `target`. Only entries that they changed during the
+ * copy are written. Without a snapshot, as after a kill, a counter keeps the higher of its two values.
  */
 export async function mergeLateWrites(
   name: string,

@@ -1,3 +1,5 @@
+// Reads the programs' per-CPU counters of drops and events.
+
 import type { Dataplane } from './dataplane.js';
 import { DropReason, Event } from '../layout/layout.generated.js';
 import type { BpfMap } from '../native/addon.js';

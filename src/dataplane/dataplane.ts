@@ -1,3 +1,5 @@
+// Access to veer's maps and programs by name.
+
 import type { Table } from '../compile/rows.js';
 import type { BpfMap, BpfProgram, Handle } from '../native/addon.js';
 import { codeOf, OperatorError } from '../support/errors.js';
@@ -7,7 +9,7 @@ import { PinDirectory } from './pins.js';
 import { isInSlot, isResizable, RESIZABLE, type Resizable } from './resizable-maps.js';
 import { limitOf } from './sizes.js';
 
-/** The pinned maps, less the arrays that hold the resizable ones. */
+/** The pinned maps, except the one-slot arrays that hold the resizable maps. */
 export type MapName =
   | 'config'
   | 'devices'
@@ -45,13 +47,16 @@ export type MapName =
   | 'flow_table'
   | 'previous_flow_table';
 
-/** Handles by name. They live until close(), but that of a resizable table only until a resize: do not keep it. */
+/** Handles stay valid until close(), except that a resize closes a resizable map's handle, so do not keep those. */
 export interface Dataplane extends Handle {
   map(name: MapName): BpfMap;
   program(name: string): BpfProgram;
 }
 
-/** For commands that read a node, with or without a running agent. Of the programs it has `explain` and `sweep_flows`. */
+/**
+ * Opens the pins for a command, with or without a running agent. Only the programs that install.ts pins are
+ * available.
+ */
 export function openPinned(pinDir: string): Dataplane {
   const pins = new PinDirectory(pinDir);
   const required = <T>(handle: T | undefined, what: string): T => {

@@ -1,17 +1,20 @@
+// Finds the rows that were added, changed and removed between two versions of a Service.
+
 import { idAt, type Row } from '../compile/rows.js';
 
 export interface Diff {
   /** Rows whose key is new. */
   readonly added: readonly Row[];
-  /** The new rows of keys whose value changed, and in the same order the rows that they replace. */
+  /** The new rows of the keys whose value changed. */
   readonly changed: readonly Row[];
+  /** The old rows of those keys, in the same order. */
   readonly replaced: readonly Row[];
   readonly removed: readonly Row[];
 }
 
 const NONE: readonly Row[] = [];
 
-/** The rows by the id that their keys start with. */
+/** Groups rows by the id at the start of their keys. */
 function groupById(rows: readonly Row[]): Map<string, Row[]> {
   const groups = new Map<string, Row[]>();
   let id = '';
@@ -56,8 +59,8 @@ export function diffRows(before: readonly Row[], after: readonly Row[], keySize:
     replaced.push(old);
   };
 
-  // Rows are compiled in a stable order, so the two lists fall back into step after each difference,
-  // and only the rows around one need a lookup.
+  // Rows are compiled in a stable order, so the two lists line up again after each difference, and only the rows
+  // near a difference need a lookup.
   for (let b = 0, a = 0; b < before.length || a < after.length;) {
     const old = before[b];
     const row = after[a];

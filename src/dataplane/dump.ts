@@ -1,4 +1,5 @@
-// Reads back what an earlier agent wrote, which may have died at any point of a change.
+// Reads the maps back and groups their entries by Service. The agent that wrote them may have died at any point
+// of a change.
 
 import { addressBytesOf, isMarker, isExternal } from '../compile/frontend-claims.js';
 import { detached, ID_BYTES, idAt, idBytesOf, type Entries, type Row, type Table } from '../compile/rows.js';
@@ -11,7 +12,7 @@ import { nameIn } from './service-counters.js';
 export const SERVICE_CIDRS = 'ServiceCIDRs';
 
 /** The rows of one owner. */
-class Owner {
+class OwnedRows {
   #list = EMPTY_LIST;
 
   constructor(private readonly store: RowStore) {}
@@ -20,7 +21,7 @@ class Owner {
     this.#list = this.store.append(this.#list, table, row);
   }
 
-  /** Unpacks them anew at each call. */
+  /** Unpacks the rows again at each call. */
   entries(): Entries {
     return this.store.read(this.#list);
   }
@@ -28,9 +29,9 @@ class Owner {
 
 export interface Dump {
   /** By the Service's full name. */
-  readonly owned: ReadonlyMap<string, Pick<Owner, 'entries'>>;
-  /** What no Service's frontend leads to, such as half a backend set. */
-  readonly strays: Entries;
+  readonly owned: ReadonlyMap<string, Pick<OwnedRows, 'entries'>>;
+  /** The entries that no Service's frontend leads to, such as half a backend set. */
+  readonly orphans: Entries;
 }
 
 const NO_ID = idBytesOf(0n);
@@ -38,17 +39,17 @@ const COUNTERS_AT = ID_BYTES + layout.service.offsets.connections;
 const { frontend, rangeKey } = layout;
 const REFERENCES = [frontend.offsets.cluster, frontend.offsets.local, frontend.offsets.rangesId];
 
-/** The programs count in the end of these rows, which is no difference from what a Service compiles to. */
+/** Zeroes the programs' counters at the end of a row, so that the row equals what its Service compiles to. */
 const withoutCounts = (row: Row, from: number): Row => row.slice(0, from).padEnd(row.length, '\0');
 
 export async function dumpTables(tables: Readonly<Record<Table, RowMap>>): Promise<Dump> {
   const store = new RowStore();
-  const newOwner = () => new Owner(store);
-  const strays = newOwner();
+  const newOwner = () => new OwnedRows(store);
+  const orphans = newOwner();
   const owned = new Map([[SERVICE_CIDRS, newOwner()]]);
   // Service, set and ranges ids never collide.
   const byId = new Map([[idBytesOf(BigInt(layout.RangesId.SERVICE_CIDRS)), owned.get(SERVICE_CIDRS)!]]);
-  const ownerAt = (row: Row, offset: number) => byId.get(idAt(row, offset)) ?? strays;
+  const ownerAt = (row: Row, offset: number) => byId.get(idAt(row, offset)) ?? orphans;
 
   await tables.services.forEach((row) => {
     const name = nameIn(Buffer.from(row.slice(ID_BYTES, ID_BYTES + layout.service.offsets.port), 'latin1'));
@@ -60,18 +61,18 @@ export async function dumpTables(tables: Readonly<Record<Table, RowMap>>): Promi
 
   const markers = new Set<string>();
   await tables.frontends.forEach((row) => isMarker(row) && markers.add(detached(addressBytesOf(row))));
-  const byClusterIP = new Map<string, Owner>();
+  const byClusterIP = new Map<string, OwnedRows>();
   await tables.frontends.forEach((row) => {
     if (isMarker(row)) return;
     const overruled = isExternal(row) && markers.has(addressBytesOf(row));
-    const owner = overruled ? strays : ownerAt(row, frontend.offsets.serviceId);
+    const owner = overruled ? orphans : ownerAt(row, frontend.offsets.serviceId);
     owner.add('frontends', row);
-    if (owner === strays) return;
+    if (owner === orphans) return;
     if (!isExternal(row)) byClusterIP.set(detached(addressBytesOf(row)), owner);
     for (const offset of REFERENCES) if (idAt(row, offset) !== NO_ID) byId.set(idAt(row, offset), owner);
   });
   await tables.frontends.forEach((row) => {
-    if (isMarker(row)) (byClusterIP.get(addressBytesOf(row)) ?? strays).add('frontends', row);
+    if (isMarker(row)) (byClusterIP.get(addressBytesOf(row)) ?? orphans).add('frontends', row);
   });
 
   await tables.backends.forEach((row) => ownerAt(row, layout.backendKey.offsets.setId).add('backends', row));
@@ -82,5 +83,5 @@ export async function dumpTables(tables: Readonly<Record<Table, RowMap>>): Promi
     ),
   );
   await tables.ranges.forEach((row) => ownerAt(row, rangeKey.offsets.rangesId).add('ranges', row));
-  return { owned, strays: strays.entries() };
+  return { owned, orphans: orphans.entries() };
 }

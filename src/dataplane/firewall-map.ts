@@ -1,4 +1,4 @@
-// The `readings` and `firewall_lease` maps.
+// Reads and writes the firewall analysis, in the `readings` map, and its lease, in the `firewall_lease` map.
 import { addon } from '../native/addon.js';
 import { slotKey } from './counters.js';
 import type { Dataplane } from './dataplane.js';
@@ -31,12 +31,12 @@ function writeLease(maps: Maps, changes: Partial<FirewallLease>): void {
 
 const inForce = (maps: Maps): Buffer => maps.map('readings').lookup(slotKey(readLease(maps).generation & 1))!;
 
-/** Vouches for the reading in force for that much longer. */
+/** Lets the programs trust the current analysis for this long from now. */
 export function renewLease(maps: Maps, milliseconds: number): void {
   writeLease(maps, { expires: addon().monotonicNs() + BigInt(milliseconds) * 1_000_000n });
 }
 
-/** It expires at 0 and not now, because the programs read a clock that lags by up to a tick. */
+/** Sets the expiry to 0 and not to now, because the programs read a clock that lags by up to a tick. */
 export function endLease(maps: Maps): void {
   writeLease(maps, { expires: 0n });
 }
@@ -45,7 +45,7 @@ export function leaseHolds(maps: Maps, forMilliseconds = 0): boolean {
   return readLease(maps).expires > addon().monotonicNs() + BigInt(forMilliseconds) * 1_000_000n;
 }
 
-/** Puts a reading in force, unless it is already: open flows are judged again after each change. */
+/** Puts an analysis in force. An identical analysis is not written, because each write has open flows checked again. */
 export function writeAnalysis(maps: Maps, { flags, regions }: StoredAnalysis): void {
   const requirementsOf = (isNodes: boolean): number =>
     regions
@@ -64,7 +64,7 @@ export function writeAnalysis(maps: Maps, { flags, regions }: StoredAnalysis): v
     wanted.write(each.reason, analysis.offsets.reasons + index * regionReason.size, regionReason.size);
   }
   if (wanted.equals(stored)) return;
-  // The second may end before the programs see this.
+  // Record the next second, because the current second may end before the programs see the new analysis.
   wanted.writeUInt32LE(mapSeconds() + 1, analysis.offsets.second);
   const generation = (readLease(maps).generation + 1) >>> 0;
   maps.map('readings').update(slotKey(generation & 1), wanted);

@@ -1,4 +1,4 @@
-// Reads flows from a table's pages, without decoding those that the caller passes over.
+// Scans the pages of a flow table. Records are not decoded, so the flows that the caller skips cost little.
 
 import { addon, type BpfMap } from '../native/addon.js';
 import { scanMap } from '../native/scan.js';
@@ -13,16 +13,16 @@ import {
 
 const PAGES_PER_CHUNK = 64;
 const STATUS_BYTES = 8;
-/** Of the second in the status word's high half. */
+/** The position of the last packet's second within the high half of the status word. */
 const SECOND_SHIFT = StatusField.SECOND_SHIFT - 32;
 
 export interface FlowRow {
-  /** Counted from the start of its chunk. */
+  /** The index of the flow's page within its chunk. */
   readonly page: number;
   readonly phase: FlowPhase;
   /** FlowState bits. */
   readonly state: number;
-  /** Tells sources apart, as the programs do for their shares. */
+  /** The tag by which the programs count a source's share of the table. */
   readonly source: number;
   readonly idleSeconds: number;
   /** A struct flow_record, valid until the next chunk. */
@@ -31,23 +31,23 @@ export interface FlowRow {
 
 export const isClosed = ({ phase }: FlowRow): boolean => phase <= FlowPhase.TIME_WAIT;
 
-/** The clock of every time in a map. */
+/** The current second on the monotonic clock, which all times in the maps use. */
 export function mapSeconds(): number {
   return Number(addon().monotonicNs() / 1_000_000_000n);
 }
 
-function* rowsIn(pages: Buffer, timeouts: readonly number[], now: number): Generator<FlowRow> {
+function* flowsIn(pages: Buffer, timeouts: readonly number[], now: number): Generator<FlowRow> {
   for (let page = 0; page < pages.length; page += flowPage.size) {
-    for (let row = 0; row < PageSize.FLOWS; row++) {
-      const state = pages.readUInt32LE(page + row * STATUS_BYTES);
+    for (let slot = 0; slot < PageSize.FLOWS; slot++) {
+      const state = pages.readUInt32LE(page + slot * STATUS_BYTES);
       const phase = (state & StatusField.PHASE_MASK) as FlowPhase;
       if (phase === FlowPhase.FREE || state & FlowState.LOCKED) continue;
-      const high = pages.readUInt32LE(page + row * STATUS_BYTES + 4);
+      const high = pages.readUInt32LE(page + slot * STATUS_BYTES + 4);
       const idleSeconds = Math.max(0, ((now - (high >>> SECOND_SHIFT)) << SECOND_SHIFT) >> SECOND_SHIFT);
       if (idleSeconds > timeouts[phase]!) continue;
       const source =
         ((state >>> StatusField.SOURCE_SHIFT) | (high << (32 - StatusField.SOURCE_SHIFT))) & 0xffff;
-      const at = page + flowPage.offsets.records + row * flowRecord.size;
+      const at = page + flowPage.offsets.records + slot * flowRecord.size;
       yield {
         page: page / flowPage.size,
         phase,
@@ -60,11 +60,11 @@ function* rowsIn(pages: Buffer, timeouts: readonly number[], now: number): Gener
   }
 }
 
-/** The flows whose time is not up, in chunks between which the caller may pause. */
+/** Yields the flows that have not expired, in chunks between which the caller may pause. */
 export function* scanFlows(
   table: BpfMap,
   timeouts: readonly number[],
-): Generator<{ pages: number; rows: Generator<FlowRow> }> {
+): Generator<{ pages: number; flows: Generator<FlowRow> }> {
   for (const { count, values } of scanMap(table, PAGES_PER_CHUNK))
-    yield { pages: count, rows: rowsIn(values, timeouts, mapSeconds()) };
+    yield { pages: count, flows: flowsIn(values, timeouts, mapSeconds()) };
 }

@@ -1,9 +1,9 @@
-// Which flow tables a node has, and how it goes from one to the next under traffic.
+// Finds a node's flow tables, and resizes the flow table under traffic.
 //
-// A table is pinned under its serial number. For another size, the programs are loaded with a new table and
-// with the one in use as their previous one. They find flows in both, but open them in the previous one until
-// every hook has switched and flow_config names the new one. Then the old flows are moved, and their table goes.
-// After a kill, the serial number in flow_config tells which pin is which.
+// A table is pinned under its serial number. To resize, the programs are loaded with a new table, and with the
+// table in use as their previous table. They look flows up in both, but create flows in the previous table until
+// every hook has switched and flow_config names the new table. Then the old flows are moved, and the previous
+// table is freed. After a kill, the serial number in flow_config shows which pin is which.
 
 import { randomBytes } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
@@ -19,13 +19,13 @@ const PREVIOUS_SLOT = 'previous_flow_table';
 const WALKS = 3;
 const RETRY_MS = 1000;
 
-/** The object's maps that belong to one load of the programs. */
+/** The maps that belong to one load of the programs, and are not shared with earlier loads. */
 export const FLOW_TABLE_MAPS = ['flow_table', PREVIOUS_SLOT];
 
 export interface FlowTables {
   readonly serial: number;
   readonly pages: number;
-  /** Undefined where the programs get a new one. */
+  /** The pinned table to reuse. Undefined if the programs get a new table. */
   readonly own: BpfMap | undefined;
   readonly previous: BpfMap | undefined;
 }
@@ -61,7 +61,10 @@ function serialIn(pins: PinDirectory): number {
   return serial;
 }
 
-/** For commands. Flows move from the first to the last, so reading in this order misses none. */
+/**
+ * Opens the tables for a command, oldest first. Flows move to the newer table, so reading in this order misses
+ * none.
+ */
 export function openFlowTables(pins: PinDirectory): BpfMap[] {
   const serial = serialIn(pins);
   return [serial - 1, serial].flatMap((each) => pins.openMap(pinOf(each)) ?? []);
@@ -72,13 +75,16 @@ function dropPrevious(pins: PinDirectory, slot: BpfMap, serial: number): void {
   pins.unpinMap(pinOf(serial - 1));
 }
 
-/** A flow that changes while it is copied waits for the next walk. False if flows are left, for lack of room. */
+/**
+ * Returns false if flows are left because the new table is full. A flow that changes while it is copied is
+ * skipped, so this takes several walks.
+ */
 async function emptyPrevious(mover: BpfProgram): Promise<boolean> {
   for (let walks = 0; walks < WALKS; walks++) if ((await finishWalk(mover)).open === 0) return true;
   return false;
 }
 
-/** The programs have room for one previous table, so the pinned ones first end a resize that was cut short. */
+/** The programs support only one previous table, so the pinned programs must first finish an interrupted resize. */
 async function endEarlierResize(pins: PinDirectory, serial: number): Promise<boolean> {
   const [mover, slot] = [pins.openProgram('move_flows')!, pins.openMap(PREVIOUS_SLOT)!];
   const isEmpty = await emptyPrevious(mover);
@@ -88,7 +94,7 @@ async function endEarlierResize(pins: PinDirectory, serial: number): Promise<boo
   return isEmpty;
 }
 
-/** The caller closes `own` once the object has it, and `moveFlows` closes `previous`. */
+/** The caller closes `own` once the BPF object uses it. `moveFlows` closes `previous`. */
 export async function findFlowTables(pins: PinDirectory, maxFlows: number, log: Logger): Promise<FlowTables> {
   const [serial, pages] = [serialIn(pins), pagesFor(maxFlows)];
   const [current, earlier] = [pins.openMap(pinOf(serial)), pins.openMap(pinOf(serial - 1))];
@@ -102,7 +108,7 @@ export async function findFlowTables(pins: PinDirectory, maxFlows: number, log: 
   return { serial: serial + 1, pages, own: undefined, previous: current };
 }
 
-/** Before the object is loaded. */
+/** Gives the BPF object its flow tables and their sizes. Call this before the object is loaded. */
 export function prepareObject(object: BpfObject, tables: FlowTables, importsLayout1: boolean): void {
   const pages = [tables.pages, tables.previous?.info().maxEntries ?? 0];
   const slotMasks = pages.map((count) => 2 ** Math.ceil(Math.log2(Math.max(count, 1) * PageSize.FLOWS)) - 1);
@@ -113,7 +119,7 @@ export function prepareObject(object: BpfObject, tables: FlowTables, importsLayo
   object.setInitialValue('.rodata.flows', flowTableSizes.encode(sizes));
 }
 
-/** Before the loaded programs are pinned or attached. */
+/** Call this before the loaded programs are pinned or attached. */
 export async function pinFlowTables(
   dataplane: Dataplane,
   pins: PinDirectory,
@@ -121,14 +127,17 @@ export async function pinFlowTables(
 ): Promise<void> {
   const { serial, own, previous } = tables;
   if (previous) await dataplane.map(PREVIOUS_SLOT).setInnerMap(0, previous);
-  // A table that never took a flow, from a resize that was cut short.
+  // An interrupted resize may have left a newer table, which never held a flow.
   pins.unpinMap(pinOf(serial + 1));
   if (!own) pins.pinMap(pinOf(serial), dataplane.map('flow_table'));
   pins.pinNextMap(PREVIOUS_SLOT, dataplane.map(PREVIOUS_SLOT));
   pins.promoteNextMap(PREVIOUS_SLOT);
 }
 
-/** Once every hook runs the loaded programs: has new flows go to their own table, and empties the previous one. */
+/**
+ * Sends new flows to the new table, and empties the previous table. Call this once every hook runs the loaded
+ * programs.
+ */
 export async function moveFlows(
   dataplane: Dataplane,
   pins: PinDirectory,
@@ -137,7 +146,8 @@ export async function moveFlows(
 ): Promise<void> {
   if (!previous) return;
   updateFlowConfig(dataplane.map('flow_config'), { table: serial });
-  // The write returns when every program that was running has ended, and with it the last new flow there.
+  // Writing to an array of maps waits for all running programs to end. After that, none can add a flow to the old
+  // table.
   await dataplane.map(PREVIOUS_SLOT).setInnerMap(0, previous);
   for (let retries = 0; !(await emptyPrevious(dataplane.program('move_flows'))); retries++) {
     if (retries === 0) log.warn('the new flow table is full; flows stay in the old one until there is room');

@@ -1,10 +1,13 @@
+// The idle timeouts of flows.
+
 import { FlowPhase, type Config } from '../layout/layout.generated.js';
 
 export type IdleTimeouts = Pick<Config, 'tcpIdleSeconds' | 'udpIdleSeconds'>;
 
 /**
- * Seconds of silence after which a flow is forgotten, by phase. They are conntrack's as kube-proxy tunes it, but
- * for an unanswered SYN: its repeat opens a flow anyway, and the Service's `unanswered` counter waits for this.
+ * The idle seconds after which a flow expires, by phase. The values are conntrack's as kube-proxy tunes it,
+ * except for SYN_SENT. That is shorter because a retransmitted SYN opens a new flow anyway, and the Service's
+ * `unanswered` counter rises only when the flow expires.
  */
 export function timeoutsOf({ tcpIdleSeconds, udpIdleSeconds }: IdleTimeouts): number[] {
   const tcp = (seconds: number) => Math.min(seconds, tcpIdleSeconds);

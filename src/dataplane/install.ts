@@ -1,5 +1,5 @@
-// Pins what was loaded. The agent may be killed after any step: the old programs go on with the maps that they
-// have, and the next start picks up from the pins.
+// Pins the loaded maps and programs. The agent may be killed after any step: the old programs keep working with
+// their own maps, and the next start continues from the pins.
 
 import { addon } from '../native/addon.js';
 import type { Logger } from '../support/log.js';
@@ -15,12 +15,12 @@ import { RESIZABLE_NAMES } from './resizable-maps.js';
 import { countEntries } from './row-map.js';
 import { limitOf, shareOf, tooSmall } from './sizes.js';
 
-/** Left by an agent of layout 1 that was killed in a resize. Its programs write there until the hooks switch. */
+/** Left by a layout 1 agent that was killed during a resize. Its programs write to this map until the hooks switch. */
 const PREVIOUS_AFFINITIES = 'affinities_previous';
-/** For the commands that read a node, and for a start that finds a resize cut short. */
+/** Pinned for the commands that read a node, and for a start that finds an interrupted resize. */
 const PINNED_PROGRAMS = ['explain', 'sweep_flows', 'move_flows'];
 
-/** The flows that a new table has to take. */
+/** Counts the flows that must move into a new table. */
 async function countMovingFlows({ pins, flowTables, storedVersion }: Loaded): Promise<number> {
   if (storedVersion === 1) return countLayout1Flows(pins);
   const sweeper = flowTables.own ? undefined : pins.openProgram('sweep_flows');
@@ -29,12 +29,12 @@ async function countMovingFlows({ pins, flowTables, storedVersion }: Loaded): Pr
   return walk ? walk.open - walk.halfOpen : 0;
 }
 
-/** Changes nothing that a packet depends on, so a refusal leaves the node as it was. */
-async function requireRoom(loaded: Loaded): Promise<void> {
+/** Throws if the node's entries exceed the limits. Nothing that packets depend on has changed at that point. */
+async function requireCapacity(loaded: Loaded): Promise<void> {
   const { dataplane, limits } = loaded;
   const flows = await countMovingFlows(loaded);
   if (flows > limits.maxFlows) throw tooSmall('flows', `${flows} flows`);
-  // Affinities are forgotten when they do not fit.
+  // Affinities are exempt, because they are simply evicted when they do not fit.
   for (const name of RESIZABLE_NAMES.filter((each) => each !== 'affinities')) {
     const [map, limit] = [dataplane.map(name), limitOf(name, limits)];
     if (map.info().maxEntries > limit && (await countEntries(map)) > limit)
@@ -57,7 +57,7 @@ function pinNewMaps({ dataplane, pins, unpinned }: Loaded): void {
 /** After this the hooks may switch to the loaded programs. Then call `collectOldAffinities` and `collectOldFlows`. */
 export async function install(loaded: Loaded): Promise<void> {
   const { dataplane, pins, limits, resizable, flowTables } = loaded;
-  await requireRoom(loaded);
+  await requireCapacity(loaded);
   pins.promoteLayout1Pins();
   pinNewMaps(loaded);
   await resizable.adopt(wasProgrammed(dataplane.map('config')));
@@ -75,7 +75,7 @@ export async function install(loaded: Loaded): Promise<void> {
   });
 }
 
-/** It must end before the table is resized. */
+/** Merges in the affinities from PREVIOUS_AFFINITIES. This must finish before the affinity map is resized. */
 export async function collectOldAffinities({ dataplane, pins }: Loaded): Promise<void> {
   const old = pins.openMap(PREVIOUS_AFFINITIES);
   if (!old) return;
@@ -84,7 +84,7 @@ export async function collectOldAffinities({ dataplane, pins }: Loaded): Promise
   old.close();
 }
 
-/** Brings the flows of an earlier size or layout into the programs' own table, and frees the old one. */
+/** Moves the flows from a table of an earlier size or layout into the current table, and frees the old table. */
 export async function collectOldFlows({ dataplane, pins, flowTables }: Loaded, log: Logger): Promise<void> {
   await moveFlows(dataplane, pins, flowTables, log);
   await importFlows(dataplane, pins, log);

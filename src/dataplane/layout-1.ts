@@ -1,4 +1,4 @@
-// What a node keeps from layout 1 until its flows have been imported (see bpf/upgrade).
+// Upgrades a node from layout 1: switches from its hooks, imports its flows and frees its maps (see bpf/upgrade).
 
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { BpfMap } from '../native/addon.js';
@@ -13,7 +13,10 @@ import { frameOf } from './flow-walk.js';
 import { flowKey, Hooks } from '../layout/layout.generated.js';
 import { FIRST_SLOT, type PinDirectory } from './pins.js';
 
-/** The array through which programs reach the old tables. It is unpinned last, so it says that some may be left. */
+/**
+ * The array through which programs reach the old flow tables. It is unpinned last, so while it exists, flows may
+ * be left to import.
+ */
 export const LAYOUT_1_SLOTS = 'flow_tables';
 const TABLES = ['flows_previous', 'flows'];
 export const LAYOUT_1_PINS = [
@@ -42,14 +45,16 @@ export function countLayout1Flows(pins: PinDirectory): number {
 }
 
 /**
- * Has these hooks act, and all others stand by. Layout 1's run behind the new ones, where they find nothing left
- * to do. They stop a moment later, or a packet could pass a new hook that is not yet acting and then an old one
- * that no longer is. Only old tcx hooks run ahead of new clsact ones, and those two have to switch at once.
+ * Activates the hooks of one mode, and makes all others pass packets on.
+ *
+ * Layout 1's hooks run after the new hooks, and so find nothing left to do. They are switched off a moment later:
+ * otherwise a packet could pass a new hook that is not yet active, and then an old hook that is no longer active.
+ * The exception is that old tcx hooks run before new clsact hooks, so those two must switch in one write.
  */
 export async function putInService(config: BpfMap, hooksInService: Hooks): Promise<void> {
   const { layout1Hooks } = readConfig(config);
   const runAhead = layout1Hooks === Layout1Hooks.TCX && hooksInService === Hooks.CLSACT;
-  // Its records of first fragments have no time of their own, and count as made now.
+  // Layout 1's records of first fragments have no timestamp, so the programs treat them as made now.
   if (layout1Hooks !== Layout1Hooks.NONE) updateConfig(config, { layout1Ended: mapSeconds() });
   if (layout1Hooks !== Layout1Hooks.NONE && !runAhead) {
     updateConfig(config, { hooksInService });
@@ -58,7 +63,7 @@ export async function putInService(config: BpfMap, hooksInService: Hooks): Promi
   updateConfig(config, { hooksInService, layout1Hooks: Layout1Hooks.NONE });
 }
 
-/** Returns how many entries found no room. */
+/** Returns how many entries did not fit in the flow table. */
 async function importTable(dataplane: Dataplane, table: BpfMap): Promise<number> {
   let leftBehind = 0;
   for (const { keys } of scanMap(table)) {
@@ -71,7 +76,10 @@ async function importTable(dataplane: Dataplane, table: BpfMap): Promise<number>
   return leftBehind;
 }
 
-/** Once the old hooks are gone: imports the flows that no packet has brought over yet, and frees their table. */
+/**
+ * Imports the flows that no packet has brought over yet, and frees their table. Call this once the old hooks are
+ * gone.
+ */
 export async function importFlows(dataplane: Dataplane, pins: PinDirectory, log: Logger): Promise<void> {
   const slots = pins.openMap(LAYOUT_1_SLOTS);
   if (!slots) return;

@@ -1,4 +1,5 @@
-// Loads the programs over what is pinned. Nothing here changes the node, so a refusal leaves it as it was.
+// Loads the programs, reusing the pinned maps. Nothing is pinned or attached here, so a failed load leaves the
+// node as it was.
 
 import { release } from 'node:os';
 import { fileURLToPath } from 'node:url';
@@ -159,7 +160,7 @@ async function loadObject(file: string, options: LoadOptions): Promise<Loaded> {
   }
 }
 
-/** The verifier's last words, or else libbpf's first complaint. */
+/** Returns the verifier's last message, or else libbpf's first error. */
 function causeIn(log: string): string | undefined {
   const lines = log.split('\n').filter((line) => line.trim() !== '');
   const summary = lines.findLastIndex((line) => /^processed \d+ insns/.test(line));
@@ -178,7 +179,7 @@ function fixFor(code: string | undefined): string {
   return 'veer needs Linux 6.1 or later with BPF and BTF; --log-level=debug shows the whole log';
 }
 
-/** A function that the kernel lacks fails the load before the verifier starts, so the first try costs little. */
+/** A missing kernel function fails the load before the verifier starts, so a failed first attempt costs little. */
 async function loadWithConntrack(options: LoadOptions): Promise<Loaded> {
   try {
     return await loadObject(CONNTRACK_OBJECT, options);

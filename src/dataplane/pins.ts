@@ -8,8 +8,8 @@ import { codeOf, OperatorError } from '../support/errors.js';
 export const FIRST_SLOT = Buffer.alloc(4);
 
 const FOLDERS = ['maps', 'programs', 'links'];
-/** The name of a pin on its way in or out, or with a serial number, is its map's or program's, and one of these. */
-const PASSING_SUFFIX = /_(v1|next|previous|\d+)$/;
+/** The suffixes that a map's or program's pin can have during a replacement or an upgrade, or as a serial number. */
+const PIN_SUFFIX = /_(v1|next|previous|\d+)$/;
 
 /** The suffix under which a link waits to replace another. A bpffs allows no dot in a name. */
 const NEXT_LINK = '-next';
@@ -42,7 +42,10 @@ export class PinDirectory {
     return unlessAbsent(() => addon().openPinnedProgram(this.path('programs', name)));
   }
 
-  /** Undefined where veer has pinned nothing. In every layout, the config map starts with the version. */
+  /**
+   * The layout version, or undefined if veer has pinned nothing. In every layout, the config map starts with the
+   * version.
+   */
   storedVersion(): number | undefined {
     let config;
     try {
@@ -58,7 +61,10 @@ export class PinDirectory {
     }
   }
 
-  /** The config map is pinned first and removed last, so nothing is veer's without it. */
+  /**
+   * Throws if the directory holds pins that are not veer's. The config map is pinned first and removed last, so
+   * without it no pin is veer's.
+   */
   requireNothingForeign(): void {
     const [foreign] =
       this.storedVersion() === undefined
@@ -98,16 +104,16 @@ export class PinDirectory {
     renameSync(this.path('maps', `${name}_next`), this.path('maps', name));
   }
 
-  /** Layout 1 pinned a whole, resized map as NAME_v1, which counted from then on, and renamed it later. */
+  /** Prefers NAME_v1. Layout 1 pinned a resized map under that name, used it from then on, and renamed it later. */
   openCurrentMap(name: string): BpfMap | undefined {
     return this.openMap(`${name}_v1`) ?? this.openMap(name);
   }
 
-  /** Does the renaming that an agent of layout 1 did not get to. */
+  /** Renames the NAME_v1 pins that a layout 1 agent left behind. */
   promoteLayout1Pins(): void {
     for (const folder of ['maps', 'programs'] as const) {
       for (const pin of list(this.path(folder)).filter((name) => name.endsWith('_v1')))
-        renameSync(this.path(folder, pin), this.path(folder, pin.replace(PASSING_SUFFIX, '')));
+        renameSync(this.path(folder, pin), this.path(folder, pin.replace(PIN_SUFFIX, '')));
     }
   }
 
@@ -123,7 +129,7 @@ export class PinDirectory {
   removeAll(isOurs: (name: string) => boolean): void {
     for (const folder of ['programs', 'maps'] as const) {
       for (const pin of list(this.path(folder))) {
-        if (pin !== 'config' && isOurs(pin.replace(PASSING_SUFFIX, ''))) rmSync(this.path(folder, pin));
+        if (pin !== 'config' && isOurs(pin.replace(PIN_SUFFIX, ''))) rmSync(this.path(folder, pin));
       }
     }
     this.unpinMap('config');
@@ -153,9 +159,9 @@ export class PinDirectory {
   }
 
   /**
-   * Pins a new link and closes its handle. A link that had the name is detached only afterwards.
-   * The pin alone holds a link, so there is one state to adopt after a crash, and a link that was made but not
-   * yet pinned goes away with the process.
+   * Pins a new link and closes its handle. An old link of the same name is detached only afterwards. Only the pin
+   * keeps a link alive, so a crash leaves just one state to adopt: a link that was not yet pinned goes away with
+   * the process.
    */
   pinLink(name: string, link: BpfLink): void {
     try {
@@ -168,13 +174,16 @@ export class PinDirectory {
     }
   }
 
-  /** Completes the replacements of links that a crash cut short. */
+  /** Completes the link replacements that a crash interrupted. */
   recoverLinks(): void {
     for (const waiting of this.linkNames().filter((name) => name.endsWith(NEXT_LINK)))
       this.#promoteNextLink(waiting.slice(0, -NEXT_LINK.length));
   }
 
-  /** Detaches first, since the kernel frees an unpinned link only some time later. False if there was no pin. */
+  /**
+   * Detaches first, since the kernel frees an unpinned link only some time later. Returns false if there was no
+   * pin.
+   */
   removeLink(name: string): boolean {
     if (!this.hasLink(name)) return false;
     this.#withLink(name, (link) => link.detach());

@@ -9,12 +9,12 @@ import type { PinDirectory } from './pins.js';
 import { definitionOf, isInSlot, RESIZABLE, RESIZABLE_NAMES, type Resizable } from './resizable-maps.js';
 import { capacityFor, GROWTH_FACTOR, limitOf, type Limits } from './sizes.js';
 
-/** One call at a time for each table, and no write to that table during it. */
+/** Make only one call at a time for each map, and do not write to that map during the call. */
 export class MapResizer {
   /** How many entries the programs' map can hold. 0 while the slot is empty. */
   readonly #capacities = new Map<Resizable, number>();
 
-  /** `maps` has the outer and inner maps by name. A resize replaces the inner one there, and closes it. */
+  /** `maps` holds the outer and inner maps by name. A resize replaces the inner map there, and closes the old one. */
   constructor(
     private readonly maps: Map<string, BpfMap>,
     private readonly pins: PinDirectory,
@@ -30,8 +30,9 @@ export class MapResizer {
   }
 
   /**
-   * Ends a resize that was cut short, and puts the pinned maps into their slots as they are. Those of a node that
-   * was never `programmed` wait for their first entries, because every write to a slot takes milliseconds.
+   * Finishes an interrupted resize, and puts the pinned maps into their slots. On a node that was never
+   * `programmed`, a map gets into its slot only with its first entries, because each write to a slot takes
+   * milliseconds.
    */
   async adopt(programmed: boolean): Promise<void> {
     await Promise.all(
@@ -40,23 +41,28 @@ export class MapResizer {
         if (next && isInSlot(this.#outer(name), next)) return this.#finishResize(name, next, undefined);
         next?.close();
         this.pins.unpinNextMap(name);
-        if (programmed) await this.#place(name);
+        if (programmed) await this.#putInSlot(name);
       }),
     );
   }
 
-  /** Makes room for so many entries in all. */
+  /** Ensures that the map can hold this many entries in total. */
   async grow(name: Resizable, entries: number): Promise<void> {
     if (entries <= this.capacity(name)) return;
     const capacity = capacityFor(entries, this.limit(name));
-    await (capacity > this.#inner(name).info().maxEntries ? this.#resize(name, capacity) : this.#place(name));
+    await (capacity > this.#inner(name).info().maxEntries
+      ? this.#resize(name, capacity)
+      : this.#putInSlot(name));
   }
 
-  /** Leaves room for twice the entries. Layout 1's programs do not use the slots, so switch the hooks first. */
+  /**
+   * Shrinks a map, keeping capacity for twice its entries. Switch the hooks first: layout 1's programs do not use
+   * the slots.
+   */
   async shrink(name: Resizable, entries: number): Promise<void> {
     const capacity = capacityFor(2 * entries, this.limit(name));
     const { maxEntries } = this.#inner(name).info();
-    // The copy of a well-filled hash map would take more memory than the empty places that it frees.
+    // Copying a well-filled hash map would take more memory than shrinking it frees.
     const isWorthIt = name === 'affinities' || entries * GROWTH_FACTOR <= maxEntries;
     if (capacity < maxEntries && isWorthIt) await this.#resize(name, capacity);
   }
@@ -69,7 +75,7 @@ export class MapResizer {
     return this.maps.get(name)!;
   }
 
-  async #place(name: Resizable): Promise<void> {
+  async #putInSlot(name: Resizable): Promise<void> {
     const map = this.#inner(name);
     if (!isInSlot(this.#outer(name), map)) await this.#outer(name).setInnerMap(0, map);
     this.#capacities.set(name, map.info().maxEntries);
@@ -90,7 +96,7 @@ export class MapResizer {
     await this.#finishResize(name, next, snapshot);
   }
 
-  /** Readers keep to the old map until the merge is done, so they never see a counter go back. */
+  /** Readers use the old map until the merge is done, so they never see a counter fall. */
   async #finishResize(name: Resizable, next: BpfMap, snapshot: Snapshot | undefined): Promise<void> {
     const old = this.#inner(name);
     try {

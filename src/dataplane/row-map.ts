@@ -1,10 +1,12 @@
+// Reads and writes a map's rows in batches, and lets the event loop run between batches.
+
 import { TABLES, type Row, type Table } from '../compile/rows.js';
 import { pauseIfDue } from '../support/pacing.js';
 import type { BpfMap } from '../native/addon.js';
 import { scanMap } from '../native/scan.js';
 import { COUNTERS_AT } from './copy.js';
 
-/** About two milliseconds of the kernel's time. */
+/** A batch takes the kernel about two milliseconds. */
 const BATCH_ROWS = 2048;
 
 function pack(rows: readonly Row[], from: number, to?: number): Buffer {
@@ -20,7 +22,6 @@ export async function countEntries(map: BpfMap): Promise<number> {
   return total;
 }
 
-/** Reads and writes one table in batches, and lets the event loop run between them. */
 export class RowMap {
   readonly #mapOf: () => BpfMap;
   readonly #keySize: number;
@@ -42,7 +43,7 @@ export class RowMap {
     }
   }
 
-  /** A row that is already gone is no failure. */
+  /** Ignores rows that are already gone. */
   async remove(rows: readonly Row[]): Promise<void> {
     for (let start = 0; start < rows.length; start += BATCH_ROWS) {
       if (rows.length > BATCH_ROWS) await pauseIfDue();
@@ -68,7 +69,7 @@ export class RowMap {
   }
 
   async forEach(visit: (row: Row) => void): Promise<void> {
-    // The kernel walks a large empty table in one call, with no chunk to pause after.
+    // Pause first: the kernel scans a large empty map in one call, which yields no chunk to pause after.
     await pauseIfDue();
     for (const { count, keys, values } of scanMap(this.#mapOf())) {
       const valueSize = values.length / count;

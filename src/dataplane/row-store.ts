@@ -3,7 +3,10 @@
 import { byTable, TABLE_NAMES, type Entries, type Row, type Table } from '../compile/rows.js';
 
 const CHUNK_BYTES = 2 ** 18;
-/** The position of the previous row of the list, the table, the row's length, and how much of it is stored. */
+/**
+ * The offsets in a stored row: the position of the list's previous row, the table, the row's length, the number
+ * of bytes stored, and those bytes.
+ */
 const AT = { previous: 0, table: 4, length: 5, stored: 6, row: 7 } as const;
 
 /** The position of a list's last row. */
@@ -12,12 +15,12 @@ export const EMPTY_LIST: RowList = -1;
 
 const scratch = Buffer.alloc(256);
 
-/** Nothing is freed until the store itself is. */
+/** Rows cannot be removed. Their memory is freed with the whole store. */
 export class RowStore {
   readonly #chunks: Buffer[] = [];
   #end = CHUNK_BYTES;
 
-  /** Gives the longer list. The zeros at the end of the row are not stored. */
+  /** Returns the extended list. The row's trailing zeros are not stored. */
   append(list: RowList, table: Table, row: Row): RowList {
     if (this.#end + AT.row + row.length > CHUNK_BYTES) {
       this.#chunks.push(Buffer.allocUnsafeSlow(CHUNK_BYTES));

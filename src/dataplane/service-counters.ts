@@ -1,4 +1,4 @@
-// What the programs count for each Service. The scans give way to other work, because the agent runs them too.
+// Reads the programs' counters for each Service. The scans yield to the event loop, because the agent runs them too.
 
 import { PROTOCOL_NUMBERS } from '../compile/compile.js';
 import { pauseIfDue } from '../support/pacing.js';
@@ -64,7 +64,7 @@ export async function visitEntries(
   }
 }
 
-/** By id, the ports that have had traffic on this node. The others are not decoded. */
+/** Returns, by id, the ports that have had traffic on this node. Other ports are not decoded. */
 export async function readUsedPorts(dataplane: Dataplane): Promise<Map<bigint, ServicePort>> {
   const ports = new Map<bigint, ServicePort>();
   const { connections, turnedAway } = service.offsets;
@@ -86,7 +86,7 @@ export async function countSidelined(dataplane: Dataplane): Promise<number> {
   });
   if (byService.size === 0) return 0;
 
-  // A member keeps its mark after its Service has switched the option off.
+  // A member's `sidelinedUntil` stays set after its Service turns the option off, so check the frontend's flag too.
   let total = 0;
   await visitEntries(dataplane.map('frontends'), (values, offset) => {
     if (!(values.readUInt16LE(offset + frontend.offsets.flags) & FrontendFlag.SIDELINE)) return;

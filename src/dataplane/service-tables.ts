@@ -1,4 +1,4 @@
-// Takes the maps from one state of a Service to the next, with no moment at which a packet finds half of it.
+// Writes a Service's changes to the maps, in an order in which no packet sees a half-written state.
 
 import { FrontendClaims, type Owner, type OwnedEntries } from '../compile/frontend-claims.js';
 import { byTable, idAt, NO_ENTRIES, TABLE_NAMES, TABLES, type Entries, type Table } from '../compile/rows.js';
@@ -11,7 +11,10 @@ import { isResizable, RESIZABLE_NAMES, type Resizable } from './resizable-maps.j
 import type { MapResizer } from './resizer.js';
 import { RowMap } from './row-map.js';
 
-/** A change writes the new before it frees the old. Growth leaves this share of a table free for that. */
+/**
+ * A change writes new entries before it frees the old ones. Services may not grow into this share of a table,
+ * which stays free for that.
+ */
 export const RESERVED_SHARE = 1 / 8;
 
 const SUPPORTING_TABLES = TABLE_NAMES.filter((table) => table !== 'frontends');
@@ -28,9 +31,9 @@ export interface Shortage {
   readonly needed: number;
 }
 
-export type Outcome =
+export type WriteResult =
   | { readonly kind: 'applied' }
-  | { readonly kind: 'no room'; readonly shortage: Shortage }
+  | { readonly kind: 'full'; readonly shortage: Shortage }
   | { readonly kind: 'failed'; readonly error: unknown };
 
 type Resizer = Pick<MapResizer, 'limit' | 'capacity' | 'grow' | 'shrink'>;
@@ -52,9 +55,9 @@ function hasAffinity({ frontends }: Entries): boolean {
 }
 
 export class ServiceTables {
-  /** The limits. The maps are smaller until they need to be that large. */
+  /** The limit of each table. A map stays smaller until it needs to grow. */
   readonly sizes: Readonly<Record<Table, number>>;
-  /** A claim that lost its frontend counts too, so that it always has room to take over. */
+  /** The entries in use. A claim that lost its frontend counts too, so that it always fits when it takes over. */
   readonly used = byTable(() => 0);
   readonly claims = new FrontendClaims();
   readonly #tables: Record<Table, RowMap>;
@@ -71,42 +74,41 @@ export class ServiceTables {
     );
   }
 
-  /** Takes over what the maps hold, less what nothing refers to. Call it once, before any `replace`. */
+  /** Takes over the maps' entries, and removes those that nothing refers to. Call it once, before any `replace`. */
   async adopt(
     identify: (fullName: string) => Owner['service'],
-    take: (fullName: string, holding: OwnedEntries) => void,
+    take: (fullName: string, adopted: OwnedEntries) => void,
   ): Promise<void> {
-    const { owned, strays } = await dumpTables(this.#tables);
-    for (const table of TABLE_NAMES.toReversed()) await this.#tables[table].remove(strays[table]);
+    const { owned, orphans } = await dumpTables(this.#tables);
+    for (const table of TABLE_NAMES.toReversed()) await this.#tables[table].remove(orphans[table]);
     for (const [name, rows] of owned) {
-      const holding = { owner: new Adopted(identify(name), rows), entries: rows.entries() };
-      take(name, holding);
-      this.claims.replace(NOTHING, holding);
-      this.#count(holding.entries, 1);
+      const adopted = { owner: new Adopted(identify(name), rows), entries: rows.entries() };
+      take(name, adopted);
+      this.claims.replace(NOTHING, adopted);
+      this.#count(adopted.entries, 1);
       await pauseIfDue();
     }
   }
 
-  /** For reading. */
   rowMap(table: Table): Pick<RowMap, 'compare' | 'count'> {
     return this.#tables[table];
   }
 
-  hasRoom({ table, needed }: Shortage): boolean {
+  hasCapacity({ table, needed }: Shortage): boolean {
     return needed <= this.sizes[table] - this.used[table];
   }
 
   /**
-   * One call at a time. Unless the outcome is "applied", `from` is still in force.
-   * It throws only when it can no longer tell what the maps hold, which a new start finds out.
+   * Replaces a Service's entries. Make only one call at a time. Unless the result is "applied", `from` is still
+   * in force. Throws only if the maps' contents are no longer known; a restart then reads them back.
    */
-  async replace(from: OwnedEntries, to: OwnedEntries): Promise<Outcome> {
+  async replace(from: OwnedEntries, to: OwnedEntries): Promise<WriteResult> {
     const diffs = byTable((table) => {
       const diff = table === 'backends' ? diffSets : diffRows;
       return diff(from.entries[table], to.entries[table], TABLES[table].keySize);
     });
     const shortage = this.#shortageOf(diffs);
-    if (shortage) return { kind: 'no room', shortage };
+    if (shortage) return { kind: 'full', shortage };
 
     try {
       await this.reserve(
@@ -127,7 +129,7 @@ export class ServiceTables {
       await this.#undo(diffs);
       return { kind: 'failed', error };
     }
-    // A reader that misses a slot of the old set reads its frontend again, so the set can go at once.
+    // A program that finds a slot of the old set missing reads its frontend again, so the set can be removed at once.
     for (const table of SUPPORTING_TABLES.toReversed())
       await this.#tables[table].remove(diffs[table].removed);
 
@@ -137,23 +139,24 @@ export class ServiceTables {
     return { kind: 'applied' };
   }
 
-  /** Grows the maps for so many entries in all. Not during a `replace`. */
+  /** Grows the maps to hold this many entries in total. Do not call it during a `replace`. */
   async reserve(entries: Readonly<Record<Table, number>>, withAffinity: boolean): Promise<void> {
     const resizer = this.#resizer;
     if (!resizer) return;
     const needOf = (name: Resizable) => this.#needOf(name, entries, withAffinity);
     const tooSmall = RESIZABLE_NAMES.filter((name) => needOf(name) > resizer.capacity(name));
     if (tooSmall.length === 0) return;
-    // Side by side, the swaps share one wait for the kernel. All must have ended before anything else is written.
+    // Grow the maps concurrently, so that they share one wait for the kernel. All must finish before anything
+    // else is written.
     const results = await Promise.allSettled(tooSmall.map((name) => resizer.grow(name, needOf(name))));
     for (const result of results) if (result.status === 'rejected') throw result.reason;
   }
 
-  /** Shrinks the maps that are far larger than their contents. Not during a `replace`. */
+  /** Shrinks the maps that are far larger than their contents. Do not call it during a `replace`. */
   async trim(): Promise<void> {
     const resizer = this.#resizer;
     if (!resizer) return;
-    // A map that cannot be shrunk serves as well as before.
+    // Ignore failures: a map that was not shrunk still works.
     await Promise.allSettled(
       RESIZABLE_NAMES.map((name) => resizer.shrink(name, this.#needOf(name, this.used, false))),
     );
@@ -166,7 +169,10 @@ export class ServiceTables {
     return due;
   }
 
-  /** The programs add affinities while no agent runs, so that table has its full size as soon as it is in use. */
+  /**
+   * The programs add affinities even while no agent runs, so that map gets its full size as soon as any Service
+   * uses it.
+   */
   #needOf(name: Resizable, entries: Readonly<Record<Table, number>>, withAffinity: boolean): number {
     const limit = this.#resizer!.limit(name);
     if (name === 'affinities') return withAffinity || this.#servicesWithAffinity > 0 ? limit : 0;
@@ -184,7 +190,7 @@ export class ServiceTables {
       const growth = added.length - removed.length;
       const reserve = Math.floor(this.sizes[table] * RESERVED_SHARE);
       const shortage = { table, needed: Math.max(added.length, growth > 0 ? growth + reserve : 0) };
-      if (!this.hasRoom(shortage)) return shortage;
+      if (!this.hasCapacity(shortage)) return shortage;
     }
     return undefined;
   }
@@ -196,10 +202,10 @@ export class ServiceTables {
   async #switchFrontends(from: OwnedEntries, to: OwnedEntries): Promise<void> {
     const { before, after } = this.claims.replace(from, to);
     const diff = diffRows(before, after, TABLES.frontends.keySize);
-    const changesHands = diff.changed.some(
+    const changesOwner = diff.changed.some(
       (row, index) => idAt(row, SERVICE_ID_AT) !== idAt(diff.replaced[index]!, SERVICE_ID_AT),
     );
-    if (changesHands || diff.removed.length > 0) this.#flowsMustRecheck = true;
+    if (changesOwner || diff.removed.length > 0) this.#flowsMustRecheck = true;
     await this.#put('frontends', diff);
     await this.#tables.frontends.remove(diff.removed);
   }

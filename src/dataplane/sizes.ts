@@ -1,3 +1,5 @@
+// The maps' size limits, their defaults, and the steps in which the maps grow.
+
 import type { Settings } from '../config/settings.js';
 import { OperatorError } from '../support/errors.js';
 
@@ -22,7 +24,7 @@ const DEFAULTS: Limits = {
 };
 
 const FEWEST_FLOWS = 16_384;
-/** The default gives the flow table one flow for so many bytes of the memory limit, beyond the first 160 MiB. */
+/** By default, the flow table gets one slot for this many bytes of the memory limit beyond BASE_BYTES. */
 const LIMIT_BYTES_PER_FLOW = 1200;
 const BASE_BYTES = 160 * MIB;
 
@@ -36,7 +38,7 @@ export const SIZE_FLAGS: Readonly<Record<string, string>> = {
   affinities: '--max-affinity',
 };
 
-/** It depends on nothing else, so a restart never resizes the table. 0 means no limit. */
+/** Depends only on the memory limit (0 for none), so that a plain restart never resizes the flow table. */
 function defaultFlows(memoryBytes: number): number {
   if (!memoryBytes) return DEFAULTS.maxFlows;
   const flows = Math.floor((memoryBytes - BASE_BYTES) / LIMIT_BYTES_PER_FLOW / 1024) * 1024;
@@ -53,8 +55,8 @@ export function limitsOf(settings: Pick<Settings, keyof Limits>, memoryBytes: nu
 }
 
 /** The most flows that one pod, the node, or all outside clients may hold (see bpf/table/room.h). */
-export function shareOf(places: number): number {
-  return Math.floor((places * 3) / 4);
+export function shareOf(slots: number): number {
+  return Math.floor((slots * 3) / 4);
 }
 
 export function tooSmall(map: string, detail: string): OperatorError {
@@ -75,8 +77,9 @@ export function limitOf(table: keyof typeof LIMIT_OF, limits: Limits): number {
 }
 
 /**
- * The size of a map for so many entries: the limit, or an eighth of it, or an eighth of that. An empty place costs
- * a tenth of an entry, and a resize holds each entry twice, so few large steps take less memory than doubling.
+ * The size of a map for this many entries: the limit, or an eighth of it, or an eighth of that, and so on. Unused
+ * capacity costs a tenth as much as an entry, and a resize holds each entry twice, so a few large steps take less
+ * memory than doubling.
  */
 export function capacityFor(entries: number, limit: number): number {
   const smaller = Math.floor(limit / GROWTH_FACTOR);

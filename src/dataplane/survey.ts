@@ -1,4 +1,4 @@
-// What an earlier agent left in the maps. It is read before anything is loaded or listed, for the memory budget.
+// Counts what an earlier agent left in the maps. The memory budget needs this before anything is loaded or listed.
 
 import { byTable, TABLE_NAMES, type Table } from '../compile/rows.js';
 import { readConfig } from './config-map.js';
@@ -20,7 +20,7 @@ export function emptySurvey(): Survey {
   return { served: new Set(), entries: byTable(() => 0), maxFlows: 0 };
 }
 
-/** Pins that are not veer's, or of an unknown layout, count as nothing: the load refuses them. */
+/** Pins that are not veer's, or have an unknown layout, count as empty. The load rejects them later. */
 export async function surveyPins(pinDir: string): Promise<Survey> {
   const pins = new PinDirectory(pinDir);
   const survey = emptySurvey();
