@@ -11,8 +11,8 @@ export interface Difference {
 
 export interface AuditPage {
   readonly differences: readonly Difference[];
-  /** Frontends that count as used, and are rightly absent because another Service has them. */
+  /** Frontends that count as used but are correctly absent from the map, because another Service won the claim. */
   readonly lostClaims: number;
-  /** Where to go on, unless this page is the last. */
+  /** The `from` of the next request. Undefined on the last page. */
   readonly next: number | undefined;
 }

@@ -1,5 +1,5 @@
-// The agent needs CAP_SYS_ADMIN for one thing: to find conntrack's functions in a kernel module while its
-// programs load. Capabilities belong to threads, so each thread has to give it up.
+// Reads and drops capabilities. The agent needs CAP_SYS_ADMIN only while its programs load, to find conntrack's
+// functions in a kernel module. Capabilities belong to threads, so each thread must drop its own.
 
 import { readdirSync, readFileSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
@@ -9,7 +9,7 @@ import type { Logger } from '../support/log.js';
 
 const CAPABILITY_BITS = { NET_ADMIN: 12n, SYS_ADMIN: 21n, PERFMON: 38n, BPF: 39n };
 const THREADS = '/proc/self/task';
-const PATIENCE_MS = 30_000;
+const DROP_TIMEOUT_MS = 30_000;
 
 type CapabilityName = keyof typeof CAPABILITY_BITS;
 
@@ -22,8 +22,8 @@ export function hasCapability(name: CapabilityName): boolean {
   return inSet(readFileSync('/proc/self/status', 'utf8'), 'CapEff', name);
 }
 
-/** The thread's id in this PID namespace, which need not be that of /proc, if it still has CAP_SYS_ADMIN. */
-function holderId(entry: string): number | undefined {
+/** If the thread still has CAP_SYS_ADMIN, returns its id in this PID namespace, which may differ from that of /proc. */
+function threadWithSysAdmin(entry: string): number | undefined {
   let status;
   try {
     status = readFileSync(`${THREADS}/${entry}/status`, 'utf8');
@@ -31,7 +31,7 @@ function holderId(entry: string): number | undefined {
     if (codeOf(error) === 'ENOENT' || codeOf(error) === 'ESRCH') return undefined;
     throw error;
   }
-  // The kernel's io_uring workers take no signal, and run none of the agent's code.
+  // The kernel's io_uring workers cannot be signalled, and run none of the agent's code.
   if (/^Name:\s*iou-/.test(status)) return undefined;
   if (!inSet(status, 'CapPrm', 'SYS_ADMIN') && !inSet(status, 'CapInh', 'SYS_ADMIN')) return undefined;
   return Number(/^NSpid:.*\s(\d+)$/m.exec(status)?.[1] ?? entry);
@@ -43,14 +43,14 @@ export async function dropSysAdmin(log: Logger): Promise<void> {
     log.warn('keeping CAP_SYS_ADMIN, which stands in for CAP_BPF and CAP_PERFMON; grant those two as well');
     return;
   }
-  const deadline = performance.now() + PATIENCE_MS;
+  const deadline = performance.now() + DROP_TIMEOUT_MS;
   const [asked, done] = [new Set<number>(), new Set<string>()];
-  // A thread may start another before it hears, so this ends only on a listing with nothing new in it.
+  // A thread may start another before it gets the signal, so loop until a listing shows no thread left to handle.
   for (;;) {
     const entries = readdirSync(THREADS).filter((entry) => !done.has(entry));
     if (entries.length === 0) return;
     for (const entry of entries) {
-      const thread = holderId(entry);
+      const thread = threadWithSysAdmin(entry);
       if (thread === undefined) {
         done.add(entry);
       } else if (!asked.has(thread)) {

@@ -15,7 +15,7 @@ const POLL_MS = 200;
 
 export type DrainState = 'off' | 'draining' | 'drained' | 'timed out';
 
-/** Waits until no flow is left or the time is up, and logs which. */
+/** Waits until no flow is left or the time is up, and logs the outcome. */
 export async function awaitDrained(
   dataplane: Dataplane,
   pins: PinDirectory,

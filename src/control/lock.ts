@@ -1,11 +1,11 @@
-// One writer for each pin directory. The kernel releases the lock when its holder dies, however it dies.
+// The lock that allows one writer for each pin directory. The kernel releases it however its process dies.
 
 import { closeSync, constants, fstatSync, mkdirSync, openSync, statSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { addon, type Handle } from '../native/addon.js';
 import { codeOf, messageOf, OperatorError } from '../support/errors.js';
 
-/** Long enough for an agent that is exiting. */
+/** Long enough for an exiting agent to release the lock. */
 const WAIT_MS = 2000;
 const RETRY_MS = 50;
 
@@ -22,10 +22,10 @@ function openDirectory(pinDir: string): number {
   }
 }
 
-/** Creates the directory if it is missing. Undefined when another process holds it. */
+/** Creates the directory if it is missing. Returns undefined if another process has the lock. */
 export function tryLock(pinDir: string): Handle | undefined {
   const fd = openDirectory(pinDir);
-  // The last holder may have been a cleanup, which removes the directory.
+  // Check that the locked directory is still at that path: `veer cleanup` removes it while it has the lock.
   const locked =
     addon().tryLock(fd) && statSync(pinDir, { throwIfNoEntry: false })?.ino === fstatSync(fd).ino;
   if (locked) return { close: () => closeSync(fd) };

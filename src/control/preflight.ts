@@ -1,4 +1,4 @@
-// What must hold before veer touches a node.
+// Checks of the capabilities and the bpffs, made before veer changes anything on a node.
 
 import { existsSync, readFileSync, realpathSync, statfsSync } from 'node:fs';
 import { dirname, resolve } from 'node:path';
@@ -27,7 +27,7 @@ function nearestExisting(path: string): string {
   return existsSync(path) ? realpathSync(path) : nearestExisting(dirname(path));
 }
 
-/** Whether the mount that holds a path is a peer or a follower of a mount elsewhere. */
+/** Whether the mount that holds a path is shared with, or receives propagation from, a mount elsewhere. */
 function isPropagated(path: string): boolean {
   let found = { point: '', propagated: false };
   for (const line of readFileSync('/proc/self/mountinfo', 'utf8').split('\n')) {
@@ -53,7 +53,7 @@ export function requireLastingBpffs(pinDir: string): void {
       'run "mount -t bpf bpf /sys/fs/bpf" on the host, or set the chart\'s mountBpffs, or change --pin-dir',
     );
   }
-  // The kubelet sets this in every container. Elsewhere, a private mount lasts as long as its maker wants.
+  // The kubelet sets this variable in every container. Outside a pod, a private mount need not end with the agent.
   const inPod = process.env.KUBERNETES_SERVICE_HOST !== undefined;
   if (!inPod || isPropagated(nearestExisting(resolve(pinDir)))) return;
   throw new OperatorError(

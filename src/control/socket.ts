@@ -1,5 +1,5 @@
-// How commands talk to a running agent: one line of JSON each way, on an abstract Unix socket.
-// Such a socket belongs to the network namespace and has no permissions, so both ends check the other's uid.
+// How commands talk to a running agent: one line of JSON in each direction, on an abstract Unix socket. Such a
+// socket belongs to the network namespace and has no permissions, so each end checks the other's uid.
 
 import { randomBytes } from 'node:crypto';
 import { statSync } from 'node:fs';
@@ -14,7 +14,7 @@ const TIMEOUT_MS = 10_000;
 const LISTEN_RETRY_MS = 5000;
 
 export type Request = { readonly command: string } & Readonly<Record<string, unknown>>;
-/** By command. What a handler returns or throws goes back to the caller. */
+/** A handler for each command. What a handler returns or throws is sent back to the caller. */
 export type Handlers = Readonly<Record<string, (request: Request) => unknown>>;
 
 interface Response {
@@ -22,7 +22,7 @@ interface Response {
   readonly error?: string;
 }
 
-/** From the directory's identity, since each container may mount it at another path. */
+/** Uses the directory's device and inode, since each container may mount the directory at a different path. */
 function socketNameOf(pinDir: string): string {
   const { dev, ino } = statSync(pinDir, { bigint: true });
   return `veer/${dev}/${ino}`;
@@ -33,8 +33,8 @@ function isTrusted(fd: number): boolean {
 }
 
 /**
- * Any host-network pod may run as root and reach the socket. So a command that changes the node also shows
- * that its sender can write to the pin directory, by naming a mark that it has made there.
+ * Any host-network pod may run as root and reach the socket. So the sender of a command that changes the node
+ * must also prove that it can write to the pin directory: it creates a marker there, and sends the marker's name.
  */
 export async function withProof<T>(pinDir: string, ask: (proof: string) => Promise<T>): Promise<T> {
   const pins = new PinDirectory(pinDir);
@@ -57,7 +57,7 @@ export function requireProof(pinDir: string, proof: unknown): void {
   throw new Error('this command takes write access to the pin directory');
 }
 
-/** Node.js has no public way to a socket's descriptor. */
+/** Node.js has no public API for a socket's file descriptor. */
 function descriptorOf(socket: Socket): number {
   return (socket as unknown as { _handle: { fd: number } })._handle.fd;
 }
@@ -85,7 +85,10 @@ async function answer(socket: Socket, handlers: Handlers): Promise<string> {
   }
 }
 
-/** Never fails: any process on the node can take the name first, and that must not stop Services. */
+/**
+ * Retries and never throws: any process on the node can take the socket's name first, and that must not stop
+ * Services.
+ */
 export function serveControl(pinDir: string, handlers: Handlers, log: Logger, isRetry = false): void {
   let fd;
   try {
@@ -104,7 +107,7 @@ export function serveControl(pinDir: string, handlers: Handlers, log: Logger, is
     .listen({ fd });
 }
 
-/** Undefined when no agent runs on this pin directory in this network namespace. */
+/** Resolves to undefined if no agent runs on this pin directory in this network namespace. */
 export async function askAgent<Result>(pinDir: string, request: Request): Promise<Result | undefined> {
   let fd;
   try {

@@ -6,7 +6,7 @@ import type { HealthCheckPort } from '../node/firewall/health-checks.js';
 import type { DeviceStatus } from '../node/network.js';
 import type { DrainState } from './drain.js';
 
-/** In bytes. The parts after `limit` add up to `used`. */
+/** In bytes. `fixed`, `services` and `reserve` add up to `used`. */
 export interface BudgetStatus {
   /** Absent without a memory limit. */
   readonly limit: number | undefined;
@@ -28,25 +28,26 @@ export interface ServiceProblem {
 
 export interface Status {
   readonly version: string;
-  /** The name that the agent was given, and the Node that it acts for. */
+  /** The Node name that the agent was given. */
   readonly wantedNodeName: string;
+  /** The Node that the agent acts for, once it is found. */
   readonly nodeName: string | undefined;
   /** Why /healthz is not 200. */
   readonly unready: readonly string[];
-  /** Settings, less /configz's copy of them. */
+  /** The settings, without the copy that /configz serves. */
   readonly settings: Readonly<Record<string, unknown>>;
   readonly limits: Limits;
   readonly memory: BudgetStatus;
   readonly usesConntrack: boolean;
   readonly stalenessSeconds: Readonly<Record<string, number>>;
-  /** The age of the oldest change that has been received and not yet taken up. */
+  /** The age of the oldest change that the reconciler has received but not yet started on. */
   readonly backlogSeconds: number;
   readonly devices: readonly DeviceStatus[];
   readonly socketHooks: boolean;
   readonly tables: Readonly<Record<Table, { used: number; size: number }>>;
   readonly healthCheckPorts: readonly HealthCheckPort[];
   readonly drain: DrainState;
-  /** The first MAX_PROBLEMS of them. */
+  /** At most MAX_PROBLEMS. */
   readonly problems: readonly ServiceProblem[];
 }
 

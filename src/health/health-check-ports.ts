@@ -1,3 +1,5 @@
+// The healthCheckNodePort listeners, by which a load balancer finds the nodes that have a Service's endpoints.
+
 import { fullNameOf } from '../compile/ids.js';
 import type { HealthCheck } from '../model/plan.js';
 import { formatHostPort } from '../support/address.js';
@@ -10,27 +12,29 @@ export interface ServiceName {
 
 export interface HealthCheckOptions<Service> {
   readonly health: { readonly healthy: boolean };
-  /** For the Event FailedToStartServiceHealthcheck. The bind is tried again without further calls. */
+  /** Used for the Event FailedToStartServiceHealthcheck. The bind is retried, but the same failure is reported once. */
   readonly onBindFailure: (service: Service, message: string) => void;
   readonly retryMs?: number;
 }
 
-interface Claim<Service> {
+interface Registration<Service> {
   readonly service: Service;
   readonly localEndpoints: number;
 }
 
 interface Port<Service> {
-  /** A port can pass to a new Service before the old one's deletion is seen. The last to claim it answers. */
-  readonly claims: Map<string, Claim<Service>>;
+  /**
+   * A port can pass to a new Service before the old Service's deletion is seen. The last Service to register
+   * answers.
+   */
+  readonly registrations: Map<string, Registration<Service>>;
   readonly listeners: Map<string | undefined, Listener>;
 }
 
-function ownerOf<Service>(port: Port<Service>): Claim<Service> {
-  return [...port.claims.values()].at(-1)!;
+function ownerOf<Service>(port: Port<Service>): Registration<Service> {
+  return [...port.registrations.values()].at(-1)!;
 }
 
-/** The healthCheckNodePort listeners, by which a load balancer finds the nodes that have a Service's endpoints. */
 export class HealthCheckPorts<Service extends ServiceName = ServiceName> {
   readonly #options: HealthCheckOptions<Service>;
   readonly #ports = new Map<number, Port<Service>>();
@@ -46,8 +50,8 @@ export class HealthCheckPorts<Service extends ServiceName = ServiceName> {
     const key = fullNameOf(service);
     if (this.#portOfService.get(key) !== check?.port) this.remove(service);
     if (check === undefined) return;
-    const port = this.#ports.get(check.port) ?? { claims: new Map(), listeners: new Map() };
-    port.claims.set(key, { service, localEndpoints: check.localEndpoints });
+    const port = this.#ports.get(check.port) ?? { registrations: new Map(), listeners: new Map() };
+    port.registrations.set(key, { service, localEndpoints: check.localEndpoints });
     this.#ports.set(check.port, port);
     this.#portOfService.set(key, check.port);
     this.#listen(check.port, port);
@@ -59,13 +63,13 @@ export class HealthCheckPorts<Service extends ServiceName = ServiceName> {
     if (number === undefined) return;
     this.#portOfService.delete(key);
     const port = this.#ports.get(number);
-    port?.claims.delete(key);
-    if (port?.claims.size !== 0) return;
+    port?.registrations.delete(key);
+    if (port?.registrations.size !== 0) return;
     for (const listener of port.listeners.values()) listener.close();
     this.#ports.delete(number);
   }
 
-  /** The node-port addresses, where 0.0.0.0 or :: stands for a whole family. Undefined, as at first, means all. */
+  /** Sets the addresses to listen on. 0.0.0.0 or :: means a whole family, and undefined, the default, means all. */
   setAddresses(addresses: Iterable<string> | undefined): void {
     this.#hosts = new Set<string | undefined>(addresses ?? [undefined]);
     for (const [number, port] of this.#ports) this.#listen(number, port);
@@ -89,7 +93,7 @@ export class HealthCheckPorts<Service extends ServiceName = ServiceName> {
         retryMs: this.#options.retryMs,
         answer: () => this.#answer(ownerOf(port)),
         onBindFailure: (code) => {
-          // A kernel without IPv6 has no such address to serve.
+          // A kernel without IPv6 cannot bind IPv6 addresses, which is not worth reporting.
           if (code === 'EAFNOSUPPORT') return;
           const where = host === undefined ? `port ${number}` : formatHostPort(host, number);
           const message = `cannot listen for health checks on ${where} (${code}); trying again`;
@@ -100,7 +104,7 @@ export class HealthCheckPorts<Service extends ServiceName = ServiceName> {
     }
   }
 
-  #answer({ service: { namespace, name }, localEndpoints }: Claim<Service>): Reply {
+  #answer({ service: { namespace, name }, localEndpoints }: Registration<Service>): Reply {
     const serviceProxyHealthy = this.#options.health.healthy;
     return {
       status: localEndpoints > 0 && serviceProxyHealthy ? 200 : 503,

@@ -1,3 +1,5 @@
+// A small HTTP server that keeps trying to bind its port until it is closed.
+
 import { createServer, type OutgoingHttpHeaders, type Server } from 'node:http';
 import { codeOf, messageOf } from '../support/errors.js';
 
@@ -24,12 +26,11 @@ export interface ListenerOptions {
   readonly host: string | undefined;
   readonly port: number;
   readonly answer: (path: string) => Reply | Promise<Reply>;
-  /** Gets the errno name when a bind first fails, or fails in a new way. */
+  /** Called with the errno's name when a bind first fails, or fails with a different error. */
   readonly onBindFailure: (code: string) => void;
   readonly retryMs?: number;
 }
 
-/** An HTTP server that keeps trying to bind until it is closed. */
 export class Listener {
   /** Settles after the first attempt, with the port that was bound, if any. */
   readonly firstAttempt: Promise<number | undefined>;
@@ -84,7 +85,7 @@ export class Listener {
   }
 
   #failed(code: string): void {
-    // A server that is listening has only failed to accept one connection.
+    // An error on a listening server means only that one connection could not be accepted.
     if (this.#server.listening || this.#closed.signal.aborted) return;
     this.#retry = setTimeout(() => this.#bind(), this.#options.retryMs ?? BIND_RETRY_MS).unref();
     if (code !== this.#lastFailure) this.#options.onBindFailure(code);

@@ -1,3 +1,5 @@
+// The agent's health, and the answers of /healthz and /livez that follow from it.
+
 import type { NodeRecord } from '../kube/records.js';
 import { FAMILIES } from '../support/address.js';
 import { jsonReply, type Reply } from './listener.js';
@@ -12,7 +14,6 @@ function ineligibilityOf(node: Pick<NodeRecord, 'leaving'> | undefined): string 
   return node.leaving ? 'the Node is being deleted or scaled down' : undefined;
 }
 
-/** What the agent has reported of itself, and the answers of /healthz and /livez that follow from it. */
 export class ProxyHealth {
   readonly #now: () => number;
   readonly #notReadyReasons = new Map<string, string>();
@@ -25,12 +26,18 @@ export class ProxyHealth {
     this.#now = now;
   }
 
-  /** A change waits to be applied. Not for the first lists, which wait for the API server and not for veer. */
+  /**
+   * Records that a change is waiting. Ignored before the first batch, when the delay is the API server's and not
+   * veer's.
+   */
   queued(): void {
     if (this.#lastSynced) this.#waitingSince ??= this.#now();
   }
 
-  /** A batch is done. `waitedMs` is the age of the oldest change that still waits. The first call ends the start-up. */
+  /**
+   * Records a finished batch. `waitedMs` is the age of the oldest change still waiting. The first call ends
+   * start-up.
+   */
   synced(waitedMs?: number): void {
     // Time spent on the start-up does not count as being stuck.
     this.#waitingSince = waitedMs === undefined ? undefined : this.#now() - (this.#lastSynced ? waitedMs : 0);

@@ -1,3 +1,5 @@
+// The two HTTP servers that kube-proxy has, on --healthz-bind-address and --metrics-bind-address.
+
 import type { ListenAddress, Settings } from '../config/settings.js';
 import { formatHostPort } from '../support/address.js';
 import { OperatorError } from '../support/errors.js';
@@ -52,7 +54,7 @@ async function serve(
   const byPath = new Map(Object.entries(routes));
   let failure: OperatorError | undefined;
   const listener = new Listener({
-    // As in Go, either wildcard stands for both families.
+    // As in Go, either wildcard address listens on both families.
     host: host === '0.0.0.0' || host === '::' ? undefined : host,
     port,
     retryMs,
@@ -77,7 +79,7 @@ async function serve(
   return listener;
 }
 
-/** Starts the health and metrics servers. It fails only under bindAddressHardFail, and then leaves neither open. */
+/** Rejects only if bindAddressHardFail is set and a bind fails, and then leaves neither server open. */
 export async function startServers(options: ServerOptions): Promise<Servers> {
   const { healthzBindAddress: healthz, metricsBindAddress: metrics } = options.settings;
   const listeners: Listener[] = [];

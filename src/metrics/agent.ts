@@ -1,4 +1,4 @@
-// veer's own metrics. Each is read from its source at the scrape, so an idle agent does no work for them.
+// The metrics that only veer has. Each is read from its source at the scrape, so an idle agent does no work for them.
 
 import { TABLE_NAMES } from '../compile/rows.js';
 import { readConfig } from '../dataplane/config-map.js';
@@ -58,7 +58,7 @@ export function addAgentMetrics(metrics: MetricRegistry, sources: MetricSources)
       [...read()].map(([key, value]) => [{ [label]: key }, value] as const),
     );
   const config = () => readConfig(dataplane.map('config'));
-  // A scrape reads its metrics at once, so the two that count flows can share one walk of the table.
+  // A scrape reads all metrics concurrently, so the two that count flows share one walk of the flow table.
   let walk: Promise<FlowUsage> | undefined;
   const usage = () => (walk ??= readFlowUsage(dataplane).finally(() => (walk = undefined)));
 

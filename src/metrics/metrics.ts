@@ -1,3 +1,6 @@
+// The metrics that veer shares with kube-proxy. Their names, labels and buckets are kube-proxy's, so that its
+// dashboards and alerts keep working.
+
 import { FAMILIES, type Family } from '../support/address.js';
 import type { Logger } from '../support/log.js';
 import { addProcessMetrics } from './process.js';
@@ -7,7 +10,6 @@ function steps(first: number, last: number, step: number): number[] {
   return Array.from({ length: (last - first) / step + 1 }, (_, index) => first + index * step);
 }
 
-// The names, labels and buckets are kube-proxy's, so that its dashboards and alerts keep working.
 const DURATION_BUCKETS = steps(0, 14, 1).map((power) => 0.001 * 2 ** power);
 const PROGRAMMING_BUCKETS = [0, 0.25, 0.5, ...steps(1, 59, 1), ...steps(60, 115, 5), ...steps(120, 300, 30)];
 const REQUEST_BUCKETS = [0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60];
@@ -32,13 +34,13 @@ export type ChangeKind = 'service' | 'endpoint';
 
 /** How many changes of each kind are not applied yet. */
 export interface PendingChanges extends Readonly<Record<ChangeKind, number>> {
-  /** The age of the oldest. */
+  /** The age of the oldest pending change. */
   readonly waitedMs: number;
 }
 
-/** kube-proxy's metrics. Add veer's own with the methods of MetricRegistry. */
+/** A registry that starts with kube-proxy's metrics and the process's. agent.ts adds veer's own. */
 export class Metrics extends MetricRegistry {
-  // Plain numbers, because the first lists bring a change for every object in the cluster.
+  // These are plain numbers for speed: the first lists bring a change for every object in the cluster.
   readonly #changes = { service: { total: 0, pending: 0 }, endpoint: { total: 0, pending: 0 } };
   #lastQueuedMs: number | undefined;
   #lastSyncedMs: number | undefined;
@@ -115,7 +117,7 @@ export class Metrics extends MetricRegistry {
     this.#lastQueuedMs = Date.now();
   }
 
-  /** One batch serves both families, and counts for each. */
+  /** Records a finished batch. A batch serves both families, so it is counted for each. */
   synced(scope: 'full' | 'partial', seconds: number, pending?: PendingChanges): void {
     for (const ip_family of FAMILIES) {
       this.#syncs.observe({ ip_family }, seconds);
@@ -124,12 +126,15 @@ export class Metrics extends MetricRegistry {
     const { service = 0, endpoint = 0, waitedMs = 0 } = pending ?? {};
     this.#changes.service.pending = service;
     this.#changes.endpoint.pending = endpoint;
-    // Alerts compare the two timestamps, so this one stays behind the oldest change that still waits.
+    // Alerts compare the last-queued and last-synced timestamps, so keep the latter before the oldest pending change.
     const latest = service + endpoint > 0 ? (this.#lastQueuedMs ?? Infinity) - 1 : Infinity;
     this.#lastSyncedMs = Math.min(Date.now() - Math.ceil(waitedMs), latest);
   }
 
-  /** A slice with this last-change-trigger-time is now in effect. Times before the agent's start do not count. */
+  /**
+   * Records that a slice with this last-change-trigger-time is in effect. Times before the agent's start are
+   * ignored.
+   */
   sliceProgrammed(family: Family, triggeredAtMs: number): void {
     if (!(triggeredAtMs >= performance.timeOrigin)) return;
     this.#programming.observe({ ip_family: family }, Math.max(0, Date.now() - triggeredAtMs) / 1000);

@@ -1,3 +1,5 @@
+// The standard metrics of the agent's process, and its version.
+
 import { readdirSync, readFileSync } from 'node:fs';
 import { packageVersion } from '../support/version.js';
 import type { MetricRegistry } from './registry.js';
@@ -6,7 +8,7 @@ function numberIn(file: string, pattern: RegExp): number {
   return Number(pattern.exec(readFileSync(`/proc/self/${file}`, 'utf8'))?.[1]);
 }
 
-/** prom-client's default set would keep an event-loop timer and a garbage-collection observer running. */
+/** Replaces prom-client's default set, which keeps an event-loop timer and a garbage-collection observer running. */
 export function addProcessMetrics(registry: MetricRegistry): void {
   const gauge = (name: string, help: string, read: () => number): void =>
     registry.collect('gauge', { name, help }, read);

@@ -1,3 +1,5 @@
+// A thin layer over prom-client's registry.
+
 import Counter from 'prom-client/lib/counter.js';
 import Gauge from 'prom-client/lib/gauge.js';
 import Histogram from 'prom-client/lib/histogram.js';
@@ -12,10 +14,13 @@ export interface MetricSpec<Label extends string = never> {
 }
 
 type Sample<Label extends string> = readonly [labels: Record<Label, string>, value: number | bigint];
-/** A lone number for a metric without labels; undefined or no samples when there is nothing to tell. */
-export type Reading<Label extends string> = number | bigint | undefined | Iterable<Sample<Label>>;
+/**
+ * A number for a metric without labels, or else samples. Undefined, or no samples, leaves the metric without a
+ * value.
+ */
+export type MetricValue<Label extends string> = number | bigint | undefined | Iterable<Sample<Label>>;
 
-/** Metrics are either kept here and updated as things happen, or read from their source at each scrape. */
+/** A metric is either stored here and updated as things happen, or read from its source at each scrape. */
 export class MetricRegistry {
   readonly #registry = new Registry();
   readonly #log: Logger;
@@ -37,23 +42,23 @@ export class MetricRegistry {
     return new Histogram({ ...spec, buckets, registers: [this.#registry] });
   }
 
-  /** `read` runs at each scrape and gives the whole value. If it throws, only this metric is left out. */
+  /** `read` runs at each scrape and returns the absolute value. If it throws, only this metric is left out. */
   collect<Label extends string = never>(
     type: 'counter' | 'gauge',
     spec: MetricSpec<Label>,
-    read: () => Reading<Label> | Promise<Reading<Label>>,
+    read: () => MetricValue<Label> | Promise<MetricValue<Label>>,
   ): void {
     const clear = (): void => {
       metric.reset();
-      // A reset leaves a metric without labels at 0, which would pass for a reading.
+      // A reset sets a metric without labels to 0, which would look like a real value.
       if (!spec.labelNames?.length) metric.remove({});
     };
     const collect = async (): Promise<void> => {
       try {
-        const reading = (await read()) ?? [];
+        const result = (await read()) ?? [];
         clear();
-        if (typeof reading !== 'object') metric.inc(Number(reading));
-        else for (const [labels, value] of reading) metric.inc(labels, Number(value));
+        if (typeof result !== 'object') metric.inc(Number(result));
+        else for (const [labels, value] of result) metric.inc(labels, Number(value));
       } catch (error) {
         clear();
         this.#log.warn(`cannot read the metric ${spec.name}: ${messageOf(error)}`);

@@ -1,15 +1,16 @@
-// Metrics for each Service port, with a cap on how many. Ports are never summed, so no counter ever falls.
+// Metrics for each Service port, for a limited number of ports. The omitted ports are not summed into one series,
+// because such a counter could fall.
 
 import type { Dataplane } from '../dataplane/dataplane.js';
 import { readServicePort, visitEntries, type ServicePort } from '../dataplane/service-counters.js';
 import { service } from '../layout/layout.generated.js';
 import type { MetricRegistry } from './registry.js';
 
-/** How long a port keeps its series without traffic, while a busy one has none. */
-const TENURE_MS = 3_600_000;
+/** How long an idle port keeps its series before a busy port without series may replace it. */
+const IDLE_RETENTION_MS = 3_600_000;
 const LABELS = ['namespace', 'name', 'port', 'protocol', 'ip_family'] as const;
 
-/** Chooses which ports have series. A series that came and went with each scrape would be useless. */
+/** Chooses which ports have series, and keeps the choice stable: a series that came and went would be useless. */
 export class Roster {
   /** When each chosen port was last seen to be active. */
   readonly #chosen = new Map<bigint, number>();
@@ -25,7 +26,7 @@ export class Roster {
       if (!activity.has(id)) chosen.delete(id);
       else if (gainOf(id) !== 0) chosen.set(id, nowMs);
     }
-    const idle = [...chosen].flatMap(([id, activeAt]) => (nowMs - activeAt >= TENURE_MS ? [id] : []));
+    const idle = [...chosen].flatMap(([id, activeAt]) => (nowMs - activeAt >= IDLE_RETENTION_MS ? [id] : []));
     if (chosen.size < this.size || idle.length > 0) {
       const waiting = [...activity.keys()].flatMap((id) =>
         chosen.has(id) ? [] : [{ id, gain: gainOf(id) }],
@@ -41,20 +42,21 @@ export class Roster {
   }
 }
 
-/** Without a BigInt, which would be garbage for every Service at every scrape. */
+/** Reads a 64-bit counter without a BigInt, which would create garbage for every Service at every scrape. */
 function counterAt(values: Buffer, offset: number): number {
   return values.readUInt32LE(offset) + values.readUInt32LE(offset + 4) * 2 ** 32;
 }
 
 async function readChosen(
   dataplane: Dataplane,
-  roster: Roster,
+  selector: Roster,
 ): Promise<{ ports: ServicePort[]; omitted: number }> {
   const { connections, turnedAway, bytesToBackends } = service.offsets;
   const activity = new Map<bigint, number>();
   await visitEntries(dataplane.map('services'), (values, offset, keys, keyOffset) => {
     const attempts = counterAt(values, offset + connections) + counterAt(values, offset + turnedAway);
-    // Bytes keep a port with only long connections active, and weigh little beside a new connection.
+    // Count bytes too, so that a port with only long connections stays active. One MiB weighs as much as one
+    // connection.
     if (attempts > 0)
       activity.set(
         keys.readBigUInt64LE(keyOffset),
@@ -62,7 +64,7 @@ async function readChosen(
       );
   });
   const key = Buffer.alloc(8);
-  const chosen = roster.choose(activity, performance.now());
+  const chosen = selector.choose(activity, performance.now());
   const ports = chosen.flatMap((id) => {
     key.writeBigUInt64LE(id);
     const value = dataplane.map('services').lookup(key);
@@ -78,10 +80,10 @@ function labelsOf({ service: fullName, port, protocol, family }: ServicePort) {
 
 export function addServiceMetrics(metrics: MetricRegistry, dataplane: Dataplane, maxPorts: number): void {
   if (maxPorts === 0) return;
-  const roster = new Roster(maxPorts);
-  let reading: ReturnType<typeof readChosen> | undefined;
-  // The metrics of one scrape are read together, and share one scan.
-  const read = () => (reading ??= readChosen(dataplane, roster).finally(() => (reading = undefined)));
+  const selector = new Roster(maxPorts);
+  let scan: ReturnType<typeof readChosen> | undefined;
+  // A scrape reads all metrics concurrently, so these share one scan of the map.
+  const read = () => (scan ??= readChosen(dataplane, selector).finally(() => (scan = undefined)));
 
   const perPort = (name: string, help: string, counter: 'connections' | 'unanswered' | 'turnedAway') =>
     metrics.collect('counter', { name, help, labelNames: LABELS }, async () =>
