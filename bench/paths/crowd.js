@@ -4,6 +4,7 @@ import { compileService } from '../../dist/compile/compile.js';
 import { byTable } from '../../dist/compile/rows.js';
 import { readFlowUsage } from '../../dist/dataplane/flow-walk.js';
 import { loadDataplane } from '../../dist/dataplane/load.js';
+import { loadConntrackModules } from '../../dist/node/conntrack/modules.js';
 import { NOTHING, ServiceTables } from '../../dist/dataplane/service-tables.js';
 import { limitsOf } from '../../dist/dataplane/sizes.js';
 import { serviceFromJson, sliceFromJson } from '../../dist/kube/json.js';
@@ -81,6 +82,7 @@ export async function crowd({ entry, client }) {
       limits,
       xdp: false,
       socketHooks: false,
+      loadConntrackModules,
       log: createLogger('warn'),
     }),
   );

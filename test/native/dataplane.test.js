@@ -9,6 +9,7 @@ import { openPinned, tableLimit } from '../../dist/dataplane/dataplane.js';
 import { collectOldAffinities, install } from '../../dist/dataplane/install.js';
 import { affinity, affinityKey, member, memberKey, service } from '../../dist/layout/layout.generated.js';
 import { loadDataplane } from '../../dist/dataplane/load.js';
+import { loadConntrackModules } from '../../dist/node/conntrack/modules.js';
 import { PinDirectory } from '../../dist/dataplane/pins.js';
 import { definitionOf, isInSlot, RESIZABLE } from '../../dist/dataplane/resizable-maps.js';
 import { limitsOf } from '../../dist/dataplane/sizes.js';
@@ -20,7 +21,14 @@ const pins = new PinDirectory(pinDir);
 const log = createLogger('error');
 
 const load = (sizes = {}) =>
-  loadDataplane({ pinDir, limits: limitsOf(sizes, 0), xdp: false, socketHooks: false, log });
+  loadDataplane({
+    pinDir,
+    limits: limitsOf(sizes, 0),
+    xdp: false,
+    socketHooks: false,
+    loadConntrackModules,
+    log,
+  });
 const pinnedMaps = () => readdirSync(join(pinDir, 'maps')).map((name) => [name, pins.openMap(name)]);
 const pinnedIds = () => Object.fromEntries(pinnedMaps().map(([name, map]) => [name, map.info().id]));
 

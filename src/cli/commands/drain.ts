@@ -27,7 +27,7 @@ export function addDrainCommand(program: Command): void {
     .addHelpText('after', examples(['Once kube-proxy runs again', 'veer drain --timeout=5m && veer cleanup']))
     .action(async ({ pinDir, timeout, output }: { pinDir: string; output: Format; timeout: number }) => {
       const { createLogger } = await import('../../support/log.js');
-      const { drainNode } = await import('../../control/drain.js');
+      const { drainNode } = await import('../teardown/drain.js');
       const result = await drainNode(pinDir, timeout, createLogger('info'));
       if (output === 'json') console.log(toJson(result));
     });

@@ -2,6 +2,7 @@
 import { release } from 'node:os';
 import { AGENT_CAPABILITIES, requireCapabilities, requireLastingBpffs } from '../../control/preflight.js';
 import { loadDataplane, WITHOUT_CONNTRACK } from '../../dataplane/load.js';
+import { loadConntrackModules } from '../../node/conntrack/modules.js';
 import { cgroupIdOf } from '../../node/hooks/sockets.js';
 import { OperatorError } from '../../support/errors.js';
 import { CannotCheck, findingFrom, findingsFrom, warning, type Finding } from './finding.js';
@@ -36,6 +37,7 @@ export async function* checkKernel(facts: NodeFacts): AsyncGenerator<Finding> {
       limits: TRIAL_LIMITS,
       xdp: false,
       socketHooks: settings.cgroupRoot !== undefined,
+      loadConntrackModules,
       log,
     };
     const { usesConntrack, dataplane } = await loadDataplane(options);

@@ -1,5 +1,5 @@
 // Whether the agent keeps up, and the maps hold what they should.
-import type { AuditPage, Difference } from '../../agent/audit.js';
+import type { AuditPage, Difference } from '../../control/audit.js';
 import { TABLE_NAMES, type Table } from '../../compile/rows.js';
 import { wasProgrammed } from '../../dataplane/config-map.js';
 import { ConfigFlag, localAddressKey } from '../../layout/layout.generated.js';

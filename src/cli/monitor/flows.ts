@@ -136,8 +136,8 @@ function* flowsIn(
 ): Generator<Flow> {
   const isWanted = endMatcher(filter);
   for (const table of tables) {
-    for (const { rows } of scanFlows(table, timeouts)) {
-      for (const entry of rows) {
+    for (const chunk of scanFlows(table, timeouts)) {
+      for (const entry of chunk.flows) {
         const service = names.get(entry.record.readBigUInt64LE(flowCodec.offsets.serviceId));
         if (!includesService(filter, service ?? '')) continue;
         if (filter.states?.includes(stateOf(entry)) === false) continue;

@@ -1,6 +1,6 @@
 // `veer status`: the node at a glance.
-import { formatMebibytes, type BudgetStatus } from '../../agent/budget.js';
-import { MIB } from '../../agent/costs.js';
+import type { BudgetStatus } from '../../control/status.js';
+import { formatMebibytes, MIB } from '../../dataplane/sizes.js';
 import { TABLE_NAMES } from '../../compile/rows.js';
 import { readConfig, wasProgrammed } from '../../dataplane/config-map.js';
 import { readDrops, readEvents } from '../../dataplane/counters.js';

@@ -49,7 +49,7 @@ export function sampleTable(table: BpfMap, timeouts: readonly number[], enough =
   for (const chunk of scanFlows(table, timeouts)) {
     const first = pages.length;
     for (let page = 0; page < chunk.pages; page++) pages.push([]);
-    for (const entry of chunk.rows) {
+    for (const entry of chunk.flows) {
       if (isClosed(entry)) continue;
       const evictable = entry.phase < FlowPhase.UDP_STREAM;
       pages[first + entry.page]!.push({ source: entry.source, evictable });

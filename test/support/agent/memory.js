@@ -1,5 +1,6 @@
 import { askAgent } from '../../../dist/control/socket.js';
 import { loadDataplane } from '../../../dist/dataplane/load.js';
+import { loadConntrackModules } from '../../../dist/node/conntrack/modules.js';
 import { nameIn } from '../../../dist/dataplane/service-counters.js';
 import { createLogger } from '../../../dist/support/log.js';
 import { until } from '../../lab/wait.js';
@@ -29,7 +30,14 @@ export const untilHeld = (node, flows) =>
 /** Opens established flows from made-up pods behind the veths of `pods`, as whole handshakes through the real programs. */
 export async function fillFlowTable(node, pods, { clusterIP, backend, share }) {
   const { limits } = await statusOf(node);
-  const options = { pinDir: node.pinDir, limits, xdp: false, socketHooks: false, log: createLogger('error') };
+  const options = {
+    pinDir: node.pinDir,
+    limits,
+    xdp: false,
+    socketHooks: false,
+    loadConntrackModules,
+    log: createLogger('error'),
+  };
   const { dataplane } = await node.within(() => loadDataplane(options));
   const links = await node.links();
   const contexts = pods.map(({ veth }) => {
