@@ -2,7 +2,7 @@
 // wait through several batches, so the end of a batch does not tell health and metrics that everything is
 // applied.
 
-import type { ChangeKind, PendingChanges } from '../metrics/metrics.js';
+import type { ChangeKind, PendingChanges } from '../metrics/kube-proxy.js';
 
 export interface Queued extends PendingChanges {
   /** Whether the Service's change that arrived at this `performance.now()` is still waiting. */

@@ -6,7 +6,7 @@ import type { ProxyHealth } from '../health/proxy-health.js';
 import { startServers } from '../health/servers.js';
 import { ApiClient } from '../kube/client.js';
 import { EventRecorder } from '../kube/events.js';
-import { Metrics } from '../metrics/metrics.js';
+import { Metrics } from '../metrics/kube-proxy.js';
 import { NodeNetwork } from '../node/network.js';
 import type { Logger } from '../support/log.js';
 import { packageVersion } from '../support/version.js';

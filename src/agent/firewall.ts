@@ -17,7 +17,7 @@ import { Requirement, AnalysisFlag, AnalysisSize } from '../layout/layout.genera
 import { familiesOf, nodeContextOf, type NodeContext } from '../node/firewall/node-context.js';
 import { addOwnTable, removeOwnTable } from '../node/firewall/own-table.js';
 import { RuleWatcher } from '../node/firewall/read/watcher.js';
-import type { RequiredFlows } from '../node/firewall/analysis.js';
+import type { RequiredFlows } from '../node/firewall/analyser.js';
 import { analyseNat, type Analysis } from '../node/firewall/analyse.js';
 import { isPossible, buildRegions } from '../node/firewall/regions.js';
 import { OWN_TABLE, type Ruleset } from '../node/firewall/rules.js';

@@ -9,7 +9,7 @@ import { byTable, NO_ENTRIES, type Entries, type Table } from '../compile/rows.j
 import { SERVICE_CIDRS } from '../dataplane/dump.js';
 import { NOTHING, type ServiceTables } from '../dataplane/service-tables.js';
 import { SIZE_FLAGS } from '../dataplane/sizes.js';
-import type { ChangeKind } from '../metrics/metrics.js';
+import type { ChangeKind } from '../metrics/kube-proxy.js';
 import { pauseIfDue } from '../support/pacing.js';
 import type { ServiceRecord, SliceRecord } from '../kube/records.js';
 import type { PlanContext, PortPlan, ServicePlan } from '../model/plan.js';

@@ -2,7 +2,7 @@
 
 import { fullNameOf } from '../compile/ids.js';
 import { HealthCheckPorts } from '../health/health-check-ports.js';
-import type { Metrics } from '../metrics/metrics.js';
+import type { Metrics } from '../metrics/kube-proxy.js';
 import type { ProxyHealth } from '../health/proxy-health.js';
 import type { ServiceRecord, SliceRecord } from '../kube/records.js';
 import type { ServicePlan } from '../model/plan.js';

@@ -2,7 +2,7 @@
 import { addon } from '../native/addon.js';
 import { slotKey } from './counters.js';
 import type { Dataplane } from './dataplane.js';
-import { mapSeconds } from './flow-rows.js';
+import { mapSeconds } from './flow-scan.js';
 import {
   firewallLease,
   analysis,

@@ -3,7 +3,7 @@
 import { PROTOCOL_NUMBERS } from '../compile/compile.js';
 import { pauseIfDue } from '../support/pacing.js';
 import type { Dataplane } from './dataplane.js';
-import { isClosed, scanFlows } from './flow-rows.js';
+import { isClosed, scanFlows } from './flow-scan.js';
 import { readTimeouts } from './flow-tables.js';
 import { frameOf } from './flow-walk.js';
 import { flow, flowName, FlowPath, Side, type Flow } from '../layout/layout.generated.js';

@@ -8,7 +8,7 @@ import { pauseIfDue } from '../support/pacing.js';
 import { readConfig, updateConfig } from './config-map.js';
 import { slotKey } from './counters.js';
 import type { Dataplane } from './dataplane.js';
-import { mapSeconds } from './flow-rows.js';
+import { mapSeconds } from './flow-scan.js';
 import { frameOf } from './flow-walk.js';
 import { flowKey, Hooks } from '../layout/layout.generated.js';
 import { FIRST_SLOT, type PinDirectory } from './pins.js';

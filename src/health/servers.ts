@@ -5,7 +5,7 @@ import { formatHostPort } from '../support/address.js';
 import { OperatorError } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
 import { BIND_RETRY_MS, jsonReply, Listener, textReply, type Reply } from './listener.js';
-import type { Metrics } from '../metrics/metrics.js';
+import type { Metrics } from '../metrics/kube-proxy.js';
 import type { ProxyHealth } from './proxy-health.js';
 
 const PROXY_MODE = 'ebpf';

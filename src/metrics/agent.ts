@@ -9,7 +9,7 @@ import { countSidelined } from '../dataplane/service-counters.js';
 import type { ServiceTables } from '../dataplane/service-tables.js';
 import type { NodeNetwork } from '../node/network.js';
 import type { MetricRegistry } from './registry.js';
-import { addServiceMetrics } from './services.js';
+import { addServiceMetrics } from './service-ports.js';
 
 const DRAIN_STATES = ['off', 'draining', 'drained', 'timed out'] as const;
 const HOOK_MODES = ['tcx', 'clsact', 'xdp_native', 'xdp_generic', 'socket'];

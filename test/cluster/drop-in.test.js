@@ -6,7 +6,7 @@ import { after, before, test } from 'node:test';
 import { createProgram } from '../../dist/cli/program.js';
 import { loadSettings } from '../../dist/config/load.js';
 import { HealthCheckPorts } from '../../dist/health/health-check-ports.js';
-import { Metrics } from '../../dist/metrics/metrics.js';
+import { Metrics } from '../../dist/metrics/kube-proxy.js';
 import { ProxyHealth } from '../../dist/health/proxy-health.js';
 import { startServers } from '../../dist/health/servers.js';
 import { kubeProxyRules } from '../../dist/node/firewall/kube-proxy.js';

@@ -4,7 +4,7 @@ import { connect, createServer } from 'node:net';
 import { text } from 'node:stream/consumers';
 import { describe, test } from 'node:test';
 import { HealthCheckPorts } from '../../dist/health/health-check-ports.js';
-import { Metrics } from '../../dist/metrics/metrics.js';
+import { Metrics } from '../../dist/metrics/kube-proxy.js';
 import { ProxyHealth } from '../../dist/health/proxy-health.js';
 import { startServers } from '../../dist/health/servers.js';
 import { recordingLog } from '../lab/recording-log.js';

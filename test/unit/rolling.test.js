@@ -5,7 +5,7 @@ import { setImmediate as nextTurn } from 'node:timers/promises';
 import { Reconciler } from '../../dist/agent/reconciler.js';
 import { Reporter } from '../../dist/agent/reporter.js';
 import { ServiceTables } from '../../dist/dataplane/service-tables.js';
-import { Metrics } from '../../dist/metrics/metrics.js';
+import { Metrics } from '../../dist/metrics/kube-proxy.js';
 import { ProxyHealth } from '../../dist/health/proxy-health.js';
 import { recordingLog } from '../lab/recording-log.js';
 import { MemoryTables } from '../support/unit/memory-map.js';

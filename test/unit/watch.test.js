@@ -1,7 +1,7 @@
 // The parts of `services`, `flows`, `top`, `trace` and the per-Service metrics that need no node.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { Roster } from '../../dist/metrics/services.js';
+import { Roster } from '../../dist/metrics/service-ports.js';
 import { createProgram } from '../../dist/cli/program.js';
 import { clip } from '../../dist/cli/output/screen.js';
 import { includesService, selectServices } from '../../dist/cli/monitor/selection.js';

@@ -6,7 +6,7 @@ import { within } from '../../node/firewall/hits.js';
 import { commandFor, forwardDrops } from '../../node/firewall/kube-proxy.js';
 import { nodeContextOf } from '../../node/firewall/node-context.js';
 import { only } from '../../node/firewall/ranges.js';
-import type { FaultKind } from '../../node/firewall/analysis.js';
+import type { FaultKind } from '../../node/firewall/analyser.js';
 import { analyse } from '../../node/firewall/analyse.js';
 import { describeChain, describeHit, buildRegions } from '../../node/firewall/regions.js';
 import type { Hit } from '../../node/firewall/walk.js';

@@ -1,6 +1,6 @@
 // `veer flows`: streams the flow table, in constant memory.
 import { openPinned } from '../../dataplane/dataplane.js';
-import { mapSeconds, scanFlows, type FlowRow } from '../../dataplane/flow-rows.js';
+import { mapSeconds, scanFlows, type FlowRow } from '../../dataplane/flow-scan.js';
 import { openFlowTables, readTimeouts } from '../../dataplane/flow-tables.js';
 import {
   Direction,

@@ -5,7 +5,7 @@ import { tryLock } from '../../control/lock.js';
 import { mappedPrefixLength } from '../../compile/compile.js';
 import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
 import { traceFilter, traceRecord, traceTally, type TraceRecord } from '../../layout/layout.generated.js';
-import { mapSeconds } from '../../dataplane/flow-rows.js';
+import { mapSeconds } from '../../dataplane/flow-scan.js';
 import { FIRST_SLOT, PinDirectory } from '../../dataplane/pins.js';
 import { addon, type Handle } from '../../native/addon.js';
 import { OperatorError } from '../../support/errors.js';

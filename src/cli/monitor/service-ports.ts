@@ -7,7 +7,7 @@ import { readServicePort, visitEntries, type ServicePort } from '../../dataplane
 import { PLAIN_BALANCING, type Balancing } from '../../model/balancing.js';
 import type { AddressPort } from '../../support/address.js';
 import { nameOf } from '../state/enums.js';
-import { mapSeconds } from '../../dataplane/flow-rows.js';
+import { mapSeconds } from '../../dataplane/flow-scan.js';
 import { formatEnd } from '../output/format.js';
 
 export interface Frontend extends AddressPort {

@@ -1,6 +1,6 @@
 // Samples the flow table to find which sources hold its slots, for `top`, `doctor` and `explain`.
 import type { Dataplane } from '../../dataplane/dataplane.js';
-import { isClosed, scanFlows } from '../../dataplane/flow-rows.js';
+import { isClosed, scanFlows } from '../../dataplane/flow-scan.js';
 import { openFlowTables, readTimeouts } from '../../dataplane/flow-tables.js';
 import { flow, FlowPhase, StatusField } from '../../layout/layout.generated.js';
 import { PinDirectory } from '../../dataplane/pins.js';

@@ -11,7 +11,7 @@
 import { FAMILIES, type Family } from '../../support/address.js';
 import { analyseCachedVerdicts } from './cached-verdicts.js';
 import { analyseForwardedFlows, analyseForwardedNat } from './forwarded-flows.js';
-import { Analyser, type RequiredFlows, type Fault } from './analysis.js';
+import { Analyser, type RequiredFlows, type Fault } from './analyser.js';
 import type { NodeContext } from './node-context.js';
 import { nodeHookPoints } from './traversal.js';
 import { analyseNodeFlows } from './node-flows.js';

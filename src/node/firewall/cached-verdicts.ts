@@ -5,7 +5,7 @@
 // protocol, and come from CACHED_PORTS. The sample flow is translated by tc and goes through netfilter. So a
 // rule that depends only on those properties needs no requirement: it stops or changes the sample flow too.
 import { Requirement } from '../../layout/layout.generated.js';
-import type { Analyser } from './analysis.js';
+import type { Analyser } from './analyser.js';
 import { forwardedHookPoints, type Age, type HookPoint, type Topology } from './traversal.js';
 import { includes, only } from './ranges.js';
 import { CACHED_PORTS, Trait, traitsOf, type Match, type Rule } from './rules.js';

@@ -4,7 +4,7 @@
 import { Requirement } from '../../layout/layout.generated.js';
 import { hull, overlap, type Box } from './boxes.js';
 import { boxesOf, certainOf, except, kindOf, within } from './hits.js';
-import { EFFECTS, type Analyser } from './analysis.js';
+import { EFFECTS, type Analyser } from './analyser.js';
 import { DESTINATION_NAT, forwardedHookPoints, type HookPoint, type Topology } from './traversal.js';
 import { ADDRESSES, includes, only } from './ranges.js';
 import { Trait } from './rules.js';

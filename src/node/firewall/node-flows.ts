@@ -6,7 +6,7 @@
 import { Requirement } from '../../layout/layout.generated.js';
 import { hull, overlap } from './boxes.js';
 import { boxesOf, certainOf, except, kindOf, within } from './hits.js';
-import { EFFECTS, type Analyser } from './analysis.js';
+import { EFFECTS, type Analyser } from './analyser.js';
 import { CONNTRACK, DESTINATION_NAT, type HookPoint, type Translator } from './traversal.js';
 import { includes, only } from './ranges.js';
 import { Trait, type Match } from './rules.js';

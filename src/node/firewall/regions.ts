@@ -13,7 +13,7 @@ import { halved, RANGED, regionCountOf, withoutExceptions } from './coarsen.js';
 import { except } from './hits.js';
 import { ANY_ADDRESS } from './traversal.js';
 import { ADDRESSES, includes, rangeOf, subtract, union, type Range, type Ranges } from './ranges.js';
-import type { RequiredFlows } from './analysis.js';
+import type { RequiredFlows } from './analyser.js';
 import type { Chain } from './rules.js';
 import type { Hit } from './walk.js';
 
