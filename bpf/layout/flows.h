@@ -54,12 +54,12 @@ enum flow_flag {
     FLOW_BY_ROOT = 16384,       // From a socket of user 0 on the node.
     FLOW_MOVING = 32768,        // The agent has been asked to hand the flow over to conntrack.
     // Conntrack lost the flow's entry, and no request has passed the firewall with the new entry yet.
-    FLOW_UNJUDGED = 65536,
+    FLOW_AWAITS_FIREWALL = 65536,
     FLOW_MAYBE_UNHOOKED = 131072, // Imported from layout 1, which treated a pod without a hook as the node.
     // The flow's trip through netfilter may yield a cached verdict (see shortcut/sample.h).
     FLOW_SAMPLE = 262144,
-    FLOW_REPLAYED = 524288,       // The flow is untracked, and its handshake is being replayed to conntrack.
-    FLOW_MAY_ASK_AGAIN = 1048576, // The cached verdict also covers UDP requests that follow a reply.
+    FLOW_REPLAYED = 524288,        // The flow is untracked, and its handshake is being replayed to conntrack.
+    FLOW_LATER_REQUESTS = 1048576, // The cached verdict also covers UDP requests that follow a reply.
 };
 
 // A flow's addresses, ports and path. They change only under the flow's lock.
@@ -172,13 +172,13 @@ enum status_field {
 enum page_size {
     PAGE_FLOWS = 16,
     PAGE_BUCKETS = 5,
-    PAGE_BUCKET_SLOTS = 15,
+    PAGE_BUCKET_ENTRIES = 15,
 };
 
 // One cache line of the index. An index entry has a flow's slot number in its low bits, and part of a tuple's
 // hash in the rest.
 struct flow_bucket {
-    __u32 slots[PAGE_BUCKET_SLOTS];
+    __u32 entries[PAGE_BUCKET_ENTRIES];
     __u32 overflow; // How many tuples found this bucket full and went on to another.
 };
 
@@ -199,7 +199,7 @@ struct flow_config {
     __u64 spare_words[8];
 };
 
-enum flow_table_slot {
+enum flow_table_id {
     TABLE_OWN,      // The table that the programs were loaded with.
     TABLE_PREVIOUS, // The table that is being emptied, during a resize.
 };
@@ -207,7 +207,7 @@ enum flow_table_slot {
 // Constants that the agent sets before it loads the programs.
 struct flow_table_sizes {
     __u32 serial;        // The serial number of TABLE_OWN.
-    __u32 pages[2];      // By enum flow_table_slot; 0 where there is none.
+    __u32 pages[2];      // By enum flow_table_id; 0 where there is none.
     __u32 slot_masks[2]; // The bits of an index entry that hold the slot number.
     __u32 imports_layout_1;
 };

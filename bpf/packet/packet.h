@@ -93,7 +93,7 @@ enum flow_role {
 
 // A flow's slot, and its status word as last read.
 struct flow_handle {
-    __u32 table; // enum flow_table_slot
+    __u32 table; // enum flow_table_id
     __u32 slot;
     __u64 status;
 };

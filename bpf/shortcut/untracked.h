@@ -19,7 +19,8 @@ static __always_inline bool is_covered_by_verdict(const struct packet *packet,
                                                   const struct flow_record *record) {
     __u64 status = packet->handle.status;
     if (packet->flow.protocol == IPPROTO_UDP)
-        return !is_request(packet) || !(status & STATE_ANSWERED) || (packet->flow.flags & FLOW_MAY_ASK_AGAIN);
+        return !is_request(packet) || !(status & STATE_ANSWERED) ||
+               (packet->flow.flags & FLOW_LATER_REQUESTS);
     __u8 flags = packet->tcp_flags & (TCP_SYN | TCP_ACK | TCP_FIN | TCP_RST);
     if ((status & STATE_ANSWERED) && !(flags & TCP_SYN))
         return (flags & (TCP_ACK | TCP_RST)) && (~flags & (TCP_FIN | TCP_RST));

@@ -128,7 +128,7 @@ static __always_inline void adopt_verdict(struct __sk_buff *skb, struct packet *
     replies->hop = verdict->hops[DIRECTION_REPLIES];
     replies->hop.length = at_most(replies->hop.length, lease->route_mtu);
     replies->seq = verdict->mark;
-    __u32 flags = verdict->stage == STAGE_ACCEPTED ? FLOW_MAY_ASK_AGAIN : 0;
+    __u32 flags = verdict->stage == STAGE_ACCEPTED ? FLOW_LATER_REQUESTS : 0;
     bool holds = is_unchanged(verdict, version) && suits_hop(skb, packet);
     const struct device_link *out = holds ? cached_link(packet, packet->hop.ifindex) : NULL;
     if (!out) {

@@ -203,8 +203,8 @@ static __always_inline enum lookup_result find_flow_quickly(struct packet *packe
     __u32 mask = slot_mask(TABLE_OWN);
     __u32 slot = ~0U;
 #pragma nounroll
-    for (int entry = 0; entry < PAGE_BUCKET_SLOTS && slot > mask; entry++)
-        slot = ONCE(bucket->slots[entry]) ^ tag;
+    for (int entry = 0; entry < PAGE_BUCKET_ENTRIES && slot > mask; entry++)
+        slot = ONCE(bucket->entries[entry]) ^ tag;
     if (slot > mask ? !ONCE(bucket->overflow) : read_flow(packet, TABLE_OWN, slot) == FOUND_FLOW)
         return slot > mask ? FOUND_NOTHING : FOUND_FLOW;
     return find_flow(packet);

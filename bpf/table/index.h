@@ -72,8 +72,8 @@ static __always_inline struct flow_bucket *bucket_at(__u32 table, __u64 hash, __
         _Pragma("nounroll") for (__u32 probe_ = 0; probe_ < INDEX_PROBES; probe_++) {                        \
             struct flow_bucket *bucket_ = bucket_at(table, hash, probe_);                                    \
             __u32 tag_ = hash_tag_of(table, hash);                                                           \
-            _Pragma("nounroll") for (int entry_ = 0; bucket_ && entry_ < PAGE_BUCKET_SLOTS; entry_++) {      \
-                __u32 slot = ONCE(bucket_->slots[entry_]) ^ tag_;                                            \
+            _Pragma("nounroll") for (int entry_ = 0; bucket_ && entry_ < PAGE_BUCKET_ENTRIES; entry_++) {    \
+                __u32 slot = ONCE(bucket_->entries[entry_]) ^ tag_;                                          \
                 if ((slot) <= slot_mask(table) && (result_ = (test)))                                        \
                     break;                                                                                   \
             }                                                                                                \
@@ -92,9 +92,9 @@ static __always_inline bool swap_index_entry(__u32 table, __u64 hash, __u32 from
         if (!bucket)
             return false;
 #pragma nounroll
-        for (int entry = 0; entry < PAGE_BUCKET_SLOTS; entry++)
-            if (ONCE(bucket->slots[entry]) == from &&
-                __sync_val_compare_and_swap(&bucket->slots[entry], from, to) == from)
+        for (int entry = 0; entry < PAGE_BUCKET_ENTRIES; entry++)
+            if (ONCE(bucket->entries[entry]) == from &&
+                __sync_val_compare_and_swap(&bucket->entries[entry], from, to) == from)
                 return true;
         __sync_fetch_and_add(&bucket->overflow, step);
     }

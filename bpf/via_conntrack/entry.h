@@ -79,7 +79,7 @@ __noinline int make_entry(struct __sk_buff *skb, struct packet *packet) {
     if (packet->flow.protocol != IPPROTO_UDP || !(packet->handle.status & STATE_ANSWERED))
         packet->entry.status = packet->entry.mark = 0;
     else if (!(packet->entry.status & CONNTRACK_STATUS_SEEN_REPLY))
-        packet->flow.flags |= FLOW_UNJUDGED;
+        packet->flow.flags |= FLOW_AWAITS_FIREWALL;
     return insert_entry(skb, packet);
 }
 

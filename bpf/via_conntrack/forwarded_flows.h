@@ -62,7 +62,8 @@ __noinline int fall_back_to_tc(struct __sk_buff *skb, struct packet *packet) {
         return drop(packet, DROP_FIREWALL);
     describe_entry(packet);
     use_conntrack(skb, packet, &packet->entry_from, ENTRY_REMOVE);
-    return change_flags(packet, FLOW_VIA_CONNTRACK | FLOW_MOVING | FLOW_UNJUDGED, 0) ? CONTINUE : RACED;
+    return change_flags(packet, FLOW_VIA_CONNTRACK | FLOW_MOVING | FLOW_AWAITS_FIREWALL, 0) ? CONTINUE
+                                                                                            : RACED;
 }
 
 // Returns CONTINUE if the request may go on by its flow's present way, NEEDS_ENTRY, a drop, or RACED.
@@ -124,7 +125,7 @@ static __always_inline int check_reply(struct packet *packet) {
     const struct flow_record *record = record_of(&packet->handle);
     bool is_due = (packet->handle.status & STATE_ANSWERED) ||
                   (record && ONCE(record->directions[DIRECTION_REPLIES].seq));
-    return is_due && !(packet->flow.flags & FLOW_UNJUDGED) ? CONTINUE : drop(packet, DROP_FIREWALL);
+    return is_due && !(packet->flow.flags & FLOW_AWAITS_FIREWALL) ? CONTINUE : drop(packet, DROP_FIREWALL);
 }
 
 // At the ingress hook, makes a packet's flow take the way that the firewall now requires. Returns CONTINUE or
@@ -164,8 +165,8 @@ static __always_inline enum drop_reason finish_translated_request(struct __sk_bu
     struct flow_record *record = record_of(&packet->handle);
     if (record && !(packet->handle.status & STATE_ANSWERED))
         ONCE(record->directions[DIRECTION_REPLIES].seq) = 1;
-    if (packet->flow.flags & FLOW_UNJUDGED)
-        change_flags(packet, FLOW_UNJUDGED, 0); // If this fails, the next request tries again.
+    if (packet->flow.flags & FLOW_AWAITS_FIREWALL)
+        change_flags(packet, FLOW_AWAITS_FIREWALL, 0); // If this fails, the next request tries again.
     if (packet->flow.protocol != IPPROTO_UDP || packet->shape != SHAPE_WHOLE ||
         !needs_another_source(packet, packet->device.ifindex) || keeps_source(packet, packet->device.ifindex))
         return DROP_NONE;

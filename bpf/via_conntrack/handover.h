@@ -50,5 +50,6 @@ __noinline int start_handover(struct __sk_buff *skb, struct packet *packet) {
     // then revive a banned connection (see pickup.h).
     if (has_lost_entry && is_local_address(&packet->flow.backend))
         return drop(packet, DROP_FIREWALL);
-    return change_flags(packet, 0, FLOW_MOVING | (has_lost_entry ? FLOW_UNJUDGED : 0)) ? CONTINUE : RACED;
+    return change_flags(packet, 0, FLOW_MOVING | (has_lost_entry ? FLOW_AWAITS_FIREWALL : 0)) ? CONTINUE
+                                                                                              : RACED;
 }

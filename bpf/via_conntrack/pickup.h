@@ -26,7 +26,7 @@ __noinline int undo_pickup(struct __sk_buff *skb, struct packet *packet) {
         return 0;
     // Also remove an entry that veer has recreated, if the reply comes from the node itself and so passed no
     // ingress hook.
-    if ((packet->flow.flags & FLOW_UNJUDGED) && is_local_address(&packet->flow.backend)) {
+    if ((packet->flow.flags & FLOW_AWAITS_FIREWALL) && is_local_address(&packet->flow.backend)) {
         describe_entry(packet);
         use_conntrack(skb, packet, &packet->entry_from, ENTRY_REMOVE);
     }

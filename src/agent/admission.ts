@@ -116,8 +116,8 @@ export class Admission implements MemoryAccount {
     return this.#budget.canCompile(counts);
   }
 
-  testOfChange(name: string, from: Entries, to: Entries): () => boolean {
-    return this.#budget.testOfChange(from, to, !this.#waiting.has(name));
+  changeFitCheck(name: string, from: Entries, to: Entries): () => boolean {
+    return this.#budget.changeFitCheck(from, to, !this.#waiting.has(name));
   }
 
   adopting(): void {

@@ -171,7 +171,7 @@ class Agent {
       grantShortcuts(dataplane, log);
       leaseVerdicts({
         dataplane,
-        isSafe: () => !sweeper.isBehind() && firewall.vouches(),
+        isSafe: () => !sweeper.isBehind() && firewall.isAnalysisCurrent(),
         smallestRouteMtu: () => network.view.smallestRouteMtu,
         onFailure: this.#failure.reject,
       });

@@ -99,7 +99,7 @@ export class Budget {
   }
 
   /** Returns a repeatable check of whether this change to a Service fits. A Service may always shrink. */
-  testOfChange(from: Entries, to: Entries, isServed: boolean): () => boolean {
+  changeFitCheck(from: Entries, to: Entries, isServed: boolean): () => boolean {
     const [before, after] = [countsOf(from), countsOf(to)];
     const heap = costs.entriesHeapBytes(to, after) - costs.entriesHeapBytes(from, before);
     const growth = costs.addCounts({ ...after }, before, -1);

@@ -119,7 +119,7 @@ export class FirewallFollower {
    * Whether the analysis in force is complete, and matches the rules and the network as they are now. This is
    * cheap enough to call many times a second. If it finds a change, it starts a new analysis.
    */
-  vouches(): boolean {
+  isAnalysisCurrent(): boolean {
     this.#followNetwork();
     const isVerified = this.#watcher.verify();
     this.#catchUp();

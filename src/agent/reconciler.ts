@@ -52,7 +52,7 @@ export interface MemoryAccount {
   /** Whether some of a Service's records were dropped. Its entries must then stay as they are. */
   lacksRecords(fullName: string): boolean;
   canCompile(counts: Counts): boolean;
-  testOfChange(fullName: string, from: Entries, to: Entries): () => boolean;
+  changeFitCheck(fullName: string, from: Entries, to: Entries): () => boolean;
   /** Called before the maps are adopted. `changed` is then called for each Service found in them. */
   adopting(): void;
   changed(fullName: string, from: Entries, to: Entries): void;
@@ -404,7 +404,7 @@ export class Reconciler {
     }
     await pauseIfDue();
     const entries = owner.entries();
-    const fits = this.#memory.testOfChange(name, entries, wanted.entries);
+    const fits = this.#memory.changeFitCheck(name, entries, wanted.entries);
     if (!fits()) return waitForMemory(fits);
     this.#writing = name;
     this.#writeCount++;

@@ -16,7 +16,7 @@ const STATUS_BYTES = 8;
 /** The position of the last packet's second within the high half of the status word. */
 const SECOND_SHIFT = StatusField.SECOND_SHIFT - 32;
 
-export interface FlowRow {
+export interface ScannedFlow {
   /** The index of the flow's page within its chunk. */
   readonly page: number;
   readonly phase: FlowPhase;
@@ -29,14 +29,14 @@ export interface FlowRow {
   readonly record: Buffer;
 }
 
-export const isClosed = ({ phase }: FlowRow): boolean => phase <= FlowPhase.TIME_WAIT;
+export const isClosed = ({ phase }: ScannedFlow): boolean => phase <= FlowPhase.TIME_WAIT;
 
 /** The current second on the monotonic clock, which all times in the maps use. */
 export function mapSeconds(): number {
   return Number(addon().monotonicNs() / 1_000_000_000n);
 }
 
-function* flowsIn(pages: Buffer, timeouts: readonly number[], now: number): Generator<FlowRow> {
+function* flowsIn(pages: Buffer, timeouts: readonly number[], now: number): Generator<ScannedFlow> {
   for (let page = 0; page < pages.length; page += flowPage.size) {
     for (let slot = 0; slot < PageSize.FLOWS; slot++) {
       const state = pages.readUInt32LE(page + slot * STATUS_BYTES);
@@ -64,7 +64,7 @@ function* flowsIn(pages: Buffer, timeouts: readonly number[], now: number): Gene
 export function* scanFlows(
   table: BpfMap,
   timeouts: readonly number[],
-): Generator<{ pages: number; flows: Generator<FlowRow> }> {
+): Generator<{ pages: number; flows: Generator<ScannedFlow> }> {
   for (const { count, values } of scanMap(table, PAGES_PER_CHUNK))
     yield { pages: count, flows: flowsIn(values, timeouts, mapSeconds()) };
 }

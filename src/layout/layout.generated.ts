@@ -357,11 +357,11 @@ export const FlowFlag = {
   UNHOOKED: 8192,
   BY_ROOT: 16384,
   MOVING: 32768,
-  UNJUDGED: 65536,
+  AWAITS_FIREWALL: 65536,
   MAYBE_UNHOOKED: 131072,
   SAMPLE: 262144,
   REPLAYED: 524288,
-  MAY_ASK_AGAIN: 1048576,
+  LATER_REQUESTS: 1048576,
 } as const;
 export type FlowFlag = (typeof FlowFlag)[keyof typeof FlowFlag];
 
@@ -490,15 +490,15 @@ export const StatusField = {
 } as const;
 export type StatusField = (typeof StatusField)[keyof typeof StatusField];
 
-export const PageSize = { FLOWS: 16, BUCKETS: 5, BUCKET_SLOTS: 15 } as const;
+export const PageSize = { FLOWS: 16, BUCKETS: 5, BUCKET_ENTRIES: 15 } as const;
 export type PageSize = (typeof PageSize)[keyof typeof PageSize];
 
 export interface FlowBucket {
-  slots: number[];
+  entries: number[];
   overflow: number;
 }
 export const flowBucket = field.struct<FlowBucket>(64, {
-  slots: [0, field.array(field.u32, 15)],
+  entries: [0, field.array(field.u32, 15)],
   overflow: [60, field.u32],
 });
 
@@ -524,8 +524,8 @@ export const flowConfig = field.struct<FlowConfig>(160, {
   timeouts: [32, field.array(field.u32, 16)],
 });
 
-export const FlowTableSlot = { OWN: 0, PREVIOUS: 1 } as const;
-export type FlowTableSlot = (typeof FlowTableSlot)[keyof typeof FlowTableSlot];
+export const FlowTableId = { OWN: 0, PREVIOUS: 1 } as const;
+export type FlowTableId = (typeof FlowTableId)[keyof typeof FlowTableId];
 
 export interface FlowTableSizes {
   serial: number;

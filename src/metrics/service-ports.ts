@@ -11,7 +11,7 @@ const IDLE_RETENTION_MS = 3_600_000;
 const LABELS = ['namespace', 'name', 'port', 'protocol', 'ip_family'] as const;
 
 /** Chooses which ports have series, and keeps the choice stable: a series that came and went would be useless. */
-export class Roster {
+export class PortSelector {
   /** When each chosen port was last seen to be active. */
   readonly #chosen = new Map<bigint, number>();
   #activity: ReadonlyMap<bigint, number> = new Map();
@@ -49,7 +49,7 @@ function counterAt(values: Buffer, offset: number): number {
 
 async function readChosen(
   dataplane: Dataplane,
-  selector: Roster,
+  selector: PortSelector,
 ): Promise<{ ports: ServicePort[]; omitted: number }> {
   const { connections, turnedAway, bytesToBackends } = service.offsets;
   const activity = new Map<bigint, number>();
@@ -80,7 +80,7 @@ function labelsOf({ service: fullName, port, protocol, family }: ServicePort) {
 
 export function addServiceMetrics(metrics: MetricRegistry, dataplane: Dataplane, maxPorts: number): void {
   if (maxPorts === 0) return;
-  const selector = new Roster(maxPorts);
+  const selector = new PortSelector(maxPorts);
   let scan: ReturnType<typeof readChosen> | undefined;
   // A scrape reads all metrics concurrently, so these share one scan of the map.
   const read = () => (scan ??= readChosen(dataplane, selector).finally(() => (scan = undefined)));

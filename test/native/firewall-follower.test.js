@@ -45,7 +45,7 @@ const follower = await FirewallFollower.start({
 // A follower has no end of its own, and its watcher would keep this process alive.
 after(async () => (await starts.calls[0].result).close());
 
-const vouched = () => until('the agent to vouch', () => follower.vouches(), { interval: 2 });
+const vouched = () => until('the agent to vouch', () => follower.isAnalysisCurrent(), { interval: 2 });
 const ways = () => readFirewallStatus(dataplane).rules.map(({ way }) => way);
 const manyRules = Array.from({ length: 500 }, (_, index) => `-A INPUT -p tcp --dport ${index + 1} -j ACCEPT`);
 
@@ -80,7 +80,7 @@ for (const [name, [change, expected]] of Object.entries(CHANGES)) {
   test(`${name} is noticed at once`, async () => {
     await vouched();
     change();
-    assert.equal(follower.vouches(), false);
+    assert.equal(follower.isAnalysisCurrent(), false);
     await vouched();
     assert.deepEqual(ways(), expected);
   });
@@ -99,5 +99,5 @@ test('a legacy change is read without waiting for the poll', async () => {
 test('counters are no change', async () => {
   await vouched();
   sh('ip6tables-legacy -R INPUT 1 -p tcp --dport 1 -c 5 5 -j ACCEPT');
-  assert.equal(follower.vouches(), true);
+  assert.equal(follower.isAnalysisCurrent(), true);
 });

@@ -129,7 +129,7 @@ function closedHealthChecks({ chain, hit, family, isCertain, closed }: InputDrop
   const commands = [];
   while (ports.length > 0) {
     const iptables = `-p tcp -m multiport --dports ${ports.splice(0, MULTIPORT_LIMIT).join()} -j ACCEPT`;
-    commands.push(`"${commandFor({ chain, rule: hit.entrance }, family, { iptables, nft: '' })}"`);
+    commands.push(`"${commandFor({ chain, rule: hit.baseRule }, family, { iptables, nft: '' })}"`);
   }
   const effect = isCertain
     ? 'so their load balancers take this node for unhealthy'

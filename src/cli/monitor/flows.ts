@@ -1,6 +1,6 @@
 // `veer flows`: streams the flow table, in constant memory.
 import { openPinned } from '../../dataplane/dataplane.js';
-import { mapSeconds, scanFlows, type FlowRow } from '../../dataplane/flow-scan.js';
+import { mapSeconds, scanFlows, type ScannedFlow } from '../../dataplane/flow-scan.js';
 import { openFlowTables, readTimeouts } from '../../dataplane/flow-tables.js';
 import {
   Direction,
@@ -73,7 +73,7 @@ interface Flow {
   readonly idleSeconds: number;
 }
 
-function stateOf({ phase, state }: FlowRow): State {
+function stateOf({ phase, state }: ScannedFlow): State {
   if (phase === FlowPhase.RESET || phase === FlowPhase.CUT) return 'reset';
   if (phase === FlowPhase.TIME_WAIT) return 'closed';
   if (state & (FlowState.CLIENT_FIN | FlowState.BACKEND_FIN)) return 'closing';
@@ -105,7 +105,7 @@ function endMatcher({ address, port }: EndSelection): (record: Buffer) => boolea
       : matches(record, at.client, at.innerPort));
 }
 
-function flowOf(entry: FlowRow, service: string | undefined): Flow {
+function flowOf(entry: ScannedFlow, service: string | undefined): Flow {
   const { flow, directions } = flowRecord.read(entry.record, 0);
   const seen =
     flow.flags & FlowFlag.HAS_MASQUERADE

@@ -85,7 +85,7 @@ function forwardDrop(chain: Chain, family: Family, hit: Hit): ForwardDrop {
     const fix = 'if Services should pass, have the chain accept established connections and those with DNAT';
     return { wasPassed: false, problem: `${problem}, as it does under kube-proxy`, fix };
   }
-  const command = commandFor({ chain, rule: hit.entrance }, family, {
+  const command = commandFor({ chain, rule: hit.baseRule }, family, {
     iptables: '-m conntrack --ctstate RELATED,ESTABLISHED,DNAT -j ACCEPT',
     nft: '',
   });

@@ -31,7 +31,7 @@ export interface Hit {
   readonly chain: Chain;
   readonly rule?: Rule;
   /** The base chain's rule that led the flows to `rule`, or `rule` itself if that is in the base chain. */
-  readonly entrance?: Rule;
+  readonly baseRule?: Rule;
   /** The rule acts on the flows' replies, not their requests. */
   readonly isReply?: boolean;
   /** The netfilter hook of the base chain. */
@@ -111,7 +111,7 @@ interface SearchState
   extends Required<Omit<Search, 'otherView' | 'isWanted'>>, Pick<Search, 'otherView' | 'isWanted'> {
   /** The flows that some rule so far may have treated differently in `otherView`. */
   diverged: Box[];
-  entrance?: Rule;
+  baseRule?: Rule;
   readonly hits: Hit[];
   /** The flows that may have received a final verdict, in the order of the walk. */
   readonly ended: Box[];
@@ -271,8 +271,8 @@ export class Walker {
       if (flows.length === 0) break;
       const pause = this.#step(state, flows.length, depth);
       if (pause) await pause;
-      if (depth === 0) state.entrance = rule;
-      const { otherView, entrance } = state;
+      if (depth === 0) state.baseRule = rule;
+      const { otherView, baseRule } = state;
       for (const each of otherView && mayActDifferently(rule, view, otherView) ? [view, otherView] : []) {
         const parts = flows.map(({ box }) => partition(box, rule.matches, each, UNKNOWN_MARK, context));
         addDiverged(
@@ -293,7 +293,7 @@ export class Walker {
       const isReported = traitsOf(rule) & traits && (state.isWanted?.(rule) ?? true);
       for (const { box: whole, sure } of isReported ? hit : []) {
         const boxes = otherView ? state.diverged.flatMap((diverged) => overlap(whole, diverged)) : [whole];
-        hits.push(...boxes.map((box) => ({ box, sure, chain, rule, entrance })));
+        hits.push(...boxes.map((box) => ({ box, sure, chain, rule, baseRule })));
       }
 
       if (action.kind === 'jump') {

@@ -94,7 +94,7 @@ export function audit(table) {
     }
     for (let at = flowPage.offsets.buckets; at < flowPage.size; at += flowBucket.size) {
       overflows += page.readUInt32LE(at + flowBucket.offsets.overflow);
-      for (let slot = 0; slot < PageSize.BUCKET_SLOTS; slot++) {
+      for (let slot = 0; slot < PageSize.BUCKET_ENTRIES; slot++) {
         const word = page.readUInt32LE(at + slot * 4);
         if (word) slots.set(word & slotMask, (slots.get(word & slotMask) ?? 0) + 1);
       }

@@ -17,7 +17,7 @@ export const CONTEXT = {
 export const NO_BUDGET = {
   lacksRecords: () => false,
   canCompile: () => true,
-  testOfChange: () => () => true,
+  changeFitCheck: () => () => true,
   adopting() {},
   changed() {},
 };
