@@ -2,7 +2,6 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { DeviceFlag } from '../../dist/layout/layout.generated.js';
-import { until } from '../lab/wait.js';
 import { forSeeds } from '../support/seeded.js';
 import {
   ADDRESSES,
@@ -121,7 +120,7 @@ for (const file of OBJECTS) {
     });
     t.diagnostic(JSON.stringify(verdicts));
     assert.ok(verdicts.drop && verdicts.redirect && verdicts.next && verdicts.pass);
-    await until('a consistent flow table', () => node.audit() ?? true);
+    node.audit();
   });
 
   test(`${file}: other traffic comes out byte for byte, damaged or not`, async (t) => {

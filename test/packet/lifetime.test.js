@@ -153,7 +153,7 @@ test("a masquerade port stays out of other clients' reach during the backend's T
     ['time_wait'],
   );
   const remapped = connect(second);
-  assert.notEqual(remapped, 40_000);
+  assert.ok(![0, 40_000].includes(remapped), `the second client got port ${remapped}`);
   assert.deepEqual(
     [connect(first), connect(second)],
     [40_000, remapped],
@@ -165,7 +165,7 @@ test("a masquerade port stays out of other clients' reach during the backend's T
   converse(node.runner, first.syn, 40_000);
   await node.serve(['remote']);
   const third = masqueradedSteps(at, at.router);
-  assert.ok(![40_000, remapped].includes(converse(node.runner, third.syn, 40_000)));
+  assert.ok(![0, 40_000, remapped].includes(converse(node.runner, third.syn, 40_000)));
 
   for (const flow of node.flows()) backdate(node.table, flow, 121);
   assert.equal(connect(third), 40_000);

@@ -1,4 +1,5 @@
-// Two cores at the same maps. A race is a matter of chance, so VEER_RACE_ROUNDS multiplies each test's length.
+// Two threads run the programs on the same maps at once. Whether a race occurs is a matter of chance, so
+// VEER_RACE_ROUNDS can multiply each test's length.
 import assert from 'node:assert/strict';
 import { once } from 'node:events';
 import { rmSync } from 'node:fs';
@@ -18,13 +19,16 @@ const at = ADDRESSES[4];
 const LENGTH = Number(process.env.VEER_RACE_ROUNDS ?? 1);
 const [STOP, ROUNDS] = [0, 1];
 
-// Small tables, so that keys share hash buckets.
-const node = await PacketNode.load(OBJECTS[0], { maxFrontends: 64, maxBackends: 128 });
+// The Service maps are small, so that their keys share hash buckets.
+const node = await PacketNode.load(OBJECTS[0], { maxFrontends: 64, maxBackends: 128, maxFlows: 16_384 });
 
 /** How many rounds the other thread did in the last race. */
 let theirRounds;
 
-/** Repeats `step` beside a job of racer.js until both have done their rounds. Resolves to the job's failed rounds. */
+/**
+ * Repeats `step(round, theirRound)` while racer.js repeats a job, until both threads have done their rounds.
+ * Resolves to the rounds in which the job failed.
+ */
 async function race(program, job, { ours, theirs }, step) {
   const pin = `${BPFFS}/racer`;
   program.pin(pin);
@@ -36,7 +40,7 @@ async function race(program, job, { ours, theirs }, step) {
   try {
     await Promise.race([finished, until('the other thread', () => Atomics.load(signals, ROUNDS) > 0)]);
     for (let round = 0; round < ours * LENGTH || Atomics.load(signals, ROUNDS) < theirs * LENGTH; round++)
-      await step(round);
+      await step(round, Atomics.load(signals, ROUNDS));
   } finally {
     Atomics.store(signals, STOP, 1);
     rmSync(pin);
@@ -50,14 +54,14 @@ test('while backend sets are replaced, no lookup misses or finds a wrong backend
   const ports = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12].map((port) => ({ port, targetPort: 8000 + port }));
   const sets = [['remote'], ['remote', 'otherRemote', 'local'], ['local', 'client']];
   const versions = sets.map((backends) => node.compile(backends, { at: 'otherClusterIP', ports }));
-  const questions = ports.map(({ port, targetPort }) => ({
+  const queries = ports.map(({ port, targetPort }) => ({
     query: decision.encode({
       query: { client: at.client, destination: at.otherClusterIP, port, protocol: 6 },
     }),
     backendPort: targetPort,
   }));
   await node.apply(versions[0]);
-  const job = { job: 'ask', questions, device: DEVICES.lo };
+  const job = { job: 'ask', queries, device: DEVICES.lo, repeat: 2000 };
   await race(node.harness.program('check_decision'), job, { ours: 1000, theirs: 500 }, (round) =>
     node.apply(versions[round % versions.length]),
   );
@@ -65,8 +69,7 @@ test('while backend sets are replaced, no lookup misses or finds a wrong backend
   const tally = node.harness.map('tallies').lookup(slotKey(0));
   const [asked, missed, wrong] = [0, 8, 16].map((offset) => Number(tally.readBigUInt64LE(offset)));
   t.diagnostic(`${asked} lookups`);
-  assert.ok(asked >= 1_000_000);
-  assert.deepEqual({ missed, wrong }, { missed: 0, wrong: 0 });
+  assert.deepEqual({ asked, missed, wrong }, { asked: theirRounds * job.repeat, missed: 0, wrong: 0 });
 });
 
 const conversationOf = (client) => {
@@ -75,15 +78,40 @@ const conversationOf = (client) => {
 };
 const portsFrom = (first, count) => Array.from({ length: count }, (_, index) => first + index);
 
-test('two cores that open and close the same flows leave one flow for each, and a whole index', async () => {
+const clientPorts = () => node.flows().map(({ clientPort }) => clientPort);
+
+test('two cores that open the same flow at once make only one', async () => {
+  await node.reset();
+  await node.serve(['remote']);
+  const [steps, ports] = [masqueradedSteps(at, at.outside).syn, portsFrom(40_000, 4000)];
+  // No port is closed and used again, because the next connection would clear a duplicate away.
+  let joined;
+  const rounds = { ours: 0, theirs: 2 * ports.length };
+  await race(node.runner, { job: 'converse', steps, ports }, rounds, (_, theirRound) => {
+    // Send each SYN just as the other thread starts on the same port.
+    if (theirRound !== joined) converse(node.runner, steps, ports[theirRound % ports.length]);
+    joined = theirRound;
+  });
+  const opened = clientPorts();
+  assert.deepEqual(
+    { flows: opened.length, ports: new Set(opened).size },
+    { flows: ports.length, ports: ports.length },
+  );
+  node.audit();
+});
+
+test('two cores that open and close the same flows leave the ports usable, and leak no flow', async () => {
   await node.reset();
   await node.serve(['remote']);
   const [steps, ports] = [conversationOf(at.outside), [50_000, 50_001]];
   await race(node.runner, { job: 'converse', steps, ports }, { ours: 5000, theirs: 5000 }, (round) =>
     converse(node.runner, steps, ports[round % 2]),
   );
-  assert.ok(node.flows().length <= ports.length);
+  assert.ok(node.flows().length <= ports.length, 'a port has several flows');
   node.audit();
+  // In the race, one thread may reset the other's connection. Without the race, each must succeed.
+  for (const port of ports) assert.notEqual(converse(node.runner, steps, port), 0);
+  assert.deepEqual(clientPorts().sort(), ports);
 });
 
 test('two clients that race for the same masquerade ports never share one', async () => {
@@ -109,7 +137,7 @@ test('when two cores change one flow at once, both changes hold', async () => {
   await node.serve(['remote']);
   const connection = new Connection(node, at, 'tcp').establish();
   const { requests, replies } = connection.flow;
-  // The client's data and its acknowledgements take the flow from one phase to another and back.
+  // The other thread repeats the client's FIN. This thread sends the client's ACKs, and once the backend's FIN.
   const frames = [{ flags: TcpFlag.FIN | TcpFlag.ACK }, {}].map((changes) =>
     frameOf('ingress', 'client', { ...connection.clientPacket, ...changes }),
   );
@@ -129,7 +157,7 @@ test('when two cores change one flow at once, both changes hold', async () => {
   assert.deepEqual(flow.states, ['answered', 'established', 'client_fin', 'backend_fin']);
 });
 
-test('flows that open, talk and close during resizes stay whole', async () => {
+test('connections that open and close during resizes lose no packet', async () => {
   await node.reset();
   await node.serve(['remote']);
   const job = { job: 'converse', steps: conversationOf(at.outside), ports: portsFrom(50_000, 8) };
