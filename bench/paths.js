@@ -7,7 +7,7 @@ import { REPOSITORY } from '../test/lab/tools.js';
 import { CONTENDERS } from './paths/contenders.js';
 import { MEASURES } from './paths/measures.js';
 import { PATHS } from './paths/paths.js';
-import { planCases } from './paths/plan.js';
+import { planCases } from './paths/cases.js';
 import { chartOf, headlineTableOf, summarise, tablesOf } from './paths/summary.js';
 import { describeMachine, writeResults } from '../test/support/report.js';
 

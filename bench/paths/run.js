@@ -9,7 +9,7 @@ import { crowd } from './crowd.js';
 import { MEASURES } from './measures.js';
 import { BARE_WIRE } from './packets.js';
 import { endsOf, PATHS } from './paths.js';
-import { SCENES } from './scenes.js';
+import { SCENES } from './scenarios.js';
 import { Site } from './site.js';
 
 function progress(text) {

@@ -4,7 +4,7 @@ import { formatNumber, markdownTable, quantile } from '../../test/support/report
 import { CONTENDERS } from './contenders.js';
 import { MEASURES } from './measures.js';
 import { PATHS } from './paths.js';
-import { HEADLINES } from './plan.js';
+import { HEADLINES } from './cases.js';
 
 const FIGURES = Object.assign({}, ...Object.values(MEASURES).map(({ figures }) => figures));
 const CHARTED = [
