@@ -10,7 +10,7 @@ import {
   tally,
 } from '../test/lab/balancing.js';
 import { startLab } from '../test/lab/index.js';
-import { describeMachine, markdownTable } from '../test/support/report.js';
+import { describeMachine, markdownTable, median } from '../test/support/report.js';
 
 const percent = (part, whole) => `${((100 * part) / whole).toFixed(1)} %`;
 const lab = await startLab({ families: [4] });
@@ -75,7 +75,7 @@ async function leastConnections(name, on) {
   });
   return {
     '200 long among 600 short connections, 4 backends: most less fewest held, median of 9': String(
-      gaps.sort((a, b) => a - b)[4],
+      median(gaps),
     ),
   };
 }

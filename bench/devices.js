@@ -8,6 +8,7 @@ import { addon } from '../dist/native/addon.js';
 import { NodeNetwork } from '../dist/node/network.js';
 import { createLogger } from '../dist/support/log.js';
 import { loadNeighbour, nodeMaps } from '../test/support/foreign-program.js';
+import { median } from '../test/support/report.js';
 import { Host } from '../test/lab/host.js';
 import { BPFFS } from '../test/lab/sandbox.js';
 import { until } from '../test/lab/wait.js';
@@ -61,8 +62,7 @@ for (let n = veths; n < veths + NEW_PODS; n++) {
   await until('the hook', () => addon().queryTcx(FIRST_INDEX + n, 'ingress').length > 0, { interval: 1 });
   delays.push(Math.round(performance.now() - started));
 }
-delays.sort((a, b) => a - b);
-console.log(`a new veth is hooked ${delays[NEW_PODS >> 1]} ms after ip returns, at most ${delays.at(-1)} ms`);
+console.log(`a new veth is hooked ${median(delays)} ms after ip returns, at most ${Math.max(...delays)} ms`);
 
 await sleep(IDLE_SECONDS * 1000); // For the garbage collector to settle.
 const cpu = process.cpuUsage();

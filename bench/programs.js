@@ -12,7 +12,7 @@ import {
   opening,
   PacketNode,
 } from '../test/support/packet/harness.js';
-import { describeMachine, markdownTable, quantile, writeResults } from '../test/support/report.js';
+import { describeMachine, markdownTable, median, writeResults } from '../test/support/report.js';
 
 const RUNS = 5000;
 const at = ADDRESSES[4];
@@ -39,7 +39,7 @@ function timeSteps(steps) {
         ]);
     }
   }
-  return [...durations].map(([name, values]) => [...name.split('\t'), quantile(values, 0.5)]);
+  return [...durations].map(([name, values]) => [...name.split('\t'), median(values)]);
 }
 
 const toBackend = (packet, source = packet.source) => ({

@@ -3,12 +3,11 @@ import { randomBytes } from 'node:crypto';
 import { InvalidArgumentError } from 'commander';
 import { exec } from '../../test/lab/process.js';
 import { until } from '../../test/lab/wait.js';
+import { markdownTable, median } from '../../test/support/report.js';
 import { BENCH_IMAGE } from './image.js';
 
 const PORTS = { iperf3: 5201, connections: 5202 };
 const START_TIMEOUT_MS = 180_000;
-
-const median = (values) => values.toSorted((a, b) => a - b)[values.length >> 1];
 
 function workloads(image) {
   const pod = (name, containers, affinity) => ({
@@ -128,17 +127,14 @@ export function withMeasureOptions(command) {
 }
 
 export function formatResults(rows) {
-  const lines = [
-    ['PROXY', 'PATH', 'GBIT/S', 'CONNECTIONS/S', 'FAILED'],
-    ...rows.map((row) => [row.proxy, row.path, row.gigabits.toFixed(2), `${row.perSecond}`, `${row.failed}`]),
-  ];
-  const widths = lines[0].map((_, column) => Math.max(...lines.map((line) => line[column].length)));
-  return lines
-    .map((line) =>
-      line
-        .map((cell, column) => cell.padEnd(widths[column]))
-        .join('   ')
-        .trimEnd(),
-    )
-    .join('\n');
+  return markdownTable(
+    ['Proxy', 'Path', 'Gbit/s', 'Connections/s', 'Failed'],
+    rows.map(({ proxy, path, gigabits, perSecond, failed }) => [
+      proxy,
+      path,
+      gigabits.toFixed(2),
+      perSecond.toFixed(0),
+      String(failed),
+    ]),
+  );
 }

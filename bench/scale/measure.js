@@ -1,5 +1,6 @@
 // One proxy on n1, timed by real connections from a pod on it.
 import { setTimeout as sleep } from 'node:timers/promises';
+import { median } from '../../test/support/report.js';
 import { cpuPercentDuring, mapMegabytesOf, memoryOf } from '../../test/support/usage.js';
 import { ENDPOINTS_PER_SERVICE, PORT, sampleAddresses } from './workload.js';
 
@@ -96,7 +97,7 @@ export function measureSize(
     await sleep(settleSeconds * 1000);
     return {
       startSeconds: startMs / 1000,
-      changeMs: changeSamplesMs.toSorted((a, b) => a - b)[changeSamplesMs.length >> 1],
+      changeMs: median(changeSamplesMs),
       changeSamplesMs,
       stallMs,
       idleCpuPercent: await cpuPercentDuring(proxy.pid, () => sleep(idleSeconds * 1000)),

@@ -2,6 +2,7 @@
 import assert from 'node:assert/strict';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
+import { median } from '../support/report.js';
 import { memoryOf } from '../support/usage.js';
 import { startLabWithOneAgent } from '../support/agent/helpers.js';
 import { until } from '../lab/index.js';
@@ -37,10 +38,11 @@ async function measure(name, goesOn) {
     times.push(performance.now() - started);
     await sleep(100);
   }
-  times.sort((a, b) => a - b);
-  const [median, worst] = [times[times.length >> 1], times.at(-1)].map((ms) => ms.toFixed(0));
+  const [typical, worst] = [median(times), Math.max(...times)].map((ms) => ms.toFixed(0));
   const memory = memoryOf(n1.proxy.pid).steadyMb.toFixed(1);
-  console.log(`${name}: ${times.length} changes, median ${median} ms, worst ${worst} ms; agent ${memory} MB`);
+  console.log(
+    `${name}: ${times.length} changes, median ${typical} ms, worst ${worst} ms; agent ${memory} MB`,
+  );
 }
 
 await measure('Before', (done) => done < QUIET_CHANGES);

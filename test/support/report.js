@@ -33,10 +33,12 @@ export function writeResults(directory, files) {
   }
 }
 
-/** 0.5 gives the median. */
+/** The value below which `share` of the values lie. It interpolates between the two nearest. */
 export function quantile(values, share) {
   const sorted = values.toSorted((a, b) => a - b);
   const position = (sorted.length - 1) * share;
   const [below, above] = [sorted[Math.floor(position)], sorted[Math.ceil(position)]];
   return below + (above - below) * (position % 1);
 }
+
+export const median = (values) => quantile(values, 0.5);
