@@ -1,4 +1,4 @@
-// Each balancing option, off and on, in the situation that it is for.
+// Measures each balancing option, off and on, in the situation that it is meant for.
 import { setTimeout as sleep } from 'node:timers/promises';
 import {
   annotateSlice,
@@ -120,10 +120,10 @@ async function drainDeadline(name, on) {
 }
 
 const rows = [];
-for (const play of [sideline, maglev, leastConnections, weights, slowStart, drainDeadline]) {
-  console.error(play.name);
-  const off = await play(`${play.name.toLowerCase()}-off`, false);
-  const on = await play(`${play.name.toLowerCase()}-on`, true);
+for (const scenario of [sideline, maglev, leastConnections, weights, slowStart, drainDeadline]) {
+  console.error(scenario.name);
+  const off = await scenario(`${scenario.name.toLowerCase()}-off`, false);
+  const on = await scenario(`${scenario.name.toLowerCase()}-on`, true);
   rows.push(...Object.keys(off).map((measure) => [measure, off[measure], on[measure]]));
 }
 await lab.close();

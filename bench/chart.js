@@ -1,3 +1,4 @@
+// Draws the benchmarks' bar charts.
 import { formatNumber } from '../test/support/report.js';
 
 const WIDTH = 760;
@@ -10,7 +11,7 @@ const escaped = (text) => text.replaceAll('&', '&amp;').replaceAll('<', '&lt;');
 
 /**
  * An SVG of horizontal bars, each panel on a linear scale from zero. A panel is `{ title, bars }`, and a bar
- * `{ label, value, text, highlight }`, where `text` stands in for the printed value.
+ * `{ label, value, text, highlight }`, where `text` is printed in place of the value.
  */
 export function barChart(panels) {
   const shapes = [];

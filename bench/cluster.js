@@ -1,11 +1,12 @@
 #!/usr/bin/env node
+// Runs the cluster benchmark on an existing cluster, whatever its proxy.
 import { program } from 'commander';
 import { BENCH_IMAGE, buildBenchImage } from './cluster/image.js';
 import { formatResults, measureCluster, withMeasureOptions } from './cluster/measure.js';
 
 async function main({ writeImage, label, ...options }) {
   if (writeImage) return console.log(`${writeImage}: ${(await buildBenchImage(writeImage)).name}`);
-  // Never the current context by default: this saturates a link between two nodes.
+  // Do not default to the current context: the benchmark saturates a link between two nodes.
   if (!options.kubeconfig) throw new Error('name the cluster to load with --kubeconfig');
   const rows = await measureCluster(options);
   console.log(formatResults(rows.map((row) => ({ proxy: label, ...row }))));

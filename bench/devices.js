@@ -1,5 +1,6 @@
 // usage: node bench/devices.js [VETHS] [ROUTES]
-// What following and hooking a crowded node costs. The programs are stand-ins, since only the agent is measured.
+// Measures what it costs the agent to watch and hook a node with many devices and routes. The programs are
+// stubs, since only the agent is measured.
 import { join } from 'node:path';
 import { monitorEventLoopDelay } from 'node:perf_hooks';
 import { setTimeout as sleep } from 'node:timers/promises';
@@ -40,10 +41,10 @@ await node.configure(
   times(routes, (n) => `route add ${100 + (n >> 16)}.${(n >> 8) & 255}.${n & 255}.0/24 via 192.168.7.1`),
 );
 const { settings } = await loadSettings(new Map([['pin-dir', join(BPFFS, 'bench')]]));
-const [maps, standIn] = [nodeMaps(), await loadNeighbour()];
+const [maps, stub] = [nodeMaps(), await loadNeighbour()];
 const attachment = {
-  map: (name) => maps[name] ?? standIn.map(name),
-  program: standIn.program,
+  map: (name) => maps[name] ?? stub.map(name),
+  program: stub.program,
   putInService() {},
 };
 const follow = () =>

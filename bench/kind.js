@@ -20,7 +20,7 @@ const run = (command, ...args) => execFileSync(command, args, { stdio: ['ignore'
 
 async function measureProxy(proxy, { kubeconfig, images, ...options }) {
   const cluster = [`--name=${CLUSTER}`, `--kubeconfig=${kubeconfig}`];
-  // Outside the try block: a cluster of that name that was there before is not ours to delete.
+  // This is outside the try block, so that an existing cluster of the same name is never deleted.
   run(
     'kind',
     'create',

@@ -1,4 +1,5 @@
-// veer beside kube-proxy and no proxy at all, on every path, in shuffled rounds. docs/performance.md has the method.
+// Compares veer with kube-proxy and with no proxy, on every path, in shuffled rounds.
+// docs/performance.md has the method.
 import { execFileSync } from 'node:child_process';
 import { existsSync } from 'node:fs';
 import { join, resolve } from 'node:path';
@@ -7,7 +8,7 @@ import { REPOSITORY } from '../test/lab/tools.js';
 import { CONTENDERS } from './paths/contenders.js';
 import { MEASURES } from './paths/measures.js';
 import { PATHS } from './paths/paths.js';
-import { planCases } from './paths/cases.js';
+import { selectCases } from './paths/cases.js';
 import { chartOf, headlineTableOf, summarise, tablesOf } from './paths/summary.js';
 import { describeMachine, writeResults } from '../test/support/report.js';
 
@@ -37,7 +38,7 @@ const options = command.parse().opts();
 const otherMain = options.other && join(options.other, 'dist/cli/main.js');
 if (otherMain && !existsSync(otherMain)) command.error(`${otherMain} is missing; run scripts/build there`);
 if (!otherMain && options.contenders?.includes('other')) command.error('the contender "other" needs --other');
-const cases = planCases(options);
+const cases = selectCases(options);
 if (cases.length === 0) command.error('none of these measures runs on these paths with these contenders');
 
 const packages = cases.flatMap(({ measure }) => MEASURES[measure].packages ?? []);

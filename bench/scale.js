@@ -1,4 +1,4 @@
-// The control plane at scale: veer beside kube-proxy, one at a time on one node of the lab.
+// Compares the control planes of veer and kube-proxy at scale, one at a time on one node of the lab.
 import { Command, InvalidArgumentError } from 'commander';
 import { join } from 'node:path';
 import { REPOSITORY, startLab } from '../test/lab/index.js';

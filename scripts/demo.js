@@ -1,4 +1,5 @@
-// `npm run demo`: three nodes with veer, five failures that it does not have, and an iperf3 run.
+// `npm run demo`: starts three nodes with veer, shows five situations in which Service proxies often fail, then
+// runs `veer explain` and iperf3.
 import assert from 'node:assert/strict';
 import { Command, Option } from 'commander';
 import { assertPaths, bracketed, FLAVOURS, outcomeOf, startLab, until } from '../test/lab/index.js';

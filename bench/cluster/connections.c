@@ -23,7 +23,7 @@
 #include <time.h>
 #include <unistd.h>
 
-static const struct timeval PATIENCE = {.tv_sec = 2};
+static const struct timeval TIMEOUT = {.tv_sec = 2};
 static const char PLEASE_CLOSE = 1;
 static const double WARM_UP_SECONDS = 0.1;
 static const char USAGE[] = "usage: connections serve|answer PORT\n"
@@ -70,7 +70,7 @@ static void serve(const char *port) {
         if (client < 0)
             continue;
         // No client closes first, or TIME_WAIT would use up its ports.
-        setsockopt(client, SOL_SOCKET, SO_RCVTIMEO, &PATIENCE, sizeof PATIENCE);
+        setsockopt(client, SOL_SOCKET, SO_RCVTIMEO, &TIMEOUT, sizeof TIMEOUT);
         while (send(client, &byte, 1, MSG_NOSIGNAL) == 1 && recv(client, &byte, 1, 0) == 1 &&
                byte != PLEASE_CLOSE) {
         }
@@ -84,8 +84,8 @@ static bool connect_once(const struct addrinfo *server, bool closing) {
     if (fd < 0)
         fail("socket");
     setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
-    setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &PATIENCE, sizeof PATIENCE);
-    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &PATIENCE, sizeof PATIENCE);
+    setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &TIMEOUT, sizeof TIMEOUT);
+    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &TIMEOUT, sizeof TIMEOUT);
     char byte = 0;
     bool answered = connect(fd, server->ai_addr, server->ai_addrlen) == 0 && recv(fd, &byte, 1, 0) == 1;
     if (answered && closing)
@@ -122,7 +122,7 @@ static void measure_turns(const char *port, double seconds, char *addresses, cha
         if (clients[index] < 0)
             fail(paths[index]);
     }
-    // Each pair meets rarely, so whatever the node caches for a pair takes a while to reach its steady state.
+    // Each client calls each server only rarely, so the node's caches for those pairs need time to warm up.
     const double start = now() + WARM_UP_SECONDS;
     long answered = 0;
     long failed = 0;
@@ -158,7 +158,7 @@ static bool query_once(const struct addrinfo *server, long source_port) {
     const int fd = socket(server->ai_family, SOCK_DGRAM, 0);
     if (fd < 0 || bind(fd, (const struct sockaddr *)&source, server->ai_addrlen) != 0)
         fail("bind");
-    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &PATIENCE, sizeof PATIENCE);
+    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &TIMEOUT, sizeof TIMEOUT);
     char query[QUERY_BYTES] = {0};
     const bool answered = connect(fd, server->ai_addr, server->ai_addrlen) == 0 &&
                           send(fd, query, sizeof query, 0) == QUERY_BYTES &&
@@ -186,7 +186,7 @@ static void time_requests(const struct addrinfo *server, double seconds) {
     static double durations[MOST_REQUESTS];
     const int fd = socket(server->ai_family, SOCK_STREAM, 0);
     char byte = 0;
-    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &PATIENCE, sizeof PATIENCE) != 0 ||
+    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &TIMEOUT, sizeof TIMEOUT) != 0 ||
         connect(fd, server->ai_addr, server->ai_addrlen) != 0 || recv(fd, &byte, 1, 0) != 1)
         fail("connect");
     const double start = now();

@@ -64,7 +64,7 @@ async function measurePaths(kubectl, { rounds, seconds }) {
   for (const path of paths) {
     await until(`the ${path.path} to answer`, async () => (await connections(path, 0)).failed === 0);
   }
-  // Interleaved, so that a busy moment of the machine does not fall on one path.
+  // The paths are interleaved, so that a busy spell on the machine does not affect one path alone.
   for (let round = 0; round < rounds; round++) {
     for (const path of paths) {
       const { end } = await inClient(

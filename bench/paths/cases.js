@@ -1,4 +1,4 @@
-// Which measures run on which paths, with whom and for how many rounds.
+// Which measures run on which paths, with which contenders and for how many rounds.
 import { CONTENDERS } from './contenders.js';
 import { MEASURES } from './measures.js';
 import { PATHS } from './paths.js';
@@ -23,7 +23,7 @@ export const HEADLINES = [
   row('nginx under wrk, no keep-alive', 'nginx-close', 'pod-local', 31),
 ];
 
-function entrantsOf({ measure, path }, { contenders, other }) {
+function participantsOf({ measure, path }, { contenders, other }) {
   const { baseline, without = [] } = PATHS[path];
   const canRun = (name) => {
     const { only = [path], measures = [measure] } = CONTENDERS[name];
@@ -39,23 +39,23 @@ function entrantsOf({ measure, path }, { contenders, other }) {
   return Object.keys(CONTENDERS).filter((name) => canRun(name) && isWanted(name));
 }
 
-/** Each case is `{ measure, path, scene, rounds }`, where `rounds` has a number for each contender that takes part. */
-export function planCases(options) {
+/** Each case is `{ measure, path, scenario, rounds }`, where `rounds` has a number for each contender that takes part. */
+export function selectCases(options) {
   const cases = [];
   for (const measure of Object.keys(MEASURES).filter((name) => options.measures?.includes(name) ?? true)) {
-    const { paths, usualPaths = paths, scene } = MEASURES[measure];
+    const { paths, usualPaths = paths, scenario } = MEASURES[measure];
     for (const path of paths) {
       const headline = HEADLINES.find((each) => each.measure === measure && each.path === path);
       if (options.headline && !headline) continue;
       if (!(options.paths?.includes(path) ?? (headline || usualPaths.includes(path)))) continue;
       const roundsOf = (name) =>
         options.rounds ?? Math.min(headline?.rounds ?? OTHER_ROUNDS, CONTENDERS[name].rounds ?? Infinity);
-      const rounds = entrantsOf({ measure, path }, options).map((name) => [name, roundsOf(name)]);
+      const rounds = participantsOf({ measure, path }, options).map((name) => [name, roundsOf(name)]);
       if (rounds.length === 0) continue;
       cases.push({
         measure,
         path,
-        scene: scene ?? PATHS[path].scene ?? 'plain',
+        scenario: scenario ?? PATHS[path].scenario ?? 'plain',
         rounds: Object.fromEntries(rounds),
       });
     }

@@ -1,4 +1,5 @@
-// The proxies that are compared. `only` limits one to some paths, `measures` to some measures, and `rounds` caps its default.
+// The proxies that are compared. `only` limits a proxy to some paths, and `measures` to some measures.
+// `rounds` caps its default number of rounds.
 export const CONTENDERS = {
   none: { label: 'no proxy', proxy: 'none' },
   iptables: { label: 'kube-proxy iptables', proxy: 'iptables' },

@@ -1,4 +1,4 @@
-// Fills a node's maps as a large, busy cluster would, without asking that of the API server or of sockets.
+// Fills a node's maps as a large, busy cluster would, but directly, with no API objects or sockets.
 import assert from 'node:assert/strict';
 import { compileService } from '../../dist/compile/compile.js';
 import { byTable } from '../../dist/compile/rows.js';
@@ -28,7 +28,7 @@ const AT = {
   contextSize: 192,
 };
 
-/** Outside the lab's ServiceCIDR, so that none is a real Service's. */
+/** These addresses lie outside the lab's ServiceCIDR, so that none belongs to a real Service. */
 const clusterIpOf = (index) => `10.200.${index >> 8}.${index & 255}`;
 
 async function addServices({ dataplane, resizable }) {
@@ -51,7 +51,7 @@ async function addServices({ dataplane, resizable }) {
   }
 }
 
-/** Each is a whole handshake through the real programs, so it stays for the idle timeout. */
+/** Takes a whole handshake through the real programs for each flow, so that it stays for the idle timeout. */
 function addFlows(dataplane, ifindex) {
   const syn = opening('tcp', '10.244.251.0', clusterIpOf(0), 80);
   const packets = [syn, answer({ ...syn, destination: BACKEND, destinationPort: 8080 }), answer(answer(syn))];

@@ -1,6 +1,6 @@
 // Sends one frame many times out of a veth, and counts the UDP that arrives at a device.
 //   flood OBJECT FROM_DEVICE TO_DEVICE COUNT <FRAME    prints {"perSecond": N}
-// Whatever lies between the two works on this same CPU, so the rate is that of one core.
+// All the forwarding between the two devices runs on the sender's CPU, so the rate is that of one core.
 #include <bpf/bpf.h>
 #include <bpf/libbpf.h>
 #include <linux/if_packet.h>

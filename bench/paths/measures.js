@@ -7,7 +7,7 @@ import { QUERY_PORTS, queryRate } from './queries.js';
 import { requestRate, startNginx, WEB_PACKAGES, widenPorts } from './web.js';
 
 const SECONDS = 0.1;
-/** For the measures with several clients. */
+/** The length of a sample in the measures that have several clients. */
 const LONGER_SECONDS = 0.2;
 const IPERF_BYTES = '250M';
 
@@ -17,14 +17,14 @@ const ownServer =
     pod.spawn(pinned([tools.connections, mode, port], core));
 
 export const CONNECTIONS = { port: 7000, start: ownServer('serve') };
-/** A port of its own, so that no state of the other connections is in the way. */
+/** This server has its own port, so that state left by the other measures' connections cannot interfere. */
 const CLOSING = { port: 7001, start: ownServer('serve') };
 const IPERF = {
   port: 5201,
   start: ({ pod, port }) => pod.spawn(pinned(['iperf3', '--server', '--port', port])),
 };
 
-const WITHOUT_SCENE = Object.keys(PATHS).filter((path) => !PATHS[path].scene);
+const WITHOUT_SCENARIO = Object.keys(PATHS).filter((path) => !PATHS[path].scenario);
 const FROM_POD = ['pod-local', 'pod-remote'];
 
 async function connectionRate({ tools, contender, client, to }, { port }, ...mode) {
@@ -69,7 +69,7 @@ const web = (figure, label, port, ...flags) => ({
 
 /**
  * `take` gives one sample of each of its `figures`. A measure can run on its `paths`; unless paths are named, it runs on
- * its `usualPaths` and in its headline cases. `servers` run in the path's backend, unless a `scene` brings its own.
+ * its `usualPaths` and in its headline cases. `servers` run in the path's backend, unless a `scenario` brings its own.
  * `prepare` may return a function that undoes it.
  */
 export const MEASURES = {
@@ -81,14 +81,15 @@ export const MEASURES = {
   },
   closing: {
     figures: { closing: { label: 'connections/s, closed in order' } },
-    // Each has a server to itself and no masquerading. Elsewhere the server's TIME-WAIT sockets stall any proxy.
+    // On these paths the client has a server to itself and is not masqueraded. On the others, the server's
+    // TIME-WAIT sockets stall any proxy.
     paths: FROM_POD,
     servers: [CLOSING],
     take: async (setting) => ({ closing: await connectionRate(setting, CLOSING, 'closing') }),
   },
   iperf3: {
     figures: { throughput: { label: 'iperf3, Gbit/s' } },
-    paths: [...WITHOUT_SCENE, 'uncached'],
+    paths: [...WITHOUT_SCENARIO, 'uncached'],
     usualPaths: ['pod-remote', 'outside-remote'],
     servers: [IPERF],
     async take({ client, to }) {
@@ -120,16 +121,17 @@ export const MEASURES = {
   'both-cores': {
     figures: { bothCores: { label: 'connections/s, both cores' } },
     paths: ['pod-local'],
-    scene: 'pairs',
+    scenario: 'pairs',
     take: async (setting) => ({ bothCores: await bothCoresRate(setting) }),
   },
   fleet: {
     figures: { fleet: { label: 'connections/s, 50 clients over 20 backends' } },
     paths: ['pod-local'],
-    scene: 'fleet',
+    scenario: 'fleet',
     take: async (setting) => ({ fleet: await fleetRate(setting) }),
   },
-  // Last, because GRO, which makes a veth receive as a NIC does, would change the other measures that use the uplink.
+  // This measure runs last. It turns on GRO so that a veth receives as a NIC does, which would change the other
+  // measures that use the uplink.
   packets: {
     figures: {
       packets: { label: '64-byte packets/s on one core, millions' },

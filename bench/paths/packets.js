@@ -5,7 +5,7 @@ import { REPOSITORY } from '../../test/lab/tools.js';
 import { datagramOf, ethernetHeader, opening } from '../../test/lab/packets.js';
 import { run } from './client.js';
 
-/** Where the lab's own backend answers. */
+/** The port on which the lab's own backend answers. */
 export const DATAGRAM_PORT = 8080;
 /** A veth pair with no node on it, to measure what sending and counting cost. */
 export const BARE_WIRE = ['bare0', 'bare1'];

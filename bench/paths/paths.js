@@ -1,4 +1,4 @@
-// Who calls whom, and by which address.
+// The paths that are measured: which client calls which backend, and by which address.
 const direct =
   ({ pod }) =>
   (port) => [pod.ip[4], port];
@@ -17,7 +17,7 @@ const policyPort = (contender, target) => () => clusterIP(contender, target)(tar
 
 /**
  * `from` gives the client. `via` gives a function from a server's port to the address and port to call.
- * `target` names the contender's backend: `near` on its entry node, `far` on its other one, or one that the `scene` adds.
+ * `target` names the contender's backend: `near` on its entry node, `far` on its other one, or one that the `scenario` adds.
  */
 export const PATHS = {
   'pod-local': { label: 'Pod to cluster IP, same node', from: fromPod, via: clusterIP, target: 'near' },
@@ -44,14 +44,14 @@ export const PATHS = {
     from: fromPod,
     via: clusterIP,
     target: 'near',
-    scene: 'uncached',
+    scenario: 'uncached',
   },
   policy: {
     label: 'Pod to cluster IP, Calico policy',
     from: fromPod,
     via: policyPort,
     target: 'guarded',
-    scene: 'policy',
+    scenario: 'policy',
   },
 };
 

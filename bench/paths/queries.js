@@ -1,4 +1,4 @@
-// UDP queries of which every one is a new flow, to conntrack and to veer alike.
+// Measures the rate of UDP queries when each one is a new flow, both for conntrack and for veer.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { rateOf, run } from './client.js';
 
@@ -13,11 +13,11 @@ const FORGOTTEN_MS = 35_000;
 
 export async function queryRate({ tools, contender, client, to }) {
   const history = (contender.queryTimes ??= []);
-  const turn = history.length;
-  const lastUse = history[turn - BLOCKS * QUERY_PORTS.length];
+  const sample = history.length;
+  const lastUse = history[sample - BLOCKS * QUERY_PORTS.length];
   if (lastUse) await sleep(Math.max(0, lastUse + FORGOTTEN_MS - performance.now()));
-  const port = QUERY_PORTS[Math.floor(turn / BLOCKS) % QUERY_PORTS.length];
-  const firstSourcePort = FIRST_SOURCE_PORT + (turn % BLOCKS) * QUERIES;
+  const port = QUERY_PORTS[Math.floor(sample / BLOCKS) % QUERY_PORTS.length];
+  const firstSourcePort = FIRST_SOURCE_PORT + (sample % BLOCKS) * QUERIES;
   const result = await run(client, [tools.connections, 'queries', ...to(port), firstSourcePort, QUERIES]);
   history.push(performance.now());
   // All namespaces share one conntrack hash table, so one contender's entries would slow the others' lookups.

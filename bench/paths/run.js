@@ -9,7 +9,7 @@ import { crowd } from './crowd.js';
 import { MEASURES } from './measures.js';
 import { BARE_WIRE } from './packets.js';
 import { endsOf, PATHS } from './paths.js';
-import { SCENES } from './scenarios.js';
+import { SCENARIOS } from './scenarios.js';
 import { Site } from './site.js';
 
 function progress(text) {
@@ -51,8 +51,8 @@ function needsOf(cases) {
   });
 }
 
-/** Runs `action` while `setUp` holds for each of the sites. */
-async function having(setUp, sites, action) {
+/** Applies `setUp` to each site, runs `action`, and then undoes the set-up. */
+async function withSetUp(setUp, sites, action) {
   const undo = [];
   for (const site of sites) undo.push(await setUp?.(site));
   await action();
@@ -81,20 +81,20 @@ async function takeRounds({ measure, path, rounds }, sites, { lab, tools, sample
   }
 }
 
-async function runScene(scene, cases, sites, bench) {
-  const entrantsOf = (some) => sites.filter(({ name }) => some.some(({ rounds }) => rounds[name]));
-  const entrants = entrantsOf(cases);
-  progress(`setting up the ${scene} cases`);
-  await having(SCENES[scene], entrants, async () => {
-    for (const site of entrants) await site.settled();
-    // This replaces maps behind the agent's back, so no later change would reach that node's programs.
-    for (const site of entrants) if (site.crowded) await crowd(site);
+async function runScenario(scenario, cases, sites, bench) {
+  const participantsOf = (some) => sites.filter(({ name }) => some.some(({ rounds }) => rounds[name]));
+  const participants = participantsOf(cases);
+  progress(`setting up the ${scenario} cases`);
+  await withSetUp(SCENARIOS[scenario], participants, async () => {
+    for (const site of participants) await site.settled();
+    // crowd() replaces maps without the agent's knowledge, so it must come after the last change to a Service.
+    for (const site of participants) if (site.crowded) await crowd(site);
     for (const each of cases) {
-      const own = entrantsOf([each]);
-      await having(MEASURES[each.measure].prepare, own, () => takeRounds(each, own, bench));
+      const own = participantsOf([each]);
+      await withSetUp(MEASURES[each.measure].prepare, own, () => takeRounds(each, own, bench));
     }
-    // Its agent would otherwise apply the later scenes' Services to maps that it no longer knows.
-    for (const site of entrants) if (site.crowded) await site.entry.proxy.stop();
+    // A crowded site's agent would otherwise write the later scenarios' Services to the maps that were replaced.
+    for (const site of participants) if (site.crowded) await site.entry.proxy.stop();
   });
 }
 
@@ -117,9 +117,9 @@ export async function runCases(cases, otherMain) {
     await site.start(servers, name === 'other' ? [process.execPath, otherMain] : undefined);
     sites.push(site);
   }
-  for (const scene of Object.keys(SCENES)) {
-    const own = cases.filter((each) => each.scene === scene);
-    if (own.length > 0) await runScene(scene, own, sites, bench);
+  for (const scenario of Object.keys(SCENARIOS)) {
+    const own = cases.filter((each) => each.scenario === scenario);
+    if (own.length > 0) await runScenario(scenario, own, sites, bench);
   }
   progress('done\n');
   await lab.close();

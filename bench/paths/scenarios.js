@@ -13,7 +13,7 @@ const REMOVE_LAB_RULES = `*nat
 COMMIT
 `;
 
-/** No client uses this port, but each connection's verdict now depends on its own source port. */
+/** Adds a rule about a source port. No client uses that port, but the rule stops verdicts from being cached. */
 async function uncached({ entry }) {
   const forward = chain('forward', 'type filter hook forward priority filter', 'tcp sport 65000 drop');
   return (await installNftables(entry, { 'inet bench': forward })).remove;
@@ -49,7 +49,7 @@ async function policy(site) {
   const { pod: stranger } = await portmap(entry);
   const backends = await site.addBackends('guarded', [{ ...CONNECTIONS, port: BACKEND_PORT }]);
   site.guarded = { ...backends, port: BACKEND_PORT };
-  // A flush would take kube-proxy's rules too.
+  // A flush would remove kube-proxy's rules too.
   await entry.exec(['iptables-restore', '--noflush'], { input: REMOVE_LAB_RULES });
   await kubelet(entry);
   const { pod } = backends;
@@ -64,7 +64,7 @@ async function policy(site) {
 }
 
 /**
- * In the order in which they run. Each sets up a site, and may return a function that takes its rules and Services away.
+ * The scenarios run in this order. Each sets up a site, and may return a function that removes its rules and Services.
  * `policy` is last because it cannot be undone: iptables and portmap leave chains behind that every packet would cross.
  */
-export const SCENES = { plain: () => {}, uncached, pairs, fleet, policy };
+export const SCENARIOS = { plain: () => {}, uncached, pairs, fleet, policy };

@@ -1,4 +1,5 @@
-// A contender's nodes, proxies and pods. Each has its own in the one lab, so that a round takes them all within a second.
+// A site is one contender's nodes, proxies and pods. All sites exist side by side in one lab, so that a round
+// can measure every contender within a second.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ANALYSIS_TIME } from '../../test/support/firewall/inspect.js';
 import { reusePorts } from './client.js';
@@ -15,7 +16,7 @@ export class Site {
     this.#tools = tools;
   }
 
-  /** `servers` has those of the backends `near` and `far`. `command` is another installation of veer. */
+  /** `servers.near` and `servers.far` list the servers of the two backends. `command` runs another build of veer. */
   async start(servers, command) {
     const { proxy, flags, entry } = this;
     reusePorts(entry);
@@ -28,7 +29,7 @@ export class Site {
       this[target] = await this.addBackends(target, servers[target], { node, type: 'NodePort' });
       if (proxy === 'none') await this.#lab.routeTo(entry, this[target].pod.ip);
     }
-    // Only the entry node has socket hooks: each set of them sees every connect in the lab.
+    // Only the entry node gets socket hooks, because every node's socket hooks run for every connect in the lab.
     await this.#lab.useProxy(proxy, { nodes: [entry], flags, command });
     await this.#lab.useProxy(proxy, {
       nodes: this.nodes.slice(1),
@@ -65,7 +66,7 @@ export class Site {
     return { pod: pods[0], pods, service };
   }
 
-  /** Waits until the proxies go by the present Services and rules. */
+  /** Waits until the proxies have applied the current Services and rules. */
   async settled() {
     if (this.proxy === 'none') return;
     await this.#lab.settled({ nodes: this.nodes });

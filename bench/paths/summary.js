@@ -1,4 +1,4 @@
-// From samples to medians, ratios, tables and a chart.
+// Turns the samples into medians, ratios, tables and a chart.
 import { barChart } from '../chart.js';
 import { formatNumber, markdownTable, quantile } from '../../test/support/report.js';
 import { CONTENDERS } from './contenders.js';

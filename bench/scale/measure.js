@@ -1,4 +1,4 @@
-// One proxy on n1, timed by real connections from a pod on it.
+// Runs one proxy on n1, and times it by real connections from a pod on that node.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { median } from '../../test/support/report.js';
 import { cpuPercentDuring, mapMegabytesOf, memoryOf } from '../../test/support/usage.js';
@@ -12,8 +12,9 @@ const CHANGE_BUDGET_MS = 10_000;
 class OverLimit extends Error {}
 
 /**
- * Milliseconds from `started` until a new connection reaches `backend`, or any without one. Tries are 2 %
- * of the time so far apart, and overlap, so neither a lost one nor their cost distorts the result.
+ * Milliseconds from `started` until a new connection reaches `backend`, or any backend if none is given. The
+ * pause between attempts is 2 % of the time so far, and attempts may overlap, so that neither a lost attempt nor
+ * the cost of the attempts distorts the result.
  */
 async function timeToAnswer(lab, { address, backend, started, limitMs }) {
   let elapsed;
@@ -45,10 +46,10 @@ async function timeChange(lab, flipper, limitMs) {
 /** Starts the proxy on a clean node, and gives `measure` the milliseconds until every address answers. */
 async function withProxy(lab, { name, limitSeconds }, { addresses, ...options }, measure) {
   const limitMs = limitSeconds * 1000;
-  // Extra certificates of the machine's own would slow every start of Node.js, and a pod has none.
+  // The machine's extra CA certificates would slow every start of Node.js, and a pod has none.
   const env = { NODE_OPTIONS: `--import=${STALL_PROBE}`, NODE_EXTRA_CA_CERTS: undefined };
   const started = performance.now();
-  // In a session of its own, so that an nft or iptables-restore that outlasts the limit ends with it.
+  // setsid gives the proxy its own process group, so that a slow nft or iptables-restore is killed with it.
   await lab.useProxy(name, { nodes: [lab.n1], ready: false, wrapper: ['setsid'], env, ...options });
   const { proxy } = lab.n1;
   try {

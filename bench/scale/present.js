@@ -1,3 +1,4 @@
+// Turns the scale benchmark's results into tables and a chart.
 import { barChart } from '../chart.js';
 import { markdownTable } from '../../test/support/report.js';
 

@@ -1,4 +1,5 @@
-// More Services than the API server here could hold: its own protobuf frames, renumbered, as a streaming list.
+// Serves more Services than the lab's API server could hold. It records that server's protobuf frames, and
+// replays renumbered copies as a streaming list.
 import { once } from 'node:events';
 import { get } from 'node:https';
 import protobuf from 'protobufjs/minimal.js';
@@ -43,7 +44,7 @@ async function record({ server, tls, tokens }, path, index) {
     const frame = [...framer.push(chunk)].find((each) => each.includes(identityOf(index).name));
     if (!frame) continue;
     const original = framed(frame);
-    const places = textsOf(index).flatMap((text, which) =>
+    const occurrences = textsOf(index).flatMap((text, which) =>
       [...original.toString('latin1').matchAll(text.replaceAll('.', '\\.'))].map((match) => [
         which,
         match.index,
@@ -52,7 +53,7 @@ async function record({ server, tls, tokens }, path, index) {
     return (other) => {
       const copy = Buffer.from(original);
       const texts = textsOf(other);
-      for (const [which, offset] of places) copy.write(texts[which], offset, 'latin1');
+      for (const [which, offset] of occurrences) copy.write(texts[which], offset, 'latin1');
       return copy;
     };
   }

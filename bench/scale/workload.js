@@ -44,7 +44,7 @@ function madeUpEndpoint(ip) {
 }
 
 /** A Service and its slice. */
-export function objectsOf(lab, index) {
+function objectsOf(lab, index) {
   const { name, namespace, clusterIP, endpoints } = identityOf(index);
   return [
     objects.service(name, { namespace, clusterIP, ports: PORTS }),

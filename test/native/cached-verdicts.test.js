@@ -1,4 +1,4 @@
-// Which rules keep a flow from cached verdicts.
+// Which firewall rules stop a flow from using a cached verdict.
 import '../lab/sandbox.js';
 import assert from 'node:assert/strict';
 import { join } from 'node:path';
@@ -9,21 +9,13 @@ import { readRuleset } from '../../dist/node/firewall/read/watcher.js';
 import { analyse } from '../../dist/node/firewall/analyse.js';
 import { buildRegions } from '../../dist/node/firewall/regions.js';
 import * as fixtures from '../support/firewall/fixtures/index.js';
+import { flushRules, nft } from '../support/native/rule-commands.js';
 import { exec } from '../lab/process.js';
 import { CNI_PLUGINS } from '../lab/tools.js';
 
-const sh = (script) => exec(['sh', '-ec', script]);
-const nft = (input) => exec(['nft', '-f', '-'], { input });
 const hostOf = (number) => ({ 4: `10.244.1.${number}`, 6: `fd00:244:0:1::${number}` });
 
-// A legacy table cannot be removed, only emptied.
-const reset = () =>
-  sh(`nft flush ruleset
-      for family in ip ip6; do
-        for table in $(cat /proc/net/\${family}_tables_names); do printf '*%s\\nCOMMIT\\n' $table; done | \${family}tables-legacy-restore
-      done`);
-
-/** As much of a lab's node as the fixtures need. Its rules go into this namespace. */
+/** A stub of a lab node, with only what the fixtures need. They install their rules in this test's namespace. */
 function nodeWith(podCount) {
   const node = { exec, uplink: 'eth0', pods: { cidr: { 4: '10.244.1.0/24', 6: 'fd00:244:0:1::/64' } } };
   const pods = Array.from({ length: podCount }, (_, index) => ({
@@ -42,9 +34,9 @@ const uncached = ({ requirement }) => requirement === Requirement.EVERY_CONNECTI
 const regionsOf = async (ruleset, known = facts) =>
   buildRegions((await analyse(ruleset, known)).requirements).regions.filter(uncached);
 
-const whole = (bound) => (Array.isArray(bound) ? (bound[0] << 64n) | bound[1] : BigInt(bound));
+const toBigInt = (bound) => (Array.isArray(bound) ? (bound[0] << 64n) | bound[1] : BigInt(bound));
 
-/** Those of a pod's flows to `backend` that lie in a region. */
+/** Lists which of four flows from a pod to `backend` lie in one of the regions, as in 'tcp/53 udp/53'. */
 function flowsIn(regions, family, backend = hostOf(99)) {
   const values = {
     device: RegionDevice.POD,
@@ -54,7 +46,7 @@ function flowsIn(regions, family, backend = hostOf(99)) {
   const isIn = (protocol, backendPort) => (region) =>
     region.protocols & RegionProtocol[protocol.toUpperCase()] &&
     Object.entries({ ...values, backendPort }).every(
-      ([name, value]) => whole(region[name].first) <= value && value <= whole(region[name].last),
+      ([name, value]) => toBigInt(region[name].first) <= value && value <= toBigInt(region[name].last),
     );
   return ['tcp', 'udp']
     .flatMap((protocol) =>
@@ -148,7 +140,7 @@ const IPSETS = {
   pairs: 'hash:ip,port',
 };
 
-/** The same by table and chain. */
+/** Like NFT, but by table and chain. */
 const IPTABLES = {
   'filter FORWARD': {
     '-m set --match-set nets src -m set --match-set timed dst -j DROP': NONE,
@@ -180,7 +172,7 @@ const IPTABLES = {
   },
 };
 
-/** Each sample is a base chain of its own, so that one transaction and one reading do for all. */
+/** Each sample is a base chain of its own, so that all are loaded in one transaction and read once. */
 async function assertSamples(samples, chainOf) {
   const ruleset = await readRuleset();
   const found = {};
@@ -205,8 +197,8 @@ describe('single rules', () => {
     test(`iptables-${backend}`, async () => {
       const sets = Object.entries(IPSETS).map(([name, type]) => `create ${name} ${type}\n`);
       await exec(['ipset', '-exist', 'restore'], { input: sets.join('') });
-      for (const [place, samples] of Object.entries(IPTABLES)) {
-        const [table, base] = place.split(' ');
+      for (const [location, samples] of Object.entries(IPTABLES)) {
+        const [table, base] = location.split(' ');
         const rules = Object.keys(samples).flatMap((text, index) => [
           `:c${index} -`,
           `-A ${base} -j c${index}`,
@@ -216,7 +208,7 @@ describe('single rules', () => {
         await assertSamples(samples, (ruleset, index) => {
           const hooked = ruleset.baseChains.find(
             (chain) =>
-              `${chain.table} ${chain.name}` === place &&
+              `${chain.table} ${chain.name}` === location &&
               chain.backend.endsWith(backend === 'nft' ? 'nftables' : backend),
           );
           return Object.assign(ruleset.find(hooked, `c${index}`), { hook: hooked.hook });
@@ -264,7 +256,7 @@ describe('with the kubelet and portmap', () => {
   ];
 
   test('the usual CNIs leave every verdict to be cached', async (t) => {
-    await reset();
+    await flushRules();
     await portmap();
     for (const backend of ['nft', 'legacy']) await fixtures.kubelet(node, { backend });
     for (const [name, options] of CNIS) {
@@ -290,7 +282,7 @@ describe('with the kubelet and portmap', () => {
   test("kindnet's queue sees each connection of a pod with a policy", async () => {
     await fixtures.kindnet(node, { policies: [policies[1]] });
     const table = 'inet kindnet-network-policies';
-    // Not every kernel has nft_queue. To the reader, handing a packet to a log is much the same.
+    // Not every kernel has nft_queue. The analysis treats a log group much like a queue.
     const replace = (action) => nft(`flush chain ${table} engine; add rule ${table} engine ${action}`);
     await replace('queue flags bypass to 101').catch(() => replace('log group 101 accept'));
     const regions = await regionsOf(await readRuleset());

@@ -1,4 +1,4 @@
-// Loading over pinned maps, with nothing attached. The tests build on each other.
+// Loads the programs over pinned maps and resizes those maps, with nothing attached. The tests build on each other.
 import { BPFFS } from '../lab/sandbox.js';
 import assert from 'node:assert/strict';
 import { readdirSync } from 'node:fs';
@@ -81,7 +81,7 @@ function countIn(map, name) {
   return value.readUInt32LE(at);
 }
 
-/** Runs `action` with the old and the new map when the copy is whole, before the swap. */
+/** Runs `action` with the old and the new map after the copy is complete, and before the swap. */
 function afterCopy(t, action) {
   const { pinNextMap } = PinDirectory.prototype;
   return t.mock.method(PinDirectory.prototype, 'pinNextMap', function (name, next) {

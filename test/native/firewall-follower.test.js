@@ -1,4 +1,4 @@
-// The agent vouches for its reading only while the rules are the ones that it read.
+// The agent treats its firewall analysis as current only while the rules are still those that it analysed.
 import '../lab/sandbox.js';
 import assert from 'node:assert/strict';
 import { execFileSync } from 'node:child_process';
@@ -9,7 +9,7 @@ import { readFirewallStatus } from '../../dist/cli/state/firewall-ways.js';
 import { RuleWatcher } from '../../dist/node/firewall/read/watcher.js';
 import { until } from '../lab/wait.js';
 
-/** No event is handled meanwhile, so what follows is the first to learn of the change. */
+/** This blocks the event loop, so the check that follows must find the change without a notification. */
 const sh = (script, input) => execFileSync('sh', ['-ec', script], { input });
 
 function arrayMap(size) {
@@ -42,24 +42,24 @@ const follower = await FirewallFollower.start({
   onChange() {},
   onFailure: assert.fail,
 });
-// A follower has no end of its own, and its watcher would keep this process alive.
+// FirewallFollower cannot be closed, and its watcher would keep this process alive.
 after(async () => (await starts.calls[0].result).close());
 
-const vouched = () => until('the agent to vouch', () => follower.isAnalysisCurrent(), { interval: 2 });
+const upToDate = () => until('the analysis to be current', () => follower.vouches(), { interval: 2 });
 const ways = () => readFirewallStatus(dataplane).rules.map(({ way }) => way);
 const manyRules = Array.from({ length: 500 }, (_, index) => `-A INPUT -p tcp --dport ${index + 1} -j ACCEPT`);
 
-/** In order: each change, and the ways that `veer status` then lists. */
+/** The changes build on each other. Each comes with the ways that `veer status` lists after it. */
 const CHANGES = {
   'an nftables rule': [
     () => sh(`nft 'table ip t { chain c { type filter hook forward priority 0; tcp sport 40000 drop; }; }'`),
     ['no cached verdict'],
   ],
-  'one that rules out shortcuts too': [
+  'a rule that also forbids shortcuts': [
     () => sh("nft 'flush chain ip t c; add rule ip t c limit rate 1/second accept'"),
     ['no shortcut'],
   ],
-  'the end of both': [() => sh('nft flush ruleset'), []],
+  'a flush of the ruleset': [() => sh('nft flush ruleset'), []],
   'a first legacy table': [() => sh('iptables-legacy -A FORWARD -p tcp --sport 22 -j DROP'), []],
   'a legacy rule in place of one of its size': [
     () => sh('iptables-legacy -R FORWARD 1 -p tcp --sport 40000 -j DROP'),
@@ -69,7 +69,7 @@ const CHANGES = {
     () => sh('iptables-legacy-restore', `*filter\n${manyRules.join('\n')}\nCOMMIT\n`),
     [],
   ],
-  'one more rule in it': [
+  'one more rule in a large legacy table': [
     () => sh('iptables-legacy -A FORWARD -p tcp --sport 40000 -j DROP'),
     ['no cached verdict'],
   ],
@@ -78,10 +78,10 @@ const CHANGES = {
 
 for (const [name, [change, expected]] of Object.entries(CHANGES)) {
   test(`${name} is noticed at once`, async () => {
-    await vouched();
+    await upToDate();
     change();
-    assert.equal(follower.isAnalysisCurrent(), false);
-    await vouched();
+    assert.equal(follower.vouches(), false);
+    await upToDate();
     assert.deepEqual(ways(), expected);
   });
 }
@@ -90,14 +90,14 @@ test('a legacy change is read without waiting for the poll', async () => {
   const started = performance.now();
   for (let port = 1; port <= 6; port++) {
     sh(`ip6tables-legacy -A INPUT -p tcp --dport ${port} -j ACCEPT`);
-    await vouched();
+    await upToDate();
   }
   // Six polls would take over 2.5 s.
   assert.ok(performance.now() - started < 2000);
 });
 
-test('counters are no change', async () => {
-  await vouched();
+test('new counter values do not count as a change', async () => {
+  await upToDate();
   sh('ip6tables-legacy -R INPUT 1 -p tcp --dport 1 -c 5 5 -j ACCEPT');
   assert.equal(follower.isAnalysisCurrent(), true);
 });

@@ -1,3 +1,4 @@
+// The findings about forward chains that drop pod traffic, and about kube-proxy's stale rules.
 import assert from 'node:assert/strict';
 import { describe, test } from 'node:test';
 import { exec } from '../lab/process.js';
@@ -117,7 +118,7 @@ describe('inspecting the firewall', { concurrency: 2 }, () => {
     assert.equal(await inNamespace('inspect; nft list ruleset; cat /proc/net/ip*_tables_names'), '[]\n');
   });
 
-  test('says so when it may not look', async () => {
+  test('reports rules that it is not permitted to read', async () => {
     const output = await inNamespace(
       'iptables-legacy -P FORWARD DROP; inspect setpriv --bounding-set=-net_admin',
     );

@@ -1,3 +1,4 @@
+// The addon's calls that attach a program: tcx, XDP, cgroup and clsact.
 import { freshPin, loadProbe, native, owned } from '../support/native/probe.js';
 import assert from 'node:assert/strict';
 import { createSocket } from 'node:dgram';
@@ -119,22 +120,22 @@ test('a cgroup link governs sockets until it is closed', async (t) => {
 test('a clsact filter is attached, replaced and detached beside another', async (t) => {
   const probe = await loadProbe(t);
   const [one, thousand] = ['count_one', 'count_thousand'].map(probe.program);
-  const slot = { ifindex: LOOPBACK, direction: 'ingress', handle: 7, priority: 1 };
-  const neighbour = { ...slot, handle: 8 };
-  assert.deepEqual([native.queryFilter(slot), native.detachFilter(slot)], [undefined, false]);
+  const filter = { ifindex: LOOPBACK, direction: 'ingress', handle: 7, priority: 1 };
+  const otherFilter = { ...filter, handle: 8 };
+  assert.deepEqual([native.queryFilter(filter), native.detachFilter(filter)], [undefined, false]);
   assert.deepEqual([native.ensureClsact(LOOPBACK), native.ensureClsact(LOOPBACK)], [true, false]);
 
-  native.attachFilter(one, slot);
-  native.attachFilter(one, neighbour);
-  assert.throws(() => native.attachFilter(thousand, slot), { code: 'EEXIST' });
-  native.attachFilter(thousand, slot, { replace: true });
-  assert.equal(native.queryFilter(slot), thousand.info().id);
+  native.attachFilter(one, filter);
+  native.attachFilter(one, otherFilter);
+  assert.throws(() => native.attachFilter(thousand, filter), { code: 'EEXIST' });
+  native.attachFilter(thousand, filter, { replace: true });
+  assert.equal(native.queryFilter(filter), thousand.info().id);
   await sendOneDatagram();
   assert.equal(probe.runs(), 1001);
 
-  assert.throws(() => native.detachFilter({ ...slot, priority: 0 }), RangeError);
-  assert.deepEqual([native.detachFilter(slot), native.detachFilter(slot)], [true, false]);
-  assert.equal(native.queryFilter(neighbour), one.info().id);
-  assert.ok(native.detachFilter(neighbour));
-  assert.throws(() => native.queryFilter({ ...slot, ifindex: 9999 }), { code: 'ENODEV' });
+  assert.throws(() => native.detachFilter({ ...filter, priority: 0 }), RangeError);
+  assert.deepEqual([native.detachFilter(filter), native.detachFilter(filter)], [true, false]);
+  assert.equal(native.queryFilter(otherFilter), one.info().id);
+  assert.ok(native.detachFilter(otherFilter));
+  assert.throws(() => native.queryFilter({ ...filter, ifindex: 9999 }), { code: 'ENODEV' });
 });

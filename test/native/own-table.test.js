@@ -1,3 +1,4 @@
+// veer's own nftables table, which keeps conntrack and NAT switched on.
 import assert from 'node:assert/strict';
 import { spawn } from 'node:child_process';
 import { test } from 'node:test';

@@ -1,3 +1,4 @@
+// Sets the real conntrack sysctls of a new network namespace. test/unit/sysctls.test.js has the other cases.
 import assert from 'node:assert/strict';
 import { join } from 'node:path';
 import { test } from 'node:test';
@@ -13,7 +14,8 @@ test("--init-only sets its network namespace's conntrack timeouts, and exits", a
     'udp_timeout_stream',
   ];
   const files = names.map((name) => `/proc/sys/net/netfilter/nf_conntrack_${name}`);
-  // The limit is machine-wide, and stays out of this. Having the modules loaded must leave no rule.
+  // nf_conntrack_max is machine-wide, so the flags leave it alone. Loading the conntrack modules must leave no
+  // rule behind, so the ruleset is listed too.
   const script = `"$@" && cat ${files.join(' ')} && nft list ruleset`;
   const { stdout, stderr } = await exec([
     ...['unshare', '--net', 'sh', '-c', script, 'sh', process.execPath, join(REPOSITORY, 'dist/cli/main.js')],

@@ -1,4 +1,4 @@
-// Seeded properties of the hooks. VEER_FUZZ_RUNS sets the number of seeds, and VEER_FUZZ_SEED the first.
+// Fuzzes the hooks with damaged packets. VEER_FUZZ_RUNS sets the number of seeds, and VEER_FUZZ_SEED the first.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { DeviceFlag } from '../../dist/layout/layout.generated.js';
@@ -54,7 +54,7 @@ function withRandomShape(random, packet) {
     : icmpError(random.pick(ERRORS), packet.destination, shaped, { quoteBytes: random.int(120) });
 }
 
-/** Cuts, pads and overwrites the frame, but for the bytes from `kept[0]` up to `kept[1]`. */
+/** Cuts, pads and overwrites the frame, except for the bytes from `kept[0]` up to `kept[1]`. */
 function damaged(random, frame, kept = [0, 0]) {
   const bytes = Buffer.concat([frame, random.int(4) ? Buffer.alloc(0) : randomBytes(random, 20)]);
   for (let edits = random.int(4); edits > 0; edits--) {
@@ -114,7 +114,7 @@ for (const file of OBJECTS) {
         verdicts[verdict] = (verdicts[verdict] ?? 0) + 1;
         if (verdict === 'drop') drops++;
       }
-      // A fragment that waits for its first is counted as a drop only if that never comes.
+      // A held fragment is counted as a drop only later, if its datagram's first fragment never comes.
       const counted = [...Object.values(node.newDrops()), node.newEvents().fragment_held ?? 0];
       assert.ok(counted.reduce((sum, count) => sum + count) >= drops);
     });
@@ -125,7 +125,7 @@ for (const file of OBJECTS) {
 
   test(`${file}: other traffic comes out byte for byte, damaged or not`, async (t) => {
     const node = await busyNode(file);
-    // With flows to these ports, other traffic to them is looked up too.
+    // These flows put their ports in the port filter, so other traffic to those ports is looked up too.
     for (const at of Object.values(ADDRESSES))
       node.run('ingress', 'client', opening('tcp', at.client, at.clusterIP, 80));
     let runs = 0;
@@ -135,7 +135,7 @@ for (const file of OBJECTS) {
         ['otherOutside', 80],
         ['otherNode', NODE_PORT],
       ];
-      const { at, first } = randomOpening(random, ['stranger', 'outside'], targets);
+      const { at, first } = randomOpening(random, ['otherPod', 'outside'], targets);
       const packet = withRandomShape(random, random.pick([first, answer(first)]));
       // Damage to an address could make it a Service's.
       const frame = damaged(

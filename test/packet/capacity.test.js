@@ -13,7 +13,7 @@ const SOURCE_PORTS = 65_536 - 1024 - 2768;
 test('50,000 connections share one backend, and running out of ports has its own counter', async () => {
   const node = await PacketNode.load(OBJECTS[0], { maxFlows: 131_072 });
   await node.serve(['remote']);
-  // Both clients use the same ports, so half of them clash.
+  // Both clients use the same ports, so half of the connections need another source port.
   const clients = [at.outside, at.otherOutside].map((client) => masqueradedSteps(at, client));
   const handshakes = clients.map(({ syn, synAck, ack }) => [...syn, ...synAck, ack[0]]);
   const portOf = (index) => 2000 + (index >> 1);

@@ -1,4 +1,5 @@
-// A flow leaves a direct connection its tuple. No conntrack entry or socket tells of one here.
+// A new flow must not take the tuple of a direct connection, which is one that passes untranslated. These tests
+// make no conntrack entry or socket, so the programs have only their own map of direct connections to go by.
 import assert from 'node:assert/strict';
 import { PLAIN_OBJECT } from '../../dist/dataplane/load.js';
 import { until } from '../lab/wait.js';
@@ -23,11 +24,11 @@ const CLOCK_LAG = 100_000_000n;
 /** Sends the opening packet of a pod's connection to the backend's own address. */
 function goDirect(node, at, protocol, rest) {
   const packet = opening(protocol, at.client, at.remote, BACKEND_PORT, rest);
-  node.journey(packet, ['ingress', 'client', 'next']);
+  node.traverse(packet, ['ingress', 'client', 'next']);
   return packet;
 }
 
-/** Whether a flow through the Service, from the port of `direct`, reaches the backend from that port. */
+/** Opens a flow through the Service from `sourcePort`, and tells whether the backend sees that same port. */
 function flowKeepsPort(node, at, { protocol, sourcePort }) {
   const packet = opening(protocol, at.client, at.clusterIP, 80, { sourcePort });
   node.run('ingress', 'client', packet);
@@ -39,13 +40,17 @@ packetTest('a flow takes another port than a direct connection has', async ({ no
   const direct = goDirect(node, at, protocol);
   assert.equal(flowKeepsPort(node, at, { protocol, sourcePort: 2000 }), true);
   assert.equal(flowKeepsPort(node, at, direct), false);
-  node.journey(answer(direct), ['ingress', 'eth0', 'next'], ['egress', 'client', 'next']);
+  node.traverse(answer(direct), ['ingress', 'eth0', 'next'], ['egress', 'client', 'next']);
 });
 
-packetTest('one that is older than the hooks is known by its data', TCP, async ({ node, at }) => {
-  await node.serve(['remote']);
-  assert.equal(flowKeepsPort(node, at, goDirect(node, at, 'tcp', { flags: PSH | ACK })), false);
-});
+packetTest(
+  'a direct connection that is older than the hooks is recognised by its data packets',
+  TCP,
+  async ({ node, at }) => {
+    await node.serve(['remote']);
+    assert.equal(flowKeepsPort(node, at, goDirect(node, at, 'tcp', { flags: PSH | ACK })), false);
+  },
+);
 
 packetTest(
   "the node's flow avoids what the CNI masqueraded, with no conntrack to ask",
@@ -61,21 +66,21 @@ packetTest(
   },
 );
 
-packetTest('a flood of UDP does not push an idle connection out', ONE_CASE, async ({ node, at }) => {
+packetTest('a flood of UDP does not evict an idle direct connection', ONE_CASE, async ({ node, at }) => {
   await node.serve(['remote']);
   const idle = goDirect(node, at, 'tcp');
   const opened = secondNow();
   await until('it to be the oldest', () => secondNow(CLOCK_LAG) > opened);
-  // Three times what the record holds.
+  // This is three times as many UDP connections as the map holds.
   for (let port = 1; port <= 3; port++) {
-    const datagram = frameOf('ingress', 'stranger', opening('udp', at.stranger, at.remote, port));
-    const steps = [['ingress', DEVICES.stranger, datagram, true]];
+    const datagram = frameOf('ingress', 'otherPod', opening('udp', at.otherPod, at.remote, port));
+    const steps = [['ingress', DEVICES.otherPod, datagram, true]];
     for (let sourcePort = 1; sourcePort < 65_536; sourcePort++) converse(node.runner, steps, sourcePort);
   }
   assert.equal(flowKeepsPort(node, at, idle), false);
 });
 
-packetTest('the port is free once that connection has ended', TCP, async ({ node, at }) => {
+packetTest('the port is free once the direct connection has ended', TCP, async ({ node, at }) => {
   await node.serve(['remote']);
   for (const flags of [FIN | PSH | ACK, RST]) {
     const direct = goDirect(node, at, 'tcp');
@@ -85,17 +90,21 @@ packetTest('the port is free once that connection has ended', TCP, async ({ node
   }
 });
 
-packetTest('or both ends have been silent for the idle timeout', ONE_CASE, async ({ node, at }) => {
-  await node.serve(['remote']);
-  node.configure({ udpIdleTimeoutMs: 1000 });
-  const [silent, answered, tcp] = ['udp', 'udp', 'tcp'].map((protocol) => goDirect(node, at, protocol));
-  const sent = secondNow();
-  await until('the timeout to pass', () => secondNow(CLOCK_LAG) > sent + 1);
-  assert.equal(flowKeepsPort(node, at, silent), true);
-  assert.equal(flowKeepsPort(node, at, tcp), false);
-  node.run('ingress', 'eth0', answer(answered));
-  assert.equal(flowKeepsPort(node, at, answered), false);
-});
+packetTest(
+  'the port is free once both ends have been silent for the idle timeout',
+  ONE_CASE,
+  async ({ node, at }) => {
+    await node.serve(['remote']);
+    node.configure({ udpIdleTimeoutMs: 1000 });
+    const [silent, answered, tcp] = ['udp', 'udp', 'tcp'].map((protocol) => goDirect(node, at, protocol));
+    const sent = secondNow();
+    await until('the timeout to pass', () => secondNow(CLOCK_LAG) > sent + 1);
+    assert.equal(flowKeepsPort(node, at, silent), true);
+    assert.equal(flowKeepsPort(node, at, tcp), false);
+    node.run('ingress', 'eth0', answer(answered));
+    assert.equal(flowKeepsPort(node, at, answered), false);
+  },
+);
 
 packetTest("a flow's own replies do not cost the next flow its port", TCP, async ({ node, at }) => {
   await node.serve(['remote']);

@@ -1,4 +1,4 @@
-// Packets that claim another pod's address. The forger knows the flow's ports and sequence numbers.
+// Packets with another pod's address as their source. The forger knows the flow's ports and sequence numbers.
 import assert from 'node:assert/strict';
 import { ExpectedDevice } from '../../dist/layout/layout.generated.js';
 import {
@@ -15,8 +15,8 @@ import {
 
 const { FIN, RST, ACK } = TcpFlag;
 const WIRINGS = [
-  { client: 'client', backend: 'local', forger: 'stranger' },
-  { client: 'bridgedClient', backend: 'bridgedLocal', forger: 'bridgedStranger' },
+  { client: 'client', backend: 'local', forger: 'otherPod' },
+  { client: 'bridgedClient', backend: 'bridgedLocal', forger: 'bridgedOther' },
 ];
 
 function forgeryTest(name, protocols, body) {
@@ -28,22 +28,22 @@ function forgeryTest(name, protocols, body) {
         const first = opening(protocol, at[pods.client], at.clusterIP, 80);
         const [verdict, hop] = fastForward ? ['redirect', { ttl: 63 }] : ['next', {}];
         const request = (packet, device = pods.client) =>
-          node.journey(packet, ['ingress', device, verdict, { ...to(at[pods.backend], 8080), ...hop }]);
+          node.traverse(packet, ['ingress', device, verdict, { ...to(at[pods.backend], 8080), ...hop }]);
         const reply = (packet) =>
           fastForward
-            ? node.journey(packet, [
+            ? node.traverse(packet, [
                 'ingress',
                 pods.backend,
                 verdict,
                 { ...from(at.clusterIP, 80), ...hop, macs: [DEVICES[pods.client].peerMac] },
               ])
-            : node.journey(
+            : node.traverse(
                 packet,
                 ['ingress', pods.backend, 'next'],
                 ['egress', pods.client, 'next', from(at.clusterIP, 80)],
               );
         const isDropped = (packet, device = pods.forger) =>
-          node.journey(packet, ['ingress', device, 'drop forged_source']);
+          node.traverse(packet, ['ingress', device, 'drop forged_source']);
         try {
           body({ node, at, pods, fastForward, first, request, reply, isDropped });
         } catch (cause) {
@@ -102,7 +102,7 @@ forgeryTest(
 );
 
 forgeryTest(
-  "a flow opened in a client's name gives way to the client",
+  'the real client replaces a flow that was opened in its name',
   ['tcp', 'udp'],
   ({ node, pods, first, request, reply }) => {
     node.run('ingress', pods.forger, first);
@@ -114,25 +114,33 @@ forgeryTest(
 packetTest("a pod cannot have packets reflected in another's name", async ({ node, at, protocol }) => {
   for (const { backend, forger } of WIRINGS) {
     await node.serve([backend]);
-    node.journey(opening(protocol, at[backend], at.clusterIP, 80), ['ingress', forger, 'drop forged_source']);
+    node.traverse(opening(protocol, at[backend], at.clusterIP, 80), [
+      'ingress',
+      forger,
+      'drop forged_source',
+    ]);
   }
 });
 
-packetTest("a pod's tags are not believed", { protocols: ['tcp'] }, async ({ node, at }) => {
-  await node.serve(['remote'], { internalTrafficPolicy: 'Local' });
-  for (const tag of [
-    0xee00, 0xee01, 0xee02, 0xee03, 0xee04, 0xee06, 0xee07, 0xee08, 0xee09, 0xee3f, 0xee40, 0xee80,
-  ]) {
-    assert.equal(
-      node.run('ingress', 'client', opening('tcp', at.client, at.clusterIP, 80), { tag }).verdict,
-      'drop',
-    );
-  }
-  // With the tag of a replay it passes one hook, but not the other.
-  const replayed = () => opening('tcp', at.client, at.remote, 8080);
-  assert.equal(node.run('ingress', 'client', replayed(), { tag: 0xee05 }).tag, 0xee05);
-  assert.equal(node.run('egress', 'eth0', replayed(), { tag: 0xee05 }).verdict, 'drop');
-  // One for the node itself meets no other, and is translated all the same.
-  node.run('ingress', 'client', opening('tcp', at.client, at.node, NODE_PORT), { tag: 0xee05 });
-  assert.equal(node.flows().length, 1);
-});
+packetTest(
+  'tags that a pod sets in tc_index are not trusted',
+  { protocols: ['tcp'] },
+  async ({ node, at }) => {
+    await node.serve(['remote'], { internalTrafficPolicy: 'Local' });
+    for (const tag of [
+      0xee00, 0xee01, 0xee02, 0xee03, 0xee04, 0xee06, 0xee07, 0xee08, 0xee09, 0xee3f, 0xee40, 0xee80,
+    ]) {
+      assert.equal(
+        node.run('ingress', 'client', opening('tcp', at.client, at.clusterIP, 80), { tag }).verdict,
+        'drop',
+      );
+    }
+    // A packet with TAG_REPLAY passes the ingress hook, and the egress hook then drops it.
+    const replayed = () => opening('tcp', at.client, at.remote, 8080);
+    assert.equal(node.run('ingress', 'client', replayed(), { tag: 0xee05 }).tag, 0xee05);
+    assert.equal(node.run('egress', 'eth0', replayed(), { tag: 0xee05 }).verdict, 'drop');
+    // A packet for the node itself would reach no egress hook, so it is translated in spite of the tag.
+    node.run('ingress', 'client', opening('tcp', at.client, at.node, NODE_PORT), { tag: 0xee05 });
+    assert.equal(node.flows().length, 1);
+  },
+);

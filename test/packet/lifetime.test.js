@@ -1,4 +1,4 @@
-// A flow ends when its time is up, with no agent and no timer, and survives a move to a table of another size.
+// How long a silent flow is kept in each state. It expires with no agent and no timer.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { readFlowUsage } from '../../dist/dataplane/flow-walk.js';
@@ -21,7 +21,7 @@ import { converse } from '../support/packet/stream.js';
 
 const { FIN, RST, ACK } = TcpFlag;
 const [HOUR, DAY] = [3600, 86_400];
-/** The clock counts whole seconds, and goes on during a test. */
+/** Seconds of slack, because the clock counts whole seconds and keeps running during a test. */
 const MARGIN = 4;
 const DATA = { payload: Buffer.alloc(10) };
 
@@ -33,8 +33,8 @@ const bothFins = (it) =>
   backendFin(it).fromClient({ ...it.afterFins.client({ fin: false }), flags: FIN | ACK });
 const stream = (it) => later(it.establish()).fromClient();
 
-/** [protocol, what happens, for how many seconds of silence it is kept] */
-const LIVES = {
+/** Each case is [protocol, the packets so far, the seconds of silence for which the flow is kept]. */
+const LIFETIMES = {
   'an unanswered SYN': ['tcp', (it) => it, 10],
   'an answered SYN': ['tcp', (it) => it.answer(), 60],
   'an idle connection': ['tcp', established, DAY],
@@ -70,19 +70,13 @@ const LIVES = {
   'a stream': ['udp', stream, 120],
 };
 
-/** Whether the backend's next packet still gets the frontend's address. */
-function isTranslated({ node, backendPacket }) {
-  const { frame } = node.run('egress', 'client', backendPacket);
-  return frame.readUInt16BE(backendPacket.source.includes(':') ? 54 : 34) === 80;
-}
-
-packetTest('each flow is kept for its own time', { protocols: ['tcp'] }, async ({ node, at }) => {
+packetTest('a flow is kept for the timeout of its state', { protocols: ['tcp'] }, async ({ node, at }) => {
   await node.serve(['remote']);
-  for (const [name, [protocol, history, seconds]] of Object.entries(LIVES)) {
+  for (const [name, [protocol, history, seconds]] of Object.entries(LIFETIMES)) {
     const outcomes = [seconds - MARGIN, seconds + 1].map((silence) => {
       const connection = history(new Connection(node, at, protocol));
       backdate(node.table, connection.flow, silence);
-      return isTranslated(connection);
+      return connection.isTranslated();
     });
     assert.deepEqual({ [name]: outcomes }, { [name]: [true, false] });
   }
@@ -96,7 +90,7 @@ packetTest(
     const connection = new Connection(node, at, 'tcp').answer();
     backdate(node.table, connection.flow, 40);
     backdate(node.table, connection.answer().flow, 40);
-    assert.equal(isTranslated(connection), false);
+    assert.equal(connection.isTranslated(), false);
   },
 );
 
@@ -129,7 +123,7 @@ packetTest(
 
 packetTest('the flows of a pod that is gone end after ten silent seconds', async ({ node, at, protocol }) => {
   await node.serve(['remote']);
-  const pods = ['client', 'client', 'stranger'];
+  const pods = ['client', 'client', 'otherPod'];
   const [, recent, others] = pods.map((pod, index) => {
     const connection = new Connection(node, at, protocol, pod).establish();
     backdate(node.table, connection.flow, index === 1 ? 0 : 10);
@@ -160,7 +154,7 @@ test("a masquerade port stays out of other clients' reach during the backend's T
     'each client may use its port again',
   );
 
-  // Also when the client's port has gone on to another backend.
+  // The masquerade port stays reserved even after the client has reused its port for another backend.
   await node.serve(['otherRemote']);
   converse(node.runner, first.syn, 40_000);
   await node.serve(['remote']);
@@ -188,7 +182,7 @@ packetTest(
               ['ingress', 'eth0', 'next', to(at.remote, 8080)],
               ['egress', 'eth0', 'next', masqueraded],
             ];
-        node.journey(request, ...steps);
+        node.traverse(request, ...steps);
       };
       seenAs(at.node);
       node.setDevice('eth0', { own: 'narrowNode' });
@@ -209,7 +203,7 @@ packetTest(
     await node.serve(['remote']);
     const request = opening(protocol, at.outside, at.node, NODE_PORT);
     const leaves = (device, source) =>
-      node.journey(
+      node.traverse(
         request,
         ['ingress', 'eth0', 'next', to(at.remote, 8080)],
         ['egress', device, 'next', { source }],
@@ -220,7 +214,7 @@ packetTest(
 );
 
 packetTest(
-  'UDP gives back a borrowed address once its device has one, and TCP keeps it',
+  "UDP leaves another device's address once its own device has one, and TCP keeps it",
   { protocols: ['tcp', 'udp'] },
   async ({ node, at, protocol }) => {
     await node.serve(['remote']);
@@ -237,7 +231,7 @@ packetTest(
       assert.equal(sourceOfRequest(), at.narrowNode);
       node.setDevice('eth0');
       assert.equal(sourceOfRequest(), protocol === 'udp' ? at.node : at.narrowNode);
-      // An address of its own it keeps, although the device comes to prefer another.
+      // A flow keeps an address that was the device's own, even when the device comes to prefer another.
       node.setDevice('eth0', { own: 'narrowNode' });
       assert.equal(sourceOfRequest(), protocol === 'udp' ? at.node : at.narrowNode);
     }
@@ -262,7 +256,7 @@ test('flows are served from both tables during a resize, and all arrive in the n
   assert.deepEqual([flowsOf(previous).length, node.flows().length], [12, 6]);
   assert.deepEqual(await readFlowUsage(node), { flows: 18, halfOpen: 0 });
 
-  // A tuple of the previous table is taken for the new one too.
+  // A tuple that is reserved in the previous table is not available in the new one.
   const direct = { ...old[0].first, ...to(old[0].backend, 8080) };
   node.run('ingress', 'client', direct);
   assert.notEqual(node.flowOf(direct).innerPort, direct.sourcePort);
@@ -271,7 +265,7 @@ test('flows are served from both tables during a resize, and all arrive in the n
   assert.deepEqual(flowsOf(previous), []);
   for (const connection of all) {
     assert.equal(backendOf(node, connection.clientPacket), connection.backend);
-    assert.ok(isTranslated(connection));
+    assert.ok(connection.isTranslated());
   }
   [previous, node.table].forEach(audit);
 });

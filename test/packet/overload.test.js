@@ -1,4 +1,4 @@
-// What a full table gives up, and how much of it one source can take.
+// Which flows a full table evicts, and what share of the table one source can take.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { readTimeouts } from '../../dist/dataplane/flow-tables.js';
@@ -11,8 +11,8 @@ import { masqueradedSteps } from '../support/packet/masqueraded.js';
 import { converse } from '../support/packet/stream.js';
 
 const at = ADDRESSES[4];
-const PLACES = 256;
-const node = await PacketNode.load(OBJECTS[0], { maxFlows: PLACES });
+const SLOTS = 256;
+const node = await PacketNode.load(OBJECTS[0], { maxFlows: SLOTS });
 
 function overloadTest(name, body) {
   test(name, async () => {
@@ -27,10 +27,10 @@ const times = (count, action) => Array.from({ length: count }, (_, index) => act
 const heldBy = (address) => node.flows().filter(({ client }) => client === address).length;
 const evictions = () => Object.keys(node.newEvents()).filter((name) => name.startsWith('evicted'));
 
-/** Opens connections until well after the first refusal, and returns those that were let in. */
+/** Opens connections until well after the first drop, and returns those that got a flow. */
 function takeAll(pod) {
   const connections = [];
-  for (let tries = 0; tries < 4 * PLACES; tries++) {
+  for (let tries = 0; tries < 4 * SLOTS; tries++) {
     const first = opening('tcp', at[pod], at.clusterIP, 80);
     if (node.run('ingress', pod, first).verdict !== 'drop')
       connections.push(new Connection(node, at, 'tcp', pod, first).establish());
@@ -40,7 +40,7 @@ function takeAll(pod) {
 
 function takeAllFromOutside(client) {
   const { syn, synAck, ack } = masqueradedSteps(at, client);
-  times(4 * PLACES, (index) => converse(node.runner, [...syn, ...synAck, ...ack], 2000 + index));
+  times(4 * SLOTS, (index) => converse(node.runner, [...syn, ...synAck, ...ack], 2000 + index));
 }
 
 function assertAlive(connections) {
@@ -51,10 +51,10 @@ function assertAlive(connections) {
 overloadTest('a pod gets three quarters of what the others leave, and no connection is evicted', () => {
   const greedy = takeAll('client');
   assert.deepEqual([greedy.length, Object.keys(node.newDrops())], [192, ['source_limit']]);
-  const [second, third] = [takeAll('local'), takeAll('stranger')];
+  const [second, third] = [takeAll('local'), takeAll('otherPod')];
   assert.deepEqual([second.length, third.length], [48, 16]);
   node.newDrops();
-  node.journey(opening('udp', at.node, at.clusterIP, 80), ['egress', 'eth0', 'drop table_full']);
+  node.traverse(opening('udp', at.node, at.clusterIP, 80), ['egress', 'eth0', 'drop table_full']);
   assertAlive([...greedy, ...second, ...third]);
   assert.deepEqual(evictions(), []);
 
@@ -63,28 +63,37 @@ overloadTest('a pod gets three quarters of what the others leave, and no connect
   assert.equal(heldBy(at.node), 1);
 });
 
-overloadTest('the commands tell who is locked out as the programs do, whatever the others hold', () => {
-  const clients = { client: 'pod', local: 'pod', stranger: 'pod', outside: 'uplink', otherOutside: 'uplink' };
-  const verdicts = () => {
-    const sample = sampleTable(node.table, readTimeouts(node));
-    return Object.entries(clients).map(([name, arrival]) =>
-      lackOfSlots(sample, sourceOf(sample, { address: at[name], arrival })),
-    );
-  };
-  times(70, () => new Connection(node, at, 'tcp').establish());
-  assert.deepEqual(verdicts(), Array(5).fill(undefined));
-  for (const [index, [name, arrival]] of [...Object.entries(clients).entries()].toReversed()) {
-    if (arrival === 'pod') takeAll(name);
-    else takeAllFromOutside(at[name]);
-    node.newDrops();
-    node.run('ingress', arrival === 'pod' ? name : 'eth0', opening('tcp', at[name], at.node, NODE_PORT));
-    assert.deepEqual([verdicts()[index]], Object.keys(node.newDrops()), name);
-    if (name === 'otherOutside') assert.deepEqual(verdicts().slice(0, 4), Array(4).fill(undefined));
-  }
-});
+overloadTest(
+  'the commands agree with the programs on which source gets no slot, whatever the others hold',
+  () => {
+    const clients = {
+      client: 'pod',
+      local: 'pod',
+      otherPod: 'pod',
+      outside: 'uplink',
+      otherOutside: 'uplink',
+    };
+    const verdicts = () => {
+      const sample = sampleTable(node.table, readTimeouts(node));
+      return Object.entries(clients).map(([name, arrival]) =>
+        lackOfSlots(sample, sourceOf(sample, { address: at[name], arrival })),
+      );
+    };
+    times(70, () => new Connection(node, at, 'tcp').establish());
+    assert.deepEqual(verdicts(), Array(5).fill(undefined));
+    for (const [index, [name, arrival]] of [...Object.entries(clients).entries()].toReversed()) {
+      if (arrival === 'pod') takeAll(name);
+      else takeAllFromOutside(at[name]);
+      node.newDrops();
+      node.run('ingress', arrival === 'pod' ? name : 'eth0', opening('tcp', at[name], at.node, NODE_PORT));
+      assert.deepEqual([verdicts()[index]], Object.keys(node.newDrops()), name);
+      if (name === 'otherOutside') assert.deepEqual(verdicts().slice(0, 4), Array(4).fill(undefined));
+    }
+  },
+);
 
 overloadTest('a pod is known by its veth, whatever address it sends from', () => {
-  times(10 * PLACES, (index) =>
+  times(10 * SLOTS, (index) =>
     node.run('ingress', 'client', opening('udp', `10.244.1.${index % 250}`, at.clusterIP, 80)),
   );
   assert.deepEqual([node.flows().length, node.newDrops(), evictions()], [192, {}, ['evicted_half_open']]);
@@ -99,7 +108,7 @@ overloadTest('outside clients share three quarters, and one address gets three q
 });
 
 overloadTest('half-open flows count towards a share, so they cannot be finished past it', () => {
-  const opened = times(4 * PLACES, () => new Connection(node, at, 'tcp'));
+  const opened = times(4 * SLOTS, () => new Connection(node, at, 'tcp'));
   for (const connection of opened) connection.establish();
   assert.equal(node.flows().filter(({ phase }) => phase === 'established').length, 192);
 });
@@ -112,10 +121,10 @@ overloadTest("floods evict their own flows, and leave other sources' handshakes 
       if (index % 2) query.answer();
       node.run('ingress', 'eth0', opening('tcp', `198.18.${index % 200}.1`, at.node, NODE_PORT));
     });
-  flood(2 * PLACES);
+  flood(2 * SLOTS);
   for (const protocol of ['tcp', 'udp', 'tcp', 'udp']) {
-    const victim = new Connection(node, at, protocol, 'stranger');
-    flood(2 * PLACES);
+    const victim = new Connection(node, at, protocol, 'otherPod');
+    flood(2 * SLOTS);
     assert.ok(victim.establish().flow.states.includes('answered'));
     backdate(node.table, victim.flow, 100_000);
   }
@@ -123,17 +132,17 @@ overloadTest("floods evict their own flows, and leave other sources' handshakes 
   assert.deepEqual([node.newDrops(), evictions()], [{}, ['evicted_half_open', 'evicted_udp']]);
 });
 
-overloadTest('two floods that grow side by side and become streams leave room for a third source', () => {
-  const queries = times(2 * PLACES, () =>
+overloadTest('two floods that grow side by side and become streams leave slots for a third source', () => {
+  const queries = times(2 * SLOTS, () =>
     ['client', 'local'].map((pod) => new Connection(node, at, 'udp', pod).answer()),
   ).flat();
   for (const flow of node.flows()) backdate(node.table, flow, 3);
   for (const query of queries) query.answer();
   assert.equal(node.flows().filter(({ phase }) => phase === 'udp_stream').length, 240);
-  assert.equal(takeAll('stranger').length, 16);
+  assert.equal(takeAll('otherPod').length, 16);
 });
 
-test('a flood that has every masquerade port takes its own, and gives some up to others', async () => {
+test('a flood that holds every masquerade port evicts its own flows, and other sources still get ports', async () => {
   const large = await PacketNode.load(OBJECTS[0], { maxFlows: 131_072 });
   await large.serve(['remote']);
   const floods = [at.outside, at.otherOutside].map((client) => masqueradedSteps(at, client).syn);
@@ -148,22 +157,22 @@ test('a flood that has every masquerade port takes its own, and gives some up to
   large.audit();
 });
 
-test("closed flows stay while there is room, also if their frontend's port is above their client's", async () => {
-  const roomy = await PacketNode.load(OBJECTS[0], { maxFlows: 16_384 });
-  await roomy.serve(['local']);
+test("closed flows stay while there are free slots, even if their frontend's port is above their client's", async () => {
+  const large = await PacketNode.load(OBJECTS[0], { maxFlows: 16_384 });
+  await large.serve(['local']);
   for (let sourcePort = 10_000; sourcePort < 10_200; sourcePort++) {
     const first = opening('tcp', at.client, at.node, NODE_PORT, { sourcePort });
-    new Connection(roomy, at, 'tcp', 'client', first).establish().fromClient({ flags: TcpFlag.RST });
+    new Connection(large, at, 'tcp', 'client', first).establish().fromClient({ flags: TcpFlag.RST });
   }
-  assert.deepEqual([roomy.newEvents(), roomy.flows().length], [{ flow_opened: 200 }, 200]);
-  roomy.audit();
+  assert.deepEqual([large.newEvents(), large.flows().length], [{ flow_opened: 200 }, 200]);
+  large.audit();
 });
 
-test('a full page gives up expired flows, then closed ones, then the oldest of the rest', async () => {
+test('a full page reuses the slots of expired flows, then of closed ones, then of the oldest evictable ones', async () => {
   const page = await PacketNode.load(OBJECTS[1], { maxFlows: 16 });
   await page.serve(['remote']);
   const open = (protocol, pod = 'client') => new Connection(page, at, protocol, pod);
-  const weak = {
+  const evictable = {
     flow_expired: open('tcp').establish(),
     evicted_closed: open('tcp').establish().fromClient({ flags: TcpFlag.RST }),
     evicted_udp: open('udp').establish(),
@@ -175,15 +184,15 @@ test('a full page gives up expired flows, then closed ones, then the oldest of t
   times(5, () => open('tcp').establish());
   times(5, () => open('tcp', 'local').establish());
   new Connection(page, at, 'tcp', 'eth0', opening('tcp', at.outside, at.clusterIP, 80)).establish();
-  backdate(page.table, weak.flow_expired.flow, 100_000);
-  backdate(page.table, weak.evicted_udp.flow, 5);
+  backdate(page.table, evictable.flow_expired.flow, 100_000);
+  backdate(page.table, evictable.evicted_udp.flow, 5);
   backdate(page.table, stream.flow, 100);
   page.newEvents();
-  const pods = ['stranger', 'bridgedClient', 'bridgedLocal', 'bridgedStranger'];
-  for (const [event, connection] of Object.entries(weak)) {
+  const pods = ['otherPod', 'bridgedClient', 'bridgedLocal', 'bridgedOther'];
+  for (const [event, connection] of Object.entries(evictable)) {
     open('tcp', pods.pop()).establish();
     assert.deepEqual([page.newEvents(), connection.flow], [{ flow_opened: 1, [event]: 1 }, undefined]);
   }
-  page.journey(opening('udp', at.node, at.clusterIP, 80), ['egress', 'eth0', 'drop table_full']);
+  page.traverse(opening('udp', at.node, at.clusterIP, 80), ['egress', 'eth0', 'drop table_full']);
   page.audit();
 });

@@ -1,4 +1,4 @@
-// Each way through the node, there and back.
+// Each path through the node, for a request and its reply.
 import { writeAnalysis } from '../../dist/dataplane/firewall-map.js';
 import { AnalysisFlag } from '../../dist/layout/layout.generated.js';
 import assert from 'node:assert/strict';
@@ -20,7 +20,7 @@ import {
 
 const intoPod = (name) => ({ macs: [DEVICES[name].peerMac, DEVICES[name].mac] });
 
-test('the builder has the CRC32c of RFC 3720', () => {
+test("the packet builder's CRC32c matches RFC 3720", () => {
   assert.equal(crc32c(Buffer.alloc(32)), 0x8a9136aa);
 });
 
@@ -30,12 +30,12 @@ packetTest('a pod reaches a backend and keeps its address', async ({ node, at, p
     ['local', 'local'],
   ]) {
     await node.serve([backend]);
-    const request = node.journey(
+    const request = node.traverse(
       opening(protocol, at.client, at.clusterIP, 80),
       ['ingress', 'client', 'next', to(at[backend], 8080)],
       ['egress', device, 'next'],
     );
-    node.journey(
+    node.traverse(
       answer(request),
       ['ingress', device, 'next'],
       ['egress', 'client', 'next', from(at.clusterIP, 80)],
@@ -50,12 +50,12 @@ packetTest('an outside client is masqueraded where its packet leaves', async ({ 
     ['local', 'local', at.gateway, at.clusterIP, 80],
   ]) {
     await node.serve([backend]);
-    const request = node.journey(
+    const request = node.traverse(
       opening(protocol, at.outside, frontend, port),
       ['ingress', 'eth0', 'next', to(at[backend], 8080)],
       ['egress', device, 'next', from(source)],
     );
-    node.journey(
+    node.traverse(
       answer(request),
       ['ingress', device, 'next', to(at.outside)],
       ['egress', 'eth0', 'next', from(frontend, port)],
@@ -65,12 +65,12 @@ packetTest('an outside client is masqueraded where its packet leaves', async ({ 
 
 packetTest('under the Local policy an outside client keeps its address', async ({ node, at, protocol }) => {
   await node.serve(['local', 'remote'], { externalTrafficPolicy: 'Local' });
-  const request = node.journey(
+  const request = node.traverse(
     opening(protocol, at.outside, at.loadBalancer, 80),
     ['ingress', 'eth0', 'next', to(at.local, 8080)],
     ['egress', 'local', 'next'],
   );
-  node.journey(
+  node.traverse(
     answer(request),
     ['ingress', 'local', 'next'],
     ['egress', 'eth0', 'next', from(at.loadBalancer, 80)],
@@ -82,12 +82,12 @@ packetTest(
   async ({ node, at, protocol }) => {
     await node.serve(['bridgedLocal']);
     const toBridge = { macs: [DEVICES.cni0.mac] };
-    const request = node.journey(
+    const request = node.traverse(
       opening(protocol, at.bridgedClient, at.clusterIP, 80),
       ['ingress', 'bridgedClient', 'next', { ...to(at.bridgedLocal, 8080), ...toBridge }],
       ['egress', 'bridgedLocal', 'next'],
     );
-    node.journey(
+    node.traverse(
       answer(request, { toMac: DEVICES.bridgedClient.peerMac }),
       ['ingress', 'bridgedLocal', 'next', toBridge],
       ['egress', 'bridgedClient', 'next', from(at.clusterIP, 80)],
@@ -100,12 +100,12 @@ packetTest(
   async ({ node, at, protocol }) => {
     for (const pod of ['client', 'bridgedClient']) {
       await node.serve([pod]);
-      const request = node.journey(
+      const request = node.traverse(
         opening(protocol, at[pod], at.clusterIP, 80),
         ['ingress', pod, 'next', to(at[pod], 8080)],
         ['egress', pod, 'next', from(at.clusterIP)],
       );
-      node.journey(
+      node.traverse(
         answer(request),
         ['ingress', pod, 'next', to(at[pod])],
         ['egress', pod, 'next', from(at.clusterIP, 80)],
@@ -114,22 +114,25 @@ packetTest(
   },
 );
 
-packetTest('under --fast-forward, such a pod has its packets reflected', async ({ node, at, protocol }) => {
-  node.configure({ fastForward: true });
-  for (const pod of ['client', 'bridgedClient']) {
-    await node.serve([pod]);
-    const request = node.journey(
-      opening(protocol, at[pod], at.clusterIP, 80),
-      ['ingress', pod, 'redirect', { ...from(at.clusterIP), ...to(at[pod], 8080), ...intoPod(pod) }],
-      ['egress', pod, 'next'],
-    );
-    node.journey(
-      answer(request),
-      ['ingress', pod, 'redirect', { ...from(at.clusterIP, 80), ...to(at[pod]), ...intoPod(pod) }],
-      ['egress', pod, 'next'],
-    );
-  }
-});
+packetTest(
+  'under --fast-forward, a pod that is its own backend has its packets reflected',
+  async ({ node, at, protocol }) => {
+    node.configure({ fastForward: true });
+    for (const pod of ['client', 'bridgedClient']) {
+      await node.serve([pod]);
+      const request = node.traverse(
+        opening(protocol, at[pod], at.clusterIP, 80),
+        ['ingress', pod, 'redirect', { ...from(at.clusterIP), ...to(at[pod], 8080), ...intoPod(pod) }],
+        ['egress', pod, 'next'],
+      );
+      node.traverse(
+        answer(request),
+        ['ingress', pod, 'redirect', { ...from(at.clusterIP, 80), ...to(at[pod]), ...intoPod(pod) }],
+        ['egress', pod, 'next'],
+      );
+    }
+  },
+);
 
 packetTest(
   "the node's own flow is sent to its backend, and answered where it left",
@@ -140,12 +143,12 @@ packetTest(
       ['behindNarrow', 'narrow', at.narrowNode],
     ]) {
       await node.serve([backend]);
-      const request = node.journey(
+      const request = node.traverse(
         opening(protocol, at.node, at.clusterIP, 80),
         ['egress', 'eth0', 'redirect', { ...from(source), ...to(at[backend], 8080) }],
         ['egress', device, 'next'],
       );
-      node.journey(
+      node.traverse(
         answer(request),
         [
           'ingress',
@@ -166,7 +169,7 @@ packetTest(
     // Without a listener, veer itself would refuse an IPv4 SYN.
     const listener = createServer().listen(8080).unref();
     await once(listener, 'listening');
-    const request = node.journey(
+    const request = node.traverse(
       opening(protocol, at.node, at.clusterIP, 80),
       ['egress', 'eth0', 'redirect', to(at.node, 8080)],
       ['ingress', 'lo', 'redirect'],
@@ -174,7 +177,7 @@ packetTest(
       ['ingress', 'lo', 'next'],
     );
     listener.close();
-    node.journey(
+    node.traverse(
       answer(request),
       ['egress', 'lo', 'next'],
       ['ingress', 'lo', 'redirect', from(at.clusterIP, 80)],
@@ -188,14 +191,14 @@ packetTest(
   { families: [4] },
   async ({ node, at, protocol }) => {
     await node.serve(['remote']);
-    node.journey(opening(protocol, at.outside, '127.0.0.1', NODE_PORT), ['ingress', 'eth0', 'next']);
-    const request = node.journey(opening(protocol, '127.0.0.1', '127.0.0.1', NODE_PORT), [
+    node.traverse(opening(protocol, at.outside, '127.0.0.1', NODE_PORT), ['ingress', 'eth0', 'next']);
+    const request = node.traverse(opening(protocol, '127.0.0.1', '127.0.0.1', NODE_PORT), [
       'egress',
       'lo',
       'redirect',
       { ...from(at.node), ...to(at.remote, 8080) },
     ]);
-    node.journey(
+    node.traverse(
       answer(request),
       ['ingress', 'eth0', 'redirect', { ...from('127.0.0.1', NODE_PORT), ...to('127.0.0.1') }],
       ['ingress', 'lo', 'redirect'],
@@ -206,13 +209,13 @@ packetTest(
 packetTest('with --fast-forward one hook translates and forwards', async ({ node, at, protocol }) => {
   node.configure({ fastForward: true });
   await node.serve(['local']);
-  const request = node.journey(opening(protocol, at.client, at.clusterIP, 80), [
+  const request = node.traverse(opening(protocol, at.client, at.clusterIP, 80), [
     'ingress',
     'client',
     'redirect',
     { ...to(at.local, 8080), ttl: 63, ...intoPod('local') },
   ]);
-  node.journey(answer(request), [
+  node.traverse(answer(request), [
     'ingress',
     'local',
     'redirect',
@@ -220,12 +223,12 @@ packetTest('with --fast-forward one hook translates and forwards', async ({ node
   ]);
 
   await node.serve(['remote']);
-  const masqueraded = node.journey(
+  const masqueraded = node.traverse(
     opening(protocol, at.outside, at.node, NODE_PORT),
     ['ingress', 'eth0', 'redirect', { ...from(at.node), ...to(at.remote, 8080), ttl: 63 }],
     ['egress', 'eth0', 'next'],
   );
-  node.journey(answer(masqueraded), [
+  node.traverse(answer(masqueraded), [
     'ingress',
     'eth0',
     'redirect',
@@ -239,19 +242,19 @@ packetTest(
   async ({ node, at, protocol }) => {
     await node.serve(['tunnelBackend']);
     const arrive = () => opening(protocol, at.tunnelClient, at.tunnel, NODE_PORT);
-    const request = node.journey(
+    const request = node.traverse(
       arrive(),
       ['ingress', 'tunnel', 'next', to(at.tunnelBackend, 8080)],
       ['egress', 'tunnel', 'next', from(at.tunnel)],
     );
-    node.journey(
+    node.traverse(
       answer(request),
       ['ingress', 'tunnel', 'next', to(at.tunnelClient)],
       ['egress', 'tunnel', 'next', from(at.tunnel, NODE_PORT)],
     );
 
     node.configure({ fastForward: true });
-    node.journey(arrive(), [
+    node.traverse(arrive(), [
       'ingress',
       'tunnel',
       'redirect',
@@ -266,17 +269,17 @@ packetTest(
     await node.serve(['remote']);
     const forwarded = { cameBy: DEVICES.client.ifindex };
     const first = opening(protocol, at.client, at.clusterIP, 80);
-    const request = node.journey(first, ['egress', 'eth0', 'redirect', to(at.remote, 8080), forwarded]);
-    node.journey(
+    const request = node.traverse(first, ['egress', 'eth0', 'redirect', to(at.remote, 8080), forwarded]);
+    node.traverse(
       answer(request),
       ['ingress', 'eth0', 'next', from(at.clusterIP, 80)],
       ['egress', 'client', 'next'],
     );
 
-    // A forward rule would never see its backend.
+    // Such a packet has passed the forward chain untranslated, so no rule there has seen its backend.
     writeAnalysis(node, { flags: AnalysisFlag.FILTERS, regions: [] });
-    node.journey(first, ['egress', 'eth0', 'drop firewall', undefined, forwarded]);
-    node.journey({ ...first, sourcePort: first.sourcePort + 1 }, [
+    node.traverse(first, ['egress', 'eth0', 'drop firewall', undefined, forwarded]);
+    node.traverse({ ...first, sourcePort: first.sourcePort + 1 }, [
       'egress',
       'eth0',
       'drop no_hook',
@@ -292,19 +295,19 @@ packetTest(
     await node.serve(['remote']);
     const first = opening(protocol, at.node, at.clusterIP, 80);
     const own = ['egress', 'eth0', 'redirect', to(at.remote, 8080)];
-    node.journey(first, own);
-    node.journey(first, ['egress', 'eth0', 'drop no_hook', undefined, { cameBy: DEVICES.client.ifindex }]);
-    node.journey(first, own);
+    node.traverse(first, own);
+    node.traverse(first, ['egress', 'eth0', 'drop no_hook', undefined, { cameBy: DEVICES.client.ifindex }]);
+    node.traverse(first, own);
   },
 );
 
 packetTest('a draining node serves its flows and opens none', async ({ node, at, protocol }) => {
   await node.serve(['remote']);
   const old = opening(protocol, at.client, at.clusterIP, 80);
-  node.journey(old, ['ingress', 'client', 'next', to(at.remote, 8080)]);
+  node.traverse(old, ['ingress', 'client', 'next', to(at.remote, 8080)]);
   node.configure({ drain: true });
-  node.journey(old, ['ingress', 'client', 'next', to(at.remote, 8080)]);
-  node.journey(
+  node.traverse(old, ['ingress', 'client', 'next', to(at.remote, 8080)]);
+  node.traverse(
     opening(protocol, at.client, at.clusterIP, 80),
     ['ingress', 'client', 'next'],
     ['egress', 'eth0', 'next'],
@@ -318,15 +321,15 @@ packetTest(
     await node.serve(['remote'], { at: 'otherClusterIP' });
     const first = opening(protocol, at.client, at.clusterIP, 80);
     const { sourcePort } = first;
-    const kept = node.journey(first, ['ingress', 'client', 'next', to(at.remote, 8080)]);
+    const kept = node.traverse(first, ['ingress', 'client', 'next', to(at.remote, 8080)]);
     const moved = [at.otherClusterIP, at.remote].map((destination) => {
       const port = destination === at.remote ? 8080 : 80;
-      const request = node.journey(
+      const request = node.traverse(
         { ...first, ...to(destination, port) },
         ['ingress', 'client', 'next', { ...to(at.remote, 8080), sourcePort: ANY_PORT }],
         ['egress', 'eth0', 'next'],
       );
-      node.journey(answer(request), [
+      node.traverse(answer(request), [
         'egress',
         'client',
         'next',
@@ -334,7 +337,7 @@ packetTest(
       ]);
       return request.sourcePort;
     });
-    node.journey(answer(kept), ['egress', 'client', 'next', from(at.clusterIP, 80)]);
+    node.traverse(answer(kept), ['egress', 'client', 'next', from(at.clusterIP, 80)]);
     assert.equal(new Set([sourcePort, ...moved]).size, 3);
   },
 );
@@ -344,26 +347,26 @@ packetTest(
   async ({ node, at, protocol }) => {
     await node.serve(['remote']);
     const masquerade = (source, sourcePort) => {
-      const request = node.journey(
+      const request = node.traverse(
         opening(protocol, source, at.node, NODE_PORT, { sourcePort }),
         ['ingress', 'eth0', 'next', to(at.remote, 8080)],
         ['egress', 'eth0', 'next', from(at.node, ANY_PORT)],
       );
-      node.journey(answer(request), ['ingress', 'eth0', 'next', to(source, sourcePort)]);
+      node.traverse(answer(request), ['ingress', 'eth0', 'next', to(source, sourcePort)]);
       return request.sourcePort;
     };
     assert.equal(masquerade(at.outside, 50_000), 50_000);
     assert.notEqual(masquerade(at.otherOutside, 50_000), 50_000);
     for (const reserved of [443, 31_000]) assert.notEqual(masquerade(at.outside, reserved), reserved);
 
-    const own = node.journey(opening(protocol, at.node, at.remote, 8080, { sourcePort: 50_000 }), [
+    const own = node.traverse(opening(protocol, at.node, at.remote, 8080, { sourcePort: 50_000 }), [
       'egress',
       'eth0',
       'next',
       from(at.node, ANY_PORT),
     ]);
     assert.notEqual(own.sourcePort, 50_000);
-    node.journey(answer(own), ['ingress', 'eth0', 'next', to(at.node, 50_000)]);
+    node.traverse(answer(own), ['ingress', 'eth0', 'next', to(at.node, 50_000)]);
   },
 );
 
@@ -372,11 +375,11 @@ packetTest(
   async ({ node, at, protocol }) => {
     await node.serve(['bridgedLocal']);
     const first = opening(protocol, at.outside, at.node, NODE_PORT);
-    const routed = node.journey(first, ['ingress', 'eth0', 'next', to(at.bridgedLocal, 8080)]);
-    const [request] = ['bridgedStranger', 'bridgedLocal'].map((port) =>
-      node.journey(routed, ['egress', port, 'next', from(at.bridge)]),
+    const routed = node.traverse(first, ['ingress', 'eth0', 'next', to(at.bridgedLocal, 8080)]);
+    const [request] = ['bridgedOther', 'bridgedLocal'].map((port) =>
+      node.traverse(routed, ['egress', port, 'next', from(at.bridge)]),
     );
-    node.journey(answer(request), ['ingress', 'bridgedLocal', 'next', to(at.outside)]);
+    node.traverse(answer(request), ['ingress', 'bridgedLocal', 'next', to(at.outside)]);
   },
 );
 
@@ -386,11 +389,11 @@ packetTest(
   async ({ node, at }) => {
     await node.serve(['remote']);
     const sent = opening('udp', at.node, at.outside, 53, { sourcePort: NODE_PORT });
-    node.journey(answer(node.journey(sent, ['egress', 'eth0', 'next'])), ['ingress', 'eth0', 'next']);
+    node.traverse(answer(node.traverse(sent, ['egress', 'eth0', 'next'])), ['ingress', 'eth0', 'next']);
 
-    // Where a client has the tuple already, the datagram still leaves.
+    // The node's datagram still leaves if a client's flow already has the same tuple.
     const client = opening('udp', at.outside, at.node, NODE_PORT);
-    node.journey(client, ['ingress', 'eth0', 'next', to(at.remote, 8080)]);
-    node.journey(answer(client), ['egress', 'eth0', 'next']);
+    node.traverse(client, ['ingress', 'eth0', 'next', to(at.remote, 8080)]);
+    node.traverse(answer(client), ['egress', 'eth0', 'next']);
   },
 );

@@ -1,4 +1,4 @@
-// Every packet that goes no further: its verdict, its counter, and the answer that its sender gets.
+// Packets that are refused or dropped: the verdict, the drop counter, and the answer that the sender gets.
 import assert from 'node:assert/strict';
 import { scanMap } from '../../dist/native/scan.js';
 import {
@@ -42,7 +42,7 @@ packetTest(
         const packet = opening(protocol, source, destination, port, shape);
         const macs =
           hook === 'ingress' ? [DEVICES[device].peerMac, DEVICES[device].mac] : [DEVICES[device].mac];
-        node.journey(
+        node.traverse(
           packet,
           [hook, device, 'redirect no_backend', { ...refusalOf(packet), macs }],
           [hook === 'ingress' ? 'egress' : 'ingress', device, 'next'],
@@ -56,7 +56,7 @@ packetTest(
 packetTest('no refusal goes to a multicast or unspecified source', async ({ node, at, family, protocol }) => {
   await node.serve([]);
   for (const source of { 4: ['224.0.0.1', '0.0.0.0', '255.255.255.255'], 6: ['ff02::1', '::'] }[family]) {
-    node.journey(opening(protocol, source, at.loadBalancer, 80), ['ingress', 'eth0', 'drop no_backend']);
+    node.traverse(opening(protocol, source, at.loadBalancer, 80), ['ingress', 'eth0', 'drop no_backend']);
   }
 });
 
@@ -64,11 +64,11 @@ packetTest('policies drop in silence', async ({ node, at, protocol }) => {
   const loadBalancerSourceRanges = ['203.0.113.2/32', '2001:db8:e::2/128'];
   const toBalancer = (source) => opening(protocol, source, at.loadBalancer, 80);
   await node.serve(['remote'], { loadBalancerSourceRanges });
-  node.journey(toBalancer(at.outside), ['ingress', 'eth0', 'next', to(at.remote, 8080)]);
-  node.journey(toBalancer(at.otherOutside), ['ingress', 'eth0', 'drop source_range']);
+  node.traverse(toBalancer(at.outside), ['ingress', 'eth0', 'next', to(at.remote, 8080)]);
+  node.traverse(toBalancer(at.otherOutside), ['ingress', 'eth0', 'drop source_range']);
   await node.serve(['remote'], { externalTrafficPolicy: 'Local', internalTrafficPolicy: 'Local' });
-  node.journey(toBalancer(at.outside), ['ingress', 'eth0', 'drop no_local_backend']);
-  node.journey(opening(protocol, at.client, at.clusterIP, 80), [
+  node.traverse(toBalancer(at.outside), ['ingress', 'eth0', 'drop no_local_backend']);
+  node.traverse(opening(protocol, at.client, at.clusterIP, 80), [
     'ingress',
     'client',
     'drop no_local_backend',
@@ -79,13 +79,13 @@ packetTest('nothing for a Service address leaves the node untranslated', async (
   await node.serve(['remote']);
   const arrives = ['ingress', 'client', 'next'];
   const undefinedPort = opening(protocol, at.client, at.clusterIP, 81);
-  node.journey(undefinedPort, arrives, [
+  node.traverse(undefinedPort, arrives, [
     'egress',
     'eth0',
     'redirect undefined_port',
     refusalOf(undefinedPort),
   ]);
-  node.journey(opening(protocol, at.client, at.unallocated, 80), arrives, [
+  node.traverse(opening(protocol, at.client, at.unallocated, 80), arrives, [
     'egress',
     'eth0',
     'drop unallocated_address',
@@ -94,7 +94,7 @@ packetTest('nothing for a Service address leaves the node untranslated', async (
 
 packetTest('a connection whose flow is gone is reset', { protocols: ['tcp'] }, async ({ node, at }) => {
   await node.serve(['remote']);
-  node.journey(opening('tcp', at.client, at.clusterIP, 80), [
+  node.traverse(opening('tcp', at.client, at.clusterIP, 80), [
     'ingress',
     'client',
     'next',
@@ -106,11 +106,12 @@ packetTest('a connection whose flow is gone is reset', { protocols: ['tcp'] }, a
     ['eth0', midStream(at.outside, at.loadBalancer)],
   ]) {
     const arrives = ['ingress', device, 'next'];
-    node.journey(packet, arrives, ['egress', 'eth0', 'redirect unknown_flow', refusalOf(packet)]);
-    node.journey({ ...packet, flags: RST }, arrives, ['egress', 'eth0', 'drop unknown_flow']);
+    node.traverse(packet, arrives, ['egress', 'eth0', 'redirect unknown_flow', refusalOf(packet)]);
+    node.traverse({ ...packet, flags: RST }, arrives, ['egress', 'eth0', 'drop unknown_flow']);
   }
-  // It may be a connection to the real load balancer, from before the Service had that address.
-  node.journey(
+  // A pod's packet passes, since it may belong to a connection to the real load balancer from before the
+  // Service had that address.
+  node.traverse(
     midStream(at.client, at.loadBalancer),
     ['ingress', 'client', 'next'],
     ['egress', 'eth0', 'next'],
@@ -120,11 +121,11 @@ packetTest('a connection whose flow is gone is reset', { protocols: ['tcp'] }, a
 packetTest('a flow needs a route and a source address', async ({ node, at, protocol }) => {
   const fromNode = () => opening(protocol, at.node, at.clusterIP, 80);
   await node.serve(['unreachable']);
-  node.journey(fromNode(), ['egress', 'eth0', 'drop no_route']);
+  node.traverse(fromNode(), ['egress', 'eth0', 'drop no_route']);
   await node.serve(['behindNarrow']);
   node.setDevice('narrow', { sourceless: true });
-  node.journey(fromNode(), ['egress', 'eth0', 'drop no_source_address']);
-  node.journey(
+  node.traverse(fromNode(), ['egress', 'eth0', 'drop no_source_address']);
+  node.traverse(
     opening(protocol, at.outside, at.node, NODE_PORT),
     ['ingress', 'eth0', 'next', to(at.behindNarrow, 8080)],
     ['egress', 'narrow', 'drop no_source_address'],
@@ -132,14 +133,14 @@ packetTest('a flow needs a route and a source address', async ({ node, at, proto
 });
 
 packetTest(
-  "a flow that goes round the stack gets a router's errors",
+  'a flow that bypasses the stack gets the ICMP errors that a router would send',
   async ({ node, at, family, protocol }) => {
     node.configure({ fastForward: true });
     await node.serve(['behindNarrow']);
     const dying = opening(protocol, at.client, at.clusterIP, 80, { ttl: 1 });
-    node.journey(dying, ['ingress', 'client', 'redirect ttl_expired', errorAbout(dying, 'time exceeded')]);
+    node.traverse(dying, ['ingress', 'client', 'redirect ttl_expired', errorAbout(dying, 'time exceeded')]);
     const large = { ...dying, ttl: 64, dontFragment: true, payload: Buffer.alloc(NARROW_MTU) };
-    node.journey(large, [
+    node.traverse(large, [
       'ingress',
       'client',
       'redirect too_big',
@@ -152,15 +153,19 @@ packetTest(
   },
 );
 
-packetTest('broken maps give named drops', { protocols: ['udp'] }, async ({ node, at }) => {
-  const fromPod = () => opening('udp', at.client, at.clusterIP, 80);
-  await node.serve(['remote']);
-  const [{ keys, values }] = scanMap(node.map('backends'));
-  node.map('backends').deleteBatch(keys);
-  node.journey(fromPod(), ['ingress', 'client', 'drop update_race']);
-  node.map('backends').updateBatch(keys, values);
+packetTest(
+  'a missing backend and an impossible tag are dropped with their own reasons',
+  { protocols: ['udp'] },
+  async ({ node, at }) => {
+    const fromPod = () => opening('udp', at.client, at.clusterIP, 80);
+    await node.serve(['remote']);
+    const [{ keys, values }] = scanMap(node.map('backends'));
+    node.map('backends').deleteBatch(keys);
+    node.traverse(fromPod(), ['ingress', 'client', 'drop update_race']);
+    node.map('backends').updateBatch(keys, values);
 
-  // A piece past the end of its datagram.
-  const { verdict } = node.run('ingress', 'lo', fromPod(), { tag: 0xeeb0 });
-  assert.deepEqual([verdict, node.newDrops()], ['drop', { rewrite_failed: 1 }]);
-});
+    // This tag asks for a fragment that lies past the end of the datagram.
+    const { verdict } = node.run('ingress', 'lo', fromPod(), { tag: 0xeeb0 });
+    assert.deepEqual([verdict, node.newDrops()], ['drop', { rewrite_failed: 1 }]);
+  },
+);

@@ -15,15 +15,15 @@ const UDP = { protocols: ['udp'] };
 const NO_OPERATION = 1;
 const bytes = (length) => Buffer.from(Array.from({ length }, (_, index) => index * 7));
 
-/** Masqueraded, so that both hooks rewrite it in both directions. */
+/** Sends a request and its reply on a masqueraded flow, where both hooks rewrite both directions. */
 function thereAndBack(node, at, first, replyShape) {
-  const request = node.journey(
+  const request = node.traverse(
     first,
     ['ingress', 'eth0', 'next', to(at.remote, 8080)],
     ['egress', 'eth0', 'next', from(at.node)],
   );
   const reply = answer(request, replyShape);
-  node.journey(
+  node.traverse(
     reply,
     ['ingress', 'eth0', 'next', to(at.outside)],
     ['egress', 'eth0', 'next', from(at.loadBalancer, 80)],
@@ -33,7 +33,7 @@ function thereAndBack(node, at, first, replyShape) {
 
 const fromOutside = (protocol, at, shape) => opening(protocol, at.outside, at.loadBalancer, 80, shape);
 
-packetTest('IP options and extension headers are stepped over', async ({ node, at, family, protocol }) => {
+packetTest('IP options and extension headers are skipped', async ({ node, at, family, protocol }) => {
   await node.serve(['remote']);
   const { HOP_BY_HOP, DESTINATION, ROUTING } = Extension;
   const shapes = {
@@ -53,7 +53,7 @@ packetTest(
   async ({ node, at, protocol }) => {
     await node.serve(['remote']);
     const extensions = [{ type: Extension.ROUTING, units: 2, segmentsLeft: 1 }];
-    node.journey(fromOutside(protocol, at, { extensions }), ['ingress', 'eth0', 'next']);
+    node.traverse(fromOutside(protocol, at, { extensions }), ['ingress', 'eth0', 'next']);
   },
 );
 
@@ -95,13 +95,13 @@ packetTest(
   'an ICMP error about a request reaches the client, and quotes what it sent',
   async ({ node, at, family, protocol }) => {
     await node.serve(['remote']);
-    // An SCTP quote keeps its CRC, so only the part before that can be compared.
+    // The CRC of a quoted SCTP packet is not updated, so only the bytes before it can be compared.
     const shortest = { 4: 28, 6: 48 }[family];
     for (const quoteBytes of protocol === 'sctp' ? [shortest] : [shortest, undefined]) {
       const sent = fromOutside(protocol, at);
       const request = thereAndBack(node, at, sent);
       const error = (sender, quote) => icmpError('too big', sender, quote, { mtu: 1280, quoteBytes });
-      node.journey(
+      node.traverse(
         error(at.otherNode, request),
         ['ingress', 'eth0', 'next', { becomes: error(at.otherNode, { ...request, ...from(at.outside) }) }],
         ['egress', 'eth0', 'next', { becomes: error(at.loadBalancer, sent) }],
@@ -118,7 +118,7 @@ packetTest(
     const sent = fromOutside(protocol, at);
     const reply = answer(thereAndBack(node, at, sent));
     const error = (sender, quote) => icmpError('time exceeded', sender, quote);
-    node.journey(
+    node.traverse(
       error(at.router, answer(sent)),
       ['ingress', 'eth0', 'next', { becomes: error(at.router, { ...reply, ...to(at.outside) }) }],
       ['egress', 'eth0', 'next', { becomes: error(at.node, reply) }],
@@ -133,13 +133,13 @@ packetTest("a backend's port unreachable reaches the node's own socket", UDP, as
   ]) {
     await node.serve([backend]);
     const sent = opening('udp', at.node, at.clusterIP, 80);
-    const request = node.journey(sent, [
+    const request = node.traverse(sent, [
       'egress',
       'eth0',
       'redirect',
       { ...from(source), ...to(at[backend], 8080) },
     ]);
-    node.journey(icmpError('port unreachable', at[backend], request), [
+    node.traverse(icmpError('port unreachable', at[backend], request), [
       'ingress',
       backend,
       'redirect',
@@ -169,10 +169,10 @@ packetTest(
     const first = opening('udp', at.client, at.clusterIP, 80);
     const request = summingToZero({ ...first, ...to(at.remote, 8080) });
     assert.equal(datagramOf(request).readUInt16BE({ 4: 26, 6: 46 }[family]), 0xffff);
-    node.journey({ ...first, payload: request.payload }, ['ingress', 'client', 'next', to(at.remote, 8080)]);
+    node.traverse({ ...first, payload: request.payload }, ['ingress', 'client', 'next', to(at.remote, 8080)]);
 
     const sent = summingToZero(first);
-    node.journey(icmpError('port unreachable', at.remote, { ...sent, ...to(at.remote, 8080) }), [
+    node.traverse(icmpError('port unreachable', at.remote, { ...sent, ...to(at.remote, 8080) }), [
       'egress',
       'client',
       'next',
@@ -199,8 +199,8 @@ packetTest(
     const first = () =>
       opening('sctp', at.client, at.clusterIP, 80, { payload: bytes(2000), fragment: [0, 1200] });
     await node.serve(['remote']);
-    node.journey(first(), ['ingress', 'client', 'drop sctp_fragment']);
+    node.traverse(first(), ['ingress', 'client', 'drop sctp_fragment']);
     await node.serve(['remote'], { ports: [{ port: 80, protocol: 'SCTP' }] });
-    node.journey(first(), ['ingress', 'client', 'next', to(at.remote)]);
+    node.traverse(first(), ['ingress', 'client', 'next', to(at.remote)]);
   },
 );

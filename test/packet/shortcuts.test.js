@@ -1,4 +1,4 @@
-// A connection that has been granted a shortcut, packet by packet.
+// Which packets of a connection that has been granted a shortcut skip the stack.
 import assert from 'node:assert/strict';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { endLease } from '../../dist/dataplane/firewall-map.js';
@@ -19,89 +19,89 @@ function granted(node, at, pod) {
   return connection;
 }
 
-/** The steps of a request, the long way by these devices and the short way. */
-function waysOf(at, pod, backend, devices) {
+/** The steps of a request: `stack` leaves by each of `devices`, and `shortcut` is redirected to the first. */
+function requestSteps(at, pod, backend, devices) {
   const translated = to(at[backend], 8080);
   return {
-    long: [
+    stack: [
       ['ingress', pod, 'next', translated],
       ...devices.map((device) => ['egress', device, 'next', undefined, { mark: 0 }]),
     ],
-    short: ['ingress', pod, 'redirect', { ...translated, ttl: 63, macs: [DEVICES[devices[0]].peerMac] }],
+    shortcut: ['ingress', pod, 'redirect', { ...translated, ttl: 63, macs: [DEVICES[devices[0]].peerMac] }],
   };
 }
 
-packetTest('packets like one that the stack let through go the short way', TCP, async ({ node, at }) => {
+packetTest('packets like one that netfilter accepted take the shortcut', TCP, async ({ node, at }) => {
   await node.serve(['remote']);
-  const { long, short } = waysOf(at, 'client', 'remote', ['eth0']);
+  const { stack, shortcut } = requestSteps(at, 'client', 'remote', ['eth0']);
   withinOneTick(() => {
     const { clientPacket, backendPacket } = granted(node, at, 'client');
-    node.journey(clientPacket, long[0], ['egress', 'eth0', 'next']);
-    node.journey(clientPacket, ...long);
-    node.journey(clientPacket, short);
+    node.traverse(clientPacket, stack[0], ['egress', 'eth0', 'next']);
+    node.traverse(clientPacket, ...stack);
+    node.traverse(clientPacket, shortcut);
     for (const unlike of [{ payload: Buffer.alloc(9) }, { ttl: 2 }, { flags: TcpFlag.FIN | TcpFlag.ACK }]) {
-      node.journey({ ...clientPacket, ...unlike }, long[0]);
+      node.traverse({ ...clientPacket, ...unlike }, stack[0]);
     }
 
     const restored = from(at.clusterIP, 80);
-    node.journey(
+    node.traverse(
       backendPacket,
       ['ingress', 'eth0', 'next'],
       ['egress', 'client', 'next', restored, { mark: 0 }],
     );
-    node.journey(backendPacket, ['ingress', 'stranger', 'next']);
-    node.journey(backendPacket, ['ingress', 'eth0', 'redirect', { ...restored, ttl: 63 }]);
+    node.traverse(backendPacket, ['ingress', 'otherPod', 'next']);
+    node.traverse(backendPacket, ['ingress', 'eth0', 'redirect', { ...restored, ttl: 63 }]);
   });
 });
 
-packetTest('no shortcut is learnt once the agent has given its lease back', TCP, async ({ node, at }) => {
+packetTest('no shortcut is learnt once the agent has ended its lease', TCP, async ({ node, at }) => {
   await node.serve(['remote']);
-  const { long } = waysOf(at, 'client', 'remote', ['eth0']);
+  const { stack } = requestSteps(at, 'client', 'remote', ['eth0']);
   withinOneTick(() => {
     const { clientPacket } = granted(node, at, 'client');
     endLease(node);
-    node.journey(clientPacket, ...long);
-    node.journey(clientPacket, long[0]);
+    node.traverse(clientPacket, ...stack);
+    node.traverse(clientPacket, stack[0]);
   });
 });
 
-packetTest('a packet that a bridge floods shows no way to go', TCP, async ({ node, at }) => {
+packetTest('no next hop is cached from a packet that a bridge floods', TCP, async ({ node, at }) => {
   await node.serve(['bridgedLocal']);
-  const { long } = waysOf(at, 'bridgedClient', 'bridgedLocal', ['bridgedStranger', 'bridgedLocal']);
+  const { stack } = requestSteps(at, 'bridgedClient', 'bridgedLocal', ['bridgedOther', 'bridgedLocal']);
   withinOneTick(() => {
     const { clientPacket } = granted(node, at, 'bridgedClient');
-    node.journey(clientPacket, ...long);
-    node.journey(clientPacket, ...long);
+    node.traverse(clientPacket, ...stack);
+    node.traverse(clientPacket, ...stack);
   });
 });
 
-packetTest('a hop is good for one tick', TCP, async ({ node, at }) => {
+packetTest('a cached next hop expires after one tick', TCP, async ({ node, at }) => {
   await node.serve(['remote']);
-  const { long, short } = waysOf(at, 'client', 'remote', ['eth0']);
+  const { stack, shortcut } = requestSteps(at, 'client', 'remote', ['eth0']);
   let packet;
   withinOneTick(() => {
     packet = granted(node, at, 'client').clientPacket;
-    node.journey(packet, ...long);
-    node.journey(packet, short);
+    node.traverse(packet, ...stack);
+    node.traverse(packet, shortcut);
   });
   await sleep(160);
-  node.journey(packet, long[0]);
+  node.traverse(packet, stack[0]);
 });
 
-packetTest('a reset that the egress hook would turn back is dropped', TCP, async ({ node, at }) => {
+packetTest('a reset that is out of the window is dropped', TCP, async ({ node, at }) => {
   await node.serve(['remote']);
   const { clientPacket } = granted(node, at, 'client');
   const seq = (clientPacket.seq + 2 ** 31) >>> 0;
-  node.journey({ ...clientPacket, flags: TcpFlag.RST, seq }, ['ingress', 'client', 'drop forged_source']);
+  node.traverse({ ...clientPacket, flags: TcpFlag.RST, seq }, ['ingress', 'client', 'drop forged_source']);
 });
 
 packetTest(
-  'without conntrack, TCP keeps to the long way',
+  'without conntrack, TCP stays on the stack path',
   { ...TCP, objects: [PLAIN_OBJECT] },
   async ({ node, at }) => {
     await node.serve(['remote']);
-    const { long } = waysOf(at, 'client', 'remote', ['eth0']);
+    const { stack } = requestSteps(at, 'client', 'remote', ['eth0']);
     const { clientPacket } = granted(node, at, 'client');
-    for (let round = 0; round < 3; round++) node.journey(clientPacket, ...long);
+    for (let round = 0; round < 3; round++) node.traverse(clientPacket, ...stack);
   },
 );

@@ -1,4 +1,4 @@
-// What a flow remembers: how far its connection has come, and which backend it has.
+// How a flow tracks its connection's state, and when it keeps or changes its backend.
 import assert from 'node:assert/strict';
 import { affinity } from '../../dist/layout/layout.generated.js';
 import { scanMap } from '../../dist/native/scan.js';
@@ -10,7 +10,7 @@ const TCP = { protocols: ['tcp'] };
 const BOTH = ['remote', 'otherRemote'];
 const OPEN = ['answered', 'established'];
 const stateOf = ({ flow }) => [flow.phase, ...flow.states];
-/** Enough for a fair choice between two backends to differ, but once in 2 ** 40. */
+/** So many fair choices between two backends are all the same only once in 2 ** 40. */
 const TRIES = 41;
 
 const distinct = (choose) => new Set(Array.from({ length: TRIES }, (_, index) => choose(index)));
@@ -30,7 +30,7 @@ const acknowledging = (end, changes) => (it) =>
     ? it.fromClient({ ...it.afterFins.client(changes), ...changes })
     : it.fromBackend({ ...it.afterFins.backend(changes), ...changes });
 
-/** [what happens, the phase and the states] */
+/** Each case is [the packets after the SYN, the flow's phase and state flags]. */
 const TCP_STATES = {
   'a SYN': [[], ['syn_sent']],
   'a blind ACK': [[fromClient(ACK)], ['syn_sent']],
@@ -96,14 +96,18 @@ const TCP_STATES = {
   ],
 };
 
-packetTest("a TCP flow's state follows only what the ends would believe", TCP, async ({ node, at }) => {
-  await node.serve(['remote']);
-  for (const [name, [steps, states]] of Object.entries(TCP_STATES)) {
-    const connection = new Connection(node, at, 'tcp');
-    for (const step of steps) step(connection);
-    assert.deepEqual({ [name]: stateOf(connection) }, { [name]: states });
-  }
-});
+packetTest(
+  "a TCP flow's state follows only packets that its two ends would accept",
+  TCP,
+  async ({ node, at }) => {
+    await node.serve(['remote']);
+    for (const [name, [steps, states]] of Object.entries(TCP_STATES)) {
+      const connection = new Connection(node, at, 'tcp');
+      for (const step of steps) step(connection);
+      assert.deepEqual({ [name]: stateOf(connection) }, { [name]: states });
+    }
+  },
+);
 
 packetTest(
   'an SCTP flow is closed only by an abort with one of its tags',
@@ -164,7 +168,7 @@ packetTest('a UDP flow stays when another backend leaves', { protocols: ['udp'] 
   assert.deepEqual(node.newEvents(), { flow_opened: 1 });
 });
 
-packetTest('affinity holds until its backend leaves or its time is up', TCP, async ({ node, at }) => {
+packetTest('affinity holds until its backend leaves or it times out', TCP, async ({ node, at }) => {
   const sticky = { sessionAffinity: 'ClientIP', sessionAffinityConfig: { clientIP: { timeoutSeconds: 60 } } };
   const connect = () => backendOf(node, opening('tcp', at.client, at.clusterIP, 80));
   const age = (seconds) => {

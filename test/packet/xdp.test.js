@@ -23,15 +23,15 @@ function runXdpOn(node, flags = XDP_NATIVE | XDP_TARGET) {
   for (const name of ['eth0', 'narrow']) node.setDevice(name, { flags });
 }
 
-/** Sends each end's first packet, which XDP leaves to tc, and returns the next of each. */
+/** Sends each end's first packet, which XDP leaves to tc, and returns each end's next packet. */
 function openFlow(node, at, protocol, { backend = at.remote, source = at.node, device = 'eth0' } = {}) {
   const first = opening(protocol, at.outside, at.node, NODE_PORT);
-  const request = node.journey(
+  const request = node.traverse(
     first,
     ['xdp', 'eth0', 'pass'],
     ['ingress', 'eth0', 'redirect', { ...from(source), ...to(backend, 8080), ttl: 63 }],
   );
-  node.journey(
+  node.traverse(
     answer(request),
     ['xdp', device, 'pass'],
     ['ingress', device, 'redirect', { ...from(at.node, NODE_PORT), ...to(at.outside), ttl: 63 }],
@@ -52,13 +52,13 @@ packetTest(
       withinOneTick(() => {
         const { next, reply } = openFlow(node, at, protocol, { backend: at[backend], source, device });
         node.newEvents();
-        node.journey(reply, [
+        node.traverse(reply, [
           'xdp',
           device,
           verdict,
           { ...from(at.node, NODE_PORT), ...to(at.outside), ...outOf('eth0') },
         ]);
-        node.journey(next, [
+        node.traverse(next, [
           'xdp',
           'eth0',
           verdict,
@@ -83,7 +83,7 @@ packetTest('XDP keeps each kind of checksum usable', TCP_AND_UDP, async ({ node,
     runXdpOn(node, flags);
     withinOneTick(() => {
       const { next } = openFlow(node, at, protocol);
-      node.journey({ ...next, ...shape, payload }, [
+      node.traverse({ ...next, ...shape, payload }, [
         'xdp',
         'eth0',
         'tx',
@@ -97,8 +97,8 @@ packetTest('XDP leaves to tc what it cannot finish', TCP_AND_UDP, async ({ node,
   runXdpOn(node);
   await node.serve(['behindNarrow']);
   withinOneTick(() => {
-    const way = { backend: at.behindNarrow, source: at.narrowNode, device: 'narrow' };
-    const { next, reply } = openFlow(node, at, protocol, way);
+    const route = { backend: at.behindNarrow, source: at.narrowNode, device: 'narrow' };
+    const { next, reply } = openFlow(node, at, protocol, route);
     for (const packet of [
       { ...next, ttl: 1 },
       { ...next, payload: Buffer.alloc(1400) },
@@ -108,10 +108,10 @@ packetTest('XDP leaves to tc what it cannot finish', TCP_AND_UDP, async ({ node,
       ...(family === 6 ? [{ ...next, extensions: [{ type: Extension.DESTINATION }] }] : []),
       ...(protocol === 'tcp' ? [{ ...next, flags: TcpFlag.SYN }] : []),
     ]) {
-      node.journey(packet, ['xdp', 'eth0', 'pass']);
+      node.traverse(packet, ['xdp', 'eth0', 'pass']);
     }
     node.setDevice('eth0', { flags: XDP_NATIVE });
-    node.journey(reply, ['xdp', 'narrow', 'pass']);
+    node.traverse(reply, ['xdp', 'narrow', 'pass']);
     runXdpOn(node);
   });
 });
@@ -121,7 +121,7 @@ packetTest('a flow to a pod of this node goes through the stack', async ({ node,
   await node.serve(['local']);
   const first = opening(protocol, at.outside, at.node, NODE_PORT);
   for (const packet of [first, answer(answer(first))]) {
-    node.journey(packet, ['xdp', 'eth0', 'pass'], ['ingress', 'eth0', 'next', to(at.local, 8080)]);
+    node.traverse(packet, ['xdp', 'eth0', 'pass'], ['ingress', 'eth0', 'next', to(at.local, 8080)]);
   }
 });
 
@@ -136,7 +136,7 @@ packetTest(
       [[], {}, 'pass'],
     ]) {
       await node.serve(backends, spec);
-      node.journey(opening(protocol, at.outside, at.loadBalancer, 80), ['xdp', 'eth0', verdict]);
+      node.traverse(opening(protocol, at.outside, at.loadBalancer, 80), ['xdp', 'eth0', verdict]);
     }
   },
 );

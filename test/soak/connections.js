@@ -4,7 +4,7 @@ import { fileURLToPath } from 'node:url';
 import { startLabWithOneAgent } from '../support/agent/helpers.js';
 
 const HELPER = [process.execPath, fileURLToPath(new URL('helper.js', import.meta.url))];
-/** Spread over processes, so that none needs more than 16,384 descriptors. */
+/** The connections are spread over processes, so that none needs more than 16,384 descriptors. */
 const [PROCESSES, EACH] = [5, 10_000];
 const PORT = 9000;
 const SLOW = { timeout: 600_000, interval: 200 };
@@ -17,7 +17,7 @@ const dropsBefore = await n1.metric('veer_drops_total');
 
 const each = (action) => Promise.all(Array.from({ length: PROCESSES }, (_, index) => action(index)));
 await each(() => b1.spawn([...HELPER, 'echo', b1.ip[4], PORT]).logged(/listening/, SLOW));
-// Two addresses use the same ports, so that masquerading has clashes to resolve.
+// Two addresses use the same ports, so that masquerading has conflicts to resolve.
 const clients = await each((index) => {
   const [source, firstPort] = [[ext.ip, ext.otherIp][index % 2][4], 33_000 + (index >> 1) * EACH];
   return ext.spawn([...HELPER, 'hold', source, firstPort, EACH, n1.ip[4], nodePort]);

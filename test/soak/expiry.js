@@ -15,7 +15,7 @@ const QUIET_CHANGES = 100;
 // One pod may take three quarters of the table.
 const lab = await startLabWithOneAgent({ flags: [`--max-flows=${1.6 * FLOWS}`] });
 const { n1, c1, b1, b2 } = lab;
-// The node discards the datagrams before conntrack would keep them.
+// A blackhole route discards the datagrams before conntrack confirms an entry for them.
 await n1.configure(`route add blackhole ${NOWHERE}`);
 const sink = await lab.service('sink', { endpoints: [NOWHERE] });
 const web = await lab.service('web', { endpoints: [b1] });

@@ -1,4 +1,4 @@
-// What the soak does to the cluster. A fault ends with the cluster whole again, and throws if it is not.
+// The faults that the soak test injects. Each waits until the cluster has recovered, and throws if it does not.
 import assert from 'node:assert/strict';
 import { rmSync } from 'node:fs';
 import { join } from 'node:path';
@@ -68,7 +68,8 @@ export function faultsOf({ lab, web, cached, backends, flags, random, traffic })
       await lab.settled(SLOW);
     },
 
-    // A device without its hook translates nothing, so this takes hooks that no open connection needs.
+    // Only socket hooks and an idle pod's hooks are removed. A device translates nothing while its hook is gone,
+    // so connections through it could break before the repair.
     async 'hook removed'() {
       const { ifindex } = (await n1.links()).find(({ ifname }) => ifname === lab.a2.veth);
       const before = await repairs();

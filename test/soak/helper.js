@@ -8,7 +8,7 @@ import { datagramOf, opening } from '../lab/packets.js';
 const [SOL_SOCKET, SO_REUSEPORT] = [1, 15];
 const AT_ONCE = 100;
 
-async function inTurns(count, action) {
+async function inParallel(count, action) {
   let next = 0;
   const work = async () => {
     while (next < count) await action(next++);
@@ -17,7 +17,7 @@ async function inTurns(count, action) {
 }
 
 const ROLES = {
-  /** One of several that share a port. */
+  /** An echo server. Several of them share one port. */
   echo(address, port) {
     const fd = syscall('socket', DOMAIN[4], SOCKET_TYPE.tcp, 0);
     setSocketOption(fd, SOL_SOCKET, SO_REUSEPORT, 1);
@@ -30,13 +30,13 @@ const ROLES = {
   async hold(localAddress, firstPort, count, host, port) {
     const sockets = [];
     const told = once(process, 'SIGUSR2');
-    await inTurns(Number(count), async (index) => {
+    await inParallel(Number(count), async (index) => {
       sockets[index] = net.connect({ host, port, localAddress, localPort: Number(firstPort) + index });
       await once(sockets[index], 'connect');
     });
     console.log(`holding ${sockets.length}`);
     await told;
-    await inTurns(sockets.length, async (index) => {
+    await inParallel(sockets.length, async (index) => {
       sockets[index].write(String(index));
       const [echo] = await once(sockets[index], 'data');
       if (String(echo) !== String(index)) throw new Error(`connection ${index} got the echo of ${echo}`);
@@ -44,7 +44,7 @@ const ROLES = {
     console.log(`used ${sockets.length}`);
   },
 
-  /** One datagram for each of `count` flows, from made-up pods. */
+  /** Sends one datagram for each of `count` flows, from made-up pods. */
   flows(count, address) {
     const [fd, destination] = [rawSocket(4), socketAddress(address)];
     const datagram = datagramOf(opening('udp', '10.244.128.0', address, 80, { checksum: 'none' }));

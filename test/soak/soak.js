@@ -1,4 +1,4 @@
-// Traffic under seeded random faults. They all hit n1; n2's agent lives through the run, and would show a leak.
+// Runs traffic under seeded random faults. Only n1's agent is ever restarted, so n2's would show a memory leak.
 import assert from 'node:assert/strict';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Command, InvalidArgumentError, Option } from 'commander';
@@ -70,9 +70,10 @@ for (const backend of backends) await backend.serve(OWN_PORT);
 const ports = bothProtocols(80, OWN_PORT);
 const cached = await lab.service('cached', { type: 'NodePort', ports, endpoints: backends });
 await lab.useProxy('veer', { nodes, flags });
-// Other rules would let a connection go on that had been given no conntrack entry, or a wrong one.
+// Only a default-deny firewall breaks a connection whose conntrack entry is missing or wrong.
 await denyByDefault(lab.n1);
-// The first packet of a pod that has no hook yet meets them with its frontend too; see docs/firewall.md.
+// The first packet of a pod that has no hook yet reaches those rules untranslated, so they must accept
+// frontends too; see docs/firewall.md.
 const toFrontends = forFamilies(
   lab,
   (ip, family) => `add rule inet strict forward ${ip} daddr ${SERVICE_CIDR[family]} accept`,
@@ -86,7 +87,7 @@ const atStart = nodes.map(memoryLine);
 const random = seededRandom(seed);
 const faults = faultsOf({ lab, web, cached, backends, flags, random, traffic });
 const injected = {};
-// A stream of its own, since the order of its draws depends on timing.
+// These flows get their own generator: the order of their draws depends on timing, and would change the faults.
 const untracked = startUntracked(lab, cached, seededRandom(~seed));
 const { report } = untracked;
 const failures = () => [...traffic.failures(), ...Object.entries(report.failures)];
@@ -104,13 +105,13 @@ while (elapsed() < minutes * 60) {
   await sleep(1000 + random.int(6000));
 }
 
-// With the first sizes again, the maps can be compared.
+// Restore the first table sizes, so that the maps' memory can be compared with that at the start.
 await lab.n1.restartProxy({ flags });
 await traffic.advance(5);
 const atEnd = nodes.map(memoryLine);
 await Promise.all([traffic.stop(), untracked.stop()]);
 for (const node of nodes) {
-  // The agent's sweeps change the table between the pages that are read.
+  // Stop the agent, or its sweeps would change the table while the audit reads it.
   await node.proxy.stop();
   await until(
     `the flow table of ${node.name} to agree with its index`,

@@ -8,11 +8,11 @@ import { combinations } from '../support/concurrency.js';
 /** No other traffic goes to this port of a backend, so none shares these verdicts or counts as untracked. */
 export const OWN_PORT = 8081;
 const INTERVAL_MS = 100;
-/** In a row, until one is untracked. While the agent is away, none is. */
+/** How many connections to open in a row in search of an untracked one. None is untracked while the agent is down. */
 const MOST_TRIES = 8;
-/** Between exchanges, so that some get their entries for a packet and some in a sweep. */
+/** The pause between exchanges varies, so that a packet gives some flows their conntrack entry, and a sweep others. */
 const LONGEST_SILENCE_MS = 3000;
-/** One in so many stays open to the end. */
+/** One flow in so many stays open to the end. */
 const KEPT_ONE_IN = 101;
 
 export function startUntracked({ c1, n1, ext, families }, { clusterIP, nodePort }, random) {
@@ -25,7 +25,7 @@ export function startUntracked({ c1, n1, ext, families }, { clusterIP, nodePort 
     ['tcp', 'udp'],
   );
   const report = { opened: 0, untracked: 0, throughFault: 0, toTheEnd: 0, failures: {}, byFault: {} };
-  /** The names of those begun so far. */
+  /** The names of the faults that have begun so far. */
   const faults = [];
   let faultsEnded = 0;
   let isRunning = true;
@@ -33,7 +33,7 @@ export function startUntracked({ c1, n1, ext, families }, { clusterIP, nodePort 
 
   const count = (counts, key) => (counts[key] = (counts[key] ?? 0) + 1);
 
-  /** Until the whole of the next fault lies behind an exchange. */
+  /** Keeps using a connection until it has made an exchange after the end of the next fault. */
   async function hold(name, connection, isKept) {
     const next = faults.length;
     for (let isLast = false; !isLast;) {
@@ -79,7 +79,7 @@ export function startUntracked({ c1, n1, ext, families }, { clusterIP, nodePort 
   const opening = keepOpening();
   return {
     report,
-    /** Runs a fault as soon as a flow has begun, so that it meets one which has no entry yet. */
+    /** Starts a fault just after an untracked flow has begun, while that flow still has no conntrack entry. */
     async during(name, fault) {
       const before = report.untracked;
       await until('a flow to begin under a cached verdict', () => report.untracked > before, { interval: 1 });

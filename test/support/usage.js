@@ -1,10 +1,10 @@
-// What a process uses, from /proc.
+// Reads a process's memory and CPU use from /proc.
 import { readdirSync, readFileSync } from 'node:fs';
 
 const MEGABYTE = 2 ** 20;
 const numberAfter = (label, text) => Number(text.match(new RegExp(`^${label}:\\s+(\\d+)`, 'm'))?.[1]);
 
-/** The files of a /proc directory, less those that vanish meanwhile. */
+/** The files of a /proc directory, except those that vanish meanwhile. */
 function readEach(directory, suffix = '') {
   return readdirSync(directory).flatMap((name) => {
     try {

@@ -1,4 +1,4 @@
-// The memory budget over the real stores and reconciler, with the maps in memory.
+// Admission of Services to the memory budget, with the real stores and reconciler, and the maps in memory.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setImmediate as nextTurn } from 'node:timers/promises';
@@ -102,7 +102,7 @@ class Node {
   }
 }
 
-test('in any order of the lists, each Service is whole or refused, and a restart keeps those served', async () => {
+test('in any order of the lists, each Service is served in full or refused, and a restart keeps those served', async () => {
   const objects = objectsOf(600);
   const [services, slices] = ['service', 'slice'].map((kind) =>
     objects.filter((each) => kindOf(each) === kind),
@@ -124,7 +124,7 @@ test('in any order of the lists, each Service is whole or refused, and a restart
   }
 });
 
-test('freed room brings refused Services back with one list, and the account returns to where it began', async () => {
+test("freed memory brings refused Services back with one list, and the budget's use returns to where it began", async () => {
   const node = await new Node([]).settled();
   const empty = node.budget.status().services;
   const objects = objectsOf(400);
@@ -162,7 +162,7 @@ test('a served Service that outgrows the budget keeps its state until it shrinks
   assert.equal((await node.settled()).budget.status().services, empty);
 });
 
-test('entries that the records do not show are refused too', async () => {
+test('a Service whose records fit but whose Maglev tables do not is refused', async () => {
   const ports = Array.from({ length: 30 }, (_, index) => ({
     name: `p${index}`,
     protocol: 'TCP',

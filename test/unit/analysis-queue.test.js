@@ -1,9 +1,10 @@
+// The order in which firewall analyses run, and when one is abandoned.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { AnalysisQueue } from '../../dist/agent/analysis-queue.js';
 
-/** Submits a reading that notes each of its two steps, and resolves if it gets to its end. */
+/** Submits an analysis that records each of its two steps. Resolves only if the analysis finishes. */
 function submit(queue, steps, name, ruleset) {
   return new Promise((resolve) => {
     const run = async (pace) => {
@@ -18,20 +19,20 @@ function submit(queue, steps, name, ruleset) {
   });
 }
 
-test('a reading is given up for the newest one of other rules', async () => {
+test('an analysis is abandoned for the newest one of other rules', async () => {
   const [queue, steps] = [new AnalysisQueue(assert.ifError), []];
   await Promise.race(['a', 'b', 'c'].map((name) => submit(queue, steps, name, {})));
   assert.deepEqual(steps, ['a 1', 'c 1', 'c 2']);
 });
 
-test('a reading is finished before another of the same rules', async () => {
+test('an analysis is finished before another of the same rules', async () => {
   const [queue, steps, ruleset] = [new AnalysisQueue(assert.ifError), [], {}];
   submit(queue, steps, 'a', ruleset);
   await submit(queue, steps, 'b', ruleset);
   assert.deepEqual(steps, ['a 1', 'a 2', 'b 1', 'b 2']);
 });
 
-test('a queue stands still while the urgent one reads', async () => {
+test('a queue pauses while the urgent queue runs an analysis', async () => {
   const [urgent, steps] = [new AnalysisQueue(assert.ifError), []];
   const other = submit(new AnalysisQueue(assert.ifError, urgent), steps, 'other', {});
   await Promise.all([other, submit(urgent, steps, 'urgent', {})]);

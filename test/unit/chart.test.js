@@ -1,3 +1,4 @@
+// Renders the Helm chart, and checks the objects and the agent's settings that its values give.
 import assert from 'node:assert/strict';
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';

@@ -1,3 +1,4 @@
+// The proof of write access that a command must give over the control socket.
 import assert from 'node:assert/strict';
 import { mkdtempSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
@@ -5,7 +6,7 @@ import { join } from 'node:path';
 import { test } from 'node:test';
 import { requireProof, withProof } from '../../dist/control/socket.js';
 
-test('only a mark that is in the pin directory now proves access to it', async (t) => {
+test('only a marker that is in the pin directory now proves access to it', async (t) => {
   const pinDir = mkdtempSync(join(tmpdir(), 'veer-'));
   t.after(() => rmSync(pinDir, { recursive: true }));
   const spent = await withProof(pinDir, async (proof) => {

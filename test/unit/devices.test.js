@@ -1,3 +1,4 @@
+// How devices are classified, and which hook config each gets.
 import assert from 'node:assert/strict';
 import { describe, test } from 'node:test';
 import { localAddress } from '../../dist/layout/layout.generated.js';
@@ -14,10 +15,10 @@ const UPLINK = { addresses: [`${NODE}/24`], via: ['192.168.1.1'] };
 const VETH = { kind: 'veth', peerNetns: 1 };
 
 /**
- * Plans a node given as devices by name, oldest first. `master` and `peer` are names, `via` lists gateways,
+ * The hook configs of a node's devices, which are given by name, oldest first. `master` and `peer` are names, `via` lists gateways,
  * and an address may be followed by "tentative", "secondary" or "host".
  */
-function plansOf(table, options = {}) {
+function hookConfigsOf(table, options = {}) {
   const { uplinks = [], nodeAddresses = [NODE], gatewayPorts = [], xdpSupport, ...settings } = options;
   const names = Object.keys(table);
   const indexOf = (name) => names.indexOf(name) + 1;
@@ -56,7 +57,7 @@ function plansOf(table, options = {}) {
       };
       devices.setAddress({ ifindex, address, prefixLength: Number(length), ...state }, true);
     }
-    for (const [place, qdisc] of Object.entries(qdiscs)) devices.setQdisc(ifindex, place, qdisc, true);
+    for (const [parent, qdisc] of Object.entries(qdiscs)) devices.setQdisc(ifindex, parent, qdisc, true);
   }
   const context = {
     devices,
@@ -80,12 +81,12 @@ const mapValues = (object, change) =>
 /** Each device of the table is `[expected, fields]`. */
 function check(title, table, pick, options) {
   test(title, () => {
-    const plans = plansOf(
+    const configs = hookConfigsOf(
       mapValues(table, ([, fields = {}]) => fields),
       options,
     );
     assert.deepEqual(
-      mapValues(plans, pick),
+      mapValues(configs, pick),
       mapValues(table, ([expected]) => expected),
     );
   });
@@ -191,7 +192,7 @@ describe('what a device is', () => {
 
 describe('the source for SNAT', () => {
   const sources = (title, table, options) =>
-    check(title, table, (plan) => Object.values(plan.sources).join(' ').trim(), options);
+    check(title, table, (config) => Object.values(config.sources).join(' ').trim(), options);
 
   sources("the Node's address, else the device's first, else the Node's from elsewhere", {
     lo: [`${NODE} fd00::5`, { addresses: ['127.0.0.1/8 host', '198.51.100.1/32'] }],
@@ -221,7 +222,7 @@ describe('flags', () => {
     veth1: [onBridge, { ...VETH, master: 'cni0' }],
     cali1: [byName, VETH],
   });
-  const podSource = (plan) => plan.podSource;
+  const podSource = (config) => config.podSource;
   const names = { podBridgeInterface: 'cni0', podInterfaceNamePrefix: 'cali' };
   check('pods by CIDR', pods(false, false), podSource, { ...names, detectLocalMode: 'ClusterCIDR' });
   check('pods by bridge', pods(true, false), podSource, { ...names, detectLocalMode: 'BridgeInterface' });
@@ -233,27 +234,27 @@ describe('flags', () => {
       veth1: [true, { ...VETH, qdiscs: { root: 'tbf' } }],
       veth2: [true, { ...VETH, qdiscs: { ingress: 'ingress' } }],
     },
-    (plan) => plan.shaped,
+    (config) => config.shaped,
   );
   check(
     'whose failure makes the node unready',
     { lo: [true], eth0: [true, UPLINK], spare: [false], veth1: [false, VETH] },
-    (plan) => plan.essential,
+    (config) => config.essential,
   );
 });
 
 describe('XDP modes', () => {
   const ready = { native: true, transmits: true };
-  const mute = { native: true, transmits: false };
+  const receiveOnly = { native: true, transmits: false };
   const none = { native: false, transmits: false };
   for (const [xdp, xdpSupport, onNic, onVeth] of [
     ['off', ready, '', ''],
     ['auto', ready, 'native target', 'native generic target'],
-    ['auto', mute, 'native', 'generic'],
+    ['auto', receiveOnly, 'native', 'generic'],
     ['auto', none, '', 'generic'],
     ['auto', undefined, '', 'generic'],
     ['native', undefined, 'native', 'native'],
-    ['generic', mute, 'generic', 'generic'],
+    ['generic', receiveOnly, 'generic', 'generic'],
   ]) {
     const table = {
       lo: [''],
@@ -262,7 +263,7 @@ describe('XDP modes', () => {
       'flannel.1': ['', { kind: 'vxlan' }],
       veth1: ['', VETH],
     };
-    const pick = (plan) => [...plan.xdp.modes, ...(plan.xdpTarget ? ['target'] : [])].join(' ');
+    const pick = (config) => [...config.xdp.modes, ...(config.xdpTarget ? ['target'] : [])].join(' ');
     check(`${xdp} with ${JSON.stringify(xdpSupport)}`, table, pick, { xdp, xdpSupport });
   }
 });

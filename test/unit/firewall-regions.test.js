@@ -1,4 +1,5 @@
-// Sets of flows that are too intricate to keep may only be given up in the careful direction.
+// A set of flows that is too complex to keep exactly is approximated. The approximation must err on the safe
+// side: it may cover more flows than a rule does, but never fewer.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { Requirement, AnalysisSize } from '../../dist/layout/layout.generated.js';
@@ -24,9 +25,9 @@ const FIRST = {
 const VARYING = Object.keys(FIRST);
 
 const valueOf = (random, dimension, spread) => FIRST[dimension] + BigInt(random.int(spread));
-const whole = (bound) => (Array.isArray(bound) ? (bound[0] << 64n) | bound[1] : BigInt(bound));
+const toBigInt = (bound) => (Array.isArray(bound) ? (bound[0] << 64n) | bound[1] : BigInt(bound));
 
-test('the regions fit, and take in every flow of a rule that needs care', () =>
+test('the regions fit the map, and cover every flow that has a requirement', () =>
   forSeeds(30, (random) => {
     const requirements = random.list(500, (_, id) => {
       const box = { ...EVERY_FLOW };
@@ -47,15 +48,15 @@ test('the regions fit, and take in every flow of a rule that needs care', () =>
     assert.ok(regions.length <= AnalysisSize.REGIONS);
     for (const { requirement, box } of requirements) {
       const flow = VARYING.map((dimension) => [dimension, random.pick(box[dimension])[1]]);
-      const takesIn = (region) =>
+      const covers = (region) =>
         flow.every(
-          ([each, value]) => whole(region[each].first) <= value && value <= whole(region[each].last),
+          ([each, value]) => toBigInt(region[each].first) <= value && value <= toBigInt(region[each].last),
         );
-      assert.ok(regions.some((region) => region.requirement === requirement && takesIn(region)));
+      assert.ok(regions.some((region) => region.requirement === requirement && covers(region)));
     }
   }));
 
-test('the regions without cached verdicts are few, and get only the room that the others leave', () => {
+test('the regions without cached verdicts are few, and get only the capacity that the others leave', () => {
   const apart = (requirement, count) =>
     Array.from({ length: count }, (_, id) => {
       const box = { ...EVERY_FLOW, backend: only(FIRST.backend + BigInt(2 * id)) };
@@ -78,11 +79,11 @@ test('the regions without cached verdicts are few, and get only the room that th
   assert.equal(
     regions.filter(({ requirement }) => requirement === Requirement.EVERY_CONNECTION).length,
     5,
-    'room is left unused',
+    'capacity is left unused',
   );
 });
 
-test('no flow is sure of the wrong answer from sets of concatenations', () =>
+test('with sets of concatenations, a flow may be undecided but is never decided wrongly', () =>
   forSeeds(60, (random) => {
     const fields = { source: 'client', destination: 'frontend', destinationPort: 'frontendPort' };
     const view = {

@@ -60,7 +60,7 @@ describe('ProxyHealth', () => {
     assert.match(reason(health), /not been programmed.*Node has not been found/);
   });
 
-  test('an obstacle or a leaving Node fails only /healthz', () => {
+  test('a reason for not being ready, or a leaving Node, fails only /healthz', () => {
     const { health } = programmed();
     health.setNotReadyReason('hooks', 'eth0 has no hook');
     assert.deepEqual([...statuses(health), reason(health)], [503, 200, 'eth0 has no hook']);
@@ -158,14 +158,14 @@ describe('health-check node ports', () => {
     const { ports, failures } = open(t);
     const [port] = await freePorts(1);
     ports.set(WEB, { port, localEndpoints: 0 });
-    ports.set({ ...WEB, name: 'heir' }, { port, localEndpoints: 1 });
+    ports.set({ ...WEB, name: 'successor' }, { port, localEndpoints: 1 });
     ports.set(WEB, { port, localEndpoints: 3 });
     ports.remove(WEB);
-    assert.equal((await (await answered(port)).json()).service.name, 'heir');
+    assert.equal((await (await answered(port)).json()).service.name, 'successor');
     assert.deepEqual(failures, []);
   });
 
-  test('one that is closed before it has bound does not stay open', async (t) => {
+  test('a port that is closed before it has bound does not stay open', async (t) => {
     const { ports } = open(t);
     const [port] = await freePorts(1);
     ports.set(WEB, { port, localEndpoints: 1 });
@@ -243,7 +243,7 @@ describe('metrics', () => {
     throws: () => Promise.reject(new Error('the map is gone')),
     'gives a label that was not declared': () => [[{ stray: 'x' }, 1]],
   })) {
-    test(`one whose reader ${fault} is left out, alone`, async () => {
+    test(`a metric whose reader ${fault} is left out, and the others stay`, async () => {
       const log = recordingLog();
       const metrics = new Metrics(log);
       metrics.collect('gauge', { name: 'veer_broken', help: 'Test.' }, read);

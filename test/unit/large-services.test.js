@@ -170,7 +170,7 @@ describe('problems', () => {
 
   function contestEveryPort() {
     const claims = new FrontendClaims();
-    const compilations = { owner: 0, rival: 0 };
+    const compilations = { owner: 0, other: 0 };
     const claim = (name, fields) => {
       const record = service({ ports: ports(100), ...fields }, name);
       const entries = compileService(`default/${name}`, planService(record, [], CONTEXT));
@@ -178,7 +178,7 @@ describe('problems', () => {
       claims.replace(NOTHING, { owner: claimant, entries });
     };
     claim('owner');
-    claim('rival', { clusterIPs: ['10.96.0.2'], externalIPs: ['10.96.0.1'] });
+    claim('other', { clusterIPs: ['10.96.0.2'], externalIPs: ['10.96.0.1'] });
     return { claims, compilations };
   }
 
@@ -252,7 +252,7 @@ describe('drain deadlines', () => {
     deadlines.follow('default/web', undefined);
   });
 
-  test('a backend that finds no room is still reset, and not early', async () => {
+  test('a backend that is removed when no more can be remembered is still reset, and not early', async () => {
     const planOf = (endpoints) =>
       plan({ annotations: { 'veer.io/drain-deadline': '1s' } }, [sliceRecord('web', endpoints)]);
     const id = serviceIdOf('default/web', planOf([]).ports[0]);
@@ -264,7 +264,8 @@ describe('drain deadlines', () => {
     deadlines.follow('default/filler', planGrid(70, addresses(1000), { annotations }));
     deadlines.follow('default/filler', undefined);
     deadlines.follow('default/web', planOf(['11.0.0.1']));
-    // A backend removed half a deadline after its port appeared would be reset early by the port's first search.
+    // Remove the backend half a deadline after its port appeared. A deadline that counted from the port's
+    // appearance would then reset it early.
     await sleep(500);
     const removedAt = performance.now();
     deadlines.follow('default/web', planOf([]));

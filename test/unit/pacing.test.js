@@ -1,3 +1,4 @@
+// How long work is sliced across turns of the event loop.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setImmediate as nextTurn } from 'node:timers/promises';

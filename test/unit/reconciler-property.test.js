@@ -1,4 +1,5 @@
-// Random histories over few names and addresses, so that Services collide all the time.
+// Runs the reconciler on random sequences of changes. They use few names and addresses, so that Services
+// often conflict.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setImmediate as nextTurn } from 'node:timers/promises';
@@ -16,7 +17,7 @@ const { FrontendKind, FrontendFlag, BackendFlag } = layout;
 const NAMES = ['a', 'b', 'c', 'd'];
 const SLICE_NAMES = ['s1', 's2', 's3', 's4', 's5', 's6'];
 const CLUSTER_IPS = ['10.96.0.1', '10.96.0.2', '10.96.0.3', 'fd00:96::1'];
-const OUTER_IPS = ['192.0.2.1', '192.0.2.2', '2001:db8::1', ...CLUSTER_IPS];
+const EXTERNAL_IPS = ['192.0.2.1', '192.0.2.2', '2001:db8::1', ...CLUSTER_IPS];
 const PORTS = [
   { name: 'web', protocol: 'TCP' },
   { name: 'dns', protocol: 'UDP' },
@@ -27,8 +28,8 @@ function randomService({ int, pick, list }) {
     createdAt: 1 + int(3),
     type: 'LoadBalancer',
     clusterIPs: int(10) ? [pick(CLUSTER_IPS), pick(CLUSTER_IPS)] : [],
-    externalIPs: list(2, () => pick(OUTER_IPS)),
-    ingress: list(2, () => ({ ip: pick(OUTER_IPS), mode: 'VIP' })),
+    externalIPs: list(2, () => pick(EXTERNAL_IPS)),
+    ingress: list(2, () => ({ ip: pick(EXTERNAL_IPS), mode: 'VIP' })),
     sourceRanges: list(3, () => pick(['203.0.113.0/24', '198.51.100.0/25', '192.168.0.0/16', 'fd00::/8'])),
     ports: PORTS.filter(() => int(4)).map((port) => ({
       ...port,
@@ -67,29 +68,31 @@ function randomEvent(harness, random) {
 
 /** Compiles every Service at once, and settles the claims by brute force. */
 function freshCompile({ services, slices, context }) {
-  const rows = byTable((table) => [...compileServiceCidrs(context.serviceCidrs)[table]]);
+  const entries = byTable((table) => [...compileServiceCidrs(context.serviceCidrs)[table]]);
   const claims = [];
   for (const service of services.values()) {
     const own = [...slices.values()].filter((slice) => slice.serviceName === service.name);
-    const entries = compileService(`default/${service.name}`, planService(service, own, context));
-    for (const table of TABLE_NAMES) if (table !== 'frontends') rows[table].push(...entries[table]);
-    for (const row of entries.frontends) {
-      const { key, kind } = readRow(layout.frontend, row);
-      claims.push({ service, row, key, kind: kind === FrontendKind.CLUSTER_IP ? 'clusterIP' : 'other' });
+    const compiled = compileService(`default/${service.name}`, planService(service, own, context));
+    for (const table of TABLE_NAMES) if (table !== 'frontends') entries[table].push(...compiled[table]);
+    for (const entry of compiled.frontends) {
+      const { key, kind } = readRow(layout.frontend, entry);
+      claims.push({ service, entry, key, kind: kind === FrontendKind.CLUSTER_IP ? 'clusterIP' : 'other' });
     }
   }
   const clusterIPs = new Set(claims.flatMap(({ kind, key }) => (kind === 'clusterIP' ? key.address : [])));
   const taken = new Set();
-  for (const { row, key, kind } of claims.sort(compareClaims)) {
+  for (const { entry, key, kind } of claims.sort(compareClaims)) {
     if (taken.has(JSON.stringify(key)) || (kind !== 'clusterIP' && clusterIPs.has(key.address))) continue;
     taken.add(JSON.stringify(key));
-    rows.frontends.push(row);
+    entries.frontends.push(entry);
   }
-  return byTable((table) => rows[table].map((row) => Buffer.from(row, 'latin1').toString('hex')).sort());
+  return byTable((table) =>
+    entries[table].map((entry) => Buffer.from(entry, 'latin1').toString('hex')).sort(),
+  );
 }
 
-/** Ids are hashes of content, so what hashes to its id is whole. */
-function assertSetIsWhole({ backends, members }, serviceId, { id, count }) {
+/** A set's id is a hash of its content, so a set that hashes to its id is complete. */
+function assertSetIsComplete({ backends, members }, serviceId, { id, count }) {
   if (count === 0) return;
   const found = Array.from({ length: count }, (_, slot) => {
     const value = backends.get(layout.backendKey.encode({ setId: id, slot }));
@@ -117,23 +120,23 @@ function assertFrontendsResolve(maps) {
     if (key.protocol === 0) continue;
     const service = maps.services.get(value.subarray(layout.frontend.offsets.serviceId).subarray(0, 8));
     assert.ok(service, 'a frontend has no Service');
-    assertSetIsWhole(maps, serviceId, cluster);
-    if (flags & FrontendFlag.LOCAL_POLICY) assertSetIsWhole(maps, serviceId, local);
+    assertSetIsComplete(maps, serviceId, cluster);
+    if (flags & FrontendFlag.LOCAL_POLICY) assertSetIsComplete(maps, serviceId, local);
     const name = service.toString('utf8', 0, service.indexOf(0));
     if (rangesId !== 0n) assert.equal(rangesIdOf(name, rangesOf(maps, rangesId)), rangesId);
   }
 }
 
-/** Plays a history in which any write may be the agent's last, or may fail. */
+/** Applies random changes. Any write may fail, and the agent may be restarted after any write. */
 async function play(harness, random, timers) {
   let broken;
-  let atDeath;
+  let mapsAtCrash;
   let failures = 0;
   const observe = (memory) => {
     memory.isOutOfMemory = () => failures > 0 && !random.int(10) && failures-- > 0;
     memory.afterWrite = () => {
       if (memory !== harness.memory) return;
-      if (!random.int(60)) atDeath ??= memory.copy();
+      if (!random.int(60)) mapsAtCrash ??= memory.copy();
       try {
         assertFrontendsResolve(memory.maps);
       } catch (error) {
@@ -150,8 +153,8 @@ async function play(harness, random, timers) {
       await harness.settled();
       failures = random.int(2);
     }
-    if (atDeath) harness.restart(observe(atDeath));
-    atDeath = undefined;
+    if (mapsAtCrash) harness.restart(observe(mapsAtCrash));
+    mapsAtCrash = undefined;
   }
   failures = 0;
   await harness.settled();
@@ -160,7 +163,7 @@ async function play(harness, random, timers) {
   assert.ifError(broken);
 }
 
-test('any history ends in the maps of a fresh compile, and every write leaves each frontend whole', (t) => {
+test("any history ends in the maps of a fresh compile, and every write leaves each frontend's entries complete", (t) => {
   t.mock.timers.enable({ apis: ['setTimeout'] });
   return forSeedsAsync(30, async (random) => {
     const harness = new Harness();
@@ -170,7 +173,7 @@ test('any history ends in the maps of a fresh compile, and every write leaves ea
   });
 });
 
-test('tables that are too small never overflow, and lose count of nothing', (t) => {
+test('tables that are too small never overflow, and their counts of entries stay right', (t) => {
   t.mock.timers.enable({ apis: ['setTimeout'] });
   return forSeedsAsync(30, async (random) => {
     const size = () => 4 + random.int(24);

@@ -1,3 +1,4 @@
+// Which map entries the reconciler writes for a change, and what it does when they do not fit.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { compileInSteps, compileService } from '../../dist/compile/compile.js';
@@ -35,7 +36,7 @@ test('a change writes only what differs, however many Services there are', async
   const harness = await harnessWith(records);
   harness.put(sliceRecord('s7', pods(3, 21)), service('s7', 7));
   assert.equal(await harness.settled(), 0);
-  // Three new slots, a member, the frontend, and three slots and a member to free.
+  // The writes are three new slots, a new member, the frontend, and the removal of three slots and a member.
   harness.put(sliceRecord('s7', pods(3, 22)));
   assert.equal(await harness.settled(), 9);
   harness.restart();
@@ -52,8 +53,8 @@ test('a large Service is written in batches between which the event loop runs', 
   const harness = await harnessWith([service('web', 1)]);
   const seen = new Set();
   let watching = true;
-  const look = () => watching && seen.add(harness.memory.maps.backends.entries.size) && setImmediate(look);
-  look();
+  const poll = () => watching && seen.add(harness.memory.maps.backends.entries.size) && setImmediate(poll);
+  poll();
   harness.put(sliceRecord('web', pods(30_000)));
   await harness.settled();
   watching = false;
@@ -95,7 +96,7 @@ test('flows are asked to check again only when something went away', async () =>
   assert.equal(await after(sliceRecord('web', pods(2))), true, 'a backend less');
   assert.equal(await after(service('web', 1, { externalIPs: ['192.0.2.1'] })), false, 'a new frontend');
   const older = service('older', 2, { externalIPs: ['192.0.2.1'], createdAt: 0 });
-  assert.equal(await after(older), true, 'a frontend changes hands');
+  assert.equal(await after(older), true, 'a frontend changes its owner');
   assert.equal(
     await after(service('older', 3, { ...older, clusterIPs: ['11.0.0.3'] })),
     true,
@@ -103,7 +104,7 @@ test('flows are asked to check again only when something went away', async () =>
   );
 });
 
-test('a Service past a limit keeps its state, also across a restart, until there is room', async () => {
+test('a Service past a limit keeps its state, also across a restart, until it fits', async () => {
   const records = [
     service('big', 1),
     sliceRecord('big', pods(4)),

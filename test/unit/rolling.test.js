@@ -1,4 +1,4 @@
-// A Service whose writes are costly, on a clock that only the test moves.
+// Throttling of a Service whose writes are costly, on a clock that only the test moves.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setImmediate as nextTurn } from 'node:timers/promises';
@@ -83,16 +83,19 @@ class Node {
     return this.#served.get(`default/${name}`) === this.#slices.get(name).endpoints[0].address;
   }
 
-  /** A starved process pauses at each step of a write, so this allows more turns than two writes have steps. */
+  /**
+   * Advances the clock and lets the reconciler run. A starved process pauses at each step of a write, so this
+   * allows more turns of the event loop than two writes have steps.
+   */
   async pass(ms) {
     this.clock.advance(ms);
     for (let turn = 0; turn < 30; turn++) await nextTurn();
   }
 
-  /** Leaves `big` resting, with one update waiting. */
-  async rollUntilResting() {
+  /** Updates `big` until it is throttled, with one update waiting. */
+  async rollUntilThrottled() {
     for (let count = 0; this.isCurrent('big'); count++) {
-      assert.ok(count < 100, 'the Service never rests');
+      assert.ok(count < 100, 'the Service is never throttled');
       this.update('big');
       await this.pass(0);
     }
@@ -129,16 +132,16 @@ for (const gapMs of [10, 50]) {
       }
       return node.clock.cpu - before;
     };
-    await node.rollUntilResting();
+    await node.rollUntilThrottled();
     await roll(600);
     const cpuMs = await roll(2000);
     assert.ok(Math.abs(cpuMs - 200) <= WRITE_MS, `${cpuMs} ms`);
   });
 }
 
-test('the last update of a roll does not wait for the end of the rest', async () => {
+test('the last update of a roll does not wait for the end of the back-off', async () => {
   const node = await Node.start();
-  await node.rollUntilResting();
+  await node.rollUntilThrottled();
   assert.ok(node.reconciler.queued.waitedMs > 0);
   await node.pass(25);
   assert.ok(node.isCurrent('big'));
@@ -146,9 +149,9 @@ test('the last update of a roll does not wait for the end of the rest', async ()
   assert.equal(node.clock.timers.size, 0);
 });
 
-test('an update that comes during a write waits for the rest, and is not lost', async () => {
+test('an update that comes during a write waits for the back-off, and is not lost', async () => {
   const node = await Node.start();
-  await node.rollUntilResting();
+  await node.rollUntilThrottled();
   node.memory.afterWrite = () => {
     node.memory.afterWrite = () => {};
     node.update('big');
@@ -166,16 +169,16 @@ const WITHOUT_WAITING = {
 };
 
 for (const [name, change] of Object.entries(WITHOUT_WAITING)) {
-  test(`${name} does not wait for a rest`, async () => {
+  test(`${name} is not throttled`, async () => {
     const node = await Node.start();
-    await node.rollUntilResting();
+    await node.rollUntilThrottled();
     change(node.reconciler);
     await node.pass(0);
     assert.ok(node.isCurrent('big'));
   });
 }
 
-test('another Service is written during a rest, and health and metrics still show what waits', async () => {
+test('another Service is written while one is throttled, and health and metrics still show what waits', async () => {
   const node = await Node.start();
   const state = async () => ({
     pending: await node.metric('sync_proxy_rules_endpoint_changes_pending'),
@@ -186,7 +189,7 @@ test('another Service is written during a rest, and health and metrics still sho
       (await node.metric('sync_proxy_rules_last_timestamp')) >=
       (await node.metric('sync_proxy_rules_last_queued_timestamp')),
   });
-  await node.rollUntilResting();
+  await node.rollUntilThrottled();
   node.update('big');
   node.update('small');
   await node.pass(0);
@@ -194,7 +197,7 @@ test('another Service is written during a rest, and health and metrics still sho
   assert.deepEqual(await state(), { pending: 2, unprogrammed: 2, settled: false });
 
   node.clock.time += 60_000;
-  assert.equal(node.health.healthy, false, 'a rest that never ends');
+  assert.equal(node.health.healthy, false, 'a back-off that never ends');
   await node.pass(0);
   assert.deepEqual(await state(), { pending: 0, unprogrammed: 0, settled: true });
   assert.equal(node.health.healthy, true);

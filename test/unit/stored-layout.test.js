@@ -7,7 +7,7 @@ import { LAYOUT } from '../../dist/layout/version.js';
 import * as layout from '../../dist/layout/layout.generated.js';
 
 const FIXTURE = new URL(`fixtures/layout-${LAYOUT.version}.json`, import.meta.url);
-/** These pass only between an agent and the programs that it loaded. */
+/** These structs pass only between an agent and the programs that it loaded, so they may change freely. */
 const NOT_STORED = /^(flowQuery|decision|flowTableSizes|flowName)$/;
 
 const structs = Object.fromEntries(
@@ -17,7 +17,7 @@ const structs = Object.fromEntries(
 );
 if (process.env.VEER_RECORD_LAYOUT) writeFileSync(FIXTURE, `${JSON.stringify(structs, null, 2)}\n`);
 
-test('within a layout version, a struct only gains fields in its spare room', () => {
+test('within a layout version, a struct only gains fields in its spare bytes', () => {
   for (const [name, { size, offsets }] of Object.entries(JSON.parse(readFileSync(FIXTURE, 'utf8')))) {
     const advice = `${name} has changed: raise LAYOUT.version, upgrade from the old one, and record a fixture`;
     assert.deepEqual(structs[name], { size, offsets: { ...structs[name]?.offsets, ...offsets } }, advice);

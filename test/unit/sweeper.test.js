@@ -1,4 +1,5 @@
-// Without a verdict lease new flows take the stack, as test/shortcuts shows. This is about when the agent withholds it.
+// When the agent withholds the verdict lease because its sweeps are behind. test/shortcuts shows that new flows
+// then take the stack.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
@@ -48,7 +49,7 @@ function startNode(t) {
       sweeper.run().catch(onFailure);
       await sleep(1);
     },
-    /** Lets so much time pass, and then gives the sweeper its turn. */
+    /** Advances the clock, and then lets the sweeper run. */
     async after(ms) {
       node.now += ms;
       sweeper.hurry();
@@ -74,7 +75,7 @@ test('an agent that has just started leases no verdict until it has swept', asyn
   assert.equal(await node.leases(), true);
 });
 
-test('it leases verdicts while sweeps keep up, and after any time without an untracked flow', async (t) => {
+test('the agent leases verdicts while sweeps keep up, and after any time without an untracked flow', async (t) => {
   const node = startNode(t);
   await node.start();
   for (let second = 0; second < 5; second++) {
@@ -90,7 +91,7 @@ test('it leases verdicts while sweeps keep up, and after any time without an unt
   assert.equal(await node.leases(), true);
 });
 
-test('it stops once conntrack has had no room for 2 s, and goes on when every flow has its entry', async (t) => {
+test('leases stop once conntrack has been full for 2 s, and resume when every flow has its entry', async (t) => {
   const node = startNode(t);
   await node.start();
   node.conntrackIsFull = true;
@@ -106,10 +107,10 @@ test('it stops once conntrack has had no room for 2 s, and goes on when every fl
   assert.equal(await node.leases(), true);
 });
 
-test('it stops when slow sweeps leave a flow waiting for 2 s, and goes on after the next', async (t) => {
+test('leases stop when slow sweeps leave a flow waiting for 2 s, and resume after the next sweep', async (t) => {
   const node = startNode(t);
   node.sweepTakes = 400;
-  // The sweep may have passed this flow's place already.
+  // This flow opens during a sweep, which may have passed its slot already.
   node.duringSweep = () => node.untracked++;
   await node.start();
   node.duringSweep = undefined;

@@ -1,3 +1,4 @@
+// How the agent tunes conntrack and its OOM score, on a copy of /proc in a temporary directory.
 import assert from 'node:assert/strict';
 import { chmodSync, mkdirSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';

@@ -25,7 +25,7 @@ export const edit = {
   delete: (handle) => message(DELETE_RULE, 0, handleAttribute(HANDLE, handle)),
 };
 
-/** The kernel answers only to refuse, which fails the test. */
+/** Returns a function that commits edits. The kernel replies only to refuse one, so any reply fails the test. */
 export function openEditor(t) {
   const onData = (reply) => assert.fail(`an edit was refused with ${reply.readInt32LE(16)}`);
   const socket = addon().openNetlink({
@@ -35,6 +35,6 @@ export function openEditor(t) {
     onError: assert.fail,
   });
   t.after(() => socket.close());
-  const marker = (type) => encodeMessage({ type, flags: Flag.REQUEST, body: Buffer.of(0, 0, 0, 10) });
-  return (edits) => socket.send(Buffer.concat([marker(BEGIN), ...edits, marker(END)]));
+  const boundary = (type) => encodeMessage({ type, flags: Flag.REQUEST, body: Buffer.of(0, 0, 0, 10) });
+  return (edits) => socket.send(Buffer.concat([boundary(BEGIN), ...edits, boundary(END)]));
 }

@@ -1,8 +1,8 @@
-// Rules as their tools take them, each with the form that it must be read into (see rule-text.js).
+// Rules in the syntax of iptables and nft, each with the text of its expected decoding (see rule-text.js).
 
 const UNKNOWN = '?(source,destination,nat,out,packet)';
 
-/** By table and chain. Both iptables back ends, and for `both` both families, must give the same. */
+/** By table and chain. iptables-nft and iptables-legacy must decode alike. `both` is for IPv4 and IPv6. */
 export const IPTABLES = {
   both: {
     'filter FORWARD': {

@@ -1,8 +1,8 @@
-// A pod's connection through the stack, for tests that care about its flow's state and not about its path.
+// A pod's connection on the stack path, for tests that check its flow's state and not its packets.
 import ipaddr from 'ipaddr.js';
 import { answer, familyOf, opening } from '../../lab/packets.js';
 
-/** Where the ingress hook sends a client's packet. */
+/** The destination address of a client's packet after the ingress hook. */
 export function backendOf(node, packet, device = 'client') {
   const { frame } = node.run('ingress', device, packet);
   const bytes = familyOf(packet) === 4 ? frame.subarray(30, 34) : frame.subarray(38, 54);
@@ -17,7 +17,7 @@ export class Connection {
     this.first = first;
     this.backend = backendOf(node, this.first, pod);
     this.reply = answer({ ...this.first, destination: this.backend, destinationPort: 8080 });
-    /** What each end would send once the handshake is over. */
+    // The packets that each end would send once the handshake is over.
     this.clientPacket = answer(answer(this.first));
     this.backendPacket = answer(answer(this.reply));
     if (protocol === 'sctp') this.backendPacket.tag = this.first.initiateTag;
@@ -42,12 +42,21 @@ export class Connection {
     return this;
   }
 
-  /** The numbers of each end's packet once the other's FIN has come, and unless `fin` is false its own has gone. */
+  /**
+   * For each end, a function that gives the sequence numbers with which it acknowledges the other end's FIN.
+   * They count the end's own FIN as sent, unless `fin` is false.
+   */
   get afterFins() {
     const next =
       ({ seq, ack }) =>
       ({ fin = true } = {}) => ({ seq: seq + Number(fin), ack: ack + 1 });
     return { client: next(this.clientPacket), backend: next(this.backendPacket) };
+  }
+
+  /** Sends the backend's next packet, and tells whether a flow still gives it the frontend's port. */
+  isTranslated() {
+    const { frame } = this.node.run('egress', this.pod, this.backendPacket);
+    return frame.readUInt16BE(familyOf(this.first) === 4 ? 34 : 54) === this.first.destinationPort;
   }
 
   get flow() {

@@ -1,4 +1,4 @@
-// Reading a flow table from outside, and checking its records against its index.
+// Reads a flow table from user space, and checks its records against its index.
 import assert from 'node:assert/strict';
 import { slotKey } from '../../../dist/dataplane/counters.js';
 import * as layout from '../../../dist/layout/layout.generated.js';
@@ -18,23 +18,23 @@ function* pagesOf(table) {
 }
 
 function* flowsIn(index, page) {
-  for (let row = 0; row < PageSize.FLOWS; row++) {
-    const low = page.readUInt32LE(row * 8);
+  for (let position = 0; position < PageSize.FLOWS; position++) {
+    const low = page.readUInt32LE(position * 8);
     if (!(low & (StatusField.PHASE_MASK | FlowState.LOCKED))) continue;
-    const { flow, directions } = flowRecord.read(page, flowPage.offsets.records + row * flowRecord.size);
+    const { flow, directions } = flowRecord.read(page, flowPage.offsets.records + position * flowRecord.size);
     const states = Object.keys(FlowState).filter((name) => low & FlowState[name]);
     yield {
       ...flow,
       requests: directions[0],
       replies: directions[1],
-      place: index * PageSize.FLOWS + row,
+      place: index * PageSize.FLOWS + position,
       phase: PHASES[low & StatusField.PHASE_MASK],
       states: states.map((name) => name.toLowerCase()),
     };
   }
 }
 
-/** Every flow that has a place, also if its time is up. Phases and states are named in lower case. */
+/** Every flow that occupies a slot, even if it has expired. Phases and states are named in lower case. */
 export function flowsOf(table) {
   const flows = [];
   for (const [index, page] of pagesOf(table)) flows.push(...flowsIn(index, page));
@@ -52,13 +52,16 @@ export function flowOf(flows, { source, sourcePort, destination }) {
   );
 }
 
-/** Moves a flow's last packet and its first into the past. For a table at rest. */
+/**
+ * Moves the time of a flow's last packet back by `silence` seconds, and its creation by `age` seconds.
+ * No program may run meanwhile, because the whole page is rewritten.
+ */
 export function backdate(table, { place }, silence, age = silence) {
-  const [key, row] = [slotKey(Math.floor(place / PageSize.FLOWS)), place % PageSize.FLOWS];
+  const [key, position] = [slotKey(Math.floor(place / PageSize.FLOWS)), place % PageSize.FLOWS];
   const page = table.lookup(key);
-  const status = page.readBigUInt64LE(row * 8) - BigInt(silence) * SECOND;
-  page.writeBigUInt64LE(BigInt.asUintN(64, status), row * 8);
-  const createdAt = flowPage.offsets.records + row * flowRecord.size + layout.flow.offsets.created;
+  const status = page.readBigUInt64LE(position * 8) - BigInt(silence) * SECOND;
+  page.writeBigUInt64LE(BigInt.asUintN(64, status), position * 8);
+  const createdAt = flowPage.offsets.records + position * flowRecord.size + layout.flow.offsets.created;
   page.writeUInt32LE((page.readUInt32LE(createdAt) - age) >>> 0, createdAt);
   table.update(key, page);
 }
@@ -70,17 +73,18 @@ export function clearTable(table) {
 }
 
 /**
- * For a table at rest: no flow is locked, the index has one slot for each tuple and no other, and no two flows
- * send to a backend with the same tuple.
+ * Asserts that no flow is locked, that the index has exactly one entry for each tuple, and that no two flows
+ * reach a backend with the same tuple. No program may change the table meanwhile.
  */
 export function audit(table) {
   const slotMask = 2 ** Math.ceil(Math.log2(table.info().maxEntries * PageSize.FLOWS)) - 1;
-  const [slots, tuples, claimed] = [new Map(), new Map(), new Set()];
+  // Both maps count by slot.
+  const [indexEntries, tuples, reserved] = [new Map(), new Map(), new Set()];
   const faults = [];
   let overflows = 0;
   for (const [index, page] of pagesOf(table)) {
     for (const flow of flowsIn(index, page)) {
-      if (flow.states.includes('locked')) faults.push(`place ${flow.place} is locked`);
+      if (flow.states.includes('locked')) faults.push(`slot ${flow.place} is locked`);
       tuples.set(flow.place, TUPLES.filter((flag) => flow.flags & flag).length);
       const sources = [
         flow.flags & FlowFlag.HAS_INNER && `${flow.client} ${flow.innerPort}`,
@@ -88,21 +92,21 @@ export function audit(table) {
       ];
       for (const source of new Set(sources.filter(Boolean))) {
         const tuple = `${flow.protocol} ${source} ${flow.backend} ${flow.backendPort}`;
-        if (claimed.has(tuple)) faults.push(`two flows have ${tuple}`);
-        claimed.add(tuple);
+        if (reserved.has(tuple)) faults.push(`two flows have ${tuple}`);
+        reserved.add(tuple);
       }
     }
     for (let at = flowPage.offsets.buckets; at < flowPage.size; at += flowBucket.size) {
       overflows += page.readUInt32LE(at + flowBucket.offsets.overflow);
-      for (let slot = 0; slot < PageSize.BUCKET_ENTRIES; slot++) {
-        const word = page.readUInt32LE(at + slot * 4);
-        if (word) slots.set(word & slotMask, (slots.get(word & slotMask) ?? 0) + 1);
+      for (let entry = 0; entry < PageSize.BUCKET_SLOTS; entry++) {
+        const word = page.readUInt32LE(at + entry * 4);
+        if (word) indexEntries.set(word & slotMask, (indexEntries.get(word & slotMask) ?? 0) + 1);
       }
     }
   }
-  for (const place of new Set([...slots.keys(), ...tuples.keys()])) {
-    if (slots.get(place) !== tuples.get(place))
-      faults.push(`place ${place} has ${tuples.get(place)} tuples and ${slots.get(place)} slots`);
+  for (const slot of new Set([...indexEntries.keys(), ...tuples.keys()])) {
+    if (indexEntries.get(slot) !== tuples.get(slot))
+      faults.push(`slot ${slot} has ${tuples.get(slot)} tuples and ${indexEntries.get(slot)} index entries`);
   }
   if (tuples.size === 0 && overflows > 0) faults.push(`an empty index counts ${overflows} overflows`);
   assert.deepEqual(faults.slice(0, 3), []);

@@ -1,4 +1,5 @@
-// What a packet test imports. Importing it moves the test into private namespaces and builds network.js there.
+// The entry point for packet tests. Importing it moves the process into private namespaces, and builds the
+// network of network.js there.
 import { test } from 'node:test';
 import { CONNTRACK_OBJECT, PLAIN_OBJECT } from '../../../dist/dataplane/load.js';
 import { addon } from '../../../dist/native/addon.js';
@@ -15,7 +16,7 @@ await buildNetwork();
 
 const loading = new Map();
 
-/** The one node of an object that a file's tests share. */
+/** Loads a BPF object once for all the tests of a file. */
 export function sharedNode(file) {
   if (!loading.has(file)) loading.set(file, PacketNode.load(file));
   return loading.get(file);
@@ -44,16 +45,19 @@ export function packetTest(name, options, body = options) {
   });
 }
 
-/** The programs' coarse clock may be a tick behind. */
-const TICK_NS = 20_000_000n;
-export const secondNow = (lag = 0n) => Number((addon().monotonicNs() - lag) / 1_000_000_000n);
+/** The programs read a coarse clock, which may lag behind the monotonic clock by this much. */
+const CLOCK_LAG_NS = 20_000_000n;
+export const secondNow = () => Number(addon().monotonicNs() / 1_000_000_000n);
 
 const hopTickNow = (lag = 0n) => (addon().monotonicNs() - lag) >> 27n;
 
-/** For steps that hold only while a cached hop does, within one tick: a run that saw it change does not count. */
+/**
+ * Runs steps that rely on a cached next hop, which expires at the end of each tick (134 ms). If they fail and the
+ * tick has changed meanwhile, they are run again.
+ */
 export function withinOneTick(steps) {
   for (let attempt = 1; ; attempt++) {
-    while (hopTickNow(TICK_NS) !== hopTickNow());
+    while (hopTickNow(CLOCK_LAG_NS) !== hopTickNow());
     const tick = hopTickNow();
     try {
       return steps();

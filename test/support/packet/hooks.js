@@ -1,4 +1,4 @@
-// One run of one hook on one frame.
+// Runs a hook on one frame, through BPF_PROG_TEST_RUN.
 
 const VERDICTS = { [-1]: 'next', 2: 'drop', 7: 'redirect' };
 const XDP_VERDICTS = { 1: 'drop', 2: 'pass', 3: 'tx', 4: 'redirect' };
@@ -21,10 +21,13 @@ const XDP = { dataEnd: 4, ifindex: 12, size: 24 };
 
 const context = Buffer.alloc(SKB.size);
 
-/** From Linux 6.11: the frame comes with a NIC's sum of it, and the run throws EBADMSG if that is wrong afterwards. */
+/**
+ * BPF_F_TEST_SKB_CHECKSUM_COMPLETE, from Linux 6.11. The frame comes with the checksum that a NIC would compute,
+ * and the run throws EBADMSG if the hook leaves that checksum wrong.
+ */
 export const WITH_NIC_SUM = 4;
 
-/** Every bit is set, so a hook that clears any is caught. */
+/** The packet mark. Every bit is set, to catch a hook that clears any. */
 export const MARK = 0xffff_ffff;
 
 /** `runner` is the program of hook.bpf.c. `cameBy` is the ifindex that a forwarded packet came in by. */

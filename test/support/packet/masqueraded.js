@@ -1,3 +1,4 @@
+// The prepared frames of a masqueraded connection, for tests that send many.
 import { DEVICES } from './network.js';
 import { frameOf, NODE_PORT } from './node.js';
 import { answer, from, opening, TcpFlag, to } from '../../lab/packets.js';

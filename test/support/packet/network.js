@@ -1,11 +1,11 @@
-// The devices and routes of the node that the packet tests pretend to be. The programs ask the real routing
-// table and neighbours, but no hook is attached: a test hands each packet to the next hook itself.
+// The devices and routes of the node that the packet tests simulate. The programs consult real routing and
+// neighbour tables, but no hook is attached: a test hands each packet to the next hook itself.
 import { writeFileSync } from 'node:fs';
 import { DeviceKind } from '../../../dist/layout/layout.generated.js';
 import { exec } from '../../lab/process.js';
 import '../../lab/sandbox.js';
 
-export const POD_NAMESPACE = 'pods';
+const POD_NAMESPACE = 'pods';
 export const NARROW_MTU = 1300;
 const POD_NAMESPACE_ID = 7;
 
@@ -19,7 +19,7 @@ const BY_NAME = {
   gateway: ['10.244.1.1', 'fd00:244:0:1::1'],
   client: ['10.244.1.10', 'fd00:244:0:1::10'],
   local: ['10.244.1.11', 'fd00:244:0:1::11'],
-  stranger: ['10.244.1.12', 'fd00:244:0:1::12'],
+  otherPod: ['10.244.1.12', 'fd00:244:0:1::12'],
   remote: ['10.244.2.10', 'fd00:244:0:2::10'],
   otherRemote: ['10.244.2.11', 'fd00:244:0:2::11'],
   behindNarrow: ['10.244.3.10', 'fd00:244:0:3::10'],
@@ -27,8 +27,9 @@ const BY_NAME = {
   bridge: ['10.244.9.1', 'fd00:244:0:9::1'],
   bridgedClient: ['10.244.9.10', 'fd00:244:0:9::10'],
   bridgedLocal: ['10.244.9.11', 'fd00:244:0:9::11'],
-  bridgedStranger: ['10.244.9.12', 'fd00:244:0:9::12'],
-  // A test run takes bytes 12 and 13 for the EtherType. Without a link header they lie in the source address.
+  bridgedOther: ['10.244.9.12', 'fd00:244:0:9::12'],
+  // A test run reads bytes 12 and 13 as the EtherType. In a frame without a link header those bytes are part of
+  // the source address, so these addresses have the right EtherType there.
   tunnel: ['8.0.0.1', 'fd00:0:86dd::1'],
   tunnelClient: ['8.0.0.2', 'fd00:0:86dd::2'],
   tunnelBackend: ['8.0.0.3', 'fd00:0:86dd::3'],
@@ -46,36 +47,36 @@ export const ADDRESSES = { 4: addressesIn(0), 6: addressesIn(1) };
 
 const { UPLINK, POD, BRIDGE, LOOPBACK } = DeviceKind;
 
-/** A pod's veth has the name of the pod's address. `own` names the node's address there. */
-const PLAN = {
+/** A pod's veth has the same name as the pod's address. `own` names the node's own address on the device. */
+const DEVICE_SPECS = {
   lo: { kind: LOOPBACK },
   eth0: { kind: UPLINK, own: 'node', subnet: true, neighbours: ['router', 'otherNode'] },
   narrow: { kind: UPLINK, own: 'narrowNode', routes: ['behindNarrow'], mtu: NARROW_MTU },
   tunnel: { kind: UPLINK, own: 'tunnel', routes: ['tunnelClient', 'tunnelBackend'], headerLength: 0 },
   client: { kind: POD, own: 'gateway', routes: ['client'] },
   local: { kind: POD, own: 'gateway', routes: ['local'] },
-  stranger: { kind: POD, own: 'gateway', routes: ['stranger'] },
+  otherPod: { kind: POD, own: 'gateway', routes: ['otherPod'] },
   cni0: { kind: BRIDGE, own: 'bridge', subnet: true },
   bridgedClient: { kind: POD, own: 'bridge', master: 'cni0' },
   bridgedLocal: { kind: POD, own: 'bridge', master: 'cni0' },
-  bridgedStranger: { kind: POD, own: 'bridge', master: 'cni0' },
+  bridgedOther: { kind: POD, own: 'bridge', master: 'cni0' },
 };
 
-const ifindexOf = (name) => (name === 'lo' ? 1 : 100 + Object.keys(PLAN).indexOf(name));
+const ifindexOf = (name) => (name === 'lo' ? 1 : 100 + Object.keys(DEVICE_SPECS).indexOf(name));
 const macOf = (end, name) => Buffer.from([2, 0, 0, 0, end, ifindexOf(name)]);
 const macText = (mac) => mac.toString('hex').match(/../g).join(':');
 
-/** Each has the fields of a struct device_link, and `peerMac`, the address of whatever is at its other end. */
+/** Each device has the fields of a struct device_link, and `peerMac`, the MAC address at its other end. */
 export const DEVICES = Object.fromEntries(
-  Object.entries(PLAN).map(([name, plan]) => [
+  Object.entries(DEVICE_SPECS).map(([name, spec]) => [
     name,
     {
       headerLength: 14,
-      ...plan,
+      ...spec,
       ifindex: ifindexOf(name),
-      routedIfindex: ifindexOf(plan.master ?? name),
-      peerNetns: plan.kind === POD ? POD_NAMESPACE_ID : -1,
-      mac: name === 'lo' ? Buffer.alloc(6) : macOf(0, plan.master ?? name),
+      routedIfindex: ifindexOf(spec.master ?? name),
+      peerNetns: spec.kind === POD ? POD_NAMESPACE_ID : -1,
+      mac: name === 'lo' ? Buffer.alloc(6) : macOf(0, spec.master ?? name),
       peerMac: macOf(1, name),
     },
   ]),

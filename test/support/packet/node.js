@@ -1,4 +1,4 @@
-// The real programs and maps of one object, filled the way the agent fills them.
+// The real programs and maps of one BPF object. The maps are filled by the agent's own code.
 import assert from 'node:assert/strict';
 import { fileURLToPath } from 'node:url';
 import { compileService, compileServiceCidrs } from '../../../dist/compile/compile.js';
@@ -34,13 +34,13 @@ import { datagramOf, ethernetHeader, familyOf, portsIn } from '../../lab/packets
 
 export const NODE_PORT = 30080;
 export const BACKEND_PORT = 8080;
-/** In a step's changes: a source port that the hook chooses. */
+/** In the changes of a step of `traverse`, this accepts whichever source port the hook chooses. */
 export const ANY_PORT = -1;
 
 const RUNNER = fileURLToPath(new URL('../../../out/test-bpf/hook.bpf.o', import.meta.url));
 const LIMITS = { maxFlows: 4096, maxFrontends: 256, maxBackends: 1024, maxAffinity: 256 };
 const PORTS = ['TCP', 'UDP', 'SCTP'].map((protocol) => ({ port: 80, targetPort: BACKEND_PORT, protocol }));
-const ON_THIS_NODE = /^(client|local|stranger|node|bridged.*)$/;
+const ON_THIS_NODE = /^(client|local|otherPod|node|bridged.*)$/;
 const CONTEXT = { nodeName: 'n1', zone: '', nodeAddresses: [], apiServers: [], serviceCidrs: [] };
 
 const { settings: SETTINGS } = await loadSettings(
@@ -49,7 +49,7 @@ const { settings: SETTINGS } = await loadSettings(
 
 const inBothFamilies = (name) => [ADDRESSES[4][name], ADDRESSES[6][name]];
 
-/** The frame in which a hook meets a packet. */
+/** A packet with the link header that it has at this hook of this device. */
 export function frameOf(hook, deviceName, packet) {
   const { mac, peerMac, headerLength } = DEVICES[deviceName];
   const macs = hook === 'egress' ? [peerMac, mac] : [packet.toMac ?? mac, packet.fromMac ?? peerMac];
@@ -67,7 +67,7 @@ function zero(map) {
 }
 
 export class PacketNode {
-  #holdings = new Map();
+  #owned = new Map();
   #sumFlag = WITH_NIC_SUM;
   #maps = new Map();
   #programs = new Map();
@@ -93,7 +93,7 @@ export class PacketNode {
     );
     node.tables = new ServiceTables(node.map);
     node.entries = new Entries(node.map('devices'), node.map('local_addresses'));
-    await node.#hold('ServiceCIDRs', compileServiceCidrs(Object.values(SERVICE_CIDR).map(parseCidr)));
+    await node.#write('ServiceCIDRs', compileServiceCidrs(Object.values(SERVICE_CIDR).map(parseCidr)));
     await node.reset();
     try {
       node.run('ingress', 'eth0', Buffer.alloc(64), { flags: WITH_NIC_SUM });
@@ -111,7 +111,10 @@ export class PacketNode {
     return this.map('flow_table');
   }
 
-  /** Over the maps that are there, with a new flow table. The object without conntrack runs as on arm64. */
+  /**
+   * Loads the programs over the existing maps, with a new flow table. The object without conntrack always uses
+   * the memory barriers that arm64 needs, so that x86 tests them too.
+   */
   async #loadPrograms(maxFlows, previous) {
     const object = openObject(this.file);
     const names = object.maps().flatMap(({ name }) => (name.includes('.') ? [] : name));
@@ -137,9 +140,9 @@ export class PacketNode {
     TC_HOOKS.forEach((hook, slot) => hooks.update(slotKey(slot), slotKey(this.program(hook).fd)));
   }
 
-  /** Back to no Services, no flows, default settings and zero counters. */
+  /** Removes all Services and flows, restores the default settings, and restarts newDrops and newEvents. */
   async reset() {
-    for (const name of this.#holdings.keys()) if (name.includes('/')) await this.#hold(name, NOTHING.entries);
+    for (const name of this.#owned.keys()) if (name.includes('/')) await this.#write(name, NOTHING.entries);
     for (const name of ['affinities', 'fragments']) clear(this.map(name));
     for (const name of ['sightings', 'held_fragments', 'datagram_notes']) zero(this.map(name));
     clearTable(this.table);
@@ -155,7 +158,7 @@ export class PacketNode {
     this.#events = readEvents(this);
   }
 
-  /** Changes to the default Settings, and then to the config map itself. */
+  /** `settings` overrides the default Settings, and `config` then overrides fields of the config map. */
   configure(settings, config) {
     const facts = { draining: settings?.drain, coversLoopback: true };
     const compiled = compileConfig({ ...SETTINGS, ...settings }, facts);
@@ -163,7 +166,10 @@ export class PacketNode {
     configureFlows(this.map('flow_config'), compiled);
   }
 
-  /** `changes` are fields of its link, `sourceless` for a device without a source, and `borrows` for one with another's. */
+  /**
+   * Writes a device's entry. `changes` overrides fields of its link. There, `sourceless` leaves the device without
+   * an address for masquerading, and `borrows` flags that address as another device's.
+   */
   setDevice(name, changes) {
     const link = { ...DEVICES[name], ...changes };
     const borrows = Number(link.borrows ?? 0);
@@ -172,11 +178,11 @@ export class PacketNode {
       link.ifindex,
       layout.device.encode({ link, sourceV4, sourceV6, borrowsV4: borrows, borrowsV6: borrows }),
     );
-    // Or the programs would go by what they recall of the device for another jiffy.
+    // The programs cache a device's entry in the workspace until the next jiffy.
     zero(this.map('workspace'));
   }
 
-  /** The three steps of a resize, as the agent takes them. */
+  /** The agent resizes the flow table in three steps: this method and the next two. */
   async beginResize(maxFlows) {
     this.#serial++;
     this.#previous = this.table;
@@ -190,7 +196,7 @@ export class PacketNode {
   }
 
   async finishResize() {
-    // It waits for the programs that are running.
+    // Setting an inner map waits until the programs that are running have finished.
     await this.map('previous_flow_table').setInnerMap(0, this.#previous);
     while ((await finishWalk(this.program('move_flows'))).open > 0);
     this.map('previous_flow_table').delete(slotKey(0));
@@ -231,7 +237,7 @@ export class PacketNode {
   }
 
   async apply({ name, entries }) {
-    await this.#hold(name, entries);
+    await this.#write(name, entries);
     if (this.tables.takeRecheck()) raiseEpoch(this.map('config'));
   }
 
@@ -244,15 +250,16 @@ export class PacketNode {
   }
 
   /**
-   * Takes a packet through hooks, and returns what it has become. A step is [hook, device, verdict, changes, { mark, cameBy }].
-   * The verdict of a packet that is turned away is followed by the reason: 'drop no_route'. What leaves each
-   * hook must equal, byte for byte, a packet built anew with the changes; `{ becomes }` gives a whole other one.
+   * Takes a packet through hooks, and returns the final packet. A step is
+   * [hook, device, verdict, changes, { mark, cameBy }]. The verdict of a rejected packet is followed by the drop
+   * reason, as in 'drop no_route'. Each hook's output must equal, byte for byte, a packet built anew with the
+   * changes. `{ becomes }` in place of the changes gives a whole new packet.
    */
-  journey(first, ...steps) {
+  traverse(first, ...steps) {
     let [packet, tag, cameBy] = [first, 0, 0];
     for (const [hook, deviceName, outcome, changes, { mark = MARK, ...options } = {}] of steps) {
       const where = `${hook} of ${deviceName}`;
-      // Whoever receives a packet without a checksum ignores the NIC's sum.
+      // The receiver of a packet without a checksum ignores the NIC's checksum, so that need not stay right.
       const isSummed =
         hook === 'ingress' &&
         outcome === 'next' &&
@@ -310,13 +317,13 @@ export class PacketNode {
     audit(this.table);
   }
 
-  async #hold(name, entries) {
+  async #write(name, entries) {
     const service = { namespace: 'default', name, createdAt: 0 };
-    const holding = { owner: { service, entries: () => entries }, entries };
-    assert.deepEqual(await this.tables.replace(this.#holdings.get(name) ?? NOTHING, holding), {
+    const owned = { owner: { service, entries: () => entries }, entries };
+    assert.deepEqual(await this.tables.replace(this.#owned.get(name) ?? NOTHING, owned), {
       kind: 'applied',
     });
-    this.#holdings.set(name, holding);
+    this.#owned.set(name, owned);
   }
 }
 

@@ -16,17 +16,17 @@ function cpuTimeOf(work) {
   return user + system;
 }
 
-/** Fails if `work` takes over four times the CPU time of `yardstick` in each of five tries. */
-export function assertCostsLike(work, yardstick) {
+/** Fails if `work` takes over four times the CPU time of `baseline` in each of five tries. */
+export function assertCostsLike(work, baseline) {
   const ratios = [];
   while (ratios.length < 5) {
-    ratios.push(cpuTimeOf(work) / cpuTimeOf(yardstick));
+    ratios.push(cpuTimeOf(work) / cpuTimeOf(baseline));
     if (ratios.at(-1) <= 4) return;
   }
   assert.fail(`it took ${ratios.map((ratio) => ratio.toFixed(1)).join(', ')} times as long`);
 }
 
-/** `prepare(n)` gives the work for size n. Once at `size` must cost like twenty times at a twentieth of it. */
+/** `prepare(n)` gives the work for size n. One run at `size` must cost about as much as 20 runs at `size / 20`. */
 export function assertLinear(size, prepare) {
   const small = prepare(size / 20);
   assertCostsLike(prepare(size), () => times(20, () => void small()));

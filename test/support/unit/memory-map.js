@@ -1,3 +1,4 @@
+// The Service maps in memory, for tests that run without a kernel.
 import * as layout from '../../../dist/layout/layout.generated.js';
 
 const SHAPES = {
@@ -47,7 +48,7 @@ class MemoryMap {
     return this.#each(keys, (key) => (this.entries.delete(key) ? undefined : 'ENOENT'));
   }
 
-  /** In the order of the keys, which has nothing to do with that of the writes. */
+  /** Lists the entries sorted by key, so that, as in the kernel, their order is not that of the writes. */
   lookupBatch(keys, values, cursor = 0) {
     const page = [...this.entries.keys()].sort().slice(cursor, cursor + keys.length / this.keySize);
     page.forEach((key, index) => {
@@ -87,12 +88,12 @@ export class MemoryTables {
     return copy;
   }
 
-  /** Every value in hex, sorted, by table. A range is all key. */
+  /** Each table's entries in hex, sorted. The key comes first for the two tables whose values do not contain it. */
   contents() {
-    const rowsOf = (name) =>
+    const entriesOf = (name) =>
       [...this.maps[name].entries].map(([key, value]) => {
         return (name === 'services' || name === 'ranges' ? key : '') + value.toString('hex');
       });
-    return Object.fromEntries(Object.keys(SHAPES).map((name) => [name, rowsOf(name).sort()]));
+    return Object.fromEntries(Object.keys(SHAPES).map((name) => [name, entriesOf(name).sort()]));
   }
 }

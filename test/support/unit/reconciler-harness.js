@@ -1,3 +1,4 @@
+// Builds Service and EndpointSlice records, and runs the real reconciler on them over maps in memory.
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { Reconciler } from '../../../dist/agent/reconciler.js';
 import { ServiceTables } from '../../../dist/dataplane/service-tables.js';
@@ -22,7 +23,7 @@ export const NO_BUDGET = {
   changed() {},
 };
 
-/** Writes cost nothing by this clock, so no Service rests. */
+/** Writes cost nothing by this clock, so no Service is throttled. */
 export const STOPPED_CLOCK = { now: () => 0, cpuTime: () => 0 };
 
 export function serviceRecord(name, fields) {
@@ -66,7 +67,7 @@ export class Harness {
     this.restart(new MemoryTables(sizes));
   }
 
-  /** A new agent takes over these maps. Nothing more is heard of the old one. */
+  /** Starts a new agent on these maps. The old agent's later reports are ignored. */
   restart(memory = this.memory.copy()) {
     const refusals = new Map();
     const agent = { busy: true };
@@ -112,7 +113,7 @@ export class Harness {
     this.#agent.reconciler.setContext(this.context);
   }
 
-  /** Resolves to the number of entries written meanwhile. */
+  /** Waits until nothing is queued, and resolves to the number of entries written meanwhile. */
   async settled() {
     const { writes } = this.memory;
     // Changing a Service that does not exist makes a batch that writes nothing.
