@@ -1,8 +1,8 @@
 // A new flow must not take the tuple of a direct connection, which is one that passes untranslated. These tests
 // make no conntrack entry or socket, so the programs have only their own map of direct connections to go by.
 import assert from 'node:assert/strict';
+import { slotKey } from '../../dist/dataplane/counters.js';
 import { PLAIN_OBJECT } from '../../dist/dataplane/load.js';
-import { until } from '../lab/wait.js';
 import {
   answer,
   BACKEND_PORT,
@@ -10,7 +10,6 @@ import {
   frameOf,
   opening,
   packetTest,
-  secondNow,
   TcpFlag,
 } from '../support/packet/harness.js';
 import { converse } from '../support/packet/stream.js';
@@ -18,8 +17,14 @@ import { converse } from '../support/packet/stream.js';
 const { FIN, RST, PSH, ACK } = TcpFlag;
 const TCP = { protocols: ['tcp'] };
 const ONE_CASE = { families: [4], protocols: ['tcp'] };
-/** Nanoseconds that the programs' coarse clock may be behind. */
-const CLOCK_LAG = 100_000_000n;
+
+/** Moves the last packet of every direct connection into the past. Each has a fingerprint and then a second. */
+function backdateDirect(node, seconds) {
+  const value = node.map('sightings').lookup(slotKey(0));
+  for (let at = 4; at < value.length; at += 8)
+    if (value.readUInt32LE(at)) value.writeUInt32LE(value.readUInt32LE(at) - seconds, at);
+  node.map('sightings').update(slotKey(0), value);
+}
 
 /** Sends the opening packet of a pod's connection to the backend's own address. */
 function goDirect(node, at, protocol, rest) {
@@ -66,19 +71,24 @@ packetTest(
   },
 );
 
-packetTest('a flood of UDP does not evict an idle direct connection', ONE_CASE, async ({ node, at }) => {
-  await node.serve(['remote']);
-  const idle = goDirect(node, at, 'tcp');
-  const opened = secondNow();
-  await until('it to be the oldest', () => secondNow(CLOCK_LAG) > opened);
-  // This is three times as many UDP connections as the map holds.
-  for (let port = 1; port <= 3; port++) {
-    const datagram = frameOf('ingress', 'otherPod', opening('udp', at.otherPod, at.remote, port));
-    const steps = [['ingress', DEVICES.otherPod, datagram, true]];
-    for (let sourcePort = 1; sourcePort < 65_536; sourcePort++) converse(node.runner, steps, sourcePort);
-  }
-  assert.equal(flowKeepsPort(node, at, idle), false);
-});
+// Both objects share the code that evicts, so the flood is sent through only one.
+packetTest(
+  'a flood of UDP does not evict an idle direct connection',
+  { ...ONE_CASE, objects: [PLAIN_OBJECT] },
+  async ({ node, at }) => {
+    await node.serve(['remote']);
+    const idle = goDirect(node, at, 'tcp');
+    // The oldest connection is the first to be evicted.
+    backdateDirect(node, 1);
+    // This is three times as many UDP connections as the map holds.
+    for (let port = 1; port <= 3; port++) {
+      const datagram = frameOf('ingress', 'otherPod', opening('udp', at.otherPod, at.remote, port));
+      const steps = [['ingress', DEVICES.otherPod, datagram, true]];
+      for (let sourcePort = 1; sourcePort < 65_536; sourcePort++) converse(node.runner, steps, sourcePort);
+    }
+    assert.equal(flowKeepsPort(node, at, idle), false);
+  },
+);
 
 packetTest('the port is free once the direct connection has ended', TCP, async ({ node, at }) => {
   await node.serve(['remote']);
@@ -95,10 +105,9 @@ packetTest(
   ONE_CASE,
   async ({ node, at }) => {
     await node.serve(['remote']);
-    node.configure({ udpIdleTimeoutMs: 1000 });
+    node.configure({ udpIdleTimeoutMs: 5000 });
     const [silent, answered, tcp] = ['udp', 'udp', 'tcp'].map((protocol) => goDirect(node, at, protocol));
-    const sent = secondNow();
-    await until('the timeout to pass', () => secondNow(CLOCK_LAG) > sent + 1);
+    backdateDirect(node, 6);
     assert.equal(flowKeepsPort(node, at, silent), true);
     assert.equal(flowKeepsPort(node, at, tcp), false);
     node.run('ingress', 'eth0', answer(answered));
