@@ -39,7 +39,7 @@ function participantsOf({ measure, path }, { contenders, other }) {
   return Object.keys(CONTENDERS).filter((name) => canRun(name) && isWanted(name));
 }
 
-/** Each case is `{ measure, path, scenario, rounds }`, where `rounds` has a number for each contender that takes part. */
+/** Each case is `{ measure, path, scenario, rounds }`. `rounds` has a number for each contender that takes part. */
 export function selectCases(options) {
   const cases = [];
   for (const measure of Object.keys(MEASURES).filter((name) => options.measures?.includes(name) ?? true)) {

@@ -17,7 +17,8 @@ const policyPort = (contender, target) => () => clusterIP(contender, target)(tar
 
 /**
  * `from` gives the client. `via` gives a function from a server's port to the address and port to call.
- * `target` names the contender's backend: `near` on its entry node, `far` on its other one, or one that the `scenario` adds.
+ * `target` names the contender's backend: `near` on its entry node, `far` on its other one, or one that
+ * the `scenario` adds.
  */
 export const PATHS = {
   'pod-local': { label: 'Pod to cluster IP, same node', from: fromPod, via: clusterIP, target: 'near' },

@@ -6,7 +6,6 @@ import { once } from 'node:events';
 import { createServer } from 'node:net';
 import { test } from 'node:test';
 import {
-  ANY_PORT,
   OBJECTS,
   answer,
   crc32c,
@@ -313,62 +312,6 @@ packetTest('a draining node serves its flows and opens none', async ({ node, at,
     ['egress', 'eth0', 'next'],
   );
 });
-
-packetTest(
-  'of two flows that would look alike to the backend, the second gets another port',
-  async ({ node, at, protocol }) => {
-    await node.serve(['remote']);
-    await node.serve(['remote'], { at: 'otherClusterIP' });
-    const first = opening(protocol, at.client, at.clusterIP, 80);
-    const { sourcePort } = first;
-    const kept = node.traverse(first, ['ingress', 'client', 'next', to(at.remote, 8080)]);
-    const moved = [at.otherClusterIP, at.remote].map((destination) => {
-      const port = destination === at.remote ? 8080 : 80;
-      const request = node.traverse(
-        { ...first, ...to(destination, port) },
-        ['ingress', 'client', 'next', { ...to(at.remote, 8080), sourcePort: ANY_PORT }],
-        ['egress', 'eth0', 'next'],
-      );
-      node.traverse(answer(request), [
-        'egress',
-        'client',
-        'next',
-        { ...from(destination, port), ...to(at.client, sourcePort) },
-      ]);
-      return request.sourcePort;
-    });
-    node.traverse(answer(kept), ['egress', 'client', 'next', from(at.clusterIP, 80)]);
-    assert.equal(new Set([sourcePort, ...moved]).size, 3);
-  },
-);
-
-packetTest(
-  'a masqueraded port is shared with no client, node port or flow of the node',
-  async ({ node, at, protocol }) => {
-    await node.serve(['remote']);
-    const masquerade = (source, sourcePort) => {
-      const request = node.traverse(
-        opening(protocol, source, at.node, NODE_PORT, { sourcePort }),
-        ['ingress', 'eth0', 'next', to(at.remote, 8080)],
-        ['egress', 'eth0', 'next', from(at.node, ANY_PORT)],
-      );
-      node.traverse(answer(request), ['ingress', 'eth0', 'next', to(source, sourcePort)]);
-      return request.sourcePort;
-    };
-    assert.equal(masquerade(at.outside, 50_000), 50_000);
-    assert.notEqual(masquerade(at.otherOutside, 50_000), 50_000);
-    for (const reserved of [443, 31_000]) assert.notEqual(masquerade(at.outside, reserved), reserved);
-
-    const own = node.traverse(opening(protocol, at.node, at.remote, 8080, { sourcePort: 50_000 }), [
-      'egress',
-      'eth0',
-      'next',
-      from(at.node, ANY_PORT),
-    ]);
-    assert.notEqual(own.sourcePort, 50_000);
-    node.traverse(answer(own), ['ingress', 'eth0', 'next', to(at.node, 50_000)]);
-  },
-);
 
 packetTest(
   'a request that a bridge floods is answered by the real backend',

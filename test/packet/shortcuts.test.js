@@ -88,12 +88,16 @@ packetTest('a cached next hop expires after one tick', TCP, async ({ node, at })
   node.traverse(packet, stack[0]);
 });
 
-packetTest('a reset that is out of the window is dropped', TCP, async ({ node, at }) => {
-  await node.serve(['remote']);
-  const { clientPacket } = granted(node, at, 'client');
-  const seq = (clientPacket.seq + 2 ** 31) >>> 0;
-  node.traverse({ ...clientPacket, flags: TcpFlag.RST, seq }, ['ingress', 'client', 'drop forged_source']);
-});
+packetTest(
+  'a reset with its top sequence bit flipped is dropped, or the egress hook would make it valid',
+  TCP,
+  async ({ node, at }) => {
+    await node.serve(['remote']);
+    const { clientPacket } = granted(node, at, 'client');
+    const seq = (clientPacket.seq + 2 ** 31) >>> 0;
+    node.traverse({ ...clientPacket, flags: TcpFlag.RST, seq }, ['ingress', 'client', 'drop forged_source']);
+  },
+);
 
 packetTest(
   'without conntrack, TCP stays on the stack path',

@@ -15,8 +15,8 @@ const UPLINK = { addresses: [`${NODE}/24`], via: ['192.168.1.1'] };
 const VETH = { kind: 'veth', peerNetns: 1 };
 
 /**
- * The hook configs of a node's devices, which are given by name, oldest first. `master` and `peer` are names, `via` lists gateways,
- * and an address may be followed by "tentative", "secondary" or "host".
+ * The hook configs of a node's devices, which are given by name, oldest first. `master` and `peer` are names,
+ * `via` lists gateways, and an address may be followed by "tentative", "secondary" or "host".
  */
 function hookConfigsOf(table, options = {}) {
   const { uplinks = [], nodeAddresses = [NODE], gatewayPorts = [], xdpSupport, ...settings } = options;
