@@ -46,7 +46,7 @@ async function policy(site) {
   await until(`the veths of ${entry.name} to go`, async () =>
     (await entry.links()).every(({ ifname }) => !others.some(({ veth }) => veth === ifname)),
   );
-  const { pod: stranger } = await portmap(entry);
+  const { pod: otherPod } = await portmap(entry);
   const backends = await site.addBackends('guarded', [{ ...CONNECTIONS, port: BACKEND_PORT }]);
   site.guarded = { ...backends, port: BACKEND_PORT };
   // A flush would remove kube-proxy's rules too.
@@ -59,7 +59,7 @@ async function policy(site) {
       { pod, ingress: [client] },
     ],
   });
-  const outcome = await stranger.probe(pod.ip[4], BACKEND_PORT, { timeout: 100 });
+  const outcome = await otherPod.probe(pod.ip[4], BACKEND_PORT, { timeout: 100 });
   assert.equal(outcome, 'dropped', `the policy does not hold under ${site.label}`);
 }
 
