@@ -3,6 +3,9 @@ const SOURCE = [
   ...['support', 'native', 'layout', 'kube', 'model', 'config', 'compile', 'dataplane', 'node'],
   ...['metrics', 'health', 'control', 'agent', 'cli'],
 ].map((folder) => `src/${folder}/`);
+const CLI = ['output', 'state', 'explain', 'doctor', 'monitor', 'teardown', 'commands'].map(
+  (folder) => `src/cli/${folder}/`,
+);
 const TOOLS = ['src/', 'deploy/', 'scripts/lib/', 'test/lab/', 'test/support/', 'bench/'];
 const SUITE = '^test/(?!lab/|support/)';
 
@@ -17,6 +20,7 @@ const inOrder = (parts, last = []) =>
 export default {
   forbidden: [
     ...inOrder(SOURCE),
+    ...inOrder(CLI),
     ...inOrder(TOOLS, [SUITE, '^scripts/(?!lib/)']),
     {
       name: 'unlisted-folder',

@@ -1,5 +1,5 @@
 // What both kinds of shortcut share. A shortcut repeats what the stack did with an earlier packet: it sends a
-// packet from the ingress hook straight to the same next hop. See also docs/shortcuts.md.
+// packet from the ingress hook straight to the same next hop. See also docs/architecture.md.
 //
 //   verdict.h    the cache of netfilter's verdicts, which new flows consult
 //   sample.h     the flow that goes through netfilter to yield a verdict

@@ -1,4 +1,4 @@
-// Estimates how many bytes each thing costs the agent's memory cgroup. docs/memory.md says how these were
+// Estimates how many bytes each thing costs the agent's memory cgroup. docs/architecture.md says how these were
 // measured. The figures for the heap include the garbage that heap.ts lets V8 keep.
 
 import { isExternal } from '../compile/frontend-claims.js';

@@ -1,4 +1,4 @@
-// Moves open TCP connections into conntrack when the programs request it; bpf/flow/handover.h says why. The
+// Moves open TCP connections into conntrack when the programs request it; bpf/via_conntrack/handover.h says why. The
 // programs repeat an unanswered request at the connection's next packet.
 
 import type { Dataplane } from '../dataplane/dataplane.js';

@@ -31,7 +31,7 @@ export const LAYOUT_1_PINS = [
 /** The values of config.layout1Hooks. */
 export const Layout1Hooks = { TCX: 0, CLSACT: 1, NONE: 2 } as const;
 
-/** As in bpf/hooks/move_flows.h. */
+/** As in bpf/commands/move_flows.h. */
 const KEYS_PER_RUN = 64;
 /** Far longer than a packet takes from one program of a hook to the next. */
 const OVERLAP_MS = 20;

@@ -13,7 +13,7 @@ const hash = (keySize: number, valueSize: number) => ({
   flags: NO_PREALLOC,
 });
 
-/** These must match bpf/service/maps.h. The kernel refuses to put a map of another shape into the slot. */
+/** These must match bpf/lib/service_maps.h. The kernel refuses to put a map of another shape into the slot. */
 export const RESIZABLE = {
   services: { outer: 'service_table', ...hash(8, layout.service.size) },
   backends: { outer: 'backend_table', ...hash(layout.backendKey.size, layout.backend.size) },

@@ -54,7 +54,7 @@ export function limitsOf(settings: Pick<Settings, keyof Limits>, memoryBytes: nu
   };
 }
 
-/** The most flows that one pod, the node, or all outside clients may hold (see bpf/table/room.h). */
+/** The most flows that one pod, the node, or all outside clients may hold (see bpf/table/allocate.h). */
 export function shareOf(slots: number): number {
   return Math.floor((slots * 3) / 4);
 }

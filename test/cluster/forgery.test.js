@@ -47,10 +47,10 @@ async function resists(backend, family, protocol) {
   await until('every forgery to be dropped', () => forgedDrops() === expected, { timeout: PATIENT.timeout });
 
   assert.equal(outcomeOf(await connection.check()), backend.name);
-  const { place, created, states, requests } = flowOf(request);
+  const { slot, created, states, requests } = flowOf(request);
   assert.deepEqual(
-    [place, created, states, requests.expected],
-    [flow.place, flow.created, flow.states, flow.requests.expected],
+    [slot, created, states, requests.expected],
+    [flow.slot, flow.created, flow.states, flow.requests.expected],
   );
   assert.ok(states.includes('answered'));
   await connection.close();

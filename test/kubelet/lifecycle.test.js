@@ -231,8 +231,8 @@ test('the benchmark runs from a kubeconfig', async (t) => {
   const rows = stdout
     .trim()
     .split('\n')
-    .slice(1)
-    .map((line) => line.split(/ {2,}/));
+    .slice(2)
+    .map((line) => line.split(/ *\| */).slice(1));
   assert.deepEqual(
     rows.map(([, path, speed, rate, failed]) => [path, speed > 0, rate > 0, failed]),
     ['pod address', 'cluster IP', 'node port'].map((path) => [path, true, true, '0']),

@@ -45,7 +45,8 @@ const follower = await FirewallFollower.start({
 // FirewallFollower cannot be closed, and its watcher would keep this process alive.
 after(async () => (await starts.calls[0].result).close());
 
-const upToDate = () => until('the analysis to be current', () => follower.vouches(), { interval: 2 });
+const upToDate = () =>
+  until('the analysis to be current', () => follower.isAnalysisCurrent(), { interval: 2 });
 const ways = () => readFirewallStatus(dataplane).rules.map(({ way }) => way);
 const manyRules = Array.from({ length: 500 }, (_, index) => `-A INPUT -p tcp --dport ${index + 1} -j ACCEPT`);
 
@@ -80,7 +81,7 @@ for (const [name, [change, expected]] of Object.entries(CHANGES)) {
   test(`${name} is noticed at once`, async () => {
     await upToDate();
     change();
-    assert.equal(follower.vouches(), false);
+    assert.equal(follower.isAnalysisCurrent(), false);
     await upToDate();
     assert.deepEqual(ways(), expected);
   });

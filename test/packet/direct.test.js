@@ -71,24 +71,19 @@ packetTest(
   },
 );
 
-// Both objects share the code that evicts, so the flood is sent through only one.
-packetTest(
-  'a flood of UDP does not evict an idle direct connection',
-  { ...ONE_CASE, objects: [PLAIN_OBJECT] },
-  async ({ node, at }) => {
-    await node.serve(['remote']);
-    const idle = goDirect(node, at, 'tcp');
-    // The oldest connection is the first to be evicted.
-    backdateDirect(node, 1);
-    // This is three times as many UDP connections as the map holds.
-    for (let port = 1; port <= 3; port++) {
-      const datagram = frameOf('ingress', 'otherPod', opening('udp', at.otherPod, at.remote, port));
-      const steps = [['ingress', DEVICES.otherPod, datagram, true]];
-      for (let sourcePort = 1; sourcePort < 65_536; sourcePort++) converse(node.runner, steps, sourcePort);
-    }
-    assert.equal(flowKeepsPort(node, at, idle), false);
-  },
-);
+packetTest('a flood of UDP does not evict an idle direct connection', ONE_CASE, async ({ node, at }) => {
+  await node.serve(['remote']);
+  const idle = goDirect(node, at, 'tcp');
+  // The oldest connection is the first to be evicted.
+  backdateDirect(node, 1);
+  // This is three times as many UDP connections as the map holds.
+  for (let port = 1; port <= 3; port++) {
+    const datagram = frameOf('ingress', 'otherPod', opening('udp', at.otherPod, at.remote, port));
+    const steps = [['ingress', DEVICES.otherPod, datagram, true]];
+    for (let sourcePort = 1; sourcePort < 65_536; sourcePort++) converse(node.runner, steps, sourcePort);
+  }
+  assert.equal(flowKeepsPort(node, at, idle), false);
+});
 
 packetTest('the port is free once the direct connection has ended', TCP, async ({ node, at }) => {
   await node.serve(['remote']);

@@ -114,9 +114,9 @@ packetTest('the flows of a pod that is gone end after ten silent seconds', async
   const [, recent, others] = pods.map((pod, index) => {
     const connection = new Connection(node, at, protocol, pod).establish();
     backdate(node.table, connection.flow, index === 1 ? 0 : 10);
-    return connection.flow.place;
+    return connection.flow.slot;
   });
   node.entries.setDevice(DEVICES.client.ifindex, undefined);
   await node.sweep();
-  assert.deepEqual(new Set(node.flows().map(({ place }) => place)), new Set([recent, others]));
+  assert.deepEqual(new Set(node.flows().map(({ slot }) => slot)), new Set([recent, others]));
 });

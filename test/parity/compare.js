@@ -3,6 +3,7 @@ import { Command, Option } from 'commander';
 import { FLAVOURS, startControlPlane } from '../lab/index.js';
 import { combinations } from '../support/concurrency.js';
 import { MODES } from '../support/parity/modes.js';
+import { markdownTable } from '../support/report.js';
 import { BEHAVIOURS, runSuite } from './suite.js';
 
 const some = (flag, help, choices, preset) => new Option(flag, help).choices(choices).default(preset);
@@ -53,11 +54,7 @@ function printComparison() {
     if (failedOn.size === 0) continue;
     lines.push([name, ...columns.map(({ title }) => cell(failedOn.get(title))), [...differences].join('; ')]);
   }
-  const widths = lines[0].map((_, column) => Math.max(...lines.map((line) => line[column].length)));
-  for (const line of lines) {
-    const padded = line.map((text, column) => text.padEnd(widths[column]));
-    console.log(padded.join('  ').trimEnd());
-  }
+  console.log(markdownTable(lines[0], lines.slice(1)));
 }
 
 const select = ({ name }) => options.match?.test(name) ?? true;

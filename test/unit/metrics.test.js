@@ -1,7 +1,7 @@
 // The agent's metrics, as a scrape shows them.
 import assert from 'node:assert/strict';
 import { describe, test } from 'node:test';
-import { Metrics } from '../../dist/metrics/metrics.js';
+import { Metrics } from '../../dist/metrics/kube-proxy.js';
 import { recordingLog } from '../lab/recording-log.js';
 
 describe('metrics', () => {

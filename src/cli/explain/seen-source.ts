@@ -40,7 +40,7 @@ function whyMasqueraded(decision: Decision, backend: Backend, dataSource: DataSo
   return detectsPods && sourceClass !== 'pod' ? 'not-a-pod' : 'transit';
 }
 
-/** The address of a masqueraded flow is the one that bpf/flow/plan.h and masquerade.h choose. */
+/** The address of a masqueraded flow is the one that bpf/flow/path.h and masquerade.h choose. */
 export function sourceSeenBy(
   backend: Backend,
   { masquerades, way, exit }: BackendFlow & { readonly exit: Exit },

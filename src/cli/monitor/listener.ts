@@ -1,4 +1,4 @@
-// Sets the trace filter that bpf/trace.h applies, and consumes the ring buffer of trace records.
+// Sets the trace filter that bpf/report/trace.h applies, and consumes the ring buffer of trace records.
 import ipaddr from 'ipaddr.js';
 import { randomInt } from 'node:crypto';
 import { tryLock } from '../../control/lock.js';

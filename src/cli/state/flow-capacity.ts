@@ -1,5 +1,5 @@
 // Whether a source's next flow would get a slot in the flow table. Shares are rounded in each page, so totals
-// cannot tell, and this repeats the rule of bpf/table/room.h. test/packet/overload.test.js checks that the
+// cannot tell, and this repeats the rule of bpf/table/allocate.h. test/packet/overload.test.js checks that the
 // two agree.
 import { PageSize, StatusField } from '../../layout/layout.generated.js';
 import { shareOf } from '../../dataplane/sizes.js';

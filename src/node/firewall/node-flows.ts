@@ -73,7 +73,7 @@ async function analyseBeforeDnat(
   analyser.addFault('node-lost', await analyser.search(later, 'tc', 'new', Trait.DIVERTS | Trait.STOPS));
 }
 
-/** bpf/flow/node_via_conntrack.h shows conntrack a copy of the SYN on lo. Finds the rules that prevent that. */
+/** bpf/via_conntrack/node_flows.h shows conntrack a copy of the SYN on lo. Finds the rules that prevent that. */
 async function analyseSynCopies(analyser: Analyser, points: readonly HookPoint[]): Promise<void> {
   const onLoopback = points
     .filter(({ hook, isReply }) => hook.name === 'prerouting' && hook.priority <= CONNTRACK && !isReply)

@@ -1,4 +1,4 @@
-// Moves a hook in front of other tools' programs without a gap (see bpf/hooks/overtaking.h).
+// Moves a hook in front of other tools' programs without a gap (see bpf/hooks/move_to_front.h).
 import type { MapName } from '../../dataplane/dataplane.js';
 import type { BpfMap, BpfProgram } from '../../native/addon.js';
 

@@ -27,7 +27,7 @@ function* flowsIn(index, page) {
       ...flow,
       requests: directions[0],
       replies: directions[1],
-      place: index * PageSize.FLOWS + position,
+      slot: index * PageSize.FLOWS + position,
       phase: PHASES[low & StatusField.PHASE_MASK],
       states: states.map((name) => name.toLowerCase()),
     };
@@ -56,8 +56,8 @@ export function flowOf(flows, { source, sourcePort, destination }) {
  * Moves the time of a flow's last packet back by `silence` seconds, and its creation by `age` seconds.
  * No program may run meanwhile, because the whole page is rewritten.
  */
-export function backdate(table, { place }, silence, age = silence) {
-  const [key, position] = [slotKey(Math.floor(place / PageSize.FLOWS)), place % PageSize.FLOWS];
+export function backdate(table, { slot }, silence, age = silence) {
+  const [key, position] = [slotKey(Math.floor(slot / PageSize.FLOWS)), slot % PageSize.FLOWS];
   const page = table.lookup(key);
   const status = page.readBigUInt64LE(position * 8) - BigInt(silence) * SECOND;
   page.writeBigUInt64LE(BigInt.asUintN(64, status), position * 8);
@@ -84,8 +84,8 @@ export function audit(table) {
   let overflows = 0;
   for (const [index, page] of pagesOf(table)) {
     for (const flow of flowsIn(index, page)) {
-      if (flow.states.includes('locked')) faults.push(`slot ${flow.place} is locked`);
-      tuples.set(flow.place, TUPLES.filter((flag) => flow.flags & flag).length);
+      if (flow.states.includes('locked')) faults.push(`slot ${flow.slot} is locked`);
+      tuples.set(flow.slot, TUPLES.filter((flag) => flow.flags & flag).length);
       const sources = [
         flow.flags & FlowFlag.HAS_INNER && `${flow.client} ${flow.innerPort}`,
         flow.flags & FlowFlag.HAS_MASQUERADE && `${flow.masquerade} ${flow.masqueradePort}`,
@@ -98,7 +98,7 @@ export function audit(table) {
     }
     for (let at = flowPage.offsets.buckets; at < flowPage.size; at += flowBucket.size) {
       overflows += page.readUInt32LE(at + flowBucket.offsets.overflow);
-      for (let entry = 0; entry < PageSize.BUCKET_SLOTS; entry++) {
+      for (let entry = 0; entry < PageSize.BUCKET_ENTRIES; entry++) {
         const word = page.readUInt32LE(at + entry * 4);
         if (word) indexEntries.set(word & slotMask, (indexEntries.get(word & slotMask) ?? 0) + 1);
       }
