@@ -16,7 +16,8 @@
 #define SWEPT_PAGES 512
 // Long enough for a pod whose veth is being recreated to send again.
 #define GONE_POD_SECONDS 10
-// The most flows that get an entry in one run, so that their replays fit in the backlog.
+// A run stops after the page in which this many flows have got an entry, so that their replays fit in the
+// backlog.
 #define TRACKED_FLOWS 48
 // A flow that goes idle has not added its last bytes to its Service's counters, so the sweep does that after
 // this time.

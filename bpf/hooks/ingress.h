@@ -51,8 +51,8 @@ static __always_inline bool is_reply_through_stack(struct packet *packet) {
            find_conflict(packet, &packet->other_side, hash_tuple(&packet->other_side), ROLE_REVERSE);
 }
 
-// Whether a pod has forged a FIN or RST in another flow's backend's name. The egress hook cannot see who sent
-// a packet, and would close the flow.
+// Whether a pod has sent a FIN or RST with the forged source of a flow's backend. The egress hook cannot see
+// who sent a packet, and would close that flow.
 static __always_inline bool is_forged_close(struct __sk_buff *skb, struct packet *packet) {
     return packet->device.kind == DEVICE_POD && (packet->tcp_flags & (TCP_FIN | TCP_RST)) &&
            is_reply_through_stack(packet) && !source_is_behind_device(skb, packet);

@@ -30,7 +30,7 @@ enum drop_reason {
     DROP_DRAIN_DEADLINE, // Reset: the flow's endpoint was removed too long ago.
     DROP_NO_LISTENER,    // Refused: the backend is on this node's host network, and its port is closed.
     DROP_SOURCE_LIMIT,   // The source has used up its share of the flow table.
-    // The firewall might stop the flow under kube-proxy, and veer cannot show it the flow in that form.
+    // The firewall might stop the flow under kube-proxy, but the rules would not see the same flow here.
     DROP_FIREWALL,
     DROP_HANDOVER, // The connection is waiting for a conntrack entry.
     DROP_NO_HOOK,  // The pod has no hook yet, and cannot be served exactly without one.

@@ -109,11 +109,11 @@ struct flow_direction {
     __u32 expected;       // The ifindex that this direction's packets come in by, with enum expected_device.
     // The meaning depends on the flow:
     //
-    //   TCP                     the sequence number of the client's SYN, and later the one after this end's
-    //   FIN UDP requests            the epoch in which the backend was last checked replies via conntrack
-    //   until the first reply, not 0 once a request has passed the firewall untracked               the
-    //   sequence number after all that this end has sent untracked replies       until the first reply, the
-    //   packet mark to set on requests
+    // - TCP: the sequence number of the client's SYN, and later the number after this end's FIN.
+    // - UDP requests: the epoch in which the backend was last checked.
+    // - Replies via conntrack, before the first reply: not 0 once a request has passed the firewall.
+    // - Untracked TCP: the sequence number after all that this end has sent.
+    // - Untracked replies, before the first reply: the packet mark to set on requests.
     __u32 seq;
     __u32 ack; // What this end last acknowledged.
     struct next_hop hop;
@@ -280,8 +280,8 @@ struct datagram_notes {
 
 enum held_size {
     HELD_RINGS = 8,
-    // Part of HELD_RINGS. Egress needs few: with conntrack on, the node reorders the fragments that it
-    // routes.
+    // Part of HELD_RINGS. Egress needs few: with conntrack on, the node reassembles the datagrams that it
+    // routes, and sends their fragments in order.
     HELD_EGRESS_RINGS = 2,
     HELD_RING_PIECES = 64,
     HELD_PIECE_BYTES = 1480, // A fragment's payload at the usual MTU. A longer fragment takes several pieces.

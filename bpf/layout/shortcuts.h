@@ -65,8 +65,8 @@ struct shortcut_turns {
     __u64 lease;
 };
 
-// The programs send a busy connection to the agent in this form, and the agent sends it back with `granted`
-// set.
+// The programs send a busy connection to the agent in this form, and the agent sends it back with its answer
+// in `granted`.
 struct shortcut_offer {
     struct flow_name flow;
     struct flow_key tracked; // The tuple that conntrack sees.

@@ -24,8 +24,8 @@
 #endif
 
 // What a step returns. NEXT and DROP are tc verdicts. NEXT equals TCX_NEXT, so other tools' tc programs still
-// run after veer's. CONTINUE and the values below it are internal: CONTINUE means that the hook goes on to
-// its next step.
+// run after veer's. The other values never reach the kernel. CONTINUE means that the hook goes on to its next
+// step.
 #define NEXT TC_ACT_UNSPEC
 #define DROP TC_ACT_SHOT
 #define CONTINUE (-2)
@@ -48,8 +48,8 @@
 // would stop passing the argument, and the verifier would reject the call.
 #define KEEP_ARGUMENT(context) asm volatile("" : : "r"(context))
 
-// Whether a 64-bit length is between 1 and `limit`. The verifier of Linux 6.1 learns no lower bound from "!=
-// 0", so the comparison is with a 1 that the compiler cannot see.
+// Whether a 64-bit length is between 1 and `limit`. The verifier of Linux 6.1 learns no lower bound from a
+// test for zero, so the comparison is with a 1 that the compiler cannot see.
 #define IS_USABLE_LENGTH(length, limit)                                                                      \
     ({                                                                                                       \
         __u64 one_ = 1;                                                                                      \

@@ -12,7 +12,7 @@
     }
 
 // A one-slot array that holds a hash map, so that the agent can swap in one of another size with one write
-// (src/dataplane/resizable-maps.ts). The slot is empty until the table first has an entry.
+// (src/dataplane/resizer.ts). The slot is empty until the table first has an entry.
 #define RESIZABLE(kind, key_type, value_type, options)                                                       \
     struct {                                                                                                 \
         __uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);                                                            \

@@ -152,7 +152,7 @@ struct packet {
     __u8 is_icmp_error;
     __u8 is_retry;      // The packet is a repeated SYN that silent_backend did not answer.
     __u8 has_released;  // The packet has ended a closed flow that had the tuple `released`.
-    __u8 has_waited;    // The packet was requeued behind a replay (see shortcut/tracking.h).
+    __u8 has_waited;    // The packet was requeued to wait for a replay (see shortcut/tracking.h).
     __u8 own_conflicts; // How many of the source ports tried were held by the packet's own group.
     __u8 role;          // enum flow_role
     __u64 service_id;   // The Service that a drop is counted against.

@@ -9,8 +9,8 @@
 // a few dozen a second would use up the node's memory for reassembly. So one more clone becomes a fragment
 // that overlaps it, which makes the kernel discard the datagram (RFC 5722; Linux does the same for IPv4).
 //
-// A datagram that has lost a piece for lack of memory is dropped whole, because its other fragments would
-// wait in the same way.
+// A datagram that has lost a piece to a full ring is dropped whole, because its other fragments would wait in
+// the same way.
 //
 // An early fragment stores its pieces and then looks for the first fragment's record. The first fragment
 // writes its record and then looks for pieces. Each has a full barrier between its two steps, so if they run

@@ -17,7 +17,7 @@ enum tag {
     TAG_REPLAY,        // A synthetic packet for conntrack (see shortcut/replay.h). The egress hook drops it.
     TAG_REPLAY_END,    // The segment that follows a replay.
     TAG_ROUTED_END,    // The segment that follows a routed replay.
-    TAG_WAITED,        // The packet was requeued in the backlog, behind a replay.
+    TAG_WAITED,        // The packet was requeued in the backlog, to wait for a replay.
     TAG_RELAY,         // Finished except for routing, which lo's ingress hook does.
     TAG_OVERLAP = TAG_SENT + 0x3f,     // A clone of a fragment, to overlap the early fragments.
     TAG_FIRST_HELD = TAG_SENT + 0x40,  // Plus n: a clone of a fragment, to become the nth held piece.

@@ -2,7 +2,7 @@
 //
 // When conntrack accepts gaps, it does not advance over them: its sequence numbers stay where the first gap
 // began. This has two effects. Conntrack may consider data unacknowledged for ever, and so use a short
-// timeout. And because sequence numbers wrap, it sees every second 2 GB of the stream as old data.
+// timeout. And because sequence numbers wrap, it treats every other 2 GB of the stream as old data.
 #pragma once
 
 #include "../conntrack/entries.h"

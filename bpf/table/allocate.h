@@ -115,7 +115,7 @@ __noinline int allocate_in_page(struct packet *packet, __u64 status, __u32 attem
         scan->best_score = 0;
     }
     // Two floods that grow side by side can fill a page while each stays within its share. So a group that
-    // has two flows here does not get the last slot.
+    // has two or more flows here does not get the last slot.
     bool is_kept_out = has_share && scan->unused == 1 && scan->held_by_group >= 2;
     if (is_kept_out)
         scan->best_score = 0;

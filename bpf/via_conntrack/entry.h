@@ -68,7 +68,7 @@ __noinline int make_entry(struct __sk_buff *skb, struct packet *packet) {
     packet->entry.status = packet->entry.mark = 0;
     reverse_key(&packet->candidate_reply, &packet->entry_to, SIDE_INGRESS);
     use_conntrack(skb, packet, &packet->candidate_reply, ENTRY_REMOVE);
-    // That entry was another connection's, to which NAT had given the tuple.
+    // If NAT had given the tuple to another connection, do not inherit that entry's status and mark.
     if (!same_address(&packet->entry.client, &packet->entry_from.source))
         packet->entry.status = packet->entry.mark = 0;
     use_conntrack(skb, packet, &packet->entry_from, ENTRY_REMOVE);
