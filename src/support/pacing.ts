@@ -1,30 +1,26 @@
 // Slices long work, so that it never holds up the event loop for more than a few milliseconds.
 import { setImmediate as nextTurn } from 'node:timers/promises';
 
-/** What all long work together may take of one turn of the event loop. */
-const BUDGET_MS = 5;
+const SHARED_SLICE_MS = 5;
 
 /** Called between the steps of long work. It gives a promise to await if the work must pause, else nothing. */
 export type Pace = () => Promise<void> | undefined;
 
-let turn: { readonly started: number } | undefined;
-
 /**
- * Makes a Pace that pauses once the turn's shared budget is spent, so a lone event is never delayed.
- * Work that starts late in a busy turn would get only one step, so it may reserve `reservedMs` of each turn.
+ * Makes a Pace whose callers together get `sliceMs` of each turn of the event loop, counted from their first call in
+ * that turn, so a lone event is never delayed. After that `whenSpent` decides; by default they wait for the next turn.
  */
-export function pacer(reservedMs: number): Pace {
-  let ownTurn: typeof turn;
-  let ownStart = 0;
+export function pacer(sliceMs: number, whenSpent: Pace = () => nextTurn()): Pace {
+  let started: number | undefined;
   return () => {
     const now = performance.now();
-    if (!turn) {
-      turn = { started: now };
-      setImmediate(() => (turn = undefined));
+    if (started === undefined) {
+      started = now;
+      setImmediate(() => (started = undefined));
     }
-    if (ownTurn !== turn) [ownTurn, ownStart] = [turn, now];
-    return now - turn.started < BUDGET_MS || now - ownStart < reservedMs ? undefined : nextTurn();
+    return now - started < sliceMs ? undefined : whenSpent();
   };
 }
 
-export const pauseIfDue: Pace = pacer(0);
+/** The slice that most long work shares. Work that comes after it is spent gets only one step in that turn. */
+export const pauseIfDue: Pace = pacer(SHARED_SLICE_MS);

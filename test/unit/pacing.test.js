@@ -1,26 +1,35 @@
-// How long work is sliced across turns of the event loop.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import { pacer, pauseIfDue } from '../../dist/support/pacing.js';
+import { pacer } from '../../dist/support/pacing.js';
 
-test('long work shares one budget a turn, and work that reserved time still gets it', async (t) => {
+/** Gives a function that calls a Pace at each of some times, and tells at which of them it had to pause. */
+function clock(t) {
   let now = 0;
   t.mock.method(performance, 'now', () => now);
-  const reserved = pacer(2);
-  const pausesAt = (time, pace) => ((now = time), pace() !== undefined);
+  return (pace, ...times) => times.filter((time) => ((now = time), pace() !== undefined));
+}
 
-  assert.deepEqual(
-    [pausesAt(0, pauseIfDue), pausesAt(4, pauseIfDue), pausesAt(5, pauseIfDue)],
-    [false, false, true],
-  );
-  assert.deepEqual(
-    [pausesAt(5, reserved), pausesAt(6, reserved), pausesAt(7, reserved)],
-    [false, false, true],
-  );
+test('work pauses once its slice is spent, and has a new slice in the next turn', async (t) => {
+  const pauses = clock(t);
+  const pace = pacer(5);
+  assert.deepEqual(pauses(pace, 0, 4, 5, 6), [5, 6]);
   await nextTurn();
-  assert.deepEqual(
-    [pausesAt(8, reserved), pausesAt(12, pauseIfDue), pausesAt(13, reserved)],
-    [false, false, true],
-  );
+  assert.deepEqual(pauses(pace, 7, 11, 12), [12]);
+});
+
+test("work that comes first in a turn does not spend another pacer's slice", (t) => {
+  const pauses = clock(t);
+  assert.deepEqual(pauses(pacer(5), 0, 5), [5]);
+  assert.deepEqual(pauses(pacer(5), 5, 9, 10), [10]);
+});
+
+test('work gets its own slice, and then what is left of the one that it shares', async (t) => {
+  const pauses = clock(t);
+  const shared = pacer(5);
+  const pace = pacer(2, shared);
+  assert.deepEqual(pauses(pace, 0, 2, 6, 7), [7]);
+  await nextTurn();
+  assert.deepEqual(pauses(shared, 10, 15), [15]);
+  assert.deepEqual(pauses(pace, 15, 16, 17), [17]);
 });

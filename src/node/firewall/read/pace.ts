@@ -1,8 +1,4 @@
-// The time slice that all readers of the firewall's rules share.
-import { pacer, type Pace } from '../../../support/pacing.js';
+import { pacer, pauseIfDue, type Pace } from '../../../support/pacing.js';
 
-/**
- * The readers' steps take microseconds,
- * so together they reserve half a millisecond of each turn of the event loop.
- */
-export const pace: Pace = pacer(0.5);
+/** The readers' steps take microseconds, so they get half a millisecond a turn even if the shared slice is spent. */
+export const pace: Pace = pacer(0.5, pauseIfDue);
