@@ -3,12 +3,12 @@
 // that most kubeconfigs need is loaded. Its path is internal, so package.json pins the version.
 
 import { newClusters, newContexts, newUsers } from '@kubernetes/client-node/dist/config_types.js';
-import { execFile } from 'node:child_process';
+import { execFile, type ExecFileException } from 'node:child_process';
 import { readFileSync } from 'node:fs';
 import type { RequestOptions } from 'node:https';
 import { dirname, resolve } from 'node:path';
 import { promisify } from 'node:util';
-import { codeOf, messageOf } from '../support/errors.js';
+import { messageOf } from '../support/errors.js';
 import type { Access, Source } from './credentials.js';
 import { Fields } from './json.js';
 
@@ -34,6 +34,10 @@ function named<T extends { name: string }>(entries: T[], kind: string, name: str
   return entry;
 }
 
+/** YAML reads an unquoted argument or variable such as 1 or true as a number or a boolean. */
+const textOf = (value: unknown): string =>
+  typeof value === 'string' ? value : (JSON.stringify(value) ?? '');
+
 /** Runs the user's exec plugin, and reads the ExecCredential that it prints. */
 async function runExecPlugin(exec: Fields): Promise<Partial<Access>> {
   const command = exec.text('command');
@@ -43,21 +47,36 @@ async function runExecPlugin(exec: Fields): Promise<Partial<Access>> {
     spec: { interactive: false },
   };
   const env: NodeJS.ProcessEnv = { ...process.env, KUBERNETES_EXEC_INFO: JSON.stringify(request) };
-  for (const variable of exec.objects('env')) env[variable.text('name')] = variable.text('value');
+  for (const variable of exec.objects('env')) env[variable.text('name')] = textOf(variable.raw('value'));
+  const program = command.includes('/') ? besideKubeconfig(command) : command;
+  const failure = (why: string) => new Error(`its exec plugin ${command} failed: ${why}`);
+  const { stdout } = await promisify(execFile)(program, exec.list('args').map(textOf), { env }).catch(
+    // The error's own message is not used, because it starts with the arguments, which may hold secrets.
+    ({ stderr, code, signal }: ExecFileException) => {
+      if (typeof code === 'string') throw failure(`cannot run ${program} (${code})`);
+      throw failure(
+        stderr?.trim() || (signal ? `it was killed by ${signal}` : `it exited with status ${code}`),
+      );
+    },
+  );
+  const access = readExecCredential(stdout);
+  if (!access.token && !access.cert)
+    throw failure('it printed no ExecCredential with a token or a certificate');
+  return access;
+}
+
+function readExecCredential(output: string): Partial<Access> {
   try {
-    const program = command.includes('/') ? besideKubeconfig(command) : command;
-    const { stdout } = await promisify(execFile)(program, exec.list('args').map(String), { env });
-    const status = new Fields(JSON.parse(stdout)).object('status');
+    const status = new Fields(JSON.parse(output)).object('status');
     return accessOf({
       token: status.text('token'),
       cert: status.text('clientCertificateData'),
       key: status.text('clientKeyData'),
       expiresAt: Date.parse(status.text('expirationTimestamp')),
     });
-  } catch (cause) {
-    // The error's own message starts with the arguments, which may hold secrets.
-    const why = (cause as { stderr?: string }).stderr || codeOf(cause) || 'it printed no ExecCredential';
-    throw new Error(`its exec plugin ${command} failed: ${why}`, { cause });
+  } catch {
+    // The parser's message would quote the output, which may hold secrets.
+    return {};
   }
 }
 
