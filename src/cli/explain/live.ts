@@ -274,6 +274,8 @@ export class LiveSource implements DataSource {
         way: matched ? way : undefined,
         flowTo: (given) => {
           const forBackend = ask(given);
+          if (forBackend.outcome !== answer.outcome)
+            throw new OperatorError('the Service changed while veer was explaining it', 'try again');
           return { masquerades: forBackend.masquerades !== 0, way: wayIn(forBackend) };
         },
       };
