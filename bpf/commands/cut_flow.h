@@ -43,12 +43,12 @@ int cut_flow(struct __sk_buff *skb) {
     send_reset(skb, packet, requests->ack, LOOPBACK_IFINDEX);
     // The backend's reset has the client's tuple and arrives by the client's device, so that conntrack closes
     // the connection too.
-    bool is_nodes = packet->flow.path == PATH_NODE;
-    if (is_nodes)
+    bool is_from_node = packet->flow.path == PATH_NODE;
+    if (is_from_node)
         set_role(packet, ROLE_FORWARD);
     else
         packet->to = name.original;
     send_reset(skb, packet, backend_expects,
-               is_nodes ? LOOPBACK_IFINDEX : requests->expected & ~EXPECTED_POD);
+               is_from_node ? LOOPBACK_IFINDEX : requests->expected & ~EXPECTED_POD);
     return true;
 }

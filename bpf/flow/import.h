@@ -165,12 +165,12 @@ __noinline int import_flow(struct packet *packet, const struct flow_key *key) {
         import_snat(packet);
 
     const struct flow *flow = &packet->flow;
-    bool is_nodes = starts_on_egress(flow);
+    bool is_from_node = starts_on_egress(flow);
     __u32 expected = packet->new_directions[DIRECTION_REQUESTS].expected;
-    __u64 status =
-        source_status(flow, is_nodes ? LOOPBACK_IFINDEX : expected, !is_nodes && !(expected & EXPECTED_POD)) |
-        (__u32)import_state(old, flow->protocol == IPPROTO_UDP,
-                            last_seen - flow->created > UDP_STREAM_AGE_SECONDS);
+    __u64 status = source_status(flow, is_from_node ? LOOPBACK_IFINDEX : expected,
+                                 !is_from_node && !(expected & EXPECTED_POD)) |
+                   (__u32)import_state(old, flow->protocol == IPPROTO_UDP,
+                                       last_seen - flow->created > UDP_STREAM_AGE_SECONDS);
     if (!insert_copy(packet, table_for_new_flows(), seen_at(status, last_seen)))
         return false;
     struct flow_page *page = page_of(&packet->handle);

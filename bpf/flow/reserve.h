@@ -66,7 +66,8 @@ static __always_inline bool socket_receives(struct __sk_buff *skb, const struct 
 }
 
 // Whether a connection that has no flow already uses packet->candidate.
-__noinline int used_without_flow(struct __sk_buff *skb, struct packet *packet, bool is_nodes, __u32 attempt) {
+__noinline int used_without_flow(struct __sk_buff *skb, struct packet *packet, bool has_node_source,
+                                 __u32 attempt) {
     // The record of a direct connection may be stale or forged, so it is ignored once many ports have been
     // tried.
     if (!packet || (attempt < PRESSURE_TIME_WAIT && is_direct_connection(&packet->candidate, packet->now)))
@@ -76,13 +77,13 @@ __noinline int used_without_flow(struct __sk_buff *skb, struct packet *packet, b
     // Looking for a socket in the pod also finds a connection that a bridge switches past conntrack.
     bool asks_pod =
         reply->protocol == IPPROTO_TCP && packet->device.kind == DEVICE_POD && packet->device.peer_netns >= 0;
-    if ((is_nodes || asks_pod) &&
-        socket_receives(skb, reply, is_nodes ? BPF_F_CURRENT_NETNS : packet->device.peer_netns))
+    if ((has_node_source || asks_pod) &&
+        socket_receives(skb, reply, has_node_source ? BPF_F_CURRENT_NETNS : packet->device.peer_netns))
         return true;
     // A SYN does not replace a closed conntrack entry that shares only its reply tuple. The kernel's NAT
     // would then move the connection to a port of its own choice, so such a tuple is avoided.
     enum conntrack_answer answer = ask_conntrack(skb, packet, reply);
-    return answer == CONNTRACK_CLOSED_REPLY ? !is_nodes && attempt < PRESSURE_TIME_WAIT
+    return answer == CONNTRACK_CLOSED_REPLY ? !has_node_source && attempt < PRESSURE_TIME_WAIT
                                             : answer != CONNTRACK_NOTHING;
 }
 
@@ -114,7 +115,7 @@ __noinline int try_source_port(struct __sk_buff *skb, struct packet *packet, __u
         return false;
     struct flow *flow = &packet->flow;
     __be16 *port = which == FLOW_HAS_INNER ? &flow->inner_port : &flow->masquerade_port;
-    bool is_nodes = which == FLOW_HAS_MASQUERADE || packet->ip.key.side == SIDE_EGRESS;
+    bool has_node_source = which == FLOW_HAS_MASQUERADE || packet->ip.key.side == SIDE_EGRESS;
     if (attempt == 1 || attempt == PRESSURE_SCARCE)
         count_event(attempt == 1 ? EVENT_PORT_RETRIED : EVENT_PORTS_SCARCE);
     if (attempt > 0)
@@ -123,12 +124,12 @@ __noinline int try_source_port(struct __sk_buff *skb, struct packet *packet, __u
     // has to be undone.
     set_candidate(packet, which);
     if ((attempt > 0 && is_candidate_taken(packet, ANY_USE, attempt)) ||
-        ((attempt > 0 || is_nodes) && is_excluded_port(flow, *port)) ||
+        ((attempt > 0 || has_node_source) && is_excluded_port(flow, *port)) ||
         !link_candidate(packet, record, which))
         return false;
     if (!(layout_1_table(0) && layout_1_has_tuple(&packet->candidate)) &&
         !is_candidate_taken(packet, ANY_USE, PRESSURE_NONE) &&
-        (was_just_released(packet) || !used_without_flow(skb, packet, is_nodes, attempt)))
+        (was_just_released(packet) || !used_without_flow(skb, packet, has_node_source, attempt)))
         return true;
     unlink_tuple(&packet->handle, packet->candidate_hash);
     record->flow.flags = flow->flags &= ~which;
