@@ -3,8 +3,8 @@ import { Command, Option } from 'commander';
 import { FLAVOURS, startControlPlane } from '../lab/index.js';
 import { combinations } from '../support/concurrency.js';
 import { MODES } from '../support/parity/modes.js';
-import { markdownTable } from '../support/report.js';
-import { BEHAVIOURS, runSuite } from './suite.js';
+import { applicable, select, TAGS } from './selection.js';
+import { runSuite } from './suite.js';
 
 const some = (flag, help, choices, preset) => new Option(flag, help).choices(choices).default(preset);
 
@@ -14,6 +14,7 @@ const options = new Command('npm run test:parity --')
   .addOption(some('--mode <names...>', "veer's modes", Object.keys(MODES), ['sockets']))
   .addOption(some('--family <numbers...>', "the cluster's IP families", ['4', '6'], ['4', '6']))
   .addOption(new Option('--all', 'every mode on every flavour').implies({ mode: Object.keys(MODES) }))
+  .addOption(new Option('--tag <names...>', 'only the behaviours with any of these tags').choices(TAGS))
   .option('--match <pattern>', 'only the behaviours whose names match', (text) => new RegExp(text, 'i'))
   .option('--verbose', 'print each behaviour as it ends')
   .parse()
@@ -24,7 +25,8 @@ const columns = options.proxy.flatMap((proxy) =>
     ? options.mode.map((mode) => ({ title: `veer ${mode}`, proxy, mode }))
     : [{ title: 'kube-proxy', proxy }],
 );
-const rows = new Map(BEHAVIOURS.map(({ name }) => [name, { failedOn: new Map(), differences: new Set() }]));
+const behaviours = select({ tags: options.tag }).filter(({ name }) => options.match?.test(name) ?? true);
+const rows = new Map(behaviours.map(({ name }) => [name, { failedOn: new Map(), differences: new Set() }]));
 
 function reporter({ title }, flavour) {
   return async (name, run) => {
@@ -57,19 +59,22 @@ function printComparison() {
   console.log(markdownTable(lines[0], lines.slice(1)));
 }
 
-const select = ({ name }) => options.match?.test(name) ?? true;
-if (!BEHAVIOURS.some(select)) {
-  console.error(`no behaviour matches ${options.match}; their names are in test/parity/behaviours`);
+const families = options.family.map(Number);
+const runs = combinations(options.flavour, columns).filter(
+  ([flavour, { proxy, mode }]) => applicable(behaviours, { proxy, flavour, mode, families }).length > 0,
+);
+if (runs.length === 0) {
+  console.error('these options select no behaviour; the names and tags are in test/parity/behaviours');
   process.exit(2);
 }
 
-const controlPlane = await startControlPlane({ families: options.family.map(Number) });
+const controlPlane = await startControlPlane({ families });
 try {
-  for (const [flavour, column] of combinations(options.flavour, columns)) {
+  for (const [flavour, column] of runs) {
     console.error(`${column.title} on ${flavour}`);
     const { proxy, mode } = column;
     const report = reporter(column, flavour);
-    const cached = await runSuite({ proxy, mode, flavour }, { controlPlane, select, report });
+    const cached = await runSuite({ proxy, mode, flavour }, { controlPlane, behaviours, report });
     if (proxy === 'veer') console.error(`  ${cached} flows began under a cached verdict`);
   }
 } finally {

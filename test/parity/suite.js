@@ -1,33 +1,12 @@
-import { behaviours as addresses } from './behaviours/addresses.js';
-import { behaviours as affinity } from './behaviours/affinity.js';
-import { behaviours as devices } from './behaviours/devices.js';
-import { behaviours as endpoints } from './behaviours/endpoints.js';
-import { behaviours as errors } from './behaviours/errors.js';
-import { behaviours as firewall } from './behaviours/firewall.js';
-import { behaviours as flows } from './behaviours/flows.js';
-import { behaviours as lifetimes } from './behaviours/lifetimes.js';
-import { behaviours as netfilter } from './behaviours/netfilter.js';
-import { behaviours as packets } from './behaviours/packets.js';
-import { behaviours as policies } from './behaviours/policies.js';
-import { behaviours as reordering } from './behaviours/reordering.js';
-import { behaviours as routing } from './behaviours/routing.js';
-import { behaviours as services } from './behaviours/services.js';
-import { behaviours as tuples } from './behaviours/tuples.js';
-import { behaviours as verdicts } from './behaviours/verdicts.js';
+// Runs behaviours in one lab, under one proxy.
 import { Cluster } from '../support/parity/cluster.js';
 import { limiter } from '../support/concurrency.js';
 import { proxyOptions } from '../support/parity/modes.js';
 import { Trial, underVeer } from '../support/parity/trial.js';
+import { applicable } from './selection.js';
 
 /** Enough to fill the waits. One process plays every client and backend, and more would make it fall behind. */
 const AT_ONCE = 12;
-
-export const BEHAVIOURS = [
-  // These mostly wait, so they start first and the others run meanwhile.
-  lifetimes,
-  ...[policies, endpoints, services, addresses, affinity, flows],
-  ...[tuples, packets, reordering, errors, netfilter, firewall, routing, devices, verdicts],
-].flat();
 
 async function dropCounters({ nodes }) {
   const counted = async (node) =>
@@ -54,13 +33,13 @@ async function attempt(cluster, { run, restart }) {
 }
 
 /**
- * Runs the behaviours that `select` takes, under one `{ proxy, flavour, mode }`.
+ * Runs those of the `behaviours` that apply to one `{ proxy, flavour, mode }`, and fails if none does.
  * `report(name, run)` calls `run` and deals with its result or failure.
  * Resolves to the number of flows that began under a cached verdict.
  */
-export async function runSuite(setting, { controlPlane, select, report }) {
-  const applies = ({ when }) => when?.({ ...setting, families: controlPlane.families }) ?? true;
-  const chosen = BEHAVIOURS.filter(select).filter(applies);
+export async function runSuite(setting, { controlPlane, behaviours, report }) {
+  const chosen = applicable(behaviours, { ...setting, families: controlPlane.families });
+  if (chosen.length === 0) throw new Error(`no selected behaviour applies to ${JSON.stringify(setting)}`);
   const cluster = await Cluster.start(setting, controlPlane);
   const run = (behaviour) => report(behaviour.name, () => attempt(cluster, behaviour));
   try {

@@ -215,7 +215,7 @@ export const behaviours = [
       await each([lab.c1, lab.n1], (client) => t.expect(client, onGateway(lab, service), 'refused'));
       await t.expect(lab.n1, onLoopback(service), 'refused');
     },
-    { restart: () => ({ flags: ['--nodeport-addresses=primary'] }) },
+    { restart: () => ({ flags: ['--nodeport-addresses=primary'] }), tags: ['bridge-only'] },
   ),
 
   behaviour(
@@ -230,6 +230,7 @@ export const behaviours = [
       restart: ({ families, n1 }) => ({
         flags: [`--nodeport-addresses=${inFamilies(families, n1.pods.cidr)}`],
       }),
+      tags: ['vxlan-only'],
     },
   ),
 ];

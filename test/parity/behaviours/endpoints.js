@@ -11,7 +11,7 @@ const DRAINING = { terminating: true };
 const zone = (number) => ({ forZones: [`zone-${number}`] });
 const node = (number, zoneNumber) => ({ forNodes: [`n${number}`], ...zone(zoneNumber) });
 
-/** Seen from n1, which has a1 and a2: the endpoints, whom a Cluster policy reaches, and whom a Local one does. */
+/** Seen from n1, which has a1 and a2: the endpoints, what the Cluster and the Local policy reach, and any tags. */
 // prettier-ignore
 const CHOICES = [
   ['every ready endpoint is used', { a1: READY, a2: READY, b1: READY, b2: READY }, ['a1', 'a2', 'b1', 'b2'], ['a1', 'a2']],
@@ -22,7 +22,7 @@ const CHOICES = [
   ['draining endpoints are the last resort', { a1: DRAINING, a2: UNREADY, b1: DRAINING }, ['a1', 'b1'], ['a1']],
   ['a ready endpoint beats draining ones', { a1: DRAINING, a2: READY, b1: DRAINING }, ['a2'], ['a2']],
   ['the local set falls back on its own', { a1: DRAINING, b1: READY }, ['b1'], ['a1']],
-  ['a remote draining endpoint turns a refusal into a drop', { b1: DRAINING }, ['b1'], 'dropped'],
+  ['a remote draining endpoint turns a refusal into a drop', { b1: DRAINING }, ['b1'], 'dropped', ['core']],
   ['only nodeName makes an endpoint local', { a1: { nodeName: undefined } }, ['a1'], 'dropped'],
   ['zone hints narrow the cluster set only', { a1: zone(2), b1: zone(1), b2: zone(1) }, ['b1', 'b2'], ['a1']],
   ['hints for other zones are ignored', { a1: zone(2), b1: zone(3) }, ['a1', 'b1'], ['a1']],
@@ -34,16 +34,20 @@ const CHOICES = [
   ["an endpoint's zone is not a hint", { a1: { zone: 'zone-1' }, b1: { zone: 'zone-2' } }, ['a1', 'b1'], ['a1']],
 ];
 
-const choice = ([name, states, cluster, local]) =>
-  behaviour(name, async (t, lab) => {
-    const endpoints = Object.entries(states).map(([pod, state]) => ({ host: lab[pod], ...state }));
-    const { at } = await t.served(endpoints, { externalTrafficPolicy: 'Local' });
-    await Promise.all([
-      t.expect(lab.c1, at.clusterIP, cluster),
-      t.expect(lab.n1, at.nodePort, cluster),
-      t.expect(lab.ext, at.loadBalancerIP, local),
-    ]);
-  });
+const choice = ([name, states, cluster, local, tags]) =>
+  behaviour(
+    name,
+    async (t, lab) => {
+      const endpoints = Object.entries(states).map(([pod, state]) => ({ host: lab[pod], ...state }));
+      const { at } = await t.served(endpoints, { externalTrafficPolicy: 'Local' });
+      await Promise.all([
+        t.expect(lab.c1, at.clusterIP, cluster),
+        t.expect(lab.n1, at.nodePort, cluster),
+        t.expect(lab.ext, at.loadBalancerIP, local),
+      ]);
+    },
+    { tags },
+  );
 
 /** Writes one more slice for each family. `edit(slice, family)` may change it first. */
 async function putSlices(t, service, suffix, { hosts, state, ports, edit }) {
@@ -172,5 +176,6 @@ export const behaviours = [
       await t.change(service, { spec: { externalTrafficPolicy: 'Local' } });
       await expectCount(n1, 1);
     },
+    { tags: ['core'] },
   ),
 ];

@@ -86,24 +86,32 @@ async function answerTheDeparted(t, [client, target], backend, family, port) {
 }
 
 export const behaviours = [
-  behaviour("a backend's refusal reaches the client", async (t, { a1, b1, n1, n2 }) => {
-    await each([a1, b1, n1, n2], async (backend) => {
-      const service = await t.served([backend], {
-        name: `closed-${backend.name}`,
-        ports: bothProtocols(80, 9),
+  behaviour(
+    "a backend's refusal reaches the client",
+    async (t, { a1, b1, n1, n2 }) => {
+      await each([a1, b1, n1, n2], async (backend) => {
+        const service = await t.served([backend], {
+          name: `closed-${backend.name}`,
+          ports: bothProtocols(80, 9),
+        });
+        await t.expectEverywhere(service, 'refused');
       });
-      await t.expectEverywhere(service, 'refused');
-    });
-  }),
+    },
+    { tags: ['core'] },
+  ),
 
-  behaviour("a client's refusal reaches the backend", async (t, lab) => {
-    await each([lab.a1, lab.b1], async (backend) => {
-      const service = await t.served([backend], { ports: bothProtocols(80, 8089) });
-      for (const path of pathsTo(lab, service)) {
-        await each(lab.families, (family) => answerTheDeparted(t, path, backend, family, 8089));
-      }
-    });
-  }),
+  behaviour(
+    "a client's refusal reaches the backend",
+    async (t, lab) => {
+      await each([lab.a1, lab.b1], async (backend) => {
+        const service = await t.served([backend], { ports: bothProtocols(80, 8089) });
+        for (const path of pathsTo(lab, service)) {
+          await each(lab.families, (family) => answerTheDeparted(t, path, backend, family, 8089));
+        }
+      });
+    },
+    { tags: ['core'] },
+  ),
 
   behaviour('time exceeded reaches the client, from the entry node and from beyond', async (t, lab) => {
     const { at } = await t.served([lab.b1]);
@@ -149,7 +157,7 @@ export const behaviours = [
         );
       }
     },
-    { alone: true },
+    { alone: true, tags: ['core'] },
   ),
 
   behaviour(
@@ -166,7 +174,7 @@ export const behaviours = [
         b1,
       );
     },
-    { alone: true },
+    { alone: true, tags: ['core'] },
   ),
 
   ...[
@@ -188,7 +196,7 @@ export const behaviours = [
           lab.b1,
         );
       },
-      { alone: true },
+      { alone: true, tags: ['core'] },
     ),
   ),
 
@@ -228,6 +236,7 @@ export const behaviours = [
     {
       restart: () => ({ flags: ['--tcp-idle-timeout=2s'] }),
       when: (setting) => underVeer(setting) && setting.mode === 'sockets',
+      tags: ['vxlan-only'],
     },
   ),
 ];

@@ -20,38 +20,50 @@ const dropOn = (t, host, match) =>
   t.firewall(host, `chain in { type filter hook input priority 0; ${match} drop; }`);
 
 export const behaviours = [
-  behaviour('UDP flows follow their endpoint, connected or not, without a socket error', async (t, lab) => {
-    const { a1, a2, b1, b2, n1, n2 } = lab;
-    const service = await t.served([a1]);
-    const flows = await holdUdp(t, pathsTo(lab, service));
-    for (const next of [a2, b1, b2, n1, n2, a1]) {
-      await t.move(service, [next]);
-      await t.expectHeld(flows, next);
-    }
-  }),
+  behaviour(
+    'UDP flows follow their endpoint, connected or not, without a socket error',
+    async (t, lab) => {
+      const { a1, a2, b1, b2, n1, n2 } = lab;
+      const service = await t.served([a1]);
+      const flows = await holdUdp(t, pathsTo(lab, service));
+      for (const next of [a2, b1, b2, n1, n2, a1]) {
+        await t.move(service, [next]);
+        await t.expectHeld(flows, next);
+      }
+    },
+    { tags: ['core'] },
+  ),
 
-  behaviour('UDP flows follow their endpoint under Local policies', async (t, lab) => {
-    const service = await t.served([lab.a1, lab.n2], {
-      internalTrafficPolicy: 'Local',
-      externalTrafficPolicy: 'Local',
-    });
-    const { clusterIP, loadBalancerIP } = service.at;
-    const flows = await holdUdp(t, [
-      [lab.c1, clusterIP],
-      [lab.n1, clusterIP],
-      [lab.ext, loadBalancerIP],
-    ]);
-    await t.move(service, [lab.a2, lab.n2]);
-    await t.expectHeld(flows, lab.a2);
-  }),
+  behaviour(
+    'UDP flows follow their endpoint under Local policies',
+    async (t, lab) => {
+      const service = await t.served([lab.a1, lab.n2], {
+        internalTrafficPolicy: 'Local',
+        externalTrafficPolicy: 'Local',
+      });
+      const { clusterIP, loadBalancerIP } = service.at;
+      const flows = await holdUdp(t, [
+        [lab.c1, clusterIP],
+        [lab.n1, clusterIP],
+        [lab.ext, loadBalancerIP],
+      ]);
+      await t.move(service, [lab.a2, lab.n2]);
+      await t.expectHeld(flows, lab.a2);
+    },
+    { tags: ['core'] },
+  ),
 
-  behaviour('UDP flows follow a new target port', async (t, lab) => {
-    await t.serve(lab.b1, 8086, { name: 'b1:8086' });
-    const service = await t.served([lab.b1]);
-    const flows = await holdUdp(t, pathsTo(lab, service));
-    await t.move(service, [lab.b1], bothProtocols(80, 8086));
-    await t.expectHeld(flows, 'b1:8086');
-  }),
+  behaviour(
+    'UDP flows follow a new target port',
+    async (t, lab) => {
+      await t.serve(lab.b1, 8086, { name: 'b1:8086' });
+      const service = await t.served([lab.b1]);
+      const flows = await holdUdp(t, pathsTo(lab, service));
+      await t.move(service, [lab.b1], bothProtocols(80, 8086));
+      await t.expectHeld(flows, 'b1:8086');
+    },
+    { tags: ['core'] },
+  ),
 
   behaviour('UDP flows stay while their endpoint serves, whatever the others do', async (t, lab) => {
     const { a1, a2, b1, b2 } = lab;
@@ -114,19 +126,23 @@ export const behaviours = [
     );
   }),
 
-  behaviour('TCP connections outlive their endpoint and their Service', async (t, lab) => {
-    await each([lab.a1, lab.b1], async (backend) => {
-      const service = await t.served([backend]);
-      const flows = await t.hold(pathsTo(lab, service), TCP);
-      for (const endpoints of [[lab.b2], []]) {
-        await t.move(service, endpoints);
-        await t.expectHeld(flows, backend);
-      }
-      await service.delete();
-      await t.settled();
-      await t.expectHeld(flows, backend, { size: 20_000 });
-    });
-  }),
+  behaviour(
+    'TCP connections outlive their endpoint and their Service',
+    async (t, lab) => {
+      await each([lab.a1, lab.b1], async (backend) => {
+        const service = await t.served([backend]);
+        const flows = await t.hold(pathsTo(lab, service), TCP);
+        for (const endpoints of [[lab.b2], []]) {
+          await t.move(service, endpoints);
+          await t.expectHeld(flows, backend);
+        }
+        await service.delete();
+        await t.settled();
+        await t.expectHeld(flows, backend, { size: 20_000 });
+      });
+    },
+    { tags: ['core'] },
+  ),
 
   behaviour("a finished connection's source port gets a fresh backend at once", async (t, lab) => {
     const { families, b1, b2, n1 } = lab;

@@ -80,37 +80,43 @@ async function preferredNic(t, device) {
 }
 
 export const behaviours = [
-  behaviour('the answer to a half-close arrives although it is lost for several seconds', (t, lab) =>
-    nearAndFar(t, (_, service) =>
-      each([lab.c1, lab.n1, lab.ext], async (client) => {
-        const paths = pathsTo(lab, service).filter(([host]) => host === client);
-        const flows = await t.hold(paths, TCP);
-        const loss = await loseReplies(t, client, flows);
-        const outcomes = flows.map(halfClose);
-        await loss.lost();
-        await loss.end();
-        await each(flows, async ({ label }, index) => {
-          const outcome = await outcomes[index]();
-          assert.ok(outcome === 'answered', `${label}: ${outcome}`);
-        });
-      }),
-    ),
+  behaviour(
+    'the answer to a half-close arrives although it is lost for several seconds',
+    (t, lab) =>
+      nearAndFar(t, (_, service) =>
+        each([lab.c1, lab.n1, lab.ext], async (client) => {
+          const paths = pathsTo(lab, service).filter(([host]) => host === client);
+          const flows = await t.hold(paths, TCP);
+          const loss = await loseReplies(t, client, flows);
+          const outcomes = flows.map(halfClose);
+          await loss.lost();
+          await loss.end();
+          await each(flows, async ({ label }, index) => {
+            const outcome = await outcomes[index]();
+            assert.ok(outcome === 'answered', `${label}: ${outcome}`);
+          });
+        }),
+      ),
+    { tags: ['core'] },
   ),
 
-  behaviour("a second client may use a source port during the backend's TIME-WAIT", (t, { ext }) =>
-    nearAndFar(t, async (backend, { at }) => {
-      const paths = [at.nodePort, at.loadBalancerIP].map((to) => [ext, to]);
-      const flows = (
-        await each(combinations(paths, range(SHARED_PORTS / 2)), ([path]) => t.hold([path], TCP))
-      ).flat();
-      await each(flows, (flow) => closeFromBackend(backend, flow));
-      await sleep(SILENCE_SECONDS * 1000);
-      await each(flows, async ({ label, target, family, first }) => {
-        const options = { source: ext.otherIp[family], sourcePort: first.localPort, reset: true };
-        const outcome = outcomeOf(await t.cluster.probe(ext, target.ip[family], target.port, options));
-        assert.ok(outcome === backend.name, `the client after ${label}: ${outcome}`);
-      });
-    }),
+  behaviour(
+    "a second client may use a source port during the backend's TIME-WAIT",
+    (t, { ext }) =>
+      nearAndFar(t, async (backend, { at }) => {
+        const paths = [at.nodePort, at.loadBalancerIP].map((to) => [ext, to]);
+        const flows = (
+          await each(combinations(paths, range(SHARED_PORTS / 2)), ([path]) => t.hold([path], TCP))
+        ).flat();
+        await each(flows, (flow) => closeFromBackend(backend, flow));
+        await sleep(SILENCE_SECONDS * 1000);
+        await each(flows, async ({ label, target, family, first }) => {
+          const options = { source: ext.otherIp[family], sourcePort: first.localPort, reset: true };
+          const outcome = outcomeOf(await t.cluster.probe(ext, target.ip[family], target.port, options));
+          assert.ok(outcome === backend.name, `the client after ${label}: ${outcome}`);
+        });
+      }),
+    { tags: ['core'] },
   ),
 
   behaviour(
@@ -129,7 +135,7 @@ export const behaviours = [
         await each(flows, seenAtPresentAddress);
       }
     },
-    ALONE,
+    { ...ALONE, tags: ['core'] },
   ),
 
   behaviour(
@@ -156,7 +162,7 @@ export const behaviours = [
         }),
       );
     },
-    ALONE,
+    { ...ALONE, tags: ['core'] },
   ),
 
   behaviour(

@@ -135,7 +135,9 @@ function onAllPaths(name, run, options) {
 }
 
 export const behaviours = [
-  onAllPaths('datagrams of every size are echoed whole', (t, paths) => fragments(t, paths, SIZES)),
+  onAllPaths('datagrams of every size are echoed whole', (t, paths) => fragments(t, paths, SIZES), {
+    tags: ['core'],
+  }),
 
   onAllPaths('a flow may start with a fragmented datagram', (t, paths) =>
     inTurn(paths, async ([client, target, backend]) => {
@@ -146,7 +148,9 @@ export const behaviours = [
     }),
   ),
 
-  onAllPaths('IP options and IPv6 extension headers pass, in fragments too', extraHeaders),
+  onAllPaths('IP options and IPv6 extension headers pass, in fragments too', extraHeaders, {
+    tags: ['core'],
+  }),
 
   onAllPaths('UDP segmentation offload works', offloadedSends),
 
@@ -154,10 +158,13 @@ export const behaviours = [
     when: ({ families }) => families.includes(4),
   }),
 
-  onAllPaths('bulk TCP arrives intact', (t, paths) =>
-    each(paths, ([client, target, backend]) =>
-      t.expect(client, target, [backend], { protocols: ['tcp'], count: 1, size: 1_000_000 }),
-    ),
+  onAllPaths(
+    'bulk TCP arrives intact',
+    (t, paths) =>
+      each(paths, ([client, target, backend]) =>
+        t.expect(client, target, [backend], { protocols: ['tcp'], count: 1, size: 1_000_000 }),
+      ),
+    { tags: ['core'] },
   ),
 
   onAllPaths('checksums are right with offload off', async (t, paths) => {

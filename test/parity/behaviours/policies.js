@@ -53,36 +53,47 @@ async function askAll(t, chosen, options) {
 /** The full table has shown that each policy keeps to its frontends, and that refusals come first. */
 const varied = ({ internal, external, placement }) => internal === external && placement !== 'nowhere';
 
-const variant = (name, options, restart, when) =>
+const variant = (name, tag, options, restart, when) =>
   behaviour(`the decision table holds ${name}`, (t) => askAll(t, varied, options), {
     restart: () => restart,
     when,
+    tags: [tag],
   });
 
 export const behaviours = [
   ...SOURCES.map((source) =>
-    behaviour(`the decision table holds for the source "${source}"`, (t) =>
-      askAll(t, (question) => question.source === source),
+    behaviour(
+      `the decision table holds for the source "${source}"`,
+      (t) => askAll(t, (question) => question.source === source),
+      { tags: ['core'] },
     ),
   ),
 
-  variant('with masqueradeAll', { masqueradeAll: true }, { flags: ['--masquerade-all'] }),
+  variant('with masqueradeAll', 'ptp-only', { masqueradeAll: true }, { flags: ['--masquerade-all'] }),
   variant(
     'without a cluster CIDR',
+    'bridge-only',
     { detectLocal: 'none' },
     { clusterCidr: false },
     // There kube-proxy leaves the node's flows with the address that every node has, and they get no answer.
     ({ proxy, flavour }) => proxy === 'veer' || flavour !== 'vxlan',
   ),
-  variant('under NodeCIDR', { detectLocal: 'NodeCIDR' }, { flags: ['--detect-local-mode=NodeCIDR'] }),
+  variant(
+    'under NodeCIDR',
+    'vxlan-only',
+    { detectLocal: 'NodeCIDR' },
+    { flags: ['--detect-local-mode=NodeCIDR'] },
+  ),
   variant(
     'under BridgeInterface',
+    'bridge-only',
     { detectLocal: 'BridgeInterface' },
     { flags: ['--detect-local-mode=BridgeInterface', '--pod-bridge-interface=cni0'] },
     ({ flavour }) => flavour !== 'ptp',
   ),
   variant(
     'under InterfaceNamePrefix',
+    'ptp-only',
     { detectLocal: 'InterfaceNamePrefix' },
     { flags: ['--detect-local-mode=InterfaceNamePrefix', '--pod-interface-name-prefix=veth'] },
     ({ flavour }) => flavour === 'ptp',

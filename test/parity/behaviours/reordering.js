@@ -152,13 +152,13 @@ export const behaviours = [
       const paths = (await servicePaths(t, 62)).filter(([client]) => client !== n1);
       await onEach(t, paths, requests);
     },
-    ALONE,
+    { ...ALONE, tags: ['core'] },
   ),
 
   behaviour(
     'a reply whose fragments are out of order is delivered',
     async (t) => onEach(t, await servicePaths(t, 63), reply),
-    ALONE,
+    { ...ALONE, tags: ['core'] },
   ),
 
   behaviour(
@@ -168,7 +168,7 @@ export const behaviours = [
       const paths = pairs.map(([client, server]) => [client, target(server.name, server.ip, PORT), server]);
       await onEach(t, paths, exchange);
     },
-    ALONE,
+    { ...ALONE, tags: ['core'] },
   ),
 
   behaviour(
@@ -190,7 +190,7 @@ export const behaviours = [
       };
       await onEach(t, [[ext, served.at.nodePort, a1]], play, STREAM);
     },
-    ALONE,
+    { ...ALONE, tags: ['core'] },
   ),
 
   behaviour(
@@ -214,7 +214,7 @@ export const behaviours = [
       await onEach(t, paths, play, [{ name: '12 kB, reversed', size: 12_000, reorder: reversed }]);
       if (hasShortcuts) assert.ok((await granted()) > before, 'no flow got a shortcut');
     },
-    ALONE,
+    { ...ALONE, tags: ['core'] },
   ),
 
   behaviour(
@@ -233,7 +233,7 @@ export const behaviours = [
       }));
       await onEach(t, [[ext, service.at.nodePort, a1]], play, shapes);
     },
-    ALONE,
+    { ...ALONE, tags: ['core'] },
   ),
 
   behaviour(
@@ -261,7 +261,7 @@ export const behaviours = [
         });
       }
     },
-    ALONE,
+    { ...ALONE, tags: ['core'] },
   ),
 
   behaviour(
@@ -288,7 +288,7 @@ export const behaviours = [
         await request(later, early, `after that of ${earlier.label}, the`);
       }
     },
-    ALONE,
+    { ...ALONE, tags: ['core'] },
   ),
 
   behaviour(
@@ -307,7 +307,7 @@ export const behaviours = [
         }
       }
     },
-    ALONE,
+    { ...ALONE, tags: ['core'] },
   ),
 
   behaviour(
@@ -322,6 +322,6 @@ export const behaviours = [
       await race(t, c1, [own, orphans.flat()], datagrams, far);
     },
     // Under kube-proxy they would stay in the node's reassembly memory, at the expense of later behaviours.
-    { ...ALONE, when: underVeer },
+    { ...ALONE, when: underVeer, tags: ['core'] },
   ),
 ];

@@ -47,7 +47,7 @@ export const behaviours = [
         );
       }
     },
-    { alone: true },
+    { alone: true, tags: ['core'] },
   ),
 
   behaviour(

@@ -12,8 +12,12 @@ const MOST_PROBES = 25;
 let names = 0;
 
 /**
- * One entry of the suite. It runs beside the others unless it is `alone`, because it changes or counts something
- * that they share, or has `restart`, the options for n1's proxy. `when(setting)` limits where it applies.
+ * One entry of the suite. Behaviours run concurrently by default. The options are:
+ *
+ * - `alone`: run by itself, because the behaviour changes or counts something that the others share.
+ * - `restart(lab)`: the options to restart n1's proxy with. Such a behaviour also runs by itself.
+ * - `when(setting)`: whether the behaviour applies to this proxy, flavour, mode and families.
+ * - `tags`: what test/parity/selection.js selects it by.
  */
 export const behaviour = (name, run, options) => ({ name, run, ...options });
 
