@@ -19,8 +19,17 @@ import { REPOSITORY, TOOLS } from '../../lab/tools.js';
 
 const ROOT_MODULES = ['virtio_pci', '9pnet_virtio', '9p'];
 
-/** One of the BPF objects calls into these, and only the agent has them loaded by itself. */
+/** One of the BPF objects calls into these modules. The agent loads them itself, but the tests' loaders do not. */
 const CONNTRACK_MODULES = ['nf_conntrack', 'nf_nat'];
+
+/**
+ * With ERMS or FSRM, Linux copies and clears memory by string instructions that QEMU emulates a byte at a time, and
+ * the verifier does little else. Five-level paging would lengthen every emulated page walk.
+ */
+const CPU = 'max,erms=off,fsrm=off,la57=off';
+
+/** Hardening and self-tests only cost time here. Debian's kernels would clear every allocation. */
+const KERNEL_ARGUMENTS = 'console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests init_on_alloc=0';
 
 const quoted = (word) => `'${word.replaceAll("'", "'\\''")}'`;
 
@@ -72,10 +81,10 @@ export async function runOnKernel(series, argv, options = {}) {
     const consoleFile = join(directory, 'console');
     const initramfs = await buildInitramfs(kernel, directory, argv, modules);
     const machine = [
-      ...['-accel', 'tcg', '-cpu', 'max', '-smp', String(cpus), '-m', '1536'],
+      ...['-accel', 'tcg', '-cpu', CPU, '-smp', String(cpus), '-m', '1536'],
       ...['-nodefaults', '-nic', 'none', '-display', 'none', '-no-reboot'],
       ...['-kernel', join(kernel, 'vmlinuz'), '-initrd', initramfs],
-      ...['-append', 'console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests'],
+      ...['-append', KERNEL_ARGUMENTS],
       // The first port has the kernel's messages, and the second the command's.
       ...['-serial', `file:${consoleFile}`, '-serial', 'stdio'],
       ...['-virtfs', 'local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap'],
