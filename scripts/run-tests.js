@@ -1,0 +1,68 @@
+// usage: node scripts/run-tests.js [OPTION]... FILE...
+// Runs test files, the longest first, so that no long file is left to run alone at the end. `node --test` cannot do
+// that, because it sorts its files by name.
+import { existsSync, readFileSync, writeFileSync } from 'node:fs';
+import { availableParallelism } from 'node:os';
+import { relative } from 'node:path';
+import { run } from 'node:test';
+import * as reporters from 'node:test/reporters';
+import { Command, InvalidArgumentError, Option } from 'commander';
+
+/** The seconds that each file took in the last recorded run. */
+const DURATIONS = 'test/durations.json';
+
+function positiveNumber(text) {
+  if (!/^[1-9]\d*$/.test(text)) throw new InvalidArgumentError('Give a whole number above 0.');
+  return Number(text);
+}
+
+const collect = (value, values = []) => [...values, value];
+
+const command = new Command('npm test --')
+  .argument('<files...>')
+  .option('--test-name-pattern <pattern>', 'only the tests whose names match', collect)
+  .option('--test-only', 'only the tests that have the option "only"')
+  // One file for each core: with more, a starved lab may take a slow answer for a drop.
+  .option('--test-concurrency <files>', 'how many files run at once', positiveNumber, availableParallelism())
+  .option('--test-timeout <ms>', 'how long a file may take', positiveNumber, 900_000)
+  .addOption(new Option('--test-reporter <name>').choices(['spec', 'tap', 'dot', 'junit']).default('spec'))
+  .addOption(
+    new Option('--record-durations', `write how long each file took to ${DURATIONS}`).conflicts([
+      'testNamePattern',
+      'testOnly',
+    ]),
+  )
+  .parse();
+const options = command.opts();
+
+const durations = JSON.parse(readFileSync(DURATIONS, 'utf8'));
+/** A file that is new or renamed may be long, so it starts before the others. */
+const expectedSeconds = (file) => durations[file] ?? Number.MAX_SAFE_INTEGER;
+const files = command.args
+  .map((file) => relative('.', file))
+  .sort((one, other) => expectedSeconds(other) - expectedSeconds(one));
+
+function record({ name, nesting, details }) {
+  if (nesting === 0 && files.includes(name) && details.passed)
+    durations[name] = Math.ceil(details.duration_ms / 1000);
+}
+
+function writeDurations() {
+  const existing = Object.keys(durations).filter((file) => existsSync(file));
+  writeFileSync(DURATIONS, `${JSON.stringify(durations, existing.sort(), 2)}\n`);
+}
+
+const events = run({
+  files,
+  concurrency: options.testConcurrency,
+  timeout: options.testTimeout,
+  testNamePatterns: options.testNamePattern,
+  only: options.testOnly,
+});
+events.on('test:fail', ({ todo }) => {
+  if (!todo) process.exitCode = 1;
+});
+if (options.recordDurations) events.on('test:complete', record).on('end', writeDurations);
+events
+  .compose(options.testReporter === 'spec' ? new reporters.spec() : reporters[options.testReporter])
+  .pipe(process.stdout);
