@@ -8,7 +8,7 @@ import { runOnKernel } from '../support/vm/machine.js';
 
 const TIMEOUT = 45 * 60_000;
 const series = process.argv.length > 2 ? process.argv.slice(2) : ['6.1', '6.12'];
-// An emulated machine has one slow core, and these need two, or speed against the flows' timers.
+// An emulated machine has one slow core, and these tests need two cores or must outrun the flows' timers.
 const NEED_A_REAL_MACHINE = /^(races|capacity|lifetime|bad-bytes)\./;
 const packetTests = readdirSync(join(REPOSITORY, 'test/packet')).filter(
   (name) => name.endsWith('.test.js') && !NEED_A_REAL_MACHINE.test(name),

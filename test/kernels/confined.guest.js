@@ -13,7 +13,7 @@ import { until } from '../lab/wait.js';
 import { assertNothingInvalid, denyByDefault } from '../support/firewall/strict.js';
 import { buildStar, CONFINED, pathsTo, PROTOCOLS, TIMEOUT, WITHOUT_SYS_ADMIN } from '../support/vm/star.js';
 
-/** Each comes before those that it depends on. */
+/** The loaded netfilter modules. Each is listed before the modules that it depends on. */
 const netfilterModules = () =>
   readFileSync('/proc/modules', 'utf8').match(/^(nf|x_tables|ip6?_?table)\w*/gm) ?? [];
 
@@ -21,7 +21,8 @@ const netfilterModules = () =>
 async function assertHandOver({ node, client, pod }) {
   await denyByDefault(node);
   const connect = () => client.connect(pod.service.clusterIP[4], 80, { timeout: TIMEOUT });
-  // An emulated CPU is too slow to open one after the other. The first handshake is over when its call returns.
+  // An emulated CPU is too slow to open the second connection after the first has answered. Opening both at once
+  // works, because the first handshake is over when its system call returns.
   const connections = await until(
     'an untracked connection',
     async () => {

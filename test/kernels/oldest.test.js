@@ -4,7 +4,7 @@ import { test } from 'node:test';
 import { runOnKernel } from '../support/vm/machine.js';
 
 /**
- * It changes machine-wide values, so it is only ever given to a guest. The directory is mounted before the modules
+ * This script changes machine-wide values, so it is only ever given to a guest. The directory is mounted before the modules
  * are loaded, as the chart's is.
  */
 const TUNE_CONNTRACK = `

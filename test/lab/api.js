@@ -1,3 +1,4 @@
+// A client for the lab's API server.
 import { Agent, request } from 'node:https';
 import { text } from 'node:stream/consumers';
 

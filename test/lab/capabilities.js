@@ -1,3 +1,4 @@
+// Reads the privileges of a process's threads.
 import { readdirSync, readFileSync } from 'node:fs';
 
 const BITS = { NET_ADMIN: 12n, SYS_ADMIN: 21n, PERFMON: 38n, BPF: 39n };

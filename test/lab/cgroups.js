@@ -1,3 +1,4 @@
+// Makes and removes the cgroup that holds a lab's processes.
 import { existsSync, mkdirSync, readdirSync, readFileSync, rmdirSync } from 'node:fs';
 import { join } from 'node:path';
 

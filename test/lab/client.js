@@ -1,3 +1,4 @@
+// The client side of a probe: TCP, SCTP and UDP exchanges with the lab's backends.
 import { randomBytes } from 'node:crypto';
 import { EventEmitter } from 'node:events';
 import { familyOf } from './addresses.js';
@@ -48,17 +49,17 @@ class Connection {
     return new Promise((resolve) => {
       const finish = (result) => {
         clearTimeout(timer);
-        this.#events.off('progress', look);
+        this.#events.off('progress', poll);
         resolve(result);
       };
-      const look = () => {
+      const poll = () => {
         const result = outcome() ?? this.failure;
         if (result) finish(result);
       };
       // Timers run before I/O, so after a stall an answer may be waiting to be read.
       const timer = setTimeout(() => setImmediate(finish, 'dropped'), timeout);
-      this.#events.on('progress', look);
-      look();
+      this.#events.on('progress', poll);
+      poll();
     });
   }
 

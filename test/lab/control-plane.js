@@ -1,3 +1,4 @@
+// Runs etcd and kube-apiserver for a lab.
 import { randomUUID } from 'node:crypto';
 import { mkdtempSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
@@ -25,6 +26,9 @@ const LEAN_FLAGS = [
     'ServiceAccount,DefaultStorageClass,RuntimeClass,PersistentVolumeClaimResize,NamespaceLifecycle,' +
     'ResourceQuota,LimitRanger,TaintNodesByCondition',
 ];
+
+/** Fewer collections, and no idle threads that spin, leave more CPU to the tests. */
+const GO_ENVIRONMENT = { ...process.env, GOGC: '400', GOMAXPROCS: '1' };
 
 let started = 0;
 
@@ -95,7 +99,7 @@ class ControlPlane {
         '--profiling=false',
         ...this.#flags,
       ],
-      { env: { ...process.env, GOGC: '400' } },
+      { env: GO_ENVIRONMENT },
     );
     const ready = () => this.api.request('GET', '/readyz');
     await this.process.until('the API server to be ready', ready, { timeout: 90_000, interval: 100 });
@@ -114,15 +118,18 @@ class ControlPlane {
 
   #startEtcd() {
     const [clients, peers] = [0, 1].map((offset) => `http://127.0.0.1:${this.#etcdPort + offset}`);
-    this.#etcd = new Process([
-      tool('etcd'),
-      `--data-dir=${join(this.directory, 'etcd')}`,
-      `--listen-client-urls=${clients}`,
-      `--advertise-client-urls=${clients}`,
-      `--listen-peer-urls=${peers}`,
-      '--heartbeat-interval=10',
-      '--election-timeout=100',
-    ]);
+    this.#etcd = new Process(
+      [
+        tool('etcd'),
+        `--data-dir=${join(this.directory, 'etcd')}`,
+        `--listen-client-urls=${clients}`,
+        `--advertise-client-urls=${clients}`,
+        `--listen-peer-urls=${peers}`,
+        '--heartbeat-interval=10',
+        '--election-timeout=100',
+      ],
+      { env: GO_ENVIRONMENT },
+    );
   }
 
   async #writeCredentials() {

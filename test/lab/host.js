@@ -1,3 +1,4 @@
+// The network namespace that every node, pod and router of the lab is built on.
 import { closeSync, openSync, readFileSync, writeFileSync } from 'node:fs';
 import http from 'node:http';
 import { text } from 'node:stream/consumers';

@@ -1,6 +1,8 @@
+// What most tests import from the lab.
 export * from './addresses.js';
 export { outcomeOf } from './client.js';
 export { startControlPlane } from './control-plane.js';
+export { countedBy, droppedByRules, droppedByVeer } from './drops.js';
 export { assertPaths } from './paths.js';
 export { BACKEND_PORT, startLab } from './lab.js';
 export * as objects from './objects.js';

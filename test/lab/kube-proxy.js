@@ -1,3 +1,5 @@
+// Works round a crash of kube-proxy at its start.
+
 /**
  * kube-proxy 1.34 registers its Node handlers while its informer is already calling them, and now and then
  * panics on one that is half written.

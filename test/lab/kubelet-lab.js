@@ -1,3 +1,4 @@
+// A lab that runs real pods.
 import { join } from 'node:path';
 import { buildArchive } from '../../deploy/image/archive.js';
 import { addProgram, findProgram } from '../../deploy/image/root.js';

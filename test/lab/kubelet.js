@@ -1,3 +1,4 @@
+// Runs a real kubelet on a node of the lab.
 import { copyFileSync, mkdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';

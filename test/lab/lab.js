@@ -1,6 +1,7 @@
+// Builds a cluster out of network namespaces, and takes it down again.
 import { renameSync } from 'node:fs';
 import { join } from 'node:path';
-import * as plan from './addresses.js';
+import * as addressing from './addresses.js';
 import { startControlPlane } from './control-plane.js';
 import { FLAVOURS } from './flavours.js';
 import { Host } from './host.js';
@@ -36,10 +37,10 @@ class Lab {
     this.controlPlane = controlPlane;
     this.nodes = Array.from({ length: nodeCount }, (_, index) => this.#register(new Node(this, index + 1)));
     for (const name of ['switch', 'rtr', 'ext', 'nat']) this.#register(new Host(name));
-    this.switch.ip = this.only(plan.API_ADDRESS);
-    this.rtr.ip = this.only(plan.NODE_NETWORK.host(1));
-    this.ext.ip = this.only(plan.OUTSIDE_NETWORK.host(2));
-    this.ext.otherIp = this.only(plan.OUTSIDE_NETWORK.host(3));
+    this.switch.ip = this.only(addressing.API_ADDRESS);
+    this.rtr.ip = this.only(addressing.NODE_NETWORK.host(1));
+    this.ext.ip = this.only(addressing.OUTSIDE_NETWORK.host(2));
+    this.ext.otherIp = this.only(addressing.OUTSIDE_NETWORK.host(3));
   }
 
   async open({ proxy = 'veer', offload = true, proxyOptions, flags }) {
@@ -102,7 +103,7 @@ class Lab {
   routeTo(node, ...addresses) {
     const each = addresses.flatMap((entry) => (typeof entry === 'string' ? entry : Object.values(entry)));
     return this.rtr.configure(
-      each.map((to) => `route replace ${to} via ${node.ip[plan.familyOf(to.split('/')[0])]}`),
+      each.map((to) => `route replace ${to} via ${node.ip[addressing.familyOf(to.split('/')[0])]}`),
     );
   }
 
@@ -153,7 +154,7 @@ class Lab {
     }
     this.api = this.controlPlane.api;
     /** The API server's URL as the nodes reach it. */
-    this.server = `https://${plan.bracketed(this.switch.ip[this.families[0]])}:${this.controlPlane.port}`;
+    this.server = `https://${addressing.bracketed(this.switch.ip[this.families[0]])}:${this.controlPlane.port}`;
     this.kubeconfig = this.controlPlane.kubeconfig({ server: this.server });
     // For scripts/lab-enter.
     const admin = this.controlPlane.kubeconfig({

@@ -1,3 +1,4 @@
+// Steady traffic that reports every failure, to run while something else changes.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { outcomeOf } from './client.js';
 import { until } from './wait.js';

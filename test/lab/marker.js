@@ -1,3 +1,4 @@
+// Waits for the proxies by changing a Service of the lab's own.
 import { Service } from './service.js';
 
 const BACKEND_PORT = 7999;

@@ -1,3 +1,4 @@
+// Finds the third-party programs that tests run beside veer.
 import { existsSync } from 'node:fs';
 import { machine } from 'node:os';
 import { join } from 'node:path';

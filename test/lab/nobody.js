@@ -1,3 +1,4 @@
+// Runs veer as an unprivileged user.
 import { mkdirSync } from 'node:fs';
 import { join, relative } from 'node:path';
 import { exec } from './process.js';

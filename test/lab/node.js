@@ -1,3 +1,4 @@
+// A node of the lab, and the proxy that runs on it.
 import { rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { askAgent } from '../../dist/control/socket.js';
@@ -63,10 +64,10 @@ export class Node extends Host {
     await this.exec(['nft', 'flush', 'ruleset']);
   }
 
-  /** Waits until a running veer goes by the nftables rules as they are now. */
+  /** Waits until a running veer has analysed the nftables rules as they are now. */
   async rulesRead() {
     if (this.proxyKind !== 'veer' || !this.proxy.running) return;
-    // By its answer it has heard of the change, and has cut its lease short.
+    // Once the agent has answered, it has been notified of the change and has cut its lease short.
     await this.health();
     const pinned = openPinned(this.pinDir);
     try {
@@ -78,13 +79,13 @@ export class Node extends Host {
     }
   }
 
-  /** Waits until veer has taken up every change that it has received. A Service may rest between its writes. */
+  /** Waits until veer has applied every change that it has received. A costly Service's writes may be throttled. */
   async backlogTaken() {
     if (this.proxyKind !== 'veer') return;
     const since = performance.now();
     await this.proxy.until(`${this.name} to take up its backlog`, async () => {
       const waited = (performance.now() - since) / 1000;
-      // A released agent does not tell, and none of its Services rests.
+      // The first release reports no backlog, and throttles no Service.
       const { backlogSeconds = 0 } = await this.within(() => viewAgent(this.pinDir));
       return backlogSeconds <= waited;
     });
@@ -185,7 +186,7 @@ export class Node extends Host {
   async #start(kind, command, options) {
     const { flags = [], ready = true, env } = options;
     const shared = {
-      // The size of the conntrack table and the OOM killer's order are the machine's business.
+      // The size of the conntrack table and the OOM killer's order are machine-wide, so the lab leaves them alone.
       'conntrack-max-per-core': '0',
       'oom-score-adj': '0',
       kubeconfig: options.kubeconfig ?? this.lab.kubeconfig,

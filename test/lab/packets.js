@@ -130,9 +130,12 @@ function ipv6(packet, body, piece) {
   return fields([4, 6 << 28], [2, rest.length], [1, typeAt(0)], [1, ttl], ...addresses, rest);
 }
 
+/** What follows the IP headers. The fragments of a large datagram can share it, as their `segment`. */
+export const segmentOf = (packet) => SEGMENTS[packet.protocol](packet, packet.payload ?? EMPTY);
+
 /** The IP packet. With `fragment: [start, end]`, only that part of what follows the IP headers. */
 export function datagramOf(packet) {
-  const segment = SEGMENTS[packet.protocol](packet, packet.payload ?? EMPTY);
+  const { segment = segmentOf(packet) } = packet;
   const [offset, end = segment.length] = packet.fragment ?? [0];
   const piece = packet.fragment && { offset, more: end < segment.length };
   return (familyOf(packet) === 4 ? ipv4 : ipv6)(packet, segment.subarray(offset, end), piece);
@@ -141,7 +144,7 @@ export function datagramOf(packet) {
 /** The ports in the bytes of an IP packet that has the shape of `packet`. */
 export function portsIn(datagram, packet) {
   const at = datagramOf({ ...packet, fragment: packet.fragment && [0, 0] }).length;
-  const start = packet.fragment ? at : at - SEGMENTS[packet.protocol](packet, packet.payload ?? EMPTY).length;
+  const start = packet.fragment ? at : at - segmentOf(packet).length;
   return { sourcePort: datagram.readUInt16BE(start), destinationPort: datagram.readUInt16BE(start + 2) };
 }
 

@@ -1,14 +1,26 @@
+// Checks a table of paths with real sockets.
 import assert from 'node:assert/strict';
 import { outcomeOf } from './client.js';
+import { assertDropped } from './drops.js';
 
-/** An answer would come within milliseconds, so this is enough to call a probe dropped. */
+/** An answer would come within milliseconds, so this is enough to call a probe silent. */
 const DROP_TIMEOUT = 400;
 
-async function mismatch({ from, to, port, reaches, seenAs, ...options }, family, protocol) {
+async function mismatch(
+  { from, to, port, reaches, seenAs, droppedBy, service, ...options },
+  family,
+  protocol,
+) {
   const expected = reaches.name ?? reaches;
   const timeout = expected === 'dropped' ? DROP_TIMEOUT : undefined;
-  const result = await from.probe(to[family], port, { protocol, timeout, ...options });
-  const problem = (text) => `${from.name} to ${to[family]} ${protocol}/${port}: ${text}`;
+  const probe = () => from.probe(to[family], port, { protocol, timeout, ...options });
+  const label = `${from.name} to ${to[family]} ${protocol}/${port}`;
+  if (droppedBy) {
+    const flow = { family: Number(family), protocol, service: service?.fullName };
+    return assertDropped(label, droppedBy, flow, probe).catch(({ message }) => message);
+  }
+  const result = await probe();
+  const problem = (text) => `${label}: ${text}`;
   if (outcomeOf(result) !== expected) return problem(`${outcomeOf(result)}, not ${expected}`);
   if (!result.backend) return undefined;
   if (result.peer !== to[family] || result.peerPort !== port) {
@@ -21,6 +33,7 @@ async function mismatch({ from, to, port, reaches, seenAs, ...options }, family,
 /**
  * Probes every path at once, over TCP and UDP in each family of `to`, and fails with all that went wrong.
  * A path is `{ from, to, port, reaches, seenAs }` and any probe options; `reaches` is a host or a failure.
+ * A path that is 'dropped' names its dropper as `droppedBy` (see drops.js), and may name its `service`.
  */
 export async function assertPaths(paths, { protocols = ['tcp', 'udp'] } = {}) {
   const probes = paths.flatMap((path) =>

@@ -1,3 +1,4 @@
+// A pod of the lab.
 import { join } from 'node:path';
 import { networkConfig } from './flavours.js';
 import { Host } from './host.js';

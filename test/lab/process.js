@@ -1,3 +1,4 @@
+// Runs child processes and keeps their output.
 import { spawn } from 'node:child_process';
 import { until } from './wait.js';
 

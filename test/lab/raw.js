@@ -1,3 +1,4 @@
+// Sends hand-built packets through raw sockets.
 import { closeSync } from 'node:fs';
 import { datagramOf, familyOf } from './packets.js';
 import { DOMAIN, SOCKET_TYPE, socketAddress, syscall } from './syscalls.js';

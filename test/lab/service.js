@@ -1,3 +1,4 @@
+// Writes a Service and its EndpointSlices to the lab's API server.
 import { EXTERNAL_IP_RANGE, familyOf, inFamilies, LOAD_BALANCER_RANGE } from './addresses.js';
 import * as objects from './objects.js';
 
@@ -45,6 +46,10 @@ export class Service {
 
   get name() {
     return this.object.metadata.name;
+  }
+
+  get fullName() {
+    return `${this.object.metadata.namespace}/${this.name}`;
   }
 
   get clusterIP() {

@@ -1,4 +1,4 @@
-// Getting a connection its shortcut.
+// Helpers that get a connection onto a shortcut or under a cached verdict.
 import assert from 'node:assert/strict';
 import { readEvent } from '../../dist/dataplane/counters.js';
 import { openPinned } from '../../dist/dataplane/dataplane.js';
@@ -6,7 +6,7 @@ import { Event } from '../../dist/layout/layout.generated.js';
 import { until } from './wait.js';
 
 export const CHUNK = 100_000;
-/** Longer than any hop lasts. */
+/** Longer than any cached next hop lasts. */
 export const OUTLAST_MS = 260;
 
 export const eventCount = (node, event) => node.metric('veer_events_total', { event });
@@ -24,7 +24,7 @@ export async function speedUp(connection, node, size) {
   });
 }
 
-/** Read from the pins, so that it is quick and needs no agent. */
+/** How many untracked flows have opened on a node. The count comes from the pins, so it is quick and needs no agent. */
 export function untrackedFlows(node) {
   const pinned = openPinned(node.pinDir);
   try {

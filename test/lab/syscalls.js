@@ -1,3 +1,4 @@
+// Builds and loads the addon in syscalls.c.
 import { execFileSync } from 'node:child_process';
 import { createHash, randomUUID } from 'node:crypto';
 import { existsSync, mkdirSync, readFileSync, renameSync } from 'node:fs';
@@ -19,12 +20,12 @@ function compiled() {
   const digest = createHash('sha256').update(readFileSync(source)).digest('hex');
   const path = join(TOOLS, `syscalls-${digest.slice(0, 12)}.node`);
   if (!existsSync(path)) {
-    // Other labs may be compiling too, so the file appears whole.
-    const draft = `${path}.${randomUUID()}`;
+    // Other labs may be compiling too. The rename keeps them from loading a half-written file.
+    const partial = `${path}.${randomUUID()}`;
     const headers = require('node-api-headers').include_dir;
     mkdirSync(TOOLS, { recursive: true });
-    execFileSync('cc', ['-shared', '-fPIC', '-O1', '-Wall', `-I${headers}`, '-o', draft, source]);
-    renameSync(draft, path);
+    execFileSync('cc', ['-shared', '-fPIC', '-O1', '-Wall', `-I${headers}`, '-o', partial, source]);
+    renameSync(partial, path);
   }
   return path;
 }

@@ -1,3 +1,4 @@
+// The paths of the programs that scripts/setup installs.
 import { existsSync } from 'node:fs';
 import { homedir } from 'node:os';
 import { join } from 'node:path';

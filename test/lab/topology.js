@@ -1,5 +1,5 @@
 import { existsSync } from 'node:fs';
-import * as plan from './addresses.js';
+import * as addressing from './addresses.js';
 import { FLAVOURS } from './flavours.js';
 
 // Cables, addresses and routes. The switch is a bridge in the sandbox's own namespace, beside the API server.
@@ -7,7 +7,7 @@ import { FLAVOURS } from './flavours.js';
 const SWITCH = 'br0';
 
 const addressesOn = (device, ip) => [
-  ...Object.values(ip).map((address) => `address add ${plan.withPrefix(address)} dev ${device}`),
+  ...Object.values(ip).map((address) => `address add ${addressing.withPrefix(address)} dev ${device}`),
   `link set ${device} up`,
 ];
 
@@ -46,34 +46,34 @@ function wireSwitch(lab) {
 
 async function wireOutside(lab) {
   const { rtr, ext, n1 } = lab;
-  const gateway = lab.only(plan.OUTSIDE_NETWORK.host(1));
+  const gateway = lab.only(addressing.OUTSIDE_NETWORK.host(1));
   forward(rtr);
   await rtr.configure(
     cable('eth1', 'eth0', ext),
     addressesOn('eth0', rtr.ip),
     addressesOn('eth1', gateway),
-    routesVia(plan.LOAD_BALANCER_RANGE.cidr, n1.ip),
-    routesVia(plan.EXTERNAL_IP_RANGE.cidr, n1.ip),
+    routesVia(addressing.LOAD_BALANCER_RANGE.cidr, n1.ip),
+    routesVia(addressing.EXTERNAL_IP_RANGE.cidr, n1.ip),
     // What has nowhere to go vanishes: an ICMP error would pass for a proxy's refusal.
-    lab.families.map((family) => `route add blackhole ${plan.EVERYWHERE[family]}`),
+    lab.families.map((family) => `route add blackhole ${addressing.EVERYWHERE[family]}`),
   );
   await ext.configure(
     addressesOn('eth0', ext.ip),
     Object.values(ext.otherIp).map(
-      (address) => `address add ${plan.withPrefix(address)} dev eth0 preferred_lft 0`,
+      (address) => `address add ${addressing.withPrefix(address)} dev eth0 preferred_lft 0`,
     ),
-    routesVia(plan.EVERYWHERE, gateway),
+    routesVia(addressing.EVERYWHERE, gateway),
   );
 }
 
 /** As in VirtualBox, each node has the same address on a link of its own, to a gateway that leads nowhere. */
 async function wireNatAdapter(lab, node) {
-  const gateway = lab.only(plan.NAT_NETWORK.host(2));
+  const gateway = lab.only(addressing.NAT_NETWORK.host(2));
   await lab.nat.configure(cable(node.name, 'eth0', node), addressesOn(node.name, gateway));
   await node.configure(
-    addressesOn('eth0', lab.only(plan.NAT_NETWORK.host(15))),
-    routesVia(plan.EVERYWHERE, gateway),
-    routesVia(plan.OUTSIDE_NETWORK.cidr, lab.rtr.ip),
+    addressesOn('eth0', lab.only(addressing.NAT_NETWORK.host(15))),
+    routesVia(addressing.EVERYWHERE, gateway),
+    routesVia(addressing.OUTSIDE_NETWORK.cidr, lab.rtr.ip),
   );
 }
 
@@ -84,7 +84,7 @@ async function wireNode(lab, node) {
   setBridgeNetfilter(node, flavour.bridgeNetfilter ?? false);
   await node.configure(addressesOn(node.uplink, node.ip));
   if (flavour.natAdapter) await wireNatAdapter(lab, node);
-  else await node.configure(routesVia(plan.EVERYWHERE, lab.rtr.ip));
+  else await node.configure(routesVia(addressing.EVERYWHERE, lab.rtr.ip));
   for (const family of lab.families) await flavour.route(node, others, family);
   await node.installCniRules();
 }

@@ -1,3 +1,4 @@
+// A copy of veer that cannot load its conntrack programs.
 import { cpSync, existsSync, readFileSync, symlinkSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { SCRATCH } from './sandbox.js';

@@ -5,7 +5,7 @@ import { proxyOptions } from '../support/parity/modes.js';
 import { Trial, underVeer } from '../support/parity/trial.js';
 import { applicable } from './selection.js';
 
-/** Enough to fill the waits. One process plays every client and backend, and more would make it fall behind. */
+/** Enough behaviours to overlap their waits. One process plays every client and backend, and could not keep up with more. */
 const AT_ONCE = 12;
 
 async function dropCounters({ nodes }) {

@@ -1,3 +1,4 @@
+// Helpers for running many asynchronous actions at once.
 import { once } from 'node:events';
 import { Worker } from 'node:worker_threads';
 

@@ -1,8 +1,9 @@
 // Which addresses are frontends, and who may use them.
 import assert from 'node:assert/strict';
-import { BACKEND_PORT, inFamilies, NODE_NETWORK } from '../../lab/index.js';
+import { BACKEND_PORT, countedBy, inFamilies, NODE_NETWORK } from '../../lab/index.js';
 import { combinations, each } from '../../support/concurrency.js';
-import { plugIntoSwitch } from '../../support/parity/wiring.js';
+import { martianDestinations } from '../../support/parity/counters.js';
+import { lostAt, plugIntoSwitch } from '../../support/parity/wiring.js';
 import { bothProtocols, frontendsOf, target } from '../../support/parity/targets.js';
 import { behaviour, underVeer } from '../../support/parity/trial.js';
 
@@ -31,7 +32,7 @@ export const behaviours = [
       const { loadBalancerIP, ...open } = service.at;
       const expectOnly = (allowed) =>
         each([ext, other, c1, n1], (client) =>
-          t.expect(client, loadBalancerIP, client === allowed ? [a1, b1] : 'dropped'),
+          t.expect(client, loadBalancerIP, client === allowed ? [a1, b1] : t.droppedByProxy('source_range')),
         );
       await Promise.all([expectOnly(ext), each(Object.values(open), (to) => t.expect(other, to, [a1, b1]))]);
       await t.change(service, { spec: ranges(c1.ip) });
@@ -41,18 +42,24 @@ export const behaviours = [
     },
   ),
 
-  behaviour("source ranges admit the node by its own flows' source", async (t, { families, b1, n1, ext }) => {
-    const loadBalancerSourceRanges = inFamilies(families, NODE_NETWORK.cidr);
-    const { at } = await t.served([b1], { loadBalancerSourceRanges });
-    await t.add(n1, (family) => `route ${at.loadBalancerIP.ip[family]} via ${t.lab.rtr.ip[family]}`);
-    await Promise.all([t.expect(n1, at.loadBalancerIP, [b1]), t.expect(ext, at.loadBalancerIP, 'dropped')]);
-  }),
+  behaviour(
+    "source ranges match the source address of the node's own flows",
+    async (t, { families, b1, n1, ext }) => {
+      const loadBalancerSourceRanges = inFamilies(families, NODE_NETWORK.cidr);
+      const { at } = await t.served([b1], { loadBalancerSourceRanges });
+      await t.add(n1, (family) => `route ${at.loadBalancerIP.ip[family]} via ${t.lab.rtr.ip[family]}`);
+      await Promise.all([
+        t.expect(n1, at.loadBalancerIP, [b1]),
+        t.expect(ext, at.loadBalancerIP, t.droppedByProxy('source_range')),
+      ]);
+    },
+  ),
 
   behaviour('a source outside the ranges is dropped even without endpoints', async (t, { c1, ext }) => {
     const { at } = await t.served([], { loadBalancerSourceRanges: exactly(ext.ip) });
     await Promise.all([
       t.expect(ext, at.loadBalancerIP, 'refused'),
-      t.expect(c1, at.loadBalancerIP, 'dropped'),
+      t.expect(c1, at.loadBalancerIP, t.droppedByProxy('source_range')),
     ]);
   }),
 
@@ -63,7 +70,7 @@ export const behaviours = [
       await each([[closed], [closed, '2001:db8:dead::/48', '::/0']], async (loadBalancerSourceRanges) => {
         const { at } = await t.served([b1], { loadBalancerSourceRanges });
         await t.expect(ext, at.loadBalancerIP, [b1], { families: [6] });
-        await t.expect(ext, at.loadBalancerIP, 'dropped', { families: [4] });
+        await t.expect(ext, at.loadBalancerIP, t.droppedByProxy('source_range'), { families: [4] });
       });
     },
     { when: ({ families }) => families.length === 2 },
@@ -105,7 +112,8 @@ export const behaviours = [
     async (t, { b1, rtr, ext }) => {
       const ip = t.lab.only(NODE_NETWORK.host(99));
       const { at } = await t.served([b1], { ingress: Object.values(ip) });
-      await t.expect(rtr, at.loadBalancerIP, 'dropped', { protocols: ['udp'] });
+      const unresolved = await lostAt(t, rtr, 'postrouting', at.loadBalancerIP);
+      await t.expect(rtr, at.loadBalancerIP, unresolved, { protocols: ['udp'] });
       await each(Object.values(ip), async (address) => {
         const { stdout } = await rtr.exec(['ip', 'neighbour', 'show', address]);
         assert.match(stdout, /INCOMPLETE|FAILED/);
@@ -118,9 +126,9 @@ export const behaviours = [
   behaviour(
     "an external IP cannot take another Service's cluster IP",
     async (t, { a1, b1, c1, n1 }) => {
-      const thief = await t.service([a1]);
+      const intruder = await t.service([a1]);
       const owner = await t.service([b1]);
-      await t.change(thief, { spec: { externalIPs: Object.values(owner.clusterIP) } });
+      await t.change(intruder, { spec: { externalIPs: Object.values(owner.clusterIP) } });
       const wanted = t.differs('Contested frontends', { veer: [b1] });
       await each([c1, n1], (client) => t.expect(client, owner.at.clusterIP, wanted));
     },
@@ -139,7 +147,10 @@ export const behaviours = [
         BACKEND_PORT,
       );
       await each([lab.c1, lab.n1, lab.ext], (client) =>
-        Promise.all([t.expect(client, undefinedPort, 'refused'), t.expect(client, unallocated, 'dropped')]),
+        Promise.all([
+          t.expect(client, undefinedPort, 'refused'),
+          t.expect(client, unallocated, t.droppedByProxy('unallocated_address')),
+        ]),
       );
     },
   ),
@@ -192,16 +203,17 @@ export const behaviours = [
   ),
 
   behaviour(
-    "a neighbour reaches nothing on the node's 127.0.0.1",
+    "a host on the node's link reaches nothing on the node's 127.0.0.1",
     async (t, { a1, b1, n1 }) => {
       const service = await t.served([a1, b1]);
       await t.serve(n1, 8085, { addresses: [LOOPBACK[4]] });
-      const neighbour = await plugIntoSwitch(t, 60);
-      neighbour.sysctl('net.ipv4.conf.all.route_localnet', 1);
-      await neighbour.configure('address flush dev lo', `route add ${LOOPBACK[4]} via ${n1.ip[4]}`);
-      await t.expect(neighbour, service.at.nodePort, [a1, b1]);
+      const sender = await plugIntoSwitch(t, 60);
+      sender.sysctl('net.ipv4.conf.all.route_localnet', 1);
+      await sender.configure('address flush dev lo', `route add ${LOOPBACK[4]} via ${n1.ip[4]}`);
+      await t.expect(sender, service.at.nodePort, [a1, b1]);
+      const martian = countedBy('martian destinations', () => martianDestinations(n1));
       await each([onLoopback(service), target('a local listener', LOOPBACK, 8085)], (to) =>
-        t.expect(neighbour, to, 'dropped', { families: [4] }),
+        t.expect(sender, to, martian, { families: [4] }),
       );
     },
     { when: hasIPv4 },

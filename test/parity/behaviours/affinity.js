@@ -22,7 +22,7 @@ function firstChoices(t, paths, options) {
   });
 }
 
-/** One path for each client, since a client's frontends share what is remembered. */
+/** One path for each client, since a client's frontends share one affinity entry. */
 const onePathEach = ({ c1, n1, ext }, { clusterIP, nodePort }) => [
   [c1, clusterIP],
   [n1, clusterIP],
@@ -76,7 +76,7 @@ export const behaviours = [
       const chosen = async () => (await firstChoices(t, paths)).map(({ backend }) => backend);
       const before = await chosen();
       assert.ok(new Set(before).size > 1, 'every port has the same backend');
-      // The passing of time is the subject. Clocks that count whole seconds may add one.
+      // The test is about a timeout. Clocks that count whole seconds may add one.
       await sleep(2200);
       assert.notDeepEqual(await chosen(), before);
     });

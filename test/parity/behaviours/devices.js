@@ -65,7 +65,7 @@ async function balancedAt(t, ip) {
   return { anywhere, local, empty, nodePortOf };
 }
 
-/** All that is asked of an address of n1's that a balancer has too. */
+/** Checks load-balancer frontends and node ports on an address of n1's that is a load-balancer IP too. */
 async function expectServedAt(t, ip) {
   const { a1, b1, c1, n1, ext } = t.lab;
   const { anywhere, local, empty, nodePortOf } = await balancedAt(t, ip);
@@ -238,22 +238,22 @@ export const behaviours = [
     'frames with a priority tag are served, and the tag goes no further',
     async (t, lab) => {
       const { a1, b1, n1, ext } = lab;
-      const neighbour = await loadNeighbour();
-      t.after(neighbour.close);
+      const foreign = await loadNeighbour();
+      t.after(foreign.close);
       const [service, empty] = await Promise.all([t.served([a1, b1]), t.served([])]);
-      await attachTo(t, lab.switch, n1.name, 'egress', neighbour.program('add_priority'));
-      await attachTo(t, lab.switch, n1.name, 'ingress', neighbour.program('refuse_tags'));
-      await attachTo(t, a1, 'eth0', 'ingress', neighbour.program('refuse_tags'));
+      await attachTo(t, lab.switch, n1.name, 'egress', foreign.program('add_priority'));
+      await attachTo(t, lab.switch, n1.name, 'ingress', foreign.program('refuse_tags'));
+      await attachTo(t, a1, 'eth0', 'ingress', foreign.program('refuse_tags'));
       const tagInFrame = (on) => lab.switch.exec(['ethtool', '-K', n1.name, 'txvlan', on ? 'off' : 'on']);
       t.after(() => tagInFrame(false));
       // A NIC hands the tag over beside the frame, or leaves it inside, where XDP sees it.
       for (const inFrame of [false, true]) {
         await tagInFrame(inFrame);
-        const tagged = neighbour.seen();
+        const tagged = foreign.seen();
         await t.expectEverywhere(service, [a1, b1]);
         await t.expect(ext, service.at.nodePort, [a1, b1], BULK);
         await t.expect(ext, empty.at.loadBalancerIP, 'refused');
-        assert.ok(neighbour.seen() > tagged, 'the switch tagged nothing');
+        assert.ok(foreign.seen() > tagged, 'the switch tagged nothing');
       }
     },
     ALONE,

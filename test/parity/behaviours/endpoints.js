@@ -43,7 +43,11 @@ const choice = ([name, states, cluster, local, tags]) =>
       await Promise.all([
         t.expect(lab.c1, at.clusterIP, cluster),
         t.expect(lab.n1, at.nodePort, cluster),
-        t.expect(lab.ext, at.loadBalancerIP, local),
+        t.expect(
+          lab.ext,
+          at.loadBalancerIP,
+          local === 'dropped' ? t.droppedByProxy('no_local_backend') : local,
+        ),
       ]);
     },
     { tags },

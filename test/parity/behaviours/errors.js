@@ -18,7 +18,7 @@ const NARROW = 1280;
 const TCP = 6;
 const BULK = { protocols: ['tcp'], count: 1, size: 100_000 };
 
-/** Narrows the route from `router` to `host`. The way back, and what either end advertises, stay as they are. */
+/** Narrows the route from `router` to `host`. The return route, and what either end advertises, stay as they are. */
 async function narrow(t, router, host) {
   for (const [family, address] of Object.entries(host.ip)) {
     const ip = (...words) => router.exec(['ip', `-${family}`, '-json', 'route', ...words]);
@@ -65,8 +65,8 @@ function sendStraySegment(backend, { family, first }) {
   }
 }
 
-/** The client sends and goes away. The backend, on a connected socket, must hear that its answer was refused. */
-async function answerTheDeparted(t, [client, target], backend, family, port) {
+/** The client sends and closes its socket. The backend, on a connected socket, must hear that its answer was refused. */
+async function answerClosedSocket(t, [client, target], backend, family, port) {
   const signal = AbortSignal.timeout(PATIENCE);
   const server = udpSocket(backend, family, { source: backend.ip[family], sourcePort: port });
   const socket = udpSocket(client, family, { sourcePort: t.cluster.cacheablePort(client) });
@@ -106,7 +106,7 @@ export const behaviours = [
       await each([lab.a1, lab.b1], async (backend) => {
         const service = await t.served([backend], { ports: bothProtocols(80, 8089) });
         for (const path of pathsTo(lab, service)) {
-          await each(lab.families, (family) => answerTheDeparted(t, path, backend, family, 8089));
+          await each(lab.families, (family) => answerClosedSocket(t, path, backend, family, 8089));
         }
       });
     },
@@ -134,7 +134,7 @@ export const behaviours = [
   }),
 
   behaviour(
-    'a backend learns the MTU of the way to an outside client',
+    'a backend learns the MTU of the path to an outside client',
     async (t, { a1, b1, n1, rtr, ext }) => {
       const shapes = [
         [a1, 'Local'],
@@ -161,7 +161,7 @@ export const behaviours = [
   ),
 
   behaviour(
-    'a backend learns the MTU of the way to a pod',
+    'a backend learns the MTU of the path to a pod',
     async (t, { b1, c1, n1 }) => {
       const { at } = await t.served([b1]);
       await narrow(t, n1, c1);
@@ -182,7 +182,7 @@ export const behaviours = [
     ["the backend's node", 'n2'],
   ].map(([where, node]) =>
     behaviour(
-      `a client learns the MTU of the way to a backend from ${where}`,
+      `a client learns the MTU of the path to a backend from ${where}`,
       async (t, lab) => {
         const service = await t.served([lab.b1]);
         await narrow(t, lab[node], lab.b1);
@@ -229,7 +229,7 @@ export const behaviours = [
         { protocols: ['tcp'] },
       );
       await t.expectHeld(flows, b1);
-      // The passing of time is the subject, and veer first looks at a flow when it is five seconds old.
+      // The test is about a timeout, and veer first checks a flow's expiry when it is five seconds old.
       await sleep(6500);
       await t.expectHeld(flows, t.differs('Forgotten connections', { veer: 'reset' }));
     },

@@ -1,10 +1,11 @@
 // Rules that look at a Service's frontend, or at what happens before translation.
 import assert from 'node:assert/strict';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { BACKEND_PORT, outcomeOf } from '../../lab/index.js';
+import { BACKEND_PORT } from '../../lab/index.js';
+import { assertDropped } from '../../lab/drops.js';
 import { sendRaw } from '../../lab/raw.js';
 import { OUTLAST_MS } from '../../lab/shortcuts.js';
-import { combinations, each } from '../../support/concurrency.js';
+import { each } from '../../support/concurrency.js';
 import { everydayTraffic } from '../../support/parity/everyday.js';
 import { chain, forFamilies, PORTS } from '../../support/parity/rules.js';
 import { target } from '../../support/parity/targets.js';
@@ -17,6 +18,8 @@ const needingConntrack = (applies = () => true) => ({
   alone: true,
   when: (setting) => FIREWALLED.when(setting) && setting.mode !== 'no-conntrack' && applies(setting),
 });
+/** For rules that cannot see a flow as they would under kube-proxy. veer drops such a flow itself. */
+const VEER_MAY_DROP = { veerMayDrop: true };
 const otherAddressOf = (ext) => ({ name: 'another outside address', host: ext, ip: ext.otherIp });
 
 /** A firewall like firewalld's, which lets in only what is being translated. */
@@ -37,15 +40,16 @@ export const behaviours = [
       const services = await each([a1, b1, n1], (backend) => t.served([backend]));
       const rules = forFamilies(
         t.lab,
-        (ip, family) => `${ip} saddr != ${ext.ip[family]} ${PORTS} dport 30000-32767 ct state new drop`,
+        (ip, family) =>
+          `${ip} saddr != ${ext.ip[family]} ${PORTS} dport 30000-32767 ct state new counter drop`,
       );
-      await t.firewall(n1, chain('prerouting', rules, -110));
+      const { dropped } = await t.firewall(n1, chain('prerouting', rules, -110));
       await each([a1, b1, n1], async (backend, index) => {
         const { at } = services[index];
         await Promise.all([
           t.expect(ext, at.nodePort, [backend]),
-          t.expect(otherAddressOf(ext), at.nodePort, 'dropped'),
-          t.expect(c1, at.nodePort, 'dropped'),
+          t.expect(otherAddressOf(ext), at.nodePort, dropped),
+          t.expect(c1, at.nodePort, dropped),
           t.expect(otherAddressOf(ext), at.loadBalancerIP, [backend]),
         ]);
       });
@@ -57,9 +61,9 @@ export const behaviours = [
     "a rule about what comes to the node's addresses holds for the replies of a pod that calls itself",
     async (t, { a1, n1 }) => {
       const { at } = await t.served([a1]);
-      const rule = `fib daddr type local ${PORTS} sport ${BACKEND_PORT} drop`;
-      await t.firewall(n1, chain('prerouting', [rule], -300));
-      await each([at.clusterIP, at.loadBalancerIP], (frontend) => t.expect(a1, frontend, 'dropped'));
+      const rule = `fib daddr type local ${PORTS} sport ${BACKEND_PORT} counter drop`;
+      const { dropped } = await t.firewall(n1, chain('prerouting', [rule], -300));
+      await each([at.clusterIP, at.loadBalancerIP], (frontend) => t.expect(a1, frontend, dropped));
     },
     FIREWALLED,
   ),
@@ -79,19 +83,18 @@ export const behaviours = [
     "a NAT chain's drop holds for a source port that few clients use",
     async (t, { a1, b1, n1, ext }) => {
       const [early, late] = await each([a1, b1], (backend) => t.served([backend]));
-      const fromPort = (port, to) => `${PORTS} sport ${port} th dport ${to} drop`;
+      const fromPort = (port, to) => `${PORTS} sport ${port} th dport ${to} counter drop`;
       const chains = [
         chain('prerouting', [fromPort(700, early.nodePort)], -110, 'nat'),
         chain('postrouting', [fromPort(701, BACKEND_PORT)], 90, 'nat'),
         onlyTranslated('forward'),
       ];
-      await t.firewall(n1, chains.join('\n'));
-      await each(
-        combinations([early, late], t.lab.families, ['tcp', 'udp']),
-        async ([service, family, protocol]) => {
-          const options = { protocol, sourcePort: service === early ? 700 : 701, timeout: 400 };
-          assert.equal(outcomeOf(await ext.probe(n1.ip[family], service.nodePort, options)), 'dropped');
-        },
+      const { dropped } = await t.firewall(n1, chains.join('\n'), VEER_MAY_DROP);
+      await each([early, late], (service) =>
+        t.expect(ext, service.at.nodePort, dropped, {
+          sourcePort: service === early ? 700 : 701,
+          timeout: 400,
+        }),
       );
     },
     FIREWALLED,
@@ -103,10 +106,13 @@ export const behaviours = [
       const services = await each([0, 1], () => t.served([a1]));
       const conditions = ['', 'meta mark != 7'];
       const rules = services.map(
-        ({ nodePort }, index) => `${PORTS} dport ${nodePort} ${conditions[index]} drop`,
+        ({ nodePort }, index) => `${PORTS} dport ${nodePort} ${conditions[index]} counter drop`,
       );
-      await t.firewall(n1, chain('prerouting', ['ct status dnat accept', ...rules], -110));
-      await each(services, ({ at }) => t.expect(ext, at.nodePort, 'dropped'));
+      const { dropped } = await t.firewall(
+        n1,
+        chain('prerouting', ['ct status dnat accept', ...rules], -110),
+      );
+      await each(services, ({ at }) => t.expect(ext, at.nodePort, dropped));
     },
     FIREWALLED,
   ),
@@ -116,11 +122,14 @@ export const behaviours = [
     async (t, { b1, n1, ext }) => {
       const { at } = await t.served([b1]);
       const marking = `${PORTS} dport ${at.nodePort.port} ct status & dnat == 0 meta mark set 0x20`;
-      await t.firewall(
+      const { dropped } = await t.firewall(
         n1,
-        [chain('prerouting', [marking], -110), chain('forward', ['meta mark & 0x20 != 0 drop'])].join('\n'),
+        [chain('prerouting', [marking], -110), chain('forward', ['meta mark & 0x20 != 0 counter drop'])].join(
+          '\n',
+        ),
+        VEER_MAY_DROP,
       );
-      await t.expect(ext, at.nodePort, 'dropped');
+      await t.expect(ext, at.nodePort, dropped);
     },
     FIREWALLED,
   ),
@@ -131,13 +140,18 @@ export const behaviours = [
       const [own, pod] = await each([n1, a1], (backend) => t.served([backend]));
       const table = await t.firewall(
         n1,
-        chain('prerouting', [`iif lo ${PORTS} dport ${BACKEND_PORT} ct status dnat drop`], -150),
+        chain('prerouting', [`iif lo ${PORTS} dport ${BACKEND_PORT} ct status dnat counter drop`], -150),
+        VEER_MAY_DROP,
       );
-      await t.expect(n1, own.at.clusterIP, 'dropped');
+      await t.expect(n1, own.at.clusterIP, table.dropped);
       await table.remove();
       await t.firewall(
         n1,
-        chain('prerouting', [`iifname ${n1.uplink} ${PORTS} sport { 80, ${BACKEND_PORT} } drop`], -150),
+        chain(
+          'prerouting',
+          [`iifname ${n1.uplink} ${PORTS} sport { 80, ${BACKEND_PORT} } counter drop`],
+          -150,
+        ),
       );
       await t.expect(n1, pod.at.clusterIP, [a1]);
     },
@@ -151,10 +165,10 @@ export const behaviours = [
       const rules = forFamilies(
         t.lab,
         (ip, family) =>
-          `${ip} daddr ${n1.ip[family]} ct direction reply ct status dnat ${PORTS} sport ${BACKEND_PORT} drop`,
+          `${ip} daddr ${n1.ip[family]} ct direction reply ct status dnat ${PORTS} sport ${BACKEND_PORT} counter drop`,
       );
-      await t.firewall(n1, chain('prerouting', rules, -110));
-      await t.expect(c1, at.clusterIP, 'dropped');
+      const { dropped } = await t.firewall(n1, chain('prerouting', rules, -110));
+      await t.expect(c1, at.clusterIP, dropped);
     },
     FIREWALLED,
   ),
@@ -174,7 +188,7 @@ export const behaviours = [
       await t.firewall(n1, chain('prerouting', rules, -110, 'nat'));
       await Promise.all([
         t.expect(ext, at.loadBalancerIP, [a1]),
-        t.expect(otherAddressOf(ext), at.loadBalancerIP, 'dropped'),
+        t.expect(otherAddressOf(ext), at.loadBalancerIP, t.droppedByProxy('source_range')),
       ]);
     },
     FIREWALLED,
@@ -184,8 +198,11 @@ export const behaviours = [
     'a closed node port is silent, and not refused, when its Service has no endpoint',
     async (t, { n1, ext }) => {
       const { at } = await t.served([]);
-      await t.firewall(n1, chain('prerouting', [`${PORTS} dport ${at.nodePort.port} drop`], -110));
-      await t.expect(ext, at.nodePort, 'dropped');
+      const { dropped } = await t.firewall(
+        n1,
+        chain('prerouting', [`${PORTS} dport ${at.nodePort.port} counter drop`], -110),
+      );
+      await t.expect(ext, at.nodePort, dropped);
     },
     FIREWALLED,
   ),
@@ -218,10 +235,10 @@ export const behaviours = [
       );
       const dropping = forFamilies(
         t.lab,
-        (ip, family) => `ct original ${ip} daddr ${addresses(byTuple, family)} drop`,
+        (ip, family) => `ct original ${ip} daddr ${addresses(byTuple, family)} counter drop`,
       );
-      dropping.push('meta mark & 0x20 != 0 drop');
-      await t.firewall(
+      dropping.push('meta mark & 0x20 != 0 counter drop');
+      const { dropped } = await t.firewall(
         n1,
         [
           chain('prerouting', marking, -150),
@@ -231,7 +248,7 @@ export const behaviours = [
         ].join('\n'),
       );
       await each([byTuple, byMark, open], ({ at }) => {
-        const wanted = at.clusterIP.name === open.at.clusterIP.name ? [b1] : 'dropped';
+        const wanted = at.clusterIP.name === open.at.clusterIP.name ? [b1] : dropped;
         const paths = [
           [c1, at.clusterIP],
           [n1, at.clusterIP],
@@ -249,9 +266,12 @@ export const behaviours = [
       const { at } = await t.served([a1]);
       const rules = forFamilies(
         t.lab,
-        (ip, family) => `${ip} daddr ${a1.ip[family]} ${PORTS} dport ${BACKEND_PORT} drop`,
+        (ip, family) => `${ip} daddr ${a1.ip[family]} ${PORTS} dport ${BACKEND_PORT} counter drop`,
       );
-      await t.firewall(n1, ['prerouting', 'output'].map((hook) => chain(hook, rules, -300)).join('\n'));
+      const { dropped } = await t.firewall(
+        n1,
+        ['prerouting', 'output'].map((hook) => chain(hook, rules, -300)).join('\n'),
+      );
       await each(
         [
           [c1, at.clusterIP],
@@ -260,7 +280,7 @@ export const behaviours = [
         ],
         ([client, to]) => t.expect(client, to, [a1]),
       );
-      await t.expect(n1, target('the backend', a1.ip, BACKEND_PORT), 'dropped');
+      await t.expect(n1, target('the backend', a1.ip, BACKEND_PORT), dropped);
     },
     needingConntrack(),
   ),
@@ -270,17 +290,17 @@ export const behaviours = [
     async (t, { b1, b2, n1 }) => {
       const [closed, open] = await each([b1, b2], (backend) => t.served([backend]));
       const held = await t.hold([[n1, closed.at.clusterIP]]);
-      await t.firewall(
+      const { dropped } = await t.firewall(
         n1,
         chain(
           'output',
-          forFamilies(t.lab, (ip, family) => `${ip} daddr ${b1.ip[family]} drop`),
+          forFamilies(t.lab, (ip, family) => `${ip} daddr ${b1.ip[family]} counter drop`),
         ),
       );
       await Promise.all([
-        t.expect(n1, closed.at.clusterIP, 'dropped'),
+        t.expect(n1, closed.at.clusterIP, dropped),
         t.expect(n1, open.at.clusterIP, [b2]),
-        t.expectHeld(held, 'dropped'),
+        t.expectHeld(held, dropped),
       ]);
     },
     { alone: true },
@@ -295,7 +315,7 @@ export const behaviours = [
         return [
           `${ip} saddr != ${a1.ip[family]} ${ip} daddr ${at.clusterIP.ip[family]} ${PORTS} dport 80 ${to}`,
           `${ip} saddr ${ext.ip[family]} ${PORTS} dport ${at.nodePort.port} ${to}`,
-          // Whether this one holds is more than veer can read.
+          // veer's analysis cannot tell whether this rule matches.
           `${ip} daddr ${at.loadBalancerIP.ip[family]} ${PORTS} sport 7 ${to}`,
         ];
       });
@@ -340,17 +360,17 @@ export const behaviours = [
     'a policy judges a pod that is its own backend',
     async (t, { c1, n1 }) => {
       const { at } = await t.served([c1]);
-      await t.firewall(
+      const { dropped } = await t.firewall(
         n1,
         chain(
           'forward',
           forFamilies(
             t.lab,
-            (ip, family) => `${ip} saddr ${c1.ip[family]} ${ip} daddr ${c1.ip[family]} drop`,
+            (ip, family) => `${ip} saddr ${c1.ip[family]} ${ip} daddr ${c1.ip[family]} counter drop`,
           ),
         ),
       );
-      await t.expect(c1, at.clusterIP, 'dropped');
+      await t.expect(c1, at.clusterIP, dropped);
     },
     FIREWALLED,
   ),
@@ -378,8 +398,8 @@ export const behaviours = [
         chain(
           'prerouting',
           forFamilies(t.lab, (ip, family) => [
-            `${sources(ip, family)} ${PORTS} dport ${frontends} th sport { ${[...new Set(ports)]} } drop`,
-            `${sources(ip, family)} ${PORTS} dport ${frontends} ct state new drop`,
+            `${sources(ip, family)} ${PORTS} dport ${frontends} th sport { ${[...new Set(ports)]} } counter drop`,
+            `${sources(ip, family)} ${PORTS} dport ${frontends} ct state new counter drop`,
           ]),
           -110,
         ),
@@ -389,7 +409,7 @@ export const behaviours = [
         each(flows, async (flow) =>
           assert.deepEqual([flow.label, await flow.check({ timeout: 10_000 })], [flow.label, flow.first]),
         );
-      await Promise.all([t.expectHeld(doomed, 'dropped'), sameAsBefore(goOn)]);
+      await Promise.all([t.expectHeld(doomed, table.dropped), sameAsBefore(goOn)]);
       const streams = goOn.filter(({ protocol }) => protocol === 'tcp');
       await each(streams, async (flow) =>
         assert.ok((await flow.check({ size: 1e6, timeout: 10_000 })).backend),
@@ -406,14 +426,25 @@ export const behaviours = [
       const { at } = await t.served([b1]);
       const rules = forFamilies(
         t.lab,
-        (ip, family) => `ct original ${ip} daddr ${at.clusterIP.ip[family]} drop`,
+        (ip, family) => `ct original ${ip} daddr ${at.clusterIP.ip[family]} counter drop`,
       );
-      await t.firewall(n1, chain('forward', ['ct state established accept', ...rules]));
+      const { dropped } = await t.firewall(n1, chain('forward', ['ct state established accept', ...rules]));
       await each(t.lab.families, async (family) => {
         const sourcePort = t.cluster.cacheablePort(c1);
         const options = { protocol: 'udp', sourcePort, timeout: t.cluster.silence };
-        const flow = await c1.connect(at.clusterIP.ip[family], 80, options);
-        t.after(() => flow.close());
+        const expectDropped = (which, probe) =>
+          assertDropped(
+            `the ${which} datagram over IPv${family}`,
+            dropped,
+            { family, protocol: 'udp' },
+            probe,
+          );
+        let flow;
+        await expectDropped('first', async () => {
+          flow = await c1.connect(at.clusterIP.ip[family], 80, options);
+          t.after(() => flow.close());
+          return flow.first;
+        });
         const ends = {
           source: b1.ip[family],
           sourcePort: BACKEND_PORT,
@@ -421,10 +452,7 @@ export const behaviours = [
           destinationPort: sourcePort,
         };
         sendRaw(b1, [{ protocol: 'udp', ...ends, payload: Buffer.from('unasked') }]);
-        assert.deepEqual(
-          [flow.first, await flow.check(), await flow.check()],
-          ['dropped', 'dropped', 'dropped'],
-        );
+        for (const which of ['second', 'third']) await expectDropped(which, () => flow.check());
       });
     },
     FIREWALLED,

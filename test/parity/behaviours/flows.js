@@ -6,6 +6,7 @@ import { combinations, each, range } from '../../support/concurrency.js';
 import { tcpCounter } from '../../support/parity/counters.js';
 import { bothProtocols, pathsTo, target } from '../../support/parity/targets.js';
 import { behaviour } from '../../support/parity/trial.js';
+import { untranslated } from '../../support/parity/wiring.js';
 
 const TCP = { protocols: ['tcp'] };
 const UDP = { protocols: ['udp'] };
@@ -17,7 +18,7 @@ async function holdUdp(t, paths, options) {
 }
 
 const dropOn = (t, host, match) =>
-  t.firewall(host, `chain in { type filter hook input priority 0; ${match} drop; }`);
+  t.firewall(host, `chain in { type filter hook input priority 0; ${match} counter drop; }`);
 
 export const behaviours = [
   behaviour(
@@ -92,7 +93,7 @@ export const behaviours = [
     const flows = await t.hold(paths, { ...UDP, connected: false, timeout: t.cluster.silence });
     const service = await t.served([{ host: b1, ready: false }], fields);
     // An unconnected socket does not hear of the refusal.
-    await t.expectHeld(flows, 'dropped');
+    await t.expectHeld(flows, t.droppedByProxy('no_backend'));
     await t.move(service, [b1]);
     await t.expectHeld(flows, b1);
     await service.delete();
@@ -114,6 +115,7 @@ export const behaviours = [
       );
     const [toEmptied, toDeleted] = await Promise.all([hold(emptied), hold(deleted)]);
     await t.expectHeld([...toEmptied, ...toDeleted], b1);
+    const passedOn = await untranslated(t, deleted.at.loadBalancerIP);
     await lab.api.delete(deleted.object);
     await t.move(emptied, []);
     await t.expectHeld(
@@ -122,7 +124,10 @@ export const behaviours = [
     );
     await t.expectHeld(
       toDeleted,
-      t.differs('UDP flows without a backend', { veer: 'dropped', kubeProxy: b1 }),
+      t.differs('UDP flows without a backend', {
+        veer: (flow) => (flow.host === ext ? passedOn : t.droppedByProxy('unallocated_address')),
+        kubeProxy: b1,
+      }),
     );
   }),
 
@@ -165,7 +170,7 @@ export const behaviours = [
   behaviour('a repeated SYN leaves a silent backend that is no longer an endpoint', async (t, lab) => {
     const { b1, b2, c1, ext } = lab;
     await t.serve(b2, 8087);
-    await dropOn(t, b1, 'tcp dport 8087');
+    const deaf = await dropOn(t, b1, 'tcp dport 8087');
     const service = await t.served([b1], { ports: [{ port: 80, targetPort: 8087 }] });
     const paths = [
       [c1, service.at.clusterIP],
@@ -173,7 +178,7 @@ export const behaviours = [
     ];
     const flows = await t.hold(paths, { ...TCP, timeout: 50 });
     await t.move(service, [b2]);
-    const wanted = t.differs('Unanswered connections', { veer: b2, kubeProxy: 'dropped' });
+    const wanted = t.differs('Unanswered connections', { veer: b2, kubeProxy: deaf.dropped });
     await t.expectHeld(flows, wanted, wanted === b2 && { timeout: 2 * PATIENCE });
   }),
 

@@ -23,7 +23,7 @@ const TCP = { protocols: ['tcp'] };
 /** A backend in TIME-WAIT takes another client's SYN if its timestamp happens to be later, so half the time. */
 const SHARED_PORTS = 8;
 
-/** Runs `action(backend, service)` for a patient backend on the entry node and for one on another. */
+/** Runs `action(backend, service)` for a `patientBackend` on the entry node and for one on another. */
 const nearAndFar = (t, action) =>
   each([t.lab.n1, t.lab.n2], async (node) => {
     const backend = await patientBackend(t, node);

@@ -25,10 +25,10 @@ const policy = (t, node, rules) =>
     ]),
   );
 
-/** What a flow that n1's netfilter denies comes to. `transit` says that it goes from outside to another node. */
-function denied(t, backend, { transit = false } = {}) {
+/** The expectation for a flow that a table on n1 denies. A `transit` flow goes from outside to another node. */
+function denied(t, { dropped }, backend, { transit = false } = {}) {
   const skipped = t.bypass === 'all' || (transit && t.bypass === 'transit');
-  return skipped ? t.differs('Bypass modes', { veer: [backend] }) : 'dropped';
+  return skipped ? t.differs('Bypass modes', { veer: [backend] }) : dropped;
 }
 
 async function shapedBytes(node) {
@@ -41,11 +41,11 @@ export const behaviours = [
     "an ingress policy on the backend's node sees the client pod",
     async (t, { b1, c1, a2, n2 }) => {
       const { at } = await t.served([b1]);
-      await policy(t, n2, (ip, family) => [
+      const { dropped } = await policy(t, n2, (ip, family) => [
         `${ip} daddr ${b1.ip[family]} ${ip} saddr ${c1.ip[family]} th dport ${BACKEND_PORT} accept`,
-        `${ip} daddr ${b1.ip[family]} drop`,
+        `${ip} daddr ${b1.ip[family]} counter drop`,
       ]);
-      await Promise.all([t.expect(c1, at.clusterIP, [b1]), t.expect(a2, at.clusterIP, 'dropped')]);
+      await Promise.all([t.expect(c1, at.clusterIP, [b1]), t.expect(a2, at.clusterIP, dropped)]);
     },
     ALONE,
   ),
@@ -56,16 +56,16 @@ export const behaviours = [
       const { a1, a2, c1, n1, ext } = lab;
       const other = { name: 'another outside address', host: ext, ip: ext.otherIp };
       const { at } = await t.served([a1], { externalTrafficPolicy: 'Local' });
-      await policy(t, n1, (ip, family) => [
+      const table = await policy(t, n1, (ip, family) => [
         `${ip} daddr ${a1.ip[family]} ${ip} saddr { ${c1.ip[family]}, ${ext.ip[family]} } th dport ${BACKEND_PORT} accept`,
-        `${ip} daddr ${a1.ip[family]} drop`,
-        `${ip} saddr ${a1.ip[family]} drop`,
+        `${ip} daddr ${a1.ip[family]} counter drop`,
+        `${ip} saddr ${a1.ip[family]} counter drop`,
       ]);
       await Promise.all([
         t.expect(c1, at.clusterIP, [a1], { size: 1000 }),
         t.expect(ext, at.nodePort, [a1], { size: 1000 }),
-        t.expect(a2, at.clusterIP, denied(t, a1)),
-        t.expect(other, at.loadBalancerIP, denied(t, a1)),
+        t.expect(a2, at.clusterIP, denied(t, table, a1)),
+        t.expect(other, at.loadBalancerIP, denied(t, table, a1)),
       ]);
     },
     ALONE,
@@ -75,11 +75,11 @@ export const behaviours = [
     'an egress policy sees the backend, not the frontend',
     async (t, { a1, a2, b1, b2, c1, n1 }) => {
       const services = await each([a1, b1, a2, b2], (backend) => t.served([backend]));
-      await policy(t, n1, (ip, family) => [
+      const table = await policy(t, n1, (ip, family) => [
         `${ip} saddr ${c1.ip[family]} ${ip} daddr { ${a1.ip[family]}, ${b1.ip[family]} } accept`,
-        `${ip} saddr ${c1.ip[family]} drop`,
+        `${ip} saddr ${c1.ip[family]} counter drop`,
       ]);
-      const wanted = [[a1], [b1], denied(t, a2), denied(t, b2)];
+      const wanted = [[a1], [b1], denied(t, table, a2), denied(t, table, b2)];
       await each(services, ({ at }, index) =>
         each([at.clusterIP, at.nodePort], (to) => t.expect(c1, to, wanted[index])),
       );
@@ -91,9 +91,10 @@ export const behaviours = [
     "the entry node's forward rules judge flows that pass through it",
     async (t, { b1, b2, n1, ext }) => {
       const [open, closed] = await each([b1, b2], (backend) => t.served([backend]));
-      await policy(t, n1, (ip, family) => `${ip} daddr ${b2.ip[family]} drop`);
+      const table = await policy(t, n1, (ip, family) => `${ip} daddr ${b2.ip[family]} counter drop`);
       await t.expect(ext, open.at.nodePort, [b1]);
-      if (t.bypass !== 'transit') await t.expect(ext, closed.at.nodePort, denied(t, b2, { transit: true }));
+      if (t.bypass !== 'transit')
+        await t.expect(ext, closed.at.nodePort, denied(t, table, b2, { transit: true }));
     },
     ALONE,
   ),

@@ -65,7 +65,7 @@ const sparingTunnel = ({ setting, lab }, paths) =>
     ([client, , backend]) => !(setting.flavour === 'vxlan' && client === lab.c1 && backend === lab.n2),
   );
 
-/** veer cuts these up itself, and beyond this size they fill the reassembly memory: a known fault in docs/differences.md. */
+/** veer fragments such datagrams itself, and beyond this size they fill the reassembly memory: a known fault in docs/differences.md. */
 const LARGEST_FROM_LOOPBACK_INTO_TUNNEL = 30_000;
 
 function sizesOn({ setting, lab }, [client, { ip }, backend], sizes) {

@@ -1,4 +1,4 @@
-// The decision table, under each way of telling pods from other sources.
+// The decision table, under each method of telling pods from other sources.
 import { combinations, each } from '../../support/concurrency.js';
 import { decide, PLACEMENTS, questionsAbout, SERVICES, SOURCES } from '../../support/parity/decisions.js';
 import { frontendsOf } from '../../support/parity/targets.js';
@@ -25,13 +25,14 @@ function tableServices(t, lab) {
   return made.get(lab);
 }
 
-function ask(t, service, question, options) {
+function expectDecision(t, service, query, options) {
   const { c1, n1 } = t.lab;
   const { remotePod, routedOutsider } = t.cluster;
   const clients = { 'local pod': c1, 'remote pod': remotePod, node: n1, outside: routedOutsider };
-  const [client, target] = [clients[question.source], service.at[question.frontend]];
-  const decision = decide(question, options);
-  if (typeof decision === 'string') return t.expect(client, target, decision);
+  const [client, target] = [clients[query.source], service.at[query.frontend]];
+  const decision = decide(query, options);
+  if (decision === 'dropped') return t.expect(client, target, t.droppedByProxy('no_local_backend'));
+  if (decision === 'refused') return t.expect(client, target, decision);
 
   const source = (backend) => {
     const { masquerade: veer, kubeProxyMasquerade: kubeProxy } = decision.find(
@@ -44,17 +45,17 @@ function ask(t, service, question, options) {
   return t.expect(client, target, backends, { source, count: 1 });
 }
 
-async function askAll(t, chosen, options) {
+async function expectTable(t, chosen, options) {
   await each(await tableServices(t, t.lab), ({ shape, service }) =>
-    each(questionsAbout(shape).filter(chosen), (question) => ask(t, service, question, options)),
+    each(questionsAbout(shape).filter(chosen), (query) => expectDecision(t, service, query, options)),
   );
 }
 
-/** The full table has shown that each policy keeps to its frontends, and that refusals come first. */
+/** The variants skip mixed policies and empty Services. The full table covers those, and no flag affects them. */
 const varied = ({ internal, external, placement }) => internal === external && placement !== 'nowhere';
 
 const variant = (name, tag, options, restart, when) =>
-  behaviour(`the decision table holds ${name}`, (t) => askAll(t, varied, options), {
+  behaviour(`the decision table holds ${name}`, (t) => expectTable(t, varied, options), {
     restart: () => restart,
     when,
     tags: [tag],
@@ -64,7 +65,7 @@ export const behaviours = [
   ...SOURCES.map((source) =>
     behaviour(
       `the decision table holds for the source "${source}"`,
-      (t) => askAll(t, (question) => question.source === source),
+      (t) => expectTable(t, (query) => query.source === source),
       { tags: ['core'] },
     ),
   ),
@@ -108,7 +109,7 @@ export const behaviours = [
         t.expect(n3, service.at.nodePort, [a1], { source: n3 }),
         t.expect(c2, service.at.nodePort, [a1], { source: n2 }),
         t.expect(n3, frontendsOf(service, n3).nodePort, [a1], { source: n3 }),
-        t.expect(n1, frontendsOf(service, n3).nodePort, 'dropped'),
+        t.expect(n1, frontendsOf(service, n3).nodePort, t.droppedByProxy('no_local_backend', n3)),
       ]);
     },
   ),
@@ -127,7 +128,9 @@ export const behaviours = [
       t.expectEverywhere(anywhere, [n1, n2]),
       t.expect(ext, local.at.nodePort, [n1], { source: ext }),
       ...[c1, n1].map((client) => t.expect(client, local.at.clusterIP, [n1], { source: client })),
-      ...[c2, n2].map((client) => t.expect(client, local.at.clusterIP, 'dropped')),
+      ...[c2, n2].map((client) =>
+        t.expect(client, local.at.clusterIP, t.droppedByProxy('no_local_backend', n2)),
+      ),
     ]);
   }),
 
@@ -159,7 +162,9 @@ export const behaviours = [
     const flows = await t.hold(paths);
     for (const policy of ['Local', 'Cluster']) {
       await t.change(service, { spec: { internalTrafficPolicy: policy, externalTrafficPolicy: policy } });
-      await each(paths, (path) => t.expect(...path, policy === 'Local' ? 'dropped' : [b1]));
+      await each(paths, (path) =>
+        t.expect(...path, policy === 'Local' ? t.droppedByProxy('no_local_backend') : [b1]),
+      );
       await t.expectHeld(flows, b1);
     }
   }),

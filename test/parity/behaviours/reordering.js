@@ -87,9 +87,9 @@ async function request({ label, client, frontend, near, far }, { size, reorder, 
 }
 
 async function reply({ label, server, frontend, near, far }, { size, reorder }) {
-  const question = Buffer.from(label);
-  near.socket.send(question, frontend.port, frontend.address);
-  const peer = await far.senderOf(question, `the request of ${label}`);
+  const query = Buffer.from(label);
+  near.socket.send(query, frontend.port, frontend.address);
+  const peer = await far.senderOf(query, `the request of ${label}`);
   const payload = sendFragments(server, far, peer, size, reorder);
   const { address, port } = await near.senderOf(payload, `the reply of ${label}`);
   assert.deepEqual({ address, port }, frontend, label);
@@ -237,7 +237,7 @@ export const behaviours = [
   ),
 
   behaviour(
-    'a datagram that is turned away leaves no fragment on the node, in order or out of order',
+    'a datagram that is refused or dropped leaves no fragment on the node, in order or out of order',
     async (t, { n1, ext }) => {
       const [refusing, dropping] = await Promise.all([
         t.served([], { ports: PORTS }),
@@ -252,7 +252,7 @@ export const behaviours = [
         const from = { address: client.ip[family], port: t.cluster.cacheablePort(client) };
         await leavingNothing([n1], `${client.name} to ${to.name} at ${to.ip[family]} (${shape.name})`, () => {
           sendFragments(client, from, { address: to.ip[family], port: to.port }, shape.size, shape.reorder);
-          // By its answer the fragments have arrived.
+          // Once this later probe is answered, the fragments have arrived.
           return t.expect(client, plain.at.nodePort, [t.lab.a1], {
             families: [family],
             protocols: ['udp'],
@@ -317,11 +317,11 @@ export const behaviours = [
       const far = inbox(t, a1, family, PORT, [receiveBuffer(16 * 2 ** 20)]);
       const [datagrams, ...others] = range(5).map(() => halvedDatagrams(t, c1, at.clusterIP, family));
       const [fillers, ...orphans] = others.map((list) => list.map(([, last]) => last));
-      // A filler takes the place that the datagram before has freed, so both CPUs find the ring full.
+      // A filler takes the slot that the previous datagram has freed, so both CPUs find the ring full.
       const own = datagrams.flatMap(([first, last], turn) => [fillers[turn], last, first]);
       await race(t, c1, [own, orphans.flat()], datagrams, far);
     },
-    // Under kube-proxy they would stay in the node's reassembly memory, at the expense of later behaviours.
+    // Under kube-proxy the orphaned fragments would stay in the node's reassembly memory, at the expense of later behaviours.
     { ...ALONE, when: underVeer, tags: ['core'] },
   ),
 ];

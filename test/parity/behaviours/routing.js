@@ -1,6 +1,6 @@
 // Beside a CNI's routes and devices.
 import assert from 'node:assert/strict';
-import { BACKEND_PORT } from '../../lab/index.js';
+import { BACKEND_PORT, countedBy } from '../../lab/index.js';
 import { combinations, each } from '../../support/concurrency.js';
 import { tcpCounter } from '../../support/parity/counters.js';
 import { everydayTraffic } from '../../support/parity/everyday.js';
@@ -10,22 +10,23 @@ import { addCable, addTunnel, plugIntoSwitch, untilServed } from '../../support/
 
 const ALONE = { alone: true };
 
-/** IPv6 has no rp_filter, so a rule does the same. */
-function checkSources(t, host) {
+/** Turns on strict rp_filter, and gives it as a dropper. IPv6 has no rp_filter, so a rule does the same. */
+async function checkSources(t, host) {
   t.sysctl(host, 'net.ipv4.conf.all.rp_filter', 1);
-  return t.firewall(
+  const { dropped } = await t.firewall(
     host,
     `chain sources { type filter hook prerouting priority -300;
-    meta nfproto ipv6 meta l4proto { tcp, udp } iif != lo fib saddr . iif oif missing drop; }`,
+    meta nfproto ipv6 meta l4proto { tcp, udp } iif != lo fib saddr . iif oif missing counter drop; }`,
   );
+  const filtered = countedBy(`rp_filter on ${host.name}`, () => tcpCounter(host, 'IPReversePathFilter'));
+  return { counters: (flow) => (flow.family === 4 ? filtered : dropped).counters(flow) };
 }
 
-/** A second NIC from n1 to the router, which admits on each link only the sources that it routes there. */
+/** A second NIC from n1 to the router, which accepts on each link only the sources that it routes there. */
 async function secondNic(t) {
   const { n1, rtr } = t.lab;
   const [own, gateway] = await addCable(t, [n1, rtr], 'eth2', 2);
-  await checkSources(t, rtr);
-  return { own, gateway };
+  return { own, gateway, wrongSource: await checkSources(t, rtr) };
 }
 
 export const behaviours = [
@@ -47,15 +48,15 @@ export const behaviours = [
         t.served([a1], { externalTrafficPolicy: 'Local' }),
         t.served([a1]),
       ]);
-      const { gateway } = await secondNic(t);
+      const { gateway, wrongSource } = await secondNic(t);
       await t.add(n1, (family) => [
         `route ${ext.ip[family]} via ${gateway[family]} table 100`,
         `rule from ${a1.ip[family]} lookup 100 priority 100`,
       ]);
       // After conntrack's NAT, the kernel asks for the gateway in the frontend's name, which this router ignores.
       if (t.setting.mode === 'conntrack') await each(lab.families, (family) => n1.probe(gateway[family], 9));
-      const wanted = t.differs('Replies and source routing', { veer: [a1], kubeProxy: 'dropped' });
-      if (wanted !== 'dropped') await untilServed(t, ext, local.at.nodePort);
+      const wanted = t.differs('Replies and source routing', { veer: [a1], kubeProxy: wrongSource });
+      if (wanted !== wrongSource) await untilServed(t, ext, local.at.nodePort);
       await each([local, anywhere], ({ at }) => t.expect(ext, at.nodePort, wanted));
 
       // The AWS VPC CNI marks connections that came in by the first NIC, and routes their replies by the main table.

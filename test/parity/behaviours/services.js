@@ -5,6 +5,7 @@ import { until } from '../../lab/index.js';
 import { combinations, each } from '../../support/concurrency.js';
 import { bothProtocols, frontendsOf, pathsTo, target } from '../../support/parity/targets.js';
 import { behaviour } from '../../support/parity/trial.js';
+import { untranslated } from '../../support/parity/wiring.js';
 
 const SKIP_LABELS = ['service.kubernetes.io/service-proxy-name', 'service.kubernetes.io/headless'];
 
@@ -65,11 +66,12 @@ export const behaviours = [
       await t.expectEverywhere(gone, [b1], { count: 1 });
       await gone.delete();
       await t.settled();
+      const passedOn = await untranslated(t, gone.at.loadBalancerIP);
       const listener = await n1.serve(gone.nodePort);
       await Promise.all([
-        t.expect(c1, gone.at.clusterIP, 'dropped'),
+        t.expect(c1, gone.at.clusterIP, t.droppedByProxy('unallocated_address')),
         // It loops between the router and n1, and only TCP would report the time exceeded.
-        t.expect(ext, gone.at.loadBalancerIP, 'dropped', { protocols: ['udp'] }),
+        t.expect(ext, gone.at.loadBalancerIP, passedOn, { protocols: ['udp'] }),
         t.expect(ext, gone.at.nodePort, [n1]),
         t.expectEverywhere(kept, [b1], { count: 1 }),
       ]);
@@ -93,7 +95,10 @@ export const behaviours = [
       ipFamilies: null,
     };
     await t.change(service, { spec: alias });
-    await Promise.all([t.expect(c1, clusterIP, 'dropped'), t.expect(ext, nodePort, 'refused')]);
+    await Promise.all([
+      t.expect(c1, clusterIP, t.droppedByProxy('unallocated_address')),
+      t.expect(ext, nodePort, 'refused'),
+    ]);
 
     await t.change(service, { spec: { type: 'NodePort', externalName: null, ipFamilyPolicy, ports } });
     await Promise.all([t.expect(c1, service.at.clusterIP, [b1]), t.expect(ext, service.at.nodePort, [b1])]);
@@ -104,7 +109,7 @@ export const behaviours = [
       const service = await t.served([b1]);
       await t.change(service, { metadata: { labels: { [label]: '' } } });
       await Promise.all([
-        t.expect(c1, service.at.clusterIP, 'dropped'),
+        t.expect(c1, service.at.clusterIP, t.droppedByProxy('unallocated_address')),
         t.expect(ext, service.at.nodePort, 'refused'),
       ]);
       await t.change(service, { metadata: { labels: { [label]: null } } });

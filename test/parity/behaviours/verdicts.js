@@ -8,10 +8,10 @@ import { SOURCE_PORTS } from '../../support/parity/ports.js';
 import { chain, forFamilies, PORTS } from '../../support/parity/rules.js';
 import { behaviour, PROTOCOLS } from '../../support/parity/trial.js';
 
-/** For the agent to grant the lease that a flow has asked for. */
+/** How long the agent gets to grant the lease that a flow has asked for. */
 const LEASE_DELAY = 10;
 
-/** Repeats `expectation` until a flow of it has begun under a cached verdict, where one can. */
+/** Repeats `expectation` until one of its flows has begun under a cached verdict, in the modes that cache any. */
 async function untilCached(t, what, expectation) {
   const before = t.cluster.untrackedFlows();
   const deadline = performance.now() + PATIENCE;
@@ -55,8 +55,9 @@ export const behaviours = [
     async (t, { families, a1, c1, n1 }) => {
       const { at } = await t.served([a1]);
       const { first, last } = SOURCE_PORTS.upper;
-      const rule = (ip, family) => `${ip} saddr ${c1.ip[family]} ${PORTS} sport ${first}-${last} drop`;
-      await t.firewall(n1, chain('forward', forFamilies(t.lab, rule)));
+      const rule = (ip, family) =>
+        `${ip} saddr ${c1.ip[family]} ${PORTS} sport ${first}-${last} counter drop`;
+      const { dropped } = await t.firewall(n1, chain('forward', forFamilies(t.lab, rule)));
       await each(combinations(families, PROTOCOLS), async ([family, protocol]) => {
         const expect = (half, wanted) => {
           const sourcePort = t.cluster.cacheablePort(c1, half);
@@ -67,7 +68,7 @@ export const behaviours = [
         await expect('lower', [a1]);
         await expect('lower', [a1]);
         await sleep(LEASE_DELAY);
-        await expect('upper', 'dropped');
+        await expect('upper', dropped);
       });
     },
     { alone: true, when: ({ mode }) => mode !== 'fast-forward' },

@@ -4,7 +4,7 @@ import { generate, nodeOf } from './generate.js';
 import { isAnswered } from './observe.js';
 import { play } from './play.js';
 
-/** An answer with the hairpin source of docs/differences.md. */
+/** Rewrites an answer to have veer's hairpin source, which docs/differences.md describes. */
 function withVeersHairpin(answer, { client, frontend }) {
   if (frontend === 'nodePort' || nodeOf(client) === client) return answer;
   const hairpin = `${client} saw ${nodeOf(client)}`;
@@ -14,7 +14,7 @@ function withVeersHairpin(answer, { client, frontend }) {
 
 const backendsIn = (answer) => answer.filter(isAnswered).map((outcome) => outcome.split(' ')[0]);
 
-const withoutManner = (answer) =>
+const withoutFailureKind = (answer) =>
   [...new Set(answer.map((outcome) => (isAnswered(outcome) ? outcome : 'stopped')))].sort();
 
 /** Whether a flow reached a backend that none reached under kube-proxy. */
@@ -22,7 +22,7 @@ const passesMore = (expected, actual) =>
   backendsIn(actual).some((name) => !backendsIn(expected).includes(name));
 
 /** The nodes that a probe's flows may cross. The router sends every frontend but a node port to n1. */
-function wayOf({ client, frontend, node }, { endpoints }) {
+function nodesOnPath({ client, frontend, node }, { endpoints }) {
   const entry = frontend === 'nodePort' ? [client, node] : [client === 'ext' ? 'n1' : client];
   const hosts = [...entry, ...endpoints.map(({ host }) => host)].filter((host) => host !== 'ext');
   return [...new Set(hosts.map(nodeOf))];
@@ -76,7 +76,7 @@ function compareProbes(report, proxy, round, { services, probes, rules }, [refer
     if (String(expected) === String(actual)) continue;
 
     // A flow that is stopped in any case may meet a rule before or after the proxy's own refusal.
-    if (rules && String(withoutManner(expected)) === String(withoutManner(actual))) {
+    if (rules && String(withoutFailureKind(expected)) === String(withoutFailureKind(actual))) {
       report.rules.stoppedOtherwise++;
       continue;
     }
@@ -88,7 +88,7 @@ function compareProbes(report, proxy, round, { services, probes, rules }, [refer
     const isReported =
       rules &&
       !leaks &&
-      wayOf(probe, service).some((node) => results.errors[node].some((error) => bearsOn(node, error)));
+      nodesOnPath(probe, service).some((node) => results.errors[node].some((error) => bearsOn(node, error)));
     const details = { to: result.to, sourcePorts: probe.half, ...service };
     const text = describeMismatch(round, probe, reference.answer, result.answer, details);
     if (leaks) report.rules.leaks++;
@@ -122,7 +122,7 @@ function countRules({ rules: counts, translated, cached }, { rules }, results) {
  * With `proxy: 'nftables'`, kube-proxy plays in veer's place too, which shows what differs by chance. Resolves to:
  *
  * - `mismatches`: the differences that fail the test, as text.
- * - `reported`: those on whose way `veer doctor` reported an error. None of them passes what kube-proxy blocks.
+ * - `reported`: differences on a path where `veer doctor` reported an error. None of them passes what kube-proxy blocks.
  * - `listings`: the rules of each round that has a difference.
  * - `kinds`: how many probes were answered, refused and dropped. `outcomes`: the conversations by kind and outcome.
  * - `rules`: the `probes` under rules, how many of them the rules `changed`, and the `leaks` among the mismatches;

@@ -1,4 +1,4 @@
-// Loads a round's generated rules on the nodes, and asks what veer makes of them.
+// Loads a round's generated rules on the nodes, and collects the findings of `veer doctor` about them.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { firewallFindings, ANALYSIS_TIME, translatedByConntrack } from '../../support/firewall/inspect.js';
 import {
@@ -7,12 +7,17 @@ import {
   installNftables,
   removable,
 } from '../../support/firewall/fixtures/install.js';
+import { reasonCounter, ruleCounter } from '../../lab/drops.js';
 import { BACKEND_PORT } from '../../lab/index.js';
 import { each } from '../../support/concurrency.js';
 import { DIVERTED_PORT, renderIptables, renderNftables } from './render-rules.js';
 
 /** Longer than any lease that the agent holds. */
 const ABSENCE = 1500;
+
+const ROUTER_TABLE = 'inet router';
+/** Why veer may drop a flow when no rule is loaded. */
+const DROP_REASONS = ['source_range', 'no_local_backend', 'unallocated_address'];
 
 const linesOf = (content) => [content].flat(Infinity).filter(Boolean);
 
@@ -47,15 +52,15 @@ async function loadRuleset(node, ruleset, services) {
   return { ...removable(installed), listing };
 }
 
-/** The findings that may account for a difference. The accept rules of iptables mode are not the reference's either. */
-const excusesOn = async (node) =>
+/** The findings that may explain a difference. Those about iptables mode's accept rules cannot: nftables mode has none either. */
+const relevantFindings = async (node) =>
   (await firewallFindings(node)).filter(({ problem }) => !/traffic for pods|health checks/.test(problem));
 
 /** The generated rules of one lab, round after round. */
 export class Firewalls {
   #lab;
   #underVeer;
-  /** When veer must have read the last change. */
+  /** The time by which veer must have analysed the last change. */
   #readAt = 0;
   #counted = new Set();
 
@@ -65,9 +70,20 @@ export class Firewalls {
     firewalls.#underVeer = setting.proxy === 'veer';
     const diverted = [lab.a2, lab.b2, ...lab.nodes];
     await each(diverted, (host) => host.serve(DIVERTED_PORT, { name: `${host.name}:${DIVERTED_PORT}` }));
-    // A frontend that no node translates would go to and fro until its hop limit, and end as chance has it.
-    const noLoops = chain('forward', 'type filter hook forward priority 0', 'iifname eth0 oifname eth0 drop');
-    await installNftables(lab.rtr, { 'inet router': noLoops });
+    // A frontend that no node translates would loop between the router and n1 until its hop limit, with a random outcome.
+    const noLoops = chain(
+      'forward',
+      'type filter hook forward priority 0',
+      'iifname eth0 oifname eth0 counter drop',
+    );
+    await installNftables(lab.rtr, { [ROUTER_TABLE]: noLoops });
+    // Where the default route leads to this gateway instead, such flows end in its blackhole route.
+    const arrivals = chain(
+      'prerouting',
+      'type filter hook prerouting priority 0',
+      'meta l4proto { tcp, udp } counter',
+    );
+    await installNftables(lab.nat, { [ROUTER_TABLE]: arrivals });
     return firewalls;
   }
 
@@ -79,7 +95,9 @@ export class Firewalls {
     const { nodes } = this.#lab;
     const byNode = (values) => Object.fromEntries(nodes.map(({ name }, index) => [name, values[index]]));
     const ask = () =>
-      each(nodes, (node) => (this.#underVeer && rulesets[node.name].length > 0 ? excusesOn(node) : []));
+      each(nodes, (node) =>
+        this.#underVeer && rulesets[node.name].length > 0 ? relevantFindings(node) : [],
+      );
 
     const loaded = await each(nodes, (node) => loadRuleset(node, rulesets[node.name], services));
     this.#changed(rulesets);
@@ -99,6 +117,17 @@ export class Firewalls {
   /** Waits for as long as veer may take to notice the last change. */
   async read() {
     if (this.#underVeer) await sleep(Math.max(0, this.#readAt - performance.now()));
+  }
+
+  /** The packets that veer and the routers have dropped so far. It is undefined under kube-proxy, which counts none. */
+  async countDrops() {
+    if (!this.#underVeer) return undefined;
+    const { nodes, rtr, nat } = this.#lab;
+    const counters = [
+      ...nodes.flatMap((node) => DROP_REASONS.map((reason) => reasonCounter(node, reason))),
+      ...[rtr, nat].map((router) => ruleCounter(router, ROUTER_TABLE)),
+    ];
+    return (await each(counters, ({ read }) => read())).reduce((sum, count) => sum + count);
   }
 
   /** How many new flows to backends the nodes' conntrack has translated since the last call. */

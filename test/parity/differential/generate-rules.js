@@ -231,7 +231,7 @@ class ChainMaker {
   }
 }
 
-/** No two chains of a node share a place, where their order would be a matter of who came first. */
+/** No two chains of a node share a hook and priority, where their order would depend on which was loaded first. */
 function ruleset(random, round, mostChains) {
   const chosen = new Set(random.list(mostChains, () => random.pick(WEIGHTED_PLACES)));
   const marks = [];
@@ -243,7 +243,7 @@ function ruleset(random, round, mostChains) {
 
 /**
  * `{ rulesets, away }` for a round's `{ services, probes }`. `rulesets` is by node. `away` is 'paused' or 'killed' if
- * that befalls the agents once they have read the rules.
+ * that happens to the agents once they have read the rules.
  */
 export function generateRules(random, round) {
   return {
@@ -252,7 +252,7 @@ export function generateRules(random, round) {
   };
 }
 
-/** It names its clients and no node, since kube-proxy masquerades a flow to a port of its own choice. */
+/** The rule names its clients, and never a node, since kube-proxy masquerades a flow to a port of its own choice. */
 function portRule(random, { probes }) {
   const clients = probes
     .map(({ client }) => client)

@@ -16,7 +16,7 @@ const BACKENDS = ['a1', 'a2', 'b1', 'b2', 'n1', 'n2'];
 const CLIENTS = ['c1', 'a1', 'c2', 'b1', 'n1', 'n2', 'n3', 'ext', 'ext'];
 const NODES = ['n1', 'n2', 'n3'];
 const POLICIES = ['Cluster', 'Local'];
-/** Of the lab: ext's first address, n1's pods, and all pods. */
+/** The lab's ranges: ext's first address, n1's pods, and all pods. */
 const RANGES = [
   ...['203.0.113.2/32', '10.244.1.0/24', '10.244.0.0/16', '192.168.50.0/24'],
   ...['2001:db8:e::2/128', 'fd00:244:0:1::/64', 'fd00:244::/56', 'fd00:50::/64'],
@@ -142,9 +142,9 @@ const renumberings = (random) =>
  */
 export function generate({ seed, probes, probesPerRound, rules = false }) {
   const random = seededRandom(seed);
-  // A stream of their own, so that a seed's conversations do not depend on the number of probes.
+  // A separate random stream, so that a seed's conversations do not depend on the number of probes.
   const second = seededRandom(~seed - 1);
-  // So that a seed's other rules do not depend on those about source ports.
+  // A third stream, so that a seed's other rules do not depend on those about source ports.
   const third = seededRandom(seed + 2 ** 30);
   const withHalf = (made) => ({ ...made, half: third.pick(HALVES) });
   let services = range(SERVICES).map((place) => newService(random, `s${place}`));

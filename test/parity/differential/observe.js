@@ -1,4 +1,4 @@
-// Opens flows until it knows each probe's answer.
+// Finds each probe's answer: the distinct outcomes of enough flows to have seen them all.
 import { probeFirstPacket } from '../../support/firewall/first-packet.js';
 import { PATIENCE } from '../../support/parity/cluster.js';
 import { each, range } from '../../support/concurrency.js';
@@ -10,7 +10,7 @@ import { openInSuccession } from './successions.js';
 const FLOWS_TO_BE_SURE = [1, 24, 40, 57];
 /** Flows that a probe opens at least, when the answer of the other proxy is known. */
 const FLOWS_TO_CONFIRM = 6;
-/** With nothing to go by, silence has to last this long. */
+/** How long a flow must stay silent when the other proxy's answer is not known. */
 const SILENCE = 3000;
 
 /** The name of whoever has the address that a backend saw. */
@@ -69,7 +69,7 @@ export async function observe(cluster, present, probes, references) {
 }
 
 /** The outcome of one flow of each probe. */
-export const glance = (cluster, present, probes) =>
+export const observeOnce = (cluster, present, probes) =>
   each(probes, (probe) => openFlow(cluster, present[probe.service].service, probe, { firstPacket: true }));
 
 /** At most how many backends a probe's flows can get. `unruled` is the outcome of one of them without rules. */
@@ -83,7 +83,7 @@ function mostBackends({ endpoints, internal }, { frontend }, unruled) {
 
 /**
  * Rules may stop the flows to one backend and pass those to another, so a failure does not end the search.
- * kube-proxy's random masquerade port is now and then one that a rule names, so an outcome of its must come twice.
+ * kube-proxy's random masquerade port is now and then one that a rule names, so under kube-proxy an outcome must come twice.
  */
 async function sampleUnderRules(cluster, { service, wanted }, probe, unruled, reference) {
   const backends = mostBackends(wanted, probe, unruled);

@@ -1,11 +1,11 @@
-// Plays generated rounds under one proxy and writes down what each probe meets.
+// Plays generated rounds under one proxy and records the outcome of each probe.
 import assert from 'node:assert/strict';
 import { objects } from '../../lab/index.js';
 import { combinations, each } from '../../support/concurrency.js';
 import { cachesVerdicts } from '../../support/parity/modes.js';
 import { Conversations } from './conversations.js';
 import { Firewalls } from './firewalls.js';
-import { glance, observe, observeCached, observeUnderRules } from './observe.js';
+import { observe, observeCached, observeOnce, observeUnderRules } from './observe.js';
 
 const SKIP_LABEL = 'service.kubernetes.io/service-proxy-name';
 
@@ -29,7 +29,7 @@ function slicesOf(lab, wanted) {
   });
 }
 
-/** Takes the Service in one place from `present`, as this function returned it, to `wanted`. */
+/** Changes one Service from `present`, an earlier result of this function, to `wanted`. */
 async function apply(lab, present, wanted) {
   if (present?.wanted === wanted) return present;
   let service = present?.service;
@@ -77,7 +77,7 @@ export async function play(cluster, rounds, { references, onRound }) {
   let present = [];
 
   async function changeServices({ services }) {
-    present = await each(services, (wanted, place) => apply(cluster.lab, present[place], wanted));
+    present = await each(services, (wanted, index) => apply(cluster.lab, present[index], wanted));
     await cluster.settled();
   }
 
@@ -87,13 +87,24 @@ export async function play(cluster, rounds, { references, onRound }) {
       ? observeCached(cluster, present, round.probes, probes, options)
       : { probes };
 
+  /** Silence does not prove a drop, so veer or a router must have counted a packet for each silent probe. */
+  async function countingDrops(sample) {
+    const before = await firewalls.countDrops();
+    const results = await sample();
+    if (before === undefined) return results;
+    const counted = (await firewalls.countDrops()) - before;
+    const silent = results.filter(({ answer }) => answer.includes('dropped')).length;
+    assert.ok(counted >= silent, `${silent} probes were silent, but only ${counted} drops were counted`);
+    return results;
+  }
+
   async function withConversations(round, reference) {
     await firewalls.read();
     const before = cluster.untrackedFlows();
     // The changes and the probes fill the silence that the conversations need.
     const finish = await conversations.begin(round);
     await changeServices(round);
-    const sampled = await observe(cluster, present, round.probes, reference?.probes);
+    const sampled = await countingDrops(() => observe(cluster, present, round.probes, reference?.probes));
     const { probes, cached } = await alsoCached(round, sampled);
     const outcomes = await finish();
     return { probes, conversations: outcomes, cached: { ...cached, all: cluster.untrackedFlows() - before } };
@@ -101,7 +112,7 @@ export async function play(cluster, rounds, { references, onRound }) {
 
   async function withRules(round, reference) {
     await changeServices(round);
-    const unruled = reference?.unruled ?? (await glance(cluster, present, round.probes));
+    const unruled = reference?.unruled ?? (await observeOnce(cluster, present, round.probes));
     const services = present.map(({ service }) => service);
     const nodes = cluster.lab.nodes.filter(({ name }) => round.rules.rulesets[name].length > 0);
     async function probe() {

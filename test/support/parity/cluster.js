@@ -1,3 +1,4 @@
+// Sets a lab up for the parity and differential tests.
 import { EVERYWHERE, podNetwork, SERVICE_CIDR, startLab } from '../../lab/index.js';
 import { untrackedFlows } from '../../lab/shortcuts.js';
 import { setBridgeNetfilter } from '../../lab/topology.js';
@@ -19,7 +20,7 @@ export class Cluster {
     const { proxy, flavour } = setting;
     const cluster = new Cluster();
     const lab = await startLab({ proxy: 'none', flavour, controlPlane });
-    // Before the proxies open their connections, which could take a port that a test is going to bind.
+    // Narrow the automatic ports first: a proxy's connection could otherwise take a port that a test is going to bind.
     for (const host of [...lab.nodes, lab.ext]) cluster.#portsOf(host);
     await lab.useProxy(proxy, proxyOptions(setting));
     Object.assign(cluster, { setting, lab, settled: shared(() => lab.settled()) });
@@ -28,7 +29,7 @@ export class Cluster {
     for (const host of [lab.rtr, ...lab.nodes]) host.sysctl('net.ipv6.icmp.ratemask', '\n');
     // The gateway that leads nowhere would answer some packets with an error, as its rate limit allows.
     await lab.nat.configure(lab.families.map((family) => `route add blackhole ${EVERYWHERE[family]}`));
-    // Without it, kube-proxy never sees the reply of a backend on the client's own bridge.
+    // Without bridge netfilter, kube-proxy never sees the reply of a backend on the client's own bridge.
     if (proxy !== 'veer' && flavour === 'bridge') lab.nodes.forEach((node) => setBridgeNetfilter(node, true));
     if (proxy !== 'veer') await cluster.#announceZones();
     const { rules } = MODES[setting.mode] ?? {};

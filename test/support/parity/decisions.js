@@ -11,7 +11,7 @@ export const PLACEMENTS = {
   nowhere: [],
 };
 
-/** The sources that each way of detecting pods takes for pods. */
+/** The sources that each detect-local mode treats as pods. */
 const PODS = {
   ClusterCIDR: ['local pod', 'remote pod'],
   NodeCIDR: ['local pod'],
@@ -20,7 +20,7 @@ const PODS = {
   none: [],
 };
 
-/** The internal policy governs the cluster IP, and the external one the outer frontends. */
+/** The internal policy governs the cluster IP, and the external one all other frontends. */
 export const DECISIONS = [
   { to: 'clusterIP', policy: 'Cluster', from: 'pod', set: 'cluster', masquerade: false },
   { to: 'clusterIP', policy: 'Cluster', from: 'node', set: 'cluster', masquerade: true },
@@ -28,12 +28,12 @@ export const DECISIONS = [
   { to: 'clusterIP', policy: 'Local', from: 'pod', set: 'local', masquerade: false },
   { to: 'clusterIP', policy: 'Local', from: 'node', set: 'local', masquerade: true },
   { to: 'clusterIP', policy: 'Local', from: 'outside', set: 'local', masquerade: true },
-  { to: 'outer', policy: 'Cluster', from: 'pod', set: 'cluster', masquerade: true },
-  { to: 'outer', policy: 'Cluster', from: 'node', set: 'cluster', masquerade: true },
-  { to: 'outer', policy: 'Cluster', from: 'outside', set: 'cluster', masquerade: true },
-  { to: 'outer', policy: 'Local', from: 'pod', set: 'cluster', masquerade: false },
-  { to: 'outer', policy: 'Local', from: 'node', set: 'cluster', masquerade: true },
-  { to: 'outer', policy: 'Local', from: 'outside', set: 'local', masquerade: false },
+  { to: 'external', policy: 'Cluster', from: 'pod', set: 'cluster', masquerade: true },
+  { to: 'external', policy: 'Cluster', from: 'node', set: 'cluster', masquerade: true },
+  { to: 'external', policy: 'Cluster', from: 'outside', set: 'cluster', masquerade: true },
+  { to: 'external', policy: 'Local', from: 'pod', set: 'cluster', masquerade: false },
+  { to: 'external', policy: 'Local', from: 'node', set: 'cluster', masquerade: true },
+  { to: 'external', policy: 'Local', from: 'outside', set: 'local', masquerade: false },
 ];
 
 /**
@@ -45,7 +45,7 @@ export function decide({ source, frontend, internal, external, placement }, opti
   if (PLACEMENTS[placement].length === 0) return 'refused';
 
   const from = PODS[detectLocal].includes(source) ? 'pod' : source === 'node' ? 'node' : 'outside';
-  const [to, policy] = frontend === 'clusterIP' ? ['clusterIP', internal] : ['outer', external];
+  const [to, policy] = frontend === 'clusterIP' ? ['clusterIP', internal] : ['external', external];
   const row = DECISIONS.find((each) => each.to === to && each.policy === policy && each.from === from);
   const places = PLACEMENTS[placement].filter((place) => row.set === 'cluster' || place === 'local');
   if (places.length === 0) return 'dropped';
@@ -68,6 +68,6 @@ export const SERVICES = Object.keys(PLACEMENTS).flatMap((placement) =>
   ),
 );
 
-/** Every question to `decide` about one of SERVICES. */
+/** Every query to `decide` about one of SERVICES. */
 export const questionsAbout = (service) =>
   SOURCES.flatMap((source) => FRONTENDS.map((frontend) => ({ ...service, source, frontend })));

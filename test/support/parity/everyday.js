@@ -1,8 +1,9 @@
+// A broad check of ordinary traffic.
 import { each } from '../concurrency.js';
 
 /**
  * Gives a check of small and bulk flows, by every path, to a backend on the entry node and one on another,
- * for behaviours whose claim is that everything keeps working.
+ * for behaviours that expect everything to keep working.
  */
 export async function everydayTraffic(t) {
   const { a1, b1, ext } = t.lab;

@@ -2,13 +2,13 @@
 import { randomBytes } from 'node:crypto';
 import { readFileSync } from 'node:fs';
 import { udpSocket, until } from '../../lab/index.js';
+import { segmentOf } from '../../lab/packets.js';
 import { sendRaw } from '../../lab/raw.js';
 import { PATIENCE } from './cluster.js';
 import { range } from '../concurrency.js';
 
 /** With its headers, a fragment of this size fits every link of the lab. */
 export const FRAGMENT_BYTES = 1232;
-const UDP_HEADER_BYTES = 8;
 
 let lastId = 0;
 
@@ -26,9 +26,11 @@ export function fragmentsOf(from, to, size, { id = freshId(), fragmentBytes = FR
     payload: randomBytes(size),
     id,
   };
-  const length = UDP_HEADER_BYTES + size;
+  const segment = segmentOf(datagram);
+  const { length } = segment;
   return range(Math.ceil(length / fragmentBytes)).map((index) => ({
     ...datagram,
+    segment,
     fragment: [index * fragmentBytes, Math.min(length, (index + 1) * fragmentBytes)],
   }));
 }

@@ -1,13 +1,14 @@
+// How each mode of veer is started.
 import { veerWithoutConntrack } from '../../lab/without-conntrack.js';
 import { chain } from './rules.js';
 
-/** They stop no packet of the lab's, but could tell any flow that tc translates from kube-proxy's. */
+/** These rules drop no packet of the lab's, but they test for DNAT, so veer must send every flow through conntrack. */
 const NEEDING_CONNTRACK = ['forward', 'input']
   .map((hook) => chain(hook, ['ct status dnat accept', 'meta mark 0x7777 drop']))
   .join('\n');
 
 /**
- * The ways to run veer. `bypass` says which flows skip the entry node's netfilter and traffic shaping:
+ * The modes that veer is tested in. `bypass` says which flows skip the entry node's netfilter and traffic shaping:
  * 'transit' for those from outside to another node, or 'all'. `command` gives another installation, and
  * `rules` are nftables chains for each node. An `uncached` mode sends no flow round the stack under a cached verdict.
  */

@@ -16,7 +16,7 @@ export class SourcePorts {
   #taken = { low: 0, lower: 0, upper: 0 };
 
   constructor(host) {
-    // Reserving the ports instead would have the kernel choose the few behind them again and again.
+    // Reserving the ports instead would make the kernel choose the few ports just above them again and again.
     host.sysctl('net.ipv4.ip_local_port_range', `32768 ${SOURCE_PORTS.lower.first - 1}`);
   }
 

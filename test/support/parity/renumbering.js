@@ -1,3 +1,4 @@
+// Changes a node's address under open flows.
 import { BACKEND_PORT, withPrefix } from '../../lab/index.js';
 import { each } from '../concurrency.js';
 import { addCable, addressOnLink } from './wiring.js';
@@ -5,7 +6,7 @@ import { addCable, addressOnLink } from './wiring.js';
 const BACKEND_ADDRESS = { 4: '172.31.0.1', 6: 'fd00:31::1' };
 const FIRST_LINK = 10;
 
-/** The two ways to replace an address: with a moment of both, or a moment of none. */
+/** The orders in which to replace an address: the device briefly has both addresses, or neither. */
 export const ORDERS = ['add first', 'delete first'];
 
 /**

@@ -1,11 +1,14 @@
-// A target is where a client connects: `{ name, ip: { 4, 6 }, port }`.
+// A target is where a client connects: `{ name, ip: { 4, 6 }, port }`. A frontend also has its `service`.
 
 export const target = (name, ip, port) => ({ name, ip, port });
 
 /** The frontends of one port of a Service, with the node port on `node`. */
 export function frontendsOf(service, node, portIndex = 0) {
   const { port, nodePort } = service.object.spec.ports[portIndex];
-  const named = (kind, ip, number) => target(`${kind} of ${service.name}`, ip, number);
+  const named = (kind, ip, number) => ({
+    ...target(`${kind} of ${service.name}`, ip, number),
+    service: service.fullName,
+  });
   return {
     clusterIP: named('cluster IP', service.clusterIP, port),
     externalIP: named('external IP', service.externalIP, port),
@@ -14,7 +17,7 @@ export function frontendsOf(service, node, portIndex = 0) {
   };
 }
 
-/** One `[client, target]` for each way that a flow takes through n1 to a LoadBalancer Service. */
+/** One `[client, target]` for each path that a flow can take through n1 to a LoadBalancer Service. */
 export function pathsTo({ c1, n1, ext }, service, portIndex) {
   const { clusterIP, nodePort, loadBalancerIP } = frontendsOf(service, n1, portIndex);
   return [

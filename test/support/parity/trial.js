@@ -1,12 +1,14 @@
+// The interface that parity behaviours are written against.
 import assert from 'node:assert/strict';
-import { outcomeOf } from '../../lab/index.js';
+import { assertDropped, droppedByRulesOrVeer } from '../../lab/drops.js';
+import { droppedByRules, droppedByVeer, outcomeOf } from '../../lab/index.js';
 import { iptables, PATIENCE } from './cluster.js';
 import { combinations, each, range } from '../concurrency.js';
 import { MODES } from './modes.js';
 import { frontendsOf, pathsTo } from './targets.js';
 
 export const PROTOCOLS = ['tcp', 'udp'];
-/** Per backend. An even choice misses one of them less than once in 10^10 tries. */
+/** Probes per backend. With this many, an even choice misses a backend less than once in 10^10 tries. */
 const MOST_PROBES = 25;
 
 let names = 0;
@@ -26,7 +28,7 @@ export const underVeer = ({ proxy }) => proxy === 'veer';
 
 /** What a behaviour works with while it runs. */
 export class Trial {
-  /** The deliberate differences that it met. */
+  /** The deliberate differences that the behaviour met. */
   differences = new Set();
   #undo = [];
   #services = [];
@@ -43,6 +45,11 @@ export class Trial {
   differs(name, { veer, kubeProxy }) {
     this.differences.add(name);
     return underVeer(this.setting) ? veer : kubeProxy;
+  }
+
+  /** The expectation that a node's proxy drops a flow. kube-proxy's rules have no counters, so only veer's are checked. */
+  droppedByProxy(reason, node = this.lab.n1) {
+    return underVeer(this.setting) ? droppedByVeer(node, reason) : { counters: () => [] };
   }
 
   after(action) {
@@ -121,8 +128,12 @@ export class Trial {
     await host.addressesReady();
   }
 
-  /** Adds an nftables table for both families. The result reads its named counters, or removes it early. */
-  async firewall(host, body) {
+  /**
+   * Adds an nftables table for both families. The result has `count(name)` for a named counter, `remove()`, and
+   * `dropped`: the expectation that one of its rules that say `counter` drops a flow. With `veerMayDrop`, veer's own
+   * `firewall` drops count too, as they always do on a node whose programs cannot use conntrack.
+   */
+  async firewall(host, body, { veerMayDrop = this.setting.mode === 'no-conntrack' } = {}) {
     const table = `trial${++names}`;
     const nft = (input) => host.exec(['nft', '-f', '-'], { input });
     const change = (input) => nft(input).then(() => host.rulesRead?.());
@@ -131,7 +142,8 @@ export class Trial {
     this.after(remove);
     const count = async (name) =>
       Number((await nft(`list counter inet ${table} ${name}\n`)).stdout.match(/packets (\d+)/)[1]);
-    return { count, remove };
+    const dropper = veerMayDrop && host.proxyKind === 'veer' ? droppedByRulesOrVeer : droppedByRules;
+    return { count, remove, dropped: dropper(host, `inet ${table}`) };
   }
 
   /** Keeps the CNI from masquerading what matches `match(family)`, a list of iptables arguments. */
@@ -145,7 +157,8 @@ export class Trial {
   }
 
   /**
-   * New flows from a client, in every family and protocol, end as `wanted`: a failure, or exactly these backends.
+   * New flows from a client, in every family and protocol, end as `wanted`: exactly these backends, a failure such as
+   * 'refused', or a dropper of test/lab/drops.js, which must count each of the flows.
    * A client is a host, or `{ name, host, ip }` for one of its other addresses. `source` is whom a backend sees:
    * a host, a client, a target, or a function from the backend's name to one. A node stands for any of its addresses.
    */
@@ -156,7 +169,7 @@ export class Trial {
     );
   }
 
-  /** `expect` for each way through n1 to the Service. */
+  /** `expect` for each path through n1 to the Service. */
   expectEverywhere(service, wanted, options) {
     return each(pathsTo(this.lab, service), ([client, target]) =>
       this.expect(client, target, wanted, options),
@@ -172,7 +185,7 @@ export class Trial {
       const [client, target] = path;
       const { cluster } = this;
       const follows = (paths.indexOf(path) + Number(family === 6) + PROTOCOLS.indexOf(protocol)) % 2 === 0;
-      // A caller that chooses the port or expects silence is particular about which flows there are.
+      // An extra probe would disturb a caller that chooses the source port or expects silence.
       if (follows && !options.sourcePort && !options.timeout)
         await cluster.probe(client, target.ip[family], target.port, { protocol, slow: true, ...options });
       const sourcePort = follows ? cluster.cacheablePort(client) : cluster.freshPort(client);
@@ -184,12 +197,16 @@ export class Trial {
     });
   }
 
-  /** The next exchange of each held flow reaches `wanted`, a backend or a failure, or a function from the flow to one. */
+  /** The next exchange of each held flow ends as `wanted`: a backend, a failure, a dropper, or a function of the flow. */
   expectHeld(flows, wanted, options) {
     return each(flows, async (flow) => {
-      const name = nameOf(typeof wanted === 'function' ? wanted(flow) : wanted);
-      const timeout = name === 'dropped' ? this.cluster.silence : PATIENCE;
-      const result = await flow.check({ timeout, ...options });
+      const expected = typeof wanted === 'function' ? wanted(flow) : wanted;
+      if (isDropper(expected)) {
+        const check = () => flow.check({ timeout: this.cluster.silence, ...options });
+        return assertFlowDropped(flow.label, expected, flow, check);
+      }
+      const name = nameOf(expected);
+      const result = await flow.check({ timeout: PATIENCE, ...options });
       assert.ok(outcomeOf(result) === name, `${flow.label}: ${outcomeOf(result)}, wanted ${name}`);
       if (result.backend) checkPeer(flow.label, result, flow.target, flow.family);
     });
@@ -206,15 +223,18 @@ export class Trial {
         ...options,
       });
 
+    if (isDropper(wanted))
+      return assertFlowDropped(label, wanted, flow, () =>
+        probe({ slow: true, timeout: this.cluster.silence }),
+      );
     if (typeof wanted === 'string') {
-      const silent = wanted === 'dropped' && { slow: true, timeout: this.cluster.silence };
-      const outcome = outcomeOf(await probe(silent || { slow: protocol === 'tcp' }));
+      const outcome = outcomeOf(await probe({ slow: protocol === 'tcp' }));
       return assert.ok(outcome === wanted, `${label}: ${outcome}, wanted ${wanted}`);
     }
 
     const backends = wanted.map(nameOf);
     const missing = new Set(backends);
-    // They share one turn, or a cached verdict would expire while the next waits for its own.
+    // The probes share one turn of the limiter. Otherwise a cached verdict would expire while the next probe queues.
     await this.cluster.inTurn(async () => {
       for (const tried of range(Math.max(count, MOST_PROBES * backends.length))) {
         if (tried >= count && missing.size === 0) break;
@@ -240,6 +260,14 @@ export class Trial {
 }
 
 const nameOf = (backend) => backend.name ?? backend;
+
+function isDropper(wanted) {
+  assert.notEqual(wanted, 'dropped', 'silence does not prove a drop; name the dropper');
+  return Boolean(wanted.counters);
+}
+
+const assertFlowDropped = (label, dropper, { family, protocol, target }, probe) =>
+  assertDropped(label, dropper, { family, protocol, service: target.service }, probe);
 
 const describe = ({ client, target, family, protocol }) =>
   `${client.name} to ${target.name} (${protocol} ${target.ip[family]} port ${target.port})`;

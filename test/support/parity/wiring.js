@@ -4,6 +4,7 @@ import { NODE_NETWORK, until, withPrefix } from '../../lab/index.js';
 import { syscall } from '../../lab/syscalls.js';
 import { cable } from '../../lab/topology.js';
 import { each } from '../concurrency.js';
+import { chain, forFamilies, PORTS } from './rules.js';
 
 const TUNSETIFF = 0x400454ca;
 const IFF_TUN_WITHOUT_HEADER = 0x1001;
@@ -28,6 +29,21 @@ export const untilServed = (t, client, { ip, port }) =>
       return result.backend;
     }),
   );
+
+/**
+ * The expectation that flows to `target` end at a router, which has no counter for the packets that it cannot deliver.
+ * A rule counts them at `hook`, which must be a place that a delivered packet would not pass.
+ */
+export async function lostAt(t, router, hook, { ip, port }, match = '') {
+  const rule = (name, family) => `${match} ${name} daddr ${ip[family]} ${PORTS} dport ${port} counter`;
+  return (await t.firewall(router, chain(hook, forFamilies(t.lab, rule)))).dropped;
+}
+
+/** The expectation that n1 passes flows to `target` on untranslated, by its default route. */
+export const untranslated = (t, target) =>
+  t.lab.n1.uplink === 'eth0'
+    ? lostAt(t, t.lab.rtr, 'prerouting', target, 'iifname eth0')
+    : lostAt(t, t.lab.nat, 'prerouting', target);
 
 /** A host beside the nodes, with this host number. */
 export async function plugIntoSwitch(t, number) {
