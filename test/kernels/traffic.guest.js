@@ -1,8 +1,9 @@
 // Real sockets over the kinds of link that the development kernel lacks. It runs in a guest; see all.js.
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
-import { udpSocket, until } from '../lab/index.js';
+import { countedBy, udpSocket, until } from '../lab/index.js';
 import { assertPaths } from '../lab/paths.js';
+import { misaddressedPackets } from '../support/parity/counters.js';
 import { incompleteDatagrams, sendFragments } from '../support/parity/fragments.js';
 import { buildStar, CONFINED, LINK_KINDS, pathsTo, PROTOCOLS, TIMEOUT } from '../support/vm/star.js';
 
@@ -98,5 +99,8 @@ test('cleanup leaves no hook and no qdisc', async () => {
   const { node } = star;
   await node.removeProxy();
   assert.doesNotMatch((await node.exec(['tc', 'qdisc'])).stdout, /clsact/);
-  assert.equal(await star.client.probe(star.pod.service.clusterIP[4], 80, { timeout: 1000 }), 'dropped');
+  // Untranslated, the packet follows the default route to a machine that does not forward.
+  const droppedBy = countedBy('misaddressed packets', () => misaddressedPackets(star.machines[0]));
+  const path = { from: star.client, to: { 4: star.pod.service.clusterIP[4] }, port: 80, timeout: 1000 };
+  await assertPaths([{ ...path, reaches: 'dropped', droppedBy }], { protocols: ['tcp'] });
 });

@@ -59,6 +59,8 @@ export class Marker {
       Object.values(this.#service.clusterIP).map((address) =>
         node.proxy.until(`${node.name} to serve the marker Service`, served(node, address), {
           timeout,
+          // An idle proxy takes a few milliseconds, and a busy one should not compete with constant probes.
+          firstInterval: 4,
           interval: 15,
         }),
       ),

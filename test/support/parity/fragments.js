@@ -1,7 +1,8 @@
 // Datagrams whose fragments are sent in a chosen order, and where they end up.
 import { randomBytes } from 'node:crypto';
+import { once } from 'node:events';
 import { readFileSync } from 'node:fs';
-import { udpSocket, until } from '../../lab/index.js';
+import { udpSocket } from '../../lab/index.js';
 import { segmentOf } from '../../lab/packets.js';
 import { sendRaw } from '../../lab/raw.js';
 import { PATIENCE } from './cluster.js';
@@ -52,8 +53,15 @@ export function inbox(t, host, family, port, socketOptions) {
   socket.on('message', (message, sender) =>
     senders.set(message.toString('latin1'), [...copiesOf(message), sender]),
   );
-  const senderOf = (payload, what) =>
-    until(what, () => copiesOf(payload)[0], { timeout: PATIENCE, interval: 1 });
+  async function senderOf(payload, what) {
+    const signal = AbortSignal.timeout(PATIENCE);
+    while (copiesOf(payload).length === 0) {
+      await once(socket, 'message', { signal }).catch((cause) => {
+        throw new Error(`waited for ${what}: ${cause.message}`, { cause });
+      });
+    }
+    return copiesOf(payload)[0];
+  }
   return { address, port, socket, copiesOf, senderOf };
 }
 
