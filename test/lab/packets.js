@@ -1,7 +1,7 @@
 // Builds packets from descriptions. Every checksum is computed whole, from its RFC, and shares nothing with bpf/.
 import ipaddr from 'ipaddr.js';
 
-export const PROTOCOLS = { tcp: 6, udp: 17, sctp: 132 };
+const PROTOCOLS = { tcp: 6, udp: 17, sctp: 132 };
 export const TcpFlag = { FIN: 1, SYN: 2, RST: 4, PSH: 8, ACK: 16 };
 export const SctpChunk = { DATA: 0, INIT: 1, INIT_ACK: 2, ABORT: 6, COOKIE_ECHO: 10 };
 export const Extension = { HOP_BY_HOP: 0, ROUTING: 43, FRAGMENT: 44, DESTINATION: 60 };
@@ -36,7 +36,7 @@ function fields(...list) {
   );
 }
 
-export function onesSum(bytes) {
+function onesSum(bytes) {
   let sum = 0;
   for (let at = 0; at < bytes.length; at += 2) sum += (bytes[at] << 8) + (bytes[at + 1] ?? 0);
   while (sum > 0xffff) sum = (sum % 0x10000) + Math.floor(sum / 0x10000);

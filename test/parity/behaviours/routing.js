@@ -5,7 +5,7 @@ import { combinations, each } from '../../support/concurrency.js';
 import { tcpCounter } from '../../support/parity/counters.js';
 import { everydayTraffic } from '../../support/parity/everyday.js';
 import { frontendsOf, target } from '../../support/parity/targets.js';
-import { behaviour } from '../../support/parity/trial.js';
+import { behaviour, underVeer } from '../../support/parity/trial.js';
 import { addCable, addTunnel, plugIntoSwitch, untilServed } from '../../support/parity/wiring.js';
 
 const ALONE = { alone: true };
@@ -54,7 +54,8 @@ export const behaviours = [
         `rule from ${a1.ip[family]} lookup 100 priority 100`,
       ]);
       // After conntrack's NAT, the kernel asks for the gateway in the frontend's name, which this router ignores.
-      if (t.setting.mode === 'conntrack') await each(lab.families, (family) => n1.probe(gateway[family], 9));
+      if (t.setting.mode === 'conntrack' || !underVeer(t.setting))
+        await each(lab.families, (family) => n1.probe(gateway[family], 9));
       const wanted = t.differs('Replies and source routing', { veer: [a1], kubeProxy: wrongSource });
       if (wanted !== wrongSource) await untilServed(t, ext, local.at.nodePort);
       await each([local, anywhere], ({ at }) => t.expect(ext, at.nodePort, wanted));

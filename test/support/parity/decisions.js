@@ -2,7 +2,7 @@
 
 /** Seen from the deciding node. A remote pod arrives by an uplink with its own address. */
 export const SOURCES = ['local pod', 'remote pod', 'node', 'outside'];
-export const FRONTENDS = ['clusterIP', 'nodePort', 'externalIP', 'loadBalancerIP'];
+const FRONTENDS = ['clusterIP', 'nodePort', 'externalIP', 'loadBalancerIP'];
 
 /** Where a Service's ready endpoints are. */
 export const PLACEMENTS = {
@@ -21,7 +21,7 @@ const PODS = {
 };
 
 /** The internal policy governs the cluster IP, and the external one all other frontends. */
-export const DECISIONS = [
+const DECISIONS = [
   { to: 'clusterIP', policy: 'Cluster', from: 'pod', set: 'cluster', masquerade: false },
   { to: 'clusterIP', policy: 'Cluster', from: 'node', set: 'cluster', masquerade: true },
   { to: 'clusterIP', policy: 'Cluster', from: 'outside', set: 'cluster', masquerade: true },
