@@ -2,13 +2,9 @@
 import assert from 'node:assert/strict';
 import { after, before, test } from 'node:test';
 import { objects, outcomeOf, until } from '../lab/index.js';
-import {
-  eventsAbout,
-  flowUsageOf,
-  startLabWithOneAgent,
-  startTraffic,
-  countsAfterSync,
-} from '../support/agent/helpers.js';
+import { eventsAbout, startLabWithOneAgent } from '../support/agent/one-agent.js';
+import { flowUsageOf, countsAfterSync } from '../support/agent/pins.js';
+import { startTraffic } from '../support/agent/traffic.js';
 
 const FLAGS = [
   '--max-backends=256',

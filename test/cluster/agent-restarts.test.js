@@ -7,17 +7,9 @@ import { askAgent } from '../../dist/control/socket.js';
 import { readConfig, updateConfig } from '../../dist/dataplane/config-map.js';
 import { addon } from '../../dist/native/addon.js';
 import { outcomeOf } from '../lab/index.js';
-import {
-  PATIENT,
-  pinsOf,
-  startLabWithOneAgent,
-  startTraffic,
-  countsAfterSync,
-  tableCounts,
-  untilFreed,
-  withFlowTable,
-  withMaps,
-} from '../support/agent/helpers.js';
+import { startLabWithOneAgent } from '../support/agent/one-agent.js';
+import { pinsOf, countsAfterSync, tableCounts, untilFreed, withFlowTable, withMaps } from '../support/agent/pins.js';
+import { PATIENT, startTraffic } from '../support/agent/traffic.js';
 import { killAtEachWrite } from '../support/agent/kills.js';
 
 const SIZES = ['--max-flows=50000', '--max-frontends=1000', '--max-backends=1000', '--max-affinity=1000'];

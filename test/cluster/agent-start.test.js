@@ -6,7 +6,7 @@ import { describe, test } from 'node:test';
 import { askAgent } from '../../dist/control/socket.js';
 import { addon } from '../../dist/native/addon.js';
 import { BPFFS, exec, Process, REPOSITORY, SCRATCH } from '../lab/index.js';
-import { withFaults } from '../support/agent/helpers.js';
+import { withFaults } from '../support/agent/with-faults.js';
 
 const KUBECONFIG = join(SCRATCH, 'kubeconfig');
 writeFileSync(

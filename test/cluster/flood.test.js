@@ -7,7 +7,7 @@ import { BACKEND_PORT, outcomeOf, startLab, tcpSocket, until } from '../lab/inde
 import { opening } from '../lab/packets.js';
 import { combinations, each, range } from '../support/concurrency.js';
 import { tcpCounter } from '../support/parity/counters.js';
-import { PATIENT } from '../support/agent/helpers.js';
+import { PATIENT } from '../support/agent/traffic.js';
 
 const FLOODED_TABLE = Number(process.env.VEER_FLOOD_FLOWS ?? 16_384);
 const SMALL_TABLE = 1024;

@@ -6,7 +6,8 @@ import { BACKEND_PORT, outcomeOf, startControlPlane, startLab, until } from '../
 import { sendRaw } from '../lab/raw.js';
 import * as table from '../support/packet/flow-table.js';
 import { from, opening, TcpFlag, to } from '../lab/packets.js';
-import { PATIENT, withFlowTable, withMaps } from '../support/agent/helpers.js';
+import { withFlowTable, withMaps } from '../support/agent/pins.js';
+import { PATIENT } from '../support/agent/traffic.js';
 
 const { FIN, SYN, RST, ACK } = TcpFlag;
 

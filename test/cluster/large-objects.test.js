@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import { readFileSync } from 'node:fs';
 import { after, before, test } from 'node:test';
 import { objects, until } from '../lab/index.js';
-import { eventsAbout, startLabWithOneAgent } from '../support/agent/helpers.js';
+import { eventsAbout, startLabWithOneAgent } from '../support/agent/one-agent.js';
 
 const times = (length, make) => Array.from({ length }, (_, index) => make(index));
 

@@ -8,7 +8,8 @@ import { startCrowdRelay } from '../lab/crowd-relay.js';
 import { exec, until } from '../lab/index.js';
 import { createMemoryCgroup } from '../lab/memory-cgroup.js';
 import { REPOSITORY } from '../lab/tools.js';
-import { eventsAbout, startLabWithOneAgent, startTraffic } from '../support/agent/helpers.js';
+import { eventsAbout, startLabWithOneAgent } from '../support/agent/one-agent.js';
+import { startTraffic } from '../support/agent/traffic.js';
 import { fillFlowTable, MIB, servedBy, statusOf, untilHeld } from '../support/agent/memory.js';
 
 const PATIENCE = { timeout: 240_000 };

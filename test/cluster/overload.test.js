@@ -7,7 +7,8 @@ import { OUTSIDE_NETWORK, outcomeOf, startLab, until } from '../lab/index.js';
 import { sendRaw } from '../lab/raw.js';
 import { audit } from '../support/packet/flow-table.js';
 import { opening } from '../lab/packets.js';
-import { flowUsageOf, PATIENT, withFlowTable, withMaps } from '../support/agent/helpers.js';
+import { flowUsageOf, withFlowTable, withMaps } from '../support/agent/pins.js';
+import { PATIENT } from '../support/agent/traffic.js';
 
 const MAX_FLOWS = 256;
 const FLOOD = 10 * MAX_FLOWS;

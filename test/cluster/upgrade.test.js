@@ -5,7 +5,8 @@ import { outcomeOf, startControlPlane, startLab, udpSocket, until } from '../lab
 import { sendRaw } from '../lab/raw.js';
 import { releasedVeer } from '../lab/tools.js';
 import { fragmentsOf } from '../support/parity/fragments.js';
-import { PATIENT, pinsOf, startTraffic, untilFreed } from '../support/agent/helpers.js';
+import { pinsOf, untilFreed } from '../support/agent/pins.js';
+import { PATIENT, startTraffic } from '../support/agent/traffic.js';
 import { killAtEachWrite, killAtWrite } from '../support/agent/kills.js';
 
 const RELEASE = releasedVeer('0a21970');

@@ -9,7 +9,7 @@ import { FIRST_SLOT } from '../../dist/dataplane/pins.js';
 import { startLab } from '../lab/index.js';
 import { REPOSITORY } from '../lab/tools.js';
 import { until } from '../lab/wait.js';
-import { withMaps } from '../support/agent/helpers.js';
+import { withMaps } from '../support/agent/pins.js';
 
 const PATIENCE = { timeout: 120_000 };
 const UDP = { protocol: 'udp' };

@@ -2,7 +2,7 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { withFaults } from '../support/agent/helpers.js';
+import { withFaults } from '../support/agent/with-faults.js';
 import { outcomeOf, until } from '../lab/index.js';
 import { each, range } from '../support/concurrency.js';
 import { chain, forFamilies, PORTS } from '../support/parity/rules.js';

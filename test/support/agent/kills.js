@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { SCRATCH, until } from '../../lab/index.js';
-import { withFaults } from './helpers.js';
+import { withFaults } from './with-faults.js';
 
 /** Each agent gets one write further than the last, until one has nothing new to write. Returns the writes. */
 export async function killAtEachWrite(node, name, { afterDeath, isDone = () => true, ...options }) {

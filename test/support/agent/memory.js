@@ -5,7 +5,7 @@ import { nameIn } from '../../../dist/dataplane/service-counters.js';
 import { createLogger } from '../../../dist/support/log.js';
 import { until } from '../../lab/wait.js';
 import { answer, datagramOf, ethernetHeader, opening } from '../../lab/packets.js';
-import { entriesOf, withMaps } from './helpers.js';
+import { entriesOf, withMaps } from './pins.js';
 
 export const MIB = 2 ** 20;
 const CLIENTS = 248;
