@@ -1,17 +1,19 @@
+// Fills a node's flow table, and reads what its agent serves, for the tests of the memory limit.
+import { join } from 'node:path';
 import { askAgent } from '../../../dist/control/socket.js';
 import { loadDataplane } from '../../../dist/dataplane/load.js';
 import { loadConntrackModules } from '../../../dist/node/conntrack/modules.js';
 import { nameIn } from '../../../dist/dataplane/service-counters.js';
 import { createLogger } from '../../../dist/support/log.js';
-import { until } from '../../lab/wait.js';
+import { exec, SCRATCH, until } from '../../lab/index.js';
 import { answer, datagramOf, ethernetHeader, opening } from '../../lab/packets.js';
 import { entriesOf, withMaps } from './pins.js';
 
 export const MIB = 2 ** 20;
 const CLIENTS = 248;
-const FLOWS_PER_TURN = 2000;
-/** The offset of ifindex in struct __sk_buff, and the size of the struct. */
-const [IFINDEX_AT, CONTEXT_BYTES] = [40, 192];
+/** The offsets in struct record of run-frames.c, and its size. */
+const RECORD = { ifindex: 0, program: 4, length: 6, frame: 8, size: 72 };
+const PROGRAMS = ['ingress', 'egress'];
 /** Offsets in a frame. */
 const AT = { sourceHost: 29, destinationHost: 33, sourcePort: 34, destinationPort: 36 };
 
@@ -40,11 +42,7 @@ export async function fillFlowTable(node, pods, { clusterIP, backend, share }) {
   };
   const { dataplane } = await node.within(() => loadDataplane(options));
   const links = await node.links();
-  const contexts = pods.map(({ veth }) => {
-    const context = Buffer.alloc(CONTEXT_BYTES);
-    context.writeUInt32LE(links.find(({ ifname }) => ifname === veth).ifindex, IFINDEX_AT);
-    return context;
-  });
+  const ifindexes = pods.map(({ veth }) => links.find(({ ifname }) => ifname === veth).ifindex);
 
   const syn = opening('tcp', '10.244.251.0', clusterIP, 80);
   const link = ethernetHeader(Buffer.alloc(6), Buffer.alloc(6), 4);
@@ -54,23 +52,28 @@ export async function fillFlowTable(node, pods, { clusterIP, backend, share }) {
     answer(answer(syn)),
   ].map((packet) => Buffer.concat([link, datagramOf(packet)]));
   const flows = Math.floor(limits.maxFlows * share);
-  const openFlow = (index) => {
+  const handshake = [
+    ['ingress', open],
+    ['egress', accept],
+    ['ingress', finish],
+  ];
+  const input = Buffer.alloc(flows * handshake.length * RECORD.size);
+  for (let index = 0, at = 0; index < flows; index++) {
     const [host, port] = [index % CLIENTS, 10_000 + Math.floor(index / CLIENTS)];
-    const context = contexts[host % contexts.length];
     open[AT.sourceHost] = finish[AT.sourceHost] = accept[AT.destinationHost] = host;
     for (const frame of [open, finish]) frame.writeUInt16BE(port, AT.sourcePort);
     accept.writeUInt16BE(port, AT.destinationPort);
-    dataplane.program('ingress').testRun({ data: open, context });
-    dataplane.program('egress').testRun({ data: accept, context });
-    dataplane.program('ingress').testRun({ data: finish, context });
-  };
-  for (let first = 0; first < flows; first += FLOWS_PER_TURN) {
-    node.within(() => {
-      for (let index = first; index < Math.min(flows, first + FLOWS_PER_TURN); index++) openFlow(index);
-    });
-    // The test's other traffic runs in this process too.
-    await new Promise(setImmediate);
+    for (const [program, frame] of handshake) {
+      input.writeUInt32LE(ifindexes[host % ifindexes.length], at + RECORD.ifindex);
+      input.writeUInt16LE(PROGRAMS.indexOf(program), at + RECORD.program);
+      input.writeUInt16LE(frame.length, at + RECORD.length);
+      input.set(frame, at + RECORD.frame);
+      at += RECORD.size;
+    }
   }
+  const runner = join(SCRATCH, 'run-frames');
+  await exec(['cc', '-O2', '-o', runner, join(import.meta.dirname, 'run-frames.c'), '-lbpf']);
+  await node.exec([runner, ...PROGRAMS.map((name) => dataplane.program(name).info().id)], { input });
   dataplane.close();
   await untilHeld(node, flows);
   return flows;
