@@ -8,7 +8,14 @@ import { readConfig, updateConfig } from '../../dist/dataplane/config-map.js';
 import { addon } from '../../dist/native/addon.js';
 import { outcomeOf } from '../lab/index.js';
 import { startLabWithOneAgent } from '../support/agent/one-agent.js';
-import { pinsOf, countsAfterSync, tableCounts, untilFreed, withFlowTable, withMaps } from '../support/agent/pins.js';
+import {
+  pinsOf,
+  countsAfterSync,
+  tableCounts,
+  untilFreed,
+  withFlowTable,
+  withMaps,
+} from '../support/agent/pins.js';
 import { PATIENT, startTraffic } from '../support/agent/traffic.js';
 import { killAtEachWrite } from '../support/agent/kills.js';
 

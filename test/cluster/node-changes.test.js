@@ -130,7 +130,7 @@ async function cleanupLeavesNothing() {
 for (const flavour of FLAVOURS) {
   describe(flavour, () => {
     before(async () => {
-      lab = await startLab({ flavour, controlPlane });
+      lab = await startLab({ flavour, controlPlane, nodeCount: 2 });
       local = await lab.service('local', { type: 'NodePort', endpoints: [lab.a1] });
       remote = await lab.service('remote', { type: 'NodePort', endpoints: [lab.b1] });
       await lab.settled();

@@ -147,17 +147,19 @@ class Site {
     const create = async ([name, spec]) => [name, await lab.service(name, { type: 'LoadBalancer', ...spec })];
     return Object.assign(site, {
       lab,
+      // No path crosses n3.
+      nodes: [n1, n2],
       services: Object.fromEntries(await each(Object.entries(wanted), create)),
     });
   }
 
   useProxy(proxy) {
-    return this.lab.useProxy(proxy, proxyOptions({ proxy, mode: 'sockets' }));
+    return this.lab.useProxy(proxy, { nodes: this.nodes, ...proxyOptions({ proxy, mode: 'sockets' }) });
   }
 
-  /** Runs `action` with a setup's rules on every node. */
+  /** Runs `action` with a setup's rules on both nodes. */
   async beside({ install, backend = 'nft' }, action) {
-    const installed = await each(this.lab.nodes, async (node) => {
+    const installed = await each(this.nodes, async (node) => {
       const steps = [];
       for (const [fixture, options] of [[fixtures.kubelet], ...install(this.lab, node, this.services)]) {
         steps.push(await fixture(node, { backend, ...options }));
@@ -165,9 +167,10 @@ class Site {
       return removable(steps);
     });
     try {
-      // veer has the removal of the last setup's rules to notice too.
-      if (this.lab.n1.proxyKind === 'veer')
-        await sleep(ANALYSIS_TIME[this.lastBackend === 'legacy' ? 'legacy' : backend]);
+      // veer has to poll legacy iptables, both for these rules and for the removal of the last setup's.
+      if (this.lab.n1.proxyKind === 'veer' && [backend, this.lastBackend].includes('legacy'))
+        await sleep(ANALYSIS_TIME.legacy);
+      await each(this.nodes, (node) => node.rulesRead());
       return await action();
     } finally {
       this.lastBackend = backend;

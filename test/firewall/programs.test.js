@@ -7,7 +7,7 @@ import { combinations, each } from '../support/concurrency.js';
 import { bothProtocols } from '../support/parity/targets.js';
 import { nodeLocalDns } from '../support/firewall/fixtures/index.js';
 import { PROTOCOLS } from '../support/firewall/fixtures/install.js';
-import { firewallFindings, ANALYSIS_TIME } from '../support/firewall/inspect.js';
+import { ANALYSIS_TIME, firewallFindings } from '../support/firewall/inspect.js';
 import { lookUp, startDnsmasq } from '../support/firewall/programs/dns.js';
 import { startFirewalld } from '../support/firewall/programs/firewalld.js';
 import { startUfw } from '../support/firewall/programs/ufw.js';
@@ -49,10 +49,10 @@ const nodePort = (backend, reaches = backend) => ({
 });
 const direct = (from, host, reaches = host) => ({ from, to: host.ip, port: BACKEND_PORT, reaches });
 
-/** Waits for a change of rules, and then for as long as veer may take to follow it. */
+/** Waits for a change of rules, and then until veer has analysed it. */
 async function change(promise) {
   const result = await promise;
-  await sleep(ANALYSIS_TIME.nftables);
+  await lab.n1.rulesRead();
   return result;
 }
 
@@ -287,10 +287,13 @@ test("a cache bound as NodeLocal's answers on the DNS Service's address, and the
   }
 
   await assertAnswers([c1, n1], 'who.test', 'the Service');
-  const cache = await change(nodeLocalDns(n1, { clusterIP: dns.clusterIP, listen }));
+  const cache = await nodeLocalDns(n1, { clusterIP: dns.clusterIP, listen });
+  // The cache also changes the node's addresses, and no call waits for the agent to follow those.
+  await sleep(ANALYSIS_TIME.nftables);
   await assertAnswers([c1, n1], 'who.test', 'the cache');
   await assertAnswers([c1, n1], 'web.test', records['web.test']);
   await assertAnswers([c2], 'who.test', 'the Service');
-  await change(cache.remove());
+  await cache.remove();
+  await sleep(ANALYSIS_TIME.nftables);
   await assertAnswers([c1, n1], 'who.test', 'the Service');
 });

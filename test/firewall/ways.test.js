@@ -233,7 +233,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
       assert.deepEqual(heard(), before);
 
       await nft(n1, 'flush set inet host banned');
-      for (const { flows, isUdp } of streams) if (isUdp) await until('UDP to go on', flows);
+      await each(streams, ({ flows, isUdp }) => isUdp && until('UDP to go on', flows));
     });
   }
 
@@ -270,7 +270,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
     const before = await moved();
     await load(n1, chain('forward', NEEDS_CONNTRACK));
     await until('the moves', async () => (await moved()) >= before + pairs.length);
-    for (const stream of streams) await until('it to go on', stream.flows);
+    await each(streams, (stream) => until('it to go on', stream.flows));
     const entries = await translatedByConntrack(n1);
     for (const { client } of streams)
       assert.ok(

@@ -6,6 +6,7 @@ import { join } from 'node:path';
 import { after, before, test } from 'node:test';
 import { exec } from '../lab/process.js';
 import { REPOSITORY } from '../lab/tools.js';
+import { each } from '../support/concurrency.js';
 
 /** A directory for PATH with every program but clang, LLVM and cmake. */
 function pathWithoutClang(directory) {
@@ -25,7 +26,8 @@ function pathWithoutClang(directory) {
 async function install(cwd, source, PATH = process.env.PATH) {
   mkdirSync(cwd);
   writeFileSync(join(cwd, 'package.json'), '{}');
-  const command = ['npm', 'install', '--prefer-offline', '--no-audit', '--no-fund', source];
+  // The compilers must not starve the lab of another test file.
+  const command = ['nice', 'npm', 'install', '--prefer-offline', '--no-audit', '--no-fund', source];
   await exec(command, { cwd, env: { ...process.env, PATH }, timeout: 600_000 });
 }
 
@@ -37,8 +39,13 @@ if (!process.env.VEER_LAB) {
     cwd: REPOSITORY,
   });
   const tarball = join(directory, stdout.trim().split('\n').at(-1));
-  await install(join(directory, 'tarball'), tarball, pathWithoutClang(join(directory, 'bin')));
-  await install(join(directory, 'git'), `git+file://${REPOSITORY}`);
+  await each(
+    [
+      [join(directory, 'tarball'), tarball, pathWithoutClang(join(directory, 'bin'))],
+      [join(directory, 'git'), `git+file://${REPOSITORY}`],
+    ],
+    (how) => install(...how),
+  );
 }
 
 const { startLab } = await import('../lab/index.js');

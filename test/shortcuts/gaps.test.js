@@ -3,15 +3,10 @@ import { once } from 'node:events';
 import net from 'node:net';
 import { after, before, describe, test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { startControlPlane } from '../lab/control-plane.js';
 import { startLab } from '../lab/index.js';
 import { eventCount, speedUp } from '../lab/shortcuts.js';
 import { listen, tcpSocket } from '../lab/sockets.js';
 import { until } from '../lab/wait.js';
-
-let controlPlane;
-before(async () => (controlPlane = await startControlPlane()));
-after(() => controlPlane.close());
 
 describe('what conntrack has missed, behind a firewall that admits only known connections', () => {
   const PORT = 8090;
@@ -26,7 +21,7 @@ describe('what conntrack has missed, behind a firewall that admits only known co
   const MEGABYTE = Buffer.alloc(2 ** 20);
   let lab, server, service;
   before(async () => {
-    lab = await startLab({ flavour: 'ptp', controlPlane });
+    lab = await startLab({ nodeCount: 2, proxy: 'none' });
     await lab.n1.exec(['nft', '-f', '-'], { input: FIREWALL });
     server = await listen(lab.a1, net.createServer({ allowHalfOpen: true }), PORT, '::');
     service = await lab.service('streams', {
@@ -36,7 +31,7 @@ describe('what conntrack has missed, behind a firewall that admits only known co
       ],
       endpoints: [lab.a1],
     });
-    await lab.settled();
+    await lab.useProxy('veer', { nodes: [lab.n1] });
   });
   after(() => lab.close());
 

@@ -20,7 +20,7 @@ for (const flavour of ['ptp', 'bridge', 'vxlan']) {
     let lab, near, far;
     before(async () => {
       // Without offload every checksum is checked.
-      lab = await startLab({ flavour, controlPlane, offload: false });
+      lab = await startLab({ flavour, controlPlane, nodeCount: 2, offload: false });
       await denyByDefault(lab.n1);
       near = await lab.service('near', { type: 'NodePort', endpoints: [lab.a1] });
       far = await lab.service('far', { type: 'NodePort', endpoints: [lab.b1] });
@@ -55,12 +55,6 @@ for (const flavour of ['ptp', 'bridge', 'vxlan']) {
       await assertNothingInvalid(n1);
     });
 
-    test('a masqueraded UDP flow keeps its source port across a pause', async () => {
-      const flow = await connectUntracked(lab.n1, lab.ext, lab.n1.ip[4], far.nodePort, { protocol: 'udp' });
-      await sleep(2100);
-      assert.deepEqual(await flow.check(), flow.first);
-    });
-
     test('a busy connection is sped up, and conntrack still sees it end', async () => {
       for (const [client, address, port] of [
         [lab.c1, near.clusterIP[4], 80],
@@ -79,14 +73,30 @@ for (const flavour of ['ptp', 'bridge', 'vxlan']) {
       await assertNothingInvalid(lab.n1);
     });
 
-    test('a busy UDP flow is sped up, and still follows its endpoints', async () => {
-      const service = await lab.service('datagrams', { endpoints: [lab.a1] });
-      await lab.settled();
-      const flow = await lab.c1.connect(service.clusterIP[4], 80, { protocol: 'udp' });
-      await speedUp(flow, lab.n1, 1200);
-      await service.setEndpoints([lab.b1]);
-      await lab.settled();
-      assert.equal((await flow.check()).backend, 'b1');
+    // Both tests wait for a flow to be two seconds old. The second flow opens after the first, because
+    // connectUntracked cannot tell whose flow it has counted.
+    describe('a UDP flow', { concurrency: true }, () => {
+      let masqueraded;
+      before(async () => {
+        masqueraded = await connectUntracked(lab.n1, lab.ext, lab.n1.ip[4], far.nodePort, {
+          protocol: 'udp',
+        });
+      });
+
+      test('that is masqueraded keeps its source port across a pause', async () => {
+        await sleep(2100);
+        assert.deepEqual(await masqueraded.check(), masqueraded.first);
+      });
+
+      test('that is busy is sped up, and still follows its endpoints', async () => {
+        const service = await lab.service('datagrams', { endpoints: [lab.a1] });
+        await lab.settled();
+        const flow = await lab.c1.connect(service.clusterIP[4], 80, { protocol: 'udp' });
+        await speedUp(flow, lab.n1, 1200);
+        await service.setEndpoints([lab.b1]);
+        await lab.settled();
+        assert.equal((await flow.check()).backend, 'b1');
+      });
     });
 
     test('a reset reaches the backend', async () => {

@@ -21,7 +21,7 @@ import { udpSocket } from '../lab/sockets.js';
 import { each } from '../support/concurrency.js';
 import { assertNothingInvalid, denyByDefault } from '../support/firewall/strict.js';
 
-inLab('untracked flows, under default deny', { offload: false, nodeCount: 2 }, (it) => {
+inLab('untracked flows, under default deny', { offload: false }, (it) => {
   const stateOf = async ({ first }) => (await conntrackEntryOf(it.n1, it.c1, first))?.state;
   let backend, service;
   before(async () => {

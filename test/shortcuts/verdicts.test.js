@@ -10,7 +10,7 @@ import { range } from '../support/concurrency.js';
 const PROMISED_MS = 100;
 const forward = (...rules) => `chain forward { type filter hook forward priority 0; ${rules.join('; ')}; }`;
 
-inLab('cached verdicts', { nodeCount: 2 }, (it) => {
+inLab('cached verdicts', {}, (it) => {
   let nextPort = 33_000;
   const run = (command) => it.n1.exec(command.split(' '));
   const target = () => [it.near.clusterIP[4], 80];

@@ -40,14 +40,18 @@ export async function whileAway(node, signal, action) {
   }
 }
 
-export function inLab(title, options, define) {
+/**
+ * A suite with a lab of its own. `define` gets an object that will hold the lab, its hosts, and the Services `near`
+ * (backed on n1) and `far` (on n2). Only n1 runs veer, because n2 only holds backends.
+ */
+export function inLab(title, { proxyOptions, ...options }, define) {
   describe(title, () => {
     const it = {};
     before(async () => {
-      const lab = await startLab({ controlPlane, ...options });
+      const lab = await startLab({ controlPlane, nodeCount: 2, proxy: 'none', ...options });
       const serve = (name, backend) => lab.service(name, { type: 'LoadBalancer', endpoints: [backend] });
       Object.assign(it, lab, { lab, near: await serve('near', lab.a1), far: await serve('far', lab.b1) });
-      await lab.settled();
+      await lab.useProxy('veer', { nodes: [lab.n1], ...proxyOptions });
     });
     afterEach(() => load(it.n1).then(() => it.n1.rulesRead()));
     after(() => it.lab.close());
