@@ -5,6 +5,7 @@ import { objects, outcomeOf, until } from '../lab/index.js';
 import { eventsAbout, startLabWithOneAgent } from '../support/agent/one-agent.js';
 import { flowUsageOf, countsAfterSync } from '../support/agent/pins.js';
 import { startTraffic } from '../support/agent/traffic.js';
+import { assertProbeDropped, lostAtGateway } from '../support/agent/dropped.js';
 
 const FLAGS = [
   '--max-backends=256',
@@ -175,8 +176,10 @@ test('a drain serves the old flows, takes no new one, and ends with the last flo
   assert.match(impatient.stderr, /the time to drain is up/);
   await until('the state in the metrics', () => n1.metric('veer_drain_state', { state: 'timed out' }));
   // Neither translated nor refused, but left to a proxy that this lab lacks.
-  const outcomes = [80, 81].map((port) => lab.c1.probe(web.clusterIP[4], port, { timeout: 200 }));
-  assert.deepEqual(await Promise.all(outcomes), ['dropped', 'dropped']);
+  const lost = await lostAtGateway(lab);
+  await Promise.all(
+    [80, 81].map((port) => assertProbeDropped(lost, lab.c1, web.clusterIP[4], port, { timeout: 200 })),
+  );
 
   await n1.proxy.stop();
   const patient = n1.veer(['drain']);

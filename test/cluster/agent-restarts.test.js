@@ -18,6 +18,8 @@ import {
 } from '../support/agent/pins.js';
 import { PATIENT, startTraffic } from '../support/agent/traffic.js';
 import { killAtEachWrite } from '../support/agent/kills.js';
+import { assertProbeDropped, lostAtGateway } from '../support/agent/dropped.js';
+import { droppedByVeer } from '../lab/drops.js';
 
 const SIZES = ['--max-flows=50000', '--max-frontends=1000', '--max-backends=1000', '--max-affinity=1000'];
 
@@ -144,7 +146,7 @@ test('an upgrade to other sizes can be killed at any write, and keeps flows and 
   );
 
   assert.deepEqual(await lab.early.reach(web.clusterIP[4], 80, { count: 80 }), ['a1', 'a2', 'b1', 'b2']);
-  assert.equal(await lab.c1.probe(doomed.clusterIP[4], 80, { timeout: 200 }), 'dropped');
+  await assertProbeDropped(droppedByVeer(n1, 'unallocated_address'), lab.c1, doomed.clusterIP[4], 80);
   for (const [table, count] of Object.entries(await countsAfterSync(n1))) {
     assert.equal(await n1.metric('veer_table_entries', { table }), count, table);
   }
@@ -247,7 +249,7 @@ test('cleanup leaves nothing of veer, spares the rest, and can be repeated', asy
   await untilFreed(maps);
   assert.deepEqual(Object.values(await hooks()).flat(), []);
   assert.deepEqual([pinsOf(n1, ''), pinsOf(n1, 'maps')], [['maps'], ['theirs']]);
-  assert.equal(await n1.probe(web.clusterIP[4], 80, { timeout: 200 }), 'dropped');
+  await assertProbeDropped(await lostAtGateway(lab), n1, web.clusterIP[4], 80);
 
   await n1.exec(['rm', join(n1.pinDir, 'maps/theirs')]);
   await n1.veer(['cleanup']);

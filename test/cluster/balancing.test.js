@@ -11,6 +11,8 @@ import {
 } from '../lab/balancing.js';
 import { startLab } from '../lab/index.js';
 import { until } from '../lab/wait.js';
+import { assertProbeDropped } from '../support/agent/dropped.js';
+import { droppedByRules } from '../lab/drops.js';
 
 let lab;
 before(async () => (lab = await startLab()));
@@ -78,24 +80,29 @@ describe('options with timers', { concurrency: true }, () => {
         events(lab.n1, 'backend_sidelined'),
         events(lab.n1, 'syn_redirected'),
       ]);
-      const deny = `table ip deny { chain forward { type filter hook forward priority 0; ip saddr ${lab.c1.ip[4]} drop; }; }`;
+      const deny = `table ip deny { chain forward { type filter hook forward priority 0; ip saddr ${lab.c1.ip[4]} counter drop; }; }`;
       await lab.n1.exec(['nft', '-f', '-'], { input: deny });
       const counts = await probes(lab.c1, web.clusterIP[4], 80, 30, { timeout: 2500 });
+      const { stdout } = await lab.n1.exec(['nft', 'list table ip deny']);
       await lab.n1.exec(['nft', 'delete', 'table', 'ip', 'deny']);
       assert.deepEqual(counts, { dropped: 30 });
+      assert.ok(Number(/counter packets (\d+)/.exec(stdout)[1]) >= 30, stdout);
       assert.ok((await events(lab.n1, 'syn_redirected')) > before[1]);
       assert.equal(await events(lab.n1, 'backend_sidelined'), before[0]);
       assert.deepEqual(names(await probes(lab.c1, web.clusterIP[4], 80, 60)), ['a1', 'b1', 'b2']);
     });
 
-    test('under the Local policy a silent backend is not replaced by a remote one', async () => {
+    test('under the Local policy a silent backend is not replaced by a remote one', async (t) => {
       const fields = { endpoints: [lab.a1, lab.b2], externalTrafficPolicy: 'Local' };
       const web = await balancedService(lab, 'local', { sideline: true }, fields);
-      const restore = await silence(lab.b2);
-      const counts = await probes(lab.ext, lab.n2.ip[4], web.nodePort, 10, { timeout: 1500 }).finally(
-        restore,
+      const deaf =
+        'table ip deaf { chain input { type filter hook input priority 0; tcp dport 8080 counter drop; }; }';
+      await lab.b2.exec(['nft', '-f', '-'], { input: deaf });
+      t.after(() => lab.b2.exec(['nft', 'delete table ip deaf']));
+      const dropper = droppedByRules(lab.b2, 'ip deaf');
+      await repeat(10, 10, () =>
+        assertProbeDropped(dropper, lab.ext, lab.n2.ip[4], web.nodePort, { timeout: 1500 }),
       );
-      assert.deepEqual(counts, { dropped: 10 });
     });
   });
 

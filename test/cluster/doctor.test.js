@@ -9,6 +9,8 @@ import * as layout from '../../dist/layout/layout.generated.js';
 import { PinDirectory } from '../../dist/dataplane/pins.js';
 import { CLUSTER_CIDR, REPOSITORY, SCRATCH, startControlPlane, startLab, until } from '../lab/index.js';
 import { veerAsNobody } from '../lab/nobody.js';
+import { assertProbeDropped } from '../support/agent/dropped.js';
+import { droppedByVeer } from '../lab/drops.js';
 
 const VEER = [process.execPath, join(REPOSITORY, 'dist/cli/main.js')];
 const ALL_CIDRS = `--cluster-cidr=${Object.values(CLUSTER_CIDR).join()}`;
@@ -345,7 +347,7 @@ describe('on vxlan nodes', () => {
       new RegExp(`^error tables: new flows of the pod ${c1.ip[4]} are dropped, .*${most}`),
     );
     assert.match(await explain(c1), /^Dropped: this client has used up its share of the flow table/);
-    assert.equal(await c1.probe(web.clusterIP[4], 80, { timeout: 300 }), 'dropped');
+    await assertProbeDropped(droppedByVeer(n1, 'source_limit'), c1, web.clusterIP[4], 80);
     assert.match(await explain(a1), /^Forwarded/);
 
     await open(a1, 6);
@@ -358,7 +360,7 @@ describe('on vxlan nodes', () => {
     const [report, explained] = await Promise.all([doctor(n1), explain(a2)]);
     assertFindings(report, new RegExp(`^error tables: new flows are dropped: 32 of 32 places .*${most}`));
     assert.match(explained, /^Dropped: the flow table of this node \(n1\) is full/);
-    assert.equal(await a2.probe(web.clusterIP[4], 80, { timeout: 300 }), 'dropped');
+    await assertProbeDropped(droppedByVeer(n1, 'table_full'), a2, web.clusterIP[4], 80);
 
     const smaller = await n1.startVeer({ flags: [...flags, '--max-flows=16'], ready: false });
     await smaller.exited;

@@ -15,6 +15,8 @@ import { bracketed, CLUSTER_CIDR, exec, REPOSITORY, SCRATCH, tool } from '../lab
 import { Cluster } from '../support/parity/cluster.js';
 import { decide, PLACEMENTS, questionsAbout, SERVICES } from '../support/parity/decisions.js';
 import { frontendsOf } from '../support/parity/targets.js';
+import { assertDropped, droppedByVeer } from '../lab/drops.js';
+import { assertProbeDropped } from '../support/agent/dropped.js';
 
 const FAILURES = { refuse: 'refused', drop: 'dropped' };
 const BACKENDS = { local: 'a1', remote: 'b1' };
@@ -66,8 +68,18 @@ async function assertAgainstTraffic(cases, format, flags) {
   const check = async (each, index) => {
     const { client, target, family, protocol } = each;
     const options = { protocol, ...(client.host && { source: client.ip[family] }) };
-    if (live[index].outcome === 'drop') Object.assign(options, { slow: true, timeout: SILENCE });
-    const answer = await cluster.probe(client.host ?? client, target.ip[family], target.port, options);
+    const probe = (more) =>
+      cluster.probe(client.host ?? client, target.ip[family], target.port, { ...options, ...more });
+    let answer;
+    if (live[index].outcome === 'drop') {
+      const dropper = droppedByVeer(lab.n1, live[index].reason);
+      await assertDropped(
+        argumentsOf(each).join(' to '),
+        dropper,
+        { family, protocol },
+        async () => (answer = await probe({ slow: true, timeout: SILENCE })),
+      );
+    } else answer = await probe();
     for (const [how, { outcome, backends }] of Object.entries({
       live: live[index],
       offline: offline[index],
@@ -314,7 +326,7 @@ test('it sees that no route leads to the backend', async (t) => {
   t.after(() => n1.configure(`route delete blackhole ${b1.ip[4]}`));
   const { outcome, reason, destination } = JSON.parse(await says(c1.ip[4], 'default/web', '-o', 'json'));
   assert.deepEqual([outcome, reason], ['drop', 'no_route']);
-  assert.equal(await c1.probe(destination.address, 80, { timeout: 300 }), 'dropped');
+  await assertProbeDropped(droppedByVeer(n1, 'no_route'), c1, destination.address, 80);
 });
 
 test('with the agent down it answers from the pins, and says what it cannot know', async () => {

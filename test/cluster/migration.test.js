@@ -5,6 +5,7 @@ import { join } from 'node:path';
 import { after, before, test } from 'node:test';
 import { parse } from 'yaml';
 import { outcomeOf, REPOSITORY, startLab, tool, until } from '../lab/index.js';
+import { assertProbeDropped, lostAtGateway } from '../support/agent/dropped.js';
 
 const removal = parse(
   readFileSync(join(REPOSITORY, 'deploy/migration/remove-kube-proxy-rules.yaml'), 'utf8'),
@@ -87,7 +88,7 @@ after(() => lab?.close());
 test('in a trial each proxy serves its own Services', async (t) => {
   const trial = await lab.service('trial', { labels: { [PROXY_NAME]: 'veer' }, endpoints: [lab.a2, lab.b2] });
   await lab.settled();
-  assert.equal(await lab.c2.probe(trial.clusterIP[4], 80, { timeout: 300 }), 'dropped');
+  await assertProbeDropped(await lostAtGateway(lab), lab.c2, trial.clusterIP[4], 80);
   await onBothNodes(async ({ node, pod, mode }) => {
     // The lab would stop a node's proxy before it starts another.
     const kubeProxy = node.proxy;

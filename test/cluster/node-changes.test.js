@@ -3,6 +3,7 @@ import assert from 'node:assert/strict';
 import { existsSync, readdirSync, readFileSync } from 'node:fs';
 import { after, before, describe, test } from 'node:test';
 import { assertPaths, exec, FLAVOURS, startControlPlane, startLab, until, withPrefix } from '../lab/index.js';
+import { lostAtGateway } from '../support/agent/dropped.js';
 
 const NODE_SIDE = { 4: '172.20.0.1', 6: 'fd00:20::1' };
 const FAR_SIDE = { 4: '172.20.0.2', 6: 'fd00:20::2' };
@@ -115,9 +116,10 @@ async function cleanupLeavesNothing() {
   await assertPaths(nodePortsAt(ext, n1.ip));
   await n1.veer(['cleanup']);
 
+  const droppedBy = await lostAtGateway(lab);
   await assertPaths([
     ...nodePortsAt(ext, n1.ip).map((path) => ({ ...path, reaches: 'refused' })),
-    ...[c1, n1].map((from) => ({ from, to: remote.clusterIP, port: 80, reaches: 'dropped' })),
+    ...[c1, n1].map((from) => ({ from, to: remote.clusterIP, port: 80, reaches: 'dropped', droppedBy })),
     { from: c1, to: lab.b1.ip, port: 8080, reaches: lab.b1, seenAs: c1.ip },
   ]);
   assert.equal(existsSync(n1.pinDir), false);

@@ -15,6 +15,8 @@ import {
   startLab,
   until,
 } from '../lab/index.js';
+import { lostAtGateway } from '../support/agent/dropped.js';
+import { droppedByVeer } from '../lab/drops.js';
 
 const NAMED_PORTS = ['TCP', 'UDP'].map((protocol) => ({
   port: 80,
@@ -23,6 +25,8 @@ const NAMED_PORTS = ['TCP', 'UDP'].map((protocol) => ({
   endpointPort: 8080,
 }));
 const LOCAL_POLICY = { type: 'LoadBalancer', externalTrafficPolicy: 'Local' };
+/** kube-proxy's nftables rules have no counters, so its drops show only as silence. */
+const UNCOUNTED = { counters: () => [] };
 const MODES = [
   { name: 'tc alone', xdp: 'off', cgroupRoot: false },
   { name: 'XDP and socket hooks', xdp: 'native', cgroupRoot: CGROUP },
@@ -64,7 +68,7 @@ async function neighbourIsLost() {
   const [service] = await publish({ endpoints: [a1] });
   await assertPaths([
     { from: c2, ...viaClusterIP(service), reaches: a1 },
-    { from: c1, ...viaClusterIP(service), reaches: 'dropped' },
+    { from: c1, ...viaClusterIP(service), reaches: 'dropped', droppedBy: UNCOUNTED },
   ]);
 }
 
@@ -74,11 +78,12 @@ async function localPolicy() {
   const { ext, n1, n2, b1 } = lab;
   const [served, misrouted] = await publish(...[1, 2].map(() => ({ ...LOCAL_POLICY, endpoints: [b1] })));
   await lab.routeTo(n2, served.loadBalancerIP);
+  const droppedBy = n1.proxyKind === 'veer' ? droppedByVeer(n1, 'no_local_backend') : UNCOUNTED;
   await assertPaths([
     { from: ext, ...viaNodePort(served, n2), reaches: b1, seenAs: ext.ip },
     { from: ext, ...viaLoadBalancer(served), reaches: b1, seenAs: ext.ip },
-    { from: ext, ...viaNodePort(served, n1), reaches: 'dropped' },
-    { from: ext, ...viaLoadBalancer(misrouted), reaches: 'dropped' },
+    { from: ext, ...viaNodePort(served, n1), reaches: 'dropped', droppedBy },
+    { from: ext, ...viaLoadBalancer(misrouted), reaches: 'dropped', droppedBy },
   ]);
   assert.deepEqual(await Promise.all(lab.nodes.map((node) => healthOf(served, node))), [503, 200, 503]);
 }
@@ -102,7 +107,7 @@ async function wrongNameDropsAll() {
   await lab.api.create(misnamed);
   await n2.restartProxy({ nodeName: misnamed.metadata.name });
   const [service] = await publish({ ...LOCAL_POLICY, endpoints: [b1] });
-  await assertPaths([{ from: ext, ...viaNodePort(service, n2), reaches: 'dropped' }]);
+  await assertPaths([{ from: ext, ...viaNodePort(service, n2), reaches: 'dropped', droppedBy: UNCOUNTED }]);
   await n2.restartProxy({ nodeName: n2.name });
   await lab.api.delete(misnamed);
 }
@@ -178,7 +183,8 @@ async function flushedFirewallLosesAll(t) {
   await assertPaths([{ from: lab.c1, ...viaClusterIP(service), reaches: lab.b1 }]);
   assert.match(await lab.n1.firewall(), /kube-proxy/);
   await flushFirewalls(t);
-  await assertPaths([{ from: lab.c1, ...viaClusterIP(service), reaches: 'dropped' }]);
+  const droppedBy = await lostAtGateway(lab);
+  await assertPaths([{ from: lab.c1, ...viaClusterIP(service), reaches: 'dropped', droppedBy }]);
 }
 
 /** A host-network pod differs from the node only in its cgroup. Returns the name of the backend. */

@@ -7,6 +7,7 @@ import { outcomeOf, until } from '../lab/index.js';
 import { each, range } from '../support/concurrency.js';
 import { chain, forFamilies, PORTS } from '../support/parity/rules.js';
 import {
+  byHostTable,
   EVERY_KIND,
   inLab,
   json,
@@ -14,9 +15,11 @@ import {
   nft,
   outcomes,
   PATIENT,
-  SILENCE,
 } from '../support/firewall/host-table.js';
 import { firewallFindings, ANALYSIS_TIME, trackedPort } from '../support/firewall/inspect.js';
+import { byIptables, byNftChain } from '../support/firewall/droppers.js';
+import { assertExchangeDropped, assertPathDropped, assertProbeDropped } from '../support/agent/dropped.js';
+import { droppedByVeer } from '../lab/drops.js';
 
 async function applyFixes(node) {
   const findings = await firewallFindings(node);
@@ -30,7 +33,18 @@ async function applyFixes(node) {
   assert.deepEqual(await firewallFindings(node), []);
 }
 
-inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
+/** The socket hooks show the rules a TCP connection's backend. veer drops the first packet of a flow that tc translates. */
+function assertOwnFlowsDropped(node, address, options) {
+  const droppers = {
+    tcp: options?.source ? droppedByVeer(node, 'firewall') : byHostTable(node),
+    udp: droppedByVeer(node, 'firewall'),
+  };
+  return each(Object.entries(droppers), ([protocol, dropper]) =>
+    assertProbeDropped(dropper, node, address, 80, { protocol, ...options }),
+  );
+}
+
+inLab('at the limits of the analysis', { flavour: 'ptp' }, (it) => {
   for (const count of [13, 400]) {
     test(`${count} output rules about other addresses spare the node's own flows`, async () => {
       const { n1, b1, near, far } = it;
@@ -42,13 +56,12 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
         n1,
         chain(
           'output',
-          addresses.map((address) => `ip daddr ${address} drop`),
+          addresses.map((address) => `ip daddr ${address} counter drop`),
         ),
       );
       await n1.rulesRead();
       assert.equal(await outcomes(n1, near.clusterIP, 80), 'a1 saw another');
-      for (const protocol of ['tcp', 'udp'])
-        assert.equal(await n1.probe(far.clusterIP[4], 80, { protocol, ...SILENCE }), 'dropped');
+      await assertOwnFlowsDropped(n1, far.clusterIP[4]);
     });
   }
 
@@ -67,11 +80,10 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
     // The agent hears of both at once.
     await n1.proxy.whilePaused(async () => {
       await n1.configure(`address add ${source}/32 dev lo`);
-      await load(n1, chain('output', [`ip saddr ${source} ip daddr ${b1.ip[4]} drop`]));
+      await load(n1, chain('output', [`ip saddr ${source} ip daddr ${b1.ip[4]} counter drop`]));
     });
     await n1.rulesRead();
-    for (const protocol of ['tcp', 'udp'])
-      assert.equal(await n1.probe(far.clusterIP[4], 80, { protocol, source, ...SILENCE }), 'dropped');
+    await assertOwnFlowsDropped(n1, far.clusterIP[4], { source });
     assert.equal(outcomeOf(await n1.probe(far.clusterIP[4], 80)), 'b1');
     const { way } = await json(n1, 'explain', '--from=node', `${far.clusterIP[4]}:80/udp`);
     assert.match(way.firstDroppedFor, /of chain output/);
@@ -93,11 +105,11 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
     const host = await lab.service('host', { type: 'NodePort', endpoints: [n1] });
     await lab.settled();
     const own = `meta l4proto { tcp, udp } ct original proto-dst { 80, ${host.nodePort} } accept`;
-    await load(n1, chain('input', ['ct state established accept', own, `${PORTS} dport 8080 drop`]));
+    await load(n1, chain('input', ['ct state established accept', own, `${PORTS} dport 8080 counter drop`]));
     await n1.rulesRead();
     await applyFixes(n1);
     assert.equal(await outcomes(n1, n1.ip, host.nodePort), 'n1 saw it');
-    assert.equal(await outcomes(it.ext, n1.ip, 8080, SILENCE), 'dropped');
+    await assertPathDropped(byHostTable(n1), it.ext, n1.ip, 8080);
 
     await load(
       n1,
@@ -127,8 +139,9 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
     for (const rule of rules) await iptables(`-A OUTPUT ${rule}`);
     await n1.rulesRead();
     await applyFixes(n1);
-    const probe = (sourcePort) => n1.probe(far.clusterIP[4], 80, { protocol: 'udp', sourcePort, ...SILENCE });
-    assert.deepEqual([await probe(4000), outcomeOf(await probe(4001))], ['dropped', 'b1']);
+    const from = (sourcePort) => [far.clusterIP[4], 80, { protocol: 'udp', sourcePort }];
+    await assertProbeDropped(byIptables(n1, 'OUTPUT'), n1, ...from(4000));
+    assert.equal(outcomeOf(await n1.probe(...from(4001))), 'b1');
   });
 
   test("doctor names the rules that meet the node's own flows on lo", async () => {
@@ -178,26 +191,31 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
         chain('output', [
           'ct state established accept',
           'ct status dnat accept',
-          `udp dport ${far.nodePort} drop`,
+          `udp dport ${far.nodePort} counter drop`,
         ]),
         /may stop the node's own flows to default\/far.* without kube-proxy's DNAT/,
         n1,
+        byHostTable(n1),
       ],
-      [chain('prerouting', [`udp dport ${far.nodePort} ct zone set 7`], -300), /in a conntrack zone/, ext],
+      [
+        chain('prerouting', [`udp dport ${far.nodePort} ct zone set 7`], -300),
+        /in a conntrack zone/,
+        ext,
+        droppedByVeer(n1, 'firewall'),
+      ],
     ];
-    for (const [rules, problem, client] of cases) {
-      const probe = () =>
-        client.probe(n1.ip[4], far.nodePort, { protocol: 'udp', ...SILENCE }).then(outcomeOf);
+    for (const [rules, problem, client, dropper] of cases) {
+      const target = [n1.ip[4], far.nodePort, { protocol: 'udp' }];
       await load(n1, rules);
       await n1.rulesRead();
-      assert.equal(await probe(), 'dropped');
+      await assertProbeDropped(dropper, client, ...target);
       const [finding] = await firewallFindings(n1);
       assert.equal(finding.severity, 'error');
       assert.match(finding.problem, problem);
       assert.match(finding.problem, /of chain \S+ in nftables inet host/);
       for (const [, command] of finding.fix.matchAll(/"(nft [^"]+)"/g)) await n1.exec(command.split(' '));
       await n1.rulesRead();
-      assert.equal(await probe(), 'b1', finding.fix);
+      assert.equal(outcomeOf(await client.probe(...target)), 'b1', finding.fix);
     }
   });
 
@@ -226,10 +244,9 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
     for (const [rules, outcome, finding, moved] of cases) {
       await load(n1, ...rules);
       await n1.rulesRead();
-      assert.equal(
-        await outcomes(ext, n1.ip, far.nodePort, outcome === 'dropped' ? SILENCE : PATIENT),
-        outcome,
-      );
+      if (outcome === 'dropped')
+        await assertPathDropped(droppedByVeer(n1, 'firewall'), ext, n1.ip, far.nodePort);
+      else assert.equal(await outcomes(ext, n1.ip, far.nodePort, PATIENT), outcome);
       assert.match((await forOutside()).join('\n'), finding);
       await load(n1, ...moved);
       await n1.rulesRead();
@@ -271,11 +288,14 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
 
   test("a NAT chain's ban of one address closes nothing else, beside a DNAT that no flow meets", async () => {
     const { n1, ext, far } = it;
-    const rules = [`ip saddr ${ext.otherIp[4]} drop`, 'meta l4proto tcp meta mark 0x77 redirect to :15001'];
+    const rules = [
+      `ip saddr ${ext.otherIp[4]} counter drop`,
+      'meta l4proto tcp meta mark 0x77 redirect to :15001',
+    ];
     await load(n1, chain('prerouting', rules, -110, 'nat'));
     await n1.rulesRead();
     assert.equal(await outcomes(ext, n1.ip, far.nodePort), 'b1 saw another');
-    assert.equal(await ext.probe(n1.ip[4], far.nodePort, { source: ext.otherIp[4], ...SILENCE }), 'dropped');
+    await assertProbeDropped(byHostTable(n1), ext, n1.ip[4], far.nodePort, { source: ext.otherIp[4] });
   });
 
   test('doctor names the Service that lies between more banned addresses than there is room for', async () => {
@@ -285,7 +305,7 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
     await load(n1, chain('output', [`ip daddr { ${[...beside, ...others]} } drop`]));
     await n1.rulesRead();
     assert.equal(outcomeOf(await n1.probe(near.clusterIP[4], 80, { protocol: 'udp' })), 'a1');
-    assert.equal(await n1.probe(far.clusterIP[4], 80, { protocol: 'udp', ...SILENCE }), 'dropped');
+    await assertProbeDropped(droppedByVeer(n1, 'firewall'), n1, far.clusterIP[4], 80, { protocol: 'udp' });
     const [finding] = await firewallFindings(n1);
     assert.match(finding.problem, /more addresses or ports than veer has room for.* to default\/far that/);
   });
@@ -302,7 +322,7 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
     const reached = (flows, options) => each(flows, (flow) => flow.check(options).then(outcomeOf));
     const earlier = await open();
     const sets = [4, 6].map((family) => `set banned${family} { type ipv${family}_addr; flags timeout; }`);
-    const rules = forFamilies(lab, (ip, family) => `${ip} saddr @banned${family} drop`);
+    const rules = forFamilies(lab, (ip, family) => `${ip} saddr @banned${family} counter drop`);
     await load(n1, ...sets, chain('input', [...rules, 'ct state invalid drop']));
     await n1.rulesRead();
     const later = await open({ timeout: 900 });
@@ -317,7 +337,7 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
       n1,
       [4, 6].map((family) => `add element inet host banned${family} { ${b1.ip[family]} }\n`).join(''),
     );
-    assert.deepEqual(await reached([...earlier, ...later], SILENCE), Array(8).fill('dropped'));
+    await each([...earlier, ...later], (flow) => assertExchangeDropped(byHostTable(n1), flow));
     const datagrams = [...earlier, ...later].filter(({ options }) => options.protocol === 'udp');
     for (const backend of [b2, a1]) {
       await service.setEndpoints([backend]);
@@ -336,13 +356,13 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
       n1,
       chain(
         'prerouting',
-        ports.map((port) => `${PORTS} dport ${port} drop`),
+        ports.map((port) => `${PORTS} dport ${port} counter drop`),
         -110,
       ),
       chain('prerouting', taken, -110, 'nat'),
     );
     await n1.rulesRead();
-    assert.equal(await outcomes(ext, n1.ip, near.nodePort, SILENCE), 'dropped');
+    await assertPathDropped(byHostTable(n1), ext, n1.ip, near.nodePort);
     assert.equal(await outcomes(ext, n1.ip, far.nodePort), 'b1 saw another');
   });
 
@@ -357,16 +377,16 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
       chain('prerouting', ['tcp sport 7 jump blocked'], -110),
     );
     const service = await lab.service('moving', { endpoints: [lab.a1] });
+    const byPrerouting = byNftChain(n1, 'inet host prerouting-filter-110');
     for (const backend of [lab.b1, lab.a1, lab.b1]) {
       await nft(
         n1,
-        `add rule inet host blocked ip saddr 100.99.0.1 drop\ninsert rule inet host prerouting-filter-110 ${PORTS} dport ${near.nodePort} drop\n`,
+        `add rule inet host blocked ip saddr 100.99.0.1 drop\ninsert rule inet host prerouting-filter-110 ${PORTS} dport ${near.nodePort} counter drop\n`,
       );
       await service.setEndpoints([backend]);
       const reached = async () => outcomeOf(await c1.probe(service.clusterIP[4], 80)) === backend.name;
       await until('the update', reached, { timeout: 3000 });
-      await sleep(100);
-      assert.equal(await outcomes(ext, n1.ip, near.nodePort, SILENCE), 'dropped');
+      await assertPathDropped(byPrerouting, ext, n1.ip, near.nodePort, { after: sleep(100) });
     }
     await n1.rulesRead();
     assert.equal(await trackedPort(n1, ext, n1.ip[4], far.nodePort), 8080);
@@ -410,7 +430,8 @@ inLab('at the limits of the reading', { flavour: 'ptp' }, (it) => {
     await n1.exec(
       `iptables-legacy -t mangle -A PREROUTING -p tcp --dport ${near.nodePort} -j DROP`.split(' '),
     );
-    assert.equal(await ext.probe(n1.ip[4], near.nodePort, SILENCE), 'dropped');
+    const byMangle = byIptables(n1, 'PREROUTING', { backend: 'legacy', table: 'mangle' });
+    await assertProbeDropped(byMangle, ext, n1.ip[4], near.nodePort);
     assert.equal(outcomeOf(await ext.probe(n1.ip[4], near.nodePort, { protocol: 'udp' })), 'a1');
     await n1.restartProxy({ env: {} });
   });

@@ -12,6 +12,8 @@ import { lookUp, startDnsmasq } from '../support/firewall/programs/dns.js';
 import { startFirewalld } from '../support/firewall/programs/firewalld.js';
 import { startUfw } from '../support/firewall/programs/ufw.js';
 import { PROXY, UNDER_VEER } from '../support/firewall/setting.js';
+import { byIptables } from '../support/firewall/droppers.js';
+import { assertProbeDropped } from '../support/agent/dropped.js';
 
 let lab;
 /** A LoadBalancer Service for each of these backends. */
@@ -35,17 +37,17 @@ const clusterIP = (from, backend, reaches = backend, seenAs = undefined) => ({
   reaches,
   seenAs,
 });
-const balancer = (backend, reaches = backend) => ({
+const balancer = (backend) => ({
   from: lab.ext,
   to: services[backend.name].loadBalancerIP,
   port: 80,
-  reaches,
+  reaches: backend,
 });
-const nodePort = (backend, reaches = backend) => ({
+const nodePort = (backend) => ({
   from: lab.ext,
   to: lab.n1.ip,
   port: services[backend.name].nodePort,
-  reaches,
+  reaches: backend,
 });
 const direct = (from, host, reaches = host) => ({ from, to: host.ip, port: BACKEND_PORT, reaches });
 
@@ -57,14 +59,20 @@ async function change(promise) {
 }
 
 /** The paths that n1 translates and forwards. */
-function forwarded(reaches) {
+function forwarded() {
   const { a1, b1, c1 } = lab;
   return [a1, b1].flatMap((backend) => [
-    clusterIP(c1, backend, reaches, c1.ip),
-    nodePort(backend, reaches),
-    balancer(backend, reaches),
+    clusterIP(c1, backend, backend, c1.ip),
+    nodePort(backend),
+    balancer(backend),
   ]);
 }
+
+const droppedIn = (chain) => (path) => ({
+  ...path,
+  reaches: 'dropped',
+  droppedBy: byIptables(lab.n1, chain),
+});
 
 /** firewalld rejects with "administratively prohibited", which a socket reports as one error in each family. */
 const prohibited = (path) => [
@@ -166,8 +174,8 @@ describe('ufw', () => {
   test("by default it drops what the node forwards or receives, but not the node's own flows", async () => {
     const { a1, b1, c1, n1 } = lab;
     await assertPaths([
-      ...forwarded('dropped'),
-      ...[nodePort(n1, 'dropped'), clusterIP(c1, n1, 'dropped')],
+      ...forwarded().map(droppedIn('FORWARD')),
+      ...[nodePort(n1), clusterIP(c1, n1)].map(droppedIn('INPUT')),
       ...[a1, b1, n1].map((backend) => clusterIP(n1, backend)),
     ]);
   });
@@ -175,7 +183,7 @@ describe('ufw', () => {
   test("a rule for the backends' port opens their Services, and one for a node port does not", async () => {
     const { c1, n1 } = lab;
     await change(ufw.command('allow', services.n1.nodePort));
-    await assertPaths([nodePort(n1, 'dropped')]);
+    await assertPaths([nodePort(n1)].map(droppedIn('INPUT')));
     const rules = [
       ['allow', BACKEND_PORT],
       ['route', 'allow', 'to', 'any', 'port', BACKEND_PORT],
@@ -184,7 +192,7 @@ describe('ufw', () => {
     await assertPaths([...forwarded(), nodePort(n1), clusterIP(c1, n1)]);
     await ufw.command('route', 'delete', ...rules[1].slice(1));
     await change(ufw.command('delete', ...rules[0]));
-    await assertPaths(forwarded('dropped'));
+    await assertPaths(forwarded().map(droppedIn('FORWARD')));
   });
 
   if (!UNDER_VEER) return;
@@ -233,9 +241,9 @@ describe('ufw', () => {
     await lab.settled();
     const aboutChecks = async (args) =>
       (await firewallFindings(n1, args)).filter(({ problem }) => /health checks/.test(problem));
-    const checks = ({ healthCheckNodePort: port }) =>
-      each(lab.families, (family) => ext.probe(n1.ip[family], port, { timeout: 400 }));
-    assert.deepEqual(await checks(first), ['dropped', 'dropped']);
+    await each(lab.families, (family) =>
+      assertProbeDropped(byIptables(n1, 'INPUT'), ext, n1.ip[family], first.healthCheckNodePort),
+    );
     const errors = await aboutChecks();
     assert.deepEqual(
       errors.map(({ severity, problem }) => [severity, problem.match(/IPv\d|default\/\w+/g)].join()),

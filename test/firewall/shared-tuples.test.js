@@ -6,15 +6,16 @@ import { outcomeOf } from '../lab/index.js';
 import { each } from '../support/concurrency.js';
 import { chain } from '../support/parity/rules.js';
 import {
+  byHostTable,
   conntrack,
   EVERY_KIND,
   inLab,
   load,
   NEEDS_CONNTRACK,
   nft,
-  SILENCE,
   whileAway,
 } from '../support/firewall/host-table.js';
+import { assertExchangeDropped } from '../support/agent/dropped.js';
 
 const DELAYED_ACK = 250;
 
@@ -68,7 +69,7 @@ inLab("with another flow's tuple", { flavour: 'ptp' }, (it) => {
 
   test("a banned client's flow does not become established through another's entry", async () => {
     const { n1, c1, ext, b1, far } = it;
-    const banning = ['ct state established accept', 'ip saddr @banned drop', ...NEEDS_CONNTRACK];
+    const banning = ['ct state established accept', 'ip saddr @banned counter drop', ...NEEDS_CONNTRACK];
     await load(n1, 'set banned { type ipv4_addr; }', chain('forward', banning));
     await n1.rulesRead();
     const flow = await ext.connect(n1.ip[4], far.nodePort, { protocol: 'udp' });
@@ -80,6 +81,6 @@ inLab("with another flow's tuple", { flavour: 'ptp' }, (it) => {
     const { source, sourcePort } = flow.first;
     const direct = `--proto udp --src ${c1.ip[4]} --dst ${b1.ip[4]} --sport ${sourcePort} --dport 8080`;
     await conntrack(n1, `--create ${direct} --src-nat ${source} --status SEEN_REPLY,ASSURED --timeout 60`);
-    assert.equal(await flow.check(SILENCE), 'dropped');
+    await assertExchangeDropped(byHostTable(n1), flow);
   });
 });

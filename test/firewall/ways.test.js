@@ -9,6 +9,7 @@ import { combinations, each, range } from '../support/concurrency.js';
 import { chain, forFamilies, PORTS } from '../support/parity/rules.js';
 import { busyDatagrams, busyStream, serveStream } from '../support/firewall/busy-stream.js';
 import {
+  byHostTable,
   conntrack,
   EVERY_KIND,
   inLab,
@@ -18,7 +19,6 @@ import {
   nft,
   outcomes,
   PATIENT,
-  SILENCE,
   whileAway,
 } from '../support/firewall/host-table.js';
 import {
@@ -27,9 +27,12 @@ import {
   trackedPort,
   translatedByConntrack,
 } from '../support/firewall/inspect.js';
+import { byIptables } from '../support/firewall/droppers.js';
+import { assertPathDropped, assertProbeDropped } from '../support/agent/dropped.js';
+import { droppedByVeer } from '../lab/drops.js';
 
 const closing = ({ nodePort }) =>
-  chain('prerouting', [`${PORTS} dport ${nodePort} drop comment "closed"`], -110);
+  chain('prerouting', [`${PORTS} dport ${nodePort} counter drop comment "closed"`], -110);
 
 function podsWithoutHooks(it) {
   test('a pod that starts while the agent is away is served, and judged as itself', async () => {
@@ -40,16 +43,21 @@ function podsWithoutHooks(it) {
     await whileAway(n1, 'SIGKILL', async () => {
       const [pod, denied] = await each(['late', 'denied'], (name) => lab.addPod(name, n1));
       const rules = forFamilies(lab, (ip, family) => [
-        `${ip} saddr ${denied.ip[family]} ${PORTS} dport 8080 drop`,
-        `${ip} daddr ${b2.ip[family]} drop`,
+        `${ip} saddr ${denied.ip[family]} ${PORTS} dport 8080 counter drop`,
+        `${ip} daddr ${b2.ip[family]} counter drop`,
       ]);
       await load(n1, chain('forward', rules));
       assert.equal(await outcomes(pod, far.clusterIP, 80, PATIENT), 'b1 saw it');
       assert.equal(await outcomes(pod, near.clusterIP, 80, PATIENT), 'a1 saw it');
       assert.equal(await outcomes(pod, far.loadBalancerIP, 80, PATIENT), 'b1 saw another');
       assert.equal(await outcomes(lab.a1, near.clusterIP, 80, PATIENT), 'a1 saw another');
-      assert.equal(await outcomes(pod, other.clusterIP, 80, SILENCE), 'dropped');
-      assert.equal(await outcomes(denied, far.clusterIP, 80, SILENCE), 'dropped');
+      await each(
+        [
+          [pod, other],
+          [denied, far],
+        ],
+        ([client, { clusterIP }]) => assertPathDropped(byHostTable(n1), client, clusterIP, 80),
+      );
       held = await each([near, far], ({ clusterIP }) => pod.connect(clusterIP[4], 80));
     });
     for (const connection of held) assert.deepEqual(await connection.check({ size: 1e6 }), connection.first);
@@ -130,7 +138,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
           async () => (await trackedPort(n1, c1, far.clusterIP[4], 80)) === 80,
         );
         await load(n1, closing(near));
-        assert.equal(await outcomes(ext, n1.ip, near.nodePort, SILENCE), 'dropped');
+        await assertPathDropped(byHostTable(n1), ext, n1.ip, near.nodePort);
         assert.equal(await outcomes(ext, n1.ip, far.nodePort), 'b1 saw another');
         assert.equal(await outcomes(c1, far.clusterIP, 80), 'b1 saw it');
       }));
@@ -168,13 +176,13 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
     assert.equal(await hasTable(), false);
     const allowList = forFamilies(
       it.lab,
-      (ip, family) => `${ip} saddr != ${ext.ip[family]} ${PORTS} dport ${near.nodePort} drop`,
+      (ip, family) => `${ip} saddr != ${ext.ip[family]} ${PORTS} dport ${near.nodePort} counter drop`,
     );
     for (const start of ['', 'flush ruleset\n']) {
       await nft(n1, `${start}table inet host {\n${chain('prerouting', allowList, -300)}\n}\n`);
       await n1.rulesRead();
       assert.equal(await outcomes(ext, n1.ip, near.nodePort), 'a1 saw another');
-      assert.equal(await outcomes(it.c1, n1.ip, near.nodePort, SILENCE), 'dropped');
+      await assertPathDropped(byHostTable(n1), it.c1, n1.ip, near.nodePort);
       assert.equal(await hasTable(), true);
     }
     await load(n1);
@@ -191,12 +199,13 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
       'the shortcut',
       async () => (await connection.check({ size: 1e6 })) && (await taken()) > start + 100,
     );
-    await load(n1, chain('forward', ['quota over 3 mbytes drop']));
+    await load(n1, chain('forward', ['quota over 3 mbytes counter drop']));
     await sleep(250);
     const results = [];
     while (results.length < 10 && results.at(-1) !== 'dropped')
       results.push(outcomeOf(await connection.check({ size: 1e6, timeout: 1000 })));
     assert.deepEqual(results, ['a1', 'dropped']);
+    assert.match(await n1.firewall(), /quota over .* counter packets [1-9]/);
   });
 
   for (const [way, rules] of Object.entries({
@@ -205,7 +214,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
   })) {
     test(`a ban ends busy flows by ${way} once their conntrack entries are deleted, although the backend speaks`, async (t) => {
       const { lab, n1, c1, ext, a1, b1 } = it;
-      const banning = ['ct state established accept', 'ip saddr @banned drop', ...rules];
+      const banning = ['ct state established accept', 'ip saddr @banned counter drop', ...rules];
       await load(n1, 'set banned { type ipv4_addr; }', chain('forward', banning), chain('input', banning));
       await n1.rulesRead();
       const paths = [
@@ -231,6 +240,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
       const before = heard();
       await sleep(1000);
       assert.deepEqual(heard(), before);
+      assert.match(await n1.firewall(), /@banned counter packets [1-9]/);
 
       await nft(n1, 'flush set inet host banned');
       await each(streams, ({ flows, isUdp }) => isUdp && until('UDP to go on', flows));
@@ -302,14 +312,16 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
   test("a pod's flow to itself that one rule has stopped does not get past the next", async () => {
     const { n1, a1, near } = it;
     const rulesets = [
-      chain('forward', ['udp dport 8080 drop']),
-      chain('prerouting', ['fib daddr type local udp sport 8080 drop'], -300),
+      chain('forward', ['udp dport 8080 counter drop']),
+      chain('prerouting', ['fib daddr type local udp sport 8080 counter drop'], -300),
     ];
     for (const rules of rulesets) {
       await load(n1, rules);
       await n1.rulesRead();
-      const options = { protocol: 'udp', sourcePort: 4100, ...SILENCE };
-      assert.equal(await a1.probe(near.clusterIP[4], 80, options), 'dropped');
+      await assertProbeDropped(byHostTable(n1), a1, near.clusterIP[4], 80, {
+        protocol: 'udp',
+        sourcePort: 4100,
+      });
     }
   });
 
@@ -324,10 +336,10 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
 
   test("a NAT chain's drop holds for flows that need conntrack", async () => {
     const { n1, ext, a1, near, far } = it;
-    const dropping = forFamilies(it.lab, (ip, family) => `${ip} daddr ${a1.ip[family]} drop`);
+    const dropping = forFamilies(it.lab, (ip, family) => `${ip} daddr ${a1.ip[family]} counter drop`);
     await load(n1, chain('forward', NEEDS_CONNTRACK), chain('postrouting', dropping, 90, 'nat'));
     await n1.rulesRead();
-    assert.equal(await outcomes(ext, n1.ip, near.nodePort, SILENCE), 'dropped');
+    await assertPathDropped(droppedByVeer(n1, 'firewall'), ext, n1.ip, near.nodePort);
     assert.equal(await outcomes(ext, n1.ip, far.nodePort), 'b1 saw another');
   });
 
@@ -337,8 +349,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
   test('a new rule counts within 100 ms, and one of legacy iptables within a second', async () => {
     const { n1, ext, near } = it;
     await load(n1, closing(near));
-    await sleep(100);
-    assert.equal(await outcomes(ext, n1.ip, near.nodePort, SILENCE), 'dropped');
+    await assertPathDropped(byHostTable(n1), ext, n1.ip, near.nodePort, { after: sleep(100) });
     await load(n1);
     await n1.rulesRead();
     assert.equal(await outcomes(ext, n1.ip, near.nodePort), 'a1 saw another');
@@ -351,8 +362,8 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
         ]),
       );
     await legacy('-A');
-    await sleep(1000);
-    assert.equal(await outcomes(ext, n1.ip, near.nodePort, SILENCE), 'dropped');
+    const byMangle = byIptables(n1, 'PREROUTING', { backend: 'legacy', table: 'mangle' });
+    await assertPathDropped(byMangle, ext, n1.ip, near.nodePort, { after: sleep(1000) });
     await legacy('-D');
     await until(
       'the port to open',
@@ -369,8 +380,9 @@ inLab('without conntrack', { proxyOptions: { command: veerWithoutConntrack() } }
       chain('prerouting', [`${PORTS} dport ${near.nodePort} limit rate over 1000/second drop`], -110),
     );
     await n1.rulesRead();
-    for (const client of [ext, c1])
-      assert.equal(await outcomes(client, n1.ip, near.nodePort, SILENCE), 'dropped');
+    await each([ext, c1], (client) =>
+      assertPathDropped(droppedByVeer(n1, 'firewall'), client, n1.ip, near.nodePort),
+    );
     assert.ok((await n1.metric('veer_drops_total', { reason: 'firewall' })) >= EVERY_KIND.length);
     assert.equal(await outcomes(ext, n1.ip, far.nodePort), 'b1 saw another');
     const [{ severity, problem }] = await firewallFindings(n1);
@@ -381,7 +393,7 @@ inLab('without conntrack', { proxyOptions: { command: veerWithoutConntrack() } }
   test('a pod with no hook is dropped and counted until it has one', async () => {
     const { lab, n1, far } = it;
     await whileAway(n1, 'SIGKILL', async () => {
-      assert.equal(await outcomes(await lab.addPod('late', n1), far.clusterIP, 80, SILENCE), 'dropped');
+      await assertPathDropped(droppedByVeer(n1, 'no_hook'), await lab.addPod('late', n1), far.clusterIP, 80);
     });
     assert.ok((await n1.metric('veer_drops_total', { reason: 'no_hook' })) >= EVERY_KIND.length);
     assert.equal(await outcomes(lab.late, far.clusterIP, 80), 'b1 saw it');

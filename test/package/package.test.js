@@ -49,6 +49,7 @@ if (!process.env.VEER_LAB) {
 }
 
 const { startLab } = await import('../lab/index.js');
+const { assertProbeDropped, lostAtGateway } = await import('../support/agent/dropped.js');
 let lab, web;
 
 before(async () => {
@@ -61,7 +62,7 @@ after(() => lab?.close());
 for (const source of ['tarball', 'git']) {
   test(`veer run serves a Service when installed from ${source}`, async () => {
     const command = [join(process.env.VEER_INSTALLS, source, 'node_modules/.bin/veer')];
-    assert.equal(await lab.c1.probe(web.clusterIP[4], 80, { timeout: 200 }), 'dropped');
+    await assertProbeDropped(await lostAtGateway(lab), lab.c1, web.clusterIP[4], 80);
     await lab.n1.startVeer({ command });
     assert.equal((await lab.c1.probe(web.clusterIP[4], 80)).backend, 'b1');
     await lab.n1.removeProxy();

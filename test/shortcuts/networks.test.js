@@ -9,7 +9,8 @@ import { startLab } from '../lab/index.js';
 import { CHUNK, connectUntracked, eventCount, exchange, speedUp, OUTLAST_MS } from '../lab/shortcuts.js';
 import { until } from '../lab/wait.js';
 import { combinations, each } from '../support/concurrency.js';
-import { assertNothingInvalid, denyByDefault } from '../support/firewall/strict.js';
+import { assertNothingInvalid, byStrictTable, denyByDefault } from '../support/firewall/strict.js';
+import { assertExchangeDropped } from '../support/agent/dropped.js';
 
 let controlPlane;
 before(async () => (controlPlane = await startControlPlane()));
@@ -126,6 +127,7 @@ for (const flavour of ['ptp', 'bridge', 'vxlan']) {
         `{ ${connection.first.localPort} }`,
       ]);
       await until('it is cut off', async () => (await connection.check({ timeout: 1000 })) === 'dropped');
+      assert.match(await lab.n1.firewall(), /@denied counter packets [1-9]/);
     });
 
     if (flavour !== 'ptp') return;
@@ -145,8 +147,7 @@ for (const flavour of ['ptp', 'bridge', 'vxlan']) {
     test('a new rule holds within 250 ms, for resets too', async () => {
       const { backend, connection } = await busyConnection('denied', 8082);
       await deny(connection.first.localPort);
-      await sleep(250);
-      assert.equal(await connection.check({ timeout: 300 }), 'dropped');
+      await assertExchangeDropped(byStrictTable(lab.n1), connection, { timeout: 300, after: sleep(250) });
       connection.close({ reset: true });
       await sleep(300);
       assert.equal(backend.connections.size, 1);

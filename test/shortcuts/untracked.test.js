@@ -6,12 +6,12 @@ import { join } from 'node:path';
 import { before, test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 import {
+  byHostTable,
   conntrack,
   EVERY_KIND,
   inLab,
   load,
   nft,
-  SILENCE,
   whileAway,
 } from '../support/firewall/host-table.js';
 import { conntrackEntries, conntrackEntryOf } from '../support/firewall/inspect.js';
@@ -19,7 +19,8 @@ import { BACKEND_PORT, exec, REPOSITORY, SCRATCH, until } from '../lab/index.js'
 import { connectUntracked, eventCount, exchange, untrackedFlows, OUTLAST_MS } from '../lab/shortcuts.js';
 import { udpSocket } from '../lab/sockets.js';
 import { each } from '../support/concurrency.js';
-import { assertNothingInvalid, denyByDefault } from '../support/firewall/strict.js';
+import { assertNothingInvalid, byStrictTable, denyByDefault } from '../support/firewall/strict.js';
+import { assertExchangeDropped, assertProbeDropped } from '../support/agent/dropped.js';
 
 inLab('untracked flows, under default deny', { offload: false }, (it) => {
   const stateOf = async ({ first }) => (await conntrackEntryOf(it.n1, it.c1, first))?.state;
@@ -121,7 +122,7 @@ inLab('untracked flows, under default deny', { offload: false }, (it) => {
     await until('it has its entry', () => stateOf(connection), { timeout: 3000 });
     await exchange(connection, 100);
     await conntrack(it.n1, `-D -p tcp --sport ${connection.first.localPort}`);
-    assert.equal(await connection.check({ timeout: 400 }), 'dropped');
+    await assertExchangeDropped(byStrictTable(it.n1), connection);
     // No reset gets through, and an end that stayed open would retransmit into the next tests' count of INVALID.
     await Promise.all([connection.close({ reset: true }), once(server.resetAndDestroy(), 'close')]);
   });
@@ -133,7 +134,7 @@ inLab('untracked flows, under default deny', { offload: false }, (it) => {
     await sleep(OUTLAST_MS);
     // A sweep may have come upon it before its answer.
     await conntrack(it.n1, '--flush');
-    assert.equal(await flow.check(SILENCE), 'dropped');
+    await assertExchangeDropped(byStrictTable(it.n1), flow);
   });
 
   test("a second query after the first one's answer needs no entry, if the witness sent one", async () => {
@@ -250,9 +251,9 @@ inLab('untracked flows, under default deny', { offload: false }, (it) => {
     await sleep(OUTLAST_MS);
     await each(busy, (flow) => exchange(flow, 100));
     await until('the idle one has its entry', () => stateOf(idle));
-    await labelling('ct label & 28 != 28 drop');
+    await labelling('ct label & 28 != 28 counter drop');
     await each([...busy, idle], async (flow) => assert.deepEqual(await flow.check(), flow.first));
-    assert.equal(await c1.probe(far.clusterIP[4], 80, { sourcePort: 20_001, ...SILENCE }), 'dropped');
+    await assertProbeDropped(byHostTable(n1), c1, far.clusterIP[4], 80, { sourcePort: 20_001 });
     await assertNothingInvalid(n1);
   });
 

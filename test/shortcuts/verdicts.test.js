@@ -2,10 +2,11 @@
 import assert from 'node:assert/strict';
 import { before, test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { inLab, json, load, nft, SILENCE, whileAway } from '../support/firewall/host-table.js';
+import { byHostTable, inLab, json, load, nft, whileAway } from '../support/firewall/host-table.js';
 import { BACKEND_PORT } from '../lab/index.js';
 import { connectUntracked, untrackedFlows } from '../lab/shortcuts.js';
-import { range } from '../support/concurrency.js';
+import { each, range } from '../support/concurrency.js';
+import { assertProbeDropped } from '../support/agent/dropped.js';
 
 const PROMISED_MS = 100;
 const forward = (...rules) => `chain forward { type filter hook forward priority 0; ${rules.join('; ')}; }`;
@@ -34,7 +35,7 @@ inLab('cached verdicts', {}, (it) => {
     while (performance.now() < changedAt + 3 * PROMISED_MS) {
       for (const sourcePort of [nextPort, 28_000 + nextPort++]) {
         const isLate = performance.now() > changedAt + PROMISED_MS;
-        const probe = it.c1.probe(...target(), { protocol, sourcePort, reset: true, ...SILENCE });
+        const probe = it.c1.probe(...target(), { protocol, sourcePort, reset: true, timeout: 400 });
         probes.push(probe.then(({ backend }) => (isLate && backend ? [sourcePort] : [])));
       }
       await sleep(4);
@@ -64,12 +65,16 @@ inLab('cached verdicts', {}, (it) => {
     },
     'the same in legacy iptables': {
       protocol: 'udp',
+      backend: 'legacy',
       change: () => 'iptables-legacy -I FORWARD -p udp --sport 60000:65535 -j DROP',
       undo: ['iptables-legacy -D FORWARD 1'],
       sparesLowPorts: true,
     },
   };
-  for (const [name, { protocol = 'tcp', prepare, change, undo, sparesLowPorts }] of Object.entries(CHANGES)) {
+  for (const [
+    name,
+    { protocol = 'tcp', backend = 'nft', prepare, change, undo, sparesLowPorts },
+  ] of Object.entries(CHANGES)) {
     test(`${name} holds within ${PROMISED_MS} ms, with and without the agent`, async () => {
       for (const isAway of [false, true]) {
         if (prepare) await run(prepare);
@@ -77,7 +82,9 @@ inLab('cached verdicts', {}, (it) => {
         await warmUp({ protocol });
         const attempt = () => passedLate(protocol, () => run(change()));
         const passed = await (isAway ? it.n1.proxy.whilePaused(attempt) : attempt());
+        const counters = await run(`iptables-${backend} -nvxL FORWARD 1`);
         for (const command of undo) await run(command);
+        assert.match(counters.stdout, /^ *[1-9]\d* +\d+ DROP/);
         assert.deepEqual(sparesLowPorts ? passed.filter((port) => port >= 60_000) : passed, []);
         assert.equal(passed.length > 0, Boolean(sparesLowPorts));
       }
@@ -107,20 +114,25 @@ inLab('cached verdicts', {}, (it) => {
 
   test('a rule that stops the handshake at any point leaves no verdict', async () => {
     const [client, backend] = [it.c1.ip[4], it.a1.ip[4]];
-    for (const rule of [`ip saddr ${backend} drop`, `ip saddr ${client} ct state established drop`]) {
+    for (const rule of [
+      `ip saddr ${backend} counter drop`,
+      `ip saddr ${client} ct state established counter drop`,
+    ]) {
       await load(it.n1, forward(rule));
       await it.n1.rulesRead();
       await sleep(PROMISED_MS);
       const first = untrackedFlows(it.n1);
-      const probes = range(20).map((turn) => sleep(5 * turn).then(() => it.c1.probe(...target(), SILENCE)));
-      assert.deepEqual([...new Set(await Promise.all(probes))], ['dropped']);
+      await each(range(20), async (index) => {
+        await sleep(5 * index);
+        await assertProbeDropped(byHostTable(it.n1), it.c1, ...target());
+      });
       assert.equal(untrackedFlows(it.n1), first);
     }
   });
 
   test("one pod's verdict is no use to another that takes its address", async (t) => {
     const [stranger, address] = [it.a2, it.c1.ip[4]];
-    await load(it.n1, forward(`iifname ${stranger.veth} drop`));
+    await load(it.n1, forward(`iifname ${stranger.veth} counter drop`));
     await it.n1.rulesRead();
     await stranger.configure(`address add ${address}/32 dev eth0`);
     t.after(() => stranger.configure(`address del ${address}/32 dev eth0`));
@@ -130,7 +142,7 @@ inLab('cached verdicts', {}, (it) => {
     await it.lab.settled();
     const own = await connectUntracked(it.n1, it.c1, clusterIP[4], 80);
     const first = untrackedFlows(it.n1);
-    assert.equal(await stranger.probe(clusterIP[4], 80, { source: address, ...SILENCE }), 'dropped');
+    await assertProbeDropped(byHostTable(it.n1), stranger, clusterIP[4], 80, { source: address });
     assert.equal(untrackedFlows(it.n1), first);
     await own.close();
     backend.close();

@@ -2,8 +2,8 @@
 import { after, afterEach, before, describe } from 'node:test';
 import { startControlPlane, startLab } from '../../lab/index.js';
 import { combinations, each } from '../concurrency.js';
+import { droppedByRules } from '../../lab/drops.js';
 
-export const SILENCE = { timeout: 400 };
 export const PATIENT = { timeout: 10_000 };
 export const EVERY_KIND = combinations([4, 6], ['tcp', 'udp']);
 /** Rules that stop none of the tests' flows, but send them through conntrack. */
@@ -17,6 +17,8 @@ export const nft = (node, input) => node.exec(['nft', '-f', '-'], { input });
 export const conntrack = (node, command) => node.exec(['conntrack', ...command.split(' ')]);
 export const load = (node, ...chains) =>
   nft(node, `table inet host\ndelete table inet host\ntable inet host {\n${chains.join('\n')}\n}\n`);
+/** The dropper for the rules of `load` that say `counter`. */
+export const byHostTable = (node) => droppedByRules(node, 'inet host');
 export const json = async (node, ...args) =>
   JSON.parse((await node.veer([...args, '-o', 'json'], { check: false })).stdout);
 

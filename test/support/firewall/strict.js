@@ -1,6 +1,7 @@
 // A firewall that a shortcut cannot fool.
 import assert from 'node:assert/strict';
 import { BACKEND_PORT } from '../../lab/index.js';
+import { droppedByRules } from '../../lab/drops.js';
 
 const RULES = `table inet strict
 delete table inet strict
@@ -11,9 +12,9 @@ table inet strict {
     type filter hook forward priority -10; policy drop;
     meta l4proto ipv6-icmp ct state != related accept
     ct state invalid counter drop
-    tcp sport @denied drop
+    tcp sport @denied counter drop
     ct state established,related accept
-    ip saddr @banned drop
+    ip saddr @banned counter drop
     th dport ${BACKEND_PORT}-${BACKEND_PORT + 9} accept
   }
 }`;
@@ -24,6 +25,8 @@ export async function denyByDefault(node) {
   node.sysctl('net.netfilter.nf_conntrack_tcp_loose', '0');
   await node.rulesRead();
 }
+
+export const byStrictTable = (node) => droppedByRules(node, 'inet strict');
 
 export async function assertNothingInvalid(node) {
   const { stdout } = await node.exec(['nft', 'list', 'table', 'inet', 'strict']);
