@@ -39,16 +39,22 @@ const measuring = (result) =>
 
 async function writeLayer(layout, root, level) {
   const [plain, layer] = [{}, { mediaType: mediaType('layer.v1.tar+gzip') }];
-  const draft = join(layout, 'layer');
+  const unnamed = join(layout, 'layer');
   const tar = spawn('tar', ['-c', ...REPRODUCIBLE, '-C', root, '.'], {
     stdio: ['ignore', 'pipe', 'inherit'],
   });
   const [[code]] = await Promise.all([
     once(tar, 'close'),
-    pipeline(tar.stdout, measuring(plain), createGzip({ level }), measuring(layer), createWriteStream(draft)),
+    pipeline(
+      tar.stdout,
+      measuring(plain),
+      createGzip({ level }),
+      measuring(layer),
+      createWriteStream(unnamed),
+    ),
   ]);
   if (code !== 0) throw new Error(`tar could not read ${root}`);
-  await rename(draft, join(layout, blobPath(layer)));
+  await rename(unnamed, join(layout, blobPath(layer)));
   return { plain, layer };
 }
 

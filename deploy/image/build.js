@@ -1,4 +1,5 @@
 #!/usr/bin/env node
+// The command behind `npm run image`.
 import { existsSync } from 'node:fs';
 import { program } from 'commander';
 import { IMAGE, stageVeer } from './stage.js';

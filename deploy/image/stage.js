@@ -10,7 +10,7 @@ export const CHECKOUT = fileURLToPath(new URL('../..', import.meta.url));
 const readJson = (name) => JSON.parse(readFileSync(join(CHECKOUT, name), 'utf8'));
 
 export const VERSION = readJson('package.json').version;
-/** Under localhost, so that a node that lacks the image never pulls a stranger's. */
+/** Under localhost, so that a node that lacks the image never pulls someone else's. */
 export const IMAGE = `localhost/kube-veer:${VERSION}`;
 
 const HOME = '/usr/lib/kube-veer';
@@ -58,7 +58,8 @@ export async function stageVeer(root) {
   const unbuilt = [ADDON, MAIN, 'dist/bpf'].find((path) => !existsSync(join(CHECKOUT, path)));
   if (unbuilt) throw new Error(`${unbuilt} is missing; run "npm run build"`);
   await mkdir(root, { recursive: true });
-  // Node.js goes first: where it brings a C++ library of its own, that is the newer one.
+  // Node.js goes first, because a C++ library that comes with it is newer than the system's, and the first one
+  // added stays.
   const libraries = await addNode(root);
   libraries.push(...(await addProgram(root, join(HOME, ADDON), join(CHECKOUT, ADDON))));
   for (const path of ['dist', 'package.json', 'LICENSE', ...runtimePackages()]) await addTree(root, path);

@@ -1,3 +1,4 @@
+// Builds veer's image as an OCI archive.
 import { buildArchive } from './archive.js';
 import { IMAGE, stageVeer } from './stage.js';
 

@@ -45,7 +45,7 @@ test('1,000 endpoint changes and a flip of every field harm no connection, and l
   const batches = await n1.metric('kubeproxy_sync_partial_proxy_rules_duration_seconds_count', {
     ip_family: 'IPv4',
   });
-  // Each writes two slices. A pod that is left out is terminating but serves, so its flows stay.
+  // Each change writes two slices. A pod that is not ready is terminating but still serves, so its flows stay.
   for (let change = 0; change < 500; change++) {
     const ready = 1 + (change % 15);
     await web.setEndpoints(pods.map((host, index) => ({ host, terminating: !((ready >> index) & 1) })));
@@ -175,7 +175,7 @@ test('a drain serves the old flows, takes no new one, and ends with the last flo
   const impatient = await n1.veer(['drain', '--timeout=100ms']);
   assert.match(impatient.stderr, /the time to drain is up/);
   await until('the state in the metrics', () => n1.metric('veer_drain_state', { state: 'timed out' }));
-  // Neither translated nor refused, but left to a proxy that this lab lacks.
+  // New flows are neither translated nor refused. They are left for another proxy, and this lab has none.
   const lost = await lostAtGateway(lab);
   await Promise.all(
     [80, 81].map((port) => assertProbeDropped(lost, lab.c1, web.clusterIP[4], port, { timeout: 200 })),

@@ -1,4 +1,4 @@
-// The agent dies, is upgraded and is taken off the node, under traffic. The tests build on each other.
+// The agent is killed, resized and removed from the node, under traffic. The tests build on each other.
 import assert from 'node:assert/strict';
 import { existsSync } from 'node:fs';
 import { join } from 'node:path';
@@ -162,7 +162,7 @@ test('a second agent and a cleanup refuse to run beside the first', () =>
     assert.equal((await n1.health()).status, 200);
   }));
 
-test('the status is told to root and to nobody else', async () => {
+test('only root can read the status', async () => {
   const status = await n1.within(() => askAgent(n1.pinDir, { command: 'status' }));
   assert.deepEqual([status.nodeName, status.unready, status.limits.maxFlows], ['n1', [], 50_000]);
   assert.ok(status.backlogSeconds >= 0);
@@ -177,7 +177,7 @@ test('the status is told to root and to nobody else', async () => {
   );
   assert.equal(await askAgent(n1.pinDir, { command: 'status' }), undefined, 'from another namespace');
 
-  // The kernel notes who connects, which askAgent does before it first waits.
+  // The kernel records the peer's user at connect(), which askAgent calls before its first await.
   const asNobody = n1.within(() => {
     const { connectAbstract } = addon();
     addon().connectAbstract = (name) => {
@@ -218,7 +218,7 @@ test('without an agent, or with one that has no API server, old and new pods are
     assert.deepEqual(tableCounts(n1), counts);
   }));
 
-test('the state of a newer version is refused untouched', () =>
+test('the state of a newer version is refused and left untouched', () =>
   underTraffic(async () => {
     await n1.proxy.stop();
     const state = async () => [await hooks(), pinsOf(n1, 'maps'), pinsOf(n1, 'links')];

@@ -1,4 +1,4 @@
-// Starts that must fail in one line and leave nothing behind. No API server is needed.
+// Starts of the agent that must fail with one line of error and leave nothing behind. No API server is needed.
 import assert from 'node:assert/strict';
 import { existsSync, mkdirSync, readdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
@@ -61,9 +61,15 @@ const FAILURES = {
     env: { KUBERNETES_SERVICE_HOST: '127.0.0.1' },
     says: /is private to this container.*HostToContainer/,
   },
-  "among another's pins": { pinDir: withForeignPin('theirs'), says: /theirs is not veer's; give --pin-dir/ },
-  "over another's config map": { pinDir: withForeignPin('maps/config'), says: /maps\/config is not veer's/ },
-  'with a cgroup root that is none': {
+  "among another tool's pins": {
+    pinDir: withForeignPin('theirs'),
+    says: /theirs is not veer's; give --pin-dir/,
+  },
+  "over another tool's config map": {
+    pinDir: withForeignPin('maps/config'),
+    says: /maps\/config is not veer's/,
+  },
+  'with a cgroup root that is not a cgroup': {
     flags: [`--cgroup-root=${SCRATCH}`],
     says: /not a cgroup v2 directory/,
   },

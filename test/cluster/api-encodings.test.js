@@ -1,3 +1,4 @@
+// The protobuf and JSON decoders must give the same records for the real API server's objects.
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
 import { endpointSlices, nodes, serviceCidrs, services } from '../../dist/kube/resources.js';

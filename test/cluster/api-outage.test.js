@@ -18,7 +18,7 @@ test('no connection fails while the API server does', async (t) => {
   const tokenFile = join(controlPlane.directory, 'token');
   writeFileSync(tokenFile, controlPlane.tokens.proxy);
 
-  // A backend each, because on a busy machine one cannot accept for several loads.
+  // Each load has its own backend, because on a busy machine one backend cannot accept for several.
   const pods = [lab.b1, lab.c2, lab.a1];
   const [forPod, forNode, forOutside] = await Promise.all(
     pods.map((pod) => lab.service(pod.name, { type: 'NodePort', endpoints: [pod] })),

@@ -1,3 +1,4 @@
+// The API client's watches, against the real API server behind a relay that injects faults.
 import assert from 'node:assert/strict';
 import { once } from 'node:events';
 import { createServer } from 'node:net';
@@ -97,7 +98,7 @@ describe('a watch', { concurrency: 4 }, () => {
     });
   }
 
-  test('removes nothing on the strength of a list that was cut', async (t) => {
+  test('removes nothing because of a list that was cut off', async (t) => {
     const { relay, create, start } = await scene(t, ['a', 'b', 'c', 'd']);
     const seen = await start();
     await seen.synced();
@@ -124,7 +125,7 @@ describe('a watch', { concurrency: 4 }, () => {
     assert.ok(relay.requests.slice(1).every(isResumedWatch));
   });
 
-  test('is not stale when a working server merely has nothing to say', async (t) => {
+  test('is not stale when a working server has no changes to send', async (t) => {
     const { relay, start } = await scene(t);
     const seen = await start({ timing: { silenceMs: 300, probeSeconds: 1 } });
     await seen.synced();
@@ -198,7 +199,7 @@ describe('a watch', { concurrency: 4 }, () => {
 
   test('keeps the last good record of an object that cannot be decoded, also through a new list', async (t) => {
     const { relay, service, create, start } = await scene(t);
-    // The tag of externalIPs, whose length is 9, becomes that of a number.
+    // Changes the protobuf tag of externalIPs, a string of length 9, into the tag of a number.
     const spoil = (chunk) => {
       const at = chunk.indexOf('\x2a\x09192.0.2.9');
       if (at >= 0) chunk[at] = 0x28;

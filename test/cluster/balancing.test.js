@@ -1,3 +1,5 @@
+// The balancing options under real traffic: sidelining, slow start, the drain deadline, Maglev, least
+// connections and weights.
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
 import {
@@ -44,7 +46,8 @@ describe('options with timers', { concurrency: true }, () => {
       for (const counts of results) assert.deepEqual(names(counts), ['a1', 'b1']);
       for (const node of lab.nodes) {
         assert.equal(await events(node, 'backend_sidelined'), 1);
-        // A third would be 100. Those in flight before the sideline are at most 30, and trials add a few.
+        // Without sidelining, 100 SYNs would be redirected. At most 30 are in flight before it, and retries of
+        // b2 add a few.
         assert.ok((await events(node, 'syn_redirected')) < 60);
       }
       await until('b2 gets flows again', async () => 'b2' in (await probes(...clients[0], 20)), {
@@ -116,7 +119,7 @@ describe('options with timers', { concurrency: true }, () => {
     await lab.settled();
     await until('b1 has its share', async () => (await shareOfNew()) > 0.4);
 
-    // A longer period, which a1 and b1 must first outlive.
+    // a1 and b1 must be older than the longer period, so that only b2 is in slow start.
     const since = Date.now();
     await web.patch({ metadata: { annotations: { 'veer.io/slow-start': '6s' } } });
     await until('the period has passed', () => Date.now() - since > 6000);
@@ -151,7 +154,7 @@ describe('options with timers', { concurrency: true }, () => {
     const removedAt = Date.now();
     await Promise.all([web.setEndpoints([terminating]), plain.setEndpoints([])]);
 
-    // They send nothing: the reset comes unasked.
+    // The clients send nothing, so veer has to send the resets on its own.
     await until('every client is reset', () => doomed.every(({ failure }) => failure === 'reset'));
     assert.ok(Date.now() - removedAt >= 3000);
     await until('the backend is told too', () => backend.connections.size === 1);
@@ -185,7 +188,7 @@ test('least connections fills up an idle backend, and evens out long connections
   const held = await repeat(200, 20, () => lab.c1.connect(web.clusterIP[4], 80));
   await web.setEndpoints([lab.a1, lab.b1]);
   await lab.settled();
-  // The busy one wins only when it is drawn twice: a quarter of 400, where random gives half.
+  // The busy backend wins only when it is drawn twice: a quarter of 400, where random gives half.
   assert.ok((await probes(lab.c1, web.clusterIP[4], 80, 400)).a1 < 150);
   await Promise.all(held.map((connection) => connection.close()));
   const { a1, b1 } = await mixLongAndShort(lab.c1, web.clusterIP[4], 200);

@@ -72,7 +72,7 @@ async function becomes(read, expected) {
   assert.deepEqual(read(), expected);
 }
 
-/** Holds the event loop, so that nothing reads netlink meanwhile. */
+/** Blocks the event loop, so that nothing reads netlink meanwhile. */
 function configureUnseen(...commands) {
   execFileSync('ip', ['-batch', '-'], { input: `${commands.flat().join('\n')}\n` });
 }
@@ -168,7 +168,7 @@ test('local routes are followed, and pruned after a restart', async () => {
     ['route add local 198.51.100.0/24 dev bare', '198.51.100.0/24'],
     ['route add local 198.51.100.0/24 dev eth0 metric 7', '198.51.100.0/24'],
     ['route delete local 198.51.100.0/24 dev eth0 metric 7', '198.51.100.0/24'],
-    // The kernel removes the route without a word.
+    // The kernel removes the route without a netlink notification.
     [['link set bare down', 'link delete bare']],
     [['route add local default dev lo table 100', 'route add local 2001:db8::/64 dev lo'], '2001:db8::/64'],
     [['route delete local default dev lo table 100', 'route delete local 2001:db8::/64 dev lo']],
@@ -194,7 +194,7 @@ test('a veth is an uplink for as long as it has a gateway', async () => {
     [manyRoutes(100), 'uplink'],
     [manyRoutes(100, 'delete'), 'pod'],
     [gateway.replace('add', 'replace'), 'uplink'],
-    // The kernel removes the route without a word.
+    // The kernel removes the route without a netlink notification.
     [['link set bare down', 'link set bare up'], 'pod'],
   ]) {
     await node.configure(commands);
@@ -259,7 +259,7 @@ test('a restart swaps programs in place, prunes, and moves between tcx and clsac
   assert.deepEqual(network.repairs, { hook: 0, device: 0, netlink: 0 });
 });
 
-test('clsact leaves the qdiscs and filters of others alone', async () => {
+test('clsact leaves the qdiscs and filters of other tools alone', async () => {
   await node.configure(veth('shared'), veth('limited'));
   tc('qdisc add dev bare clsact');
   tc('qdisc add dev limited ingress');
@@ -292,7 +292,7 @@ test('clsact leaves the qdiscs and filters of others alone', async () => {
   assert.equal(existsSync(join(PIN_DIR, 'links')), false);
 });
 
-test("a device counts as shaped while it has another's tcx program", async () => {
+test("a device counts as shaped while it has another tool's tcx program", async () => {
   const attachTheirs = (name) => addon().attachTcx(theirs.program('egress'), indexOf(name), 'egress');
   const shaped = () => ['eth0', 'bare', 'lo'].map(isShaped);
   const earlier = attachTheirs('eth0');
@@ -328,8 +328,8 @@ for (const [mode, intrude] of Object.entries(INTRUSIONS)) {
     ];
     for (let round = 0; round <= 5; round++) {
       const withdraw = intrude(indexOf('bare'));
-      const complaint = "another tool keeps putting its tc program before veer's hook";
-      await becomes(state, round < 5 ? [order, true, undefined] : [order.toReversed(), true, complaint]);
+      const conflict = "another tool keeps putting its tc program before veer's hook";
+      await becomes(state, round < 5 ? [order, true, undefined] : [order.toReversed(), true, conflict]);
       withdraw();
       await becomes(state, [[ours.id('ingress')], false, undefined]);
     }
@@ -346,7 +346,7 @@ test('a restart completes a move that was cut short', async () => {
   assert.deepEqual([chainOf('bare'), hasForeign('bare')], [[ours.id('ingress')], false]);
 });
 
-test("only others' programs count as foreign, and a bridge shares them with its ports", async () => {
+test("only other tools' programs count as foreign, and a bridge shares them with its ports", async () => {
   await node.configure(
     ['link add cni0 type bridge', 'link add ifb9 type ifb'],
     ['port', 'sibling', 'limited', 'filtered'].flatMap(veth),
@@ -402,7 +402,7 @@ test("under clsact a new pod's veth is left to the CNI until the pod is an endpo
   );
 });
 
-test('XDP follows what the device can do, and displaces nobody', async () => {
+test('XDP follows what the device can do, and replaces no other program', async () => {
   const eth0 = indexOf('eth0');
   const xdp = () => [
     statusOf('eth0').xdp,

@@ -14,8 +14,8 @@ import { droppedByVeer } from '../lab/drops.js';
 
 const VEER = [process.execPath, join(REPOSITORY, 'dist/cli/main.js')];
 const ALL_CIDRS = `--cluster-cidr=${Object.values(CLUSTER_CIDR).join()}`;
-/** Trying the programs takes the verifier a while. */
-const NO_TRIAL = '--skip=kernel';
+/** The kernel check loads the programs, which keeps the verifier busy for a while. */
+const SKIP_KERNEL = '--skip=kernel';
 
 let controlPlane, lab, web;
 
@@ -37,7 +37,7 @@ async function doctor(node, args = [], command = VEER) {
 const withApi = (name, ...more) => [
   `--kubeconfig=${lab.kubeconfig}`,
   `--hostname-override=${name}`,
-  NO_TRIAL,
+  SKIP_KERNEL,
   ...more,
 ];
 
@@ -84,7 +84,7 @@ describe('on vxlan nodes', () => {
 
   test('a healthy node has no finding, with veer or before it', assertHealthy);
 
-  test('it tries the programs and leaves nothing; an old kernel and one without BTF are findings', async () => {
+  test('doctor loads the programs and leaves nothing; an old kernel and one without BTF are findings', async () => {
     const hideBtf = [
       'unshare',
       '--mount',
@@ -106,7 +106,7 @@ describe('on vxlan nodes', () => {
     const [refused, confined, misplaced, foreign] = await Promise.all([
       doctor(lab.n2, [], ['unshare', '--map-root-user', ...VEER]),
       doctor(lab.n2, [], ['setpriv', '--bounding-set=-bpf,-sys_admin', ...VEER]),
-      doctor(lab.n2, [NO_TRIAL, `--pin-dir=${SCRATCH}/plain`, `--cgroup-root=${SCRATCH}`]),
+      doctor(lab.n2, [SKIP_KERNEL, `--pin-dir=${SCRATCH}/plain`, `--cgroup-root=${SCRATCH}`]),
       doctor(lab.n2, [`--pin-dir=${lab.n1.pinDir}`]),
     ]);
     assertFindings(refused, /^error kernel: Linux \S+ refuses veer's programs \(EPERM/);
@@ -119,7 +119,7 @@ describe('on vxlan nodes', () => {
     assertFindings(foreign, /^error mounts: \S+ holds the state of another network namespace/);
   });
 
-  test('without root it checks what it can, and says what it cannot', async (t) => {
+  test('without root, doctor checks what it can, and says what it cannot', async (t) => {
     lab.n1.sysctl('net.ipv4.conf.cni0.forwarding', 0);
     t.after(() => lab.n1.sysctl('net.ipv4.conf.cni0.forwarding', 1));
     const argv = [...(await veerAsNobody()), 'doctor', `--pin-dir=${lab.n1.pinDir}`];
@@ -206,7 +206,7 @@ describe('on vxlan nodes', () => {
     await lab.n2.configure(overlay('vx-all', 2, '10.0.2.15'), overlay('vx-one', 3, lab.n1.ip[4]));
     t.after(() => lab.n2.configure('link delete vx-all', 'link delete vx-one'));
     assertFindings(
-      await doctor(lab.n2, [NO_TRIAL]),
+      await doctor(lab.n2, [SKIP_KERNEL]),
       /^error adapters: vx-all sends other nodes' traffic to 10.0.2.15, which is this machine's own.*--iface/,
       /^error adapters: vx-one runs over eth0 \(10.0.2.15\), but the other nodes are reached by eth1/,
     );
@@ -220,8 +220,8 @@ describe('on vxlan nodes', () => {
     await n3.exec(['iptables', '-F', 'FORWARD']); // The CNI's rules there accept the pods' traffic.
     await n3.exec(['iptables', '-P', 'FORWARD', 'DROP']);
     const [here, elsewhere] = await Promise.all([
-      doctor(n3, [NO_TRIAL, ALL_CIDRS]),
-      doctor(lab.n2, [NO_TRIAL]),
+      doctor(n3, [SKIP_KERNEL, ALL_CIDRS]),
+      doctor(lab.n2, [SKIP_KERNEL]),
     ]);
     assertFindings(
       here,
@@ -384,7 +384,7 @@ describe('on vxlan nodes', () => {
     ];
     await n1.exec(['iptables', '-I', ...rule]);
     t.after(() => n1.exec(['iptables', '-D', ...rule]));
-    // The acknowledgement of this change is what meets the rule.
+    // The agent's TCP acknowledgement of this change hits the rule, which resets the watch.
     await web.setEndpoints([lab.a1]);
     await until(
       'staleness',

@@ -1,4 +1,4 @@
-// veer's flags and HTTP answers, held against those of the real kube-proxy.
+// veer's flags and HTTP answers, compared with those of the real kube-proxy.
 import { startControlPlane } from '../lab/control-plane.js';
 
 import assert from 'node:assert/strict';

@@ -1,4 +1,4 @@
-// `veer explain`, live and from a file, against real traffic.
+// `veer explain`, live and from a file, compared with real traffic.
 import assert from 'node:assert/strict';
 import { join } from 'node:path';
 import { after, before, test } from 'node:test';
@@ -25,7 +25,7 @@ const SILENCE = 1000;
 let cluster, lab, table;
 
 /** A case is `{ client, target, family, protocol }`, and for the table also its `question`. */
-const inEveryWay = (base) =>
+const inEveryKind = (base) =>
   lab.families.flatMap((family) => ['tcp', 'udp'].map((protocol) => ({ ...base, family, protocol })));
 
 const argumentsOf = ({ client, target, family, protocol, sourcePort }) => [
@@ -54,15 +54,15 @@ async function askOffline(cases, format, flags = []) {
   );
   const queries = cases.map((each) => parseQuery(...argumentsOf(each)));
   const snapshot = parseSnapshot(await saveCluster(format), 'the file');
-  const witness = new OfflineSource(
+  const dataSource = new OfflineSource(
     snapshot,
     { settings, guessesClusterCidr: false, nodeName: 'n1' },
     queries[0],
   );
-  return Promise.all(queries.map((query) => explain(query, witness)));
+  return Promise.all(queries.map((query) => explain(query, dataSource)));
 }
 
-/** Sends each case for real, and holds both explanations against what happens. */
+/** Sends each case for real, and compares both explanations with what happens. */
 async function assertAgainstTraffic(cases, format, flags) {
   const [live, offline] = await Promise.all([askLive(cases), askOffline(cases, format, flags)]);
   const check = async (each, index) => {
@@ -133,7 +133,7 @@ before(async () => {
       endpoints: PLACEMENTS[shape.placement].map((place) => lab[BACKENDS[place]]),
     });
     return questionsAbout(shape).flatMap((question) =>
-      inEveryWay({
+      inEveryKind({
         question,
         client: clients[question.source],
         target: frontendsOf(service, lab.n1)[question.frontend],
@@ -145,7 +145,7 @@ before(async () => {
 });
 after(() => lab?.close());
 
-test('it makes no flow, remembers no client and counts nothing', async () => {
+test('explain makes no flow, remembers no client and counts nothing', async () => {
   const { c1, n1, a1, b1 } = lab;
   const sticky = await lab.service('sticky', { sessionAffinity: 'ClientIP', endpoints: [a1, b1] });
   await lab.settled();
@@ -157,7 +157,7 @@ test('it makes no flow, remembers no client and counts nothing', async () => {
     affinity: dataplane.map('affinities').nextKey(),
   });
   const untouched = traces();
-  const toSticky = inEveryWay({ client: c1, target: frontendsOf(sticky, n1).clusterIP });
+  const toSticky = inEveryKind({ client: c1, target: frontendsOf(sticky, n1).clusterIP });
   const answers = await askLive([...toSticky, ...table.filter((_, index) => index % 7 === 0)]);
   assert.deepEqual(traces(), untouched);
   assert.equal(answers[0].chosenBy, undefined);
@@ -172,12 +172,12 @@ test('it makes no flow, remembers no client and counts nothing', async () => {
   dataplane.close();
 });
 
-test('both verdicts hold over the whole decision table', async () => {
+test('the live and offline verdicts hold over the whole decision table', async () => {
   const { live, offline } = await assertAgainstTraffic(table, 'yaml');
   for (const explanations of [live, offline]) assertAgainstTable(table, explanations);
 });
 
-test('both hold for hairpins, host-network backends, source ranges and what is no frontend', async () => {
+test('both verdicts hold for hairpins, host-network backends, source ranges and unmatched packets', async () => {
   const { a1, c1, n1, n2, ext } = lab;
   const served = (name, endpoints, spec) => lab.service(name, { type: 'LoadBalancer', endpoints, ...spec });
   const services = await Promise.all([
@@ -197,21 +197,21 @@ test('both hold for hairpins, host-network backends, source ranges and what is n
       [ext, nodePort],
       [ext, loadBalancerIP],
     ];
-    return paths.flatMap(([client, target]) => inEveryWay({ client, target }));
+    return paths.flatMap(([client, target]) => inEveryKind({ client, target }));
   });
-  const leftovers = [
+  const unmatched = [
     { name: 'an undefined port', ip: services[0].clusterIP, port: 81 },
     { name: 'an unallocated address', ip: { 4: '10.96.0.7', 6: 'fd00:96::7' }, port: 80 },
   ];
   const { live } = await assertAgainstTraffic(
-    [...cases, ...leftovers.flatMap((target) => inEveryWay({ client: c1, target }))],
+    [...cases, ...unmatched.flatMap((target) => inEveryKind({ client: c1, target }))],
     'json',
   );
   const reasons = new Set(live.map(({ reason }) => reason));
   assert.deepEqual(reasons, new Set(['none', 'source_range', 'undefined_port', 'unallocated_address']));
 });
 
-test('it says why in plain sentences', async () => {
+test('explain says why in plain sentences', async () => {
   const { a1, a2, b1, b2, c1, n1, n2, ext } = lab;
   const [web] = await Promise.all([
     lab.service('web', { type: 'NodePort', externalTrafficPolicy: 'Local', endpoints: [b1] }),
@@ -249,7 +249,7 @@ Excluded   ENDPOINT           NODE   WHY NOT
   );
 });
 
-test("it names Maglev's choice for a client port", async () => {
+test("explain names Maglev's choice for a client port", async () => {
   const { c1, n1, a1, a2, b1, b2 } = lab;
   const service = await balancedService(
     lab,
@@ -278,7 +278,7 @@ test("it names Maglev's choice for a client port", async () => {
   assert.ok(new Set(predicted).size > 1);
 });
 
-test('it shows the other balancing options, and what they hold against each backend', async (t) => {
+test('explain shows the other balancing options, and their effect on each backend', async (t) => {
   const { c1, n1, a1, a2, b1, b2 } = lab;
   const options = {
     algorithm: 'least-connections',
@@ -320,7 +320,7 @@ test('it shows the other balancing options, and what they hold against each back
   assert.deepEqual(findings, []);
 });
 
-test('it sees that no route leads to the backend', async (t) => {
+test('explain sees that no route leads to the backend', async (t) => {
   const { c1, n1, b1 } = lab;
   await n1.configure(`route add blackhole ${b1.ip[4]}`);
   t.after(() => n1.configure(`route delete blackhole ${b1.ip[4]}`));
@@ -329,7 +329,7 @@ test('it sees that no route leads to the backend', async (t) => {
   await assertProbeDropped(droppedByVeer(n1, 'no_route'), c1, destination.address, 80);
 });
 
-test('with the agent down it answers from the pins, and says what it cannot know', async () => {
+test('with the agent down, explain answers from the pins, and says what it cannot know', async () => {
   await lab.n1.proxy.kill();
   const [dropped, forwarded] = await Promise.all([
     says(lab.ext.ip[6], 'default/web:tcp-80'),

@@ -13,13 +13,19 @@ const FLOODED_TABLE = Number(process.env.VEER_FLOOD_FLOWS ?? 16_384);
 const SMALL_TABLE = 1024;
 const UDP_PER_SECOND = 20_000;
 const SYNS_PER_SECOND = 5000;
-/** Time for ten times the table at a tenth of the rate, which a busy machine may come down to. */
+/**
+ * Long enough to send ten tables' worth of flows at a tenth of the rate, which is all that a busy machine may
+ * reach.
+ */
 const FLOOD_SECONDS = (100 * FLOODED_TABLE) / UDP_PER_SECOND;
 /** A client has only so many source ports for each port of a backend. */
 const FLOOD_PORTS = range(16, 9000);
 /** The router has no route to these, so the answers to their SYNs vanish there. */
 const FORGED = range(16, 1).map((number) => ({ 4: `198.18.0.${number}`, 6: `2001:db8:f::${number}` }));
-/** Of the room that others leave, one source gets this much, and one outside address this much of that. */
+/**
+ * One source gets this fraction of the slots that others leave free. One outside address gets the same fraction
+ * of that.
+ */
 const SHARE = 3 / 4;
 
 let lab, web;
@@ -33,7 +39,7 @@ async function startEmpty(node, maxFlows) {
 const json = async (node, ...args) =>
   JSON.parse((await node.veer([...args, '-o', 'json'], { check: args[0] !== 'doctor' })).stdout);
 const drops = async (reason) => (await lab.n1.metric('veer_drops_total', { reason })) ?? 0;
-const dropsForRoom = async () => (await drops('source_limit')) + (await drops('table_full'));
+const dropsForCapacity = async () => (await drops('source_limit')) + (await drops('table_full'));
 
 async function assertDroppedForShare() {
   assert.ok((await drops('source_limit')) > 0, 'no source_limit was counted');
@@ -47,7 +53,7 @@ async function assertEvicted(...classes) {
   }
 }
 
-/** `top` and `doctor` name one of these addresses. Gives the flows that `top` counts for it. */
+/** `top` and `doctor` name one of these addresses. Returns the flows that `top` counts for it. */
 async function assertBlamed(addresses) {
   const [{ heaviestSource }, { findings }] = await Promise.all([
     json(lab.n1, 'top', '--count=1', '--interval=100ms'),
@@ -117,9 +123,9 @@ async function floodedService(t) {
   await Promise.all([
     ...FLOOD_PORTS.map((port) => backend.serve(port, { protocols: ['tcp'] })),
     keepOutOfConntrack(n2, backend),
-    // Where a Service is translated, such rules would break it. Without any, conntrack is off.
+    // On n1, notrack rules would break the Service. Flushing every rule turns conntrack off there.
     n1.flushFirewall().then(() => t.after(() => n1.installCniRules())),
-    // Neither pod has a socket for these, and its ICMP errors would end the flows.
+    // Neither pod has a socket for these datagrams, and ICMP errors would end the flows.
     nft(backend, `chain deaf { type filter hook input priority 0; udp dport { ${ignored} } drop; }`),
     nft(
       client,
@@ -141,24 +147,24 @@ async function floodedService(t) {
   return { client, service, answers };
 }
 
-/** Opens connections and keeps them, until n1 turns one away. Gives their number. */
+/** Opens connections and keeps them, until n1 drops one. Returns how many are open. */
 async function hoard(t, host, address, source) {
   const sockets = [];
   t.after(() => sockets.forEach((socket) => host.release(socket)));
   const open = () => sockets.filter(({ connecting, destroyed }) => !connecting && !destroyed).length;
-  const before = await dropsForRoom();
-  const isTurnedAway = async () => (await dropsForRoom()) > before;
+  const before = await dropsForCapacity();
+  const isDropped = async () => (await dropsForCapacity()) > before;
   do {
     assert.ok(
       sockets.length < 2 * SMALL_TABLE,
       `${host.name} holds ${open()} connections, and was never stopped`,
     );
     sockets.push(...range(32).map(() => tcpSocket(host, address, 80, { source }).on('error', () => {})));
-    await until(`${host.name}'s connections`, async () => open() === sockets.length || isTurnedAway(), {
+    await until(`${host.name}'s connections`, async () => open() === sockets.length || isDropped(), {
       interval: 1,
     });
-  } while (!(await isTurnedAway()));
-  // Their repeated SYNs would be dropped too, and stop the next hoarder early.
+  } while (!(await isDropped()));
+  // The repeated SYNs of unfinished connections would be dropped too, and would stop the next call early.
   for (const socket of sockets) if (socket.connecting) host.release(socket);
   return open();
 }
@@ -242,7 +248,7 @@ describe('the flow table', { concurrency: true }, () => {
         assert.deepEqual(await lab.a1.reach(web.clusterIP[lab.families[wave % 2]], 80, options), ['b1']);
       }
       await assertUnharmed();
-      assert.equal(await dropsForRoom(), 0);
+      assert.equal(await dropsForCapacity(), 0);
       await assertEvicted('closed');
     });
 
@@ -250,7 +256,7 @@ describe('the flow table', { concurrency: true }, () => {
       const { n1, a1 } = lab;
       await startEmpty(n1, SMALL_TABLE);
       const held = await hoard(t, a1, web.clusterIP[4]);
-      // Its other address is no way round the limit.
+      // The pod's other address counts towards the same share.
       const heldToo = await hoard(t, a1, web.clusterIP[6]);
       await (
         await startBystanders(t)

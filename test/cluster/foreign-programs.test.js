@@ -27,12 +27,12 @@ const eventually = (paths) =>
   until('the paths', () => assertPaths(paths.map((path) => ({ timeout: 500, ...path }))));
 
 /** Attaches the policy in front of whatever is there, and returns what removes it. */
-async function guard(policy, device, way) {
+async function guard(policy, device, method) {
   const ifindex = await indexOf(device);
   // What a pod sends comes in by its veth, and what the node sends goes out by the uplink.
   const [sent, received] = device === n1.uplink ? ['egress', 'ingress'] : ['ingress', 'egress'];
   const attach = ([name, direction]) => {
-    if (way === 'tcx') {
+    if (method === 'tcx') {
       const link = addon().attachTcx(policy.program(name), ifindex, direction, { first: true });
       return () => link.close();
     }
@@ -61,7 +61,7 @@ before(async () => {
 after(() => lab.close());
 
 describe('a stateful filter that ends the chain, on the uplink and on pods', () => {
-  for (const [proxy, way, order] of [
+  for (const [proxy, method, order] of [
     ['kube-proxy', 'classic', 'after'],
     ['tcx', 'classic', 'before'],
     ['tcx', 'tcx', 'before'],
@@ -69,14 +69,14 @@ describe('a stateful filter that ends the chain, on the uplink and on pods', () 
     ['clsact', 'classic', 'before'],
     ['clsact', 'classic', 'after'],
   ]) {
-    test(`${way}, attached ${order} ${proxy}`, async (t) => {
+    test(`${method}, attached ${order} ${proxy}`, async (t) => {
       const { a1, b1, c1, ext } = lab;
       if (order === 'before') await n1.removeProxy();
       else await start(proxy);
       const policies = [];
       for (const device of [n1.uplink, c1.veth, a1.veth]) {
         const policy = await loadNeighbour();
-        t.after(await guard(policy, device, way));
+        t.after(await guard(policy, device, method));
         t.after(policy.close);
         policies.push(policy);
       }
@@ -167,7 +167,7 @@ describe('the bandwidth plugin', () => {
   });
 });
 
-test('a filter that veer cannot get past stays as it is, and doctor and an Event say so', async () => {
+test('a filter that veer cannot get in front of stays as it is, and doctor and an Event say so', async () => {
   await n1.removeProxy();
   const { veth } = lab.a2;
   await tc(`qdisc replace dev ${veth} clsact`);
@@ -185,7 +185,7 @@ test('a filter that veer cannot get past stays as it is, and doctor and an Event
 
   await tc(`filter delete dev ${veth} ingress priority 1`);
   await until(
-    'doctor to be content',
+    'doctor to drop the finding',
     async () => !problem.test((await n1.veer(['doctor'], { check: false })).stdout),
   );
 });

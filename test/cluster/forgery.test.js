@@ -18,7 +18,7 @@ const forgedDrops = () => withMaps(lab.n1, (map) => Number(readDrops({ map }).ge
 
 const flowOf = (request) => table.flowOf(withFlowTable(lab.n1, table.flowsOf), request);
 
-/** The packets that would end or move a connection if they were believed. */
+/** The packets that would end or move a connection if veer accepted them. */
 function forgeriesOf(request, backend, { requests, replies }) {
   if (request.protocol === 'udp') return [request];
   const answer = {
@@ -67,7 +67,7 @@ for (const flavour of ['ptp', 'bridge']) {
       services = new Map();
       for (const backend of [lab.a1, lab.b1])
         services.set(backend, await lab.service(backend.name, { endpoints: [backend] }));
-      // On a bridge, the node knows who has an address from its neighbour entry.
+      // On a bridge, the node learns which port has an address from the neighbour entry.
       for (const family of lab.families) await lab.n1.probe(lab.c1.ip[family], BACKEND_PORT, PATIENT);
     });
     after(() => lab.close());

@@ -18,12 +18,13 @@ const repairs = (kind) => n1.metric('veer_repairs_total', { kind });
 const startVeer = (mode) => lab.useProxy('veer', { nodes: [n1], flags: [`--tc-attach=${mode}`] });
 const reachesWeb = (from) => assertPaths([{ from, to: web.clusterIP, port: 80, reaches: lab.b1 }]);
 
-/** Fails if a connection from a pod, the node or outside does while `action` runs. */
+/** Asserts that no connection from a pod, the node or outside fails while `action` runs. */
 async function underTraffic(action) {
   const loads = await Promise.all([
     lab.c1.load(web.clusterIP[4], 80),
     n1.load(web.clusterIP[6], 80, { protocol: 'udp' }),
-    // Node.js accepts one connection a turn, so on a busy machine two streams would outrun one backend.
+    // Node.js accepts one connection per turn of the event loop, so on a busy machine two loads would overrun
+    // one backend.
     lab.ext.load(n1.ip[4], shop.nodePort),
   ]);
   try {
@@ -38,11 +39,11 @@ async function underTraffic(action) {
   );
 }
 
-async function assertNeighboursSee(from) {
-  const counts = [earlier, later].map((neighbour) => neighbour.seen());
+async function assertOtherProgramsSee(from) {
+  const counts = [earlier, later].map((program) => program.seen());
   await reachesWeb(from);
   assert.deepEqual(
-    [earlier, later].map((neighbour, index) => neighbour.seen() > counts[index]),
+    [earlier, later].map((program, index) => program.seen() > counts[index]),
     [true, true],
   );
 }
@@ -70,9 +71,9 @@ test('programs attached before and after veer still see packets', async () => {
   });
   await startVeer('tcx');
   const link = n1.within(() => addon().attachTcx(later.program('ingress'), ifindex, 'ingress'));
-  link.pin(join(n1.pinDir, '../neighbour'));
+  link.pin(join(n1.pinDir, '../other-tool'));
   link.close();
-  await assertNeighboursSee(lab.a1);
+  await assertOtherProgramsSee(lab.a1);
 });
 
 const REMOVALS = {
@@ -90,7 +91,7 @@ for (const [mode, other] of [
         await REMOVALS[mode]();
         await until('the repair', async () => (await repairs('hook')) === 1);
         await reachesWeb(lab.a2);
-        await assertNeighboursSee(lab.a1);
+        await assertOtherProgramsSee(lab.a1);
       }));
 
     test('no connection fails while the hooks get back in front of a program', async () => {
@@ -153,11 +154,11 @@ for (const [mode, other] of [
         await reachesWeb(pod);
       }));
 
-    test(`no connection fails on the way to ${other}`, () => underTraffic(() => startVeer(other)));
+    test(`no connection fails during the move to ${other}`, () => underTraffic(() => startVeer(other)));
   });
 }
 
-test('hooks of the other mode stand by while a device has both', async () => {
+test('hooks of the other mode do nothing while a device has both', async () => {
   const ifindex = await indexOf(n1.uplink);
   const former = [];
   for (const direction of ['ingress', 'egress']) {

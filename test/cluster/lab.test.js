@@ -1,4 +1,4 @@
-// The lab's own promises. This file stays outside the sandbox, so that it can see what a lab leaves.
+// The lab's isolation and clean-up. This file stays outside the sandbox, so that it can see what a lab leaves.
 import assert from 'node:assert/strict';
 import { existsSync, readFileSync, readlinkSync } from 'node:fs';
 import { join } from 'node:path';
@@ -24,7 +24,7 @@ async function machineState() {
   return [...outputs.map(({ stdout }) => stdout), readFileSync('/proc/self/mounts', 'utf8')];
 }
 
-test('a lab has no way out, and leaves nothing when it is killed', async (t) => {
+test('a lab has no route out, and leaves nothing when it is killed', async (t) => {
   const before = await machineState();
   const lab = new Process([process.execPath, '--input-type=module', '--eval', PROGRAM]);
   t.after(() => lab.kill());

@@ -27,7 +27,7 @@ let lab, n1, web, sink, fillers;
 before(async () => {
   lab = await startLabWithOneAgent();
   ({ n1 } = lab);
-  // No one pod may fill the flow table.
+  // One pod may take only its share of the flow table, so several fill it.
   fillers = [];
   for (let index = 0; index < 8; index++)
     fillers.push(await lab.addPod(`filler${index}`, n1, { serve: false }));
@@ -102,7 +102,7 @@ for (const { mebibytes, maxFlows, crowd, leastBackends } of CASES) {
   });
 }
 
-test('what does not fit is refused by name, and is served once there is room', async (t) => {
+test('what does not fit is refused by name, and is served once there is memory for it', async (t) => {
   const cgroup = await limitTo(t, 128);
   const endpoints = Array.from({ length: 1000 }, (_, index) => `10.128.${index >> 8}.${index & 255}`);
   const ports = Array.from({ length: 16 }, (_, index) => 1000 + index);
@@ -128,7 +128,8 @@ test('what does not fit is refused by name, and is served once there is room', a
 
 test('clean page cache that fills the cgroup costs no new flow', async (t) => {
   const cgroup = await limitTo(t, 256);
-  // Not in a tmpfs, whose pages cannot be dropped. Reading a hole fills the cache like any other read.
+  // The file must not be in a tmpfs, whose pages cannot be reclaimed. Reading a hole fills the cache like any
+  // other read.
   const directory = mkdtempSync(join(REPOSITORY, 'out/page-cache-'));
   t.after(() => rmSync(directory, { recursive: true }));
   const script = 'truncate --size=512M "$0" && cat "$0" >/dev/null';

@@ -1,4 +1,4 @@
-// What docs/migration.md says about living beside kube-proxy. n1 has its nftables mode and n2 its iptables mode.
+// What docs/migration.md says about running beside kube-proxy. n1 has its nftables mode and n2 its iptables mode.
 import assert from 'node:assert/strict';
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
@@ -36,7 +36,7 @@ function holdAll({ node, pod }) {
   return Promise.all(held);
 }
 
-/** Those that no longer reach their backend from the same address and port. */
+/** The held flows that no longer reach their backend from the same address and port. */
 async function broken(held, options) {
   const identity = (result) =>
     result.backend ? `${result.backend} ${result.source} ${result.sourcePort}` : result;
@@ -154,7 +154,7 @@ test("kube-proxy's connections survive the switch and the removal of the node's 
 test("a drain hands new flows to kube-proxy, and keeps veer's until its deadline", async () => {
   const held = await onBothNodes(holdAll);
   await onBothNodes(startKubeProxy);
-  // The agents have stopped, so only kube-proxy knows this one.
+  // The agents have stopped, so only kube-proxy knows this Service.
   const late = await lab.service('late', { endpoints: [lab.a2] });
   await onBothNodes(async (side, index) => {
     const { node, pod } = side;

@@ -1,4 +1,4 @@
-// Pods, devices and addresses come and go under a running agent, and at last veer itself goes.
+// Pods, devices and addresses come and go under a running agent. Finally veer itself is removed.
 import assert from 'node:assert/strict';
 import { existsSync, readdirSync, readFileSync } from 'node:fs';
 import { after, before, describe, test } from 'node:test';
@@ -20,7 +20,7 @@ after(() => controlPlane?.close());
 const addresses = (verb, device, ip) =>
   Object.values(ip).map((address) => `address ${verb} ${withPrefix(address)} dev ${device}`);
 
-/** Netlink has no marker to wait for, so these paths are probed until they hold. */
+/** Nothing signals that the agent has followed a netlink change, so these paths are probed until they hold. */
 const eventually = (paths) =>
   until('the agent to follow', () => assertPaths(paths.map((path) => ({ timeout: 300, ...path }))), {
     timeout: 10_000,
@@ -48,7 +48,7 @@ async function addressComesAndGoes() {
   await n1.configure(addresses('add', n1.uplink, EXTRA_ADDRESS));
   await eventually(nodePortsAt(ext, EXTRA_ADDRESS));
 
-  // Once rtr owns the address, a node port there is rtr's to refuse, unless n1 still takes it.
+  // Once rtr owns the address, rtr refuses the node port. An answer would mean that n1 still serves it.
   await n1.configure(addresses('delete', n1.uplink, EXTRA_ADDRESS));
   await lab.rtr.configure(addresses('add', 'eth0', EXTRA_ADDRESS));
   await eventually([{ from: lab.c1, to: EXTRA_ADDRESS, port: remote.nodePort, reaches: 'refused' }]);
@@ -57,19 +57,19 @@ async function addressComesAndGoes() {
 
 async function deviceComesAndGoes() {
   const { n1 } = lab;
-  const neighbour = await lab.addHost('neighbour');
+  const peer = await lab.addHost('peer');
   for (let round = 0; round < 2; round++) {
-    await n1.configure('link add lan0 type veth peer name eth0 netns neighbour', 'link set lan0 up');
+    await n1.configure('link add lan0 type veth peer name eth0 netns peer', 'link set lan0 up');
     await n1.configure(addresses('add', 'lan0', NODE_SIDE));
-    await neighbour.configure(
+    await peer.configure(
       'link set eth0 up',
       addresses('add', 'eth0', FAR_SIDE),
       Object.values(NODE_SIDE).map((gateway) => `route add default via ${gateway}`),
     );
-    await eventually(nodePortsAt(neighbour, NODE_SIDE));
+    await eventually(nodePortsAt(peer, NODE_SIDE));
     await n1.configure('link delete lan0');
   }
-  await neighbour.destroy();
+  await peer.destroy();
 }
 
 async function devicesFlag() {
@@ -107,7 +107,7 @@ async function cleanupLeavesNothing() {
   const isLoaded = async ([kind, id]) =>
     (await exec(['bpftool', kind, 'show', 'id', id], { check: false })).code === 0;
   await n1.restartProxy({ flags: ['--xdp=native'] });
-  // Stopped, it opens and closes nothing while it is looked at.
+  // A stopped agent cannot open or close descriptors while the test reads them.
   n1.proxy.child.kill('SIGSTOP');
   const held = objectsHeldBy(n1.proxy.pid);
   assert.deepEqual(new Set(held.map(([kind]) => kind)), new Set(['prog', 'map']));

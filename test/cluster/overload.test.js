@@ -1,4 +1,4 @@
-// A small flow table under ten times what it holds. n1 and n2 each get a flood, at the same time.
+// A small flow table gets ten times as many flows as it holds. n1 and n2 each get a flood, at the same time.
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
 import { readConfig } from '../../dist/dataplane/config-map.js';
@@ -85,7 +85,7 @@ describe('overload', { concurrency: true }, () => {
     assert.ok(eventsOf(n1, 'evicted_half_open') >= FLOOD / 2);
   });
 
-  test('short connections take the places of closed ones', async () => {
+  test('short connections take the slots of closed ones', async () => {
     const { n2, c2 } = lab;
     await survives(n2, c2, async () => {
       for (let opened = 0; opened < WAVE; opened += 32)

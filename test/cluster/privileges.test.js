@@ -13,7 +13,7 @@ const CHART = '-all,+bpf,+net_admin,+perfmon,+sys_admin';
 
 let agents = 0;
 
-/** Its credential plugin adds its own status to the file `pluginStatus`. */
+/** The agent's credential plugin appends its own /proc/self/status to the file `pluginStatus`. */
 async function startAgent(t, command) {
   const name = `agent${agents++}`;
   const [pinDir, kubeconfig] = [join(BPFFS, name), join(SCRATCH, `${name}.kubeconfig`)];
@@ -62,7 +62,7 @@ test('an agent that has CAP_BPF only through CAP_SYS_ADMIN keeps that, and says 
   assert.match(agent.logs, /keeping CAP_SYS_ADMIN/);
 });
 
-test("the C library's own use of the signal still works afterwards", async () => {
+test('setgid, whose signal dropSysAdmin borrows from the C library, still works afterwards', async () => {
   const script = `
     const { dropSysAdmin } = await import('./dist/control/capabilities.js');
     await dropSysAdmin(console);

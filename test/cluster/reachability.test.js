@@ -1,5 +1,6 @@
-// Five failures that operators have met with other proxies, on every flavour of CNI.
-// kube-proxy runs too: where it is right it checks the test, and where it fails it shows that the lab has the fault.
+// Paths that depend on how the CNI wires pods, on every flavour of CNI: hairpins, the Local policy, a flushed firewall,
+// a load balancer's address from inside, and a wrong node name. kube-proxy runs too. Where it passes, it validates the
+// test; where it fails, it shows that the lab reproduces the condition that veer must handle.
 import assert from 'node:assert/strict';
 import { mkdirSync } from 'node:fs';
 import { join } from 'node:path';
@@ -63,7 +64,7 @@ async function hairpin() {
 }
 
 /** Without bridge netfilter, a reply between two pods of one bridge skips kube-proxy's rules. */
-async function neighbourIsLost() {
+async function sameBridgeIsUnreachable() {
   const { c1, c2, a1 } = lab;
   const [service] = await publish({ endpoints: [a1] });
   await assertPaths([
@@ -102,7 +103,7 @@ async function wrongNameIsAdopted() {
 
 async function wrongNameDropsAll() {
   const { ext, n2, b1 } = lab;
-  // kube-proxy does not start without a Node of its name, so a stale registration stands in.
+  // kube-proxy does not start without a Node of its name, so the test adds a stale registration.
   const misnamed = { ...n2.object, metadata: { name: 'n2.example' } };
   await lab.api.create(misnamed);
   await n2.restartProxy({ nodeName: misnamed.metadata.name });
@@ -139,7 +140,7 @@ async function flushedFirewall(t) {
   assert.deepEqual(await Promise.all(lab.nodes.map((node) => node.firewall())), ['', '', '']);
 }
 
-/** With no rule left, conntrack tracks nothing. Each pair becomes one tuple on the way to its backend. */
+/** With no rule left, conntrack tracks nothing. Both flows of a pair would have the same tuple after translation. */
 async function sharedPortsWithoutConntrack(t) {
   const { c1, n1, n2, b1 } = lab;
   const [toNode, toPod] = await publish(
@@ -276,29 +277,34 @@ for (const flavour of FLAVOURS) {
     describe('kube-proxy', () => {
       before(() => lab.useProxy('nftables'));
 
-      test('1. a pod reaches itself', hairpin);
-      test('2. the Local policy serves only where a backend is', localPolicy);
-      if (flavour === 'ptp') test('2. drops it all under the wrong node name', wrongNameDropsAll);
-      test("4. the load balancer's address answers from inside", loadBalancerFromInside);
-      if (flavour === 'bridge') test("5. loses a backend on the client's bridge", neighbourIsLost);
-      else test('5. every Service answers from everywhere', everyServiceFromEverywhere);
-      test('3. loses its Services when the firewall is flushed', flushedFirewallLosesAll);
+      test('a pod reaches itself through its Service', hairpin);
+      test('the Local policy serves only on nodes with a backend', localPolicy);
+      if (flavour === 'ptp')
+        test('a wrong node name drops all traffic under the Local policy', wrongNameDropsAll);
+      test("a load balancer's address answers from inside the cluster", loadBalancerFromInside);
+      if (flavour === 'bridge')
+        test("a backend on the client's bridge is unreachable", sameBridgeIsUnreachable);
+      else test('every frontend answers pods, nodes and outside clients', everyServiceFromEverywhere);
+      test('a flushed firewall removes its Services', flushedFirewallLosesAll);
     });
 
     for (const { name, xdp, cgroupRoot } of MODES) {
       describe(`veer with ${name}`, () => {
         before(() => lab.useProxy('veer', { flags: [`--xdp=${xdp}`], cgroupRoot }));
 
-        test('1. a pod reaches itself', hairpin);
-        test('2. the Local policy serves only where a backend is', localPolicy);
-        test('3. a flushed firewall breaks nothing', flushedFirewall);
-        test('3. nor do flows that share a source port then', sharedPortsWithoutConntrack);
-        test("4. the load balancer's address answers from inside", loadBalancerFromInside);
-        test('5. every Service answers from everywhere', everyServiceFromEverywhere);
+        test('a pod reaches itself through its Service', hairpin);
+        test('the Local policy serves only on nodes with a backend', localPolicy);
+        test('a flushed firewall breaks no open or new connection', flushedFirewall);
+        test('flows that share a source port stay apart without conntrack', sharedPortsWithoutConntrack);
+        test("a load balancer's address answers from inside the cluster", loadBalancerFromInside);
+        test('every frontend answers pods, nodes and outside clients', everyServiceFromEverywhere);
         if (xdp !== 'off') test('XDP forwards on routed networks and leaves an overlay to tc', xdpIsInUse);
-        test('2. under the wrong name it adopts the Node with its address', wrongNameIsAdopted);
+        test(
+          "under a wrong node name the agent adopts the Node that has the machine's address",
+          wrongNameIsAdopted,
+        );
         if (flavour === 'ptp' && xdp === 'off') {
-          test('2. with no such Node, or several, it stays unready and keeps looking', waitsForItsNode);
+          test('the agent stays unready until exactly one Node has its address', waitsForItsNode);
         }
       });
     }

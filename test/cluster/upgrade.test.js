@@ -16,7 +16,7 @@ let controlPlane;
 before(async () => (controlPlane = await startControlPlane()));
 after(() => controlPlane.close());
 
-/** Connections on every path that say nothing during the upgrade. Only an existing flow reaches their backends. */
+/** Connections on every path that stay idle during the upgrade. Only an existing flow reaches their backends. */
 async function holdSilent(lab) {
   const { c1, a1, b1, b2, n1, ext } = lab;
   const held = [];
@@ -42,7 +42,7 @@ async function holdSilent(lab) {
       held.map(({ first }) => seenBy(first)),
     );
   };
-  // An exchange that goes on for over two seconds is a stream, which outlasts a long series of kills.
+  // A UDP flow that is active for over two seconds counts as a stream, whose timeout outlasts a long series of kills.
   const started = performance.now();
   await until(
     'the UDP flows to be streams',
@@ -52,7 +52,7 @@ async function holdSilent(lab) {
   return { count: held.length, assertKept };
 }
 
-/** Sends the first fragment of a request. The result sends the rest, and waits for the answer. */
+/** Sends the first fragment of a request. The returned function sends the rest, and waits for the answer. */
 async function startDatagram(lab) {
   const { c1, b1 } = lab;
   const service = await lab.service('halved', { endpoints: [b1] });
@@ -143,7 +143,7 @@ upgradeTest(
       afterDeath: () => traffic.advance(1),
       isDone: () => !pinsOf(lab.n1, 'maps').includes('flow_tables'),
     });
-    // The last two are with both layouts' hooks acting, and then with only the new ones.
+    // The last two writes put both layouts' hooks in service, and then only the new ones.
     for (const step of [/attachTcx/, /detach link/, /testRun import_flows/, /config 2 1 0/, /config 2 1 2/])
       assert.match(writes, step);
     assert.deepEqual(await early.check(), early.first);

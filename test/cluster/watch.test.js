@@ -1,4 +1,4 @@
-// The commands and metrics that watch a node, held against traffic that the test sends.
+// The commands and metrics that monitor a node, compared with traffic that the test sends.
 import assert from 'node:assert/strict';
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
@@ -95,7 +95,7 @@ describe('veer trace', () => {
   ];
   const summaries = (records) => [...new Set(records.map(summaryOf))];
 
-  test('tells of flows, connects, refusals and drops', async () => {
+  test('reports flows, connects, refusals and drops', async () => {
     const records = await traced([], sendOneOfEach);
     assert.deepEqual(summaries(records), ALL);
     const [pod, , outside, socket] = records;
@@ -141,7 +141,7 @@ describe('veer trace', () => {
     await tracer.kill();
     const lapsed = async () => (await c1.probe(empty.clusterIP[4], 80)) && lease() === 0;
     await until('the lease to end', lapsed, { interval: 250 });
-    // The ring still holds those refusals, which are not the next listener's.
+    // The ring still holds those refusals, and the next listener must not show them.
     assert.deepEqual(summaries(await traced([], () => c1.probe(web.clusterIP[4], 80))), [ALL[0]]);
   });
 });
@@ -252,7 +252,7 @@ test('veer top and the metrics count what was sent', async () => {
   const metric = (name, more) => n1.metric(`veer_service_${name}_total`, { ...labels, ...more });
   assert.equal(await metric('connections'), 7);
   await until(
-    'the bytes to be handed over',
+    'the bytes to be counted',
     async () => (await metric('bytes', { direction: 'to_backends' })) >= 7000,
     { interval: 250 },
   );

@@ -1,4 +1,4 @@
-// Beside each fixture's rules, every path must end under veer as it does under kube-proxy.
+// With each fixture's rules installed, every path must have the same outcome under veer as under kube-proxy.
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';

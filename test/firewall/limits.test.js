@@ -1,4 +1,4 @@
-// Rules that veer cannot follow exactly, or that are many, and what doctor says of them.
+// Rules that veer cannot analyse exactly, very large rulesets, and what doctor reports about them.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
@@ -33,7 +33,10 @@ async function applyFixes(node) {
   assert.deepEqual(await firewallFindings(node), []);
 }
 
-/** The socket hooks show the rules a TCP connection's backend. veer drops the first packet of a flow that tc translates. */
+/**
+ * The rules see the backend of a TCP connection that a socket hook has translated, and drop it themselves. They cannot
+ * see the backend of UDP or of a bound socket, which tc translates later, so veer drops those.
+ */
 function assertOwnFlowsDropped(node, address, options) {
   const droppers = {
     tcp: options?.source ? droppedByVeer(node, 'firewall') : byHostTable(node),
@@ -77,7 +80,7 @@ inLab('at the limits of the analysis', { flavour: 'ptp' }, (it) => {
     const { n1, b1, far } = it;
     const source = '10.0.1.77';
     t.after(() => n1.configure(`address delete ${source}/32 dev lo`));
-    // The agent hears of both at once.
+    // The paused agent receives the address and the rule together.
     await n1.proxy.whilePaused(async () => {
       await n1.configure(`address add ${source}/32 dev lo`);
       await load(n1, chain('output', [`ip saddr ${source} ip daddr ${b1.ip[4]} counter drop`]));
@@ -89,7 +92,7 @@ inLab('at the limits of the analysis', { flavour: 'ptp' }, (it) => {
     assert.match(way.firstDroppedFor, /of chain output/);
   });
 
-  test('an early NAT chain that is too long to follow still takes its flows', async () => {
+  test('an early NAT chain that is too long to analyse still takes its flows', async () => {
     const { n1, ext, far } = it;
     const rules = [...range(1100).map((index) => 1000 + index), far.nodePort].map(
       (port) => `${PORTS} dport ${port} redirect to 8080`,
@@ -219,7 +222,7 @@ inLab('at the limits of the analysis', { flavour: 'ptp' }, (it) => {
     }
   });
 
-  test('a rule that no way can follow stops flows, and doctor tells where to move it', async () => {
+  test('a rule that neither tc nor conntrack can satisfy stops flows, and doctor says where to move it', async () => {
     const { n1, ext, far } = it;
     const rare = `${PORTS} dport { 8080, ${far.nodePort} } meta mark 7 drop`;
     const onlyTranslated = chain('forward', ['ct status dnat accept', 'meta mark 7 drop']);
@@ -298,7 +301,7 @@ inLab('at the limits of the analysis', { flavour: 'ptp' }, (it) => {
     await assertProbeDropped(byHostTable(n1), ext, n1.ip[4], far.nodePort, { source: ext.otherIp[4] });
   });
 
-  test('doctor names the Service that lies between more banned addresses than there is room for', async () => {
+  test('doctor names the Service that lies between more banned addresses than the regions can hold', async () => {
     const { n1, b1, near, far } = it;
     const beside = [-1, 1].map((step) => b1.ip[4].replace(/\d+$/, (last) => Number(last) + step));
     const others = range(400).map((index) => `198.${18 + (index >> 8)}.${index & 255}.1`);
@@ -346,7 +349,7 @@ inLab('at the limits of the analysis', { flavour: 'ptp' }, (it) => {
     }
   });
 
-  test('more rules about frontends than the programs have room for still hold, and close no other port', async () => {
+  test('more rules about frontends than the regions can hold still hold, and close no other port', async () => {
     const { n1, ext, near, far } = it;
     const ports = [...range(400).map((index) => 20_000 + 3 * index), near.nodePort];
     const taken = range(400).map(
@@ -392,14 +395,14 @@ inLab('at the limits of the analysis', { flavour: 'ptp' }, (it) => {
     assert.equal(await trackedPort(n1, ext, n1.ip[4], far.nodePort), 8080);
   });
 
-  test('a new masquerade rule does not wait for a slow reading of the other rules', async () => {
+  test('a new masquerade rule does not wait for a slow analysis of the other rules', async () => {
     const { n1, c1, b1, far } = it;
     const bans = range(900).map(
       (index) => `ip saddr 100.64.${index >> 8}.${index & 255} tcp dport ${1 + index} drop`,
     );
     const slow = range(12).map((priority) => chain('postrouting', bans, priority));
     await load(n1, ...slow, chain('postrouting', [], 90, 'nat'));
-    // So many changes that the agent gives up no further reading for the next.
+    // After this many changes in a row, the agent no longer abandons a running analysis for a newer one.
     for (const count of range(12)) {
       await nft(n1, `add rule inet host postrouting-nat-90 ip daddr 100.99.0.${count} masquerade`);
       await sleep(50);
@@ -413,7 +416,7 @@ inLab('at the limits of the analysis', { flavour: 'ptp' }, (it) => {
     assert.ok(held < read / 3, `it held after ${held} ms, and all was read after ${read} ms`);
   });
 
-  // Last, because a legacy table keeps its hooks for good.
+  // This test comes last, because a legacy table's netfilter hooks can never be removed.
   test('rules that can no longer be read still hold, and so do new ones', async () => {
     const { n1, ext, near, far } = it;
     await n1.exec(

@@ -1,4 +1,5 @@
-// Beside the real firewalld, ufw and a DNS cache, each on n1. kube-proxy meets the same expectations: see setting.js.
+// veer beside the real firewalld, ufw and a DNS cache, each on n1. kube-proxy meets the same expectations: see
+// setting.js.
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
@@ -234,7 +235,7 @@ describe('ufw', () => {
     assert.deepEqual(await aboutForward(), []);
   });
 
-  test('doctor names the rule that opens a health-check node port, and is content with a narrower one', async () => {
+  test('doctor names the rule that opens a health-check node port, and accepts a narrower one', async () => {
     const { a1, n1, ext } = lab;
     const spec = { type: 'LoadBalancer', externalTrafficPolicy: 'Local', endpoints: [a1] };
     const [first, second] = await each(['first', 'second'], (name) => lab.service(name, spec));

@@ -1,4 +1,5 @@
-// A flow keeps its tuples in veer's table while conntrack has no entry for them, so NAT may give them to another.
+// A flow keeps its tuples in veer's table while conntrack has no entry for them, so NAT may give the same tuple
+// to another flow. The two must stay apart.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
@@ -67,7 +68,7 @@ inLab("with another flow's tuple", { flavour: 'ptp' }, (it) => {
     assert.equal(outcomeOf(await n1.probe(b1.ip[4], 8080, options)), 'b1');
   });
 
-  test("a banned client's flow does not become established through another's entry", async () => {
+  test("a banned client's flow does not become established through another flow's entry", async () => {
     const { n1, c1, ext, b1, far } = it;
     const banning = ['ct state established accept', 'ip saddr @banned counter drop', ...NEEDS_CONNTRACK];
     await load(n1, 'set banned { type ipv4_addr; }', chain('forward', banning));

@@ -1,4 +1,5 @@
-// Which way a flow takes through the node's firewall, what the commands say of it, and what holds without an agent.
+// Who translates a flow (tc or conntrack) under the node's firewall, what the commands report about that, and
+// which rules still apply without an agent.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
@@ -35,7 +36,7 @@ const closing = ({ nodePort }) =>
   chain('prerouting', [`${PORTS} dport ${nodePort} counter drop comment "closed"`], -110);
 
 function podsWithoutHooks(it) {
-  test('a pod that starts while the agent is away is served, and judged as itself', async () => {
+  test('a pod that starts while the agent is down is served, and judged as itself', async () => {
     const { lab, n1, b2, near, far } = it;
     const other = await lab.service('other', { endpoints: [b2] });
     await lab.settled();
@@ -65,7 +66,7 @@ function podsWithoutHooks(it) {
     assert.equal(flows.filter(({ protocol, path }) => protocol === 'TCP' && path === 'conntrack').length, 2);
   });
 
-  test('a backend that starts while the agent is away is reached by every client', async () => {
+  test('a backend that starts while the agent is down is reached by every client', async () => {
     const { lab, n1, c1, ext } = it;
     const number = lab.nextHostNumber(n1);
     const first = await lab.addPod('first', n1, { number });
@@ -76,7 +77,7 @@ function podsWithoutHooks(it) {
     await whileAway(n1, 'SIGKILL', async () => {
       await lab.addPod('reborn', n1, { number });
       await n1.exec(['ip', 'neighbour', 'flush', 'all']);
-      await sleep(500); // For the lease to run out.
+      await sleep(500); // The firewall lease expires meanwhile.
       assert.match(await outcomes(n1, service.clusterIP, 80, PATIENT), /^reborn saw \w+$/);
       assert.equal(await outcomes(c1, service.clusterIP, 80, PATIENT), 'reborn saw it');
       assert.equal(await outcomes(lab.reborn, service.clusterIP, 80, PATIENT), 'reborn saw another');
@@ -247,7 +248,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
     });
   }
 
-  test('a thousand connections on which only the server speaks survive their move into conntrack', async (t) => {
+  test('a thousand connections on which only the server speaks survive their handover to conntrack', async (t) => {
     const { lab, n1, ext, b1 } = it;
     const { server, service } = await serveStream(t, lab, b1);
     const [backends, clients] = [[], []];
@@ -271,7 +272,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
     }
   });
 
-  test('busy connections that are masqueraded survive their move into conntrack', async (t) => {
+  test('busy connections that are masqueraded survive their handover to conntrack', async (t) => {
     const { lab, n1, c1, ext, b1 } = it;
     const pairs = [...Array(4).fill([c1, ext]), ...Array(2).fill([ext, b1])];
     const streams = [];
@@ -279,7 +280,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
     const moved = () => n1.metric('veer_events_total', { event: 'handed_over' });
     const before = await moved();
     await load(n1, chain('forward', NEEDS_CONNTRACK));
-    await until('the moves', async () => (await moved()) >= before + pairs.length);
+    await until('the handovers', async () => (await moved()) >= before + pairs.length);
     await each(streams, (stream) => until('it to go on', stream.flows));
     const entries = await translatedByConntrack(n1);
     for (const { client } of streams)
@@ -288,7 +289,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
       );
   });
 
-  test('a pod that calls itself keeps its source when it moves into conntrack, and explain knows each source', async () => {
+  test('a pod that calls itself keeps its source in its handover to conntrack, and explain knows each source', async () => {
     const { n1, a1, near } = it;
     const open = () =>
       each(EVERY_KIND, ([family, protocol]) =>
@@ -345,7 +346,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
 
   podsWithoutHooks(it);
 
-  // Last, because a legacy table keeps its hooks for good.
+  // This test comes last, because a legacy table's netfilter hooks can never be removed.
   test('a new rule counts within 100 ms, and one of legacy iptables within a second', async () => {
     const { n1, ext, near } = it;
     await load(n1, closing(near));
@@ -373,7 +374,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
 });
 
 inLab('without conntrack', { proxyOptions: { command: veerWithoutConntrack() } }, (it) => {
-  test('flows that need it are dropped and counted, and doctor says why', async () => {
+  test('flows that need conntrack are dropped and counted, and doctor says why', async () => {
     const { n1, c1, ext, near, far } = it;
     await load(
       n1,

@@ -1,4 +1,4 @@
-// The real image, manifests and chart on real kubelets. The steps follow one cluster's life, so they run in order.
+// The real image, manifests and chart on real kubelets. Each test starts from the cluster that the previous one left.
 import assert from 'node:assert/strict';
 import { readFileSync, statSync } from 'node:fs';
 import { dirname, join } from 'node:path';
@@ -100,7 +100,8 @@ before(async () => {
     const { stdout } = await kubelet.exec(['stat', '--format=%i', '/sys/fs/cgroup']);
     assert.equal(Number(stdout), statSync(join(CGROUP, kubelet.node.name)).ino);
   });
-  // It also tunes conntrack, whose limit and hash size are the machine's. No node may be able to write those.
+  // The DaemonSet also tunes conntrack, whose limit and hash size are the machine's. No node may be able to
+  // write those.
   await onBothNodes(async (kubelet) => {
     const files = ['max', 'buckets'].map((name) => `/proc/sys/net/netfilter/nf_conntrack_${name}`);
     assert.equal((await kubelet.exec(['stat', '--format=%a', ...files])).stdout, '444\n444\n');
@@ -173,7 +174,7 @@ test("pods on either network reach a Deployment's Service, and veer runs under k
   const veer = (...args) => cluster.kubectl(['exec', SYSTEM, 'ds/veer', '--', 'veer', ...args]);
   assert.match(await veer('explain', '--from=node', 'default/web'), /10\.244\./);
   assert.match(await veer('status'), /^Agent: +veer \S+ on n[12]$/m);
-  // It exits with 0 only if nothing on the node would break Services.
+  // Doctor exits with 0 only if nothing on the node would break Services.
   t.diagnostic(await veer('doctor'));
   // The lab's containerd gives no pod a negative oom_score_adj, and the machine's conntrack limit may be low.
   const unexpected = /"level":"(warn|error)"(?!.*(oom_score_adj|set nf_conntrack_max=\d+ \(read-only\);))/;

@@ -1,4 +1,4 @@
-// The npm package, installed outside the checkout. The lab has no way out, so the installs come before it starts.
+// The npm package, installed outside the checkout. The lab has no route out, so the installs come before it starts.
 import assert from 'node:assert/strict';
 import { existsSync, mkdirSync, mkdtempSync, readdirSync, rmSync, symlinkSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
@@ -12,12 +12,12 @@ import { each } from '../support/concurrency.js';
 function pathWithoutClang(directory) {
   mkdirSync(directory);
   const seen = new Set();
-  for (const place of process.env.PATH.split(':').filter((place) => existsSync(place))) {
-    for (const name of readdirSync(place).filter(
+  for (const entry of process.env.PATH.split(':').filter((entry) => existsSync(entry))) {
+    for (const name of readdirSync(entry).filter(
       (name) => !seen.has(name) && !/clang|llvm|cmake/.test(name),
     )) {
       seen.add(name);
-      symlinkSync(join(place, name), join(directory, name));
+      symlinkSync(join(entry, name), join(directory, name));
     }
   }
   return directory;

@@ -1,3 +1,5 @@
+// Conntrack does not see the packets that take a shortcut. These gaps must not make later packets invalid, nor shorten
+// the entry's timeout.
 import assert from 'node:assert/strict';
 import { once } from 'node:events';
 import net from 'node:net';
@@ -8,7 +10,7 @@ import { eventCount, speedUp } from '../lab/shortcuts.js';
 import { listen, tcpSocket } from '../lab/sockets.js';
 import { until } from '../lab/wait.js';
 
-describe('what conntrack has missed, behind a firewall that admits only known connections', () => {
+describe('gaps in conntrack, behind a firewall that accepts only known connections', () => {
   const PORT = 8090;
   const FIREWALL = `table inet known {
     chain forward {
@@ -79,10 +81,10 @@ describe('what conntrack has missed, behind a firewall that admits only known co
       await send(ends[from], ends[to], 2200);
       const short = (await eventCount(lab.n1, 'shortcut_taken')) - before;
       const long = (await forwarded()) - forwardedBefore;
-      context.diagnostic(`${long} packets took the long way and ${short} the shortcut`);
+      context.diagnostic(`${long} packets went through the stack and ${short} the shortcut`);
       assert.ok(long < short / 10);
 
-      await lab.setOffload(false); // So that the reset's checksum is checked.
+      await lab.setOffload(false); // Without offload, the receiver verifies the reset's checksum.
       context.after(() => lab.setOffload(true));
       await sleep(300);
       ends[from].resetAndDestroy();
@@ -98,7 +100,7 @@ describe('what conntrack has missed, behind a firewall that admits only known co
       [download.backend, download.client],
       [halfClosed.backend, halfClosed.client],
     ];
-    // Gaps this small leave later data in conntrack's window, where it waits for an acknowledgement.
+    // Gaps this small leave later data in conntrack's window, so conntrack waits for an acknowledgement of that data.
     for (const stream of streams) {
       await sendBytes(...stream, 70_000);
       const before = await eventCount(lab.n1, 'shortcut_taken');
@@ -112,7 +114,7 @@ describe('what conntrack has missed, behind a firewall that admits only known co
     await lab.n1.proxy.kill();
     for (const name of ['unacknowledged', 'max_retrans'])
       lab.n1.sysctl(`net.netfilter.nf_conntrack_tcp_timeout_${name}`, 2);
-    // Each is longer than the last and takes the long way, while its acknowledgement need not.
+    // Each segment is longer than the last, so it goes through the stack. Its acknowledgement may take the shortcut.
     for (const stream of streams) for (const size of [100, 200, 300, 400]) await sendBytes(...stream, size);
     await sleep(3000);
 

@@ -1,4 +1,4 @@
-// Both kinds of shortcut on each kind of network, and what ends that of a busy flow.
+// Cached verdicts and busy flows' shortcuts on each flavour of CNI, and the changes that end a busy flow's shortcut.
 import assert from 'node:assert/strict';
 import { once } from 'node:events';
 import { after, before, describe, test } from 'node:test';
@@ -29,7 +29,7 @@ for (const flavour of ['ptp', 'bridge', 'vxlan']) {
     });
     after(() => lab.close());
 
-    test('every path has cached verdicts, and a connection that goes on carries on', async () => {
+    test('every path has cached verdicts, and a connection outlasts its verdict', async () => {
       const { c1, a1, ext, n1 } = lab;
       const paths = [
         [c1, near.clusterIP, 80],
@@ -114,7 +114,7 @@ for (const flavour of ['ptp', 'bridge', 'vxlan']) {
       await until('the backend hears of it', () => backend.connections.size === 0);
     });
 
-    test('a policy that changes its mind stops the connection', async () => {
+    test('a change of policy stops the connection', async () => {
       const connection = await lab.c1.connect(far.clusterIP[4], 80);
       await speedUp(connection, lab.n1);
       await lab.n1.exec([
@@ -169,7 +169,7 @@ for (const flavour of ['ptp', 'bridge', 'vxlan']) {
       assert.deepEqual(passed, [true, true]);
     });
 
-    test('--shortcuts=false ends them, and the connection goes on', async () => {
+    test('--shortcuts=false ends the shortcuts, and the connection goes on', async () => {
       const connection = await lab.c1.connect(near.clusterIP[4], 80);
       await speedUp(connection, lab.n1);
       await lab.n1.restartProxy({ flags: ['--shortcuts=false'] });

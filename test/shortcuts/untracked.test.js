@@ -52,7 +52,7 @@ inLab('untracked flows, under default deny', { offload: false }, (it) => {
 
   test('a short connection and a query leave nothing in conntrack', async () => {
     for (const [family, protocol] of EVERY_KIND) {
-      // A sweep may come upon any one of them while it is open.
+      // A sweep may find one of these connections open and give it an entry, so one entry is allowed.
       const ports = [];
       while (ports.length < 4) {
         const connection = await connectUntracked(it.n1, it.c1, it.far.clusterIP[family], 80, { protocol });
@@ -81,7 +81,7 @@ inLab('untracked flows, under default deny', { offload: false }, (it) => {
     await assertNothingInvalid(it.n1);
   });
 
-  test('without the agent, whatever packet comes next gives it that entry', async () => {
+  test('without the agent, the next packet of any kind gives a connection its entry', async () => {
     const next = {
       'data from the backend': [assertBackendSpeaksFirst, 'ESTABLISHED'],
       'data from the client': [([client]) => exchange(client, 2 ** 21), 'ESTABLISHED'],
@@ -115,7 +115,7 @@ inLab('untracked flows, under default deny', { offload: false }, (it) => {
     await assertNothingInvalid(it.n1);
   });
 
-  test('it outlasts a ban of new connections, until its entry is deleted', async (t) => {
+  test('a connection outlasts a ban of new connections, until its entry is deleted', async (t) => {
     const [connection, server] = await bothEnds();
     await nft(it.n1, `add element inet strict banned { ${it.c1.ip[4]} }`);
     t.after(() => denyByDefault(it.n1));
@@ -132,12 +132,12 @@ inLab('untracked flows, under default deny', { offload: false }, (it) => {
     await nft(it.n1, `add element inet strict banned { ${it.c1.ip[4]} }`);
     t.after(() => denyByDefault(it.n1));
     await sleep(OUTLAST_MS);
-    // A sweep may have come upon it before its answer.
+    // A sweep may have given the flow an entry before its answer arrived.
     await conntrack(it.n1, '--flush');
     await assertExchangeDropped(byStrictTable(it.n1), flow);
   });
 
-  test("a second query after the first one's answer needs no entry, if the witness sent one", async () => {
+  test("a second query after the first one's answer needs no entry, if the sample flow sent one", async () => {
     const target = [service.clusterIP[6], 80, { protocol: 'udp' }];
     await until('a flow that asks twice and stays untracked', async () => {
       const before = untrackedFlows(it.n1);
@@ -147,7 +147,7 @@ inLab('untracked flows, under default deny', { offload: false }, (it) => {
     });
   });
 
-  test('sweeps that come upon connections in the midst of their packets harm none', async () => {
+  test('sweeps that run while connections exchange packets harm none', async () => {
     const { n1, c1, a1, lab } = it;
     const [tool, port] = [join(SCRATCH, 'connections'), BACKEND_PORT + 3];
     await exec(['cc', '-O2', '-o', tool, join(REPOSITORY, 'bench/cluster/connections.c')]);
@@ -230,7 +230,7 @@ inLab('untracked flows, under default deny', { offload: false }, (it) => {
     await each(connections, (connection) => exchange(connection, 100));
   });
 
-  test('where the rules label connections, it gets the labels of its first packet', async () => {
+  test('where the rules label connections, an entry gets the labels of its first packet', async () => {
     const { n1, c1, ext, far } = it;
     const labelling = (rule) =>
       load(
@@ -289,6 +289,6 @@ inLab('untracked flows, under default deny', { offload: false }, (it) => {
     const sourcePort = connection.first.localPort;
     const direct = await it.c1.connect(it.a1.ip[4], BACKEND_PORT + 1, { sourcePort });
     assert.equal(direct.first.peer, it.a1.ip[4]);
-    await each([connection, direct], (each) => exchange(each, 100));
+    await each([connection, direct], (flow) => exchange(flow, 100));
   });
 });

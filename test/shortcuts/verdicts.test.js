@@ -1,4 +1,4 @@
-// When a verdict is cached, and how soon it gives way to a change.
+// When a verdict is cached, and how soon a change of rules invalidates it.
 import assert from 'node:assert/strict';
 import { before, test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
@@ -17,7 +17,7 @@ inLab('cached verdicts', {}, (it) => {
   const target = () => [it.near.clusterIP[4], 80];
   const warmUp = async (options) => (await connectUntracked(it.n1, it.c1, ...target(), options)).close();
 
-  /** Makes so many connections in a row, and says how many of them were untracked. */
+  /** Makes `count` connections in a row, and returns how many of them were untracked. */
   async function untrackedOf(count, client = it.c1, options = {}) {
     const first = untrackedFlows(it.n1);
     for (const index of range(count)) {
@@ -27,7 +27,10 @@ inLab('cached verdicts', {}, (it) => {
     return untrackedFlows(it.n1) - first;
   }
 
-  /** Keeps making connections, from ports on both sides of 60000, and gives those begun late that passed. */
+  /**
+   * Keeps making connections, from ports on both sides of 60000, and returns the ports that passed later than
+   * promised.
+   */
   async function passedLate(protocol, change) {
     const probes = [];
     let changedAt = Infinity;
@@ -57,7 +60,7 @@ inLab('cached verdicts', {}, (it) => {
       change: () => `iptables-nft -I FORWARD -d ${it.a1.ip[4]} -j DROP`,
       undo: ['iptables-nft -D FORWARD 1'],
     },
-    // A witness from a lower port still passes these.
+    // A sample flow from a lower port still passes the next two rules.
     'a rule about source ports': {
       change: () => 'iptables-nft -I FORWARD -p tcp --sport 60000:65535 -j DROP',
       undo: ['iptables-nft -D FORWARD 1'],
@@ -131,18 +134,18 @@ inLab('cached verdicts', {}, (it) => {
   });
 
   test("one pod's verdict is no use to another that takes its address", async (t) => {
-    const [stranger, address] = [it.a2, it.c1.ip[4]];
-    await load(it.n1, forward(`iifname ${stranger.veth} counter drop`));
+    const [impostor, address] = [it.a2, it.c1.ip[4]];
+    await load(it.n1, forward(`iifname ${impostor.veth} counter drop`));
     await it.n1.rulesRead();
-    await stranger.configure(`address add ${address}/32 dev eth0`);
-    t.after(() => stranger.configure(`address del ${address}/32 dev eth0`));
+    await impostor.configure(`address add ${address}/32 dev eth0`);
+    t.after(() => impostor.configure(`address del ${address}/32 dev eth0`));
     const backend = await it.a1.serve(BACKEND_PORT + 1);
     const ports = [{ port: 80, targetPort: BACKEND_PORT + 1 }];
     const { clusterIP } = await it.lab.service('guarded', { ports, endpoints: [it.a1] });
     await it.lab.settled();
     const own = await connectUntracked(it.n1, it.c1, clusterIP[4], 80);
     const first = untrackedFlows(it.n1);
-    await assertProbeDropped(byHostTable(it.n1), stranger, clusterIP[4], 80, { source: address });
+    await assertProbeDropped(byHostTable(it.n1), impostor, clusterIP[4], 80, { source: address });
     assert.equal(untrackedFlows(it.n1), first);
     await own.close();
     backend.close();
@@ -154,14 +157,14 @@ inLab('cached verdicts', {}, (it) => {
   });
 
   test('an IPsec policy, a queue that shapes and a tc filter each see every connection', async () => {
-    const notReadyReasons = [
+    const changes = [
       ['ip xfrm policy add src 192.0.2.0/24 dst 192.0.2.0/24 dir fwd action block', 'ip xfrm policy flush'],
       ...[it.c1, it.a1].flatMap(({ veth }) => [
         [`tc qdisc add dev ${veth} root tbf rate 1gbit burst 1mb limit 1mb`, `tc qdisc del dev ${veth} root`],
         [`tc qdisc add dev ${veth} ingress`, `tc qdisc del dev ${veth} ingress`],
       ]),
     ];
-    for (const [add, remove] of notReadyReasons) {
+    for (const [add, remove] of changes) {
       await warmUp();
       await run(add);
       await it.n1.health();
@@ -179,7 +182,7 @@ inLab('cached verdicts', {}, (it) => {
     });
   });
 
-  test("a tunnel's outer packet has the mark that the rules give a first packet", async () => {
+  test("a tunnel's encapsulating packet has the mark that the rules give a first packet", async () => {
     const { n1, n2, b1, c1, far } = it;
     const tunnel = (node, peer, own, other) =>
       node.configure(

@@ -1,3 +1,4 @@
+// Loads tc and XDP programs that act in place of another tool's, or of veer's own where no traffic is translated.
 import { join } from 'node:path';
 import * as layout from '../../dist/layout/layout.generated.js';
 import { addon } from '../../dist/native/addon.js';
@@ -15,7 +16,10 @@ export function nodeMaps() {
   };
 }
 
-/** A fresh load of foreign-program.bpf.c: `program(name)`, `map(name)`, `id(name)`, the packets it has `seen()`, and `close()`. */
+/**
+ * A fresh load of foreign-program.bpf.c: `program(name)`, `map(name)`, `id(name)`, the packets it has `seen()`,
+ * and `close()`.
+ */
 export async function loadNeighbour() {
   const object = addon().openObject(join(REPOSITORY, 'out/test-bpf/foreign-program.bpf.o'));
   await object.load();

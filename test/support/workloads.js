@@ -56,8 +56,8 @@ export function web() {
 }
 
 /**
- * It runs nowhere until its node selector is removed. One that ran before its patch would leave rules, and
- * kube-proxy 1.34.3 refuses connections when it starts over those.
+ * The DaemonSet runs nowhere until its node selector is removed. A kube-proxy that ran before the test's patch would
+ * leave rules, and kube-proxy 1.34.3 refuses connections when it starts over such rules.
  */
 export function kubeProxy({ server, clusterCidr }) {
   const metadata = { name: 'kube-proxy', namespace: 'kube-system' };

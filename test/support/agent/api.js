@@ -29,7 +29,7 @@ export async function openClient(t, options) {
   return Object.assign(client, { logged, samples });
 }
 
-/** A watch that stops with the test, with what its handler was told: `held` by name, and `changes` in order. */
+/** A watch that stops with the test, and what its handler received: `held` by name, and `changes` in order. */
 export function observe(t, client, resource) {
   const held = new Map();
   const changes = [];

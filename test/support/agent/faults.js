@@ -1,6 +1,6 @@
 // Preloaded into the agent with --import, to inject faults from outside the product.
 //   VEER_TEST_KILL=FILE   die right after the first write that FILE does not list yet, and add it there
-//   VEER_TEST_KILL_AT=WRITE   die right after that one
+//   VEER_TEST_KILL_AT=WRITE   die right after the write named WRITE
 //   VEER_KILL_EVERY_WRITE=1   count each write on its own, not only the first of its kind
 //   VEER_TEST_REJECT=RE   open an object that the verifier rejects in place of those whose path matches
 //   VEER_TEST_UNREADABLE=RE   fail to open the files whose path matches
@@ -19,12 +19,15 @@ const {
 } = process.env;
 const REJECTED_OBJECT = fileURLToPath(new URL('../../../out/test-bpf/probe.bpf.o', import.meta.url));
 const WRITES = ['pin', 'update', 'setInnerMap', 'delete', 'updateBatch', 'deleteBatch', 'detach', 'testRun'];
-/** To save time. The property test dies after every entry of these. */
-const PASSED_OVER = ['services', 'ranges', 'members'];
+/** Writes to these maps are skipped to save time. A property test already stops after each of their entries. */
+const SKIPPED_MAPS = ['services', 'ranges', 'members'];
 
 const SWITCHES = ['layoutVersion', 'hooksInService', 'layout1Hooks'].map((field) => config.offsets[field]);
 
-/** An own property, because the methods of a handle's prototype cannot be replaced. */
+/**
+ * Calls `action` after each call of a method. It defines an own property, because a handle's prototype is
+ * read-only.
+ */
 function after(target, method, action) {
   const original = target[method];
   if (!original) return;
@@ -56,8 +59,9 @@ function injectKills(native) {
       after(handle, method, (_, first, value) => {
         if (method === 'pin') return wrote(`pin ${pinKind(first)}`, basename(first));
         const { name = 'link' } = handle.info();
-        if (!exhaustive && PASSED_OVER.includes(name)) return;
-        // Steps of their own: each change of the layout and of the hooks in service, and each slot of layout 1's flow_tables.
+        if (!exhaustive && SKIPPED_MAPS.includes(name)) return;
+        // Each change of the layout version or of the hooks in service counts as its own kind of write, and so
+        // does each slot of layout 1's flow_tables.
         if (name === 'config') return wrote(`${method} config ${SWITCHES.map((at) => value[at]).join(' ')}`);
         wrote(`${method} ${name}${name === 'flow_tables' ? first[0] : ''}`);
       });
@@ -84,14 +88,14 @@ function injectKills(native) {
 
 function injectRejection(native) {
   const { openObject } = native;
-  // The stand-in has none of the real object's settings.
+  // The rejected object has none of the real object's settings.
   const ignored = { value() {} };
-  const standIn = () =>
+  const openRejected = () =>
     Object.defineProperties(openObject(REJECTED_OBJECT), {
       setInitialValue: ignored,
       setMaxEntries: ignored,
     });
-  native.openObject = (path) => (new RegExp(rejected).test(path) ? standIn() : openObject(path));
+  native.openObject = (path) => (new RegExp(rejected).test(path) ? openRejected() : openObject(path));
 }
 
 function injectReadErrors() {
@@ -103,7 +107,8 @@ function injectReadErrors() {
   syncBuiltinESMExports();
 }
 
-// The agent's children inherit the preload. The agent may be that of a release.
+// The agent's children inherit the preload, and must be left alone. The addon is found from the agent's path, because
+// the agent may be an earlier release.
 if (process.argv.includes('run')) {
   const { addon } = await import(join(dirname(process.argv[1]), '../native/addon.js'));
   if (journal || fatal) injectKills(addon());

@@ -1,4 +1,4 @@
-// Starts agents that die at chosen writes (see agent-faults.js).
+// Starts agents that die at chosen writes (see faults.js).
 import assert from 'node:assert/strict';
 import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';

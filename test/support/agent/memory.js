@@ -29,7 +29,10 @@ export function servedBy(node) {
 export const untilHeld = (node, flows) =>
   until(`${flows} flows`, async () => (await node.metric('veer_flows')) >= flows, { interval: 200 });
 
-/** Opens established flows from made-up pods behind the veths of `pods`, as whole handshakes through the real programs. */
+/**
+ * Opens established flows from made-up pods behind the veths of `pods`, as whole handshakes through the real
+ * programs.
+ */
 export async function fillFlowTable(node, pods, { clusterIP, backend, share }) {
   const { limits } = await statusOf(node);
   const options = {

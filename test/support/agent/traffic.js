@@ -1,7 +1,10 @@
 // Background traffic that must not notice what a test does to the agent.
 import assert from 'node:assert/strict';
 
-/** The timeout is long so that a busy machine is not mistaken for a drop. The duration outlasts a long series of kills. */
+/**
+ * The timeout is long so that a busy machine is not mistaken for a drop. The duration outlasts a long series of
+ * kills.
+ */
 export const PATIENT = { timeout: 10_000, duration: 1_800_000 };
 
 /** Open and new connections to a Service with a node port, from a pod of n1, n1 itself and outside. */

@@ -1,4 +1,4 @@
-// Flows through Services of their own, in which both ends keep sending whatever they hear.
+// Busy flows through Services of their own. Both ends keep sending, whether or not they receive anything.
 import { once } from 'node:events';
 import net from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
@@ -22,7 +22,7 @@ async function publish(lab, backend, targetPort, protocol) {
 const frontendFor = (lab, client, service) =>
   client === lab.ext ? [lab.n1.ip[4], service.nodePort] : [service.clusterIP[4], 80];
 
-/** `flows` tells whether both ends hear something new. */
+/** `flows` tells whether both ends receive new data within half a second. */
 function watched(client, backend) {
   const ends = [client, backend];
   async function flows() {

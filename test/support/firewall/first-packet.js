@@ -1,14 +1,14 @@
 // Probes whose outcome is that of their first packet.
 //
 // kube-proxy forgets a flow whose first packet was stopped, so a repeated SYN may get another backend and another
-// fate. These probes give up before TCP repeats anything.
+// outcome. These probes give up before TCP repeats anything.
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { familyOf } from '../../lab/index.js';
 import { limiter } from '../concurrency.js';
 
 /** TCP repeats a SYN after a second. */
 const SILENCE = 600;
-/** Once the handshake is done, only a rule about later packets keeps the answer away. */
+/** Once the handshake is done, only a rule about later packets can stop the answer. */
 const SILENCE_WHEN_OPEN = 3000;
 /** If the process stood still for this long, silence proves nothing. */
 const STALL = 200;
@@ -18,7 +18,7 @@ const REPORT_ERRORS = { 4: [0, 11, 1], 6: [41, 25, 1] };
 
 /** A backend accepts one connection for each turn of the event loop, so more would only queue. */
 const AT_ONCE = 24;
-const inTurn = limiter(AT_ONCE);
+const withinLimit = limiter(AT_ONCE);
 
 let [lastTick, lastStall] = [performance.now(), 0];
 function tick() {
@@ -50,7 +50,7 @@ export async function probeFirstPacket(cluster, host, address, port, options) {
       : cluster.probe(host, address, port, { ...options, slow: true, timeout: SILENCE });
   for (let tries = 0; tries < MOST_TRIES; tries++) {
     let started, pending;
-    await inTurn(() => {
+    await withinLimit(() => {
       started = performance.now();
       let isOver = false;
       pending = probe().finally(() => (isOver = true));

@@ -1,4 +1,4 @@
-// A lab whose first node has a table of the test's own, and what the tests of that table share.
+// A lab in which a test loads its own nftables table, inet host, on n1, and the helpers that such tests share.
 import { after, afterEach, before, describe } from 'node:test';
 import { startControlPlane, startLab } from '../../lab/index.js';
 import { combinations, each } from '../concurrency.js';

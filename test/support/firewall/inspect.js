@@ -1,12 +1,15 @@
-// What the firewall tests ask of a node.
+// Reads a node's conntrack entries and doctor's firewall findings.
 import { familyOf } from '../../lab/index.js';
 
 /** By backend, the milliseconds within which veer promises to follow a change of rules, with a margin. */
 export const ANALYSIS_TIME = { nftables: 500, nft: 500, legacy: 1500 };
 
-/** The findings of `veer doctor`'s firewall check, each `{ severity, problem, fix }`. `args` are for a node without an agent. */
+/**
+ * The findings of `veer doctor`'s firewall check, each `{ severity, problem, fix }`. `args` are for a node
+ * without an agent.
+ */
 export async function firewallFindings(node, args = []) {
-  // Trying the programs takes the verifier a while.
+  // The kernel check loads the programs, which keeps the verifier busy for a while.
   const { stdout, stderr } = await node.veer(['doctor', '-o', 'json', '--skip=kernel', ...args], {
     check: false,
   });

@@ -1,4 +1,5 @@
-// A firewall that a shortcut cannot fool.
+// A default-deny firewall. It stops any packet that conntrack does not expect, so a wrong shortcut breaks the
+// connection.
 import assert from 'node:assert/strict';
 import { BACKEND_PORT } from '../../lab/index.js';
 import { droppedByRules } from '../../lab/drops.js';
@@ -19,7 +20,7 @@ table inet strict {
   }
 }`;
 
-/** Nothing may call a client, and conntrack picks up no connection. */
+/** Only backends' ports accept new connections, and conntrack does not pick up a connection in mid-stream. */
 export async function denyByDefault(node) {
   await node.exec(['nft', '-f', '-'], { input: RULES });
   node.sysctl('net.netfilter.nf_conntrack_tcp_loose', '0');

@@ -1,3 +1,4 @@
+// Runs an unpacked Debian package on a node without letting it change the machine.
 import { fileURLToPath } from 'node:url';
 import { unpacked } from '../../../lab/neighbours.js';
 
@@ -5,7 +6,7 @@ const SCRIPT = fileURLToPath(new URL('confine.sh', import.meta.url));
 const ENV = { PATH: '/usr/sbin:/usr/bin', LANG: 'C' };
 
 /**
- * Gives `exec` and `spawn` for the commands of a Debian package that expects a machine of its own. They see the node's
+ * Returns `exec` and `spawn` for the commands of a Debian package that expects a machine of its own. They see the node's
  * network and the package's files, and can neither write a file or a sysctl of the machine nor load a module.
  */
 export async function confine(node, name) {

@@ -5,7 +5,10 @@ import { unpacked } from '../../../lab/neighbours.js';
 
 const TXT = 16;
 
-/** Answers on port 53 of `addresses` with `records`, TXT by name, and asks `upstream` for the rest. Gives the process. */
+/**
+ * Answers on port 53 of `addresses` with `records`, TXT by name, and asks `upstream` for the rest. Returns the
+ * process.
+ */
 export async function startDnsmasq(host, { addresses, records, upstream = [] }) {
   const argv = [
     ...['dnsmasq', '--no-daemon', '--conf-file=/dev/null', '--no-resolv', '--no-hosts', '--bind-interfaces'],
@@ -18,7 +21,7 @@ export async function startDnsmasq(host, { addresses, records, upstream = [] }) 
   return server;
 }
 
-function question(name) {
+function encodeQuery(name) {
   const labels = name.split('.').flatMap((label) => [label.length, ...Buffer.from(label)]);
   const header = [0, 1, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0];
   return Buffer.from([...header, ...labels, 0, 0, TXT, 0, 1]);
@@ -26,7 +29,7 @@ function question(name) {
 
 /** The text of a name's one TXT record, as the server at `address` gives it, or else what went wrong. */
 export async function lookUp(host, address, name, { protocol, timeout = 3000 }) {
-  const query = question(name);
+  const query = encodeQuery(name);
   const signal = AbortSignal.timeout(timeout);
   const socket = protocol === 'tcp' ? tcpSocket(host, address, 53) : udpSocket(host, familyOf(address));
   try {

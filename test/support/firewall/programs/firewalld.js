@@ -1,3 +1,4 @@
+// Runs the real firewalld on a node.
 import { confine } from './confine.js';
 
 /** A system bus that needs none of the users and policies that its package's installation sets up. */

@@ -1,3 +1,4 @@
+// Runs the real ufw on a node.
 import { confine } from './confine.js';
 
 /** Enables Debian's ufw with its defaults on a node. `command(...args)` is ufw. */
