@@ -15,7 +15,7 @@ import { bracketed, CLUSTER_CIDR, exec, REPOSITORY, SCRATCH, tool } from '../lab
 import { Cluster } from '../support/parity/cluster.js';
 import { decide, PLACEMENTS, questionsAbout, SERVICES } from '../support/parity/decisions.js';
 import { frontendsOf } from '../support/parity/targets.js';
-import { assertDropped, droppedByVeer } from '../lab/drops.js';
+import { assertDropped, droppedByRules, droppedByVeer } from '../lab/drops.js';
 import { assertProbeDropped } from '../support/agent/dropped.js';
 
 const FAILURES = { refuse: 'refused', drop: 'dropped' };
@@ -326,7 +326,12 @@ test('explain sees that no route leads to the backend', async (t) => {
   t.after(() => n1.configure(`route delete blackhole ${b1.ip[4]}`));
   const { outcome, reason, destination } = JSON.parse(await says(c1.ip[4], 'default/web', '-o', 'json'));
   assert.deepEqual([outcome, reason], ['drop', 'no_route']);
-  await assertProbeDropped(droppedByVeer(n1, 'no_route'), c1, destination.address, 80);
+  // veer translates the packet, and then the blackhole route drops it without counting. A rule counts it just before.
+  const input = `table ip routed { chain prerouting { type filter hook prerouting priority 0; ip daddr ${b1.ip[4]} counter; }; }`;
+  await n1.exec(['nft', '-f', '-'], { input });
+  t.after(() => n1.exec(['nft', 'delete table ip routed']));
+  await n1.rulesRead();
+  await assertProbeDropped(droppedByRules(n1, 'ip routed'), c1, destination.address, 80);
 });
 
 test('with the agent down, explain answers from the pins, and says what it cannot know', async () => {
