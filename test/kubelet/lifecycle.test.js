@@ -31,7 +31,9 @@ const label = (value, nodes = ['n1', 'n2']) =>
   cluster.kubectl(['label', 'node', ...nodes, `kube-veer/proxy=${value}`, '--overwrite']);
 const inPod = (pod, command) =>
   cluster.kubectl(['exec', `--namespace=${pod.metadata.namespace}`, nameOf(pod), '--', ...command]);
-const logsOf = (pod, ...options) => cluster.kubectl(['logs', SYSTEM, nameOf(pod), ...options]);
+/** Tests poll the logs, and each start of kubectl would cost a tenth of a second. */
+const logsOf = (pod, container = pod.spec.containers[0].name) =>
+  cluster.api.request('GET', `/api/v1/namespaces/kube-system/pods/${nameOf(pod)}/log?container=${container}`);
 const rulesOf = async (node) => (await node.exec(['nft', 'list', 'tables'])).stdout;
 const pinsOf = async (kubelet) => (await kubelet.exec(['find', '/sys/fs/bpf', '-path', '*/veer/*'])).stdout;
 const onBothNodes = (action) => Promise.all(cluster.kubelets.map(action));
@@ -260,9 +262,7 @@ test('no connection fails during a rollback to kube-proxy, which leaves nothing 
       await onBothNodes(({ node }) => node.within(addOwnTable));
       await label('remove-veer');
       await cluster.until('both nodes to drain', async () => {
-        const logs = await Promise.all(
-          (await cluster.pods(REMOVER)).map((pod) => logsOf(pod, '--container=drain')),
-        );
+        const logs = await Promise.all((await cluster.pods(REMOVER)).map((pod) => logsOf(pod, 'drain')));
         return logs.filter((log) => /draining:/.test(log)).length === 2;
       });
     });
