@@ -5,11 +5,11 @@ import { basename, join, resolve } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { addCopyrights, addFile, addProgram, addText, run } from './root.js';
 
-export const CHECKOUT = fileURLToPath(new URL('../..', import.meta.url));
+const CHECKOUT = fileURLToPath(new URL('../..', import.meta.url));
 
 const readJson = (name) => JSON.parse(readFileSync(join(CHECKOUT, name), 'utf8'));
 
-export const VERSION = readJson('package.json').version;
+const VERSION = readJson('package.json').version;
 /** Under localhost, so that a node that lacks the image never pulls someone else's. */
 export const IMAGE = `localhost/kube-veer:${VERSION}`;
 
