@@ -8,7 +8,7 @@ import { loadSettings } from '../dist/config/load.js';
 import { addon } from '../dist/native/addon.js';
 import { NodeNetwork } from '../dist/node/network.js';
 import { createLogger } from '../dist/support/log.js';
-import { loadNeighbour, nodeMaps } from '../test/support/foreign-program.js';
+import { loadForeignPrograms, nodeMaps } from '../test/support/foreign-program.js';
 import { median } from '../test/support/report.js';
 import { Host } from '../test/lab/host.js';
 import { BPFFS } from '../test/lab/sandbox.js';
@@ -41,7 +41,7 @@ await node.configure(
   times(routes, (n) => `route add ${100 + (n >> 16)}.${(n >> 8) & 255}.${n & 255}.0/24 via 192.168.7.1`),
 );
 const { settings } = await loadSettings(new Map([['pin-dir', join(BPFFS, 'bench')]]));
-const [maps, stub] = [nodeMaps(), await loadNeighbour()];
+const [maps, stub] = [nodeMaps(), await loadForeignPrograms()];
 const attachment = {
   map: (name) => maps[name] ?? stub.map(name),
   program: stub.program,

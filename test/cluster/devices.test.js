@@ -18,7 +18,7 @@ import { Host } from '../lab/host.js';
 import { BPFFS, CGROUP } from '../lab/sandbox.js';
 import { cable } from '../lab/topology.js';
 import { until } from '../lab/wait.js';
-import { loadNeighbour, nodeMaps } from '../support/foreign-program.js';
+import { loadForeignPrograms, nodeMaps } from '../support/foreign-program.js';
 
 const PIN_DIR = join(BPFFS, 'devices');
 const NODE = { addresses: ['192.168.7.2'], podCIDRs: ['10.244.1.0/24'] };
@@ -85,7 +85,7 @@ const manyRoutes = (count, verb = 'add') =>
 
 before(async () => {
   await Promise.all([node.create({ existing: true }), far.create()]);
-  [ours, theirs] = await Promise.all([loadNeighbour(), loadNeighbour()]);
+  [ours, theirs] = await Promise.all([loadForeignPrograms(), loadForeignPrograms()]);
 });
 
 beforeEach(async () => {

@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
 import { addon } from '../../dist/native/addon.js';
 import { assertPaths, BACKEND_PORT, startLab, until } from '../lab/index.js';
-import { loadNeighbour } from '../support/foreign-program.js';
+import { loadForeignPrograms } from '../support/foreign-program.js';
 
 const PROXIES = {
   'kube-proxy': ['nftables', {}],
@@ -75,7 +75,7 @@ describe('a stateful filter that ends the chain, on the uplink and on pods', () 
       else await start(proxy);
       const policies = [];
       for (const device of [n1.uplink, c1.veth, a1.veth]) {
-        const policy = await loadNeighbour();
+        const policy = await loadForeignPrograms();
         t.after(await guard(policy, device, method));
         t.after(policy.close);
         policies.push(policy);

@@ -9,7 +9,7 @@ import { startLab } from '../lab/index.js';
 import { assertPaths } from '../lab/paths.js';
 import { cable } from '../lab/topology.js';
 import { until } from '../lab/wait.js';
-import { loadNeighbour } from '../support/foreign-program.js';
+import { loadForeignPrograms } from '../support/foreign-program.js';
 
 let lab, n1, web, shop, earlier, later;
 
@@ -49,7 +49,11 @@ async function assertOtherProgramsSee(from) {
 }
 
 before(async () => {
-  [lab, earlier, later] = await Promise.all([startLab({ proxy: 'none' }), loadNeighbour(), loadNeighbour()]);
+  [lab, earlier, later] = await Promise.all([
+    startLab({ proxy: 'none' }),
+    loadForeignPrograms(),
+    loadForeignPrograms(),
+  ]);
   ({ n1 } = lab);
   web = await lab.service('web', { type: 'NodePort', endpoints: [lab.b1] });
   shop = await lab.service('shop', { type: 'NodePort', endpoints: [lab.b2] });
@@ -95,7 +99,7 @@ for (const [mode, other] of [
       }));
 
     test('no connection fails while the hooks get back in front of a program', async () => {
-      const intruder = await loadNeighbour();
+      const intruder = await loadForeignPrograms();
       const removals = [];
       const firstOn = async (device, ifindex, direction) => {
         if (mode === 'tcx') return n1.within(() => addon().queryTcx(ifindex, direction))[0];

@@ -180,7 +180,7 @@ class Lab {
   }
 }
 
-/** Starts a three-node cluster. A process has one at a time. docs/lab.md lists the options. */
+/** Starts a three-node cluster. A process has one at a time. CONTRIBUTING.md lists the options. */
 export async function startLab(options = {}) {
   const lab = new Lab(options);
   try {

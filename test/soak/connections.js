@@ -1,7 +1,7 @@
 // 50,000 real connections from outside, open at once, through one node to one backend on another.
 import assert from 'node:assert/strict';
 import { fileURLToPath } from 'node:url';
-import { startLabWithOneAgent } from '../support/agent/helpers.js';
+import { startLabWithOneAgent } from '../support/agent/one-agent.js';
 
 const HELPER = [process.execPath, fileURLToPath(new URL('helper.js', import.meta.url))];
 /** The connections are spread over processes, so that none needs more than 16,384 descriptors. */

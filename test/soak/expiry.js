@@ -4,7 +4,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
 import { median } from '../support/report.js';
 import { memoryOf } from '../support/usage.js';
-import { startLabWithOneAgent } from '../support/agent/helpers.js';
+import { startLabWithOneAgent } from '../support/agent/one-agent.js';
 import { until } from '../lab/index.js';
 
 const HELPER = [process.execPath, fileURLToPath(new URL('helper.js', import.meta.url))];

@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import { rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { PATIENT } from '../support/agent/helpers.js';
+import { PATIENT } from '../support/agent/traffic.js';
 import { outcomeOf, until } from '../lab/index.js';
 
 const SLOW = { timeout: 120_000 };

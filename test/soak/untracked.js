@@ -1,6 +1,6 @@
 // Flows that begin under a cached verdict on n1, so with no conntrack entry, and then stay open through a fault.
 import { setTimeout as sleep } from 'node:timers/promises';
-import { PATIENT } from '../support/agent/helpers.js';
+import { PATIENT } from '../support/agent/traffic.js';
 import { outcomeOf, until } from '../lab/index.js';
 import { untrackedFlows } from '../lab/shortcuts.js';
 import { combinations } from '../support/concurrency.js';

@@ -20,7 +20,7 @@ export function nodeMaps() {
  * A fresh load of foreign-program.bpf.c: `program(name)`, `map(name)`, `id(name)`, the packets it has `seen()`,
  * and `close()`.
  */
-export async function loadNeighbour() {
+export async function loadForeignPrograms() {
   const object = addon().openObject(join(REPOSITORY, 'out/test-bpf/foreign-program.bpf.o'));
   await object.load();
   const programs = new Map(object.programs().map(({ name }) => [name, object.program(name)]));

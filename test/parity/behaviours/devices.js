@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import { mkdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { addon } from '../../../dist/native/addon.js';
-import { loadNeighbour } from '../../support/foreign-program.js';
+import { loadForeignPrograms } from '../../support/foreign-program.js';
 import { BACKEND_PORT, EVERYWHERE, inFamilies, NODE_NETWORK, until, withPrefix } from '../../lab/index.js';
 import { unpacked } from '../../lab/neighbours.js';
 import { each } from '../../support/concurrency.js';
@@ -238,7 +238,7 @@ export const behaviours = [
     'frames with a priority tag are served, and the tag goes no further',
     async (t, lab) => {
       const { a1, b1, n1, ext } = lab;
-      const foreign = await loadNeighbour();
+      const foreign = await loadForeignPrograms();
       t.after(foreign.close);
       const [service, empty] = await Promise.all([t.served([a1, b1]), t.served([])]);
       await attachTo(t, lab.switch, n1.name, 'egress', foreign.program('add_priority'));
