@@ -3,6 +3,7 @@ import { Command, Option } from 'commander';
 import { FLAVOURS, startControlPlane } from '../lab/index.js';
 import { combinations } from '../support/concurrency.js';
 import { MODES } from '../support/parity/modes.js';
+import { markdownTable } from '../support/report.js';
 import { applicable, select, TAGS } from './selection.js';
 import { runSuite } from './suite.js';
 
