@@ -202,7 +202,10 @@ export class Node extends Host {
     this.proxy = this.spawn([...WITH_OWN_SYSFS, ...command, ...sharedFlags, ...flags], {
       env: { ...process.env, ...env },
     });
-    if (ready) await this.ready();
+    if (ready) {
+      await this.ready();
+      void this.proxy.reportOwnEnd();
+    }
     return this.proxy;
   }
 }

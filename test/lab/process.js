@@ -9,6 +9,7 @@ export class Process {
   /** The end of stdout and stderr, interleaved. */
   logs = '';
   #ended = new AbortController();
+  #wasStopped = false;
 
   constructor(argv, options = {}) {
     this.argv = argv;
@@ -45,7 +46,17 @@ export class Process {
     return this.until(`${pattern} in the log`, () => this.logs.match(pattern), options);
   }
 
+  /** From now on, an end that no test asked for is printed with the last output, which a later failure would not show. */
+  async reportOwnEnd() {
+    const { code, signal } = await this.exited;
+    if (!this.#wasStopped)
+      console.error(
+        `${this.argv.join(' ')} ended by itself with ${signal ?? code}:\n${this.logs.slice(-3000)}`,
+      );
+  }
+
   stop(signal = 'SIGTERM') {
+    this.#wasStopped = true;
     this.child.kill(signal);
     return this.exited;
   }
