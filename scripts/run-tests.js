@@ -22,8 +22,14 @@ const command = new Command('npm test --')
   .argument('<files...>')
   .option('--test-name-pattern <pattern>', 'only the tests whose names match', collect)
   .option('--test-only', 'only the tests that have the option "only"')
-  // One file for each core: with more, a starved lab may take a slow answer for a drop.
-  .option('--test-concurrency <files>', 'how many files run at once', positiveNumber, availableParallelism())
+  // Labs spend part of their time waiting, so one file more than there are cores keeps the cores busy. With many more,
+  // a starved lab may take a slow answer for a drop.
+  .option(
+    '--test-concurrency <files>',
+    'how many files run at once',
+    positiveNumber,
+    availableParallelism() + 1,
+  )
   .option('--test-timeout <ms>', 'how long a file may take', positiveNumber, 900_000)
   .addOption(new Option('--test-reporter <name>').choices(['spec', 'tap', 'dot', 'junit']).default('spec'))
   .addOption(
