@@ -14,7 +14,7 @@ import {
 import { startLab } from '../lab/index.js';
 import { until } from '../lab/wait.js';
 import { assertProbeDropped } from '../support/agent/dropped.js';
-import { droppedByRules } from '../lab/drops.js';
+import { droppedByRules, ruleCounter } from '../lab/drops.js';
 
 let lab;
 before(async () => (lab = await startLab()));
@@ -86,10 +86,10 @@ describe('options with timers', { concurrency: true }, () => {
       const deny = `table ip deny { chain forward { type filter hook forward priority 0; ip saddr ${lab.c1.ip[4]} counter drop; }; }`;
       await lab.n1.exec(['nft', '-f', '-'], { input: deny });
       const counts = await probes(lab.c1, web.clusterIP[4], 80, 30, { timeout: 2500 });
-      const { stdout } = await lab.n1.exec(['nft', 'list table ip deny']);
+      const denied = await ruleCounter(lab.n1, 'ip deny').read();
       await lab.n1.exec(['nft', 'delete', 'table', 'ip', 'deny']);
       assert.deepEqual(counts, { dropped: 30 });
-      assert.ok(Number(/counter packets (\d+)/.exec(stdout)[1]) >= 30, stdout);
+      assert.ok(denied >= 30, `the rule counted ${denied} packets`);
       assert.ok((await events(lab.n1, 'syn_redirected')) > before[1]);
       assert.equal(await events(lab.n1, 'backend_sidelined'), before[0]);
       assert.deepEqual(names(await probes(lab.c1, web.clusterIP[4], 80, 60)), ['a1', 'b1', 'b2']);

@@ -17,9 +17,9 @@ import {
   PATIENT,
 } from '../support/firewall/host-table.js';
 import { firewallFindings, ANALYSIS_TIME, trackedPort } from '../support/firewall/inspect.js';
-import { byIptables, byNftChain } from '../support/firewall/droppers.js';
+import { byIptables } from '../support/firewall/droppers.js';
 import { assertExchangeDropped, assertPathDropped, assertProbeDropped } from '../support/agent/dropped.js';
-import { droppedByVeer } from '../lab/drops.js';
+import { droppedByRules, droppedByVeer } from '../lab/drops.js';
 
 async function applyFixes(node) {
   const findings = await firewallFindings(node);
@@ -380,7 +380,7 @@ inLab('at the limits of the analysis', { flavour: 'ptp' }, (it) => {
       chain('prerouting', ['tcp sport 7 jump blocked'], -110),
     );
     const service = await lab.service('moving', { endpoints: [lab.a1] });
-    const byPrerouting = byNftChain(n1, 'inet host prerouting-filter-110');
+    const byPrerouting = droppedByRules(n1, 'inet host prerouting-filter-110', 'chain');
     for (const backend of [lab.b1, lab.a1, lab.b1]) {
       await nft(
         n1,

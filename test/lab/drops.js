@@ -41,10 +41,10 @@ const serviceCounter = (node, { service, family, protocol }) => ({
   },
 });
 
-export const ruleCounter = (host, table) => ({
-  name: `the counters of ${table} on ${host.name}`,
+export const ruleCounter = (host, name, kind = 'table') => ({
+  name: `the counters of ${name} on ${host.name}`,
   async read() {
-    const { stdout } = await host.exec(['nft', `list table ${table}`]);
+    const { stdout } = await host.exec(['nft', `list ${kind} ${name}`]);
     return [...stdout.matchAll(/counter packets (\d+)/g)].reduce((sum, [, count]) => sum + Number(count), 0);
   },
 });
@@ -68,8 +68,11 @@ export const countedBy = (name, read) => ({
   counters: (flow) => [{ name: `${name} over IPv${flow.family}`, read: () => read(flow) }],
 });
 
-/** The rules of an nftables table, such as "inet policy", that say `counter`. */
-export const droppedByRules = (host, table) => ({ counters: () => [ruleCounter(host, table)] });
+/**
+ * The rules of an nftables table, such as "inet policy", that say `counter`. For a table that is too long to list, name
+ * one of its chains and give the `kind` "chain".
+ */
+export const droppedByRules = (host, name, kind) => ({ counters: () => [ruleCounter(host, name, kind)] });
 
 /** The rules of a table, or else veer on that node, which drops a flow that it cannot show to such rules. */
 export function droppedByRulesOrVeer(node, table) {
