@@ -60,6 +60,8 @@ enum flow_flag {
     FLOW_SAMPLE = 262144,
     FLOW_REPLAYED = 524288,        // The flow is untracked, and its handshake is being replayed to conntrack.
     FLOW_LATER_REQUESTS = 1048576, // The cached verdict also covers UDP requests that follow a reply.
+    FLOW_PROBE = 2097152,          // Opened by `veer probe`, so it says nothing about its Service or backend.
+    FLOW_KEEPS_REPLIES = 4194304,  // The probe borrowed an outside client's address, so no reply may go there.
 };
 
 // A flow's addresses, ports and path. They change only under the flow's lock.

@@ -363,6 +363,8 @@ export const FlowFlag = {
   SAMPLE: 262144,
   REPLAYED: 524288,
   LATER_REQUESTS: 1048576,
+  PROBE: 2097152,
+  KEEPS_REPLIES: 4194304,
 } as const;
 export type FlowFlag = (typeof FlowFlag)[keyof typeof FlowFlag];
 
