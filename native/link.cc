@@ -1,4 +1,4 @@
-// Attachments that the kernel keeps as links: tcx, XDP and cgroup.
+// Attachments that the kernel keeps as links: tcx, XDP, cgroup and tracepoint.
 #include "exports.h"
 #include "handle.h"
 #include "program.h"
@@ -110,6 +110,13 @@ static Napi::Value attachCgroup(Call call) {
     return createLink(call[0], cgroup.get(), type, 0, "cgroup " + directory);
 }
 
+static Napi::Value attachTracepoint(Call call) {
+    const auto program = Handle<Program>::unwrap(call[0], "program");
+    const std::string name = toString(call[1], "tracepoint");
+    const int fd = bpf_raw_tracepoint_open(name.c_str(), program->fd());
+    return Link::wrap(call.Env(), Descriptor(check(call.Env(), fd, "attach to the tracepoint " + name)));
+}
+
 static Napi::Value openPinnedLink(Call call) {
     return Link::wrap(call.Env(), Pinnable::openPinned(call, "link"));
 }
@@ -127,6 +134,7 @@ void exportLinks(Napi::Env env, Napi::Object exports) {
     exportFunction<queryTcx>(exports, "queryTcx");
     exportFunction<attachXdp>(exports, "attachXdp");
     exportFunction<attachCgroup>(exports, "attachCgroup");
+    exportFunction<attachTracepoint>(exports, "attachTracepoint");
     exportFunction<openPinnedLink>(exports, "openPinnedLink");
 }
 

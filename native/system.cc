@@ -4,12 +4,15 @@
 
 #include <bpf/libbpf.h>
 #include <malloc.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
 #include <sys/file.h>
 #include <sys/mount.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
 #include <ctime>
+#include <memory>
 
 namespace veer {
 
@@ -42,6 +45,38 @@ static Napi::Value listenAbstract(Call call) {
 
 static Napi::Value connectAbstract(Call call) {
     return Napi::Number::New(call.Env(), openAbstract(call, connect, "connect to").release());
+}
+
+template <class Value> static void setOption(Napi::Env env, int fd, int level, int option, Value value) {
+    check(env, orErrno(setsockopt(fd, level, option, &value, sizeof value)), "set a socket's option");
+}
+
+static Napi::Value connectWithSequence(Call call) {
+    const Napi::Env env = call.Env();
+    const std::string host = toString(call[0], "address");
+    const std::string port = std::to_string(toUint32(call[1], "port", 1, UINT16_MAX));
+    const uint32_t sequence = toUint32(call[2], "sequence");
+    auto hints = zeroed<addrinfo>();
+    hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
+    addrinfo *found = nullptr;
+    if (getaddrinfo(host.c_str(), port.c_str(), &hints, &found) != 0)
+        throw Napi::RangeError::New(env, "address must be an IP address");
+    const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> peer(found, freeaddrinfo);
+
+    const int fd = orErrno(socket(peer->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    Descriptor socket(check(env, fd, "open a socket"));
+    // Only repair mode can set the sequence number, which stays when the mode ends.
+    setOption(env, fd, IPPROTO_TCP, TCP_REPAIR, 1);
+    setOption<int>(env, fd, IPPROTO_TCP, TCP_REPAIR_QUEUE, TCP_SEND_QUEUE);
+    setOption(env, fd, IPPROTO_TCP, TCP_QUEUE_SEQ, sequence);
+    setOption(env, fd, IPPROTO_TCP, TCP_REPAIR, 0);
+    setOption(env, fd, SOL_SOCKET, SO_LINGER, linger{1, 0});
+    auto any = zeroed<sockaddr_storage>();
+    any.ss_family = peer->ai_family;
+    check(env, orErrno(bind(fd, reinterpret_cast<sockaddr *>(&any), peer->ai_addrlen)), "bind a socket");
+    checkUnless(env, orErrno(connect(fd, peer->ai_addr, peer->ai_addrlen)), EINPROGRESS,
+                "connect to " + host);
+    return Napi::Number::New(env, socket.release());
 }
 
 template <class Value> static Value socketOption(Napi::Env env, int fd, int option, const char *action) {
@@ -98,6 +133,7 @@ static void trimHeap(Call /*call*/) {
 void exportSystem(Napi::Object exports) {
     exportFunction<listenAbstract>(exports, "listenAbstract");
     exportFunction<connectAbstract>(exports, "connectAbstract");
+    exportFunction<connectWithSequence>(exports, "connectWithSequence");
     exportFunction<peerCredentials>(exports, "peerCredentials");
     exportFunction<netnsCookie>(exports, "netnsCookie");
     exportFunction<tryLock>(exports, "tryLock");

@@ -20,6 +20,7 @@ const FOLDERS = [
   'steps', // What the hooks share: handling a packet that has a flow, or has none.
   'hooks', // The programs that are attached.
   'commands', // The programs that the agent and the commands run on demand.
+  'probe', // The programs that `veer probe` loads for as long as it runs.
   '.', // The objects.
 ];
 

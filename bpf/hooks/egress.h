@@ -22,6 +22,7 @@
 #include "../shortcut/tracking.h"
 #include "../steps/existing_flow.h"
 #include "../steps/new_flow.h"
+#include "../steps/probe.h"
 #include "../steps/unhooked.h"
 #include "../steps/yield.h"
 #include "../table/find.h"
@@ -106,6 +107,8 @@ static __always_inline int pass_from_conntrack(struct __sk_buff *skb, struct pac
 static __always_inline int translate_outbound(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     if (needs_another_reset(packet))
         return refuse(skb, packet, DROP_DRAIN_DEADLINE);
+    if (is_kept_reply(packet))
+        return drop_kept_reply();
     if (packet->flow.path == PATH_NODE)
         return forward(skb, packet);
     int verdict = leaves_by_another_uplink(packet) ? steer_reply(skb, packet) : CONTINUE;

@@ -24,6 +24,7 @@
 #include "../shortcut/untracked.h"
 #include "../steps/existing_flow.h"
 #include "../steps/new_flow.h"
+#include "../steps/probe.h"
 #include "../steps/yield.h"
 #include "../table/conflict.h"
 #include "../table/find.h"
@@ -130,6 +131,8 @@ static __always_inline int translate_inbound(struct __sk_buff *skb, struct packe
     const struct device_link *device = &packet->device;
     if (needs_another_reset(packet))
         return refuse(skb, packet, DROP_DRAIN_DEADLINE);
+    if (is_kept_reply(packet))
+        return drop_kept_reply();
     if (flow->flags & FLOW_VIA_CONNTRACK)
         return pass_to_conntrack(skb, packet);
     if (flow->path == PATH_BYPASS)

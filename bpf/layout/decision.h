@@ -32,8 +32,9 @@ enum drop_reason {
     DROP_SOURCE_LIMIT,   // The source has used up its share of the flow table.
     // The firewall might stop the flow under kube-proxy, but the rules would not see the same flow here.
     DROP_FIREWALL,
-    DROP_HANDOVER, // The connection is waiting for a conntrack entry.
-    DROP_NO_HOOK,  // The pod has no hook yet, and cannot be served exactly without one.
+    DROP_HANDOVER,    // The connection is waiting for a conntrack entry.
+    DROP_NO_HOOK,     // The pod has no hook yet, and cannot be served exactly without one.
+    DROP_PROBE_REPLY, // A reply to `veer probe`, kept from the outside address that it sent from.
 };
 
 // The indices of the events map. The map outlives an upgrade, so only ever append.

@@ -58,11 +58,6 @@
         (length) >= one_ && (length) <= (limit);                                                             \
     })
 
-static __always_inline void *only_entry(void *array) {
-    __u32 first = 0;
-    return bpf_map_lookup_elem(array, &first);
-}
-
 static __always_inline bool configured(enum config_flag flag) {
     const struct config *settings = only_entry(&config);
     return settings && (settings->flags & flag);

@@ -6,28 +6,17 @@
 #include "../layout/firewall.h"
 #include "../layout/flows.h"
 #include "../layout/node.h"
+#include "../layout/probe.h"
 #include "../layout/services.h"
 #include "../layout/shortcuts.h"
 #include "../layout/trace.h"
-
-#include <bpf/bpf_helpers.h>
+#include "map.h"
 
 #define SIZED_BY_AGENT 1
 #define COUNTER_SLOTS 64
 #define DATAGRAM_NOTES 1024
 #define PORT_WORDS (65536 / 64)
 
-// A macro argument that names a type cannot take parentheses.
-// NOLINTBEGIN(bugprone-macro-parentheses)
-#define MAP(kind, key_type, value_type, size, options)                                                       \
-    struct {                                                                                                 \
-        __uint(type, BPF_MAP_TYPE_##kind);                                                                   \
-        __type(key, key_type);                                                                               \
-        __type(value, value_type);                                                                           \
-        __uint(max_entries, size);                                                                           \
-        __uint(map_flags, options);                                                                          \
-    }
-// NOLINTEND(bugprone-macro-parentheses)
 #define HASH_MAP(key_type, value_type, size) MAP(HASH, key_type, value_type, size, BPF_F_NO_PREALLOC)
 
 // Written by the agent.
@@ -76,6 +65,10 @@ struct {
     __uint(type, BPF_MAP_TYPE_RINGBUF);
     __uint(max_entries, 1 << 18);
 } trace_records SEC(".maps");
+
+// Shared with `veer probe`. The agent only pins them.
+MAP(ARRAY, __u32, struct probe_steering, 1, 0) probe_steering SEC(".maps");
+MAP(PERCPU_ARRAY, __u32, struct last_drop, 1, 0) last_drop SEC(".maps");
 
 // A bit for each port that a flow was ever sent to, by side and direction. It avoids most flow lookups that
 // would miss (see table/port_filter.h).

@@ -7,6 +7,9 @@
 __noinline int report_rejected(const struct packet *packet, enum trace_verdict verdict,
                                enum drop_reason reason) {
     increment_counter(&drops, reason);
+    struct last_drop *last = only_entry(&last_drop);
+    if (last)
+        *last = (struct last_drop){.serial = last->serial + 1, .reason = reason};
     if (!packet)
         return 0;
     struct service *service = service_of(packet->service_id);

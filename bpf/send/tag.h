@@ -1,28 +1,14 @@
-// Tags, by which one hook tells the next about a packet. They are stored in tc_index, which netfilter and
-// routing ignore, so that every bit of the packet mark stays the CNI's. The next hook clears the tag, before
-// any encapsulation.
+// Reading and writing a packet's tag (see layout/tags.h).
 #pragma once
 
-#include "../lib/common.h"
+#include "../layout/tags.h"
+
+#include <linux/bpf.h>
+#include <stddef.h>
+
+#include <bpf/bpf_helpers.h>
 
 #define TAG_MASK 0xff00
-
-enum tag {
-    TAG_NONE = 0,
-    TAG_SENT = 0xee00, // Finished; the egress hook leaves it alone.
-    TAG_RECEIVED,      // Finished; the ingress hook leaves it alone.
-    TAG_UNMATCHED,     // The ingress hook found no frontend for the packet.
-    TAG_TRANSLATED,    // The ingress hook chose a backend, or left the packet to netfilter.
-    TAG_SAMPLE,        // As TAG_TRANSLATED, and a verdict waits for this packet.
-    TAG_REPLAY,        // A synthetic packet for conntrack (see shortcut/replay.h). The egress hook drops it.
-    TAG_REPLAY_END,    // The segment that follows a replay.
-    TAG_ROUTED_END,    // The segment that follows a routed replay.
-    TAG_WAITED,        // The packet was requeued in the backlog, to wait for a replay.
-    TAG_RELAY,         // Finished except for routing, which lo's ingress hook does.
-    TAG_OVERLAP = TAG_SENT + 0x3f,     // A clone of a fragment, to overlap the early fragments.
-    TAG_FIRST_HELD = TAG_SENT + 0x40,  // Plus n: a clone of a fragment, to become the nth held piece.
-    TAG_FIRST_PIECE = TAG_SENT + 0x80, // Plus n: as TAG_RELAY, after cutting out the nth fragment.
-};
 
 // This is assembly because the compiler might otherwise keep a pointer to the field, which the verifier does
 // not allow.

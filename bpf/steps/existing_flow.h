@@ -106,6 +106,9 @@ static __always_inline bool is_outdated(struct packet *packet, struct flow_direc
     // The flow's conntrack entry would keep it on its old source.
     if (flow->path == PATH_NODE && (flow->flags & FLOW_VIA_CONNTRACK) && source_is_stale(packet))
         return true;
+    // A probe sends one datagram on each flow, so this one is from the address's real owner.
+    if (flow->flags & FLOW_KEEPS_REPLIES)
+        return true;
     __u32 epoch = current_epoch();
     if (requests->seq == epoch)
         return false;

@@ -19,6 +19,7 @@
 #include "../table/layout_1.h"
 #include "../table/port_filter.h"
 #include "existing_flow.h"
+#include "probe.h"
 
 static __always_inline int open_or_drop(struct __sk_buff *skb, struct packet *packet, bool exact) {
     enum drop_reason reason = open_flow(skb, packet, exact);
@@ -103,7 +104,10 @@ __noinline int prepare_for_service(struct __sk_buff *skb, struct packet *packet)
     if (belongs_to_netfilter(skb, packet) || (from_node && was_connected_to_backend(skb)))
         return NEXT;
 
-    enum outcome outcome = decide(decision, FOR_A_FLOW);
+    bool is_probe = UNLIKELY(probe_is_running(packet)) && is_probe_request(skb, packet);
+    if (is_probe && !decide_for_probe(decision))
+        return drop(packet, DROP_UPDATE_RACE);
+    enum outcome outcome = is_probe ? OUTCOME_TRANSLATE : decide(decision, FOR_A_FLOW);
     if (outcome == OUTCOME_PASS)
         return NEXT;
     packet->service_id = decision->frontend.service_id;
@@ -117,10 +121,12 @@ __noinline int prepare_for_service(struct __sk_buff *skb, struct packet *packet)
     if (lacks_hook ? cannot_serve_unhooked(packet) : from_node && way == WAY_CLOSED)
         return drop(packet, lacks_hook ? DROP_NO_HOOK : DROP_FIREWALL);
     prepare_service_flow(packet, epoch);
+    if (is_probe)
+        mark_as_probe(packet);
     enum drop_reason reason = from_node ? choose_node_path(skb, packet) : choose_inbound_path(skb, packet);
     if (reason)
         return drop(packet, reason);
-    if (packet->flow.path == PATH_STACK)
+    if (packet->flow.path == PATH_STACK && !is_probe)
         consult_verdicts(skb, packet, generation);
     return CONTINUE;
 }

@@ -9,6 +9,7 @@ import { addExplainCommand } from './commands/explain.js';
 import { examples } from './commands/options.js';
 import { addFlowsCommand } from './commands/flows.js';
 import { addMigrationCommands } from './commands/migration.js';
+import { addProbeCommands } from './commands/probe.js';
 import { addRunCommand } from './commands/run.js';
 import { addServicesCommand } from './commands/services.js';
 import { addStatusCommand } from './commands/status.js';
@@ -27,6 +28,7 @@ const COMMANDS = [
   addTopCommand,
   addTraceCommand,
   addExplainCommand,
+  addProbeCommands,
   addDoctorCommand,
   addDrainCommand,
   addCleanupCommand,

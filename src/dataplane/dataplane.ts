@@ -44,6 +44,8 @@ export type MapName =
   | 'trace_filter'
   | 'trace_tally'
   | 'trace_records'
+  | 'probe_steering'
+  | 'last_drop'
   | 'flow_config'
   | 'flow_table'
   | 'previous_flow_table';

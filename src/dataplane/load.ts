@@ -167,7 +167,7 @@ function causeIn(log: string): string | undefined {
   return summary > 0 ? lines[summary - 1] : lines.find((line) => /fail|error|not found/i.test(line));
 }
 
-function describe(error: unknown): string {
+export function describeLoadError(error: unknown): string {
   return (isNativeError(error) && causeIn(error.log)) || messageOf(error);
 }
 
@@ -202,12 +202,15 @@ export async function loadDataplane(options: LoadOptions): Promise<Loaded> {
   }
   try {
     const loaded = await loadObject(PLAIN_OBJECT, options);
-    log.warn({ reason: describe(withConntrack) }, `${WITHOUT_CONNTRACK.problem}; ${WITHOUT_CONNTRACK.fix}`);
+    log.warn(
+      { reason: describeLoadError(withConntrack) },
+      `${WITHOUT_CONNTRACK.problem}; ${WITHOUT_CONNTRACK.fix}`,
+    );
     return loaded;
   } catch (cause) {
     if (!isNativeError(cause)) throw cause;
     log.debug({ log: cause.log }, `${PLAIN_OBJECT} does not load`);
-    const problem = `Linux ${release()} refuses veer's programs (${cause.code}: ${describe(cause)})`;
+    const problem = `Linux ${release()} refuses veer's programs (${cause.code}: ${describeLoadError(cause)})`;
     throw new OperatorError(problem, fixFor(codeOf(cause)), { cause });
   }
 }

@@ -28,6 +28,7 @@ export const DropReason = {
   FIREWALL: 23,
   HANDOVER: 24,
   NO_HOOK: 25,
+  PROBE_REPLY: 26,
 } as const;
 export type DropReason = (typeof DropReason)[keyof typeof DropReason];
 
@@ -846,6 +847,115 @@ export const localAddress = field.struct<LocalAddress>(32, {
   servesNodePorts: [24, field.u32],
 });
 
+export const ProbeLimit = { BACKENDS: 32, ATTEMPTS: 4096, MAGIC: 1986356594 } as const;
+export type ProbeLimit = (typeof ProbeLimit)[keyof typeof ProbeLimit];
+
+export interface ProbeBackend {
+  address: string;
+  port: number;
+}
+export const probeBackend = field.struct<ProbeBackend>(24, {
+  address: [0, field.address],
+  port: [16, field.be16],
+});
+
+export interface ProbeSteering {
+  until: number;
+  ticket: number;
+  client: string;
+  frontend: string;
+  port: number;
+  protocol: number;
+  arrival: number;
+  backends: ProbeBackend[];
+}
+export const probeSteering = field.struct<ProbeSteering>(816, {
+  until: [0, field.u32],
+  ticket: [4, field.u32],
+  client: [8, field.address],
+  frontend: [24, field.address],
+  port: [40, field.be16],
+  protocol: [42, field.u8],
+  arrival: [43, field.u8],
+  backends: [48, field.array(probeBackend, 32)],
+});
+
+export interface LastDrop {
+  serial: number;
+  reason: number;
+}
+export const lastDrop = field.struct<LastDrop>(8, { serial: [0, field.u32], reason: [4, field.u32] });
+
+export interface ProbeWatch {
+  netnsCookie: bigint;
+  ticket: number;
+}
+export const probeWatch = field.struct<ProbeWatch>(16, {
+  netnsCookie: [0, field.u64],
+  ticket: [8, field.u32],
+});
+
+export interface Injection {
+  ifindex: number;
+  length: number;
+  tag: number;
+}
+export const injection = field.struct<Injection>(16, {
+  ifindex: [0, field.u32],
+  length: [4, field.u32],
+  tag: [8, field.u32],
+});
+
+export const ProbeEvent = { RECEIVED: 0, SENT: 1, DROPPED: 2 } as const;
+export type ProbeEvent = (typeof ProbeEvent)[keyof typeof ProbeEvent];
+
+export const ProbePacket = { NONE: 0, REQUEST: 1, REPLY: 2, RESET: 3, ERROR: 4 } as const;
+export type ProbePacket = (typeof ProbePacket)[keyof typeof ProbePacket];
+
+export const ProbeTunnel = { NONE: 0, VXLAN: 1, GENEVE: 2, IPIP: 3 } as const;
+export type ProbeTunnel = (typeof ProbeTunnel)[keyof typeof ProbeTunnel];
+
+export interface ProbeRecord {
+  nanoseconds: bigint;
+  attempt: number;
+  event: number;
+  packet: number;
+  tunnel: number;
+  isForeign: number;
+  key: FlowKey;
+  outer: FlowKey;
+  ifindex: number;
+  transport: Buffer;
+  inIfindex: number;
+  outIfindex: number;
+  mark: number;
+  conntrack: number;
+  veerReason: number;
+  hasDevice: number;
+  reason: Buffer;
+  function: Buffer;
+}
+export const probeRecord = field.struct<ProbeRecord>(304, {
+  nanoseconds: [0, field.u64],
+  attempt: [8, field.u32],
+  event: [12, field.u8],
+  packet: [13, field.u8],
+  tunnel: [14, field.u8],
+  isForeign: [15, field.u8],
+  key: [16, flowKey],
+  outer: [56, flowKey],
+  ifindex: [96, field.u32],
+  transport: [100, field.bytes(60)],
+  inIfindex: [160, field.u32],
+  outIfindex: [164, field.u32],
+  mark: [168, field.u32],
+  conntrack: [172, field.u8],
+  veerReason: [173, field.u8],
+  hasDevice: [174, field.u8],
+  reason: [176, field.bytes(64)],
+  function: [240, field.bytes(64)],
+});
+
 export const FrontendKind = { CLUSTER_IP: 0, NODE_PORT: 1, EXTERNAL_IP: 2, LOAD_BALANCER: 3 } as const;
 export type FrontendKind = (typeof FrontendKind)[keyof typeof FrontendKind];
 
@@ -1052,6 +1162,24 @@ export const shortcutOffer = field.struct<ShortcutOffer>(96, {
   tracked: [48, flowKey],
   granted: [88, field.u32],
 });
+
+export const Tag = {
+  NONE: 0,
+  SENT: 60928,
+  RECEIVED: 60929,
+  UNMATCHED: 60930,
+  TRANSLATED: 60931,
+  SAMPLE: 60932,
+  REPLAY: 60933,
+  REPLAY_END: 60934,
+  ROUTED_END: 60935,
+  WAITED: 60936,
+  RELAY: 60937,
+  OVERLAP: 60991,
+  FIRST_HELD: 60992,
+  FIRST_PIECE: 61056,
+} as const;
+export type Tag = (typeof Tag)[keyof typeof Tag];
 
 export const TraceVerdict = { OPENED: 1, REFUSED: 2, DROPPED: 4 } as const;
 export type TraceVerdict = (typeof TraceVerdict)[keyof typeof TraceVerdict];

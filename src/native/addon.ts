@@ -244,6 +244,8 @@ export interface Addon {
   attachXdp(program: BpfProgram, ifindex: number, mode: XdpMode): BpfLink;
   /** `attachType` is spelt as bpftool spells it, such as cgroup_inet4_connect. */
   attachCgroup(program: BpfProgram, directory: string, attachType: string): BpfLink;
+  /** For a raw tracepoint program, which then sees that event in every namespace of the machine. */
+  attachTracepoint(program: BpfProgram, tracepoint: string): BpfLink;
 
   /** Adds a clsact qdisc. False if the device already had one, or an ingress qdisc in its place. */
   ensureClsact(ifindex: number): boolean;
@@ -263,6 +265,11 @@ export interface Addon {
   listenAbstract(name: string): number;
   /** For new net.Socket({ fd }). Throws ECONNREFUSED when nothing listens. */
   connectAbstract(name: string): number;
+  /**
+   * Starts a TCP connection whose SYN has this sequence number, from a socket that is bound to a free port. Closing
+   * the fd resets the connection. Takes CAP_NET_ADMIN.
+   */
+  connectWithSequence(address: string, port: number, sequence: number): number;
   peerCredentials(fd: number): { uid: number };
   /** Reads a table of legacy iptables on a worker thread. */
   readIptables(request: IptablesRequest): Promise<IptablesReading>;

@@ -24,7 +24,8 @@ import { PinDirectory } from '../dataplane/pins.js';
 import { removeSocketHooks, SocketHooks } from './hooks/sockets.js';
 import { Channel } from './netlink/channel.js';
 import { NETLINK_ROUTE } from './netlink/message.js';
-import { bridgePortOf, routeTo, solicit } from './netlink/routes.js';
+import { bridgePortOf, solicit } from './netlink/neighbours.js';
+import { routeTo } from './netlink/routes.js';
 import { NetworkView } from './devices/view.js';
 
 export type { DeviceStatus, Repairs };

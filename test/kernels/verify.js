@@ -23,7 +23,8 @@ async function verify(file, names) {
     for (const { name } of object.programs()) object.setAutoload(name, names.includes(name));
     // With the code of a resize and of an upgrade, which is otherwise left out.
     const sizes = { pages: [1, 1], slotMasks: [15, 15], importsLayout1: 1 };
-    object.setInitialValue('.rodata.flows', flowTableSizes.encode(sizes));
+    if (object.maps().some(({ name }) => name === '.rodata.flows'))
+      object.setInitialValue('.rodata.flows', flowTableSizes.encode(sizes));
     await object.load();
     for (const name of names) {
       const program = object.program(name);

@@ -1,5 +1,6 @@
 // What a probe gathers and what it reports. `veer probe -o json` prints the Probe as it is. The plugin uses these types
 // too, so nothing here may load the addon.
+import type { AddressPort } from '../../support/address.js';
 import type { Explanation } from '../explain/explain.js';
 import type { Target } from '../explain/query.js';
 
@@ -24,7 +25,7 @@ export interface Drop {
   readonly reason: string;
   /** The kernel function that dropped the packet. */
   readonly function: string;
-  /** For netfilter: the hook, which the kernel showed. */
+  /** For netfilter: the hook. */
   readonly hook?: string;
   /** For netfilter: the rules of that hook that can drop such a packet, from a reading of the node's rules. */
   readonly rules?: readonly string[];
@@ -38,12 +39,12 @@ export interface Observation {
   readonly milliseconds: number;
   readonly event: 'received' | 'sent' | 'dropped';
   readonly packet: 'request' | 'reply' | 'reset' | 'error';
-  readonly source: string;
-  readonly destination: string;
-  readonly device: string | undefined;
-  /** The device is a pod's veth. */
-  readonly ofPod: boolean;
-  /** Set if the packet was inside a tunnel's header. */
+  readonly source: AddressPort;
+  readonly destination: AddressPort;
+  /** Undefined inside a pod. */
+  readonly device:
+    { readonly name: string; readonly kind: 'pod' | 'bridge' | 'loopback' | 'uplink' } | undefined;
+  /** Set if the packet was inside a tunnel's header, or was sent by a tunnel's device. */
   readonly tunnel?: Tunnel;
   readonly drop?: Drop;
   /** For an ICMP error. */
@@ -53,14 +54,12 @@ export interface Observation {
   };
   /** For a SYN-ACK. */
   readonly mss?: number;
-  /** For a DNS response. */
+  /** For a datagram that looks like a DNS response. */
   readonly rcode?: number;
 }
 
 /** What `veer probe-listen` prints last. */
 export interface Heard {
-  /** The node's own addresses. */
-  readonly addresses: readonly string[];
   readonly observations: readonly Observation[];
 }
 
@@ -101,7 +100,9 @@ export interface SizeCheck {
   readonly expected: number;
   readonly largest: number;
   /** Which direction loses packets above `largest`, if that is below `expected`. */
-  readonly loses?: 'requests' | 'replies';
+  readonly loses?: 'requests' | 'replies' | 'either';
+  /** Where the probing node dropped such a packet, or the ICMP error about it. */
+  readonly dropped?: Observation;
 }
 
 export interface BackendProbe extends Diagnosis {
@@ -114,6 +115,8 @@ export interface BackendProbe extends Diagnosis {
   readonly size: SizeCheck | undefined;
   /** Where the node's routes send the backend's packets. */
   readonly exit: Explanation['backends'][number]['exit'];
+  /** How many requests were sent, at a second's distance. */
+  readonly tries: number;
   /** The attempt that the diagnosis rests on, and what the probing node saw of it. */
   readonly attempt: number;
   readonly observations: readonly Observation[];

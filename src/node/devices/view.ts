@@ -21,7 +21,8 @@ import {
 } from '../netlink/links.js';
 import { NETLINK_GENERIC, NETLINK_ROUTE, type Message } from '../netlink/message.js';
 import { Mirror } from '../netlink/mirror.js';
-import { bridgePortOf, parseRoute, ROUTE_HEADER_BYTES, RouteMessage } from '../netlink/routes.js';
+import { bridgePortOf } from '../netlink/neighbours.js';
+import { parseRoute, ROUTE_HEADER_BYTES, RouteMessage } from '../netlink/routes.js';
 import { QdiscMessage, TC_HEADER_BYTES } from '../netlink/traffic-control.js';
 import { findNetdevFamily, XdpFeatures, type XdpSupport } from '../netlink/xdp-features.js';
 import type { HookContext } from './hook-config.js';

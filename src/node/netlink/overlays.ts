@@ -2,7 +2,7 @@
 import { withChannel } from './channel.js';
 import { AddressFamily, addressText, LINK_HEADER_BYTES, LinkMessage, parseLink } from './links.js';
 import { attributesOf, NETLINK_ROUTE } from './message.js';
-import { NDA, NEIGHBOUR_HEADER_BYTES, RTM_GETNEIGH } from './routes.js';
+import { NDA, NEIGHBOUR_HEADER_BYTES, RTM_GETNEIGH } from './neighbours.js';
 
 const IFLA_LINKINFO = 18;
 const IFLA_INFO_DATA = 2;

@@ -1,8 +1,8 @@
-// Routes and neighbours, as rtnetlink reports them.
+// Routes, as rtnetlink reports them.
 import { ADDRESS_BYTES, familyOf, writeAddress } from '../../support/address.js';
-import { tolerate, withChannel, type Channel } from './channel.js';
+import { tolerate, withChannel } from './channel.js';
 import { AddressFamily, addressText } from './links.js';
-import { aligned, attribute, attributesOf, Flag, NETLINK_ROUTE, type Attributes } from './message.js';
+import { aligned, attribute, attributesOf, NETLINK_ROUTE, type Attributes } from './message.js';
 
 export const RouteMessage = { NEW: 24, DELETE: 25, GET: 26 } as const;
 export const ROUTE_HEADER_BYTES = 12;
@@ -23,11 +23,6 @@ const RTN = { UNICAST: 1, LOCAL: 2 } as const;
 const RT_TABLE_LOCAL = 255;
 const RTPROT_KERNEL = 2;
 const NEXT_HOP_HEADER_BYTES = 8;
-const RTM_NEWNEIGH = 28;
-const NTF_USE = 1;
-export const RTM_GETNEIGH = 30;
-export const NEIGHBOUR_HEADER_BYTES = 12;
-export const NDA = { DST: 1, LLADDR: 2, MASTER: 9 } as const;
 
 interface NextHop {
   readonly ifindex: number;
@@ -109,7 +104,7 @@ function gatewayOf(attributes: Attributes): Buffer | undefined {
  * The start of a request about `address`.
  * Route and neighbour requests have the same header size and attribute type.
  */
-function queryFor(address: string): [header: Buffer, destination: Buffer] {
+export function queryFor(address: string): [header: Buffer, destination: Buffer] {
   const isV4 = familyOf(address) === 'IPv4';
   const header = Buffer.alloc(ROUTE_HEADER_BYTES);
   header[0] = isV4 ? AddressFamily.INET : AddressFamily.INET6;
@@ -124,6 +119,8 @@ export interface ChosenRoute {
   readonly local: boolean;
   readonly gateway: string | undefined;
   readonly source: string | undefined;
+  /** Undefined unless the route has an MTU of its own, or one that the kernel has learnt. */
+  readonly mtu: number | undefined;
 }
 
 /** What `ip route get` answers; undefined when no route leads there. */
@@ -142,6 +139,7 @@ export async function routeTo(address: string): Promise<ChosenRoute | undefined>
     local: reply.body[7] === RTN.LOCAL,
     gateway: gateway && addressText(gateway),
     source: source && addressText(source),
+    mtu: attributesOf(attributes.get(RTA.METRICS)).get(RTAX_MTU)?.readUInt32LE(),
   };
 }
 
@@ -158,37 +156,4 @@ export async function devicesWithHostRoutes(): Promise<Map<string, number[]>> {
     found.set(address, [...(found.get(address) ?? []), ...route.nextHops.map(({ ifindex }) => ifindex)]);
   }
   return found;
-}
-
-/** Has the kernel find a neighbour's MAC address, as a packet for it would. */
-export function solicit(channel: Channel, ifindex: number, address: string): Promise<void> {
-  const [header, destination] = queryFor(address);
-  header.writeInt32LE(ifindex, 4);
-  header[10] = NTF_USE;
-  return channel.change({
-    type: RTM_NEWNEIGH,
-    flags: Flag.CREATE,
-    body: Buffer.concat([header, destination]),
-  });
-}
-
-/** The bridge port on which a neighbour was last seen, if the bridge's forwarding database still has it. */
-export async function bridgePortOf(
-  channel: Channel,
-  bridge: number,
-  address: string,
-): Promise<number | undefined> {
-  const unknown = tolerate('ENOENT', 'ENODEV');
-  const [header, destination] = queryFor(address);
-  header.writeInt32LE(bridge, 4);
-  const [neighbour] = await channel.request(RTM_GETNEIGH, header, destination).catch(unknown);
-  const mac = attributesOf(neighbour?.body, NEIGHBOUR_HEADER_BYTES).get(NDA.LLADDR);
-  if (!mac) return undefined;
-
-  const forwarding = Buffer.alloc(NEIGHBOUR_HEADER_BYTES);
-  forwarding[0] = AddressFamily.BRIDGE;
-  const [entry] = await channel
-    .request(RTM_GETNEIGH, forwarding, attribute(NDA.LLADDR, mac), attribute(NDA.MASTER, bridge))
-    .catch(unknown);
-  return entry?.body.readInt32LE(4);
 }

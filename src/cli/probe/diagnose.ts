@@ -1,0 +1,129 @@
+// Turns what the probing node saw, and what the backend's node heard, into a cause.
+import { counted } from '../../support/words.js';
+import * as causes from './causes.js';
+import type { Case } from './causes.js';
+import { answerIn, dropIn, lastSent, leaves, NO_SOCKET, tunnelOf, type Journey } from './journey.js';
+import { DNS_PORT } from './packets.js';
+import type { BackendProbe, Diagnosis, Heard, Observation, Probe } from './report.js';
+
+export type Setting = Pick<Probe, 'node' | 'addresses' | 'source' | 'destination'>;
+export type Evidence = Pick<BackendProbe, 'address' | 'port' | 'node' | 'exit' | 'size' | 'observations'>;
+
+const ANSWERED: Diagnosis = { result: 'answered', cause: 'none', message: '', fix: '' };
+
+/** The cause that a drop of the request proves, whatever came back. */
+function fromRequestDrop(
+  it: Case,
+  at: Observation,
+  node: string,
+  isRefused: boolean,
+  gateway?: string,
+): Diagnosis {
+  const { reason, function: name } = at.drop!;
+  if (reason === NO_SOCKET && !at.tunnel) return causes.notListening(it);
+  if (reason.startsWith('NEIGH_') || name.endsWith('_error_report'))
+    return causes.noNeighbour(it, at, node, gateway);
+  // IP_INADDRERRORS is forwarding that is off. The functions are those of unreachable, prohibit and blackhole routes.
+  const byRoute = /^(ip_error|dst_discard|ip6_pkt_)/.test(name) && reason !== 'IP_INADDRERRORS';
+  if (byRoute || /^(IP_(IN|OUT)NOROUTES|no_route)$/.test(reason))
+    return { ...causes.noRoute(it, node), drop: at.drop };
+  return causes.dropped(at, node, isRefused && at.drop!.hook !== undefined);
+}
+
+function fromRefusal(it: Case, answer: Observation): Diagnosis {
+  const { kind } = answer.error ?? {};
+  // TCP refuses with a reset, so an ICMP error about its port comes from a firewall.
+  if (!kind || (kind === 'port' && it.isUdp)) return causes.notListening(it);
+  return kind === 'port' || kind === 'prohibited'
+    ? causes.rejected(it, answer)
+    : causes.unreachable(it, answer);
+}
+
+/** For a request that nothing dropped, and that has no answer. */
+function fromSilence(it: Case, near: Journey, far: Journey | undefined, mayBeSilent: boolean): Diagnosis {
+  const strayReply = near.findLast(({ packet }) => packet !== 'request');
+  if (strayReply) return causes.replyAstray(it.here, strayReply);
+  const sent = lastSent(near, 'request');
+  if (!sent && it.backend.exit.to === 'network') return causes.held(it);
+  if (!sent || !leaves(sent)) return causes.silent(it.here, sent, mayBeSilent);
+  if (!far) return causes.leftUnanswered(it, sent, tunnelOf(near), mayBeSilent);
+  if (far.length === 0) return causes.neverArrived(it, sent, tunnelOf(near));
+  const reply = lastSent(far, 'answer') ?? far.findLast(({ packet }) => packet !== 'request');
+  if (reply)
+    return reply.event === 'sent' && leaves(reply)
+      ? causes.replyLost(it, reply)
+      : causes.replyAstray(it.there, reply);
+  const sentOn = lastSent(far, 'request');
+  return leaves(sentOn)
+    ? causes.noRoute(it, it.there, sentOn?.device?.name)
+    : causes.silent(it.there, sentOn, mayBeSilent);
+}
+
+/** `heard` is what the backend's node saw of the same attempt, if it listened. */
+export function diagnose(setting: Setting, backend: Evidence, heard?: Journey): Diagnosis {
+  const { source, destination, addresses, node: here = 'this node' } = setting;
+  const there = backend.node ?? (backend.exit.to === 'network' ? "the backend's node" : here);
+  const it: Case = { backend, here, there, isUdp: destination.protocol === 'UDP' };
+  const isDns = destination.port === DNS_PORT;
+  if (backend.exit.to === 'nowhere') return causes.noRoute(it, here);
+  // Another server's datagrams may go to the port that a masqueraded request got.
+  const isOwn = ({ packet, source: { address } }: Observation) =>
+    packet !== 'reply' || address === backend.address || address === destination.address;
+  const [near, far] = [backend.observations.filter(isOwn), heard?.filter(isOwn)];
+
+  const answer = answerIn(near, source, destination.address);
+  if (answer?.packet === 'reply') {
+    if (backend.size?.loses) return causes.largePackets(it, backend.size);
+    return (isDns && causes.dnsError(it, answer.rcode ?? 0)) || ANSWERED;
+  }
+  const tunnel = tunnelOf(near);
+  if (tunnel && addresses.includes(tunnel.destination ?? '')) return causes.overlayToItself(it, tunnel);
+  const [nearDrop, farDrop] = [dropIn(near, 'request'), dropIn(far ?? [], 'request')];
+  if (nearDrop) return fromRequestDrop(it, nearDrop, here, answer !== undefined, backend.exit.gateway);
+  if (farDrop) return fromRequestDrop(it, farDrop, there, answer !== undefined);
+  // An ICMP error has its real sender only until it is translated.
+  if (answer)
+    return fromRefusal(
+      it,
+      near.find(({ packet }) => packet === answer.packet)!,
+    );
+  const [nearLoss, farLoss] = [dropIn(near, 'answer'), dropIn(far ?? [], 'answer')];
+  if (nearLoss) return causes.dropped(nearLoss, here, false);
+  if (farLoss) return causes.dropped(farLoss, there, false);
+  return fromSilence(it, near, far, it.isUdp && !isDns);
+}
+
+function summaryOf(
+  { service, backendCount }: Pick<Probe, 'service' | 'backendCount'>,
+  backends: readonly BackendProbe[],
+): string {
+  const failed = backends.filter(({ cause }) => cause !== 'none').length;
+  const tried = `${counted(backends.length, 'backend')} of ${service}`;
+  const sample =
+    backends.length < backendCount ? ` ${backendCount - backends.length} more were not tried.` : '';
+  return `${failed || backends.length} of ${tried} ${failed ? 'failed' : 'answered'}.${sample}`;
+}
+
+/** Fills in the diagnosis of each backend, and what follows from all of them. */
+export function conclude(
+  probe: Omit<Probe, 'ok' | 'summary' | 'fix' | 'backends'>,
+  evidence: readonly Omit<BackendProbe, keyof Diagnosis>[],
+  heard: ReadonlyMap<string, Heard> = new Map(),
+): Probe {
+  const NOTHING = { on: undefined, drop: undefined, tunnel: undefined };
+  let backends = evidence.map((each): BackendProbe => {
+    const far = heard.get(each.node ?? '')?.observations.filter(({ attempt }) => attempt === each.attempt);
+    return { ...each, ...NOTHING, ...diagnose(probe, each, far) };
+  });
+  const isRepresentative = backends.length >= Math.min(2, probe.backendCount);
+  if (isRepresentative && backends.every(({ cause }) => cause === 'not_listening'))
+    backends = backends.map((each) => ({ ...each, ...NOTHING, ...causes.wrongTargetPort(each.port) }));
+  const fixes = new Set(backends.flatMap(({ fix }) => fix || []));
+  const [fix = ''] = fixes.size === 1 ? fixes : [];
+  return { ...probe, ok: fixes.size === 0, summary: summaryOf(probe, backends), fix, backends };
+}
+
+/** The same probe, diagnosed again with what the backends' nodes heard, by node. */
+export function withListeners(probe: Probe, heard: ReadonlyMap<string, Heard>): Probe {
+  return probe.explanation ? probe : conclude(probe, probe.backends, heard);
+}

@@ -1,0 +1,57 @@
+// A probe's turn on a node: the lock that lets one send at a time, and the steering that picks its flows' backends.
+import { setTimeout as sleep } from 'node:timers/promises';
+import { PROTOCOL_NUMBERS } from '../../compile/compile.js';
+import { tryLock } from '../../control/lock.js';
+import type { Dataplane } from '../../dataplane/dataplane.js';
+import { PinDirectory } from '../../dataplane/pins.js';
+import { Arrival, probeSteering } from '../../layout/layout.generated.js';
+import { addon, type Handle } from '../../native/addon.js';
+import type { AddressPort } from '../../support/address.js';
+import { OperatorError } from '../../support/errors.js';
+import type { Probe } from './report.js';
+
+const FIRST_ENTRY = Buffer.alloc(4);
+const STEERING_SECONDS = 12;
+/** Enough for another probe that waits out a silent backend. */
+const WAIT_MS = 4000;
+const RETRY_MS = 50;
+const ARRIVALS = { node: Arrival.NODE, pod: Arrival.POD, uplink: Arrival.UPLINK } as const;
+
+/** The agent's lock is on the pin directory itself, so this one is on a directory inside it. */
+async function lock(pinDir: string): Promise<Handle> {
+  for (const deadline = performance.now() + WAIT_MS; performance.now() < deadline; await sleep(RETRY_MS)) {
+    const held = tryLock(new PinDirectory(pinDir).path('maps'));
+    if (held) return held;
+  }
+  throw new OperatorError('another probe is running on this node', 'try again in a few seconds');
+}
+
+export async function takeTurn(
+  pinDir: string,
+  dataplane: Dataplane,
+  ticket: number,
+  { source, destination }: Pick<Probe, 'source' | 'destination'>,
+  backends: readonly AddressPort[],
+): Promise<Handle> {
+  const steering = dataplane.map('probe_steering');
+  const held = await lock(pinDir);
+  steering.update(
+    FIRST_ENTRY,
+    probeSteering.encode({
+      until: backends.length > 0 ? Number(addon().monotonicNs() / 1_000_000_000n) + STEERING_SECONDS : 0,
+      ticket,
+      client: source.address,
+      arrival: ARRIVALS[source.arrival],
+      frontend: destination.address,
+      port: destination.port,
+      protocol: PROTOCOL_NUMBERS[destination.protocol],
+      backends,
+    }),
+  );
+  return {
+    close() {
+      steering.update(FIRST_ENTRY, probeSteering.encode({}));
+      held.close();
+    },
+  };
+}
