@@ -1,5 +1,5 @@
 // `npm run demo`: starts three nodes with veer, shows five situations in which Service proxies often fail, then
-// runs `veer explain` and iperf3.
+// runs `veer explain`, `veer probe` and iperf3.
 import assert from 'node:assert/strict';
 import { Command, Option } from 'commander';
 import { assertPaths, bracketed, FLAVOURS, outcomeOf, startLab, until } from '../test/lab/index.js';
@@ -103,15 +103,34 @@ async function everywhere() {
   }
 }
 
+/** Runs a command on a node, prints it with its output, and returns the output. */
+async function run(node, ...args) {
+  const { stdout } = await node.veer(args, { check: false });
+  `${node.name}# veer ${args.join(' ')}\n${stdout.trimEnd()}`.split('\n').forEach(line);
+  return stdout;
+}
+
 async function explanation() {
   heading('Why was a connection dropped? Ask the node');
   const { ext, n1, b1 } = lab;
   const { nodePort } = await publish('shop', { ...LOCAL_POLICY, endpoints: [b1] });
   await show(ext, 'node port of n1', n1.ip[4], nodePort, 'dropped');
-  const args = ['explain', '--from', ext.ip[4], `${n1.ip[4]}:${nodePort}`];
-  const { stdout } = await n1.veer(args);
-  `n1# veer ${args.join(' ')}\n${stdout.trimEnd()}`.split('\n').forEach(line);
-  assert.match(stdout, /^Dropped: .* Ready endpoints are on n2/);
+  const answer = await run(n1, 'explain', '--from', ext.ip[4], `${n1.ip[4]}:${nodePort}`);
+  assert.match(answer, /^Dropped: .* Ready endpoints are on n2/);
+}
+
+async function blockedOverlay() {
+  const { c1, n1, a1, b1 } = lab;
+  const [what, match, fix] =
+    flavour === 'vxlan'
+      ? ["the overlay's port", 'udp dport 8472', /Fix: allow UDP port 8472 between the nodes/]
+      : ['pod addresses', `ip daddr ${b1.ip[4]}`, /Fix: check that the network .* routes pod addresses/];
+  heading(`Why do half of the connections time out? The switch blocks ${what}, as a security group might`);
+  await publish('cart', { endpoints: [a1, b1] });
+  const nft = (...args) => lab.switch.exec(['nft', ...args]);
+  await nft(`table bridge group { chain forward { type filter hook forward priority 0; ${match} drop; }; }`);
+  assert.match(await run(n1, 'probe', '--from', c1.ip[4], 'default/cart'), fix);
+  await nft('delete table bridge group');
 }
 
 async function throughput() {
@@ -148,6 +167,7 @@ try {
     loadBalancerFromInside,
     everywhere,
     explanation,
+    blockedOverlay,
     throughput,
   ]) {
     await step();

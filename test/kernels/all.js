@@ -17,6 +17,7 @@ const files = [
   'kernels/verify.js',
   ...packetTests.map((name) => `packet/${name}`),
   'kernels/traffic.guest.js',
+  'kernels/probe.guest.js',
 ];
 const SCRIPT = `
   status=0

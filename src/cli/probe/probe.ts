@@ -21,8 +21,9 @@ import { takeTurn } from './turn.js';
 const WAITS_MS = [1000, 1000, 1300];
 /** For the rest of a packet's way through the node, and for a rejection that follows a drop. */
 const SETTLE_MS = 30;
-/** Since the process began. No search for a size goes on beyond this. */
+/** The search for a size ends this long after the process began, unless a slow start has left it too little time. */
 const DEADLINE_MS = 8000;
+const SHORTEST_SEARCH_MS = 3000;
 
 export interface ProbeOptions {
   readonly pinDir: string;
@@ -119,7 +120,8 @@ async function gather(
   const setting = { ...facts, addresses: observer.devices.addresses };
   const entry = source.arrival === 'node' ? undefined : await entryOf(source.address, observer.devices);
   const sender = new Sender(observer, ticket, facts, backends, entry && { ...source, entry, mtu: entry.mtu });
-  const tools = { observer, sender, sizes: new SizeChecker(facts, sender, observer, DEADLINE_MS) };
+  const deadline = Math.max(DEADLINE_MS, performance.now() + SHORTEST_SEARCH_MS);
+  const tools = { observer, sender, sizes: new SizeChecker(facts, sender, observer, deadline) };
   const evidence = await Promise.all(
     backends.map((backend, index) => tryBackend(setting, backend, index, tools)),
   );
