@@ -18,7 +18,7 @@ import { SizeChecker } from './sizes.js';
 import { takeTurn } from './turn.js';
 
 /** The wait after each try. The kernel gives up on a neighbour after 3 s, and only then drops what waits for it. */
-const WAITS_MS = [1000, 1000, 1300];
+const WAITS_MS = [1000, 1000, 1500];
 /** For the rest of a packet's way through the node, and for a rejection that follows a drop. */
 const SETTLE_MS = 30;
 /** The search for a size ends this long after the process began, unless a slow start has left it too little time. */
