@@ -1,6 +1,6 @@
 // Declares `veer flows`.
 import type { Command } from 'commander';
-import type { State } from '../monitor/flows.js';
+import type { State } from '../monitor/flows-view.js';
 import { selectServices, type EndSelection } from '../monitor/selection.js';
 import {
   addressOption,

@@ -1,7 +1,7 @@
 // Declares `veer top`.
 import type { Command } from 'commander';
 import { oneOf } from '../../config/values.js';
-import type { Sort } from '../monitor/top.js';
+import type { Sort } from '../monitor/top-view.js';
 import { selectServices } from '../monitor/selection.js';
 import { COUNT, PERIOD, serviceCommand, typedOption, type CommonOptions } from './filters.js';
 import { examples } from './options.js';

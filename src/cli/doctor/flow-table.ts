@@ -2,14 +2,8 @@
 import { readFlowUsage } from '../../dataplane/flow-walk.js';
 import { shareOf } from '../../dataplane/sizes.js';
 import { lackOfSlots } from '../state/flow-capacity.js';
-import {
-  describeSource,
-  heaviestOf,
-  samplePinnedTable,
-  total,
-  type Source,
-  type TableSample,
-} from '../state/flow-sources.js';
+import { heaviestOf, samplePinnedTable, total, type TableSample } from '../state/flow-sources.js';
+import { describeSource, type Source } from '../state/source.js';
 import { listOf } from '../../support/words.js';
 import { error, warning, type Finding } from './finding.js';
 import type { NodeFacts } from './node-facts.js';

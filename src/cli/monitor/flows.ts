@@ -15,12 +15,12 @@ import { PinDirectory } from '../../dataplane/pins.js';
 import { protocolName } from '../../dataplane/service-counters.js';
 import type { BpfMap } from '../../native/addon.js';
 import { mappedPrefixLength } from '../../compile/compile.js';
-import { ADDRESS_BYTES, writeAddress, type AddressPort } from '../../support/address.js';
+import { ADDRESS_BYTES, writeAddress } from '../../support/address.js';
 import { nameOf } from '../state/enums.js';
-import { type Cell, type Format } from '../output/output.js';
+import { type Format } from '../output/output.js';
 import { serviceNamesIn } from '../state/pinned.js';
-import { formatAge, formatBytes, formatEnd, NONE } from '../output/format.js';
 import { writeJson, writeTable } from '../output/list.js';
+import { HEADING, rowOf, type Flow, type State } from './flows-view.js';
 import {
   unknownServiceError,
   includesService,
@@ -29,48 +29,10 @@ import {
 } from './selection.js';
 
 const FLOWS_PER_WRITE = 500;
-const HEADING = [
-  'SERVICE',
-  'PROTO',
-  'CLIENT',
-  'FRONTEND',
-  'BACKEND',
-  'SNAT',
-  'STATE',
-  'PATH',
-  'SHORTCUT',
-  'SENT',
-  'RECEIVED',
-  'AGE',
-  'IDLE',
-];
-
-export type State = 'unanswered' | 'answered' | 'established' | 'closing' | 'closed' | 'reset';
 
 export interface FlowFilter extends ServiceSelection, EndSelection {
   readonly states?: readonly string[];
   readonly limit?: number;
-}
-
-interface Flow {
-  /**
-   * Undefined for a direct connection whose source port was remapped to avoid a conflict with a Service's
-   * flow.
-   */
-  readonly service: string | undefined;
-  readonly protocol: string;
-  readonly client: AddressPort;
-  readonly frontend: AddressPort;
-  readonly backend: AddressPort;
-  /** The source that veer gives the flow, where that is not the client's. */
-  readonly snat: AddressPort | undefined;
-  readonly state: State;
-  readonly path: string;
-  readonly shortcut: boolean;
-  readonly bytesToBackend: number;
-  readonly bytesFromBackend: number;
-  readonly ageSeconds: number;
-  readonly idleSeconds: number;
 }
 
 function stateOf({ phase, state }: ScannedFlow): State {
@@ -158,19 +120,6 @@ function* inBatches(flows: Iterable<Flow>, limit = Infinity): Generator<Flow[]> 
     if (++taken >= limit) break;
   }
   if (batch.length > 0) yield batch;
-}
-
-function rowOf(flow: Flow): Cell[] {
-  return [
-    flow.service ?? NONE,
-    flow.protocol,
-    ...[flow.client, flow.frontend, flow.backend, flow.snat].map(formatEnd),
-    flow.state === 'unanswered' ? { text: flow.state, style: 'yellow' } : flow.state,
-    flow.path,
-    flow.shortcut ? 'yes' : 'no',
-    ...[flow.bytesToBackend, flow.bytesFromBackend].map(formatBytes),
-    ...[flow.ageSeconds, flow.idleSeconds].map(formatAge),
-  ];
 }
 
 export async function printFlows(pinDir: string, filter: FlowFilter, output: Format): Promise<void> {

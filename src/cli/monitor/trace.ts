@@ -9,40 +9,21 @@ import {
 } from '../../layout/layout.generated.js';
 import { nameIn, protocolName } from '../../dataplane/service-counters.js';
 import { addon } from '../../native/addon.js';
-import type { AddressPort } from '../../support/address.js';
 import { nameOf } from '../state/enums.js';
-import { table, toJson, type Cell, type Format, type Style } from '../output/output.js';
+import { table, toJson, type Format } from '../output/output.js';
 import { serviceNamesIn } from '../state/pinned.js';
-import { formatEnd, NONE } from '../output/format.js';
 import { Listener, type Filter } from './listener.js';
 import { unknownServiceError } from './selection.js';
+import { describeLosses, FIRST_WIDTHS, HEADING, rowOf, TRACING, type TraceEvent } from './trace-view.js';
 
 const RENEW_MS = 1000;
 const QUIET_MS = 20;
-const HEADING = ['TIME', 'VERDICT', 'SERVICE', 'PROTO', 'SOURCE', 'DESTINATION', 'DETAIL'];
-/** Wide enough for IPv4 addresses, so that the columns seldom move. */
-const FIRST_WIDTHS = [12, 7, 20, 5, 21, 21];
-const STYLES: Readonly<Record<string, Style>> = { opened: 'green', refused: 'yellow', dropped: 'red' };
 
 export interface TraceOptions {
   readonly output: Format;
   /** The trace ends after `count` records or `durationMs`, whichever comes first. */
   readonly count?: number;
   readonly durationMs?: number;
-}
-
-interface TraceEvent {
-  readonly time: string;
-  readonly verdict: string;
-  readonly service?: string;
-  readonly protocol: string;
-  /** Undefined for a socket hook's record, because a socket has no source yet when it connects. */
-  readonly source?: AddressPort;
-  readonly destination: AddressPort;
-  readonly reason?: string;
-  readonly backend?: AddressPort;
-  readonly path?: string;
-  readonly snat?: boolean;
 }
 
 function eventOf({ nanoseconds, verdict, reason, path, flags, packet, to, name }: TraceRecord): TraceEvent {
@@ -62,18 +43,6 @@ function eventOf({ nanoseconds, verdict, reason, path, flags, packet, to, name }
     path: atConnect ? 'socket' : nameOf(FlowPath, path),
     snat: (flags & TraceFlag.SNAT_LATER) !== 0 || to.source !== packet.source,
   };
-}
-
-function rowOf(event: TraceEvent): Cell[] {
-  return [
-    event.time.slice(11, 23),
-    { text: event.verdict, style: STYLES[event.verdict] ?? 'bold' },
-    event.service ?? NONE,
-    event.protocol,
-    event.source ? formatEnd(event.source) : 'node',
-    formatEnd(event.destination),
-    event.reason ?? `to ${formatEnd(event.backend)} by ${event.path}${event.snat ? ', SNAT' : ''}`,
-  ];
 }
 
 /** Resolves when the trace is over. */
@@ -98,10 +67,7 @@ export async function trace(pinDir: string, filter: Filter, options: TraceOption
     lost += overRate + overflowed;
     if (output === 'json' && (paused || overRate + overflowed > 0))
       return void say(toJson({ time: new Date().toISOString(), lost: { overRate, overflowed, paused } }, 0));
-    if (overRate > 0) note(`Lost ${overRate} over the rate limit; narrow the filter or raise --rate.`);
-    if (overflowed > 0) note(`Lost ${overflowed} that came faster than they were read.`);
-    if (paused)
-      note('Tracing paused while this command was stopped or blocked. What it missed is not counted.');
+    describeLosses({ overRate, overflowed, paused }).forEach(note);
   }
 
   const switchOff = () => listener.switchOff();
@@ -112,7 +78,7 @@ export async function trace(pinDir: string, filter: Filter, options: TraceOption
   try {
     const unknown = filter.name && unknownServiceError(filter, serviceNamesIn(listener.dataplane).values());
     if (unknown) note(`For now, ${unknown.message}`);
-    note('Tracing. Press Ctrl-C to end.');
+    note(TRACING);
     if (output === 'text') say(table([HEADING], widths)[0]!);
     while (await sleep(RENEW_MS, true, { signal: ended.signal }).catch(() => false))
       reportLosses(!listener.renew());

@@ -6,21 +6,12 @@ import { flow, FlowPhase, StatusField } from '../../layout/layout.generated.js';
 import { PinDirectory } from '../../dataplane/pins.js';
 import type { BpfMap } from '../../native/addon.js';
 import { readAddress } from '../../support/address.js';
+import type { Source } from './source.js';
 
 /** Flows spread evenly over the pages, so in a well-filled table the first few pages are a fair sample. */
 const FEWEST_PAGES = 1024;
 const MOST_PAGES = 65_536;
 export const NODE_SOURCE = 1;
-
-export interface Source {
-  /** The client address of one of the source's flows. */
-  readonly address: string;
-  /** `outside` is all outside clients together. */
-  readonly kind: 'pod' | 'node' | 'outside address' | 'outside';
-  /** Open flows, and how many of them cannot be evicted. Beyond a few thousand, both are estimates. */
-  flows: number;
-  established: number;
-}
 
 export interface OpenFlow {
   /** The number by which the programs know the flow's source. */
@@ -89,9 +80,4 @@ export function heaviestOf({ sources }: TableSample): Source | undefined {
   const [flows, established] = [total(outside, 'flows'), total(outside, 'established')];
   if (!outside[0] || outside[0].flows > flows / 2 || flows <= sorted[0]!.flows) return sorted[0];
   return { address: outside[0].address, kind: 'outside', flows, established };
-}
-
-export function describeSource({ address, kind }: Source): string {
-  if (kind === 'outside') return `outside clients such as ${address}`;
-  return kind === 'outside address' ? `the outside client ${address}` : `the ${kind} ${address}`;
 }
