@@ -123,7 +123,8 @@ describe('queries', () => {
   const mistakes = [
     [['pod', 'default/web'], '--from cannot be "pod"'],
     [['10.244.1.10:0', 'default/web'], '--from cannot be "10.244.1.10:0"'],
-    [['node', 'web'], 'the destination cannot be "web"'],
+    [['node', 'www.example.com'], 'the destination cannot be "www.example.com"'],
+    [['node', '10.96.0.10'], 'the destination cannot be "10.96.0.10"'],
     [['node', 'fd00::1:80'], 'the destination cannot be'],
     [['node', '10.96.0.10:65536'], 'out of range'],
     [['fd00::1', '10.96.0.10:53'], 'two addresses of one family'],

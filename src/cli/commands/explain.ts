@@ -57,7 +57,8 @@ export function addExplainCommand(program: Command): void {
     )
     .argument(
       '<destination>',
-      'IP:PORT, [IPv6]:PORT or namespace/service[:port]; add /udp or /sctp if need be.',
+      'IP:PORT, [IPv6]:PORT, or a Service with an optional :PORT: namespace/name, its DNS name, or a name in "default".' +
+        ' Add /udp or /sctp if need be.',
     )
     .requiredOption(
       '--from <source>',

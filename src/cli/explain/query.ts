@@ -15,6 +15,13 @@ export interface NamedTarget {
   /** A number or a name. */
   readonly port: number | string | undefined;
   readonly protocol: Protocol | undefined;
+  /** `shop/udp` is read as the Service shop over UDP, unless the namespace shop has this Service, named udp. */
+  readonly unless?: string;
+}
+
+/** A destination whose name is not yet looked up. */
+export interface TypedName extends Pick<NamedTarget, 'port' | 'protocol'> {
+  readonly name: string;
 }
 
 export interface Query {
@@ -26,41 +33,69 @@ export interface Query {
 }
 
 const BY_ADDRESS = /^(?:\[([^\]]+)\]|([\d.]+)):(\d+)(?:\/(tcp|udp|sctp))?$/;
-const WITH_PORT = /^(node|[\d.]+|\[.*\]):(\d+)$/;
-const BY_NAME = /^([a-z\d-]{1,63}\/[a-z\d-]{1,63})(?::([a-z\d-]{1,63}))?(?:\/(tcp|udp|sctp))?$/;
+const WITH_PORT = /^([^:]+|\[.*\]):(\d+)$/;
+const BY_NAME =
+  /^((?:[a-z\d.-]{1,63}\/)??[a-z\d][a-z\d.-]{0,253})(?::([a-z\d-]{1,63}))?(?:\/(tcp|udp|sctp))?$/;
+const IN_NAMESPACE = /^([a-z\d-]{1,63})\/([a-z\d-]{1,63})$/;
+/** The cluster's domain, after svc, may be any. */
+const DNS_NAME = /^([a-z\d-]{1,63})(?:\.([a-z\d-]{1,63})(?:\.svc(?:\.[a-z\d-]+)*)?)?\.?$/;
 
 const protocolOf = (text: string | undefined) => text?.toUpperCase() as Protocol | undefined;
 
-function parseDestination(text: string): Target | NamedTarget | undefined {
+/** Reads namespace/name, a bare name, which is in `namespace`, or a cluster DNS name. Gives namespace/name. */
+export function serviceNamed(name: string, namespace: string): string | undefined {
+  if (IN_NAMESPACE.test(name)) return name;
+  const [, service, own = namespace] = DNS_NAME.exec(name) ?? [];
+  return service && `${own}/${service}`;
+}
+
+/** Undefined for text that is neither an address with a port nor a name. */
+export function parseDestination(typed: string): Target | TypedName | undefined {
+  const text = typed.trim().toLowerCase();
   const [, v6, v4, number, protocol] = BY_ADDRESS.exec(text) ?? [];
+  const [, name = '', port = number, suffix] = BY_NAME.exec(text) ?? [];
+  const isNumber = /^\d+$/.test(port ?? '');
+  if (isNumber && !isPort(Number(port)))
+    throw new OperatorError(`the port of ${quote(typed)} is out of range`, 'give one from 1 to 65535');
   const address = canonicalAddress(v6 ?? v4 ?? '');
-  if (address !== undefined)
-    return { address, port: Number(number), protocol: protocolOf(protocol) ?? 'TCP' };
-  const [, service, port, suffix] = BY_NAME.exec(text) ?? [];
+  if (address !== undefined) return { address, port: Number(port), protocol: protocolOf(protocol) ?? 'TCP' };
+  // Digits and dots alone are a mistyped address.
+  if (/^[\d.]*$/.test(name)) return undefined;
+  return { name, port: isNumber ? Number(port) : port, protocol: protocolOf(suffix) };
+}
+
+/** Splits the port off a source. `address` is set if the rest is one. Undefined if the port is out of range. */
+export function parseSource(typed: string): { name: string; address?: string; port?: number } | undefined {
+  const text = typed.trim().toLowerCase();
+  const [, name = text, portText] = WITH_PORT.exec(text) ?? [];
+  const port = portText === undefined ? undefined : Number(portText);
+  if (!isPort(port ?? 1)) return undefined;
+  return { name, address: canonicalAddress(name.replace(/^\[(.*)\]$/, '$1')), port };
+}
+
+/** A node does not know its pods' namespaces, so a bare name is in "default", as for the other commands. */
+function namedTarget({ name, port, protocol }: TypedName): NamedTarget | undefined {
+  const service = serviceNamed(name, 'default');
   if (service === undefined) return undefined;
-  return { service, port: /^\d+$/.test(port ?? '') ? Number(port) : port, protocol: protocolOf(suffix) };
+  const unless = protocol && port === undefined ? `${name}/${protocol.toLowerCase()}` : undefined;
+  return { service, port, protocol, unless };
 }
 
 export function parseQuery(from: string, to: string): Query {
-  const typed = from.trim().toLowerCase();
-  const [, sourceText = typed, portText] = WITH_PORT.exec(typed) ?? [];
-  const sourcePort = portText === undefined ? undefined : Number(portText);
-  const source = canonicalAddress(sourceText.replace(/^\[(.*)\]$/, '$1'));
-  if ((source === undefined && sourceText !== 'node') || !isPort(sourcePort ?? 1)) {
+  const { name, address: source, port: sourcePort } = parseSource(from) ?? {};
+  if (source === undefined && name !== 'node') {
     throw new OperatorError(
       `--from cannot be ${quote(from)}`,
-      'give an IP address, or the word node, with or without :PORT',
+      'give an IP address, or the word node, with or without :PORT; "kubectl veer" also takes the names of pods',
     );
   }
-  const destination = parseDestination(to.trim().toLowerCase());
+  const typed = parseDestination(to);
+  const destination = typed && 'name' in typed ? namedTarget(typed) : typed;
   if (!destination) {
     throw new OperatorError(
       `the destination cannot be ${quote(to)}`,
-      'give IP:PORT, [IPv6]:PORT or namespace/service[:port], with /udp or /sctp at the end if need be',
+      "give IP:PORT, [IPv6]:PORT, namespace/service[:port] or a Service's DNS name, with /udp or /sctp at the end if need be",
     );
-  }
-  if (typeof destination.port === 'number' && !isPort(destination.port)) {
-    throw new OperatorError(`the port of ${quote(to)} is out of range`, 'give one from 1 to 65535');
   }
   if (source && 'address' in destination && familyOf(source) !== familyOf(destination.address)) {
     throw new OperatorError(

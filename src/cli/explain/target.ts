@@ -85,6 +85,9 @@ export async function resolveTarget(
   source: string | undefined,
   dataSource: DataSource,
 ): Promise<Target> {
+  const { unless } = named;
+  if (unless && dataSource.frontends(({ service }) => service === unless).length > 0)
+    return resolveTarget({ service: unless, port: undefined, protocol: undefined }, source, dataSource);
   const all = dataSource.frontends(({ service }) => service === named.service);
   if (all.length === 0) throw await whyUnknown(named.service, dataSource);
   const clusterIP = clusterIPOf(named, source, all);
