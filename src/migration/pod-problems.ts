@@ -48,7 +48,7 @@ export function describeEnd({
   return `${reason === 'Error' || !reason ? `exit status ${exitCode}` : reason}${message ? `: ${lastLineOf(message)}` : ''}`;
 }
 
-function problemOf({ state, lastState, restartCount }: V1ContainerStatus): string | undefined {
+export function problemOf({ state, lastState, restartCount }: V1ContainerStatus): string | undefined {
   const end = state?.terminated ?? (state?.waiting && lastState?.terminated);
   if (end)
     return end.exitCode !== 0 && restartCount > 0 ? `it keeps ending with ${describeEnd(end)}` : undefined;

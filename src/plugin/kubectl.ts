@@ -2,7 +2,9 @@
 import { Option, type Command } from 'commander';
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
+import { mkdtempSync, rmSync } from 'node:fs';
 import { Agent, request, type IncomingMessage } from 'node:http';
+import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { text } from 'node:stream/consumers';
 import type { Transport } from '../migration/api.js';
@@ -22,6 +24,13 @@ const VALUED = [
   ...['client-certificate', 'client-key', 'token', 'username', 'password'],
   ...['as', 'as-group', 'as-uid', 'as-user-extra', 'request-timeout', 'cache-dir', 'kuberc', '-v v'],
 ];
+
+/** What every command of the plugin takes. */
+export interface GlobalOptions {
+  readonly kubectlFlags: readonly string[];
+  /** --namespace: veer's for the migration's commands, and the workload's for the others. */
+  readonly namespace: string | undefined;
+}
 
 /**
  * Makes the program take kubectl's global flags, before or after its command. The list that this returns holds them once
@@ -59,6 +68,20 @@ function transportTo(socketPath: string): Transport {
     const [response] = (await once(outgoing.end(JSON.stringify(body)), 'response')) as [IncomingMessage];
     return { code: response.statusCode ?? 0, text: await text(response) };
   };
+}
+
+/** A directory that only this user can enter. It goes when the process exits. */
+export function privateDirectory(): string {
+  const directory = mkdtempSync(join(tmpdir(), 'kubectl-veer-'));
+  process.once('exit', () => rmSync(directory, { recursive: true, force: true }));
+  return directory;
+}
+
+/** The namespace in which kubectl would look. */
+export async function contextNamespace(flags: readonly string[]): Promise<string> {
+  const args = ['config', 'view', '--minify', '--output=jsonpath={.contexts[0].context.namespace}', ...flags];
+  // This fails where --server stands in for a kubeconfig.
+  return (await runTool('kubectl', args, { fix: 'give --namespace' }).catch(() => '')) || 'default';
 }
 
 /** `directory` must be private, since whoever reaches the socket acts as this user. */

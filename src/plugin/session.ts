@@ -1,14 +1,11 @@
-// What every command of the plugin starts with and cleans up after: a connection, the migration's Lease, and signals.
-import { mkdtempSync, rmSync } from 'node:fs';
-import { tmpdir } from 'node:os';
-import { join } from 'node:path';
+// What each command of the migration starts with and cleans up after: a connection, the migration's Lease, and signals.
 import { ProgressDisplay } from '../cli/output/progress.js';
 import { Api } from '../migration/api.js';
 import { findAgent, SYSTEM_NAMESPACE } from '../migration/daemon-sets.js';
 import { Workspace } from '../migration/workspace.js';
 import { OperatorError } from '../support/errors.js';
 import { Helm, releaseNameOf } from './helm.js';
-import { connect } from './kubectl.js';
+import { connect, privateDirectory, type GlobalOptions } from './kubectl.js';
 
 export interface Session {
   readonly api: Api;
@@ -22,11 +19,6 @@ export interface Session {
    * At other times, the first one ends it.
    */
   changing<T>(work: (stop: AbortSignal) => Promise<T>): Promise<T>;
-}
-
-export interface SessionOptions {
-  readonly kubectlFlags: readonly string[];
-  readonly namespace: string | undefined;
 }
 
 const SIGNALS = ['SIGINT', 'SIGTERM', 'SIGHUP'];
@@ -66,11 +58,10 @@ function handleSignals(progress: ProgressDisplay): Pick<Session, 'changing'> & {
 }
 
 export async function inSession<T>(
-  options: SessionOptions,
+  options: GlobalOptions,
   command: (session: Session) => Promise<T>,
 ): Promise<T> {
-  const directory = mkdtempSync(join(tmpdir(), 'kubectl-veer-'));
-  process.once('exit', () => rmSync(directory, { recursive: true, force: true }));
+  const directory = privateDirectory();
   const progress = new ProgressDisplay();
   const { quit, changing } = handleSignals(progress);
   const connection = await Promise.race([connect(options.kubectlFlags, directory), quit]);

@@ -1,0 +1,10 @@
+// The plugin's diagnosis on real kubelets. A cluster is costly, so the files of diagnosis/ share one. Each of them
+// leaves it as it found it.
+import { after, before, describe } from 'node:test';
+import { cluster, startCluster } from './diagnosis/cluster.js';
+import { explainCases } from './diagnosis/explain.js';
+
+before(startCluster);
+after(() => cluster?.close());
+
+describe('explain', explainCases);
