@@ -20,7 +20,7 @@ type Pod = Stored<V1Pod>;
 export interface Nodes {
   /** The nodes whose agent runs. */
   readonly running: readonly Node[];
-  /** The nodes that should have an agent, or that --nodes names, and have none. */
+  /** The nodes that should have an agent and have none. If no agent runs at all, that is every node. */
   readonly failed: readonly NodeError[];
   /** The nodes that are not meant to run veer just now, such as those still on kube-proxy. */
   readonly withoutVeer: readonly string[];
@@ -46,6 +46,11 @@ export class Agents {
     private readonly options: GlobalOptions,
   ) {
     this.namespace = daemonSet.metadata.namespace!;
+  }
+
+  /** --namespace, if it was given. */
+  get givenNamespace(): string | undefined {
+    return this.options.namespace;
   }
 
   /** --namespace, or else the context's. */
@@ -104,12 +109,8 @@ export class Agents {
     command.expectWithin(timeoutMs);
     let text = '';
     for await (const line of command.lines) text += line;
-    const failure = await command.failure;
-    try {
-      return JSON.parse(text) as T;
-    } catch {
-      throw failure ?? new NodeError(node, `"veer ${name}" printed no JSON`, 'run this again');
-    }
+    await command.failure;
+    return command.parse<T>(text);
   }
 
   /** A node may have two pods for a moment, of which one runs. */

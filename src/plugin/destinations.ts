@@ -20,7 +20,10 @@ const isHeadless = ({ spec }: Service): boolean => spec?.clusterIP === 'None';
 
 /** A bare name is a Service's first, as in the client's DNS, which searches `dnsNamespace`. */
 export function destinationsNamed(name: string, namespace: string, dnsNamespace?: string): Reference[] {
-  return referencesOf(name, ['services', 'pods', 'deployments'], namespace, dnsNamespace);
+  const references = referencesOf(name, ['services', 'pods', 'deployments'], namespace, dnsNamespace);
+  const isBare = !/[./]/.test(name) && references.length > 0;
+  if (!isBare || (dnsNamespace ?? namespace) === namespace) return references;
+  return references.toSpliced(1, 0, { kind: 'services', namespace, name });
 }
 
 async function selecting(api: Api, found: Found, { port, protocol }: Partial<TypedName>): Promise<Service> {

@@ -2,13 +2,23 @@
 // The `kubectl veer` executable. It runs on the operator's machine, so nothing that it imports may load the addon.
 import { newProgram, runProgram } from '../cli/executable.js';
 import { VERSION } from './chart.js';
+import { addDoctorCommand } from './commands/doctor.js';
 import { addExplainCommand } from './commands/explain.js';
+import { addFlowsCommand } from './commands/flows.js';
 import { addMigrationCommands } from './commands/migration.js';
+import { addStatusCommand } from './commands/status.js';
+import { addTopCommand } from './commands/top.js';
+import { addTraceCommand } from './commands/trace.js';
 import { addKubectlFlags, type GlobalOptions } from './kubectl.js';
 
 const COMMANDS = [
   // In the order of the help.
   addExplainCommand,
+  addDoctorCommand,
+  addStatusCommand,
+  addTopCommand,
+  addFlowsCommand,
+  addTraceCommand,
   addMigrationCommands,
 ];
 

@@ -14,6 +14,7 @@ import { familyOf, formatHostPort } from '../support/address.js';
 import { OperatorError } from '../support/errors.js';
 import type { Agents } from './agents.js';
 import { destinationsNamed, findService, fullNameOf } from './destinations.js';
+import { note } from './notes.js';
 import type { Service } from './objects.js';
 import {
   findAddress,
@@ -100,7 +101,7 @@ export async function resolveQuery(
   const nodes = () => (listed ??= listNodes(api));
 
   async function findSource({ name, address }: { name: string; address?: string }): Promise<Source> {
-    if (address) return findAddress(api, address, nodes);
+    if (address) return findAddress(api, address, nodes, wanted);
     if (name === 'node') return { addresses: [], notes: [] };
     const [, node] = NODE.exec(name) ?? [];
     if (node) return { node: await requireNode(api, node), addresses: [], notes: [] };
@@ -124,6 +125,11 @@ export async function resolveQuery(
     const found = await findService(api, references, target);
     service = found.service;
     notes.push(...found.notes);
+    const [own, its] = [source.pod?.metadata.namespace, service.metadata.namespace];
+    if (own && own !== its && target.name === nameOf(service))
+      notes.push(
+        `That pod's DNS looks for ${target.name} in ${own}, so it must write ${target.name}.${its}.`,
+      );
   }
 
   let node = wanted ?? source.node;
@@ -144,4 +150,18 @@ export async function resolveQuery(
   // What the node would refuse is refused here, without a round trip.
   parseQuery(query.from, query.destination);
   return { node, ...query, notes };
+}
+
+/** The arguments that narrow a node's `top`, `flows` or `trace` to the named Service, or else to --namespace. */
+export async function serviceArguments(agents: Agents, name: string | undefined): Promise<string[]> {
+  if (name === undefined) return agents.givenNamespace ? [`--namespace=${agents.givenNamespace}`] : [];
+  const references = destinationsNamed(name.toLowerCase(), await agents.workloadNamespace());
+  if (references.length === 0)
+    throw new OperatorError(
+      `${quote(name)} is not a Service's name`,
+      'give a Service with no port, pod/NAME or deploy/NAME',
+    );
+  const { service, notes } = await findService(agents.api, references);
+  notes.forEach(note);
+  return [fullNameOf(service)];
 }

@@ -5,6 +5,7 @@ import { hasCode, pathOf, selectorOf, type Api, type Stored } from '../migration
 import { nameOf } from '../migration/nodes.js';
 import { OperatorError } from '../support/errors.js';
 import { nearestName } from '../support/nearest.js';
+import { listOf } from '../support/words.js';
 
 export type Pod = Stored<V1Pod>;
 export type Service = Stored<V1Service>;
@@ -73,7 +74,8 @@ export function referencesOf(
 async function notFound(api: Api, references: readonly Reference[]): Promise<OperatorError> {
   const [{ kind, namespace, name }] = references as [Reference];
   const likely = references.filter((each) => each.namespace === namespace && each.name === name);
-  const problem = `there is no ${likely.map((each) => each.kind.slice(0, -1)).join(' or ')} ${name} in the namespace ${namespace}`;
+  const kinds = listOf(likely.map((each) => each.kind.slice(0, -1))).replace(' and ', ' or ');
+  const problem = `there is no ${kinds} ${name} in the namespace ${namespace}`;
   const some = (path: string, query = '') =>
     api.get<{ items: Pod[] }>(`${path}?limit=${MOST_GUESSES}${query}`).then(
       ({ items }) => items,

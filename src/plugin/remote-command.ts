@@ -5,6 +5,8 @@ import { inSeconds } from '../migration/wait.js';
 import { OperatorError } from '../support/errors.js';
 
 const KEPT_ERROR_LINES = 20;
+/** How long a command may take to end once its standard input has. */
+export const ENDING_MS = 10_000;
 
 /** A node gave no answer. The message starts with the node's name. */
 export class NodeError extends OperatorError {
@@ -36,8 +38,9 @@ export function failureOf(pod: AgentPod, errors: readonly string[], code: number
     return new NodeError(node, `its veer (${image}) is older than this plugin: ${reason}`, 'upgrade veer');
   }
   const said = errors.at(-1)?.replace(/^(error|Error from server[^:]*): /, '') ?? `exit status ${code}`;
-  if (/pods\/exec/.test(said))
-    return new NodeError(node, said, `ask for the right to create pods/exec in ${namespace}`);
+  // Without the pod's name, the refusals of all nodes are one.
+  const [refusal] = /User .* resource "pods\/exec"/.exec(said) ?? [];
+  if (refusal) return new NodeError(node, refusal, `ask for that right in the namespace ${namespace}`);
   return new NodeError(
     node,
     `kubectl exec failed: ${said}`,
@@ -101,6 +104,30 @@ export class RemoteCommand {
       this.#timedOut = new NodeError(this.pod.node, reason, 'check that node and its kubelet');
       this.stop();
     }, milliseconds);
+  }
+
+  /** The lines, each of which must come within this long of being asked for. Throws if the command fails. */
+  async *linesWithin(milliseconds: number): AsyncGenerator<string> {
+    this.expectWithin(milliseconds);
+    for await (const line of this.lines) {
+      // A slow reader is not the node's fault.
+      this.expectWithin(undefined);
+      yield line;
+      this.expectWithin(milliseconds);
+    }
+    const failure = await this.failure;
+    if (failure) throw failure;
+  }
+
+  /** Parses a line of the command's output. If kubectl's end cut the line short, this throws the reason for that. */
+  async parse<T>(line: string): Promise<T> {
+    try {
+      return JSON.parse(line) as T;
+    } catch {
+      this.closeInput();
+      this.expectWithin(ENDING_MS);
+      throw (await this.failure) ?? new NodeError(this.pod.node, 'veer printed no JSON', 'run this again');
+    }
   }
 
   closeInput(): void {

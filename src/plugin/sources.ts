@@ -94,7 +94,12 @@ export async function findPod(
 }
 
 /** An address that no pod and no node has is an outside client's. */
-export async function findAddress(api: Api, address: string, nodes: () => Promise<Node[]>): Promise<Source> {
+export async function findAddress(
+  api: Api,
+  address: string,
+  nodes: () => Promise<Node[]>,
+  wantedNode: string | undefined,
+): Promise<Source> {
   const podWith = async (fieldSelector: string) =>
     (await api.list<V1Pod>(pathOf('pods'), { fieldSelector })).find(
       (pod) => hasNetwork(pod) && !pod.spec?.hostNetwork && addressesOf(pod).includes(address),
@@ -106,6 +111,7 @@ export async function findAddress(api: Api, address: string, nodes: () => Promis
   const pod = await podWith(`status.podIP=${address}`);
   if (pod) return source(pod.spec?.nodeName, pod);
   const owners = withAddress(await nodes(), address);
+  if (wantedNode && owners.includes(wantedNode)) return source(wantedNode);
   if (owners.length === 1) return source(owners[0]);
   if (owners.length > 1)
     throw new OperatorError(

@@ -3,8 +3,12 @@
 import { after, before, describe } from 'node:test';
 import { cluster, startCluster } from './diagnosis/cluster.js';
 import { explainCases } from './diagnosis/explain.js';
+import { fleetCases } from './diagnosis/fleet.js';
+import { streamCases } from './diagnosis/streams.js';
 
 before(startCluster);
 after(() => cluster?.close());
 
 describe('explain', explainCases);
+describe('doctor, status and flows', fleetCases);
+describe('top and trace', streamCases);

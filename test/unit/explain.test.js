@@ -120,7 +120,27 @@ describe('queries', () => {
     });
   }
 
+  test('a Service may be named as its clients name it', async () => {
+    const found = async (to, options) => {
+      const { frontend, destination } = await ask('10.244.1.10', to, options);
+      return `${frontend.service} ${destination.protocol}`;
+    };
+    for (const to of [
+      'web',
+      'web:80',
+      'web/tcp',
+      'web.default',
+      'web.default.svc',
+      'web.default.svc.cluster.local.',
+    ])
+      assert.equal(await found(to), 'default/web TCP', to);
+    assert.equal(await found('dns.kube-system/udp'), 'kube-system/dns UDP');
+    const text = changed((find) => (find('Service', 'web').metadata.name = 'udp'));
+    assert.equal(await found('default/udp', { text }), 'default/udp TCP');
+  });
+
   const mistakes = [
+    [['10.244.1.10', 'dns'], 'no Service default/dns .*did you mean kube-system/dns'],
     [['pod', 'default/web'], '--from cannot be "pod"'],
     [['10.244.1.10:0', 'default/web'], '--from cannot be "10.244.1.10:0"'],
     [['node', 'www.example.com'], 'the destination cannot be "www.example.com"'],

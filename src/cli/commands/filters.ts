@@ -1,9 +1,11 @@
-// The arguments that `services`, `flows`, `top` and `trace` share.
+// The arguments that `services`, `flows`, `top` and `trace` take, on a node and in the plugin.
 import { Option, type Command } from 'commander';
 import { parseValue } from '../../config/catalog.js';
 import { duration, integer, listOf, oneOf, type ValueType } from '../../config/values.js';
 import type { Format } from '../output/output.js';
+import type { State } from '../monitor/flows-view.js';
 import { parseAddressOrCidr } from '../monitor/selection.js';
+import type { Sort } from '../monitor/top-view.js';
 import { outputOption, pinDirOption } from './options.js';
 
 export interface CommonOptions {
@@ -12,6 +14,9 @@ export interface CommonOptions {
   readonly namespace?: string;
 }
 
+const STATES: readonly State[] = ['unanswered', 'answered', 'established', 'closing', 'closed', 'reset'];
+const SORTS = oneOf<Sort>('connections', 'bytes', 'failures');
+export const VERDICTS = ['opened', 'refused', 'dropped'];
 const LONGEST_MS = 24 * 3_600_000;
 
 export const COUNT = integer(1);
@@ -66,4 +71,29 @@ export function portOption(): Option {
     'Only where one of them has this port; with --address, the same one.',
     integer(1, 65535),
   );
+}
+
+export function addFlowsOptions(command: Command): Command {
+  return command
+    .addOption(addressOption())
+    .addOption(portOption())
+    .addOption(someOf('--state <states>', STATES))
+    .addOption(typedOption('--limit <number>', 'List at most this many.', COUNT));
+}
+
+export function addTopOptions(command: Command): Command {
+  return command
+    .addOption(typedOption('--sort <key>', 'connections, bytes or failures.', SORTS, 'connections'))
+    .addOption(typedOption('--interval <duration>', 'Time between samples.', PERIOD, '2s'))
+    .addOption(typedOption('--count <number>', 'Print this many samples and end.', COUNT));
+}
+
+export function addTraceOptions(command: Command): Command {
+  return command
+    .addOption(addressOption())
+    .addOption(portOption())
+    .addOption(someOf('--verdict <verdicts>', VERDICTS))
+    .addOption(typedOption('--rate <number>', 'The most lines in a second.', integer(1, 100_000), '500'))
+    .addOption(typedOption('--count <number>', 'End after this many lines.', COUNT))
+    .addOption(typedOption('--duration <duration>', 'End after this long.', PERIOD));
 }

@@ -1,19 +1,9 @@
 // Declares `veer flows`.
 import type { Command } from 'commander';
-import type { State } from '../monitor/flows-view.js';
 import { selectServices, type EndSelection } from '../monitor/selection.js';
-import {
-  addressOption,
-  COUNT,
-  portOption,
-  serviceCommand,
-  someOf,
-  typedOption,
-  type CommonOptions,
-} from './filters.js';
+import { addFlowsOptions, serviceCommand, type CommonOptions } from './filters.js';
 import { examples } from './options.js';
-
-const STATES: readonly State[] = ['unanswered', 'answered', 'established', 'closing', 'closed', 'reset'];
+import { untilInputEndsOption } from './until-input-ends.js';
 
 interface Options extends CommonOptions, EndSelection {
   readonly state?: readonly string[];
@@ -21,15 +11,12 @@ interface Options extends CommonOptions, EndSelection {
 }
 
 export function addFlowsCommand(program: Command): void {
-  serviceCommand(program, 'flows')
+  addFlowsOptions(serviceCommand(program, 'flows'))
+    .addOption(untilInputEndsOption())
     .summary("List this node's flows")
     .description(
       "List the flow table, in no order. The node's own TCP has no flows where socket hooks (--cgroup-root) serve it.",
     )
-    .addOption(addressOption())
-    .addOption(portOption())
-    .addOption(someOf('--state <states>', STATES))
-    .addOption(typedOption('--limit <number>', 'List at most this many.', COUNT))
     .addHelpText(
       'after',
       examples(

@@ -18,7 +18,8 @@ export function addStatusCommand(program: Command): void {
       examples(['At a glance', 'veer status'], ['Drops by reason', 'veer status -o json | jq .drops']),
     )
     .action(async ({ pinDir, output }: CommonOptions) => {
-      const { describeStatus, readStatus } = await import('../monitor/status.js');
+      const { readStatus } = await import('../monitor/status.js');
+      const { describeStatus } = await import('../monitor/status-view.js');
       print(output, await readStatus(pinDir), describeStatus);
     });
 }

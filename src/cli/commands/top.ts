@@ -1,12 +1,10 @@
 // Declares `veer top`.
 import type { Command } from 'commander';
-import { oneOf } from '../../config/values.js';
 import type { Sort } from '../monitor/top-view.js';
 import { selectServices } from '../monitor/selection.js';
-import { COUNT, PERIOD, serviceCommand, typedOption, type CommonOptions } from './filters.js';
+import { addTopOptions, serviceCommand, type CommonOptions } from './filters.js';
 import { examples } from './options.js';
-
-const SORTS = oneOf<Sort>('connections', 'bytes', 'failures');
+import { untilInputEndsOption } from './until-input-ends.js';
 
 interface Options extends CommonOptions {
   readonly sort: Sort;
@@ -15,15 +13,13 @@ interface Options extends CommonOptions {
 }
 
 export function addTopCommand(program: Command): void {
-  serviceCommand(program, 'top')
+  addTopOptions(serviceCommand(program, 'top'))
+    .addOption(untilInputEndsOption())
     .summary('Watch connections, bytes and failures by Service')
     .description(
       "Show this node's rates by Service. A flow hands over its bytes once a second and when it ends. The" +
         " node's own TCP counts connections but no bytes where socket hooks (--cgroup-root) serve it.",
     )
-    .addOption(typedOption('--sort <key>', 'connections, bytes or failures.', SORTS, 'connections'))
-    .addOption(typedOption('--interval <duration>', 'Time between samples.', PERIOD, '2s'))
-    .addOption(typedOption('--count <number>', 'Print this many samples and end.', COUNT))
     .addHelpText(
       'after',
       examples(

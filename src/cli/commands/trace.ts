@@ -1,20 +1,9 @@
 // Declares `veer trace`.
 import type { Command } from 'commander';
-import { integer } from '../../config/values.js';
 import { selectServices, type EndSelection } from '../monitor/selection.js';
-import {
-  addressOption,
-  COUNT,
-  PERIOD,
-  portOption,
-  serviceCommand,
-  someOf,
-  typedOption,
-  type CommonOptions,
-} from './filters.js';
+import { addTraceOptions, serviceCommand, VERDICTS, type CommonOptions } from './filters.js';
 import { examples } from './options.js';
-
-const VERDICTS = ['opened', 'refused', 'dropped'];
+import { untilInputEndsOption } from './until-input-ends.js';
 
 interface Options extends CommonOptions, EndSelection {
   readonly verdict?: readonly string[];
@@ -24,18 +13,13 @@ interface Options extends CommonOptions, EndSelection {
 }
 
 export function addTraceCommand(program: Command): void {
-  serviceCommand(program, 'trace')
+  addTraceOptions(serviceCommand(program, 'trace'))
+    .addOption(untilInputEndsOption())
     .summary('Stream new flows, refusals and drops')
     .description(
       'Print each new flow, refusal and drop on this node as it happens. The kernel applies the filters and the' +
         ' rate limit, and counts what is lost. One trace runs at a time, with or without the agent.',
     )
-    .addOption(addressOption())
-    .addOption(portOption())
-    .addOption(someOf('--verdict <verdicts>', VERDICTS))
-    .addOption(typedOption('--rate <number>', 'The most lines in a second.', integer(1, 100_000), '500'))
-    .addOption(typedOption('--count <number>', 'End after this many lines.', COUNT))
-    .addOption(typedOption('--duration <duration>', 'End after this long.', PERIOD))
     .addHelpText(
       'after',
       examples(

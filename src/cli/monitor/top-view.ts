@@ -1,5 +1,6 @@
 // What `top` prints, and its live screen. The plugin uses this too, so nothing here may load the addon.
 import type { Counters } from '../../dataplane/service-counters.js';
+import { listOf } from '../../support/words.js';
 import { formatBytes, redUnlessZero } from '../output/format.js';
 import { writeLines } from '../output/list.js';
 import { paint, table, toJson, type Cell, type Format } from '../output/output.js';
@@ -43,8 +44,9 @@ export interface Sample {
   readonly halfOpen: number;
   readonly heaviestSource: Source | undefined;
   readonly services: Traffic[];
-  /** The nodes that a sum covers. */
+  /** The nodes that the plugin's sum covers, and those that it lacks. */
   readonly nodes?: readonly string[];
+  readonly failedNodes?: readonly { readonly node: string }[];
 }
 
 function sorted(services: Traffic[], sort: Sort): Traffic[] {
@@ -70,8 +72,9 @@ function rowOf({ service, perSecond, total }: Traffic): Cell[] {
 }
 
 function render(sample: Sample, sort: Sort, rows = Infinity): string[] {
-  const { time, flows, halfOpen, heaviestSource: source, services, nodes } = sample;
-  const where = nodes ? `   nodes: ${nodes.length}` : '';
+  const { time, flows, halfOpen, heaviestSource: source, services, nodes, failedNodes = [] } = sample;
+  const lacking = failedNodes.length > 0 ? ` (not ${listOf(failedNodes.map(({ node }) => node))})` : '';
+  const where = nodes ? `   nodes: ${nodes.length}${lacking}` : '';
   const heaviest = source ? `   most from ${describeSource(source)} (${source.flows})` : '';
   return [
     paint(
@@ -83,10 +86,14 @@ function render(sample: Sample, sort: Sort, rows = Infinity): string[] {
 }
 
 /** Gives the function that shows each sample. A terminal shows `first` until then. */
-export function openView(first: Sample, options: TopOptions): (sample: Sample) => Promise<void> {
+export function openView(
+  first: Sample,
+  options: Omit<TopOptions, 'intervalMs'>,
+): (sample: Sample) => Promise<void> {
   const { output, count } = options;
   let { sort } = options;
   let sample = first;
+  let printed = 0;
   const isLive =
     output === 'text' && count === undefined && process.stdout.isTTY && process.env.TERM !== 'dumb';
   const frame = (height: number) => [
@@ -98,11 +105,10 @@ export function openView(first: Sample, options: TopOptions): (sample: Sample) =
   const screen = isLive ? new Screen(frame, onKey) : undefined;
 
   return async (next) => {
-    const gap = sample === first ? [] : [''];
     sample = next;
     if (screen) screen.draw();
     else if (output === 'json')
       await writeLines([toJson({ ...sample, services: sorted(sample.services, sort) }, 0)]);
-    else await writeLines([...gap, ...render(sample, sort)]);
+    else await writeLines([...(printed++ > 0 ? [''] : []), ...render(sample, sort)]);
   };
 }

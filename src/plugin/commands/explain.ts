@@ -8,11 +8,12 @@ import { withAgents } from '../agents.js';
 import type { GlobalOptions } from '../kubectl.js';
 import { resolveQuery } from '../names.js';
 import { note } from '../notes.js';
-import { queryCommand } from './options.js';
+import { queryCommand, timeoutOption } from './options.js';
 
 interface Options {
   readonly from: string;
   readonly node?: string;
+  readonly timeout: number;
   readonly output: Format;
 }
 
@@ -20,6 +21,7 @@ export function addExplainCommand(program: Command, globals: () => GlobalOptions
   queryCommand(program, 'explain')
     .summary('Say what becomes of a new connection, and why')
     .description('Run "veer explain" on the node that gets the connection. It sends no packet.')
+    .addOption(timeoutOption())
     .addHelpText(
       'after',
       examples(
@@ -33,7 +35,7 @@ export function addExplainCommand(program: Command, globals: () => GlobalOptions
         const query = await resolveQuery(agents, options.from, destination, options);
         query.notes.forEach(note);
         const args = ['explain', `--from=${query.from}`, query.destination];
-        print(options.output, await agents.json<Explanation>(query.node, args), describe);
+        print(options.output, await agents.json<Explanation>(query.node, args, options.timeout), describe);
       }),
     );
 }
