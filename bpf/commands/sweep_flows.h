@@ -1,6 +1,6 @@
 // The agent and the commands run this program to count the flows. It also frees expired flows, so that their
-// Services' counters are updated before the slots are reused, and gives untracked flows their conntrack
-// entries.
+// Services' counters are updated before the slots are reused, counts the handshakes that have had no answer,
+// and gives untracked flows their conntrack entries.
 #pragma once
 
 #include "../lib/node.h"
@@ -8,6 +8,7 @@
 #include "../report/counters.h"
 #include "../shortcut/tracking.h"
 #include "../table/end.h"
+#include "../table/handshake.h"
 #include "../table/pages.h"
 #include "walk.h"
 
@@ -34,6 +35,8 @@ __noinline int sweep_flow(struct flow_walk *walk, struct flow_handle *handle, __
     struct flow_record *record = handle ? record_of(handle) : NULL;
     if (!walk || !settings || !record)
         return 0;
+    if (is_overdue(record, handle->status, now))
+        settle_handshake(handle, now, HANDSHAKE_UNANSWERED);
     __u64 status = handle->status;
     __s64 idle = idle_seconds(status, now);
     bool is_over = !is_live(settings, status, now) ||

@@ -9,6 +9,7 @@
 #include "../table/conflict.h"
 #include "../table/end.h"
 #include "../table/find.h"
+#include "../table/handshake.h"
 #include "../table/index.h"
 #include "../table/pages.h"
 #include "../table/port_filter.h"
@@ -41,6 +42,9 @@ static __always_inline void prepare_flow(struct packet *packet, enum flow_path p
     flow->return_ifindex = packet->device.routed_ifindex;
     packet->new_directions[DIRECTION_REQUESTS] = (struct flow_direction){
         .bytes = packet->ip.length, .expected = expected_device(&packet->device), .seq = packet->seq};
+    // The replies to a pod that has no hook are not seen, so its handshakes cannot be judged.
+    if (service_id && !(packet->device.flags & DEVICE_FLAG_UNHOOKED))
+        packet->new_directions[DIRECTION_REQUESTS].ack = handshake_clock();
     packet->new_directions[DIRECTION_REPLIES] = (struct flow_direction){.ack = packet->seq + 1};
 }
 

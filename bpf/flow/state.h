@@ -5,6 +5,7 @@
 #include "../report/counters.h"
 #include "../table/end.h"
 #include "../table/find.h"
+#include "../table/handshake.h"
 #include "../table/pages.h"
 
 #define STATE_BOTH_FINS (STATE_CLIENT_FIN | STATE_BACKEND_FIN)
@@ -135,10 +136,16 @@ __noinline int advance_state(struct packet *packet) {
         return PROGRESS_NONE;
     struct flow_record *record = &page->records[index_in_page(&packet->handle)];
     __u64 before = packet->handle.status;
+    __u32 start = handshake_start(record);
     __u64 after = status_after(packet, record);
     if (after != before && !change_status(page, &packet->handle, after))
         return PROGRESS_RACED;
     __sync_fetch_and_add(&direction_in(record, is_request(packet))->bytes, packet->ip.length);
+    if ((after ^ before) & STATE_ANSWERED)
+        count_first_reply(packet, start);
+    else if (UNLIKELY(is_overdue(record, after,
+                                 packet->now))) // A repeated SYN counts even with no agent to sweep.
+        settle_for_packet(packet, HANDSHAKE_UNANSWERED);
     bool closes = is_closed(after) && !is_closed(before);
     if (closes || packet->starts_second)
         report_bytes(record);
@@ -153,8 +160,13 @@ static __always_inline enum progress update_flow(struct packet *packet, struct f
     struct flow_direction *own = direction_in(record, is_request(packet));
     __u64 status = packet->handle.status;
     packet->bytes_before = 0;
-    if (packet->role > ROLE_REVERSE || packet->shape == SHAPE_ICMP_ERROR)
+    if (packet->role > ROLE_REVERSE)
         return PROGRESS_NONE;
+    if (UNLIKELY(packet->shape == SHAPE_ICMP_ERROR)) {
+        if (packet->role == ROLE_REVERSE)
+            count_icmp_error(packet);
+        return PROGRESS_NONE;
+    }
     packet->bytes_before = own->bytes;
     packet->starts_second = idle_seconds(status, packet->now) > 0;
     bool is_steady = !packet->starts_second && !(packet->tcp_flags & (TCP_SYN | TCP_FIN | TCP_RST)) &&

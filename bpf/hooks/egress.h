@@ -25,6 +25,7 @@
 #include "../steps/unhooked.h"
 #include "../steps/yield.h"
 #include "../table/find.h"
+#include "../table/handshake.h"
 #include "../table/pages.h"
 #include "../table/port_filter.h"
 #include "../via_conntrack/forwarded_flows.h"
@@ -69,7 +70,9 @@ static __always_inline int classify_outbound(struct __sk_buff *skb, struct packe
         record_masqueraded_sample(skb, packet);
     if (verdict == NEXT)
         verdict = handle_new_outbound(skb, packet, tag == TAG_SAMPLE ? TAG_TRANSLATED : tag);
-    return verdict == CONTINUE && packet->flow.path == PATH_NODE ? enforce_node_way(skb, packet) : verdict;
+    return verdict == CONTINUE && packet->flow.path == PATH_NODE
+               ? excuse_backend(packet, enforce_node_way(skb, packet))
+               : verdict;
 }
 
 static __always_inline bool leaves_by_another_uplink(const struct packet *packet) {
@@ -157,5 +160,5 @@ int egress(struct __sk_buff *skb) {
         verdict = finish_first_fragment(skb, packet, verdict);
     if (verdict == REFUSE)
         return refuse(skb, packet, packet->decision.reason);
-    return verdict == CONTINUE ? translate_outbound(skb, packet, tag) : verdict;
+    return verdict == CONTINUE ? excuse_backend(packet, translate_outbound(skb, packet, tag)) : verdict;
 }

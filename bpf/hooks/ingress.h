@@ -27,6 +27,7 @@
 #include "../steps/yield.h"
 #include "../table/conflict.h"
 #include "../table/find.h"
+#include "../table/handshake.h"
 #include "../table/index.h"
 #include "../table/pages.h"
 #include "../table/port_filter.h"
@@ -107,7 +108,9 @@ static __always_inline int classify_inbound(struct __sk_buff *skb, struct packet
         verdict = handle_new_inbound(skb, packet);
     if (verdict == NEXT && has_l4_header(packet) && packet->device.kind != DEVICE_LOOPBACK)
         note_direct_packet(packet);
-    return verdict == CONTINUE && !is_untracked(packet->handle.status) ? enforce_way(skb, packet) : verdict;
+    return verdict == CONTINUE && !is_untracked(packet->handle.status)
+               ? excuse_backend(packet, enforce_way(skb, packet))
+               : verdict;
 }
 
 // Conntrack will translate the packet, so its tuple is left unchanged.
@@ -198,5 +201,5 @@ int ingress(struct __sk_buff *skb) {
         verdict = finish_first_fragment(skb, packet, verdict);
     if (verdict == REFUSE)
         return refuse(skb, packet, packet->decision.reason);
-    return verdict == CONTINUE ? translate_inbound(skb, packet) : verdict;
+    return verdict == CONTINUE ? excuse_backend(packet, translate_inbound(skb, packet)) : verdict;
 }

@@ -61,7 +61,8 @@ enum flow_flag {
     FLOW_REPLAYED = 524288,        // The flow is untracked, and its handshake is being replayed to conntrack.
     FLOW_LATER_REQUESTS = 1048576, // The cached verdict also covers UDP requests that follow a reply.
     FLOW_PROBE = 2097152,          // Opened by `veer probe`, so it says nothing about its Service or backend.
-    FLOW_KEEPS_REPLIES = 4194304,  // The probe borrowed an outside client's address, so no reply may go there.
+    FLOW_KEEPS_REPLIES = 4194304, // The probe borrowed an outside client's address, so no reply may go there.
+    FLOW_SETTLED = 16777216,      // The handshake was counted without a reply (see table/handshake.h).
 };
 
 // A flow's addresses, ports and path. They change only under the flow's lock.
@@ -117,7 +118,9 @@ struct flow_direction {
     // - Untracked TCP: the sequence number after all that this end has sent.
     // - Untracked replies, before the first reply: the packet mark to set on requests.
     __u32 seq;
-    __u32 ack; // What this end last acknowledged.
+    // What this end last acknowledged. For requests, before the first reply: the microsecond in which the
+    // flow opened, or 0.
+    __u32 ack;
     struct next_hop hop;
 };
 

@@ -116,8 +116,8 @@ struct backend_stats {
 
 struct member {
     struct member_key key;
-    __u32 flags; // enum backend_flag
-    __u32 spare_word;
+    __u32 flags;       // enum backend_flag
+    __u32 evidence_id; // Written by the programs, like `stats` (see service/evidence.h).
     struct backend_stats stats;
 };
 
@@ -153,7 +153,8 @@ struct service {
     __u64 bytes_from_backends;
     __u64 unanswered;
     __u64 turned_away; // Packets refused or dropped.
-    __u64 spare[2];
+    __u64 refused;     // Handshakes that a backend refused.
+    __u64 icmp_errors;
 };
 
 // The node's own flows all have the client address ::.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../layout/decision.h"
+#include "../layout/evidence.h"
 #include "../layout/firewall.h"
 #include "../layout/flows.h"
 #include "../layout/node.h"
@@ -47,6 +48,7 @@ MAP(LRU_HASH, struct fragment_key, struct fragment, 8192, 0) fragments SEC(".map
 MAP(ARRAY, __u32, struct datagram_notes, DATAGRAM_NOTES, 0) datagram_notes SEC(".maps");
 MAP(ARRAY, __u32, struct held_ring, HELD_RINGS, 0) held_fragments SEC(".maps");
 MAP(LRU_HASH, __u32, struct first_attempt, 4096, 0) suspects SEC(".maps");
+MAP(LRU_HASH, struct evidence_key, struct evidence, EVIDENCE_BACKENDS, 0) evidence SEC(".maps");
 MAP(SK_STORAGE, int, struct socket_origin, 0, BPF_F_NO_PREALLOC) socket_origins SEC(".maps");
 MAP(PERCPU_ARRAY, __u32, __u64, COUNTER_SLOTS, 0) drops SEC(".maps");
 MAP(PERCPU_ARRAY, __u32, __u64, COUNTER_SLOTS, 0) events SEC(".maps");

@@ -133,6 +133,7 @@ static __always_inline void start_packet(struct packet *packet, enum side side) 
     packet->is_icmp_error = false;
     packet->is_retry = false;
     packet->has_released = false;
+    packet->is_rejected = false;
     packet->service_id = 0;
     packet->shape = SHAPE_WHOLE;
 }

@@ -153,6 +153,7 @@ struct packet {
     __u8 is_icmp_error;
     __u8 is_retry;      // The packet is a repeated SYN that silent_backend did not answer.
     __u8 has_released;  // The packet has ended a closed flow that had the tuple `released`.
+    __u8 is_rejected;   // The packet was reported as dropped or refused.
     __u8 has_waited;    // The packet was requeued to wait for a replay (see shortcut/tracking.h).
     __u8 own_conflicts; // How many of the source ports tried were held by the packet's own group.
     __u8 role;          // enum flow_role
@@ -184,6 +185,7 @@ struct packet {
     enum fragment_fate fate;      // What happened to that datagram's first fragment.
     struct datagram quote;
     struct address error_sender;
+    enum handshake icmp_result; // What an ICMP error means for a handshake.
     struct member_key silent_backend;
     struct conntrack_entry entry;
     struct flow_key entry_from; // A conntrack entry is to translate entry_from to entry_to.

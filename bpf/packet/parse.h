@@ -15,7 +15,11 @@
 #define ICMP_UNREACHABLE 3
 #define ICMP_TIME_EXCEEDED 11
 #define ICMP_PARAMETER_PROBLEM 12
+#define ICMP_PORT_UNREACHABLE 3
+#define ICMP_FRAGMENTATION_NEEDED 4
+#define ICMPV6_UNREACHABLE 1
 #define ICMPV6_LAST_ERROR 4
+#define ICMPV6_PORT_UNREACHABLE 4
 
 static __always_inline bool is_extension_header(__u8 protocol) {
     return protocol == IPPROTO_HOPOPTS || protocol == IPPROTO_ROUTING || protocol == IPPROTO_FRAGMENT ||
@@ -57,6 +61,14 @@ static __always_inline bool read_datagram(struct __sk_buff *skb, struct datagram
     return true;
 }
 
+static __always_inline enum handshake result_of_error(const struct icmp_header *header, bool is_v6) {
+    if (header->type != (is_v6 ? ICMPV6_UNREACHABLE : ICMP_UNREACHABLE) ||
+        (!is_v6 && header->code == ICMP_FRAGMENTATION_NEEDED))
+        return HANDSHAKE_NONE;
+    bool is_closed_port = header->code == (is_v6 ? ICMPV6_PORT_UNREACHABLE : ICMP_PORT_UNREACHABLE);
+    return is_closed_port ? HANDSHAKE_REFUSED : HANDSHAKE_UNANSWERED;
+}
+
 // An ICMP error belongs to the flow of the packet that it quotes, and is translated like a reply to that
 // packet.
 __noinline int read_icmp_error(struct __sk_buff *skb, struct packet *packet) {
@@ -79,6 +91,7 @@ __noinline int read_icmp_error(struct __sk_buff *skb, struct packet *packet) {
         return false;
     quote->key.protocol = quote->protocol;
     packet->error_sender = ip->key.source;
+    packet->icmp_result = result_of_error(&header, ip->is_v6);
     reverse_key(&ip->key, &quote->key, ip->key.side);
     return true;
 }

@@ -4,11 +4,11 @@
 #include "trace.h"
 
 // Counts a dropped or refused packet by its reason and against its Service, and traces it.
-__noinline int report_rejected(const struct packet *packet, enum trace_verdict verdict,
-                               enum drop_reason reason) {
+__noinline int report_rejected(struct packet *packet, enum trace_verdict verdict, enum drop_reason reason) {
     increment_counter(&drops, reason);
     if (!packet)
         return 0;
+    packet->is_rejected = true;
     struct service *service = service_of(packet->service_id);
     if (service)
         __sync_fetch_and_add(&service->turned_away, 1);
@@ -16,11 +16,11 @@ __noinline int report_rejected(const struct packet *packet, enum trace_verdict v
     return 0;
 }
 
-static __always_inline void report_drop(const struct packet *packet, enum drop_reason reason) {
+static __always_inline void report_drop(struct packet *packet, enum drop_reason reason) {
     report_rejected(packet, TRACE_DROPPED, reason);
 }
 
-static __always_inline int drop(const struct packet *packet, enum drop_reason reason) {
+static __always_inline int drop(struct packet *packet, enum drop_reason reason) {
     report_drop(packet, reason);
     return DROP;
 }

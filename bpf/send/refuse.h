@@ -7,10 +7,6 @@
 #include "../report/counters.h"
 #include "redirect.h"
 
-#define ICMP_PORT_UNREACHABLE 3
-#define ICMP_FRAGMENTATION_NEEDED 4
-#define ICMPV6_UNREACHABLE 1
-#define ICMPV6_PORT_UNREACHABLE 4
 #define ICMPV6_TOO_BIG 2
 #define ICMPV6_TIME_EXCEEDED 3
 

@@ -52,7 +52,7 @@ static __always_inline bool was_connected_to_backend(struct __sk_buff *skb) {
     return socket && bpf_sk_storage_get(&socket_origins, socket, NULL, 0);
 }
 
-static __always_inline int reject(const struct packet *packet) {
+static __always_inline int reject(struct packet *packet) {
     return packet->decision.outcome == OUTCOME_REFUSE ? REFUSE : drop(packet, packet->decision.reason);
 }
 

@@ -5,6 +5,7 @@
 #include "../report/trace.h"
 #include "../service/member.h"
 #include "find.h"
+#include "handshake.h"
 #include "index.h"
 #include "pages.h"
 
@@ -13,7 +14,8 @@
 static __always_inline void report_close(const struct flow *flow, __u64 status) {
     if (flow->flags & FLOW_COUNTED)
         count_connection(flow, -1);
-    if ((status & STATE_ANSWERED) || flow->protocol == IPPROTO_UDP)
+    if ((status & STATE_ANSWERED) || flow->protocol == IPPROTO_UDP ||
+        (flow->flags & (FLOW_SETTLED | FLOW_PROBE)))
         return;
     struct service *service = service_of(flow->service_id);
     if (service)
@@ -80,6 +82,8 @@ static __always_inline bool end_flow(struct flow_handle *handle) {
 // be in TIME-WAIT, so such a flow stays in the table to keep other clients from its remaining tuples.
 static __always_inline bool supersede_flow(struct packet *packet) {
     struct flow_handle *handle = &packet->handle;
+    if (packet->is_retry) // The backend is about to be replaced for its silence.
+        settle_for_packet(packet, HANDSHAKE_UNANSWERED);
     packet->released = packet->to;
     packet->has_released = is_closed(handle->status);
     if (phase_of(handle->status) != PHASE_TIME_WAIT || !(packet->flow.flags & FLOW_HAS_MASQUERADE))

@@ -12,7 +12,7 @@ export type Snapshot = ReadonlyMap<string, string>;
 /** The offset in a value of the part that the programs write. */
 export const COUNTERS_AT: Readonly<Record<string, number>> = {
   services: service.offsets.connections,
-  members: member.offsets.stats,
+  members: member.offsets.evidenceId,
 };
 
 /** Adds the changes in `old` to `current`. `copied` is the value that both started from, if that is known. */
@@ -29,8 +29,9 @@ const MERGES: Readonly<Record<string, Merge>> = {
   },
   members(current, old, copied = old) {
     if (current.equals(copied)) return void old.copy(current);
-    const [now, last, first] = [current, old, copied].map((part) => backendStats.read(part, 0));
-    backendStats.store(current, 0, {
+    const statsAt = member.offsets.stats - member.offsets.evidenceId;
+    const [now, last, first] = [current, old, copied].map((part) => backendStats.read(part, statsAt));
+    backendStats.store(current, statsAt, {
       since: last!.since || now!.since,
       connections: Math.max(0, now!.connections + last!.connections - first!.connections),
     });

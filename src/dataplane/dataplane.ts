@@ -25,6 +25,7 @@ export type MapName =
   | 'affinities'
   | 'fragments'
   | 'suspects'
+  | 'evidence'
   | 'socket_origins'
   | 'datagram_notes'
   | 'held_fragments'

@@ -79,7 +79,7 @@ export async function dumpTables(tables: Readonly<Record<Table, RowMap>>): Promi
   await tables.members.forEach((row) =>
     ownerAt(row, layout.memberKey.offsets.serviceId).add(
       'members',
-      withoutCounts(row, layout.member.offsets.stats),
+      withoutCounts(row, layout.member.offsets.evidenceId),
     ),
   );
   await tables.ranges.forEach((row) => ownerAt(row, rangeKey.offsets.rangesId).add('ranges', row));

@@ -6,8 +6,7 @@ export type IdleTimeouts = Pick<Config, 'tcpIdleSeconds' | 'udpIdleSeconds'>;
 
 /**
  * The idle seconds after which a flow expires, by phase. The values are conntrack's as kube-proxy tunes it,
- * except for SYN_SENT. That is shorter because a retransmitted SYN opens a new flow anyway, and the Service's
- * `unanswered` counter rises only when the flow expires.
+ * except for SYN_SENT. That is shorter because a retransmitted SYN opens a new flow anyway.
  */
 export function timeoutsOf({ tcpIdleSeconds, udpIdleSeconds }: IdleTimeouts): number[] {
   const tcp = (seconds: number) => Math.min(seconds, tcpIdleSeconds);

@@ -14,6 +14,8 @@ export const COUNTERS = [
   'bytesFromBackends',
   'unanswered',
   'turnedAway',
+  'refused',
+  'icmpErrors',
 ] as const;
 export type Counters = Record<(typeof COUNTERS)[number], number>;
 
@@ -49,6 +51,8 @@ export function readServicePort(values: Buffer, offset: number): ServicePort {
     bytesFromBackends: Number(entry.bytesFromBackends),
     unanswered: Number(entry.unanswered),
     turnedAway: Number(entry.turnedAway),
+    refused: Number(entry.refused),
+    icmpErrors: Number(entry.icmpErrors),
   };
 }
 

@@ -201,6 +201,63 @@ export const decision = field.struct<Decision>(256, {
   backend: [200, backend],
 });
 
+export const EvidenceSize = {
+  BACKENDS: 8192,
+  RECENT_HANDSHAKES: 20,
+  RECENT_SECONDS: 300,
+  RESULT_BITS: 2,
+} as const;
+export type EvidenceSize = (typeof EvidenceSize)[keyof typeof EvidenceSize];
+
+export const Handshake = { NONE: 0, ANSWERED: 1, REFUSED: 2, UNANSWERED: 3 } as const;
+export type Handshake = (typeof Handshake)[keyof typeof Handshake];
+
+export interface EvidenceKey {
+  serviceId: bigint;
+  address: string;
+  port: number;
+  id: number;
+}
+export const evidenceKey = field.struct<EvidenceKey>(32, {
+  serviceId: [0, field.u64],
+  address: [8, field.address],
+  port: [24, field.be16],
+  id: [28, field.u32],
+});
+
+export interface Evidence {
+  recent: bigint;
+  answered: bigint;
+  handshakeMicroseconds: bigint;
+  smoothedMicroseconds: number;
+  answeredSecond: number;
+  failedSecond: number;
+  failingSince: number;
+  sourceFailures: number;
+  source: number;
+  answersOthers: number;
+  client: string;
+  refused: bigint;
+  unanswered: bigint;
+  icmpErrors: bigint;
+}
+export const evidence = field.struct<Evidence>(88, {
+  recent: [0, field.u64],
+  answered: [8, field.u64],
+  handshakeMicroseconds: [16, field.u64],
+  smoothedMicroseconds: [24, field.u32],
+  answeredSecond: [28, field.u32],
+  failedSecond: [32, field.u32],
+  failingSince: [36, field.u32],
+  sourceFailures: [40, field.u32],
+  source: [44, field.u16],
+  answersOthers: [46, field.u8],
+  client: [48, field.address],
+  refused: [64, field.u64],
+  unanswered: [72, field.u64],
+  icmpErrors: [80, field.u64],
+});
+
 export const Way = { TC: 0, CONNTRACK: 1, NETFILTER: 2, CLOSED: 3 } as const;
 export type Way = (typeof Way)[keyof typeof Way];
 
@@ -365,6 +422,7 @@ export const FlowFlag = {
   LATER_REQUESTS: 1048576,
   PROBE: 2097152,
   KEEPS_REPLIES: 4194304,
+  SETTLED: 16777216,
 } as const;
 export type FlowFlag = (typeof FlowFlag)[keyof typeof FlowFlag];
 
@@ -899,11 +957,13 @@ export const backendStats = field.struct<BackendStats>(16, {
 export interface Member {
   key: MemberKey;
   flags: number;
+  evidenceId: number;
   stats: BackendStats;
 }
 export const member = field.struct<Member>(56, {
   key: [0, memberKey],
   flags: [32, field.u32],
+  evidenceId: [36, field.u32],
   stats: [40, backendStats],
 });
 
@@ -940,6 +1000,8 @@ export interface Service {
   bytesFromBackends: bigint;
   unanswered: bigint;
   turnedAway: bigint;
+  refused: bigint;
+  icmpErrors: bigint;
 }
 export const service = field.struct<Service>(192, {
   name: [0, field.bytes(128)],
@@ -951,6 +1013,8 @@ export const service = field.struct<Service>(192, {
   bytesFromBackends: [152, field.u64],
   unanswered: [160, field.u64],
   turnedAway: [168, field.u64],
+  refused: [176, field.u64],
+  icmpErrors: [184, field.u64],
 });
 
 export interface AffinityKey {
