@@ -4,6 +4,7 @@
 import { isExternal } from '../compile/frontend-claims.js';
 import type { Entries, Table } from '../compile/rows.js';
 import { capacityFor, GROWTH_FACTOR, MIB, type Limits } from '../dataplane/sizes.js';
+import { EvidenceSize } from '../layout/layout.generated.js';
 import type { Annotations, ServiceRecord, SliceRecord } from '../kube/records.js';
 
 export type Counts = Readonly<Record<Table, number>>;
@@ -15,6 +16,8 @@ const SOCKET_ORIGINS = 16_384 * 320;
 const FLOW = 220;
 const AFFINITY = 136;
 const BUCKET = 16;
+/** The table of the backends' handshakes, which is allocated whole. */
+const EVIDENCE = EvidenceSize.BACKENDS * (168 + BUCKET);
 
 /** One map element, as Linux 6.1 lays it out and rounds it. A trie has up to one inner node for each range. */
 const IN_KERNEL: Counts = { services: 264, ranges: 192, backends: 136, members: 200, frontends: 200 };
@@ -76,7 +79,12 @@ export const kernelBytes = (counts: Counts): number => weigh(counts, IN_KERNEL);
 /** The memory that does not depend on the Services. The affinity map counts in full, since any Service may need it. */
 export function fixedBytes({ maxFlows, maxAffinity }: Limits): number {
   return (
-    AGENT + SOCKET_ORIGINS + flowTableBytes(maxFlows) + maxAffinity * AFFINITY + bucketBytes(maxAffinity)
+    AGENT +
+    SOCKET_ORIGINS +
+    EVIDENCE +
+    flowTableBytes(maxFlows) +
+    maxAffinity * AFFINITY +
+    bucketBytes(maxAffinity)
   );
 }
 

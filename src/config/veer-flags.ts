@@ -129,7 +129,7 @@ export const VEER_FLAGS = {
     flag: 'max-service-metrics',
     type: types.integer(0, 10_000),
     default: '250',
-    help: 'How many Service ports get metrics of their own, at five series each. 0 turns them off.',
+    help: 'How many Service ports get metrics of their own, at seven series each, and how many backends, at six. 0 turns them off.',
   },
   tcpIdleTimeoutMs: {
     flag: 'tcp-idle-timeout',

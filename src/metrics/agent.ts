@@ -8,6 +8,7 @@ import { readFlowUsage, type FlowUsage } from '../dataplane/flow-walk.js';
 import { countSidelined } from '../dataplane/service-counters.js';
 import type { ServiceTables } from '../dataplane/service-tables.js';
 import type { NodeNetwork } from '../node/network.js';
+import { addBackendMetrics } from './backends.js';
 import type { MetricRegistry } from './registry.js';
 import { addServiceMetrics } from './service-ports.js';
 
@@ -113,6 +114,7 @@ export function addAgentMetrics(metrics: MetricRegistry, sources: MetricSources)
     balanced.options().includes('sideline') ? countSidelined(dataplane) : 0,
   );
   addServiceMetrics(metrics, dataplane, sources.maxServiceMetrics);
+  addBackendMetrics(metrics, dataplane, sources.maxServiceMetrics);
   labelled('veer_problems', 'reason', 'Problems with Services.', () =>
     tally([...problems.list()].map(({ reason }) => reason)),
   );

@@ -2,26 +2,31 @@
 // because such a counter could fall.
 
 import type { Dataplane } from '../dataplane/dataplane.js';
-import { readServicePort, visitEntries, type ServicePort } from '../dataplane/service-counters.js';
+import {
+  readServicePort,
+  visitEntries,
+  type Counters,
+  type ServicePort,
+} from '../dataplane/service-counters.js';
 import { service } from '../layout/layout.generated.js';
 import type { MetricRegistry } from './registry.js';
 
 /** How long an idle port keeps its series before a busy port without series may replace it. */
 const IDLE_RETENTION_MS = 3_600_000;
-const LABELS = ['namespace', 'name', 'port', 'protocol', 'ip_family'] as const;
+export const PORT_LABELS = ['namespace', 'name', 'port', 'protocol', 'ip_family'] as const;
 
-/** Chooses which ports have series, and keeps the choice stable: a series that came and went would be useless. */
-export class PortSelector {
+/** Chooses which ports or backends have series, and keeps the choice stable: a series that came and went would be useless. */
+export class SeriesSelector<Id = bigint> {
   /** When each chosen port was last seen to be active. */
-  readonly #chosen = new Map<bigint, number>();
-  #activity: ReadonlyMap<bigint, number> = new Map();
+  readonly #chosen = new Map<Id, number>();
+  #activity: ReadonlyMap<Id, number> = new Map();
 
   constructor(private readonly size: number) {}
 
   /** `activity` is a running total for every port that has had traffic. */
-  choose(activity: ReadonlyMap<bigint, number>, nowMs: number): bigint[] {
+  choose(activity: ReadonlyMap<Id, number>, nowMs: number): Id[] {
     const chosen = this.#chosen;
-    const gainOf = (id: bigint) => activity.get(id)! - (this.#activity.get(id) ?? 0);
+    const gainOf = (id: Id) => activity.get(id)! - (this.#activity.get(id) ?? 0);
     for (const id of chosen.keys()) {
       if (!activity.has(id)) chosen.delete(id);
       else if (gainOf(id) !== 0) chosen.set(id, nowMs);
@@ -49,7 +54,7 @@ function counterAt(values: Buffer, offset: number): number {
 
 async function readChosen(
   dataplane: Dataplane,
-  selector: PortSelector,
+  selector: SeriesSelector,
 ): Promise<{ ports: ServicePort[]; omitted: number }> {
   const { connections, turnedAway, bytesToBackends } = service.offsets;
   const activity = new Map<bigint, number>();
@@ -73,21 +78,21 @@ async function readChosen(
   return { ports, omitted: activity.size - chosen.length };
 }
 
-function labelsOf({ service: fullName, port, protocol, family }: ServicePort) {
+export function portLabels({ service: fullName, port, protocol, family }: ServicePort) {
   const [namespace = '', name = ''] = fullName.split('/');
   return { namespace, name, port: String(port), protocol, ip_family: family };
 }
 
 export function addServiceMetrics(metrics: MetricRegistry, dataplane: Dataplane, maxPorts: number): void {
   if (maxPorts === 0) return;
-  const selector = new PortSelector(maxPorts);
+  const selector = new SeriesSelector(maxPorts);
   let scan: ReturnType<typeof readChosen> | undefined;
   // A scrape reads all metrics concurrently, so these share one scan of the map.
   const read = () => (scan ??= readChosen(dataplane, selector).finally(() => (scan = undefined)));
 
-  const perPort = (name: string, help: string, counter: 'connections' | 'unanswered' | 'turnedAway') =>
-    metrics.collect('counter', { name, help, labelNames: LABELS }, async () =>
-      (await read()).ports.map((port) => [labelsOf(port), port[counter]] as const),
+  const perPort = (name: string, help: string, counter: keyof Counters) =>
+    metrics.collect('counter', { name, help, labelNames: PORT_LABELS }, async () =>
+      (await read()).ports.map((port) => [portLabels(port), port[counter]] as const),
     );
   perPort('veer_service_connections_total', 'Connections and UDP flows sent to a backend.', 'connections');
   perPort(
@@ -95,14 +100,20 @@ export function addServiceMetrics(metrics: MetricRegistry, dataplane: Dataplane,
     'Handshakes that ended with no answer from the backend.',
     'unanswered',
   );
+  perPort('veer_service_refused_total', 'Handshakes that a backend refused.', 'refused');
+  perPort('veer_service_icmp_errors_total', 'ICMP errors about requests.', 'icmpErrors');
   perPort('veer_service_turned_away_total', 'Packets dropped or refused.', 'turnedAway');
   metrics.collect(
     'counter',
-    { name: 'veer_service_bytes_total', help: 'Bytes of IP packets.', labelNames: [...LABELS, 'direction'] },
+    {
+      name: 'veer_service_bytes_total',
+      help: 'Bytes of IP packets.',
+      labelNames: [...PORT_LABELS, 'direction'],
+    },
     async () =>
       (await read()).ports.flatMap((port) => [
-        [{ ...labelsOf(port), direction: 'to_backends' }, port.bytesToBackends] as const,
-        [{ ...labelsOf(port), direction: 'from_backends' }, port.bytesFromBackends] as const,
+        [{ ...portLabels(port), direction: 'to_backends' }, port.bytesToBackends] as const,
+        [{ ...portLabels(port), direction: 'from_backends' }, port.bytesFromBackends] as const,
       ]),
   );
   metrics.collect(

@@ -10,6 +10,7 @@ import { startLab } from '../lab/index.js';
 import { REPOSITORY } from '../lab/tools.js';
 import { until } from '../lab/wait.js';
 import { withMaps } from '../support/agent/pins.js';
+import { describeEvidence } from './watch/evidence.js';
 
 const PATIENCE = { timeout: 120_000 };
 const UDP = { protocol: 'udp' };
@@ -261,6 +262,8 @@ test('veer top and the metrics count what was sent', async () => {
   assert.ok((await n1.metric('veer_service_unanswered_total', { name: 'tuned' })) > 0);
 });
 
+describeEvidence(() => lab);
+
 describe('the metrics', () => {
   test('have all that the dashboard and the alerts use', async () => {
     const exported = await n1.metrics();
@@ -303,6 +306,13 @@ describe('the metrics', () => {
     await n1.restartProxy({ flags: ['--xdp=native', '--max-service-metrics=2'] });
     assert.equal((await n1.metrics()).match(/^veer_service_connections_total/gm).length, 2);
     assert.ok((await n1.metric('veer_service_ports_omitted')) > 0);
+    assert.equal((await n1.metrics()).match(/^veer_backend_failing/gm).length, 2);
+    assert.ok((await n1.metric('veer_backends_omitted')) > 0);
+    // The evidence outlives the agent, and a failing backend has series although others are busier.
+    assert.equal(
+      await n1.metric('veer_backend_failing', { name: 'tuned', backend: `${lab.b2.ip[4]}:8080` }),
+      1,
+    );
   });
 });
 

@@ -11,6 +11,7 @@ const EMPTY = Buffer.alloc(0);
 const BACKEND_FIRST_SEQ = 0xc000_0000;
 const ICMP_TYPES = {
   'port unreachable': { 4: [3, 3], 6: [1, 4] },
+  'host unreachable': { 4: [3, 1], 6: [1, 3] },
   'too big': { 4: [3, 4], 6: [2, 0] },
   'time exceeded': { 4: [11, 0], 6: [3, 0] },
   echo: { 4: [8, 0], 6: [128, 0] },

@@ -1,7 +1,7 @@
 // The parts of `services`, `flows`, `top`, `trace` and the per-Service metrics that need no node.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { PortSelector } from '../../dist/metrics/service-ports.js';
+import { SeriesSelector } from '../../dist/metrics/service-ports.js';
 import { createProgram } from '../../dist/cli/program.js';
 import { clip } from '../../dist/cli/output/screen.js';
 import { includesService, selectServices } from '../../dist/cli/monitor/selection.js';
@@ -10,7 +10,7 @@ import { trafficBetween } from '../../dist/cli/monitor/top.js';
 const HOUR = 3_600_000;
 
 test('a port keeps its metrics until it is deleted, or idles for an hour while another is active', () => {
-  const selector = new PortSelector(2);
+  const selector = new SeriesSelector(2);
   const choose = (activity, now) =>
     selector
       .choose(new Map(Object.entries(activity)), now)

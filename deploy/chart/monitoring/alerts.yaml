@@ -77,6 +77,25 @@ groups:
         annotations:
           summary: Over 5 % of the handshakes with {{ $labels.namespace }}/{{ $labels.name }} get no answer.
           description: A ready backend is dead, or a NetworkPolicy drops them. See "veer flows --state=unanswered".
+      - alert: VeerServiceRefused
+        expr: |
+          sum by (namespace, name) (rate(veer_service_refused_total[5m])) > 0.1
+          and
+          sum by (namespace, name) (rate(veer_service_refused_total[5m]))
+            / sum by (namespace, name) (rate(veer_service_connections_total[5m])) > 0.05
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: The backends of {{ $labels.namespace }}/{{ $labels.name }} refuse over 5 % of its connections.
+          description: A ready pod does not listen on the target port. "kubectl veer probe" names it.
+      - alert: VeerBackendFailing
+        # A verdict outlasts the backend's last connection by 5 minutes, so one burst of failures does not fire.
+        expr: sum by (namespace, name, backend) (veer_backend_failing) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: '{{ $labels.backend }} of {{ $labels.namespace }}/{{ $labels.name }} refuses or ignores its connections.'
+          description: Unless a NetworkPolicy denies its clients, find the cause with "kubectl veer doctor" and "kubectl veer probe".
       - alert: VeerBackendsSidelined
         # A backend stays sidelined until a flow tries it, so a quiet Service proves nothing.
         expr: veer_sidelined_backends > 0 and on (job, instance) rate(veer_events_total{event="syn_redirected"}[5m]) > 0

@@ -9,14 +9,14 @@ export function addServicesCommand(program: Command): void {
     .summary('List the Services that this node serves')
     .description(
       "List each Service port as this node's maps hold it, with its balancing options and counters." +
-        ' Naming a Service adds its backends.',
+        ' Naming a Service adds its backends, and how they have answered this node.',
     )
     .option('--backends', 'List backends in place of ports.')
     .addHelpText(
       'after',
       examples(
         ['All of them', 'veer services'],
-        ['One, with the weight and state of each backend', 'veer services shop/cart'],
+        ['One, with the state and handshakes of each backend', 'veer services shop/cart'],
         ["A namespace's backends, for a script", 'veer services -n shop --backends -o json'],
       ),
     )

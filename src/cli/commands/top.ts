@@ -18,8 +18,9 @@ export function addTopCommand(program: Command): void {
   serviceCommand(program, 'top')
     .summary('Watch connections, bytes and failures by Service')
     .description(
-      "Show this node's rates by Service. A flow hands over its bytes once a second and when it ends. The" +
-        " node's own TCP counts connections but no bytes where socket hooks (--cgroup-root) serve it.",
+      "Show this node's rates by Service, and the backends that are failing. Naming a Service shows all its" +
+        ' backends that have had traffic. A flow hands over its bytes once a second and when it ends. The' +
+        " node's own TCP counts only as connections where socket hooks (--cgroup-root) serve it.",
     )
     .addOption(typedOption('--sort <key>', 'connections, bytes or failures.', SORTS, 'connections'))
     .addOption(typedOption('--interval <duration>', 'Time between samples.', PERIOD, '2s'))

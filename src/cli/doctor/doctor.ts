@@ -3,6 +3,7 @@ import { quote, type Texts } from '../../config/catalog.js';
 import type { TrialCall } from '../../native/addon.js';
 import { messageOf, OperatorError } from '../../support/errors.js';
 import { checkApiAccess } from './api.js';
+import { checkBackends } from './backends.js';
 import { checkCni } from './cni.js';
 import { CannotCheck, type Finding } from './finding.js';
 import { checkFirewall } from './firewall.js';
@@ -42,6 +43,7 @@ const CHECKS: Readonly<Record<string, Check>> = {
   tables: checkTables,
   services: checkServices,
   maps: checkMaps,
+  backends: checkBackends,
 };
 
 export interface Report {

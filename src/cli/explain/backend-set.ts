@@ -1,5 +1,6 @@
-// Reads a backend set from the maps, with the statistics that bpf/service/balance.h keeps for each backend.
+// Reads a backend set from the maps, with the statistics that the programs keep for each backend.
 import type { Dataplane } from '../../dataplane/dataplane.js';
+import { evidenceOf } from '../../dataplane/evidence.js';
 import * as layout from '../../layout/layout.generated.js';
 import { Algorithm, BackendFlag, FrontendFlag } from '../../layout/layout.generated.js';
 import { addon } from '../../native/addon.js';
@@ -29,8 +30,12 @@ export function readChosenSet(dataplane: Dataplane, decision: layout.Decision): 
     if (!value) return undefined;
     const { address, port, flags, weight } = layout.backend.read(value, 0);
     const key = layout.memberKey.encode({ serviceId: frontend.serviceId, address, port });
-    const member = dataplane.map('members').lookup(key);
-    const state = member && balancingStateOf(layout.member.read(member, 0).stats, frontend);
+    const stored = dataplane.map('members').lookup(key);
+    const member = stored && layout.member.read(stored, 0);
+    const state = member && {
+      ...balancingStateOf(member.stats, frontend),
+      evidence: evidenceOf(dataplane, member),
+    };
     backends.push({ address, port, local: (flags & BackendFlag.ON_NODE) !== 0, weight, ...state });
   }
   return backends;

@@ -3,6 +3,7 @@ import type { DropReason } from '../../layout/layout.generated.js';
 import type { ServiceRecord, SliceRecord } from '../../kube/records.js';
 import type { Balancing } from '../../model/balancing.js';
 import type { Arrival, Outcome, PodRule, SourceClass } from '../../model/decision.js';
+import type { Evidence } from '../../model/evidence.js';
 import type { Backend, FrontendKind, PlanContext } from '../../model/plan.js';
 import type { Family } from '../../support/address.js';
 import type { FlowWay } from '../state/firewall-ways.js';
@@ -20,10 +21,10 @@ export interface ServiceFrontend extends Target, Balancing {
   readonly affinitySeconds: number;
 }
 
-/**
- * The added fields are set only on a live node, and only while their balancing option affects the backend.
- */
+/** The added fields are set only on a live node, and those of a balancing option only while it affects the backend. */
 export interface SetBackend extends Backend {
+  /** Undefined if the node has not called the backend. */
+  readonly evidence?: Evidence;
   readonly connections?: number;
   /** The time until a sidelined backend's next trial. */
   readonly sidelinedSeconds?: number;

@@ -113,10 +113,11 @@ function nearbyFrontends(target: Target, dataSource: DataSource): ServiceFronten
   );
 }
 
-/** The chosen, sidelined and local backends come first, so that cutting off the list does not hide them. */
+/** The chosen, failing, sidelined and local backends come first, so that cutting off the list does not hide them. */
 function inListOrder({ backends, chosen }: Decision): SetBackend[] {
   const rank = (backend: SetBackend) =>
-    Number(backend === chosen?.backend) * 4 +
+    Number(backend === chosen?.backend) * 8 +
+    Number(backend.evidence?.failing !== undefined) * 4 +
     Number(backend.sidelinedSeconds !== undefined) * 2 +
     Number(backend.local);
   return backends.toSorted((a, b) => rank(b) - rank(a)).slice(0, MAX_LISTED);

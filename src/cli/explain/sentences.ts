@@ -8,6 +8,7 @@ import { paint, table, type Style } from '../output/output.js';
 import { counted, listOf } from '../../support/words.js';
 import { BALANCE_COLUMNS, choice } from './balance.js';
 import type { EligibleBackend, Explanation } from './explain.js';
+import { HANDSHAKE_COLUMNS, handshakes } from './handshakes.js';
 import type { SourceRule } from './seen-source.js';
 import { HEADINGS, policyField, thisNode, verdictOf } from './verdict.js';
 
@@ -56,6 +57,7 @@ const COLUMNS: typeof BALANCE_COLUMNS = {
   'SEES SOURCE': ({ sees, exit }) => (exit.to === 'nowhere' ? undefined : (sees.address ?? "this node's")),
   'WAY OUT': describeExit,
   ...BALANCE_COLUMNS,
+  ...HANDSHAKE_COLUMNS,
 };
 
 function shortTable(heading: readonly string[], rows: readonly string[][], total: number): string[] {
@@ -167,6 +169,7 @@ const TOPICS: Readonly<Record<string, (explanation: Explanation) => string[]>> =
   Policy: policy,
   Choice: choice,
   Eligible: eligible,
+  Failures: handshakes,
   Excluded: excluded,
   Firewall: way,
   SNAT: masquerading,

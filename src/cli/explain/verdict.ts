@@ -3,6 +3,7 @@ import type { Outcome } from '../../model/decision.js';
 import { formatHostPort } from '../../support/address.js';
 import { listOf } from '../../support/words.js';
 import type { Explanation } from './explain.js';
+import { failingCaveat } from './handshakes.js';
 import { portText } from './target.js';
 import type { Reason } from './data-source.js';
 
@@ -91,7 +92,7 @@ const forwarded: Sentence = (it) => {
 
 /** The sentence that follows the outcome's heading. */
 export const verdictOf: Sentence = (it) => {
-  if (it.outcome === 'translate') return forwarded(it);
+  if (it.outcome === 'translate') return forwarded(it) + failingCaveat(it);
   if (it.outcome === 'pass') return passed(it);
   return REJECTIONS[it.reason]?.(it) ?? `the reason is ${it.reason}.`;
 };

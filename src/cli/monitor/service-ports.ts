@@ -1,10 +1,12 @@
 // Service ports as the maps hold them, with their frontends and backends.
 import { FRONTEND_KINDS } from '../../compile/compile.js';
 import type { Dataplane } from '../../dataplane/dataplane.js';
+import { evidenceOf } from '../../dataplane/evidence.js';
 import * as layout from '../../layout/layout.generated.js';
 import { Algorithm, BackendFlag, FrontendFlag } from '../../layout/layout.generated.js';
 import { readServicePort, visitEntries, type ServicePort } from '../../dataplane/service-counters.js';
 import { PLAIN_BALANCING, type Balancing } from '../../model/balancing.js';
+import type { Evidence } from '../../model/evidence.js';
 import type { AddressPort } from '../../support/address.js';
 import { nameOf } from '../state/enums.js';
 import { mapSeconds } from '../../dataplane/flow-scan.js';
@@ -30,13 +32,15 @@ export interface Backend extends AddressPort {
   readonly slowStartSeconds: number | undefined;
   /** Counted only under least-connections. */
   readonly connections: number | undefined;
+  /** Undefined if this node has not called the backend. */
+  readonly evidence: Evidence | undefined;
 }
 
 export interface Port extends ServicePort {
   readonly frontends: Frontend[];
   affinitySeconds: number;
   balancing: Balancing;
-  readonly backendCounts: { cluster: number; local: number; sidelined: number };
+  readonly backendCounts: { cluster: number; local: number; sidelined: number; failing: number };
   /** Undefined unless `withBackends` was set. */
   readonly backends: Backend[] | undefined;
 }
@@ -62,7 +66,11 @@ function addFrontend(port: Port, entry: layout.Frontend): void {
   };
 }
 
-function backendOf({ balancing, frontends }: Port, { key, flags, stats }: layout.Member): Backend {
+function backendOf(
+  { balancing, frontends }: Port,
+  { key, flags, stats }: layout.Member,
+  evidence: Evidence | undefined,
+): Backend {
   const now = mapSeconds();
   const rampLeft = balancing.slowStartSeconds - (stats.since ? now - stats.since : 0);
   const takesLocal = flags & BackendFlag.IN_LOCAL_SET && frontends.some(({ policy }) => policy === 'Local');
@@ -76,6 +84,7 @@ function backendOf({ balancing, frontends }: Port, { key, flags, stats }: layout
       balancing.sideline && stats.sidelinedUntil ? Math.max(0, stats.sidelinedUntil - now) : undefined,
     slowStartSeconds: rampLeft > 0 ? rampLeft : undefined,
     connections: balancing.algorithm === 'least-connections' ? stats.connections : undefined,
+    evidence,
   };
 }
 
@@ -95,11 +104,17 @@ function addMembers(dataplane: Dataplane, ports: ReadonlyMap<bigint, Port>): Pro
   return visitEntries(dataplane.map('members'), (values, offset) => {
     const port = ports.get(values.readBigUInt64LE(offset + layout.memberKey.offsets.serviceId));
     if (!port) return;
-    const backend = backendOf(port, layout.member.read(values, offset));
+    const member = layout.member.read(values, offset);
+    const backend = backendOf(port, member, evidenceOf(dataplane, member));
+    if (backend.evidence?.failing) port.backendCounts.failing++;
     if (backend.sidelinedSeconds !== undefined) port.backendCounts.sidelined++;
     port.backends?.push(backend);
   });
 }
+
+/** Scanning the members is slow on a large node, so it is done only for a page with such a port. */
+const mayHaveFailures = ({ balancing, refused, unanswered, icmpErrors }: Port) =>
+  balancing.sideline || refused + unanswered + icmpErrors > 0;
 
 export const byText = new Intl.Collator('en', { numeric: true }).compare;
 const KIND_ORDER = Object.keys(FRONTEND_KINDS);
@@ -124,7 +139,7 @@ export async function readPorts(
         frontends: [],
         affinitySeconds: 0,
         balancing: PLAIN_BALANCING,
-        backendCounts: { cluster: 0, local: 0, sidelined: 0 },
+        backendCounts: { cluster: 0, local: 0, sidelined: 0, failing: 0 },
         backends: withBackends ? [] : undefined,
       }),
     );
@@ -140,8 +155,7 @@ export async function readPorts(
     if (!sets.has(port)) sets.set(port, new Map());
     for (const set of [entry.cluster, entry.local]) if (set.id) sets.get(port)!.set(set.id, set);
   });
-  if (withBackends || [...ports.values()].some(({ balancing }) => balancing.sideline))
-    await addMembers(dataplane, ports);
+  if (withBackends || [...ports.values()].some(mayHaveFailures)) await addMembers(dataplane, ports);
   for (const [port, ofPort] of sets) addWeights(dataplane, port, ofPort.values());
 
   for (const { frontends, backends } of ports.values()) {

@@ -5,6 +5,7 @@ import { optionsInForce } from '../../model/balancing.js';
 import { paint, type Cell, type Format } from '../output/output.js';
 import { serviceNamesIn } from '../state/pinned.js';
 import { viewAgent } from '../state/agent-view.js';
+import { EVIDENCE_HEADING, evidenceCells } from '../output/evidence.js';
 import { formatEnd, NONE, redUnlessZero } from '../output/format.js';
 import { writeJson, writeLines, writeTable } from '../output/list.js';
 import { unknownServiceError, includesService, type ServiceSelection } from './selection.js';
@@ -22,8 +23,20 @@ const PORT_HEADING = [
   'CONNECTIONS',
   'UNANSWERED',
   'TURNED-AWAY',
+  'REFUSED',
+  'FAILING',
 ];
-const BACKEND_HEADING = ['SERVICE', 'PORT', 'BACKEND', 'ON-NODE', 'POLICIES', 'WEIGHT', 'OPEN', 'STATE'];
+const BACKEND_HEADING = [
+  'SERVICE',
+  'PORT',
+  'BACKEND',
+  'ON-NODE',
+  'POLICIES',
+  'WEIGHT',
+  'OPEN',
+  'STATE',
+  ...EVIDENCE_HEADING,
+];
 
 function describeOptions({ balancing, affinitySeconds }: Port): string {
   const seconds: Record<string, number> = {
@@ -43,7 +56,7 @@ function describeFrontend({ kind, address, port, policy }: Frontend): string {
 }
 
 function portRow(port: Port): Cell[] {
-  const { cluster, local, sidelined } = port.backendCounts;
+  const { cluster, local, sidelined, failing } = port.backendCounts;
   return [
     port.service,
     `${port.port}/${port.protocol}`,
@@ -55,13 +68,16 @@ function portRow(port: Port): Cell[] {
     port.connections,
     redUnlessZero(port.unanswered),
     redUnlessZero(port.turnedAway),
+    redUnlessZero(port.refused),
+    redUnlessZero(failing),
   ];
 }
 
-function describeState({ policies, sidelinedSeconds, slowStartSeconds }: Backend): Cell {
+function describeState({ policies, sidelinedSeconds, slowStartSeconds, evidence }: Backend): Cell {
   if (policies.length === 0) return { text: 'no new flows', style: 'yellow' };
   if (sidelinedSeconds !== undefined)
     return { text: `sidelined, trial ${sidelinedSeconds ? `in ${sidelinedSeconds}s` : 'due'}`, style: 'red' };
+  if (evidence?.failing) return { text: 'failing', style: 'red' };
   return slowStartSeconds === undefined ? 'active' : `slow start, ${slowStartSeconds}s left`;
 }
 
@@ -75,6 +91,7 @@ function backendRows({ service, port, protocol, backends = [] }: Port): Cell[][]
     backend.weight ?? '-',
     backend.connections ?? '-',
     describeState(backend),
+    ...evidenceCells(backend.evidence),
   ]);
 }
 

@@ -1,6 +1,9 @@
 // What `top` prints, and its live screen. The plugin uses this too, so nothing here may load the addon.
 import type { Counters } from '../../dataplane/service-counters.js';
-import { formatBytes, redUnlessZero } from '../output/format.js';
+import type { Evidence } from '../../model/evidence.js';
+import type { AddressPort } from '../../support/address.js';
+import { EVIDENCE_HEADING, evidenceCells } from '../output/evidence.js';
+import { formatBytes, formatEnd, redUnlessZero } from '../output/format.js';
 import { writeLines } from '../output/list.js';
 import { paint, table, toJson, type Cell, type Format } from '../output/output.js';
 import { Screen } from '../output/screen.js';
@@ -9,7 +12,7 @@ import { describeSource, type Source } from '../state/source.js';
 const SORT_KEYS = {
   connections: (counters: Counters) => counters.connections,
   bytes: (counters: Counters) => counters.bytesToBackends + counters.bytesFromBackends,
-  failures: (counters: Counters) => counters.unanswered + counters.turnedAway,
+  failures: (counters: Counters) => counters.unanswered + counters.refused + counters.turnedAway,
 };
 export type Sort = keyof typeof SORT_KEYS;
 
@@ -18,6 +21,7 @@ const HEADING = [
   'CONN/S',
   'SENT/S',
   'RECEIVED/S',
+  'REFUSED/S',
   'UNANSWERED/S',
   'TURNED-AWAY/S',
   'CONNS',
@@ -37,12 +41,22 @@ export interface Traffic {
   readonly total: Counters;
 }
 
+export interface BackendTraffic extends AddressPort {
+  readonly service: string;
+  readonly protocol: string;
+  readonly evidence: Evidence;
+  /** In a sum over nodes, the node that called the backend. */
+  readonly calledFrom?: string;
+}
+
 export interface Sample {
   readonly time: string;
   readonly flows: number;
   readonly halfOpen: number;
   readonly heaviestSource: Source | undefined;
   readonly services: Traffic[];
+  /** The backends that are failing, or all that a named Service has called. */
+  readonly backends?: readonly BackendTraffic[];
   /** The nodes that a sum covers. */
   readonly nodes?: readonly string[];
 }
@@ -62,6 +76,7 @@ function rowOf({ service, perSecond, total }: Traffic): Cell[] {
     rate(perSecond.connections),
     formatBytes(perSecond.bytesToBackends),
     formatBytes(perSecond.bytesFromBackends),
+    redUnlessZero(perSecond.refused, rate(perSecond.refused)),
     redUnlessZero(perSecond.unanswered, rate(perSecond.unanswered)),
     redUnlessZero(perSecond.turnedAway, rate(perSecond.turnedAway)),
     total.connections,
@@ -69,16 +84,38 @@ function rowOf({ service, perSecond, total }: Traffic): Cell[] {
   ];
 }
 
+/** The failing backends come first. With the gap and the heading, the table takes at most `lines`. */
+function backendTable({ backends = [], nodes }: Sample, lines: number): string[] {
+  const rows = backends
+    .toSorted((a, b) => Number(!a.evidence.failing) - Number(!b.evidence.failing))
+    .slice(0, Math.max(0, lines - 2))
+    .map((backend) => [
+      ...(nodes ? [backend.calledFrom ?? '-'] : []),
+      backend.service,
+      `${formatEnd(backend)}/${backend.protocol}`,
+      ...evidenceCells(backend.evidence),
+    ]);
+  const heading = [...(nodes ? ['FROM'] : []), 'SERVICE', 'BACKEND', ...EVIDENCE_HEADING];
+  return rows.length > 0 ? ['', ...table([heading, ...rows])] : [];
+}
+
 function render(sample: Sample, sort: Sort, rows = Infinity): string[] {
   const { time, flows, halfOpen, heaviestSource: source, services, nodes } = sample;
   const where = nodes ? `   nodes: ${nodes.length}` : '';
   const heaviest = source ? `   most from ${describeSource(source)} (${source.flows})` : '';
+  const backends = backendTable(sample, Math.max(rows - services.length, Math.floor(rows / 2)));
   return [
     paint(
       `${time.slice(11, 19)}${where}   flows: ${flows} (${halfOpen} half open)   Services with traffic: ${services.length}${heaviest}`,
       'bold',
     ),
-    ...table([HEADING, ...sorted(services, sort).slice(0, rows).map(rowOf)]),
+    ...table([
+      HEADING,
+      ...sorted(services, sort)
+        .slice(0, rows - backends.length)
+        .map(rowOf),
+    ]),
+    ...backends,
   ];
 }
 

@@ -1,6 +1,7 @@
 // `veer top`: rates by Service, from the difference between two samples of the counters.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
+import { readCalledBackends, type CalledBackend } from '../../dataplane/evidence.js';
 import { readFlowUsage } from '../../dataplane/flow-walk.js';
 import {
   COUNTERS,
@@ -11,7 +12,8 @@ import {
 import { heaviestOf, samplePinnedTable } from '../state/flow-sources.js';
 import { serviceNamesIn } from '../state/pinned.js';
 import { unknownServiceError, includesService, type ServiceSelection } from './selection.js';
-import { openView, type Sample, type TopOptions, type Traffic } from './top-view.js';
+import { byText } from './service-ports.js';
+import { openView, type BackendTraffic, type Sample, type TopOptions, type Traffic } from './top-view.js';
 
 type PortCounters = ReadonlyMap<bigint, ServicePort>;
 
@@ -33,6 +35,22 @@ export function trafficBetween(before: PortCounters, now: PortCounters, seconds:
     }
   }
   return [...byService.values()];
+}
+
+function backendsToShow(called: readonly CalledBackend[], selection: ServiceSelection): BackendTraffic[] {
+  return called
+    .map(({ servicePort: { service, protocol }, address, port, evidence }) => ({
+      service,
+      address,
+      port,
+      protocol,
+      evidence,
+    }))
+    .filter(
+      ({ service, evidence }) =>
+        includesService(selection, service) && (selection.name !== undefined || evidence.failing),
+    )
+    .sort((a, b) => byText(a.service, b.service) || byText(a.address, b.address) || a.port - b.port);
 }
 
 /** The pins are opened for each sample, because an agent that restarts with other sizes replaces the maps. */
@@ -58,6 +76,7 @@ export async function top(pinDir: string, selection: ServiceSelection, options: 
         heaviestSource: heaviestOf(samplePinnedTable(pinDir, dataplane)),
       },
       ports: await readUsedPorts(dataplane),
+      backends: backendsToShow(await readCalledBackends(dataplane), selection),
     }));
   let before = await read();
   const sampleOf = (now: typeof before): Sample => ({
@@ -66,6 +85,7 @@ export async function top(pinDir: string, selection: ServiceSelection, options: 
     services: trafficBetween(before.ports, now.ports, (now.at - before.at) / 1000 || 1).filter(
       ({ service }) => includesService(selection, service),
     ),
+    backends: now.backends,
   });
   const show = openView(sampleOf(before), options);
   for (let taken = 0; taken < count; taken++) {
