@@ -17,8 +17,9 @@ export function addTopCommand(program: Command): void {
     .addOption(untilInputEndsOption())
     .summary('Watch connections, bytes and failures by Service')
     .description(
-      "Show this node's rates by Service. A flow hands over its bytes once a second and when it ends. The" +
-        " node's own TCP counts connections but no bytes where socket hooks (--cgroup-root) serve it.",
+      "Show this node's rates by Service, and the backends that are failing. Naming a Service shows all its" +
+        ' backends that have had traffic. A flow hands over its bytes once a second and when it ends. The' +
+        " node's own TCP counts only as connections where socket hooks (--cgroup-root) serve it.",
     )
     .addHelpText(
       'after',
