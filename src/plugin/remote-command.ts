@@ -1,10 +1,11 @@
 // One `veer` command in an agent's pod, run through `kubectl exec`. `kubectl proxy` rejects the path of an exec.
 import { spawn, type ChildProcessWithoutNullStreams } from 'node:child_process';
 import { createInterface } from 'node:readline';
-import { inSeconds } from '../migration/wait.js';
 import { OperatorError } from '../support/errors.js';
 
 const KEPT_ERROR_LINES = 20;
+/** What kubectl logs under -v. */
+const KUBECTL_LOG = /^[IW]\d{4} /;
 /** How long a command may take to end once its standard input has. */
 export const ENDING_MS = 10_000;
 
@@ -83,7 +84,7 @@ export class RemoteCommand {
     child.stdin?.on('error', () => {});
     this.lines = createInterface({ input: child.stdout })[Symbol.asyncIterator]();
     createInterface({ input: child.stderr }).on('line', (line) => {
-      if (line.trim() && errors.push(line) > KEPT_ERROR_LINES) errors.shift();
+      if (line.trim() && !KUBECTL_LOG.test(line) && errors.push(line) > KEPT_ERROR_LINES) errors.shift();
       this.onErrorLine(line);
     });
     this.failure = new Promise((resolve) =>
@@ -100,7 +101,7 @@ export class RemoteCommand {
     clearTimeout(this.#timer);
     if (milliseconds === undefined || !running.has(this)) return;
     this.#timer = setTimeout(() => {
-      const reason = `no answer in ${inSeconds(milliseconds)}`;
+      const reason = `no answer in ${milliseconds / 1000} s`;
       this.#timedOut = new NodeError(this.pod.node, reason, 'check that node and its kubelet');
       this.stop();
     }, milliseconds);

@@ -24,7 +24,15 @@ const pod = (name, app, nodeName, ips, { phase = 'Running', ready = true, hostNe
     podIP: ips[0],
     podIPs: ips.map((ip) => ({ ip })),
     conditions: [{ type: 'Ready', status: ready ? 'True' : 'False' }],
-    containerStatuses: [{ name: app, state: phase === 'Running' ? { running: {} } : {} }],
+    containerStatuses: [
+      {
+        name: app,
+        state:
+          phase === 'Running'
+            ? { running: {} }
+            : { waiting: { reason: 'ErrImagePull', message: 'no image' } },
+      },
+    ],
   },
 });
 
@@ -56,10 +64,11 @@ const AGENT = workload('kube-system/veer', 'veer', {
 });
 
 const OBJECTS = {
-  nodes: [node(1), node(2), node(3, { 'kube-veer/proxy': 'kube-proxy' })],
+  nodes: [node(1), node(2), node(3, { 'kube-veer/proxy': 'kube-proxy' }), node(4)],
   pods: [
     pod('kube-system/veer-1', 'veer', 'n1', ['192.168.0.1'], { hostNetwork: true }),
     pod('kube-system/veer-2', 'veer', 'n2', ['192.168.0.2'], { hostNetwork: true }),
+    pod('kube-system/veer-4', 'veer', 'n4', [], { phase: 'Pending' }),
     pod('shop/done', 'batch', 'n1', ['10.244.2.5'], { phase: 'Succeeded' }),
     pod('shop/waiting', 'batch', undefined, [], { phase: 'Pending' }),
     pod('shop/web-c', 'web', 'n3', ['10.244.3.5']),
@@ -182,7 +191,7 @@ const MISTAKES = [
   ['waiting web', 'the pod shop/waiting is Pending, so it has no address'],
   ['done web', 'the pod shop/done is Succeeded, so it has no address'],
   ['deploy/batch web', 'the deployment shop/batch has no running pod'],
-  ['10.0.2.15 web', '3 nodes have the address 10.0.2.15'],
+  ['10.0.2.15 web', '4 nodes have the address 10.0.2.15'],
   ['web-a deploy/web', 'the Services shop/web and shop/web-metrics select the deployment shop/web'],
   ['web-a deploy/batch', 'no Service selects the deployment shop/batch'],
   ['web-a db-peers', 'shop/db-peers is headless'],
@@ -212,6 +221,16 @@ test('a node on kube-proxy cannot be asked, and the error says how to switch it'
     agentsOf().start(node, ['status']),
     /n3: this node does not use veer; .*migrate --nodes=n3/,
   );
+});
+
+test('each node has an agent that runs, one that does not, or is not meant to have one', async () => {
+  const { running, failed, withoutVeer } = await agentsOf().nodes();
+  assert.deepEqual([running.map(({ metadata }) => metadata.name), withoutVeer], [['n1', 'n2'], ['n3']]);
+  assert.deepEqual(
+    failed.map(({ message }) => message),
+    ['n4: the agent does not run (ErrImagePull: no image); see "kubectl describe -n kube-system pod/veer-4"'],
+  );
+  await assert.rejects(agentsOf().start('n4', ['status']), failed[0]);
 });
 
 test('top, flows and trace are narrowed to a Service, or else to --namespace', async () => {

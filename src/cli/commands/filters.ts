@@ -19,7 +19,7 @@ const SORTS = oneOf<Sort>('connections', 'bytes', 'failures');
 export const VERDICTS = ['opened', 'refused', 'dropped'];
 const LONGEST_MS = 24 * 3_600_000;
 
-export const COUNT = integer(1);
+const COUNT = integer(1);
 
 export const PERIOD: ValueType<number> = {
   ...duration,
@@ -42,7 +42,7 @@ export function typedOption<T>(
   return option.argParser(parse);
 }
 
-export function someOf(flags: string, words: readonly string[]): Option {
+function someOf(flags: string, words: readonly string[]): Option {
   const list = listOf(oneOf(...words));
   const type = { ...list, parse: (text: string) => (/\w/.test(text) ? list.parse(text) : undefined) };
   return typedOption(flags, `Only these, with commas between them: ${words.join(', ')}.`, type);
@@ -58,14 +58,14 @@ export function serviceCommand(program: Command, name: string): Command {
     .addOption(pinDirOption());
 }
 
-export function addressOption(): Option {
+function addressOption(): Option {
   return new Option(
     '--address <ip|cidr>',
     'Only where the client, frontend or backend has this address.',
   ).argParser(parseAddressOrCidr);
 }
 
-export function portOption(): Option {
+function portOption(): Option {
   return typedOption(
     '--port <number>',
     'Only where one of them has this port; with --address, the same one.',

@@ -1,7 +1,13 @@
 // Sums the nodes' samples of `veer top` by Service.
 import { EventEmitter, once } from 'node:events';
 import { UNTIL_INPUT_ENDS } from '../../cli/commands/until-input-ends.js';
-import { openView, type Sample, type Sort, type Traffic } from '../../cli/monitor/top-view.js';
+import {
+  openView,
+  type BackendTraffic,
+  type Sample,
+  type Sort,
+  type Traffic,
+} from '../../cli/monitor/top-view.js';
 import { groupBy } from '../../support/group.js';
 import type { Agents } from '../agents.js';
 import { Fleet, type FleetOptions } from '../fleet.js';
@@ -12,7 +18,7 @@ export interface TopOptions extends FleetOptions {
   readonly count?: number;
 }
 
-/** Goes by the fields that are there, since the nodes may run different versions. */
+/** Goes by the fields that are there, since a node may run a newer version. */
 function sumOf<T extends Record<string, number>>(all: readonly T[]): T {
   const sum: Record<string, number> = {};
   for (const [name, value] of all.flatMap((each) => Object.entries(each)))
@@ -21,12 +27,12 @@ function sumOf<T extends Record<string, number>>(all: readonly T[]): T {
 }
 
 function sumTraffic(all: readonly [Traffic, ...Traffic[]]): Traffic {
-  return {
-    service: all[0].service,
-    perSecond: sumOf(all.map(({ perSecond }) => perSecond)),
-    total: sumOf(all.map(({ total }) => total)),
-  };
+  const sum = (field: 'perSecond' | 'total') => sumOf(all.map((each) => each[field]));
+  return { service: all[0].service, perSecond: sum('perSecond'), total: sum('total') };
 }
+
+const keyOf = ({ service, address, port, calledFrom }: BackendTraffic): string =>
+  [service, address, port, calledFrom].join(' ');
 
 export function sumSamples(byNode: ReadonlyMap<string, Sample>): Sample {
   const samples = [...byNode.values()];
@@ -40,6 +46,10 @@ export function sumSamples(byNode: ReadonlyMap<string, Sample>): Sample {
       samples.flatMap(({ services }) => services),
       ({ service }) => service,
     ).map(sumTraffic),
+    // These stay apart, because a backend that fails only one node points at the network.
+    backends: [...byNode]
+      .flatMap(([calledFrom, { backends = [] }]) => backends.map((backend) => ({ ...backend, calledFrom })))
+      .sort((a, b) => keyOf(a).localeCompare(keyOf(b))),
   };
 }
 

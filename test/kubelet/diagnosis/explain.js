@@ -30,6 +30,18 @@ export function explainCases() {
     assert.equal(code, 0);
   });
 
+  test("a pod's address of the second family picks its node too", async () => {
+    const [pod] = await cluster.pods(WEB);
+    const { json, stderr } = await pluginJson(
+      'explain',
+      '--from',
+      pod.status.podIPs[1].ip,
+      `[${lab.n1.ip[6]}]:9`,
+    );
+    assert.equal(stderr, `From the pod default/${nameOf(pod)}, on ${pod.spec.nodeName}.\n`);
+    assert.deepEqual([json.node, json.outcome], [pod.spec.nodeName, 'pass']);
+  });
+
   test("an outside client's packet is explained by the node that has the destination", async () => {
     const to = `${lab.n2.ip[4]}:${web.spec.ports[0].nodePort}`;
     const { json } = await pluginJson('explain', '--from', lab.ext.ip[4], to);

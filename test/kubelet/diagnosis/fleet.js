@@ -26,19 +26,18 @@ function grant(user, rules, namespace) {
 
 const rule = (group, resource, ...verbs) => ({ apiGroups: [group], resources: [resource], verbs });
 
-/** The lab runs no controller that deletes the pods of a deleted Node. */
-async function removeStrayAgents() {
+/** The DaemonSet's controller notices that a Node has gone only when one of its pods changes. */
+function removeStrayAgents() {
   const daemonSet = {
     apiVersion: 'apps/v1',
     kind: 'DaemonSet',
     metadata: { namespace: 'kube-system', name: 'veer' },
   };
-  await cluster.until(
-    'the DaemonSet to want two pods',
-    async () => (await cluster.api.get(daemonSet)).status.desiredNumberScheduled === 2,
-  );
-  for (const pod of await cluster.pods(AGENT))
-    if (!pod.spec.nodeName) await cluster.api.delete({ apiVersion: 'v1', kind: 'Pod', ...pod });
+  return cluster.until('the DaemonSet to have two pods', async () => {
+    await cluster.api.request('DELETE', '/api/v1/namespaces/kube-system/pods?fieldSelector=spec.nodeName%3D');
+    const { status } = await cluster.api.get(daemonSet);
+    return status.desiredNumberScheduled === 2 && (await cluster.pods(AGENT)).length === 2;
+  });
 }
 
 export function fleetCases() {
@@ -65,6 +64,7 @@ export function fleetCases() {
     });
     await create(t, node('old', { 'kube-veer/proxy': 'kube-proxy' }), node('new'));
     t.after(removeStrayAgents);
+    await cluster.until('a third pod', async () => (await cluster.pods(AGENT)).length === 3);
     const { code, stdout, stderr } = await plugin('status');
     assert.deepEqual(
       stdout
@@ -73,7 +73,7 @@ export function fleetCases() {
         .map((line) => line.split(/ {3,}/, 2).join(': ')),
       ['NODE: STATE', 'n1: ready', 'n2: ready', 'new: no answer', 'old: without veer'],
     );
-    assert.match(stderr, /^veer: new: the agent (does not run|has no pod there).*; see "kubectl describe/m);
+    assert.match(stderr, /^veer: new: the agent has no pod there; see "kubectl describe/m);
     assert.equal(code, 1);
   });
 

@@ -1,11 +1,14 @@
 // `kubectl veer top` and `trace`, and that the nodes' commands end with the plugin.
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
+import { SCRATCH } from '../../lab/index.js';
 import { Process } from '../../lab/process.js';
 import { cluster, lab, plugin, web } from './cluster.js';
 
 function start(t, ...args) {
-  const running = new Process(['kubectl-veer', ...args], { env: cluster.environment });
+  // A plugin that is killed leaves its directory.
+  const env = { ...cluster.environment, TMPDIR: SCRATCH };
+  const running = new Process(['kubectl-veer', ...args], { env });
   t.after(() => running.kill());
   return running;
 }
@@ -37,6 +40,38 @@ export function streamCases() {
     assert.deepEqual([nodes, services.map(({ service }) => service)], [['n1', 'n2'], ['default/web']]);
     assert.deepEqual(await busyNodes(), ['n1', 'n2']);
     await top.kill();
+    await allEnded();
+  });
+
+  test("top carries each node's refusals, by Service and by backend", async (t) => {
+    const wrong = await cluster.api.create({
+      ...{ apiVersion: 'v1', kind: 'Service', metadata: { namespace: 'default', name: 'wrong-port' } },
+      spec: { selector: web.spec.selector, ports: [{ port: 80, targetPort: 8099 }] },
+    });
+    t.after(() => cluster.api.delete(wrong));
+    const top = start(
+      t,
+      'top',
+      '--namespace=default',
+      '--interval=200ms',
+      '--sort=failures',
+      '--output=json',
+    );
+    const failing = async () => {
+      await Promise.all([lab.c1, lab.c2].map((client) => client.probe(wrong.spec.clusterIP, 80)));
+      return jsonLines(top).find(({ backends }) => backends.length === 4);
+    };
+    const { services, backends } = await top.until('both backends to fail both nodes', failing, {
+      ...PATIENT,
+      interval: 100,
+    });
+    assert.deepEqual(
+      backends.map(({ service, calledFrom, evidence }) => [service, calledFrom, evidence.failing]),
+      ['n1', 'n2', 'n1', 'n2'].map((node) => ['default/wrong-port', node, 'refused']),
+    );
+    // A backend is failing from its third refusal. The Service's count is read a moment before the backends'.
+    assert.deepEqual([services[0].service, services[0].total.refused >= 4 * 2], ['default/wrong-port', true]);
+    assert.equal((await top.stop('SIGINT')).code, 0);
     await allEnded();
   });
 
