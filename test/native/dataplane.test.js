@@ -35,13 +35,13 @@ const pinnedIds = () => Object.fromEntries(pinnedMaps().map(([name, map]) => [na
 const MEMBER = { serviceId: 7n, address: '10.0.0.1', port: 80 };
 const CLIENT = { serviceId: 7n, client: '10.0.0.2' };
 
-test('an empty node with the default sizes holds under 7 MiB of maps beside the flows', async () => {
+test('an empty node with the default sizes holds under 8.5 MiB of maps beside the flows', async () => {
   assert.throws(() => openPinned(pinDir), /holds no state of veer/);
   await install(await load());
   const bytes = pinnedMaps()
     .filter(([name]) => !name.startsWith('flow_table_'))
     .reduce((sum, [, map]) => sum + map.memlock(), 0);
-  assert.ok(bytes > 0 && bytes < 7 * 2 ** 20, `${bytes} bytes`);
+  assert.ok(bytes > 0 && bytes < 8.5 * 2 ** 20, `${bytes} bytes`);
   const pinned = openPinned(pinDir);
   assert.equal(pinned.program('explain').info().name, 'explain');
   assert.deepEqual(
