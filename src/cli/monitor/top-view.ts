@@ -2,6 +2,7 @@
 import type { Counters } from '../../dataplane/service-counters.js';
 import type { Evidence } from '../../model/evidence.js';
 import type { AddressPort } from '../../support/address.js';
+import { listOf } from '../../support/words.js';
 import { EVIDENCE_HEADING, evidenceCells } from '../output/evidence.js';
 import { formatBytes, formatEnd, redUnlessZero } from '../output/format.js';
 import { writeLines } from '../output/list.js';
@@ -57,8 +58,9 @@ export interface Sample {
   readonly services: Traffic[];
   /** The backends that are failing, or all that a named Service has called. */
   readonly backends?: readonly BackendTraffic[];
-  /** The nodes that a sum covers. */
+  /** The nodes that the plugin's sum covers, and those that it lacks. */
   readonly nodes?: readonly string[];
+  readonly failedNodes?: readonly { readonly node: string }[];
 }
 
 function sorted(services: Traffic[], sort: Sort): Traffic[] {
@@ -100,8 +102,9 @@ function backendTable({ backends = [], nodes }: Sample, lines: number): string[]
 }
 
 function render(sample: Sample, sort: Sort, rows = Infinity): string[] {
-  const { time, flows, halfOpen, heaviestSource: source, services, nodes } = sample;
-  const where = nodes ? `   nodes: ${nodes.length}` : '';
+  const { time, flows, halfOpen, heaviestSource: source, services, nodes, failedNodes = [] } = sample;
+  const lacking = failedNodes.length > 0 ? ` (not ${listOf(failedNodes.map(({ node }) => node))})` : '';
+  const where = nodes ? `   nodes: ${nodes.length}${lacking}` : '';
   const heaviest = source ? `   most from ${describeSource(source)} (${source.flows})` : '';
   const backends = backendTable(sample, Math.max(rows - services.length, Math.floor(rows / 2)));
   return [
@@ -120,10 +123,14 @@ function render(sample: Sample, sort: Sort, rows = Infinity): string[] {
 }
 
 /** Gives the function that shows each sample. A terminal shows `first` until then. */
-export function openView(first: Sample, options: TopOptions): (sample: Sample) => Promise<void> {
+export function openView(
+  first: Sample,
+  options: Omit<TopOptions, 'intervalMs'>,
+): (sample: Sample) => Promise<void> {
   const { output, count } = options;
   let { sort } = options;
   let sample = first;
+  let printed = 0;
   const isLive =
     output === 'text' && count === undefined && process.stdout.isTTY && process.env.TERM !== 'dumb';
   const frame = (height: number) => [
@@ -135,11 +142,10 @@ export function openView(first: Sample, options: TopOptions): (sample: Sample) =
   const screen = isLive ? new Screen(frame, onKey) : undefined;
 
   return async (next) => {
-    const gap = sample === first ? [] : [''];
     sample = next;
     if (screen) screen.draw();
     else if (output === 'json')
       await writeLines([toJson({ ...sample, services: sorted(sample.services, sort) }, 0)]);
-    else await writeLines([...gap, ...render(sample, sort)]);
+    else await writeLines([...(printed++ > 0 ? [''] : []), ...render(sample, sort)]);
   };
 }
