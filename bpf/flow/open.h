@@ -166,7 +166,8 @@ __noinline int open_flow(struct __sk_buff *skb, struct packet *packet, bool exac
         count_event(EVENT_CONNTRACK_FLOW_OPENED);
     if (is_untracked(packet->handle.status))
         count_event(EVENT_UNTRACKED_FLOW_OPENED);
-    report_connection(flow->service_id);
+    if (!(flow->flags & FLOW_PROBE))
+        report_connection(flow->service_id);
     trace_flow(packet);
     return DROP_NONE;
 }

@@ -48,7 +48,7 @@ static __always_inline void report_bytes(struct flow_record *record) {
     __u64 sent = take_unreported(&record->directions[DIRECTION_REQUESTS]);
     __u64 received = take_unreported(&record->directions[DIRECTION_REPLIES]);
     struct service *service = sent | received ? service_of(record->flow.service_id) : NULL;
-    if (!service)
+    if (!service || (record->flow.flags & FLOW_PROBE))
         return;
     __sync_fetch_and_add(&service->bytes_to_backends, sent);
     __sync_fetch_and_add(&service->bytes_from_backends, received);

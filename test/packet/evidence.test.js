@@ -240,6 +240,7 @@ packetTest("a probe's flows count nowhere", TCP, async ({ node, at }) => {
   node.run('egress', 'client', icmpError('host unreachable', at.node, request(unreachable)));
   await sweepAfter(node, 200);
   assert.deepEqual([await backendCounts(node), await serviceCounts(node)], [{}, {}]);
+  assert.equal([...(await readUsedPorts(node)).values()][0].bytesFromBackends, 0);
 });
 
 function refuse(node, at, count, pod = 'client') {

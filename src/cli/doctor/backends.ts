@@ -1,6 +1,7 @@
 // Warns of the backends that fail this node's connections, and of other nodes whose backends are all silent.
 import { readCalledBackends, type CalledBackend } from '../../dataplane/evidence.js';
 import { canonicalAddress } from '../../support/address.js';
+import { groupBy } from '../../support/group.js';
 import { counted, listOf } from '../../support/words.js';
 import type { Records } from '../explain/data-source.js';
 import { describeOnlyClient, describeRecent } from '../output/evidence.js';
@@ -17,15 +18,6 @@ type NodeNames = ReadonlyMap<string, string>;
 
 const isSilent = ({ evidence }: CalledBackend) => evidence.failing === 'unanswered';
 const addressesOf = (backends: readonly CalledBackend[]) => [...new Set(backends.map((it) => it.address))];
-
-function groupBy(backends: readonly CalledBackend[], keyOf: (backend: CalledBackend) => string | undefined) {
-  const groups = new Map<string, CalledBackend[]>();
-  for (const backend of backends) {
-    const key = keyOf(backend);
-    if (key !== undefined) (groups.get(key) ?? groups.set(key, []).get(key)!).push(backend);
-  }
-  return [...groups].sort(([a], [b]) => (a < b ? -1 : 1));
-}
 
 function portOf({ servicePort: { service, port, protocol } }: CalledBackend): string {
   return `${service}:${port}${protocol === 'TCP' ? '' : `/${protocol.toLowerCase()}`}`;
@@ -64,14 +56,13 @@ function nodeFinding(node: string, silent: readonly CalledBackend[]): Finding {
   );
 }
 
-/** `backends` all fail one Service port in the same way. */
-function backendFinding(backends: readonly CalledBackend[], nodes: NodeNames): Finding {
-  const [first] = backends as [CalledBackend];
+/** The backends all fail one Service port in the same way. */
+function backendFinding([first, ...rest]: [CalledBackend, ...CalledBackend[]], nodes: NodeNames): Finding {
   const named = (backend: CalledBackend) =>
     formatEnd(backend) + (nodes.has(backend.address) ? ` on ${nodes.get(backend.address)}` : '');
   const recent = first.evidence.recent!;
   const client = describeOnlyClient(recent);
-  const others = backends.slice(1).map(named);
+  const others = rest.map(named);
   const cause = isSilent(first)
     ? 'a NetworkPolicy may deny the client on purpose; if not, find where the packets are lost'
     : "check that the pod listens on the Service's targetPort, and that no rule rejects the client,";
@@ -86,14 +77,15 @@ function backendFinding(backends: readonly CalledBackend[], nodes: NodeNames): F
 export function findingsOn(called: readonly CalledBackend[], nodes: NodeNames): Finding[] {
   const findings = [];
   const explained = new Set<CalledBackend>();
-  for (const [node, onNode] of groupBy(called, (it) => (it.onNode ? undefined : nodes.get(it.address)))) {
+  const inOrder = called.toSorted((a, b) => (portOf(a) + a.address < portOf(b) + b.address ? -1 : 1));
+  const remote = inOrder.filter(({ onNode, address }) => !onNode && nodes.has(address));
+  for (const onNode of groupBy(remote, ({ address }) => nodes.get(address)!)) {
     const silent = silentNodeBackends(onNode, called);
-    if (silent.length > 0) findings.push(nodeFinding(node, silent));
+    if (silent.length > 0) findings.push(nodeFinding(nodes.get(onNode[0].address)!, silent));
     for (const backend of silent) explained.add(backend);
   }
-  const failing = called.filter((backend) => backend.evidence.failing && !explained.has(backend));
-  failing.sort((a, b) => (a.address < b.address ? -1 : 1));
-  for (const [, backends] of groupBy(failing, (it) => `${portOf(it)} ${it.evidence.failing}`))
+  const failing = inOrder.filter((backend) => backend.evidence.failing && !explained.has(backend));
+  for (const backends of groupBy(failing, (it) => `${portOf(it)} ${it.evidence.failing}`))
     findings.push(backendFinding(backends, nodes));
   if (findings.length <= MAX_FINDINGS) return findings;
   const more = counted(
@@ -111,7 +103,8 @@ export function findingsOn(called: readonly CalledBackend[], nodes: NodeNames): 
 async function nodesOf(backends: readonly CalledBackend[], facts: NodeFacts): Promise<NodeNames> {
   const nodes = new Map<string, string>();
   if (!facts.status) return nodes;
-  for (const [service, ofService] of groupBy(backends, ({ servicePort }) => servicePort.service)) {
+  for (const ofService of groupBy(backends, ({ servicePort }) => servicePort.service)) {
+    const { service } = ofService[0].servicePort;
     const wanted = new Set(addressesOf(ofService));
     const records = await facts.ask<Records>({ command: 'records', service });
     for (const { address, nodeName } of records?.slices.flatMap(({ endpoints }) => endpoints) ?? []) {

@@ -56,8 +56,8 @@ const COLUMNS: typeof BALANCE_COLUMNS = {
   STATE: ({ state }) => state,
   'SEES SOURCE': ({ sees, exit }) => (exit.to === 'nowhere' ? undefined : (sees.address ?? "this node's")),
   'WAY OUT': describeExit,
-  ...BALANCE_COLUMNS,
   ...HANDSHAKE_COLUMNS,
+  ...BALANCE_COLUMNS,
 };
 
 function shortTable(heading: readonly string[], rows: readonly string[][], total: number): string[] {
