@@ -78,7 +78,12 @@ async function readChosen(
   return { ports, omitted: activity.size - chosen.length };
 }
 
-export function portLabels({ service: fullName, port, protocol, family }: ServicePort) {
+export function portLabels({
+  service: fullName,
+  port,
+  protocol,
+  family,
+}: ServicePort): Record<(typeof PORT_LABELS)[number], string> {
   const [namespace = '', name = ''] = fullName.split('/');
   return { namespace, name, port: String(port), protocol, ip_family: family };
 }

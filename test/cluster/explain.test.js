@@ -317,7 +317,10 @@ test('explain shows the other balancing options, and their effect on each backen
     RegExp(`HELD BACK\n +${b2.ip[4]}:8080 .* sidelined.*\n.* -\n.* -\n`),
   );
   const { findings } = JSON.parse((await n1.veer(['doctor', '-o', 'json'])).stdout);
-  assert.deepEqual(findings, []);
+  assert.deepEqual(
+    findings.map(({ check, problem }) => `${check} ${problem.split(' did not answer')[0]}`),
+    [`backends default/guarded:80: ${lab.b2.ip[4]}:8080 on n2`],
+  );
 });
 
 test('explain sees that no route leads to the backend', async (t) => {

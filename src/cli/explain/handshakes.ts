@@ -6,10 +6,10 @@ import type { EligibleBackend, Explanation } from './explain.js';
 
 const MAX_SENTENCES = 5;
 
-export const HANDSHAKE_COLUMNS = {
-  ANSWERED: ({ evidence }: EligibleBackend) =>
+export const HANDSHAKE_COLUMNS: Readonly<Record<string, (backend: EligibleBackend) => string | undefined>> = {
+  ANSWERED: ({ evidence }) =>
     evidence?.recent && `${evidence.recent.answered} of ${handshakesIn(evidence.recent)}`,
-  HANDSHAKE: ({ evidence }: EligibleBackend) => formatHandshake(evidence?.recent),
+  HANDSHAKE: ({ evidence }) => formatHandshake(evidence?.recent),
 };
 
 function describeFailures(backend: EligibleBackend): string[] {
