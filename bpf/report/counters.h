@@ -6,6 +6,9 @@
 // Counts a dropped or refused packet by its reason and against its Service, and traces it.
 __noinline int report_rejected(struct packet *packet, enum trace_verdict verdict, enum drop_reason reason) {
     increment_counter(&drops, reason);
+    struct last_drop *last = only_entry(&last_drop);
+    if (last)
+        *last = (struct last_drop){.serial = last->serial + 1, .reason = reason};
     if (!packet)
         return 0;
     packet->is_rejected = true;
