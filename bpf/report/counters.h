@@ -4,14 +4,14 @@
 #include "trace.h"
 
 // Counts a dropped or refused packet by its reason and against its Service, and traces it.
-__noinline int report_rejected(const struct packet *packet, enum trace_verdict verdict,
-                               enum drop_reason reason) {
+__noinline int report_rejected(struct packet *packet, enum trace_verdict verdict, enum drop_reason reason) {
     increment_counter(&drops, reason);
     struct last_drop *last = only_entry(&last_drop);
     if (last)
         *last = (struct last_drop){.serial = last->serial + 1, .reason = reason};
     if (!packet)
         return 0;
+    packet->is_rejected = true;
     struct service *service = service_of(packet->service_id);
     if (service)
         __sync_fetch_and_add(&service->turned_away, 1);
@@ -19,11 +19,11 @@ __noinline int report_rejected(const struct packet *packet, enum trace_verdict v
     return 0;
 }
 
-static __always_inline void report_drop(const struct packet *packet, enum drop_reason reason) {
+static __always_inline void report_drop(struct packet *packet, enum drop_reason reason) {
     report_rejected(packet, TRACE_DROPPED, reason);
 }
 
-static __always_inline int drop(const struct packet *packet, enum drop_reason reason) {
+static __always_inline int drop(struct packet *packet, enum drop_reason reason) {
     report_drop(packet, reason);
     return DROP;
 }
@@ -51,7 +51,7 @@ static __always_inline void report_bytes(struct flow_record *record) {
     __u64 sent = take_unreported(&record->directions[DIRECTION_REQUESTS]);
     __u64 received = take_unreported(&record->directions[DIRECTION_REPLIES]);
     struct service *service = sent | received ? service_of(record->flow.service_id) : NULL;
-    if (!service)
+    if (!service || (record->flow.flags & FLOW_PROBE))
         return;
     __sync_fetch_and_add(&service->bytes_to_backends, sent);
     __sync_fetch_and_add(&service->bytes_from_backends, received);
