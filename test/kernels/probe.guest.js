@@ -32,8 +32,18 @@ LINK_KINDS.forEach((kind, index) => {
     assertCause(healthy, 'answered', 'none');
     assert.equal(healthy.size.largest, healthy.size.expected);
     if (!WAYS_OUT[kind]) return;
-    await machine.configure(`link set to-${kind} down`);
-    assertCause(await backendOf(client, machine), 'unanswered', 'left_unanswered', WAYS_OUT[kind]);
+    const blocked = await withChains(machine, chain('input', ['tcp dport 8080 drop']), () =>
+      backendOf(client, machine),
+    );
+    assertCause(blocked, 'unanswered', 'left_unanswered', WAYS_OUT[kind]);
+    if (kind !== 'ipip') return;
+    await machine.configure('link set to-ipip down');
+    assertCause(
+      await backendOf(client, machine),
+      'unreachable',
+      'unreachable',
+      /IPIP overlay .* does not reach n2/,
+    );
   });
 });
 

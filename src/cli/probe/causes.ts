@@ -140,6 +140,15 @@ export function unreachable({ there }: Case, { source, error }: Observation): Di
   };
 }
 
+/** The kernel turns an ICMP error about a tunnel's outer packet into one of its own, for the client. */
+export const tunnelUnreachable = ({ here, there }: Case, tunnel: Tunnel): Diagnosis => ({
+  result: 'unreachable',
+  cause: 'unreachable',
+  message: `${here} has learnt that ${overlayOf(tunnel)} does not reach ${there}${tunnel.destination ? ` at ${tunnel.destination}` : ''}.`,
+  fix: `${CHECK_CNI}, and ${openOverlay(tunnel)}`,
+  tunnel,
+});
+
 export const overlayToItself = ({ here, there }: Case, tunnel: Tunnel): Diagnosis => ({
   result: 'unreachable',
   cause: 'overlay_address',

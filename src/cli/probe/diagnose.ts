@@ -30,13 +30,15 @@ function fromRequestDrop(
   return causes.dropped(at, node, isRefused && at.drop!.hook !== undefined);
 }
 
-function fromRefusal(it: Case, answer: Observation): Diagnosis {
+function fromRefusal(it: Case, answer: Observation, near: Journey): Diagnosis {
   const { kind } = answer.error ?? {};
   // TCP refuses with a reset, so an ICMP error about its port comes from a firewall.
   if (!kind || (kind === 'port' && it.isUdp)) return causes.notListening(it);
-  return kind === 'port' || kind === 'prohibited'
-    ? causes.rejected(it, answer)
-    : causes.unreachable(it, answer);
+  // An ICMP error has its real sender only until it is translated.
+  const first = near.find(({ packet }) => packet === 'error')!;
+  if (kind === 'port' || kind === 'prohibited') return causes.rejected(it, first);
+  const tunnel = first.device?.kind === 'uplink' && first.event === 'received' ? undefined : tunnelOf(near);
+  return tunnel ? causes.tunnelUnreachable(it, tunnel) : causes.unreachable(it, first);
 }
 
 /** For a request that nothing dropped, and that has no answer. */
@@ -81,12 +83,7 @@ export function diagnose(setting: Setting, backend: Evidence, heard?: Journey): 
   const [nearDrop, farDrop] = [dropIn(near, 'request'), dropIn(far ?? [], 'request')];
   if (nearDrop) return fromRequestDrop(it, nearDrop, here, answer !== undefined, backend.exit.gateway);
   if (farDrop) return fromRequestDrop(it, farDrop, there, answer !== undefined);
-  // An ICMP error has its real sender only until it is translated.
-  if (answer)
-    return fromRefusal(
-      it,
-      near.find(({ packet }) => packet === answer.packet)!,
-    );
+  if (answer) return fromRefusal(it, answer, near);
   const [nearLoss, farLoss] = [dropIn(near, 'answer'), dropIn(far ?? [], 'answer')];
   if (nearLoss) return causes.dropped(nearLoss, here, false);
   if (farLoss) return causes.dropped(farLoss, there, false);
