@@ -172,6 +172,9 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
     await load(n1, chain('forward', ['ip saddr 198.18.0.1 drop']));
     await n1.rulesRead();
     assert.equal(await hasTable(), false);
+    // The flush takes NAT away first, and a filter that is left without NAT for that moment does need the table.
+    await load(n1);
+    await n1.rulesRead();
     await n1.flushFirewall();
     await n1.rulesRead();
     assert.equal(await hasTable(), false);
