@@ -69,9 +69,9 @@ __noinline int forward(struct __sk_buff *skb, struct packet *packet) {
     }
 
     // The lookup does not name the device when the route's MTU is too small, so no source can be chosen for
-    // it.
+    // it. A flow through conntrack changes its source only together with its entry.
     enum drop_reason reason =
-        answer == BPF_FIB_LKUP_RET_FRAG_NEEDED
+        answer == BPF_FIB_LKUP_RET_FRAG_NEEDED || (flow->flags & FLOW_VIA_CONNTRACK)
             ? DROP_NONE
             : masquerade(skb, packet, is_cached ? packet->hop.ifindex : packet->route.ifindex);
     if (!reason && is_cached)

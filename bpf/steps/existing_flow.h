@@ -84,27 +84,13 @@ static __always_inline bool syn_needs_new_flow(struct packet *packet, const stru
     return !is_repeat && ((status & (STATE_BOTH_FINS | STATE_MAYBE_RESET)) || !backend_remains(packet));
 }
 
-// Whether the node has lost the flow's masquerade address, or the flow borrowed that address for a device
-// that now has its own. The backend may have no route to a borrowed one.
-__noinline int source_is_stale(struct packet *packet) {
-    const struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
-    if (!record)
-        return false;
-    if (!is_local_address(&packet->flow.masquerade))
-        return true;
-    if (!(packet->flow.flags & FLOW_BORROWS_SOURCE))
-        return false;
-    const struct device *out =
-        cached_device(packet, ONCE(record->directions[DIRECTION_REPLIES].expected) & ~EXPECTED_POD);
-    return out && source_in(packet, out) && !borrows_source(packet, out);
-}
-
 static __always_inline bool is_outdated(struct packet *packet, struct flow_direction *requests) {
     if (packet->ip.key.protocol != IPPROTO_UDP)
         return syn_needs_new_flow(packet, requests);
     const struct flow *flow = &packet->flow;
-    // The flow's conntrack entry would keep it on its old source.
-    if (flow->path == PATH_NODE && (flow->flags & FLOW_VIA_CONNTRACK) && source_is_stale(packet))
+    // A flow to the node itself has its backend's address as its source, which is useless once that has left.
+    if (flow->path == PATH_NODE && (flow->flags & FLOW_TO_NODE) && (flow->flags & FLOW_VIA_CONNTRACK) &&
+        !is_local_address(&flow->backend))
         return true;
     __u32 epoch = current_epoch();
     if (requests->seq == epoch)

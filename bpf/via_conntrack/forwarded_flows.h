@@ -157,6 +157,19 @@ static __always_inline int enforce_way(struct __sk_buff *skb, struct packet *pac
     return verdict;
 }
 
+// At the egress hook, whether conntrack has given a UDP request a source that does not suit this device.
+static __always_inline bool has_stale_source(struct packet *packet) {
+    return packet->flow.protocol == IPPROTO_UDP && has_l4_header(packet) &&
+           needs_another_source(packet, packet->device.ifindex) &&
+           !keeps_source(packet, packet->device.ifindex);
+}
+
+// Gives such a request its flow's new source. A first fragment keeps the old one, as the later fragments do.
+// Returns a drop reason, or DROP_NONE.
+static __always_inline enum drop_reason apply_new_source(struct __sk_buff *skb, struct packet *packet) {
+    return packet->ip.is_fragment ? DROP_NONE : rewrite(skb, packet);
+}
+
 // At the egress hook, handles a request that conntrack has translated, and notes that it passed the firewall.
 // A UDP flow whose route or address has changed gets a new source and a matching entry. Returns a drop
 // reason, or DROP_NONE.
@@ -167,14 +180,13 @@ static __always_inline enum drop_reason finish_translated_request(struct __sk_bu
         ONCE(record->directions[DIRECTION_REPLIES].seq) = 1;
     if (packet->flow.flags & FLOW_AWAITS_FIREWALL)
         change_flags(packet, FLOW_AWAITS_FIREWALL, 0); // If this fails, the next request tries again.
-    if (packet->flow.protocol != IPPROTO_UDP || packet->shape != SHAPE_WHOLE ||
-        !needs_another_source(packet, packet->device.ifindex) || keeps_source(packet, packet->device.ifindex))
+    if (!has_stale_source(packet))
         return DROP_NONE;
     enum drop_reason reason = change_source(skb, packet, packet->device.ifindex);
     if (reason)
         return reason;
     enter_conntrack(skb, packet); // If this fails, the next request tries again.
-    return rewrite(skb, packet);
+    return apply_new_source(skb, packet);
 }
 
 // At the egress hook, handles a reply that still has the backend's address. Conntrack found it invalid or was

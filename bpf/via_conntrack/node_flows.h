@@ -6,6 +6,7 @@
 #pragma once
 
 #include "../conntrack/entries.h"
+#include "../flow/masquerade.h"
 #include "../flow/state.h"
 #include "../packet/parse.h"
 #include "../packet/rewrite.h"
@@ -20,6 +21,11 @@
 
 #define NODE_REQUIRES (REQUIRES(CONNTRACK) | REQUIRES(CLOSED) | REQUIRES(CLOSED_OPEN) | REQUIRES(NO_ENTRY))
 
+static __always_inline void copy_socket_source(struct packet *packet) {
+    packet->entry_from.source = packet->entry.client;
+    packet->entry_from.source_port = packet->entry.client_port;
+}
+
 // Sets packet->entry_from and packet->entry_to. The CNI's masquerade rule may have changed the source before
 // the hook saw it, so the socket's own source is taken from conntrack's entry.
 __noinline int describe_node_entry(struct __sk_buff *skb, struct packet *packet) {
@@ -27,10 +33,8 @@ __noinline int describe_node_entry(struct __sk_buff *skb, struct packet *packet)
         return 0;
     describe_entry(packet);
     reverse_key(&packet->other_side, &packet->entry_from, SIDE_INGRESS);
-    if (use_conntrack(skb, packet, &packet->other_side, ENTRY_READ) == CONNTRACK_REPLY) {
-        packet->entry_from.source = packet->entry.client;
-        packet->entry_from.source_port = packet->entry.client_port;
-    }
+    if (use_conntrack(skb, packet, &packet->other_side, ENTRY_READ) == CONNTRACK_REPLY)
+        copy_socket_source(packet);
     return 0;
 }
 
@@ -85,6 +89,12 @@ __noinline int try_enforce_node_way(struct __sk_buff *skb, struct packet *packet
     KEEP_ARGUMENT(skb);
     if (((requirements & REQUIRES(CONNTRACK)) || (packet->flow.flags & FLOW_VIA_CONNTRACK)) &&
         node_can_use_conntrack(&packet->decision)) {
+        // The route may have changed since the flow last had an entry.
+        enum drop_reason reason = packet->flow.protocol == IPPROTO_UDP && packet->bytes_before
+                                      ? masquerade(skb, packet, device_to_backend(skb, packet))
+                                      : DROP_NONE;
+        if (reason)
+            return drop(packet, reason);
         describe_node_entry(skb, packet);
         if (!may_open_flow(packet) && (status & STATE_ANSWERED)) {
             request_entry(packet, &packet->entry_from);
@@ -106,6 +116,30 @@ __noinline int try_enforce_node_way(struct __sk_buff *skb, struct packet *packet
     return failed ? drop(packet, DROP_HANDOVER) : CONTINUE;
 }
 
+// Like finish_translated_request, for a flow from the node. Returns the hook's verdict.
+__noinline int finish_node_request(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet || !has_stale_source(packet))
+        return NEXT;
+    // Only the old entry knows the socket's source. A packet that was addressed to the backend itself has
+    // none with NAT.
+    reverse_key(&packet->other_side, &packet->ip.key, SIDE_INGRESS);
+    if (use_conntrack(skb, packet, &packet->other_side, ENTRY_READ) != CONNTRACK_REPLY ||
+        !(packet->entry.status & CONNTRACK_STATUS_DST_NAT))
+        return NEXT;
+    describe_entry(packet);
+    copy_socket_source(packet);
+    enum drop_reason reason = change_source(skb, packet, packet->device.ifindex);
+    if (!reason)
+        tuple_of(&packet->entry_to, &packet->flow, FLOW_HAS_MASQUERADE);
+    // The old entry must not outlive the flow's old tuple, or no later request would find the flow. Without
+    // an entry, the next request makes one.
+    if (reason || enter_node_flow(skb, packet) == RACED)
+        use_conntrack(skb, packet, &packet->entry_from, ENTRY_REMOVE);
+    if (!reason)
+        reason = apply_new_source(skb, packet);
+    return reason ? drop(packet, reason) : NEXT;
+}
+
 // At the egress hook, makes a flow on PATH_NODE take the way that the firewall now requires. Returns CONTINUE
 // if tc is to send the request, or else the hook's verdict.
 static __always_inline int enforce_node_way(struct __sk_buff *skb, struct packet *packet) {
@@ -115,7 +149,7 @@ static __always_inline int enforce_node_way(struct __sk_buff *skb, struct packet
         return analysis_says(ANALYSIS_FILTERS) ? drop(packet, DROP_FIREWALL) : CONTINUE;
     if (flow->flags & FLOW_VIA_CONNTRACK) {
         if (!has_tuple(flow, FLOW_HAS_ORIGINAL, &packet->ip.key, true))
-            return needs_another_reset(packet) ? CONTINUE : NEXT;
+            return needs_another_reset(packet) ? CONTINUE : finish_node_request(skb, packet);
     } else if (!flow->service_id || !may_have_new_requirement(flow, NODE_REQUIRES)) {
         return CONTINUE;
     }

@@ -31,11 +31,11 @@ const nearAndFar = (t, action) =>
   });
 
 /** A proxy needs a moment to notice a change, so a UDP flow may lose datagrams until then. */
-const untilAnswered = (flow, isWanted = () => true) =>
+const untilAnswered = (flow, isWanted = () => true, options = {}) =>
   until(
     `${flow.label} to go on`,
     async () => {
-      const result = await flow.check({ timeout: 200 });
+      const result = await flow.check({ timeout: 200, ...options });
       assert.ok(result.backend, result);
       assert.ok(isWanted(result), `the backend saw ${result.source}`);
       return true;
@@ -134,6 +134,28 @@ export const behaviours = [
         await backend.renumber(n1, order);
         await each(flows, seenAtPresentAddress);
       }
+    },
+    { ...ALONE, tags: ['core'] },
+  ),
+
+  behaviour(
+    'a masqueraded UDP flow goes on when the route to its backend moves to another device',
+    async (t, lab) => {
+      const { n1, ext } = lab;
+      const backend = await backendBehindLinks(t, [n1]);
+      const service = await t.served([backend]);
+      await untilServed(t, ext, service.at.nodePort);
+      const [whole, fragmented, forgotten] = await each(range(3), () =>
+        t.hold(pathsTo(lab, service), { protocols: ['udp'] }),
+      );
+      const own = await backend.reroute(n1);
+      const goOn = (flows, options) =>
+        each(flows, (flow) => untilAnswered(flow, ({ source }) => source === own[flow.family], options));
+      await goOn(whole);
+      await goOn(fragmented, { size: 3000 });
+      // These flows' first packets on the new route find no conntrack entry.
+      await each(lab.families, (family) => n1.exec(['conntrack', '-D', '-f', `ipv${family}`, '-p', 'udp']));
+      await goOn(forgotten);
     },
     { ...ALONE, tags: ['core'] },
   ),

@@ -1,10 +1,11 @@
-// Changes a node's address under open flows.
+// Changes a node's address or route under open flows.
 import { BACKEND_PORT, withPrefix } from '../../lab/index.js';
 import { each } from '../concurrency.js';
 import { addCable, addressOnLink } from './wiring.js';
 
 const BACKEND_ADDRESS = { 4: '172.31.0.1', 6: 'fd00:31::1' };
 const FIRST_LINK = 10;
+const FIRST_DETOUR = 20;
 
 /** The orders in which to replace an address: the device briefly has both addresses, or neither. */
 export const ORDERS = ['add first', 'delete first'];
@@ -22,8 +23,9 @@ export async function backendBehindLinks(t, nodes) {
 
   const deviceOf = (node) => `link${node.number}`;
   const onLink = (node, host) => addressOnLink(lab, FIRST_LINK + node.number, host);
-  const routesOf = (node) =>
-    lab.families.map((family) => `route replace ${backend.ip[family]} via ${onLink(node, 2)[family]}`);
+  const routesVia = (gateway) =>
+    lab.families.map((family) => `route replace ${backend.ip[family]} via ${gateway[family]}`);
+  const routesOf = (node) => routesVia(onLink(node, 2));
   const hostNumbers = new Map(nodes.map((node) => [node, 1]));
   const addressOf = (node) => onLink(node, hostNumbers.get(node));
 
@@ -57,5 +59,18 @@ export async function backendBehindLinks(t, nodes) {
     await node.configure(`address add ${address}`);
   }
 
-  return Object.assign(backend, { addressOf, renumber, whileUnnumbered });
+  /** Routes the backend over a second link, and gives the node's address there. The node keeps its old address. */
+  async function reroute(node) {
+    const [own, gateway] = await addCable(
+      t,
+      [node, backend],
+      `detour${node.number}`,
+      FIRST_DETOUR + node.number,
+    );
+    await node.configure(routesVia(gateway));
+    await backend.configure(Object.values(addressOf(node)).map((ip) => `route add blackhole ${ip}`));
+    return own;
+  }
+
+  return Object.assign(backend, { addressOf, renumber, reroute, whileUnnumbered });
 }
