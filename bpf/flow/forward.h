@@ -55,23 +55,28 @@ __noinline int forward(struct __sk_buff *skb, struct packet *packet) {
         is_cached = has_cached_hop(packet, hop, wire_length(skb, packet));
     }
     int answer = BPF_FIB_LKUP_RET_SUCCESS;
+    bool is_too_big = false;
     if (!is_cached && !(flow->flags & FLOW_TO_NODE)) {
         answer = find_route(skb, packet, &packet->to, wire_length(skb, packet));
-        if (answer == BPF_FIB_LKUP_RET_FRAG_NEEDED && !may_split(skb, packet))
+        is_too_big = answer == BPF_FIB_LKUP_RET_FRAG_NEEDED;
+        if (is_too_big && !may_split(skb, packet))
             return refuse(skb, packet, DROP_TOO_BIG);
-        if (answer != BPF_FIB_LKUP_RET_FRAG_NEEDED && !has_route(answer))
+        // That answer names no device, and the source depends on the device.
+        if (is_too_big)
+            answer = find_route(skb, packet, &packet->to, ANY_LENGTH);
+        if (!has_route(answer))
             return drop(packet, DROP_NO_ROUTE);
         // Cache the hop for later packets. This packet still goes through the neighbour table, which keeps
         // the neighbour's entry fresh.
         const struct device_link *out = cached_link(packet, packet->route.ifindex);
-        if (answer == BPF_FIB_LKUP_RET_SUCCESS && flow->path == PATH_BYPASS && out && out->header_length)
+        if (answer == BPF_FIB_LKUP_RET_SUCCESS && !is_too_big && flow->path == PATH_BYPASS && out &&
+            out->header_length)
             write_hop(packet, hop, routed_hop(packet));
     }
 
-    // The lookup does not name the device when the route's MTU is too small, so no source can be chosen for
-    // it. A flow through conntrack changes its source only together with its entry.
+    // A flow through conntrack changes its source only together with its entry.
     enum drop_reason reason =
-        answer == BPF_FIB_LKUP_RET_FRAG_NEEDED || (flow->flags & FLOW_VIA_CONNTRACK)
+        flow->flags & FLOW_VIA_CONNTRACK
             ? DROP_NONE
             : masquerade(skb, packet, is_cached ? packet->hop.ifindex : packet->route.ifindex);
     if (!reason && is_cached)
@@ -80,12 +85,14 @@ __noinline int forward(struct __sk_buff *skb, struct packet *packet) {
         reason = rewrite(skb, packet);
     if (reason)
         return drop(packet, reason);
+    if (is_too_big)
+        return split(skb, packet);
     // A packet that waits for neighbour resolution then leaves by its attached route, which on egress is the
     // route to the frontend. Relaying through lo removes that route.
     if ((flow->flags & FLOW_TO_NODE) ||
         (answer == BPF_FIB_LKUP_RET_NO_NEIGH && packet->ip.key.side == SIDE_EGRESS))
         return relay(skb, packet);
-    return answer == BPF_FIB_LKUP_RET_FRAG_NEEDED ? split(skb, packet) : send_by_route(skb, packet);
+    return send_by_route(skb, packet);
 }
 
 // The device on which the node expects a reply from the source in packet->to. It is the device that the node
