@@ -1,9 +1,10 @@
 #!/usr/bin/env node
 // Bundles the kubectl plugin, its libraries and the chart into dist/kubectl-veer.js, which needs only Node.js.
 import { buildSync } from 'esbuild';
-import { existsSync, readdirSync, readFileSync, renameSync, writeFileSync } from 'node:fs';
+import { readdirSync, readFileSync } from 'node:fs';
 import { join, relative } from 'node:path';
 import { fileURLToPath } from 'node:url';
+import { replaceFile } from './lib/replace-file.js';
 
 const CHECKOUT = fileURLToPath(new URL('..', import.meta.url));
 const CHART = join(CHECKOUT, 'deploy/chart');
@@ -43,9 +44,4 @@ const licences = ['.', ...libraries].flatMap((path) =>
     .map((name) => `${join(path, name)}\n\n${read(CHECKOUT, path, name)}\n`.replace(/^/gm, '// ')),
 );
 
-// Tests may be running the file, so it is replaced whole, and only if it has changed.
-const text = `${outputFiles[0].text}${licences.join('\n')}\n`;
-if (!existsSync(OUTPUT) || read(OUTPUT) !== text) {
-  writeFileSync(`${OUTPUT}.new`, text, { mode: 0o755 });
-  renameSync(`${OUTPUT}.new`, OUTPUT);
-}
+replaceFile(OUTPUT, `${outputFiles[0].text}${licences.join('\n')}\n`, { mode: 0o755 });

@@ -1,6 +1,7 @@
 #!/usr/bin/env node
-// The `veer` executable.
-import { runProgram } from './executable.js';
-import { createProgram } from './program.js';
+// The `veer` executable. It runs entry.ts as scripts/bundle-cli.js has bundled it.
+import { createRequire } from 'node:module';
+import type * as Entry from './entry.js';
 
-await runProgram(createProgram());
+const { main } = createRequire(import.meta.url)('./bundle.cjs') as typeof Entry;
+await main();

@@ -9,7 +9,7 @@ import { certificatesIn, systemAuthorities } from './authorities.js';
 import { parseProxyUrl } from './proxy.js';
 
 const SERVICE_ACCOUNT = '/var/run/secrets/kubernetes.io/serviceaccount';
-const CHILD = fileURLToPath(new URL('kubeconfig-child.js', import.meta.url));
+const CHILD = fileURLToPath(new URL('../kube/kubeconfig-child.js', import.meta.url));
 const CHILD_TIMEOUT_MS = 30_000;
 /** However often the server says 401, an exec plugin runs no more often than this. */
 const MIN_RELOAD_MS = 1000;

@@ -1,4 +1,3 @@
-import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js';
 import { createReadStream } from 'node:fs';
 import type { Readable } from 'node:stream';
 import { codeOf, messageOf, OperatorError } from './errors.js';
@@ -29,6 +28,8 @@ export async function readTextFile(path: string, maxMebibytes: number, stream?: 
   if (bytesLeft < 0) {
     throw new OperatorError(`${path} is larger than ${maxMebibytes} MiB`, 'check that it is the right file');
   }
+  // The library is an ES module, which not every Node.js lets the command's bundle require.
+  const { legacyHookDecode } = await import('@exodus/bytes/encoding-lite.js');
   // This is the Encoding Standard's "decode": a byte order mark names the encoding, and is removed.
   const text = legacyHookDecode(Buffer.concat(chunks), 'utf-8');
   if (text.includes('\0')) {
