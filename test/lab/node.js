@@ -15,6 +15,8 @@ import { tool, VEER } from './tools.js';
 
 const HEALTH_PORT = 10256;
 const METRICS_PORT = 10249;
+/** A start takes a second or more, and each question about it costs the test a millisecond of CPU. */
+export const START_POLL_MS = 100;
 
 /** Gives a command the read-only /sys of its own network namespace, as a host-network pod has. */
 const WITH_OWN_SYSFS = [
@@ -158,7 +160,10 @@ export class Node extends Host {
 
   ready(options) {
     const healthy = async () => (await this.health()).status === 200;
-    return this.proxy.until(`the proxy of ${this.name} to be healthy`, healthy, options);
+    return this.proxy.until(`the proxy of ${this.name} to be healthy`, healthy, {
+      interval: START_POLL_MS,
+      ...options,
+    });
   }
 
   /** The proxy's metrics as text. */

@@ -3,6 +3,7 @@ import assert from 'node:assert/strict';
 import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { SCRATCH, until } from '../../lab/index.js';
+import { START_POLL_MS } from '../../lab/node.js';
 import { withFaults } from './with-faults.js';
 
 /** Each agent gets one write further than the last, until one has nothing new to write. Returns the writes. */
@@ -15,7 +16,7 @@ export async function killAtEachWrite(node, name, { afterDeath, isDone = () => t
     await until(
       'the agent to die or be ready',
       async () => !agent.running || ((await node.health()).status === 200 && isDone()),
-      { timeout: 120_000 },
+      { timeout: 120_000, interval: START_POLL_MS },
     );
     if (agent.running) break;
     assert.equal((await agent.exited).signal, 'SIGKILL', agent.logs);
