@@ -54,7 +54,8 @@ async function addCommand(root) {
   await symlink(join(HOME, MAIN), join(root, '/usr/bin/veer'));
 }
 
-export const unbuiltPath = () => [ADDON, MAIN, 'dist/cli/bundle.cjs', 'dist/bpf'].find((path) => !existsSync(join(CHECKOUT, path)));
+export const unbuiltPath = () =>
+  [ADDON, MAIN, 'dist/cli/bundle.cjs', 'dist/bpf'].find((path) => !existsSync(join(CHECKOUT, path)));
 
 export async function stageVeer(root) {
   const unbuilt = unbuiltPath();
