@@ -44,6 +44,7 @@ const GROUPS = {
   services: 'api/v1',
   controllerrevisions: 'apis/apps/v1',
   daemonsets: 'apis/apps/v1',
+  jobs: 'apis/batch/v1',
   leases: 'apis/coordination.k8s.io/v1',
   endpointslices: 'apis/discovery.k8s.io/v1',
   clusterrolebindings: 'apis/rbac.authorization.k8s.io/v1',

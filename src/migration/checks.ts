@@ -1,5 +1,5 @@
 // The connections that show whether a node serves Services, and the temporary Services that they go to.
-import type { V1DaemonSet, V1EndpointSlice, V1Service } from '@kubernetes/client-node';
+import type { V1DaemonSet, V1EndpointSlice, V1Pod, V1Service } from '@kubernetes/client-node';
 import { familyOf } from '../support/address.js';
 import { pathOf, type Api, type Stored } from './api.js';
 import { SYSTEM_NAMESPACE } from './daemon-sets.js';
@@ -45,7 +45,7 @@ export async function runChecks(
 export const describeFailures = (failures: Iterable<readonly [string, string]>): string =>
   [...failures].map(([name, cause]) => `${name} (${cause})`).join(', ');
 
-const addressesOf = (service: V1Service | undefined): string[] =>
+export const addressesOf = (service: V1Service | undefined): string[] =>
   service?.spec?.clusterIPs?.filter((address) => address !== 'None') ?? [];
 
 export async function apiServerTarget(api: Api): Promise<Target> {
@@ -59,6 +59,45 @@ export async function apiServerTarget(api: Api): Promise<Target> {
   };
 }
 
+export async function findClusterDns(api: Api): Promise<Stored<V1Service> | undefined> {
+  const query = { labelSelector: 'k8s-app=kube-dns' };
+  const services = await api.list<V1Service>(pathOf('services', SYSTEM_NAMESPACE), query);
+  // Some clusters have a Service for its metrics under the same label.
+  const answersQueries = (service: V1Service): boolean =>
+    addressesOf(service).length > 0 &&
+    (service.spec?.ports ?? []).some(({ port, protocol }) => port === 53 && protocol === 'UDP');
+  return services.find(answersQueries);
+}
+
+export function createCanaryService(workspace: Workspace, type: 'ClusterIP' | 'NodePort'): Promise<Stored<V1Service>> {
+  const metadata = workspace.metadata('canary');
+  const selector = { 'kube-veer/canary': metadata.ownerReferences![0]!.uid };
+  const ports = ['TCP', 'UDP'].map((protocol) => ({
+    name: protocol.toLowerCase(),
+    protocol,
+    port: CANARY_PORT,
+  }));
+  return workspace.api.create<V1Service>(pathOf('services', workspace.namespace), {
+    metadata,
+    spec: { type, ipFamilyPolicy: 'PreferDualStack', selector, ports },
+  });
+}
+
+/** Resolves to a backend of the Service once it is Ready. Rejects with a PodError if it cannot run. */
+export async function startCanaryPod(
+  workspace: Workspace,
+  service: V1Service,
+  agent: V1DaemonSet,
+  node: string,
+  timeoutMs: number,
+): Promise<V1Pod> {
+  const spec = unprivilegedPod(agent, { name: 'serve' }, false);
+  spec.containers[0]!.readinessProbe = { tcpSocket: { port: CANARY_PORT }, periodSeconds: 1 };
+  const run = { purpose: 'canary', node, spec, timeoutMs };
+  const created = await workspace.createPod({ ...run, timeoutMs: CANARY_LIFETIME_MS }, service.spec!.selector);
+  return workspace.waitFor(created, run, (pod) => isReady(pod) && pod);
+}
+
 /** A NodePort Service with backends on two nodes. Of the cluster's own Services, only those meant for everyone are called. */
 export class Canary {
   private constructor(
@@ -67,28 +106,10 @@ export class Canary {
   ) {}
 
   static async create(workspace: Workspace, agent: V1DaemonSet, nodes: readonly Node[]): Promise<Canary> {
-    const { api, namespace } = workspace;
-    const metadata = workspace.metadata('canary');
-    const selector = { 'kube-veer/canary': metadata.ownerReferences![0]!.uid };
-    const ports = ['TCP', 'UDP'].map((protocol) => ({
-      name: protocol.toLowerCase(),
-      protocol,
-      port: CANARY_PORT,
-    }));
-    const service = await api.create<V1Service>(pathOf('services', namespace), {
-      metadata,
-      spec: { type: 'NodePort', ipFamilyPolicy: 'PreferDualStack', selector, ports },
-    });
-    const spec = unprivilegedPod(agent, { name: 'serve' }, false);
-    spec.containers[0]!.readinessProbe = { tcpSocket: { port: CANARY_PORT }, periodSeconds: 1 };
-    const startOn = async (node: Node): Promise<unknown> => {
-      const run = { purpose: 'canary', node: nameOf(node), spec, timeoutMs: POD_START_MS };
-      return workspace.waitFor(
-        await workspace.createPod({ ...run, timeoutMs: CANARY_LIFETIME_MS }, selector),
-        run,
-        isReady,
-      );
-    };
+    const { api } = workspace;
+    const service = await createCanaryService(workspace, 'NodePort');
+    const startOn = (node: Node): Promise<unknown> =>
+      startCanaryPod(workspace, service, agent, nameOf(node), POD_START_MS);
     // The second node may be one that is not migrated yet, and lacks the image.
     await Promise.all(
       nodes
@@ -100,10 +121,7 @@ export class Canary {
           }),
         ),
     );
-    const [dns] = await api.list<V1Service>(pathOf('services', SYSTEM_NAMESPACE), {
-      labelSelector: 'k8s-app=kube-dns',
-    });
-    const queries = addressesOf(dns)
+    const queries = addressesOf(await findClusterDns(api))
       .slice(0, 1)
       .map((address): Target => ({ name: 'cluster DNS', address, port: 53, exchange: 'query' }));
     return new Canary(service, [await apiServerTarget(api), ...queries]);

@@ -1,25 +1,14 @@
-// The Lease that lets one migration run at a time. It also owns the run's pods and Services, so deleting it removes
-// them, and the next run removes what a killed one left.
-import type {
-  V1Lease,
-  V1ObjectMeta,
-  V1Pod,
-  V1PodSpec,
-  V1ContainerStateTerminated,
-} from '@kubernetes/client-node';
-import { hostname } from 'node:os';
+// A run's temporary pods and Services. One object owns them all, so deleting it removes them.
+import type { V1ObjectMeta, V1Pod, V1PodSpec, V1ContainerStateTerminated } from '@kubernetes/client-node';
 import { messageOf, OperatorError } from '../support/errors.js';
-import { Api, hasCode, pathOf, selectorOf, type Stored } from './api.js';
+import { Api, hasCode, pathOf, type Stored } from './api.js';
 import { nameOf } from './nodes.js';
+import { takeLease, type Owner } from './owners.js';
 import { PodError, PodWatch } from './pod-problems.js';
 import type { Progress } from './progress.js';
 import { poll } from './wait.js';
 
-const NAME = 'veer-migration';
 const RENEWAL_MS = 2000;
-const LEASE_MS = 8000;
-
-const TEMPORARY_LABELS = { 'app.kubernetes.io/name': NAME };
 
 export interface PodRun {
   /** Part of the pod's name. */
@@ -35,22 +24,8 @@ export interface EndedPod extends V1ContainerStateTerminated {
   readonly log: string | undefined;
 }
 
-/** The API server takes microseconds here, and nothing else. */
-const now = (): string => new Date().toISOString().replace('Z', '000Z');
-
-/** Removes the Lease if nobody renews it. The clocks of two machines may differ, so this watches it for a while. */
-async function takeOver(api: Api, path: string, progress: Progress): Promise<void> {
-  const held = await api.find<V1Lease>(path);
-  if (!held) return;
-  const { resourceVersion } = held.metadata;
-  progress.say(`Checking whether the run on ${held.spec?.holderIdentity} has ended.`);
-  const changed = async (): Promise<boolean> =>
-    (await api.find(path))?.metadata.resourceVersion !== resourceVersion;
-  if (!(await poll(LEASE_MS, changed))) await api.delete(path, {}, { preconditions: { resourceVersion } });
-}
-
 export class Workspace {
-  /** Rejects if the Lease cannot be renewed, as after a laptop's sleep. Another run may have begun by then. */
+  /** Rejects if the owner cannot be renewed, as after a laptop's sleep. Another run may have begun by then. */
   readonly lost: Promise<never>;
   /**
    * For the run's own work. After `close` it answers no more, so that work which was interrupted changes nothing, and does
@@ -60,35 +35,29 @@ export class Workspace {
   #isClosed = false;
   #renewal: NodeJS.Timeout | undefined;
 
-  private constructor(
+  constructor(
     private readonly lastingApi: Api,
     readonly namespace: string,
-    private readonly lease: Stored<object>,
+    private readonly owner: Owner,
   ) {
     const api = (this.api = new Api((request) =>
       this.#isClosed ? new Promise(() => {}) : lastingApi.transport(request),
     ));
     this.lost = new Promise((_, reject) => {
-      const renew = (): Promise<unknown> =>
-        api.patch(this.#path, { metadata: { uid: lease.metadata.uid }, spec: { renewTime: now() } });
+      const { kind, name, uid } = owner.reference;
+      const renew = (): Promise<unknown> => api.patch(owner.path, { metadata: { uid }, spec: owner.renewal() });
       const lose = (cause: unknown): void =>
-        reject(
-          new OperatorError(`the Lease ${NAME} is lost: ${messageOf(cause)}`, 'run this again', { cause }),
-        );
+        reject(new OperatorError(`the ${kind} ${name} is lost: ${messageOf(cause)}`, 'run this again', { cause }));
       this.#renewal = setInterval(() => void renew().catch(lose), RENEWAL_MS);
     });
     // A renewal that is under way may fail after close.
     this.lost.catch(() => {});
   }
 
+  /** For a migration, of which one runs at a time. */
   static async open(api: Api, namespace: string, progress: Progress): Promise<Workspace> {
-    const spec = { holderIdentity: hostname(), leaseDurationSeconds: LEASE_MS / 1000, renewTime: now() };
     try {
-      await takeOver(api, pathOf('leases', namespace, NAME), progress);
-      const lease = await api.create(pathOf('leases', namespace), { metadata: { name: NAME }, spec });
-      const workspace = new Workspace(api, namespace, lease);
-      await workspace.#deleteLeftovers();
-      return workspace;
+      return new Workspace(api, namespace, await takeLease(api, namespace, progress));
     } catch (cause) {
       if (hasCode(cause, 404))
         throw new OperatorError(
@@ -103,26 +72,23 @@ export class Workspace {
     }
   }
 
-  get #path(): string {
-    return pathOf('leases', this.namespace, NAME);
-  }
-
   async close(): Promise<void> {
     this.#isClosed = true;
     clearInterval(this.#renewal);
-    // If the Lease is lost, the pods are another run's.
-    if ((await this.lastingApi.find(this.#path))?.metadata.uid !== this.lease.metadata.uid) return;
-    await this.#deleteLeftovers();
-    await this.lastingApi.delete(this.#path, {}, { preconditions: { uid: this.lease.metadata.uid } });
+    const { path, reference } = this.owner;
+    // If a Lease is lost, the pods are another run's.
+    if ((await this.lastingApi.find(path))?.metadata.uid !== reference.uid) return;
+    await this.owner.deleteOwned();
+    // By default, a Job leaves what it owns behind.
+    await this.lastingApi.delete(path, {}, { preconditions: { uid: reference.uid }, propagationPolicy: 'Background' });
   }
 
   /** For an object that goes with the workspace. */
   metadata(purpose: string, labels: Record<string, string> = {}): V1ObjectMeta {
-    const { name, uid } = this.lease.metadata;
     return {
       generateName: `veer-${purpose}-`,
-      labels: { ...TEMPORARY_LABELS, ...labels },
-      ownerReferences: [{ apiVersion: 'coordination.k8s.io/v1', kind: 'Lease', name, uid }],
+      labels: { ...this.owner.labels, ...labels },
+      ownerReferences: [this.owner.reference],
     };
   }
 
@@ -189,15 +155,5 @@ export class Workspace {
     } finally {
       await this.api.delete(path);
     }
-  }
-
-  /** At once and not by the garbage collector, so that no step of an earlier run acts on a node later. */
-  async #deleteLeftovers(): Promise<void> {
-    const query = { labelSelector: selectorOf(TEMPORARY_LABELS) };
-    await this.lastingApi.delete(pathOf('pods', this.namespace), query, { gracePeriodSeconds: 0 });
-    // A Lease cannot own preflight's binding. The uninstall hook makes none, and may not delete any.
-    await this.lastingApi.delete(pathOf('clusterrolebindings'), query).catch((error: unknown) => {
-      if (!hasCode(error, 403)) throw error;
-    });
   }
 }

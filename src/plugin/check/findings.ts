@@ -1,0 +1,147 @@
+// Puts the patterns of a check into words, with the causes that a few of their probes show.
+import type { Diagnosis, Tunnel } from '../../cli/probe/report.js';
+import { FAMILIES, type Family } from '../../support/address.js';
+import { counted, listOf } from '../../support/words.js';
+import { dnsPatterns, networkPatterns, type Pattern } from './patterns.js';
+import type { CheckFinding, Pair, Scope, Trial } from './report.js';
+
+const MOST_CAUSES = 3;
+/** Each second probe waits for its silence, and they run one at a time. */
+const MOST_SECOND_PROBES = 6;
+
+const TUNNELS: Record<Tunnel['kind'], string> = {
+  vxlan: 'VXLAN',
+  geneve: 'Geneve',
+  ipip: 'IPIP',
+  wireguard: 'WireGuard',
+};
+
+/** Probes again, with a listener on the backend's node. Resolves to undefined if that cannot be done. */
+export type ProbeAgain = (trial: Trial) => Promise<Diagnosis | undefined>;
+
+const unique = <T>(items: readonly T[]): T[] => [...new Set(items)];
+const isReverseOf = (a: Trial, b: Trial): boolean =>
+  a !== b && a.from === b.to && a.to === b.from && a.family === b.family;
+
+/** The patterns of each family. One that both families show counts once. */
+function patternsOf(pairs: readonly Pair[], queries: readonly Trial[]): Pattern[] {
+  const merged = new Map<string, Pattern>();
+  for (const family of FAMILIES) {
+    const isOfFamily = (trial: Trial): boolean => trial.family === family;
+    const network = networkPatterns(pairs.filter(isOfFamily));
+    for (const { scope, nodes, failures } of [...network, ...dnsPatterns(queries.filter(isOfFamily), network)]) {
+      const key = JSON.stringify([scope, nodes, unique(failures.map(({ cause }) => cause)).sort()]);
+      merged.set(key, { scope, nodes, failures: [...(merged.get(key)?.failures ?? []), ...failures] });
+    }
+  }
+  return [...merged.values()];
+}
+
+/** One failure for each cause, the most telling first. A silence comes with its reverse, which shows the direction. */
+function examplesOf({ failures }: Pattern): Trial[] {
+  const rank = ({ cause }: Trial): number => (cause === 'overlay_address' ? 0 : cause === 'left_unanswered' ? 2 : 1);
+  const sorted = failures.toSorted((a, b) => rank(a) - rank(b));
+  const examples = unique(sorted.map(({ cause }) => cause))
+    .slice(0, MOST_CAUSES)
+    .map((cause) => sorted.find((each) => each.cause === cause)!);
+  const [first] = examples as [Trial];
+  const reverse = first.cause === 'left_unanswered' && failures.find((each) => isReverseOf(each, first));
+  return reverse ? [first, reverse] : examples;
+}
+
+function linksOf(failures: readonly Trial[]): string {
+  const keys = new Set(failures.map(({ from, to }) => `${from} ${to}`));
+  const links = [...keys].flatMap((key) => {
+    const [from, to] = key.split(' ') as [string, string];
+    if (!keys.has(`${to} ${from}`)) return `from ${from} to ${to}`;
+    return from < to ? `between ${from} and ${to}` : [];
+  });
+  return listOf(links);
+}
+
+function whereOf({ scope, nodes, failures }: Pattern): string {
+  const named = listOf(nodes);
+  const places: Partial<Record<Scope, string>> = {
+    everywhere: 'between all nodes',
+    partition: `between the group of ${named} and the other nodes`,
+    node: `to and from ${named}`,
+    from_node: `from ${named} to other nodes`,
+    to_node: `from other nodes to ${named}`,
+    within_node: `from a pod to itself on ${named}`,
+  };
+  return places[scope] ?? linksOf(failures);
+}
+
+function headlineOf(pattern: Pattern, over: string): string {
+  const { scope, nodes, failures } = pattern;
+  if (scope === 'dns') return `Cluster DNS is down${over}: no server answers any node.`;
+  if (scope === 'dns_from_node') return `Queries to cluster DNS${over} fail from ${listOf(nodes)}.`;
+  if (scope === 'dns_server') {
+    const servers = unique(failures.map(({ address, to }) => (to ? `${address} on ${to}` : address)));
+    return `Cluster DNS has ${counted(servers.length, 'failing server')}: ${listOf(servers)}.`;
+  }
+  if (failures[0]!.cause !== 'large_packets') return `Connections${over} fail ${whereOf(pattern)}.`;
+  const largest = failures.reduce((least, { size }) => Math.min(least, size?.largest ?? least), Infinity);
+  return `Large packets${over} are lost ${whereOf(pattern)}. The largest that always passes has ${largest} bytes.`;
+}
+
+/** What the examples add to the headline. */
+function inferenceOf({ scope, failures }: Pattern, [first, second]: readonly [Trial, ...Trial[]]): string | undefined {
+  if (first.cause === 'overlay_address') {
+    const own = failures.filter(({ cause }) => cause === 'overlay_address');
+    const addresses = unique(own.flatMap(({ tunnel }) => tunnel?.destination ?? []));
+    const senders = unique(own.map(({ from }) => from));
+    return (
+      `The overlay sends other nodes' traffic to ${listOf(addresses)}, which is the sender's own address on ${listOf(senders)}.` +
+      ' It runs on a NAT adapter, which has the same address on every node.'
+    );
+  }
+  if (second?.cause === 'reply_lost' && isReverseOf(first, second) && !['reply_lost', 'left_unanswered'].includes(first.cause))
+    return `Packets pass from ${second.from} to ${second.to}, but not from ${first.from} to ${first.to}.`;
+  const { tunnel } = failures[0]!;
+  const isSilent = (trial: Trial): boolean => trial.cause === 'left_unanswered' && trial.tunnel?.kind === tunnel?.kind;
+  if (scope !== 'everywhere' || !tunnel || !failures.every(isSilent)) return undefined;
+  // A drop inside the tunnel, as by a NetworkPolicy, is just as silent at first.
+  if (first.cause !== 'never_arrived') return undefined;
+  const port = tunnel.port === undefined ? '' : ` on UDP port ${tunnel.port}`;
+  return `The overlay, ${TUNNELS[tunnel.kind]}${port}, is blocked.`;
+}
+
+function evidenceOf({ from, to, address, message }: Trial, { scope }: Pattern): string {
+  return `From ${from} to ${scope.startsWith('dns') ? address : to}: ${message}`;
+}
+
+/** `families` are those that were probed. A finding names its family only if the other one is free of it. */
+export async function findingsOf(
+  { pairs, dns, families }: { pairs: readonly Pair[]; dns: readonly Trial[]; families: readonly Family[] },
+  probeAgain: ProbeAgain,
+): Promise<CheckFinding[]> {
+  const findings: CheckFinding[] = [];
+  let secondProbes = 0;
+  for (const pattern of patternsOf(pairs, dns)) {
+    const examples: Trial[] = [];
+    for (const trial of examplesOf(pattern)) {
+      const isUnclear = trial.cause === 'left_unanswered' && secondProbes++ < MOST_SECOND_PROBES;
+      const again = isUnclear ? await probeAgain(trial) : undefined;
+      const passing = { message: `${trial.message} A second probe was answered, so the loss comes and goes.` };
+      examples.push({ ...trial, ...(again?.cause === 'none' ? passing : again) });
+    }
+    // A lost reply is the other direction's fault, seen from the wrong end.
+    examples.sort((a, b) => Number(a.cause === 'reply_lost') - Number(b.cause === 'reply_lost'));
+    const { scope, nodes, failures } = pattern;
+    const own = unique(failures.map(({ family }) => family));
+    const probed = scope.startsWith('dns') ? unique(dns.map(({ family }) => family)) : families;
+    const headline = headlineOf(pattern, own.length < probed.length ? ` over ${own[0]}` : '');
+    const inference = inferenceOf(pattern, examples as [Trial]);
+    findings.push({
+      scope,
+      nodes,
+      families: own,
+      problem: inference ? `${headline} ${inference}` : headline,
+      cause: examples[0]!.cause,
+      evidence: examples.map((example) => evidenceOf(example, pattern)),
+      fix: examples[0]!.fix,
+    });
+  }
+  return findings;
+}
