@@ -69,7 +69,10 @@ export async function findClusterDns(api: Api): Promise<Stored<V1Service> | unde
   return services.find(answersQueries);
 }
 
-export function createCanaryService(workspace: Workspace, type: 'ClusterIP' | 'NodePort'): Promise<Stored<V1Service>> {
+export function createCanaryService(
+  workspace: Workspace,
+  type: 'ClusterIP' | 'NodePort',
+): Promise<Stored<V1Service>> {
   const metadata = workspace.metadata('canary');
   const selector = { 'kube-veer/canary': metadata.ownerReferences![0]!.uid };
   const ports = ['TCP', 'UDP'].map((protocol) => ({
@@ -94,7 +97,10 @@ export async function startCanaryPod(
   const spec = unprivilegedPod(agent, { name: 'serve' }, false);
   spec.containers[0]!.readinessProbe = { tcpSocket: { port: CANARY_PORT }, periodSeconds: 1 };
   const run = { purpose: 'canary', node, spec, timeoutMs };
-  const created = await workspace.createPod({ ...run, timeoutMs: CANARY_LIFETIME_MS }, service.spec!.selector);
+  const created = await workspace.createPod(
+    { ...run, timeoutMs: CANARY_LIFETIME_MS },
+    service.spec!.selector,
+  );
   return workspace.waitFor(created, run, (pod) => isReady(pod) && pod);
 }
 

@@ -45,9 +45,12 @@ export class Workspace {
     ));
     this.lost = new Promise((_, reject) => {
       const { kind, name, uid } = owner.reference;
-      const renew = (): Promise<unknown> => api.patch(owner.path, { metadata: { uid }, spec: owner.renewal() });
+      const renew = (): Promise<unknown> =>
+        api.patch(owner.path, { metadata: { uid }, spec: owner.renewal() });
       const lose = (cause: unknown): void =>
-        reject(new OperatorError(`the ${kind} ${name} is lost: ${messageOf(cause)}`, 'run this again', { cause }));
+        reject(
+          new OperatorError(`the ${kind} ${name} is lost: ${messageOf(cause)}`, 'run this again', { cause }),
+        );
       this.#renewal = setInterval(() => void renew().catch(lose), RENEWAL_MS);
     });
     // A renewal that is under way may fail after close.
@@ -80,7 +83,11 @@ export class Workspace {
     if ((await this.lastingApi.find(path))?.metadata.uid !== reference.uid) return;
     await this.owner.deleteOwned();
     // By default, a Job leaves what it owns behind.
-    await this.lastingApi.delete(path, {}, { preconditions: { uid: reference.uid }, propagationPolicy: 'Background' });
+    await this.lastingApi.delete(
+      path,
+      {},
+      { preconditions: { uid: reference.uid }, propagationPolicy: 'Background' },
+    );
   }
 
   /** For an object that goes with the workspace. */

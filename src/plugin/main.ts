@@ -2,12 +2,16 @@
 // The `kubectl veer` executable. It runs on the operator's machine, so nothing that it imports may load the addon.
 import { newProgram, runProgram } from '../cli/executable.js';
 import { VERSION } from './chart.js';
+import { addCheckCommand } from './commands/check.js';
 import { addExplainCommand } from './commands/explain.js';
 import { addMigrationCommands } from './commands/migration.js';
+import { addProbeCommand } from './commands/probe.js';
 import { addKubectlFlags, type GlobalOptions } from './kubectl.js';
 
 const COMMANDS = [
   // In the order of the help.
+  addProbeCommand,
+  addCheckCommand,
   addExplainCommand,
   addMigrationCommands,
 ];

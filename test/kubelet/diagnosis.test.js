@@ -3,8 +3,12 @@
 import { after, before, describe } from 'node:test';
 import { cluster, startCluster } from './diagnosis/cluster.js';
 import { explainCases } from './diagnosis/explain.js';
+import { checkCases } from './diagnosis/probe-check.js';
+import { probeCases } from './diagnosis/probe.js';
 
 before(startCluster);
 after(() => cluster?.close());
 
 describe('explain', explainCases);
+describe('probe', probeCases);
+describe('check', checkCases);

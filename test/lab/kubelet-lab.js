@@ -17,7 +17,7 @@ const BIN = join(SCRATCH, 'bin');
 
 const CONTROLLERS = [
   ...['daemonset', 'deployment', 'replicaset', 'endpointslice', 'garbagecollector', 'namespace'],
-  ...['job', 'nodelifecycle', 'serviceaccount', 'root-ca-cert-publisher'],
+  ...['job', 'ttl-after-finished', 'nodelifecycle', 'serviceaccount', 'root-ca-cert-publisher'],
 ];
 
 export const nameOf = (object) => object.metadata.name;

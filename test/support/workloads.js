@@ -50,6 +50,7 @@ function web() {
     name: 'web',
     image: IMAGE,
     command: ['node', '--eval', SERVER],
+    ports: [{ name: 'http', containerPort: 8080 }],
     readinessProbe: { tcpSocket: { port: 8081 }, periodSeconds: 1 },
   };
   const strategy = { rollingUpdate: { maxSurge: 2, maxUnavailable: 0 } };

@@ -2,6 +2,7 @@
 import { paint, table, type Cell } from '../../cli/output/output.js';
 import type { Family } from '../../support/address.js';
 import { counted } from '../../support/words.js';
+import { FULL_MESH } from './pairs.js';
 import { hasFailed, type CheckFinding, type CheckReport, type Trial } from './report.js';
 
 const MOST_LISTED = 20;
@@ -65,7 +66,9 @@ export function describeCheck(report: CheckReport): string[] {
     ? 'all answered'
     : `${trials.filter(hasFailed).length} failed, ${counted(findings.length, 'finding')}`;
   return [
-    ...(sampled ? failuresOf(report) : families.flatMap((family) => matrixOf(report, family))),
+    ...(nodes.length > FULL_MESH
+      ? failuresOf(report)
+      : families.flatMap((family) => matrixOf(report, family))),
     ...findings.flatMap(linesOf),
     ...notes.map((note) => paint(`Note: ${note}`, 'dim')),
     paint(`${counted(nodes.length, 'node')}, ${probes}: ${outcome}.`, report.ok ? 'green' : undefined),

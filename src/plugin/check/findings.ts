@@ -1,6 +1,6 @@
 // Puts the patterns of a check into words, with the causes that a few of their probes show.
-import type { Diagnosis, Tunnel } from '../../cli/probe/report.js';
-import { FAMILIES, type Family } from '../../support/address.js';
+import type { Diagnosis, Probe, Tunnel } from '../../cli/probe/report.js';
+import { FAMILIES, familyOf, type Family } from '../../support/address.js';
 import { counted, listOf } from '../../support/words.js';
 import { dnsPatterns, networkPatterns, type Pattern } from './patterns.js';
 import type { CheckFinding, Pair, Scope, Trial } from './report.js';
@@ -29,7 +29,10 @@ function patternsOf(pairs: readonly Pair[], queries: readonly Trial[]): Pattern[
   for (const family of FAMILIES) {
     const isOfFamily = (trial: Trial): boolean => trial.family === family;
     const network = networkPatterns(pairs.filter(isOfFamily));
-    for (const { scope, nodes, failures } of [...network, ...dnsPatterns(queries.filter(isOfFamily), network)]) {
+    for (const { scope, nodes, failures } of [
+      ...network,
+      ...dnsPatterns(queries.filter(isOfFamily), network),
+    ]) {
       const key = JSON.stringify([scope, nodes, unique(failures.map(({ cause }) => cause)).sort()]);
       merged.set(key, { scope, nodes, failures: [...(merged.get(key)?.failures ?? []), ...failures] });
     }
@@ -39,7 +42,8 @@ function patternsOf(pairs: readonly Pair[], queries: readonly Trial[]): Pattern[
 
 /** One failure for each cause, the most telling first. A silence comes with its reverse, which shows the direction. */
 function examplesOf({ failures }: Pattern): Trial[] {
-  const rank = ({ cause }: Trial): number => (cause === 'overlay_address' ? 0 : cause === 'left_unanswered' ? 2 : 1);
+  const rank = ({ cause }: Trial): number =>
+    cause === 'overlay_address' ? 0 : cause === 'left_unanswered' ? 2 : 1;
   const sorted = failures.toSorted((a, b) => rank(a) - rank(b));
   const examples = unique(sorted.map(({ cause }) => cause))
     .slice(0, MOST_CAUSES)
@@ -86,7 +90,10 @@ function headlineOf(pattern: Pattern, over: string): string {
 }
 
 /** What the examples add to the headline. */
-function inferenceOf({ scope, failures }: Pattern, [first, second]: readonly [Trial, ...Trial[]]): string | undefined {
+function inferenceOf(
+  { scope, failures }: Pattern,
+  [first, second]: readonly [Trial, ...Trial[]],
+): string | undefined {
   if (first.cause === 'overlay_address') {
     const own = failures.filter(({ cause }) => cause === 'overlay_address');
     const addresses = unique(own.flatMap(({ tunnel }) => tunnel?.destination ?? []));
@@ -96,10 +103,15 @@ function inferenceOf({ scope, failures }: Pattern, [first, second]: readonly [Tr
       ' It runs on a NAT adapter, which has the same address on every node.'
     );
   }
-  if (second?.cause === 'reply_lost' && isReverseOf(first, second) && !['reply_lost', 'left_unanswered'].includes(first.cause))
+  if (
+    second?.cause === 'reply_lost' &&
+    isReverseOf(first, second) &&
+    !['reply_lost', 'left_unanswered'].includes(first.cause)
+  )
     return `Packets pass from ${second.from} to ${second.to}, but not from ${first.from} to ${first.to}.`;
   const { tunnel } = failures[0]!;
-  const isSilent = (trial: Trial): boolean => trial.cause === 'left_unanswered' && trial.tunnel?.kind === tunnel?.kind;
+  const isSilent = (trial: Trial): boolean =>
+    trial.cause === 'left_unanswered' && trial.tunnel?.kind === tunnel?.kind;
   if (scope !== 'everywhere' || !tunnel || !failures.every(isSilent)) return undefined;
   // A drop inside the tunnel, as by a NetworkPolicy, is just as silent at first.
   if (first.cause !== 'never_arrived') return undefined;
@@ -123,7 +135,9 @@ export async function findingsOf(
     for (const trial of examplesOf(pattern)) {
       const isUnclear = trial.cause === 'left_unanswered' && secondProbes++ < MOST_SECOND_PROBES;
       const again = isUnclear ? await probeAgain(trial) : undefined;
-      const passing = { message: `${trial.message} A second probe was answered, so the loss comes and goes.` };
+      const passing = {
+        message: `${trial.message} A second probe was answered, so the loss comes and goes.`,
+      };
       examples.push({ ...trial, ...(again?.cause === 'none' ? passing : again) });
     }
     // A lost reply is the other direction's fault, seen from the wrong end.
@@ -144,4 +158,27 @@ export async function findingsOf(
     });
   }
   return findings;
+}
+
+/** Takes each node's probe of DNS that veer itself turned away, as it does when no server is ready. */
+export function unservedDnsFindings(
+  unserved: ReadonlyMap<string, Probe>,
+  dns: readonly Trial[],
+): CheckFinding[] {
+  const nodes = [...unserved.keys()].sort();
+  const probe = unserved.get(nodes[0] ?? '');
+  if (!probe) return [];
+  const isDown = dns.length === 0;
+  return [
+    {
+      scope: isDown ? 'dns' : 'dns_from_node',
+      nodes: isDown ? [] : nodes,
+      families: unique([...unserved.values()].map(({ destination }) => familyOf(destination.address))),
+      problem: isDown
+        ? 'Cluster DNS is down: no query reaches a server.'
+        : `Queries to cluster DNS fail from ${listOf(nodes)}.`,
+      evidence: [`From ${nodes[0]}: ${probe.summary}`],
+      fix: probe.fix || 'see "kubectl -n kube-system get pods -l k8s-app=kube-dns"',
+    },
+  ];
 }

@@ -14,7 +14,10 @@ export function peersOf(nodes: readonly string[]): Map<string, string[]> {
   const distances = Array.from({ length: DISTANCES }, (_, step) =>
     Math.max(step + 1, Math.round(Math.floor((count - 1) / 2) ** (step / (DISTANCES - 1)))),
   );
-  const offsets = new Set([0, ...distances.flatMap((each) => [each % count, (count - (each % count)) % count])]);
+  const offsets = new Set([
+    0,
+    ...distances.flatMap((each) => [each % count, (count - (each % count)) % count]),
+  ]);
   return new Map(
     nodes.map((node, index) => [node, [...offsets].map((offset) => nodes[(index + offset) % count]!)]),
   );

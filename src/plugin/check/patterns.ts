@@ -44,7 +44,8 @@ function islandsOf(pairs: readonly Pair[]): string[][] {
 /** Nodes that have no working probe to or from the largest group. */
 function* cutOff(pairs: readonly Pair[]): Generator<Candidate> {
   const [largest, ...others] = islandsOf(pairs);
-  if (largest?.length === 1) return yield { scope: 'everywhere', nodes: [], affects: (from, to) => from !== to };
+  if (largest?.length === 1)
+    return yield { scope: 'everywhere', nodes: [], affects: (from, to) => from !== to };
   const alone = new Set(others.flatMap((island) => (island.length === 1 ? island : [])));
   yield {
     scope: 'node',
@@ -115,7 +116,8 @@ export function dnsPatterns(queries: readonly Trial[], network: readonly Network
     !['not_listening', 'target_port', 'dns_error'].includes(cause) &&
     network.some(
       (pattern) =>
-        pattern.affects(from, to) && (pattern.failures[0]!.cause !== 'large_packets' || cause === 'large_packets'),
+        pattern.affects(from, to) &&
+        (pattern.failures[0]!.cause !== 'large_packets' || cause === 'large_packets'),
     );
   const telling = queries.filter((query) => !(hasFailed(query) && isExplained(query)));
   const failures = telling.filter(hasFailed);

@@ -26,6 +26,7 @@ export type Scope =
   | 'dns'
   | 'dns_server'
   | 'dns_from_node'
+  | 'node_address'
   | 'unchecked';
 
 export interface CheckFinding {

@@ -1,0 +1,25 @@
+// `kubectl veer probe`: a node's probe, with what the backends' nodes and the API server can add.
+import { setTimeout as sleep } from 'node:timers/promises';
+import type { Explanation } from '../../cli/explain/explain.js';
+import type { Probe } from '../../cli/probe/report.js';
+import { sampleBackends } from '../../cli/probe/sample.js';
+import { messageOf } from '../../support/errors.js';
+import type { Agents } from '../agents.js';
+import { probeWithListeners, type ProbeQuery } from './listeners.js';
+import { notesOnPorts } from './ports.js';
+
+const NOTES_TIMEOUT_MS = 1500;
+
+export async function probe(agents: Agents, query: ProbeQuery, sample: number): Promise<Probe> {
+  const { backends } = await agents.json<Explanation>(query.node, [
+    'explain',
+    `--from=${query.from}`,
+    query.destination,
+  ]);
+  const result = await probeWithListeners(agents, query, sampleBackends(backends, sample));
+  const notes = await Promise.race([
+    notesOnPorts(agents.api, result),
+    sleep(NOTES_TIMEOUT_MS).then(() => Promise.reject(new Error('the API server is slow'))),
+  ]).catch((error: unknown) => [`Could not look up the pods' ports: ${messageOf(error)}.`]);
+  return { ...result, notes: [...notes, ...result.notes] };
+}
