@@ -1,4 +1,4 @@
-// The cluster that the cases share: two kubelets on VXLAN, veer from the chart, no kube-proxy, and default/web.
+// The cluster that the cases share: two kubelets on dual-stack VXLAN, veer from the chart, no kube-proxy, and default/web.
 import { join } from 'node:path';
 import { buildVeerImage } from '../../../deploy/image/veer.js';
 import { CLUSTER_CIDR, exec, REPOSITORY, SCRATCH } from '../../lab/index.js';
@@ -10,11 +10,15 @@ export let cluster, lab, web;
 
 export async function startCluster() {
   const building = buildVeerImage(join(SCRATCH, 'veer.tar'), { level: 0 });
-  cluster = await startKubeletLab({ flavour: 'vxlan', families: [4] });
+  cluster = await startKubeletLab({ flavour: 'vxlan', families: [4, 6] });
   ({ lab } = cluster);
   await cluster.importImage(await building);
   const values = [
-    ...['mountBpffs=true', `flags.api-servers=${lab.server}`, `flags.cluster-cidr=${CLUSTER_CIDR[4]}`],
+    ...[
+      'mountBpffs=true',
+      `flags.api-servers=${lab.server}`,
+      `flags.cluster-cidr=${CLUSTER_CIDR[4]}\\,${CLUSTER_CIDR[6]}`,
+    ],
     // The plugin must find this out.
     'flags.pin-dir=/sys/fs/bpf/elsewhere',
   ];
