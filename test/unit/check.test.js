@@ -132,13 +132,13 @@ describe('a second probe, with a listener', () => {
   const everywhere = between(() => true);
 
   test('shows that the overlay is blocked, for both families at once', async () => {
-    const again = () => failure('never_arrived');
+    const again = () => failure('never_arrived', { tunnel: VXLAN });
     const { findings } = await checked(50, everywhere, { families: ['IPv4', 'IPv6'], again });
     assert.deepEqual(
       findings.map(({ problem, families, cause, fix }) => [problem, families, cause, fix]),
       [
         [
-          'Connections fail between all nodes. The overlay, VXLAN on UDP port 8472, is blocked.',
+          'Connections fail between all nodes. Something blocks the VXLAN overlay (UDP port 8472).',
           ['IPv4', 'IPv6'],
           'never_arrived',
           'mend never_arrived',
@@ -147,8 +147,13 @@ describe('a second probe, with a listener', () => {
     );
   });
 
+  test("shows that the nodes' own firewalls block the overlay", async () => {
+    const again = () => failure('dropped', { tunnel: VXLAN, drop: { hook: 'input' } });
+    assert.match((await problemsOf(5, everywhere, { again })).join(), /Something blocks the VXLAN overlay/);
+  });
+
   test('does not blame the overlay for a drop behind it', async () => {
-    const again = () => failure('dropped');
+    const again = () => failure('dropped', { tunnel: undefined, drop: { hook: 'forward' } });
     assert.deepEqual(await problemsOf(5, everywhere, { again }), ['Connections fail between all nodes.']);
   });
 
@@ -266,7 +271,7 @@ describe('the text', () => {
         '',
         'Connections fail from other nodes to n2.',
         '  From n1 to n2: left_unanswered',
-        '  Fix: mend left_unanswered',
+        '  Fix: mend left_unanswered.',
         '',
         '3 nodes, 15 probes: 4 failed, 1 finding.',
       ],

@@ -54,7 +54,7 @@ function failuresOf({ pairs, dns }: CheckReport): string[] {
 const linesOf = ({ problem, evidence, fix }: CheckFinding): string[] => [
   paint(problem, 'red'),
   ...evidence.map((line) => paint(`  ${line}`)),
-  paint(`  Fix: ${fix}`),
+  paint(`  Fix: ${fix}.`),
   '',
 ];
 

@@ -1,5 +1,6 @@
 // Puts the patterns of a check into words, with the causes that a few of their probes show.
-import type { Diagnosis, Probe, Tunnel } from '../../cli/probe/report.js';
+import { overlayOf } from '../../cli/probe/causes.js';
+import type { Diagnosis, Probe } from '../../cli/probe/report.js';
 import { FAMILIES, familyOf, type Family } from '../../support/address.js';
 import { counted, listOf } from '../../support/words.js';
 import { dnsPatterns, networkPatterns, type Pattern } from './patterns.js';
@@ -8,13 +9,6 @@ import type { CheckFinding, Pair, Scope, Trial } from './report.js';
 const MOST_CAUSES = 3;
 /** Each second probe waits for its silence, and they run one at a time. */
 const MOST_SECOND_PROBES = 6;
-
-const TUNNELS: Record<Tunnel['kind'], string> = {
-  vxlan: 'VXLAN',
-  geneve: 'Geneve',
-  ipip: 'IPIP',
-  wireguard: 'WireGuard',
-};
 
 /** Probes again, with a listener on the backend's node. Resolves to undefined if that cannot be done. */
 export type ProbeAgain = (trial: Trial) => Promise<Diagnosis | undefined>;
@@ -90,10 +84,8 @@ function headlineOf(pattern: Pattern, over: string): string {
 }
 
 /** What the examples add to the headline. */
-function inferenceOf(
-  { scope, failures }: Pattern,
-  [first, second]: readonly [Trial, ...Trial[]],
-): string | undefined {
+function inferenceOf({ scope, failures }: Pattern, examples: readonly Trial[]): string | undefined {
+  const [first, second] = examples as [Trial, Trial?];
   if (first.cause === 'overlay_address') {
     const own = failures.filter(({ cause }) => cause === 'overlay_address');
     const addresses = unique(own.flatMap(({ tunnel }) => tunnel?.destination ?? []));
@@ -109,15 +101,16 @@ function inferenceOf(
     !['reply_lost', 'left_unanswered'].includes(first.cause)
   )
     return `Packets pass from ${second.from} to ${second.to}, but not from ${first.from} to ${first.to}.`;
-  const { tunnel } = failures[0]!;
-  const isSilent = (trial: Trial): boolean =>
-    trial.cause === 'left_unanswered' && trial.tunnel?.kind === tunnel?.kind;
-  if (scope !== 'everywhere' || !tunnel || !failures.every(isSilent)) return undefined;
-  // A drop inside the tunnel, as by a NetworkPolicy, is just as silent at first.
-  if (first.cause !== 'never_arrived') return undefined;
-  const port = tunnel.port === undefined ? '' : ` on UDP port ${tunnel.port}`;
-  return `The overlay, ${TUNNELS[tunnel.kind]}${port}, is blocked.`;
+  // A drop behind the tunnel, as by a NetworkPolicy, is just as silent at first.
+  const stopsTunnel = ({ cause, tunnel, drop }: Trial): boolean =>
+    tunnel !== undefined && (cause === 'never_arrived' || drop?.hook !== undefined);
+  if (scope === 'everywhere' && examples.every(stopsTunnel))
+    return `Something blocks ${overlayOf(first.tunnel!)}.`;
 }
+
+/** Whether the backend's node may know more. Even a refusal may come from its firewall. */
+const mayLieFar = ({ from, to, on, cause }: Trial): boolean =>
+  to !== from && on !== from && cause !== 'large_packets' && cause !== 'dns_error';
 
 function evidenceOf({ from, to, address, message }: Trial, { scope }: Pattern): string {
   return `From ${from} to ${scope.startsWith('dns') ? address : to}: ${message}`;
@@ -133,8 +126,7 @@ export async function findingsOf(
   for (const pattern of patternsOf(pairs, dns)) {
     const examples: Trial[] = [];
     for (const trial of examplesOf(pattern)) {
-      const isUnclear = trial.cause === 'left_unanswered' && secondProbes++ < MOST_SECOND_PROBES;
-      const again = isUnclear ? await probeAgain(trial) : undefined;
+      const again = mayLieFar(trial) && secondProbes++ < MOST_SECOND_PROBES ? await probeAgain(trial) : undefined;
       const passing = {
         message: `${trial.message} A second probe was answered, so the loss comes and goes.`,
       };
@@ -146,7 +138,7 @@ export async function findingsOf(
     const own = unique(failures.map(({ family }) => family));
     const probed = scope.startsWith('dns') ? unique(dns.map(({ family }) => family)) : families;
     const headline = headlineOf(pattern, own.length < probed.length ? ` over ${own[0]}` : '');
-    const inference = inferenceOf(pattern, examples as [Trial]);
+    const inference = inferenceOf(pattern, examples);
     findings.push({
       scope,
       nodes,

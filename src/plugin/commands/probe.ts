@@ -1,22 +1,19 @@
 // Declares `kubectl veer probe`.
 import type { Command } from 'commander';
 import { examples } from '../../cli/commands/options.js';
+import { backendOption, sampleOption } from '../../cli/commands/probe.js';
 import { print, type Format } from '../../cli/output/output.js';
-import { DEFAULT_SAMPLE, MAX_SAMPLE } from '../../cli/probe/report.js';
 import { describeProbe } from '../../cli/probe/sentences.js';
-import { parseValue } from '../../config/catalog.js';
-import { integer } from '../../config/values.js';
 import { withAgents } from '../agents.js';
 import type { GlobalOptions } from '../kubectl.js';
 import { resolveQuery } from '../names.js';
 import { note } from '../notes.js';
-import { probe } from '../probe/probe.js';
+import { probe, type Choice } from '../probe/probe.js';
 import { queryCommand } from './options.js';
 
-interface Options {
+interface Options extends Choice {
   readonly from: string;
   readonly node?: string;
-  readonly sample: number;
   readonly output: Format;
 }
 
@@ -27,12 +24,8 @@ export function addProbeCommand(program: Command, globals: () => GlobalOptions):
       'Run "veer probe" on the source\'s node, and watch for its packets on the nodes of the backends. It exits with 1' +
         ' unless every backend that it tries answers.',
     )
-    .option(
-      '--sample <count>',
-      'The most backends to try.',
-      (text) => parseValue(integer(1, MAX_SAMPLE), text, '--sample'),
-      DEFAULT_SAMPLE,
-    )
+    .addOption(sampleOption())
+    .addOption(backendOption())
     .addHelpText(
       'after',
       examples(
@@ -44,7 +37,7 @@ export function addProbeCommand(program: Command, globals: () => GlobalOptions):
       withAgents(globals(), async (agents) => {
         const query = await resolveQuery(agents, options.from, destination, options);
         query.notes.forEach(note);
-        const result = await probe(agents, query, options.sample);
+        const result = await probe(agents, query, options);
         if (!result.ok) process.exitCode = 1;
         print(options.output, result, describeProbe);
       }),

@@ -111,7 +111,7 @@ export function checkCases() {
     await dropOnTheWire(t, [lab.n1, lab.n2]);
     const { scope, families, cause, problem } = await onlyFinding(t);
     assert.deepEqual([scope, families, cause], ['everywhere', ['IPv4', 'IPv6'], 'never_arrived']);
-    assert.match(problem, /VXLAN on UDP port 8472, is blocked/);
+    assert.match(problem, /blocks the VXLAN overlay \(UDP port 8472\)/);
     await tidy();
   });
 
