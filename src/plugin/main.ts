@@ -3,9 +3,14 @@
 import { newProgram, runProgram } from '../cli/executable.js';
 import { VERSION } from './chart.js';
 import { addCheckCommand } from './commands/check.js';
+import { addDoctorCommand } from './commands/doctor.js';
 import { addExplainCommand } from './commands/explain.js';
+import { addFlowsCommand } from './commands/flows.js';
 import { addMigrationCommands } from './commands/migration.js';
 import { addProbeCommand } from './commands/probe.js';
+import { addStatusCommand } from './commands/status.js';
+import { addTopCommand } from './commands/top.js';
+import { addTraceCommand } from './commands/trace.js';
 import { addKubectlFlags, type GlobalOptions } from './kubectl.js';
 
 const COMMANDS = [
@@ -13,6 +18,11 @@ const COMMANDS = [
   addProbeCommand,
   addCheckCommand,
   addExplainCommand,
+  addDoctorCommand,
+  addStatusCommand,
+  addTopCommand,
+  addFlowsCommand,
+  addTraceCommand,
   addMigrationCommands,
 ];
 

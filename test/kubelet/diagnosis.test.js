@@ -5,6 +5,8 @@ import { cluster, startCluster } from './diagnosis/cluster.js';
 import { explainCases } from './diagnosis/explain.js';
 import { checkCases } from './diagnosis/probe-check.js';
 import { probeCases } from './diagnosis/probe.js';
+import { fleetCases } from './diagnosis/fleet.js';
+import { streamCases } from './diagnosis/streams.js';
 
 before(startCluster);
 after(() => cluster?.close());
@@ -12,3 +14,5 @@ after(() => cluster?.close());
 describe('explain', explainCases);
 describe('probe', probeCases);
 describe('check', checkCases);
+describe('doctor, status and flows', fleetCases);
+describe('top and trace', streamCases);
