@@ -1,29 +1,19 @@
 // Declares `veer probe`, and the hidden command with which `kubectl veer probe` listens on a backend's node.
 import { randomInt } from 'node:crypto';
 import { Option, type Command } from 'commander';
-import { address, integer, listOf } from '../../config/values.js';
+import { integer } from '../../config/values.js';
 import { OperatorError } from '../../support/errors.js';
 import { print, type Format } from '../output/output.js';
 import type { ProbeOptions } from '../probe/probe.js';
-import { DEFAULT_SAMPLE, MAX_SAMPLE } from '../probe/report.js';
+import { MAX_SAMPLE } from '../probe/report.js';
 import { typedOption } from './filters.js';
 import { examples, outputOption, pinDirOption } from './options.js';
+import { backendOption, sampleOption } from './probe-options.js';
 
 const TICKETS = 2 ** 32;
 
 const ticketOption = (): Option =>
   typedOption('--ticket <number>', 'Marks the packets.', integer(0, TICKETS - 1)).hideHelp();
-
-export const sampleOption = (): Option =>
-  typedOption(
-    '--sample <count>',
-    'The most backends to try.',
-    integer(1, MAX_SAMPLE),
-    String(DEFAULT_SAMPLE),
-  );
-
-export const backendOption = (): Option =>
-  typedOption('--backend <addresses>', 'Only these backends, with commas between them.', listOf(address));
 
 interface Options extends Omit<ProbeOptions, 'ticket'> {
   readonly from: string;

@@ -37,7 +37,7 @@ const KERNEL_FIXES: Readonly<Record<string, string>> = {
 const transportOf = ({ kind, port }: Tunnel): string =>
   kind === 'ipip' ? 'IP protocol 4' : port ? `UDP port ${port}` : 'the UDP port that "wg show" gives';
 
-const overlayOf = (tunnel: Tunnel): string =>
+export const overlayOf = (tunnel: Tunnel): string =>
   `the ${TUNNEL_NAMES[tunnel.kind]} overlay (${transportOf(tunnel)})`;
 
 const openOverlay = (tunnel: Tunnel): string =>

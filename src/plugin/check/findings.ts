@@ -126,7 +126,8 @@ export async function findingsOf(
   for (const pattern of patternsOf(pairs, dns)) {
     const examples: Trial[] = [];
     for (const trial of examplesOf(pattern)) {
-      const again = mayLieFar(trial) && secondProbes++ < MOST_SECOND_PROBES ? await probeAgain(trial) : undefined;
+      const again =
+        mayLieFar(trial) && secondProbes++ < MOST_SECOND_PROBES ? await probeAgain(trial) : undefined;
       const passing = {
         message: `${trial.message} A second probe was answered, so the loss comes and goes.`,
       };

@@ -1,7 +1,7 @@
 // Declares `kubectl veer probe`.
 import type { Command } from 'commander';
 import { examples } from '../../cli/commands/options.js';
-import { backendOption, sampleOption } from '../../cli/commands/probe.js';
+import { backendOption, sampleOption } from '../../cli/commands/probe-options.js';
 import { print, type Format } from '../../cli/output/output.js';
 import { describeProbe } from '../../cli/probe/sentences.js';
 import { withAgents } from '../agents.js';

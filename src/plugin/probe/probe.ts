@@ -1,6 +1,7 @@
 // `kubectl veer probe`: a node's probe, with what the backends' nodes and the API server can add.
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Explanation } from '../../cli/explain/explain.js';
+import type { ProbeOptions } from '../../cli/probe/probe.js';
 import type { Probe } from '../../cli/probe/report.js';
 import { sampleBackends } from '../../cli/probe/sample.js';
 import { messageOf } from '../../support/errors.js';
@@ -10,13 +11,20 @@ import { notesOnPorts } from './ports.js';
 
 const NOTES_TIMEOUT_MS = 1500;
 
-export async function probe(agents: Agents, query: ProbeQuery, sample: number): Promise<Probe> {
+export type Choice = Pick<ProbeOptions, 'sample' | 'backend'>;
+
+export async function probe(agents: Agents, query: ProbeQuery, { sample, backend }: Choice): Promise<Probe> {
   const { backends } = await agents.json<Explanation>(query.node, [
     'explain',
     `--from=${query.from}`,
     query.destination,
   ]);
-  const result = await probeWithListeners(agents, query, sampleBackends(backends, sample));
+  // The node refuses an address that is no backend's.
+  const named = backend?.map((address) => ({
+    address,
+    node: backends.find((each) => each.address === address)?.node,
+  }));
+  const result = await probeWithListeners(agents, query, named ?? sampleBackends(backends, sample));
   const notes = await Promise.race([
     notesOnPorts(agents.api, result),
     sleep(NOTES_TIMEOUT_MS).then(() => Promise.reject(new Error('the API server is slow'))),
