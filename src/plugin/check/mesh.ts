@@ -16,6 +16,9 @@ import type { Pair, Trial } from './report.js';
 const PODS_AT_ONCE = 100;
 /** The pauses before a probe is tried again, while an agent may not have heard of the newest pods. */
 const PAUSES_MS = [1000, 4000];
+/** A node that took this long to fail is not merely behind. */
+const RETRY_FOR_MS = 10_000;
+const LISTENER_PATIENCE_MS = 10_000;
 
 function trialOf(from: string, backend: BackendProbe): Trial {
   const { address, node: to, result, cause, on, message, fix, drop, tunnel, milliseconds, size } = backend;
@@ -69,11 +72,14 @@ export class Mesh {
     const clusterIP = addressesOf(this.service).find((address) => familyOf(address) === family)!;
     const query = this.#queryOf(node, `${formatHostPort(clusterIP, CANARY_PORT)}/tcp`, family);
     const backends = peers.map((peer) => ({ node: peer, address: this.#addressOf(peer, family)! }));
+    const deadline = performance.now() + RETRY_FOR_MS;
     for (let tries = 0; ; tries++) {
       try {
         return this.#pairsOf(query, backends, await probeOn(this.agents, query, backends));
       } catch (error) {
-        if (tries === PAUSES_MS.length || !(error instanceof NodeError)) throw error;
+        const mayPass =
+          error instanceof NodeError && tries < PAUSES_MS.length && performance.now() < deadline;
+        if (!mayPass) throw error;
         await sleep(PAUSES_MS[tries]);
       }
     }
@@ -89,7 +95,9 @@ export class Mesh {
   async probeAgain(trial: Trial): Promise<Trial | undefined> {
     const backend = { node: trial.to, address: trial.address };
     try {
-      const [again] = (await probeWithListeners(this.agents, this.#queries.get(trial)!, [backend])).backends;
+      const [again] = (
+        await probeWithListeners(this.agents, this.#queries.get(trial)!, [backend], LISTENER_PATIENCE_MS)
+      ).backends;
       return again && { ...trialOf(trial.from, again), to: trial.to };
     } catch (error) {
       if (!(error instanceof NodeError)) throw error;

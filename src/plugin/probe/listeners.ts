@@ -6,11 +6,8 @@ import { messageOf } from '../../support/errors.js';
 import { listOf } from '../../support/words.js';
 import type { Agents } from '../agents.js';
 import type { ResolvedQuery } from '../names.js';
-import { NodeError } from '../remote-command.js';
+import { NodeError, type RemoteCommand } from '../remote-command.js';
 
-/** A listener only adds detail, so a slow one must not hold up the answer for long. */
-const LISTENER_START_MS = 3000;
-const LISTENER_END_MS = 1500;
 /** `veer probe` ends within 10 s. */
 const PROBE_TIMEOUT_MS = 15_000;
 
@@ -37,53 +34,80 @@ export function probeOn(
   );
 }
 
-/** Resolves once the node listens, to a function that ends the listener and gives what it heard. */
-async function listen(agents: Agents, node: string, ticket: string): Promise<() => Promise<Heard>> {
-  const command = await agents.start(node, ['probe-listen', ticket]);
-  const nextLine = async (timeoutMs: number): Promise<string> => {
+/** One `veer probe-listen`. It only adds detail, so its failure is kept for a note, and never thrown. */
+class Listener {
+  problem: string | undefined;
+  #command: RemoteCommand | undefined;
+
+  constructor(readonly node: string) {}
+
+  async start(agents: Agents, ticket: string, timeoutMs: number): Promise<void> {
+    await this.#try(async () => {
+      this.#command = await agents.start(this.node, ['probe-listen', ticket]);
+      await this.#nextLine(this.#command, timeoutMs);
+    });
+  }
+
+  async heard(timeoutMs: number): Promise<Heard | undefined> {
+    if (this.problem) return undefined;
+    this.#command!.closeInput();
+    return this.#try(async () => JSON.parse(await this.#nextLine(this.#command!, timeoutMs)) as Heard);
+  }
+
+  stop(): void {
+    this.#command?.stop();
+  }
+
+  async #nextLine(command: RemoteCommand, timeoutMs: number): Promise<string> {
     command.expectWithin(timeoutMs);
     const line = await command.lines.next();
     command.expectWithin(undefined);
     if (!line.done) return line.value;
-    throw (await command.failure) ?? new NodeError(node, 'its listener ended early', 'run this again');
-  };
-  await nextLine(LISTENER_START_MS);
-  return async () => {
-    command.closeInput();
-    return JSON.parse(await nextLine(LISTENER_END_MS)) as Heard;
-  };
+    throw (await command.failure) ?? new Error('its listener ended early');
+  }
+
+  #try<T>(step: () => Promise<T>): Promise<T | undefined> {
+    return step().catch((error: unknown) => {
+      this.problem = error instanceof NodeError ? error.reason : messageOf(error);
+      return undefined;
+    });
+  }
 }
 
+function notesOn(listeners: readonly Listener[]): string[] {
+  return [...new Set(listeners.flatMap(({ problem }) => problem ?? []))].map((problem) => {
+    const nodes = listeners.filter((each) => each.problem === problem).map(({ node }) => node);
+    return `Could not listen on ${listOf(nodes)}: ${problem}.`;
+  });
+}
+
+/** A listener gets `patienceMs` to start, and as long to report. */
 export async function probeWithListeners(
   agents: Agents,
   query: ProbeQuery,
   backends: readonly Backend[],
+  patienceMs: number,
 ): Promise<Probe> {
-  const ticket = `--ticket=${randomInt(1, 2 ** 32)}`;
-  const nodes = [...new Set(backends.flatMap(({ node }) => (node && node !== query.node ? node : [])))];
-  const heard = new Map<string, Heard>();
-  const deaf = new Map<string, string[]>();
-  const giveUp = (node: string, error: unknown): undefined => {
-    const reason = error instanceof NodeError ? error.reason : messageOf(error);
-    deaf.set(reason, [...(deaf.get(reason) ?? []), node]);
-  };
-  const listeners = await Promise.all(
-    nodes.map(async (node) => ({
-      node,
-      end: await listen(agents, node, ticket).catch((error) => giveUp(node, error)),
-    })),
-  );
-  const probe = await probeOn(agents, query, backends, [ticket]).finally(() =>
-    Promise.all(
-      listeners.map(async ({ node, end }) =>
-        end?.().then(
-          (result) => heard.set(node, result),
-          (error) => giveUp(node, error),
-        ),
-      ),
-    ),
-  );
-  const merged = withListeners(probe, heard);
-  const notes = [...deaf].map(([reason, some]) => `Could not listen on ${listOf(some.sort())}: ${reason}.`);
-  return { ...merged, notes: [...merged.notes, ...notes] };
+  const ticket = `--ticket=${randomInt(2 ** 32)}`;
+  const nodes = new Set(backends.flatMap(({ node }) => (node && node !== query.node ? node : [])));
+  const listeners = [...nodes].map((node) => new Listener(node));
+  try {
+    // A listener that started late would miss the request, and report that it never arrived.
+    await Promise.all(listeners.map((listener) => listener.start(agents, ticket, patienceMs)));
+    const probe = await probeOn(agents, query, backends, [ticket]);
+    const needed = listeners.filter(({ node }) =>
+      probe.backends.some((backend) => backend.node === node && backend.cause !== 'none'),
+    );
+    const heard = new Map<string, Heard>();
+    await Promise.all(
+      needed.map(async (listener) => {
+        const result = await listener.heard(patienceMs);
+        if (result) heard.set(listener.node, result);
+      }),
+    );
+    const merged = withListeners(probe, heard);
+    return { ...merged, notes: [...merged.notes, ...notesOn(needed)] };
+  } finally {
+    for (const listener of listeners) listener.stop();
+  }
 }

@@ -9,6 +9,8 @@ import type { Agents } from '../agents.js';
 import { probeWithListeners, type ProbeQuery } from './listeners.js';
 import { notesOnPorts } from './ports.js';
 
+/** A silent backend takes 4 s, and the whole command must stay under 10 s with a listener that never starts. */
+const LISTENER_PATIENCE_MS = 3000;
 const NOTES_TIMEOUT_MS = 1500;
 
 export type Choice = Pick<ProbeOptions, 'sample' | 'backend'>;
@@ -24,7 +26,12 @@ export async function probe(agents: Agents, query: ProbeQuery, { sample, backend
     address,
     node: backends.find((each) => each.address === address)?.node,
   }));
-  const result = await probeWithListeners(agents, query, named ?? sampleBackends(backends, sample));
+  const result = await probeWithListeners(
+    agents,
+    query,
+    named ?? sampleBackends(backends, sample),
+    LISTENER_PATIENCE_MS,
+  );
   const notes = await Promise.race([
     notesOnPorts(agents.api, result),
     sleep(NOTES_TIMEOUT_MS).then(() => Promise.reject(new Error('the API server is slow'))),

@@ -20,10 +20,9 @@ async function objectsOf(selector = CHECK) {
 const tidy = () => cluster.until("the check's objects to go", async () => (await objectsOf()).length === 0);
 
 /** Checks a broken cluster, and gives the report with its one finding. */
-async function onlyFinding(t) {
+async function onlyFinding() {
   const { code, json } = await pluginJson('check');
   assert.deepEqual([code, json.ok, json.findings.length], [1, false, 1], JSON.stringify(json.findings));
-  t.diagnostic(JSON.stringify(json.findings));
   return { ...json, ...json.findings[0] };
 }
 
@@ -87,7 +86,6 @@ export function checkCases() {
     const lease = await cluster.api.create({ apiVersion: 'coordination.k8s.io/v1', kind: 'Lease', metadata });
     t.after(() => cluster.api.delete(lease));
     const { code, stdout } = await plugin('check');
-    t.diagnostic(stdout);
     assert.equal(code, 0, stdout);
     assert.match(stdout, /^IPv4 FROM \\ TO +n1 +n2 +DNS\n(n[12]( +[\d.]+ms){3}\n){2}/);
     assert.match(
@@ -101,7 +99,7 @@ export function checkCases() {
 
   test('a dead DNS server is named', async (t) => {
     await startDns(t, [lab.a1]);
-    const { scope, nodes, cause, problem } = await onlyFinding(t);
+    const { scope, nodes, cause, problem } = await onlyFinding();
     assert.deepEqual([scope, nodes, cause], ['dns_server', ['n2'], 'not_listening']);
     assert.ok(problem.includes(lab.b1.ip[4]), problem);
   });
@@ -109,7 +107,7 @@ export function checkCases() {
   test("a blocked overlay port is one finding, which DNS's failures do not add to", async (t) => {
     await startDns(t, [lab.a1, lab.b1]);
     await dropOnTheWire(t, [lab.n1, lab.n2]);
-    const { scope, families, cause, problem } = await onlyFinding(t);
+    const { scope, families, cause, problem } = await onlyFinding();
     assert.deepEqual([scope, families, cause], ['everywhere', ['IPv4', 'IPv6'], 'never_arrived']);
     assert.match(problem, /blocks the VXLAN overlay \(UDP port 8472\)/);
     await tidy();
@@ -129,7 +127,7 @@ export function checkCases() {
     };
     t.after(() => point((node) => node.ip[4], 'eth1'));
     await point(() => shared, 'eth0');
-    const { scope, families, cause, problem, fix, notes } = await onlyFinding(t);
+    const { scope, families, cause, problem, fix, notes } = await onlyFinding();
     assert.deepEqual([scope, families, cause], ['everywhere', ['IPv4'], 'overlay_address']);
     assert.match(
       problem,
@@ -143,7 +141,6 @@ export function checkCases() {
     await (await startDns(t, [])).setEndpoints([]);
     await dropOnTheWire(t, [lab.n1, lab.n2], 'udp dport 8472 udp length > 1330');
     const { json } = await pluginJson('check');
-    t.diagnostic(JSON.stringify(json.findings));
     assert.deepEqual(
       json.findings.map(({ scope, cause }) => [scope, cause]),
       [

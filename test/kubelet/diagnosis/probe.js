@@ -16,10 +16,8 @@ export function probeCases() {
   after(() => pair?.delete());
 
   /** Probes from a pod on n1, expects only the backend on n2 to fail, and gives its result. */
-  async function farBackend(t, family = 4) {
-    const started = performance.now();
+  async function farBackend(family = 4) {
     const { code, json } = await pluginJson('probe', '--from', lab.c1.ip[family], 'pair:80/tcp');
-    t.diagnostic(`${Math.round(performance.now() - started)} ms`);
     const on = (node) => json.backends.find((backend) => backend.node === node);
     assert.deepEqual([code, json.ok, on('n1').cause], [1, false, 'none'], JSON.stringify(json));
     return { ...on('n2'), notes: json.notes };
@@ -37,7 +35,7 @@ export function probeCases() {
 
   test("a request never arrives if the overlay's port is blocked between the nodes", async (t) => {
     await dropOnTheWire(t, [lab.n1, lab.n2]);
-    const { cause, message, fix } = await farBackend(t);
+    const { cause, message, fix } = await farBackend();
     assert.equal(cause, 'never_arrived');
     assert.match(message, /never arrived on n2/);
     assert.match(`${message} ${fix}`, /8472/);
@@ -46,14 +44,14 @@ export function probeCases() {
   test('a drop on the far node is named with its chain', async (t) => {
     const rule = `ip6 daddr ${lab.b1.ip[6]} tcp dport 8080 drop`;
     await addRules(t, lab.n2, 'inet', `chain guard { type filter hook forward priority 0; ${rule}; }`);
-    const { cause, on, message } = await farBackend(t, 6);
+    const { cause, on, message } = await farBackend(6);
     assert.deepEqual([cause, on], ['dropped', 'n2']);
     assert.match(message, /guard/);
   });
 
   test('a reply is lost if the overlay is blocked on the way back', async (t) => {
     await dropOnTheWire(t, [lab.n2]);
-    assert.equal((await farBackend(t)).cause, 'reply_lost');
+    assert.equal((await farBackend()).cause, 'reply_lost');
   });
 
   test('a backend whose kubelet cannot be reached only costs the detail', async (t) => {
@@ -64,9 +62,25 @@ export function probeCases() {
       'inet',
       'chain kubelet { type filter hook input priority 0; tcp dport 10250 drop; }',
     );
-    const { cause, notes } = await farBackend(t);
+    const { cause, notes } = await farBackend();
     assert.equal(cause, 'left_unanswered');
     assert.match(notes.join('\n'), /Could not listen on n2: no answer in/);
+  });
+
+  test('--backend picks a backend, and one on a node without an agent gets a note', async (t) => {
+    const ports = [{ port: 80, targetPort: 9 }];
+    const closed = await lab.service('closed', { ipFamilies: ['IPv4'], ports, endpoints: [lab.n1, lab.n3] });
+    t.after(() => closed.delete());
+    const args = ['probe', '--from=node/n2', `--backend=${lab.n3.ip[4]}`, 'closed', '--output=json'];
+    const { backends, notes } = await cluster.until('n2 to have the backends', async () => {
+      const json = JSON.parse((await plugin(...args)).stdout);
+      return json.backends.length > 0 && json;
+    });
+    assert.deepEqual(
+      backends.map(({ node, result }) => [node, result]),
+      [['n3', 'refused']],
+    );
+    assert.deepEqual(notes, ['Could not listen on n3: the Node is gone.']);
   });
 
   test('a wrong target port is shown with the pods behind it', async (t) => {
