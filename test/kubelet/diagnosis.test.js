@@ -12,7 +12,7 @@ before(startCluster);
 after(() => cluster?.close());
 
 describe('explain', explainCases);
-describe('probe', probeCases);
-describe('check', checkCases);
 describe('doctor, status and flows', fleetCases);
 describe('top and trace', streamCases);
+describe('probe', probeCases);
+describe('check', checkCases);

@@ -2,13 +2,11 @@
 import { randomInt } from 'node:crypto';
 import { Option, type Command } from 'commander';
 import { integer } from '../../config/values.js';
-import { OperatorError } from '../../support/errors.js';
 import { print, type Format } from '../output/output.js';
 import type { ProbeOptions } from '../probe/probe.js';
-import { MAX_SAMPLE } from '../probe/report.js';
 import { typedOption } from './filters.js';
 import { examples, outputOption, pinDirOption } from './options.js';
-import { backendOption, sampleOption } from './probe-options.js';
+import { backendOption, requireBackendCount, sampleOption } from './probe-options.js';
 
 const TICKETS = 2 ** 32;
 
@@ -45,11 +43,7 @@ export function addProbeCommands(program: Command): void {
     )
     .action(
       async (destination: string, { from, output, ticket = randomInt(TICKETS), ...options }: Options) => {
-        if (options.backend && (options.backend.length === 0 || options.backend.length > MAX_SAMPLE))
-          throw new OperatorError(
-            `--backend has ${options.backend.length} addresses`,
-            `give 1 to ${MAX_SAMPLE}`,
-          );
+        requireBackendCount(options.backend);
         const { parseQuery } = await import('../explain/query.js');
         const { probe } = await import('../probe/probe.js');
         const { describeProbe } = await import('../probe/sentences.js');

@@ -1,7 +1,7 @@
 // Declares `kubectl veer probe`.
 import type { Command } from 'commander';
 import { examples } from '../../cli/commands/options.js';
-import { backendOption, sampleOption } from '../../cli/commands/probe-options.js';
+import { backendOption, requireBackendCount, sampleOption } from '../../cli/commands/probe-options.js';
 import { print, type Format } from '../../cli/output/output.js';
 import { describeProbe } from '../../cli/probe/sentences.js';
 import { withAgents } from '../agents.js';
@@ -33,13 +33,14 @@ export function addProbeCommand(program: Command, globals: () => GlobalOptions):
         ['A node, to cluster DNS', 'kubectl veer probe --from node/worker-1 kube-dns.kube-system:53/udp'],
       ),
     )
-    .action((destination: string, options: Options) =>
-      withAgents(globals(), async (agents) => {
+    .action((destination: string, options: Options) => {
+      requireBackendCount(options.backend);
+      return withAgents(globals(), async (agents) => {
         const query = await resolveQuery(agents, options.from, destination, options);
         query.notes.forEach(note);
         const result = await probe(agents, query, options);
         if (!result.ok) process.exitCode = 1;
         print(options.output, result, describeProbe);
-      }),
-    );
+      });
+    });
 }
