@@ -2,10 +2,12 @@
 // The `kubectl veer` executable. It runs on the operator's machine, so nothing that it imports may load the addon.
 import { newProgram, runProgram } from '../cli/executable.js';
 import { VERSION } from './chart.js';
+import { addCheckCommand } from './commands/check.js';
 import { addDoctorCommand } from './commands/doctor.js';
 import { addExplainCommand } from './commands/explain.js';
 import { addFlowsCommand } from './commands/flows.js';
 import { addMigrationCommands } from './commands/migration.js';
+import { addProbeCommand } from './commands/probe.js';
 import { addStatusCommand } from './commands/status.js';
 import { addTopCommand } from './commands/top.js';
 import { addTraceCommand } from './commands/trace.js';
@@ -13,6 +15,8 @@ import { addKubectlFlags, type GlobalOptions } from './kubectl.js';
 
 const COMMANDS = [
   // In the order of the help.
+  addProbeCommand,
+  addCheckCommand,
   addExplainCommand,
   addDoctorCommand,
   addStatusCommand,

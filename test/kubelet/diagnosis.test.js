@@ -3,6 +3,8 @@
 import { after, before, describe } from 'node:test';
 import { cluster, startCluster } from './diagnosis/cluster.js';
 import { explainCases } from './diagnosis/explain.js';
+import { checkCases } from './diagnosis/probe-check.js';
+import { probeCases } from './diagnosis/probe.js';
 import { fleetCases } from './diagnosis/fleet.js';
 import { streamCases } from './diagnosis/streams.js';
 
@@ -12,3 +14,5 @@ after(() => cluster?.close());
 describe('explain', explainCases);
 describe('doctor, status and flows', fleetCases);
 describe('top and trace', streamCases);
+describe('probe', probeCases);
+describe('check', checkCases);

@@ -1,0 +1,113 @@
+// Runs `veer probe` on one node, while the nodes of its backends listen for its packets.
+import { randomInt } from 'node:crypto';
+import { withListeners } from '../../cli/probe/diagnose.js';
+import type { Heard, Probe } from '../../cli/probe/report.js';
+import { messageOf } from '../../support/errors.js';
+import { listOf } from '../../support/words.js';
+import type { Agents } from '../agents.js';
+import type { ResolvedQuery } from '../names.js';
+import { NodeError, type RemoteCommand } from '../remote-command.js';
+
+/** `veer probe` ends within 10 s. */
+const PROBE_TIMEOUT_MS = 15_000;
+
+export type ProbeQuery = Pick<ResolvedQuery, 'node' | 'from' | 'destination'>;
+
+export interface Backend {
+  readonly address: string;
+  readonly node: string | undefined;
+}
+
+/** Without `backends`, the node takes a sample itself. */
+export function probeOn(
+  agents: Agents,
+  { node, from, destination }: ProbeQuery,
+  backends: readonly Backend[] = [],
+  flags: readonly string[] = [],
+): Promise<Probe> {
+  const addresses = [...new Set(backends.map(({ address }) => address))];
+  const chosen = addresses.length > 0 ? [`--backend=${addresses.join()}`, `--sample=${backends.length}`] : [];
+  return agents.json<Probe>(
+    node,
+    ['probe', `--from=${from}`, ...chosen, ...flags, destination],
+    PROBE_TIMEOUT_MS,
+  );
+}
+
+/** One `veer probe-listen`. It only adds detail, so its failure is kept for a note, and never thrown. */
+class Listener {
+  problem: string | undefined;
+  #command: RemoteCommand | undefined;
+
+  constructor(readonly node: string) {}
+
+  async start(agents: Agents, ticket: string, timeoutMs: number): Promise<void> {
+    await this.#try(async () => {
+      this.#command = await agents.start(this.node, ['probe-listen', ticket]);
+      await this.#nextLine(this.#command, timeoutMs);
+    });
+  }
+
+  async heard(timeoutMs: number): Promise<Heard | undefined> {
+    if (this.problem) return undefined;
+    this.#command!.closeInput();
+    return this.#try(async () => JSON.parse(await this.#nextLine(this.#command!, timeoutMs)) as Heard);
+  }
+
+  stop(): void {
+    this.#command?.stop();
+  }
+
+  async #nextLine(command: RemoteCommand, timeoutMs: number): Promise<string> {
+    command.expectWithin(timeoutMs);
+    const line = await command.lines.next();
+    command.expectWithin(undefined);
+    if (!line.done) return line.value;
+    throw (await command.failure) ?? new Error('its listener ended early');
+  }
+
+  #try<T>(step: () => Promise<T>): Promise<T | undefined> {
+    return step().catch((error: unknown) => {
+      this.problem = error instanceof NodeError ? error.reason : messageOf(error);
+      return undefined;
+    });
+  }
+}
+
+function notesOn(listeners: readonly Listener[]): string[] {
+  return [...new Set(listeners.flatMap(({ problem }) => problem ?? []))].map((problem) => {
+    const nodes = listeners.filter((each) => each.problem === problem).map(({ node }) => node);
+    return `Could not listen on ${listOf(nodes)}: ${problem}.`;
+  });
+}
+
+/** A listener gets `patienceMs` to start, and as long to report. */
+export async function probeWithListeners(
+  agents: Agents,
+  query: ProbeQuery,
+  backends: readonly Backend[],
+  patienceMs: number,
+): Promise<Probe> {
+  const ticket = `--ticket=${randomInt(2 ** 32)}`;
+  const nodes = new Set(backends.flatMap(({ node }) => (node && node !== query.node ? node : [])));
+  const listeners = [...nodes].map((node) => new Listener(node));
+  try {
+    // A listener that started late would miss the request, and report that it never arrived.
+    await Promise.all(listeners.map((listener) => listener.start(agents, ticket, patienceMs)));
+    const probe = await probeOn(agents, query, backends, [ticket]);
+    const needed = listeners.filter(({ node }) =>
+      probe.backends.some((backend) => backend.node === node && backend.cause !== 'none'),
+    );
+    const heard = new Map<string, Heard>();
+    await Promise.all(
+      needed.map(async (listener) => {
+        const result = await listener.heard(patienceMs);
+        if (result) heard.set(listener.node, result);
+      }),
+    );
+    const merged = withListeners(probe, heard);
+    return { ...merged, notes: [...merged.notes, ...notesOn(needed)] };
+  } finally {
+    for (const listener of listeners) listener.stop();
+  }
+}
