@@ -63,7 +63,7 @@ export interface Heard {
   readonly observations: readonly Observation[];
 }
 
-export type Result = 'answered' | 'refused' | 'dropped' | 'unreachable' | 'unanswered' | 'failed';
+type Result = 'answered' | 'refused' | 'dropped' | 'unreachable' | 'unanswered' | 'failed';
 
 export type Cause =
   | 'none'
