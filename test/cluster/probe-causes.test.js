@@ -1,13 +1,14 @@
 // `veer probe` names each cause of a failure. Every case makes a real fault, on an overlay.
 import assert from 'node:assert/strict';
 import { after, before, test } from 'node:test';
-import { startLab } from '../lab/index.js';
+import { startLab, until } from '../lab/index.js';
 import { unpacked } from '../lab/neighbours.js';
 import {
   about,
   argumentsOf,
   assertCause,
   assertNothingOpen,
+  countedOn,
   probe,
   withChains,
 } from '../support/agent/probe.js';
@@ -212,6 +213,27 @@ test('a blocked overlay is named with its port, and a listener says where it is 
       /inside the VXLAN overlay \(UDP port 8472\), was dropped on n2 by .* chain input-filter-0/;
     const options = { listenOn: n2, family: 6, protocol: 'udp' };
     assertCause(await onlyBackend(n1, far, options), 'dropped', 'dropped', dropped, /allow UDP port 8472/);
+  });
+});
+
+test('the overlay is not blamed while other packets pass, nor a backend that has left meanwhile', async () => {
+  const rolling = await lab.service('rolling', { endpoints: [b1, b2] });
+  await lab.settled();
+  await withChains(n2, chain('forward', ['tcp dport 8080 counter drop']), async () => {
+    const probing = probe(n1, c1, rolling);
+    await until('the first requests', async () => (await countedOn(n2)) >= 2);
+    await rolling.setEndpoints([b1]);
+    await lab.settled();
+    const { backends, notes, summary } = await probing;
+    assert.equal(summary, '1 of 1 backend of default/rolling failed.');
+    assertCause(
+      backends[0],
+      'unanswered',
+      'left_unanswered',
+      /Other packets do get to n2 and back/,
+      /^check the application, and the NetworkPolicies/,
+    );
+    assert.equal(notes[0], `Not an eligible backend, or no longer one: ${b2.ip[4]}.`);
   });
 });
 

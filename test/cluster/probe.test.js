@@ -9,6 +9,7 @@ import {
   assertCause,
   assertNothingOpen,
   commandOn,
+  countedOn,
   probe,
   withChains,
 } from '../support/agent/probe.js';
@@ -18,12 +19,6 @@ import { chain, PORTS } from '../support/parity/rules.js';
 let controlPlane;
 before(async () => (controlPlane = await startControlPlane()));
 after(() => controlPlane?.close());
-
-/** How many packets the rule with a counter in withChains' table has matched. */
-async function countedOn(host) {
-  const { stdout } = await host.exec(['nft', 'list', 'table', 'inet', 'fault']);
-  return Number(/counter packets (\d+)/.exec(stdout)[1]);
-}
 
 /** A Service whose backends are the client itself, a pod on each node, and each node's host network. */
 async function serviceOfEveryKind(lab) {

@@ -7,6 +7,8 @@ import type { BackendProbe, Diagnosis, Drop, Observation, SizeCheck, Tunnel } fr
 export interface Case {
   readonly backend: Pick<BackendProbe, 'address' | 'port' | 'exit'>;
   readonly isUdp: boolean;
+  /** Other packets have passed between the two nodes. */
+  readonly pathWorks: boolean;
   readonly here: string;
   readonly there: string;
 }
@@ -182,8 +184,10 @@ export const leftUnanswered = (
 ): Diagnosis => ({
   result: 'unanswered',
   cause: 'left_unanswered',
-  message: `${wayOut(it, sent, tunnel)}, and was never answered.${mayBeSilent ? SILENT_UDP : ''}`,
-  fix: `${openPath(tunnel)}; "kubectl veer probe" also listens on ${it.there}, and shows a drop there`,
+  message:
+    `${wayOut(it, sent, tunnel)}, and was never answered.` +
+    `${it.pathWorks ? ` Other packets do get to ${it.there} and back.` : ''}${mayBeSilent ? SILENT_UDP : ''}`,
+  fix: `${it.pathWorks ? `check the application, and the NetworkPolicies and firewall of ${it.there}` : openPath(tunnel)}; "kubectl veer probe" also listens on ${it.there}, and shows a drop there`,
   tunnel,
 });
 

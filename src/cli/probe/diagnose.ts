@@ -4,10 +4,9 @@ import * as causes from './causes.js';
 import type { Case } from './causes.js';
 import { answerIn, dropIn, lastSent, leaves, NO_SOCKET, tunnelOf, type Journey } from './journey.js';
 import { DNS_PORT } from './packets.js';
-import type { BackendProbe, Diagnosis, Heard, Observation, Probe } from './report.js';
+import type { BackendProbe, Diagnosis, Heard, Observation, Probe, Trial } from './report.js';
 
 export type Setting = Pick<Probe, 'node' | 'addresses' | 'source' | 'destination'>;
-export type Evidence = Pick<BackendProbe, 'address' | 'port' | 'node' | 'exit' | 'size' | 'observations'>;
 
 const ANSWERED: Diagnosis = { result: 'answered', cause: 'none', message: '', fix: '' };
 
@@ -61,11 +60,15 @@ function fromSilence(it: Case, near: Journey, far: Journey | undefined, mayBeSil
     : causes.silent(it.there, sentOn, mayBeSilent);
 }
 
-/** `heard` is what the backend's node saw of the same attempt, if it listened. */
-export function diagnose(setting: Setting, backend: Evidence, heard?: Journey): Diagnosis {
+/**
+ * `heard` is what the backend's node saw of the same attempt, if it listened. `nodeAnswers` says
+ * that another backend there was heard from.
+ */
+export function diagnose(setting: Setting, backend: Trial, heard?: Journey, nodeAnswers = false): Diagnosis {
   const { source, destination, addresses, node: here = 'this node' } = setting;
   const there = backend.node ?? (backend.exit.to === 'network' ? "the backend's node" : here);
-  const it: Case = { backend, here, there, isUdp: destination.protocol === 'UDP' };
+  const pathWorks = nodeAnswers || backend.answersEcho === true;
+  const it: Case = { backend, here, there, pathWorks, isUdp: destination.protocol === 'UDP' };
   const isDns = destination.port === DNS_PORT;
   if (backend.exit.to === 'nowhere') return causes.noRoute(it, here);
   // Another server's datagrams may go to the port that a masqueraded request got.
@@ -104,13 +107,19 @@ function summaryOf(
 /** Fills in the diagnosis of each backend, and what follows from all of them. */
 export function conclude(
   probe: Omit<Probe, 'ok' | 'summary' | 'fix' | 'backends'>,
-  evidence: readonly Omit<BackendProbe, keyof Diagnosis>[],
+  trials: readonly Trial[],
   heard: ReadonlyMap<string, Heard> = new Map(),
 ): Probe {
   const NOTHING = { on: undefined, drop: undefined, tunnel: undefined };
-  let backends = evidence.map((each): BackendProbe => {
+  const answering = new Set(
+    trials.flatMap(
+      ({ node, address, observations }) =>
+        (observations.some(({ source }) => source.address === address) && node) || [],
+    ),
+  );
+  let backends = trials.map((each): BackendProbe => {
     const far = heard.get(each.node ?? '')?.observations.filter(({ attempt }) => attempt === each.attempt);
-    return { ...each, ...NOTHING, ...diagnose(probe, each, far) };
+    return { ...each, ...NOTHING, ...diagnose(probe, each, far, answering.has(each.node ?? '')) };
   });
   const isRepresentative = backends.length >= Math.min(2, probe.backendCount);
   if (isRepresentative && backends.every(({ cause }) => cause === 'not_listening'))

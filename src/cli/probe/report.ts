@@ -105,7 +105,8 @@ export interface SizeCheck {
   readonly dropped?: Observation;
 }
 
-export interface BackendProbe extends Diagnosis {
+/** What a probe found out about one backend. */
+export interface Trial {
   readonly address: string;
   readonly port: number;
   readonly node: string | undefined;
@@ -113,6 +114,8 @@ export interface BackendProbe extends Diagnosis {
   readonly milliseconds: number | undefined;
   /** Undefined if the backend did not answer, or answers no packet whose size can be chosen. */
   readonly size: SizeCheck | undefined;
+  /** Tried only if the request left the node and was never answered. */
+  readonly answersEcho?: boolean;
   /** Where the node's routes send the backend's packets. */
   readonly exit: Explanation['backends'][number]['exit'];
   /** How many requests were sent, at a second's distance. */
@@ -121,6 +124,8 @@ export interface BackendProbe extends Diagnosis {
   readonly attempt: number;
   readonly observations: readonly Observation[];
 }
+
+export type BackendProbe = Trial & Diagnosis;
 
 export interface Probe {
   /** Whether every backend that was tried answered. */

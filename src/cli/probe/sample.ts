@@ -1,7 +1,10 @@
 // Chooses the backends that a probe tries.
 import type { EligibleBackend } from '../explain/explain.js';
 
-/** Takes one backend of each node before a second of any, in an order that differs from run to run. */
+/**
+ * Takes the backends that have been failing, and then one of each node before a second of any, in an order that differs
+ * from run to run.
+ */
 export function sampleBackends(backends: readonly EligibleBackend[], count: number): EligibleBackend[] {
   const shuffled = backends
     .map((backend) => ({ backend, order: Math.random() }))
@@ -10,7 +13,7 @@ export function sampleBackends(backends: readonly EligibleBackend[], count: numb
   const ranked = shuffled.map(({ backend }) => {
     const rank = taken.get(backend.node) ?? 0;
     taken.set(backend.node, rank + 1);
-    return { backend, rank };
+    return { backend, rank: backend.evidence?.failing ? rank - backends.length : rank };
   });
   const sample = new Set(
     ranked

@@ -50,20 +50,15 @@ export class SizeChecker {
     roundTripMs: number,
   ): Promise<SizeCheck | undefined> {
     const { source, destination } = this.probe;
-    const isPod = source.arrival === 'pod';
-    const origin = isPod ? this.sender.client : await this.#nodeTowards(backend.address);
+    const origin = await this.#originFor(backend);
     if (!origin || backend.exit.to === 'host' || backend.address === source.address) return undefined;
     const testOf = (called: string, send: Test['send']): Test => ({
       send,
       waitMs: Math.max(SHORTEST_WAIT_MS, 4 * roundTripMs),
-      answerTo: ({ number }) => {
-        const journey = this.observer.of(number);
-        // The node's packets go past conntrack here, so its firewall may drop their answers.
-        return isPod ? answerIn(journey, source, called) : journey.find(({ packet }) => packet !== 'request');
-      },
+      answerTo: (attempt) => this.#answerTo(attempt, called),
     });
     const full = Math.min(LARGEST, origin.mtu, (answer.mss ?? Infinity) + tcpOverhead(origin.address));
-    const called = isPod ? destination : backend;
+    const called = source.arrival === 'pod' ? destination : backend;
     const bySyn = testOf(called.address, (size) => this.sender.syn(index, origin, called, size));
     const there = destination.protocol === 'TCP' ? await this.#measure(bySyn, full) : undefined;
     if (there && there.largest < there.expected) return { ...there, loses: 'requests' };
@@ -73,7 +68,29 @@ export class SizeChecker {
     return { ...both, loses: there ? 'replies' : 'either' };
   }
 
-  async #nodeTowards(address: string): Promise<Origin | undefined> {
+  /** Whether the backend answers a small echo request, which shows that the way between the nodes is open. */
+  async answersEcho(index: number, backend: ProbedBackend): Promise<boolean> {
+    const origin = await this.#originFor(backend);
+    if (!origin) return false;
+    const attempt = await this.sender.echo(index, origin, SMALLEST);
+    return this.observer.until(
+      () => this.#answerTo(attempt, backend.address)?.packet === 'reply',
+      SHORTEST_WAIT_MS,
+    );
+  }
+
+  #answerTo({ number }: Attempt, called: string): Observation | undefined {
+    const { source } = this.probe;
+    const journey = this.observer.of(number);
+    // The node's packets go past conntrack here, so its firewall may drop their answers.
+    return source.arrival === 'pod'
+      ? answerIn(journey, source, called)
+      : journey.find(({ packet }) => packet !== 'request');
+  }
+
+  /** An outside address must get no ICMP error, so the node sends in its place. */
+  async #originFor({ address }: ProbedBackend): Promise<Origin | undefined> {
+    if (this.probe.source.arrival === 'pod') return this.sender.client;
     const route = await routeTo(address);
     const device = route && this.observer.devices.byIndex.get(route.ifindex);
     return device && route.source

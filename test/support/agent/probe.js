@@ -69,3 +69,9 @@ export async function withChains(host, chains, action, family = 'inet') {
     await host.rulesRead?.();
   }
 }
+
+/** How many packets the rule with a counter in withChains' table has matched. */
+export async function countedOn(host) {
+  const { stdout } = await host.exec(['nft', 'list', 'table', 'inet', 'fault']);
+  return Number(/counter packets (\d+)/.exec(stdout)[1]);
+}
