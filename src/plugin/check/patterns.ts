@@ -44,8 +44,10 @@ function islandsOf(pairs: readonly Pair[]): string[][] {
 /** Nodes that have no working probe to or from the largest group. */
 function* cutOff(pairs: readonly Pair[]): Generator<Candidate> {
   const [largest, ...others] = islandsOf(pairs);
-  if (largest?.length === 1)
-    return yield { scope: 'everywhere', nodes: [], affects: (from, to) => from !== to };
+  if (largest?.length === 1) {
+    yield { scope: 'everywhere', nodes: [], affects: (from, to) => from !== to };
+    return;
+  }
   const alone = new Set(others.flatMap((island) => (island.length === 1 ? island : [])));
   yield {
     scope: 'node',
