@@ -159,6 +159,7 @@ __noinline int choose_node_path(struct __sk_buff *skb, struct packet *packet) {
         if (skb->ingress_ifindex || !node_can_use_conntrack(&packet->decision))
             return DROP_NO_HOOK;
         flow->flags |= FLOW_VIA_CONNTRACK;
+        packet->new_directions[DIRECTION_REQUESTS].ack = 0; // Its handshake cannot be counted either.
         ifindex = LOOPBACK_IFINDEX;
     }
     return !(flow->flags & FLOW_MASQUERADES) || take_source(packet, ifindex) ? DROP_NONE

@@ -111,7 +111,7 @@ static __always_inline int translate_outbound(struct __sk_buff *skb, struct pack
     if (needs_another_reset(packet))
         return refuse(skb, packet, DROP_DRAIN_DEADLINE);
     if (is_kept_reply(packet))
-        return drop_kept_reply();
+        return drop_for_probe(DROP_PROBE_REPLY);
     if (packet->flow.path == PATH_NODE)
         return forward(skb, packet);
     int verdict = leaves_by_another_uplink(packet) ? steer_reply(skb, packet) : CONTINUE;

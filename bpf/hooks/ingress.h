@@ -135,7 +135,7 @@ static __always_inline int translate_inbound(struct __sk_buff *skb, struct packe
     if (needs_another_reset(packet))
         return refuse(skb, packet, DROP_DRAIN_DEADLINE);
     if (is_kept_reply(packet))
-        return drop_kept_reply();
+        return drop_for_probe(DROP_PROBE_REPLY);
     if (flow->flags & FLOW_VIA_CONNTRACK)
         return pass_to_conntrack(skb, packet);
     if (flow->path == PATH_BYPASS)

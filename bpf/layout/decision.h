@@ -35,6 +35,8 @@ enum drop_reason {
     DROP_HANDOVER,    // The connection is waiting for a conntrack entry.
     DROP_NO_HOOK,     // The pod has no hook yet, and cannot be served exactly without one.
     DROP_PROBE_REPLY, // A reply to `veer probe`, kept from the outside address that it sent from.
+    // A probe's request has the ports of a real flow, or its backend has left the Service.
+    DROP_PROBE_REQUEST,
 };
 
 // The indices of the events map. The map outlives an upgrade, so only ever append.

@@ -21,6 +21,7 @@
 #include "../table/find.h"
 #include "../table/layout_1.h"
 #include "../table/pages.h"
+#include "probe.h"
 
 static __always_inline void build_query(struct packet *packet, enum arrival arrival) {
     const struct flow_key *key = &packet->ip.key;
@@ -84,6 +85,15 @@ static __always_inline bool syn_needs_new_flow(struct packet *packet, const stru
     return !is_repeat && ((status & (STATE_BOTH_FINS | STATE_MAYBE_RESET)) || !backend_remains(packet));
 }
 
+// A probe borrows a client's address, and cannot know which ports are in use there.
+static __always_inline bool is_probe_on_real_flow(struct __sk_buff *skb, struct packet *packet) {
+    if (!UNLIKELY(probe_is_running(packet)) || (packet->flow.flags & FLOW_PROBE) ||
+        is_closed(packet->handle.status))
+        return false;
+    build_query(packet, arrival_of(packet));
+    return is_probe_request(skb, packet);
+}
+
 static __always_inline bool is_outdated(struct packet *packet, struct flow_direction *requests) {
     if (packet->ip.key.protocol != IPPROTO_UDP)
         return syn_needs_new_flow(packet, requests);
@@ -92,8 +102,8 @@ static __always_inline bool is_outdated(struct packet *packet, struct flow_direc
     if (flow->path == PATH_NODE && (flow->flags & FLOW_TO_NODE) && (flow->flags & FLOW_VIA_CONNTRACK) &&
         !is_local_address(&flow->backend))
         return true;
-    // A probe sends one datagram on each flow, so this one is from the address's real owner.
-    if (flow->flags & FLOW_KEEPS_REPLIES)
+    // A probe sends one datagram on each flow, so this one is a later probe's or a real client's.
+    if (flow->flags & FLOW_PROBE)
         return true;
     __u32 epoch = current_epoch();
     if (requests->seq == epoch)
@@ -217,8 +227,12 @@ __noinline int try_to_follow(struct __sk_buff *skb, struct packet *packet) {
     bool has_moved = !came_by_expected_device(packet, expected);
     if (has_moved && !address_has_moved(skb, packet, expected))
         return drop(packet, DROP_FORGED_SOURCE);
-    if (packet->role == ROLE_FORWARD && may_open_flow(packet) && (has_moved || is_outdated(packet, own)))
-        return restart_flow(skb, packet);
+    if (packet->role == ROLE_FORWARD && may_open_flow(packet)) {
+        if (is_probe_on_real_flow(skb, packet))
+            return drop_for_probe(DROP_PROBE_REQUEST);
+        if (has_moved || is_outdated(packet, own))
+            return restart_flow(skb, packet);
+    }
     if (has_moved)
         ONCE(own->expected) = expected_device(&packet->device);
     if (is_untracked(packet->handle.status) && packet->ip.key.side == SIDE_INGRESS &&

@@ -106,7 +106,7 @@ __noinline int prepare_for_service(struct __sk_buff *skb, struct packet *packet)
 
     bool is_probe = UNLIKELY(probe_is_running(packet)) && is_probe_request(skb, packet);
     if (is_probe && !decide_for_probe(decision))
-        return drop(packet, DROP_UPDATE_RACE);
+        return drop_for_probe(DROP_PROBE_REQUEST);
     enum outcome outcome = is_probe ? OUTCOME_TRANSLATE : decide(decision, FOR_A_FLOW);
     if (outcome == OUTCOME_PASS)
         return NEXT;

@@ -8,7 +8,7 @@
 #include "../service/backend.h"
 #include "../service/frontend.h"
 
-// This check is all that a new flow pays while no probe runs.
+// This check is all that a SYN or a datagram pays while no probe runs.
 static __always_inline bool probe_is_running(const struct packet *packet) {
     const struct probe_steering *steering = only_entry(&probe_steering);
     return steering && packet->now < steering->until;
@@ -65,6 +65,6 @@ static __always_inline bool is_kept_reply(const struct packet *packet) {
 }
 
 // The drop is not counted against the Service.
-static __always_inline int drop_kept_reply(void) {
-    return drop(NULL, DROP_PROBE_REPLY);
+static __always_inline int drop_for_probe(enum drop_reason reason) {
+    return drop(NULL, reason);
 }

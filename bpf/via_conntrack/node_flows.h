@@ -129,6 +129,8 @@ __noinline int finish_node_request(struct __sk_buff *skb, struct packet *packet)
     describe_entry(packet);
     copy_socket_source(packet);
     enum drop_reason reason = change_source(skb, packet, packet->device.ifindex);
+    if (reason == DROP_UPDATE_RACE) // Another CPU is changing the source, and may have made the new entry.
+        return NEXT;
     if (!reason)
         tuple_of(&packet->entry_to, &packet->flow, FLOW_HAS_MASQUERADE);
     // The old entry must not outlive the flow's old tuple, or no later request would find the flow. Without

@@ -29,6 +29,7 @@ export const DropReason = {
   HANDOVER: 24,
   NO_HOOK: 25,
   PROBE_REPLY: 26,
+  PROBE_REQUEST: 27,
 } as const;
 export type DropReason = (typeof DropReason)[keyof typeof DropReason];
 

@@ -56,6 +56,19 @@ test('a backend that does not listen is told from a target port that none serves
     for (const backend of (await probe(n1, from, wrong, options)).backends)
       assertCause(backend, 'refused', 'target_port', /No backend listens on port 9090/, /targetPort/);
   }
+  assertCause(
+    await onlyBackend(c1, half, { flags: [`--backend=${deaf.ip[4]}`] }),
+    'refused',
+    'not_listening',
+  );
+  await withChains(n2, chain('forward', ['udp dport 8080 reject']), async () => {
+    assertCause(
+      await onlyBackend(c1, far, { protocol: 'udp' }),
+      'refused',
+      'rejected',
+      /A firewall rejected the request/,
+    );
+  });
   const { stdout, code } = await n1.veer(argumentsOf(c1, half), { check: false });
   assert.equal(code, 1);
   assert.match(stdout, /^10\.244\.1\.\d+:8080 +n1 +answered +[\d.]+ ms +1430$/m);
@@ -117,7 +130,20 @@ test("a drop in this node's netfilter is named by its hook, chain and rule", asy
   });
 });
 
-test('so is a default drop of legacy iptables', async (t) => {
+test('a packet that is lost once to a full queue is sent again', async () => {
+  const tc = (...args) => n1.exec(['tc', 'qdisc', ...args]);
+  const drops = async () =>
+    JSON.parse((await n1.exec(['tc', '-j', '-s', 'qdisc', 'show', 'dev', 'flannel.1', 'root'])).stdout)[0]
+      .drops;
+  await tc('add', 'dev', 'flannel.1', 'root', 'pfifo', 'limit', '0');
+  const probing = onlyBackend(c1, far);
+  await until('the first drop', drops).finally(() => tc('delete', 'dev', 'flannel.1', 'root'));
+  const backend = await probing;
+  assertCause(backend, 'answered', 'none');
+  assert.ok(backend.tries > 1);
+});
+
+test('a default drop of legacy iptables is named', async (t) => {
   await n1.exec(['iptables-legacy', '-P', 'FORWARD', 'DROP']);
   t.after(() => n1.exec(['iptables-legacy', '-P', 'FORWARD', 'ACCEPT']));
   const policy =

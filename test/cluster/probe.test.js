@@ -2,8 +2,11 @@
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
 import { openPinned } from '../../dist/dataplane/dataplane.js';
+import { readCalledBackends } from '../../dist/dataplane/evidence.js';
+import { mapSeconds } from '../../dist/dataplane/flow-scan.js';
 import { probeSteering } from '../../dist/layout/layout.generated.js';
 import { startControlPlane, startLab, until } from '../lab/index.js';
+import { cable } from '../lab/topology.js';
 import {
   argumentsOf,
   assertCause,
@@ -139,6 +142,21 @@ describe('on routed veths', () => {
     assert.ok(answer.backend, JSON.stringify(answer));
   });
 
+  test("a probe never joins a real flow that has its ports, nor a real client a probe's", async () => {
+    const { n1, c1, a1, a2 } = lab;
+    const crowded = await lab.service('crowded', { endpoints: [a1, a2], sessionAffinity: 'ClientIP' });
+    await lab.settled();
+    const call = (sourcePort) => c1.probe(crowded.clusterIP[4], 80, { protocol: 'udp', sourcePort });
+    const { backend: chosen } = await call();
+    for (const { observations } of (await probe(n1, c1, crowded, { protocol: 'udp' })).backends)
+      assert.equal((await call(observations[0].source.port)).backend, chosen);
+
+    for (let port = 61_000; port < 65_536; port += 126)
+      await Promise.all(Array.from({ length: 126 }, (_, index) => call(port + index)));
+    for (const backend of (await probe(n1, c1, crowded, { protocol: 'udp' })).backends)
+      assertCause(backend, 'dropped', 'dropped', /by veer \(probe_request\)/);
+  });
+
   test("a cache on the node that takes the Service's address answers in its place", async (t) => {
     const { n1, c1, b1 } = lab;
     const cached = await lab.service('cached', { endpoints: [b1] });
@@ -212,6 +230,53 @@ describe('on routed veths', () => {
     assert.deepEqual(await c1.reach(first.clusterIP[4], 80, { count: 40 }), ['a1', 'b1']);
     assert.ok((await probe(n1, c1, second)).ok);
     assert.equal(steering().until, 0);
+
+    // Without the steering, its requests would open ordinary flows.
+    await withChains(lab.n2, chain('forward', [`ip daddr ${b1.ip[4]} drop`]), async () => {
+      const late = n1.spawn(commandOn(n1, argumentsOf(c1, first)));
+      await until('the probe to begin', () => steering().until > 0);
+      await late.whilePaused(() =>
+        until('the steering to end', () => mapSeconds() >= steering().until, {
+          timeout: 30_000,
+          interval: 200,
+        }),
+      );
+      await late.exited;
+      assert.match(late.logs, /^veer: the probe was held up for too long/);
+    });
+    pinned.close();
+  });
+
+  test('behind a device with no hook, no client is posed as, and no backend is taken for silent', async () => {
+    const { n1, c1, ext } = lab;
+    await n1.configure(cable('lan0', 'lan0', ext), 'address add 10.77.0.1/24 dev lan0', 'link set lan0 up');
+    await ext.configure(
+      'address add 10.77.0.2/24 dev lan0',
+      'link set lan0 up',
+      `route add ${n1.ip[4]} via 10.77.0.1`,
+    );
+    await n1.restartProxy({ flags: ['--devices=eth0'], cgroupRoot: false });
+    const beyond = await lab.service('beyond', {
+      endpoints: [{ address: '10.77.0.2' }],
+      ipFamilies: ['IPv4'],
+    });
+    const silent = await lab.service('silent', { endpoints: [lab.b1], ipFamilies: ['IPv4'] });
+    await lab.settled();
+    const { stderr } = await n1.veer(argumentsOf({ ip: { 4: '10.77.0.2' } }, every), { check: false });
+    assert.match(stderr, /10\.77\.0\.2 is behind lan0, which has no hook/);
+
+    const open = await n1.connect(beyond.clusterIP[4], 80);
+    const pinned = openPinned(n1.pinDir);
+    const unanswered = async ({ fullName }) =>
+      (await readCalledBackends(pinned)).find(({ servicePort }) => servicePort.service === fullName)?.evidence
+        .unanswered ?? 0;
+    // A later connection that really is unanswered shows that the sweep has come by.
+    await withChains(lab.n2, chain('forward', ['tcp dport 8080 drop']), async () => {
+      await c1.probe(silent.clusterIP[4], 80, { timeout: 100 });
+      await until('the silence to be counted', () => unanswered(silent), { timeout: 30_000, interval: 100 });
+    });
+    assert.equal(await unanswered(beyond), 0);
+    await open.close();
     pinned.close();
   });
 });

@@ -11,7 +11,8 @@ const ENUMERATORS = {
     none no_backend no_local_backend source_range undefined_port unallocated_address
     unknown_flow table_full half_open_limit no_source_port no_source_address no_memory
     no_route forged_source stray_fragment sctp_fragment too_big ttl_expired rewrite_failed
-    update_race drain_deadline no_listener source_limit firewall handover no_hook probe_reply`,
+    update_race drain_deadline no_listener source_limit firewall handover no_hook probe_reply
+    probe_request`,
   Event: `
     flow_opened flow_expired flow_moved port_clash socket_connected xdp_forwarded bypassed
     datagram_split shortcut_granted shortcut_taken syn_redirected backend_sidelined flow_cut

@@ -19,6 +19,9 @@ interface Options extends Omit<ProbeOptions, 'ticket'> {
   readonly output: Format;
 }
 
+/** A reading of the rules that took too long may still be going on. */
+const exitOnceWritten = (): void => void process.stdout.write('', () => process.exit());
+
 export function addProbeCommands(program: Command): void {
   program
     .command('probe')
@@ -50,6 +53,7 @@ export function addProbeCommands(program: Command): void {
         const report = await probe(parseQuery(from, destination), { ...options, ticket });
         if (!report.ok) process.exitCode = 1;
         print(output, report, describeProbe);
+        exitOnceWritten();
       },
     );
 
@@ -61,5 +65,6 @@ export function addProbeCommands(program: Command): void {
     .action(async ({ pinDir, ticket }: { pinDir: string; ticket: number }) => {
       const { listen } = await import('../probe/listen.js');
       await listen(pinDir, ticket);
+      exitOnceWritten();
     });
 }

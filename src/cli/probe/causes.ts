@@ -92,9 +92,12 @@ export const notListening = ({ backend, isUdp, there }: Case): Diagnosis => ({
   fix: 'see why the application is not listening on all addresses, and give the pod a readiness probe for that port',
 });
 
-export const wrongTargetPort = (port: number): Pick<Diagnosis, 'cause' | 'message' | 'fix'> => ({
+export const wrongTargetPort = (
+  port: number,
+  isSample: boolean,
+): Pick<Diagnosis, 'cause' | 'message' | 'fix'> => ({
   cause: 'target_port',
-  message: `No backend listens on port ${port}.`,
+  message: `No backend ${isSample ? 'that was tried ' : ''}listens on port ${port}.`,
   fix: "set the Service's targetPort to the application's port, and have that listen on all addresses, not only on localhost",
 });
 

@@ -4,7 +4,15 @@ import * as causes from './causes.js';
 import type { Case } from './causes.js';
 import { answerIn, dropIn, lastSent, leaves, NO_SOCKET, tunnelOf, type Journey } from './journey.js';
 import { DNS_PORT } from './packets.js';
-import type { BackendProbe, Diagnosis, Heard, Observation, Probe, Trial } from './report.js';
+import {
+  DEFAULT_SAMPLE,
+  type BackendProbe,
+  type Diagnosis,
+  type Heard,
+  type Observation,
+  type Probe,
+  type Trial,
+} from './report.js';
 
 export type Setting = Pick<Probe, 'node' | 'addresses' | 'source' | 'destination'>;
 
@@ -31,10 +39,12 @@ function fromRequestDrop(
 
 function fromRefusal(it: Case, answer: Observation, near: Journey): Diagnosis {
   const { kind } = answer.error ?? {};
-  // TCP refuses with a reset, so an ICMP error about its port comes from a firewall.
-  if (!kind || (kind === 'port' && it.isUdp)) return causes.notListening(it);
+  if (!kind) return causes.notListening(it);
   // An ICMP error has its real sender only until it is translated.
   const first = near.find(({ packet }) => packet === 'error')!;
+  // TCP refuses with a reset, and UDP from its own address, so any other error about the port is a firewall's.
+  const isBackends = first.source.address === it.backend.address || first.event !== 'received';
+  if (kind === 'port' && it.isUdp && isBackends) return causes.notListening(it);
   if (kind === 'port' || kind === 'prohibited') return causes.rejected(it, first);
   const tunnel = first.device?.kind === 'uplink' && first.event === 'received' ? undefined : tunnelOf(near);
   return tunnel ? causes.tunnelUnreachable(it, tunnel) : causes.unreachable(it, first);
@@ -121,9 +131,13 @@ export function conclude(
     const far = heard.get(each.node ?? '')?.observations.filter(({ attempt }) => attempt === each.attempt);
     return { ...each, ...NOTHING, ...diagnose(probe, each, far, answering.has(each.node ?? '')) };
   });
-  const isRepresentative = backends.length >= Math.min(2, probe.backendCount);
+  const isRepresentative = backends.length >= Math.min(DEFAULT_SAMPLE, probe.backendCount);
   if (isRepresentative && backends.every(({ cause }) => cause === 'not_listening'))
-    backends = backends.map((each) => ({ ...each, ...NOTHING, ...causes.wrongTargetPort(each.port) }));
+    backends = backends.map((each) => ({
+      ...each,
+      ...NOTHING,
+      ...causes.wrongTargetPort(each.port, backends.length < probe.backendCount),
+    }));
   const fixes = new Set(backends.flatMap(({ fix }) => fix || []));
   const [fix = ''] = fixes.size === 1 ? fixes : [];
   return { ...probe, ok: fixes.size === 0, summary: summaryOf(probe, backends), fix, backends };

@@ -1,20 +1,29 @@
 // Tries each backend of a probe until its fate is clear, and gathers what the diagnosis needs.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { diagnose, type Setting } from './diagnose.js';
-import { entryOf } from './entry.js';
 import { answerIn, millisecondsTo } from './journey.js';
 import type { Observer } from './observer.js';
-import type { Probe, Trial } from './report.js';
-import { Sender, type Attempt, type ProbedBackend } from './sender.js';
+import type { Diagnosis, Probe, Trial } from './report.js';
+import type { Attempt, ProbedBackend, Sender } from './sender.js';
 import { SizeChecker } from './sizes.js';
 
 /** The wait after each try. The kernel gives up on a neighbour after 3 s, and only then drops what waits for it. */
 const WAITS_MS = [1000, 1000, 1500];
 /** For the rest of a packet's way through the node, and for a rejection that follows a drop. */
 const SETTLE_MS = 30;
-/** The search for a size ends this long after the process began, unless a slow start has left it too little time. */
-const DEADLINE_MS = 8000;
-const SHORTEST_SEARCH_MS = 3000;
+/**
+ * By when, since the process began, the search for a size and the reading of the rules end. A slow start still leaves each
+ * its shortest time.
+ */
+const SIZES = { byMs: 8000, shortestMs: 3000 } as const;
+const RULES = { byMs: 9000, shortestMs: 700 } as const;
+
+const timeLeft = ({ byMs, shortestMs }: typeof SIZES | typeof RULES): number =>
+  Math.max(shortestMs, byMs - performance.now());
+
+/** A full queue, or the hooks while they set a flow up, may drop one packet and pass the next. Netfilter would not. */
+const isFinal = ({ result, drop }: Diagnosis): boolean =>
+  result !== 'unanswered' && (result !== 'dropped' || drop?.hook !== undefined);
 
 async function tryBackend(
   setting: Setting,
@@ -32,21 +41,24 @@ async function tryBackend(
       size: undefined,
     },
   });
-  const decided = (): Trial | undefined => {
-    const all = attempts
-      .map(({ number }) => trialOf(number))
-      .map((each) => ({ each, ...diagnose(setting, each) }));
-    // The hooks may drop a packet while they set its flow up, and then pass the next.
-    const final = all.filter(({ result, drop }) => result !== 'unanswered' && drop?.by !== 'veer');
-    return (final.find(({ result }) => result === 'answered') ?? final[0])?.each;
-  };
-  for (const waitMs of exit.to === 'nowhere' ? [] : WAITS_MS) {
-    attempts.push(await sender.request(index));
-    if (await observer.until(() => decided() !== undefined, waitMs)) break;
+  const diagnosed = () =>
+    attempts.map(({ number }) => trialOf(number)).map((each) => ({ each, ...diagnose(setting, each) }));
+  let trial: Trial;
+  try {
+    for (const waitMs of exit.to === 'nowhere' ? [] : WAITS_MS) {
+      attempts.push(await sender.request(index));
+      if (await observer.until(() => diagnosed().some(isFinal), waitMs)) break;
+    }
+    await sleep(SETTLE_MS);
+    const all = diagnosed();
+    const best =
+      all.find(({ result }) => result === 'answered') ??
+      all.find(isFinal) ??
+      all.findLast(({ drop }) => drop?.reason !== 'probe_request');
+    trial = best?.each ?? trialOf(index);
+  } finally {
+    for (const attempt of attempts) await attempt.end();
   }
-  await sleep(SETTLE_MS);
-  const trial = decided() ?? { ...trialOf(index), tries: attempts.length };
-  for (const attempt of attempts) await attempt.end();
 
   const answer = answerIn(trial.observations, setting.source, setting.destination.address);
   if (!answer) {
@@ -63,18 +75,15 @@ export async function gather(
   facts: Pick<Probe, 'node' | 'source' | 'destination'>,
   backends: readonly ProbedBackend[],
   observer: Observer,
-  ticket: number,
+  sender: Sender,
 ): Promise<Trial[]> {
-  const { source } = facts;
   const setting = { ...facts, addresses: observer.devices.addresses };
-  const entry = source.arrival === 'node' ? undefined : await entryOf(source.address, observer.devices);
-  const sender = new Sender(observer, ticket, facts, backends, entry && { ...source, entry, mtu: entry.mtu });
-  const deadline = Math.max(DEADLINE_MS, performance.now() + SHORTEST_SEARCH_MS);
+  const deadline = performance.now() + timeLeft(SIZES);
   const tools = { observer, sender, sizes: new SizeChecker(facts, sender, observer, deadline) };
   const trials = await Promise.all(
     backends.map((backend, index) => tryBackend(setting, backend, index, tools)),
   );
-  const name = await observer.ruleNamer();
+  const name = await observer.ruleNamer(timeLeft(RULES));
   return trials.map(({ observations, size, ...rest }) => ({
     ...rest,
     size: size && { ...size, dropped: size.dropped && name(size.dropped) },

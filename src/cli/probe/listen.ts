@@ -7,6 +7,7 @@ import { Observer } from './observer.js';
 import type { Heard } from './report.js';
 
 const LONGEST_MS = 20_000;
+const RULES_TIMEOUT_MS = 2000;
 
 /** Prints a line once it listens, and what it has heard once its input ends. */
 export async function listen(pinDir: string, ticket: number): Promise<void> {
@@ -17,6 +18,6 @@ export async function listen(pinDir: string, ticket: number): Promise<void> {
   await finished(process.stdin.resume(), { signal: AbortSignal.timeout(LONGEST_MS) }).catch(() => {});
   process.stdin.destroy();
   observer.close();
-  const heard: Heard = { observations: observer.all().map(await observer.ruleNamer()) };
+  const heard: Heard = { observations: observer.all().map(await observer.ruleNamer(RULES_TIMEOUT_MS)) };
   process.stdout.write(`${toJson(heard, 0)}\n`);
 }

@@ -5,6 +5,7 @@ import type { Dataplane } from '../../dataplane/dataplane.js';
 import { ProbeEvent, ProbePacket, ProbeTunnel, type ProbeRecord } from '../../layout/layout.generated.js';
 import { addon, type Handle } from '../../native/addon.js';
 import { readRuleset } from '../../node/firewall/read/watcher.js';
+import type { Ruleset } from '../../node/firewall/rules.js';
 import { familyOf } from '../../support/address.js';
 import { nameOf } from '../state/enums.js';
 import { readDevices, type Devices } from './devices.js';
@@ -14,8 +15,6 @@ import type { Observation, Tunnel } from './report.js';
 
 /** A routing loop or a bridge's flooding could make any number. */
 const MAX_PER_ATTEMPT = 200;
-/** Rules that take longer to read are left unnamed. */
-const RULES_TIMEOUT_MS = 2500;
 const [TCP, UDP] = [6, 17];
 const MSS_OPTION = 2;
 
@@ -64,6 +63,8 @@ export class Observer implements Handle {
   readonly #byAttempt = new Map<number, Observation[]>();
   readonly #netfilterDrops = new Map<Observation, ProbeRecord>();
   readonly #events = new EventEmitter().setMaxListeners(0);
+  /** Read at the first drop by netfilter. */
+  #ruleset: Promise<Ruleset> | undefined;
   #programs: ProbePrograms | undefined;
 
   private constructor(readonly devices: Devices) {}
@@ -93,11 +94,12 @@ export class Observer implements Handle {
     return holds();
   }
 
-  /** Resolves to a function that gives an observation of a netfilter drop the rules that can have caused it. */
-  async ruleNamer(): Promise<(observation: Observation) => Observation> {
-    const ruleset =
-      this.#netfilterDrops.size > 0 &&
-      (await Promise.race([readRuleset(), sleep(RULES_TIMEOUT_MS, undefined, { ref: false })]));
+  /**
+   * Resolves to a function that gives an observation of a netfilter drop the rules that can have caused it. Rules that
+   * take longer than this to read are left unnamed.
+   */
+  async ruleNamer(timeoutMs: number): Promise<(observation: Observation) => Observation> {
+    const ruleset = await Promise.race([this.#ruleset, sleep(timeoutMs)]);
     return (observation) => {
       const record = this.#netfilterDrops.get(observation);
       if (!ruleset || !record) return observation;
@@ -132,7 +134,10 @@ export class Observer implements Handle {
       drop: event === 'dropped' ? dropOf(record) : undefined,
       ...detailsOf(record),
     };
-    if (observation.drop?.hook && !isForeign) this.#netfilterDrops.set(observation, record);
+    if (observation.drop?.hook && !isForeign) {
+      this.#netfilterDrops.set(observation, record);
+      this.#ruleset ??= readRuleset();
+    }
     this.#byAttempt.set(attempt, [...earlier, observation]);
     this.#events.emit('record');
   }

@@ -1,5 +1,8 @@
 // Runs one probe on this node: asks `explain` for the backends, tries each, and diagnoses what it saw.
 import { openPinned } from '../../dataplane/dataplane.js';
+import { PinDirectory } from '../../dataplane/pins.js';
+import { isInPodRange } from '../../model/decision.js';
+import { isHooked } from '../../node/hooks/present.js';
 import { OperatorError } from '../../support/errors.js';
 import { listOf } from '../../support/words.js';
 import { explain, type EligibleBackend, type Explanation } from '../explain/explain.js';
@@ -7,11 +10,14 @@ import { LiveSource } from '../explain/live.js';
 import type { Query } from '../explain/query.js';
 import { HEADINGS, verdictOf } from '../explain/verdict.js';
 import { conclude } from './diagnose.js';
+import { entryOf } from './entry.js';
 import { gather } from './gather.js';
 import { Observer } from './observer.js';
+import type { Entry } from './programs.js';
 import type { Probe } from './report.js';
 import { sampleBackends } from './sample.js';
-import { takeTurn } from './turn.js';
+import { Sender } from './sender.js';
+import { takeTurn, type Turn } from './turn.js';
 
 export interface ProbeOptions {
   readonly pinDir: string;
@@ -51,6 +57,20 @@ function isLeftToNetfilter({ way, source }: Explanation): boolean {
   return way?.by === 'netfilter' && source.arrival !== 'uplink';
 }
 
+/** Only a hook can keep the replies from an outside address, and veer takes a device that has none for a new pod's. */
+function requireHookOrPod({ source }: Explanation, entry: Entry | undefined, pinDir: string): void {
+  if (
+    !entry ||
+    isInPodRange(source.pods, source.address) ||
+    isHooked(new PinDirectory(pinDir), entry.ifindex)
+  )
+    return;
+  throw new OperatorError(
+    `${source.address} is behind ${source.device}, which has no hook of veer's`,
+    'see --devices, and run "veer doctor"',
+  );
+}
+
 async function probeOnce(explanation: Explanation, options: ProbeOptions): Promise<Probe> {
   const { pinDir, ticket } = options;
   const { node, destination, frontend, backendCount, outcome, reason, notes } = explanation;
@@ -67,19 +87,27 @@ async function probeOnce(explanation: Explanation, options: ProbeOptions): Promi
     ? [{ ...destination, node, exit: { to: 'host' }, way: undefined } as const]
     : steered;
   const dataplane = openPinned(pinDir);
-  const turn = await takeTurn(pinDir, dataplane, ticket, facts, steered);
-  let observer: Observer | undefined;
+  const observer = await Observer.start(dataplane, ticket);
+  let turn: Turn | undefined;
   try {
-    observer = await Observer.start(dataplane, ticket);
-    const trials = await gather(facts, backends, observer, ticket);
+    const entry = source.arrival === 'node' ? undefined : await entryOf(source.address, observer.devices);
+    requireHookOrPod(explanation, entry, pinDir);
+    turn = await takeTurn(pinDir, dataplane, ticket, facts, steered);
+    const client = entry && { address: source.address, entry, mtu: entry.mtu };
+    const trials = await gather(
+      facts,
+      backends,
+      observer,
+      new Sender(observer, turn, facts, backends, client),
+    );
     const asLeft = isLeft && {
       backendCount: 1,
       notes: [`${verdict} So the probe went to the frontend itself.`, ...notes],
     };
     return conclude({ ...facts, ...asLeft, addresses: observer.devices.addresses }, trials);
   } finally {
-    observer?.close();
-    turn.close();
+    observer.close();
+    turn?.close();
   }
 }
 

@@ -15,6 +15,7 @@ import type { Observer } from './observer.js';
 import { datagram, DNS_PORT, echo, payloadOf, reset, syn, type Ends, type Packet } from './packets.js';
 import type { Entry } from './programs.js';
 import type { Probe } from './report.js';
+import type { Turn } from './turn.js';
 
 const PACKETS_PER_SECOND = 200;
 /** Linux gives its own connections the ports below these, so a pod is unlikely to be using one. */
@@ -43,7 +44,7 @@ export class Sender {
 
   constructor(
     private readonly observer: Observer,
-    private readonly ticket: number,
+    private readonly turn: Turn,
     private readonly probe: Pick<Probe, 'destination'>,
     private readonly backends: readonly ProbedBackend[],
     /** Undefined for the node. */
@@ -121,8 +122,9 @@ export class Sender {
     const count = this.#counts.get(index) ?? 0;
     this.#counts.set(index, count + 1);
     await this.#pace();
+    this.turn.requireSteering();
     const number = count * ProbeLimit.BACKENDS + index;
-    return [number, (this.ticket + number) >>> 0];
+    return [number, (this.turn.ticket + number) >>> 0];
   }
 
   #ends(number: number, { address }: Origin, destination: AddressPort): Ends {

@@ -3,9 +3,10 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { PROTOCOL_NUMBERS } from '../../compile/compile.js';
 import { tryLock } from '../../control/lock.js';
 import type { Dataplane } from '../../dataplane/dataplane.js';
+import { mapSeconds } from '../../dataplane/flow-scan.js';
 import { PinDirectory } from '../../dataplane/pins.js';
 import { Arrival, probeSteering } from '../../layout/layout.generated.js';
-import { addon, type Handle } from '../../native/addon.js';
+import type { Handle } from '../../native/addon.js';
 import type { AddressPort } from '../../support/address.js';
 import { OperatorError } from '../../support/errors.js';
 import type { Probe } from './report.js';
@@ -16,6 +17,12 @@ const STEERING_SECONDS = 12;
 const WAIT_MS = 4000;
 const RETRY_MS = 50;
 const ARRIVALS = { node: Arrival.NODE, pod: Arrival.POD, uplink: Arrival.UPLINK } as const;
+
+export interface Turn extends Handle {
+  readonly ticket: number;
+  /** Throws unless the hooks will still steer a request that is sent now. */
+  requireSteering(): void;
+}
 
 /** The agent's lock is on the pin directory itself, so this one is on a directory inside it. */
 async function lock(pinDir: string): Promise<Handle> {
@@ -32,13 +39,14 @@ export async function takeTurn(
   ticket: number,
   { source, destination }: Pick<Probe, 'source' | 'destination'>,
   backends: readonly AddressPort[],
-): Promise<Handle> {
+): Promise<Turn> {
   const steering = dataplane.map('probe_steering');
   const held = await lock(pinDir);
+  const until = mapSeconds() + STEERING_SECONDS;
   steering.update(
     FIRST_ENTRY,
     probeSteering.encode({
-      until: backends.length > 0 ? Number(addon().monotonicNs() / 1_000_000_000n) + STEERING_SECONDS : 0,
+      until: backends.length > 0 ? until : 0,
       ticket,
       client: source.address,
       arrival: ARRIVALS[source.arrival],
@@ -49,6 +57,11 @@ export async function takeTurn(
     }),
   );
   return {
+    ticket,
+    requireSteering() {
+      if (mapSeconds() + 1 >= until)
+        throw new OperatorError('the probe was held up for too long', 'run it again');
+    },
     close() {
       steering.update(FIRST_ENTRY, probeSteering.encode({}));
       held.close();
