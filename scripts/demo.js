@@ -129,7 +129,7 @@ async function blockedOverlay() {
   await publish('cart', { endpoints: [a1, b1] });
   const nft = (...args) => lab.switch.exec(['nft', ...args]);
   await nft(`table bridge group { chain forward { type filter hook forward priority 0; ${match} drop; }; }`);
-  assert.match(await run(n1, 'probe', '--from', c1.ip[4], 'default/cart'), fix);
+  assert.match(await run(n1, 'probe', '--from', c1.ip[4], 'default/cart:80/tcp'), fix);
   await nft('delete table bridge group');
 }
 

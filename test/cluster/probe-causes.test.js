@@ -130,6 +130,24 @@ test("a drop in this node's netfilter is named by its hook, chain and rule", asy
   });
 });
 
+test('so is a rule of iptables, and a default drop of legacy iptables', async (t) => {
+  const rule = ['FORWARD', '-d', b1.ip[4], '-j', 'REJECT'];
+  await n1.exec(['iptables-nft', '-I', ...rule]);
+  const rejected = await onlyBackend(c1, far).finally(() => n1.exec(['iptables-nft', '-D', ...rule]));
+  assertCause(
+    rejected,
+    'refused',
+    'rejected',
+    /of chain FORWARD in nftables ip filter, which is rule 1 in iptables/,
+  );
+
+  await n1.exec(['iptables-legacy', '-P', 'FORWARD', 'DROP']);
+  t.after(() => n1.exec(['iptables-legacy', '-P', 'FORWARD', 'ACCEPT']));
+  const policy =
+    /by the drop policy of chain FORWARD in iptables-legacy ip filter, in netfilter's forward hook/;
+  assertCause(await onlyBackend(c1, far), 'dropped', 'dropped', policy);
+});
+
 test('a packet that is lost once to a full queue is sent again', async () => {
   const tc = (...args) => n1.exec(['tc', 'qdisc', ...args]);
   const drops = async () =>
@@ -141,14 +159,6 @@ test('a packet that is lost once to a full queue is sent again', async () => {
   const backend = await probing;
   assertCause(backend, 'answered', 'none');
   assert.ok(backend.tries > 1);
-});
-
-test('a default drop of legacy iptables is named', async (t) => {
-  await n1.exec(['iptables-legacy', '-P', 'FORWARD', 'DROP']);
-  t.after(() => n1.exec(['iptables-legacy', '-P', 'FORWARD', 'ACCEPT']));
-  const policy =
-    /by the drop policy of chain FORWARD in iptables-legacy ip filter, in netfilter's forward hook/;
-  assertCause(await onlyBackend(c1, far), 'dropped', 'dropped', policy);
 });
 
 test("any other drop has the kernel's reason, or veer's", async (t) => {
@@ -209,6 +219,20 @@ test('a pod that is gone has no neighbour entry, or no route on its node', async
     'unreachable',
     'unreachable',
     /^10\.244\.2\.0 answered that the backend is unreachable/,
+  );
+});
+
+test('a node that has lost its route into the overlay does not blame the network', async (t) => {
+  const route = '10.244.2.0/24 via 10.244.2.0 dev flannel.1 onlink';
+  await n1.configure(`route delete ${route}`);
+  t.after(() => n1.configure(`route add ${route}`));
+  const byDefault = /n1 has no route to the pods of n2, so the request left by the default route on eth0/;
+  assertCause(
+    await onlyBackend(c1, far),
+    'unreachable',
+    'no_route',
+    byDefault,
+    /restart the CNI's agent on n1/,
   );
 });
 
@@ -322,6 +346,9 @@ test('a black hole for large packets is measured, and a smaller MTU that is anno
     await assertNothingOpen(b1, b2);
   });
   await across(n2, async () => {
+    await withChains(b1, chain('input', ['icmp type echo-request drop']), async () => {
+      assert.match((await probe(n1, c1, far)).notes[0], /large packets were tested only on the way there/);
+    });
     assert.deepEqual((await onlyBackend(c1, far)).size, { expected: 1430, largest: 1350, loses: 'replies' });
   });
 
@@ -337,7 +364,12 @@ test('a black hole for large packets is measured, and a smaller MTU that is anno
 });
 
 test('a DNS server is asked a real question', async () => {
-  const ports = [{ name: 'dns', protocol: 'UDP', port: 53, targetPort: 5353 }];
+  const ports = ['UDP', 'TCP'].map((protocol) => ({
+    name: protocol.toLowerCase(),
+    protocol,
+    port: 53,
+    targetPort: 5353,
+  }));
   const dns = await lab.service('dns', { endpoints: [a1, lab.a2, b1, b2], ports });
   const dnsmasq = async (host, ...flags) => {
     const common = ['--no-daemon', '--conf-file=/dev/null', '--no-resolv', '--no-hosts', '--port=5353'];
@@ -351,7 +383,8 @@ test('a DNS server is asked a real question', async () => {
     dnsmasq(a1),
     lab.settled(),
   ]);
-  const report = await stuck.whilePaused(() => probe(n1, c1, dns, { protocol: 'udp', port: 53 }));
+  const report = await stuck.whilePaused(() => probe(n1, c1, 'default/dns'));
+  assert.deepEqual(report.notes, ['This port has TCP too. Add /tcp to probe that.']);
   assertCause(about(report, b1), 'answered', 'none');
   assertCause(
     about(report, b2),

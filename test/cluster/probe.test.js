@@ -54,6 +54,7 @@ async function assertHealthy(lab, service, kinds) {
         if (isElsewhere)
           assert.ok(backend.size.largest >= 1430 && !backend.size.loses, JSON.stringify(backend.size));
       }
+      assert.equal(/began and ended at eth0/.test(report.notes[0]), from === ext);
       assert.deepEqual([report.ok, report.summary], [true, '5 of 5 backends of default/every answered.']);
     }
     assert.equal(await countedOn(ext), 0, 'the outside address got a packet that it never asked for');

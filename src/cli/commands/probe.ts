@@ -8,6 +8,7 @@ import { typedOption } from './filters.js';
 import { examples, outputOption, pinDirOption } from './options.js';
 import { backendOption, requireBackendCount, sampleOption } from './probe-options.js';
 
+const ASK_THE_FAR_NODE = '"kubectl veer probe" also listens on the backend\'s node, and shows a drop there.';
 const TICKETS = 2 ** 32;
 
 const ticketOption = (): Option =>
@@ -52,7 +53,11 @@ export function addProbeCommands(program: Command): void {
         const { describeProbe } = await import('../probe/sentences.js');
         const report = await probe(parseQuery(from, destination), { ...options, ticket });
         if (!report.ok) process.exitCode = 1;
-        print(output, report, describeProbe);
+        const mayLieFar = report.backends.some(({ cause }) => cause === 'left_unanswered');
+        print(output, report, (each) => [
+          ...describeProbe(each),
+          ...(mayLieFar ? ['', ASK_THE_FAR_NODE] : []),
+        ]);
         exitOnceWritten();
       },
     );

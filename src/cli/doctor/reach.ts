@@ -1,10 +1,11 @@
 // Checks that packets can get from this node to backends and to other nodes. It looks up routes and sends
 // nothing.
 import { readOverlays, type Overlay } from '../../node/netlink/overlays.js';
-import { routeTo, type ChosenRoute } from '../../node/netlink/routes.js';
+import { routeTo } from '../../node/netlink/routes.js';
 import { hookConfigOf } from '../../node/devices/hook-config.js';
 import { cidrContains, FAMILIES, familyOf, formatCidr, parseCidr } from '../../support/address.js';
 import { counted, listOf } from '../../support/words.js';
+import { defaultRoute, isSameNextHop } from '../state/default-route.js';
 import { error, warning, type Finding } from './finding.js';
 import { podCidrsOf } from './identity.js';
 import { addressesOf, type NodeFacts } from './node-facts.js';
@@ -12,8 +13,6 @@ import { addressesOf, type NodeFacts } from './node-facts.js';
 /** With more backends than this, only one remote backend in each /24 or /120 is checked. */
 const EVERY_BACKEND_UP_TO = 5000;
 const PEERS_TRIED = 32;
-/** These addresses are reserved for benchmarks, so only a default route leads to them. */
-const DEFAULT_ROUTE_PROBES = { IPv4: '198.19.255.1', IPv6: '2001:2::1' } as const;
 
 function sampleOf(backends: ReadonlyMap<string, boolean>): [string, boolean][] {
   if (backends.size <= EVERY_BACKEND_UP_TO) return [...backends];
@@ -24,13 +23,10 @@ function sampleOf(backends: ReadonlyMap<string, boolean>): [string, boolean][] {
   ];
 }
 
-const isSameNextHop = (a: ChosenRoute | undefined, b: ChosenRoute | undefined) =>
-  a?.gateway !== undefined && a.gateway === b?.gateway && a.ifindex === b.ifindex;
-
 export async function* checkRoutes(facts: NodeFacts): AsyncGenerator<Finding> {
   const byDefault = {
-    IPv4: await routeTo(DEFAULT_ROUTE_PROBES.IPv4),
-    IPv6: await routeTo(DEFAULT_ROUTE_PROBES.IPv6),
+    IPv4: await defaultRoute('IPv4'),
+    IPv6: await defaultRoute('IPv6'),
   };
   const unreachable = [];
   const localByDefault: string[] = [];

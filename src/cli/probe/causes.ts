@@ -5,7 +5,7 @@ import type { BackendProbe, Diagnosis, Drop, Observation, SizeCheck, Tunnel } fr
 
 /** One backend, and the names of the node that probes and of the backend's. */
 export interface Case {
-  readonly backend: Pick<BackendProbe, 'address' | 'port' | 'exit'>;
+  readonly backend: Pick<BackendProbe, 'address' | 'port' | 'exit' | 'byDefaultRoute'>;
   readonly isUdp: boolean;
   /** Other packets have passed between the two nodes. */
   readonly pathWorks: boolean;
@@ -20,6 +20,7 @@ const DNS_ERRORS: Readonly<Record<number, string>> = {
   4: 'NOTIMP',
   5: 'REFUSED',
 };
+const IPV6_MINIMUM_MTU = 1280;
 const CHECK_CNI = 'check that the CNI runs on both nodes';
 
 const KERNEL_FIXES: Readonly<Record<string, string>> = {
@@ -84,12 +85,15 @@ export function dropped(at: Observation, node: string, isRefused: boolean): Diag
   };
 }
 
+export const LISTEN_FIX =
+  'have the application listen on all addresses, not only on localhost, and give the pod a readiness probe for that port';
+
 export const notListening = ({ backend, isUdp, there }: Case): Diagnosis => ({
   result: 'refused',
   cause: 'not_listening',
   on: there,
   message: `Nothing listens on ${formatHostPort(backend.address, backend.port)}${isUdp ? '/udp' : ''}.`,
-  fix: 'see why the application is not listening on all addresses, and give the pod a readiness probe for that port',
+  fix: LISTEN_FIX,
 });
 
 export const wrongTargetPort = (
@@ -172,10 +176,22 @@ function wayOut({ backend, here, there }: Case, { device }: Observation, tunnel:
   return `${start}, in ${overlayOf(tunnel)}${tunnel.device ? ` of ${tunnel.device}` : ''}${to}`;
 }
 
-const openPath = (tunnel: Tunnel | undefined): string =>
-  tunnel
-    ? openOverlay(tunnel)
-    : 'check that the network between the nodes routes pod addresses, and that no security group or source check stops them';
+function openPath({ backend, here }: Case, tunnel: Tunnel | undefined): string {
+  if (tunnel) return openOverlay(tunnel);
+  const network =
+    'check that the network between the nodes routes pod addresses, and that no security group or source check stops them';
+  return backend.byDefaultRoute
+    ? `only the default route leads there, so if the CNI should add a route on ${here}, restart its agent; otherwise ${network}`
+    : network;
+}
+
+export const besideOverlay = ({ backend, here, there }: Case, overlay: string): Diagnosis => ({
+  result: 'unreachable',
+  cause: 'no_route',
+  on: here,
+  message: `${here} has no route to the pods of ${there}, so the request left by the default route on ${backend.exit.device}, and not by an overlay such as ${overlay}.`,
+  fix: `restart the CNI's agent on ${here}, which adds that route; "ip route get ${backend.address}" there shows the way`,
+});
 
 const SILENT_UDP = ' Many UDP services do not answer a datagram that they do not understand.';
 
@@ -190,7 +206,9 @@ export const leftUnanswered = (
   message:
     `${wayOut(it, sent, tunnel)}, and was never answered.` +
     `${it.pathWorks ? ` Other packets do get to ${it.there} and back.` : ''}${mayBeSilent ? SILENT_UDP : ''}`,
-  fix: `${it.pathWorks ? `check the application, and the NetworkPolicies and firewall of ${it.there}` : openPath(tunnel)}; "kubectl veer probe" also listens on ${it.there}, and shows a drop there`,
+  fix: it.pathWorks
+    ? `check the application, and the NetworkPolicies and firewall of ${it.there}`
+    : openPath(it, tunnel),
   tunnel,
 });
 
@@ -198,15 +216,15 @@ export const neverArrived = (it: Case, sent: Observation, tunnel: Tunnel | undef
   result: 'unanswered',
   cause: 'never_arrived',
   message: `${wayOut(it, sent, tunnel)}, and never arrived on ${it.there}.`,
-  fix: openPath(tunnel),
+  fix: openPath(it, tunnel),
   tunnel,
 });
 
-export const replyLost = ({ here, there }: Case, { device, tunnel }: Observation): Diagnosis => ({
+export const replyLost = (it: Case, { device, tunnel }: Observation): Diagnosis => ({
   result: 'unanswered',
   cause: 'reply_lost',
-  message: `The backend answered, and the reply was lost: it left ${there} by ${device?.name}${tunnel ? ` in ${overlayOf(tunnel)}` : ''}, and never arrived on ${here}.`,
-  fix: `${openPath(tunnel)}, in that direction too, and check ${there}'s route back`,
+  message: `The backend answered, and the reply was lost: it left ${it.there} by ${device?.name}${tunnel ? ` in ${overlayOf(tunnel)}` : ''}, and never arrived on ${it.here}.`,
+  fix: `${openPath(it, tunnel)}, in that direction too, and check ${it.there}'s route back`,
   tunnel,
 });
 
@@ -245,6 +263,11 @@ export const dnsError = ({ there }: Case, rcode: number): Diagnosis | undefined 
       }
     : undefined;
 
+export function mtuFix(largest: number): string {
+  const lower = `lower the CNI's MTU to ${largest}${largest < IPV6_MINIMUM_MTU ? ', which is too little for IPv6' : ''}`;
+  return `raise the network's MTU, or ${lower}; and let ICMP's "fragmentation needed" and "packet too big" pass`;
+}
+
 export function largePackets(
   { here, there }: Case,
   { expected, largest, loses, dropped: at }: SizeCheck,
@@ -261,7 +284,7 @@ export function largePackets(
     message:
       `Small packets pass, but large ones ${way[loses!]} are lost: the largest that passes has ${largest} bytes, and the two ends use ${expected}.` +
       (at ? ` ${what} dropped ${whereDropped(at, here)}.` : ''),
-    fix: `lower the CNI's MTU to ${largest} or raise the network's, and let ICMP's "fragmentation needed" and "packet too big" pass`,
+    fix: mtuFix(largest),
     drop: at?.drop,
   };
 }

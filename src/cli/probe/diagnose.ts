@@ -96,6 +96,9 @@ export function diagnose(setting: Setting, backend: Trial, heard?: Journey, node
   const [nearDrop, farDrop] = [dropIn(near, 'request'), dropIn(far ?? [], 'request')];
   if (nearDrop) return fromRequestDrop(it, nearDrop, here, answer !== undefined, backend.exit.gateway);
   if (farDrop) return fromRequestDrop(it, farDrop, there, answer !== undefined);
+  const overlay = backend.byDefaultRoute?.overlay;
+  if (overlay && !pathWorks && !far?.length && answer?.packet !== 'reset')
+    return causes.besideOverlay(it, overlay);
   if (answer) return fromRefusal(it, answer, near);
   const [nearLoss, farLoss] = [dropIn(near, 'answer'), dropIn(far ?? [], 'answer')];
   if (nearLoss) return causes.dropped(nearLoss, here, false);

@@ -1,52 +1,30 @@
 // Runs one probe on this node: asks `explain` for the backends, tries each, and diagnoses what it saw.
 import { openPinned } from '../../dataplane/dataplane.js';
-import { PinDirectory } from '../../dataplane/pins.js';
 import { isInPodRange } from '../../model/decision.js';
-import { isHooked } from '../../node/hooks/present.js';
-import { OperatorError } from '../../support/errors.js';
+import { routeTo } from '../../node/netlink/routes.js';
+import { familyOf } from '../../support/address.js';
 import { listOf } from '../../support/words.js';
-import { explain, type EligibleBackend, type Explanation } from '../explain/explain.js';
+import { explain, type Explanation } from '../explain/explain.js';
 import { LiveSource } from '../explain/live.js';
 import type { Query } from '../explain/query.js';
 import { HEADINGS, verdictOf } from '../explain/verdict.js';
+import { defaultRoute, isSameNextHop } from '../state/default-route.js';
+import { caveatsOn } from './caveats.js';
+import { chooseBackends, chooseProtocol, requireHookOrPod, requireProbeable, type Choice } from './choice.js';
+import type { Devices } from './devices.js';
 import { conclude } from './diagnose.js';
 import { entryOf } from './entry.js';
 import { gather } from './gather.js';
 import { Observer } from './observer.js';
-import type { Entry } from './programs.js';
-import type { Probe } from './report.js';
-import { sampleBackends } from './sample.js';
+import type { Probe, Trial } from './report.js';
 import { Sender } from './sender.js';
 import { takeTurn, type Turn } from './turn.js';
 
-export interface ProbeOptions {
+const LEFT_FIX = 'if this client should get through, exempt it from that rule';
+
+export interface ProbeOptions extends Choice {
   readonly pinDir: string;
   readonly ticket: number;
-  readonly sample: number;
-  /** Only the backends with these addresses. */
-  readonly backend?: readonly string[];
-}
-
-function chooseBackends({ backends, frontend }: Explanation, options: ProbeOptions): EligibleBackend[] {
-  const { backend: wanted, sample } = options;
-  if (!wanted) return sampleBackends(backends, sample);
-  const found = backends.filter(({ address }) => wanted.includes(address));
-  if (found.length > 0) return sampleBackends(found, Math.max(sample, wanted.length));
-  throw new OperatorError(
-    `${frontend?.service} has no eligible backend at ${listOf(wanted)}`,
-    '"veer explain" lists the eligible ones',
-  );
-}
-
-function requireProbeable({ source, destination, node = 'this node' }: Explanation): void {
-  if (destination.protocol === 'SCTP')
-    throw new OperatorError('a probe cannot speak SCTP', 'use "veer explain"');
-  if (source.arrival === 'uplink' && source.class === 'pod') {
-    throw new OperatorError(
-      `${source.address} is in the pod network, but is no pod of ${node}`,
-      'probe on that pod\'s node, or use "kubectl veer probe", which finds it',
-    );
-  }
 }
 
 /**
@@ -57,18 +35,13 @@ function isLeftToNetfilter({ way, source }: Explanation): boolean {
   return way?.by === 'netfilter' && source.arrival !== 'uplink';
 }
 
-/** Only a hook can keep the replies from an outside address, and veer takes a device that has none for a new pod's. */
-function requireHookOrPod({ source }: Explanation, entry: Entry | undefined, pinDir: string): void {
-  if (
-    !entry ||
-    isInPodRange(source.pods, source.address) ||
-    isHooked(new PinDirectory(pinDir), entry.ifindex)
-  )
-    return;
-  throw new OperatorError(
-    `${source.address} is behind ${source.device}, which has no hook of veer's`,
-    'see --devices, and run "veer doctor"',
-  );
+async function withDefaultRoute(trial: Trial, { source }: Explanation, { byIndex }: Devices): Promise<Trial> {
+  const { address, observations } = trial;
+  const isHeard = observations.some((each) => each.source.address === address);
+  if (isHeard || !isInPodRange(source.pods, address)) return trial;
+  if (!isSameNextHop(await routeTo(address), await defaultRoute(familyOf(address)))) return trial;
+  const overlay = [...byIndex.values()].find(({ up, tunnel }) => up && tunnel && tunnel.kind !== 'wireguard');
+  return { ...trial, byDefaultRoute: { overlay: overlay?.name } };
 }
 
 async function probeOnce(explanation: Explanation, options: ProbeOptions): Promise<Probe> {
@@ -80,7 +53,15 @@ async function probeOnce(explanation: Explanation, options: ProbeOptions): Promi
   requireProbeable(explanation);
   const isLeft = isLeftToNetfilter(explanation);
   if (!isLeft && (explanation.backends.length === 0 || (outcome !== 'translate' && reason !== 'no_route')))
-    return { ...facts, ok: false, summary: verdict, fix: '', addresses: [], backends: [], explanation };
+    return {
+      ...facts,
+      ok: false,
+      summary: verdict,
+      fix: explanation.way?.by === 'netfilter' ? LEFT_FIX : '',
+      addresses: [],
+      backends: [],
+      explanation,
+    };
 
   const steered = isLeft ? [] : chooseBackends(explanation, options);
   const backends = isLeft
@@ -100,11 +81,18 @@ async function probeOnce(explanation: Explanation, options: ProbeOptions): Promi
       observer,
       new Sender(observer, turn, facts, backends, client),
     );
-    const asLeft = isLeft && {
-      backendCount: 1,
-      notes: [`${verdict} So the probe went to the frontend itself.`, ...notes],
-    };
-    return conclude({ ...facts, ...asLeft, addresses: observer.devices.addresses }, trials);
+    const routed = await Promise.all(
+      trials.map((trial) => withDefaultRoute(trial, explanation, observer.devices)),
+    );
+    const caveats = [
+      ...(isLeft ? [`${verdict} So the probe went to the frontend itself.`] : []),
+      ...caveatsOn(explanation, trials),
+    ];
+    const { addresses } = observer.devices;
+    return conclude(
+      { ...facts, addresses, backendCount: isLeft ? 1 : backendCount, notes: [...caveats, ...notes] },
+      routed,
+    );
   } finally {
     observer.close();
     turn?.close();
@@ -113,11 +101,14 @@ async function probeOnce(explanation: Explanation, options: ProbeOptions): Promi
 
 /** A backend that a rollout takes away during the probe has not failed. */
 export async function probe(query: Query, options: ProbeOptions): Promise<Probe> {
-  const ask = async (): Promise<Explanation> => explain(query, await LiveSource.open(options.pinDir));
-  const before = await ask();
-  const report = await probeOnce(before, options);
+  const ask = async (asked = query): Promise<Explanation> =>
+    explain(asked, await LiveSource.open(options.pinDir));
+  const { before, other } = await chooseProtocol(query, ask);
+  const report = await probeOnce({ ...before, notes: [...other, ...before.notes] }, options);
   if (report.explanation || isLeftToNetfilter(before)) return report;
-  const { backends: eligible, backendCount } = report.ok ? before : await ask().catch(() => before);
+  const { backends: eligible, backendCount } = report.ok
+    ? before
+    : await ask({ ...query, destination: before.destination }).catch(() => before);
   const isEligible = (wanted: string): boolean => eligible.some(({ address }) => address === wanted);
   // The list of a very large Service is cut off, and proves nothing.
   const kept = report.backends.filter(

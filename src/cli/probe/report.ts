@@ -101,6 +101,8 @@ export interface SizeCheck {
   readonly largest: number;
   /** Which direction loses packets above `largest`, if that is below `expected`. */
   readonly loses?: 'requests' | 'replies' | 'either';
+  /** The backend answers no echo request, so only the way there was tested. */
+  readonly isOneWay?: boolean;
   /** Where the probing node dropped such a packet, or the ICMP error about it. */
   readonly dropped?: Observation;
 }
@@ -116,6 +118,8 @@ export interface Trial {
   readonly size: SizeCheck | undefined;
   /** Tried only if the request left the node and was never answered. */
   readonly answersEcho?: boolean;
+  /** Set for a pod that did not answer, and that only the default route leads to. It names the node's overlay, if any. */
+  readonly byDefaultRoute?: { readonly overlay: string | undefined };
   /** Where the node's routes send the backend's packets. */
   readonly exit: Explanation['backends'][number]['exit'];
   /** How many requests were sent, at a second's distance. */

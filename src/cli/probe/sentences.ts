@@ -22,7 +22,12 @@ function rowOf(backend: BackendProbe) {
 
 export function describeProbe(probe: Probe): string[] {
   const { ok, summary, backends, explanation, notes, source, destination } = probe;
-  if (explanation) return [...describeExplanation(explanation), '', 'No packet was sent.'];
+  const noted = (each: readonly string[]): string[] => each.flatMap((note) => ['', paint(note, 'yellow')]);
+  if (explanation) {
+    const fix = probe.fix && ` Fix: ${probe.fix}.`;
+    const added = notes.filter((note) => !explanation.notes.includes(note));
+    return [...describeExplanation(explanation), '', paint(`No packet was sent.${fix}`), ...noted(added)];
+  }
   const from =
     source.arrival === 'node'
       ? (probe.node ?? 'this node')
@@ -43,5 +48,5 @@ export function describeProbe(probe: Probe): string[] {
       `  Fix: ${paint(alike[0]!.fix)}.`,
     );
   }
-  return [...lines, ...notes.flatMap((note) => ['', paint(note, 'yellow')])];
+  return [...lines, ...noted(notes)];
 }

@@ -64,8 +64,8 @@ export class SizeChecker {
     if (there && there.largest < there.expected) return { ...there, loses: 'requests' };
     const byEcho = testOf(backend.address, (size) => this.sender.echo(index, origin, size));
     const both = await this.#measure(byEcho, there?.expected ?? full);
-    if (!both || both.largest === both.expected) return both ?? there;
-    return { ...both, loses: there ? 'replies' : 'either' };
+    if (!both) return there && { ...there, isOneWay: true };
+    return both.largest === both.expected ? both : { ...both, loses: there ? 'replies' : 'either' };
   }
 
   /** Whether the backend answers a small echo request, which shows that the way between the nodes is open. */

@@ -2,7 +2,16 @@
 import { familyOf } from '../../support/address.js';
 import { includes, numberOf } from './ranges.js';
 import { describeChain, describeHit } from './regions.js';
-import { Trait, type Chain, type Hook, type Match, type Ruleset, type State, type Test } from './rules.js';
+import {
+  Trait,
+  type Chain,
+  type Hook,
+  type Match,
+  type Rule,
+  type Ruleset,
+  type State,
+  type Test,
+} from './rules.js';
 
 /** The kernel refuses deeper jumps. */
 const MAX_DEPTH = 16;
@@ -78,6 +87,14 @@ function holds(matches: readonly Match[], packet: DroppedPacket, changing: numbe
   );
 }
 
+/** iptables-nft shows no handles, so a rule in one of its tables also gets the number that it shows. */
+function describeRule(chain: Chain, rule: Rule): string {
+  const isOfIptables =
+    chain.backend === 'nftables' &&
+    /^ip6? (raw|mangle|nat|filter|security)$/.test(`${chain.family} ${chain.table}`);
+  return `${describeHit({ chain, rule })}${isOfIptables ? `, which is rule ${chain.positionOf(rule.id)} in iptables` : ''}`;
+}
+
 /** The ways in which a packet may leave a chain, other than by a drop. */
 interface Exits {
   accepts: boolean;
@@ -129,7 +146,7 @@ class Search {
       let goesOn = false;
       if (stops) {
         const queues = action.kind === 'queue' ? ', or the program that it queues packets for' : '';
-        this.found.set(describeHit({ chain, rule }) + queues, truth === true);
+        this.found.set(describeRule(chain, rule) + queues, truth === true);
       } else if ('chain' in action) {
         const inner = this.#enter(this.ruleset.find(chain, action.chain), depth + 1);
         exits.accepts ||= inner.accepts;

@@ -1,5 +1,5 @@
 // Puts the patterns of a check into words, with the causes that a few of their probes show.
-import { overlayOf } from '../../cli/probe/causes.js';
+import { mtuFix, overlayOf } from '../../cli/probe/causes.js';
 import type { Diagnosis, Probe } from '../../cli/probe/report.js';
 import { FAMILIES, familyOf, type Family } from '../../support/address.js';
 import { counted, listOf } from '../../support/words.js';
@@ -70,6 +70,9 @@ function whereOf({ scope, nodes, failures }: Pattern): string {
   return places[scope] ?? linksOf(failures);
 }
 
+const largestIn = (failures: readonly Trial[]): number =>
+  failures.reduce((least, { size }) => Math.min(least, size?.largest ?? least), Infinity);
+
 function headlineOf(pattern: Pattern, over: string): string {
   const { scope, nodes, failures } = pattern;
   if (scope === 'dns') return `Cluster DNS is down${over}: no server answers any node.`;
@@ -79,8 +82,7 @@ function headlineOf(pattern: Pattern, over: string): string {
     return `Cluster DNS has ${counted(servers.length, 'failing server')}: ${listOf(servers)}.`;
   }
   if (failures[0]!.cause !== 'large_packets') return `Connections${over} fail ${whereOf(pattern)}.`;
-  const largest = failures.reduce((least, { size }) => Math.min(least, size?.largest ?? least), Infinity);
-  return `Large packets${over} are lost ${whereOf(pattern)}. The largest that always passes has ${largest} bytes.`;
+  return `Large packets${over} are lost ${whereOf(pattern)}. The largest that always passes has ${largestIn(failures)} bytes.`;
 }
 
 /** What the examples add to the headline. */
@@ -147,7 +149,7 @@ export async function findingsOf(
       problem: inference ? `${headline} ${inference}` : headline,
       cause: examples[0]!.cause,
       evidence: examples.map((example) => evidenceOf(example, pattern)),
-      fix: examples[0]!.fix,
+      fix: examples[0]!.cause === 'large_packets' ? mtuFix(largestIn(failures)) : examples[0]!.fix,
     });
   }
   return findings;

@@ -3,12 +3,13 @@ import type { Command } from 'commander';
 import { examples } from '../../cli/commands/options.js';
 import { backendOption, requireBackendCount, sampleOption } from '../../cli/commands/probe-options.js';
 import { print, type Format } from '../../cli/output/output.js';
+import type { Choice } from '../../cli/probe/choice.js';
 import { describeProbe } from '../../cli/probe/sentences.js';
 import { withAgents } from '../agents.js';
 import type { GlobalOptions } from '../kubectl.js';
 import { resolveQuery } from '../names.js';
 import { note } from '../notes.js';
-import { probe, type Choice } from '../probe/probe.js';
+import { probe } from '../probe/probe.js';
 import { queryCommand } from './options.js';
 
 interface Options extends Choice {

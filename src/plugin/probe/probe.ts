@@ -1,19 +1,17 @@
 // `kubectl veer probe`: a node's probe, with what the backends' nodes and the API server can add.
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Explanation } from '../../cli/explain/explain.js';
-import type { ProbeOptions } from '../../cli/probe/probe.js';
+import type { Choice } from '../../cli/probe/choice.js';
 import type { Probe } from '../../cli/probe/report.js';
 import { sampleBackends } from '../../cli/probe/sample.js';
 import { messageOf } from '../../support/errors.js';
 import type { Agents } from '../agents.js';
 import { probeWithListeners, type ProbeQuery } from './listeners.js';
-import { notesOnPorts } from './ports.js';
+import { withPorts } from './ports.js';
 
 /** A silent backend takes 4 s, and the whole command must stay under 10 s with a listener that never starts. */
 const LISTENER_PATIENCE_MS = 3000;
 const NOTES_TIMEOUT_MS = 1500;
-
-export type Choice = Pick<ProbeOptions, 'sample' | 'backend'>;
 
 export async function probe(agents: Agents, query: ProbeQuery, { sample, backend }: Choice): Promise<Probe> {
   const { backends } = await agents.json<Explanation>(query.node, [
@@ -32,9 +30,11 @@ export async function probe(agents: Agents, query: ProbeQuery, { sample, backend
     named ?? sampleBackends(backends, sample),
     LISTENER_PATIENCE_MS,
   );
-  const notes = await Promise.race([
-    notesOnPorts(agents.api, result),
+  return Promise.race([
+    withPorts(agents.api, result),
     sleep(NOTES_TIMEOUT_MS).then(() => Promise.reject(new Error('the API server is slow'))),
-  ]).catch((error: unknown) => [`Could not look up the pods' ports: ${messageOf(error)}.`]);
-  return { ...result, notes: [...notes, ...result.notes] };
+  ]).catch((error: unknown) => ({
+    ...result,
+    notes: [`Could not look up the pods' ports: ${messageOf(error)}.`, ...result.notes],
+  }));
 }

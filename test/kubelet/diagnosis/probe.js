@@ -105,5 +105,19 @@ export function probeCases() {
         ),
         stdout,
       );
+
+    await cluster.api.patch(wrong, { spec: { ports: [{ port: 80, targetPort: 'htp' }] } });
+    const { stdout: misnamed } = await cluster.until(
+      'n1 to have no backend',
+      async () => {
+        const result = await plugin('probe', '--from', 'node/n1', 'wrong');
+        return /^Refused[^]*is the pod/.test(result.stdout) && result;
+      },
+      { interval: 1000 },
+    );
+    assert.match(
+      misnamed,
+      /Fix: set the Service's targetPort [^]*has the targetPort htp\.[^]*declares 8080\/TCP \(http\)/,
+    );
   });
 }

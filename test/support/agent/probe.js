@@ -8,15 +8,11 @@ const AS_IN_THE_CHART = ['setpriv', '--bounding-set=-all,+bpf,+net_admin,+perfmo
 
 export const commandOn = (node, args) => [...AS_IN_THE_CHART, ...VEER, ...args, `--pin-dir=${node.pinDir}`];
 
-/** The arguments for a probe from a pod, a node or an outside host to a Service, or to one of its addresses. */
+/** The arguments for a probe from a pod, a node or an outside host to a Service, one of its addresses, or a name. */
 export function argumentsOf(from, to, { family = 4, protocol = 'tcp', port = 80 } = {}) {
-  const address = (to.clusterIP ?? to)[family];
-  return [
-    'probe',
-    '--from',
-    from.uplink ? 'node' : from.ip[family],
-    `${bracketed(address)}:${port}/${protocol}`,
-  ];
+  const destination =
+    typeof to === 'string' ? to : `${bracketed((to.clusterIP ?? to)[family])}:${port}/${protocol}`;
+  return ['probe', '--from', from.uplink ? 'node' : from.ip[family], destination];
 }
 
 /** The JSON report. With `listenOn`, that node listens as it does for `kubectl veer probe`. */
