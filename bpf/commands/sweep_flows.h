@@ -10,6 +10,7 @@
 #include "../table/end.h"
 #include "../table/handshake.h"
 #include "../table/pages.h"
+#include "../table/socket_handshake.h"
 #include "walk.h"
 
 // The pages in one run. They take about a tenth of a millisecond, or a few milliseconds if every flow has
@@ -94,6 +95,8 @@ int sweep_flows(struct __sk_buff *skb) {
 #pragma nounroll
     for (__u32 ring = 0; sweep.walk.next_page == 0 && ring < HELD_RINGS; ring++)
         sweep_ring(ring, sweep.now);
+    if (sweep.walk.next_page == 0)
+        sweep_socket_syns(sweep.now);
     bpf_loop(SWEPT_PAGES, sweep_page, &sweep, 0);
     return (int)bpf_skb_store_bytes(skb, ETH_HLEN, &sweep.walk, sizeof(sweep.walk), 0);
 }

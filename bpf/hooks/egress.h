@@ -29,6 +29,7 @@
 #include "../table/handshake.h"
 #include "../table/pages.h"
 #include "../table/port_filter.h"
+#include "../table/socket_handshake.h"
 #include "../via_conntrack/forwarded_flows.h"
 #include "../via_conntrack/node_flows.h"
 #include "../via_conntrack/pickup.h"
@@ -55,6 +56,8 @@ static __always_inline int handle_new_outbound(struct __sk_buff *skb, struct pac
         verdict = remap_source_port(skb, packet);
     if (!HAS_CONNTRACK && verdict == NEXT && may_open_flow(packet) && was_masqueraded(skb, packet))
         note_direct_packet(packet);
+    if (verdict == NEXT && is_syn(packet) && !skb->ingress_ifindex)
+        note_socket_syn(skb, packet);
     return verdict;
 }
 

@@ -32,6 +32,7 @@
 #include "../table/index.h"
 #include "../table/pages.h"
 #include "../table/port_filter.h"
+#include "../table/socket_handshake.h"
 #include "../via_conntrack/forwarded_flows.h"
 
 // A bridge port also sees frames for the bridge's other ports.
@@ -109,6 +110,8 @@ static __always_inline int classify_inbound(struct __sk_buff *skb, struct packet
         verdict = handle_new_inbound(skb, packet);
     if (verdict == NEXT && has_l4_header(packet) && packet->device.kind != DEVICE_LOOPBACK)
         note_direct_packet(packet);
+    if (verdict == NEXT && UNLIKELY(may_end_handshake(packet)))
+        count_socket_reply(skb, packet);
     return verdict == CONTINUE && !is_untracked(packet->handle.status)
                ? excuse_backend(packet, enforce_way(skb, packet))
                : verdict;

@@ -48,6 +48,7 @@ static __always_inline bool choose_at_connect(struct bpf_sock_addr *call, struct
     origin->frontend_port = decision->query.port;
     origin->backend = decision->backend.address;
     origin->backend_port = decision->backend.port;
+    origin->service_id = decision->frontend.service_id;
     count_event(EVENT_SOCKET_CONNECTED);
     report_connection(decision->frontend.service_id);
     trace_connect(decision);

@@ -5,6 +5,7 @@
 
 enum evidence_size {
     EVIDENCE_BACKENDS = 8192,
+    EVIDENCE_SOCKET_SYNS = 2048,
     EVIDENCE_RECENT_HANDSHAKES = 20,
     EVIDENCE_RECENT_SECONDS = 300, // A pause this long ends a backend's recent history.
     EVIDENCE_RESULT_BITS = 2,

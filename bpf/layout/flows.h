@@ -317,5 +317,13 @@ struct socket_origin {
     struct address backend;
     __be16 frontend_port;
     __be16 backend_port;
-    __u32 spare[3];
+    __u32 is_claimed; // Its handshake is being counted, or has been.
+    __u64 service_id; // 0 if an older version connected the socket.
+};
+
+// The first SYN of such a socket, while it waits for a reply (see table/socket_handshake.h).
+struct socket_syn {
+    struct flow flow; // Only the fields that its result is counted by.
+    __u32 start;      // In microseconds.
+    __u32 seq;
 };

@@ -42,7 +42,7 @@ static __always_inline __u32 evidence_source(__u64 status) {
     return source_of(status) & STATUS_SOURCE_OUTSIDE ? STATUS_SOURCE_OUTSIDE : source_of(status);
 }
 
-static __always_inline void count_failed_handshake(const struct flow *flow, __u64 status, __u32 now,
+static __always_inline void count_failed_handshake(const struct flow *flow, __u32 source, __u32 now,
                                                    enum handshake result) {
     struct service *service = service_of(flow->service_id);
     if (service && result == HANDSHAKE_REFUSED)
@@ -51,7 +51,14 @@ static __always_inline void count_failed_handshake(const struct flow *flow, __u6
         __sync_fetch_and_add(&service->unanswered, 1);
     // With no agent to sweep, a flow may be found long after it failed, and is then no news of its backend.
     if ((__s32)(now - flow->created) <= EVIDENCE_RECENT_SECONDS)
-        record_failure(flow, evidence_source(status), now, result);
+        record_failure(flow, source, now, result);
+}
+
+static __always_inline void count_error_about(const struct flow *flow) {
+    struct service *service = service_of(flow->service_id);
+    if (service)
+        __sync_fetch_and_add(&service->icmp_errors, 1);
+    record_icmp_error(flow);
 }
 
 // Settles a handshake that has had no reply. HANDSHAKE_NONE counts it nowhere. Returns whether it was
@@ -65,7 +72,7 @@ __noinline int settle_handshake(struct flow_handle *handle, __u32 now, enum hand
         return false;
     record->flow.flags |= FLOW_SETTLED;
     if (result != HANDSHAKE_NONE)
-        count_failed_handshake(&record->flow, handle->status, now, result);
+        count_failed_handshake(&record->flow, evidence_source(handle->status), now, result);
     unlock_flow(page, handle);
     return true;
 }
@@ -83,7 +90,7 @@ __noinline int count_first_reply(const struct packet *packet, __u32 start) {
     const struct flow *flow = &packet->flow;
     __u64 status = packet->handle.status;
     if (phase_of(status) == PHASE_RESET) {
-        count_failed_handshake(flow, status, packet->now, HANDSHAKE_REFUSED);
+        count_failed_handshake(flow, evidence_source(status), packet->now, HANDSHAKE_REFUSED);
         return 0;
     }
     __u32 took = (handshake_clock() - start) | 1;
@@ -96,10 +103,7 @@ __noinline int count_first_reply(const struct packet *packet, __u32 start) {
 __noinline int count_icmp_error(struct packet *packet) {
     if (!packet || !packet->flow.service_id || (packet->flow.flags & FLOW_PROBE))
         return 0;
-    struct service *service = service_of(packet->flow.service_id);
-    if (service)
-        __sync_fetch_and_add(&service->icmp_errors, 1);
-    record_icmp_error(&packet->flow);
+    count_error_about(&packet->flow);
     if (packet->icmp_result != HANDSHAKE_NONE)
         settle_for_packet(packet, packet->icmp_result);
     return 0;

@@ -16,8 +16,8 @@ const SOCKET_ORIGINS = 16_384 * 320;
 const FLOW = 220;
 const AFFINITY = 136;
 const BUCKET = 16;
-/** The table of the backends' handshakes, which is allocated whole. */
-const EVIDENCE = EvidenceSize.BACKENDS * (168 + BUCKET);
+/** The tables of the backends' handshakes and of the node's waiting SYNs, which are allocated whole. */
+const EVIDENCE = EvidenceSize.BACKENDS * (168 + BUCKET) + EvidenceSize.SOCKET_SYNS * (192 + BUCKET);
 
 /** One map element, as Linux 6.1 lays it out and rounds it. A trie has up to one inner node for each range. */
 const IN_KERNEL: Counts = { services: 264, ranges: 192, backends: 136, members: 200, frontends: 200 };

@@ -18,8 +18,13 @@ const MAX_BACK_OFF_MS = 5000;
 const BEHIND_MS = 2000;
 /** Checking that a flow's pod still exists costs a cache miss for every idle flow, so it is done less often. */
 const POD_CHECK_MS = 5000;
-/** Sweeping stops on an idle node after this many sweeps of an empty table. By then no fragment is held either. */
+/**
+ * Sweeping stops on an idle node after this many sweeps of an empty table. By then no fragment is held, and no
+ * socket's SYN is waiting.
+ */
 const QUIET_SWEEPS = 5;
+/** The events that start it again. */
+const NEW_WORK = [Event.FLOW_OPENED, Event.FRAGMENT_HELD, Event.SOCKET_CONNECTED];
 
 export class Sweeper {
   #stored: bigint | undefined;
@@ -66,7 +71,7 @@ export class Sweeper {
 
   async #sweep(): Promise<void> {
     const { dataplane } = this;
-    const stored = readEvent(dataplane, Event.FLOW_OPENED) + readEvent(dataplane, Event.FRAGMENT_HELD);
+    const stored = NEW_WORK.reduce((sum, event) => sum + readEvent(dataplane, event), 0n);
     if (stored !== this.#stored) [this.#stored, this.#quietSweeps] = [stored, 0];
     if (this.#quietSweeps >= QUIET_SWEEPS) return;
     const started = performance.now();

@@ -27,6 +27,7 @@ export type MapName =
   | 'suspects'
   | 'evidence'
   | 'socket_origins'
+  | 'socket_syns'
   | 'datagram_notes'
   | 'held_fragments'
   | 'drops'

@@ -204,6 +204,7 @@ export const decision = field.struct<Decision>(256, {
 
 export const EvidenceSize = {
   BACKENDS: 8192,
+  SOCKET_SYNS: 2048,
   RECENT_HANDSHAKES: 20,
   RECENT_SECONDS: 300,
   RESULT_BITS: 2,
@@ -731,12 +732,27 @@ export interface SocketOrigin {
   backend: string;
   frontendPort: number;
   backendPort: number;
+  isClaimed: number;
+  serviceId: bigint;
 }
 export const socketOrigin = field.struct<SocketOrigin>(48, {
   frontend: [0, field.address],
   backend: [16, field.address],
   frontendPort: [32, field.be16],
   backendPort: [34, field.be16],
+  isClaimed: [36, field.u32],
+  serviceId: [40, field.u64],
+});
+
+export interface SocketSyn {
+  flow: Flow;
+  start: number;
+  seq: number;
+}
+export const socketSyn = field.struct<SocketSyn>(104, {
+  flow: [0, flow],
+  start: [96, field.u32],
+  seq: [100, field.u32],
 });
 
 export const ConfigFlag = {

@@ -19,7 +19,7 @@ export function addTopCommand(program: Command): void {
     .description(
       "Show this node's rates by Service, and the backends that are failing. Naming a Service shows all its" +
         ' backends that have had traffic. A flow hands over its bytes once a second and when it ends. The' +
-        " node's own TCP counts only as connections where socket hooks (--cgroup-root) serve it.",
+        " node's own TCP adds no bytes where socket hooks (--cgroup-root) serve it.",
     )
     .addHelpText(
       'after',

@@ -168,6 +168,115 @@ export function describeEvidence(labOf) {
       await closed.setEndpoints([]);
     });
 
+    describe("the node's own TCP under socket hooks", () => {
+      const NAMES = ['answered', 'refused', 'unanswered'];
+      const FAMILIES = [4, 6];
+      const event = (name) => n1.metric('veer_events_total', { event: name });
+      const countsOf = (from) =>
+        Object.fromEntries(NAMES.flatMap((name) => (from?.[name] ? [[name, from[name]]] : [])));
+
+      const errorsIn = (all) => all.reduce((sum, { icmpErrors }) => sum + icmpErrors, 0);
+
+      async function unreachablesReceived() {
+        const { stdout } = await n1.exec(['nstat', '-aszj', 'IcmpInDestUnreachs', 'Icmp6InDestUnreachs']);
+        return Object.values(JSON.parse(stdout).kernel).reduce((sum, count) => sum + count);
+      }
+
+      async function publish(t, name, backends) {
+        const ports = [{ port: 80, targetPort: SPARE_PORT }];
+        const made = await Promise.all(
+          backends.map((host) => lab.service(`own-${name}-${host.name}`, { endpoints: [{ host }], ports })),
+        );
+        t.after(() => Promise.all(made.map((service) => service.delete())));
+        await lab.settled();
+        return made.flatMap((service, index) =>
+          FAMILIES.map((family) => ({ service, family, address: backends[index].ip[family] })),
+        );
+      }
+      const callAll = (targets, options) =>
+        Promise.all(targets.map(({ service, family }) => n1.probe(service.clusterIP[family], 80, options)));
+      const read = (targets) =>
+        Promise.all(targets.map(({ service, address }) => evidenceOn(service, address)));
+      const assertAll = async (targets, wanted) =>
+        assert.deepEqual(
+          (await read(targets)).map(countsOf),
+          targets.map(() => wanted),
+        );
+
+      test('counts each result once, for a local pod, a remote pod, another node and itself', async (t) => {
+        const hosts = [lab.a1, lab.b1, lab.n2, n1];
+        const targets = await publish(t, 'tcp', hosts);
+        const nft = (script) => Promise.all(hosts.map((host) => host.exec(['nft', script])));
+        const onSyn = (action) =>
+          nft(`flush chain inet own input; add rule inet own input tcp dport ${SPARE_PORT} ${action}`);
+        const connected = await event('socket_connected');
+
+        await callAll(targets);
+        await assertAll(targets, { refused: 1 });
+
+        const servers = await Promise.all(hosts.map((host) => host.serve(SPARE_PORT)));
+        t.after(() => Promise.all(servers.map((server) => server.close())));
+        await callAll(targets, { reset: true });
+        await assertAll(targets, { answered: 1, refused: 1 });
+        for (const { handshakeSeconds } of await read(targets))
+          assert.ok(handshakeSeconds > 0 && handshakeSeconds < 2, `${handshakeSeconds} s`);
+
+        await nft('add table inet own; add chain inet own input { type filter hook input priority 0; }');
+        t.after(() => nft('delete table inet own'));
+        await onSyn('reject with icmpx port-unreachable');
+        const received = await unreachablesReceived();
+        await callAll(targets);
+        await assertAll(targets, { answered: 1, refused: 2 });
+        // The kernel may repeat a SYN after the first error, and so draw a second.
+        const errors = (await unreachablesReceived()) - received;
+        assert.ok(errors >= targets.length);
+        assert.equal(errorsIn(await read(targets)), errors);
+
+        // One client gives up before it repeats its SYN. The other is answered after it was counted.
+        await onSyn('drop');
+        await callAll(targets, { timeout: 100 });
+        const patient = callAll(targets, { timeout: PATIENCE.timeout });
+        const isCounted = async () => (await read(targets)).every(({ unanswered }) => unanswered >= 2);
+        await until('the silence to be counted', isCounted, PATIENCE);
+        await onSyn('accept');
+        for (const result of await patient) assert.ok(result.backend, result);
+        await assertAll(targets, { answered: 1, refused: 2, unanswered: 2 });
+
+        assert.equal((await event('socket_connected')) - connected, 5 * targets.length);
+        const ports = (await json('services')).filter(({ service }) => service.includes('/own-tcp-'));
+        assert.deepEqual(
+          ports.map(countsOf),
+          targets.map(() => ({ refused: 2, unanswered: 2 })),
+        );
+        assert.equal(errorsIn(ports), errors);
+      });
+
+      test('counts a connection that the CNI masquerades', async (t) => {
+        const targets = await publish(t, 'masqueraded', [lab.b1]);
+        await n1.exec([
+          'nft',
+          `add table inet own; add chain inet own out { type nat hook postrouting priority 99; }; add rule inet own out tcp dport ${SPARE_PORT} masquerade to :20000-20999`,
+        ]);
+        t.after(() => n1.exec(['nft', 'delete table inet own']));
+        const connected = await event('socket_connected');
+        await callAll(targets);
+        await assertAll(targets, { refused: 1 });
+        assert.equal((await event('socket_connected')) - connected, targets.length);
+      });
+
+      test('counts a SYN that never leaves, because its next hop is gone', async (t) => {
+        const gone = { name: 'gone', ip: { 4: '198.18.0.9', 6: 'fd00:dead::9' }, node: lab.n2 };
+        const targets = await publish(t, 'hop', [gone]);
+        for (const { address } of targets) {
+          await n1.exec(['ip', 'route', 'add', address, 'dev', n1.uplink]);
+          t.after(() => n1.exec(['ip', 'route', 'delete', address]));
+        }
+        await callAll(targets, { timeout: PATIENCE.timeout });
+        for (const { unanswered, icmpErrors } of await read(targets))
+          assert.deepEqual([unanswered, icmpErrors > 0], [1, true]);
+      });
+    });
+
     test('doctor tells a silent backend from a silent node, and is content once they answer', async (t) => {
       const { near, b1, b2 } = services;
       async function fail(service, host) {

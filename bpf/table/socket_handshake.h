@@ -1,0 +1,107 @@
+// Counting the handshakes of connections that a socket hook translated, and that therefore have no flow.
+//
+// The egress hook notes such a connection's first SYN in `socket_syns`. Whoever deletes that entry settles the
+// handshake: the ingress hook for a reply, or the sweep for silence. The key is the tuple on the wire, which
+// is not the socket's if the CNI masquerades the connection.
+#pragma once
+
+#include "../conntrack/entries.h"
+#include "handshake.h"
+
+// A SYN may carry data, of which a reply may acknowledge any part.
+#define MOST_SYN_BYTES 65535
+#define SOURCE_NODE LOOPBACK_IFINDEX
+
+static __always_inline void describe_origin(struct flow *flow, const struct socket_origin *origin) {
+    flow->service_id = origin->service_id;
+    flow->backend = origin->backend;
+    flow->backend_port = origin->backend_port;
+    flow->protocol = IPPROTO_TCP;
+}
+
+// True only once for each connection, so that a repeated SYN does not count again.
+static __always_inline bool claim(struct socket_origin *origin) {
+    return !__sync_val_compare_and_swap(&origin->is_claimed, 0, 1);
+}
+
+// For a SYN that leaves the node unchanged. If the table is full, the connection is not counted.
+__noinline int note_socket_syn(struct __sk_buff *skb, const struct packet *packet) {
+    struct bpf_sock *socket = skb->sk;
+    if (socket)
+        socket = bpf_sk_fullsock(socket);
+    struct socket_origin *origin = socket ? bpf_sk_storage_get(&socket_origins, socket, NULL, 0) : NULL;
+    if (!packet || !origin || !origin->service_id || !claim(origin))
+        return 0;
+    struct socket_syn syn = {.flow = {.client = packet->ip.key.source, .created = packet->now},
+                             .start = handshake_clock(),
+                             .seq = packet->seq};
+    describe_origin(&syn.flow, origin);
+    struct flow_key reply;
+    reverse_key(&reply, &packet->ip.key, SIDE_INGRESS);
+    bpf_map_update_elem(&socket_syns, &reply, &syn, BPF_ANY);
+    return 0;
+}
+
+static __always_inline bool may_end_handshake(const struct packet *packet) {
+    return ((packet->tcp_flags & (TCP_SYN | TCP_RST)) && (packet->tcp_flags & TCP_ACK)) ||
+           packet->shape == SHAPE_ICMP_ERROR;
+}
+
+// For an ICMP error that matches no waiting SYN. Either the handshake is over, or the SYN never reached a
+// hook, as when the next hop does not answer ARP.
+__noinline int count_error_by_socket(struct __sk_buff *skb, const struct packet *packet) {
+    if (!packet)
+        return 0;
+    struct bpf_sock_tuple tuple = {};
+    __u32 size = fill_socket_tuple(&tuple, &packet->ip.key, packet->ip.is_v6);
+    struct bpf_sock *socket = bpf_sk_lookup_tcp(skb, &tuple, size, BPF_F_CURRENT_NETNS, 0);
+    if (!socket)
+        return 0;
+    struct flow flow = {.client = packet->ip.key.destination, .created = packet->now};
+    struct socket_origin *origin = bpf_sk_storage_get(&socket_origins, socket, NULL, 0);
+    if (origin && origin->service_id) {
+        describe_origin(&flow, origin);
+        count_error_about(&flow);
+        if (packet->icmp_result != HANDSHAKE_NONE && socket->state == BPF_TCP_SYN_SENT && claim(origin))
+            count_failed_handshake(&flow, SOURCE_NODE, packet->now, packet->icmp_result);
+    }
+    bpf_sk_release(socket);
+    return 0;
+}
+
+// For an inbound packet that has no flow, if may_end_handshake.
+__noinline int count_socket_reply(struct __sk_buff *skb, const struct packet *packet) {
+    if (!packet || packet->ip.key.protocol != IPPROTO_TCP)
+        return 0;
+    bool is_error = packet->shape == SHAPE_ICMP_ERROR;
+    const struct socket_syn *entry = bpf_map_lookup_elem(&socket_syns, &packet->ip.key);
+    if (!entry)
+        return is_error ? count_error_by_socket(skb, packet) : 0;
+    struct socket_syn syn = *entry; // Another CPU may reuse the entry once it is deleted.
+    enum handshake result = packet->tcp_flags & TCP_RST ? HANDSHAKE_REFUSED : HANDSHAKE_ANSWERED;
+    if (is_error) {
+        count_error_about(&syn.flow);
+        result = packet->icmp_result;
+    } else if (packet->ack - syn.seq - 1 > MOST_SYN_BYTES) {
+        return 0;
+    }
+    if (result == HANDSHAKE_NONE || bpf_map_delete_elem(&socket_syns, &packet->ip.key))
+        return 0;
+    if (result == HANDSHAKE_ANSWERED)
+        return record_answer(&syn.flow, SOURCE_NODE, packet->now, (handshake_clock() - syn.start) | 1);
+    count_failed_handshake(&syn.flow, SOURCE_NODE, packet->now, result);
+    return 0;
+}
+
+static long settle_if_silent(void *map, const struct flow_key *key, const struct socket_syn *entry,
+                             const __u32 *now) {
+    struct flow flow = entry->flow;
+    if ((__s32)(*now - flow.created) >= UNANSWERED_SECONDS && !bpf_map_delete_elem(map, key))
+        count_failed_handshake(&flow, SOURCE_NODE, *now, HANDSHAKE_UNANSWERED);
+    return 0;
+}
+
+__noinline int sweep_socket_syns(__u32 now) {
+    bpf_for_each_map_elem(&socket_syns, settle_if_silent, &now, 0);
+    return 0;
+}
