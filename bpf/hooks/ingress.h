@@ -110,7 +110,7 @@ static __always_inline int classify_inbound(struct __sk_buff *skb, struct packet
         verdict = handle_new_inbound(skb, packet);
     if (verdict == NEXT && has_l4_header(packet) && packet->device.kind != DEVICE_LOOPBACK)
         note_direct_packet(packet);
-    if (verdict == NEXT && UNLIKELY(may_end_handshake(packet)))
+    if (verdict == NEXT)
         count_socket_reply(skb, packet);
     return verdict == CONTINUE && !is_untracked(packet->handle.status)
                ? excuse_backend(packet, enforce_way(skb, packet))

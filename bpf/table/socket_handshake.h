@@ -42,11 +42,6 @@ __noinline int note_socket_syn(struct __sk_buff *skb, const struct packet *packe
     return 0;
 }
 
-static __always_inline bool may_end_handshake(const struct packet *packet) {
-    return ((packet->tcp_flags & (TCP_SYN | TCP_RST)) && (packet->tcp_flags & TCP_ACK)) ||
-           packet->shape == SHAPE_ICMP_ERROR;
-}
-
 // For an ICMP error that matches no waiting SYN. Either the handshake is over, or the SYN never reached a
 // hook, as when the next hop does not answer ARP.
 __noinline int count_error_by_socket(struct __sk_buff *skb, const struct packet *packet) {
@@ -69,28 +64,38 @@ __noinline int count_error_by_socket(struct __sk_buff *skb, const struct packet 
     return 0;
 }
 
-// For an inbound packet that has no flow, if may_end_handshake.
-__noinline int count_socket_reply(struct __sk_buff *skb, const struct packet *packet) {
-    if (!packet || packet->ip.key.protocol != IPPROTO_TCP)
-        return 0;
-    bool is_error = packet->shape == SHAPE_ICMP_ERROR;
-    const struct socket_syn *entry = bpf_map_lookup_elem(&socket_syns, &packet->ip.key);
+// Returns whether a SYN was waiting for a packet with this tuple.
+__noinline int settle_socket_syn(const struct packet *packet) {
+    if (!packet)
+        return false;
+    struct flow_key key = packet->ip.key; // Linux 6.1 takes no map key from a function's argument.
+    const struct socket_syn *entry = bpf_map_lookup_elem(&socket_syns, &key);
     if (!entry)
-        return is_error ? count_error_by_socket(skb, packet) : 0;
+        return false;
     struct socket_syn syn = *entry; // Another CPU may reuse the entry once it is deleted.
     enum handshake result = packet->tcp_flags & TCP_RST ? HANDSHAKE_REFUSED : HANDSHAKE_ANSWERED;
-    if (is_error) {
+    if (packet->shape == SHAPE_ICMP_ERROR) {
         count_error_about(&syn.flow);
         result = packet->icmp_result;
     } else if (packet->ack - syn.seq - 1 > MOST_SYN_BYTES) {
-        return 0;
+        return true;
     }
-    if (result == HANDSHAKE_NONE || bpf_map_delete_elem(&socket_syns, &packet->ip.key))
-        return 0;
+    if (result == HANDSHAKE_NONE || bpf_map_delete_elem(&socket_syns, &key))
+        return true;
     if (result == HANDSHAKE_ANSWERED)
-        return record_answer(&syn.flow, SOURCE_NODE, packet->now, (handshake_clock() - syn.start) | 1);
-    count_failed_handshake(&syn.flow, SOURCE_NODE, packet->now, result);
-    return 0;
+        record_answer(&syn.flow, SOURCE_NODE, packet->now, (handshake_clock() - syn.start) | 1);
+    else
+        count_failed_handshake(&syn.flow, SOURCE_NODE, packet->now, result);
+    return true;
+}
+
+// For an inbound packet that has no flow.
+static __always_inline void count_socket_reply(struct __sk_buff *skb, const struct packet *packet) {
+    bool is_error = packet->shape == SHAPE_ICMP_ERROR;
+    bool answers_syn = (packet->tcp_flags & (TCP_SYN | TCP_RST)) && (packet->tcp_flags & TCP_ACK);
+    if (UNLIKELY(answers_syn || is_error) && packet->ip.key.protocol == IPPROTO_TCP &&
+        !settle_socket_syn(packet) && is_error)
+        count_error_by_socket(skb, packet);
 }
 
 static long settle_if_silent(void *map, const struct flow_key *key, const struct socket_syn *entry,
