@@ -10,7 +10,7 @@
 #include "../table/end.h"
 #include "../table/handshake.h"
 #include "../table/pages.h"
-#include "../table/socket_handshake.h"
+#include "../steps/socket_handshake.h"
 #include "walk.h"
 
 // The pages in one run. They take about a tenth of a millisecond, or a few milliseconds if every flow has

@@ -29,7 +29,7 @@
 #include "../table/handshake.h"
 #include "../table/pages.h"
 #include "../table/port_filter.h"
-#include "../table/socket_handshake.h"
+#include "../steps/socket_handshake.h"
 #include "../via_conntrack/forwarded_flows.h"
 #include "../via_conntrack/node_flows.h"
 #include "../via_conntrack/pickup.h"

@@ -32,7 +32,7 @@
 #include "../table/index.h"
 #include "../table/pages.h"
 #include "../table/port_filter.h"
-#include "../table/socket_handshake.h"
+#include "../steps/socket_handshake.h"
 #include "../via_conntrack/forwarded_flows.h"
 
 // A bridge port also sees frames for the bridge's other ports.

@@ -321,7 +321,7 @@ struct socket_origin {
     __u64 service_id; // 0 if an older version connected the socket.
 };
 
-// The first SYN of such a socket, while it waits for a reply (see table/socket_handshake.h).
+// The first SYN of such a socket, while it waits for a reply (see steps/socket_handshake.h).
 struct socket_syn {
     struct flow flow; // Only the fields that its result is counted by.
     __u32 start;      // In microseconds.

@@ -1,12 +1,12 @@
 // Counting the handshakes of connections that a socket hook translated, and that therefore have no flow.
 //
-// The egress hook notes such a connection's first SYN in `socket_syns`. Whoever deletes that entry settles the
-// handshake: the ingress hook for a reply, or the sweep for silence. The key is the tuple on the wire, which
-// is not the socket's if the CNI masquerades the connection.
+// The egress hook notes such a connection's first SYN in `socket_syns`. Whoever deletes that entry settles
+// the handshake: the ingress hook for a reply, or the sweep for silence. The key is the tuple on the wire,
+// which is not the socket's if the CNI masquerades the connection.
 #pragma once
 
 #include "../conntrack/entries.h"
-#include "handshake.h"
+#include "../table/handshake.h"
 
 // A SYN may carry data, of which a reply may acknowledge any part.
 #define MOST_SYN_BYTES 65535
