@@ -40,9 +40,10 @@ struct evidence {
     // a flow's status, and all outside clients count as one.
     __u32 source_failures;
     __u16 source;
-    __u8 answers_others; // Another source was answered after the first of those failures.
-    __u8 spare;
-    struct address client; // The client of the last flow that failed.
+    __u8 answers_others;    // Another source was answered after the first of those failures.
+    __u8 fails_answered;    // One of `answered_sources` has failed, and three answers have not followed.
+    __u64 answered_sources; // A bit for each source that was answered lately. Some share one.
+    struct address client;  // The client of the last flow that failed.
     __u64 refused;
     __u64 unanswered;
     __u64 icmp_errors;

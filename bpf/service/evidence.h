@@ -9,6 +9,8 @@
 #include "member.h"
 
 #define RECENT_MASK ((1ULL << EVIDENCE_RECENT_HANDSHAKES * EVIDENCE_RESULT_BITS) - 1)
+#define LAST_THREE_MASK ((1U << 3 * EVIDENCE_RESULT_BITS) - 1)
+#define THREE_ANSWERS (LAST_THREE_MASK / RESULT_MASK * HANDSHAKE_ANSWERED)
 #define RESULT_MASK ((1U << EVIDENCE_RESULT_BITS) - 1)
 
 // Returns null if the flow's backend is no longer a member. The agent writes each member without an id, so a
@@ -31,6 +33,10 @@ static __always_inline struct evidence *evidence_of(const struct flow *flow) {
     return bpf_map_lookup_elem(&evidence, &key);
 }
 
+static __always_inline __u64 source_bit(__u32 source) {
+    return 1ULL << source % 64;
+}
+
 static __always_inline void add_to_recent(struct evidence *entry, enum handshake result, __u32 now) {
     __u32 last =
         entry->answered_second > entry->failed_second ? entry->answered_second : entry->failed_second;
@@ -38,6 +44,7 @@ static __always_inline void add_to_recent(struct evidence *entry, enum handshake
         entry->recent = 0;
         entry->smoothed_microseconds = 0;
         entry->source_failures = 0;
+        entry->answered_sources = 0;
     }
     entry->recent = (entry->recent << EVIDENCE_RESULT_BITS | result) & RECENT_MASK;
 }
@@ -52,12 +59,17 @@ __noinline int record_answer(const struct flow *flow, __u32 source, __u32 now, _
     __u64 took = microseconds ? microseconds : smoothed;
     entry->smoothed_microseconds = smoothed ? (7 * smoothed + took + 4) / 8 : took;
     entry->answered_second = now;
+    entry->answered_sources |= source_bit(source);
     __sync_fetch_and_add(&entry->answered, 1);
     __sync_fetch_and_add(&entry->handshake_microseconds, took);
-    if (entry->source_failures && entry->source == source)
+    if (entry->source_failures && entry->source == source) {
         entry->source_failures = 0;
-    else if (entry->source_failures)
+        entry->fails_answered = true;
+    } else if (entry->source_failures) {
         entry->answers_others = true;
+    }
+    if ((entry->recent & LAST_THREE_MASK) == THREE_ANSWERS)
+        entry->fails_answered = false;
     return 0;
 }
 
@@ -69,6 +81,8 @@ __noinline int record_failure(const struct flow *flow, __u32 source, __u32 now, 
     if ((entry->recent >> EVIDENCE_RESULT_BITS & RESULT_MASK) <= HANDSHAKE_ANSWERED)
         entry->failing_since = flow->created;
     entry->failed_second = now;
+    if (entry->answered_sources & source_bit(source))
+        entry->fails_answered = true;
     if (!entry->source_failures || entry->source != source) {
         entry->source = source;
         entry->source_failures = 0;

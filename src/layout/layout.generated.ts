@@ -239,12 +239,14 @@ export interface Evidence {
   sourceFailures: number;
   source: number;
   answersOthers: number;
+  failsAnswered: number;
+  answeredSources: bigint;
   client: string;
   refused: bigint;
   unanswered: bigint;
   icmpErrors: bigint;
 }
-export const evidence = field.struct<Evidence>(88, {
+export const evidence = field.struct<Evidence>(96, {
   recent: [0, field.u64],
   answered: [8, field.u64],
   handshakeMicroseconds: [16, field.u64],
@@ -255,10 +257,12 @@ export const evidence = field.struct<Evidence>(88, {
   sourceFailures: [40, field.u32],
   source: [44, field.u16],
   answersOthers: [46, field.u8],
-  client: [48, field.address],
-  refused: [64, field.u64],
-  unanswered: [72, field.u64],
-  icmpErrors: [80, field.u64],
+  failsAnswered: [47, field.u8],
+  answeredSources: [48, field.u64],
+  client: [56, field.address],
+  refused: [72, field.u64],
+  unanswered: [80, field.u64],
+  icmpErrors: [88, field.u64],
 });
 
 export const Way = { TC: 0, CONNTRACK: 1, NETFILTER: 2, CLOSED: 3 } as const;

@@ -19,6 +19,7 @@ const FIXES: readonly (readonly [RegExp, string])[] = [
     "give the API server's own address, with --set flags.api-servers=https://HOST:6443",
   ],
   [/OutOf|Insufficient/, "make room for the pod on the node, or lower the chart's resources"],
+  [/^it is Pending$/, 'check that the node is up, and that its kubelet runs'],
 ];
 
 /** A pod could not do its work. */

@@ -36,6 +36,9 @@ export interface Evidence extends Tally {
   readonly failing: 'refused' | 'unanswered' | undefined;
 }
 
+/** How long an answer shows that a backend works for the clients that it has answered. */
+const SERVING_SECONDS = 60;
+
 /** The latest comes first. */
 function resultsIn(recent: bigint): number[] {
   const base = 2 ** EvidenceSize.RESULT_BITS;
@@ -78,14 +81,17 @@ function recentOf(entry: Entry, results: readonly number[], now: number): Recent
 }
 
 /**
- * A backend that takes no new flows is on its way out, and is never failing. Nor is one that fails only one
- * client, as a NetworkPolicy makes it.
+ * A backend that takes no new flows is on its way out, and is never failing. Nor is one that answers its
+ * clients, and fails only one of them or those that it never answered, as a NetworkPolicy makes it.
  */
 export function judge(entry: Entry, takesFlows: boolean, now: number): Evidence {
   const results = resultsIn(entry.recent);
   const recent = recentOf(entry, results, now);
   const { refused, unanswered } = tally(results.slice(0, JUDGED));
-  const isFailing = takesFlows && recent && !recent.answersOthers && refused + unanswered >= FAILURES;
+  const servesItsClients =
+    entry.answeredSources !== 0n && !entry.failsAnswered && now - entry.answeredSecond <= SERVING_SECONDS;
+  const isFailing =
+    takesFlows && recent && !recent.answersOthers && !servesItsClients && refused + unanswered >= FAILURES;
   return {
     answered: Number(entry.answered),
     refused: Number(entry.refused),

@@ -289,6 +289,19 @@ packetTest(
   },
 );
 
+packetTest(
+  'nor do the failures of several clients that it has never answered',
+  ONE_CASE,
+  async ({ node, at }) => {
+    await node.serve(['remote']);
+    new Connection(node, at, 'tcp', 'otherPod').answer();
+    for (const client of ['client', 'local', 'client', 'local']) refuse(node, at, 2, client);
+    assert.equal((await evidenceOn(node)).failing, undefined);
+    refuse(node, at, 1, 'otherPod');
+    assert.equal((await evidenceOn(node)).failing, 'refused');
+  },
+);
+
 packetTest('a verdict ends with a long pause, and with the endpoint', ONE_CASE, async ({ node, at }) => {
   await node.serve(['remote']);
   refuse(node, at, 5);

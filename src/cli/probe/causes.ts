@@ -66,6 +66,8 @@ function fixFor({ drop, tunnel }: Observation): string {
   if (tunnel && hook) return openOverlay(tunnel);
   if (tunnel && reason === 'NO_SOCKET')
     return `nothing there listens on ${transportOf(tunnel)}, so ${CHECK_CNI}`;
+  if (/^(vxlan|geneve|ip6?_tnl|ip_tunnel)_/.test(drop!.function))
+    return "the overlay's device lacks an entry or a route for the other node, so restart the CNI's agent there";
   if (hook && by === 'pod') return "check the pod's own netfilter rules, such as a sidecar's";
   return KERNEL_FIXES[hook ? 'NETFILTER_DROP' : reason] ?? 'run "veer doctor" there';
 }
@@ -130,7 +132,7 @@ export function noNeighbour({ backend }: Case, at: Observation, node: string, ga
     fix:
       address === backend.address
         ? 'check that the pod still exists; if it does, delete it, so that the CNI sets it up anew'
-        : 'check that the machine with that address is up, and on that network',
+        : `check that the machine with that address is up; if that device is an overlay's, restart the CNI's agent on ${node}`,
     drop: at.drop,
   };
 }

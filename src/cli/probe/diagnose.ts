@@ -117,6 +117,12 @@ function summaryOf(
   return `${failed || backends.length} of ${tried} ${failed ? 'failed' : 'answered'}.${sample}`;
 }
 
+/** Empty unless all the backends that failed have the same fix. */
+export function commonFix(backends: readonly Diagnosis[]): string {
+  const [fix = '', other] = new Set(backends.flatMap((each) => each.fix || []));
+  return other ? '' : fix;
+}
+
 /** Fills in the diagnosis of each backend, and what follows from all of them. */
 export function conclude(
   probe: Omit<Probe, 'ok' | 'summary' | 'fix' | 'backends'>,
@@ -141,9 +147,8 @@ export function conclude(
       ...NOTHING,
       ...causes.wrongTargetPort(each.port, backends.length < probe.backendCount),
     }));
-  const fixes = new Set(backends.flatMap(({ fix }) => fix || []));
-  const [fix = ''] = fixes.size === 1 ? fixes : [];
-  return { ...probe, ok: fixes.size === 0, summary: summaryOf(probe, backends), fix, backends };
+  const ok = backends.every(({ cause }) => cause === 'none');
+  return { ...probe, ok, summary: summaryOf(probe, backends), fix: commonFix(backends), backends };
 }
 
 /** The same probe, diagnosed again with what the backends' nodes heard, by node. */

@@ -115,9 +115,10 @@ export async function check(agents: Agents, options: CheckOptions): Promise<Chec
     });
     const findings = [
       ...sharedAddressFindings(ready),
+      // A node that is down may be the cause of the findings that follow.
+      ...uncheckedFindings([...unusable, ...mesh.failed, ...addressless, ...silent]),
       ...(await findingsOf({ pairs, dns, families }, (trial) => mesh.probeAgain(trial))),
       ...unservedDnsFindings(unserved, dns),
-      ...uncheckedFindings([...unusable, ...mesh.failed, ...addressless, ...silent]),
     ];
     const notes = [
       ...(dnsService

@@ -1,6 +1,6 @@
 // Runs `veer probe` on one node, while the nodes of its backends listen for its packets.
 import { randomInt } from 'node:crypto';
-import { withListeners } from '../../cli/probe/diagnose.js';
+import { commonFix, withListeners } from '../../cli/probe/diagnose.js';
 import type { Heard, Probe } from '../../cli/probe/report.js';
 import { messageOf } from '../../support/errors.js';
 import { listOf } from '../../support/words.js';
@@ -37,6 +37,8 @@ export function probeOn(
 /** One `veer probe-listen`. It only adds detail, so its failure is kept for a note, and never thrown. */
 class Listener {
   problem: string | undefined;
+  /** The agent is said to run, and yet it could not be reached. */
+  isUnreachable = false;
   #command: RemoteCommand | undefined;
 
   constructor(readonly node: string) {}
@@ -46,6 +48,7 @@ class Listener {
       this.#command = await agents.start(this.node, ['probe-listen', ticket]);
       await this.#nextLine(this.#command, timeoutMs);
     });
+    this.isUnreachable = this.problem !== undefined && this.#command !== undefined;
   }
 
   async heard(timeoutMs: number): Promise<Heard | undefined> {
@@ -81,6 +84,22 @@ function notesOn(listeners: readonly Listener[]): string[] {
   });
 }
 
+/** Silence from a node that the API server cannot reach either is more likely the node's than the network's. */
+function withNodesDown(probe: Probe, listeners: readonly Listener[]): Probe {
+  const backends = probe.backends.map((backend) => {
+    const { node, cause, fix } = backend;
+    const isDown =
+      cause === 'left_unanswered' && listeners.some((each) => each.node === node && each.isUnreachable);
+    return isDown
+      ? {
+          ...backend,
+          fix: `check that ${node} is up, since its agent does not answer either; otherwise ${fix}`,
+        }
+      : backend;
+  });
+  return { ...probe, backends, fix: commonFix(backends) };
+}
+
 /** A listener gets `patienceMs` to start, and as long to report. */
 export async function probeWithListeners(
   agents: Agents,
@@ -105,7 +124,7 @@ export async function probeWithListeners(
         if (result) heard.set(listener.node, result);
       }),
     );
-    const merged = withListeners(probe, heard);
+    const merged = withNodesDown(withListeners(probe, heard), needed);
     return { ...merged, notes: [...merged.notes, ...notesOn(needed)] };
   } finally {
     for (const listener of listeners) listener.stop();

@@ -65,7 +65,9 @@ export async function withPorts(api: Api, probe: Probe): Promise<Probe> {
       return pod
         ? {
             note: declaredBy(pod, address),
-            declaresIt: portsOf(pod).some((each) => each.containerPort === port),
+            declaresIt: portsOf(pod).some(
+              (each) => each.containerPort === port && each.protocol === probe.destination.protocol,
+            ),
           }
         : [];
     }),

@@ -13,23 +13,28 @@ import { withPorts } from './ports.js';
 const LISTENER_PATIENCE_MS = 3000;
 const NOTES_TIMEOUT_MS = 1500;
 
-export async function probe(agents: Agents, query: ProbeQuery, { sample, backend }: Choice): Promise<Probe> {
-  const { backends } = await agents.json<Explanation>(query.node, [
-    'explain',
-    `--from=${query.from}`,
-    query.destination,
-  ]);
+async function probeEligible(agents: Agents, query: ProbeQuery, { sample, backend }: Choice): Promise<Probe> {
+  const eligible = async () =>
+    (await agents.json<Explanation>(query.node, ['explain', `--from=${query.from}`, query.destination]))
+      .backends;
+  const backends = await eligible();
   // The node refuses an address that is no backend's.
   const named = backend?.map((address) => ({
     address,
     node: backends.find((each) => each.address === address)?.node,
   }));
-  const result = await probeWithListeners(
-    agents,
-    query,
-    named ?? sampleBackends(backends, sample),
-    LISTENER_PATIENCE_MS,
-  );
+  const chosen = named ?? sampleBackends(backends, sample);
+  return probeWithListeners(agents, query, chosen, LISTENER_PATIENCE_MS).catch(async (error: unknown) => {
+    // A rollout may have replaced the whole sample meanwhile.
+    const now = named || chosen.length === 0 ? backends : await eligible();
+    if (now === backends || chosen.some(({ address }) => now.some((each) => each.address === address)))
+      throw error;
+    return probeWithListeners(agents, query, sampleBackends(now, sample), LISTENER_PATIENCE_MS);
+  });
+}
+
+export async function probe(agents: Agents, query: ProbeQuery, choice: Choice): Promise<Probe> {
+  const result = await probeEligible(agents, query, choice);
   return Promise.race([
     withPorts(agents.api, result),
     sleep(NOTES_TIMEOUT_MS).then(() => Promise.reject(new Error('the API server is slow'))),

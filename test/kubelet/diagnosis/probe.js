@@ -62,8 +62,9 @@ export function probeCases() {
       'inet',
       'chain kubelet { type filter hook input priority 0; tcp dport 10250 drop; }',
     );
-    const { cause, notes } = await farBackend();
+    const { cause, fix, notes } = await farBackend();
     assert.equal(cause, 'left_unanswered');
+    assert.match(fix, /^check that n2 is up, .*; otherwise allow UDP port 8472/);
     assert.match(notes.join('\n'), /Could not listen on n2: no answer in/);
   });
 
