@@ -65,7 +65,9 @@ export function explainEndpoints(
   const eligibilities = (endpoint: Endpoint, slice: SliceRecord, port: number | undefined) => {
     const neither = (reason: string) => ({ cluster: excluded(reason), local: excluded(reason) });
     if (port === undefined) {
-      return neither(`its slice has no ${identity.protocol} port named ${JSON.stringify(identity.name)}`);
+      return neither(
+        `its slice has no ${identity.protocol} port named ${JSON.stringify(identity.name)}, as when the pod lacks a named targetPort`,
+      );
     }
     const candidate = candidateOf(endpoint, slice, port, locality.nodeName);
     if (!candidate) return neither(`not an ${identity.family} address`);

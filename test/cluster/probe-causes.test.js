@@ -236,6 +236,15 @@ test('a node that has lost its route into the overlay does not blame the network
   );
 });
 
+test("an outside client's replies that would leave by another adapter get a note", async (t) => {
+  const route = `203.0.113.0/24 via ${lab.rtr.ip[4]}`;
+  const notesOf = async () => (await probe(n1, lab.ext, n1.ip, { port: web.nodePort })).notes.join('\n');
+  assert.doesNotMatch(await notesOf(), /replies still leave/);
+  await n1.configure(`route delete ${route}`);
+  t.after(() => n1.configure(`route add ${route}`));
+  assert.match(await notesOf(), /192\.168\.50\.11 is on eth1\. .* its replies still leave by eth0/);
+});
+
 test('a blocked overlay is named with its port, and a listener says where it is blocked', async () => {
   const started = performance.now();
   const report = await withChains(

@@ -227,12 +227,7 @@ describe('DNS', () => {
   const refused = failure('not_listening', { result: 'refused' });
   const cases = [
     ['no server', healthy, () => refused, ['Cluster DNS is down: no server answers any node.']],
-    [
-      'one server',
-      healthy,
-      (_, to) => to === 'n2' && SILENT,
-      ['Cluster DNS has 1 failing server: 10.244.2.2 on n2.'],
-    ],
+    ['one server', healthy, (_, to) => to === 'n2' && SILENT, ['Cluster DNS fails at 10.244.2.2 on n2.']],
     ['one client', healthy, (from) => from === 'n4' && SILENT, ['Queries to cluster DNS fail from n4.']],
     [
       'no server, behind a broken network',

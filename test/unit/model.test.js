@@ -320,7 +320,7 @@ test('explanations say why', () => {
       'terminating and not serving',
       'another entry for this address and port counts',
       'not an IPv4 address',
-      'its slice has no TCP port named "tcp-80"',
+      'its slice has no TCP port named "tcp-80", as when the pod lacks a named targetPort',
     ],
   );
   assert.deepEqual(

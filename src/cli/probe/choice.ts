@@ -8,6 +8,7 @@ import type { EligibleBackend, Explanation } from '../explain/explain.js';
 import type { Query } from '../explain/query.js';
 import { DNS_PORT } from './packets.js';
 import type { Entry } from './programs.js';
+import { NO_ELIGIBLE_BACKEND } from './report.js';
 import { sampleBackends } from './sample.js';
 
 export interface Choice {
@@ -36,7 +37,7 @@ export function chooseBackends({ backends, frontend }: Explanation, options: Cho
   const found = backends.filter(({ address }) => wanted.includes(address));
   if (found.length > 0) return sampleBackends(found, Math.max(sample, wanted.length));
   throw new OperatorError(
-    `${frontend?.service} has no eligible backend at ${listOf(wanted)}`,
+    `${frontend?.service} ${NO_ELIGIBLE_BACKEND} at ${listOf(wanted)}`,
     '"veer explain" lists the eligible ones',
   );
 }

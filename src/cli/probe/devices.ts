@@ -2,7 +2,15 @@
 import type { Dataplane } from '../../dataplane/dataplane.js';
 import * as layout from '../../layout/layout.generated.js';
 import { withChannel } from '../../node/netlink/channel.js';
-import { LINK_HEADER_BYTES, LinkMessage, parseLink, type Link } from '../../node/netlink/links.js';
+import {
+  ADDRESS_HEADER_BYTES,
+  AddressMessage,
+  LINK_HEADER_BYTES,
+  LinkMessage,
+  parseAddress,
+  parseLink,
+  type Link,
+} from '../../node/netlink/links.js';
 import { NETLINK_ROUTE } from '../../node/netlink/message.js';
 import { readOverlays } from '../../node/netlink/overlays.js';
 import { nameOf } from '../state/enums.js';
@@ -26,6 +34,8 @@ export interface Device extends Link {
 export interface Devices {
   readonly byIndex: ReadonlyMap<number, Device>;
   readonly addresses: readonly string[];
+  /** The device that each of the node's addresses is on. */
+  readonly owners: ReadonlyMap<string, Device | undefined>;
 }
 
 export async function readDevices(dataplane: Dataplane): Promise<Devices> {
@@ -39,9 +49,10 @@ export async function readDevices(dataplane: Dataplane): Promise<Devices> {
     ]),
   );
   const overlays = await readOverlays();
-  const messages = await withChannel(NETLINK_ROUTE, (channel) =>
-    channel.dump(LinkMessage.GET, Buffer.alloc(LINK_HEADER_BYTES)),
-  );
+  const [messages, assigned] = await withChannel(NETLINK_ROUTE, async (channel) => [
+    await channel.dump(LinkMessage.GET, Buffer.alloc(LINK_HEADER_BYTES)),
+    await channel.dump(AddressMessage.GET, Buffer.alloc(ADDRESS_HEADER_BYTES)),
+  ]);
   const devices = messages.flatMap(({ body }): Device[] => {
     const link = parseLink(body);
     if (!link) return [];
@@ -56,5 +67,9 @@ export async function readDevices(dataplane: Dataplane): Promise<Devices> {
       { ...link, role, tunnel: kind && { kind, device: link.name, ...(destination && { destination }) } },
     ];
   });
-  return { byIndex: new Map(devices.map((device) => [device.ifindex, device])), addresses };
+  const byIndex = new Map(devices.map((device) => [device.ifindex, device]));
+  const owners = assigned
+    .flatMap(({ body }) => parseAddress(body) ?? [])
+    .map(({ address, ifindex }) => [address, byIndex.get(ifindex)] as const);
+  return { byIndex, addresses, owners: new Map(owners) };
 }

@@ -20,7 +20,17 @@ import type { Probe, Trial } from './report.js';
 import { Sender } from './sender.js';
 import { takeTurn, type Turn } from './turn.js';
 
-const LEFT_FIX = 'if this client should get through, exempt it from that rule';
+/** For what veer itself decides, where the verdict has no advice of its own. */
+const FIXES: Partial<Record<Explanation['reason'], string>> = {
+  no_backend: "see why the Service's pods are not ready, and check its selector and targetPort",
+  no_local_backend: 'send clients only to nodes that have an endpoint, or set the policy to Cluster',
+  source_range: 'add the client to loadBalancerSourceRanges',
+};
+
+const fixFor = ({ way, reason }: Explanation): string =>
+  way?.by === 'netfilter'
+    ? 'if that rule drops this client and should not, exempt the client from it'
+    : (FIXES[reason] ?? '');
 
 export interface ProbeOptions extends Choice {
   readonly pinDir: string;
@@ -57,7 +67,7 @@ async function probeOnce(explanation: Explanation, options: ProbeOptions): Promi
       ...facts,
       ok: false,
       summary: verdict,
-      fix: explanation.way?.by === 'netfilter' ? LEFT_FIX : '',
+      fix: fixFor(explanation),
       addresses: [],
       backends: [],
       explanation,
@@ -86,7 +96,7 @@ async function probeOnce(explanation: Explanation, options: ProbeOptions): Promi
     );
     const caveats = [
       ...(isLeft ? [`${verdict} So the probe went to the frontend itself.`] : []),
-      ...caveatsOn(explanation, trials),
+      ...caveatsOn(explanation, trials, observer.devices),
     ];
     const { addresses } = observer.devices;
     return conclude(

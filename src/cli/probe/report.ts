@@ -8,6 +8,9 @@ import type { Target } from '../explain/query.js';
 export const DEFAULT_SAMPLE = 10;
 export const MAX_SAMPLE = 32;
 
+/** In the error for a --backend that names none. The plugin knows by it that a node is behind. */
+export const NO_ELIGIBLE_BACKEND = 'has no eligible backend';
+
 export interface Tunnel {
   readonly kind: 'vxlan' | 'geneve' | 'ipip' | 'wireguard';
   /** The tunnel's device, on the node that sent the packet. */

@@ -2,7 +2,7 @@
 import { mtuFix, overlayOf } from '../../cli/probe/causes.js';
 import type { Diagnosis, Probe } from '../../cli/probe/report.js';
 import { FAMILIES, familyOf, type Family } from '../../support/address.js';
-import { counted, listOf } from '../../support/words.js';
+import { listOf } from '../../support/words.js';
 import { dnsPatterns, networkPatterns, type Pattern } from './patterns.js';
 import type { CheckFinding, Pair, Scope, Trial } from './report.js';
 
@@ -79,7 +79,7 @@ function headlineOf(pattern: Pattern, over: string): string {
   if (scope === 'dns_from_node') return `Queries to cluster DNS${over} fail from ${listOf(nodes)}.`;
   if (scope === 'dns_server') {
     const servers = unique(failures.map(({ address, to }) => (to ? `${address} on ${to}` : address)));
-    return `Cluster DNS has ${counted(servers.length, 'failing server')}: ${listOf(servers)}.`;
+    return `Cluster DNS fails at ${listOf(servers)}.`;
   }
   if (failures[0]!.cause !== 'large_packets') return `Connections${over} fail ${whereOf(pattern)}.`;
   return `Large packets${over} are lost ${whereOf(pattern)}. The largest that always passes has ${largestIn(failures)} bytes.`;
@@ -173,7 +173,10 @@ export function unservedDnsFindings(
         ? 'Cluster DNS is down: no query reaches a server.'
         : `Queries to cluster DNS fail from ${listOf(nodes)}.`,
       evidence: [`From ${nodes[0]}: ${probe.summary}`],
-      fix: probe.fix || 'see "kubectl -n kube-system get pods -l k8s-app=kube-dns"',
+      fix:
+        probe.explanation?.reason === 'no_backend'
+          ? 'see "kubectl -n kube-system get pods -l k8s-app=kube-dns"'
+          : probe.fix || 'run "kubectl veer doctor"',
     },
   ];
 }

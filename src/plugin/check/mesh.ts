@@ -1,7 +1,7 @@
 // A pod on each node behind one Service, and the probes from those pods.
 import type { V1Service } from '@kubernetes/client-node';
 import { setTimeout as sleep } from 'node:timers/promises';
-import type { BackendProbe, Probe } from '../../cli/probe/report.js';
+import { NO_ELIGIBLE_BACKEND, type BackendProbe, type Probe } from '../../cli/probe/report.js';
 import { addressesOf, createCanaryService, startCanaryPod } from '../../migration/checks.js';
 import { PodError } from '../../migration/pod-problems.js';
 import { CANARY_PORT } from '../../migration/steps.js';
@@ -25,6 +25,13 @@ function trialOf(from: string, backend: BackendProbe): Trial {
   const family = familyOf(address);
   return { from, to, family, address, result, cause, on, message, fix, drop, tunnel, milliseconds, size };
 }
+
+const isBehind = (node: string): NodeError =>
+  new NodeError(
+    node,
+    "the agent has not received the check's Service and pods from the API server",
+    "see the agent's log, and whether large packets from the API server reach the node",
+  );
 
 export class Mesh {
   /** The addresses of each node's pod. */
@@ -79,7 +86,10 @@ export class Mesh {
       } catch (error) {
         const mayPass =
           error instanceof NodeError && tries < PAUSES_MS.length && performance.now() < deadline;
-        if (!mayPass) throw error;
+        if (!mayPass)
+          throw error instanceof NodeError && error.reason.includes(NO_ELIGIBLE_BACKEND)
+            ? isBehind(node)
+            : error;
         await sleep(PAUSES_MS[tries]);
       }
     }
@@ -121,10 +131,16 @@ export class Mesh {
     return backends.map(({ node, address }) => {
       const backend = probe.backends.find((each) => each.address === address);
       if (backend) return this.#remember({ ...trialOf(query.node, backend), to: node! }, query);
-      const why = probe.explanation ? probe.summary.replace(/\.$/, '') : `it lacks the backend ${address}`;
+      const { explanation, summary } = probe;
+      if (
+        !explanation ||
+        (!explanation.frontend && !explanation.draining) ||
+        explanation.reason === 'no_backend'
+      )
+        throw isBehind(query.node);
       throw new NodeError(
         query.node,
-        `veer does not serve the check's new Service (${why})`,
+        `veer turns the check away (${summary.replace(/\.$/, '')})`,
         'run "kubectl veer doctor"',
       );
     });
