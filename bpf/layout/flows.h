@@ -323,6 +323,7 @@ struct socket_origin {
 
 // The first SYN of such a socket, while it waits for a reply (see steps/socket_handshake.h).
 struct socket_syn {
+    __u64 tag;        // A hash of its tuple, or 0 in a free slot.
     struct flow flow; // Only the fields that its result is counted by.
     __u32 start;      // In microseconds.
     __u32 seq;

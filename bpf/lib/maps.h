@@ -39,7 +39,7 @@ MAP(ARRAY, __u32, struct held_ring, HELD_RINGS, 0) held_fragments SEC(".maps");
 MAP(LRU_HASH, __u32, struct first_attempt, 4096, 0) suspects SEC(".maps");
 MAP(LRU_HASH, struct evidence_key, struct evidence, EVIDENCE_BACKENDS, 0) evidence SEC(".maps");
 MAP(SK_STORAGE, int, struct socket_origin, 0, BPF_F_NO_PREALLOC) socket_origins SEC(".maps");
-MAP(HASH, struct flow_key, struct socket_syn, EVIDENCE_SOCKET_SYNS, 0) socket_syns SEC(".maps");
+MAP(ARRAY, __u32, struct socket_syn, EVIDENCE_SOCKET_SYNS, 0) socket_syns SEC(".maps");
 MAP(PERCPU_ARRAY, __u32, __u64, COUNTER_SLOTS, 0) drops SEC(".maps");
 MAP(PERCPU_ARRAY, __u32, __u64, COUNTER_SLOTS, 0) events SEC(".maps");
 // BPF_F_MMAPABLE is set only because it aligns the values with cache lines.

@@ -1,16 +1,33 @@
 // Counting the handshakes of connections that a socket hook translated, and that therefore have no flow.
 //
-// The egress hook notes such a connection's first SYN in `socket_syns`. Whoever deletes that entry settles
-// the handshake: the ingress hook for a reply, or the sweep for silence. The key is the tuple on the wire,
-// which is not the socket's if the CNI masquerades the connection.
+// The egress hook notes such a connection's first SYN in a slot of `socket_syns`. Whoever frees that slot, by
+// compare-and-swap, settles the handshake: the ingress hook for a reply, or the sweep for silence. The slot
+// goes by the tuple on the wire, which is not the socket's if the CNI masquerades the connection. A hash map
+// would cost such a connection twice as much.
 #pragma once
 
 #include "../conntrack/entries.h"
 #include "../table/handshake.h"
+#include "../table/index.h"
 
 // A SYN may carry data, of which a reply may acknowledge any part.
 #define MOST_SYN_BYTES 65535
 #define SOURCE_NODE LOOPBACK_IFINDEX
+#define BEING_WRITTEN 2 // No tuple's tag is even.
+
+// Both directions of a connection have the same tag.
+static __always_inline __u64 tag_of(const struct packet *packet) {
+    return hash_tuple(&packet->ip.key) | 1;
+}
+
+static __always_inline struct socket_syn *slot_of(__u64 tag) {
+    __u32 index = (tag >> 32) % EVIDENCE_SOCKET_SYNS;
+    return bpf_map_lookup_elem(&socket_syns, &index);
+}
+
+static __always_inline bool change_tag(struct socket_syn *slot, __u64 from, __u64 to) {
+    return __sync_val_compare_and_swap(&slot->tag, from, to) == from;
+}
 
 static __always_inline void describe_origin(struct flow *flow, const struct socket_origin *origin) {
     flow->service_id = origin->service_id;
@@ -24,7 +41,7 @@ static __always_inline bool claim(struct socket_origin *origin) {
     return !__sync_val_compare_and_swap(&origin->is_claimed, 0, 1);
 }
 
-// For a SYN that leaves the node unchanged. If the table is full, the connection is not counted.
+// For a SYN that leaves the node unchanged. If another SYN waits in its slot, the connection is not counted.
 __noinline int note_socket_syn(struct __sk_buff *skb, const struct packet *packet) {
     struct bpf_sock *socket = skb->sk;
     if (socket)
@@ -32,13 +49,17 @@ __noinline int note_socket_syn(struct __sk_buff *skb, const struct packet *packe
     struct socket_origin *origin = socket ? bpf_sk_storage_get(&socket_origins, socket, NULL, 0) : NULL;
     if (!packet || !origin || !origin->service_id || !claim(origin))
         return 0;
-    struct socket_syn syn = {.flow = {.client = packet->ip.key.source, .created = packet->now},
-                             .start = handshake_clock(),
-                             .seq = packet->seq};
-    describe_origin(&syn.flow, origin);
-    struct flow_key reply;
-    reverse_key(&reply, &packet->ip.key, SIDE_INGRESS);
-    bpf_map_update_elem(&socket_syns, &reply, &syn, BPF_ANY);
+    __u64 tag = tag_of(packet);
+    struct socket_syn *slot = slot_of(tag);
+    if (!slot || !change_tag(slot, ONCE(slot->tag) == tag ? tag : 0, BEING_WRITTEN))
+        return 0;
+    describe_origin(&slot->flow, origin);
+    slot->flow.client = packet->ip.key.source;
+    slot->flow.created = packet->now;
+    slot->start = handshake_clock();
+    slot->seq = packet->seq;
+    memory_barrier();
+    ONCE(slot->tag) = tag;
     return 0;
 }
 
@@ -68,11 +89,12 @@ __noinline int count_error_by_socket(struct __sk_buff *skb, const struct packet 
 __noinline int settle_socket_syn(const struct packet *packet) {
     if (!packet)
         return false;
-    struct flow_key key = packet->ip.key; // Linux 6.1 takes no map key from a function's argument.
-    const struct socket_syn *entry = bpf_map_lookup_elem(&socket_syns, &key);
-    if (!entry)
+    __u64 tag = tag_of(packet);
+    struct socket_syn *slot = slot_of(tag);
+    if (!slot || ONCE(slot->tag) != tag)
         return false;
-    struct socket_syn syn = *entry; // Another CPU may reuse the entry once it is deleted.
+    memory_barrier();
+    struct socket_syn syn = *slot; // Another CPU may reuse the slot once it is free.
     enum handshake result = packet->tcp_flags & TCP_RST ? HANDSHAKE_REFUSED : HANDSHAKE_ANSWERED;
     if (packet->shape == SHAPE_ICMP_ERROR) {
         count_error_about(&syn.flow);
@@ -80,7 +102,7 @@ __noinline int settle_socket_syn(const struct packet *packet) {
     } else if (packet->ack - syn.seq - 1 > MOST_SYN_BYTES) {
         return true;
     }
-    if (result == HANDSHAKE_NONE || bpf_map_delete_elem(&socket_syns, &key))
+    if (result == HANDSHAKE_NONE || !change_tag(slot, tag, 0))
         return true;
     if (result == HANDSHAKE_ANSWERED)
         record_answer(&syn.flow, SOURCE_NODE, packet->now, (handshake_clock() - syn.start) | 1);
@@ -98,10 +120,14 @@ static __always_inline void count_socket_reply(struct __sk_buff *skb, const stru
         count_error_by_socket(skb, packet);
 }
 
-static long settle_if_silent(void *map, const struct flow_key *key, const struct socket_syn *entry,
-                             const __u32 *now) {
-    struct flow flow = entry->flow;
-    if ((__s32)(*now - flow.created) >= UNANSWERED_SECONDS && !bpf_map_delete_elem(map, key))
+static long settle_if_silent(void *map, const __u32 *index, struct socket_syn *slot, const __u32 *now) {
+    (void)map, (void)index;
+    __u64 tag = ONCE(slot->tag);
+    if (!(tag & 1))
+        return 0;
+    memory_barrier();
+    struct flow flow = slot->flow;
+    if ((__s32)(*now - flow.created) >= UNANSWERED_SECONDS && change_tag(slot, tag, 0))
         count_failed_handshake(&flow, SOURCE_NODE, *now, HANDSHAKE_UNANSWERED);
     return 0;
 }

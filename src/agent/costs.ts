@@ -4,7 +4,7 @@
 import { isExternal } from '../compile/frontend-claims.js';
 import type { Entries, Table } from '../compile/rows.js';
 import { capacityFor, GROWTH_FACTOR, MIB, type Limits } from '../dataplane/sizes.js';
-import { EvidenceSize } from '../layout/layout.generated.js';
+import { EvidenceSize, socketSyn } from '../layout/layout.generated.js';
 import type { Annotations, ServiceRecord, SliceRecord } from '../kube/records.js';
 
 export type Counts = Readonly<Record<Table, number>>;
@@ -17,7 +17,7 @@ const FLOW = 220;
 const AFFINITY = 136;
 const BUCKET = 16;
 /** The tables of the backends' handshakes and of the node's waiting SYNs, which are allocated whole. */
-const EVIDENCE = EvidenceSize.BACKENDS * (168 + BUCKET) + EvidenceSize.SOCKET_SYNS * (192 + BUCKET);
+const EVIDENCE = EvidenceSize.BACKENDS * (176 + BUCKET) + EvidenceSize.SOCKET_SYNS * socketSyn.size;
 
 /** One map element, as Linux 6.1 lays it out and rounds it. A trie has up to one inner node for each range. */
 const IN_KERNEL: Counts = { services: 264, ranges: 192, backends: 136, members: 200, frontends: 200 };

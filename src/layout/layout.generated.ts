@@ -750,14 +750,16 @@ export const socketOrigin = field.struct<SocketOrigin>(48, {
 });
 
 export interface SocketSyn {
+  tag: bigint;
   flow: Flow;
   start: number;
   seq: number;
 }
-export const socketSyn = field.struct<SocketSyn>(104, {
-  flow: [0, flow],
-  start: [96, field.u32],
-  seq: [100, field.u32],
+export const socketSyn = field.struct<SocketSyn>(112, {
+  tag: [0, field.u64],
+  flow: [8, flow],
+  start: [104, field.u32],
+  seq: [108, field.u32],
 });
 
 export const ConfigFlag = {
