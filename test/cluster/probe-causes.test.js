@@ -379,7 +379,7 @@ test('a DNS server is asked a real question', async () => {
     port: 53,
     targetPort: 5353,
   }));
-  const dns = await lab.service('dns', { endpoints: [a1, lab.a2, b1, b2], ports });
+  await lab.service('dns', { endpoints: [a1, lab.a2, b1, b2], ports });
   const dnsmasq = async (host, ...flags) => {
     const common = ['--no-daemon', '--conf-file=/dev/null', '--no-resolv', '--no-hosts', '--port=5353'];
     const server = host.spawn(['dnsmasq', ...common, ...flags], { env: unpacked('dnsmasq-base').env });

@@ -7,6 +7,7 @@ import { everydayTraffic } from '../../support/parity/everyday.js';
 import { frontendsOf, target } from '../../support/parity/targets.js';
 import { behaviour, underVeer } from '../../support/parity/trial.js';
 import { addCable, addTunnel, plugIntoSwitch, untilServed } from '../../support/parity/wiring.js';
+import { until } from '../../lab/wait.js';
 
 const ALONE = { alone: true };
 
@@ -184,7 +185,12 @@ export const behaviours = [
           `neighbour replace ${rtr.ip[family]} lladdr 02:00:00:00:de:ad dev ${n3.uplink} nud stale`,
         );
       }
-      await untilServed(t, ext, nodePort);
+      // An answer alone proves nothing, because a verdict from just before still has the right MAC address.
+      await until('the entries to be refreshed', async () => {
+        await untilServed(t, ext, nodePort);
+        const { stdout } = await n3.exec(['ip', 'neighbour', 'show', 'dev', n3.uplink]);
+        return !stdout.includes('de:ad');
+      });
       await t.expect(ext, nodePort, [b1]);
     },
     ALONE,
