@@ -37,6 +37,8 @@ enum drop_reason {
     DROP_PROBE_REPLY, // A reply to `veer probe`, kept from the outside address that it sent from.
     // A probe's request has the ports of a real flow, or its backend has left the Service.
     DROP_PROBE_REQUEST,
+    DROP_TUNNEL_SOURCE, // A packet for the tunnel's port did not come from a node's programs.
+    DROP_TUNNEL_PIECE,  // A packet was sent through the tunnel in two pieces, and the first is missing.
 };
 
 // The indices of the events map. The map outlives an upgrade, so only ever append.
@@ -69,6 +71,22 @@ enum event {
     EVENT_UNTRACKED_FLOW_OPENED,
     EVENT_FLOW_TRACKED, // An untracked flow got its conntrack entry.
     EVENT_YIELDED,      // The programs left the node to another proxy.
+    EVENT_TUNNEL_OPENED,
+    EVENT_TUNNEL_RESUMED,  // A connection from another entry node was taken up in mid-stream.
+    EVENT_TUNNEL_FALLBACK, // A flow that should have been tunnelled was masqueraded.
+    EVENT_TUNNEL_ACCEPTED,
+    EVENT_TUNNEL_DECLINED,
+    EVENT_TUNNEL_SPLIT, // A packet was too long for the tunnel, and went in pieces.
+};
+
+// Why a flow is masqueraded although its frontend asks for a tunnel.
+enum fallback {
+    FALLBACK_NONE,
+    FALLBACK_INSIDE_CLIENT, // Not a fault: the tunnel is only for clients outside the cluster.
+    FALLBACK_UNKNOWN_NODE,  // The endpoint names no Node that has an address of this family.
+    FALLBACK_SILENT_NODE,   // The backend's node does not answer on the tunnel's port.
+    FALLBACK_DECLINED,      // The backend's node sent the flow's first packet back.
+    FALLBACK_FIREWALL,      // This node's rules could not judge the flow, for lack of a conntrack entry.
 };
 
 enum outcome {
@@ -90,6 +108,14 @@ enum arrival {
     ARRIVAL_NODE, // The packet comes from one of the node's own sockets.
 };
 
+// What the tunnel has done with a query's packet so far.
+enum passage {
+    PASSAGE_NONE,
+    PASSAGE_TUNNELLED, // Another node has chosen this node's backend for it.
+    PASSAGE_DECLINED,
+    PASSAGE_RESUMED, // Nothing, but its connection may have begun at another entry node.
+};
+
 struct flow_query {
     struct address client;
     struct address destination;
@@ -101,7 +127,7 @@ struct flow_query {
     struct address avoid; // A backend that did not answer. Valid if avoid_port is not 0.
     __be16 avoid_port;
     __u8 by_root; // The flow is the node's, from a socket of user 0.
-    __u8 spare;
+    __u8 passage; // enum passage
     __u32 device; // enum region_device, or an ifindex
 };
 
@@ -118,6 +144,10 @@ struct decision {
     __u16 requirements; // A bit for each enum requirement that was searched for and applies.
     __u8 regions[6];    // For the first six requirements, the index of the region that matched.
     __u64 connections;  // The open connections of `backend`, for least connections.
+    __u8 forwarding;    // enum forwarding: what the flow gets, given `backend`.
+    __u8 fallback;      // enum fallback
+    __u16 spare;
+    __u32 node; // The id of the backend's node, if the frontend asks for a tunnel.
     struct frontend frontend;
     struct backend backend;
 };

@@ -25,6 +25,7 @@ enum flow_path {
     PATH_HAIRPIN, // From a pod to itself, reflected on its veth past the firewall.
     PATH_NODE,    // Translated on the way out and sent to the backend's device.
     PATH_ASIDE,   // Given another source port on the way out, and otherwise unchanged.
+    PATH_TUNNEL,  // Carried unchanged to the backend's node, which translates it.
 };
 
 // A flow has up to three tuples, and each is in the index while its FLOW_HAS_ flag is set:
@@ -63,6 +64,13 @@ enum flow_flag {
     FLOW_PROBE = 2097152,          // Opened by `veer probe`, so it says nothing about its Service or backend.
     FLOW_KEEPS_REPLIES = 4194304, // The probe borrowed an outside client's address, so no reply may go there.
     FLOW_SETTLED = 16777216,      // The handshake was counted without a reply (see table/handshake.h).
+    // The flow crosses the tunnel, and `masquerade` is the address of the node at the other end. On
+    // PATH_TUNNEL this is the entry node, and otherwise the backend's node.
+    FLOW_TUNNELLED = 33554432,
+    FLOW_DIRECT_RETURN = 67108864, // The backend's node sends the replies straight to the client.
+    FLOW_MOVABLE = 134217728,      // Another entry node would choose the same backend.
+    FLOW_DECLINED = 268435456,     // Masqueraded, because the backend's node declined it.
+    FLOW_CHECKED = 536870912,      // On PATH_TUNNEL, the flow has a conntrack entry (see tunnel/firewall.h).
 };
 
 // A flow's addresses, ports and path. They change only under the flow's lock.

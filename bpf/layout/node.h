@@ -56,7 +56,11 @@ struct config {
     __be16 health_port;
     __u16 spare_half;
     __u32 yield_seconds; // 0 never yields.
-    __u64 spare[6];
+    // The tunnel's UDP port, or 0 if no Service has ever asked for it. Its address is node_v4 or node_v6.
+    __be16 tunnel_port;
+    __u8 resumes_flows; // Some Service has both Maglev and a tunnel.
+    __u8 spare_bytes[5];
+    __u64 spare[5];
     __u32 spare_word;
     __u32 layout_1_ended; // The second in which layout 1's hooks stopped acting.
     // The limits that the Service tables may grow to, for the commands that read a node.

@@ -34,6 +34,13 @@ enum algorithm {
     ALGORITHM_LEAST_CONNECTIONS,
 };
 
+// How an outside client's flow reaches a backend on another node.
+enum forwarding {
+    FORWARDING_MASQUERADE,
+    FORWARDING_TUNNEL,
+    FORWARDING_DIRECT, // Through the tunnel, and replies go straight to the client.
+};
+
 // A set never changes: its id is a hash of its content, and slots 0 to count - 1 exist.
 struct backend_set {
     __u64 id;
@@ -53,7 +60,9 @@ struct frontend {
     __u8 algorithm; // enum algorithm
     __u32 slow_start_seconds;
     __u32 drain_deadline_seconds; // For display only: the agent enforces the deadline.
-    __u64 spare[3];
+    __u8 forwarding;              // enum forwarding. Set only on external frontends under the Cluster policy.
+    __u8 spare_bytes[7];
+    __u64 spare[2];
 };
 
 struct backend_key {
@@ -114,9 +123,15 @@ struct backend_stats {
     __u16 failures;
 };
 
+// If a Service's flows may be tunnelled, a member on another node has that node's id above its flags. The id
+// is a hash of the Node's name, and is never 0.
+enum member_field {
+    MEMBER_NODE_SHIFT = 3,
+};
+
 struct member {
     struct member_key key;
-    __u32 flags;       // enum backend_flag
+    __u32 flags;       // enum backend_flag, and enum member_field
     __u32 evidence_id; // Written by the programs, like `stats` (see service/evidence.h).
     struct backend_stats stats;
 };

@@ -11,6 +11,7 @@
 #include "../layout/services.h"
 #include "../layout/shortcuts.h"
 #include "../layout/trace.h"
+#include "../layout/tunnel.h"
 #include "map.h"
 
 #define SIZED_BY_AGENT 1
@@ -28,6 +29,8 @@ MAP(LPM_TRIE, struct local_route_key, __u32, 65536, BPF_F_NO_PREALLOC) local_rou
 MAP(ARRAY, __u32, struct analysis, 2, 0) readings SEC(".maps");
 MAP(ARRAY, __u32, struct firewall_lease, 1, 0) firewall_lease SEC(".maps");
 MAP(ARRAY, __u32, struct verdict_lease, 1, 0) verdict_lease SEC(".maps");
+HASH_MAP(struct peer_key, struct peer, TUNNEL_PEERS) peers SEC(".maps");
+HASH_MAP(struct peer_name, struct peer_address, TUNNEL_PEERS) peer_addresses SEC(".maps");
 
 // Written by both.
 MAP(ARRAY, __u32, struct presence, 1, 0) presence SEC(".maps");
@@ -36,6 +39,7 @@ MAP(ARRAY, __u32, struct presence, 1, 0) presence SEC(".maps");
 MAP(LRU_HASH, struct fragment_key, struct fragment, 8192, 0) fragments SEC(".maps");
 MAP(ARRAY, __u32, struct datagram_notes, DATAGRAM_NOTES, 0) datagram_notes SEC(".maps");
 MAP(ARRAY, __u32, struct held_ring, HELD_RINGS, 0) held_fragments SEC(".maps");
+MAP(ARRAY, __u32, struct tunnel_front, TUNNEL_FRONTS, 0) tunnel_fronts SEC(".maps");
 MAP(LRU_HASH, __u32, struct first_attempt, 4096, 0) suspects SEC(".maps");
 MAP(LRU_HASH, struct evidence_key, struct evidence, EVIDENCE_BACKENDS, 0) evidence SEC(".maps");
 MAP(SK_STORAGE, int, struct socket_origin, 0, BPF_F_NO_PREALLOC) socket_origins SEC(".maps");

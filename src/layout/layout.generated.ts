@@ -30,6 +30,8 @@ export const DropReason = {
   NO_HOOK: 25,
   PROBE_REPLY: 26,
   PROBE_REQUEST: 27,
+  TUNNEL_SOURCE: 28,
+  TUNNEL_PIECE: 29,
 } as const;
 export type DropReason = (typeof DropReason)[keyof typeof DropReason];
 
@@ -62,8 +64,24 @@ export const Event = {
   UNTRACKED_FLOW_OPENED: 25,
   FLOW_TRACKED: 26,
   YIELDED: 27,
+  TUNNEL_OPENED: 28,
+  TUNNEL_RESUMED: 29,
+  TUNNEL_FALLBACK: 30,
+  TUNNEL_ACCEPTED: 31,
+  TUNNEL_DECLINED: 32,
+  TUNNEL_SPLIT: 33,
 } as const;
 export type Event = (typeof Event)[keyof typeof Event];
+
+export const Fallback = {
+  NONE: 0,
+  INSIDE_CLIENT: 1,
+  UNKNOWN_NODE: 2,
+  SILENT_NODE: 3,
+  DECLINED: 4,
+  FIREWALL: 5,
+} as const;
+export type Fallback = (typeof Fallback)[keyof typeof Fallback];
 
 export const Outcome = { PASS: 0, TRANSLATE: 1, REFUSE: 2, DROP: 3 } as const;
 export type Outcome = (typeof Outcome)[keyof typeof Outcome];
@@ -73,6 +91,9 @@ export type SourceClass = (typeof SourceClass)[keyof typeof SourceClass];
 
 export const Arrival = { UPLINK: 0, POD: 1, NODE: 2 } as const;
 export type Arrival = (typeof Arrival)[keyof typeof Arrival];
+
+export const Passage = { NONE: 0, TUNNELLED: 1, DECLINED: 2, RESUMED: 3 } as const;
+export type Passage = (typeof Passage)[keyof typeof Passage];
 
 export interface FlowQuery {
   client: string;
@@ -85,6 +106,7 @@ export interface FlowQuery {
   avoid: string;
   avoidPort: number;
   byRoot: number;
+  passage: number;
   device: number;
 }
 export const flowQuery = field.struct<FlowQuery>(64, {
@@ -98,6 +120,7 @@ export const flowQuery = field.struct<FlowQuery>(64, {
   avoid: [40, field.address],
   avoidPort: [56, field.be16],
   byRoot: [58, field.u8],
+  passage: [59, field.u8],
   device: [60, field.u32],
 });
 
@@ -130,6 +153,7 @@ export interface Frontend {
   algorithm: number;
   slowStartSeconds: number;
   drainDeadlineSeconds: number;
+  forwarding: number;
 }
 export const frontend = field.struct<Frontend>(112, {
   key: [0, frontendKey],
@@ -143,6 +167,7 @@ export const frontend = field.struct<Frontend>(112, {
   algorithm: [79, field.u8],
   slowStartSeconds: [80, field.u32],
   drainDeadlineSeconds: [84, field.u32],
+  forwarding: [88, field.u8],
 });
 
 export interface BackendKey {
@@ -183,10 +208,13 @@ export interface Decision {
   requirements: number;
   regions: Buffer;
   connections: bigint;
+  forwarding: number;
+  fallback: number;
+  node: number;
   frontend: Frontend;
   backend: Backend;
 }
-export const decision = field.struct<Decision>(256, {
+export const decision = field.struct<Decision>(264, {
   query: [0, flowQuery],
   outcome: [64, field.u8],
   reason: [65, field.u8],
@@ -199,8 +227,11 @@ export const decision = field.struct<Decision>(256, {
   requirements: [72, field.u16],
   regions: [74, field.bytes(6)],
   connections: [80, field.u64],
-  frontend: [88, frontend],
-  backend: [200, backend],
+  forwarding: [88, field.u8],
+  fallback: [89, field.u8],
+  node: [92, field.u32],
+  frontend: [96, frontend],
+  backend: [208, backend],
 });
 
 export const EvidenceSize = {
@@ -402,7 +433,7 @@ export const flowKey = field.struct<FlowKey>(40, {
   side: [37, field.u8],
 });
 
-export const FlowPath = { STACK: 0, BYPASS: 1, HAIRPIN: 2, NODE: 3, ASIDE: 4 } as const;
+export const FlowPath = { STACK: 0, BYPASS: 1, HAIRPIN: 2, NODE: 3, ASIDE: 4, TUNNEL: 5 } as const;
 export type FlowPath = (typeof FlowPath)[keyof typeof FlowPath];
 
 export const FlowFlag = {
@@ -430,6 +461,11 @@ export const FlowFlag = {
   PROBE: 2097152,
   KEEPS_REPLIES: 4194304,
   SETTLED: 16777216,
+  TUNNELLED: 33554432,
+  DIRECT_RETURN: 67108864,
+  MOVABLE: 134217728,
+  DECLINED: 268435456,
+  CHECKED: 536870912,
 } as const;
 export type FlowFlag = (typeof FlowFlag)[keyof typeof FlowFlag];
 
@@ -807,6 +843,8 @@ export interface Config {
   healthAddress: string;
   healthPort: number;
   yieldSeconds: number;
+  tunnelPort: number;
+  resumesFlows: number;
   layout1Ended: number;
   maxFrontends: number;
   maxBackends: number;
@@ -830,6 +868,8 @@ export const config = field.struct<Config>(248, {
   healthAddress: [152, field.address],
   healthPort: [168, field.be16],
   yieldSeconds: [172, field.u32],
+  tunnelPort: [176, field.be16],
+  resumesFlows: [178, field.u8],
   layout1Ended: [228, field.u32],
   maxFrontends: [232, field.u32],
   maxBackends: [236, field.u32],
@@ -1046,6 +1086,9 @@ export type FrontendFlag = (typeof FrontendFlag)[keyof typeof FrontendFlag];
 export const Algorithm = { RANDOM: 0, MAGLEV: 1, LEAST_CONNECTIONS: 2 } as const;
 export type Algorithm = (typeof Algorithm)[keyof typeof Algorithm];
 
+export const Forwarding = { MASQUERADE: 0, TUNNEL: 1, DIRECT: 2 } as const;
+export type Forwarding = (typeof Forwarding)[keyof typeof Forwarding];
+
 export const BackendFlag = { ON_NODE: 1, IN_CLUSTER_SET: 2, IN_LOCAL_SET: 4 } as const;
 export type BackendFlag = (typeof BackendFlag)[keyof typeof BackendFlag];
 
@@ -1086,6 +1129,9 @@ export const backendStats = field.struct<BackendStats>(16, {
   backOff: [12, field.u16],
   failures: [14, field.u16],
 });
+
+export const MemberField = { NODE_SHIFT: 3 } as const;
+export type MemberField = (typeof MemberField)[keyof typeof MemberField];
 
 export interface Member {
   key: MemberKey;
@@ -1331,4 +1377,90 @@ export const traceRecord = field.struct<TraceRecord>(224, {
   packet: [16, flowKey],
   to: [56, flowKey],
   name: [96, field.bytes(128)],
+});
+
+export const TunnelLimit = { MAGIC: 30209, PEERS: 16384, FRONT_BYTES: 512, FRONTS: 256 } as const;
+export type TunnelLimit = (typeof TunnelLimit)[keyof typeof TunnelLimit];
+
+export const TunnelKind = {
+  NONE: 0,
+  REQUEST: 1,
+  REPLY: 2,
+  NOTICE: 3,
+  DECLINED: 4,
+  FRONT: 5,
+  HELLO: 6,
+  ANSWER: 7,
+  ECHO: 8,
+} as const;
+export type TunnelKind = (typeof TunnelKind)[keyof typeof TunnelKind];
+
+export const TunnelFlag = {
+  HAS_FRONT: 1,
+  DIRECT_RETURN: 2,
+  MOVABLE: 4,
+  PROBE: 8,
+  WANTS_NOTICE: 16,
+  ESTABLISHED: 32,
+} as const;
+export type TunnelFlag = (typeof TunnelFlag)[keyof typeof TunnelFlag];
+
+export interface TunnelHeader {
+  magic: number;
+  kind: number;
+  flags: number;
+  backendPort: number;
+  id: number;
+  token: Buffer;
+}
+export const tunnelHeader = field.struct<TunnelHeader>(16, {
+  magic: [0, field.be16],
+  kind: [2, field.u8],
+  flags: [3, field.u8],
+  backendPort: [4, field.be16],
+  id: [6, field.be16],
+  token: [8, field.bytes(8)],
+});
+
+export interface PeerKey {
+  address: string;
+}
+export const peerKey = field.struct<PeerKey>(24, { address: [0, field.address] });
+
+export interface Peer {
+  key: PeerKey;
+  token: Buffer;
+  usableUntil: number;
+  mtu: number;
+}
+export const peer = field.struct<Peer>(40, {
+  key: [0, peerKey],
+  token: [24, field.bytes(8)],
+  usableUntil: [32, field.u32],
+  mtu: [36, field.u16],
+});
+
+export interface PeerName {
+  node: number;
+  isV6: number;
+}
+export const peerName = field.struct<PeerName>(8, { node: [0, field.u32], isV6: [4, field.u32] });
+
+export interface PeerAddress {
+  key: PeerName;
+  address: string;
+}
+export const peerAddress = field.struct<PeerAddress>(24, { key: [0, peerName], address: [8, field.address] });
+
+export interface TunnelFront {
+  owner: bigint;
+  second: number;
+  length: number;
+  bytes: Buffer;
+}
+export const tunnelFront = field.struct<TunnelFront>(528, {
+  owner: [0, field.u64],
+  second: [8, field.u32],
+  length: [12, field.u32],
+  bytes: [16, field.bytes(512)],
 });

@@ -1,9 +1,9 @@
 // The balancing options that go beyond kube-proxy's random choice, and the annotations that set them.
 
-import { ANNOTATION_PREFIX, type Annotations, type Protocol, type ServiceRecord } from '../kube/records.js';
+import type { Protocol, ServiceRecord } from '../kube/records.js';
 import { parsePeriod, PERIOD_EXPECTED } from '../support/duration.js';
-import { nearestName } from '../support/nearest.js';
-import { quoted, type Report } from './problems.js';
+import { hasAny, oneOf, readAnnotation, SWITCH, type AnnotationName, type Syntax } from './annotations.js';
+import type { Report } from './problems.js';
 
 export const ALGORITHMS = ['random', 'maglev', 'least-connections'] as const;
 
@@ -29,31 +29,8 @@ const MAX_MAGLEV_BACKENDS = 800;
 /** Each port has up to four Maglev tables, and other Services wait while they are filled. */
 const MAX_MAGLEV_PORTS = 32;
 
-interface Option {
-  readonly field: keyof Balancing;
-  readonly expected: string;
-  parse(text: string): Balancing[keyof Balancing] | undefined;
-}
-
-const SWITCH = {
-  expected: 'true or false',
-  parse: (text: string) => (text === 'true' || text === 'false' ? text === 'true' : undefined),
-};
-const PERIOD = { expected: PERIOD_EXPECTED, parse: parsePeriod };
-
-const OPTIONS = new Map<string, Option>(
-  Object.entries({
-    algorithm: {
-      field: 'algorithm',
-      expected: ALGORITHMS.join(', '),
-      parse: (text) => ALGORITHMS.find((algorithm) => algorithm === text),
-    },
-    sideline: { field: 'sideline', ...SWITCH },
-    weights: { field: 'weights', ...SWITCH },
-    'slow-start': { field: 'slowStartSeconds', ...PERIOD },
-    'drain-deadline': { field: 'drainDeadlineSeconds', ...PERIOD },
-  } satisfies Record<string, Option>).map(([name, option]) => [ANNOTATION_PREFIX + name, option]),
-);
+const ALGORITHM = oneOf(ALGORITHMS);
+const PERIOD: Syntax<number> = { expected: PERIOD_EXPECTED, parse: parsePeriod };
 
 /** Picks the balancing fields out of a larger object, such as the settings. */
 export function balancingIn(source: Balancing): Balancing {
@@ -61,35 +38,22 @@ export function balancingIn(source: Balancing): Balancing {
   return { algorithm, sideline, weights, slowStartSeconds, drainDeadlineSeconds };
 }
 
-export function hasAny(annotations: Annotations): boolean {
-  for (const key in annotations) return key !== '';
-  return false;
-}
-
-/** An annotation that cannot be read is reported, and leaves the default in force. */
 export function balancingOf(
-  service: ServiceRecord,
+  { annotations }: ServiceRecord,
   defaults: Balancing | undefined,
   report: Report,
 ): Balancing {
-  let balancing = defaults ?? PLAIN_BALANCING;
-  if (!hasAny(service.annotations)) return balancing;
-  for (const [key, text] of Object.entries(service.annotations)) {
-    const option = OPTIONS.get(key);
-    const value = option?.parse(text.trim().toLowerCase());
-    if (option && value !== undefined) {
-      balancing = { ...balancing, [option.field]: value };
-    } else if (option) {
-      report('InvalidAnnotation', `${key}: ${quoted(text)} is ignored; give ${option.expected}`);
-    } else {
-      const nearest = nearestName(key, [...OPTIONS.keys()]);
-      report(
-        'InvalidAnnotation',
-        `${quoted(key)} is no annotation of a Service${nearest ? `; did you mean ${nearest}?` : ''}`,
-      );
-    }
-  }
-  return balancing;
+  const base = defaults ?? PLAIN_BALANCING;
+  if (!hasAny(annotations)) return base;
+  const read = <T>(name: AnnotationName, syntax: Syntax<T>) =>
+    readAnnotation(annotations, name, syntax, report);
+  return {
+    algorithm: read('algorithm', ALGORITHM) ?? base.algorithm,
+    sideline: read('sideline', SWITCH) ?? base.sideline,
+    weights: read('weights', SWITCH) ?? base.weights,
+    slowStartSeconds: read('slow-start', PERIOD) ?? base.slowStartSeconds,
+    drainDeadlineSeconds: read('drain-deadline', PERIOD) ?? base.drainDeadlineSeconds,
+  };
 }
 
 /**

@@ -2,6 +2,7 @@
 
 import type { ServiceRecord, SliceRecord } from '../kube/records.js';
 import { canonicalAddress, familyOf } from '../support/address.js';
+import { reportUnknownAnnotations } from './annotations.js';
 import { backendSetsOf, candidateOf, candidatesOf } from './backends.js';
 import { balancingOf, forPort } from './balancing.js';
 import { frontendsOf, externalAddressesOf } from './frontends.js';
@@ -71,6 +72,7 @@ export function planService(
     hasHealthCheck ? { port: service.healthCheckNodePort, localEndpoints } : undefined;
 
   const requested = balancingOf(service, context.balancing, report);
+  reportUnknownAnnotations(service.annotations, report);
   const weighted = withWeights(slices, requested, report);
   const clusterIPs = clusterIPsOf(service, report);
   const families = clusterIPs.map((clusterIP) => ({

@@ -2,7 +2,8 @@
 
 import { ANNOTATION_PREFIX, type Endpoint, type SliceRecord } from '../kube/records.js';
 import { canonicalAddress } from '../support/address.js';
-import { hasAny, type Balancing } from './balancing.js';
+import { hasAny } from './annotations.js';
+import type { Balancing } from './balancing.js';
 import { MAX_PROBLEMS_PER_REASON, quoted, type Report } from './problems.js';
 
 export const DEFAULT_WEIGHT = 100;

@@ -12,17 +12,18 @@ const ENUMERATORS = {
     unknown_flow table_full half_open_limit no_source_port no_source_address no_memory
     no_route forged_source stray_fragment sctp_fragment too_big ttl_expired rewrite_failed
     update_race drain_deadline no_listener source_limit firewall handover no_hook probe_reply
-    probe_request`,
+    probe_request tunnel_source tunnel_piece`,
   Event: `
     flow_opened flow_expired flow_moved port_clash socket_connected xdp_forwarded bypassed
     datagram_split shortcut_granted shortcut_taken syn_redirected backend_sidelined flow_cut
     port_retried ports_scarce evicted_closed evicted_half_open evicted_udp source_changed
     fragment_held conntrack_flow_opened handed_over left_to_netfilter served_without_hook
-    verdict_cached untracked_flow_opened flow_tracked yielded`,
+    verdict_cached untracked_flow_opened flow_tracked yielded tunnel_opened tunnel_resumed
+    tunnel_fallback tunnel_accepted tunnel_declined tunnel_split`,
   Outcome: 'pass translate refuse drop',
   SourceClass: 'outside pod node',
   Way: 'tc conntrack netfilter closed',
-  FlowPath: 'stack bypass hairpin node aside',
+  FlowPath: 'stack bypass hairpin node aside tunnel',
   Algorithm: 'random maglev least_connections',
   ConfigFlag: 'masquerade_all catch_all draining fast_forward localhost_node_ports shortcuts yielded',
   TraceVerdict: 'opened refused dropped',
