@@ -22,6 +22,7 @@
 #include "../shortcut/tracking.h"
 #include "../steps/existing_flow.h"
 #include "../steps/new_flow.h"
+#include "../steps/ping.h"
 #include "../steps/probe.h"
 #include "../steps/unhooked.h"
 #include "../steps/yield.h"
@@ -40,7 +41,7 @@ static __always_inline bool was_masqueraded(const struct __sk_buff *skb, const s
 }
 
 static __always_inline int handle_new_outbound(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
-    int verdict = NEXT;
+    int verdict = UNLIKELY(packet->shape == SHAPE_PORTLESS) ? answer_ping(skb, packet, tag) : NEXT;
     if (may_open_flow(packet) && tag != TAG_UNMATCHED && tag != TAG_TRANSLATED) {
         verdict = skb->ingress_ifindex ? undo_first_pass(skb, packet) : NO_FIRST_PASS;
         if (verdict == CONTINUE)

@@ -24,6 +24,7 @@
 #include "../shortcut/untracked.h"
 #include "../steps/existing_flow.h"
 #include "../steps/new_flow.h"
+#include "../steps/ping.h"
 #include "../steps/probe.h"
 #include "../steps/yield.h"
 #include "../table/conflict.h"
@@ -77,6 +78,8 @@ static __always_inline bool route_switched_reply(struct __sk_buff *skb, struct p
 }
 
 static __always_inline int handle_new_inbound(struct __sk_buff *skb, struct packet *packet) {
+    if (UNLIKELY(packet->shape == SHAPE_PORTLESS) && is_for_this_node(skb, packet))
+        return admit_ping(skb, packet);
     if (!may_open_flow(packet) || !is_for_this_node(skb, packet))
         return NEXT;
     int verdict = open_service_flow(skb, packet);

@@ -22,7 +22,7 @@ static __always_inline bool is_nodes_tcp(struct bpf_sock_addr *call) {
 // Source ranges and Maglev need the source address, which is chosen after this hook. The other options need
 // to see the packets.
 static __always_inline bool needs_a_flow(const struct frontend *frontend) {
-    return frontend->ranges_id || frontend->algorithm != ALGORITHM_RANDOM ||
+    return has_balancer_ranges(frontend) || frontend->algorithm != ALGORITHM_RANDOM ||
            (frontend->flags & (FRONTEND_FLAG_SIDELINE | FRONTEND_FLAG_DRAIN_DEADLINE));
 }
 

@@ -10,7 +10,7 @@ enum drop_reason {
     DROP_NONE,
     DROP_NO_BACKEND,          // Refused: the Service has no usable endpoint.
     DROP_NO_LOCAL_BACKEND,    // A Local policy, and every endpoint is on another node.
-    DROP_SOURCE_RANGE,        // The client is outside loadBalancerSourceRanges.
+    DROP_SOURCE_RANGE,        // The client is outside loadBalancerSourceRanges or veer.io/source-ranges.
     DROP_UNDEFINED_PORT,      // Refused: the address is a cluster IP, but the port is not one of its ports.
     DROP_UNALLOCATED_ADDRESS, // The address is in a ServiceCIDR, but no Service has it.
     DROP_UNKNOWN_FLOW,        // Reset: a packet in mid-connection has no flow.
@@ -146,7 +146,8 @@ struct decision {
     __u64 connections;  // The open connections of `backend`, for least connections.
     __u8 forwarding;    // enum forwarding: what the flow gets, given `backend`.
     __u8 fallback;      // enum fallback
-    __u16 spare;
+    __u8 barred_by;     // enum range_scope, for DROP_SOURCE_RANGE.
+    __u8 spare;
     __u32 node; // The id of the backend's node, if the frontend asks for a tunnel.
     struct frontend frontend;
     struct backend backend;

@@ -5,7 +5,8 @@
 #include "address.h"
 
 // A node port has the unspecified address of its family: 0.0.0.0 or ::. An entry with protocol and port 0
-// says that the address is a cluster IP, so that its undefined ports can be refused.
+// says that the address is a cluster IP, so that its undefined ports can be refused. An entry with the
+// protocol ICMP, in either family, and port 0 says that the address answers echo requests.
 struct frontend_key {
     struct address address;
     __be16 port;
@@ -25,7 +26,23 @@ enum frontend_flag {
     FRONTEND_FLAG_LOCAL_POLICY = 1,
     FRONTEND_FLAG_SIDELINE = 2,
     FRONTEND_FLAG_DRAIN_DEADLINE = 4,
-    FRONTEND_FLAG_WEIGHTS = 8, // For display only: the weights are in the backends.
+    FRONTEND_FLAG_WEIGHTS = 8,              // For display only: the weights are in the backends.
+    FRONTEND_FLAG_ONLY_OUTSIDE_RANGES = 16, // ranges_id has no range of RANGE_SCOPE_ALL.
+};
+
+// Which outside clients a frontend admits (see service/source_ranges.h).
+enum outside {
+    OUTSIDE_OPEN,
+    OUTSIDE_IN_RANGES,
+    OUTSIDE_CLOSED,
+};
+
+// Whether the Service has a frontend's address answer echo requests, or else why not.
+enum ping {
+    PING_OFF,
+    PING_ANSWERS,
+    PING_NOT_READY,
+    PING_NODE_ADDRESS,
 };
 
 enum algorithm {
@@ -61,7 +78,9 @@ struct frontend {
     __u32 slow_start_seconds;
     __u32 drain_deadline_seconds; // For display only: the agent enforces the deadline.
     __u8 forwarding;              // enum forwarding. Set only on external frontends under the Cluster policy.
-    __u8 spare_bytes[7];
+    __u8 outside;                 // enum outside
+    __u8 ping;                    // enum ping. For display only.
+    __u8 spare_bytes[5];
     __u64 spare[2];
 };
 
@@ -147,10 +166,16 @@ enum ranges_id {
     RANGES_SERVICE_CIDRS = 1,
 };
 
-// The prefix counts from `spare` on: 96 bits, then the 128 of the address.
+// The clients that a range binds.
+enum range_scope {
+    RANGE_SCOPE_ALL,
+    RANGE_SCOPE_OUTSIDE,
+};
+
+// The prefix counts from `scope` on: 96 bits, then the 128 of the address.
 struct range_key {
     __u32 prefix_length;
-    __u32 spare;
+    __u32 scope; // enum range_scope
     __u64 ranges_id;
     struct address address;
 };

@@ -52,12 +52,15 @@ static __always_inline __u32 build_icmp_error(struct __sk_buff *skb, struct pack
     return sizeof(*error) + quoted;
 }
 
-static __always_inline bool may_answer(const struct packet *packet) {
+static __always_inline bool has_unicast_source(const struct packet *packet) {
     const struct address *source = &packet->ip.key.source;
     __u8 first_byte = bpf_ntohl(source->words[packet->ip.is_v6 ? 0 : 3]) >> 24;
-    bool is_unicast = packet->ip.is_v6 ? first_byte != 0xff && (source->halves[0] || source->halves[1])
-                                       : first_byte != 0 && (first_byte & 0xf0) != 0xe0 && first_byte != 0xff;
-    return is_unicast && !packet->is_icmp_error && !packet->ip.fragment_offset &&
+    return packet->ip.is_v6 ? first_byte != 0xff && (source->halves[0] || source->halves[1])
+                            : first_byte != 0 && (first_byte & 0xf0) != 0xe0 && first_byte != 0xff;
+}
+
+static __always_inline bool may_answer(const struct packet *packet) {
+    return has_unicast_source(packet) && !packet->is_icmp_error && !packet->ip.fragment_offset &&
            !(packet->tcp_flags & TCP_RST);
 }
 

@@ -4,6 +4,7 @@
 #include "../lib/checked_read.h"
 #include "../lib/node.h"
 #include "../lib/service_maps.h"
+#include "source_ranges.h"
 
 static __always_inline struct frontend_key node_port_key(const struct address *family, __u8 protocol,
                                                          __be16 port) {
@@ -21,15 +22,6 @@ static __always_inline bool is_node_port(const struct address *family, __u8 prot
 static __always_inline bool is_cluster_ip(const struct address *address) {
     struct frontend_key marker = {.address = *address};
     return lookup_inner(&frontend_table, &marker) != NULL;
-}
-
-static __always_inline bool in_ranges(__u64 ranges_id, const struct address *address) {
-    struct range_key key = {
-        .prefix_length = (sizeof(key) - sizeof(key.prefix_length)) * 8,
-        .ranges_id = ranges_id,
-        .address = *address,
-    };
-    return bpf_map_lookup_elem(&ranges, &key) != NULL;
 }
 
 static __always_inline bool serves_node_ports(const struct flow_query *query) {
@@ -54,6 +46,12 @@ __noinline int find_frontend(struct decision *decision) {
             return false;
     }
     return decision->frontend.kind != FRONTEND_NODE_PORT || serves_node_ports(query);
+}
+
+// For an open flow. A miss may only mean that the frontend has new ranges, so the frontend is read again.
+static __always_inline bool has_become_barred(struct decision *decision) {
+    return is_outside_client_barred(decision) && find_frontend(decision) &&
+           is_outside_client_barred(decision);
 }
 
 static __always_inline enum source_class class_of(const struct flow_query *query,
@@ -97,7 +95,7 @@ __noinline int apply_policy(struct decision *decision) {
         decision->masquerades = !local_policy;
     }
 
-    if (frontend->ranges_id && !in_ranges(frontend->ranges_id, &query->client))
+    if (is_client_barred(decision))
         return set_outcome(decision, OUTCOME_DROP, DROP_SOURCE_RANGE);
     if (!frontend->cluster.count)
         return set_outcome(decision, OUTCOME_REFUSE, DROP_NO_BACKEND);

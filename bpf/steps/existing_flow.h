@@ -47,8 +47,8 @@ static __always_inline enum arrival arrival_of(const struct packet *packet) {
     return packet->device.kind == DEVICE_POD ? ARRIVAL_POD : ARRIVAL_UPLINK;
 }
 
-// Whether the flow's frontend still leads to its Service, and its backend is still a member. After a
-// yield, the maps are too old to tell.
+// Whether the flow's frontend still leads to its Service, and its backend is still a member. It no longer
+// does for a client that veer.io/source-ranges bars. After a yield, the maps are too old to tell.
 __noinline int backend_remains(struct packet *packet) {
     if (!packet)
         return false;
@@ -62,6 +62,7 @@ __noinline int backend_remains(struct packet *packet) {
     packet->decision.query.destination = flow->frontend;
     packet->decision.query.port = flow->frontend_port;
     return find_frontend(&packet->decision) && packet->decision.frontend.service_id == flow->service_id &&
+           !has_become_barred(&packet->decision) &&
            is_member(flow->service_id, &flow->backend, flow->backend_port);
 }
 

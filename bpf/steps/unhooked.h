@@ -60,8 +60,10 @@ __noinline int undo_first_pass(struct __sk_buff *skb, struct packet *packet) {
     if (packet->entry.status & CONNTRACK_STATUS_DST_NAT)
         return NEXT;
     if (answer != CONNTRACK_REPLY || !packet->entry.has_hooks ||
-        !conntrack_translates(&packet->ip.key.source, packet->ip.key.protocol))
-        return NO_FIRST_PASS;
+        !conntrack_translates(&packet->ip.key.source, packet->ip.key.protocol)) {
+        // The caller takes the packet for a pod's, which an uplink's must not gain by.
+        return is_outside_client_barred(decision) ? drop(packet, DROP_SOURCE_RANGE) : NO_FIRST_PASS;
+    }
 
     packet->to = packet->ip.key;
     packet->to.source = decision->query.client = packet->entry.client;

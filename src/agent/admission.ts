@@ -168,6 +168,8 @@ export class Admission implements MemoryAccount {
     const state = this.#dropped.get(name);
     if (state === undefined || state === 'listing') return false;
     if (this.#isServed(name)) this.#retryMs = SERVED_RETRY_MS;
+    if (kind === 'service' && !isDeleted && this.#isServed(name))
+      this.options.reconciler().noteDropped(name, metadata.annotations);
     if (kind === 'service' && isDeleted !== (state === 'deleted')) {
       this.#dropped.set(name, isDeleted ? 'deleted' : 'refused');
       this.options.report(name, !isDeleted);
@@ -199,6 +201,8 @@ export class Admission implements MemoryAccount {
       this.#retained.set(name, bytes);
       this.#budget.addHeap(bytes);
     }
+    const service = reconciler.inputsOf(name)?.service;
+    if (service && this.#isServed(name)) reconciler.noteDropped(name, service.annotations);
     for (const record of records) this.options.forget(record);
     reconciler.forgetIfUnused(name);
     this.#leastFree = this.#budget.free(false, this.#expected);

@@ -73,6 +73,7 @@ export class Cluster {
       serviceCidrs: [...this.#serviceCidrs.records()]
         .flatMap(({ cidrs }) => cidrs.flatMap((text) => parseCidr(text) ?? []))
         .sort((a, b) => compareText(formatCidr(a), formatCidr(b))),
+      answerPing: settings.answerPing,
       allowedExternalIPs: settings.allowedExternalIps,
       balancing: balancingIn(settings),
     };

@@ -6,6 +6,7 @@ import type { Entries, Table } from '../compile/rows.js';
 import { capacityFor, GROWTH_FACTOR, MIB, type Limits } from '../dataplane/sizes.js';
 import { EvidenceSize, socketSyn } from '../layout/layout.generated.js';
 import type { Annotations, ServiceRecord, SliceRecord } from '../kube/records.js';
+import { entriesOf } from '../model/source-ranges.js';
 
 export type Counts = Readonly<Record<Table, number>>;
 
@@ -151,5 +152,7 @@ export function expectedEntries(record: ServiceRecord | SliceRecord): Counts {
   const nodePorts = ports.some(({ nodePort }) => nodePort) ? services : 0;
   const external = clusterIPs.length > 0 ? (externalIPs.length + ingress.length) * ports.length : 0;
   const frontends = services + clusterIPs.length + nodePorts + external;
-  return { services, ranges: sourceRanges.length, backends: 0, members: 0, frontends };
+  // A load balancer's address may have a copy of the annotation's ranges.
+  const ranges = sourceRanges.length + 2 * entriesOf(record.annotations).length;
+  return { services, ranges, backends: 0, members: 0, frontends };
 }

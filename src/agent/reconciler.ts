@@ -6,14 +6,17 @@ import type { Owner, OwnedEntries } from '../compile/frontend-claims.js';
 import { fullNameOf } from '../compile/ids.js';
 import { MAGLEV_ROWS } from '../compile/maglev.js';
 import { byTable, NO_ENTRIES, type Entries, type Table } from '../compile/rows.js';
+import { closedToOutside } from '../compile/source-ranges.js';
 import { SERVICE_CIDRS } from '../dataplane/dump.js';
 import { NOTHING, type ServiceTables } from '../dataplane/service-tables.js';
 import { SIZE_FLAGS } from '../dataplane/sizes.js';
 import type { ChangeKind } from '../metrics/kube-proxy.js';
 import { pauseIfDue } from '../support/pacing.js';
-import type { ServiceRecord, SliceRecord } from '../kube/records.js';
+import type { Annotations, ServiceRecord, SliceRecord } from '../kube/records.js';
+import { hasAny } from '../model/annotations.js';
 import type { PlanContext, PortPlan, ServicePlan } from '../model/plan.js';
 import { planService } from '../model/service.js';
+import { outsideRangesOf, type OutsideRanges } from '../model/source-ranges.js';
 import { messageOf } from '../support/errors.js';
 import { Backlog, type Queued } from './backlog.js';
 import { addCounts, expectedEntries, KEEP_ENTRIES_FROM, type Counts } from './costs.js';
@@ -39,6 +42,8 @@ export interface ReconcilerListener {
     service: ServiceRecord | undefined,
     plan: ServicePlan | undefined,
   ): void;
+  /** The Service's previous state has been closed to outside clients, because its source ranges are not in force. */
+  closed(fullName: string): void;
   /** Every change has been handled, except those in `moreQueued`. If any are left, another batch will follow. */
   batchDone(batch: { scope: 'full' | 'partial'; seconds: number; moreQueued: Queued | undefined }): void;
   /** The reconciler has stopped, and will write nothing more. */
@@ -81,6 +86,23 @@ class Inputs implements Owner {
   }
 }
 
+/** An earlier state of a Service, less the outside clients that its newer source ranges may bar. */
+class Closed implements Owner {
+  readonly service: Owner['service'];
+
+  constructor(
+    readonly earlier: Owner,
+    private readonly wanted: OutsideRanges,
+  ) {
+    this.service = earlier.service;
+  }
+
+  entries(): Entries {
+    const entries = this.earlier.entries();
+    return closedToOutside(entries, this.wanted) ?? entries;
+  }
+}
+
 function withKeptEntries(service: Owner['service'], entries: Entries): OwnedEntries {
   return { owner: { service, entries: () => entries }, entries };
 }
@@ -113,6 +135,8 @@ export class Reconciler {
   readonly #waitingForCapacity = new Map<string, () => boolean>();
   /** The Services with a retry timer. Each has one timer, however often it changes while its writes fail. */
   readonly #waitingToRetry = new Set<string>();
+  /** The annotations of Services whose records were dropped, until their source ranges have been compared. */
+  readonly #dropped = new Map<string, Annotations>();
   readonly #backlog = new Backlog();
   readonly #throttle: Throttle;
   #dirty = new Set<string>();
@@ -153,11 +177,19 @@ export class Reconciler {
 
   /** The records that stay in memory because the Service's state in the maps refers to them. */
   recordsHeldBy(fullName: string): (ServiceRecord | SliceRecord)[] {
-    const owner = this.#tracked.get(fullName)?.owner;
+    let owner = this.#tracked.get(fullName)?.owner;
+    while (owner instanceof Closed) owner = owner.earlier;
     return owner instanceof Inputs ? [owner.service, ...owner.slices] : [];
   }
 
   recheck(fullName: string): void {
+    this.#touch(fullName);
+  }
+
+  /** Takes the newest annotations of a served Service whose records are not kept. */
+  noteDropped(fullName: string, annotations: Annotations): void {
+    if (!hasAny(annotations)) return void this.#dropped.delete(fullName);
+    this.#dropped.set(fullName, annotations);
     this.#touch(fullName);
   }
 
@@ -375,7 +407,44 @@ export class Reconciler {
     this.#backlog.take(name);
     const tracked = this.#tracked.get(name);
     if (!tracked) return;
-    if (this.#memory.lacksRecords(name)) return;
+    const { owner } = tracked;
+    const annotations = tracked.service?.annotations ?? this.#dropped.get(name);
+    this.#dropped.delete(name);
+    if (!this.#memory.lacksRecords(name)) await this.#update(name, tracked, tables);
+    if (annotations && tracked.owner === owner && owner !== NOTHING.owner)
+      await this.#closeIfTooOpen(name, tracked, annotations, tables);
+  }
+
+  /** A Service that keeps its last state must not go on admitting clients whom veer.io/source-ranges now bars. */
+  async #closeIfTooOpen(
+    name: string,
+    tracked: Tracked,
+    annotations: Annotations,
+    tables: ServiceTables,
+  ): Promise<void> {
+    const wanted = outsideRangesOf(annotations, () => {});
+    if (!wanted) return;
+    const from = { owner: tracked.owner, entries: tracked.owner.entries() };
+    const entries = closedToOutside(from.entries, wanted);
+    if (!entries) return;
+    const owner = new Closed(from.owner, wanted);
+    if ((await this.#write(name, tables, from, { owner, entries })).kind !== 'applied') {
+      if (!tracked.service && !this.#dropped.has(name)) this.#dropped.set(name, annotations);
+      return this.#retryLater(name);
+    }
+    tracked.owner = owner;
+    this.#listener.closed(name);
+  }
+
+  async #write(name: string, tables: ServiceTables, from: OwnedEntries, to: OwnedEntries) {
+    this.#writing = name;
+    this.#writeCount++;
+    const result = await tables.replace(from, to);
+    this.#writing = undefined;
+    return result;
+  }
+
+  async #update(name: string, tracked: Tracked, tables: ServiceTables): Promise<void> {
     const { service, owner } = tracked;
     let plan: ServicePlan | undefined;
     const refuse = (reason: Refusal['reason'], message: string) =>
@@ -406,10 +475,7 @@ export class Reconciler {
     const entries = owner.entries();
     const fits = this.#memory.changeFitCheck(name, entries, wanted.entries);
     if (!fits()) return waitForMemory(fits);
-    this.#writing = name;
-    this.#writeCount++;
-    const result = await tables.replace({ owner, entries }, wanted);
-    this.#writing = undefined;
+    const result = await this.#write(name, tables, { owner, entries }, wanted);
     if (result.kind === 'full') {
       const { table } = result.shortage;
       this.#waitingForCapacity.set(name, tables.hasCapacity.bind(tables, result.shortage));

@@ -20,6 +20,11 @@ import { Reconciler } from './reconciler.js';
 import { Reporter } from './reporter.js';
 
 const ADMISSION_RETRY_MS = 2000;
+const CLOSED_TO_OUTSIDE = {
+  reason: 'ClosedToOutside',
+  message:
+    'the Service keeps its last state, which lacks its new veer.io/source-ranges, so outside clients are dropped; mend its other problem',
+};
 
 export interface ServiceSyncOptions {
   readonly settings: Settings;
@@ -87,6 +92,7 @@ export class ServiceSync {
           network.noteBackends(plan);
         },
         refused: (...outcome) => reporter.refused(...outcome),
+        closed: (fullName) => problems.report(fullName, CLOSED_TO_OUTSIDE),
         batchDone: ({ scope, seconds, moreQueued }) => {
           this.#finishBatch();
           reporter.batchDone(scope, seconds, moreQueued);

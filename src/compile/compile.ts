@@ -6,10 +6,11 @@ import type { Protocol } from '../kube/records.js';
 import type { Balancing } from '../model/balancing.js';
 import { DEFAULT_WEIGHT } from '../model/weights.js';
 import type { Backend, Frontend, PortPlan, ServicePlan } from '../model/plan.js';
-import { familyOf, type Cidr } from '../support/address.js';
+import type { Cidr } from '../support/address.js';
 import { aliasesOf } from './aliases.js';
-import { rangesIdOf, serviceIdOf, setIdOf } from './ids.js';
+import { serviceIdOf, setIdOf } from './ids.js';
 import { MAGLEV_ROWS, maglevRows } from './maglev.js';
+import { PING_NUMBERS, pingFields } from './ping.js';
 import {
   addRows,
   byTable,
@@ -21,6 +22,7 @@ import {
   type Steps,
   type Table,
 } from './rows.js';
+import { limitsCompiler, rangeRows } from './source-ranges.js';
 
 const MAX_SET_SIZE = 65_535;
 
@@ -39,9 +41,6 @@ export const ALGORITHM_NUMBERS: Readonly<Record<Balancing['algorithm'], layout.A
   'least-connections': layout.Algorithm.LEAST_CONNECTIONS,
 };
 
-const RANGE_PREFIX_BITS = (layout.rangeKey.offsets.address - 4) * 8;
-const RANGE_VALUE = '\x01\0\0\0';
-
 // Each value starts with its key, so a key's fields have the same offsets in the value.
 const setSlot = layout.backendKey.setter('slot');
 const setAddress = layout.backend.setter('address');
@@ -53,18 +52,6 @@ const setMemberPort = layout.memberKey.setter('port');
 const setMemberFlags = layout.member.setter('flags');
 
 type Output = Record<Table, Row[]>;
-
-/** The prefix length within the 128 bits that an address takes in a map. */
-export function mappedPrefixLength({ address, prefixLength }: Cidr): number {
-  return familyOf(address) === 'IPv4' ? 96 + prefixLength : prefixLength;
-}
-
-function rangeRows(rangesId: bigint, ranges: readonly Cidr[]): Row[] {
-  return ranges.map((range) => {
-    const prefixLength = RANGE_PREFIX_BITS + mappedPrefixLength(range);
-    return rowOf(layout.rangeKey, { prefixLength, rangesId, address: range.address }) + RANGE_VALUE;
-  });
-}
 
 function* addSet(
   output: Output,
@@ -148,16 +135,7 @@ export function compileService(fullName: string, plan: ServicePlan): Entries {
 export function* compileInSteps(fullName: string, plan: ServicePlan): Steps<Entries> {
   const output: Output = byTable(() => []);
   const name = Buffer.from(fullName);
-  const rangesIds = new Map<readonly Cidr[], bigint>();
-  const addRanges = (ranges: readonly Cidr[]): bigint => {
-    if (ranges.length === 0) return 0n;
-    let id = rangesIds.get(ranges);
-    if (id === undefined) {
-      rangesIds.set(ranges, (id = rangesIdOf(fullName, ranges)));
-      output.ranges = [...new Set([...output.ranges, ...rangeRows(id, ranges)])];
-    }
-    return id;
-  };
+  const limitsOf = limitsCompiler(output, fullName, plan.outsideRanges);
 
   for (const port of plan.ports) {
     const serviceId = serviceIdOf(fullName, port);
@@ -167,14 +145,18 @@ export function* compileInSteps(fullName: string, plan: ServicePlan): Steps<Entr
     const { cluster, local } = yield* addSets(output, serviceId, port);
     yield* addMembers(output, serviceId, port);
     for (const frontend of port.frontends) {
+      const limits = limitsOf(frontend);
       const row = rowOf(layout.frontend, {
         key: { address: frontend.address, port: frontend.port, protocol },
         serviceId,
         cluster,
         local,
-        rangesId: addRanges(frontend.sourceRanges),
+        rangesId: limits.rangesId,
+        outside: limits.outside,
+        ping: PING_NUMBERS[plan.pings?.get(frontend.address)?.state ?? 'off'],
         affinitySeconds: port.affinitySeconds,
-        flags: (frontend.local ? FrontendFlag.LOCAL_POLICY : 0) | balancingFlags(port.balancing),
+        flags:
+          (frontend.local ? FrontendFlag.LOCAL_POLICY : 0) | balancingFlags(port.balancing) | limits.flags,
         algorithm: ALGORITHM_NUMBERS[port.balancing.algorithm],
         slowStartSeconds: port.balancing.slowStartSeconds,
         drainDeadlineSeconds: port.balancing.drainDeadlineSeconds,
@@ -183,6 +165,11 @@ export function* compileInSteps(fullName: string, plan: ServicePlan): Steps<Entr
       output.frontends.push(row);
     }
     yield;
+  }
+  for (const ping of plan.pings?.values() ?? []) {
+    if (ping.state !== 'answers') continue;
+    const fields = pingFields(fullName, ping, limitsOf(ping.frontend));
+    output.frontends.push(rowOf(layout.frontend, { ...fields, kind: FRONTEND_KINDS[ping.frontend.kind] }));
   }
   // A cluster IP's marker has its unknown ports refused, so the markers must be written after the ports.
   for (const address of plan.clusterIPs) {

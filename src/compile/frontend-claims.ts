@@ -4,6 +4,7 @@ import { frontend, frontendKey, FrontendKind } from '../layout/layout.generated.
 import { compareClaims } from '../model/claims.js';
 import type { Claim } from '../model/plan.js';
 import { ADDRESS_BYTES } from '../support/address.js';
+import { isPing } from './ping.js';
 import { detached, type Entries, type Row } from './rows.js';
 
 /** One version of one Service. `entries` may compile the entries again, so that they need not be kept in memory. */
@@ -144,7 +145,9 @@ export class FrontendClaims {
   #noteConflict(key: string, claims: readonly RowClaim[]): void {
     const [first, second] = claims;
     const wasInConflict = this.#inConflict.delete(key);
-    const isInConflict = first && !isMarker(key) && (second ?? this.#clusterIPOwner(first.row));
+    // Services that share an address may all ask that it answer pings.
+    const isInConflict =
+      first && !isMarker(key) && !isPing(key) && (second ?? this.#clusterIPOwner(first.row));
     if (isInConflict) this.#inConflict.add(key);
     if (isInConflict || wasInConflict) this.conflictVersion++;
   }

@@ -32,6 +32,7 @@ export function setIdOf(serviceId: bigint, backends: readonly Backend[], maglev:
 }
 
 /** The Service's name is hashed too, so that every entry has one owner and needs no reference count. */
-export function rangesIdOf(fullName: string, ranges: readonly Cidr[]): bigint {
-  return idOf(`ranges ${fullName} ${ranges.map(formatCidr).sort().join()}`);
+export function rangesIdOf(fullName: string, all: readonly Cidr[], outside: readonly Cidr[]): bigint {
+  const textOf = (ranges: readonly Cidr[]) => ranges.map(formatCidr).sort().join();
+  return idOf(`ranges ${fullName} ${textOf(all)}${outside.length > 0 ? ` outside ${textOf(outside)}` : ''}`);
 }

@@ -6,7 +6,7 @@ import { DEFAULT_YIELD_TIMEOUT_MS } from '../config/veer-flags.js';
 import { ConfigFlag, PodDetection, type Config, type PodRange } from '../layout/layout.generated.js';
 import type { NodeRecord } from '../kube/records.js';
 import { canonicalAddress, familyOf, parseCidr, type Cidr, type Family } from '../support/address.js';
-import { mappedPrefixLength } from './compile.js';
+import { mappedPrefixLength } from './source-ranges.js';
 
 export interface NodeState {
   readonly node: Pick<NodeRecord, 'podCIDRs' | 'addresses'> | undefined;

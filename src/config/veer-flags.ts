@@ -85,6 +85,12 @@ export const VEER_FLAGS = {
     default: '0',
     help: "Reset a removed endpoint's TCP connections after this long; 0 never does. Annotation: veer.io/drain-deadline.",
   },
+  answerPing: {
+    flag: 'answer-ping',
+    type: types.boolean,
+    default: 'false',
+    help: "Answer pings to a Service's addresses while it has a ready backend. Annotation: veer.io/answer-ping.",
+  },
   apiServers: {
     flag: 'api-servers',
     type: types.listOf(types.serverUrl),

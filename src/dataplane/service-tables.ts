@@ -2,6 +2,7 @@
 
 import { FrontendClaims, type Owner, type OwnedEntries } from '../compile/frontend-claims.js';
 import { byTable, idAt, NO_ENTRIES, TABLE_NAMES, TABLES, type Entries, type Table } from '../compile/rows.js';
+import { outsideLimitOf } from '../compile/source-ranges.js';
 import { pauseIfDue } from '../support/pacing.js';
 import type { BpfMap } from '../native/addon.js';
 import { diffRows, diffSets, type Diff } from './diff.js';
@@ -205,7 +206,11 @@ export class ServiceTables {
     const changesOwner = diff.changed.some(
       (row, index) => idAt(row, SERVICE_ID_AT) !== idAt(diff.replaced[index]!, SERVICE_ID_AT),
     );
-    if (changesOwner || diff.removed.length > 0) this.#flowsMustRecheck = true;
+    // veer.io/source-ranges also ends the UDP flows of the clients that it now bars.
+    const changesLimit = diff.changed.some(
+      (row, index) => outsideLimitOf(row) !== outsideLimitOf(diff.replaced[index]!),
+    );
+    if (changesOwner || changesLimit || diff.removed.length > 0) this.#flowsMustRecheck = true;
     await this.#put('frontends', diff);
     await this.#tables.frontends.remove(diff.removed);
   }

@@ -154,6 +154,8 @@ export interface Frontend {
   slowStartSeconds: number;
   drainDeadlineSeconds: number;
   forwarding: number;
+  outside: number;
+  ping: number;
 }
 export const frontend = field.struct<Frontend>(112, {
   key: [0, frontendKey],
@@ -168,6 +170,8 @@ export const frontend = field.struct<Frontend>(112, {
   slowStartSeconds: [80, field.u32],
   drainDeadlineSeconds: [84, field.u32],
   forwarding: [88, field.u8],
+  outside: [89, field.u8],
+  ping: [90, field.u8],
 });
 
 export interface BackendKey {
@@ -210,6 +214,7 @@ export interface Decision {
   connections: bigint;
   forwarding: number;
   fallback: number;
+  barredBy: number;
   node: number;
   frontend: Frontend;
   backend: Backend;
@@ -229,6 +234,7 @@ export const decision = field.struct<Decision>(264, {
   connections: [80, field.u64],
   forwarding: [88, field.u8],
   fallback: [89, field.u8],
+  barredBy: [90, field.u8],
   node: [92, field.u32],
   frontend: [96, frontend],
   backend: [208, backend],
@@ -1080,8 +1086,20 @@ export const probeRecord = field.struct<ProbeRecord>(304, {
 export const FrontendKind = { CLUSTER_IP: 0, NODE_PORT: 1, EXTERNAL_IP: 2, LOAD_BALANCER: 3 } as const;
 export type FrontendKind = (typeof FrontendKind)[keyof typeof FrontendKind];
 
-export const FrontendFlag = { LOCAL_POLICY: 1, SIDELINE: 2, DRAIN_DEADLINE: 4, WEIGHTS: 8 } as const;
+export const FrontendFlag = {
+  LOCAL_POLICY: 1,
+  SIDELINE: 2,
+  DRAIN_DEADLINE: 4,
+  WEIGHTS: 8,
+  ONLY_OUTSIDE_RANGES: 16,
+} as const;
 export type FrontendFlag = (typeof FrontendFlag)[keyof typeof FrontendFlag];
+
+export const Outside = { OPEN: 0, IN_RANGES: 1, CLOSED: 2 } as const;
+export type Outside = (typeof Outside)[keyof typeof Outside];
+
+export const Ping = { OFF: 0, ANSWERS: 1, NOT_READY: 2, NODE_ADDRESS: 3 } as const;
+export type Ping = (typeof Ping)[keyof typeof Ping];
 
 export const Algorithm = { RANDOM: 0, MAGLEV: 1, LEAST_CONNECTIONS: 2 } as const;
 export type Algorithm = (typeof Algorithm)[keyof typeof Algorithm];
@@ -1158,13 +1176,18 @@ export const firstAttempt = field.struct<FirstAttempt>(40, {
 export const RangesId = { SERVICE_CIDRS: 1 } as const;
 export type RangesId = (typeof RangesId)[keyof typeof RangesId];
 
+export const RangeScope = { ALL: 0, OUTSIDE: 1 } as const;
+export type RangeScope = (typeof RangeScope)[keyof typeof RangeScope];
+
 export interface RangeKey {
   prefixLength: number;
+  scope: number;
   rangesId: bigint;
   address: string;
 }
 export const rangeKey = field.struct<RangeKey>(32, {
   prefixLength: [0, field.u32],
+  scope: [4, field.u32],
   rangesId: [8, field.u64],
   address: [16, field.address],
 });

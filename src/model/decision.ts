@@ -2,8 +2,9 @@
 // own rules are in bpf/service/frontend.h and backend.h, and test/cluster/explain.test.js checks both against
 // real traffic.
 
-import { cidrContains, parseCidr, type Cidr } from '../support/address.js';
+import { cidrContains, containing, familyOf, parseCidr, type Cidr } from '../support/address.js';
 import type { Backend, BackendSets, Frontend } from './plan.js';
+import type { OutsideRanges } from './source-ranges.js';
 
 /** Where a flow's first packet comes from: a process on the node, one of the node's pods, or the network. */
 export type Arrival = 'node' | 'pod' | 'uplink';
@@ -19,6 +20,9 @@ export type PodRule =
   | { readonly by: 'device' }
   | { readonly by: 'nothing' };
 
+/** The two limits on a frontend's clients. */
+export type SourceLimit = 'loadBalancerSourceRanges' | 'veer.io/source-ranges';
+
 export interface NewFlow {
   readonly client: { readonly address: string; readonly arrival: Arrival };
   readonly destination: string;
@@ -26,7 +30,12 @@ export interface NewFlow {
    * The frontend that the flow is addressed to, and the sets of its port. Undefined for an unmatched flow.
    */
   readonly match:
-    { readonly frontend: Frontend; readonly sets: Pick<BackendSets, 'cluster' | 'local'> } | undefined;
+    | {
+        readonly frontend: Frontend;
+        readonly sets: Pick<BackendSets, 'cluster' | 'local'>;
+        readonly outsideRanges?: OutsideRanges;
+      }
+    | undefined;
 }
 
 export interface NodePolicy {
@@ -44,6 +53,8 @@ interface Verdict {
   /** Named as in the drop counters. */
   readonly reason:
     'none' | 'source_range' | 'no_backend' | 'no_local_backend' | 'undefined_port' | 'unallocated_address';
+  /** Set for the reason source_range. */
+  readonly barredBy?: SourceLimit;
 }
 
 export interface FlowDecision extends Verdict {
@@ -82,7 +93,10 @@ function verdictOn(
   if (!match) return verdictOnUnmatched(destination, node);
   const { sourceRanges } = match.frontend;
   if (sourceRanges.length > 0 && !sourceRanges.some((range) => cidrContains(range, client.address)))
-    return { outcome: 'drop', reason: 'source_range' };
+    return { outcome: 'drop', reason: 'source_range', barredBy: 'loadBalancerSourceRanges' };
+  const isBound = client.arrival === 'uplink' && match.frontend.kind !== 'clusterIP';
+  if (isBound && match.outsideRanges?.[familyOf(destination)]?.some(containing(client.address)) === false)
+    return { outcome: 'drop', reason: 'source_range', barredBy: 'veer.io/source-ranges' };
   if (match.sets.cluster.length === 0) return { outcome: 'refuse', reason: 'no_backend' };
   if (usesLocalSet && match.sets.local.length === 0) return { outcome: 'drop', reason: 'no_local_backend' };
   return { outcome: 'translate', reason: 'none' };

@@ -1,9 +1,11 @@
 // What a Service asks of this node. Every address in a plan is canonical.
 
-import type { Protocol, ServiceRecord } from '../kube/records.js';
+import type { Endpoint, Protocol, ServiceRecord } from '../kube/records.js';
 import type { AddressPort, Cidr, Family } from '../support/address.js';
 import type { Balancing } from './balancing.js';
+import type { PingPlan } from './ping.js';
 import type { Problem } from './problems.js';
+import type { OutsideRanges } from './source-ranges.js';
 
 /** What the Service rules need to know beyond the Service. When it changes, plan every Service again. */
 export interface PlanContext {
@@ -21,6 +23,8 @@ export interface PlanContext {
   readonly serviceCidrs: readonly Cidr[];
   /** Where external and load-balancer IPs must lie. Undefined allows any. */
   readonly allowedExternalIPs: readonly Cidr[] | undefined;
+  /** The default for Services without veer.io/answer-ping. */
+  readonly answerPing?: boolean;
   /** The default for Services without balancing annotations. Undefined means balancing as kube-proxy does. */
   readonly balancing?: Balancing;
 }
@@ -45,6 +49,8 @@ export interface Backend {
   readonly local: boolean;
   /** Undefined means the default weight. */
   readonly weight?: number;
+  /** Set in a plan's backend sets. */
+  readonly endpoint?: Pick<Endpoint, 'ready'>;
 }
 
 /** Each set is sorted by address text and port, without duplicates. Equal sets often share one array. */
@@ -83,6 +89,10 @@ export interface ServicePlan {
   readonly ports: readonly PortPlan[];
   readonly healthCheck: HealthCheck | undefined;
   readonly problems: readonly Problem[];
+  /** Binds every frontend but the cluster IPs. */
+  readonly outsideRanges?: OutsideRanges;
+  /** By address, if the Service asks for answers to echo requests. */
+  readonly pings?: ReadonlyMap<string, PingPlan>;
   /** The limit that the Service is past. Such a plan has no ports, and must not be compiled. */
   readonly excess?: string;
 }

@@ -7,8 +7,10 @@ import { backendSetsOf, candidateOf, candidatesOf } from './backends.js';
 import { balancingOf, forPort } from './balancing.js';
 import { frontendsOf, externalAddressesOf } from './frontends.js';
 import { excessOf } from './limits.js';
+import { pingsOf } from './ping.js';
 import type { PlanContext, PortPlan, ServicePlan } from './plan.js';
 import { addProblem, quoted, type Problem, type Report } from './problems.js';
+import { outsideRangesOf } from './source-ranges.js';
 import { isPort, targetsOf, type Target } from './targets.js';
 import { withWeights } from './weights.js';
 
@@ -71,6 +73,8 @@ export function planService(
   const healthCheckWith = (localEndpoints: number) =>
     hasHealthCheck ? { port: service.healthCheckNodePort, localEndpoints } : undefined;
 
+  // This comes first, so that other problems cannot crowd its own out.
+  const outsideRanges = outsideRangesOf(service.annotations, report);
   const requested = balancingOf(service, context.balancing, report);
   reportUnknownAnnotations(service.annotations, report);
   const weighted = withWeights(slices, requested, report);
@@ -140,5 +144,7 @@ export function planService(
     ports: ports.slice(),
     healthCheck: healthCheckWith(localEndpoints),
     problems,
+    outsideRanges,
+    pings: pingsOf(service, ports, context, report),
   };
 }

@@ -15,6 +15,7 @@ const ICMP_TYPES = {
   'too big': { 4: [3, 4], 6: [2, 0] },
   'time exceeded': { 4: [11, 0], 6: [3, 0] },
   echo: { 4: [8, 0], 6: [128, 0] },
+  'echo reply': { 4: [0, 0], 6: [129, 0] },
 };
 
 export const familyOf = ({ source }) => (source.includes(':') ? 6 : 4);
@@ -88,9 +89,9 @@ const SEGMENTS = {
     if (!packet.checksum) segment.writeUInt32LE(crc32c(segment), 8);
     return segment;
   },
-  icmp(packet) {
+  icmp(packet, payload) {
     const [type, code] = ICMP_TYPES[packet.type][familyOf(packet)];
-    const quote = packet.quote ? datagramOf(packet.quote).subarray(0, packet.quoteBytes) : EMPTY;
+    const quote = packet.quote ? datagramOf(packet.quote).subarray(0, packet.quoteBytes) : payload;
     return withChecksum(packet, fields([1, type], [1, code], [2, 0], [4, packet.mtu], quote), 2);
   },
 };

@@ -7,6 +7,7 @@ import { Budget } from '../../dist/agent/budget.js';
 import { fixedBytes } from '../../dist/agent/costs.js';
 import { Reconciler } from '../../dist/agent/reconciler.js';
 import { nameIn } from '../../dist/dataplane/service-counters.js';
+import { frontend, Outside } from '../../dist/layout/layout.generated.js';
 import { ServiceTables } from '../../dist/dataplane/service-tables.js';
 import { limitsOf, MIB } from '../../dist/dataplane/sizes.js';
 import { emptySurvey } from '../../dist/dataplane/survey.js';
@@ -51,6 +52,7 @@ class Node {
     const listener = {
       applied: (name) => report(name, false),
       refused: (name) => report(name, true),
+      closed() {},
       batchDone: ({ moreQueued }) => (this.#busy = moreQueued),
       failed: assert.ifError,
     };
@@ -160,6 +162,28 @@ test('a served Service that outgrows the budget keeps its state until it shrinks
   assert.deepEqual([[...(await node.settled()).refused], node.backends], [[], 26]);
   node.delete(...objects);
   assert.equal((await node.settled()).budget.status().services, empty);
+});
+
+test('a Service whose records were dropped is closed to outside clients once it gets source ranges', async () => {
+  const limited = { externalIPs: ['192.0.2.1'], annotations: { 'veer.io/source-ranges': '203.0.113.0/24' } };
+  const huge = sliceRecord('s0', addresses(40_000), { name: 'huge' });
+  const closed = ({ memory }) =>
+    [...memory.maps.frontends.entries.values()].filter(
+      (row) => frontend.read(row, 0).outside === Outside.CLOSED,
+    ).length;
+  for (const changes of [
+    [huge, serviceOf(0, limited)],
+    [serviceOf(0, limited), huge],
+  ]) {
+    const node = await new Node([
+      serviceOf(0, { ...limited, annotations: {} }),
+      sliceRecord('s0', addresses(2)),
+    ]).settled();
+    const memory = node.memory.copy();
+    node.put(...changes);
+    assert.deepEqual([[...(await node.settled()).refused], closed(node)], [['default/s0'], 1]);
+    assert.equal(closed(await new Node(changes, memory).settled()), 1, 'after a restart');
+  }
 });
 
 test('a Service whose records fit but whose Maglev tables do not is refused', async () => {

@@ -26,6 +26,7 @@ const AGENT_FLAGS = [
   KUBE_PROXY_FLAGS.nodePortAddresses,
   KUBE_PROXY_FLAGS.proxyMode,
   KUBE_PROXY_FLAGS.configFile,
+  VEER_FLAGS.answerPing,
   VEER_FLAGS.preferFlags,
   VEER_FLAGS.serviceProxyName,
 ];

@@ -44,5 +44,6 @@ export function readChosenSet(dataplane: Dataplane, decision: layout.Decision): 
 /** Whether the socket hooks leave this frontend to tc, as in bpf/hooks/socket.h. */
 export function needsFlow({ rangesId, algorithm, flags }: layout.Frontend): boolean {
   const watchesFlows = flags & (FrontendFlag.SIDELINE | FrontendFlag.DRAIN_DEADLINE);
-  return rangesId !== 0n || algorithm !== Algorithm.RANDOM || watchesFlows !== 0;
+  const hasBalancerRanges = rangesId !== 0n && !(flags & FrontendFlag.ONLY_OUTSIDE_RANGES);
+  return hasBalancerRanges || algorithm !== Algorithm.RANDOM || watchesFlows !== 0;
 }

@@ -2,8 +2,9 @@
 import type { DropReason } from '../../layout/layout.generated.js';
 import type { ServiceRecord, SliceRecord } from '../../kube/records.js';
 import type { Balancing } from '../../model/balancing.js';
-import type { Arrival, Outcome, PodRule, SourceClass } from '../../model/decision.js';
+import type { Arrival, Outcome, PodRule, SourceClass, SourceLimit } from '../../model/decision.js';
 import type { Evidence } from '../../model/evidence.js';
+import type { PingState } from '../../model/ping.js';
 import type { Backend, FrontendKind, PlanContext } from '../../model/plan.js';
 import type { Family } from '../../support/address.js';
 import type { FlowWay } from '../state/firewall-ways.js';
@@ -19,6 +20,10 @@ export interface ServiceFrontend extends Target, Balancing {
   readonly kind: FrontendKind;
   readonly policy: 'Cluster' | 'Local';
   readonly affinitySeconds: number;
+  /** Which outside clients veer.io/source-ranges admits. */
+  readonly outside: 'open' | 'in_ranges' | 'closed';
+  /** What this Service asks of the address. Another Service at the same address may differ. */
+  readonly ping: PingState;
 }
 
 /** The added fields are set only on a live node, and those of a balancing option only while it affects the backend. */
@@ -51,6 +56,10 @@ export interface Decision {
   readonly client: Client;
   readonly outcome: Outcome;
   readonly reason: Reason;
+  /** Set for the reason source_range. */
+  readonly barredBy?: SourceLimit;
+  /** The reason for which this client's ping would be dropped, or none. Undefined if the address answers no ping. */
+  readonly pingReason: Reason | undefined;
   /** Undefined for an unmatched flow. The fields below then have no meaning. */
   readonly frontend: ServiceFrontend | undefined;
   readonly sourceClass: SourceClass;

@@ -5,7 +5,9 @@ import type { Outcome, PodRule } from '../../model/decision.js';
 import { explainEndpoints } from '../../model/explain.js';
 import type { PortPlan } from '../../model/plan.js';
 import { planService } from '../../model/service.js';
+import { entriesOf } from '../../model/source-ranges.js';
 import { canonicalAddress, familyOf, formatHostPort } from '../../support/address.js';
+import { pingAnswerOf, type PingAnswer } from './ping.js';
 import { sourceSeenBy, type SeenSource } from './seen-source.js';
 import type { Query, Target } from './query.js';
 import { resolveTarget } from './target.js';
@@ -49,6 +51,10 @@ export interface Explanation {
   readonly node: string | undefined;
   readonly outcome: Outcome;
   readonly reason: Reason;
+  /** For the reason source_range: the limit that the client is outside of. */
+  readonly barredBy: Decision['barredBy'];
+  /** Whether the address answers this client's ping. Undefined for a node port, and for an unmatched flow. */
+  readonly ping: PingAnswer | undefined;
   readonly source: Client & { readonly class: Decision['sourceClass'] | undefined; readonly pods: PodRule };
   readonly destination: Target;
   readonly frontend: NamedFrontend | undefined;
@@ -71,6 +77,8 @@ export interface Explanation {
         readonly others: readonly OtherEndpoint[];
         readonly readyOn: readonly string[];
         readonly sourceRanges: readonly string[];
+        /** The entries of veer.io/source-ranges. */
+        readonly outsideRanges: readonly string[];
       }
     | undefined;
   readonly notes: readonly string[];
@@ -195,6 +203,9 @@ export async function explain(query: Query, dataSource: DataSource): Promise<Exp
     node: dataSource.nodeName,
     outcome,
     reason,
+    barredBy: reason === 'source_range' ? decision.barredBy : undefined,
+    ping:
+      frontend && frontend.kind !== 'nodePort' ? pingAnswerOf(frontend.ping, decision.pingReason) : undefined,
     source: {
       ...client,
       class: frontend && decision.sourceClass,
@@ -218,6 +229,7 @@ export async function explain(query: Query, dataSource: DataSource): Promise<Exp
         .map(({ address, port, node, reason }) => ({ address, port, node, reason })),
       readyOn: [...new Set(endpoints.flatMap(({ ready, node }) => (ready && node) || []))].sort(),
       sourceRanges: records.service.sourceRanges,
+      outsideRanges: entriesOf(records.service.annotations),
     },
     notes: [...caveatsOn(decision, eligible, backends), ...dataSource.notesOn(decision, target)],
   };

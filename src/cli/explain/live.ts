@@ -2,6 +2,7 @@
 import { askAgent } from '../../control/socket.js';
 import type { Status } from '../../control/status.js';
 import { ALGORITHM_NUMBERS, FRONTEND_KINDS, PROTOCOL_NUMBERS } from '../../compile/compile.js';
+import { PING_PROTOCOL } from '../../compile/ping.js';
 import { readConfig } from '../../dataplane/config-map.js';
 import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
 import { readAnalysis } from '../../dataplane/firewall-map.js';
@@ -34,6 +35,8 @@ import type { Client, Exit, Records, Decision, ServiceFrontend, DataSource } fro
 /** The agent can retire a backend set between the program's run and the lookup of the set's slots. */
 const ATTEMPTS = 5;
 const ARRIVALS = { node: Arrival.NODE, pod: Arrival.POD, uplink: Arrival.UPLINK } as const;
+/** By enum range_scope. */
+const SOURCE_LIMITS = ['loadBalancerSourceRanges', 'veer.io/source-ranges'] as const;
 
 function regionDeviceOf({ arrival }: Client, device: layout.DeviceLink | undefined): number {
   if (arrival === 'node') return layout.RegionDevice.NODE;
@@ -147,7 +150,12 @@ export class LiveSource implements DataSource {
           : 'uplink',
       device: isNode || !route ? undefined : this.#deviceNames.get(device?.ifindex ?? route.ifindex),
     };
-    const decision = this.#askProgram(client, target, device, sourcePort);
+    const asked = this.#askProgram(client, target, device, sourcePort);
+    // The programs also leave a ping to the kernel at a local address that the Node does not list.
+    const decision: Decision =
+      toTarget?.local && asked.frontend?.ping === 'answers'
+        ? { ...asked, pingReason: undefined, frontend: { ...asked.frontend, ping: 'node_address' } }
+        : asked;
     if (decision.atConnect || decision.outcome === 'pass') return decision;
     if (isNode && !toTarget) return { ...decision, outcome: 'drop', reason: 'no_route', backends: [] };
     if (decision.outcome !== 'translate') return decision;
@@ -230,14 +238,17 @@ export class LiveSource implements DataSource {
       device: regionDeviceOf(client, device),
       clientPort,
     };
-    const ask = (given?: Backend): layout.Decision => {
+    const ask = (given?: Backend, asked = query): layout.Decision => {
       const backend = given && { ...given, flags: given.local ? layout.BackendFlag.ON_NODE : 0 };
       const { data, retval } = this.dataplane
         .program('explain')
-        .testRun({ data: layout.decision.encode({ query, backend }) });
+        .testRun({ data: layout.decision.encode({ query: asked, backend }) });
       if (retval !== 0) throw new Error(`the explain program failed with ${retval}`);
       return layout.decision.read(data, 0);
     };
+    // Given a backend, the program applies the policy and chooses none.
+    const echo = ask({ address, port: 1, local: false }, { ...query, protocol: PING_PROTOCOL, port: 0 });
+    const isPinged = echo.frontend.key.protocol === PING_PROTOCOL;
     const analysis = readAnalysis(this.dataplane);
     for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
       const answer = ask();
@@ -270,6 +281,8 @@ export class LiveSource implements DataSource {
         client,
         outcome,
         reason,
+        barredBy: reason === 'source_range' ? SOURCE_LIMITS[answer.barredBy] : undefined,
+        pingReason: isPinged ? nameOf(layout.DropReason, echo.reason) : undefined,
         frontend: matched ? this.#describe(frontend) : undefined,
         sourceClass: nameOf(layout.SourceClass, answer.sourceClass),
         usesLocalSet: answer.usesLocalSet !== 0,
@@ -291,10 +304,10 @@ export class LiveSource implements DataSource {
     );
   }
 
-  /** Undefined for a marker entry, which only records that an address is a cluster IP. */
+  /** Undefined for a marker entry, which only records that an address is a cluster IP, or answers pings. */
   #describe(frontend: layout.Frontend): ServiceFrontend | undefined {
     const { key, serviceId, kind, flags, affinitySeconds, slowStartSeconds } = frontend;
-    if (serviceId === 0n) return undefined;
+    if (serviceId === 0n || key.protocol === PING_PROTOCOL) return undefined;
     return {
       service: this.#services.get(serviceId) ?? 'an unnamed Service',
       serviceId,
@@ -304,6 +317,8 @@ export class LiveSource implements DataSource {
       protocol: keyOf(PROTOCOL_NUMBERS, key.protocol)!,
       policy: flags & FrontendFlag.LOCAL_POLICY ? 'Local' : 'Cluster',
       affinitySeconds,
+      outside: nameOf(layout.Outside, frontend.outside),
+      ping: nameOf(layout.Ping, frontend.ping),
       algorithm: keyOf(ALGORITHM_NUMBERS, frontend.algorithm)!,
       sideline: (flags & FrontendFlag.SIDELINE) !== 0,
       slowStartSeconds,

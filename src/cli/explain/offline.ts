@@ -37,6 +37,8 @@ interface Claimed {
   readonly service: ServiceRecord;
   readonly frontend: ServiceFrontend;
   readonly match: NewFlow['match'];
+  /** What an echo request to the address meets, if the Service has it answered. */
+  readonly pingMatch: NewFlow['match'];
 }
 
 const cidrsOf = (texts: readonly string[]) => texts.flatMap((text) => parseCidr(text) ?? []);
@@ -88,6 +90,7 @@ export class OfflineSource implements DataSource {
   readonly #records = new Map<string, Records & { slices: SliceRecord[] }>();
   readonly #clusterIPs = new Set<string>();
   readonly #frontends = new Map<string, Claimed>();
+  readonly #pings = new Map<string, NewFlow['match']>();
   readonly #problems: { service: string; message: string }[] = [];
 
   constructor(
@@ -108,6 +111,7 @@ export class OfflineSource implements DataSource {
       proxyName: settings.serviceProxyName,
       apiServers: [],
       serviceCidrs: snapshot.serviceCidrs.flatMap(({ cidrs }) => cidrsOf(cidrs)),
+      answerPing: settings.answerPing,
       allowedExternalIPs: settings.allowedExternalIps,
     });
     for (const service of snapshot.services)
@@ -120,6 +124,8 @@ export class OfflineSource implements DataSource {
       const isOverruled = claim.kind !== 'clusterIP' && this.#clusterIPs.has(claim.frontend.address);
       const key = keyOf(claim.frontend);
       if (!isOverruled && !this.#frontends.has(key)) this.#frontends.set(key, claim);
+      const { address } = claim.frontend;
+      if (!isOverruled && !this.#pings.get(address)) this.#pings.set(address, claim.pingMatch);
     }
   }
 
@@ -154,18 +160,22 @@ export class OfflineSource implements DataSource {
   decide(source: string | undefined, target: Target): Promise<Decision> {
     const client = this.#locate(source, target);
     const claim = this.#find(target, client);
-    const { backends, masquerades, ...decision } = decideFlow(
-      { client, destination: target.address, match: claim?.match },
-      {
-        pods: this.podRule(familyOf(target.address)),
-        masqueradeAll: this.masqueradeAll,
-        rejectsUnmatched: this.#context.proxyName === undefined,
-        clusterIPs: this.#clusterIPs,
-        serviceCidrs: this.#context.serviceCidrs,
-      },
-    );
+    const decideFor = (match: NewFlow['match']) =>
+      decideFlow(
+        { client, destination: target.address, match },
+        {
+          pods: this.podRule(familyOf(target.address)),
+          masqueradeAll: this.masqueradeAll,
+          rejectsUnmatched: this.#context.proxyName === undefined,
+          clusterIPs: this.#clusterIPs,
+          serviceCidrs: this.#context.serviceCidrs,
+        },
+      );
+    const { backends, masquerades, ...decision } = decideFor(claim?.match);
+    const pingMatch = this.#pings.get(target.address);
     return Promise.resolve({
       ...decision,
+      pingReason: pingMatch && decideFor(pingMatch).reason,
       client,
       frontend: claim?.frontend,
       // The model's backends also carry their endpoints, which must not reach the JSON output.
@@ -229,14 +239,24 @@ export class OfflineSource implements DataSource {
       };
       return port.frontends.map((planned): Claimed => {
         const { kind, address, port: number, local } = planned;
+        const { outsideRanges } = plan;
+        const outside = kind === 'clusterIP' ? undefined : outsideRanges?.[port.family];
+        const ping = plan.pings?.get(address);
         const frontend = {
           ...shared,
           kind,
           address,
           port: number,
           policy: local ? 'Local' : 'Cluster',
+          outside: !outside ? 'open' : outside.length > 0 ? 'in_ranges' : 'closed',
+          ping: ping?.state ?? 'off',
         } as const;
-        return { kind, service, frontend, match: { frontend: planned, sets: port } };
+        const match = { frontend: planned, sets: port, outsideRanges };
+        // A ping needs no particular backend, so any one stands for those that are ready.
+        const ready = [{ address, port: number, local }];
+        const sets = { cluster: ready, local: ping?.isReadyHere ? ready : [] };
+        const pingMatch = ping?.state === 'answers' ? { ...match, sets } : undefined;
+        return { kind, service, frontend, match, pingMatch };
       });
     });
   }

@@ -9,6 +9,7 @@ import { counted, listOf } from '../../support/words.js';
 import { BALANCE_COLUMNS, choice } from './balance.js';
 import type { EligibleBackend, Explanation } from './explain.js';
 import { HANDSHAKE_COLUMNS, handshakes } from './handshakes.js';
+import { describePing } from './ping.js';
 import type { SourceRule } from './seen-source.js';
 import { HEADINGS, policyField, thisNode, verdictOf } from './verdict.js';
 
@@ -89,6 +90,16 @@ function source(it: Explanation): string[] {
   ];
 }
 
+function ranges({ frontend, source, barredBy }: Explanation): string[] {
+  if (!frontend || frontend.outside === 'open' || barredBy === 'loadBalancerSourceRanges') return [];
+  if (source.arrival !== 'uplink') return ['veer.io/source-ranges does not bind this node or its pods.'];
+  return [
+    barredBy
+      ? 'veer.io/source-ranges binds every client that arrives by an uplink, other nodes and their pods too.'
+      : 'veer.io/source-ranges admits this client.',
+  ];
+}
+
 function policy(it: Explanation): string[] {
   if (!it.frontend) return [];
   const start = `${policyField(it)} is ${it.frontend.policy}`;
@@ -166,6 +177,7 @@ function notes({ notes, backends, outcome }: Explanation): string[] {
 const TOPICS: Readonly<Record<string, (explanation: Explanation) => string[]>> = {
   Service: service,
   Source: source,
+  Ranges: ranges,
   Policy: policy,
   Choice: choice,
   Eligible: eligible,
@@ -173,6 +185,7 @@ const TOPICS: Readonly<Record<string, (explanation: Explanation) => string[]>> =
   Excluded: excluded,
   Firewall: way,
   SNAT: masquerading,
+  Ping: ({ destination, ping }) => (ping ? [describePing(destination.address, ping)] : []),
   Note: notes,
 };
 

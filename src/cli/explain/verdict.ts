@@ -1,6 +1,6 @@
 // The first line of `veer explain`: what becomes of the flow, in one sentence.
 import type { Outcome } from '../../model/decision.js';
-import { formatHostPort } from '../../support/address.js';
+import { familyOf, formatHostPort } from '../../support/address.js';
 import { listOf } from '../../support/words.js';
 import type { Explanation } from './explain.js';
 import { failingCaveat } from './handshakes.js';
@@ -23,6 +23,20 @@ export const policyField: Sentence = ({ frontend }) =>
 
 const serviceOf: Sentence = ({ frontend }) => frontend?.service ?? 'the Service';
 
+const barred: Sentence = (it) => {
+  const { source, barredBy, frontend, endpoints } = it;
+  const isAnnotation = barredBy === 'veer.io/source-ranges';
+  if (isAnnotation && frontend?.outside === 'closed') {
+    const family = familyOf(source.address);
+    return (
+      `the veer.io/source-ranges of ${serviceOf(it)} admits no outside client over ${family}:` +
+      ` it has no ${family} range, or is invalid, or could not be applied.`
+    );
+  }
+  const ranges = isAnnotation ? endpoints?.outsideRanges : endpoints?.sourceRanges;
+  return `${source.address} is outside the ${barredBy} of ${serviceOf(it)}${ranges ? ` (${listOf(ranges)})` : ''}.`;
+};
+
 const REJECTIONS: Partial<Record<Reason, Sentence>> = {
   no_backend: (it) =>
     it.endpoints?.otherCount === 0
@@ -37,9 +51,7 @@ const REJECTIONS: Partial<Record<Reason, Sentence>> = {
       ` ${readyOn.length > 0 ? 'Ready endpoints' : 'Endpoints'} ${where}.`
     );
   },
-  source_range: (it) =>
-    `${it.source.address} is outside the loadBalancerSourceRanges of ${serviceOf(it)}` +
-    `${it.endpoints ? ` (${listOf(it.endpoints.sourceRanges)})` : ''}.`,
+  source_range: barred,
   undefined_port: ({ destination, nearby }) =>
     nearby[0]
       ? `${destination.address} is the cluster IP of ${nearby[0].service}, which has no port` +

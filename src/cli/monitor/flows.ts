@@ -14,7 +14,7 @@ import {
 import { PinDirectory } from '../../dataplane/pins.js';
 import { protocolName } from '../../dataplane/service-counters.js';
 import type { BpfMap } from '../../native/addon.js';
-import { mappedPrefixLength } from '../../compile/compile.js';
+import { mappedPrefixLength } from '../../compile/source-ranges.js';
 import { ADDRESS_BYTES, writeAddress } from '../../support/address.js';
 import { nameOf } from '../state/enums.js';
 import { type Format } from '../output/output.js';

@@ -2,7 +2,7 @@
 import ipaddr from 'ipaddr.js';
 import { randomInt } from 'node:crypto';
 import { tryLock } from '../../control/lock.js';
-import { mappedPrefixLength } from '../../compile/compile.js';
+import { mappedPrefixLength } from '../../compile/source-ranges.js';
 import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
 import { traceFilter, traceRecord, traceTally, type TraceRecord } from '../../layout/layout.generated.js';
 import { mapSeconds } from '../../dataplane/flow-scan.js';

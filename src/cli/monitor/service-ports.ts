@@ -1,5 +1,6 @@
 // Service ports as the maps hold them, with their frontends and backends.
 import { FRONTEND_KINDS } from '../../compile/compile.js';
+import { PING_PROTOCOL } from '../../compile/ping.js';
 import type { Dataplane } from '../../dataplane/dataplane.js';
 import { evidenceOf } from '../../dataplane/evidence.js';
 import * as layout from '../../layout/layout.generated.js';
@@ -7,6 +8,7 @@ import { Algorithm, BackendFlag, FrontendFlag } from '../../layout/layout.genera
 import { readServicePort, visitEntries, type ServicePort } from '../../dataplane/service-counters.js';
 import { PLAIN_BALANCING, type Balancing } from '../../model/balancing.js';
 import type { Evidence } from '../../model/evidence.js';
+import type { PingState } from '../../model/ping.js';
 import type { AddressPort } from '../../support/address.js';
 import { nameOf } from '../state/enums.js';
 import { mapSeconds } from '../../dataplane/flow-scan.js';
@@ -15,7 +17,11 @@ import { formatEnd } from '../output/format.js';
 export interface Frontend extends AddressPort {
   readonly kind: string;
   readonly policy: 'Cluster' | 'Local';
+  /** Whether loadBalancerSourceRanges binds it. */
   readonly hasSourceRanges: boolean;
+  /** Which outside clients veer.io/source-ranges admits. */
+  readonly outside: 'open' | 'in_ranges' | 'closed';
+  readonly ping: PingState;
 }
 
 export interface Backend extends AddressPort {
@@ -52,7 +58,9 @@ function addFrontend(port: Port, entry: layout.Frontend): void {
     address: key.address,
     port: key.port,
     policy: flags & FrontendFlag.LOCAL_POLICY ? 'Local' : 'Cluster',
-    hasSourceRanges: entry.rangesId !== 0n,
+    hasSourceRanges: entry.rangesId !== 0n && !(flags & FrontendFlag.ONLY_OUTSIDE_RANGES),
+    outside: nameOf(layout.Outside, entry.outside),
+    ping: nameOf(layout.Ping, entry.ping),
   });
   port.affinitySeconds = entry.affinitySeconds;
   port.backendCounts.cluster = entry.cluster.count;
@@ -150,6 +158,7 @@ export async function readPorts(
     const port = ports.get(values.readBigUInt64LE(offset + layout.frontend.offsets.serviceId));
     if (!port) return;
     const entry = layout.frontend.read(values, offset);
+    if (entry.key.protocol === PING_PROTOCOL) return;
     addFrontend(port, entry);
     if (!withBackends) return;
     if (!sets.has(port)) sets.set(port, new Map());

@@ -51,8 +51,14 @@ function describeOptions({ balancing, affinitySeconds }: Port): string {
   return options.join();
 }
 
-function describeFrontend({ kind, address, port, policy }: Frontend): string {
-  return `${kind === 'nodePort' ? `*:${port}` : address}${policy === 'Local' ? '(Local)' : ''}`;
+function describeFrontend({ kind, address, port, policy, outside, ping }: Frontend): string {
+  const marks = [
+    policy === 'Local' && 'Local',
+    outside === 'in_ranges' && 'source-ranges',
+    outside === 'closed' && 'closed',
+    ping === 'answers' && 'ping',
+  ].flatMap((mark) => (mark ? `(${mark})` : []));
+  return `${kind === 'nodePort' ? `*:${port}` : address}${marks.join('')}`;
 }
 
 function portRow(port: Port): Cell[] {

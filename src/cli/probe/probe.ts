@@ -24,13 +24,14 @@ import { takeTurn, type Turn } from './turn.js';
 const FIXES: Partial<Record<Explanation['reason'], string>> = {
   no_backend: "see why the Service's pods are not ready, and check its selector and targetPort",
   no_local_backend: 'send clients only to nodes that have an endpoint, or set the policy to Cluster',
-  source_range: 'add the client to loadBalancerSourceRanges',
 };
 
-const fixFor = ({ way, reason }: Explanation): string =>
+const fixFor = ({ way, reason, barredBy }: Explanation): string =>
   way?.by === 'netfilter'
     ? 'if that rule drops this client and should not, exempt the client from it'
-    : (FIXES[reason] ?? '');
+    : barredBy
+      ? `add the client to ${barredBy}`
+      : (FIXES[reason] ?? '');
 
 export interface ProbeOptions extends Choice {
   readonly pinDir: string;
@@ -56,9 +57,9 @@ async function withDefaultRoute(trial: Trial, { source }: Explanation, { byIndex
 
 async function probeOnce(explanation: Explanation, options: ProbeOptions): Promise<Probe> {
   const { pinDir, ticket } = options;
-  const { node, destination, frontend, backendCount, outcome, reason, notes } = explanation;
+  const { node, destination, frontend, backendCount, outcome, reason, notes, ping } = explanation;
   const source = { address: explanation.source.address, arrival: explanation.source.arrival };
-  const facts = { node, source, destination, service: frontend?.service, backendCount, notes };
+  const facts = { node, source, destination, service: frontend?.service, backendCount, notes, ping };
   const verdict = `${HEADINGS[outcome]}: ${verdictOf(explanation)}`;
   requireProbeable(explanation);
   const isLeft = isLeftToNetfilter(explanation);

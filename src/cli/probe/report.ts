@@ -152,5 +152,7 @@ export interface Probe {
   readonly fix: string;
   /** Set if veer itself turns the connection away, or does not handle it. Nothing is sent then. */
   readonly explanation?: Explanation;
+  /** What the maps say about a ping to the address. The probe sends none. */
+  readonly ping?: Explanation['ping'];
   readonly notes: readonly string[];
 }

@@ -1,6 +1,7 @@
 // Renders a probe as text: a row for each backend, then each cause once, with its fix.
 import { formatHostPort } from '../../support/address.js';
 import { listOf } from '../../support/words.js';
+import { describePing } from '../explain/ping.js';
 import { describe as describeExplanation } from '../explain/sentences.js';
 import { paint, table } from '../output/output.js';
 import type { BackendProbe, Probe } from './report.js';
@@ -36,6 +37,9 @@ export function describeProbe(probe: Probe): string[] {
   const lines = [
     paint(summary, ok ? 'green' : 'red'),
     paint(`From ${from} to ${to}.`),
+    ...(probe.ping && probe.ping.reason !== 'off'
+      ? [paint(describePing(destination.address, probe.ping))]
+      : []),
     '',
     ...table([['BACKEND', 'NODE', 'RESULT', 'TIME', 'MTU', ok ? '' : 'CAUSE'], ...backends.map(rowOf)]),
   ];

@@ -61,6 +61,8 @@ export class Harness {
   context = CONTEXT;
   /** The reason of each Service that is refused now. */
   refusals;
+  /** The Services that were closed to outside clients, in order. */
+  closed = [];
   #agent;
 
   constructor(sizes) {
@@ -75,6 +77,7 @@ export class Harness {
       {
         applied: (name) => refusals.delete(name),
         refused: (name, { reason }) => refusals.set(name, reason),
+        closed: (name) => this.closed.push(name),
         batchDone: ({ moreQueued }) => (agent.busy = moreQueued),
         failed: (error) => (agent.error = error),
       },

@@ -1,0 +1,48 @@
+// Which of a Service's addresses answer echo requests.
+
+import type { ServiceRecord } from '../kube/records.js';
+import { FAMILIES } from '../support/address.js';
+import { readAnnotation, SWITCH } from './annotations.js';
+import type { Backend, Frontend, PlanContext, PortPlan } from './plan.js';
+import type { Report } from './problems.js';
+
+/** Whether an address answers, or else why not. */
+export type PingState = 'off' | 'answers' | 'not_ready' | 'node_address';
+
+/** One address of a Service that asks for answers. */
+export interface PingPlan {
+  readonly state: Exclude<PingState, 'off'>;
+  /** A frontend at the address, whose policy and source ranges bind echo requests too, and its port. */
+  readonly frontend: Frontend;
+  readonly port: PortPlan;
+  /** Whether this node has a ready backend, which a Local policy requires. */
+  readonly isReadyHere: boolean;
+}
+
+const hasReady = (backends: readonly Backend[]) => backends.some(({ endpoint }) => endpoint?.ready);
+
+/** By address. Undefined for a Service that does not ask for answers. */
+export function pingsOf(
+  { annotations }: ServiceRecord,
+  ports: readonly PortPlan[],
+  context: PlanContext,
+  report: Report,
+): ReadonlyMap<string, PingPlan> | undefined {
+  if (!(readAnnotation(annotations, 'answer-ping', SWITCH, report) ?? context.answerPing)) return undefined;
+  const pings = new Map<string, PingPlan>();
+  for (const family of FAMILIES) {
+    const own = ports.filter((port) => port.family === family);
+    const readiness = own.some(({ cluster }) => hasReady(cluster)) ? 'answers' : 'not_ready';
+    const isReadyHere = own.some(({ local }) => hasReady(local));
+    for (const port of own) {
+      for (const frontend of port.frontends) {
+        const { kind, address } = frontend;
+        if (kind === 'nodePort' || pings.has(address)) continue;
+        // An answer in a node's name would hide that the node is down.
+        const isNodes = context.nodeAddresses.includes(address);
+        pings.set(address, { state: isNodes ? 'node_address' : readiness, frontend, port, isReadyHere });
+      }
+    }
+  }
+  return pings;
+}
