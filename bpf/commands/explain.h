@@ -6,6 +6,7 @@
 #include "../service/balance.h"
 #include "../service/firewall.h"
 #include "../service/frontend.h"
+#include "../steps/own_ports.h"
 
 SEC("tc")
 int explain(struct __sk_buff *skb) {
@@ -18,6 +19,8 @@ int explain(struct __sk_buff *skb) {
     enum outcome outcome = is_given ? apply_policy(&decision) : decide(&decision, FOR_AN_EXPLANATION);
     if (is_given)
         decision.masquerades |= reply_needs_masquerade(&decision);
+    if (outcome != OUTCOME_PASS && has_own_socket(skb, &decision))
+        outcome = set_outcome(&decision, OUTCOME_PASS, DROP_NONE);
     if (outcome == OUTCOME_PASS)
         decide_unmatched(&decision);
     else

@@ -22,6 +22,7 @@
 
 // With 95 % of the ports taken, this many random tries fail for two flows in a million.
 #define PORT_ATTEMPTS 256
+#define RANGE_AVOIDING_ATTEMPTS 12
 
 static __always_inline void set_candidate(struct packet *packet, __u32 which) {
     tuple_of(&packet->candidate, &packet->flow, which);
@@ -109,6 +110,13 @@ static __always_inline bool is_excluded_port(const struct flow *flow, __be16 sou
            is_node_port(&flow->client, flow->protocol, source_port);
 }
 
+// A UDP reply that comes after its flow has ended would be a new request to a port range at the masquerade
+// address. A range may cover every port, so only the first tries avoid it.
+static __always_inline bool invites_late_replies(const struct flow *flow, __u32 attempt) {
+    return flow->protocol == IPPROTO_UDP && attempt < RANGE_AVOIDING_ATTEMPTS &&
+           is_in_port_range(&flow->masquerade, IPPROTO_UDP, flow->masquerade_port);
+}
+
 __noinline int try_source_port(struct __sk_buff *skb, struct packet *packet, __u32 which, __u32 attempt) {
     struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
     if (!record)
@@ -125,6 +133,7 @@ __noinline int try_source_port(struct __sk_buff *skb, struct packet *packet, __u
     set_candidate(packet, which);
     if ((attempt > 0 && is_candidate_taken(packet, ANY_USE, attempt)) ||
         ((attempt > 0 || has_node_source) && is_excluded_port(flow, *port)) ||
+        (which == FLOW_HAS_MASQUERADE && invites_late_replies(flow, attempt)) ||
         !link_candidate(packet, record, which))
         return false;
     if (!(layout_1_table(0) && layout_1_has_tuple(&packet->candidate)) &&

@@ -20,10 +20,11 @@ static __always_inline bool is_nodes_tcp(struct bpf_sock_addr *call) {
 }
 
 // Source ranges and Maglev need the source address, which is chosen after this hook. The other options need
-// to see the packets.
+// to see the packets, and only tc asks whether a port range's port has a socket on this node.
 static __always_inline bool needs_a_flow(const struct frontend *frontend) {
     return frontend->ranges_id || frontend->algorithm != ALGORITHM_RANDOM ||
-           (frontend->flags & (FRONTEND_FLAG_SIDELINE | FRONTEND_FLAG_DRAIN_DEADLINE));
+           (frontend->flags &
+            (FRONTEND_FLAG_SIDELINE | FRONTEND_FLAG_DRAIN_DEADLINE | FRONTEND_FLAG_OWN_ADDRESS));
 }
 
 // Chooses a backend if the query's destination is a frontend that a socket hook may serve. Returns whether it
@@ -34,7 +35,7 @@ static __always_inline bool choose_at_connect(struct bpf_sock_addr *call, struct
     decision->query.arrival = ARRIVAL_NODE;
     // A socket that failed to connect may be used again, so forget its earlier frontend.
     bpf_sk_storage_delete(&socket_origins, call->sk);
-    if (!find_frontend(decision) || needs_a_flow(&decision->frontend) ||
+    if (!find_frontend_for_new_flow(decision) || needs_a_flow(&decision->frontend) ||
         decide(decision, FOR_A_FLOW) != OUTCOME_TRANSLATE)
         return false;
     choose_way(decision, false);

@@ -56,6 +56,8 @@ __noinline int drop_by_policy(struct packet *packet) {
     // asks it.
     if (packet->ip.protocol == IPPROTO_UDP && is_local_address(&packet->ip.key.destination))
         return XDP_PASS;
+    if (decision->frontend.flags & FRONTEND_FLAG_OWN_ADDRESS) // So is the search for the node's own socket.
+        return XDP_PASS;
     // A rule comes before the policy, such as another tool's DNAT.
     if (choose_way(decision, false) == WAY_NETFILTER)
         return XDP_PASS;

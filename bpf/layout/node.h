@@ -60,7 +60,9 @@ struct config {
     __be16 tunnel_port;
     __u8 resumes_flows; // Some Service has both Maglev and a tunnel.
     __u8 spare_bytes[5];
-    __u64 spare[5];
+    __u8 has_port_ranges; // While this is 0, nothing looks for a port range.
+    __u8 spare_flags[7];
+    __u64 spare[4];
     __u32 spare_word;
     __u32 layout_1_ended; // The second in which layout 1's hooks stopped acting.
     // The limits that the Service tables may grow to, for the commands that read a node.

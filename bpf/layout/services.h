@@ -10,7 +10,9 @@ struct frontend_key {
     struct address address;
     __be16 port;
     __u8 protocol;
-    __u8 spare[5];
+    __u8 spare_byte;
+    __be16 last_port; // 0 unless the frontend is a port range, which begins at `port`.
+    __u8 spare[2];
 };
 
 enum frontend_kind {
@@ -26,6 +28,11 @@ enum frontend_flag {
     FRONTEND_FLAG_SIDELINE = 2,
     FRONTEND_FLAG_DRAIN_DEADLINE = 4,
     FRONTEND_FLAG_WEIGHTS = 8, // For display only: the weights are in the backends.
+
+    // A port range whose address is a Node's, or may be. Only the node that has the address serves it.
+    FRONTEND_FLAG_NODE_ADDRESS = 32,
+    // Never stored in the map: a port range at an address of this node (see service/port_ranges.h).
+    FRONTEND_FLAG_OWN_ADDRESS = 64,
 };
 
 enum algorithm {
@@ -62,8 +69,27 @@ struct frontend {
     __u32 drain_deadline_seconds; // For display only: the agent enforces the deadline.
     __u8 forwarding;              // enum forwarding. Set only on external frontends under the Cluster policy.
     __u8 spare_bytes[7];
-    __u64 spare[2];
+    // If not 0, affinities are kept under this id, which the Service's port ranges and ports share. Such an
+    // affinity names only an address, and `affinity_port` is the port that all of this frontend's members
+    // have.
+    __u64 affinity_id;
+    __be16 affinity_port;
+    __u8 spare[6];
 };
+
+enum port_list_size {
+    PORT_LIST_RANGES = 20,
+};
+
+// The port ranges of one address and protocol, as an entry of the frontends map whose key has the ports 0 to
+// 65535. The first range that has a port gets it, and is a frontend of its own. Unused places are 0.
+struct port_list {
+    struct frontend_key key;
+    __u64 spare; // Stays 0, which tells whoever reads a frontend's service id that this is none.
+    __u16 first[PORT_LIST_RANGES];
+    __u16 last[PORT_LIST_RANGES];
+};
+_Static_assert(sizeof(struct port_list) == sizeof(struct frontend), "they share a map");
 
 struct backend_key {
     __u64 set_id;
@@ -105,7 +131,8 @@ struct maglev_row {
 };
 _Static_assert(sizeof(struct maglev_row) == sizeof(struct backend), "they share a map");
 
-// A member is a backend that open flows may stay on: it is in a set, or is at least still serving.
+// A member is a backend that open flows may stay on: it is in a set, or is at least still serving. The
+// backends and members of port ranges have the port 0, which stands for the port that the client called.
 struct member_key {
     __u64 service_id;
     struct address address;

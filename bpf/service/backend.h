@@ -9,7 +9,9 @@
 #include "member.h"
 
 static __always_inline struct affinity_key affinity_key(const struct decision *decision) {
-    struct affinity_key key = {.service_id = decision->frontend.service_id};
+    const struct frontend *frontend = &decision->frontend;
+    struct affinity_key key = {.service_id =
+                                   frontend->affinity_id ? frontend->affinity_id : frontend->service_id};
     if (decision->query.arrival != ARRIVAL_NODE)
         key.client = decision->query.client;
     return key;
@@ -22,6 +24,11 @@ __noinline int confirm_backend(struct decision *decision) {
         return false;
     struct backend *backend = &decision->backend;
     struct member_key key = member_key(decision->frontend.service_id, &backend->address, backend->port);
+    if (is_port_range(&decision->frontend)) {
+        if (backend->port != decision->query.port)
+            return false;
+        key.port = 0;
+    }
     struct member member = {};
     if (!READ_CHECKED_PREFIX(inner_map(&member_table), &key, &member, offsetof(struct member, stats)))
         return false;
@@ -39,7 +46,9 @@ __noinline int read_affinity(struct decision *decision) {
     if (!READ_CHECKED(inner_map(&affinity_table), &key, &affinity))
         return AFFINITY_NONE;
     decision->backend.address = affinity.address;
-    decision->backend.port = affinity.port;
+    decision->backend.port =
+        decision->frontend.affinity_id ? decision->frontend.affinity_port : affinity.port;
+    use_called_port(decision);
     return now_seconds() - affinity.last_used <= decision->frontend.affinity_seconds ? AFFINITY_VALID
                                                                                      : AFFINITY_EXPIRED;
 }

@@ -24,7 +24,11 @@ __noinline int read_slot(struct decision *decision, __u32 slot) {
     if (!decision)
         return false;
     struct backend_key key = {.set_id = chosen_set(decision)->id, .slot = slot};
-    return READ_CHECKED(inner_map(&backend_table), &key, &decision->backend);
+    if (!READ_CHECKED(inner_map(&backend_table), &key, &decision->backend))
+        return false;
+    if (slot < MAGLEV_FIRST_SLOT)
+        use_called_port(decision);
+    return true;
 }
 
 // Hashes only the client's address and port. The destination is left out so that all nodes agree: a node port

@@ -24,7 +24,7 @@ static __always_inline struct evidence *evidence_of(const struct flow *flow) {
         __sync_val_compare_and_swap(&member->evidence_id, 0, bpf_get_prandom_u32() | 1);
     struct evidence_key key = {.service_id = flow->service_id,
                                .address = flow->backend,
-                               .port = flow->backend_port,
+                               .port = member->key.port,
                                .id = ONCE(member->evidence_id)};
     struct evidence *found = bpf_map_lookup_elem(&evidence, &key);
     if (found)

@@ -4,6 +4,7 @@
 #include "../lib/checked_read.h"
 #include "../lib/node.h"
 #include "../lib/service_maps.h"
+#include "port_ranges.h"
 
 static __always_inline struct frontend_key node_port_key(const struct address *family, __u8 protocol,
                                                          __be16 port) {
@@ -51,9 +52,36 @@ __noinline int find_frontend(struct decision *decision) {
     if (!READ_CHECKED(inner_map(&frontend_table), &key, &decision->frontend)) {
         key = node_port_key(&query->destination, query->protocol, query->port);
         if (!READ_CHECKED(inner_map(&frontend_table), &key, &decision->frontend))
-            return false;
+            return has_port_ranges() && find_port_range(decision);
     }
-    return decision->frontend.kind != FRONTEND_NODE_PORT || serves_node_ports(query);
+    return decision->frontend.kind != FRONTEND_NODE_PORT || serves_node_ports(query) ||
+           (has_port_ranges() && find_port_range(decision));
+}
+
+// Whether a new flow that matches a port range is left alone, because its port may be a node's own. A node
+// knows only its own sockets, so it leaves another node's address to that node.
+__noinline int is_left_to_a_node(struct decision *decision) {
+    if (!decision)
+        return false;
+    const struct flow_query *query = &decision->query;
+    struct frontend *frontend = &decision->frontend;
+    if (frontend->kind == FRONTEND_CLUSTER_IP || query->passage == PASSAGE_TUNNELLED)
+        return false;
+    if (is_local_address(&query->destination)) {
+        frontend->flags |= FRONTEND_FLAG_OWN_ADDRESS;
+        // The programs cannot look an SCTP socket up.
+        return query->protocol == IPPROTO_SCTP || is_reserved_port(query->protocol, query->port);
+    }
+    if (frontend->flags & FRONTEND_FLAG_NODE_ADDRESS)
+        return true;
+    // Any other address may be on another node's device, unless the network has sent it here.
+    return query->arrival != ARRIVAL_UPLINK &&
+           (is_reserved_port(query->protocol, query->port) ||
+            is_node_port(&query->destination, query->protocol, query->port));
+}
+
+static __always_inline bool find_frontend_for_new_flow(struct decision *decision) {
+    return find_frontend(decision) && !(is_port_range(&decision->frontend) && is_left_to_a_node(decision));
 }
 
 static __always_inline enum source_class class_of(const struct flow_query *query,
@@ -82,7 +110,7 @@ __noinline int apply_policy(struct decision *decision) {
     const struct flow_query *query = &decision->query;
     const struct frontend *frontend = &decision->frontend;
     const struct pod_range *pods = pod_range_of(&query->client);
-    if (!pods || configured(CONFIG_DRAINING) || !find_frontend(decision))
+    if (!pods || configured(CONFIG_DRAINING) || !find_frontend_for_new_flow(decision))
         return set_outcome(decision, OUTCOME_PASS, DROP_NONE);
 
     enum source_class source = class_of(query, pods);

@@ -5,6 +5,7 @@
 
 #include "../lib/checked_read.h"
 #include "../lib/service_maps.h"
+#include "port_ranges.h"
 
 static __always_inline struct member_key member_key(__u64 service_id, const struct address *address,
                                                     __be16 port) {
@@ -15,7 +16,13 @@ static __always_inline struct member *live_member(__u64 service_id, const struct
                                                   __be16 port) {
     struct member_key key = member_key(service_id, address, port);
     void *members = inner_map(&member_table);
-    return members ? lookup_twice(members, &key) : NULL;
+    if (!members)
+        return NULL;
+    struct member *member = lookup_twice(members, &key);
+    if (member || !has_port_ranges())
+        return member;
+    key.port = 0; // A port range's member stands for every port.
+    return lookup_twice(members, &key);
 }
 
 static __always_inline bool is_member(__u64 service_id, const struct address *address, __be16 port) {

@@ -19,6 +19,7 @@
 #include "../table/layout_1.h"
 #include "../table/port_filter.h"
 #include "existing_flow.h"
+#include "own_ports.h"
 #include "probe.h"
 
 static __always_inline int open_or_drop(struct __sk_buff *skb, struct packet *packet, bool exact) {
@@ -108,7 +109,7 @@ __noinline int prepare_for_service(struct __sk_buff *skb, struct packet *packet)
     if (is_probe && !decide_for_probe(decision))
         return drop_for_probe(DROP_PROBE_REQUEST);
     enum outcome outcome = is_probe ? OUTCOME_TRANSLATE : decide(decision, FOR_A_FLOW);
-    if (outcome == OUTCOME_PASS)
+    if (outcome == OUTCOME_PASS || (is_port_range(&decision->frontend) && is_nodes_own(skb, packet)))
         return NEXT;
     packet->service_id = decision->frontend.service_id;
     enum way way = find_way(skb, packet);
@@ -143,8 +144,9 @@ static __always_inline int open_service_flow(struct __sk_buff *skb, struct packe
 static __always_inline bool leaves_from_node_port(struct __sk_buff *skb, struct packet *packet) {
     const struct flow_key *key = &packet->ip.key;
     return key->protocol == IPPROTO_UDP && key->side == SIDE_EGRESS && packet->device.kind == DEVICE_UPLINK &&
-           is_node_port(&key->source, key->protocol, key->source_port) && is_local_address(&key->source) &&
-           !configured(CONFIG_DRAINING) &&
+           (is_node_port(&key->source, key->protocol, key->source_port) ||
+            was_masqueraded_into_range(skb, key)) &&
+           is_local_address(&key->source) && !configured(CONFIG_DRAINING) &&
            ask_conntrack(skb, packet, &packet->other_side) == CONNTRACK_NOTHING;
 }
 
@@ -192,7 +194,7 @@ __noinline int was_for_a_frontend(struct __sk_buff *skb, struct packet *packet) 
     if (!skb->ingress_ifindex || !read_link(skb->ingress_ifindex, &origin) || origin.kind != DEVICE_UPLINK)
         return false;
     build_query(packet, ARRIVAL_UPLINK);
-    return find_frontend(&packet->decision);
+    return find_frontend_for_new_flow(&packet->decision);
 }
 
 // The last check of a packet that is leaving the node untranslated. Netfilter has already run, so a

@@ -2,6 +2,7 @@
 // the event loop regularly, and keeps no copy of a map.
 
 import type { Owner } from '../compile/frontend-claims.js';
+import { listKeysOf } from '../compile/port-lists.js';
 import { TABLE_NAMES, type Table } from '../compile/rows.js';
 import type { AuditPage } from '../control/audit.js';
 import type { ServiceTables } from '../dataplane/service-tables.js';
@@ -26,6 +27,10 @@ async function auditService(
       else counts[tables.rowMap(table).compare(row)]++;
       const pause = pauseIfDue();
       if (pause) await pause;
+    }
+    if (table === 'frontends') {
+      const lists = tables.claims.portLists.rows(listKeysOf(entries.frontends));
+      for (const row of lists) counts[tables.rowMap(table).compare(row)]++;
     }
     const { missing, altered } = counts;
     if (missing + altered > 0) differences.push({ service, table, missing, altered });

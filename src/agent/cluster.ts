@@ -13,6 +13,7 @@ import { balancingIn } from '../model/balancing.js';
 import type { PlanContext } from '../model/plan.js';
 import { canonicalAddress, formatCidr, parseCidr } from '../support/address.js';
 import { compareText } from '../model/claims.js';
+import { RangeAddresses } from './range-addresses.js';
 
 /** Shorter than the control socket's timeout. */
 const LIST_TIMEOUT_MS = 8000;
@@ -34,6 +35,8 @@ export class Cluster {
   readonly services: Watch<ServiceRecord>;
   readonly slices: Watch<SliceRecord>;
   readonly #serviceCidrs: Watch<ServiceCidrRecord>;
+  readonly #rangeAddresses: RangeAddresses;
+  #hadContext = false;
 
   constructor(private readonly options: ClusterOptions) {
     const { settings, client, events, machineAddresses, onContext: synced } = options;
@@ -49,7 +52,15 @@ export class Cluster {
       },
     });
     this.#serviceCidrs = new Watch(client, serviceCidrs(), { upsert: synced, remove: synced, synced });
-    this.services = new Watch(client, services(proxyName), { ...options.services, synced });
+    this.#rangeAddresses = new RangeAddresses(client, synced);
+    this.services = new Watch(client, services(proxyName), {
+      ...options.services,
+      upsert: (service, previous) => {
+        options.services.upsert(service, previous);
+        this.#rangeAddresses.noteService(service, previous);
+      },
+      synced,
+    });
     this.slices = new Watch(client, endpointSlices(proxyName), { ...options.slices, synced });
   }
 
@@ -61,6 +72,8 @@ export class Cluster {
   context(): PlanContext | undefined {
     const { node } = this;
     if (!node || !this.#watches.every((watch) => watch.synced)) return undefined;
+    if (!this.#hadContext && this.#rangeAddresses.isAwaited) return undefined;
+    this.#hadContext = true;
     const { settings, client } = this.options;
     const addresses = [settings.nodeIpOverride ?? [], node.addresses].flat();
     return {
@@ -70,6 +83,7 @@ export class Cluster {
       nodeHints: settings.nodeHints,
       proxyName: settings.serviceProxyName,
       apiServers: client.addresses,
+      nodeAddressesWithRanges: this.#rangeAddresses.among(this.services.records()),
       serviceCidrs: [...this.#serviceCidrs.records()]
         .flatMap(({ cidrs }) => cidrs.flatMap((text) => parseCidr(text) ?? []))
         .sort((a, b) => compareText(formatCidr(a), formatCidr(b))),

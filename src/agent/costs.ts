@@ -2,10 +2,12 @@
 // measured. The figures for the heap include the garbage that heap.ts lets V8 keep.
 
 import { isExternal } from '../compile/frontend-claims.js';
+import { isPortRange } from '../compile/port-lists.js';
 import type { Entries, Table } from '../compile/rows.js';
 import { capacityFor, GROWTH_FACTOR, MIB, type Limits } from '../dataplane/sizes.js';
 import { EvidenceSize, socketSyn } from '../layout/layout.generated.js';
 import type { Annotations, ServiceRecord, SliceRecord } from '../kube/records.js';
+import { countRanges, rangePortsOf } from '../model/port-ranges.js';
 
 export type Counts = Readonly<Record<Table, number>>;
 
@@ -24,6 +26,8 @@ const IN_KERNEL: Counts = { services: 264, ranges: 192, backends: 136, members: 
 /** A Service's claim on a frontend. The claim on an external or load-balancer IP also keeps the whole row. */
 const CLAIM = 100;
 const EXTERNAL_CLAIM = 800;
+/** A port range keeps its row too, and may be the only one in its list, which is an entry in the kernel. */
+const PORT_RANGE = EXTERNAL_CLAIM + IN_KERNEL.frontends + BUCKET;
 const KEPT_ROW = 140;
 /** Services with this many members keep their compiled entries. Smaller ones are cheaper to compile again. */
 export const KEEP_ENTRIES_FROM = 256;
@@ -114,9 +118,11 @@ function heapBytes(counts: Counts, externalFrontends: number): number {
 }
 
 export function entriesHeapBytes(entries: Entries, counts: Counts): number {
-  return heapBytes(
-    counts,
-    entries.frontends.reduce((sum, row) => sum + Number(isExternal(row)), 0),
+  return (
+    heapBytes(
+      counts,
+      entries.frontends.reduce((sum, row) => sum + Number(isExternal(row)), 0),
+    ) + entries.frontends.reduce((sum, row) => sum + (isPortRange(row) ? PORT_RANGE : 0), 0)
   );
 }
 
@@ -140,16 +146,22 @@ export function recordBytes(record: ServiceRecord | SliceRecord): number {
   return SLICE + common + length * (ENDPOINT + sorted) + hints * LIST_ITEM;
 }
 
-/** Estimates the entries that a record adds to the maps, without planning its Service. */
-export function expectedEntries(record: ServiceRecord | SliceRecord): Counts {
+/**
+ * Estimates the entries that a record adds to the maps, without planning its Service. A slice also serves
+ * `unlistedPorts`, one for each protocol in which its Service has port ranges.
+ */
+export function expectedEntries(record: ServiceRecord | SliceRecord, unlistedPorts = 0): Counts {
   if ('endpoints' in record) {
-    const backends = record.ports.length * record.endpoints.length;
+    const backends = (record.ports.length + unlistedPorts) * record.endpoints.length;
     return { services: 0, ranges: 0, backends, members: backends, frontends: 0 };
   }
   const { clusterIPs, ports, externalIPs, ingress, sourceRanges } = record;
-  const services = clusterIPs.length * ports.length;
-  const nodePorts = ports.some(({ nodePort }) => nodePort) ? services : 0;
-  const external = clusterIPs.length > 0 ? (externalIPs.length + ingress.length) * ports.length : 0;
-  const frontends = services + clusterIPs.length + nodePorts + external;
+  const rangePorts = rangePortsOf(record);
+  const services = clusterIPs.length * (ports.length + rangePorts.length);
+  const nodePorts = ports.some(({ nodePort }) => nodePort) ? clusterIPs.length * ports.length : 0;
+  const addresses = clusterIPs.length > 0 ? clusterIPs.length + externalIPs.length + ingress.length : 0;
+  // Each protocol's ranges have a list at each address.
+  const perAddress = ports.length + countRanges(rangePorts) + rangePorts.length;
+  const frontends = addresses * perAddress + clusterIPs.length + nodePorts;
   return { services, ranges: sourceRanges.length, backends: 0, members: 0, frontends };
 }

@@ -4,6 +4,8 @@
 import { serviceIdOf } from '../compile/ids.js';
 import type { Overdue } from '../dataplane/flow-cut.js';
 import type { Backend, ServicePlan } from '../model/plan.js';
+import { isRangePort } from '../model/port-ranges.js';
+import { SAME_PORT } from '../model/targets.js';
 import { messageOf } from '../support/errors.js';
 import type { Logger } from '../support/log.js';
 
@@ -18,6 +20,8 @@ const MAX_REMOVED_BACKENDS = 65_536;
 const MAX_DELETED_PORTS = 16_384;
 
 interface Port {
+  /** The port stands for port ranges, so a connection to a backend may have any port. */
+  readonly isRange: boolean;
   listed: readonly Backend[];
   deadlineMs: number;
   /** The deadline of removed backends that are not in `due`: they left before a restart, or while `due` was full. */
@@ -59,7 +63,7 @@ export class DrainDeadlines {
       present.add(id);
       this.#deleted.delete(id);
       if (port.balancing.drainDeadlineSeconds > 0)
-        this.#update(id, port.listed, port.balancing.drainDeadlineSeconds * 1000);
+        this.#update(id, port.listed, port.balancing.drainDeadlineSeconds * 1000, isRangePort(port));
       else this.#forget(id);
     }
     for (const id of before.filter((each) => !present.has(each))) {
@@ -75,11 +79,11 @@ export class DrainDeadlines {
     else this.#idsByService.delete(fullName);
   }
 
-  #update(id: bigint, listed: readonly Backend[], deadlineMs: number): void {
+  #update(id: bigint, listed: readonly Backend[], deadlineMs: number, isRange = false): void {
     const due = performance.now() + deadlineMs;
     const port = this.#ports.get(id);
     if (!port) {
-      this.#ports.set(id, { listed, deadlineMs, unknownBackendsDue: due, due: new Map() });
+      this.#ports.set(id, { isRange, listed, deadlineMs, unknownBackendsDue: due, due: new Map() });
       return this.#expect(id, due);
     }
     const remaining = namesOf(listed);
@@ -125,7 +129,7 @@ export class DrainDeadlines {
       const port = this.#ports.get(id);
       if (!port) return false;
       if (listed?.of !== port.listed) listed = { of: port.listed, names: namesOf(port.listed) };
-      const name = nameOf(address, number);
+      const name = nameOf(address, port.isRange ? SAME_PORT : number);
       return !listed.names.has(name) && (port.due.get(name) ?? port.unknownBackendsDue) <= now;
     };
   }

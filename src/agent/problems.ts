@@ -1,11 +1,13 @@
 // Tracks each Service's problems. A problem is logged and sent as an Event once, and stays listed while it lasts.
 
-import type { Conflict } from '../compile/frontend-claims.js';
 import { fullNameOf } from '../compile/ids.js';
+import type { Conflict } from '../compile/port-lists.js';
 import { readRow } from '../compile/rows.js';
 import type { ServiceProblem } from '../control/status.js';
-import { frontend, FrontendKind } from '../layout/layout.generated.js';
+import { protocolName } from '../dataplane/service-counters.js';
+import { frontend, FrontendKind, PortListSize } from '../layout/layout.generated.js';
 import type { Subject } from '../kube/events.js';
+import { formatPorts } from '../model/port-ranges.js';
 import { MAX_PROBLEMS_PER_REASON, moreProblems } from '../model/problems.js';
 import { formatHostPort } from '../support/address.js';
 import type { Logger } from '../support/log.js';
@@ -23,14 +25,17 @@ function splitName(fullName: string): { namespace: string; name: string } {
   return { namespace: fullName.slice(0, Math.max(slash, 0)), name: fullName.slice(slash + 1) };
 }
 
-function describe({ row, winner }: Conflict): Problem {
+function describe({ row, winner, overlap }: Conflict): Problem {
   const { key, kind } = readRow(frontend, row);
-  const where =
-    kind === FrontendKind.NODE_PORT ? `node port ${key.port}` : formatHostPort(key.address, key.port);
-  return {
-    reason: 'FrontendConflict',
-    message: `${where} is not served: it is taken by ${fullNameOf(winner)}`,
-  };
+  const where = key.lastPort
+    ? `the range ${formatPorts(overlap ?? key)}/${protocolName(key.protocol).toLowerCase()} at ${key.address}`
+    : kind === FrontendKind.NODE_PORT
+      ? `node port ${key.port}`
+      : formatHostPort(key.address, key.port);
+  const why = winner
+    ? `it is taken by ${fullNameOf(winner)}`
+    : `an address takes ${PortListSize.RANGES} ranges of a protocol, those of the oldest Services; use another address`;
+  return { reason: 'FrontendConflict', message: `${where} is not served: ${why}` };
 }
 
 export class Problems {

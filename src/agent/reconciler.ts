@@ -13,6 +13,7 @@ import type { ChangeKind } from '../metrics/kube-proxy.js';
 import { pauseIfDue } from '../support/pacing.js';
 import type { ServiceRecord, SliceRecord } from '../kube/records.js';
 import type { PlanContext, PortPlan, ServicePlan } from '../model/plan.js';
+import { rangePortsOf } from '../model/port-ranges.js';
 import { planService } from '../model/service.js';
 import { messageOf } from '../support/errors.js';
 import { Backlog, type Queued } from './backlog.js';
@@ -87,7 +88,8 @@ function withKeptEntries(service: Owner['service'], entries: Entries): OwnedEntr
 
 function addExpected(sum: Record<Table, number>, { service, slices }: Tracked): Counts {
   if (!service) return sum;
-  for (const slice of slices.values()) addCounts(sum, expectedEntries(slice));
+  const rangePorts = rangePortsOf(service).length;
+  for (const slice of slices.values()) addCounts(sum, expectedEntries(slice, rangePorts));
   return addCounts(sum, expectedEntries(service));
 }
 

@@ -21,7 +21,7 @@ function withoutLocalEndpoints(plan: ServicePlan | undefined): NoLocalKey[] {
   for (const { family, frontends, cluster, local } of plan?.ports ?? []) {
     if (cluster.length === 0 || local.length > 0) continue;
     if (frontends[0]?.local) noLocal.push(`${family} internal`);
-    if (frontends[1]?.local) noLocal.push(`${family} external`);
+    if (frontends.find(({ kind }) => kind !== 'clusterIP')?.local) noLocal.push(`${family} external`);
   }
   return noLocal;
 }

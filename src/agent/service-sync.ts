@@ -2,7 +2,7 @@
 // budget, the reconciler, and the parts that report on its work.
 
 import type { Settings } from '../config/settings.js';
-import { raiseEpoch } from '../dataplane/config-map.js';
+import { announcePortRanges, raiseEpoch } from '../dataplane/config-map.js';
 import { cutFlows } from '../dataplane/flow-cut.js';
 import type { Loaded } from '../dataplane/load.js';
 import { ServiceTables } from '../dataplane/service-tables.js';
@@ -53,7 +53,11 @@ export class ServiceSync {
     const { settings, log, loaded, budget, inherited, connections } = options;
     const { client, events, network, health, metrics, changes } = connections;
     const { dataplane } = loaded;
-    this.tables = new ServiceTables((table) => dataplane.map(table), loaded.resizable);
+    this.tables = new ServiceTables(
+      (table) => dataplane.map(table),
+      loaded.resizable,
+      (exist) => announcePortRanges(dataplane.map('config'), exist),
+    );
     const problems = new Problems(
       log,
       (...event) => events.warn(...event),

@@ -6,9 +6,11 @@ import type { Protocol } from '../kube/records.js';
 import type { Balancing } from '../model/balancing.js';
 import { DEFAULT_WEIGHT } from '../model/weights.js';
 import type { Backend, Frontend, PortPlan, ServicePlan } from '../model/plan.js';
+import { isRangePort } from '../model/port-ranges.js';
+import { SAME_PORT } from '../model/targets.js';
 import { familyOf, type Cidr } from '../support/address.js';
 import { aliasesOf } from './aliases.js';
-import { rangesIdOf, serviceIdOf, setIdOf } from './ids.js';
+import { affinityIdOf, rangesIdOf, serviceIdOf, setIdOf } from './ids.js';
 import { MAGLEV_ROWS, maglevRows } from './maglev.js';
 import {
   addRows,
@@ -162,19 +164,25 @@ export function* compileInSteps(fullName: string, plan: ServicePlan): Steps<Entr
   for (const port of plan.ports) {
     const serviceId = serviceIdOf(fullName, port);
     const protocol = PROTOCOL_NUMBERS[port.protocol];
-    const label = { name, port: port.frontends[0]?.port, protocol, isV6: Number(port.family === 'IPv6') };
+    const number = isRangePort(port) ? SAME_PORT : port.frontends[0]?.port;
+    const label = { name, port: number, protocol, isV6: Number(port.family === 'IPv6') };
     output.services.push(idBytesOf(serviceId) + rowOf(layout.service, label));
     const { cluster, local } = yield* addSets(output, serviceId, port);
     yield* addMembers(output, serviceId, port);
     for (const frontend of port.frontends) {
       const row = rowOf(layout.frontend, {
-        key: { address: frontend.address, port: frontend.port, protocol },
+        key: { address: frontend.address, port: frontend.port, lastPort: frontend.lastPort, protocol },
         serviceId,
         cluster,
         local,
         rangesId: addRanges(frontend.sourceRanges),
         affinitySeconds: port.affinitySeconds,
-        flags: (frontend.local ? FrontendFlag.LOCAL_POLICY : 0) | balancingFlags(port.balancing),
+        affinityId: port.affinityPort === undefined ? 0n : affinityIdOf(fullName, port.family),
+        affinityPort: port.affinityPort,
+        flags:
+          (frontend.local ? FrontendFlag.LOCAL_POLICY : 0) |
+          (frontend.atNode ? FrontendFlag.NODE_ADDRESS : 0) |
+          balancingFlags(port.balancing),
         algorithm: ALGORITHM_NUMBERS[port.balancing.algorithm],
         slowStartSeconds: port.balancing.slowStartSeconds,
         drainDeadlineSeconds: port.balancing.drainDeadlineSeconds,

@@ -4,6 +4,7 @@ import { frontend, frontendKey, FrontendKind } from '../layout/layout.generated.
 import { compareClaims } from '../model/claims.js';
 import type { Claim } from '../model/plan.js';
 import { ADDRESS_BYTES } from '../support/address.js';
+import { isPortRange, PortLists, type Conflict } from './port-lists.js';
 import { detached, type Entries, type Row } from './rows.js';
 
 /** One version of one Service. `entries` may compile the entries again, so that they need not be kept in memory. */
@@ -18,10 +19,9 @@ export interface OwnedEntries {
   readonly entries: Entries;
 }
 
-export interface Conflict {
-  readonly row: Row;
-  readonly loser: Claim['service'];
-  readonly winner: Claim['service'];
+interface Change {
+  readonly before: Row[];
+  readonly after: Row[];
 }
 
 interface RowClaim extends Claim {
@@ -57,6 +57,7 @@ function claimOf(owner: Owner, row: Row): RowClaim {
 export class FrontendClaims {
   /** Goes up whenever `conflicts` may have changed. */
   conflictVersion = 0;
+  readonly portLists = new PortLists();
 
   /**
    * The claims on each frontend, winner first. To save memory, only the owner is stored in the usual case of a
@@ -66,10 +67,13 @@ export class FrontendClaims {
   readonly #externalKeysByAddress = new Map<string, Set<string>>();
   readonly #inConflict = new Set<string>();
 
-  /** Replaces one owner's claims with another's. Returns the winning rows of every frontend that this can affect. */
-  replace(from: OwnedEntries, to: OwnedEntries): { before: Row[]; after: Row[] } {
+  /**
+   * Replaces one owner's claims with another's. Returns the winning rows of every frontend that this can affect,
+   * and the lists of the port ranges among them.
+   */
+  replace(from: OwnedEntries, to: OwnedEntries): Change & { lists: Change } {
     const touched = this.#open(from, to);
-    const before = this.#winners(touched);
+    const before = this.#winners(touched).map(({ row }) => row);
     for (const [key, claims] of touched) {
       const others = claims.filter((claim) => claim.owner !== from.owner);
       touched.set(key, others);
@@ -77,7 +81,11 @@ export class FrontendClaims {
     for (const row of to.entries.frontends) touched.get(keyOf(row))!.push(claimOf(to.owner, row));
     for (const [key, claims] of touched) this.#store(key, claims.sort(compareClaims));
     for (const [key, claims] of touched) this.#noteConflict(key, claims);
-    return { before, after: this.#winners(touched) };
+    const winners = this.#winners(touched);
+    const ranges = winners.filter(({ row }) => isPortRange(row));
+    const lists = this.portLists.replace(before.filter(isPortRange), ranges);
+    if (lists.before.length + lists.after.length > 0) this.conflictVersion++;
+    return { before, after: winners.map(({ row }) => row), lists };
   }
 
   /** Whether this owner's row wins its frontend, and so belongs in the map. */
@@ -93,6 +101,7 @@ export class FrontendClaims {
       const winner = this.#clusterIPOwner(first.row) ?? first.service;
       for (const { service, row } of claims) if (service !== winner) yield { row, loser: service, winner };
     }
+    yield* this.portLists.conflicts();
   }
 
   /** Collects the claims on each frontend of either owner, and on each external frontend at their cluster IPs. */
@@ -115,11 +124,11 @@ export class FrontendClaims {
     return touched;
   }
 
-  #winners(touched: ReadonlyMap<string, readonly RowClaim[]>): Row[] {
-    const rows = [];
+  #winners(touched: ReadonlyMap<string, readonly RowClaim[]>): RowClaim[] {
+    const winners = [];
     for (const [first] of touched.values())
-      if (first && !this.#clusterIPOwner(first.row)) rows.push(first.row);
-    return rows;
+      if (first && !this.#clusterIPOwner(first.row)) winners.push(first);
+    return winners;
   }
 
   /** If an external frontend's address is a cluster IP, returns that IP's Service, which wins on every port. */

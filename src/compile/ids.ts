@@ -4,7 +4,7 @@
 import { hash } from 'node:crypto';
 import type { Backend } from '../model/plan.js';
 import type { PortIdentity } from '../model/targets.js';
-import { formatCidr, type Cidr } from '../support/address.js';
+import { formatCidr, type Cidr, type Family } from '../support/address.js';
 
 /** The lower ids are reserved: 0 means none, and 1 is the ranges id of the ServiceCIDRs. */
 const FIRST_ID = 2n;
@@ -21,6 +21,10 @@ export function fullNameOf({ namespace, name }: { namespace: string; name: strin
 
 export function serviceIdOf(fullName: string, { name, protocol, family }: PortIdentity): bigint {
   return idOf(`service ${fullName}/${name}/${protocol}/${family}`);
+}
+
+export function affinityIdOf(fullName: string, family: Family): bigint {
+  return idOf(`affinity ${fullName}/${family}`);
 }
 
 export function setIdOf(serviceId: bigint, backends: readonly Backend[], maglev: boolean): bigint {

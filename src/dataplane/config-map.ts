@@ -21,6 +21,10 @@ export function wasProgrammed(map: BpfMap): boolean {
   return readConfig(map).epoch !== 0;
 }
 
+export function announcePortRanges(map: BpfMap, exist: boolean): void {
+  updateConfig(map, { hasPortRanges: Number(exist) });
+}
+
 /** Makes each UDP flow check, at its next packet, that its frontend and backend still exist. */
 export function raiseEpoch(map: BpfMap): void {
   updateConfig(map, { epoch: (readConfig(map).epoch % LAST_EPOCH) + 1 });

@@ -2,6 +2,7 @@
 // of a change.
 
 import { addressBytesOf, isMarker, isExternal } from '../compile/frontend-claims.js';
+import { isPortList } from '../compile/port-lists.js';
 import { detached, ID_BYTES, idAt, idBytesOf, type Entries, type Row, type Table } from '../compile/rows.js';
 import * as layout from '../layout/layout.generated.js';
 import type { RowMap } from './row-map.js';
@@ -32,6 +33,8 @@ export interface Dump {
   readonly owned: ReadonlyMap<string, Pick<OwnedRows, 'entries'>>;
   /** The entries that no Service's frontend leads to, such as half a backend set. */
   readonly orphans: Entries;
+  /** The lists of port ranges, which belong to no one Service. */
+  readonly portLists: readonly Row[];
 }
 
 const NO_ID = idBytesOf(0n);
@@ -62,8 +65,10 @@ export async function dumpTables(tables: Readonly<Record<Table, RowMap>>): Promi
   const markers = new Set<string>();
   await tables.frontends.forEach((row) => isMarker(row) && markers.add(detached(addressBytesOf(row))));
   const byClusterIP = new Map<string, OwnedRows>();
+  const portLists: Row[] = [];
   await tables.frontends.forEach((row) => {
     if (isMarker(row)) return;
+    if (isPortList(row)) return void portLists.push(row);
     const overruled = isExternal(row) && markers.has(addressBytesOf(row));
     const owner = overruled ? orphans : ownerAt(row, frontend.offsets.serviceId);
     owner.add('frontends', row);
@@ -83,5 +88,5 @@ export async function dumpTables(tables: Readonly<Record<Table, RowMap>>): Promi
     ),
   );
   await tables.ranges.forEach((row) => ownerAt(row, rangeKey.offsets.rangesId).add('ranges', row));
-  return { owned, orphans: orphans.entries() };
+  return { owned, orphans: orphans.entries(), portLists };
 }

@@ -1,6 +1,7 @@
 // Writes a Service's changes to the maps, in an order in which no packet sees a half-written state.
 
-import { FrontendClaims, type Owner, type OwnedEntries } from '../compile/frontend-claims.js';
+import { FrontendClaims, isMarker, type Owner, type OwnedEntries } from '../compile/frontend-claims.js';
+import { listKeysOf } from '../compile/port-lists.js';
 import { byTable, idAt, NO_ENTRIES, TABLE_NAMES, TABLES, type Entries, type Table } from '../compile/rows.js';
 import { pauseIfDue } from '../support/pacing.js';
 import type { BpfMap } from '../native/addon.js';
@@ -62,11 +63,17 @@ export class ServiceTables {
   readonly claims = new FrontendClaims();
   readonly #tables: Record<Table, RowMap>;
   readonly #resizer: Resizer | undefined;
+  readonly #announcePortRanges: (exist: boolean) => void;
   #servicesWithAffinity = 0;
   #flowsMustRecheck = true;
 
-  /** Without a resizer, the maps keep their sizes. */
-  constructor(mapOf: (table: Table) => BpfMap, resizer?: Resizer) {
+  /** Without a resizer, the maps keep their sizes. `announcePortRanges` tells the programs whether any exist. */
+  constructor(
+    mapOf: (table: Table) => BpfMap,
+    resizer?: Resizer,
+    announcePortRanges: (exist: boolean) => void = () => {},
+  ) {
+    this.#announcePortRanges = announcePortRanges;
     this.#tables = byTable((table) => new RowMap(table, () => mapOf(table)));
     this.#resizer = resizer;
     this.sizes = byTable((table) =>
@@ -79,7 +86,7 @@ export class ServiceTables {
     identify: (fullName: string) => Owner['service'],
     take: (fullName: string, adopted: OwnedEntries) => void,
   ): Promise<void> {
-    const { owned, orphans } = await dumpTables(this.#tables);
+    const { owned, orphans, portLists } = await dumpTables(this.#tables);
     for (const table of TABLE_NAMES.toReversed()) await this.#tables[table].remove(orphans[table]);
     for (const [name, rows] of owned) {
       const adopted = { owner: new Adopted(identify(name), rows), entries: rows.entries() };
@@ -88,6 +95,13 @@ export class ServiceTables {
       this.#count(adopted.entries, 1);
       await pauseIfDue();
     }
+    // The last agent may have died between writing a port range and listing it.
+    const lists = diffRows(portLists, this.claims.portLists.rows(), TABLES.frontends.keySize);
+    await this.#tables.frontends.remove(lists.removed);
+    await this.reserve({ ...this.used, frontends: this.used.frontends + this.claims.portLists.size }, false);
+    await this.#put('frontends', lists);
+    this.used.frontends += this.claims.portLists.size;
+    this.#announcePortRanges(this.claims.portLists.size > 0);
   }
 
   rowMap(table: Table): Pick<RowMap, 'compare' | 'count'> {
@@ -107,12 +121,16 @@ export class ServiceTables {
       const diff = table === 'backends' ? diffSets : diffRows;
       return diff(from.entries[table], to.entries[table], TABLES[table].keySize);
     });
-    const shortage = this.#shortageOf(diffs);
+    const newLists = [...listKeysOf(to.entries.frontends)].filter((key) => !this.claims.portLists.has(key));
+    const added = byTable(
+      (table) => diffs[table].added.length + (table === 'frontends' ? newLists.length : 0),
+    );
+    const shortage = this.#shortageOf(added, diffs);
     if (shortage) return { kind: 'full', shortage };
 
     try {
       await this.reserve(
-        byTable((table) => this.used[table] + diffs[table].added.length),
+        byTable((table) => this.used[table] + added[table]),
         hasAffinity(to.entries),
       );
     } catch (error) {
@@ -184,12 +202,11 @@ export class ServiceTables {
     if (hasAffinity(entries)) this.#servicesWithAffinity += sign;
   }
 
-  #shortageOf(diffs: Record<Table, Diff>): Shortage | undefined {
+  #shortageOf(added: Record<Table, number>, diffs: Record<Table, Diff>): Shortage | undefined {
     for (const table of TABLE_NAMES) {
-      const { added, removed } = diffs[table];
-      const growth = added.length - removed.length;
+      const growth = added[table] - diffs[table].removed.length;
       const reserve = Math.floor(this.sizes[table] * RESERVED_SHARE);
-      const shortage = { table, needed: Math.max(added.length, growth > 0 ? growth + reserve : 0) };
+      const shortage = { table, needed: Math.max(added[table], growth > 0 ? growth + reserve : 0) };
       if (!this.hasCapacity(shortage)) return shortage;
     }
     return undefined;
@@ -200,14 +217,26 @@ export class ServiceTables {
   }
 
   async #switchFrontends(from: OwnedEntries, to: OwnedEntries): Promise<void> {
-    const { before, after } = this.claims.replace(from, to);
+    const { before, after, lists } = this.claims.replace(from, to);
     const diff = diffRows(before, after, TABLES.frontends.keySize);
     const changesOwner = diff.changed.some(
       (row, index) => idAt(row, SERVICE_ID_AT) !== idAt(diff.replaced[index]!, SERVICE_ID_AT),
     );
     if (changesOwner || diff.removed.length > 0) this.#flowsMustRecheck = true;
-    await this.#put('frontends', diff);
-    await this.#tables.frontends.remove(diff.removed);
+    const listDiff = diffRows(lists.before, lists.after, TABLES.frontends.keySize);
+    this.used.frontends += lists.after.length - lists.before.length;
+    // A new port or range may take ports from a range, whose UDP flows must then move.
+    if (listDiff.changed.length > 0 || (diff.added.length > 0 && this.claims.portLists.size > 0))
+      this.#flowsMustRecheck = true;
+    // A range is written before its list and deleted after it. A marker has the other ports refused, so it is last.
+    const [markers, rows] = [diff.added.filter(isMarker), diff.added.filter((row) => !isMarker(row))];
+    if (lists.after.length > 0) this.#announcePortRanges(true);
+    await this.#put('frontends', {
+      ...diff,
+      added: [...rows, ...listDiff.changed, ...listDiff.added, ...markers],
+    });
+    await this.#tables.frontends.remove([...listDiff.removed, ...diff.removed]);
+    if (listDiff.removed.length > 0) this.#announcePortRanges(this.claims.portLists.size > 0);
   }
 
   async #undo(diffs: Record<Table, Diff>): Promise<void> {

@@ -128,11 +128,13 @@ export interface FrontendKey {
   address: string;
   port: number;
   protocol: number;
+  lastPort: number;
 }
 export const frontendKey = field.struct<FrontendKey>(24, {
   address: [0, field.address],
   port: [16, field.be16],
   protocol: [18, field.u8],
+  lastPort: [20, field.be16],
 });
 
 export interface BackendSet {
@@ -154,6 +156,8 @@ export interface Frontend {
   slowStartSeconds: number;
   drainDeadlineSeconds: number;
   forwarding: number;
+  affinityId: bigint;
+  affinityPort: number;
 }
 export const frontend = field.struct<Frontend>(112, {
   key: [0, frontendKey],
@@ -168,6 +172,8 @@ export const frontend = field.struct<Frontend>(112, {
   slowStartSeconds: [80, field.u32],
   drainDeadlineSeconds: [84, field.u32],
   forwarding: [88, field.u8],
+  affinityId: [96, field.u64],
+  affinityPort: [104, field.be16],
 });
 
 export interface BackendKey {
@@ -845,6 +851,7 @@ export interface Config {
   yieldSeconds: number;
   tunnelPort: number;
   resumesFlows: number;
+  hasPortRanges: number;
   layout1Ended: number;
   maxFrontends: number;
   maxBackends: number;
@@ -870,6 +877,7 @@ export const config = field.struct<Config>(248, {
   yieldSeconds: [172, field.u32],
   tunnelPort: [176, field.be16],
   resumesFlows: [178, field.u8],
+  hasPortRanges: [184, field.u8],
   layout1Ended: [228, field.u32],
   maxFrontends: [232, field.u32],
   maxBackends: [236, field.u32],
@@ -1080,7 +1088,14 @@ export const probeRecord = field.struct<ProbeRecord>(304, {
 export const FrontendKind = { CLUSTER_IP: 0, NODE_PORT: 1, EXTERNAL_IP: 2, LOAD_BALANCER: 3 } as const;
 export type FrontendKind = (typeof FrontendKind)[keyof typeof FrontendKind];
 
-export const FrontendFlag = { LOCAL_POLICY: 1, SIDELINE: 2, DRAIN_DEADLINE: 4, WEIGHTS: 8 } as const;
+export const FrontendFlag = {
+  LOCAL_POLICY: 1,
+  SIDELINE: 2,
+  DRAIN_DEADLINE: 4,
+  WEIGHTS: 8,
+  NODE_ADDRESS: 32,
+  OWN_ADDRESS: 64,
+} as const;
 export type FrontendFlag = (typeof FrontendFlag)[keyof typeof FrontendFlag];
 
 export const Algorithm = { RANDOM: 0, MAGLEV: 1, LEAST_CONNECTIONS: 2 } as const;
@@ -1088,6 +1103,20 @@ export type Algorithm = (typeof Algorithm)[keyof typeof Algorithm];
 
 export const Forwarding = { MASQUERADE: 0, TUNNEL: 1, DIRECT: 2 } as const;
 export type Forwarding = (typeof Forwarding)[keyof typeof Forwarding];
+
+export const PortListSize = { RANGES: 20 } as const;
+export type PortListSize = (typeof PortListSize)[keyof typeof PortListSize];
+
+export interface PortList {
+  key: FrontendKey;
+  first: number[];
+  last: number[];
+}
+export const portList = field.struct<PortList>(112, {
+  key: [0, frontendKey],
+  first: [32, field.array(field.u16, 20)],
+  last: [72, field.array(field.u16, 20)],
+});
 
 export const BackendFlag = { ON_NODE: 1, IN_CLUSTER_SET: 2, IN_LOCAL_SET: 4 } as const;
 export type BackendFlag = (typeof BackendFlag)[keyof typeof BackendFlag];

@@ -3,14 +3,14 @@
 import type { Dataplane } from '../dataplane/dataplane.js';
 import { readCalledBackends, type CalledBackend } from '../dataplane/evidence.js';
 import { RESULTS, type Evidence } from '../model/evidence.js';
-import { formatHostPort } from '../support/address.js';
+import { formatBackend } from '../model/port-ranges.js';
 import type { MetricRegistry } from './registry.js';
 import { PORT_LABELS, portLabels, SeriesSelector } from './service-ports.js';
 
 const LABELS = [...PORT_LABELS, 'backend'] as const;
 
 function labelsOf({ servicePort, address, port }: CalledBackend) {
-  return { ...portLabels(servicePort), backend: formatHostPort(address, port) };
+  return { ...portLabels(servicePort), backend: formatBackend({ address, port }) };
 }
 
 const handshakesOf = ({ answered, refused, unanswered }: Evidence) => answered + refused + unanswered;

@@ -9,6 +9,7 @@ import {
   type ServicePort,
 } from '../dataplane/service-counters.js';
 import { service } from '../layout/layout.generated.js';
+import { SAME_PORT } from '../model/targets.js';
 import type { MetricRegistry } from './registry.js';
 
 /** How long an idle port keeps its series before a busy port without series may replace it. */
@@ -85,7 +86,7 @@ export function portLabels({
   family,
 }: ServicePort): Record<(typeof PORT_LABELS)[number], string> {
   const [namespace = '', name = ''] = fullName.split('/');
-  return { namespace, name, port: String(port), protocol, ip_family: family };
+  return { namespace, name, port: port === SAME_PORT ? 'ranges' : String(port), protocol, ip_family: family };
 }
 
 export function addServiceMetrics(metrics: MetricRegistry, dataplane: Dataplane, maxPorts: number): void {

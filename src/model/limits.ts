@@ -18,16 +18,22 @@ const SERVICE_LIMITS = {
  * The limit that a Service is past, if any. `backends` is the number of endpoints summed over its ports and
  * families. Invalid values are counted too, because validating them also takes time.
  */
-export function excessOf(service: ServiceRecord, families: number, backends: number): string | undefined {
+export function excessOf(
+  service: ServiceRecord,
+  families: number,
+  backends: number,
+  portRanges: number,
+): string | undefined {
   const { ports, externalIPs, ingress, sourceRanges } = service;
   const addresses = families + externalIPs.length + ingress.filter(({ mode }) => mode === 'VIP').length;
   const nodePorts = ports.filter(({ nodePort }) => nodePort !== 0).length;
-  const frontends = ports.length * addresses + nodePorts * families;
+  const frontends = (ports.length + portRanges) * addresses + nodePorts * families;
   const limit = (what: keyof typeof SERVICE_LIMITS) =>
     `and the limit for a Service is ${SERVICE_LIMITS[what]}`;
 
   if (frontends > SERVICE_LIMITS.frontends) {
-    const factors = `spec.ports (${ports.length}) and its cluster, external and load-balancer IPs (${addresses})`;
+    const ranges = portRanges > 0 ? `, its port ranges (${portRanges})` : '';
+    const factors = `spec.ports (${ports.length})${ranges} and its cluster, external and load-balancer IPs (${addresses})`;
     return `${factors} make ${frontends} frontends, ${limit('frontends')}`;
   }
   if (backends > SERVICE_LIMITS.backends) {

@@ -17,6 +17,8 @@ export interface PlanContext {
   /** With a name, only Services labelled for that proxy count; without, only unlabelled ones. */
   readonly proxyName: string | undefined;
   readonly apiServers: readonly AddressPort[];
+  /** The addresses of any Node at which a Service has port ranges. While unknown, any address may be one. */
+  readonly nodeAddressesWithRanges?: readonly string[] | 'unknown';
   /** The ranges of cluster IPs, where no external or load-balancer IP may lie. */
   readonly serviceCidrs: readonly Cidr[];
   /** Where external and load-balancer IPs must lie. Undefined allows any. */
@@ -32,6 +34,10 @@ export interface Frontend {
   /** For a node port, the family's unspecified address. */
   readonly address: string;
   readonly port: number;
+  /** Set for a port range, which begins at `port`. */
+  readonly lastPort?: number;
+  /** Whether a port range is at a Node's address, where only that node serves it. */
+  readonly atNode?: boolean;
   /** Whether the traffic policy that governs this frontend is Local. */
   readonly local: boolean;
   /** The only sources that may connect. An empty list allows every source. */
@@ -68,6 +74,8 @@ export interface PortPlan extends BackendSets {
   readonly frontends: readonly Frontend[];
   /** 0 without ClientIP affinity. */
   readonly affinitySeconds: number;
+  /** Set if the port shares its affinities with the Service's port ranges: the port of all its backends. */
+  readonly affinityPort?: number;
   readonly balancing: Balancing;
 }
 

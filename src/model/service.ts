@@ -8,6 +8,13 @@ import { balancingOf, forPort } from './balancing.js';
 import { frontendsOf, externalAddressesOf } from './frontends.js';
 import { excessOf } from './limits.js';
 import type { PlanContext, PortPlan, ServicePlan } from './plan.js';
+import {
+  countRanges,
+  rangePortsOf,
+  withRanges,
+  withSharedAffinity,
+  type PlannedPort,
+} from './port-ranges.js';
 import { addProblem, quoted, type Problem, type Report } from './problems.js';
 import { isPort, targetsOf, type Target } from './targets.js';
 import { withWeights } from './weights.js';
@@ -75,12 +82,13 @@ export function planService(
   reportUnknownAnnotations(service.annotations, report);
   const weighted = withWeights(slices, requested, report);
   const clusterIPs = clusterIPsOf(service, report);
+  const planned: readonly PlannedPort[] = service.ports.concat(rangePortsOf(service, report));
   const families = clusterIPs.map((clusterIP) => ({
     clusterIP,
-    targets: targetsOf(service.ports, familyOf(clusterIP), weighted),
+    targets: targetsOf(planned, familyOf(clusterIP), weighted),
   }));
   const backends = families.reduce((sum, { targets }) => sum + countEndpoints(targets), 0);
-  const excess = excessOf(service, families.length, backends);
+  const excess = excessOf(service, families.length, backends, countRanges(planned));
   if (excess !== undefined) {
     // A Service past a limit keeps its last map entries, so its health check must still be answered.
     const counts = hasHealthCheck
@@ -101,15 +109,19 @@ export function planService(
     const family = familyOf(clusterIP);
     const external = externalAddressesOf(service, family, context, report);
     const readyHere = hasHealthCheck ? new Set<string>() : undefined;
-    for (const [index, port] of service.ports.entries()) {
-      if (!isPort(port.port)) {
+    for (const [index, port] of planned.entries()) {
+      if (!port.ranges && !isPort(port.port)) {
         report('InvalidPort', `port ${port.port} is ignored: it is out of range`);
         continue;
       }
       const { name, protocol } = port;
       const candidates = candidatesOf(targets[index]!, context.nodeName);
       const { cluster, local, serving, listed } = backendSetsOf(candidates, context);
-      const frontends = frontendsOf(service, port, clusterIP, external, context, report);
+      const frontends = withRanges(
+        frontendsOf(service, port, clusterIP, external, context, report),
+        port,
+        context,
+      );
       const { affinitySeconds } = service;
       const balancing = forPort(
         requested,
@@ -137,7 +149,7 @@ export function planService(
   }
   return {
     clusterIPs,
-    ports: ports.slice(),
+    ports: withSharedAffinity(ports),
     healthCheck: healthCheckWith(localEndpoints),
     problems,
   };

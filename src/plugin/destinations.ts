@@ -1,6 +1,7 @@
 // Finds the Service that a destination's name stands for.
 import { serviceNamed, type TypedName } from '../cli/explain/query.js';
 import type { Api } from '../migration/api.js';
+import { hasPort as isInRange, rangePortsOf } from '../model/port-ranges.js';
 import { OperatorError } from '../support/errors.js';
 import { listOf } from '../support/words.js';
 import {
@@ -27,11 +28,16 @@ export function destinationsNamed(name: string, namespace: string, dnsNamespace?
 }
 
 async function selecting(api: Api, found: Found, { port, protocol }: Partial<TypedName>): Promise<Service> {
-  const hasPort = ({ spec }: Service) =>
+  const hasPort = ({ metadata, spec }: Service) =>
     spec?.ports?.some(
       (each) =>
         (port === undefined || port === each.port || port === each.name) &&
         (protocol ?? each.protocol) === each.protocol,
+    ) ||
+    rangePortsOf({ annotations: metadata.annotations ?? {} }).some(
+      (each) =>
+        (protocol ?? each.protocol) === each.protocol &&
+        each.ranges!.some((range) => typeof port !== 'string' && isInRange(range, port ?? range.port)),
     );
   let services = await servicesBefore(api, found);
   // A StatefulSet often has a headless Service beside the one that its clients use.

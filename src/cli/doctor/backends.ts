@@ -1,11 +1,12 @@
 // Warns of the backends that fail this node's connections, and of other nodes whose backends are all silent.
 import { readCalledBackends, type CalledBackend } from '../../dataplane/evidence.js';
+import { formatBackend } from '../../model/port-ranges.js';
+import { SAME_PORT } from '../../model/targets.js';
 import { canonicalAddress } from '../../support/address.js';
 import { groupBy } from '../../support/group.js';
 import { counted, listOf } from '../../support/words.js';
 import type { Records } from '../explain/data-source.js';
 import { describeOnlyClient, describeRecent } from '../output/evidence.js';
-import { formatEnd } from '../output/format.js';
 import { warning, type Finding } from './finding.js';
 import type { NodeFacts } from './node-facts.js';
 
@@ -20,7 +21,7 @@ const isSilent = ({ evidence }: CalledBackend) => evidence.failing === 'unanswer
 const addressesOf = (backends: readonly CalledBackend[]) => [...new Set(backends.map((it) => it.address))];
 
 function portOf({ servicePort: { service, port, protocol } }: CalledBackend): string {
-  return `${service}:${port}${protocol === 'TCP' ? '' : `/${protocol.toLowerCase()}`}`;
+  return `${service}:${port === SAME_PORT ? 'PORT' : port}${protocol === 'TCP' ? '' : `/${protocol.toLowerCase()}`}`;
 }
 
 function probeFor(backend: CalledBackend): string {
@@ -59,7 +60,7 @@ function nodeFinding(node: string, silent: readonly CalledBackend[]): Finding {
 /** The backends all fail one Service port in the same way. */
 function backendFinding([first, ...rest]: [CalledBackend, ...CalledBackend[]], nodes: NodeNames): Finding {
   const named = (backend: CalledBackend) =>
-    formatEnd(backend) + (nodes.has(backend.address) ? ` on ${nodes.get(backend.address)}` : '');
+    formatBackend(backend) + (nodes.has(backend.address) ? ` on ${nodes.get(backend.address)}` : '');
   const recent = first.evidence.recent!;
   const client = describeOnlyClient(recent);
   const others = rest.map(named);

@@ -18,6 +18,8 @@ import type { NodeFacts } from './node-facts.js';
 interface Served extends AddressPort {
   readonly service: string;
   readonly kind: FrontendKind;
+  /** Above 0 for a port range. */
+  readonly lastPort?: number;
   readonly protocol: number;
   readonly backends: readonly AddressPort[];
 }
@@ -73,7 +75,8 @@ function servedByPlans(plans: ReadonlyMap<string, ServicePlan>): Served[] {
 function flowsOf(served: readonly Served[], facts: NodeFacts): ServiceFlows[] {
   const own = [...facts.view.devices.addresses()].filter((address) => facts.isOwn(address));
   const isLocal = (address: string): boolean => facts.view.devices.findAddress(address) !== undefined;
-  return served.flatMap(({ service, kind, address, port, protocol, backends }) => {
+  return served.flatMap(({ service, kind, address, port, lastPort, protocol, backends }) => {
+    const ports = union([[BigInt(port), BigInt(lastPort || port)]]);
     const isNodePort = kind === 'nodePort';
     const addresses = isNodePort ? own.filter((each) => familyOf(each) === familyOf(address)) : [address];
     return [false, true].flatMap((local) => {
@@ -81,10 +84,10 @@ function flowsOf(served: readonly Served[], facts: NodeFacts): ServiceFlows[] {
       const box = {
         protocol: only(protocol),
         frontend: rangesOfAddresses(addresses),
-        frontendPort: only(port),
+        frontendPort: ports,
         frontendIsLocal: only(Number(isNodePort || isLocal(address))),
         backend: rangesOfAddresses(some.map((backend) => backend.address)),
-        backendPort: union(some.flatMap((backend) => only(backend.port))),
+        backendPort: lastPort ? ports : union(some.flatMap((backend) => only(backend.port))),
         backendIsLocal: only(Number(local)),
       };
       return some.length > 0 ? [{ service, kind, box }] : [];

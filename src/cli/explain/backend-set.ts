@@ -3,6 +3,7 @@ import type { Dataplane } from '../../dataplane/dataplane.js';
 import { evidenceOf } from '../../dataplane/evidence.js';
 import * as layout from '../../layout/layout.generated.js';
 import { Algorithm, BackendFlag, FrontendFlag } from '../../layout/layout.generated.js';
+import { onCalledPort } from '../../model/port-ranges.js';
 import { addon } from '../../native/addon.js';
 import type { SetBackend } from './data-source.js';
 
@@ -36,13 +37,15 @@ export function readChosenSet(dataplane: Dataplane, decision: layout.Decision): 
       ...balancingStateOf(member.stats, frontend),
       evidence: evidenceOf(dataplane, member),
     };
-    backends.push({ address, port, local: (flags & BackendFlag.ON_NODE) !== 0, weight, ...state });
+    const backend = { address, port, local: (flags & BackendFlag.ON_NODE) !== 0, weight, ...state };
+    backends.push(onCalledPort(backend, decision.query.port));
   }
   return backends;
 }
 
 /** Whether the socket hooks leave this frontend to tc, as in bpf/hooks/socket.h. */
 export function needsFlow({ rangesId, algorithm, flags }: layout.Frontend): boolean {
-  const watchesFlows = flags & (FrontendFlag.SIDELINE | FrontendFlag.DRAIN_DEADLINE);
+  const watchesFlows =
+    flags & (FrontendFlag.SIDELINE | FrontendFlag.DRAIN_DEADLINE | FrontendFlag.OWN_ADDRESS);
   return rangesId !== 0n || algorithm !== Algorithm.RANDOM || watchesFlows !== 0;
 }

@@ -17,6 +17,8 @@ export interface ServiceFrontend extends Target, Balancing {
   readonly service: string;
   readonly serviceId: bigint;
   readonly kind: FrontendKind;
+  /** Set for a port range, which begins at `port`. */
+  readonly lastPort?: number;
   readonly policy: 'Cluster' | 'Local';
   readonly affinitySeconds: number;
 }

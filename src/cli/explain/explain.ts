@@ -4,6 +4,7 @@ import { serviceIdOf } from '../../compile/ids.js';
 import type { Outcome, PodRule } from '../../model/decision.js';
 import { explainEndpoints } from '../../model/explain.js';
 import type { PortPlan } from '../../model/plan.js';
+import { onCalledPort } from '../../model/port-ranges.js';
 import { planService } from '../../model/service.js';
 import { canonicalAddress, familyOf, formatHostPort } from '../../support/address.js';
 import { sourceSeenBy, type SeenSource } from './seen-source.js';
@@ -177,7 +178,8 @@ export async function explain(query: Query, dataSource: DataSource): Promise<Exp
   const { frontend, client } = decision;
   const records = frontend && (await dataSource.recordsOf(frontend.service));
   const plan = records && portPlanOf(frontend, records);
-  const endpoints = plan && endpointsOf(plan, records, decision);
+  const endpoints =
+    plan && endpointsOf(plan, records, decision).map((each) => onCalledPort(each, target.port));
   const eligible = endpoints?.filter((each) => each.eligible);
   const backends = await eligibleBackends(decision, eligible ?? [], target, dataSource);
   const candidates = decision.chosen ? backends.slice(0, 1) : backends;

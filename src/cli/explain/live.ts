@@ -301,6 +301,7 @@ export class LiveSource implements DataSource {
       kind: keyOf(FRONTEND_KINDS, kind)!,
       address: key.address,
       port: key.port,
+      ...(key.lastPort > 0 && { lastPort: key.lastPort }),
       protocol: keyOf(PROTOCOL_NUMBERS, key.protocol)!,
       policy: flags & FrontendFlag.LOCAL_POLICY ? 'Local' : 'Cluster',
       affinitySeconds,

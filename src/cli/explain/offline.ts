@@ -4,9 +4,17 @@ import { fullNameOf, serviceIdOf } from '../../compile/ids.js';
 import { quote } from '../../config/catalog.js';
 import type { Settings } from '../../config/settings.js';
 import type { NodeRecord, ServiceRecord, SliceRecord } from '../../kube/records.js';
+import { PortListSize } from '../../layout/layout.generated.js';
 import { compareClaims } from '../../model/claims.js';
 import { decideFlow, type NewFlow, type PodRule } from '../../model/decision.js';
 import type { Backend, Frontend, PlanContext } from '../../model/plan.js';
+import {
+  hasPort,
+  isLeftToANode,
+  nodeAddressesWithRanges,
+  onCalledPort,
+  type Ports,
+} from '../../model/port-ranges.js';
 import { planService } from '../../model/service.js';
 import { DEFAULT_WEIGHT } from '../../model/weights.js';
 import { coversLoopback, isLoopback, isNodePortAddress } from '../../node/devices/addresses.js';
@@ -41,7 +49,8 @@ interface Claimed {
 
 const cidrsOf = (texts: readonly string[]) => texts.flatMap((text) => parseCidr(text) ?? []);
 const addressesOf = (node: NodeRecord) => node.addresses.flatMap((text) => canonicalAddress(text) ?? []);
-const keyOf = ({ address, port, protocol }: Target) => `${address} ${port} ${protocol}`;
+const keyOf = ({ address, port, lastPort = 0, protocol }: Target & Ports) =>
+  `${address} ${port} ${lastPort} ${protocol}`;
 
 /** Looks in the slices first, because some CNIs ignore podCIDRs. */
 function nodeOfPod(address: string, { nodes, slices }: Snapshot): string | undefined {
@@ -107,6 +116,7 @@ export class OfflineSource implements DataSource {
       nodeAddresses: addressesOf(this.#node),
       proxyName: settings.serviceProxyName,
       apiServers: [],
+      nodeAddressesWithRanges: nodeAddressesWithRanges(snapshot.services, snapshot.nodes),
       serviceCidrs: snapshot.serviceCidrs.flatMap(({ cidrs }) => cidrsOf(cidrs)),
       allowedExternalIPs: settings.allowedExternalIps,
     });
@@ -169,12 +179,9 @@ export class OfflineSource implements DataSource {
       client,
       frontend: claim?.frontend,
       // The model's backends also carry their endpoints, which must not reach the JSON output.
-      backends: backends.map(({ address, port, local, weight = DEFAULT_WEIGHT }) => ({
-        address,
-        port,
-        local,
-        weight,
-      })),
+      backends: backends.map(({ address, port, local, weight = DEFAULT_WEIGHT }) =>
+        onCalledPort({ address, port, local, weight }, target.port),
+      ),
       flowTo: (backend) => ({ masquerades: masquerades(backend) }),
     });
   }
@@ -200,6 +207,8 @@ export class OfflineSource implements DataSource {
     ) {
       notes.push("The Nodes' podCIDRs stand in for the agent's --cluster-cidr. Pass that flag to be sure.");
     }
+    if (frontend?.lastPort !== undefined && this.#context.nodeAddresses.includes(target.address))
+      notes.push("A file does not show this node's sockets, which come before a port range at its address.");
     if (!frontend && snapshot.serviceCidrs.length === 0) {
       notes.push('The file holds no ServiceCIDR. veer drops what goes to an unused address in one.');
     }
@@ -228,12 +237,13 @@ export class OfflineSource implements DataSource {
         ...balancing,
       };
       return port.frontends.map((planned): Claimed => {
-        const { kind, address, port: number, local } = planned;
+        const { kind, address, port: number, lastPort, local } = planned;
         const frontend = {
           ...shared,
           kind,
           address,
           port: number,
+          ...(lastPort !== undefined && { lastPort }),
           policy: local ? 'Local' : 'Cluster',
         } as const;
         return { kind, service, frontend, match: { frontend: planned, sets: port } };
@@ -262,10 +272,26 @@ export class OfflineSource implements DataSource {
     const servesNodePorts = address.startsWith('127.')
       ? client.arrival === 'node' && settings.localhostNodePorts && coversLoopback(settings.nodePortAddresses)
       : this.#context.nodeAddresses.includes(address) && this.#isNodePortAddress(address);
-    if (!servesNodePorts) return undefined;
-    return this.#frontends.get(
+    const nodePort = this.#frontends.get(
       keyOf({ ...target, address: familyOf(address) === 'IPv4' ? '0.0.0.0' : '::' }),
     );
+    if (servesNodePorts && nodePort) return nodePort;
+    const range = this.#rangeWith(target);
+    const facts = {
+      isOwnAddress: this.#context.nodeAddresses.includes(address),
+      isNodePort: nodePort !== undefined,
+    };
+    return range && !isLeftToANode(range.match!.frontend, target, client.arrival, facts) ? range : undefined;
+  }
+
+  /** The frontends are in the order of their claims, as in an address's list of ranges. */
+  #rangeWith({ address, port, protocol }: Target): Claimed | undefined {
+    return [...this.#frontends.values()]
+      .filter(
+        ({ frontend: it }) => it.lastPort !== undefined && it.address === address && it.protocol === protocol,
+      )
+      .slice(0, PortListSize.RANGES)
+      .find(({ frontend }) => hasPort(frontend, port));
   }
 
   #isNodePortAddress(address: string): boolean {

@@ -2,6 +2,7 @@
 // backends.
 import type { Outcome } from '../../model/decision.js';
 import type { FrontendKind } from '../../model/plan.js';
+import { formatPorts } from '../../model/port-ranges.js';
 import { formatHostPort } from '../../support/address.js';
 import type { FlowWay } from '../state/firewall-ways.js';
 import { paint, table, type Style } from '../output/output.js';
@@ -67,8 +68,9 @@ function shortTable(heading: readonly string[], rows: readonly string[][], total
 
 function service({ frontend, destination: { address, port, protocol } }: Explanation): string[] {
   if (!frontend) return [];
+  const range = frontend.lastPort === undefined ? '' : `, in its port range ${formatPorts(frontend)}`;
   return [
-    `${formatHostPort(address, port)} (${protocol}) is ${KINDS[frontend.kind]} of ${frontend.service}.`,
+    `${formatHostPort(address, port)} (${protocol}) is ${KINDS[frontend.kind]} of ${frontend.service}${range}.`,
   ];
 }
 

@@ -1,6 +1,7 @@
 // Resolves namespace/service[:port] to the frontend that the given client would use.
 import { serviceIdOf } from '../../compile/ids.js';
 import type { FrontendKind } from '../../model/plan.js';
+import { formatPorts, hasPort, type Ports } from '../../model/port-ranges.js';
 import { planService, reasonToIgnore } from '../../model/service.js';
 import { familyOf } from '../../support/address.js';
 import { OperatorError } from '../../support/errors.js';
@@ -15,8 +16,8 @@ function isOfPort({ service, serviceId, protocol, address }: ServiceFrontend, na
   return serviceIdOf(service, { name, protocol, family: familyOf(address) }) === serviceId;
 }
 
-export function portText({ port, protocol }: Target): string {
-  return `${port}/${protocol.toLowerCase()}`;
+export function portText(target: Target & Ports): string {
+  return `${formatPorts(target)}/${target.protocol.toLowerCase()}`;
 }
 
 /** Suggests the same name in another namespace, or else a similar name in the same namespace. */
@@ -62,10 +63,15 @@ function clusterIPOf(
     throw new OperatorError(`${named.service} has no ${family} cluster IP`, 'give --from the other family');
   }
   const { port, protocol } = named;
-  const matches = ports.filter(
+  const found = ports.filter(
     (each) =>
       (protocol ?? each.protocol) === each.protocol &&
-      (typeof port === 'string' ? isOfPort(each, port) : (port ?? each.port) === each.port),
+      (typeof port === 'string' ? isOfPort(each, port) : hasPort(each, port ?? each.port)),
+  );
+  // Listed ports come before port ranges. Without a number, a range stands for its first port.
+  const listed = found.filter(({ lastPort }) => lastPort === undefined);
+  const matches = (listed.length > 0 ? listed : found).map((each) =>
+    typeof port === 'number' ? { ...each, port } : each,
   );
   const [first] = matches;
   if (first && matches.every((each) => each.port === first.port)) {
@@ -73,7 +79,7 @@ function clusterIPOf(
   }
   throw new OperatorError(
     `${named.service} has ${first ? 'several ports' : 'no such port'}`,
-    `name one of ${ports.map(portText).sort().join(', ')}, as in ${named.service}:${portText(ports[0]!)}`,
+    `name one of ${ports.map(portText).sort().join(', ')}, as in ${named.service}:${portText({ ...ports[0]!, lastPort: undefined })}`,
   );
 }
 
@@ -91,11 +97,17 @@ export async function resolveTarget(
   const all = dataSource.frontends(({ service }) => service === named.service);
   if (all.length === 0) throw await whyUnknown(named.service, dataSource);
   const clusterIP = clusterIPOf(named, source, all);
-  const { client, sourceClass } = await dataSource.decide(source, clusterIP);
+  const { client, sourceClass } = await dataSource.decide(source, {
+    address: clusterIP.address,
+    port: clusterIP.port,
+    protocol: clusterIP.protocol,
+  });
   const kinds = client.arrival === 'uplink' && sourceClass === 'outside' ? FROM_OUTSIDE : [];
   const external = kinds.flatMap((kind) =>
     all.flatMap((each) => {
       if (each.kind !== kind || each.serviceId !== clusterIP.serviceId) return [];
+      if (each.lastPort !== undefined)
+        return hasPort(each, clusterIP.port) ? { ...each, port: clusterIP.port } : [];
       const address = kind === 'nodePort' ? dataSource.nodePortAddress(familyOf(each.address)) : each.address;
       return address ? { ...each, address } : [];
     }),

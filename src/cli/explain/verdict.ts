@@ -1,5 +1,6 @@
 // The first line of `veer explain`: what becomes of the flow, in one sentence.
 import type { Outcome } from '../../model/decision.js';
+import { hasPort } from '../../model/port-ranges.js';
 import { formatHostPort } from '../../support/address.js';
 import { listOf } from '../../support/words.js';
 import type { Explanation } from './explain.js';
@@ -66,6 +67,15 @@ const passed: Sentence = (it) => {
   if (it.draining) return `${thisNode(it)} is draining, and leaves new flows to the other proxy.`;
   if (it.way)
     return `${it.way.reason ?? 'a netfilter rule'} drops, redirects or untracks this flow before it is translated, so veer leaves it alone.`;
+  const range = it.nearby.find(
+    (each) => each.lastPort !== undefined && each.protocol === it.destination.protocol && hasPort(each, port),
+  );
+  if (range) {
+    return (
+      `${formatHostPort(address, port)} is in the port range ${portText(range)} of ${range.service}, but a range` +
+      ` never takes what may be a node's own port. It goes to the node that has ${address}, which decides.`
+    );
+  }
   const [near] = it.nearby;
   const start = `${formatHostPort(address, port)} is no frontend on ${thisNode(it)}, so veer leaves the packet alone.`;
   if (!near) return start;

@@ -14,6 +14,8 @@ import { formatEnd } from '../output/format.js';
 
 export interface Frontend extends AddressPort {
   readonly kind: string;
+  /** Set for a port range, which begins at `port`. */
+  readonly lastPort: number | undefined;
   readonly policy: 'Cluster' | 'Local';
   readonly hasSourceRanges: boolean;
 }
@@ -51,6 +53,7 @@ function addFrontend(port: Port, entry: layout.Frontend): void {
     kind: Object.entries(FRONTEND_KINDS).find(([, kind]) => kind === entry.kind)?.[0] ?? String(entry.kind),
     address: key.address,
     port: key.port,
+    lastPort: key.lastPort || undefined,
     policy: flags & FrontendFlag.LOCAL_POLICY ? 'Local' : 'Cluster',
     hasSourceRanges: entry.rangesId !== 0n,
   });
@@ -160,7 +163,10 @@ export async function readPorts(
 
   for (const { frontends, backends } of ports.values()) {
     frontends.sort(
-      (a, b) => KIND_ORDER.indexOf(a.kind) - KIND_ORDER.indexOf(b.kind) || byText(a.address, b.address),
+      (a, b) =>
+        KIND_ORDER.indexOf(a.kind) - KIND_ORDER.indexOf(b.kind) ||
+        byText(a.address, b.address) ||
+        a.port - b.port,
     );
     backends?.sort((a, b) => byText(a.address, b.address) || a.port - b.port);
   }

@@ -2,11 +2,12 @@
 import { fullNameOf } from '../../compile/ids.js';
 import { openPinned } from '../../dataplane/dataplane.js';
 import { optionsInForce } from '../../model/balancing.js';
+import { formatBackend, formatPorts } from '../../model/port-ranges.js';
 import { paint, type Cell, type Format } from '../output/output.js';
 import { serviceNamesIn } from '../state/pinned.js';
 import { viewAgent } from '../state/agent-view.js';
 import { EVIDENCE_HEADING, evidenceCells } from '../output/evidence.js';
-import { formatEnd, NONE, redUnlessZero } from '../output/format.js';
+import { NONE, redUnlessZero } from '../output/format.js';
 import { writeJson, writeLines, writeTable } from '../output/list.js';
 import { unknownServiceError, includesService, type ServiceSelection } from './selection.js';
 import { byText, readPorts, type Backend, type Frontend, type Port } from './service-ports.js';
@@ -55,12 +56,17 @@ function describeFrontend({ kind, address, port, policy }: Frontend): string {
   return `${kind === 'nodePort' ? `*:${port}` : address}${policy === 'Local' ? '(Local)' : ''}`;
 }
 
+function describePort({ port, protocol, frontends }: Port): string {
+  const ranges = frontends.filter(({ kind, lastPort }) => kind === 'clusterIP' && lastPort !== undefined);
+  return `${ranges.map(formatPorts).join() || port}/${protocol}`;
+}
+
 function portRow(port: Port): Cell[] {
   const { cluster, local, sidelined, failing } = port.backendCounts;
   return [
     port.service,
-    `${port.port}/${port.protocol}`,
-    port.frontends.map(describeFrontend).join() || NONE,
+    describePort(port),
+    [...new Set(port.frontends.map(describeFrontend))].join() || NONE,
     cluster === 0 ? { text: '0', style: 'red' } : cluster,
     local,
     redUnlessZero(sidelined),
@@ -81,11 +87,11 @@ function describeState({ policies, sidelinedSeconds, slowStartSeconds, evidence 
   return slowStartSeconds === undefined ? 'active' : `slow start, ${slowStartSeconds}s left`;
 }
 
-function backendRows({ service, port, protocol, backends = [] }: Port): Cell[][] {
-  return backends.map((backend) => [
-    service,
-    `${port}/${protocol}`,
-    formatEnd(backend),
+function backendRows(port: Port): Cell[][] {
+  return (port.backends ?? []).map((backend) => [
+    port.service,
+    describePort(port),
+    formatBackend(backend),
     backend.onNode ? 'yes' : 'no',
     backend.policies.join() || NONE,
     backend.weight ?? '-',

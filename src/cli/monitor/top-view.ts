@@ -1,10 +1,11 @@
 // What `top` prints, and its live screen. The plugin uses this too, so nothing here may load the addon.
 import type { Counters } from '../../dataplane/service-counters.js';
 import type { Evidence } from '../../model/evidence.js';
+import { formatBackend } from '../../model/port-ranges.js';
 import type { AddressPort } from '../../support/address.js';
 import { listOf } from '../../support/words.js';
 import { EVIDENCE_HEADING, evidenceCells } from '../output/evidence.js';
-import { formatBytes, formatEnd, redUnlessZero } from '../output/format.js';
+import { formatBytes, redUnlessZero } from '../output/format.js';
 import { writeLines } from '../output/list.js';
 import { paint, table, toJson, type Cell, type Format } from '../output/output.js';
 import { Screen } from '../output/screen.js';
@@ -94,7 +95,7 @@ function backendTable({ backends = [], nodes }: Sample, lines: number): string[]
     .map((backend) => [
       ...(nodes ? [backend.calledFrom ?? '-'] : []),
       backend.service,
-      `${formatEnd(backend)}/${backend.protocol}`,
+      `${formatBackend(backend)}/${backend.protocol}`,
       ...evidenceCells(backend.evidence),
     ]);
   const heading = [...(nodes ? ['FROM'] : []), 'SERVICE', 'BACKEND', ...EVIDENCE_HEADING];

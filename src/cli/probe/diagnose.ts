@@ -141,7 +141,8 @@ export function conclude(
     return { ...each, ...NOTHING, ...diagnose(probe, each, far, answering.has(each.node ?? '')) };
   });
   const isRepresentative = backends.length >= Math.min(DEFAULT_SAMPLE, probe.backendCount);
-  if (isRepresentative && backends.every(({ cause }) => cause === 'not_listening'))
+  // A port range has no targetPort that could be wrong.
+  if (isRepresentative && !probe.portRange && backends.every(({ cause }) => cause === 'not_listening'))
     backends = backends.map((each) => ({
       ...each,
       ...NOTHING,

@@ -1,6 +1,7 @@
 // Runs one probe on this node: asks `explain` for the backends, tries each, and diagnoses what it saw.
 import { openPinned } from '../../dataplane/dataplane.js';
 import { isInPodRange } from '../../model/decision.js';
+import { formatPorts } from '../../model/port-ranges.js';
 import { routeTo } from '../../node/netlink/routes.js';
 import { familyOf } from '../../support/address.js';
 import { listOf } from '../../support/words.js';
@@ -58,7 +59,8 @@ async function probeOnce(explanation: Explanation, options: ProbeOptions): Promi
   const { pinDir, ticket } = options;
   const { node, destination, frontend, backendCount, outcome, reason, notes } = explanation;
   const source = { address: explanation.source.address, arrival: explanation.source.arrival };
-  const facts = { node, source, destination, service: frontend?.service, backendCount, notes };
+  const portRange = frontend?.lastPort === undefined ? undefined : formatPorts(frontend);
+  const facts = { node, source, destination, service: frontend?.service, portRange, backendCount, notes };
   const verdict = `${HEADINGS[outcome]}: ${verdictOf(explanation)}`;
   requireProbeable(explanation);
   const isLeft = isLeftToNetfilter(explanation);

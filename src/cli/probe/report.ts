@@ -144,6 +144,8 @@ export interface Probe {
   readonly destination: Target;
   /** namespace/name */
   readonly service: string | undefined;
+  /** The port range that has the destination's port, as in 10000-19999. */
+  readonly portRange?: string;
   /** The eligible backends, of which `backends` may be a sample. */
   readonly backendCount: number;
   readonly backends: readonly BackendProbe[];

@@ -35,7 +35,7 @@ export function describeProbe(probe: Probe): string[] {
   const to = `${formatHostPort(destination.address, destination.port)} (${destination.protocol})`;
   const lines = [
     paint(summary, ok ? 'green' : 'red'),
-    paint(`From ${from} to ${to}.`),
+    paint(`From ${from} to ${to}${probe.portRange ? `, in the port range ${probe.portRange}` : ''}.`),
     '',
     ...table([['BACKEND', 'NODE', 'RESULT', 'TIME', 'MTU', ok ? '' : 'CAUSE'], ...backends.map(rowOf)]),
   ];

@@ -4,7 +4,7 @@ import { fileURLToPath } from 'node:url';
 import { compileService, compileServiceCidrs } from '../../../dist/compile/compile.js';
 import { compileConfig } from '../../../dist/compile/node-config.js';
 import { loadSettings } from '../../../dist/config/load.js';
-import { raiseEpoch, updateConfig } from '../../../dist/dataplane/config-map.js';
+import { announcePortRanges, raiseEpoch, updateConfig } from '../../../dist/dataplane/config-map.js';
 import { readDrops, readEvents, slotKey } from '../../../dist/dataplane/counters.js';
 import { renewLease, writeAnalysis } from '../../../dist/dataplane/firewall-map.js';
 import {
@@ -38,7 +38,7 @@ export const BACKEND_PORT = 8080;
 export const ANY_PORT = -1;
 
 const RUNNER = fileURLToPath(new URL('../../../out/test-bpf/hook.bpf.o', import.meta.url));
-const LIMITS = { maxFlows: 4096, maxFrontends: 256, maxBackends: 1024, maxAffinity: 256 };
+const LIMITS = { maxFlows: 4096, maxFrontends: 256, maxBackends: 4096, maxAffinity: 256 };
 const PORTS = ['TCP', 'UDP', 'SCTP'].map((protocol) => ({ port: 80, targetPort: BACKEND_PORT, protocol }));
 const ON_THIS_NODE = /^(client|local|otherPod|node|bridged.*)$/;
 const CONTEXT = { nodeName: 'n1', zone: '', nodeAddresses: [], apiServers: [], serviceCidrs: [] };
@@ -91,7 +91,9 @@ export class PacketNode {
         return node.map(RESIZABLE[name].outer).setInnerMap(0, node.map(name));
       }),
     );
-    node.tables = new ServiceTables(node.map);
+    node.tables = new ServiceTables(node.map, undefined, (exist) =>
+      announcePortRanges(node.map('config'), exist),
+    );
     node.entries = new Entries(node.map('devices'), node.map('local_addresses'));
     await node.#write('ServiceCIDRs', compileServiceCidrs(Object.values(SERVICE_CIDR).map(parseCidr)));
     await node.reset();
@@ -209,13 +211,13 @@ export class PacketNode {
   /**
    * Writes a dual-stack Service with port 80 over TCP, UDP and SCTP, to BACKEND_PORT of the `backends`, which are
    * names in ADDRESSES. That is the Service at `clusterIP`, NODE_PORT and `loadBalancer`, unless `at` names
-   * another cluster IP. Other options are fields of the spec.
+   * another cluster IP. `context` overrides fields of the plan's context. Other options are fields of the spec.
    */
   serve(backends, options) {
     return this.apply(this.compile(backends, options));
   }
 
-  compile(backends, { at = 'clusterIP', ports = PORTS, ...spec } = {}) {
+  compile(backends, { at = 'clusterIP', ports = PORTS, context, ...spec } = {}) {
     const clusterIPs = inBothFamilies(at);
     const isMain = at === 'clusterIP';
     const service = objects.service(at, {
@@ -233,7 +235,13 @@ export class PacketNode {
       );
     });
     const name = `default/${at}`;
-    return { name, entries: compileService(name, planService(serviceFromJson(service), slices, CONTEXT)) };
+    return {
+      name,
+      entries: compileService(
+        name,
+        planService(serviceFromJson(service), slices, { ...CONTEXT, ...context }),
+      ),
+    };
   }
 
   async apply({ name, entries }) {
