@@ -17,6 +17,7 @@ const FOLDERS = [
   'flow', // Opening, tracking and forwarding a flow that tc translates.
   'via_conntrack', // Flows that the kernel translates.
   'shortcut', // Sending a flow's packets round the stack.
+  'tunnel', // Carrying a flow to the backend's node with its source unchanged.
   'steps', // What the hooks share: handling a packet that has a flow, or has none.
   'hooks', // The programs that are attached.
   'commands', // The programs that the agent and the commands run on demand.

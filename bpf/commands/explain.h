@@ -2,9 +2,11 @@
 // back. If the input names a backend, the result is for a flow that gets that backend.
 #pragma once
 
+#include "../packet/packet.h"
 #include "../service/backend.h"
 #include "../service/balance.h"
 #include "../service/firewall.h"
+#include "../service/forwarding.h"
 #include "../service/frontend.h"
 
 SEC("tc")
@@ -18,6 +20,8 @@ int explain(struct __sk_buff *skb) {
     enum outcome outcome = is_given ? apply_policy(&decision) : decide(&decision, FOR_AN_EXPLANATION);
     if (is_given)
         decision.masquerades |= reply_needs_masquerade(&decision);
+    struct packet *scratch = agent_workspace();
+    choose_forwarding(&decision, scratch ? &scratch->tunnel.chosen : NULL);
     if (outcome == OUTCOME_PASS)
         decide_unmatched(&decision);
     else

@@ -152,8 +152,8 @@ static __always_inline __u32 first_timeout(const struct packet *packet) {
 }
 
 // Inserts an entry that translates packet->entry_from to packet->entry_to, with the status and mark in
-// packet->entry. An untracked flow's entry has no NAT. Returns whether the entry was inserted and will take
-// effect.
+// packet->entry. An untracked flow's entry has no NAT, nor has a tunnelled flow's if the two are equal.
+// Returns whether the entry was inserted and will take effect.
 __noinline int insert_entry(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return false;
@@ -166,7 +166,10 @@ __noinline int insert_entry(struct __sk_buff *skb, struct packet *packet) {
     struct nf_conn___init *pending = bpf_skb_ct_alloc(skb, &tuple, size, &options, sizeof(options));
     if (!pending)
         return false;
-    bool translates = !is_untracked(packet->handle.status);
+    bool translates =
+        !is_untracked(packet->handle.status) &&
+        !(packet->flow.path == PATH_TUNNEL && same_address(&from->destination, &to->destination) &&
+          from->destination_port == to->destination_port);
     if (translates)
         set_nat(pending, &to->destination, to->destination_port, is_v6, NF_NAT_MANIP_DST);
     if (from->source_port != to->source_port || !same_address(&from->source, &to->source))
@@ -185,7 +188,38 @@ __noinline int insert_entry(struct __sk_buff *skb, struct packet *packet) {
     bpf_ct_release(connection);
     return is_in_force;
 }
+
+// The kernel takes a signed number of milliseconds.
+#define LONGEST_CONNTRACK_SECONDS (0x7fffffff / 1000)
+
+// Sets the timeout of the entry for `key`, if there is one. With `is_answered`, the entry has seen a reply.
+__noinline int prolong_entry(struct __sk_buff *skb, const struct flow_key *key, __u32 seconds,
+                             bool is_answered) {
+    if (!key)
+        return 0;
+    struct bpf_sock_tuple tuple = {};
+    struct bpf_ct_opts options = {.netns_id = BPF_F_CURRENT_NETNS, .l4proto = key->protocol};
+    __u32 size = fill_socket_tuple(&tuple, key, !is_v4(&key->source));
+    struct nf_conn *connection = bpf_skb_ct_lookup(skb, &tuple, size, &options, sizeof(options));
+    if (!connection)
+        return 0;
+    bpf_ct_change_timeout(connection, at_most(seconds, LONGEST_CONNTRACK_SECONDS) * 1000);
+    if (is_answered)
+        bpf_ct_change_status(connection,
+                             connection->status | CONNTRACK_STATUS_SEEN_REPLY | CONNTRACK_STATUS_ASSURED);
+    bpf_ct_release(connection);
+    return 0;
+}
 #else
+static __always_inline int prolong_entry(struct __sk_buff *skb, const struct flow_key *key, __u32 seconds,
+                                         bool is_answered) {
+    KEEP_ARGUMENT(skb);
+    (void)key;
+    (void)seconds;
+    (void)is_answered;
+    return 0;
+}
+
 static __always_inline int use_conntrack(struct __sk_buff *skb, struct packet *packet,
                                          const struct flow_key *key, enum entry_use use) {
     KEEP_ARGUMENT(skb);

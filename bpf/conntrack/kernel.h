@@ -96,4 +96,5 @@ int bpf_ct_set_status(const struct nf_conn___init *pending, __u32 status) __ksym
 void bpf_ct_set_timeout(struct nf_conn___init *pending, __u32 milliseconds) __ksym;
 struct nf_conn *bpf_ct_insert_entry(struct nf_conn___init *pending) __ksym;
 int bpf_ct_change_timeout(struct nf_conn *connection, __u32 milliseconds) __ksym;
+int bpf_ct_change_status(struct nf_conn *connection, __u32 status) __ksym;
 void bpf_ct_release(struct nf_conn *connection) __ksym;

@@ -51,7 +51,8 @@ __noinline int forward(struct __sk_buff *skb, struct packet *packet) {
     if (flow->path == PATH_BYPASS) {
         if (packet->ip.ttl <= 1)
             return refuse(skb, packet, DROP_TTL_EXPIRED);
-        count_event(EVENT_BYPASSED);
+        if (!(flow->flags & FLOW_TUNNELLED))
+            count_event(EVENT_BYPASSED);
         is_cached = has_cached_hop(packet, hop, wire_length(skb, packet));
     }
     int answer = BPF_FIB_LKUP_RET_SUCCESS;
@@ -129,6 +130,8 @@ __noinline int finish_relay(struct __sk_buff *skb, struct packet *packet, enum t
     // The later fragments need the first fragment's ports for their route lookup.
     if (packet->shape == SHAPE_FIRST_FRAGMENT)
         record_first_fragment(packet, FATE_PASSED);
+    if (tag == TAG_TRIM && bpf_skb_change_tail(skb, skb->cb[4], 0))
+        return drop(packet, DROP_REWRITE_FAILED);
     enum drop_reason reason =
         tag >= TAG_FIRST_PIECE ? cut_piece(skb, packet, tag - TAG_FIRST_PIECE) : DROP_NONE;
     if (reason)

@@ -166,7 +166,7 @@ __noinline int open_flow(struct __sk_buff *skb, struct packet *packet, bool exac
         count_event(EVENT_CONNTRACK_FLOW_OPENED);
     if (is_untracked(packet->handle.status))
         count_event(EVENT_UNTRACKED_FLOW_OPENED);
-    if (!(flow->flags & FLOW_PROBE))
+    if (!(flow->flags & (FLOW_PROBE | FLOW_SETTLED | FLOW_DECLINED))) // The last two were counted before.
         report_connection(flow->service_id);
     trace_flow(packet);
     return DROP_NONE;

@@ -91,7 +91,9 @@ __noinline int choose_inbound_path(struct __sk_buff *skb, struct packet *packet)
         return DROP_NO_ROUTE;
     struct flow *flow = &packet->flow;
     const struct decision *decision = &packet->decision;
-    bool skips_firewall = configured(CONFIG_FAST_FORWARD) && !is_unhooked(packet);
+    // Only a flow through the stack can send its replies to another entry node.
+    bool may_be_tunnelled = decision->frontend.forwarding && !decision->masquerades;
+    bool skips_firewall = configured(CONFIG_FAST_FORWARD) && !is_unhooked(packet) && !may_be_tunnelled;
     if (packet->device.kind == DEVICE_POD && same_address(&flow->client, &flow->backend)) {
         if (!source_is_behind_device(skb, packet))
             return DROP_FORGED_SOURCE;

@@ -30,6 +30,9 @@
 #include "../table/pages.h"
 #include "../table/port_filter.h"
 #include "../steps/socket_handshake.h"
+#include "../tunnel/entry.h"
+#include "../tunnel/receive.h"
+#include "../tunnel/replies.h"
 #include "../via_conntrack/forwarded_flows.h"
 #include "../via_conntrack/node_flows.h"
 #include "../via_conntrack/pickup.h"
@@ -72,6 +75,10 @@ static __always_inline int classify_outbound(struct __sk_buff *skb, struct packe
     }
     if (verdict == NEXT && tag == TAG_SAMPLE)
         record_masqueraded_sample(skb, packet);
+    // The request's flow ended during its check, and the backend's node would not know the request as it is
+    // now.
+    if (verdict == NEXT && UNLIKELY(tag - TAG_CHECKED <= CARRIED_FLAGS) && HAS_CONNTRACK)
+        return drop(packet, DROP_UPDATE_RACE);
     if (verdict == NEXT)
         verdict = handle_new_outbound(skb, packet, tag == TAG_SAMPLE ? TAG_TRANSLATED : tag);
     return verdict == CONTINUE && packet->flow.path == PATH_NODE
@@ -109,6 +116,15 @@ static __always_inline int pass_from_conntrack(struct __sk_buff *skb, struct pac
     return reason ? drop(packet, reason) : NEXT;
 }
 
+static __always_inline void learn_shortcuts(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
+    if (packet->flow.flags & FLOW_SAMPLE)
+        record_sample_packet(skb, packet, tag);
+    if (has_busy_shortcut(packet->handle.status))
+        cache_next_hop(skb, packet);
+    else if (should_offer_shortcut(packet))
+        offer_shortcut(packet);
+}
+
 // Rewrites a packet that has a flow, and returns the hook's verdict.
 static __always_inline int translate_outbound(struct __sk_buff *skb, struct packet *packet, enum tag tag) {
     if (needs_another_reset(packet))
@@ -117,6 +133,8 @@ static __always_inline int translate_outbound(struct __sk_buff *skb, struct pack
         return drop_for_probe(DROP_PROBE_REPLY);
     if (packet->flow.path == PATH_NODE)
         return forward(skb, packet);
+    if (UNLIKELY(packet->flow.path == PATH_TUNNEL))
+        return tunnel_checked_request(skb, packet, tag);
     int verdict = leaves_by_another_uplink(packet) ? steer_reply(skb, packet) : CONTINUE;
     // Keep the tag, so that the other uplink's hook records where the packet really leaves.
     if (verdict != CONTINUE && tag == TAG_SAMPLE)
@@ -126,14 +144,14 @@ static __always_inline int translate_outbound(struct __sk_buff *skb, struct pack
 
     if (may_be_picked_up(packet))
         undo_pickup(skb, packet);
-    if (packet->flow.flags & FLOW_VIA_CONNTRACK)
+    bool via_conntrack = packet->flow.flags & FLOW_VIA_CONNTRACK;
+    if (!via_conntrack)
+        learn_shortcuts(skb, packet, tag);
+    if (is_reply_to_tunnel(packet) && (!via_conntrack || keeps_addresses(packet)) &&
+        (verdict = return_reply(skb, packet)) != CONTINUE)
+        return verdict;
+    if (via_conntrack)
         return pass_from_conntrack(skb, packet);
-    if (packet->flow.flags & FLOW_SAMPLE)
-        record_sample_packet(skb, packet, tag);
-    if (has_busy_shortcut(packet->handle.status))
-        cache_next_hop(skb, packet);
-    else if (should_offer_shortcut(packet))
-        offer_shortcut(packet);
 
     enum drop_reason reason = masquerade(skb, packet, packet->device.ifindex);
     if (!reason)
@@ -157,7 +175,11 @@ int egress(struct __sk_buff *skb) {
     if (UNLIKELY((packet->tcp_flags & TCP_RST) || packet->shape == SHAPE_ICMP_ERROR) &&
         !skb->ingress_ifindex && HAS_CONNTRACK && answers_replay(packet))
         return DROP;
-    int verdict = packet->ip.is_fragment ? handle_fragment(skb, packet, tag) : CONTINUE;
+    const struct flow_key *key = &packet->ip.key;
+    int verdict =
+        UNLIKELY(is_tunnel_port(key->protocol, key->destination_port)) ? guard_tunnel(skb, packet) : CONTINUE;
+    if (verdict == CONTINUE && packet->ip.is_fragment)
+        verdict = handle_fragment(skb, packet, tag);
     if (verdict != CONTINUE)
         return verdict;
 

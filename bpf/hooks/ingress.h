@@ -25,6 +25,8 @@
 #include "../steps/existing_flow.h"
 #include "../steps/new_flow.h"
 #include "../steps/probe.h"
+#include "../steps/resume.h"
+#include "../steps/tunnel_arrival.h"
 #include "../steps/yield.h"
 #include "../table/conflict.h"
 #include "../table/find.h"
@@ -33,6 +35,9 @@
 #include "../table/pages.h"
 #include "../table/port_filter.h"
 #include "../steps/socket_handshake.h"
+#include "../tunnel/entry.h"
+#include "../tunnel/receive.h"
+#include "../tunnel/replies.h"
 #include "../via_conntrack/forwarded_flows.h"
 
 // A bridge port also sees frames for the bridge's other ports.
@@ -77,13 +82,22 @@ static __always_inline bool route_switched_reply(struct __sk_buff *skb, struct p
 }
 
 static __always_inline int handle_new_inbound(struct __sk_buff *skb, struct packet *packet) {
-    if (!may_open_flow(packet) || !is_for_this_node(skb, packet))
+    int verdict = NEXT;
+    if (UNLIKELY(packet->tunnel_kind))
+        verdict = prepare_for_tunnel(skb, packet);
+    else if (may_open_flow(packet) && is_for_this_node(skb, packet))
+        verdict = prepare_for_service(skb, packet);
+    else if (!may_resume(packet) || !is_for_this_node(skb, packet) ||
+             (verdict = prepare_to_resume(skb, packet)) == NEXT)
         return NEXT;
-    int verdict = open_service_flow(skb, packet);
+    if (verdict == CONTINUE)
+        verdict = open_or_drop(skb, packet, false);
     // Another CPU opened the flow first, as untracked, so this packet has not been checked against the cached
     // verdict.
     if (verdict == CONTINUE && is_untracked(packet->handle.status) && !packet->first_state)
         verdict = follow_flow(skb, packet, SIDE_INGRESS);
+    if (UNLIKELY(packet->tunnel_kind) && verdict == NEXT)
+        return drop(packet, DROP_UPDATE_RACE);
     // A packet that is left to another tool's DNAT gets no tag. If that DNAT does not match after all, the
     // egress hook serves the packet as if no hook had seen it.
     if (verdict == LEAVE && !(packet->decision.requirements & REQUIRES(DIVERTED)))
@@ -103,7 +117,8 @@ static __always_inline int classify_inbound(struct __sk_buff *skb, struct packet
             return drop(packet, DROP_FORGED_SOURCE);
         if (may_have_flow(&packet->ip.key))
             verdict = follow_flow(skb, packet, SIDE_INGRESS);
-        if (verdict == NEXT && is_bridge_port(&packet->device) && route_switched_reply(skb, packet))
+        if (verdict == NEXT && is_bridge_port(&packet->device) && !packet->tunnel_kind &&
+            route_switched_reply(skb, packet))
             return NEXT;
     }
     if (verdict == NEXT)
@@ -112,6 +127,10 @@ static __always_inline int classify_inbound(struct __sk_buff *skb, struct packet
         note_direct_packet(packet);
     if (verdict == NEXT)
         count_socket_reply(skb, packet);
+    if (verdict == CONTINUE && UNLIKELY(packet->flow.path == PATH_TUNNEL))
+        return excuse_backend(packet, plan_at_entry(skb, packet));
+    if (verdict == CONTINUE && UNLIKELY(packet->tunnel_kind))
+        ask_for_notice(packet);
     return verdict == CONTINUE && !is_untracked(packet->handle.status)
                ? excuse_backend(packet, enforce_way(skb, packet))
                : verdict;
@@ -141,11 +160,16 @@ static __always_inline int translate_inbound(struct __sk_buff *skb, struct packe
         return drop_for_probe(DROP_PROBE_REPLY);
     if (flow->flags & FLOW_VIA_CONNTRACK)
         return pass_to_conntrack(skb, packet);
+    if (UNLIKELY(flow->path == PATH_TUNNEL))
+        return cross_entry(skb, packet);
     if (flow->path == PATH_BYPASS)
         return forward(skb, packet);
     if (packet->handle.status & STATE_SHORTCUT) {
         int verdict =
             is_untracked(packet->handle.status) ? prepare_untracked(skb, packet) : prepare_busy(skb, packet);
+        if (verdict == SHORTCUT && is_reply_to_tunnel(packet) &&
+            (verdict = return_reply(skb, packet)) == CONTINUE)
+            verdict = SHORTCUT;
         if (verdict != CONTINUE)
             return verdict == SHORTCUT ? send_by_shortcut(skb, packet) : verdict;
     }
@@ -196,16 +220,29 @@ int ingress(struct __sk_buff *skb) {
         return pass_answer_to_node(&packet->device);
     if (UNLIKELY(tag == TAG_REPLAY_END || tag == TAG_ROUTED_END) && packet->device.kind == DEVICE_LOOPBACK)
         return finish_replay(skb, packet, tag);
+    if (UNLIKELY(tag == TAG_COPY) && packet->device.kind != DEVICE_POD)
+        return tunnel_copy(skb, packet);
     if (tag >= TAG_RELAY && packet->device.kind == DEVICE_LOOPBACK)
         return finish_relay(skb, packet, tag);
-    int verdict = packet->ip.is_fragment ? handle_fragment(skb, packet, tag) : CONTINUE;
+    if (UNLIKELY(tag == TAG_DECLINED))
+        packet->passage = PASSAGE_DECLINED;
+    const struct flow_key *key = &packet->ip.key;
+    int verdict = UNLIKELY(is_tunnel_port(key->protocol, key->destination_port))
+                      ? leave_tunnel(skb, packet, tag)
+                      : CONTINUE;
+    if (verdict == CONTINUE && packet->ip.is_fragment)
+        verdict = handle_fragment(skb, packet, tag);
     if (verdict != CONTINUE)
         return verdict;
 
     verdict = classify_inbound(skb, packet);
     if (packet->shape == SHAPE_FIRST_FRAGMENT)
         verdict = finish_first_fragment(skb, packet, verdict);
-    if (verdict == REFUSE)
-        return refuse(skb, packet, packet->decision.reason);
-    return verdict == CONTINUE ? excuse_backend(packet, translate_inbound(skb, packet)) : verdict;
+    if (verdict == CONTINUE)
+        verdict = excuse_backend(packet, translate_inbound(skb, packet));
+    else if (verdict == REFUSE)
+        verdict = refuse(skb, packet, packet->decision.reason);
+    if (UNLIKELY(verdict == ANSWER || verdict == DECLINE))
+        return verdict == ANSWER ? answer_through_tunnel(skb, packet) : decline(skb, packet);
+    return verdict;
 }

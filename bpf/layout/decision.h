@@ -111,7 +111,8 @@ enum arrival {
 // What the tunnel has done with a query's packet so far.
 enum passage {
     PASSAGE_NONE,
-    PASSAGE_TUNNELLED, // Another node has chosen this node's backend for it.
+    PASSAGE_TUNNELLED,    // Another node has chosen this node's backend for it.
+    PASSAGE_TO_NODE_PORT, // The same, and the destination is a node port of that node.
     PASSAGE_DECLINED,
     PASSAGE_RESUMED, // Nothing, but its connection may have begun at another entry node.
 };

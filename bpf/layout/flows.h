@@ -70,7 +70,7 @@ enum flow_flag {
     FLOW_DIRECT_RETURN = 67108864, // The backend's node sends the replies straight to the client.
     FLOW_MOVABLE = 134217728,      // Another entry node would choose the same backend.
     FLOW_DECLINED = 268435456,     // Masqueraded, because the backend's node declined it.
-    FLOW_CHECKED = 536870912,      // On PATH_TUNNEL, the flow has a conntrack entry (see tunnel/firewall.h).
+    FLOW_BY_NODE_PORT = 536870912, // On PATH_TUNNEL, the frontend is a node port.
 };
 
 // A flow's addresses, ports and path. They change only under the flow's lock.

@@ -15,6 +15,11 @@ enum tag {
     TAG_ROUTED_END,    // The segment that follows a routed replay.
     TAG_WAITED,        // The packet was requeued in the backlog, to wait for a replay.
     TAG_RELAY,         // Finished except for routing, which lo's ingress hook does.
+    TAG_TRIM,          // As TAG_RELAY, after trimming the frame (see tunnel/pieces.h).
+    TAG_COPY,          // A clone of a reply, for the flow's entry node (see tunnel/replies.h).
+    TAG_REROUTED,      // A peer's request, moved to the uplink that leads to its client.
+    TAG_DECLINED,      // A request that the backend's node sent back.
+    TAG_CHECKED = TAG_SENT + 0x20,     // Plus TCP flags: a request for the tunnel (see tunnel/firewall.h).
     TAG_OVERLAP = TAG_SENT + 0x3f,     // A clone of a fragment, to overlap the early fragments.
     TAG_FIRST_HELD = TAG_SENT + 0x40,  // Plus n: a clone of a fragment, to become the nth held piece.
     TAG_FIRST_PIECE = TAG_SENT + 0x80, // Plus n: as TAG_RELAY, after cutting out the nth fragment.

@@ -32,8 +32,9 @@ enum tunnel_flag {
     TUNNEL_FLAG_MOVABLE = 4,
     TUNNEL_FLAG_PROBE = 8,
     TUNNEL_FLAG_WANTS_NOTICE = 16, // The entry node has not seen the connection established.
+    TUNNEL_FLAG_NODE_PORT = 32,
     // Set on replies and notices.
-    TUNNEL_FLAG_ESTABLISHED = 32,
+    TUNNEL_FLAG_ESTABLISHED = 64,
 };
 
 // Follows the UDP header. In the kinds that carry a packet, the backend's address comes next, in 4 or 16

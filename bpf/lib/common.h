@@ -37,6 +37,11 @@
 #define REFUSE (-4)
 // The packet is for a frontend, but a netfilter rule comes first, so the hooks must leave it unchanged.
 #define LEAVE (-6)
+// The packet's flow must end, so that the packet can open another.
+#define RESTART (-10)
+// The packet came through the tunnel. The hook must send it back, or the answer that it has been turned into.
+#define DECLINE (-11)
+#define ANSWER (-12)
 
 // Keeps rare code out of the cache lines of the usual path.
 #define UNLIKELY(condition) __builtin_expect(!!(condition), 0)

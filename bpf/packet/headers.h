@@ -134,6 +134,8 @@ static __always_inline void start_packet(struct packet *packet, enum side side) 
     packet->is_retry = false;
     packet->has_released = false;
     packet->is_rejected = false;
+    packet->tunnel_kind = TUNNEL_KIND_NONE;
+    packet->passage = PASSAGE_NONE;
     packet->service_id = 0;
     packet->shape = SHAPE_WHOLE;
 }

@@ -124,6 +124,44 @@ struct conntrack_entry {
     __u32 mark;
 };
 
+// The headers in front of a tunnelled packet. The padding aligns the IP header.
+struct outer_v4 {
+    __u16 padding;
+    struct macs macs;
+    __be16 type;
+    struct iphdr ip;
+    struct udp_header udp;
+    struct tunnel_header header;
+    __be32 backend;
+};
+
+struct outer_v6 {
+    __u16 padding;
+    struct macs macs;
+    __be16 type;
+    struct ipv6hdr ip;
+    struct udp_header udp;
+    struct tunnel_header header;
+    struct address backend;
+};
+
+// What the tunnel's steps know about the packet.
+struct tunnel {
+    struct peer peer; // The node that the packet has come from or is going to.
+    __u64 peer_jiffy;
+    struct peer chosen;          // The backend's node, for a new flow.
+    struct tunnel_header header; // As received, and later as it is to be sent.
+    struct address backend;
+    struct flow_key tuple; // Of the outer datagram to be sent.
+    __u64 status_before;   // The flow's status before this packet, or 0 for a new flow.
+    __u8 reaches_client;   // This node has a route to the source of the peer's request.
+    __u8 is_checked;       // The request is to go through the stack first.
+    union outer {
+        struct outer_v4 v4;
+        struct outer_v6 v6;
+    } outer;
+};
+
 #define BUFFER_BYTES HELD_PIECE_BYTES
 #define CACHED_DEVICES 16
 // In nearly every packet, each header starts within this many bytes.
@@ -157,6 +195,8 @@ struct packet {
     __u8 has_waited;    // The packet was requeued to wait for a replay (see shortcut/tracking.h).
     __u8 own_conflicts; // How many of the source ports tried were held by the packet's own group.
     __u8 role;          // enum flow_role
+    __u8 tunnel_kind;   // enum tunnel_kind, if the packet came through the tunnel.
+    __u8 passage;       // enum passage
     __u64 service_id;   // The Service that a drop is counted against.
 
     struct flow_handle handle;
@@ -192,6 +232,7 @@ struct packet {
     struct flow_key entry_to;
     struct decision decision;
     struct bpf_fib_lookup route;
+    struct tunnel tunnel;
     __u8 buffer[BUFFER_BYTES] __attribute__((aligned(8)));
 };
 

@@ -7,14 +7,40 @@
 
 #define ANSWER_TTL 64
 
+#define ENOTSUPP 524 // The kernel's own number, which its helpers return.
+// One call moves the link header by at most this much, and the steps cover the longest GSO packet.
+#define RESIZE_STEP_BYTES 0xfff
+#define RESIZE_STEPS 17
+
+// Inserts bytes behind the link header, or with a negative `change`, removes them there.
+__noinline int resize_front(struct __sk_buff *skb, __s32 change) {
+#pragma nounroll
+    for (int step = 0; step < RESIZE_STEPS && change < -RESIZE_STEP_BYTES; step++) {
+        if (bpf_skb_adjust_room(skb, -RESIZE_STEP_BYTES, BPF_ADJ_ROOM_MAC, BPF_F_ADJ_ROOM_FIXED_GSO))
+            return -EFAULT;
+        change += RESIZE_STEP_BYTES;
+    }
+    return change ? (int)bpf_skb_adjust_room(skb, change, BPF_ADJ_ROOM_MAC, BPF_F_ADJ_ROOM_FIXED_GSO) : 0;
+}
+
+// Gives the frame that length, and undefined content behind its link header. A packet that came through the
+// tunnel over a veth still counts as encapsulated, and the kernel then changes it only at the front.
+static __always_inline long set_length(struct __sk_buff *skb, __u32 length) {
+    long error = bpf_skb_change_tail(skb, length, 0);
+    if (error != -ENOTSUPP)
+        return error;
+    return resize_front(skb, (__s32)(ETH_HLEN + sizeof(struct ipv6hdr) - skb->len)) ||
+           resize_front(skb, (__s32)(length - skb->len));
+}
+
 // Reduces the packet to its link header and `length` bytes of undefined content, with no checksum offload
 // pending.
 static __always_inline long clear_packet(struct __sk_buff *skb, const struct packet *packet, __u32 length) {
     // No helper cancels checksum offload, but the kernel cancels it once more bytes have been cut from the
     // front than there were before the transport header.
     __u32 cut = packet->ip.l4 + sizeof(struct tcp_header);
-    return bpf_skb_change_tail(skb, packet->ip.l3 + length + cut, 0) ||
-           bpf_skb_adjust_room(skb, -(__s32)cut, BPF_ADJ_ROOM_NET, 0);
+    return set_length(skb, packet->ip.l3 + length + cut) ||
+           bpf_skb_adjust_room(skb, -(__s32)cut, BPF_ADJ_ROOM_NET, BPF_F_ADJ_ROOM_FIXED_GSO);
 }
 
 static __always_inline __u32 plain_header_length(const struct datagram *ip) {
@@ -67,14 +93,17 @@ static __always_inline long write_ipv6_header(struct __sk_buff *skb, const struc
     return bpf_skb_store_bytes(skb, ip->l3, &header, sizeof(struct ipv6hdr), 0);
 }
 
+static __always_inline long write_ip_header(struct __sk_buff *skb, const struct datagram *ip, __u32 length) {
+    return ip->is_v6 ? write_ipv6_header(skb, ip, length) : write_ipv4_header(skb, ip, length);
+}
+
 // Replaces the packet with the one that packet->ip now describes. Its payload is the first `length` bytes of
 // packet->buffer.
 __noinline int rebuild(struct __sk_buff *skb, struct packet *packet, __u64 length) {
     if (!packet)
         return -EFAULT;
     const struct datagram *ip = &packet->ip;
-    if (clear_packet(skb, packet, plain_header_length(ip) + length) ||
-        (ip->is_v6 ? write_ipv6_header(skb, ip, length) : write_ipv4_header(skb, ip, length)))
+    if (clear_packet(skb, packet, plain_header_length(ip) + length) || write_ip_header(skb, ip, length))
         return -EFAULT;
     if (!IS_USABLE_LENGTH(length, BUFFER_BYTES))
         return -EFAULT;

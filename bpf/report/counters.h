@@ -50,6 +50,12 @@ static __always_inline __u32 take_unreported(struct flow_direction *direction) {
 static __always_inline void report_bytes(struct flow_record *record) {
     __u64 sent = take_unreported(&record->directions[DIRECTION_REQUESTS]);
     __u64 received = take_unreported(&record->directions[DIRECTION_REPLIES]);
+    // The entry node counts a tunnelled flow's bytes, except the replies that pass it by.
+    if (record->flow.flags & FLOW_TUNNELLED) {
+        bool is_entry = record->flow.path == PATH_TUNNEL;
+        sent = is_entry ? sent : 0;
+        received = is_entry == !(record->flow.flags & FLOW_DIRECT_RETURN) ? received : 0;
+    }
     struct service *service = sent | received ? service_of(record->flow.service_id) : NULL;
     if (!service || (record->flow.flags & FLOW_PROBE))
         return;

@@ -91,6 +91,8 @@ __noinline int refuse(struct __sk_buff *skb, struct packet *packet, enum drop_re
         ((struct icmp_header *)packet->buffer)->checksum = checksum;
     if (!length || rebuild(skb, packet, length))
         return DROP;
+    if (packet->tunnel_kind)
+        return ANSWER;
     return ip->key.side == SIDE_INGRESS ? reflect(skb, packet)
                                         : receive_on(skb, packet, packet->device.routed_ifindex);
 }

@@ -4,10 +4,11 @@
 // packet/held.h). Once the first fragment has its verdict, it is cloned for each piece. Each clone goes
 // through the same hook again, which turns it into that piece.
 //
-// The early fragment itself passes unchanged unless it is for a cluster IP, because it may not be for a
-// Service at all. If it was for a Service, it would wait in the kernel's reassembly queue for 30 seconds, and
-// a few dozen a second would use up the node's memory for reassembly. So one more clone becomes a fragment
-// that overlaps it, which makes the kernel discard the datagram (RFC 5722; Linux does the same for IPv4).
+// The early fragment itself passes unchanged unless it is for a cluster IP or was tunnelled, because it may
+// not be for a Service at all. If it was for a Service, it would wait in the kernel's reassembly queue for 30
+// seconds, and a few dozen a second would use up the node's memory for reassembly. So one more clone becomes
+// a fragment that overlaps it, which makes the kernel discard the datagram (RFC 5722; Linux does the same for
+// IPv4).
 //
 // A datagram that has lost a piece to a full ring is dropped whole, because its other fragments would wait in
 // the same way.
@@ -33,7 +34,8 @@
 #define OVERLAP_IS_REPLY (NO_START + 1)
 
 static __always_inline bool drops_early_fragments(const struct packet *packet) {
-    return configured(CONFIG_CATCH_ALL) && is_cluster_ip(&packet->ip.key.destination);
+    return packet->tunnel_kind ||
+           (configured(CONFIG_CATCH_ALL) && is_cluster_ip(&packet->ip.key.destination));
 }
 
 // False if the early fragments were passed on and needed no translation, so that their pieces need not be

@@ -52,10 +52,10 @@ __noinline int make_segment(struct __sk_buff *skb, struct packet *packet) {
 
     __u32 l4 = ETH_HLEN + plain_header_length(ip);
     __be16 type = bpf_htons(ip->is_v6 ? ETH_P_IPV6 : ETH_P_IP);
-    return bpf_skb_change_tail(skb, l4 + length, 0) ||
+    return set_length(skb, l4 + length) ||
            bpf_skb_store_bytes(skb, 0, packet->hop.macs, sizeof(struct macs), 0) ||
            bpf_skb_store_bytes(skb, offsetof(struct ethhdr, h_proto), &type, sizeof(type), 0) ||
-           (ip->is_v6 ? write_ipv6_header(skb, ip, length) : write_ipv4_header(skb, ip, length)) ||
+           write_ip_header(skb, ip, length) ||
            (has_options ? bpf_skb_store_bytes(skb, l4, segment, sizeof(*segment), 0)
                         : bpf_skb_store_bytes(skb, l4, segment, sizeof(segment->tcp), 0));
 }

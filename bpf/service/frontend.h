@@ -33,6 +33,8 @@ static __always_inline bool in_ranges(__u64 ranges_id, const struct address *add
 }
 
 static __always_inline bool serves_node_ports(const struct flow_query *query) {
+    if (query->passage == PASSAGE_TUNNELLED || query->passage == PASSAGE_TO_NODE_PORT)
+        return query->passage == PASSAGE_TO_NODE_PORT;
     if (is_v4_loopback(&query->destination))
         return query->arrival == ARRIVAL_NODE && configured(CONFIG_LOCALHOST_NODE_PORTS);
     struct local_address local = {};

@@ -14,9 +14,6 @@
 #define HALF_SEQUENCE_SPACE (1U << 31)
 
 #ifdef WITH_CONNTRACK
-// The kernel takes a signed number of milliseconds.
-#define LONGEST_CONNTRACK_SECONDS (0x7fffffff / 1000)
-
 static __always_inline struct nf_conn *lookup_connection(struct __sk_buff *skb, struct packet *packet) {
     struct bpf_sock_tuple tuple = {};
     struct bpf_ct_opts options = {.netns_id = BPF_F_CURRENT_NETNS, .l4proto = IPPROTO_TCP};
@@ -38,12 +35,8 @@ __noinline int keep_tracked(struct __sk_buff *skb, struct packet *packet) {
     __u32 seconds = phase_of_connection(status, false) == PHASE_ESTABLISHED
                         ? settings->timeouts[PHASE_ESTABLISHED]
                         : settings->timeouts[PHASE_HALF_CLOSED];
-    struct nf_conn *connection = lookup_connection(skb, packet);
-    if (!connection)
-        return 0;
-    bpf_ct_change_timeout(connection, (at_most(seconds, LONGEST_CONNTRACK_SECONDS - 1) + 1) * 1000);
-    bpf_ct_release(connection);
-    return 0;
+    tuple_of(&packet->other_side, &packet->flow, FLOW_HAS_INNER);
+    return prolong_entry(skb, &packet->other_side, at_most(seconds, LONGEST_CONNTRACK_SECONDS) + 1, false);
 }
 
 // Conntrack marks a reset as invalid if its sequence number is before the last acknowledgement that conntrack

@@ -22,30 +22,8 @@
 #include "../table/layout_1.h"
 #include "../table/pages.h"
 #include "probe.h"
-
-static __always_inline void build_query(struct packet *packet, enum arrival arrival) {
-    const struct flow_key *key = &packet->ip.key;
-    packet->decision.query = (struct flow_query){
-        .client = key->source,
-        .destination = key->destination,
-        .client_port = key->source_port,
-        .port = key->destination_port,
-        .protocol = key->protocol,
-        .arrival = arrival,
-        .device_flags = packet->device.flags,
-        .device = arrival == ARRIVAL_NODE ? REGION_DEVICE_NODE : region_device(&packet->device),
-    };
-    if (packet->is_retry) {
-        packet->decision.query.avoid = packet->silent_backend.address;
-        packet->decision.query.avoid_port = packet->silent_backend.port;
-    }
-}
-
-static __always_inline enum arrival arrival_of(const struct packet *packet) {
-    if (packet->ip.key.side == SIDE_EGRESS)
-        return ARRIVAL_NODE;
-    return packet->device.kind == DEVICE_POD ? ARRIVAL_POD : ARRIVAL_UPLINK;
-}
+#include "query.h"
+#include "tunnel_arrival.h"
 
 // Whether the flow's frontend still leads to its Service, and its backend is still a member. After a
 // yield, the maps are too old to tell.
@@ -209,7 +187,8 @@ __noinline int remove_stale_entry(struct __sk_buff *skb, struct packet *packet) 
 static __always_inline int restart_flow(struct __sk_buff *skb, struct packet *packet) {
     if (!supersede_flow(packet))
         return RACED;
-    return packet->flow.flags & FLOW_VIA_CONNTRACK ? remove_stale_entry(skb, packet) : NEXT;
+    bool has_entry = (packet->flow.flags & FLOW_VIA_CONNTRACK) || packet->flow.path == PATH_TUNNEL;
+    return has_entry ? remove_stale_entry(skb, packet) : NEXT;
 }
 
 #define NEEDS_TRACKING (-8)
@@ -227,12 +206,14 @@ __noinline int try_to_follow(struct __sk_buff *skb, struct packet *packet) {
     bool has_moved = !came_by_expected_device(packet, expected);
     if (has_moved && !address_has_moved(skb, packet, expected))
         return drop(packet, DROP_FORGED_SOURCE);
-    if (packet->role == ROLE_FORWARD && may_open_flow(packet)) {
-        if (is_probe_on_real_flow(skb, packet))
-            return drop_for_probe(DROP_PROBE_REQUEST);
-        if (has_moved || is_outdated(packet, own))
-            return restart_flow(skb, packet);
-    }
+    bool may_restart = packet->role == ROLE_FORWARD && may_open_flow(packet);
+    if (may_restart && is_probe_on_real_flow(skb, packet))
+        return drop_for_probe(DROP_PROBE_REQUEST);
+    int verdict = meets_tunnel(packet) ? follow_tunnelled_flow(packet) : CONTINUE;
+    if (verdict != CONTINUE && verdict != RESTART)
+        return verdict;
+    if (may_restart && (verdict == RESTART || has_moved || is_outdated(packet, own)))
+        return restart_flow(skb, packet);
     if (has_moved)
         ONCE(own->expected) = expected_device(&packet->device);
     if (is_untracked(packet->handle.status) && packet->ip.key.side == SIDE_INGRESS &&

@@ -11,6 +11,7 @@
 #include "../service/backend.h"
 #include "../service/balance.h"
 #include "../service/firewall.h"
+#include "../service/forwarding.h"
 #include "../service/frontend.h"
 #include "../service/member.h"
 #include "../shortcut/verdict.h"
@@ -18,8 +19,10 @@
 #include "../table/index.h"
 #include "../table/layout_1.h"
 #include "../table/port_filter.h"
+#include "../tunnel/entry.h"
 #include "existing_flow.h"
 #include "probe.h"
+#include "query.h"
 
 static __always_inline int open_or_drop(struct __sk_buff *skb, struct packet *packet, bool exact) {
     enum drop_reason reason = open_flow(skb, packet, exact);
@@ -39,8 +42,10 @@ static __always_inline bool belongs_to_netfilter(struct __sk_buff *skb, struct p
     if (key->protocol != IPPROTO_UDP || key->side != SIDE_INGRESS || !find_frontend(decision))
         return false;
     enum conntrack_answer answer = use_conntrack(skb, packet, key, ENTRY_READ);
+    // An entry with DNAT alone would be left from a tunnelled flow, and its replies would not come back here.
+    bool has_source = !decision->frontend.forwarding || (packet->entry.status & CONNTRACK_STATUS_SRC_NAT);
     return answer == CONNTRACK_REPLY ||
-           (answer == CONNTRACK_TRANSLATED &&
+           (answer == CONNTRACK_TRANSLATED && has_source &&
             is_member(decision->frontend.service_id, &packet->entry.backend, packet->entry.backend_port));
 }
 
@@ -84,6 +89,22 @@ static __always_inline bool cannot_serve_unhooked(const struct packet *packet) {
     return analysis_says(ANALYSIS_FILTERS) || is_local_address(&packet->ip.key.source);
 }
 
+// Applies the decision's forwarding to the prepared flow. Returns whether the flow is tunnelled.
+__noinline int enters_tunnel(struct packet *packet) {
+    if (!packet)
+        return false;
+    const struct decision *decision = &packet->decision;
+    if (packet->passage == PASSAGE_DECLINED)
+        packet->flow.flags |= FLOW_DECLINED;
+    if (decision->fallback > FALLBACK_INSIDE_CLIENT)
+        count_event(EVENT_TUNNEL_FALLBACK);
+    if (!decision->forwarding || decision->way == WAY_CLOSED)
+        return false;
+    prepare_entry_flow(packet);
+    count_event(EVENT_TUNNEL_OPENED);
+    return true;
+}
+
 // Returns CONTINUE with a prepared flow, NEXT if the packet is not for a frontend, or the packet's verdict.
 __noinline int prepare_for_service(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
@@ -111,6 +132,7 @@ __noinline int prepare_for_service(struct __sk_buff *skb, struct packet *packet)
     if (outcome == OUTCOME_PASS)
         return NEXT;
     packet->service_id = decision->frontend.service_id;
+    choose_forwarding(decision, &packet->tunnel.chosen);
     enum way way = find_way(skb, packet);
     if (way == WAY_NETFILTER) {
         count_event(EVENT_LEFT_TO_NETFILTER);
@@ -120,9 +142,15 @@ __noinline int prepare_for_service(struct __sk_buff *skb, struct packet *packet)
         return reject(packet);
     if (lacks_hook ? cannot_serve_unhooked(packet) : from_node && way == WAY_CLOSED)
         return drop(packet, lacks_hook ? DROP_NO_HOOK : DROP_FIREWALL);
+    // A Service must not lend a pod this node's way into the tunnel (see tunnel/receive.h).
+    if (UNLIKELY(is_tunnel_port(decision->query.protocol, decision->backend.port)) &&
+        is_peer(&decision->backend.address))
+        return drop(packet, DROP_TUNNEL_SOURCE);
     prepare_service_flow(packet, epoch);
     if (is_probe)
         mark_as_probe(packet);
+    if (UNLIKELY(decision->frontend.forwarding) && enters_tunnel(packet))
+        return CONTINUE;
     enum drop_reason reason = from_node ? choose_node_path(skb, packet) : choose_inbound_path(skb, packet);
     if (reason)
         return drop(packet, reason);

@@ -85,6 +85,20 @@ static __always_inline enum flow_role role_via_conntrack(const struct flow *flow
     return has_tuple(flow, external_tuple(flow), key, true) ? ROLE_SNAT : ROLE_NONE;
 }
 
+// At the entry node, only a request that is being checked and the node's answer to it meet the egress hook,
+// with either tuple (see tunnel/firewall.h).
+__noinline int role_at_entry(const struct flow *flow, const struct flow_key *key) {
+    if (!flow || !key)
+        return ROLE_NONE;
+    if (has_tuple(flow, FLOW_HAS_ORIGINAL, key, false))
+        return key->side == SIDE_EGRESS ? ROLE_SNAT_REVERSE : ROLE_REVERSE;
+    if (key->side == SIDE_INGRESS)
+        return ROLE_NONE;
+    if (has_tuple(flow, FLOW_HAS_INNER, key, true) || has_tuple(flow, FLOW_HAS_ORIGINAL, key, true))
+        return ROLE_SNAT;
+    return has_tuple(flow, FLOW_HAS_INNER, key, false) ? ROLE_SNAT_REVERSE : ROLE_NONE;
+}
+
 static __always_inline enum flow_role role_of(const struct flow *flow, __u64 status,
                                               const struct flow_key *key) {
     bool on_egress = key->side == SIDE_EGRESS;
@@ -95,6 +109,8 @@ static __always_inline enum flow_role role_of(const struct flow *flow, __u64 sta
     // Only a flow through the stack has its replies translated on egress.
     if (on_egress && through_stack && has_tuple(flow, FLOW_HAS_INNER, key, false))
         return ROLE_REVERSE;
+    if (UNLIKELY(flow->path == PATH_TUNNEL))
+        return role_at_entry(flow, key);
     if (flow->flags & FLOW_VIA_CONNTRACK)
         return role_via_conntrack(flow, key);
     if (is_untracked(status))

@@ -59,6 +59,13 @@ static __always_inline void add_to_port_filter(const struct flow *flow, bool bot
         add_port(filter->replies[SIDE_EGRESS], flow->frontend_port);
     if ((through_stack && both_sides) || via_conntrack)
         add_port(filter->requests[SIDE_EGRESS], flow->backend_port);
+    if (flow->path == PATH_TUNNEL) {
+        add_port(filter->replies[SIDE_INGRESS], flow->frontend_port);
+        add_port(filter->requests[SIDE_EGRESS], flow->frontend_port);
+        add_port(filter->requests[SIDE_EGRESS], flow->backend_port);
+        add_port(filter->replies[SIDE_EGRESS], flow->frontend_port);
+        add_port(filter->replies[SIDE_EGRESS], flow->backend_port);
+    }
     // The untracked flows that follow a sample flow rely on the bit that the sample flow sets here.
     if (!through_stack || both_sides || (flow->flags & FLOW_SAMPLE))
         add_port(filter->replies[SIDE_INGRESS], flow->backend_port);

@@ -92,7 +92,7 @@ export type SourceClass = (typeof SourceClass)[keyof typeof SourceClass];
 export const Arrival = { UPLINK: 0, POD: 1, NODE: 2 } as const;
 export type Arrival = (typeof Arrival)[keyof typeof Arrival];
 
-export const Passage = { NONE: 0, TUNNELLED: 1, DECLINED: 2, RESUMED: 3 } as const;
+export const Passage = { NONE: 0, TUNNELLED: 1, TO_NODE_PORT: 2, DECLINED: 3, RESUMED: 4 } as const;
 export type Passage = (typeof Passage)[keyof typeof Passage];
 
 export interface FlowQuery {
@@ -465,7 +465,7 @@ export const FlowFlag = {
   DIRECT_RETURN: 67108864,
   MOVABLE: 134217728,
   DECLINED: 268435456,
-  CHECKED: 536870912,
+  BY_NODE_PORT: 536870912,
 } as const;
 export type FlowFlag = (typeof FlowFlag)[keyof typeof FlowFlag];
 
@@ -1308,6 +1308,11 @@ export const Tag = {
   ROUTED_END: 60935,
   WAITED: 60936,
   RELAY: 60937,
+  TRIM: 60938,
+  COPY: 60939,
+  REROUTED: 60940,
+  DECLINED: 60941,
+  CHECKED: 60960,
   OVERLAP: 60991,
   FIRST_HELD: 60992,
   FIRST_PIECE: 61056,
@@ -1401,7 +1406,8 @@ export const TunnelFlag = {
   MOVABLE: 4,
   PROBE: 8,
   WANTS_NOTICE: 16,
-  ESTABLISHED: 32,
+  NODE_PORT: 32,
+  ESTABLISHED: 64,
 } as const;
 export type TunnelFlag = (typeof TunnelFlag)[keyof typeof TunnelFlag];
 
