@@ -51,17 +51,23 @@ template <class Value> static void setOption(Napi::Env env, int fd, int level, i
     check(env, orErrno(setsockopt(fd, level, option, &value, sizeof value)), "set a socket's option");
 }
 
-static Napi::Value connectWithSequence(Call call) {
-    const Napi::Env env = call.Env();
-    const std::string host = toString(call[0], "address");
-    const std::string port = std::to_string(toUint32(call[1], "port", 1, UINT16_MAX));
-    const uint32_t sequence = toUint32(call[2], "sequence");
+using Address = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
+
+static Address parseAddress(Napi::Env env, const std::string &host, uint32_t port) {
     auto hints = zeroed<addrinfo>();
     hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
     addrinfo *found = nullptr;
-    if (getaddrinfo(host.c_str(), port.c_str(), &hints, &found) != 0)
+    if (getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found) != 0)
         throw Napi::RangeError::New(env, "address must be an IP address");
-    const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> peer(found, freeaddrinfo);
+    return {found, freeaddrinfo};
+}
+
+static Napi::Value connectWithSequence(Call call) {
+    const Napi::Env env = call.Env();
+    const std::string host = toString(call[0], "address");
+    const uint32_t port = toUint32(call[1], "port", 1, UINT16_MAX);
+    const uint32_t sequence = toUint32(call[2], "sequence");
+    const Address peer = parseAddress(env, host, port);
 
     const int fd = orErrno(socket(peer->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     Descriptor socket(check(env, fd, "open a socket"));
@@ -79,11 +85,49 @@ static Napi::Value connectWithSequence(Call call) {
     return Napi::Number::New(env, socket.release());
 }
 
-template <class Value> static Value socketOption(Napi::Env env, int fd, int option, const char *action) {
+template <class Value>
+static Value socketOption(Napi::Env env, int fd, int option, const char *action, int level = SOL_SOCKET) {
     Value value{};
     socklen_t size = sizeof value;
-    check(env, orErrno(getsockopt(fd, SOL_SOCKET, option, &value, &size)), action);
+    check(env, orErrno(getsockopt(fd, level, option, &value, &size)), action);
     return value;
+}
+
+static Descriptor bindUdp(Napi::Env env, const Address &local) {
+    const int fd = orErrno(socket(local->ai_family, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    Descriptor socket(check(env, fd, "open a socket"));
+    check(env, orErrno(bind(fd, local->ai_addr, local->ai_addrlen)), "bind a socket");
+    return socket;
+}
+
+static Napi::Value openUnfragmented(Call call) {
+    const Napi::Env env = call.Env();
+    const Address local = parseAddress(env, toString(call[0], "address"), 0);
+    Descriptor socket = bindUdp(env, local);
+    if (local->ai_family == AF_INET) {
+        setOption(env, socket.get(), IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_PROBE);
+    } else {
+        setOption(env, socket.get(), IPPROTO_IPV6, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_PROBE);
+        setOption(env, socket.get(), IPPROTO_IPV6, IPV6_DONTFRAG, 1);
+    }
+    // Datagrams for dead neighbours wait for seconds in the buffer, and must not hold up the others. In a
+    // user namespace this fails, and the usual size stays.
+    const int bufferBytes = 4 << 20;
+    setsockopt(socket.get(), SOL_SOCKET, SO_SNDBUFFORCE, &bufferBytes, sizeof bufferBytes);
+    return Napi::Number::New(env, socket.release());
+}
+
+static Napi::Value routeMtu(Call call) {
+    const Napi::Env env = call.Env();
+    const Address local = parseAddress(env, toString(call[0], "source"), 0);
+    // Connecting a UDP socket only looks the route up, so any port will do.
+    const Address peer = parseAddress(env, toString(call[1], "destination"), 9);
+    const Descriptor socket = bindUdp(env, local);
+    check(env, orErrno(connect(socket.get(), peer->ai_addr, peer->ai_addrlen)), "find a route");
+    const bool isV4 = local->ai_family == AF_INET;
+    return Napi::Number::New(env, socketOption<int>(env, socket.get(), isV4 ? IP_MTU : IPV6_MTU,
+                                                    "read a route's MTU",
+                                                    isV4 ? int{IPPROTO_IP} : int{IPPROTO_IPV6}));
 }
 
 static Napi::Value peerCredentials(Call call) {
@@ -134,6 +178,8 @@ void exportSystem(Napi::Object exports) {
     exportFunction<listenAbstract>(exports, "listenAbstract");
     exportFunction<connectAbstract>(exports, "connectAbstract");
     exportFunction<connectWithSequence>(exports, "connectWithSequence");
+    exportFunction<openUnfragmented>(exports, "openUnfragmented");
+    exportFunction<routeMtu>(exports, "routeMtu");
     exportFunction<peerCredentials>(exports, "peerCredentials");
     exportFunction<netnsCookie>(exports, "netnsCookie");
     exportFunction<tryLock>(exports, "tryLock");

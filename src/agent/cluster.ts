@@ -75,6 +75,7 @@ export class Cluster {
         .sort((a, b) => compareText(formatCidr(a), formatCidr(b))),
       allowedExternalIPs: settings.allowedExternalIps,
       balancing: balancingIn(settings),
+      forwarding: settings.forwarding,
     };
   }
 

@@ -4,7 +4,7 @@
 import { isExternal } from '../compile/frontend-claims.js';
 import type { Entries, Table } from '../compile/rows.js';
 import { capacityFor, GROWTH_FACTOR, MIB, type Limits } from '../dataplane/sizes.js';
-import { EvidenceSize, socketSyn } from '../layout/layout.generated.js';
+import { EvidenceSize, socketSyn, tunnelFront, TunnelLimit } from '../layout/layout.generated.js';
 import type { Annotations, ServiceRecord, SliceRecord } from '../kube/records.js';
 
 export type Counts = Readonly<Record<Table, number>>;
@@ -18,6 +18,8 @@ const AFFINITY = 136;
 const BUCKET = 16;
 /** The tables of the backends' handshakes and of the node's waiting SYNs, which are allocated whole. */
 const EVIDENCE = EvidenceSize.BACKENDS * (176 + BUCKET) + EvidenceSize.SOCKET_SYNS * socketSyn.size;
+/** The buckets of the two maps of peers, and the slots for split packets. */
+const TUNNEL = 2 * TunnelLimit.PEERS * BUCKET + TunnelLimit.FRONTS * tunnelFront.size;
 
 /** One map element, as Linux 6.1 lays it out and rounds it. A trie has up to one inner node for each range. */
 const IN_KERNEL: Counts = { services: 264, ranges: 192, backends: 136, members: 200, frontends: 200 };
@@ -43,6 +45,16 @@ const SORTED_ENDPOINT = 80;
 const LIST_ITEM = 90;
 /** The name and the problem of a Service whose records are not kept. */
 export const REFUSED_SERVICE = 250;
+
+/** These four count only while some Service asks for the tunnel. A peer has an element in each of two maps. */
+const NODE = 900;
+const PEER = 1800 + 2 * 136;
+const TUNNELLED_SERVICE = 500;
+const HOST = 16;
+
+export const tunnelNodeBytes = (nodes: number, peers: number): number => nodes * NODE + peers * PEER;
+/** `hosts` counts the nodes that have the Service's backends. */
+export const tunnelledServiceBytes = (hosts: number): number => TUNNELLED_SERVICE + hosts * HOST;
 
 // `weigh` and `addCounts` run for every record and every change, and named fields are far quicker than a loop.
 function weigh(counts: Counts, costs: Counts): number {
@@ -82,6 +94,7 @@ export function fixedBytes({ maxFlows, maxAffinity }: Limits): number {
     AGENT +
     SOCKET_ORIGINS +
     EVIDENCE +
+    TUNNEL +
     flowTableBytes(maxFlows) +
     maxAffinity * AFFINITY +
     bucketBytes(maxAffinity)

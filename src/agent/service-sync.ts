@@ -18,6 +18,7 @@ import { DrainDeadlines } from './drain-deadlines.js';
 import { Problems } from './problems.js';
 import { Reconciler } from './reconciler.js';
 import { Reporter } from './reporter.js';
+import { Tunnel } from './tunnel/tunnel.js';
 
 const ADMISSION_RETRY_MS = 2000;
 
@@ -43,6 +44,7 @@ export class ServiceSync {
   readonly reporter: Reporter;
   readonly reconciler: Reconciler;
   readonly cluster: Cluster;
+  readonly tunnel: Tunnel;
 
   readonly #admission: Admission;
   readonly #synced = deferred();
@@ -64,6 +66,14 @@ export class ServiceSync {
       (isOverdue) => options.flowsCollected.then(() => cutFlows(dataplane, isOverdue)),
       log,
     );
+    this.tunnel = new Tunnel({
+      client,
+      dataplane,
+      budget,
+      port: settings.tunnelPort,
+      // No Service is planned before the Node is known, and a deleted Node's record stays.
+      self: () => cluster.node!,
+    });
     const admission: Admission = new Admission({
       budget,
       inherited,
@@ -84,11 +94,13 @@ export class ServiceSync {
           if (admission.lacksRecords(fullName)) problems.set('write', fullName, memoryFull);
           drainDeadlines.follow(fullName, plan);
           this.balanced.follow(fullName, plan);
+          this.tunnel.follow(fullName, plan);
           network.noteBackends(plan);
         },
         refused: (...outcome) => reporter.refused(...outcome),
         batchDone: ({ scope, seconds, moreQueued }) => {
           this.#finishBatch();
+          this.tunnel.batchDone();
           reporter.batchDone(scope, seconds, moreQueued);
           this.#programmed.resolve();
         },
@@ -121,7 +133,10 @@ export class ServiceSync {
           reconciler.removeSlice(slice);
         },
       }),
-      onIdentity: options.onIdentity,
+      onIdentity: (identity) => {
+        options.onIdentity(identity);
+        this.tunnel.ownNodeChanged();
+      },
       onContext: () => this.#updateContext(),
     });
     this.problems = problems;

@@ -8,6 +8,7 @@ import { DEFAULT_WEIGHT } from '../model/weights.js';
 import type { Backend, Frontend, PortPlan, ServicePlan } from '../model/plan.js';
 import { familyOf, type Cidr } from '../support/address.js';
 import { aliasesOf } from './aliases.js';
+import { forwardingNumberOf, nodeFieldOf } from './forwarding.js';
 import { rangesIdOf, serviceIdOf, setIdOf } from './ids.js';
 import { MAGLEV_ROWS, maglevRows } from './maglev.js';
 import {
@@ -119,7 +120,11 @@ function* addSets(
 }
 
 /** Both backend sets are subsets of `serving` in the same order, so one pass finds each member's flags. */
-function* addMembers(output: Output, serviceId: bigint, { serving, cluster, local }: PortPlan): Steps {
+function* addMembers(
+  output: Output,
+  serviceId: bigint,
+  { serving, cluster, local, forwarding }: PortPlan,
+): Steps {
   let inCluster = 0;
   let inLocal = 0;
   yield* addRows(output.members, layout.member, { key: { serviceId } }, serving, (buffer, at, backend) => {
@@ -134,7 +139,7 @@ function* addMembers(output: Output, serviceId: bigint, { serving, cluster, loca
     }
     setMemberAddress(buffer, at, backend.address);
     setMemberPort(buffer, at, backend.port);
-    setMemberFlags(buffer, at, flags);
+    setMemberFlags(buffer, at, forwarding === 'masquerade' ? flags : flags + nodeFieldOf(backend));
   });
 }
 
@@ -179,6 +184,7 @@ export function* compileInSteps(fullName: string, plan: ServicePlan): Steps<Entr
         slowStartSeconds: port.balancing.slowStartSeconds,
         drainDeadlineSeconds: port.balancing.drainDeadlineSeconds,
         kind: FRONTEND_KINDS[frontend.kind],
+        forwarding: forwardingNumberOf(port, frontend),
       });
       output.frontends.push(row);
     }

@@ -2,6 +2,7 @@
 // allocator. The hash is cryptographic because tenants choose its input.
 
 import { hash } from 'node:crypto';
+import { MemberField } from '../layout/layout.generated.js';
 import type { Backend } from '../model/plan.js';
 import type { PortIdentity } from '../model/targets.js';
 import { formatCidr, type Cidr } from '../support/address.js';
@@ -21,6 +22,11 @@ export function fullNameOf({ namespace, name }: { namespace: string; name: strin
 
 export function serviceIdOf(fullName: string, { name, protocol, family }: PortIdentity): bigint {
   return idOf(`service ${fullName}/${name}/${protocol}/${family}`);
+}
+
+/** The id fits above a member's flags, and is never 0. */
+export function nodeIdOf(name: string): number {
+  return parseInt(hash('sha256', `node ${name}`).slice(0, 8), 16) >>> MemberField.NODE_SHIFT || 1;
 }
 
 export function setIdOf(serviceId: bigint, backends: readonly Backend[], maglev: boolean): bigint {

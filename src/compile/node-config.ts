@@ -57,18 +57,24 @@ function podRangesOf(settings: Settings, { node }: NodeState): Partial<Config> {
   return { podsV4: byDevice, podsV6: byDevice };
 }
 
+/** Every node must pick the same addresses of a Node, because they are also the ends of the tunnel. */
+export function firstAddressesOf(texts: readonly string[]): Record<Family, string | undefined> {
+  const addresses = texts.flatMap((text) => canonicalAddress(text) ?? []);
+  const firstOf = (family: Family) => addresses.find((each) => familyOf(each) === family);
+  return { IPv4: firstOf('IPv4'), IPv6: firstOf('IPv6') };
+}
+
 function yieldingOf(settings: Settings, { node }: NodeState): Partial<Config> {
   // kube-proxy ignores the Services of a named proxy, so a yield would leave them with no proxy at all.
   const timeoutMs =
     settings.yieldTimeoutMs ?? (settings.serviceProxyName === undefined ? DEFAULT_YIELD_TIMEOUT_MS : 0);
-  const addresses = node?.addresses.flatMap((text) => canonicalAddress(text) ?? []);
-  const addressOf = (family: Family) => addresses?.find((each) => familyOf(each) === family) ?? '::';
+  const { IPv4: nodeV4 = '::', IPv6: nodeV6 = '::' } = firstAddressesOf(node?.addresses ?? []);
   return {
     yieldSeconds: Math.min(Math.ceil(timeoutMs / 1000), MAX_SECONDS),
     healthAddress: settings.healthzBindAddress?.host ?? '::',
     healthPort: settings.healthzBindAddress?.port ?? 0,
     // Until the Node is known, keep the addresses that the previous agent wrote.
-    ...(node && { nodeV4: addressOf('IPv4'), nodeV6: addressOf('IPv6') }),
+    ...(node && { nodeV4, nodeV6 }),
   };
 }
 

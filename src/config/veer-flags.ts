@@ -1,4 +1,5 @@
 import { ALGORITHMS } from '../model/balancing.js';
+import { FORWARDINGS } from '../model/forwarding.js';
 import type { Table } from './definition.js';
 import * as types from './values.js';
 
@@ -54,6 +55,18 @@ export const VEER_FLAGS = {
     type: types.boolean,
     default: 'true',
     help: "Send TCP and UDP round the stack where netfilter's verdict is known: new flows like one that it has just admitted, and busy flows.",
+  },
+  forwarding: {
+    flag: 'forwarding',
+    type: types.oneOf(...FORWARDINGS),
+    default: 'masquerade',
+    help: "How an outside client reaches a backend on another node. tunnel and direct keep the client's address, and with direct the replies skip the entry node. Annotation: veer.io/forwarding.",
+  },
+  tunnelPort: {
+    flag: 'tunnel-port',
+    type: types.integer(1, 65_535),
+    default: '8337',
+    help: 'UDP port of the tunnel between nodes. It must be the same on every node, and open between them.',
   },
   algorithm: {
     flag: 'algorithm',

@@ -35,6 +35,23 @@ export const UNAPPLIED_REASONS = new Set([
   'WriteFailed',
 ]);
 
+/** A peer is pending until it answers a hello, or has been silent for some seconds. */
+export const PEER_STATES = ['usable', 'pending', 'silent'] as const;
+export type PeerState = (typeof PEER_STATES)[number];
+
+/** Another Node, at its address of one family. */
+export interface PeerStatus {
+  readonly node: string;
+  readonly address: string;
+  readonly state: PeerState;
+  /** Whether it has a backend of a Service that asks for the tunnel. */
+  readonly hasBackends: boolean;
+  /** 0 if unknown. */
+  readonly mtu: number;
+  /** The errno name, if this node refused to send the last hello. */
+  readonly sendFailure: string | undefined;
+}
+
 export interface Status {
   readonly version: string;
   /** The Node name that the agent was given. */

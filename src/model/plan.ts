@@ -1,8 +1,9 @@
 // What a Service asks of this node. Every address in a plan is canonical.
 
-import type { Protocol, ServiceRecord } from '../kube/records.js';
+import type { Endpoint, Protocol, ServiceRecord } from '../kube/records.js';
 import type { AddressPort, Cidr, Family } from '../support/address.js';
 import type { Balancing } from './balancing.js';
+import type { Forwarding } from './forwarding.js';
 import type { Problem } from './problems.js';
 
 /** What the Service rules need to know beyond the Service. When it changes, plan every Service again. */
@@ -23,6 +24,8 @@ export interface PlanContext {
   readonly allowedExternalIPs: readonly Cidr[] | undefined;
   /** The default for Services without balancing annotations. Undefined means balancing as kube-proxy does. */
   readonly balancing?: Balancing;
+  /** The default for Services without the annotation. Undefined means masquerade. */
+  readonly forwarding?: Forwarding;
 }
 
 export type FrontendKind = 'clusterIP' | 'externalIP' | 'loadBalancer' | 'nodePort';
@@ -45,6 +48,7 @@ export interface Backend {
   readonly local: boolean;
   /** Undefined means the default weight. */
   readonly weight?: number;
+  readonly endpoint?: Pick<Endpoint, 'nodeName'>;
 }
 
 /** Each set is sorted by address text and port, without duplicates. Equal sets often share one array. */
@@ -68,6 +72,8 @@ export interface PortPlan extends BackendSets {
   readonly frontends: readonly Frontend[];
   /** 0 without ClientIP affinity. */
   readonly affinitySeconds: number;
+  /** For the frontends that `canTunnel`. Masquerade if there is none. */
+  readonly forwarding: Forwarding;
   readonly balancing: Balancing;
 }
 

@@ -6,6 +6,7 @@ import { reportUnknownAnnotations } from './annotations.js';
 import { backendSetsOf, candidateOf, candidatesOf } from './backends.js';
 import { balancingOf, forPort } from './balancing.js';
 import { frontendsOf, externalAddressesOf } from './frontends.js';
+import { forwardingForPort, forwardingOf } from './forwarding.js';
 import { excessOf } from './limits.js';
 import type { PlanContext, PortPlan, ServicePlan } from './plan.js';
 import { addProblem, quoted, type Problem, type Report } from './problems.js';
@@ -72,6 +73,7 @@ export function planService(
     hasHealthCheck ? { port: service.healthCheckNodePort, localEndpoints } : undefined;
 
   const requested = balancingOf(service, context.balancing, report);
+  const forwarding = forwardingOf(service, context.forwarding, report);
   reportUnknownAnnotations(service.annotations, report);
   const weighted = withWeights(slices, requested, report);
   const clusterIPs = clusterIPsOf(service, report);
@@ -123,6 +125,7 @@ export function planService(
         family,
         frontends,
         affinitySeconds,
+        forwarding: forwardingForPort(forwarding, protocol, frontends),
         balancing,
         cluster,
         local,

@@ -270,6 +270,13 @@ export interface Addon {
    * the fd resets the connection. Takes CAP_NET_ADMIN.
    */
   connectWithSequence(address: string, port: number, sequence: number): number;
+  /**
+   * A UDP socket at a free port of this address, for dgram's bind({ fd }). Its datagrams are never fragmented, and
+   * may be as long as the device allows, whatever the kernel believes of the path.
+   */
+  openUnfragmented(address: string): number;
+  /** The MTU of the route between two addresses, or less if ICMP has said so. */
+  routeMtu(source: string, destination: string): number;
   peerCredentials(fd: number): { uid: number };
   /** Reads a table of legacy iptables on a worker thread. */
   readIptables(request: IptablesRequest): Promise<IptablesReading>;
