@@ -2,9 +2,11 @@
 // back. If the input names a backend, the result is for a flow that gets that backend.
 #pragma once
 
+#include "../packet/packet.h"
 #include "../service/backend.h"
 #include "../service/balance.h"
 #include "../service/firewall.h"
+#include "../service/forwarding.h"
 #include "../service/frontend.h"
 #include "../steps/own_ports.h"
 
@@ -21,6 +23,8 @@ int explain(struct __sk_buff *skb) {
         decision.masquerades |= reply_needs_masquerade(&decision);
     if (outcome != OUTCOME_PASS && has_own_socket(skb, &decision))
         outcome = set_outcome(&decision, OUTCOME_PASS, DROP_NONE);
+    struct packet *scratch = agent_workspace();
+    choose_forwarding(&decision, scratch ? &scratch->tunnel.chosen : NULL);
     if (outcome == OUTCOME_PASS)
         decide_unmatched(&decision);
     else

@@ -10,6 +10,7 @@ import { isRangePort } from '../model/port-ranges.js';
 import { SAME_PORT } from '../model/targets.js';
 import { familyOf, type Cidr } from '../support/address.js';
 import { aliasesOf } from './aliases.js';
+import { forwardingNumberOf, nodeFieldOf } from './forwarding.js';
 import { affinityIdOf, rangesIdOf, serviceIdOf, setIdOf } from './ids.js';
 import { MAGLEV_ROWS, maglevRows } from './maglev.js';
 import {
@@ -121,7 +122,11 @@ function* addSets(
 }
 
 /** Both backend sets are subsets of `serving` in the same order, so one pass finds each member's flags. */
-function* addMembers(output: Output, serviceId: bigint, { serving, cluster, local }: PortPlan): Steps {
+function* addMembers(
+  output: Output,
+  serviceId: bigint,
+  { serving, cluster, local, forwarding }: PortPlan,
+): Steps {
   let inCluster = 0;
   let inLocal = 0;
   yield* addRows(output.members, layout.member, { key: { serviceId } }, serving, (buffer, at, backend) => {
@@ -136,7 +141,7 @@ function* addMembers(output: Output, serviceId: bigint, { serving, cluster, loca
     }
     setMemberAddress(buffer, at, backend.address);
     setMemberPort(buffer, at, backend.port);
-    setMemberFlags(buffer, at, flags);
+    setMemberFlags(buffer, at, forwarding === 'masquerade' ? flags : flags + nodeFieldOf(backend));
   });
 }
 
@@ -187,6 +192,7 @@ export function* compileInSteps(fullName: string, plan: ServicePlan): Steps<Entr
         slowStartSeconds: port.balancing.slowStartSeconds,
         drainDeadlineSeconds: port.balancing.drainDeadlineSeconds,
         kind: FRONTEND_KINDS[frontend.kind],
+        forwarding: forwardingNumberOf(port, frontend),
       });
       output.frontends.push(row);
     }
