@@ -2,10 +2,12 @@
 // measured. The figures for the heap include the garbage that heap.ts lets V8 keep.
 
 import { isExternal } from '../compile/frontend-claims.js';
+import { isPortRange } from '../compile/port-lists.js';
 import type { Entries, Table } from '../compile/rows.js';
 import { capacityFor, GROWTH_FACTOR, MIB, type Limits } from '../dataplane/sizes.js';
-import { EvidenceSize, socketSyn } from '../layout/layout.generated.js';
+import { EvidenceSize, socketSyn, tunnelFront, TunnelLimit } from '../layout/layout.generated.js';
 import type { Annotations, ServiceRecord, SliceRecord } from '../kube/records.js';
+import { countRanges, rangePortsOf } from '../model/port-ranges.js';
 import { entriesOf } from '../model/source-ranges.js';
 
 export type Counts = Readonly<Record<Table, number>>;
@@ -19,12 +21,16 @@ const AFFINITY = 136;
 const BUCKET = 16;
 /** The tables of the backends' handshakes and of the node's waiting SYNs, which are allocated whole. */
 const EVIDENCE = EvidenceSize.BACKENDS * (176 + BUCKET) + EvidenceSize.SOCKET_SYNS * socketSyn.size;
+/** The buckets of the two maps of peers, and the slots for split packets. */
+const TUNNEL = 2 * TunnelLimit.PEERS * BUCKET + TunnelLimit.FRONTS * tunnelFront.size;
 
 /** One map element, as Linux 6.1 lays it out and rounds it. A trie has up to one inner node for each range. */
 const IN_KERNEL: Counts = { services: 264, ranges: 192, backends: 136, members: 200, frontends: 200 };
 /** A Service's claim on a frontend. The claim on an external or load-balancer IP also keeps the whole row. */
 const CLAIM = 100;
 const EXTERNAL_CLAIM = 800;
+/** A port range keeps its row too, and may be the only one in its list, which is an entry in the kernel. */
+const PORT_RANGE = EXTERNAL_CLAIM + IN_KERNEL.frontends + BUCKET;
 const KEPT_ROW = 140;
 /** Services with this many members keep their compiled entries. Smaller ones are cheaper to compile again. */
 export const KEEP_ENTRIES_FROM = 256;
@@ -44,6 +50,16 @@ const SORTED_ENDPOINT = 80;
 const LIST_ITEM = 90;
 /** The name and the problem of a Service whose records are not kept. */
 export const REFUSED_SERVICE = 250;
+
+/** These four count only while some Service asks for the tunnel. A peer has an element in each of two maps. */
+const NODE = 900;
+const PEER = 1800 + 2 * 136;
+const TUNNELLED_SERVICE = 500;
+const HOST = 16;
+
+export const tunnelNodeBytes = (nodes: number, peers: number): number => nodes * NODE + peers * PEER;
+/** `hosts` counts the nodes that have the Service's backends. */
+export const tunnelledServiceBytes = (hosts: number): number => TUNNELLED_SERVICE + hosts * HOST;
 
 // `weigh` and `addCounts` run for every record and every change, and named fields are far quicker than a loop.
 function weigh(counts: Counts, costs: Counts): number {
@@ -83,6 +99,7 @@ export function fixedBytes({ maxFlows, maxAffinity }: Limits): number {
     AGENT +
     SOCKET_ORIGINS +
     EVIDENCE +
+    TUNNEL +
     flowTableBytes(maxFlows) +
     maxAffinity * AFFINITY +
     bucketBytes(maxAffinity)
@@ -115,9 +132,11 @@ function heapBytes(counts: Counts, externalFrontends: number): number {
 }
 
 export function entriesHeapBytes(entries: Entries, counts: Counts): number {
-  return heapBytes(
-    counts,
-    entries.frontends.reduce((sum, row) => sum + Number(isExternal(row)), 0),
+  return (
+    heapBytes(
+      counts,
+      entries.frontends.reduce((sum, row) => sum + Number(isExternal(row)), 0),
+    ) + entries.frontends.reduce((sum, row) => sum + (isPortRange(row) ? PORT_RANGE : 0), 0)
   );
 }
 
@@ -141,17 +160,23 @@ export function recordBytes(record: ServiceRecord | SliceRecord): number {
   return SLICE + common + length * (ENDPOINT + sorted) + hints * LIST_ITEM;
 }
 
-/** Estimates the entries that a record adds to the maps, without planning its Service. */
-export function expectedEntries(record: ServiceRecord | SliceRecord): Counts {
+/**
+ * Estimates the entries that a record adds to the maps, without planning its Service. A slice also serves
+ * `unlistedPorts`, one for each protocol in which its Service has port ranges.
+ */
+export function expectedEntries(record: ServiceRecord | SliceRecord, unlistedPorts = 0): Counts {
   if ('endpoints' in record) {
-    const backends = record.ports.length * record.endpoints.length;
+    const backends = (record.ports.length + unlistedPorts) * record.endpoints.length;
     return { services: 0, ranges: 0, backends, members: backends, frontends: 0 };
   }
   const { clusterIPs, ports, externalIPs, ingress, sourceRanges } = record;
-  const services = clusterIPs.length * ports.length;
-  const nodePorts = ports.some(({ nodePort }) => nodePort) ? services : 0;
-  const external = clusterIPs.length > 0 ? (externalIPs.length + ingress.length) * ports.length : 0;
-  const frontends = services + clusterIPs.length + nodePorts + external;
+  const rangePorts = rangePortsOf(record);
+  const services = clusterIPs.length * (ports.length + rangePorts.length);
+  const nodePorts = ports.some(({ nodePort }) => nodePort) ? clusterIPs.length * ports.length : 0;
+  const addresses = clusterIPs.length > 0 ? clusterIPs.length + externalIPs.length + ingress.length : 0;
+  // Each protocol's ranges have a list at each address.
+  const perAddress = ports.length + countRanges(rangePorts) + rangePorts.length;
+  const frontends = addresses * perAddress + clusterIPs.length + nodePorts;
   // A load balancer's address may have a copy of the annotation's ranges.
   const ranges = sourceRanges.length + 2 * entriesOf(record.annotations).length;
   return { services, ranges, backends: 0, members: 0, frontends };

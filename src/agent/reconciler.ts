@@ -15,6 +15,7 @@ import { pauseIfDue } from '../support/pacing.js';
 import type { Annotations, ServiceRecord, SliceRecord } from '../kube/records.js';
 import { hasAny } from '../model/annotations.js';
 import type { PlanContext, PortPlan, ServicePlan } from '../model/plan.js';
+import { rangePortsOf } from '../model/port-ranges.js';
 import { planService } from '../model/service.js';
 import { outsideRangesOf, type OutsideRanges } from '../model/source-ranges.js';
 import { messageOf } from '../support/errors.js';
@@ -109,7 +110,8 @@ function withKeptEntries(service: Owner['service'], entries: Entries): OwnedEntr
 
 function addExpected(sum: Record<Table, number>, { service, slices }: Tracked): Counts {
   if (!service) return sum;
-  for (const slice of slices.values()) addCounts(sum, expectedEntries(slice));
+  const rangePorts = rangePortsOf(service).length;
+  for (const slice of slices.values()) addCounts(sum, expectedEntries(slice, rangePorts));
   return addCounts(sum, expectedEntries(service));
 }
 

@@ -2,7 +2,7 @@
 // budget, the reconciler, and the parts that report on its work.
 
 import type { Settings } from '../config/settings.js';
-import { raiseEpoch } from '../dataplane/config-map.js';
+import { announcePortRanges, raiseEpoch } from '../dataplane/config-map.js';
 import { cutFlows } from '../dataplane/flow-cut.js';
 import type { Loaded } from '../dataplane/load.js';
 import { ServiceTables } from '../dataplane/service-tables.js';
@@ -18,6 +18,7 @@ import { DrainDeadlines } from './drain-deadlines.js';
 import { Problems } from './problems.js';
 import { Reconciler } from './reconciler.js';
 import { Reporter } from './reporter.js';
+import { Tunnel } from './tunnel/tunnel.js';
 
 const ADMISSION_RETRY_MS = 2000;
 const CLOSED_TO_OUTSIDE = {
@@ -48,6 +49,7 @@ export class ServiceSync {
   readonly reporter: Reporter;
   readonly reconciler: Reconciler;
   readonly cluster: Cluster;
+  readonly tunnel: Tunnel;
 
   readonly #admission: Admission;
   readonly #synced = deferred();
@@ -58,7 +60,11 @@ export class ServiceSync {
     const { settings, log, loaded, budget, inherited, connections } = options;
     const { client, events, network, health, metrics, changes } = connections;
     const { dataplane } = loaded;
-    this.tables = new ServiceTables((table) => dataplane.map(table), loaded.resizable);
+    this.tables = new ServiceTables(
+      (table) => dataplane.map(table),
+      loaded.resizable,
+      (exist) => announcePortRanges(dataplane.map('config'), exist),
+    );
     const problems = new Problems(
       log,
       (...event) => events.warn(...event),
@@ -69,6 +75,14 @@ export class ServiceSync {
       (isOverdue) => options.flowsCollected.then(() => cutFlows(dataplane, isOverdue)),
       log,
     );
+    this.tunnel = new Tunnel({
+      client,
+      dataplane,
+      budget,
+      port: settings.tunnelPort,
+      // No Service is planned before the Node is known, and a deleted Node's record stays.
+      self: () => cluster.node!,
+    });
     const admission: Admission = new Admission({
       budget,
       inherited,
@@ -89,12 +103,14 @@ export class ServiceSync {
           if (admission.lacksRecords(fullName)) problems.set('write', fullName, memoryFull);
           drainDeadlines.follow(fullName, plan);
           this.balanced.follow(fullName, plan);
+          this.tunnel.follow(fullName, plan);
           network.noteBackends(plan);
         },
         refused: (...outcome) => reporter.refused(...outcome),
         closed: (fullName) => problems.report(fullName, CLOSED_TO_OUTSIDE),
         batchDone: ({ scope, seconds, moreQueued }) => {
           this.#finishBatch();
+          this.tunnel.batchDone();
           reporter.batchDone(scope, seconds, moreQueued);
           this.#programmed.resolve();
         },
@@ -127,7 +143,10 @@ export class ServiceSync {
           reconciler.removeSlice(slice);
         },
       }),
-      onIdentity: options.onIdentity,
+      onIdentity: (identity) => {
+        options.onIdentity(identity);
+        this.tunnel.ownNodeChanged();
+      },
       onContext: () => this.#updateContext(),
     });
     this.problems = problems;

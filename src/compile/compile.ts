@@ -6,9 +6,12 @@ import type { Protocol } from '../kube/records.js';
 import type { Balancing } from '../model/balancing.js';
 import { DEFAULT_WEIGHT } from '../model/weights.js';
 import type { Backend, Frontend, PortPlan, ServicePlan } from '../model/plan.js';
+import { isRangePort } from '../model/port-ranges.js';
+import { SAME_PORT } from '../model/targets.js';
 import type { Cidr } from '../support/address.js';
 import { aliasesOf } from './aliases.js';
-import { serviceIdOf, setIdOf } from './ids.js';
+import { forwardingNumberOf, nodeFieldOf } from './forwarding.js';
+import { affinityIdOf, serviceIdOf, setIdOf } from './ids.js';
 import { MAGLEV_ROWS, maglevRows } from './maglev.js';
 import { PING_NUMBERS, pingFields } from './ping.js';
 import {
@@ -106,7 +109,11 @@ function* addSets(
 }
 
 /** Both backend sets are subsets of `serving` in the same order, so one pass finds each member's flags. */
-function* addMembers(output: Output, serviceId: bigint, { serving, cluster, local }: PortPlan): Steps {
+function* addMembers(
+  output: Output,
+  serviceId: bigint,
+  { serving, cluster, local, forwarding }: PortPlan,
+): Steps {
   let inCluster = 0;
   let inLocal = 0;
   yield* addRows(output.members, layout.member, { key: { serviceId } }, serving, (buffer, at, backend) => {
@@ -121,7 +128,7 @@ function* addMembers(output: Output, serviceId: bigint, { serving, cluster, loca
     }
     setMemberAddress(buffer, at, backend.address);
     setMemberPort(buffer, at, backend.port);
-    setMemberFlags(buffer, at, flags);
+    setMemberFlags(buffer, at, forwarding === 'masquerade' ? flags : flags + nodeFieldOf(backend));
   });
 }
 
@@ -140,14 +147,15 @@ export function* compileInSteps(fullName: string, plan: ServicePlan): Steps<Entr
   for (const port of plan.ports) {
     const serviceId = serviceIdOf(fullName, port);
     const protocol = PROTOCOL_NUMBERS[port.protocol];
-    const label = { name, port: port.frontends[0]?.port, protocol, isV6: Number(port.family === 'IPv6') };
+    const number = isRangePort(port) ? SAME_PORT : port.frontends[0]?.port;
+    const label = { name, port: number, protocol, isV6: Number(port.family === 'IPv6') };
     output.services.push(idBytesOf(serviceId) + rowOf(layout.service, label));
     const { cluster, local } = yield* addSets(output, serviceId, port);
     yield* addMembers(output, serviceId, port);
     for (const frontend of port.frontends) {
       const limits = limitsOf(frontend);
       const row = rowOf(layout.frontend, {
-        key: { address: frontend.address, port: frontend.port, protocol },
+        key: { address: frontend.address, port: frontend.port, lastPort: frontend.lastPort, protocol },
         serviceId,
         cluster,
         local,
@@ -155,12 +163,18 @@ export function* compileInSteps(fullName: string, plan: ServicePlan): Steps<Entr
         outside: limits.outside,
         ping: PING_NUMBERS[plan.pings?.get(frontend.address)?.state ?? 'off'],
         affinitySeconds: port.affinitySeconds,
+        affinityId: port.affinityPort === undefined ? 0n : affinityIdOf(fullName, port.family),
+        affinityPort: port.affinityPort,
         flags:
-          (frontend.local ? FrontendFlag.LOCAL_POLICY : 0) | balancingFlags(port.balancing) | limits.flags,
+          (frontend.local ? FrontendFlag.LOCAL_POLICY : 0) |
+          (frontend.atNode ? FrontendFlag.NODE_ADDRESS : 0) |
+          balancingFlags(port.balancing) |
+          limits.flags,
         algorithm: ALGORITHM_NUMBERS[port.balancing.algorithm],
         slowStartSeconds: port.balancing.slowStartSeconds,
         drainDeadlineSeconds: port.balancing.drainDeadlineSeconds,
         kind: FRONTEND_KINDS[frontend.kind],
+        forwarding: forwardingNumberOf(port, frontend),
       });
       output.frontends.push(row);
     }

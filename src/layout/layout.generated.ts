@@ -92,7 +92,7 @@ export type SourceClass = (typeof SourceClass)[keyof typeof SourceClass];
 export const Arrival = { UPLINK: 0, POD: 1, NODE: 2 } as const;
 export type Arrival = (typeof Arrival)[keyof typeof Arrival];
 
-export const Passage = { NONE: 0, TUNNELLED: 1, DECLINED: 2, RESUMED: 3 } as const;
+export const Passage = { NONE: 0, TUNNELLED: 1, TO_NODE_PORT: 2, DECLINED: 3, RESUMED: 4 } as const;
 export type Passage = (typeof Passage)[keyof typeof Passage];
 
 export interface FlowQuery {
@@ -128,11 +128,13 @@ export interface FrontendKey {
   address: string;
   port: number;
   protocol: number;
+  lastPort: number;
 }
 export const frontendKey = field.struct<FrontendKey>(24, {
   address: [0, field.address],
   port: [16, field.be16],
   protocol: [18, field.u8],
+  lastPort: [20, field.be16],
 });
 
 export interface BackendSet {
@@ -156,6 +158,8 @@ export interface Frontend {
   forwarding: number;
   outside: number;
   ping: number;
+  affinityId: bigint;
+  affinityPort: number;
 }
 export const frontend = field.struct<Frontend>(112, {
   key: [0, frontendKey],
@@ -172,6 +176,8 @@ export const frontend = field.struct<Frontend>(112, {
   forwarding: [88, field.u8],
   outside: [89, field.u8],
   ping: [90, field.u8],
+  affinityId: [96, field.u64],
+  affinityPort: [104, field.be16],
 });
 
 export interface BackendKey {
@@ -471,7 +477,7 @@ export const FlowFlag = {
   DIRECT_RETURN: 67108864,
   MOVABLE: 134217728,
   DECLINED: 268435456,
-  CHECKED: 536870912,
+  BY_NODE_PORT: 536870912,
 } as const;
 export type FlowFlag = (typeof FlowFlag)[keyof typeof FlowFlag];
 
@@ -851,6 +857,7 @@ export interface Config {
   yieldSeconds: number;
   tunnelPort: number;
   resumesFlows: number;
+  hasPortRanges: number;
   layout1Ended: number;
   maxFrontends: number;
   maxBackends: number;
@@ -876,6 +883,7 @@ export const config = field.struct<Config>(248, {
   yieldSeconds: [172, field.u32],
   tunnelPort: [176, field.be16],
   resumesFlows: [178, field.u8],
+  hasPortRanges: [184, field.u8],
   layout1Ended: [228, field.u32],
   maxFrontends: [232, field.u32],
   maxBackends: [236, field.u32],
@@ -1092,6 +1100,8 @@ export const FrontendFlag = {
   DRAIN_DEADLINE: 4,
   WEIGHTS: 8,
   ONLY_OUTSIDE_RANGES: 16,
+  NODE_ADDRESS: 32,
+  OWN_ADDRESS: 64,
 } as const;
 export type FrontendFlag = (typeof FrontendFlag)[keyof typeof FrontendFlag];
 
@@ -1106,6 +1116,20 @@ export type Algorithm = (typeof Algorithm)[keyof typeof Algorithm];
 
 export const Forwarding = { MASQUERADE: 0, TUNNEL: 1, DIRECT: 2 } as const;
 export type Forwarding = (typeof Forwarding)[keyof typeof Forwarding];
+
+export const PortListSize = { RANGES: 20 } as const;
+export type PortListSize = (typeof PortListSize)[keyof typeof PortListSize];
+
+export interface PortList {
+  key: FrontendKey;
+  first: number[];
+  last: number[];
+}
+export const portList = field.struct<PortList>(112, {
+  key: [0, frontendKey],
+  first: [32, field.array(field.u16, 20)],
+  last: [72, field.array(field.u16, 20)],
+});
 
 export const BackendFlag = { ON_NODE: 1, IN_CLUSTER_SET: 2, IN_LOCAL_SET: 4 } as const;
 export type BackendFlag = (typeof BackendFlag)[keyof typeof BackendFlag];
@@ -1331,6 +1355,11 @@ export const Tag = {
   ROUTED_END: 60935,
   WAITED: 60936,
   RELAY: 60937,
+  TRIM: 60938,
+  COPY: 60939,
+  REROUTED: 60940,
+  DECLINED: 60941,
+  CHECKED: 60960,
   OVERLAP: 60991,
   FIRST_HELD: 60992,
   FIRST_PIECE: 61056,
@@ -1424,7 +1453,8 @@ export const TunnelFlag = {
   MOVABLE: 4,
   PROBE: 8,
   WANTS_NOTICE: 16,
-  ESTABLISHED: 32,
+  NODE_PORT: 32,
+  ESTABLISHED: 64,
 } as const;
 export type TunnelFlag = (typeof TunnelFlag)[keyof typeof TunnelFlag];
 

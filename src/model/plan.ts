@@ -3,6 +3,7 @@
 import type { Endpoint, Protocol, ServiceRecord } from '../kube/records.js';
 import type { AddressPort, Cidr, Family } from '../support/address.js';
 import type { Balancing } from './balancing.js';
+import type { Forwarding } from './forwarding.js';
 import type { PingPlan } from './ping.js';
 import type { Problem } from './problems.js';
 import type { OutsideRanges } from './source-ranges.js';
@@ -19,6 +20,8 @@ export interface PlanContext {
   /** With a name, only Services labelled for that proxy count; without, only unlabelled ones. */
   readonly proxyName: string | undefined;
   readonly apiServers: readonly AddressPort[];
+  /** The addresses of any Node at which a Service has port ranges. While unknown, any address may be one. */
+  readonly nodeAddressesWithRanges?: readonly string[] | 'unknown';
   /** The ranges of cluster IPs, where no external or load-balancer IP may lie. */
   readonly serviceCidrs: readonly Cidr[];
   /** Where external and load-balancer IPs must lie. Undefined allows any. */
@@ -27,6 +30,8 @@ export interface PlanContext {
   readonly answerPing?: boolean;
   /** The default for Services without balancing annotations. Undefined means balancing as kube-proxy does. */
   readonly balancing?: Balancing;
+  /** The default for Services without the annotation. Undefined means masquerade. */
+  readonly forwarding?: Forwarding;
 }
 
 export type FrontendKind = 'clusterIP' | 'externalIP' | 'loadBalancer' | 'nodePort';
@@ -36,6 +41,10 @@ export interface Frontend {
   /** For a node port, the family's unspecified address. */
   readonly address: string;
   readonly port: number;
+  /** Set for a port range, which begins at `port`. */
+  readonly lastPort?: number;
+  /** Whether a port range is at a Node's address, where only that node serves it. */
+  readonly atNode?: boolean;
   /** Whether the traffic policy that governs this frontend is Local. */
   readonly local: boolean;
   /** The only sources that may connect. An empty list allows every source. */
@@ -50,7 +59,7 @@ export interface Backend {
   /** Undefined means the default weight. */
   readonly weight?: number;
   /** Set in a plan's backend sets. */
-  readonly endpoint?: Pick<Endpoint, 'ready'>;
+  readonly endpoint?: Pick<Endpoint, 'nodeName' | 'ready'>;
 }
 
 /** Each set is sorted by address text and port, without duplicates. Equal sets often share one array. */
@@ -74,6 +83,10 @@ export interface PortPlan extends BackendSets {
   readonly frontends: readonly Frontend[];
   /** 0 without ClientIP affinity. */
   readonly affinitySeconds: number;
+  /** Set if the port shares its affinities with the Service's port ranges: the port of all its backends. */
+  readonly affinityPort?: number;
+  /** For the frontends that `canTunnel`. Masquerade if there is none. */
+  readonly forwarding: Forwarding;
   readonly balancing: Balancing;
 }
 

@@ -36,7 +36,7 @@ export function describeProbe(probe: Probe): string[] {
   const to = `${formatHostPort(destination.address, destination.port)} (${destination.protocol})`;
   const lines = [
     paint(summary, ok ? 'green' : 'red'),
-    paint(`From ${from} to ${to}.`),
+    paint(`From ${from} to ${to}${probe.portRange ? `, in the port range ${probe.portRange}` : ''}.`),
     ...(probe.ping && probe.ping.reason !== 'off'
       ? [paint(describePing(destination.address, probe.ping))]
       : []),
