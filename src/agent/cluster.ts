@@ -13,7 +13,7 @@ import { balancingIn } from '../model/balancing.js';
 import type { PlanContext } from '../model/plan.js';
 import { canonicalAddress, formatCidr, parseCidr } from '../support/address.js';
 import { compareText } from '../model/claims.js';
-import { RangeAddresses } from './range-addresses.js';
+import { NodeAddresses } from './node-addresses.js';
 
 /** Shorter than the control socket's timeout. */
 const LIST_TIMEOUT_MS = 8000;
@@ -35,7 +35,7 @@ export class Cluster {
   readonly services: Watch<ServiceRecord>;
   readonly slices: Watch<SliceRecord>;
   readonly #serviceCidrs: Watch<ServiceCidrRecord>;
-  readonly #rangeAddresses: RangeAddresses;
+  readonly #nodeAddresses: NodeAddresses;
   #hadContext = false;
 
   constructor(private readonly options: ClusterOptions) {
@@ -52,12 +52,12 @@ export class Cluster {
       },
     });
     this.#serviceCidrs = new Watch(client, serviceCidrs(), { upsert: synced, remove: synced, synced });
-    this.#rangeAddresses = new RangeAddresses(client, synced);
+    this.#nodeAddresses = new NodeAddresses(client, settings.answerPing, synced);
     this.services = new Watch(client, services(proxyName), {
       ...options.services,
       upsert: (service, previous) => {
         options.services.upsert(service, previous);
-        this.#rangeAddresses.noteService(service, previous);
+        this.#nodeAddresses.noteService(service, previous);
       },
       synced,
     });
@@ -72,7 +72,7 @@ export class Cluster {
   context(): PlanContext | undefined {
     const { node } = this;
     if (!node || !this.#watches.every((watch) => watch.synced)) return undefined;
-    if (!this.#hadContext && this.#rangeAddresses.isAwaited) return undefined;
+    if (!this.#hadContext && this.#nodeAddresses.isAwaited) return undefined;
     this.#hadContext = true;
     const { settings, client } = this.options;
     const addresses = [settings.nodeIpOverride ?? [], node.addresses].flat();
@@ -83,7 +83,7 @@ export class Cluster {
       nodeHints: settings.nodeHints,
       proxyName: settings.serviceProxyName,
       apiServers: client.addresses,
-      nodeAddressesWithRanges: this.#rangeAddresses.among(this.services.records()),
+      nodeAddressesInUse: this.#nodeAddresses.among(this.services.records()),
       serviceCidrs: [...this.#serviceCidrs.records()]
         .flatMap(({ cidrs }) => cidrs.flatMap((text) => parseCidr(text) ?? []))
         .sort((a, b) => compareText(formatCidr(a), formatCidr(b))),

@@ -21,14 +21,34 @@ export interface PingPlan {
 
 const hasReady = (backends: readonly Backend[]) => backends.some(({ endpoint }) => endpoint?.ready);
 
+export function asksForPing(
+  { annotations }: ServiceRecord,
+  byDefault = false,
+  report: Report = () => undefined,
+): boolean {
+  return readAnnotation(annotations, 'answer-ping', SWITCH, report) ?? byDefault;
+}
+
+/** An answer in a node's name would hide that the node is down. */
+function mayBeANodes(
+  { kind, address }: Frontend,
+  { nodeAddresses, nodeAddressesInUse }: PlanContext,
+): boolean {
+  if (kind === 'clusterIP') return false;
+  return (
+    nodeAddressesInUse === 'unknown' ||
+    [nodeAddresses, nodeAddressesInUse].some((list) => list?.includes(address))
+  );
+}
+
 /** By address. Undefined for a Service that does not ask for answers. */
 export function pingsOf(
-  { annotations }: ServiceRecord,
+  service: ServiceRecord,
   ports: readonly PortPlan[],
   context: PlanContext,
   report: Report,
 ): ReadonlyMap<string, PingPlan> | undefined {
-  if (!(readAnnotation(annotations, 'answer-ping', SWITCH, report) ?? context.answerPing)) return undefined;
+  if (!asksForPing(service, context.answerPing, report)) return undefined;
   const pings = new Map<string, PingPlan>();
   for (const family of FAMILIES) {
     const own = ports.filter((port) => port.family === family);
@@ -38,9 +58,8 @@ export function pingsOf(
       for (const frontend of port.frontends) {
         const { kind, address } = frontend;
         if (kind === 'nodePort' || pings.has(address)) continue;
-        // An answer in a node's name would hide that the node is down.
-        const isNodes = context.nodeAddresses.includes(address);
-        pings.set(address, { state: isNodes ? 'node_address' : readiness, frontend, port, isReadyHere });
+        const state = mayBeANodes(frontend, context) ? 'node_address' : readiness;
+        pings.set(address, { state, frontend, port, isReadyHere });
       }
     }
   }

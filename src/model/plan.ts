@@ -20,8 +20,8 @@ export interface PlanContext {
   /** With a name, only Services labelled for that proxy count; without, only unlabelled ones. */
   readonly proxyName: string | undefined;
   readonly apiServers: readonly AddressPort[];
-  /** The addresses of any Node at which a Service has port ranges. While unknown, any address may be one. */
-  readonly nodeAddressesWithRanges?: readonly string[] | 'unknown';
+  /** The addresses of any Node that a Service has for port ranges or pings. While unknown, any address may be one. */
+  readonly nodeAddressesInUse?: readonly string[] | 'unknown';
   /** The ranges of cluster IPs, where no external or load-balancer IP may lie. */
   readonly serviceCidrs: readonly Cidr[];
   /** Where external and load-balancer IPs must lie. Undefined allows any. */

@@ -1,14 +1,8 @@
 // veer.io/port-ranges: ports that a Service serves besides its listed ones, each on the same port of a backend.
 // All the ranges of one protocol are planned as one Service port, so editing a range disturbs no open flow.
 
-import {
-  ANNOTATION_PREFIX,
-  type NodeRecord,
-  type Protocol,
-  type ServicePort,
-  type ServiceRecord,
-} from '../kube/records.js';
-import { canonicalAddress, formatHostPort, type AddressPort } from '../support/address.js';
+import { ANNOTATION_PREFIX, type Protocol, type ServicePort, type ServiceRecord } from '../kube/records.js';
+import { formatHostPort, type AddressPort } from '../support/address.js';
 import { readAnnotation, type Syntax } from './annotations.js';
 import type { Arrival } from './decision.js';
 import type { Backend, Frontend, PlanContext, PortPlan } from './plan.js';
@@ -98,26 +92,6 @@ export function countRanges(ports: readonly PlannedPort[]): number {
   return ports.reduce((sum, { ranges = NONE }) => sum + ranges.length, 0);
 }
 
-/** The external and load-balancer IPs at which the Service asks for ranges. */
-export function rangeAddressesOf(service: ServiceRecord): readonly string[] {
-  if (rangePortsOf(service).length === 0) return NONE;
-  const balancerIPs = service.ingress.flatMap(({ ip, mode }) => (mode === 'VIP' ? ip : []));
-  return [...service.externalIPs, ...balancerIPs].flatMap((text) => canonicalAddress(text) ?? []);
-}
-
-/** For `PlanContext`. It leaves the other Nodes out, so that their coming and going plans no Service again. */
-export function nodeAddressesWithRanges(
-  services: Iterable<ServiceRecord>,
-  nodes: Iterable<NodeRecord>,
-): string[] {
-  const withRanges = new Set<string>();
-  for (const service of services) for (const address of rangeAddressesOf(service)) withRanges.add(address);
-  const addresses = [...nodes].flatMap((node) =>
-    node.addresses.flatMap((text) => canonicalAddress(text) ?? []),
-  );
-  return [...new Set(addresses.filter((address) => withRanges.has(address)))].sort();
-}
-
 function without(ranges: readonly Range[], hole: number): Range[] {
   return ranges.flatMap((range) => {
     if (!hasPort(range, hole)) return range;
@@ -133,7 +107,7 @@ function without(ranges: readonly Range[], hole: number): Range[] {
 export function withRanges(
   frontends: Frontend[],
   { protocol, ranges }: PlannedPort,
-  { apiServers, nodeAddressesWithRanges: ofNodes }: PlanContext,
+  { apiServers, nodeAddressesInUse: ofNodes }: PlanContext,
 ): Frontend[] {
   if (!ranges) return frontends;
   return frontends.flatMap((frontend) => {

@@ -143,6 +143,27 @@ packetTest(
   },
 );
 
+packetTest(
+  'source ranges bind port ranges too',
+  { protocols: ['tcp', 'udp'] },
+  async ({ node, at, protocol }) => {
+    await node.serve(['remote'], {
+      annotations: { ...LIMITED, 'veer.io/port-ranges': `7000-7010/${protocol}` },
+    });
+    node.traverse(opening(protocol, at.outside, at.loadBalancer, 7005), [
+      'ingress',
+      'eth0',
+      'next',
+      to(at.remote),
+    ]);
+    node.traverse(opening(protocol, at.otherOutside, at.loadBalancer, 7005), [
+      'ingress',
+      'eth0',
+      'drop source_range',
+    ]);
+  },
+);
+
 packetTest("a balancer's client must pass both limits", async ({ node, at, protocol }) => {
   const loadBalancerSourceRanges = ['203.0.113.3/32', '2001:db8:e::3/128'];
   await node.serve(['remote'], { annotations: LIMITED, loadBalancerSourceRanges });

@@ -113,7 +113,7 @@ packetTest("a range leaves a node's ports alone", ONE_OBJECT, async ({ node, at,
   const externalIPs = [...both('node'), ...both('otherNode')];
   await node.serve(
     ['remote'],
-    ranged(['1-65535'], { externalIPs, context: { nodeAddressesWithRanges: externalIPs } }),
+    ranged(['1-65535'], { externalIPs, context: { nodeAddressesInUse: externalIPs } }),
   );
   node.configure({}, { tunnelPort: 7777, hasPortRanges: 1 });
   const reserved = { tcp: [22, 6443, 10_250], udp: [8472, 7777], sctp: [] }[protocol];

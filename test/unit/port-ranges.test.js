@@ -104,8 +104,8 @@ describe('the plan', () => {
     const service = ranged('8000-9000/tcp,8000-9000/udp', { externalIPs: [SHARED, '192.0.2.2'] });
     const plan = planOf(service, [], { apiServers: [{ address: SHARED, port: 8443 }] });
     assert.deepEqual(rangesIn(plan, SHARED), ['8000-8442/TCP', '8444-9000/TCP', '8000-9000/UDP']);
-    const atNodes = (nodeAddressesWithRanges) =>
-      planOf(service, [], { nodeAddressesWithRanges }).ports[1].frontends.flatMap((it) =>
+    const atNodes = (nodeAddressesInUse) =>
+      planOf(service, [], { nodeAddressesInUse }).ports[1].frontends.flatMap((it) =>
         it.atNode ? it.address : [],
       );
     assert.deepEqual([[], [SHARED], 'unknown'].map(atNodes), [[], [SHARED], [SHARED, '192.0.2.2']]);

@@ -7,14 +7,9 @@ import type { NodeRecord, ServiceRecord, SliceRecord } from '../../kube/records.
 import { PortListSize } from '../../layout/layout.generated.js';
 import { compareClaims } from '../../model/claims.js';
 import { decideFlow, type NewFlow, type PodRule } from '../../model/decision.js';
+import { nodeAddressesInUse } from '../../model/node-addresses.js';
 import type { Backend, Frontend, PlanContext } from '../../model/plan.js';
-import {
-  hasPort,
-  isLeftToANode,
-  nodeAddressesWithRanges,
-  onCalledPort,
-  type Ports,
-} from '../../model/port-ranges.js';
+import { hasPort, isLeftToANode, onCalledPort, type Ports } from '../../model/port-ranges.js';
 import { planService } from '../../model/service.js';
 import { DEFAULT_WEIGHT } from '../../model/weights.js';
 import { coversLoopback, isLoopback, isNodePortAddress } from '../../node/devices/addresses.js';
@@ -119,7 +114,7 @@ export class OfflineSource implements DataSource {
       nodeAddresses: addressesOf(this.#node),
       proxyName: settings.serviceProxyName,
       apiServers: [],
-      nodeAddressesWithRanges: nodeAddressesWithRanges(snapshot.services, snapshot.nodes),
+      nodeAddressesInUse: nodeAddressesInUse(snapshot.services, snapshot.nodes, settings.answerPing),
       serviceCidrs: snapshot.serviceCidrs.flatMap(({ cidrs }) => cidrsOf(cidrs)),
       answerPing: settings.answerPing,
       allowedExternalIPs: settings.allowedExternalIps,

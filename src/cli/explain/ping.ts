@@ -18,7 +18,7 @@ export function pingAnswerOf(state: PingState, reason: string | undefined): Ping
 const WHY_NOT: Readonly<Record<Exclude<PingAnswer['reason'], 'none'>, string>> = {
   off: 'that takes --answer-ping, or the annotation veer.io/answer-ping',
   not_ready: 'the Service has no ready endpoint',
-  node_address: "it is a node's address, so it is left to that node's kernel",
+  node_address: "it is a node's address, which is left to that node, or the agent could not list the Nodes",
   source_range: 'this client is outside the source ranges',
   no_local_backend: 'the policy is Local, and this node has no ready endpoint',
   not_in_force: 'the node is draining, or the Service is changing',

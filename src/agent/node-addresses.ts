@@ -1,30 +1,31 @@
-// Finds the Nodes' addresses at which Services have port ranges. Only the node that has such an address knows
-// which of its ports are in use, so the others must leave it alone.
+// Finds the Nodes' addresses at which Services have port ranges or answer pings. Only the node that has such an
+// address knows which of its ports are in use, and whether it is up, so the others must leave it alone.
 
 import type { ApiClient } from '../kube/client.js';
 import type { NodeRecord, ServiceRecord } from '../kube/records.js';
 import { nodes } from '../kube/resources.js';
 import { Watch } from '../kube/watch.js';
+import { addressesToCheck, nodeAddressesInUse } from '../model/node-addresses.js';
 import type { PlanContext } from '../model/plan.js';
-import { nodeAddressesWithRanges, rangeAddressesOf } from '../model/port-ranges.js';
 
 /** How long a start waits for the Nodes. An agent that may not list them must still serve the other Services. */
 const PATIENCE_MS = 10_000;
 
-/** The Nodes are watched only once a Service has a range at an external or load-balancer IP. */
-export class RangeAddresses {
+/** The Nodes are watched only once a Service has a range, or answers pings, at an external or load-balancer IP. */
+export class NodeAddresses {
   #nodes: Watch<NodeRecord> | undefined;
   #isPatient = true;
 
   constructor(
     private readonly client: ApiClient,
+    private readonly answerPing: boolean,
     private readonly onChange: () => void,
   ) {}
 
   /** Call this before the Service is planned. */
   noteService(service: ServiceRecord, previous: ServiceRecord | undefined): void {
-    const known = new Set(previous && rangeAddressesOf(previous));
-    if (rangeAddressesOf(service).every((address) => known.has(address))) return;
+    const known = new Set(previous && addressesToCheck(previous, this.answerPing));
+    if (addressesToCheck(service, this.answerPing).every((address) => known.has(address))) return;
     this.#nodes ??= this.#watchNodes();
     this.onChange();
   }
@@ -34,9 +35,11 @@ export class RangeAddresses {
     return this.#isPatient && this.#nodes?.synced === false;
   }
 
-  among(services: Iterable<ServiceRecord>): PlanContext['nodeAddressesWithRanges'] {
+  among(services: Iterable<ServiceRecord>): PlanContext['nodeAddressesInUse'] {
     if (!this.#nodes) return [];
-    return this.#nodes.synced ? nodeAddressesWithRanges(services, this.#nodes.records()) : 'unknown';
+    return this.#nodes.synced
+      ? nodeAddressesInUse(services, this.#nodes.records(), this.answerPing)
+      : 'unknown';
   }
 
   #watchNodes(): Watch<NodeRecord> {
