@@ -177,12 +177,23 @@ test("a change ends a barred client's UDP flows and keeps its TCP, and a termina
   const open = (client, protocol) => client.connect(n1.ip[4], changing.nodePort, { protocol });
   const [tcp, udp, pods] = await Promise.all([open(ext, 'tcp'), open(ext, 'udp'), open(c1, 'udp')]);
   assert.equal(udp.first.backend, 'a1');
+  // A rule about the frontend sends the next flow through conntrack, whose entry must end too.
+  const rule = `meta nfproto ipv6 udp sport 1 udp dport ${changing.nodePort} drop`;
+  await n1.exec([
+    'nft',
+    `table inet ports { chain early { type filter hook prerouting priority -150; ${rule}; }; }`,
+  ]);
+  await n1.rulesRead();
+  const opened = () => n1.metric('veer_events_total', { event: 'conntrack_flow_opened' });
+  const openedBefore = await opened();
+  const tracked = await ext.connect(n1.ip[6], changing.nodePort, { protocol: 'udp' });
+  assert.deepEqual([tracked.first.backend, await opened()], ['a1', openedBefore + 1]);
   await assertAnswers(c1, fading.clusterIP);
   await changing.patch({ metadata: { annotations: { [RANGES]: exactly(ext.otherIp) } } });
   await fading.setEndpoints([{ host: a1, terminating: true }]);
   await lab.settled();
   await Promise.all([
-    assertExchangeDropped(barred, udp),
+    each([udp, tracked], (flow) => assertExchangeDropped(barred, flow)),
     each([tcp, pods], async (connection) => assert.equal((await connection.check()).backend, 'a1')),
     assertServed(c1, fading.clusterIP, 80),
     assertPingDropped(droppedByVeer(n1, 'undefined_port'), c1, fading.clusterIP),

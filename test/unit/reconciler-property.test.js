@@ -5,6 +5,7 @@ import { test } from 'node:test';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { compileService, compileServiceCidrs } from '../../dist/compile/compile.js';
 import { rangesIdOf, setIdOf } from '../../dist/compile/ids.js';
+import { PING_PROTOCOL } from '../../dist/compile/ping.js';
 import { byTable, readRow, TABLE_NAMES } from '../../dist/compile/rows.js';
 import * as layout from '../../dist/layout/layout.generated.js';
 import { compareClaims } from '../../dist/model/claims.js';
@@ -13,11 +14,12 @@ import { parseCidr } from '../../dist/support/address.js';
 import { Harness, serviceRecord, sliceRecord } from '../support/unit/reconciler-harness.js';
 import { forSeedsAsync } from '../support/seeded.js';
 
-const { FrontendKind, FrontendFlag, BackendFlag } = layout;
+const { FrontendKind, FrontendFlag, BackendFlag, RangeScope } = layout;
 const NAMES = ['a', 'b', 'c', 'd'];
 const SLICE_NAMES = ['s1', 's2', 's3', 's4', 's5', 's6'];
 const CLUSTER_IPS = ['10.96.0.1', '10.96.0.2', '10.96.0.3', 'fd00:96::1'];
 const EXTERNAL_IPS = ['192.0.2.1', '192.0.2.2', '2001:db8::1', ...CLUSTER_IPS];
+const OUTSIDE_RANGES = ['203.0.113.0/24', '203.0.113.0/25, fd00::/8', 'nonsense'];
 const PORTS = [
   { name: 'web', protocol: 'TCP' },
   { name: 'dns', protocol: 'UDP' },
@@ -39,6 +41,10 @@ function randomService({ int, pick, list }) {
     externalLocal: !int(2),
     internalLocal: !int(3),
     affinitySeconds: pick([0, 60]),
+    annotations: {
+      ...pick([{}, { 'veer.io/answer-ping': 'true' }]),
+      ...pick([{}, {}, ...OUTSIDE_RANGES.map((ranges) => ({ 'veer.io/source-ranges': ranges }))]),
+    },
   });
 }
 
@@ -104,10 +110,10 @@ function assertSetIsComplete({ backends, members }, serviceId, { id, count }) {
   assert.equal(setIdOf(serviceId, found), id);
 }
 
-function rangesOf({ ranges }, id) {
+function rangesOf({ ranges }, id, wanted) {
   return [...ranges.entries.keys()]
     .map((key) => layout.rangeKey.read(Buffer.from(key, 'hex'), 0))
-    .filter(({ rangesId }) => rangesId === id)
+    .filter(({ rangesId, scope }) => rangesId === id && scope === wanted)
     .map(({ address, prefixLength }) => ({
       address,
       prefixLength: prefixLength - (address.includes(':') ? 96 : 192),
@@ -120,10 +126,13 @@ function assertFrontendsResolve(maps) {
     if (key.protocol === 0) continue;
     const service = maps.services.get(value.subarray(layout.frontend.offsets.serviceId).subarray(0, 8));
     assert.ok(service, 'a frontend has no Service');
-    assertSetIsComplete(maps, serviceId, cluster);
-    if (flags & FrontendFlag.LOCAL_POLICY) assertSetIsComplete(maps, serviceId, local);
+    if (key.protocol !== PING_PROTOCOL) {
+      assertSetIsComplete(maps, serviceId, cluster);
+      if (flags & FrontendFlag.LOCAL_POLICY) assertSetIsComplete(maps, serviceId, local);
+    }
     const name = service.toString('utf8', 0, service.indexOf(0));
-    if (rangesId !== 0n) assert.equal(rangesIdOf(name, rangesOf(maps, rangesId)), rangesId);
+    const ranges = [RangeScope.ALL, RangeScope.OUTSIDE].map((scope) => rangesOf(maps, rangesId, scope));
+    if (rangesId !== 0n) assert.equal(rangesIdOf(name, ...ranges), rangesId);
   }
 }
 
