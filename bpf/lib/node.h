@@ -44,16 +44,6 @@ static __always_inline bool read_device_address(const struct address *address, s
     return READ_CHECKED(&local_addresses, &key, local);
 }
 
-static __always_inline bool read_local_address(const struct address *address, struct local_address *local) {
-    if (read_device_address(address, local))
-        return true;
-    const __u32 *serves_node_ports = find_local_route(address);
-    if (!serves_node_ports)
-        return false;
-    local->serves_node_ports = *serves_node_ports;
-    return true;
-}
-
 static __always_inline bool is_device_address(const struct address *address) {
     struct local_address_key key = {.address = *address};
     return bpf_map_lookup_elem(&local_addresses, &key);

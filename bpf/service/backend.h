@@ -24,11 +24,10 @@ __noinline int confirm_backend(struct decision *decision) {
         return false;
     struct backend *backend = &decision->backend;
     struct member_key key = member_key(decision->frontend.service_id, &backend->address, backend->port);
-    if (is_port_range(&decision->frontend)) {
-        if (backend->port != decision->query.port)
-            return false;
+    if (!may_have_backend_port(decision))
+        return false;
+    if (is_port_range(&decision->frontend))
         key.port = 0;
-    }
     struct member member = {};
     if (!READ_CHECKED_PREFIX(inner_map(&member_table), &key, &member, offsetof(struct member, stats)))
         return false;

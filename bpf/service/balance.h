@@ -24,11 +24,7 @@ __noinline int read_slot(struct decision *decision, __u32 slot) {
     if (!decision)
         return false;
     struct backend_key key = {.set_id = chosen_set(decision)->id, .slot = slot};
-    if (!READ_CHECKED(inner_map(&backend_table), &key, &decision->backend))
-        return false;
-    if (slot < MAGLEV_FIRST_SLOT)
-        use_called_port(decision);
-    return true;
+    return READ_CHECKED(inner_map(&backend_table), &key, &decision->backend);
 }
 
 // Hashes only the client's address and port. The destination is left out so that all nodes agree: a node port
@@ -122,6 +118,7 @@ __noinline int draw_eligible_backend(struct decision *decision, enum purpose pur
     for (__u32 draw = 0; draw < DRAWS; draw++) {
         if (!draw_backend(decision, draw))
             return false;
+        use_called_port(decision);
         if (!uses_backend_stats(&decision->frontend) || is_eligible(decision, purpose))
             break;
     }
@@ -140,6 +137,9 @@ __noinline int pick_backend(struct decision *decision, enum purpose purpose) {
     __u64 weight = decision->backend.weight;
     if (!draw_eligible_backend(decision, purpose))
         return false;
-    return decision->connections * weight < connections * decision->backend.weight ||
-           read_slot(decision, slot);
+    if (decision->connections * weight >= connections * decision->backend.weight &&
+        !read_slot(decision, slot))
+        return false;
+    use_called_port(decision);
+    return true;
 }

@@ -89,7 +89,7 @@ __noinline int decide_for_tunnel(struct decision *decision) {
     if (!decision)
         return OUTCOME_PASS;
     enum outcome outcome = apply_policy(decision);
-    if (outcome != OUTCOME_TRANSLATE || !decision->frontend.forwarding ||
+    if (outcome != OUTCOME_TRANSLATE || !decision->frontend.forwarding || !may_have_backend_port(decision) ||
         !(flags_of_member(decision) & BACKEND_ON_NODE))
         return set_outcome(decision, OUTCOME_PASS, DROP_NONE);
     decision->backend.flags = BACKEND_ON_NODE;

@@ -33,31 +33,62 @@ static __always_inline bool in_ranges(__u64 ranges_id, const struct address *add
     return bpf_map_lookup_elem(&ranges, &key) != NULL;
 }
 
+// Returns -ENOENT if no device has the address. This is a call of its own to keep its caller's frame small.
+__noinline int device_address_serves_node_ports(const struct address *address) {
+    struct local_address local = {};
+    return address && read_device_address(address, &local) ? local.serves_node_ports != 0 : -ENOENT;
+}
+
 static __always_inline bool serves_node_ports(const struct flow_query *query) {
     if (query->passage == PASSAGE_TUNNELLED || query->passage == PASSAGE_TO_NODE_PORT)
         return query->passage == PASSAGE_TO_NODE_PORT;
     if (is_v4_loopback(&query->destination))
         return query->arrival == ARRIVAL_NODE && configured(CONFIG_LOCALHOST_NODE_PORTS);
-    struct local_address local = {};
-    return read_local_address(&query->destination, &local) && local.serves_node_ports;
+    int answer = device_address_serves_node_ports(&query->destination);
+    if (answer != -ENOENT)
+        return answer;
+    const __u32 *of_route = find_local_route(&query->destination);
+    return of_route && *of_route;
 }
 
+// Reads the entry for these ports, at the query's destination or as a node port, into decision->frontend.
+__noinline int read_frontend(struct decision *decision, bool as_node_port, __be16 port, __be16 last_port) {
+    if (!decision)
+        return false;
+    const struct flow_query *query = &decision->query;
+    struct frontend_key key = node_port_key(&query->destination, query->protocol, port);
+    key.last_port = last_port;
+    if (!as_node_port)
+        key.address = query->destination;
+    return READ_CHECKED(inner_map(&frontend_table), &key, &decision->frontend);
+}
+
+// The agent deletes a range only after it has left its list, so if the range is missing, there is a newer
+// list.
+static __always_inline bool find_port_range(struct decision *decision) {
+#pragma nounroll
+    for (int attempt = 0; attempt < READ_ATTEMPTS; attempt++) {
+        if (!read_frontend(decision, false, 0, LAST_PORT))
+            return false;
+        const struct port_list *list = (const struct port_list *)&decision->frontend;
+        __u32 range = range_with_port(list, bpf_ntohs(decision->query.port));
+        if (!range)
+            return false;
+        if (read_frontend(decision, false, bpf_htons(range >> 16), bpf_htons(range & LAST_PORT)))
+            return true;
+    }
+    return false;
+}
+
+// A listed port comes first, then a node port, and then a port range.
 __noinline int find_frontend(struct decision *decision) {
     if (!decision)
         return false;
     const struct flow_query *query = &decision->query;
-    struct frontend_key key = {
-        .address = query->destination,
-        .port = query->port,
-        .protocol = query->protocol,
-    };
-    if (!READ_CHECKED(inner_map(&frontend_table), &key, &decision->frontend)) {
-        key = node_port_key(&query->destination, query->protocol, query->port);
-        if (!READ_CHECKED(inner_map(&frontend_table), &key, &decision->frontend))
-            return has_port_ranges() && find_port_range(decision);
-    }
-    return decision->frontend.kind != FRONTEND_NODE_PORT || serves_node_ports(query) ||
-           (has_port_ranges() && find_port_range(decision));
+    if ((read_frontend(decision, false, query->port, 0) || read_frontend(decision, true, query->port, 0)) &&
+        (decision->frontend.kind != FRONTEND_NODE_PORT || serves_node_ports(query)))
+        return true;
+    return has_port_ranges() && find_port_range(decision);
 }
 
 // Whether a new flow that matches a port range is left alone, because its port may be a node's own. A node

@@ -2,13 +2,14 @@
 // range is a frontend, so a range takes two lookups whatever its width.
 #pragma once
 
-#include "../lib/checked_read.h"
 #include "../lib/service_maps.h"
 
 #define LAST_PORT 0xffff
 
+// The key is a static constant, because the deepest call chain has no stack to spare.
 static __always_inline bool has_port_ranges(void) {
-    const struct config *settings = only_entry(&config);
+    static const __u32 slot = 0;
+    const struct config *settings = bpf_map_lookup_elem(&config, &slot);
     return settings && settings->has_port_ranges;
 }
 
@@ -22,6 +23,10 @@ static __always_inline void use_called_port(struct decision *decision) {
         decision->backend.port = decision->query.port;
 }
 
+static __always_inline bool may_have_backend_port(const struct decision *decision) {
+    return !is_port_range(&decision->frontend) || decision->backend.port == decision->query.port;
+}
+
 // Returns the first range that has the port, as its first port above its last, or 0.
 __noinline __u32 range_with_port(const struct port_list *list, __u16 port) {
     if (!list)
@@ -31,30 +36,6 @@ __noinline __u32 range_with_port(const struct port_list *list, __u16 port) {
         if (port >= list->first[place] && port <= list->last[place])
             return (__u32)list->first[place] << 16 | list->last[place];
     return 0;
-}
-
-// Reads the range that has the query's port into decision->frontend. The agent deletes a range only after it
-// has left its list, so if the range is missing, there is a newer list.
-__noinline int find_port_range(struct decision *decision) {
-    if (!decision)
-        return false;
-    const struct flow_query *query = &decision->query;
-    struct frontend_key key = {.address = query->destination, .protocol = query->protocol};
-#pragma nounroll
-    for (int attempt = 0; attempt < READ_ATTEMPTS; attempt++) {
-        key.port = 0;
-        key.last_port = LAST_PORT;
-        if (!READ_CHECKED(inner_map(&frontend_table), &key, &decision->frontend))
-            return false;
-        __u32 range = range_with_port((const struct port_list *)&decision->frontend, bpf_ntohs(query->port));
-        if (!range)
-            return false;
-        key.port = bpf_htons(range >> 16);
-        key.last_port = bpf_htons(range & LAST_PORT);
-        if (READ_CHECKED(inner_map(&frontend_table), &key, &decision->frontend))
-            return true;
-    }
-    return false;
 }
 
 // The list is not copied, so the answer may be wrong while the agent replaces it.

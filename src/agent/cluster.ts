@@ -93,7 +93,7 @@ export class Cluster {
     };
   }
 
-  /** Lists all Nodes from the API server, since the agent watches only its own. */
+  /** Lists all Nodes from the API server, since the agent may watch only its own. */
   listNodes(): Promise<NodeRecord[]> {
     return listOnce(this.options.client, nodes(), LIST_TIMEOUT_MS);
   }
@@ -101,7 +101,8 @@ export class Cluster {
   /** For each resource, the time since its watch was last known to be current. */
   stalenessSeconds(): Record<string, number> {
     const watches = this.#watches.map((watch) => [watch.resource.name, watch.stalenessSeconds()] as const);
-    return { ...Object.fromEntries(watches), nodes: this.follower.stalenessSeconds() };
+    const ofNodes = Math.max(this.follower.stalenessSeconds(), this.#rangeAddresses.stalenessSeconds());
+    return { ...Object.fromEntries(watches), nodes: ofNodes };
   }
 
   skippedObjects(): number {

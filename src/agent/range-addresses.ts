@@ -34,6 +34,10 @@ export class RangeAddresses {
     return this.#isPatient && this.#nodes?.synced === false;
   }
 
+  stalenessSeconds(): number {
+    return this.#nodes?.stalenessSeconds() ?? 0;
+  }
+
   among(services: Iterable<ServiceRecord>): PlanContext['nodeAddressesWithRanges'] {
     if (!this.#nodes) return [];
     return this.#nodes.synced ? nodeAddressesWithRanges(services, this.#nodes.records()) : 'unknown';
