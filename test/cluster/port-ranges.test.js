@@ -9,8 +9,17 @@ import { describe as sentences } from '../../dist/cli/explain/sentences.js';
 import { parseSnapshot } from '../../dist/cli/explain/snapshot.js';
 import { annotated } from '../lab/balancing.js';
 import { assertDropped } from '../lab/drops.js';
-import { bracketed, droppedByVeer, outcomeOf, REPOSITORY, startLab, until } from '../lab/index.js';
+import {
+  bracketed,
+  droppedByVeer,
+  NODE_NETWORK,
+  outcomeOf,
+  REPOSITORY,
+  startLab,
+  until,
+} from '../lab/index.js';
 import { probe, withChains } from '../support/agent/probe.js';
+import { portmap } from '../support/firewall/fixtures/portmap.js';
 
 const RANGES = '10000-19999/udp, 10000-19999/tcp';
 /** The pods a1 and b1 answer on these. */
@@ -20,7 +29,7 @@ const KINDS = [4, 6].flatMap((family) => ['tcp', 'udp'].map((protocol) => ({ fam
 let lab, media;
 
 before(async () => {
-  lab = await startLab({ flavour: process.env.VEER_FLAVOUR ?? 'vxlan', nodeCount: 2 });
+  lab = await startLab({ flavour: 'vxlan', nodeCount: 2 });
   await Promise.all([lab.a1, lab.b1].flatMap((pod) => SERVED.map((port) => pod.serve(port))));
   media = await ranged('media', { type: 'LoadBalancer', externalIPs: true, endpoints: [lab.b1] });
   // An agent serves a range at such an address once it has listed the Nodes.
@@ -257,8 +266,11 @@ test("a range of every port at the nodes' addresses leaves the nodes their own",
     ingress: lab.nodes.flatMap((node) => Object.values(node.ip)),
     endpoints: [lab.b1],
   });
+  const { pod, hostPort } = await portmap(n1);
+  await n1.rulesRead();
 
   for (const client of [ext, n1, n2, c1, c2]) {
+    await assertReaches(client, n1.ip, hostPort, `${pod.name}:8080`);
     await assertReaches(client, n1.ip, 10_000, 'b1:10000');
     await assertReaches(client, n1.ip, 8080, 'n1:8080');
     await assertReaches(client, n1.ip, web.nodePort, 'a2:8080');
@@ -304,6 +316,27 @@ test("a range of every port at the nodes' addresses leaves the nodes their own",
     /in the port range 1-65535\/tcp of default\/all, but a range never takes/,
   );
   await all.delete();
+});
+
+test("a range at a virtual IP on a node's device leaves that node its ports and its replies", async () => {
+  const { n1, n2, c1, ext } = lab;
+  const vip = NODE_NETWORK.host(200);
+  await n2.configure(Object.values(vip).map((address) => `address add ${address} dev ${n2.uplink}`));
+  await n2.serve(6443, { protocols: ['tcp'] });
+  const options = { 'port-ranges': '1-65535/tcp, 1-65535/udp' };
+  const service = await ranged('virtual', { options, externalIPs: Object.values(vip), endpoints: [lab.a1] });
+  const tcp = KINDS.filter(({ protocol }) => protocol === 'tcp');
+  for (const client of [ext, n1, n2, c1]) {
+    await assertReaches(client, vip, 10_000, 'a1:10000');
+    await assertReaches(client, vip, 6443, 'n2:6443', tcp);
+  }
+  for (const { family, protocol } of KINDS) {
+    for (const server of [n1, ext]) {
+      const answer = await n2.probe(server.ip[family], 8080, { protocol, source: vip[family] });
+      assert.equal(outcomeOf(answer), server.name);
+    }
+  }
+  await service.delete();
 });
 
 test('no connection fails while a range is edited and the agent restarts', async () => {

@@ -168,3 +168,24 @@ packetTest(
     node.traverse(answer(request), ['ingress', 'eth0', 'next']);
   },
 );
+
+packetTest(
+  "XDP drops what a policy forbids, but not at the node's address, where a socket may have the port",
+  { ...ONE_OBJECT, protocols: ['tcp'] },
+  async ({ node, at }) => {
+    await node.serve(
+      ['remote'],
+      ranged(['5000-6000'], { externalIPs: both('node'), externalTrafficPolicy: 'Local' }),
+    );
+    node.traverse(opening('tcp', at.outside, at.loadBalancer, 5000), [
+      'xdp',
+      'eth0',
+      'drop no_local_backend',
+    ]);
+    node.traverse(
+      opening('tcp', at.outside, at.node, 5000),
+      ['xdp', 'eth0', 'pass'],
+      ['ingress', 'eth0', 'drop no_local_backend'],
+    );
+  },
+);
