@@ -35,6 +35,10 @@ export class NodeAddresses {
     return this.#isPatient && this.#nodes?.synced === false;
   }
 
+  stalenessSeconds(): number {
+    return this.#nodes?.stalenessSeconds() ?? 0;
+  }
+
   among(services: Iterable<ServiceRecord>): PlanContext['nodeAddressesInUse'] {
     if (!this.#nodes) return [];
     return this.#nodes.synced
