@@ -36,8 +36,8 @@ const pod = (name, app, nodeName, ips, { phase = 'Running', ready = true, hostNe
   },
 });
 
-const service = (name, app, { port = 80, ...spec } = {}) => ({
-  metadata: metadata(name),
+const service = (name, app, { port = 80, annotations, ...spec } = {}) => ({
+  metadata: { ...metadata(name), annotations },
   spec: {
     selector: app && { app },
     ipFamilies: ['IPv4'],
@@ -79,7 +79,10 @@ const OBJECTS = {
   ],
   services: [
     service('shop/web', 'web'),
-    service('shop/web-metrics', 'web', { port: 9090 }),
+    service('shop/web-metrics', 'web', {
+      port: 9090,
+      annotations: { 'veer.io/port-ranges': '7000-7010/udp' },
+    }),
     service('shop/cart', 'cart'),
     service('shop/db', 'db'),
     service('shop/db-peers', 'db', { clusterIP: 'None' }),
@@ -155,6 +158,7 @@ const QUERIES = [
   ['web-a pod/cart', 'n1 10.244.1.5 shop/db', 'The Service shop/db selects the pod shop/cart.'],
   ['web-a sts/db', 'n1 10.244.1.5 shop/db'],
   ['web-a deploy/web:9090', 'n1 10.244.1.5 shop/web-metrics:9090'],
+  ['web-a deploy/web:7003/udp', 'n1 10.244.1.5 shop/web-metrics:7003/udp'],
   ['web-a:9 six', 'n1 [fd00:1::5]:9 shop/six'],
   ['cart six', 'n1 10.244.1.6 shop/six'],
   ['web-a [fd00::a]:53/udp', 'n1 fd00:1::5 [fd00::a]:53/udp'],
