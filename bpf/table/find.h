@@ -87,9 +87,7 @@ static __always_inline enum flow_role role_via_conntrack(const struct flow *flow
 
 // At the entry node, only a request that is being checked and the node's answer to it meet the egress hook,
 // with either tuple (see tunnel/firewall.h).
-__noinline int role_at_entry(const struct flow *flow, const struct flow_key *key) {
-    if (!flow || !key)
-        return ROLE_NONE;
+static __always_inline enum flow_role role_at_entry(const struct flow *flow, const struct flow_key *key) {
     if (has_tuple(flow, FLOW_HAS_ORIGINAL, key, false))
         return key->side == SIDE_EGRESS ? ROLE_SNAT_REVERSE : ROLE_REVERSE;
     if (key->side == SIDE_INGRESS)

@@ -156,8 +156,8 @@ __noinline int plan_at_entry(struct __sk_buff *skb, struct packet *packet) {
 }
 
 // At the ingress hook, sends on a packet that plan_at_entry has seen. Returns the hook's verdict.
-__noinline int cross_entry(struct __sk_buff *skb, struct packet *packet) {
-    if (!packet || packet->tunnel_kind == TUNNEL_KIND_NOTICE)
+static __always_inline int cross_entry(struct __sk_buff *skb, struct packet *packet) {
+    if (packet->tunnel_kind == TUNNEL_KIND_NOTICE)
         return DROP;
     if (packet->tunnel.is_checked)
         return start_check(skb, packet);

@@ -22,9 +22,9 @@
 #define CARRIED_FLAGS (CLOSING_FLAGS | TCP_ACK)
 #define CLOSED_ENTRY_SECONDS 10
 
-// Gives the flow an entry for the current request. With `translates`, conntrack is to translate the request,
-// and otherwise tc has. Returns whether the entry is in force. If two CPUs do this at once, one packet may go
-// through the stack untranslated, and is dropped by finish_check.
+// Gives the locked flow an entry for the current request. With `translates`, conntrack is to translate the
+// request, and otherwise tc has. Returns whether the entry is in force. Another CPU's request that is on its
+// way to conntrack may miss its entry meanwhile, and is then dropped by finish_check.
 __noinline int renew_entry(struct __sk_buff *skb, struct packet *packet, bool translates) {
     if (!packet)
         return false;
@@ -74,24 +74,40 @@ __noinline int replace_tcp_flags(struct __sk_buff *skb, struct packet *packet, _
     return (int)error;
 }
 
+// Without the lock, one CPU could find no entry while another replaces it, and would take the flow for new.
+static __always_inline bool lock_for_check(struct packet *packet) {
+#pragma nounroll
+    for (int attempt = 0; attempt < FIND_ATTEMPTS; attempt++) {
+        struct flow_page *page = page_of(&packet->handle);
+        if (page && lock_flow(page, &packet->handle))
+            return true;
+        if (find_flow(packet) != FOUND_FLOW || packet->flow.path != PATH_TUNNEL)
+            break;
+    }
+    return false;
+}
+
 // Prepares a request for its check. If conntrack is to translate it, packet->to is set to its own tuple.
 // Returns CONTINUE or a drop.
 __noinline int prepare_check(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return DROP;
-    const struct flow *flow = &packet->flow;
-    bool by_conntrack = has_l4_header(packet) ? conntrack_translates(&flow->client, flow->protocol) &&
-                                                    renew_entry(skb, packet, true)
-                                              : packet->fate == FATE_PASSED;
-    if (by_conntrack) {
-        packet->to = packet->ip.key;
-        return CONTINUE;
+    bool by_conntrack = packet->fate == FATE_PASSED;
+    if (has_l4_header(packet)) {
+        struct flow_page *page = lock_for_check(packet) ? page_of(&packet->handle) : NULL;
+        if (!page)
+            return drop(packet, DROP_UPDATE_RACE);
+        by_conntrack = conntrack_translates(&packet->flow.client, packet->flow.protocol) &&
+                       renew_entry(skb, packet, true);
+        if (!by_conntrack)
+            renew_entry(skb, packet, false);
+        unlock_flow(page, &packet->handle);
     }
-    if (requirements_on_flow(packet, region_device(&packet->device), REQUIRES(CONNTRACK)) ||
-        (!HAS_CONNTRACK && analysis_says(ANALYSIS_FILTERS)))
+    if (by_conntrack)
+        packet->to = packet->ip.key;
+    else if (requirements_on_flow(packet, region_device(&packet->device), REQUIRES(CONNTRACK)) ||
+             (!HAS_CONNTRACK && analysis_says(ANALYSIS_FILTERS)))
         return drop(packet, DROP_FIREWALL);
-    if (has_l4_header(packet))
-        renew_entry(skb, packet, false);
     return CONTINUE;
 }
 

@@ -18,10 +18,11 @@
 #define MOST_UDP_SEGMENTS 128
 #define FRONT_BUSY 2 // No owner is even.
 
-// The segments of TCP's GSO packets are made shorter instead.
+// TCP's GSO packets stay whole, with shorter segments if need be. UDP's are always sent as single datagrams:
+// a virtual link would deliver one whole, and once unwrapped, the kernel would still segment it as a
+// tunnel's.
 static __always_inline bool needs_pieces_for_peer(const struct __sk_buff *skb, const struct packet *packet) {
-    return wire_length(skb, packet) > packet->hop.length &&
-           !(skb->gso_size && packet->ip.protocol == IPPROTO_TCP);
+    return skb->gso_size ? packet->ip.protocol == IPPROTO_UDP : packet->ip.length > packet->hop.length;
 }
 
 static __always_inline bool exceeds_tunnel(const struct __sk_buff *skb, const struct packet *packet) {
@@ -29,13 +30,14 @@ static __always_inline bool exceeds_tunnel(const struct __sk_buff *skb, const st
            wire_length(skb, packet) > packet->hop.length + (__u32)TUNNEL_FRONT_BYTES;
 }
 
-// Sends the `length` bytes that follow the outer headers' room.
+// Makes a piece of the `length` bytes that follow the outer headers' room, and sends it unless it ends the
+// frame.
 __noinline int send_piece(struct __sk_buff *skb, struct packet *packet, __u32 length) {
     if (!packet || store_outer(skb, packet, length))
         return -EFAULT;
     skb->cb[4] = ETH_HLEN + overhead_of(packet) + length;
     set_tag(skb, TAG_TRIM);
-    return (int)bpf_clone_redirect(skb, LOOPBACK_IFINDEX, BPF_F_INGRESS);
+    return skb->cb[4] == skb->len ? 0 : (int)bpf_clone_redirect(skb, LOOPBACK_IFINDEX, BPF_F_INGRESS);
 }
 
 __noinline int complete_checksum(struct __sk_buff *skb, struct packet *packet) {
@@ -95,7 +97,7 @@ __noinline int send_udp_segment(struct __sk_buff *skb, struct packet *packet, __
     return send_datagram(skb, packet);
 }
 
-// Sends a packet for which needs_pieces_for_peer holds. The frame itself is spent, so the verdict is a drop.
+// Sends a packet for which needs_pieces_for_peer holds. The frame itself becomes the last piece.
 __noinline int send_in_pieces(struct __sk_buff *skb, struct packet *packet) {
     if (!packet)
         return DROP;
@@ -109,7 +111,7 @@ __noinline int send_in_pieces(struct __sk_buff *skb, struct packet *packet) {
             break;
         spent = send_udp_segment(skb, packet, spent);
     }
-    return spent < 0 ? drop(packet, DROP_REWRITE_FAILED) : DROP;
+    return spent < 0 ? drop(packet, DROP_REWRITE_FAILED) : (int)bpf_redirect(LOOPBACK_IFINDEX, BPF_F_INGRESS);
 }
 
 // Both pieces have the same outer tuple and id.

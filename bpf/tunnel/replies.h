@@ -26,9 +26,7 @@ static __always_inline __u8 reply_flags(const struct packet *packet) {
     return packet->handle.status & STATE_ESTABLISHED ? TUNNEL_FLAG_ESTABLISHED : 0;
 }
 
-__noinline int tunnel_reply(struct __sk_buff *skb, struct packet *packet) {
-    if (!packet)
-        return DROP;
+static __always_inline int tunnel_reply(struct __sk_buff *skb, struct packet *packet) {
     if (exceeds_tunnel(skb, packet)) {
         packet->route.mtu_result = packet->hop.length;
         return refuse(skb, packet, DROP_TOO_BIG);
@@ -41,9 +39,7 @@ __noinline int tunnel_reply(struct __sk_buff *skb, struct packet *packet) {
 }
 
 // Cuts a reply down to its headers, which then describe an empty segment at the reply's end.
-__noinline int send_notice(struct __sk_buff *skb, struct packet *packet) {
-    if (!packet)
-        return DROP;
+static __always_inline int send_notice(struct __sk_buff *skb, struct packet *packet) {
     struct datagram *ip = &packet->ip;
     __u32 payload = packet->tcp_flags & TCP_SYN ? 0 : l4_length(packet) - packet->l4_header_length;
     *(struct tcp_header *)packet->buffer = (struct tcp_header){
