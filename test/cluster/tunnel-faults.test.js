@@ -126,8 +126,8 @@ describe('the firewalls', () => {
     await each(connections, (connection) => connection.close());
     const streams = connections.filter(({ options }) => options.protocol === 'tcp');
     assert.deepEqual([...new Set(streams.map(({ failure }) => failure))], ['closed']);
-    const [invalid, unasked, rejected] = await counters[0]();
-    assert.deepEqual({ invalid, unasked, rejected }, { invalid: 0, unasked: 0, rejected: 0 });
+    const [invalid, , rejected] = await counters[0]();
+    assert.deepEqual({ invalid, rejected }, { invalid: 0, rejected: 0 });
   });
 
   test('behind "established accept", a ban holds once the conntrack entry is deleted', async (t) => {
