@@ -13,6 +13,8 @@ export const HEADLINES = [
   row('The same, under Calico-shaped policy rules', 'connections', 'policy', 101),
   row('The same, when no verdict is ever cached', 'connections', 'uncached', 101),
   row('Node port to a remote backend, connections/s', 'connections', 'outside-remote', 101),
+  row('The same, iperf3', 'iperf3', 'outside-remote', 41),
+  row("The same, the entry node's CPU for a download", 'download', 'outside-remote', 11),
   row('Pod to cluster IP, round trip', 'latency', 'pod-local', 41),
   row('UDP query and answer, each on a new socket', 'udp', 'pod-local', 101),
   row('Pod to cluster IP, iperf3', 'iperf3', 'pod-local', 101),

@@ -1,5 +1,15 @@
 // The proxies that are compared. `only` limits a proxy to some paths, and `measures` to some measures.
 // `rounds` caps its default number of rounds.
+
+const forwarding = (mode) => ({
+  label: `veer --forwarding=${mode}`,
+  proxy: 'veer',
+  flags: [`--forwarding=${mode}`],
+  only: ['outside-remote'],
+  measures: ['connections', 'iperf3', 'download', 'latency'],
+  tunnels: true,
+});
+
 export const CONTENDERS = {
   none: { label: 'no proxy', proxy: 'none' },
   iptables: { label: 'kube-proxy iptables', proxy: 'iptables' },
@@ -8,6 +18,8 @@ export const CONTENDERS = {
   other: { label: 'other veer', proxy: 'veer' },
   stack: { label: 'veer --shortcuts=false', proxy: 'veer', flags: ['--shortcuts=false'] },
   fast: { label: 'veer --fast-forward', proxy: 'veer', flags: ['--fast-forward'] },
+  tunnel: forwarding('tunnel'),
+  direct: forwarding('direct'),
   xdp: {
     label: 'veer --fast-forward --xdp=native',
     proxy: 'veer',

@@ -1,6 +1,7 @@
 // What is measured, and the servers that each measure needs.
 import assert from 'node:assert/strict';
 import { pinned, rateOf, run } from './client.js';
+import { timeOn } from './node-time.js';
 import { DATAGRAM_PORT, flood } from './packets.js';
 import { endsOf, PATHS } from './paths.js';
 import { QUERY_PORTS, queryRate } from './queries.js';
@@ -29,6 +30,12 @@ const FROM_POD = ['pod-local', 'pod-remote'];
 
 async function connectionRate({ tools, contender, client, to }, { port }, ...mode) {
   return rateOf(await run(client, [tools.connections, ...to(port), SECONDS, ...mode]), contender);
+}
+
+async function transfer({ client, to }, ...flags) {
+  const [address, port] = to(IPERF.port);
+  const argv = ['iperf3', '--json', '--client', address, '--port', port, '--bytes', IPERF_BYTES, ...flags];
+  return (await run(client, argv)).end.sum_received;
 }
 
 async function fleetRate({ tools, contender }) {
@@ -92,11 +99,17 @@ export const MEASURES = {
     paths: [...WITHOUT_SCENARIO, 'uncached'],
     usualPaths: ['pod-remote', 'outside-remote'],
     servers: [IPERF],
-    async take({ client, to }) {
-      const [address, port] = to(IPERF.port);
-      const flags = ['--client', address, '--port', port, '--bytes', IPERF_BYTES];
-      const { end } = await run(client, ['iperf3', '--json', ...flags]);
-      return { throughput: end.sum_received.bits_per_second / 1e9 };
+    take: async (setting) => ({ throughput: (await transfer(setting)).bits_per_second / 1e9 }),
+  },
+  download: {
+    figures: { entryTime: { label: "the entry node's CPU for a download, ms/GB", lowerIsBetter: true } },
+    paths: ['outside-remote'],
+    servers: [IPERF],
+    async take(setting) {
+      const { result, milliseconds } = await timeOn(setting.contender.entry, () =>
+        transfer(setting, '--reverse'),
+      );
+      return { entryTime: milliseconds / (result.bytes / 1e9) };
     },
   },
   latency: {

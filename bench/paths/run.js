@@ -1,8 +1,10 @@
 // Builds as much of the lab as the cases need, and takes their samples.
+import assert from 'node:assert/strict';
 import { execFileSync } from 'node:child_process';
 import { randomInt } from 'node:crypto';
 import { join } from 'node:path';
 import { exec, REPOSITORY, SCRATCH, startLab } from '../../test/lab/index.js';
+import { events } from '../../test/support/agent/tunnel.js';
 import { reusePorts } from './client.js';
 import { CONTENDERS } from './contenders.js';
 import { crowd } from './crowd.js';
@@ -121,6 +123,8 @@ export async function runCases(cases, otherMain) {
     const own = cases.filter((each) => each.scenario === scenario);
     if (own.length > 0) await runScenario(scenario, own, sites, bench);
   }
+  for (const { tunnels, entry, label } of sites)
+    if (tunnels) assert.equal(events(entry, 'tunnel_fallback'), 0, `${label} masqueraded some flows`);
   progress('done\n');
   await lab.close();
   return bench.samples;

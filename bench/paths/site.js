@@ -1,6 +1,7 @@
 // A site is one contender's nodes, proxies and pods. All sites exist side by side in one lab, so that a round
 // can measure every contender within a second.
 import { setTimeout as sleep } from 'node:timers/promises';
+import { tunnelTo } from '../../test/support/agent/tunnel.js';
 import { ANALYSIS_TIME } from '../../test/support/firewall/inspect.js';
 import { reusePorts } from './client.js';
 import { CONTENDERS } from './contenders.js';
@@ -70,6 +71,7 @@ export class Site {
   async settled() {
     if (this.proxy === 'none') return;
     await this.#lab.settled({ nodes: this.nodes });
+    if (this.tunnels) await tunnelTo(...this.nodes);
     // rulesRead decodes the maps with this checkout's layout, which another build may not share.
     await (this.name === 'other' ? sleep(ANALYSIS_TIME.legacy) : this.entry.rulesRead());
   }

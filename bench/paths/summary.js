@@ -13,7 +13,7 @@ const CHARTED = [
   ['connections', 'outside-remote'],
   ['packets', 'outside-remote'],
 ];
-const HEADLINE_CONTENDERS = ['veer', 'other', 'stack', 'fast', 'none'];
+const HEADLINE_CONTENDERS = ['veer', 'other', 'stack', 'fast', 'tunnel', 'direct', 'none'];
 
 const spreadOf = (values) => ({
   median: quantile(values, 0.5),

@@ -10,13 +10,14 @@
 #define WATCHING_REQUIRES                                                                                    \
     (REQUIRES(UNTRANSLATED) | REQUIRES(CONNTRACK) | REQUIRES(EVERY_PACKET) | REQUIRES(EVERY_CONNECTION))
 
-// Whether this node's rules have to see the requests of the flows that enter the tunnel here. Programs
-// without conntrack have no safer way to take while the analysis may be stale, so they go by the last one.
+// Whether this node's rules have to see the requests of the flows that enter the tunnel here. Even with no
+// rule, a flow needs its conntrack entry, so that a later firewall takes it for established. Programs without
+// conntrack cannot make one, and tunnel only while no rule looks.
 static __always_inline bool rules_watch_tunnel(void) {
     const struct analysis *analysis = current_analysis();
-    return !configured(CONFIG_FAST_FORWARD) && (!analysis || (analysis->flags & ANALYSIS_FILTERS) ||
-                                                (analysis->forwarded_requirements & WATCHING_REQUIRES) ||
-                                                (HAS_CONNTRACK && !analysis_is_current()));
+    return !configured(CONFIG_FAST_FORWARD) &&
+           (HAS_CONNTRACK || !analysis || (analysis->flags & ANALYSIS_FILTERS) ||
+            (analysis->forwarded_requirements & WATCHING_REQUIRES));
 }
 
 // The flags of the member that decision->backend names, or 0. The address is compared afterwards, because the
