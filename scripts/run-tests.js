@@ -4,9 +4,13 @@
 import { existsSync, readFileSync, writeFileSync } from 'node:fs';
 import { availableParallelism } from 'node:os';
 import { relative } from 'node:path';
+import { PassThrough, Readable } from 'node:stream';
 import { run } from 'node:test';
 import * as reporters from 'node:test/reporters';
 import { Command, InvalidArgumentError, Option } from 'commander';
+import { joinRuns } from './lib/join-runs.js';
+import { schedule } from './lib/schedule.js';
+import { watchSpareCores } from './lib/spare-cores.js';
 
 /** The seconds that each file took in the last recorded run. */
 const DURATIONS = 'test/durations.json';
@@ -22,13 +26,10 @@ const command = new Command('npm test --')
   .argument('<files...>')
   .option('--test-name-pattern <pattern>', 'only the tests whose names match', collect)
   .option('--test-only', 'only the tests that have the option "only"')
-  // Labs spend part of their time waiting, so one file more than there are cores keeps the cores busy. With many more,
-  // a starved lab may take a slow answer for a drop.
   .option(
     '--test-concurrency <files>',
-    'how many files run at once',
+    'how many files run at once (default: one more than there are cores, and more while the cores have room)',
     positiveNumber,
-    availableParallelism() + 1,
   )
   .option('--test-timeout <ms>', 'how long a file may take', positiveNumber, 900_000)
   .addOption(new Option('--test-reporter <name>').choices(['spec', 'tap', 'dot', 'junit']).default('spec'))
@@ -62,17 +63,33 @@ function writeDurations() {
 // off. The test files inherit this flag, and pass it on as NODE in test/lab/tools.js. Later versions have no such flag.
 if (process.versions.node.startsWith('20.')) process.execArgv.push('--interrupt-budget=1000000');
 
-const events = run({
-  files,
-  concurrency: options.testConcurrency,
-  timeout: options.testTimeout,
-  testNamePatterns: options.testNamePattern,
-  only: options.testOnly,
-});
-events.on('test:fail', ({ todo }) => {
-  if (!todo) process.exitCode = 1;
-});
-if (options.recordDurations) events.on('test:complete', record).on('end', writeDurations);
-events
+/** Runs one file, and keeps its events in `kept` until the reporter gets to them. */
+async function runFile(file, kept) {
+  const events = run({
+    files: [file],
+    timeout: options.testTimeout,
+    testNamePatterns: options.testNamePattern,
+    only: options.testOnly,
+  });
+  events.on('test:fail', ({ todo }) => {
+    if (!todo) process.exitCode = 1;
+  });
+  if (options.recordDurations) events.on('test:complete', record).on('end', writeDurations);
+  for await (const event of events) kept.write(event);
+  kept.end();
+}
+
+// Each run listens for the process's errors.
+process.setMaxListeners(0);
+const spareCores = watchSpareCores();
+const runs = files.map(() => new PassThrough({ objectMode: true }));
+schedule(
+  files.map((file, index) => () => runFile(file, runs[index])),
+  {
+    least: options.testConcurrency ?? availableParallelism() + 1,
+    most: options.testConcurrency ?? 2 * availableParallelism() + 1,
+  },
+);
+Readable.from(joinRuns(runs, () => [`spare_cores ${spareCores().toFixed(2)}`]))
   .compose(options.testReporter === 'spec' ? new reporters.spec() : reporters[options.testReporter])
   .pipe(process.stdout);
