@@ -33,10 +33,17 @@ export function tryLock(pinDir: string): Handle | undefined {
   return undefined;
 }
 
-export async function lockPinDir(pinDir: string, fix: string): Promise<Handle> {
-  for (const deadline = performance.now() + WAIT_MS; performance.now() < deadline; await sleep(RETRY_MS)) {
+/** Like `tryLock`, but waits this long for another process to release the lock. */
+export async function lockWithin(pinDir: string, waitMs: number): Promise<Handle | undefined> {
+  for (const deadline = performance.now() + waitMs; performance.now() < deadline; await sleep(RETRY_MS)) {
     const lock = tryLock(pinDir);
     if (lock) return lock;
   }
+  return undefined;
+}
+
+export async function lockPinDir(pinDir: string, fix: string): Promise<Handle> {
+  const lock = await lockWithin(pinDir, WAIT_MS);
+  if (lock) return lock;
   throw new OperatorError(`another veer is running on ${pinDir}`, fix);
 }

@@ -33,7 +33,7 @@ import type { Client, Exit, Records, Decision, ServiceFrontend, DataSource } fro
 
 /** The agent can retire a backend set between the program's run and the lookup of the set's slots. */
 const ATTEMPTS = 5;
-const ARRIVALS = { node: Arrival.NODE, pod: Arrival.POD, uplink: Arrival.UPLINK } as const;
+export const ARRIVALS = { node: Arrival.NODE, pod: Arrival.POD, uplink: Arrival.UPLINK } as const;
 
 function regionDeviceOf({ arrival }: Client, device: layout.DeviceLink | undefined): number {
   if (arrival === 'node') return layout.RegionDevice.NODE;

@@ -1,22 +1,20 @@
 // A probe's turn on a node: the lock that lets one send at a time, and the steering that picks its flows' backends.
-import { setTimeout as sleep } from 'node:timers/promises';
 import { PROTOCOL_NUMBERS } from '../../compile/compile.js';
-import { tryLock } from '../../control/lock.js';
+import { lockWithin } from '../../control/lock.js';
 import type { Dataplane } from '../../dataplane/dataplane.js';
 import { mapSeconds } from '../../dataplane/flow-scan.js';
 import { PinDirectory } from '../../dataplane/pins.js';
-import { Arrival, probeSteering } from '../../layout/layout.generated.js';
+import { probeSteering } from '../../layout/layout.generated.js';
 import type { Handle } from '../../native/addon.js';
 import type { AddressPort } from '../../support/address.js';
 import { OperatorError } from '../../support/errors.js';
+import { ARRIVALS } from '../explain/live.js';
 import type { Probe } from './report.js';
 
 const FIRST_ENTRY = Buffer.alloc(4);
 const STEERING_SECONDS = 12;
 /** Enough for another probe that waits out a silent backend. */
 const WAIT_MS = 4000;
-const RETRY_MS = 50;
-const ARRIVALS = { node: Arrival.NODE, pod: Arrival.POD, uplink: Arrival.UPLINK } as const;
 
 export interface Turn extends Handle {
   readonly ticket: number;
@@ -26,10 +24,8 @@ export interface Turn extends Handle {
 
 /** The agent's lock is on the pin directory itself, so this one is on a directory inside it. */
 async function lock(pinDir: string): Promise<Handle> {
-  for (const deadline = performance.now() + WAIT_MS; performance.now() < deadline; await sleep(RETRY_MS)) {
-    const held = tryLock(new PinDirectory(pinDir).path('maps'));
-    if (held) return held;
-  }
+  const held = await lockWithin(new PinDirectory(pinDir).path('maps'), WAIT_MS);
+  if (held) return held;
   throw new OperatorError('another probe is running on this node', 'try again in a few seconds');
 }
 

@@ -1,5 +1,6 @@
 // Finds the rules that can have dropped one packet at one hook.
 import { familyOf } from '../../support/address.js';
+import { isNamed } from './matching.js';
 import { includes, numberOf } from './ranges.js';
 import { describeChain, describeHit } from './regions.js';
 import {
@@ -46,11 +47,6 @@ const all = (truths: readonly Truth[]): Truth =>
 const any = (truths: readonly Truth[]): Truth =>
   truths.includes(true) || (truths.includes(undefined) && undefined);
 
-function isNamed(pattern: string | number, { name, ifindex }: Device): boolean {
-  if (typeof pattern === 'number') return pattern === ifindex;
-  return pattern.endsWith('*') ? name.startsWith(pattern.slice(0, -1)) : name === pattern;
-}
-
 /** `changing` are the bits that the mark may not have had yet at this rule. */
 function truthOf(test: Test, packet: DroppedPacket, changing: number): Truth {
   switch (test.kind) {
@@ -65,7 +61,7 @@ function truthOf(test: Test, packet: DroppedPacket, changing: number): Truth {
     case 'local':
       return packet.isLocal(packet[test.field]);
     case 'device':
-      return packet.devices[test.side].some((device) => test.devices.some((each) => isNamed(each, device)));
+      return packet.devices[test.side].some((device) => isNamed(test.devices, device));
     case 'state':
       return any(test.states.map((state) => packet.states[state]));
     case 'mark':

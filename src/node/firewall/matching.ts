@@ -103,14 +103,16 @@ function truthOfValue(value: Dimension | Ranges | undefined, ranges: Ranges | un
 const truthOfLocality = ({ isLocal }: End): Truth =>
   typeof isLocal === 'string' ? within(isLocal, YES) : isLocal;
 
-function names(pattern: string | number, { name, ifindex }: NamedDevice): boolean {
+type Device = Pick<NamedDevice, 'name' | 'ifindex'>;
+
+function names(pattern: string | number, { name, ifindex }: Device): boolean {
   if (typeof pattern === 'number') return pattern === ifindex;
   return pattern.endsWith('*') ? name.startsWith(pattern.slice(0, -1)) : name === pattern;
 }
 
 type Patterns = readonly (string | number)[];
 
-const isNamed = (patterns: Patterns, device: NamedDevice): boolean =>
+export const isNamed = (patterns: Patterns, device: Device): boolean =>
   patterns.some((pattern) => names(pattern, device));
 
 function truthOfInDevice(patterns: Patterns, devices: readonly NamedDevice[]): Truth {

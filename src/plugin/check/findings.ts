@@ -2,6 +2,7 @@
 import { mtuFix, overlayOf } from '../../cli/probe/causes.js';
 import type { Diagnosis, Probe } from '../../cli/probe/report.js';
 import { FAMILIES, familyOf, type Family } from '../../support/address.js';
+import { unique } from '../../support/group.js';
 import { listOf } from '../../support/words.js';
 import { dnsPatterns, networkPatterns, type Pattern } from './patterns.js';
 import type { CheckFinding, Pair, Scope, Trial } from './report.js';
@@ -13,7 +14,6 @@ const MOST_SECOND_PROBES = 6;
 /** Probes again, with a listener on the backend's node. Resolves to undefined if that cannot be done. */
 export type ProbeAgain = (trial: Trial) => Promise<Diagnosis | undefined>;
 
-const unique = <T>(items: readonly T[]): T[] => [...new Set(items)];
 const isReverseOf = (a: Trial, b: Trial): boolean =>
   a !== b && a.from === b.to && a.to === b.from && a.family === b.family;
 

@@ -1,4 +1,5 @@
 // Finds what failed probes have in common: the whole network, a group of nodes, one node, one direction, or only a link.
+import { indexBy, unique } from '../../support/group.js';
 import { hasFailed, type Pair, type Scope, type Trial } from './report.js';
 
 export interface Pattern<T extends Trial = Trial> {
@@ -15,19 +16,11 @@ export interface NetworkPattern extends Pattern<Pair> {
 
 type Candidate = Omit<NetworkPattern, 'failures'>;
 
-const unique = <T>(items: readonly T[]): T[] => [...new Set(items)];
 const crosses = ({ from, to }: Trial): boolean => from !== to;
-
-function groupBy<T>(items: readonly T[], keysOf: (item: T) => string[]): Map<string, T[]> {
-  const groups = new Map<string, T[]>();
-  for (const item of items)
-    for (const key of keysOf(item)) (groups.get(key) ?? groups.set(key, []).get(key)!).push(item);
-  return groups;
-}
 
 /** The groups of nodes that working probes join, largest first. */
 function islandsOf(pairs: readonly Pair[]): string[][] {
-  const byNode = groupBy(pairs, ({ from, to }) => [from, to]);
+  const byNode = indexBy(pairs, ({ from, to }) => [from, to]);
   const unseen = new Set(byNode.keys());
   const islands: string[][] = [];
   for (const start of unseen) {
@@ -62,7 +55,7 @@ function* cutOff(pairs: readonly Pair[]): Generator<Candidate> {
 
 /** Nodes whose probes in one direction all fail. One failure would only show a bad link. */
 function oneWay(pairs: readonly Pair[], end: 'from' | 'to'): Candidate {
-  const bad = [...groupBy(pairs, (pair) => [pair[end]])].filter(
+  const bad = [...indexBy(pairs, (pair) => [pair[end]])].filter(
     ([, own]) => own.length > 1 && own.every(hasFailed),
   );
   const nodes = new Set(bad.map(([node]) => node));
@@ -124,7 +117,7 @@ export function dnsPatterns(queries: readonly Trial[], network: readonly Network
   const telling = queries.filter((query) => !(hasFailed(query) && isExplained(query)));
   const failures = telling.filter(hasFailed);
   if (failures.length === 0) return [];
-  const byServer = groupBy(telling, ({ address }) => [address]);
+  const byServer = indexBy(telling, ({ address }) => [address]);
   const isDead = ({ address }: Trial): boolean => byServer.get(address)!.every(hasFailed);
   if (queries.every(hasFailed)) return [{ scope: 'dns', nodes: [], failures }];
   const toDead = failures.filter(isDead);
