@@ -49,8 +49,12 @@ export function addKubectlFlags(program: Command): string[] {
   return given;
 }
 
-/** The shell ends the proxy when this process's end of the pipe closes, which even SIGKILL brings about. */
-const WHILE_PARENT_LIVES = 'exec 3<&0; (read -r _ <&3; kill 0) >/dev/null 2>&1 & exec "$@" </dev/null';
+/**
+ * The shell removes the directory in $0 and ends the proxy when this process's end of the pipe closes, which even SIGKILL
+ * brings about.
+ */
+const WHILE_PARENT_LIVES =
+  'exec 3<&0; (read -r _ <&3; rm -rf -- "$0"; kill 0) >/dev/null 2>&1 & exec "$@" </dev/null';
 
 export interface Connection {
   /** The Unix socket on which the proxy listens. */
@@ -84,7 +88,7 @@ export async function contextNamespace(flags: readonly string[]): Promise<string
   return (await runTool('kubectl', args, { fix: 'give --namespace' }).catch(() => '')) || 'default';
 }
 
-/** `directory` must be private, since whoever reaches the socket acts as this user. */
+/** `directory` must come from `privateDirectory`: whoever reaches the socket acts as this user, and it is removed. */
 export async function connect(flags: readonly string[], directory: string): Promise<Connection> {
   // This first call has the terminal, for a credential plugin that asks questions, and gives kubectl's own errors.
   const { gitVersion } = JSON.parse(
@@ -96,7 +100,7 @@ export async function connect(flags: readonly string[], directory: string): Prom
   const socketPath = join(directory, 'api');
   const command = ['kubectl', 'proxy', `--unix-socket=${socketPath}`, '--append-server-path', ...flags];
   // In a process group of its own, the proxy outlives a Ctrl-C, after which there is cleaning up to do.
-  const proxy = spawn('sh', ['-c', WHILE_PARENT_LIVES, 'sh', ...command], { detached: true });
+  const proxy = spawn('sh', ['-c', WHILE_PARENT_LIVES, directory, ...command], { detached: true });
   let errors = '';
   proxy.stderr.on('data', (chunk: Buffer) => (errors = chunk.toString()));
   const hasStarted = await Promise.race([

@@ -77,6 +77,7 @@ class KubeletLab {
     return {
       PATH: [BIN, dirname(tool('kubectl')), process.env.PATH].join(':'),
       HOME: SCRATCH,
+      TMPDIR: SCRATCH,
       KUBECONFIG: this.kubeconfig,
     };
   }

@@ -1,5 +1,6 @@
 // `kubectl veer top` and `trace`, and that the nodes' commands end with the plugin.
 import assert from 'node:assert/strict';
+import { readdirSync } from 'node:fs';
 import { test } from 'node:test';
 import { SCRATCH } from '../../lab/index.js';
 import { Process } from '../../lab/process.js';
@@ -41,6 +42,9 @@ export function streamCases() {
     assert.deepEqual(await busyNodes(), ['n1', 'n2']);
     await top.kill();
     await allEnded();
+    const isGone = () =>
+      !readdirSync(cluster.environment.TMPDIR).some((name) => name.startsWith('kubectl-veer-'));
+    await cluster.until("the plugin's directory to go", isGone);
   });
 
   test("top carries each node's refusals, by Service and by backend", async (t) => {
