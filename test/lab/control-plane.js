@@ -6,7 +6,7 @@ import { API_ADDRESS, inFamilies, SERVICE_CIDR } from './addresses.js';
 import { Api } from './api.js';
 import { exec, Process } from './process.js';
 import { SCRATCH } from './sandbox.js';
-import { tool } from './tools.js';
+import { LEAN_GO, tool } from './tools.js';
 
 const PROXY_USER = 'system:kube-proxy';
 const UNUSED_GROUPS = [
@@ -27,8 +27,7 @@ const LEAN_FLAGS = [
     'ResourceQuota,LimitRanger,TaintNodesByCondition',
 ];
 
-/** Fewer collections, and no idle threads that spin, leave more CPU to the tests. */
-const GO_ENVIRONMENT = { ...process.env, GOGC: '400', GOMAXPROCS: '1' };
+const GO_ENVIRONMENT = { ...process.env, ...LEAN_GO };
 
 let started = 0;
 

@@ -9,7 +9,7 @@ import { Kubelet, SANDBOX_IMAGE } from './kubelet.js';
 import { startLab } from './lab.js';
 import { exec } from './process.js';
 import { SCRATCH } from './sandbox.js';
-import { REPOSITORY, tool } from './tools.js';
+import { LEAN_GO, REPOSITORY, tool } from './tools.js';
 import { until } from './wait.js';
 
 /** Holds the plugin, alone, as an operator would have it. */
@@ -79,6 +79,7 @@ class KubeletLab {
       HOME: SCRATCH,
       TMPDIR: SCRATCH,
       KUBECONFIG: this.kubeconfig,
+      ...LEAN_GO,
     };
   }
 
@@ -145,11 +146,15 @@ class KubeletLab {
 
   #startControllers() {
     const shared = [`--kubeconfig=${this.kubeconfig}`, '--leader-elect=false', '--secure-port=0'];
-    this.lab.switch.spawn([tool('kube-scheduler'), ...shared]);
-    this.lab.switch.spawn([
-      ...[tool('kube-controller-manager'), ...shared],
-      ...[`--controllers=${CONTROLLERS}`, `--root-ca-file=${this.controlPlane.caFile}`],
-    ]);
+    const env = { ...process.env, ...LEAN_GO };
+    this.lab.switch.spawn([tool('kube-scheduler'), ...shared], { env });
+    this.lab.switch.spawn(
+      [
+        ...[tool('kube-controller-manager'), ...shared],
+        ...[`--controllers=${CONTROLLERS}`, `--root-ca-file=${this.controlPlane.caFile}`],
+      ],
+      { env },
+    );
   }
 }
 

@@ -6,7 +6,7 @@ import { fileURLToPath } from 'node:url';
 import { networkConfig } from './flavours.js';
 import { exec } from './process.js';
 import { CGROUP } from './sandbox.js';
-import { CNI_PLUGINS, tool } from './tools.js';
+import { CNI_PLUGINS, LEAN_GO, tool } from './tools.js';
 
 export const SANDBOX_IMAGE = 'localhost/lab-sandbox:1';
 
@@ -56,7 +56,7 @@ export class Kubelet {
         ...['unshare', '--mount', '--uts', '--pid', '--cgroup', '--fork', '--kill-child', '--mount-proc'],
         ...[fileURLToPath(new URL('kubelet.sh', import.meta.url)), node.name, directory, tool('kubelet')],
       ],
-      { env: { ...process.env, NODE_IPS: Object.values(node.ip).join() } },
+      { env: { ...process.env, ...LEAN_GO, NODE_IPS: Object.values(node.ip).join() } },
     );
     await this.process.logged(/containerd successfully booted/);
   }

@@ -15,6 +15,9 @@ export const NODE = [
 ];
 export const VEER = [...NODE, join(REPOSITORY, 'dist/cli/main.js')];
 
+/** The environment for Go programs. Fewer collections, and no idle threads that spin, leave more CPU to the tests. */
+export const LEAN_GO = { GOGC: '400', GOMAXPROCS: '1' };
+
 /** The path of a program that scripts/setup installs: kubectl, etcd, helm and so on. */
 export function tool(name) {
   const path = join(TOOLS, 'bin', name);
