@@ -19,7 +19,8 @@ const GUEST_TESTS = ['kernels/confined.guest.js', 'kernels/verify.js', 'native/o
 test('Linux 6.1 verifies every program, and a confined agent uses conntrack and serves there', async (t) => {
   const script = `${TUNE_CONNTRACK}\nfor file; do $0 "test/$file"; done`;
   const argv = ['sh', '-ec', script, NODE.join(' '), ...GUEST_TESTS];
-  const { code, output } = await runOnKernel('6.1', argv, { modules: [] });
+  // The guest has one thread, which gets a small share of the cores beside the kubelets' many.
+  const { code, output } = await runOnKernel('6.1', argv, { modules: [], timeout: 840_000 });
   assert.equal(code, 0, output);
   assert.match(output, /^netfilter modules at boot: 0$/m);
   assert.match(output, /^tuned: 1048576 262144 3600$/m);
