@@ -4,8 +4,8 @@ import { watchSpareCores } from './spare-cores.js';
 
 /** Longer than most lulls of a busy file. */
 export const WINDOW_MS = 8000;
-/** About what a lab that mostly waits uses. */
-const ROOM_FOR_A_FILE = 0.3;
+/** In cores. A lab that mostly waits uses a little more than this. */
+const ROOM_FOR_A_FILE = 0.2;
 
 /**
  * Calls the async functions in `jobs`, in order. `least` of them always run at once. One more starts, up to `most`, after
