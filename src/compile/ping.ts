@@ -2,7 +2,7 @@
 
 import type { Sparse } from '../layout/codec.js';
 import { frontendKey, FrontendFlag, Ping, type Frontend } from '../layout/layout.generated.js';
-import type { PingPlan, PingState } from '../model/ping.js';
+import type { PingPlan, PingState } from '../model/plan.js';
 import { serviceIdOf } from './ids.js';
 import type { Row } from './rows.js';
 import type { Limits } from './source-ranges.js';

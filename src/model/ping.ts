@@ -3,21 +3,8 @@
 import type { ServiceRecord } from '../kube/records.js';
 import { FAMILIES } from '../support/address.js';
 import { readAnnotation, SWITCH } from './annotations.js';
-import type { Backend, Frontend, PlanContext, PortPlan } from './plan.js';
+import type { Backend, Frontend, PingPlan, PlanContext, PortPlan } from './plan.js';
 import type { Report } from './problems.js';
-
-/** Whether an address answers, or else why not. */
-export type PingState = 'off' | 'answers' | 'not_ready' | 'node_address';
-
-/** One address of a Service that asks for answers. */
-export interface PingPlan {
-  readonly state: Exclude<PingState, 'off'>;
-  /** A frontend at the address, whose policy and source ranges bind echo requests too, and its port. */
-  readonly frontend: Frontend;
-  readonly port: PortPlan;
-  /** Whether this node has a ready backend, which a Local policy requires. */
-  readonly isReadyHere: boolean;
-}
 
 const hasReady = (backends: readonly Backend[]) => backends.some(({ endpoint }) => endpoint?.ready);
 

@@ -4,7 +4,6 @@ import type { Endpoint, Protocol, ServiceRecord } from '../kube/records.js';
 import type { AddressPort, Cidr, Family } from '../support/address.js';
 import type { Balancing } from './balancing.js';
 import type { Forwarding } from './forwarding.js';
-import type { PingPlan } from './ping.js';
 import type { Problem } from './problems.js';
 import type { OutsideRanges } from './source-ranges.js';
 
@@ -88,6 +87,19 @@ export interface PortPlan extends BackendSets {
   /** For the frontends that `canTunnel`. Masquerade if there is none. */
   readonly forwarding: Forwarding;
   readonly balancing: Balancing;
+}
+
+/** Whether an address answers pings, or else why not. */
+export type PingState = 'off' | 'answers' | 'not_ready' | 'node_address';
+
+/** One address of a Service that asks for answers to pings. */
+export interface PingPlan {
+  readonly state: Exclude<PingState, 'off'>;
+  /** A frontend at the address, whose policy and source ranges bind echo requests too, and its port. */
+  readonly frontend: Frontend;
+  readonly port: PortPlan;
+  /** Whether this node has a ready backend, which a Local policy requires. */
+  readonly isReadyHere: boolean;
 }
 
 export interface HealthCheck {

@@ -6,7 +6,7 @@ import { ANNOTATION_PREFIX, type Annotations } from '../kube/records.js';
 import { familyOf, formatCidr, parseCidr, type Cidr, type Family } from '../support/address.js';
 import { quoted, type Report } from './problems.js';
 
-export const SOURCE_RANGES_KEY = `${ANNOTATION_PREFIX}source-ranges`;
+const SOURCE_RANGES_KEY = `${ANNOTATION_PREFIX}source-ranges`;
 
 /** The annotation is parsed again at each change of the Service's endpoints. */
 export const MAX_OUTSIDE_RANGES = 4096;

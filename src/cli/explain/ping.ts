@@ -1,6 +1,6 @@
 // Whether a Service's address answers a client's ping, and why not. The plugin uses this too, so nothing here may
 // load the addon.
-import type { PingState } from '../../model/ping.js';
+import type { PingState } from '../../model/plan.js';
 
 export interface PingAnswer {
   readonly answered: boolean;

@@ -8,7 +8,7 @@ import { Algorithm, BackendFlag, FrontendFlag } from '../../layout/layout.genera
 import { readServicePort, visitEntries, type ServicePort } from '../../dataplane/service-counters.js';
 import { PLAIN_BALANCING, type Balancing } from '../../model/balancing.js';
 import type { Evidence } from '../../model/evidence.js';
-import type { PingState } from '../../model/ping.js';
+import type { PingState } from '../../model/plan.js';
 import type { AddressPort } from '../../support/address.js';
 import { nameOf } from '../state/enums.js';
 import { mapSeconds } from '../../dataplane/flow-scan.js';
