@@ -143,8 +143,8 @@ class Agent {
   #serveMetricsAndCommands(): void {
     const { settings, log, loaded, budget } = this.options;
     const { health, metrics, network } = this.connections;
-    const { tables, cluster, problems, balanced, reporter, reconciler } = this.#services;
-    const shared = { tables, cluster, problems, network, drainState: () => this.#drainState };
+    const { tables, cluster, problems, balanced, reporter, reconciler, tunnel } = this.#services;
+    const shared = { tables, cluster, problems, network, tunnel, drainState: () => this.#drainState };
     addAgentMetrics(metrics, {
       ...shared,
       dataplane: loaded.dataplane,

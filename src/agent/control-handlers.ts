@@ -16,6 +16,7 @@ import type { Cluster } from './cluster.js';
 import type { Problems } from './problems.js';
 import type { Reconciler } from './reconciler.js';
 import type { Reporter } from './reporter.js';
+import type { Tunnel } from './tunnel/tunnel.js';
 
 /** The parts of the agent that the commands use. */
 export interface ControlSources {
@@ -27,6 +28,7 @@ export interface ControlSources {
   readonly cluster: Pick<Cluster, 'node' | 'stalenessSeconds' | 'listNodes'>;
   readonly reporter: Pick<Reporter, 'healthCheckPorts'>;
   readonly problems: Pick<Problems, 'first'>;
+  readonly tunnel: Pick<Tunnel, 'status'>;
   readonly reconciler: Reconciler;
   readonly tables: ServiceTables;
   readonly drainState: () => DrainState;
@@ -52,6 +54,7 @@ function statusOf(sources: ControlSources): Status {
     tables: byTable((table) => ({ used: tables.used[table], size: tables.sizes[table] })),
     healthCheckPorts: reporter.healthCheckPorts(),
     drain: sources.drainState(),
+    tunnel: sources.tunnel.status(),
     problems: problems.first(MAX_PROBLEMS),
   };
 }

@@ -15,7 +15,7 @@ export interface Problem {
   readonly message: string;
 }
 
-type Topic = 'plan' | 'write' | 'conflict';
+type Topic = 'plan' | 'write' | 'conflict' | 'tunnel';
 type SendEvent = (subject: Subject, reason: string, message: string) => void;
 
 function splitName(fullName: string): { namespace: string; name: string } {
@@ -38,6 +38,7 @@ export class Problems {
     plan: new Map(),
     write: new Map(),
     conflict: new Map(),
+    tunnel: new Map(),
   };
 
   constructor(
@@ -82,7 +83,7 @@ export class Problems {
 
   /** Lists first the Services that are not served as they are specified. */
   *list(): Generator<ServiceProblem> {
-    for (const topic of ['write', 'conflict', 'plan'] as const) {
+    for (const topic of ['write', 'conflict', 'plan', 'tunnel'] as const) {
       for (const [fullName, problems] of this.#problems[topic]) {
         for (const { reason, message } of problems) yield { ...splitName(fullName), reason, message };
       }

@@ -69,6 +69,9 @@ export class ServiceSync {
     this.tunnel = new Tunnel({
       client,
       dataplane,
+      log,
+      events,
+      problems,
       budget,
       port: settings.tunnelPort,
       // No Service is planned before the Node is known, and a deleted Node's record stays.
@@ -97,7 +100,10 @@ export class ServiceSync {
           this.tunnel.follow(fullName, plan);
           network.noteBackends(plan);
         },
-        refused: (...outcome) => reporter.refused(...outcome),
+        refused: (fullName, refusal, service, plan) => {
+          reporter.refused(fullName, refusal, service, plan);
+          this.tunnel.refused(fullName, plan);
+        },
         batchDone: ({ scope, seconds, moreQueued }) => {
           this.#finishBatch();
           this.tunnel.batchDone();

@@ -52,6 +52,26 @@ export interface PeerStatus {
   readonly sendFailure: string | undefined;
 }
 
+/** Why this node masquerades flows that should be tunnelled. */
+export interface TunnelProblem {
+  /** Also the reason of an Event about the Node. */
+  readonly reason: 'TunnelUnavailable' | 'TunnelPeerSilent' | 'TunnelFallback';
+  readonly problem: string;
+  readonly fix: string;
+}
+
+export const MAX_LISTED_PEERS = 100;
+
+export interface TunnelStatus {
+  readonly port: number;
+  /** How many Services ask for the tunnel. */
+  readonly services: number;
+  readonly peerCounts: Readonly<Record<PeerState, number>>;
+  /** At most MAX_LISTED_PEERS. Those with backends come first, and among them those that are not usable. */
+  readonly peers: readonly PeerStatus[];
+  readonly problems: readonly TunnelProblem[];
+}
+
 export interface Status {
   readonly version: string;
   /** The Node name that the agent was given. */
@@ -73,6 +93,8 @@ export interface Status {
   readonly tables: Readonly<Record<Table, { used: number; size: number }>>;
   readonly healthCheckPorts: readonly HealthCheckPort[];
   readonly drain: DrainState;
+  /** Absent while no Service asks for the tunnel. */
+  readonly tunnel: TunnelStatus | undefined;
   /** At most MAX_PROBLEMS. */
   readonly problems: readonly ServiceProblem[];
 }

@@ -29,6 +29,15 @@ export interface MetricSources {
   readonly cluster: { stalenessSeconds(): Record<string, number>; skippedObjects(): number };
   readonly problems: { list(): Iterable<ProblemLabels>; first(count: number): ProblemLabels[] };
   readonly balanced: { options(): string[] };
+  readonly tunnel: {
+    status():
+      | {
+          services: number;
+          peerCounts: Readonly<Record<string, number>>;
+          problems: readonly { reason: string }[];
+        }
+      | undefined;
+  };
   readonly drainState: () => (typeof DRAIN_STATES)[number];
 }
 
@@ -45,7 +54,7 @@ function hooksByMode(network: MetricSources['network']): [string, number][] {
 }
 
 export function addAgentMetrics(metrics: MetricRegistry, sources: MetricSources): void {
-  const { dataplane, tables, cluster, network, problems, balanced } = sources;
+  const { dataplane, tables, cluster, network, problems, balanced, tunnel } = sources;
   const typeOf = (name: string) => (name.endsWith('_total') ? 'counter' : 'gauge');
   const plain = (name: string, help: string, read: () => number | Promise<number>) =>
     metrics.collect(typeOf(name), { name, help }, read);
@@ -112,6 +121,13 @@ export function addAgentMetrics(metrics: MetricRegistry, sources: MetricSources)
   );
   plain('veer_sidelined_backends', 'Backends that get no new flows because they were silent.', () =>
     balanced.options().includes('sideline') ? countSidelined(dataplane) : 0,
+  );
+  plain('veer_tunnel_services', 'Services that ask for the tunnel.', () => tunnel.status()?.services ?? 0);
+  labelled('veer_tunnel_peers', 'state', 'Addresses of other Nodes, by whether they answer hellos.', () =>
+    Object.entries(tunnel.status()?.peerCounts ?? {}),
+  );
+  labelled('veer_tunnel_problems', 'reason', 'Causes of flows being masqueraded, not tunnelled.', () =>
+    tally(tunnel.status()?.problems.map(({ reason }) => reason) ?? []),
   );
   addServiceMetrics(metrics, dataplane, sources.maxServiceMetrics);
   addBackendMetrics(metrics, dataplane, sources.maxServiceMetrics);

@@ -15,6 +15,7 @@ import { Watch } from '../../kube/watch.js';
 import { FAMILIES, formatHostPort, type Family } from '../../support/address.js';
 import { codeOf, messageOf } from '../../support/errors.js';
 import { tunnelNodeBytes } from '../costs.js';
+import type { Failure } from './findings.js';
 import { Peers } from './peers.js';
 import { HelloSockets } from './sockets.js';
 
@@ -48,7 +49,7 @@ export class Session {
   peers: Peers | undefined;
   compiled: Pick<CompiledPeers, 'whyUnreachable'> | undefined;
   /** Why this node cannot use the tunnel in a family. */
-  readonly failures = new Map<Family, string>();
+  failures: ReadonlyMap<Family, Failure> = new Map();
   readonly startedAt = performance.now();
 
   readonly #watch: Watch<TunnelNode>;
@@ -82,12 +83,11 @@ export class Session {
     if (this.#watch.synced) this.#updateIn(this.#nodeCount * GATHER_MS_PER_NODE);
   }
 
-  /** Resolves once the port is free. */
-  stop(): Promise<void> {
+  stop(): void {
     this.#isStopped = true;
     this.#watch.stop();
     clearTimeout(this.#timer);
-    return this.#updating.then(() => {
+    void this.#updating.then(() => {
       this.peers?.stop();
       for (const family of FAMILIES) this.#close(family);
     });
@@ -102,9 +102,13 @@ export class Session {
   }
 
   #writeFailed(error: unknown): void {
-    for (const family of FAMILIES)
-      this.failures.set(family, `its maps cannot be written: ${messageOf(error)}`);
-    this.nodesChanged();
+    const failure = {
+      problem: `the tunnel's maps cannot be written (${messageOf(error)})`,
+      fix: "raise the agent's memory limit",
+    };
+    this.failures = new Map(FAMILIES.map((family) => [family, failure]));
+    this.#isCompiled = false;
+    this.#updateIn(RETRY_MS);
   }
 
   async #update(): Promise<void> {
@@ -118,22 +122,24 @@ export class Session {
       hasBackends,
       onWriteFailure: (error) => this.#writeFailed(error),
     }));
-    this.failures.clear();
     if (!this.#isCompiled) {
       this.#isCompiled = true;
       const compiled = compilePeers(self, this.#watch.records());
       this.compiled = { whyUnreachable: compiled.whyUnreachable };
       peers.replace(compiled.peers);
     }
-    await this.#listen(self, peers);
+    const failures = await this.#listen(self, peers);
+    // A failed write has asked for another compilation, and its failure stands until then.
+    if (this.#isCompiled) this.failures = failures;
     if (this.#sockets.size === 0 || readConfig(dataplane.map('config')).tunnelPort === port) return;
     for (const family of FAMILIES) peers.revoke(family);
     // The programs take every datagram for this port, so they learn it only once it is known to be free.
     updateConfig(dataplane.map('config'), { tunnelPort: port });
   }
 
-  async #listen(self: Omit<TunnelNode, 'createdAt'>, peers: Peers): Promise<void> {
+  async #listen(self: Omit<TunnelNode, 'createdAt'>, peers: Peers): Promise<Map<Family, Failure>> {
     const { port } = this.options;
+    const failures = new Map<Family, Failure>();
     for (const family of FAMILIES) {
       const address = self[family];
       const open = this.#sockets.get(family);
@@ -141,7 +147,10 @@ export class Session {
       if (open || !address) peers.revoke(family);
       this.#close(family);
       if (!address) {
-        this.failures.set(family, `Node ${self.name} has no ${family} address`);
+        failures.set(family, {
+          problem: `Node ${self.name} has no ${family} address`,
+          fix: "add one to the kubelet's --node-ip",
+        });
         continue;
       }
       try {
@@ -149,16 +158,18 @@ export class Session {
         this.#sockets.set(family, await HelloSockets.open(address, port, receive));
       } catch (error) {
         this.#updateIn(RETRY_MS);
+        const failure = whyNotListening(error, address, port);
         const isTaken = codeOf(error) === 'EADDRINUSE';
         // The programs have one port for both families, and must leave another program's alone.
         for (const each of isTaken ? FAMILIES : [family]) {
           this.#close(each);
           peers.revoke(each);
-          this.failures.set(each, whyNotListening(error, address, port));
+          failures.set(each, failure);
         }
-        if (isTaken) return;
+        if (isTaken) break;
       }
     }
+    return failures;
   }
 
   #close(family: Family): void {
@@ -167,16 +178,23 @@ export class Session {
   }
 }
 
-function whyNotListening(error: unknown, address: string, port: number): string {
+function whyNotListening(error: unknown, address: string, port: number): Failure {
   const where = formatHostPort(address, port);
   switch (codeOf(error)) {
     case 'EADDRINUSE':
-      return `another program has UDP port ${where}; stop it, or set another --tunnel-port on every node`;
+      return {
+        problem: `another program listens on UDP ${where}`,
+        fix: 'stop it, or set another --tunnel-port on every node',
+      };
     case 'EADDRNOTAVAIL':
-      return `the Node's address ${address} is on none of this machine's devices; set the kubelet's --node-ip to one that is`;
-    case 'EACCES':
-      return `veer may not listen on ${where}; set a --tunnel-port above 1023 on every node`;
+      return {
+        problem: `the Node's address ${address} is on none of this machine's devices`,
+        fix: "set the kubelet's --node-ip to one that is",
+      };
     default:
-      return `veer cannot listen on ${where}: ${messageOf(error)}`;
+      return {
+        problem: `the agent cannot listen on UDP ${where} (${codeOf(error) ?? messageOf(error)})`,
+        fix: 'set a --tunnel-port above 1023 on every node, and check that the agent may open UDP sockets',
+      };
   }
 }

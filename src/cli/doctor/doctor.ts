@@ -15,6 +15,7 @@ import { NodeFacts } from './node-facts.js';
 import { checkAdapters, checkRoutes } from './reach.js';
 import { checkSeccomp, filteredCalls } from './seccomp.js';
 import { checkAgent, checkApi, checkMaps, checkServices, checkTables } from './state.js';
+import { checkTunnel } from './tunnel.js';
 
 /** A check throws when it can go no further. The findings that it has yielded by then are still reported. */
 type Check = (facts: NodeFacts) => Iterable<Finding> | AsyncIterable<Finding>;
@@ -40,6 +41,7 @@ const CHECKS: Readonly<Record<string, Check>> = {
   'kube-proxy': checkKubeProxy,
   routes: checkRoutes,
   adapters: checkAdapters,
+  tunnel: checkTunnel,
   tables: checkTables,
   services: checkServices,
   maps: checkMaps,

@@ -1,5 +1,5 @@
 // What `status` prints. The plugin uses this too, so nothing here may load the addon.
-import type { BudgetStatus } from '../../control/status.js';
+import { PEER_STATES, type BudgetStatus, type TunnelStatus } from '../../control/status.js';
 import type { OtherProxy } from '../../dataplane/presence-map.js';
 import { formatMebibytes, MIB } from '../../dataplane/sizes.js';
 import { counted } from '../../support/words.js';
@@ -10,6 +10,7 @@ import type { FirewallStatus } from '../state/firewall-ways.js';
 import { describeOtherProxy } from '../state/other-proxy.js';
 
 export const PRESSURE = 0.8;
+const MAX_PEER_ROWS = 20;
 
 export interface Usage {
   readonly used: number;
@@ -100,6 +101,19 @@ function otherProxyRows({ otherProxy }: NodeStatus): Cell[][] {
   return otherProxy ? [['Yield:', { text: describeOtherProxy(otherProxy), style: 'yellow' }]] : [];
 }
 
+function tunnelRows(tunnel: TunnelStatus | undefined): Cell[][] {
+  if (!tunnel) return [];
+  const { port, services, peerCounts, problems } = tunnel;
+  const peers = PEER_STATES.flatMap((state) => (peerCounts[state] ? `${peerCounts[state]} ${state}` : []));
+  return [
+    [
+      'Tunnel:',
+      `UDP port ${port}, for ${counted(services, 'Service')}; peers: ${peers.join(', ') || 'none'}`,
+    ],
+    ...problems.map(({ problem }): Cell[] => ['', { text: problem, style: 'yellow' }]),
+  ];
+}
+
 function usageRow([name, { used, size }]: [string, Usage]): Cell[] {
   const text = `${Math.floor((100 * used) / Math.max(size, 1))}%`;
   return [
@@ -112,7 +126,7 @@ function usageRow([name, { used, size }]: [string, Usage]): Cell[] {
 
 export function describeStatus(status: NodeStatus): string[] {
   const { agent } = status;
-  const { devices = [], problems = [] } = agent.state === 'running' ? agent : {};
+  const { devices = [], problems = [], tunnel } = agent.state === 'running' ? agent : {};
   const section = (heading: Cell[], rows: Cell[][]) =>
     rows.length > 0 ? ['', ...table([heading, ...rows])] : [];
   return [
@@ -122,6 +136,7 @@ export function describeStatus(status: NodeStatus): string[] {
       ...otherProxyRows(status),
       ['Hooks:', describeHooks(status.hooks)],
       ['Firewall:', describeFirewall(status.firewall)],
+      ...tunnelRows(tunnel),
     ]),
     ...section(
       ['CLIENTS', 'WAY', 'RULE'],
@@ -134,6 +149,16 @@ export function describeStatus(status: NodeStatus): string[] {
         .map(({ name, kind, tc, xdp, sources, error, xdpReason, why }) => [
           ...[name, kind, tc, xdp, sources.join()],
           error === undefined ? (xdpReason ?? why) : { text: error, style: 'red' },
+        ]),
+    ),
+    ...section(
+      ['PEER', 'ADDRESS', 'STATE', 'MTU', 'BACKENDS'],
+      (tunnel?.peers ?? [])
+        .slice(0, MAX_PEER_ROWS)
+        .map(({ node, address, state, mtu, hasBackends }) => [
+          ...[node, address],
+          state === 'usable' ? state : { text: state, style: 'yellow' },
+          ...[mtu || '-', hasBackends ? 'yes' : 'no'],
         ]),
     ),
     ...section(['TABLE', 'USED', 'SIZE', 'FULL'], Object.entries(status.tables).map(usageRow)),

@@ -39,6 +39,7 @@ function notesOn({ agent, firewall, sidelinedBackends }: NodeStatus): string[] {
     stale >= 1 && `no news from the API server for ${formatAge(stale)}`,
     broken > 0 && `${counted(broken, 'device')} with an error`,
     agent.problems.length > 0 && counted(agent.problems.length, 'Service problem'),
+    Boolean(agent.tunnel?.problems.length) && 'some flows are masqueraded, not tunnelled',
     sidelinedBackends > 0 && `${counted(sidelinedBackends, 'backend')} sidelined`,
     !firewall.current && 'the firewall is not followed just now',
   ].filter((text) => text !== false);
