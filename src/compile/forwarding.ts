@@ -1,7 +1,7 @@
 // What a port's forwarding adds to its frontends and members.
 
 import * as layout from '../layout/layout.generated.js';
-import { canTunnel, type Forwarding } from '../model/forwarding.js';
+import { forwardingAt, type Forwarding } from '../model/forwarding.js';
 import type { Backend, Frontend, PortPlan } from '../model/plan.js';
 import { nodeIdOf } from './ids.js';
 
@@ -15,7 +15,7 @@ export const FORWARDING_NUMBERS: Readonly<Record<Forwarding, layout.Forwarding>>
 const NODE_UNIT = 2 ** layout.MemberField.NODE_SHIFT;
 
 export function forwardingNumberOf({ forwarding }: PortPlan, frontend: Frontend): layout.Forwarding {
-  return FORWARDING_NUMBERS[canTunnel(frontend) ? forwarding : 'masquerade'];
+  return FORWARDING_NUMBERS[forwardingAt(frontend, forwarding)];
 }
 
 /** The id of the backend's node, to be added to its member's flags. */

@@ -4,7 +4,7 @@ import type { PeerEntry } from '../compile/peers.js';
 import { peer, peerAddress, peerKey, peerName, type Peer } from '../layout/layout.generated.js';
 import type { BpfMap } from '../native/addon.js';
 import { scanMap } from '../native/scan.js';
-import { familyOf } from '../support/address.js';
+import { familyOf, type Family } from '../support/address.js';
 import type { Dataplane } from './dataplane.js';
 
 function valuesOf(map: BpfMap, size: number): Buffer[] {
@@ -21,6 +21,12 @@ export class PeerMaps {
 
   all(): Peer[] {
     return valuesOf(this.dataplane.map('peers'), peer.size).map((value) => peer.read(value, 0));
+  }
+
+  addressOf(node: number, family: Family): string | undefined {
+    const key = peerName.encode({ node, isV6: Number(family === 'IPv6') });
+    const value = this.dataplane.map('peer_addresses').lookup(key);
+    return value && peerAddress.read(value, 0).address;
   }
 
   put(value: Peer): void {

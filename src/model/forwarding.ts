@@ -23,8 +23,12 @@ export function forwardingOf(
 }
 
 /** Under the Local policy an outside client's flow never leaves the node, and it keeps its address anyway. */
-export function canTunnel({ kind, local }: Policy): boolean {
+function canTunnel({ kind, local }: Policy): boolean {
   return kind !== 'clusterIP' && !local;
+}
+
+export function forwardingAt(frontend: Policy, ofPort: Forwarding): Forwarding {
+  return canTunnel(frontend) ? ofPort : 'masquerade';
 }
 
 /** The requested forwarding if some frontend of the port can use it. */

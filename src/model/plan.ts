@@ -72,7 +72,7 @@ export interface PortPlan extends BackendSets {
   readonly frontends: readonly Frontend[];
   /** 0 without ClientIP affinity. */
   readonly affinitySeconds: number;
-  /** For the frontends that `canTunnel`. Masquerade if there is none. */
+  /** For the external frontends under the Cluster policy. Masquerade if there is none. */
   readonly forwarding: Forwarding;
   readonly balancing: Balancing;
 }

@@ -20,6 +20,7 @@ const ENUMERATORS = {
     fragment_held conntrack_flow_opened handed_over left_to_netfilter served_without_hook
     verdict_cached untracked_flow_opened flow_tracked yielded tunnel_opened tunnel_resumed
     tunnel_fallback tunnel_accepted tunnel_declined tunnel_split`,
+  Fallback: 'none inside_client unknown_node silent_node declined firewall',
   Outcome: 'pass translate refuse drop',
   SourceClass: 'outside pod node',
   Way: 'tc conntrack netfilter closed',

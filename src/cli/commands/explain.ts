@@ -28,6 +28,7 @@ const AGENT_FLAGS = [
   KUBE_PROXY_FLAGS.configFile,
   VEER_FLAGS.preferFlags,
   VEER_FLAGS.serviceProxyName,
+  VEER_FLAGS.forwarding,
 ];
 
 async function dataSourceFor(query: Query, options: Options, command: Command): Promise<DataSource> {

@@ -1,9 +1,10 @@
 // The interface between `veer explain` and its two sources of data: a live node and a saved file.
-import type { DropReason } from '../../layout/layout.generated.js';
+import type { DropReason, Fallback } from '../../layout/layout.generated.js';
 import type { ServiceRecord, SliceRecord } from '../../kube/records.js';
 import type { Balancing } from '../../model/balancing.js';
 import type { Arrival, Outcome, PodRule, SourceClass } from '../../model/decision.js';
 import type { Evidence } from '../../model/evidence.js';
+import type { Forwarding } from '../../model/forwarding.js';
 import type { Backend, FrontendKind, PlanContext } from '../../model/plan.js';
 import type { Family } from '../../support/address.js';
 import type { FlowWay } from '../state/firewall-ways.js';
@@ -12,12 +13,16 @@ import type { Target } from './query.js';
 /** A drop reason, named as in veer's metrics. */
 export type Reason = Lowercase<keyof typeof DropReason>;
 
+/** Why a flow is masqueraded although its frontend asks for a tunnel. */
+export type FallbackName = Exclude<Lowercase<keyof typeof Fallback>, 'none'>;
+
 export interface ServiceFrontend extends Target, Balancing {
   /** namespace/name */
   readonly service: string;
   readonly serviceId: bigint;
   readonly kind: FrontendKind;
   readonly policy: 'Cluster' | 'Local';
+  readonly forwarding: Forwarding;
   readonly affinitySeconds: number;
 }
 
@@ -42,6 +47,9 @@ export interface Client {
 /** The part of a decision that depends on which backend the flow gets. */
 export interface BackendFlow {
   readonly masquerades: boolean;
+  /** Undefined unless the flow is tunnelled. `peer` is the address of the backend's node, if that is known. */
+  readonly tunnel?: { readonly forwarding: Forwarding; readonly peer: string | undefined };
+  readonly fallback?: FallbackName;
   /** Only a live node knows its firewall. */
   readonly way?: FlowWay;
 }

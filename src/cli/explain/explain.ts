@@ -11,6 +11,7 @@ import type { Query, Target } from './query.js';
 import { resolveTarget } from './target.js';
 import type { FlowWay } from '../state/firewall-ways.js';
 import type {
+  BackendFlow,
   Client,
   Exit,
   Reason,
@@ -28,7 +29,7 @@ const MAX_LISTED = 1000;
 
 type NamedFrontend = Omit<ServiceFrontend, 'serviceId'>;
 
-export interface EligibleBackend extends SetBackend {
+export interface EligibleBackend extends SetBackend, Pick<BackendFlow, 'tunnel' | 'fallback'> {
   /** Undefined when unknown. */
   readonly node: string | undefined;
   readonly state: string | undefined;
@@ -135,11 +136,12 @@ async function eligibleBackends(
   const backends: EligibleBackend[] = [];
   for (const backend of inListOrder(decision)) {
     const endpoint = byKey.get(keyOf(backend.address, backend.port));
-    const exit = await dataSource.exitTo(backend, decision);
     const flow = decision.flowTo(backend);
+    const { tunnel, fallback } = flow;
+    const exit = await dataSource.exitTo({ ...backend, address: tunnel?.peer ?? backend.address }, decision);
     const sees = sourceSeenBy(backend, { ...flow, exit }, decision, target, dataSource);
     const node = backend.local ? dataSource.nodeName : endpoint?.node;
-    backends.push({ ...backend, node, state: endpoint?.reason, exit, sees, way: flow.way });
+    backends.push({ ...backend, node, state: endpoint?.reason, exit, sees, way: flow.way, tunnel, fallback });
   }
   return backends;
 }

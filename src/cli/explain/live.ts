@@ -2,6 +2,7 @@
 import { askAgent } from '../../control/socket.js';
 import type { Status } from '../../control/status.js';
 import { ALGORITHM_NUMBERS, FRONTEND_KINDS, PROTOCOL_NUMBERS } from '../../compile/compile.js';
+import { FORWARDING_NUMBERS } from '../../compile/forwarding.js';
 import { readConfig } from '../../dataplane/config-map.js';
 import { openPinned, type Dataplane } from '../../dataplane/dataplane.js';
 import { readAnalysis } from '../../dataplane/firewall-map.js';
@@ -10,6 +11,7 @@ import { Arrival, ConfigFlag, DeviceKind, FrontendFlag } from '../../layout/layo
 import { requireOwnNamespace } from '../../dataplane/load.js';
 import type { PodRule } from '../../model/decision.js';
 import type { Backend } from '../../model/plan.js';
+import { PeerMaps } from '../../dataplane/peer-maps.js';
 import { PinDirectory } from '../../dataplane/pins.js';
 import { readOtherProxy } from '../../dataplane/presence-map.js';
 import { hasSocketHooks } from '../../node/hooks/sockets.js';
@@ -29,7 +31,15 @@ import { describeOtherProxy } from '../state/other-proxy.js';
 import { podCidrOf, serviceNamesIn, valuesIn } from '../state/pinned.js';
 import { needsFlow, readChosenSet } from './backend-set.js';
 import type { Target } from './query.js';
-import type { Client, Exit, Records, Decision, ServiceFrontend, DataSource } from './data-source.js';
+import type {
+  BackendFlow,
+  Client,
+  Exit,
+  Records,
+  Decision,
+  ServiceFrontend,
+  DataSource,
+} from './data-source.js';
 
 /** The agent can retire a backend set between the program's run and the lookup of the set's slots. */
 const ATTEMPTS = 5;
@@ -281,7 +291,11 @@ export class LiveSource implements DataSource {
           const forBackend = ask(given);
           if (forBackend.outcome !== answer.outcome)
             throw new OperatorError('the Service changed while veer was explaining it', 'try again');
-          return { masquerades: forBackend.masquerades !== 0, way: wayIn(forBackend) };
+          return {
+            masquerades: forBackend.masquerades !== 0,
+            way: wayIn(forBackend),
+            ...this.#tunnelIn(forBackend, given),
+          };
         },
       };
     }
@@ -289,6 +303,16 @@ export class LiveSource implements DataSource {
       'the backend set keeps changing, or has a hole',
       'try again, then run "veer doctor"',
     );
+  }
+
+  #tunnelIn(answer: layout.Decision, { address, local }: Backend): Pick<BackendFlow, 'tunnel' | 'fallback'> {
+    const fallback = nameOf(layout.Fallback, answer.fallback);
+    if (fallback !== 'none') return { fallback };
+    const forwarding = keyOf(FORWARDING_NUMBERS, answer.forwarding)!;
+    if (local || forwarding === 'masquerade') return {};
+    return {
+      tunnel: { forwarding, peer: new PeerMaps(this.dataplane).addressOf(answer.node, familyOf(address)) },
+    };
   }
 
   /** Undefined for a marker entry, which only records that an address is a cluster IP. */
@@ -303,6 +327,7 @@ export class LiveSource implements DataSource {
       port: key.port,
       protocol: keyOf(PROTOCOL_NUMBERS, key.protocol)!,
       policy: flags & FrontendFlag.LOCAL_POLICY ? 'Local' : 'Cluster',
+      forwarding: keyOf(FORWARDING_NUMBERS, frontend.forwarding)!,
       affinitySeconds,
       algorithm: keyOf(ALGORITHM_NUMBERS, frontend.algorithm)!,
       sideline: (flags & FrontendFlag.SIDELINE) !== 0,

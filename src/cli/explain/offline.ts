@@ -1,11 +1,13 @@
 // Answers from a saved file. The agent's own model plans the Services, and model/decision.ts decides on the
 // flow.
 import { fullNameOf, serviceIdOf } from '../../compile/ids.js';
+import { firstAddressesOf } from '../../compile/node-config.js';
 import { quote } from '../../config/catalog.js';
 import type { Settings } from '../../config/settings.js';
 import type { NodeRecord, ServiceRecord, SliceRecord } from '../../kube/records.js';
 import { compareClaims } from '../../model/claims.js';
 import { decideFlow, type NewFlow, type PodRule } from '../../model/decision.js';
+import { forwardingAt, type Forwarding } from '../../model/forwarding.js';
 import type { Backend, Frontend, PlanContext } from '../../model/plan.js';
 import { planService } from '../../model/service.js';
 import { DEFAULT_WEIGHT } from '../../model/weights.js';
@@ -22,7 +24,15 @@ import { OperatorError } from '../../support/errors.js';
 import { listOf } from '../../support/words.js';
 import type { Query, Target } from './query.js';
 import type { Snapshot } from './snapshot.js';
-import type { Client, Exit, Records, Decision, ServiceFrontend, DataSource } from './data-source.js';
+import type {
+  BackendFlow,
+  Client,
+  Exit,
+  Records,
+  Decision,
+  ServiceFrontend,
+  DataSource,
+} from './data-source.js';
 
 export interface Assumptions {
   /** The agent's flags, as far as they were given. */
@@ -109,6 +119,7 @@ export class OfflineSource implements DataSource {
       apiServers: [],
       serviceCidrs: snapshot.serviceCidrs.flatMap(({ cidrs }) => cidrsOf(cidrs)),
       allowedExternalIPs: settings.allowedExternalIps,
+      forwarding: settings.forwarding,
     });
     for (const service of snapshot.services)
       this.#records.set(fullNameOf(service), { service, slices: [], context });
@@ -175,8 +186,29 @@ export class OfflineSource implements DataSource {
         local,
         weight,
       })),
-      flowTo: (backend) => ({ masquerades: masquerades(backend) }),
+      flowTo: (backend) => {
+        const forwarding = claim?.frontend.forwarding ?? 'masquerade';
+        const plain = { masquerades: masquerades(backend) };
+        if (forwarding === 'masquerade') return plain;
+        if (decision.sourceClass !== 'outside' || client.arrival !== 'uplink')
+          return { ...plain, fallback: 'inside_client' };
+        const planned = backends.find(
+          ({ address, port }) => address === backend.address && port === backend.port,
+        );
+        return this.#outsideFlowTo(planned ?? backend, forwarding);
+      },
     });
+  }
+
+  /** Follows bpf/service/forwarding.h, and assumes that every node answers. */
+  #outsideFlowTo({ address, local, endpoint }: Backend, forwarding: Forwarding): BackendFlow {
+    if (local) return { masquerades: false };
+    const { nodes } = this.snapshot;
+    const node = nodes.find(({ name }) => name === endpoint?.nodeName);
+    const peer = firstAddressesOf(node?.addresses ?? [])[familyOf(address)];
+    return peer || (nodes.length === 0 && endpoint?.nodeName)
+      ? { masquerades: false, tunnel: { forwarding, peer } }
+      : { masquerades: true, fallback: 'unknown_node' };
   }
 
   exitTo({ address, local }: Backend): Promise<Exit> {
@@ -200,6 +232,10 @@ export class OfflineSource implements DataSource {
     ) {
       notes.push("The Nodes' podCIDRs stand in for the agent's --cluster-cidr. Pass that flag to be sure.");
     }
+    if (frontend && frontend.forwarding !== 'masquerade')
+      notes.push(
+        "A file does not show whether a node answers on the tunnel's port. If not, the flow is masqueraded.",
+      );
     if (!frontend && snapshot.serviceCidrs.length === 0) {
       notes.push('The file holds no ServiceCIDR. veer drops what goes to an unused address in one.');
     }
@@ -235,6 +271,7 @@ export class OfflineSource implements DataSource {
           address,
           port: number,
           policy: local ? 'Local' : 'Cluster',
+          forwarding: forwardingAt(planned, port.forwarding),
         } as const;
         return { kind, service, frontend, match: { frontend: planned, sets: port } };
       });

@@ -16,7 +16,8 @@ export type SourceRule =
   | 'masquerade-all'
   | 'not-a-pod'
   | 'cluster-policy'
-  | 'transit';
+  | 'transit'
+  | 'tunnel';
 
 export interface SeenSource {
   /** Undefined for an address of the node that cannot be known without the node's devices. */
@@ -43,7 +44,7 @@ function whyMasqueraded(decision: Decision, backend: Backend, dataSource: DataSo
 /** The address of a masqueraded flow is the one that bpf/flow/path.h and masquerade.h choose. */
 export function sourceSeenBy(
   backend: Backend,
-  { masquerades, way, exit }: BackendFlow & { readonly exit: Exit },
+  { masquerades, tunnel, way, exit }: BackendFlow & { readonly exit: Exit },
   decision: Decision,
   target: Target,
   dataSource: DataSource,
@@ -54,6 +55,7 @@ export function sourceSeenBy(
     rule,
     cniMayMasquerade: false,
   });
+  if (tunnel) return seen('tunnel', client.address);
   const rule = masquerades ? whyMasqueraded(decision, backend, dataSource) : 'kept';
   if (rule === 'node-client') return seen(rule, exit.to === 'host' ? backend.address : exit.source);
   if (rule === 'hairpin') return seen(rule, way && isWatched(way) ? exit.source : target.address);

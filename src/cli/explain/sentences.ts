@@ -8,6 +8,7 @@ import { paint, table, type Style } from '../output/output.js';
 import { counted, listOf } from '../../support/words.js';
 import { BALANCE_COLUMNS, choice } from './balance.js';
 import type { EligibleBackend, Explanation } from './explain.js';
+import { forwarding, FORWARDING_COLUMNS } from './forwarding.js';
 import { HANDSHAKE_COLUMNS, handshakes } from './handshakes.js';
 import type { SourceRule } from './seen-source.js';
 import { HEADINGS, policyField, thisNode, verdictOf } from './verdict.js';
@@ -39,12 +40,14 @@ const SOURCE_RULES: Readonly<Record<SourceRule, string>> = {
   'not-a-pod': 'The source is masqueraded, because the client of a cluster IP is not a pod.',
   'cluster-policy': 'The source is masqueraded, because externalTrafficPolicy is Cluster.',
   transit: 'The source is masqueraded where the reply would otherwise miss this node.',
+  tunnel: "The tunnel keeps the client's address.",
 };
 
-function describeExit({ exit, sees }: EligibleBackend): string {
+function describeExit({ exit, sees, tunnel }: EligibleBackend): string {
   if (sees.rule === 'hairpin') return 'back into the same pod';
   if (exit.to === 'nowhere') return 'no route';
   if (exit.to === 'host') return 'stays on this node';
+  if (tunnel?.peer) return `${exit.device ?? 'in UDP'} to ${tunnel.peer}`;
   if (exit.device) return exit.gateway ? `${exit.device} via ${exit.gateway}` : exit.device;
   return exit.to === 'pod' ? 'to a pod on this node' : "by this node's routes";
 }
@@ -55,6 +58,7 @@ const COLUMNS: typeof BALANCE_COLUMNS = {
   NODE: ({ node, local }) => node ?? (local ? 'this node' : undefined),
   STATE: ({ state }) => state,
   'SEES SOURCE': ({ sees, exit }) => (exit.to === 'nowhere' ? undefined : (sees.address ?? "this node's")),
+  ...FORWARDING_COLUMNS,
   'WAY OUT': describeExit,
   ...HANDSHAKE_COLUMNS,
   ...BALANCE_COLUMNS,
@@ -172,6 +176,7 @@ const TOPICS: Readonly<Record<string, (explanation: Explanation) => string[]>> =
   Failures: handshakes,
   Excluded: excluded,
   Firewall: way,
+  Tunnel: forwarding,
   SNAT: masquerading,
   Note: notes,
 };

@@ -35,11 +35,28 @@ export interface Flow {
   readonly snat: AddressPort | undefined;
   readonly state: State;
   readonly path: string;
+  /** Undefined unless the flow crosses the tunnel. */
+  readonly tunnel?: {
+    /** Whether this node is the entry node or the backend's. */
+    readonly end: 'entry' | 'backend';
+    /** The node at the other end. */
+    readonly peer: string;
+    readonly directReturn: boolean;
+  };
+  /** Set if the flow is masqueraded because the backend's node declined it. */
+  readonly declined?: true;
   readonly shortcut: boolean;
   readonly bytesToBackend: number;
   readonly bytesFromBackend: number;
   readonly ageSeconds: number;
   readonly idleSeconds: number;
+}
+
+/** The cell has no spaces, so that a row still splits into its columns. */
+function describePath({ path, tunnel, declined }: Flow): string {
+  if (!tunnel) return declined ? `${path},declined` : path;
+  const way = tunnel.directReturn ? 'direct' : 'tunnel';
+  return tunnel.end === 'entry' ? `${way}-to=${tunnel.peer}` : `${path},${way}-from=${tunnel.peer}`;
 }
 
 export function rowOf(flow: Flow): Cell[] {
@@ -48,7 +65,7 @@ export function rowOf(flow: Flow): Cell[] {
     flow.protocol,
     ...[flow.client, flow.frontend, flow.backend, flow.snat].map(formatEnd),
     flow.state === 'unanswered' ? { text: flow.state, style: 'yellow' } : flow.state,
-    flow.path,
+    describePath(flow),
     flow.shortcut ? 'yes' : 'no',
     ...[flow.bytesToBackend, flow.bytesFromBackend].map(formatBytes),
     ...[flow.ageSeconds, flow.idleSeconds].map(formatAge),

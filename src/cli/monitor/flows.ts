@@ -10,6 +10,7 @@ import {
   FlowPhase,
   flowRecord,
   FlowState,
+  type Flow as StoredFlow,
 } from '../../layout/layout.generated.js';
 import { PinDirectory } from '../../dataplane/pins.js';
 import { protocolName } from '../../dataplane/service-counters.js';
@@ -43,6 +44,16 @@ function stateOf({ phase, state }: ScannedFlow): State {
   return phase === FlowPhase.SYN_RECEIVED ? 'answered' : 'unanswered';
 }
 
+/** A tunnelled flow keeps the other node's address in `masquerade`. */
+const isMasqueraded = (flags: number) =>
+  (flags & (FlowFlag.HAS_MASQUERADE | FlowFlag.TUNNELLED)) === FlowFlag.HAS_MASQUERADE;
+
+function tunnelOf({ flags, path, masquerade }: StoredFlow): Flow['tunnel'] {
+  if (!(flags & FlowFlag.TUNNELLED)) return undefined;
+  const end = path === FlowPath.TUNNEL ? 'entry' : 'backend';
+  return { end, peer: masquerade, directReturn: (flags & FlowFlag.DIRECT_RETURN) !== 0 };
+}
+
 /**
  * Matches a flow if any of its addresses and ports is selected. It compares bytes, because decoding a million
  * flows is slow.
@@ -62,17 +73,16 @@ function endMatcher({ address, port }: EndSelection): (record: Buffer) => boolea
     matches(record, at.client, at.clientPort) ||
     matches(record, at.frontend, at.frontendPort) ||
     matches(record, at.backend, at.backendPort) ||
-    (record.readUInt32LE(at.flags) & FlowFlag.HAS_MASQUERADE
+    (isMasqueraded(record.readUInt32LE(at.flags))
       ? matches(record, at.masquerade, at.masqueradePort)
       : matches(record, at.client, at.innerPort));
 }
 
 function flowOf(entry: ScannedFlow, service: string | undefined): Flow {
   const { flow, directions } = flowRecord.read(entry.record, 0);
-  const seen =
-    flow.flags & FlowFlag.HAS_MASQUERADE
-      ? { address: flow.masquerade, port: flow.masqueradePort }
-      : { address: flow.client, port: flow.innerPort };
+  const seen = isMasqueraded(flow.flags)
+    ? { address: flow.masquerade, port: flow.masqueradePort }
+    : { address: flow.client, port: flow.innerPort };
   return {
     service,
     protocol: protocolName(flow.protocol),
@@ -82,6 +92,8 @@ function flowOf(entry: ScannedFlow, service: string | undefined): Flow {
     snat: seen.address === flow.client && seen.port === flow.clientPort ? undefined : seen,
     state: stateOf(entry),
     path: flow.flags & FlowFlag.VIA_CONNTRACK ? 'conntrack' : nameOf(FlowPath, flow.path),
+    tunnel: tunnelOf(flow),
+    declined: flow.flags & FlowFlag.DECLINED ? true : undefined,
     shortcut: (entry.state & FlowState.SHORTCUT) !== 0,
     bytesToBackend: Number(directions[Direction.REQUESTS]!.bytes),
     bytesFromBackend: Number(directions[Direction.REPLIES]!.bytes),

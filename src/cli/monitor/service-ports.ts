@@ -1,5 +1,6 @@
 // Service ports as the maps hold them, with their frontends and backends.
 import { FRONTEND_KINDS } from '../../compile/compile.js';
+import { FORWARDING_NUMBERS } from '../../compile/forwarding.js';
 import type { Dataplane } from '../../dataplane/dataplane.js';
 import { evidenceOf } from '../../dataplane/evidence.js';
 import * as layout from '../../layout/layout.generated.js';
@@ -7,14 +8,16 @@ import { Algorithm, BackendFlag, FrontendFlag } from '../../layout/layout.genera
 import { readServicePort, visitEntries, type ServicePort } from '../../dataplane/service-counters.js';
 import { PLAIN_BALANCING, type Balancing } from '../../model/balancing.js';
 import type { Evidence } from '../../model/evidence.js';
+import type { Forwarding } from '../../model/forwarding.js';
 import type { AddressPort } from '../../support/address.js';
-import { nameOf } from '../state/enums.js';
+import { keyOf, nameOf } from '../state/enums.js';
 import { mapSeconds } from '../../dataplane/flow-scan.js';
 import { formatEnd } from '../output/format.js';
 
 export interface Frontend extends AddressPort {
   readonly kind: string;
   readonly policy: 'Cluster' | 'Local';
+  readonly forwarding: Forwarding;
   readonly hasSourceRanges: boolean;
 }
 
@@ -52,6 +55,7 @@ function addFrontend(port: Port, entry: layout.Frontend): void {
     address: key.address,
     port: key.port,
     policy: flags & FrontendFlag.LOCAL_POLICY ? 'Local' : 'Cluster',
+    forwarding: keyOf(FORWARDING_NUMBERS, entry.forwarding)!,
     hasSourceRanges: entry.rangesId !== 0n,
   });
   port.affinitySeconds = entry.affinitySeconds;

@@ -51,8 +51,9 @@ function describeOptions({ balancing, affinitySeconds }: Port): string {
   return options.join();
 }
 
-function describeFrontend({ kind, address, port, policy }: Frontend): string {
-  return `${kind === 'nodePort' ? `*:${port}` : address}${policy === 'Local' ? '(Local)' : ''}`;
+function describeFrontend({ kind, address, port, policy, forwarding }: Frontend): string {
+  const mark = policy === 'Local' ? '(Local)' : forwarding === 'masquerade' ? '' : `(${forwarding})`;
+  return `${kind === 'nodePort' ? `*:${port}` : address}${mark}`;
 }
 
 function portRow(port: Port): Cell[] {
