@@ -12,6 +12,8 @@ enum trace_verdict {
 enum trace_flag {
     TRACE_FLAG_AT_CONNECT = 1, // Translated by a socket hook, before the socket has a source.
     TRACE_FLAG_SNAT_LATER = 2, // The source will change at the device that the kernel routes the flow to.
+    TRACE_FLAG_TUNNELLED = 4,
+    TRACE_FLAG_DIRECT_RETURN = 8,
 };
 
 // Written by the listener, which is `veer trace`. A mask of zeros matches everything.

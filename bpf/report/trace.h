@@ -110,6 +110,9 @@ static __always_inline void trace_flow(const struct packet *packet) {
     if (!is_traced())
         return;
     __u32 flags = flow->path == PATH_STACK && (flow->flags & FLOW_MASQUERADES) ? TRACE_FLAG_SNAT_LATER : 0;
+    // Masks and multiplications, because each branch here would multiply the verifier's work.
+    flags |= (flow->flags & FLOW_TUNNELLED) / FLOW_TUNNELLED * TRACE_FLAG_TUNNELLED |
+             (flow->flags & FLOW_DIRECT_RETURN) / FLOW_DIRECT_RETURN * TRACE_FLAG_DIRECT_RETURN;
     trace(&packet->ip.key, &packet->to, flow->service_id, TRACE_OPENED | flow->path << 16 | flags << 24);
 }
 

@@ -1322,7 +1322,7 @@ export type Tag = (typeof Tag)[keyof typeof Tag];
 export const TraceVerdict = { OPENED: 1, REFUSED: 2, DROPPED: 4 } as const;
 export type TraceVerdict = (typeof TraceVerdict)[keyof typeof TraceVerdict];
 
-export const TraceFlag = { AT_CONNECT: 1, SNAT_LATER: 2 } as const;
+export const TraceFlag = { AT_CONNECT: 1, SNAT_LATER: 2, TUNNELLED: 4, DIRECT_RETURN: 8 } as const;
 export type TraceFlag = (typeof TraceFlag)[keyof typeof TraceFlag];
 
 export interface TraceFilter {

@@ -133,7 +133,7 @@ export class Session {
     if (this.#isCompiled) this.failures = failures;
     if (this.#sockets.size === 0 || readConfig(dataplane.map('config')).tunnelPort === port) return;
     for (const family of FAMILIES) peers.revoke(family);
-    // The programs take every datagram for this port, so they learn it only once it is known to be free.
+    // The programs learn the port only once it is the agent's, so that another program's is left alone.
     updateConfig(dataplane.map('config'), { tunnelPort: port });
   }
 

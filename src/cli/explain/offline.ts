@@ -190,7 +190,15 @@ export class OfflineSource implements DataSource {
         const forwarding = claim?.frontend.forwarding ?? 'masquerade';
         const plain = { masquerades: masquerades(backend) };
         if (forwarding === 'masquerade') return plain;
-        if (decision.sourceClass !== 'outside' || client.arrival !== 'uplink')
+        const isNode = this.snapshot.nodes.some((node) =>
+          Object.values(firstAddressesOf(node.addresses)).includes(client.address),
+        );
+        if (
+          decision.sourceClass !== 'outside' ||
+          client.arrival !== 'uplink' ||
+          isNode ||
+          client.address === backend.address
+        )
           return { ...plain, fallback: 'inside_client' };
         const planned = backends.find(
           ({ address, port }) => address === backend.address && port === backend.port,

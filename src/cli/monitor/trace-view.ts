@@ -22,12 +22,25 @@ export interface TraceEvent {
   readonly backend?: AddressPort;
   readonly path?: string;
   readonly snat?: boolean;
+  /** Set at both ends of a tunnelled flow. At the entry node, `path` is tunnel. */
+  readonly forwarding?: 'tunnel' | 'direct';
 }
 
 export interface Lost {
   readonly overRate: number;
   readonly overflowed: number;
   readonly paused: boolean;
+}
+
+function describeOpening({ backend, path, snat, forwarding }: TraceEvent): string {
+  return [
+    `to ${formatEnd(backend)} by ${path}`,
+    snat && 'SNAT',
+    forwarding && path !== 'tunnel' && 'from the tunnel',
+    forwarding === 'direct' && 'direct return',
+  ]
+    .filter(Boolean)
+    .join(', ');
 }
 
 export function rowOf(event: TraceEvent): Cell[] {
@@ -38,7 +51,7 @@ export function rowOf(event: TraceEvent): Cell[] {
     event.protocol,
     event.source ? formatEnd(event.source) : 'node',
     formatEnd(event.destination),
-    event.reason ?? `to ${formatEnd(event.backend)} by ${event.path}${event.snat ? ', SNAT' : ''}`,
+    event.reason ?? describeOpening(event),
   ];
 }
 

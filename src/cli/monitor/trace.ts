@@ -37,11 +37,13 @@ function eventOf({ nanoseconds, verdict, reason, path, flags, packet, to, name }
     destination: { address: packet.destination, port: packet.destinationPort },
   };
   if (verdict !== TraceVerdict.OPENED) return { ...common, reason: nameOf(DropReason, reason) };
+  const forwarding = flags & TraceFlag.DIRECT_RETURN ? 'direct' : 'tunnel';
   return {
     ...common,
     backend: { address: to.destination, port: to.destinationPort },
     path: atConnect ? 'socket' : nameOf(FlowPath, path),
     snat: (flags & TraceFlag.SNAT_LATER) !== 0 || to.source !== packet.source,
+    forwarding: flags & TraceFlag.TUNNELLED ? forwarding : undefined,
   };
 }
 
