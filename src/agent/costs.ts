@@ -47,9 +47,9 @@ const LIST_ITEM = 90;
 export const REFUSED_SERVICE = 250;
 
 /** These four count only while some Service asks for the tunnel. A peer has an element in each of two maps. */
-const NODE = 900;
-const PEER = 1800 + 2 * 136;
-const TUNNELLED_SERVICE = 500;
+const NODE = 500;
+const PEER = 1300 + 2 * 136;
+const TUNNELLED_SERVICE = 600;
 const HOST = 16;
 
 export const tunnelNodeBytes = (nodes: number, peers: number): number => nodes * NODE + peers * PEER;

@@ -220,7 +220,7 @@ describe('the reports', () => {
 
   const table = {
     'a short silence': [{ peers: (second) => (second < 2 ? [silent('a')] : []) }],
-    'a silent node without backends': [{ peers: () => [silent('a', { hasBackends: false })] }],
+    'a node that is still pending': [{ peers: () => [silent('a', { state: 'pending' })] }],
     'a node that comes and goes': [
       { peers: (second) => (second % 5 < 4 ? [silent('a')] : []) },
       /^Node a does not answer/,

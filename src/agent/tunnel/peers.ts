@@ -86,7 +86,9 @@ export class Peers {
   backendsChanged(name: string, family: Family): void {
     const peer = this.#byName[family].get(name);
     if (!peer) return;
-    peer.greeting.setHasBackends(this.options.hasBackends(name, family), monotonicMs());
+    const hasBackends = this.options.hasBackends(name, family);
+    if (peer.timer && peer.stored && hasBackends === peer.greeting.hasBackends) return;
+    peer.greeting.setHasBackends(hasBackends, monotonicMs());
     this.#follow(peer);
   }
 
@@ -108,9 +110,12 @@ export class Peers {
     this.#follow(peer);
   }
 
-  list(): PeerStatus[] {
+  /** `lacking` keeps only the peers that have backends and are not usable. */
+  list(which: 'all' | 'lacking'): PeerStatus[] {
     const now = monotonicMs();
-    return [...this.#byAddress.values()].map(({ entry, greeting, sendFailure }) => ({
+    const isListed = ({ greeting }: Peer) =>
+      which === 'all' || (greeting.hasBackends && greeting.state(now) !== 'usable');
+    return [...this.#byAddress.values()].filter(isListed).map(({ entry, greeting, sendFailure }) => ({
       node: entry.name,
       address: entry.address,
       state: greeting.state(now),

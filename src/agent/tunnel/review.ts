@@ -50,7 +50,8 @@ export class Review {
 
   constructor(private readonly options: ReviewOptions) {}
 
-  run(demand: Demand, session: Reviewed, peers: readonly PeerStatus[], now: number): void {
+  /** `unusable` are the peers that have backends and are not usable. */
+  run(demand: Demand, session: Reviewed, unusable: readonly PeerStatus[], now: number): void {
     const { compiled, failures, startedAt } = session;
     if (!compiled) {
       const isLate = now - startedAt >= LIST_GRACE_MS;
@@ -58,7 +59,6 @@ export class Review {
     }
     const own = findings.ownProblems(failures, demand);
     const working = FAMILIES.filter((family) => !failures.has(family));
-    const unusable = peers.filter(({ hasBackends, state }) => hasBackends && state !== 'usable');
     const silent = unusable.filter(
       ({ state, address }) => state === 'silent' && working.includes(familyOf(address)),
     );

@@ -73,7 +73,7 @@ export class Tunnel {
   /** Undefined while no Service asks for the tunnel. */
   status(): TunnelStatus | undefined {
     if (!this.#running) return undefined;
-    const peers = this.#running.session.peers?.list() ?? [];
+    const peers = this.#running.session.peers?.list('all') ?? [];
     const count = (state: PeerState) => peers.filter((peer) => peer.state === state).length;
     return {
       port: this.options.port,
@@ -106,7 +106,7 @@ export class Tunnel {
         problems.set('tunnel', fullName, message ? [{ reason: 'UnknownBackendNode', message }] : []),
     });
     const timer = setInterval(() => {
-      review.run(demand, session, session.peers?.list() ?? [], performance.now());
+      review.run(demand, session, session.peers?.list('lacking') ?? [], performance.now());
       this.#account();
     }, REVIEW_MS).unref();
     return { session, review, timer };
