@@ -31,7 +31,7 @@ export interface CompiledPeers {
 }
 
 /** A pod cannot read Nodes, so it cannot work the token out. */
-export function tokenOf(uid: string, otherUid: string): string {
+function tokenOf(uid: string, otherUid: string): string {
   return hash('sha256', [uid, otherUid].sort().join(' ')).slice(0, 2 * TOKEN_BYTES);
 }
 
