@@ -13,7 +13,7 @@ import type { PreflightFinding, PreflightReport } from './preflight-report.js';
 import type { Session } from './session.js';
 
 /** These judge a running veer, and `veer doctor` is there for that. */
-const AFTER_INSTALL = ['agent', 'hooks', 'tables', 'services', 'maps', 'backends'];
+const AFTER_INSTALL = ['agent', 'hooks', 'tunnel', 'tables', 'services', 'maps', 'backends'];
 /** A migration is what mends the findings of this check. */
 const KUBE_PROXY_CHECK = 'kube-proxy';
 

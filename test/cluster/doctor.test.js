@@ -149,7 +149,7 @@ for (const [flavour, mode] of [
     assertFindings(report, kubeProxy);
     assert.deepEqual(
       report.unchecked.map(({ check }) => check),
-      ['bpffs', 'kernel', 'agent', 'hooks', 'tables', 'services', 'maps', 'backends'],
+      ['bpffs', 'kernel', 'agent', 'hooks', 'tunnel', 'tables', 'services', 'maps', 'backends'],
     );
     if (mode === 'nftables') {
       const clusterIp = /^error api: the API server's address 10.96.0.1 is a cluster IP/;
@@ -403,7 +403,7 @@ describe('on vxlan nodes', () => {
     assert.match(stdout, /^error {4}forwarding: IPv4 forwarding is off on cni0\n {9}fix: run "sysctl -w/);
     assert.match(
       stdout,
-      /^Not checked \(only root can read the pins\): agent, api, hooks, tables, services, maps, backends$/m,
+      /^Not checked \(only root can read the pins\): agent, api, hooks, tunnel, tables, services, maps, backends$/m,
     );
     assert.match(stdout, /^Not checked \(only root can read the firewall\): firewall, kube-proxy$/m);
     assert.match(stdout, /\n1 error, 0 warnings; 3 checks passed\.\n$/);
