@@ -21,6 +21,8 @@ export interface ServiceFrontend extends Target, Balancing {
   readonly service: string;
   readonly serviceId: bigint;
   readonly kind: FrontendKind;
+  /** Set for a port range, which begins at `port`. */
+  readonly lastPort?: number;
   readonly policy: 'Cluster' | 'Local';
   readonly forwarding: Forwarding;
   readonly affinitySeconds: number;
