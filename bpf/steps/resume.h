@@ -13,7 +13,7 @@
 // another proxy serves.
 static __always_inline bool may_resume(const struct packet *packet) {
     const struct config *settings = only_entry(&config);
-    return HAS_CONNTRACK && settings && UNLIKELY(settings->resumes_flows) &&
+    return settings && HAS_CONNTRACK && UNLIKELY(settings->resumes_flows) &&
            packet->device.kind == DEVICE_UPLINK && packet->ip.key.protocol == IPPROTO_TCP &&
            (packet->shape == SHAPE_WHOLE || packet->shape == SHAPE_ICMP_ERROR) &&
            !(packet->tcp_flags & TCP_SYN);
