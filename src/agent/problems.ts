@@ -17,7 +17,7 @@ export interface Problem {
   readonly message: string;
 }
 
-type Topic = 'plan' | 'write' | 'conflict';
+type Topic = 'plan' | 'write' | 'conflict' | 'tunnel';
 type SendEvent = (subject: Subject, reason: string, message: string) => void;
 
 function splitName(fullName: string): { namespace: string; name: string } {
@@ -43,6 +43,7 @@ export class Problems {
     plan: new Map(),
     write: new Map(),
     conflict: new Map(),
+    tunnel: new Map(),
   };
 
   constructor(
@@ -87,7 +88,7 @@ export class Problems {
 
   /** Lists first the Services that are not served as they are specified. */
   *list(): Generator<ServiceProblem> {
-    for (const topic of ['write', 'conflict', 'plan'] as const) {
+    for (const topic of ['write', 'conflict', 'plan', 'tunnel'] as const) {
       for (const [fullName, problems] of this.#problems[topic]) {
         for (const { reason, message } of problems) yield { ...splitName(fullName), reason, message };
       }

@@ -84,7 +84,7 @@ export interface PortPlan extends BackendSets {
   readonly affinitySeconds: number;
   /** Set if the port shares its affinities with the Service's port ranges: the port of all its backends. */
   readonly affinityPort?: number;
-  /** For the frontends that `canTunnel`. Masquerade if there is none. */
+  /** For the external frontends under the Cluster policy. Masquerade if there is none. */
   readonly forwarding: Forwarding;
   readonly balancing: Balancing;
 }

@@ -29,6 +29,7 @@ const AGENT_FLAGS = [
   VEER_FLAGS.answerPing,
   VEER_FLAGS.preferFlags,
   VEER_FLAGS.serviceProxyName,
+  VEER_FLAGS.forwarding,
 ];
 
 async function dataSourceFor(query: Query, options: Options, command: Command): Promise<DataSource> {

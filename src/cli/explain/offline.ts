@@ -1,12 +1,14 @@
 // Answers from a saved file. The agent's own model plans the Services, and model/decision.ts decides on the
 // flow.
 import { fullNameOf, serviceIdOf } from '../../compile/ids.js';
+import { firstAddressesOf } from '../../compile/node-config.js';
 import { quote } from '../../config/catalog.js';
 import type { Settings } from '../../config/settings.js';
 import type { NodeRecord, ServiceRecord, SliceRecord } from '../../kube/records.js';
 import { PortListSize } from '../../layout/layout.generated.js';
 import { compareClaims } from '../../model/claims.js';
 import { decideFlow, type NewFlow, type PodRule } from '../../model/decision.js';
+import { forwardingAt, type Forwarding } from '../../model/forwarding.js';
 import { nodeAddressesInUse } from '../../model/node-addresses.js';
 import type { Backend, Frontend, PlanContext } from '../../model/plan.js';
 import { hasPort, isLeftToANode, onCalledPort, type Ports } from '../../model/port-ranges.js';
@@ -25,7 +27,15 @@ import { OperatorError } from '../../support/errors.js';
 import { listOf } from '../../support/words.js';
 import type { Query, Target } from './query.js';
 import type { Snapshot } from './snapshot.js';
-import type { Client, Exit, Records, Decision, ServiceFrontend, DataSource } from './data-source.js';
+import type {
+  BackendFlow,
+  Client,
+  Exit,
+  Records,
+  Decision,
+  ServiceFrontend,
+  DataSource,
+} from './data-source.js';
 
 export interface Assumptions {
   /** The agent's flags, as far as they were given. */
@@ -118,6 +128,7 @@ export class OfflineSource implements DataSource {
       serviceCidrs: snapshot.serviceCidrs.flatMap(({ cidrs }) => cidrsOf(cidrs)),
       answerPing: settings.answerPing,
       allowedExternalIPs: settings.allowedExternalIps,
+      forwarding: settings.forwarding,
     });
     for (const service of snapshot.services)
       this.#records.set(fullNameOf(service), { service, slices: [], context });
@@ -187,8 +198,35 @@ export class OfflineSource implements DataSource {
       backends: backends.map(({ address, port, local, weight = DEFAULT_WEIGHT }) =>
         onCalledPort({ address, port, local, weight }, target.port),
       ),
-      flowTo: (backend) => ({ masquerades: masquerades(backend) }),
+      flowTo: (backend) => {
+        const forwarding = claim?.frontend.forwarding ?? 'masquerade';
+        const plain = { masquerades: masquerades(backend) };
+        if (forwarding === 'masquerade') return plain;
+        const isNode = this.snapshot.nodes.some((node) =>
+          Object.values(firstAddressesOf(node.addresses)).includes(client.address),
+        );
+        if (
+          decision.sourceClass !== 'outside' ||
+          client.arrival !== 'uplink' ||
+          isNode ||
+          client.address === backend.address
+        )
+          return { ...plain, fallback: 'inside_client' };
+        const planned = backends.find(({ address }) => address === backend.address);
+        return this.#outsideFlowTo(planned ?? backend, forwarding);
+      },
     });
+  }
+
+  /** Follows bpf/service/forwarding.h, and assumes that every node answers. */
+  #outsideFlowTo({ address, local, endpoint }: Backend, forwarding: Forwarding): BackendFlow {
+    if (local) return { masquerades: false };
+    const { nodes } = this.snapshot;
+    const node = nodes.find(({ name }) => name === endpoint?.nodeName);
+    const peer = firstAddressesOf(node?.addresses ?? [])[familyOf(address)];
+    return peer || (nodes.length === 0 && endpoint?.nodeName)
+      ? { masquerades: false, tunnel: { forwarding, peer } }
+      : { masquerades: true, fallback: 'unknown_node' };
   }
 
   exitTo({ address, local }: Backend): Promise<Exit> {
@@ -212,6 +250,10 @@ export class OfflineSource implements DataSource {
     ) {
       notes.push("The Nodes' podCIDRs stand in for the agent's --cluster-cidr. Pass that flag to be sure.");
     }
+    if (frontend && frontend.forwarding !== 'masquerade')
+      notes.push(
+        "A file does not show whether a node answers on the tunnel's port. If not, the flow is masqueraded.",
+      );
     if (frontend?.lastPort !== undefined && this.#context.nodeAddresses.includes(target.address))
       notes.push("A file does not show this node's sockets, which come before a port range at its address.");
     if (!frontend && snapshot.serviceCidrs.length === 0) {
@@ -253,6 +295,7 @@ export class OfflineSource implements DataSource {
           port: number,
           ...(lastPort !== undefined && { lastPort }),
           policy: local ? 'Local' : 'Cluster',
+          forwarding: forwardingAt(planned, port.forwarding),
           outside: !outside ? 'open' : outside.length > 0 ? 'in_ranges' : 'closed',
           ping: ping?.state ?? 'off',
         } as const;

@@ -1,5 +1,6 @@
 // Service ports as the maps hold them, with their frontends and backends.
 import { FRONTEND_KINDS } from '../../compile/compile.js';
+import { FORWARDING_NUMBERS } from '../../compile/forwarding.js';
 import { PING_PROTOCOL } from '../../compile/ping.js';
 import type { Dataplane } from '../../dataplane/dataplane.js';
 import { evidenceOf } from '../../dataplane/evidence.js';
@@ -8,9 +9,10 @@ import { Algorithm, BackendFlag, FrontendFlag } from '../../layout/layout.genera
 import { readServicePort, visitEntries, type ServicePort } from '../../dataplane/service-counters.js';
 import { PLAIN_BALANCING, type Balancing } from '../../model/balancing.js';
 import type { Evidence } from '../../model/evidence.js';
+import type { Forwarding } from '../../model/forwarding.js';
 import type { PingState } from '../../model/plan.js';
 import type { AddressPort } from '../../support/address.js';
-import { nameOf } from '../state/enums.js';
+import { keyOf, nameOf } from '../state/enums.js';
 import { mapSeconds } from '../../dataplane/flow-scan.js';
 import { formatEnd } from '../output/format.js';
 
@@ -19,6 +21,7 @@ export interface Frontend extends AddressPort {
   /** Set for a port range, which begins at `port`. */
   readonly lastPort: number | undefined;
   readonly policy: 'Cluster' | 'Local';
+  readonly forwarding: Forwarding;
   /** Whether loadBalancerSourceRanges binds it. */
   readonly hasSourceRanges: boolean;
   /** Which outside clients veer.io/source-ranges admits. */
@@ -61,6 +64,7 @@ function addFrontend(port: Port, entry: layout.Frontend): void {
     port: key.port,
     lastPort: key.lastPort || undefined,
     policy: flags & FrontendFlag.LOCAL_POLICY ? 'Local' : 'Cluster',
+    forwarding: keyOf(FORWARDING_NUMBERS, entry.forwarding)!,
     hasSourceRanges: entry.rangesId !== 0n && !(flags & FrontendFlag.ONLY_OUTSIDE_RANGES),
     outside: nameOf(layout.Outside, entry.outside),
     ping: nameOf(layout.Ping, entry.ping),

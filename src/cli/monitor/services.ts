@@ -52,9 +52,10 @@ function describeOptions({ balancing, affinitySeconds }: Port): string {
   return options.join();
 }
 
-function describeFrontend({ kind, address, port, policy, outside, ping }: Frontend): string {
+function describeFrontend({ kind, address, port, policy, forwarding, outside, ping }: Frontend): string {
   const marks = [
     policy === 'Local' && 'Local',
+    forwarding !== 'masquerade' && forwarding,
     outside === 'in_ranges' && 'source-ranges',
     outside === 'closed' && 'closed',
     ping === 'answers' && 'ping',
