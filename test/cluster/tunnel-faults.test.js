@@ -410,3 +410,12 @@ describe('other programs on the entry node', () => {
     assert.equal(await sourcesOf(services.direct), 'node');
   });
 });
+
+test('a backend on a node that still runs kube-proxy is reached by masquerading', async () => {
+  await lab.n1.restartProxy({ command: undefined });
+  await tunnelTo(lab.n1, lab.n2);
+  assert.equal(await sourcesOf(services.direct), 'client');
+  await lab.useProxy('nftables', { nodes: [lab.n2] });
+  await tunnelTo(lab.n1, lab.n2, { usable: false });
+  assert.equal(await sourcesOf(services.direct), 'node');
+});

@@ -29,7 +29,9 @@ const CONNTRACK_MODULES = ['nf_conntrack', 'nf_nat'];
 const CPU = 'max,erms=off,fsrm=off,la57=off';
 
 /** Hardening and self-tests only cost time here. Debian's kernels would clear every allocation. */
-const KERNEL_ARGUMENTS = 'console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests init_on_alloc=0';
+/** On a busy host, the guest's check of its timer can fail, and the kernel then panics. */
+const KERNEL_ARGUMENTS =
+  'console=ttyS0 no_timer_check quiet panic=-1 mitigations=off cryptomgr.notests init_on_alloc=0';
 
 const quoted = (word) => `'${word.replaceAll("'", "'\\''")}'`;
 
