@@ -3,6 +3,7 @@
 #include "exports.h"
 
 #include <bpf/libbpf.h>
+#include <linux/filter.h>
 #include <malloc.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
@@ -11,6 +12,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include <array>
 #include <ctime>
 #include <memory>
 
@@ -117,6 +119,22 @@ static Napi::Value openUnfragmented(Call call) {
     return Napi::Number::New(env, socket.release());
 }
 
+static Napi::Value openFiltered(Call call) {
+    const Napi::Env env = call.Env();
+    const Address local =
+        parseAddress(env, toString(call[0], "address"), toUint32(call[1], "port", 1, UINT16_MAX));
+    const uint32_t udpHeaderBytes = 8;
+    std::array<sock_filter, 4> program = {{
+        {BPF_LD | BPF_H | BPF_ABS, 0, 0, udpHeaderBytes},
+        {BPF_JMP | BPF_JEQ | BPF_K, 0, 1, toUint32(call[2], "prefix", 0, UINT16_MAX)},
+        {BPF_RET | BPF_K, 0, 0, UINT32_MAX},
+        {BPF_RET | BPF_K, 0, 0, 0},
+    }};
+    Descriptor socket = bindUdp(env, local);
+    setOption(env, socket.get(), SOL_SOCKET, SO_ATTACH_FILTER, sock_fprog{program.size(), program.data()});
+    return Napi::Number::New(env, socket.release());
+}
+
 static Napi::Value routeMtu(Call call) {
     const Napi::Env env = call.Env();
     const Address local = parseAddress(env, toString(call[0], "source"), 0);
@@ -179,6 +197,7 @@ void exportSystem(Napi::Object exports) {
     exportFunction<connectAbstract>(exports, "connectAbstract");
     exportFunction<connectWithSequence>(exports, "connectWithSequence");
     exportFunction<openUnfragmented>(exports, "openUnfragmented");
+    exportFunction<openFiltered>(exports, "openFiltered");
     exportFunction<routeMtu>(exports, "routeMtu");
     exportFunction<peerCredentials>(exports, "peerCredentials");
     exportFunction<netnsCookie>(exports, "netnsCookie");

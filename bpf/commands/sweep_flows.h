@@ -11,6 +11,7 @@
 #include "../table/handshake.h"
 #include "../table/pages.h"
 #include "../steps/socket_handshake.h"
+#include "../tunnel/firewall.h"
 #include "walk.h"
 
 // The pages in one run. They take about a tenth of a millisecond, or a few milliseconds if every flow has
@@ -31,7 +32,19 @@ static __always_inline bool pod_is_gone(const struct flow_record *record) {
     return (expected & EXPECTED_POD) && !device_exists(expected & ~EXPECTED_POD);
 }
 
-__noinline int sweep_flow(struct flow_walk *walk, struct flow_handle *handle, __u32 now) {
+// A tunnelled flow's conntrack entry has the timeout of a live connection, and would outlast the flow.
+__noinline int expire_entry(struct __sk_buff *skb, const struct flow *flow) {
+    struct flow_key request = {};
+    struct flow_key reply;
+    if (!flow)
+        return 0;
+    tuple_of(&request, flow, FLOW_HAS_INNER);
+    reverse_key(&reply, &request, SIDE_INGRESS);
+    return prolong_entry(skb, &reply, CLOSED_ENTRY_SECONDS, false);
+}
+
+__noinline int sweep_flow(struct __sk_buff *skb, struct flow_walk *walk, struct flow_handle *handle,
+                          __u32 now) {
     const struct flow_config *settings = only_entry(&flow_config);
     struct flow_record *record = handle ? record_of(handle) : NULL;
     if (!walk || !settings || !record)
@@ -43,6 +56,8 @@ __noinline int sweep_flow(struct flow_walk *walk, struct flow_handle *handle, __
     bool is_over = !is_live(settings, status, now) ||
                    ((walk->tasks & SWEEP_TASK_CHECK_PODS) && idle >= GONE_POD_SECONDS && !is_closed(status) &&
                     pod_is_gone(record));
+    if (is_over && record->flow.path == PATH_TUNNEL)
+        expire_entry(skb, &record->flow);
     if (is_over && end_flow(handle)) {
         count_event(EVENT_FLOW_EXPIRED);
     } else if (is_closed(status)) {
@@ -76,7 +91,7 @@ static long sweep_page(__u32 count, struct sweep *sweep) {
     for (__u32 index = 0; page && index < PAGE_FLOWS; index++) {
         struct flow_handle handle = {first.table, first.slot + index, ONCE(page->statuses[index])};
         if (phase_of(handle.status) != PHASE_FREE)
-            sweep_flow(&sweep->walk, &handle, sweep->now);
+            sweep_flow(sweep->skb, &sweep->walk, &handle, sweep->now);
         if (HAS_CONNTRACK && awaits_entry(handle.status) && (sweep->walk.tasks & SWEEP_TASK_TRACK)) {
             sweep->walk.left_untracked += track_idle_flow(sweep->skb, &handle);
             sweep->tracked++;

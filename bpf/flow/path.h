@@ -70,18 +70,24 @@ static __always_inline bool is_unhooked(const struct packet *packet) {
     return packet->device.flags & DEVICE_FLAG_UNHOOKED;
 }
 
+// The device that the decision's backend is routed to, or null if there is no route or no hook.
+static __always_inline const struct device_link *link_to_backend(struct __sk_buff *skb,
+                                                                 struct packet *packet) {
+    packet->to = packet->ip.key;
+    packet->to.destination = packet->decision.backend.address;
+    packet->to.destination_port = packet->decision.backend.port;
+    return has_route(find_route(skb, packet, &packet->to, ANY_LENGTH))
+               ? cached_link(packet, packet->route.ifindex)
+               : NULL;
+}
+
 // Whether the flow is masqueraded and leaves by a device with another tool's program. If tc translated the
 // flow, that program would see different addresses in requests and in replies. On the backend's side, this
 // affects only masqueraded flows.
 __noinline int leaves_by_foreign_program(struct __sk_buff *skb, struct packet *packet) {
     if (!packet || packet->decision.outcome != OUTCOME_TRANSLATE || !packet->decision.masquerades)
         return false;
-    packet->to = packet->ip.key;
-    packet->to.destination = packet->decision.backend.address;
-    packet->to.destination_port = packet->decision.backend.port;
-    const struct device_link *out = has_route(find_route(skb, packet, &packet->to, ANY_LENGTH))
-                                        ? cached_link(packet, packet->route.ifindex)
-                                        : NULL;
+    const struct device_link *out = link_to_backend(skb, packet);
     return out && (out->flags & DEVICE_FLAG_FOREIGN_PROGRAMS);
 }
 

@@ -83,7 +83,7 @@ static __always_inline bool route_switched_reply(struct __sk_buff *skb, struct p
 }
 
 static __always_inline int handle_new_inbound(struct __sk_buff *skb, struct packet *packet) {
-    if (UNLIKELY(packet->shape == SHAPE_PORTLESS) && is_for_this_node(skb, packet))
+    if (UNLIKELY(packet->shape == SHAPE_PORTLESS) && !packet->tunnel_kind && is_for_this_node(skb, packet))
         return admit_ping(skb, packet);
     int verdict = NEXT;
     if (UNLIKELY(packet->tunnel_kind))

@@ -26,6 +26,7 @@ __noinline int takes_frame(struct packet *packet) {
     struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
     if (!record)
         return false;
+    packet->has_waited = false;
     const struct flow_direction *own = direction_in(record, is_request(packet));
     return is_routine(packet, own) && can_send_frame(packet, own) &&
            find_peer(packet, &packet->flow.masquerade) && follow_at_entry(packet) == CONTINUE &&

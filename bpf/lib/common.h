@@ -39,6 +39,8 @@
 #define LEAVE (-6)
 // The packet's flow must end, so that the packet can open another.
 #define RESTART (-10)
+// The packet must come again, through the backlog.
+#define REQUEUE (-13)
 // The packet came through the tunnel. The hook must send it back, or the answer that it has been turned into.
 #define DECLINE (-11)
 #define ANSWER (-12)

@@ -154,6 +154,7 @@ struct tunnel {
     struct address backend;
     struct flow_key tuple; // Of the outer datagram to be sent.
     __u64 status_before;   // The flow's status before this packet, or 0 for a new flow.
+    __u32 unsent_bytes;    // The payload of a UDP GSO packet that follows the datagram being sent.
     __u8 reaches_client;   // This node has a route to the source of the peer's request.
     __u8 is_checked;       // The request is to go through the stack first.
     union outer {

@@ -67,6 +67,12 @@ static __always_inline void keep_on_cpu(struct __sk_buff *skb, enum tag tag) {
     bpf_set_hash(skb, 0);
 }
 
+// Makes the packet arrive again, behind everything that this CPU has queued.
+static __always_inline int requeue(struct __sk_buff *skb, const struct packet *packet) {
+    keep_on_cpu(skb, TAG_WAITED);
+    return (int)bpf_redirect(packet->device.ifindex, BPF_F_INGRESS);
+}
+
 // Returns 0 once the clone is in this CPU's backlog.
 static __always_inline long send_segment(struct __sk_buff *skb, struct packet *packet, __u32 ifindex,
                                          enum tag tag) {

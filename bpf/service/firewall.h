@@ -145,7 +145,9 @@ static __always_inline bool cni_masquerades(const struct decision *decision) {
 static __always_inline enum way way_of_forwarded_flow(struct decision *decision, bool prefers_conntrack) {
     const struct flow_query *query = &decision->query;
     // kube-proxy checks the source ranges before any NAT, so another tool's DNAT does not save such a client.
-    bool is_outside_ranges = decision->outcome == OUTCOME_DROP && decision->reason == DROP_SOURCE_RANGE;
+    // A port range at the node's address is no frontend where a host port is, though.
+    bool is_outside_ranges = decision->outcome == OUTCOME_DROP && decision->reason == DROP_SOURCE_RANGE &&
+                             !(decision->frontend.flags & FRONTEND_FLAG_OWN_ADDRESS);
     __u32 requirements = find_requirements(decision, (is_outside_ranges ? 0 : REQUIRES(DIVERTED)) |
                                                          REQUIRES(UNTRANSLATED) | REQUIRES(CONNTRACK));
     decision->is_unsure |= !analysis_is_current();

@@ -16,7 +16,7 @@
 static __always_inline bool rules_watch_tunnel(void) {
     const struct analysis *analysis = current_analysis();
     return !configured(CONFIG_FAST_FORWARD) &&
-           (HAS_CONNTRACK || !analysis || (analysis->flags & ANALYSIS_FILTERS) ||
+           (!analysis || HAS_CONNTRACK || (analysis->flags & ANALYSIS_FILTERS) ||
             (analysis->forwarded_requirements & WATCHING_REQUIRES));
 }
 
@@ -84,12 +84,17 @@ static __always_inline void choose_forwarding(struct decision *decision, struct 
         apply_forwarding(decision, peer);
 }
 
-// Like `decide`, for a flow whose entry node has chosen decision->backend. Returns OUTCOME_PASS unless that
-// is a backend on this node, of a frontend that asks for the tunnel.
+// Like `decide`, for a flow whose entry node has chosen decision->backend. Returns OUTCOME_DROP for a client
+// outside the source ranges, and OUTCOME_PASS unless that is a backend on this node, of a frontend that asks
+// for the tunnel.
 __noinline int decide_for_tunnel(struct decision *decision) {
     if (!decision)
         return OUTCOME_PASS;
     enum outcome outcome = apply_policy(decision);
+    if (decision->reason == DROP_SOURCE_RANGE) // The agent may be replacing the ranges (see `decide`).
+        outcome = apply_policy(decision);
+    if (decision->reason == DROP_SOURCE_RANGE)
+        return outcome;
     if (outcome != OUTCOME_TRANSLATE || !decision->frontend.forwarding || !may_have_backend_port(decision) ||
         !(flags_of_member(decision) & BACKEND_ON_NODE))
         return set_outcome(decision, OUTCOME_PASS, DROP_NONE);

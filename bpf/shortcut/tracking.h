@@ -169,11 +169,8 @@ __noinline int track_for_packet(struct __sk_buff *skb, struct packet *packet) {
     struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
     if (!page)
         return DROP;
-    if (awaits_replay(packet, &page->records[index_in_page(&packet->handle)])) {
-        keep_on_cpu(skb, TAG_WAITED);
-        return packet->ip.is_fragment ? drop(packet, DROP_HANDOVER)
-                                      : (int)bpf_redirect(packet->device.ifindex, BPF_F_INGRESS);
-    }
+    if (awaits_replay(packet, &page->records[index_in_page(&packet->handle)]))
+        return packet->ip.is_fragment ? drop(packet, DROP_HANDOVER) : requeue(skb, packet);
     if (!lock_flow(page, &packet->handle))
         return RACED;
     bool has_labels = analysis_says(ANALYSIS_LABELS);

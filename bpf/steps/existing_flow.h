@@ -12,6 +12,7 @@
 #include "../report/counters.h"
 #include "../send/next_hop.h"
 #include "../send/route.h"
+#include "../send/segment.h"
 #include "../service/firewall.h"
 #include "../service/frontend.h"
 #include "../service/member.h"
@@ -21,6 +22,7 @@
 #include "../table/find.h"
 #include "../table/layout_1.h"
 #include "../table/pages.h"
+#include "own_ports.h"
 #include "probe.h"
 #include "query.h"
 #include "tunnel_arrival.h"
@@ -73,7 +75,16 @@ static __always_inline bool is_probe_on_real_flow(struct __sk_buff *skb, struct 
     return is_probe_request(skb, packet);
 }
 
-static __always_inline bool is_outdated(struct packet *packet, struct flow_direction *requests) {
+// Whether a port range took the flow while a socket of the node was closed, and that socket is back.
+__noinline int returns_to_node(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet)
+        return false;
+    build_query(packet, arrival_of(packet));
+    return find_frontend_for_new_flow(&packet->decision) && has_own_socket(skb, &packet->decision);
+}
+
+static __always_inline bool is_outdated(struct __sk_buff *skb, struct packet *packet,
+                                        struct flow_direction *requests) {
     if (packet->ip.key.protocol != IPPROTO_UDP)
         return syn_needs_new_flow(packet, requests);
     const struct flow *flow = &packet->flow;
@@ -83,6 +94,9 @@ static __always_inline bool is_outdated(struct packet *packet, struct flow_direc
         return true;
     // A probe sends one datagram on each flow, so this one is a later probe's or a real client's.
     if (flow->flags & FLOW_PROBE)
+        return true;
+    if (UNLIKELY(idle_seconds(packet->handle.status, packet->now) > 0) && has_port_ranges() &&
+        returns_to_node(skb, packet))
         return true;
     __u32 epoch = current_epoch();
     if (requests->seq == epoch)
@@ -211,9 +225,11 @@ __noinline int try_to_follow(struct __sk_buff *skb, struct packet *packet) {
     if (may_restart && is_probe_on_real_flow(skb, packet))
         return drop_for_probe(DROP_PROBE_REQUEST);
     int verdict = meets_tunnel(packet) ? follow_tunnelled_flow(packet) : CONTINUE;
+    if (verdict == REQUEUE)
+        return requeue(skb, packet);
     if (verdict != CONTINUE && verdict != RESTART)
         return verdict;
-    if (may_restart && (verdict == RESTART || has_moved || is_outdated(packet, own)))
+    if (may_restart && (verdict == RESTART || has_moved || is_outdated(skb, packet, own)))
         return restart_flow(skb, packet);
     if (has_moved)
         ONCE(own->expected) = expected_device(&packet->device);

@@ -46,7 +46,7 @@ static __always_inline bool belongs_to_netfilter(struct __sk_buff *skb, struct p
     // An entry with DNAT alone would be left from a tunnelled flow, and its replies would not come back here.
     bool has_source = !decision->frontend.forwarding || (packet->entry.status & CONNTRACK_STATUS_SRC_NAT);
     return answer == CONNTRACK_REPLY ||
-           (answer == CONNTRACK_TRANSLATED && has_source &&
+           (answer == CONNTRACK_TRANSLATED && has_source && !is_outside_client_barred(decision) &&
             is_member(decision->frontend.service_id, &packet->entry.backend, packet->entry.backend_port));
 }
 
@@ -88,6 +88,16 @@ __noinline int find_way(struct __sk_buff *skb, struct packet *packet) {
 // That is not allowed if any rule filters, or if the CNI has masqueraded the packet.
 static __always_inline bool cannot_serve_unhooked(const struct packet *packet) {
     return analysis_says(ANALYSIS_FILTERS) || is_local_address(&packet->ip.key.source);
+}
+
+// A checked request gets into the tunnel only if the route to its backend leads past an egress hook.
+__noinline int require_way_for_checks(struct __sk_buff *skb, struct packet *packet) {
+    if (!packet || !rules_watch_tunnel() || link_to_backend(skb, packet))
+        return 0;
+    packet->decision.forwarding = FORWARDING_MASQUERADE;
+    packet->decision.fallback = FALLBACK_FIREWALL;
+    packet->decision.masquerades = true;
+    return 0;
 }
 
 // Applies the decision's forwarding to the prepared flow. Returns whether the flow is tunnelled.
@@ -134,6 +144,8 @@ __noinline int prepare_for_service(struct __sk_buff *skb, struct packet *packet)
         return NEXT;
     packet->service_id = decision->frontend.service_id;
     choose_forwarding(decision, &packet->tunnel.chosen);
+    if (UNLIKELY(decision->forwarding))
+        require_way_for_checks(skb, packet);
     enum way way = find_way(skb, packet);
     if (way == WAY_NETFILTER) {
         count_event(EVENT_LEFT_TO_NETFILTER);
@@ -145,7 +157,7 @@ __noinline int prepare_for_service(struct __sk_buff *skb, struct packet *packet)
         return drop(packet, lacks_hook ? DROP_NO_HOOK : DROP_FIREWALL);
     // A Service must not lend a pod this node's way into the tunnel (see tunnel/receive.h).
     if (UNLIKELY(is_tunnel_port(decision->query.protocol, decision->backend.port)) &&
-        is_peer(&decision->backend.address))
+        (is_peer(&decision->backend.address) || is_local_address(&decision->backend.address)))
         return drop(packet, DROP_TUNNEL_SOURCE);
     prepare_service_flow(packet, epoch);
     if (is_probe)

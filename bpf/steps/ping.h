@@ -45,10 +45,14 @@ __noinline int find_pinged_frontend(struct __sk_buff *skb, struct packet *packet
         (l4_length(packet) < sizeof(struct icmp_header) ||
          bpf_skb_load_bytes(skb, ip->l4, &type, sizeof(type)) || type != echo_type(ip->is_v6, false)))
         return false;
+    // Two addresses that answer would turn such a fragment round for ever.
+    struct frontend_key source = {.address = ip->key.source, .protocol = IPPROTO_ICMP};
+    if (ip->fragment_offset && lookup_inner(&frontend_table, &source))
+        return false;
+    packet->ip.key.source_port = packet->ip.key.destination_port = 0;
     struct flow_query *query = &packet->decision.query;
     build_query(packet, arrival_of(packet));
     query->protocol = IPPROTO_ICMP;
-    query->port = 0;
     return find_frontend(&packet->decision) && !configured(CONFIG_DRAINING) && has_unicast_source(packet) &&
            !is_local_address(&ip->key.destination);
 }
@@ -84,7 +88,7 @@ __noinline int turn_into_echo_reply(struct __sk_buff *skb, const struct packet *
             ? bpf_skb_store_bytes(skb, ip->l3 + offsetof(struct ipv6hdr, saddr), both, sizeof(both), 0)
             : bpf_skb_store_bytes(skb, ip->l3 + offsetof(struct iphdr, saddr), both_v4, sizeof(both_v4), 0))
         return -EFAULT;
-    // A later fragment keeps its TTL. One whose source answers too would otherwise go to and fro for ever.
+    // A later fragment may not be a request's at all, so it keeps its TTL.
     if (ip->fragment_offset)
         return 0;
     __be16 type = echo_type(ip->is_v6, true);
@@ -96,12 +100,14 @@ __noinline int turn_into_echo_reply(struct __sk_buff *skb, const struct packet *
 }
 
 // False if the kernel would never bring the packet to an egress hook: there is no route, or the address is on
-// the node's own link and no neighbour has it, as when the node announces a load balancer's address by ARP.
+// the node's own link and no neighbour has it, as when the node announces a load balancer's address by ARP. A
+// route that forbids the address is left to the kernel.
 static __always_inline bool would_leave_node(struct __sk_buff *skb, struct packet *packet) {
     const struct address *destination = &packet->ip.key.destination;
     int answer = find_route(skb, packet, &packet->ip.key, ANY_LENGTH);
     if (answer != BPF_FIB_LKUP_RET_NO_NEIGH)
-        return answer == BPF_FIB_LKUP_RET_SUCCESS;
+        return answer == BPF_FIB_LKUP_RET_SUCCESS || answer == BPF_FIB_LKUP_RET_BLACKHOLE ||
+               answer == BPF_FIB_LKUP_RET_PROHIBIT;
     const __u32 *hop = packet->route.ipv6_dst;
     if (packet->route.family == AF_INET)
         return packet->route.ipv4_dst != destination->words[3];

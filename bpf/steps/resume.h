@@ -7,6 +7,7 @@
 #include "../service/backend.h"
 #include "../service/forwarding.h"
 #include "../tunnel/entry.h"
+#include "own_ports.h"
 #include "query.h"
 
 // For a packet that has no flow and cannot open one. Only conntrack can tell such a connection from one that
@@ -38,7 +39,7 @@ __noinline int prepare_to_resume(struct __sk_buff *skb, struct packet *packet) {
     build_query(packet, ARRIVAL_UPLINK);
     if (!find_frontend(decision) || !decision->frontend.forwarding ||
         decision->frontend.algorithm != ALGORITHM_MAGLEV || is_served_otherwise(skb, packet) ||
-        decide(decision, FOR_AN_EXPLANATION) != OUTCOME_TRANSLATE)
+        decide(decision, FOR_AN_EXPLANATION) != OUTCOME_TRANSLATE || has_own_socket(skb, decision))
         return NEXT;
     choose_forwarding(decision, &packet->tunnel.chosen);
     if (!decision->forwarding || choose_way(decision, false) >= WAY_NETFILTER)

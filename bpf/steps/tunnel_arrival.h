@@ -20,7 +20,7 @@ __noinline int accept_from_tunnel(struct packet *packet, const struct address *b
     __u8 flags = packet->tunnel.header.flags;
     build_query(packet, ARRIVAL_UPLINK);
     decision->backend = (struct backend){.address = *backend, .port = port};
-    if (!packet->tunnel.reaches_client || decide_for_tunnel(decision) != OUTCOME_TRANSLATE)
+    if (decide_for_tunnel(decision) != OUTCOME_TRANSLATE || !packet->tunnel.reaches_client)
         return 0;
     // The entry node keeps a probe's replies from the client whose address it borrowed.
     bool is_direct = decision->frontend.forwarding == FORWARDING_DIRECT &&
@@ -43,9 +43,11 @@ __noinline int prepare_for_tunnel(struct __sk_buff *skb, struct packet *packet) 
     __u32 epoch = current_epoch();
     __u32 generation = current_generation();
     __u32 flags = accept_from_tunnel(packet, &packet->tunnel.backend, packet->tunnel.header.backend_port);
-    if (!flags)
+    if (!flags && decision->reason != DROP_SOURCE_RANGE)
         return DECLINE;
     packet->service_id = decision->frontend.service_id;
+    if (!flags)
+        return drop(packet, DROP_SOURCE_RANGE);
     if (choose_way(decision, packet->device.flags & DEVICE_FLAG_FOREIGN_PROGRAMS) == WAY_NETFILTER)
         return decision->requirements & REQUIRES(UNTRANSLATED) ? drop(packet, DROP_FIREWALL) : DECLINE;
     prepare_service_flow(packet, epoch);
@@ -55,6 +57,7 @@ __noinline int prepare_for_tunnel(struct __sk_buff *skb, struct packet *packet) 
     enum drop_reason reason = choose_inbound_path(skb, packet);
     if (reason)
         return drop(packet, reason);
+    packet->flow.flags &= ~FLOW_MASQUERADES; // The CNI might, but the flow has no room for another source.
     count_event(EVENT_TUNNEL_ACCEPTED);
     if (packet->tunnel.header.flags & TUNNEL_FLAG_PROBE)
         packet->flow.flags = (packet->flow.flags & ~FLOW_COUNTED) | FLOW_PROBE;

@@ -52,13 +52,27 @@ static __always_inline void follow_client(struct packet *packet, struct flow_rec
         replies->ack = end;
 }
 
-// The backend's node vouches for a handshake that this node did not see whole: a notice was lost, or the
-// connection began at another entry node. Returns false if another CPU changed the flow first.
-static __always_inline bool adopt_establishment(struct packet *packet, struct flow_record *record) {
+// The client's acknowledgement of a direct SYN-ACK or FIN can overtake the notice of it. Before the handshake
+// is complete, the replies' `seq` keeps that acknowledgement.
+static __always_inline bool is_acknowledged(const struct packet *packet, const struct flow_record *record) {
+    bool is_established = packet->handle.status & STATE_ESTABLISHED;
+    __u32 ack = is_established ? record->directions[DIRECTION_REQUESTS].ack
+                               : record->directions[DIRECTION_REPLIES].seq;
+    return packet->tunnel_kind == TUNNEL_KIND_NOTICE &&
+           (packet->tcp_flags & (is_established ? TCP_FIN : TCP_SYN)) && ack == packet->seq + 1;
+}
+
+// Makes up for what this node did not see in order. The backend's node also vouches for a handshake whose
+// notice was lost, or that another entry node saw. Returns false if another CPU changed the flow first.
+static __always_inline bool catch_up(struct packet *packet, struct flow_record *record) {
     __u64 status = packet->handle.status;
     struct flow_page *page = page_of(&packet->handle);
-    if (!page || !(packet->tunnel.header.flags & TUNNEL_FLAG_ESTABLISHED) || (status & STATE_ESTABLISHED) ||
-        is_closed(status) || !has_l4_header(packet))
+    if (!page || is_closed(status) || !has_l4_header(packet))
+        return true;
+    bool is_acked = is_acknowledged(packet, record);
+    if (status & STATE_ESTABLISHED)
+        return !is_acked || change_status(page, &packet->handle, status | STATE_BACKEND_FIN_ACKED);
+    if (!is_acked && !(packet->tunnel.header.flags & TUNNEL_FLAG_ESTABLISHED))
         return true;
     record->directions[DIRECTION_REQUESTS].ack = packet->seq;
     record->directions[DIRECTION_REPLIES].ack = packet->ack;
@@ -75,7 +89,7 @@ static __always_inline bool must_fall_back(struct packet *packet) {
 }
 
 // For a packet that has found a flow on PATH_TUNNEL, before update_flow. Returns CONTINUE, NEXT if the packet
-// is not the flow's after all, RESTART or RACED.
+// is not the flow's after all, RESTART, REQUEUE or RACED.
 __noinline int follow_at_entry(struct packet *packet) {
     struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
     if (!record || packet->ip.key.side == SIDE_EGRESS)
@@ -91,8 +105,18 @@ __noinline int follow_at_entry(struct packet *packet) {
         if (packet->tunnel_kind <= TUNNEL_KIND_REQUEST ||
             !same_address(&packet->tunnel.peer.key.address, &packet->flow.masquerade))
             return NEXT;
-        if (!adopt_establishment(packet, record))
+        if (!catch_up(packet, record))
             return RACED;
+    }
+    if (is_request(packet) && packet->shape == SHAPE_WHOLE && packet->flow.protocol == IPPROTO_TCP &&
+        !is_syn(packet)) {
+        if (!(packet->handle.status & STATE_ANSWERED))
+            record->directions[DIRECTION_REPLIES].seq = packet->ack;
+        // A NIC's driver shows a whole batch to the hook before netfilter sees any of it, and a conntrack
+        // entry suits only one request. The backlog hands them over one by one.
+        if (!packet->has_waited && read_hop(packet, &record->directions[DIRECTION_REQUESTS].hop) != 0 &&
+            rules_watch_tunnel())
+            return REQUEUE;
     }
     follow_client(packet, record);
     return CONTINUE;
@@ -104,16 +128,18 @@ static __always_inline bool route_request(struct __sk_buff *skb, struct packet *
     return find_peer(packet, &packet->flow.masquerade) && route_to_peer(skb, packet);
 }
 
-// Lets the flow's other requests of this tick follow one that the firewall has passed, or need not see.
+// Lets the flow's other requests of this tick follow one that the firewall has passed, or need not see. Until
+// a connection is answered, only its SYN speaks for it, because rules may admit a stray ACK and stop the SYN.
 __noinline int cache_way_to_peer(struct packet *packet) {
     struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
-    if (record)
+    if (record &&
+        (packet->flow.protocol == IPPROTO_UDP || is_syn(packet) || (packet->handle.status & STATE_ANSWERED)))
         write_hop(packet, &record->directions[DIRECTION_REQUESTS].hop, packet->hop);
     return 0;
 }
 
-// Whether the stack has to see the request. It also applies rp_filter, and fragments or refuses a packet from
-// a link with a much larger MTU.
+// Whether the stack has to see the request. It also applies rp_filter, and fragments a packet from a link
+// with a much larger MTU.
 __noinline int needs_check(struct __sk_buff *skb, struct packet *packet) {
     if (!packet || packet->shape == SHAPE_ICMP_ERROR) // An error is filtered on the backend's node.
         return false;
@@ -123,7 +149,7 @@ __noinline int needs_check(struct __sk_buff *skb, struct packet *packet) {
 }
 
 // At the ingress hook, after update_flow, decides whether a request is checked. Leaves in packet->to the
-// tuple by which its fragments are told apart. Returns CONTINUE or a drop.
+// tuple by which its fragments are told apart. Returns CONTINUE, REFUSE or a drop.
 __noinline int plan_at_entry(struct __sk_buff *skb, struct packet *packet) {
     struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
     if (!record)
@@ -139,13 +165,18 @@ __noinline int plan_at_entry(struct __sk_buff *skb, struct packet *packet) {
         return CONTINUE;
 
     if (read_hop(packet, &record->directions[DIRECTION_REQUESTS].hop) == 0 && !packet->ip.is_fragment &&
-        !exceeds_tunnel(skb, packet) && find_peer(packet, &packet->flow.masquerade)) {
+        !is_syn(packet) && !exceeds_tunnel(skb, packet) && find_peer(packet, &packet->flow.masquerade)) {
         packet->to = packet->ip.key;
         address_to_peer(packet);
         return CONTINUE;
     }
     if (!route_request(skb, packet))
         return drop(packet, DROP_NO_ROUTE);
+    if (exceeds_tunnel(skb, packet) && !packet->ip.routers_may_fragment) {
+        packet->route.mtu_result = packet->hop.length;
+        packet->decision.reason = DROP_TOO_BIG;
+        return REFUSE;
+    }
     set_role(packet, ROLE_FORWARD);
     packet->tunnel.is_checked = needs_check(skb, packet);
     if (packet->tunnel.is_checked)
@@ -173,6 +204,7 @@ static __always_inline int cross_entry(struct __sk_buff *skb, struct packet *pac
 static __always_inline bool rules_see_every_request(struct packet *packet, const struct flow_record *record) {
     const struct device_link *client = cached_link(packet, record->directions[DIRECTION_REQUESTS].expected);
     return !client || (client->flags & DEVICE_FLAG_FOREIGN_PROGRAMS) || !configured(CONFIG_SHORTCUTS) ||
+           !analysis_is_current() ||
            requirements_on_flow(packet, region_device(client), REQUIRES(EVERY_PACKET));
 }
 

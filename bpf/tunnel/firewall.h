@@ -40,7 +40,7 @@ __noinline int renew_entry(struct __sk_buff *skb, struct packet *packet, bool tr
         return true;
     use_conntrack(skb, packet, &packet->candidate_reply, ENTRY_REMOVE);
     use_conntrack(skb, packet, &packet->entry_from, ENTRY_REMOVE);
-    if (!(packet->handle.status & STATE_ANSWERED) || may_open_flow(packet))
+    if (!(packet->handle.status & STATE_ANSWERED))
         entry->status = entry->mark = 0;
     return insert_entry(skb, packet);
 }

@@ -30,14 +30,24 @@ static __always_inline bool exceeds_tunnel(const struct __sk_buff *skb, const st
            wire_length(skb, packet) > packet->hop.length + (__u32)TUNNEL_FRONT_BYTES;
 }
 
-// Makes a piece of the `length` bytes that follow the outer headers' room, and sends it unless it ends the
-// frame.
+// Makes a piece of the `length` bytes that follow the outer headers' room, and sends it unless it is the
+// last.
 __noinline int send_piece(struct __sk_buff *skb, struct packet *packet, __u32 length) {
     if (!packet || store_outer(skb, packet, length))
         return -EFAULT;
     skb->cb[4] = ETH_HLEN + overhead_of(packet) + length;
     set_tag(skb, TAG_TRIM);
-    return skb->cb[4] == skb->len ? 0 : (int)bpf_clone_redirect(skb, LOOPBACK_IFINDEX, BPF_F_INGRESS);
+    bool is_last = !packet->tunnel.unsent_bytes && packet->tunnel.header.kind != TUNNEL_KIND_FRONT;
+    return is_last ? 0 : (int)bpf_clone_redirect(skb, LOOPBACK_IFINDEX, BPF_F_INGRESS);
+}
+
+// Puts `room` bytes before the packet, by cutting its first `front` bytes and putting them back. That also
+// ends the frame's checksum offload, which would sum a piece as if it were the packet.
+__noinline int remake_front(struct __sk_buff *skb, struct packet *packet, __u64 front, __u32 room) {
+    return !packet || !IS_USABLE_LENGTH(front, TUNNEL_FRONT_BYTES) ||
+           bpf_skb_load_bytes(skb, ETH_HLEN, packet->buffer, front) || resize_front(skb, -(__s32)front) ||
+           resize_front(skb, (__s32)(room + front)) || !IS_USABLE_LENGTH(front, TUNNEL_FRONT_BYTES) ||
+           bpf_skb_store_bytes(skb, ETH_HLEN + room, packet->buffer, front, 0);
 }
 
 __noinline int complete_checksum(struct __sk_buff *skb, struct packet *packet) {
@@ -61,15 +71,13 @@ __noinline int send_datagram(struct __sk_buff *skb, struct packet *packet) {
         return resize_front(skb, (__s32)overhead) || send_piece(skb, packet, length)
                    ? -EFAULT
                    : (int)(overhead + length);
-    __u64 front = length - packet->hop.length > SHORTEST_FRONT ? length - packet->hop.length : SHORTEST_FRONT;
+    // An odd front would shift the bytes of a sum that the peer's NIC has made.
+    __u32 excess = (length - packet->hop.length + 1) & -2;
+    __u32 front = excess > SHORTEST_FRONT ? excess : SHORTEST_FRONT;
     __u8 kind = header->kind;
     header->kind = TUNNEL_KIND_FRONT;
     header->id = bpf_get_prandom_u32();
-    if (!IS_USABLE_LENGTH(front, TUNNEL_FRONT_BYTES) ||
-        bpf_skb_load_bytes(skb, ETH_HLEN, packet->buffer, front) || resize_front(skb, -(__s32)front) ||
-        resize_front(skb, (__s32)(overhead + front)) || !IS_USABLE_LENGTH(front, TUNNEL_FRONT_BYTES) ||
-        bpf_skb_store_bytes(skb, ETH_HLEN + overhead, packet->buffer, front, 0) ||
-        send_piece(skb, packet, front))
+    if (remake_front(skb, packet, front, overhead) || send_piece(skb, packet, front))
         return -EFAULT;
     header->kind = kind;
     header->flags |= TUNNEL_FLAG_HAS_FRONT;
@@ -80,11 +88,13 @@ __noinline int send_datagram(struct __sk_buff *skb, struct packet *packet) {
 
 // Sends the next datagram of a UDP GSO packet, whose remaining payload follows `spent` bytes that are no
 // longer needed. Returns as send_datagram does.
-__noinline int send_udp_segment(struct __sk_buff *skb, struct packet *packet, __u32 spent) {
+__noinline int send_udp_segment(struct __sk_buff *skb, struct packet *packet, __u32 spent,
+                                __u32 segment_bytes) {
     if (!packet)
         return -EFAULT;
     struct datagram *ip = &packet->ip;
-    __u32 length = UDP_HEADER_LENGTH + at_most(skb->len - ETH_HLEN - spent, skb->gso_size);
+    __u32 length = UDP_HEADER_LENGTH + at_most(packet->tunnel.unsent_bytes, segment_bytes);
+    packet->tunnel.unsent_bytes -= length - UDP_HEADER_LENGTH;
     ip->key = packet->to;
     ip->l4 = ETH_HLEN + plain_header_length(ip);
     ip->length = plain_header_length(ip) + length;
@@ -103,14 +113,17 @@ __noinline int send_in_pieces(struct __sk_buff *skb, struct packet *packet) {
         return DROP;
     count_event(EVENT_TUNNEL_SPLIT);
     packet->hop = (struct next_hop){.length = packet->hop.length};
-    int spent =
-        skb->gso_size ? (int)(packet->ip.l4 - ETH_HLEN + UDP_HEADER_LENGTH) : send_datagram(skb, packet);
+    __u32 segment_bytes = skb->gso_size;
+    packet->tunnel.unsent_bytes = segment_bytes ? l4_length(packet) - UDP_HEADER_LENGTH : 0;
+    int spent = (int)(packet->ip.l4 - ETH_HLEN + UDP_HEADER_LENGTH);
+    if (!segment_bytes)
+        spent = send_datagram(skb, packet);
+    else if ((skb->len < 2 * SHORTEST_FRONT && bpf_skb_change_tail(skb, 2 * SHORTEST_FRONT, 0)) ||
+             remake_front(skb, packet, SHORTEST_FRONT, 0))
+        spent = -EFAULT;
 #pragma nounroll
-    for (int segment = 0; segment < MOST_UDP_SEGMENTS; segment++) {
-        if (spent < 0 || !skb->gso_size || ETH_HLEN + (__u32)spent >= skb->len)
-            break;
-        spent = send_udp_segment(skb, packet, spent);
-    }
+    for (int segment = 0; segment < MOST_UDP_SEGMENTS && spent >= 0 && packet->tunnel.unsent_bytes; segment++)
+        spent = send_udp_segment(skb, packet, spent, segment_bytes);
     return spent < 0 ? drop(packet, DROP_REWRITE_FAILED) : (int)bpf_redirect(LOOPBACK_IFINDEX, BPF_F_INGRESS);
 }
 

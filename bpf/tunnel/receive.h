@@ -111,11 +111,14 @@ __noinline int uplink_to_client(struct __sk_buff *skb, struct packet *packet) {
 
 // Makes a declined request arrive again by its client's device, where it replaces its flow.
 __noinline int take_back(struct __sk_buff *skb, struct packet *packet) {
-    const struct flow_record *record = packet && may_open_flow(packet) && find_flow(packet) == FOUND_FLOW
-                                           ? record_of(&packet->handle)
-                                           : NULL;
+    struct flow_record *record = packet && may_open_flow(packet) && find_flow(packet) == FOUND_FLOW
+                                     ? record_of(&packet->handle)
+                                     : NULL;
     if (!record || packet->role != ROLE_FORWARD)
         return drop(packet, DROP_UNKNOWN_FLOW);
+    // Generic XDP sees the request again, but not its tag. An expired hop makes it leave the request to tc.
+    if (packet->flow.path == PATH_TUNNEL)
+        record->directions[DIRECTION_REQUESTS].hop.stamp--;
     __u32 ifindex = record->directions[DIRECTION_REQUESTS].expected;
     return ifindex & EXPECTED_POD ? drop(packet, DROP_UNKNOWN_FLOW)
                                   : inject(skb, packet, ifindex, TAG_DECLINED);

@@ -115,7 +115,7 @@ __noinline int device_to_backend(struct __sk_buff *skb, struct packet *packet) {
 // masquerade tuple, so that the backend sees no change. Returns false if another CPU changed the flow first.
 __noinline int adopt_source(struct __sk_buff *skb, struct packet *packet) {
     struct flow_page *page = packet ? page_of(&packet->handle) : NULL;
-    if (!page || (packet->flow.flags & (FLOW_HAS_MASQUERADE | FLOW_VIA_CONNTRACK)))
+    if (!page || (packet->flow.flags & (FLOW_HAS_MASQUERADE | FLOW_VIA_CONNTRACK | FLOW_TUNNELLED)))
         return true;
     tuple_of(&packet->candidate, &packet->flow, FLOW_HAS_INNER);
     packet->entry.status = 0;

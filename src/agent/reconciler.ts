@@ -14,6 +14,7 @@ import type { ChangeKind } from '../metrics/kube-proxy.js';
 import { pauseIfDue } from '../support/pacing.js';
 import type { Annotations, ServiceRecord, SliceRecord } from '../kube/records.js';
 import { hasAny } from '../model/annotations.js';
+import { addressesToCheck } from '../model/node-addresses.js';
 import type { PlanContext, PortPlan, ServicePlan } from '../model/plan.js';
 import { rangePortsOf } from '../model/port-ranges.js';
 import { planService } from '../model/service.js';
@@ -245,9 +246,17 @@ export class Reconciler {
 
   setContext(context: PlanContext): void {
     if (isDeepStrictEqual(context, this.#context)) return;
+    const { nodeAddressesInUse } = context;
+    const onlyNodeAddressesDiffer = isDeepStrictEqual(context, { ...this.#context, nodeAddressesInUse });
     this.#context = context;
-    this.#everythingIsDirty = true;
-    this.#schedule();
+    // Any Service can change those addresses as often as it likes, so that must not plan all the others again.
+    if (onlyNodeAddressesDiffer) {
+      for (const [name, { service }] of this.#tracked)
+        if (service && addressesToCheck(service, context.answerPing ?? false).length > 0) this.#touch(name);
+    } else {
+      this.#everythingIsDirty = true;
+      this.#schedule();
+    }
   }
 
   /** Adopts the maps and prunes them, so call it only after `setContext`, once every watch has synced. */

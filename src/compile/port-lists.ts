@@ -41,6 +41,9 @@ export function listKeysOf(frontends: readonly Row[]): Set<string> {
   return new Set(frontends.filter(isPortRange).map(listKeyOf));
 }
 
+/** After a restart, the ranges of a Service that has no record must not take ports from those that have. */
+const isUnknown = ({ service }: RangeClaim) => Number(service.name === '');
+
 export class PortLists {
   /** By the list's key: the ranges that won their frontends, the first to get a port first. */
   readonly #ranges = new Map<string, RangeClaim[]>();
@@ -64,7 +67,7 @@ export class PortLists {
     for (const claim of added) lists.get(listKeyOf(claim.row))!.push(claim);
     for (const [key, claims] of lists) {
       // The rows of one Service differ first in their ports.
-      claims.sort((a, b) => compareClaims(a, b) || (a.row < b.row ? -1 : 1));
+      claims.sort((a, b) => isUnknown(a) - isUnknown(b) || compareClaims(a, b) || (a.row < b.row ? -1 : 1));
       if (claims.length > 0) this.#ranges.set(key, claims);
       else this.#ranges.delete(key);
     }

@@ -275,6 +275,8 @@ export interface Addon {
    * may be as long as the device allows, whatever the kernel believes of the path.
    */
   openUnfragmented(address: string): number;
+  /** A bound UDP socket, for dgram's bind({ fd }). The kernel discards datagrams that do not start with these 16 bits. */
+  openFiltered(address: string, port: number, prefix: number): number;
   /** The MTU of the route between two addresses, or less if ICMP has said so. */
   routeMtu(source: string, destination: string): number;
   peerCredentials(fd: number): { uid: number };

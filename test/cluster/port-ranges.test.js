@@ -288,6 +288,18 @@ test("a range of every port at the nodes' addresses leaves the nodes their own",
   const answers = await assertReaches(ext, n1.ip, 10_001, 'b1:10001');
   assert.deepEqual(new Set(answers.map(({ source }) => source)), new Set(Object.values(ext.ip)));
 
+  // Maglev takes up connections in mid-stream, but not those of the node's own listeners.
+  await all.patch({ metadata: { annotations: annotated({ algorithm: 'maglev' }) } });
+  await lab.settled();
+  await assertReaches(ext, n1.ip, 8080, 'n1:8080');
+
+  // A datagram that comes while a socket is closed does not take its port for good.
+  await lab.b1.serve(9001, { protocols: ['udp'] });
+  const flow = await ext.connect(n1.ip[4], 9001, { protocol: 'udp' });
+  assert.equal(outcomeOf(flow.first), 'b1');
+  await n1.serve(9001, { protocols: ['udp'] });
+  await until('the node to get its port back', async () => outcomeOf(await flow.check()) === 'n1');
+
   // A connection in TIME-WAIT must not hide the listener from the next one with the same ports.
   const server = await n1.serve(9000, { protocols: ['tcp'] });
   for (let round = 0; round < 2; round++) {
@@ -315,6 +327,10 @@ test("a range of every port at the nodes' addresses leaves the nodes their own",
     sentences(live[1])[0],
     /in the port range 1-65535\/tcp of default\/all, but a range never takes/,
   );
+
+  await all.patch({ metadata: { annotations: annotated({ 'source-ranges': 'a typo' }) } });
+  await lab.settled();
+  await assertReaches(ext, n1.ip, hostPort, `${pod.name}:8080`);
   await all.delete();
 });
 

@@ -166,6 +166,57 @@ describe('the firewalls', () => {
     assert.equal(await sourcesOf(services.direct), 'refused');
   });
 
+  test('an ACK that the rules admit does not bring in a SYN that they stop', async (t) => {
+    const port = 7001;
+    const rules = ['ct state established accept', `tcp sport ${port} tcp flags syn / syn,ack counter drop`];
+    const stopped = await withRules(t, lab.n1, 'ban', chain('forward', rules));
+    const syn = opening('tcp', lab.ext.ip[4], services.tunnel.loadBalancerIP[4], 80, { sourcePort: port });
+    for (const [index, packets] of [
+      [syn],
+      [{ ...syn, flags: TcpFlag.ACK, seq: syn.seq + 1, ack: 5 }, syn],
+    ].entries()) {
+      sendRaw(lab.ext, packets);
+      await until('the SYN to be stopped', async () => (await stopped())[0] === index + 1, PATIENT);
+    }
+  });
+
+  test('a rule that sees every packet finds none invalid, although the NIC delivers them in batches', async (t) => {
+    const batch = (on) =>
+      Promise.all([
+        lab.n1.exec(['ethtool', '-K', lab.n1.uplink, 'gro', on ? 'on' : 'off']),
+        lab.n1.configure(`link set ${lab.n1.uplink} gro_max_size ${on ? 6000 : 65_536}`),
+        lab.switch.exec(['ethtool', '-K', 'n1', 'tso', on ? 'off' : 'on']),
+      ]);
+    await batch(true);
+    t.after(() => batch(false));
+    const counted = await withRules(
+      t,
+      lab.n1,
+      'each',
+      [
+        chain('prerouting', ['tcp sport 7002 ct state invalid counter drop']),
+        chain('forward', ['meta length 9999 drop', 'tcp sport 7002 counter']),
+      ].join('\n'),
+    );
+    const connection = await connectAsItself(lab, services.tunnel.loadBalancerIP[4], 80, {
+      sourcePort: 7002,
+    });
+    await assertEchoes(connection, 3_000_000);
+    await connection.close();
+    const [invalid, seen] = await counted();
+    // Two CPUs that check at the same moment can still cost a packet.
+    assert.ok(seen > 500 && invalid < seen / 100, `${invalid} of ${seen} were invalid`);
+  });
+
+  test("a masquerade rule on the backend's node does not get in the way of conntrack's translation", async (t) => {
+    const masquerade = `chain source {\ntype nat hook postrouting priority 90;\nip daddr ${lab.b1.ip[4]} masquerade\n}`;
+    const rules = chain('forward', ['ct status dnat accept', 'reject']);
+    await withRules(t, lab.n2, 'cni', `${masquerade}\n${rules}`);
+    const before = drops(lab.n2).no_route;
+    assert.equal(await sourcesOf(services.tunnel), 'client');
+    assert.equal(drops(lab.n2).no_route, before);
+  });
+
   test('source ranges hold at the entry node', async (t) => {
     const loadBalancerSourceRanges = [`${lab.ext.otherIp[4]}/32`, `${lab.ext.otherIp[6]}/128`];
     const service = await forwarded(lab, 'ranged', 'tunnel', [lab.b1], { loadBalancerSourceRanges });
@@ -175,6 +226,27 @@ describe('the firewalls', () => {
     const source = lab.ext.otherIp[4];
     assert.equal((await lab.ext.probe(service.loadBalancerIP[4], 80, { source, ...PATIENT })).source, source);
   });
+});
+
+test('with direct return, a connection ends at its entry node although its notices come late', async (t) => {
+  const sourcePort = 7003;
+  const state = async () => {
+    const { stdout } = await lab.n1.veer(['flows', `--port=${sourcePort}`, '-o', 'json']);
+    return JSON.parse(stdout).flows[0].state;
+  };
+  // Each notice waits in a queue of its own for about 50 ms, and so comes after the client's acknowledgement.
+  const tc = (command) => lab.switch.exec(['tc', ...command.split(' ')]);
+  await tc('qdisc add dev n1 root handle 1: htb');
+  t.after(() => tc('qdisc delete dev n1 root'));
+  await tc('class add dev n1 parent 1: classid 1:1 htb rate 16kbit burst 1 cburst 1');
+  await tc(
+    `filter add dev n1 parent 1: protocol ip u32 match ip dport ${TUNNEL_PORT} 0xffff match u8 ${TunnelKind.NOTICE} 0xff at 30 flowid 1:1`,
+  );
+  const connections = await each([sourcePort + 1, sourcePort], (sourcePort) =>
+    connectAsItself(lab, services.direct.loadBalancerIP[4], 80, { sourcePort }),
+  );
+  await each(connections, (connection) => connection.close());
+  await until('the flow to close', async () => (await state()) === 'closed', PATIENT);
 });
 
 describe('forged packets', () => {
@@ -192,8 +264,8 @@ describe('forged packets', () => {
   });
 
   /** What n1's programs would send to n2, with the real token unless another is given. */
-  function request(family, { service = asks, backend = lab.b1, token } = {}) {
-    const inner = opening('udp', lab.ext.ip[family], service.loadBalancerIP[family], 80);
+  function request(family, { service = asks, backend = lab.b1, token, inner } = {}) {
+    inner ??= opening('udp', lab.ext.ip[family], service.loadBalancerIP[family], 80);
     inner.payload = Buffer.from(`from port ${inner.sourcePort}`);
     const header = tunnelHeader.encode({
       magic: TunnelLimit.MAGIC,
@@ -237,6 +309,14 @@ describe('forged packets', () => {
         send(lab.rtr, n1, n2, forgeries.at(-1));
         await until('the request to be declined', () => events(lab.n2, 'tunnel_declined') > before, PATIENT);
       }
+      const ping = { ...opening('icmp', lab.ext.ip[family], lab.b1.ip[family]), type: 'echo' };
+      const unknown = drops(lab.n2).unknown_flow;
+      send(lab.rtr, n1, n2, request(family, { inner: ping }));
+      await until(
+        'a packet without ports to be dropped',
+        () => drops(lab.n2).unknown_flow > unknown,
+        PATIENT,
+      );
       const genuine = request(family);
       send(lab.rtr, n1, n2, genuine);
       assert.equal((await backend.senderOf(genuine.inner, 'the real request')).address, lab.ext.ip[family]);
@@ -282,6 +362,14 @@ describe('falling back to masquerading', () => {
     await lab.settled();
     await tunnelTo(lab.n1, lab.n2);
     assert.equal(await sourcesOf(service), 'client');
+  });
+
+  test('a backend with no route that passes a hook is not tunnelled to', async (t) => {
+    await lab.n1.configure([4, 6].map((family) => `route add unreachable ${lab.b1.ip[family]}`));
+    t.after(() => lab.n1.configure([4, 6].map((family) => `route delete unreachable ${lab.b1.ip[family]}`)));
+    const before = events(lab.n1, 'tunnel_fallback');
+    assert.equal(await lab.ext.probe(services.tunnel.loadBalancerIP[4], 80, PATIENT), 'unreachable');
+    assert.equal(events(lab.n1, 'tunnel_fallback'), before + 1);
   });
 
   test('a port that the network blocks is avoided, by UDP flows that were open too', async (t) => {

@@ -93,16 +93,16 @@ for (const flavour of ['ptp', 'bridge', 'vxlan']) {
       }
     }
 
-    /** Both ends send a UDP GSO packet whose segments are as long as the links allow. */
+    /** Both ends send a UDP GSO packet with segments as long as the links allow, as QUIC's, and tiny. */
     async function assertUdpGsoWorks(t) {
-      for (const family of [4, 6]) {
-        const size = podMtu - UDP_OVERHEAD[family];
+      for (const [family, wanted] of combinations([4, 6], [podMtu, 1200, 8])) {
+        const size = Math.min(wanted, podMtu - UDP_OVERHEAD[family]);
         const options = [udpSegments(size), receiveBuffer(1 << 22)];
         const backend = inbox(t, lab.b1, family, INBOX_PORT, options);
         for (const mode of MODES) {
           const client = inbox(t, lab.ext, family, 0, options);
           const cross = async (from, to, port, address) => {
-            const segments = [...range(9).map(() => randomBytes(size)), randomBytes(100)];
+            const segments = [...range(size > 8 ? 9 : 2).map(() => randomBytes(size)), randomBytes(7)];
             from.socket.send(Buffer.concat(segments), port, address);
             for (const segment of segments) await to.senderOf(segment, `a segment, by ${mode}`);
             return to.copiesOf(segments[0])[0];
@@ -111,6 +111,7 @@ for (const flavour of ['ptp', 'bridge', 'vxlan']) {
           assert.equal(sender.address, lab.ext.ip[family]);
           await cross(backend, client, sender.port, sender.address);
         }
+        lab.b1.release(backend.socket);
       }
     }
 

@@ -8,7 +8,13 @@ import * as layout from '../../dist/layout/layout.generated.js';
 import { formatPorts } from '../../dist/model/port-ranges.js';
 import { planService } from '../../dist/model/service.js';
 import { forSeedsAsync } from '../support/seeded.js';
-import { CONTEXT, Harness, serviceRecord, sliceRecord } from '../support/unit/reconciler-harness.js';
+import {
+  CONTEXT,
+  Harness,
+  NO_BUDGET,
+  serviceRecord,
+  sliceRecord,
+} from '../support/unit/reconciler-harness.js';
 
 const SHARED = '192.0.2.1';
 const UDP = 17;
@@ -228,5 +234,17 @@ describe('the maps', () => {
     await harness.settled();
     assert.equal(harness.memory.writes, 0);
     assert.equal(harness.tables.used.frontends, harness.memory.maps.frontends.entries.size);
+  });
+
+  test('of a Service without a record take no port from the others at a restart', async (t) => {
+    const harness = new Harness();
+    const younger = sharing(2, '1-65535');
+    harness.put(sharing(1, '7000-7010'), younger);
+    await harness.settled();
+    harness.services.delete(younger.name);
+    t.mock.method(NO_BUDGET, 'lacksRecords', (name) => name === `default/${younger.name}`);
+    harness.restart();
+    await harness.settled();
+    assert.equal(harness.memory.writes, 0);
   });
 });

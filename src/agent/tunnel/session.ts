@@ -57,7 +57,6 @@ export class Session {
   #nodeCount = 0;
   #isCompiled = false;
   #timer: NodeJS.Timeout | undefined;
-  #updating = Promise.resolve();
   #isStopped = false;
 
   constructor(private readonly options: SessionOptions) {
@@ -87,17 +86,19 @@ export class Session {
     this.#isStopped = true;
     this.#watch.stop();
     clearTimeout(this.#timer);
-    void this.#updating.then(() => {
-      this.peers?.stop();
-      for (const family of FAMILIES) this.#close(family);
-    });
+    this.peers?.stop();
+    for (const family of FAMILIES) this.#close(family);
   }
 
   #updateIn(delayMs: number): void {
     if (this.#isStopped) return;
     this.#timer ??= setTimeout(() => {
       this.#timer = undefined;
-      this.#updating = this.#updating.then(() => this.#update()).catch((error) => this.#writeFailed(error));
+      try {
+        this.#update();
+      } catch (error) {
+        this.#writeFailed(error);
+      }
     }, delayMs).unref();
   }
 
@@ -111,8 +112,7 @@ export class Session {
     this.#updateIn(RETRY_MS);
   }
 
-  async #update(): Promise<void> {
-    if (this.#isStopped) return;
+  #update(): void {
     const { dataplane, port, hasBackends } = this.options;
     const { name, uid, addresses } = this.options.self();
     const self = { name, uid, ...firstAddressesOf(addresses) };
@@ -128,7 +128,7 @@ export class Session {
       this.compiled = { whyUnreachable: compiled.whyUnreachable };
       peers.replace(compiled.peers);
     }
-    const failures = await this.#listen(self, peers);
+    const failures = this.#listen(self, peers);
     // A failed write has asked for another compilation, and its failure stands until then.
     if (this.#isCompiled) this.failures = failures;
     if (this.#sockets.size === 0 || readConfig(dataplane.map('config')).tunnelPort === port) return;
@@ -137,7 +137,7 @@ export class Session {
     updateConfig(dataplane.map('config'), { tunnelPort: port });
   }
 
-  async #listen(self: Omit<TunnelNode, 'createdAt'>, peers: Peers): Promise<Map<Family, Failure>> {
+  #listen(self: Omit<TunnelNode, 'createdAt'>, peers: Peers): Map<Family, Failure> {
     const { port } = this.options;
     const failures = new Map<Family, Failure>();
     for (const family of FAMILIES) {
@@ -155,7 +155,7 @@ export class Session {
       }
       try {
         const receive = peers.receive.bind(peers);
-        this.#sockets.set(family, await HelloSockets.open(address, port, receive));
+        this.#sockets.set(family, HelloSockets.open(address, port, receive));
       } catch (error) {
         this.#updateIn(RETRY_MS);
         const failure = whyNotListening(error, address, port);

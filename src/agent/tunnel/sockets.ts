@@ -4,7 +4,6 @@
 // stateful firewall never takes an answer for a reply, and each direction has to be open by itself.
 
 import { createSocket, type Socket } from 'node:dgram';
-import { once } from 'node:events';
 import { tunnelHeader, TunnelKind, TunnelLimit } from '../../layout/layout.generated.js';
 import { addon } from '../../native/addon.js';
 import { canonicalAddress, familyOf } from '../../support/address.js';
@@ -57,15 +56,11 @@ export class HelloSockets {
     this.#headerBytes = HEADER_BYTES[familyOf(address)];
   }
 
-  static async open(
-    address: string,
-    port: number,
-    onHello: (from: string, hello: Hello) => void,
-  ): Promise<HelloSockets> {
+  static open(address: string, port: number, onHello: (from: string, hello: Hello) => void): HelloSockets {
     const type = familyOf(address) === 'IPv4' ? 'udp4' : 'udp6';
     const sockets = new HelloSockets(address, port, createSocket(type), createSocket(type));
     const { listener, sender } = sockets;
-    // A failure to bind rejects below. A later error concerns one datagram, and shows as a missing answer.
+    // A failure to bind throws below. A later error concerns one datagram, and shows as a missing answer.
     for (const socket of [listener, sender]) socket.on('error', () => {});
     listener.on('message', (datagram, from) => {
       const hello = decodeHello(datagram, sockets.#headerBytes);
@@ -73,7 +68,8 @@ export class HelloSockets {
     });
     try {
       sender.bind({ fd: addon().openUnfragmented(address) });
-      await once(listener.bind({ address, port }), 'listening');
+      // The programs verify whatever has the magic number, so nobody else can crowd the hellos out.
+      listener.bind({ fd: addon().openFiltered(address, port, TunnelLimit.MAGIC) });
     } catch (error) {
       sockets.close();
       throw error;

@@ -35,7 +35,10 @@ export const peersOf = (node, other) =>
 export const tunnelTo = (node, other, { usable = true } = {}) =>
   until(`${node.name} to find ${other.name} ${usable ? 'usable' : 'silent'}`, () => {
     const peers = peersOf(node, other);
-    return peers.length === node.lab.families.length && peers.every(({ usableUntil }) => usableUntil > 0 === usable);
+    return (
+      peers.length === node.lab.families.length &&
+      peers.every(({ usableUntil }) => usableUntil > 0 === usable)
+    );
   });
 
 export const forwarded = (lab, name, forwarding, endpoints, { annotations, ...fields } = {}) =>
