@@ -71,6 +71,7 @@ enum probe_tunnel {
     PROBE_TUNNEL_VXLAN,
     PROBE_TUNNEL_GENEVE,
     PROBE_TUNNEL_IPIP,
+    PROBE_TUNNEL_VEER,
 };
 
 struct probe_record {
@@ -84,6 +85,8 @@ struct probe_record {
     struct flow_key outer; // The tunnel's header, or else the same as `key`.
     __u32 ifindex;
     __u8 transport[60]; // The packet from its transport header on.
+    __u8 tunnel_kind;   // enum tunnel_kind, if the packet is in veer's own tunnel.
+    __u8 spare_bytes[7];
 
     // The remaining fields are set only for a drop.
     __u32 in_ifindex;  // 0 for a packet that the node has made or encapsulated.

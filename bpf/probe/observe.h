@@ -55,10 +55,14 @@ static __always_inline struct probe_record *observe(const struct sk_buff *skb, c
     __u32 attempt = 0;
     enum probe_tunnel tunnel = open_tunnel(&ip, &inner);
     enum probe_packet packet = PROBE_PACKET_NONE;
-    if (tunnel && read_headers(&ip, inner, limit))
+    bool is_open = tunnel == PROBE_TUNNEL_VEER || (tunnel && read_headers(&ip, inner, limit));
+    // veer's own tunnel may run inside an overlay.
+    enum tunnel_kind kind = is_open ? open_own_tunnel(&ip, &inner) : TUNNEL_KIND_NONE;
+    if (is_open && (!kind || read_headers(&ip, inner, limit)))
         packet = recognise(&ip, limit, watch->ticket, &attempt);
     if (!packet && (!tunnel || read_headers(&ip, start, limit))) {
         tunnel = PROBE_TUNNEL_NONE;
+        kind = TUNNEL_KIND_NONE;
         packet = recognise(&ip, limit, watch->ticket, &attempt);
     }
     if (!packet)
@@ -81,6 +85,7 @@ static __always_inline struct probe_record *observe(const struct sk_buff *skb, c
     record->event = event;
     record->packet = packet;
     record->tunnel = tunnel;
+    record->tunnel_kind = kind;
     record->is_foreign = is_foreign;
     record->key = ip.key;
     record->outer = outer;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "../layout/probe.h"
+#include "../layout/tunnel.h"
 #include "../lib/map.h"
 
 #include <bpf/bpf_endian.h>
@@ -45,6 +46,7 @@ struct headers {
         __be16 halves[8];
         __be32 words[4];
     } start; // Of the transport header.
+    bool is_v6;
 };
 
 static __always_inline bool is_icmp(const struct headers *ip) {
@@ -78,6 +80,7 @@ static __noinline bool read_headers(struct headers *ip, const __u8 *start, const
     if (bpf_probe_read_kernel(&header, sizeof(header), start))
         return false;
     ip->key = (struct flow_key){};
+    ip->is_v6 = header.v4.version == 6;
     if (header.v4.version == 4 && !(header.v4.frag_off & bpf_htons(0x1fff))) {
         ip->key.source.words[2] = ip->key.destination.words[2] = bpf_htonl(0xffff);
         ip->key.source.words[3] = header.v4.saddr;
@@ -170,6 +173,19 @@ static __always_inline void remember_request(const struct headers *ip, __u32 att
     bpf_map_update_elem(&attempts_by_source, &source, &attempt, BPF_ANY);
 }
 
+// If `ip` is a datagram of veer's own tunnel that starts with a packet, returns its kind and sets `inner`. A
+// packet that went in two pieces is known by its front. A probe's replies never cause a notice.
+static __always_inline enum tunnel_kind open_own_tunnel(const struct headers *ip, const __u8 **inner) {
+    const struct tunnel_header *header = (const struct tunnel_header *)&ip->start.bytes[UDP_BYTES];
+    if (ip->key.protocol != IPPROTO_UDP || header->magic != bpf_htons(TUNNEL_MAGIC) ||
+        header->kind == TUNNEL_KIND_NOTICE || header->kind >= TUNNEL_KIND_HELLO ||
+        (header->flags & TUNNEL_FLAG_HAS_FRONT))
+        return TUNNEL_KIND_NONE;
+    *inner =
+        ip->transport + UDP_BYTES + sizeof(*header) + (ip->is_v6 ? sizeof(struct address) : sizeof(__be32));
+    return header->kind;
+}
+
 // Sets `inner` to where the packet inside `ip` would start. An overlay may use any UDP port, so the tunnel's
 // header is known by its look. A wrong guess only finds no probe's packet there.
 static __always_inline enum probe_tunnel open_tunnel(const struct headers *ip, const __u8 **inner) {
@@ -178,6 +194,8 @@ static __always_inline enum probe_tunnel open_tunnel(const struct headers *ip, c
         return PROBE_TUNNEL_IPIP;
     if (ip->key.protocol != IPPROTO_UDP)
         return PROBE_TUNNEL_NONE;
+    if (open_own_tunnel(ip, inner))
+        return PROBE_TUNNEL_VEER;
     *inner += UDP_BYTES + TUNNEL_BYTES + ETH_HLEN;
     __u8 first = ip->start.bytes[UDP_BYTES];
     if (ip->start.halves[UDP_BYTES / 2 + 1] != bpf_htons(ETH_P_TEB))

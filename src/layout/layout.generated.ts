@@ -1033,7 +1033,7 @@ export type ProbeEvent = (typeof ProbeEvent)[keyof typeof ProbeEvent];
 export const ProbePacket = { NONE: 0, REQUEST: 1, REPLY: 2, RESET: 3, ERROR: 4 } as const;
 export type ProbePacket = (typeof ProbePacket)[keyof typeof ProbePacket];
 
-export const ProbeTunnel = { NONE: 0, VXLAN: 1, GENEVE: 2, IPIP: 3 } as const;
+export const ProbeTunnel = { NONE: 0, VXLAN: 1, GENEVE: 2, IPIP: 3, VEER: 4 } as const;
 export type ProbeTunnel = (typeof ProbeTunnel)[keyof typeof ProbeTunnel];
 
 export interface ProbeRecord {
@@ -1047,6 +1047,7 @@ export interface ProbeRecord {
   outer: FlowKey;
   ifindex: number;
   transport: Buffer;
+  tunnelKind: number;
   inIfindex: number;
   outIfindex: number;
   mark: number;
@@ -1056,7 +1057,7 @@ export interface ProbeRecord {
   reason: Buffer;
   function: Buffer;
 }
-export const probeRecord = field.struct<ProbeRecord>(304, {
+export const probeRecord = field.struct<ProbeRecord>(312, {
   nanoseconds: [0, field.u64],
   attempt: [8, field.u32],
   event: [12, field.u8],
@@ -1067,14 +1068,15 @@ export const probeRecord = field.struct<ProbeRecord>(304, {
   outer: [56, flowKey],
   ifindex: [96, field.u32],
   transport: [100, field.bytes(60)],
-  inIfindex: [160, field.u32],
-  outIfindex: [164, field.u32],
-  mark: [168, field.u32],
-  conntrack: [172, field.u8],
-  veerReason: [173, field.u8],
-  hasDevice: [174, field.u8],
-  reason: [176, field.bytes(64)],
-  function: [240, field.bytes(64)],
+  tunnelKind: [160, field.u8],
+  inIfindex: [168, field.u32],
+  outIfindex: [172, field.u32],
+  mark: [176, field.u32],
+  conntrack: [180, field.u8],
+  veerReason: [181, field.u8],
+  hasDevice: [182, field.u8],
+  reason: [184, field.bytes(64)],
+  function: [248, field.bytes(64)],
 });
 
 export const FrontendKind = { CLUSTER_IP: 0, NODE_PORT: 1, EXTERNAL_IP: 2, LOAD_BALANCER: 3 } as const;

@@ -4,7 +4,7 @@ import { listOf } from '../../support/words.js';
 import type { FallbackName } from './data-source.js';
 import type { EligibleBackend, Explanation } from './explain.js';
 
-const FALLBACKS: Readonly<Record<FallbackName, (node: string) => string>> = {
+export const FALLBACKS: Readonly<Record<FallbackName, (node: string) => string>> = {
   inside_client: () => 'the tunnel is only for clients outside the cluster',
   unknown_node: () => 'the endpoint names no Node with an address of this family that this node knows',
   silent_node: (node) => `${node} does not answer on the tunnel's port. Run "veer doctor"`,

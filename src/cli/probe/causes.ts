@@ -1,11 +1,12 @@
 // The sentence and the fix for each cause of a failure.
 import { formatHostPort } from '../../support/address.js';
+import { isTunnelled } from './forwarding.js';
 import { DNS_NAME } from './packets.js';
 import type { BackendProbe, Diagnosis, Drop, Observation, SizeCheck, Tunnel } from './report.js';
 
 /** One backend, and the names of the node that probes and of the backend's. */
 export interface Case {
-  readonly backend: Pick<BackendProbe, 'address' | 'port' | 'exit' | 'byDefaultRoute'>;
+  readonly backend: Pick<BackendProbe, 'address' | 'port' | 'exit' | 'byDefaultRoute' | 'forwarding'>;
   readonly isUdp: boolean;
   /** Other packets have passed between the two nodes. */
   readonly pathWorks: boolean;
@@ -41,7 +42,7 @@ const transportOf = ({ kind, port }: Tunnel): string =>
   kind === 'ipip' ? 'IP protocol 4' : port ? `UDP port ${port}` : 'the UDP port that "wg show" gives';
 
 export const overlayOf = (tunnel: Tunnel): string =>
-  `the ${TUNNEL_NAMES[tunnel.kind]} overlay (${transportOf(tunnel)})`;
+  `${tunnel.kind === 'veer' ? "veer's tunnel" : `the ${TUNNEL_NAMES[tunnel.kind]} overlay`} (${transportOf(tunnel)})`;
 
 const openOverlay = (tunnel: Tunnel): string =>
   `allow ${transportOf(tunnel)} between the nodes, in their firewalls and in any security group`;
@@ -60,6 +61,8 @@ function whereDropped({ drop, device }: Observation, node: string): string {
 
 function fixFor({ drop, tunnel }: Observation): string {
   const { by, reason, hook, rules } = drop!;
+  if (reason === 'tunnel_source' && tunnel?.kind === 'veer')
+    return `that node does not take ${tunnel.source} for one of the cluster's nodes, so check that nothing translates addresses between the nodes, and run "veer doctor" on both`;
   if (by === 'veer') return `run "veer doctor" there, and see ${reason} among the manual's drop reasons`;
   if (rules?.length === 0)
     return "no rule that veer reads drops it, so look for a full conntrack table, or for kube-proxy's rules";
@@ -120,6 +123,14 @@ export const noRoute = ({ backend }: Case, node: string, sentOnBy?: string): Dia
   on: node,
   message: `${node} has no route to ${backend.address}${sentOnBy ? ` as its own pod, and sent the request on by ${sentOnBy}` : ''}.`,
   fix: `${CHECK_CNI}, and that the pod still exists; "ip route get ${backend.address}" there shows the way`,
+});
+
+export const noRouteToPeer = ({ here, there }: Case, peer: string): Diagnosis => ({
+  result: 'unreachable',
+  cause: 'no_route',
+  on: here,
+  message: `${here} has no route to ${there} at ${peer}, where veer's tunnel ends.`,
+  fix: `check that Node's address; "ip route get ${peer}" on ${here} shows the way`,
 });
 
 export function noNeighbour({ backend }: Case, at: Observation, node: string, gateway?: string): Diagnosis {
@@ -197,6 +208,9 @@ export const besideOverlay = ({ backend, here, there }: Case, overlay: string): 
 
 const SILENT_UDP = ' Many UDP services do not answer a datagram that they do not understand.';
 
+const checkBackend = ({ there }: Case): string =>
+  `check the application, and the NetworkPolicies and firewall of ${there}`;
+
 export const leftUnanswered = (
   it: Case,
   sent: Observation,
@@ -209,8 +223,10 @@ export const leftUnanswered = (
     `${wayOut(it, sent, tunnel)}, and was never answered.` +
     `${it.pathWorks ? ` Other packets do get to ${it.there} and back.` : ''}${mayBeSilent ? SILENT_UDP : ''}`,
   fix: it.pathWorks
-    ? `check the application, and the NetworkPolicies and firewall of ${it.there}`
-    : openPath(it, tunnel),
+    ? checkBackend(it)
+    : tunnel?.kind === 'veer'
+      ? `if "veer doctor" on ${it.here} finds ${it.there} silent, ${openOverlay(tunnel)}; otherwise ${checkBackend(it)}`
+      : openPath(it, tunnel),
   tunnel,
 });
 
@@ -271,11 +287,11 @@ export function mtuFix(largest: number): string {
 }
 
 export function largePackets(
-  { here, there }: Case,
+  { backend, here, there }: Case,
   { expected, largest, loses, dropped: at }: SizeCheck,
 ): Diagnosis {
   const way = {
-    requests: `from ${here} to ${there}`,
+    requests: `from ${here} to ${there}${isTunnelled(backend) ? ", through veer's tunnel," : ''}`,
     replies: `from ${there} to ${here}`,
     either: `between ${here} and ${there}`,
   };

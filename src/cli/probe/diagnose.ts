@@ -2,6 +2,7 @@
 import { counted } from '../../support/words.js';
 import * as causes from './causes.js';
 import type { Case } from './causes.js';
+import { isInTunnel, isTunnelled, sinceDeclined, sourceSeen } from './forwarding.js';
 import { answerIn, dropIn, lastSent, leaves, NO_SOCKET, tunnelOf, type Journey } from './journey.js';
 import { DNS_PORT } from './packets.js';
 import {
@@ -37,11 +38,24 @@ function fromRequestDrop(
   return causes.dropped(at, node, isRefused && at.drop!.hook !== undefined);
 }
 
-function fromRefusal(it: Case, answer: Observation, near: Journey): Diagnosis {
+/** The backend's node has translated the error, so only a listener there knows who sent it. */
+function fromTunnelledError(it: Case, arrived: Observation, far: Journey): Diagnosis {
+  const { kind } = arrived.error!;
+  const original = far.find((each) => each.packet === 'error' && !isInTunnel(each));
+  if (kind === 'port' && it.isUdp && (!original || original.source.address === it.backend.address))
+    return causes.notListening(it);
+  const error = original ?? { ...arrived, source: { address: arrived.tunnel!.source!, port: 0 } };
+  return kind === 'port' || kind === 'prohibited'
+    ? causes.rejected(it, error)
+    : causes.unreachable(it, error);
+}
+
+function fromRefusal(it: Case, answer: Observation, near: Journey, far: Journey = []): Diagnosis {
   const { kind } = answer.error ?? {};
   if (!kind) return causes.notListening(it);
   // An ICMP error has its real sender only until it is translated.
   const first = near.find(({ packet }) => packet === 'error')!;
+  if (isInTunnel(first)) return fromTunnelledError(it, first, far);
   // TCP refuses with a reset, and UDP from its own address, so any other error about the port is a firewall's.
   const isBackends = first.source.address === it.backend.address || first.event !== 'received';
   if (kind === 'port' && it.isUdp && isBackends) return causes.notListening(it);
@@ -80,11 +94,15 @@ export function diagnose(setting: Setting, backend: Trial, heard?: Journey, node
   const pathWorks = nodeAnswers || backend.answersEcho === true;
   const it: Case = { backend, here, there, pathWorks, isUdp: destination.protocol === 'UDP' };
   const isDns = destination.port === DNS_PORT;
-  if (backend.exit.to === 'nowhere') return causes.noRoute(it, here);
+  const peer = backend.forwarding?.peer;
+  if (backend.exit.to === 'nowhere') return peer ? causes.noRouteToPeer(it, peer) : causes.noRoute(it, here);
   // Another server's datagrams may go to the port that a masqueraded request got.
   const isOwn = ({ packet, source: { address } }: Observation) =>
     packet !== 'reply' || address === backend.address || address === destination.address;
-  const [near, far] = [backend.observations.filter(isOwn), heard?.filter(isOwn)];
+  const [near, far] = [
+    sinceDeclined(backend.observations).filter(isOwn),
+    heard && sinceDeclined(heard).filter(isOwn),
+  ];
 
   const answer = answerIn(near, source, destination.address);
   if (answer?.packet === 'reply') {
@@ -99,7 +117,7 @@ export function diagnose(setting: Setting, backend: Trial, heard?: Journey, node
   const overlay = backend.byDefaultRoute?.overlay;
   if (overlay && !pathWorks && !far?.length && answer?.packet !== 'reset')
     return causes.besideOverlay(it, overlay);
-  if (answer) return fromRefusal(it, answer, near);
+  if (answer) return fromRefusal(it, answer, near, far);
   const [nearLoss, farLoss] = [dropIn(near, 'answer'), dropIn(far ?? [], 'answer')];
   if (nearLoss) return causes.dropped(nearLoss, here, false);
   if (farLoss) return causes.dropped(farLoss, there, false);
@@ -130,15 +148,23 @@ export function conclude(
   heard: ReadonlyMap<string, Heard> = new Map(),
 ): Probe {
   const NOTHING = { on: undefined, drop: undefined, tunnel: undefined };
-  const answering = new Set(
-    trials.flatMap(
-      ({ node, address, observations }) =>
-        (observations.some(({ source }) => source.address === address) && node) || [],
-    ),
-  );
+  // The CNI's way to a node says nothing about veer's tunnel to it, nor the other way round.
+  const wayOf = (trial: Trial): string => `${trial.node} ${isTunnelled(trial)}`;
+  const isHeardFrom = (trial: Trial): boolean =>
+    trial.observations.some((each) =>
+      isTunnelled(trial)
+        ? each.event === 'received' && each.packet !== 'request' && isInTunnel(each)
+        : each.source.address === trial.address,
+    );
+  const answering = new Set(trials.filter((trial) => trial.node && isHeardFrom(trial)).map(wayOf));
   let backends = trials.map((each): BackendProbe => {
     const far = heard.get(each.node ?? '')?.observations.filter(({ attempt }) => attempt === each.attempt);
-    return { ...each, ...NOTHING, ...diagnose(probe, each, far, answering.has(each.node ?? '')) };
+    const diagnosis = diagnose(probe, each, far, answering.has(wayOf(each)));
+    const forwarding = each.forwarding && {
+      ...each.forwarding,
+      sees: sourceSeen(diagnosis.cause, each.observations, far),
+    };
+    return { ...each, ...NOTHING, ...diagnosis, forwarding };
   });
   const isRepresentative = backends.length >= Math.min(DEFAULT_SAMPLE, probe.backendCount);
   if (isRepresentative && backends.every(({ cause }) => cause === 'not_listening'))

@@ -1,6 +1,8 @@
 // Tries each backend of a probe until its fate is clear, and gathers what the diagnosis needs.
 import { setTimeout as sleep } from 'node:timers/promises';
+import type { Forwarding } from '../../model/forwarding.js';
 import { diagnose, type Setting } from './diagnose.js';
+import { forwardingOf, isTunnelled } from './forwarding.js';
 import { answerIn, millisecondsTo } from './journey.js';
 import type { Observer } from './observer.js';
 import type { Diagnosis, Probe, Trial } from './report.js';
@@ -26,7 +28,7 @@ const isFinal = ({ result, drop }: Diagnosis): boolean =>
   result !== 'unanswered' && (result !== 'dropped' || drop?.hook !== undefined);
 
 async function tryBackend(
-  setting: Setting,
+  setting: Setting & { readonly asked: Forwarding | undefined },
   backend: ProbedBackend,
   index: number,
   { observer, sender, sizes }: { observer: Observer; sender: Sender; sizes: SizeChecker },
@@ -35,6 +37,7 @@ async function tryBackend(
   const attempts: Attempt[] = [];
   const trialOf = (attempt: number): Trial => ({
     ...{ address, port, node, exit, attempt, observations: observer.of(attempt) },
+    forwarding: forwardingOf(setting.asked, backend, observer.of(attempt)),
     ...{
       tries: attempts.findIndex(({ number }) => number === attempt) + 1,
       milliseconds: undefined,
@@ -62,12 +65,15 @@ async function tryBackend(
 
   const answer = answerIn(trial.observations, setting.source, setting.destination.address);
   if (!answer) {
-    const hasLeft = diagnose(setting, trial).cause === 'left_unanswered';
+    // An echo would not take veer's tunnel, so it would say nothing about it.
+    const hasLeft = !isTunnelled(trial) && diagnose(setting, trial).cause === 'left_unanswered';
     return hasLeft ? { ...trial, answersEcho: await sizes.answersEcho(index, backend) } : trial;
   }
   const milliseconds = millisecondsTo(answer, trial.observations);
-  const size =
-    answer.packet === 'reply' ? await sizes.check(index, backend, answer, milliseconds) : undefined;
+  if (answer.packet !== 'reply') return { ...trial, milliseconds };
+  const size = isTunnelled(trial)
+    ? await sizes.checkTunnel(index, answer, milliseconds)
+    : await sizes.check(index, backend, answer, milliseconds);
   return { ...trial, milliseconds, size };
 }
 
@@ -76,8 +82,9 @@ export async function gather(
   backends: readonly ProbedBackend[],
   observer: Observer,
   sender: Sender,
+  asked: Forwarding | undefined,
 ): Promise<Trial[]> {
-  const setting = { ...facts, addresses: observer.devices.addresses };
+  const setting = { ...facts, asked, addresses: observer.devices.addresses };
   const deadline = performance.now() + timeLeft(SIZES);
   const tools = { observer, sender, sizes: new SizeChecker(facts, sender, observer, deadline) };
   const trials = await Promise.all(

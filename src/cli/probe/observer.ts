@@ -2,7 +2,13 @@
 import { EventEmitter, once } from 'node:events';
 import { setImmediate as afterPoll, setTimeout as sleep } from 'node:timers/promises';
 import type { Dataplane } from '../../dataplane/dataplane.js';
-import { ProbeEvent, ProbePacket, ProbeTunnel, type ProbeRecord } from '../../layout/layout.generated.js';
+import {
+  ProbeEvent,
+  ProbePacket,
+  ProbeTunnel,
+  TunnelKind,
+  type ProbeRecord,
+} from '../../layout/layout.generated.js';
 import { addon, type Handle } from '../../native/addon.js';
 import { readRuleset } from '../../node/firewall/read/watcher.js';
 import type { Ruleset } from '../../node/firewall/rules.js';
@@ -11,7 +17,7 @@ import { nameOf } from '../state/enums.js';
 import { readDevices, type Devices } from './devices.js';
 import { dropOf, withRules } from './drops.js';
 import { loadProbePrograms, type ProbePrograms } from './programs.js';
-import type { Observation, Tunnel } from './report.js';
+import type { Drop, Observation, Tunnel } from './report.js';
 
 /** A routing loop or a bridge's flooding could make any number. */
 const MAX_PER_ATTEMPT = 200;
@@ -57,6 +63,10 @@ function outerHeaderOf({ tunnel, outer }: ProbeRecord): Tunnel | undefined {
   const { source, destination, destinationPort: port } = outer;
   return { kind, source, destination, ...(kind !== 'ipip' && { port }) };
 }
+
+/** A node's hook stores the front of a packet that comes in two pieces, and then frees its datagram. */
+const isStoredFront = ({ tunnelKind }: ProbeRecord, drop: Drop | undefined): boolean =>
+  tunnelKind === TunnelKind.FRONT && drop?.by !== 'veer' && drop?.reason === 'TC_INGRESS';
 
 export class Observer implements Handle {
   readonly #startedAt = addon().monotonicNs();
@@ -132,8 +142,10 @@ export class Observer implements Handle {
       device: device && { name: device.name, kind: device.role },
       tunnel: outerHeaderOf(record) ?? (event === 'sent' ? device?.tunnel : undefined),
       drop: event === 'dropped' ? dropOf(record) : undefined,
+      ...(record.tunnelKind === TunnelKind.DECLINED && { isDeclined: true }),
       ...detailsOf(record),
     };
+    if (isStoredFront(record, observation.drop)) return;
     if (observation.drop?.hook && !isForeign) {
       this.#netfilterDrops.set(observation, record);
       this.#ruleset ??= readRuleset();

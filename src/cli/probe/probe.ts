@@ -14,6 +14,7 @@ import { chooseBackends, chooseProtocol, requireHookOrPod, requireProbeable, typ
 import type { Devices } from './devices.js';
 import { conclude } from './diagnose.js';
 import { entryOf } from './entry.js';
+import { isTunnelled } from './forwarding.js';
 import { gather } from './gather.js';
 import { Observer } from './observer.js';
 import type { Probe, Trial } from './report.js';
@@ -48,7 +49,7 @@ function isLeftToNetfilter({ way, source }: Explanation): boolean {
 async function withDefaultRoute(trial: Trial, { source }: Explanation, { byIndex }: Devices): Promise<Trial> {
   const { address, observations } = trial;
   const isHeard = observations.some((each) => each.source.address === address);
-  if (isHeard || !isInPodRange(source.pods, address)) return trial;
+  if (isHeard || isTunnelled(trial) || !isInPodRange(source.pods, address)) return trial;
   if (!isSameNextHop(await routeTo(address), await defaultRoute(familyOf(address)))) return trial;
   const overlay = [...byIndex.values()].find(({ up, tunnel }) => up && tunnel && tunnel.kind !== 'wireguard');
   return { ...trial, byDefaultRoute: { overlay: overlay?.name } };
@@ -90,6 +91,7 @@ async function probeOnce(explanation: Explanation, options: ProbeOptions): Promi
       backends,
       observer,
       new Sender(observer, turn, facts, backends, client),
+      frontend?.forwarding,
     );
     const routed = await Promise.all(
       trials.map((trial) => withDefaultRoute(trial, explanation, observer.devices)),

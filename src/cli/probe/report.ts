@@ -1,6 +1,8 @@
 // What a probe gathers and what it reports. `veer probe -o json` prints the Probe as it is. The plugin uses these types
 // too, so nothing here may load the addon.
+import type { Forwarding } from '../../model/forwarding.js';
 import type { AddressPort } from '../../support/address.js';
+import type { FallbackName } from '../explain/data-source.js';
 import type { Explanation } from '../explain/explain.js';
 import type { Target } from '../explain/query.js';
 
@@ -12,7 +14,8 @@ export const MAX_SAMPLE = 32;
 export const NO_ELIGIBLE_BACKEND = 'has no eligible backend';
 
 export interface Tunnel {
-  readonly kind: 'vxlan' | 'geneve' | 'ipip' | 'wireguard';
+  /** `veer` is the tunnel of --forwarding, which has no device. */
+  readonly kind: 'vxlan' | 'geneve' | 'ipip' | 'wireguard' | 'veer';
   /** The tunnel's device, on the node that sent the packet. */
   readonly device?: string;
   /** The outer header, which WireGuard does not show. IPIP has no port. */
@@ -49,6 +52,8 @@ export interface Observation {
     { readonly name: string; readonly kind: 'pod' | 'bridge' | 'loopback' | 'uplink' } | undefined;
   /** Set if the packet was inside a tunnel's header, or was sent by a tunnel's device. */
   readonly tunnel?: Tunnel;
+  /** The request is on its way back from a node that does not take it by veer's tunnel. */
+  readonly isDeclined?: boolean;
   readonly drop?: Drop;
   /** For an ICMP error. */
   readonly error?: {
@@ -104,10 +109,22 @@ export interface SizeCheck {
   readonly largest: number;
   /** Which direction loses packets above `largest`, if that is below `expected`. */
   readonly loses?: 'requests' | 'replies' | 'either';
-  /** The backend answers no echo request, so only the way there was tested. */
+  /** The backend answers no echo request, or is reached by veer's tunnel, so only the way there was tested. */
   readonly isOneWay?: boolean;
   /** Where the probing node dropped such a packet, or the ICMP error about it. */
   readonly dropped?: Observation;
+}
+
+/** How a request went to a backend of a frontend that asks for veer's tunnel. */
+export interface Forwarded {
+  /** `local` is for a backend on the probing node. */
+  readonly by: Forwarding | 'local';
+  /** The tunnel's far end. */
+  readonly peer?: string;
+  /** Why the request was masqueraded. */
+  readonly fallback?: FallbackName;
+  /** The source that the backend saw. Undefined if the request is not known to have reached it. */
+  readonly sees?: string;
 }
 
 /** What a probe found out about one backend. */
@@ -125,6 +142,8 @@ export interface Trial {
   readonly byDefaultRoute?: { readonly overlay: string | undefined };
   /** Where the node's routes send the backend's packets. */
   readonly exit: Explanation['backends'][number]['exit'];
+  /** Undefined unless the frontend asks for veer's tunnel. */
+  readonly forwarding?: Forwarded;
   /** How many requests were sent, at a second's distance. */
   readonly tries: number;
   /** The attempt that the diagnosis rests on, and what the probing node saw of it. */

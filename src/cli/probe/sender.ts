@@ -21,7 +21,8 @@ const PACKETS_PER_SECOND = 200;
 /** Linux gives its own connections the ports below these, so a pod is unlikely to be using one. */
 const [FIRST_PORT, PORT_COUNT] = [61_000, 4536];
 
-export type ProbedBackend = Pick<EligibleBackend, 'address' | 'port' | 'node' | 'exit' | 'way'>;
+export type ProbedBackend = Pick<EligibleBackend, 'address' | 'port' | 'node' | 'exit' | 'way'> &
+  Partial<Pick<EligibleBackend, 'tunnel' | 'fallback' | 'local'>>;
 
 /** Who sends the packets that are injected. */
 export interface Origin {

@@ -8,7 +8,7 @@ import type { BackendProbe, Probe } from './report.js';
 const nameOf = ({ address, port }: BackendProbe): string => formatHostPort(address, port);
 
 function rowOf(backend: BackendProbe) {
-  const { node = '-', result, cause, milliseconds, tries, size } = backend;
+  const { node = '-', result, cause, milliseconds, tries, size, forwarding } = backend;
   const retried = result === 'answered' && tries > 1 ? `, at try ${tries}` : '';
   return [
     nameOf(backend),
@@ -16,6 +16,9 @@ function rowOf(backend: BackendProbe) {
     { text: result + retried, style: cause === 'none' ? 'green' : 'red' } as const,
     milliseconds === undefined ? '-' : `${milliseconds.toFixed(2)} ms`,
     size?.largest ?? '-',
+    ...(forwarding
+      ? [forwarding.peer ? `${forwarding.by} to ${forwarding.peer}` : forwarding.by, forwarding.sees ?? '-']
+      : []),
     cause === 'none' ? '' : cause,
   ];
 }
@@ -33,11 +36,15 @@ export function describeProbe(probe: Probe): string[] {
       ? (probe.node ?? 'this node')
       : `${source.address} on ${probe.node ?? 'this node'}`;
   const to = `${formatHostPort(destination.address, destination.port)} (${destination.protocol})`;
+  const forwarded = backends.some(({ forwarding }) => forwarding) ? ['FORWARDING', 'SEES'] : [];
   const lines = [
     paint(summary, ok ? 'green' : 'red'),
     paint(`From ${from} to ${to}.`),
     '',
-    ...table([['BACKEND', 'NODE', 'RESULT', 'TIME', 'MTU', ok ? '' : 'CAUSE'], ...backends.map(rowOf)]),
+    ...table([
+      ['BACKEND', 'NODE', 'RESULT', 'TIME', 'MTU', ...forwarded, ok ? '' : 'CAUSE'],
+      ...backends.map(rowOf),
+    ]),
   ];
   for (const message of new Set(backends.flatMap((each) => each.message || []))) {
     const alike = backends.filter((each) => each.message === message);

@@ -1,7 +1,7 @@
 // Finds out whether full-size packets pass between the client and a backend that answers small ones.
 //
 // Large SYNs test the way there, under the same rules as a connection. Echo requests then test the way back, which
-// nothing else can make a backend use, and are all that there is for UDP.
+// nothing else can make a backend use, and are all that there is for UDP. Only the SYNs can take veer's tunnel.
 import { routeTo } from '../../node/netlink/routes.js';
 import { FROM_NODE } from './entry.js';
 import { answerIn, dropIn } from './journey.js';
@@ -23,6 +23,11 @@ interface Test {
   answerTo(attempt: Attempt): Observation | undefined;
   readonly waitMs: number;
 }
+
+const waitFor = (roundTripMs: number): number => Math.max(SHORTEST_WAIT_MS, 4 * roundTripMs);
+
+const fullSize = ({ mtu, address }: Origin, { mss = Infinity }: Observation): number =>
+  Math.min(LARGEST, mtu, mss + tcpOverhead(address));
 
 /** Sizes between the two, evenly spread. */
 function between(low: number, high: number): number[] {
@@ -54,10 +59,10 @@ export class SizeChecker {
     if (!origin || backend.exit.to === 'host' || backend.address === source.address) return undefined;
     const testOf = (called: string, send: Test['send']): Test => ({
       send,
-      waitMs: Math.max(SHORTEST_WAIT_MS, 4 * roundTripMs),
+      waitMs: waitFor(roundTripMs),
       answerTo: (attempt) => this.#answerTo(attempt, called),
     });
-    const full = Math.min(LARGEST, origin.mtu, (answer.mss ?? Infinity) + tcpOverhead(origin.address));
+    const full = fullSize(origin, answer);
     const called = source.arrival === 'pod' ? destination : backend;
     const bySyn = testOf(called.address, (size) => this.sender.syn(index, origin, called, size));
     const there = destination.protocol === 'TCP' ? await this.#measure(bySyn, full) : undefined;
@@ -66,6 +71,24 @@ export class SizeChecker {
     const both = await this.#measure(byEcho, there?.expected ?? full);
     if (!both) return there && { ...there, isOneWay: true };
     return both.largest === both.expected ? both : { ...both, loses: there ? 'replies' : 'either' };
+  }
+
+  /**
+   * The node's own packets would take the CNI's way, so these SYNs come from the outside client. An ICMP error about
+   * them returns by their flow, which keeps it from that client like any reply.
+   */
+  async checkTunnel(index: number, answer: Observation, roundTripMs: number): Promise<SizeCheck | undefined> {
+    const { source, destination } = this.probe;
+    const { client } = this.sender;
+    if (!client || destination.protocol !== 'TCP') return undefined;
+    const bySyn: Test = {
+      send: (size) => this.sender.syn(index, client, destination, size),
+      waitMs: waitFor(roundTripMs),
+      answerTo: ({ number }) => answerIn(this.observer.of(number), source, destination.address),
+    };
+    const there = await this.#measure(bySyn, fullSize(client, answer));
+    if (!there) return undefined;
+    return there.largest < there.expected ? { ...there, loses: 'requests' } : { ...there, isOneWay: true };
   }
 
   /** Whether the backend answers a small echo request, which shows that the way between the nodes is open. */

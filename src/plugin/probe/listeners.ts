@@ -1,6 +1,7 @@
 // Runs `veer probe` on one node, while the nodes of its backends listen for its packets.
 import { randomInt } from 'node:crypto';
 import { commonFix, withListeners } from '../../cli/probe/diagnose.js';
+import { isTunnelled } from '../../cli/probe/forwarding.js';
 import type { Heard, Probe } from '../../cli/probe/report.js';
 import { messageOf } from '../../support/errors.js';
 import { listOf } from '../../support/words.js';
@@ -114,8 +115,11 @@ export async function probeWithListeners(
     // A listener that started late would miss the request, and report that it never arrived.
     await Promise.all(listeners.map((listener) => listener.start(agents, ticket, patienceMs)));
     const probe = await probeOn(agents, query, backends, [ticket]);
+    // Only the backend's node sees the source that a tunnelled request ends up with.
     const needed = listeners.filter(({ node }) =>
-      probe.backends.some((backend) => backend.node === node && backend.cause !== 'none'),
+      probe.backends.some(
+        (backend) => backend.node === node && (backend.cause !== 'none' || isTunnelled(backend)),
+      ),
     );
     const heard = new Map<string, Heard>();
     await Promise.all(
