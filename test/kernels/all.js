@@ -18,6 +18,7 @@ const files = [
   ...packetTests.map((name) => `packet/${name}`),
   'kernels/traffic.guest.js',
   'kernels/probe.guest.js',
+  'kernels/tunnel.guest.js',
 ];
 const SCRIPT = `
   status=0

@@ -15,7 +15,9 @@ export async function serveObjects(host, objects) {
       return answer(422, { kind: 'Status', code: 422, reason: 'Invalid' });
     if (searchParams.has('watch'))
       return response.writeHead(200, { 'content-type': 'application/json' }).flushHeaders();
+    const [, name] = /^metadata\.name=(.*)/.exec(searchParams.get('fieldSelector')) ?? [];
     const items = objects
+      .filter(({ metadata }) => !name || metadata.name === name)
       .filter(({ kind }) => pathname.endsWith(`/${kind.toLowerCase()}s`))
       .map((object) => ({
         ...object,

@@ -18,7 +18,7 @@ const BACKEND_PORT = 8080;
 const PORTS = PROTOCOLS.map((name) => ({ port: 80, targetPort: BACKEND_PORT, protocol: name.toUpperCase() }));
 
 /** The commands that make the device `name` on top of the veth `below`, at one end. */
-const LINKS = {
+export const LINKS = {
   veth: undefined,
   vlan: ({ name, below }) => `link add ${name} link ${below} type vlan id 7`,
   bond: ({ name, below }) => [
@@ -32,14 +32,14 @@ const LINKS = {
 };
 export const LINK_KINDS = Object.keys(LINKS);
 
-const addressesOn = (device, ip) => [
+export const addressesOn = (device, ip) => [
   ...Object.values(ip).map((address) => `address add ${withPrefix(address)} dev ${device}`),
   `link set ${device} up`,
 ];
-const defaultRoutes = (gateway) =>
+export const defaultRoutes = (gateway) =>
   Object.keys(gateway).map((family) => `route add ${EVERYWHERE[family]} via ${gateway[family]}`);
 
-async function joinWireGuard(name, ends) {
+export async function joinWireGuard(name, ends) {
   for (const end of ends) {
     end.keyFile = join(SCRATCH, `${end.host.name}.key`);
     const { stdout: key } = await exec(['wg', 'genkey']);
@@ -86,7 +86,7 @@ async function addMachine(node, kind, number) {
 }
 
 /** Routed, as the ptp plugin does it. */
-async function addPod(node, name, number) {
+export async function addPod(node, name, number) {
   const pod = await new Host(name).create();
   const gateway = node.pods.host(1);
   pod.ip = node.pods.host(number);
@@ -109,8 +109,8 @@ async function addPod(node, name, number) {
   return pod;
 }
 
-/** Gives the host a NodePort Service of its own, as `host.service`, and returns the API objects. */
-function publish(host, nodeName, number) {
+/** Returns the API objects of a NodePort Service for the host, and sets `host.service`. */
+export function publish(host, nodeName, number, { annotations, ports = PORTS } = {}) {
   const families = Object.keys(host.ip);
   const addresses = { 4: `10.96.0.${number}`, 6: `fd00:96::${number}` };
   const clusterIP = Object.fromEntries(families.map((family) => [family, addresses[family]]));
@@ -119,26 +119,40 @@ function publish(host, nodeName, number) {
   return [
     objects.service(host.name, {
       type: 'NodePort',
+      annotations,
       clusterIP: clusterIP[4],
       clusterIPs: Object.values(clusterIP),
       ipFamilies: families.map((family) => `IPv${family}`),
-      ports: PORTS.map((port) => ({ ...port, nodePort })),
+      ports: ports.map((port) => ({ ...port, nodePort })),
     }),
     ...families.map((family) =>
       objects.endpointSlice(host.name, {
-        ports: objects.slicePorts(PORTS),
+        ports: objects.slicePorts(ports),
         endpoints: [{ address: host.ip[family], nodeName }],
       }),
     ),
   ];
 }
 
-/** `kinds` starts with 'veth', the node's default route. Every host but the client is the backend of a Service. */
-export async function buildStar(kinds) {
+/** A node that forwards, and has no devices yet. */
+export async function createNode(number) {
   const lab = { flavour: 'ptp', families: [4, 6], only: (entry) => entry, setXdpReady() {} };
-  const node = await new Node(lab, 1).create();
+  const node = await new Node(lab, number).create();
   node.sysctl('net.ipv4.ip_forward', 1);
   node.sysctl('net.ipv6.conf.all.forwarding', 1);
+  return node;
+}
+
+export async function startAgent(node, server, { flags = [], timeout = 300_000, ...options }) {
+  // Reading a kubeconfig takes a large library, which is slow to load here.
+  const access = { kubeconfig: false, flags: [`--master=${server}`, ...flags] };
+  await node.startVeer({ ...options, ...access, ready: false });
+  await node.ready({ timeout, interval: 500 });
+}
+
+/** `kinds` starts with 'veth', the node's default route. Every host but the client is the backend of a Service. */
+export async function buildStar(kinds) {
+  const node = await createNode(1);
   const [client, pod] = [await addPod(node, 'client', 10), await addPod(node, 'pod', 11)];
   const machines = [];
   for (const kind of kinds) machines.push(await addMachine(node, kind, machines.length + 1));
@@ -157,12 +171,7 @@ export async function buildStar(kinds) {
     pod,
     machines,
     hosts,
-    async startVeer({ flags = [], ...options }) {
-      // Reading a kubeconfig takes a large library, which is slow to load here.
-      const access = { kubeconfig: false, flags: [`--master=${server}`, ...flags] };
-      await node.startVeer({ ...options, ...access, ready: false });
-      await node.ready({ timeout: 300_000, interval: 500 });
-    },
+    startVeer: (options) => startAgent(node, server, options),
     close: () => Promise.all(hosts.map((host) => host.destroy())),
   };
 }
