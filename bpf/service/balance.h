@@ -118,6 +118,7 @@ __noinline int draw_eligible_backend(struct decision *decision, enum purpose pur
     for (__u32 draw = 0; draw < DRAWS; draw++) {
         if (!draw_backend(decision, draw))
             return false;
+        use_called_port(decision);
         if (!uses_backend_stats(&decision->frontend) || is_eligible(decision, purpose))
             break;
     }
@@ -136,6 +137,9 @@ __noinline int pick_backend(struct decision *decision, enum purpose purpose) {
     __u64 weight = decision->backend.weight;
     if (!draw_eligible_backend(decision, purpose))
         return false;
-    return decision->connections * weight < connections * decision->backend.weight ||
-           read_slot(decision, slot);
+    if (decision->connections * weight >= connections * decision->backend.weight &&
+        !read_slot(decision, slot))
+        return false;
+    use_called_port(decision);
+    return true;
 }

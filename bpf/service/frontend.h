@@ -4,6 +4,7 @@
 #include "../lib/checked_read.h"
 #include "../lib/node.h"
 #include "../lib/service_maps.h"
+#include "port_ranges.h"
 
 static __always_inline struct frontend_key node_port_key(const struct address *family, __u8 protocol,
                                                          __be16 port) {
@@ -32,30 +33,88 @@ static __always_inline bool in_ranges(__u64 ranges_id, const struct address *add
     return bpf_map_lookup_elem(&ranges, &key) != NULL;
 }
 
+// Returns -ENOENT if no device has the address. This is a call of its own to keep its caller's frame small.
+__noinline int device_address_serves_node_ports(const struct address *address) {
+    struct local_address local = {};
+    return address && read_device_address(address, &local) ? local.serves_node_ports != 0 : -ENOENT;
+}
+
 static __always_inline bool serves_node_ports(const struct flow_query *query) {
     if (query->passage == PASSAGE_TUNNELLED || query->passage == PASSAGE_TO_NODE_PORT)
         return query->passage == PASSAGE_TO_NODE_PORT;
     if (is_v4_loopback(&query->destination))
         return query->arrival == ARRIVAL_NODE && configured(CONFIG_LOCALHOST_NODE_PORTS);
-    struct local_address local = {};
-    return read_local_address(&query->destination, &local) && local.serves_node_ports;
+    int answer = device_address_serves_node_ports(&query->destination);
+    if (answer != -ENOENT)
+        return answer;
+    const __u32 *of_route = find_local_route(&query->destination);
+    return of_route && *of_route;
 }
 
+// Reads the entry for these ports, at the query's destination or as a node port, into decision->frontend.
+__noinline int read_frontend(struct decision *decision, bool as_node_port, __be16 port, __be16 last_port) {
+    if (!decision)
+        return false;
+    const struct flow_query *query = &decision->query;
+    struct frontend_key key = node_port_key(&query->destination, query->protocol, port);
+    key.last_port = last_port;
+    if (!as_node_port)
+        key.address = query->destination;
+    return READ_CHECKED(inner_map(&frontend_table), &key, &decision->frontend);
+}
+
+// The agent deletes a range only after it has left its list, so if the range is missing, there is a newer
+// list.
+static __always_inline bool find_port_range(struct decision *decision) {
+#pragma nounroll
+    for (int attempt = 0; attempt < READ_ATTEMPTS; attempt++) {
+        if (!read_frontend(decision, false, 0, LAST_PORT))
+            return false;
+        const struct port_list *list = (const struct port_list *)&decision->frontend;
+        __u32 range = range_with_port(list, bpf_ntohs(decision->query.port));
+        if (!range)
+            return false;
+        if (read_frontend(decision, false, bpf_htons(range >> 16), bpf_htons(range & LAST_PORT)))
+            return true;
+    }
+    return false;
+}
+
+// A listed port comes first, then a node port, and then a port range.
 __noinline int find_frontend(struct decision *decision) {
     if (!decision)
         return false;
     const struct flow_query *query = &decision->query;
-    struct frontend_key key = {
-        .address = query->destination,
-        .port = query->port,
-        .protocol = query->protocol,
-    };
-    if (!READ_CHECKED(inner_map(&frontend_table), &key, &decision->frontend)) {
-        key = node_port_key(&query->destination, query->protocol, query->port);
-        if (!READ_CHECKED(inner_map(&frontend_table), &key, &decision->frontend))
-            return false;
+    if ((read_frontend(decision, false, query->port, 0) || read_frontend(decision, true, query->port, 0)) &&
+        (decision->frontend.kind != FRONTEND_NODE_PORT || serves_node_ports(query)))
+        return true;
+    return has_port_ranges() && find_port_range(decision);
+}
+
+// Whether a new flow that matches a port range is left alone, because its port may be a node's own. A node
+// knows only its own sockets, so it leaves another node's address to that node.
+__noinline int is_left_to_a_node(struct decision *decision) {
+    if (!decision)
+        return false;
+    const struct flow_query *query = &decision->query;
+    struct frontend *frontend = &decision->frontend;
+    if (frontend->kind == FRONTEND_CLUSTER_IP || query->passage == PASSAGE_TUNNELLED)
+        return false;
+    if (is_local_address(&query->destination)) {
+        frontend->flags |= FRONTEND_FLAG_OWN_ADDRESS;
+        // The programs cannot look an SCTP socket up.
+        return query->protocol == IPPROTO_SCTP || is_reserved_port(query->protocol, query->port);
     }
-    return decision->frontend.kind != FRONTEND_NODE_PORT || serves_node_ports(query);
+    if (frontend->flags & FRONTEND_FLAG_NODE_ADDRESS)
+        return true;
+    // Any other address may be on another node's device, unless the network has sent it here.
+    return query->arrival != ARRIVAL_UPLINK &&
+           (is_reserved_port(query->protocol, query->port) ||
+            is_node_port(&query->destination, query->protocol, query->port));
+}
+
+static __always_inline bool find_frontend_for_new_flow(struct decision *decision) {
+    return find_frontend(decision) && !(is_port_range(&decision->frontend) && is_left_to_a_node(decision));
 }
 
 static __always_inline enum source_class class_of(const struct flow_query *query,
@@ -84,7 +143,7 @@ __noinline int apply_policy(struct decision *decision) {
     const struct flow_query *query = &decision->query;
     const struct frontend *frontend = &decision->frontend;
     const struct pod_range *pods = pod_range_of(&query->client);
-    if (!pods || configured(CONFIG_DRAINING) || !find_frontend(decision))
+    if (!pods || configured(CONFIG_DRAINING) || !find_frontend_for_new_flow(decision))
         return set_outcome(decision, OUTCOME_PASS, DROP_NONE);
 
     enum source_class source = class_of(query, pods);

@@ -5,10 +5,18 @@ import { firstAddressesOf } from '../../compile/node-config.js';
 import { quote } from '../../config/catalog.js';
 import type { Settings } from '../../config/settings.js';
 import type { NodeRecord, ServiceRecord, SliceRecord } from '../../kube/records.js';
+import { PortListSize } from '../../layout/layout.generated.js';
 import { compareClaims } from '../../model/claims.js';
 import { decideFlow, type NewFlow, type PodRule } from '../../model/decision.js';
 import { forwardingAt, type Forwarding } from '../../model/forwarding.js';
 import type { Backend, Frontend, PlanContext } from '../../model/plan.js';
+import {
+  hasPort,
+  isLeftToANode,
+  nodeAddressesWithRanges,
+  onCalledPort,
+  type Ports,
+} from '../../model/port-ranges.js';
 import { planService } from '../../model/service.js';
 import { DEFAULT_WEIGHT } from '../../model/weights.js';
 import { coversLoopback, isLoopback, isNodePortAddress } from '../../node/devices/addresses.js';
@@ -51,7 +59,8 @@ interface Claimed {
 
 const cidrsOf = (texts: readonly string[]) => texts.flatMap((text) => parseCidr(text) ?? []);
 const addressesOf = (node: NodeRecord) => node.addresses.flatMap((text) => canonicalAddress(text) ?? []);
-const keyOf = ({ address, port, protocol }: Target) => `${address} ${port} ${protocol}`;
+const keyOf = ({ address, port, lastPort = 0, protocol }: Target & Ports) =>
+  `${address} ${port} ${lastPort} ${protocol}`;
 
 /** Looks in the slices first, because some CNIs ignore podCIDRs. */
 function nodeOfPod(address: string, { nodes, slices }: Snapshot): string | undefined {
@@ -117,6 +126,7 @@ export class OfflineSource implements DataSource {
       nodeAddresses: addressesOf(this.#node),
       proxyName: settings.serviceProxyName,
       apiServers: [],
+      nodeAddressesWithRanges: nodeAddressesWithRanges(snapshot.services, snapshot.nodes),
       serviceCidrs: snapshot.serviceCidrs.flatMap(({ cidrs }) => cidrsOf(cidrs)),
       allowedExternalIPs: settings.allowedExternalIps,
       forwarding: settings.forwarding,
@@ -180,12 +190,9 @@ export class OfflineSource implements DataSource {
       client,
       frontend: claim?.frontend,
       // The model's backends also carry their endpoints, which must not reach the JSON output.
-      backends: backends.map(({ address, port, local, weight = DEFAULT_WEIGHT }) => ({
-        address,
-        port,
-        local,
-        weight,
-      })),
+      backends: backends.map(({ address, port, local, weight = DEFAULT_WEIGHT }) =>
+        onCalledPort({ address, port, local, weight }, target.port),
+      ),
       flowTo: (backend) => {
         const forwarding = claim?.frontend.forwarding ?? 'masquerade';
         const plain = { masquerades: masquerades(backend) };
@@ -200,9 +207,7 @@ export class OfflineSource implements DataSource {
           client.address === backend.address
         )
           return { ...plain, fallback: 'inside_client' };
-        const planned = backends.find(
-          ({ address, port }) => address === backend.address && port === backend.port,
-        );
+        const planned = backends.find(({ address }) => address === backend.address);
         return this.#outsideFlowTo(planned ?? backend, forwarding);
       },
     });
@@ -244,6 +249,8 @@ export class OfflineSource implements DataSource {
       notes.push(
         "A file does not show whether a node answers on the tunnel's port. If not, the flow is masqueraded.",
       );
+    if (frontend?.lastPort !== undefined && this.#context.nodeAddresses.includes(target.address))
+      notes.push("A file does not show this node's sockets, which come before a port range at its address.");
     if (!frontend && snapshot.serviceCidrs.length === 0) {
       notes.push('The file holds no ServiceCIDR. veer drops what goes to an unused address in one.');
     }
@@ -272,12 +279,13 @@ export class OfflineSource implements DataSource {
         ...balancing,
       };
       return port.frontends.map((planned): Claimed => {
-        const { kind, address, port: number, local } = planned;
+        const { kind, address, port: number, lastPort, local } = planned;
         const frontend = {
           ...shared,
           kind,
           address,
           port: number,
+          ...(lastPort !== undefined && { lastPort }),
           policy: local ? 'Local' : 'Cluster',
           forwarding: forwardingAt(planned, port.forwarding),
         } as const;
@@ -307,10 +315,26 @@ export class OfflineSource implements DataSource {
     const servesNodePorts = address.startsWith('127.')
       ? client.arrival === 'node' && settings.localhostNodePorts && coversLoopback(settings.nodePortAddresses)
       : this.#context.nodeAddresses.includes(address) && this.#isNodePortAddress(address);
-    if (!servesNodePorts) return undefined;
-    return this.#frontends.get(
+    const nodePort = this.#frontends.get(
       keyOf({ ...target, address: familyOf(address) === 'IPv4' ? '0.0.0.0' : '::' }),
     );
+    if (servesNodePorts && nodePort) return nodePort;
+    const range = this.#rangeWith(target);
+    const facts = {
+      isOwnAddress: this.#context.nodeAddresses.includes(address),
+      isNodePort: nodePort !== undefined,
+    };
+    return range && !isLeftToANode(range.match!.frontend, target, client.arrival, facts) ? range : undefined;
+  }
+
+  /** The frontends are in the order of their claims, as in an address's list of ranges. */
+  #rangeWith({ address, port, protocol }: Target): Claimed | undefined {
+    return [...this.#frontends.values()]
+      .filter(
+        ({ frontend: it }) => it.lastPort !== undefined && it.address === address && it.protocol === protocol,
+      )
+      .slice(0, PortListSize.RANGES)
+      .find(({ frontend }) => hasPort(frontend, port));
   }
 
   #isNodePortAddress(address: string): boolean {

@@ -39,7 +39,7 @@ export function describeProbe(probe: Probe): string[] {
   const forwarded = backends.some(({ forwarding }) => forwarding) ? ['FORWARDING', 'SEES'] : [];
   const lines = [
     paint(summary, ok ? 'green' : 'red'),
-    paint(`From ${from} to ${to}.`),
+    paint(`From ${from} to ${to}${probe.portRange ? `, in the port range ${probe.portRange}` : ''}.`),
     '',
     ...table([
       ['BACKEND', 'NODE', 'RESULT', 'TIME', 'MTU', ...forwarded, ok ? '' : 'CAUSE'],
