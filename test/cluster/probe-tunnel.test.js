@@ -161,13 +161,13 @@ test('a masqueraded flow comes with the reason', async () => {
     assert.deepEqual(about(report, host).forwarding, { by: 'masquerade', fallback, sees: n1.ip[4] });
     assert.match(report.notes.join('\n'), new RegExp(`${host.ip[4]} was masqueraded, because ${why}`));
   };
-  await n2.proxy.whilePaused(async () => {
-    const news = await forwarded(lab, 'news', 'tunnel', [b1, { host: b2, nodeName: 'gone' }]);
-    await lab.settled({ nodes: [n1] });
-    const report = await probeOf(news);
-    assertMasqueraded(report, b1, 'declined', 'n2 declines');
-    assertMasqueraded(report, b2, 'unknown_node', 'the endpoint names no Node');
-  });
+  // Its programs go on answering the hellos, and never hear of the new Service.
+  await n2.proxy.stop();
+  const news = await forwarded(lab, 'news', 'tunnel', [b1, { host: b2, nodeName: 'gone' }]);
+  await lab.settled({ nodes: [n1] });
+  const report = await probeOf(news);
+  assertMasqueraded(report, b1, 'declined', 'n2 declines');
+  assertMasqueraded(report, b2, 'unknown_node', 'the endpoint names no Node');
   await onSwitch([`udp dport ${TUNNEL_PORT} drop`], async () => {
     await tunnelTo(n1, n2, { usable: false });
     assertMasqueraded(await probeOf(tunnel, { only: [b1] }), b1, 'silent_node', 'n2 does not answer');

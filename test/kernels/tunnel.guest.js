@@ -1,4 +1,4 @@
-// Real traffic through the tunnel on an older kernel, over three kinds of link. It runs in a guest; see all.js.
+// Real traffic through the tunnel on an older kernel, over four kinds of link. It runs in a guest; see all.js.
 import assert from 'node:assert/strict';
 import { randomBytes } from 'node:crypto';
 import { after, before, describe, test } from 'node:test';
@@ -60,7 +60,7 @@ async function assertUdpGsoPasses(t, mode, family) {
   await cross(backend, client, sender);
 }
 
-for (const kind of ['veth', 'vlan', 'wireguard']) {
+for (const kind of ['veth', 'vlan', 'wireguard', 'vxlan']) {
   describe(`nodes linked by ${kind}`, () => {
     let device;
     before(async () => {

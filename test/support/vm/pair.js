@@ -22,18 +22,19 @@ export const INBOX_PORT = 8081;
 /** Both agents have their programs verified at once. */
 const START_MS = 20 * 60_000;
 
-/** Makes the nodes reach each other by a new device, which is named after its kind. WireGuard runs over the VLAN. */
+/** Makes the nodes reach each other by a new device, which is named after its kind. The others run over the VLAN. */
 async function relink(nodes, kind) {
-  const subnet = { vlan: 1, wireguard: 2 }[kind];
+  const subnet = { vlan: 1, wireguard: 2, vxlan: 3 }[kind];
   const onLink = ({ number }) => ({ 4: `172.16.${subnet}.${number}`, 6: `fd0${subnet}::${number}` });
   const name = `by-${kind}`;
   const ends = [nodes, nodes.toReversed()].map(([host, other]) => ({
     host,
     other,
+    here: `172.16.1.${host.number}`,
     there: `172.16.1.${other.number}`,
   }));
-  for (const { host } of ends)
-    await host.configure(LINKS[kind]({ name, below: 'eth0' }), addressesOn(name, onLink(host)));
+  for (const { host, here, there } of ends)
+    await host.configure(LINKS[kind]({ name, below: 'eth0', here, there }), addressesOn(name, onLink(host)));
   if (kind === 'wireguard') await joinWireGuard(name, ends);
   for (const { host, other } of ends) {
     await host.hooked({ name, veth: name });
