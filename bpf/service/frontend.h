@@ -5,6 +5,7 @@
 #include "../lib/node.h"
 #include "../lib/service_maps.h"
 #include "port_ranges.h"
+#include "source_ranges.h"
 
 static __always_inline struct frontend_key node_port_key(const struct address *family, __u8 protocol,
                                                          __be16 port) {
@@ -22,15 +23,6 @@ static __always_inline bool is_node_port(const struct address *family, __u8 prot
 static __always_inline bool is_cluster_ip(const struct address *address) {
     struct frontend_key marker = {.address = *address};
     return lookup_inner(&frontend_table, &marker) != NULL;
-}
-
-static __always_inline bool in_ranges(__u64 ranges_id, const struct address *address) {
-    struct range_key key = {
-        .prefix_length = (sizeof(key) - sizeof(key.prefix_length)) * 8,
-        .ranges_id = ranges_id,
-        .address = *address,
-    };
-    return bpf_map_lookup_elem(&ranges, &key) != NULL;
 }
 
 // Returns -ENOENT if no device has the address. This is a call of its own to keep its caller's frame small.
@@ -117,6 +109,12 @@ static __always_inline bool find_frontend_for_new_flow(struct decision *decision
     return find_frontend(decision) && !(is_port_range(&decision->frontend) && is_left_to_a_node(decision));
 }
 
+// For an open flow. A miss may only mean that the frontend has new ranges, so the frontend is read again.
+static __always_inline bool has_become_barred(struct decision *decision) {
+    return is_outside_client_barred(decision) && find_frontend(decision) &&
+           is_outside_client_barred(decision);
+}
+
 static __always_inline enum source_class class_of(const struct flow_query *query,
                                                   const struct pod_range *pods) {
     if (query->arrival == ARRIVAL_NODE)
@@ -158,7 +156,7 @@ __noinline int apply_policy(struct decision *decision) {
         decision->masquerades = !local_policy;
     }
 
-    if (frontend->ranges_id && !in_ranges(frontend->ranges_id, &query->client))
+    if (is_client_barred(decision))
         return set_outcome(decision, OUTCOME_DROP, DROP_SOURCE_RANGE);
     if (!frontend->cluster.count)
         return set_outcome(decision, OUTCOME_REFUSE, DROP_NO_BACKEND);

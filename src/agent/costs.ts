@@ -8,6 +8,7 @@ import { capacityFor, GROWTH_FACTOR, MIB, type Limits } from '../dataplane/sizes
 import { EvidenceSize, socketSyn, tunnelFront, TunnelLimit } from '../layout/layout.generated.js';
 import type { Annotations, ServiceRecord, SliceRecord } from '../kube/records.js';
 import { countRanges, rangePortsOf } from '../model/port-ranges.js';
+import { entriesOf } from '../model/source-ranges.js';
 
 export type Counts = Readonly<Record<Table, number>>;
 
@@ -176,5 +177,7 @@ export function expectedEntries(record: ServiceRecord | SliceRecord, unlistedPor
   // Each protocol's ranges have a list at each address.
   const perAddress = ports.length + countRanges(rangePorts) + rangePorts.length;
   const frontends = addresses * perAddress + clusterIPs.length + nodePorts;
-  return { services, ranges: sourceRanges.length, backends: 0, members: 0, frontends };
+  // A load balancer's address may have a copy of the annotation's ranges.
+  const ranges = sourceRanges.length + 2 * entriesOf(record.annotations).length;
+  return { services, ranges, backends: 0, members: 0, frontends };
 }

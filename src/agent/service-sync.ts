@@ -21,6 +21,11 @@ import { Reporter } from './reporter.js';
 import { Tunnel } from './tunnel/tunnel.js';
 
 const ADMISSION_RETRY_MS = 2000;
+const CLOSED_TO_OUTSIDE = {
+  reason: 'ClosedToOutside',
+  message:
+    'the Service keeps its last state, which lacks its new veer.io/source-ranges, so outside clients are dropped; mend its other problem',
+};
 
 export interface ServiceSyncOptions {
   readonly settings: Settings;
@@ -108,6 +113,7 @@ export class ServiceSync {
           reporter.refused(fullName, refusal, service, plan);
           this.tunnel.refused(fullName, plan);
         },
+        closed: (fullName) => problems.report(fullName, CLOSED_TO_OUTSIDE),
         batchDone: ({ scope, seconds, moreQueued }) => {
           this.#finishBatch();
           this.tunnel.batchDone();

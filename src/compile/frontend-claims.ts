@@ -4,6 +4,7 @@ import { frontend, frontendKey, FrontendKind } from '../layout/layout.generated.
 import { compareClaims } from '../model/claims.js';
 import type { Claim } from '../model/plan.js';
 import { ADDRESS_BYTES } from '../support/address.js';
+import { isPing } from './ping.js';
 import { isPortRange, PortLists, type Conflict } from './port-lists.js';
 import { detached, type Entries, type Row } from './rows.js';
 
@@ -153,7 +154,9 @@ export class FrontendClaims {
   #noteConflict(key: string, claims: readonly RowClaim[]): void {
     const [first, second] = claims;
     const wasInConflict = this.#inConflict.delete(key);
-    const isInConflict = first && !isMarker(key) && (second ?? this.#clusterIPOwner(first.row));
+    // Services that share an address may all ask that it answer pings.
+    const isInConflict =
+      first && !isMarker(key) && !isPing(key) && (second ?? this.#clusterIPOwner(first.row));
     if (isInConflict) this.#inConflict.add(key);
     if (isInConflict || wasInConflict) this.conflictVersion++;
   }

@@ -5,6 +5,7 @@ import type { AddressPort, Cidr, Family } from '../support/address.js';
 import type { Balancing } from './balancing.js';
 import type { Forwarding } from './forwarding.js';
 import type { Problem } from './problems.js';
+import type { OutsideRanges } from './source-ranges.js';
 
 /** What the Service rules need to know beyond the Service. When it changes, plan every Service again. */
 export interface PlanContext {
@@ -18,12 +19,14 @@ export interface PlanContext {
   /** With a name, only Services labelled for that proxy count; without, only unlabelled ones. */
   readonly proxyName: string | undefined;
   readonly apiServers: readonly AddressPort[];
-  /** The addresses of any Node at which a Service has port ranges. While unknown, any address may be one. */
-  readonly nodeAddressesWithRanges?: readonly string[] | 'unknown';
+  /** The addresses of any Node that a Service has for port ranges or pings. While unknown, any address may be one. */
+  readonly nodeAddressesInUse?: readonly string[] | 'unknown';
   /** The ranges of cluster IPs, where no external or load-balancer IP may lie. */
   readonly serviceCidrs: readonly Cidr[];
   /** Where external and load-balancer IPs must lie. Undefined allows any. */
   readonly allowedExternalIPs: readonly Cidr[] | undefined;
+  /** The default for Services without veer.io/answer-ping. */
+  readonly answerPing?: boolean;
   /** The default for Services without balancing annotations. Undefined means balancing as kube-proxy does. */
   readonly balancing?: Balancing;
   /** The default for Services without the annotation. Undefined means masquerade. */
@@ -54,7 +57,8 @@ export interface Backend {
   readonly local: boolean;
   /** Undefined means the default weight. */
   readonly weight?: number;
-  readonly endpoint?: Pick<Endpoint, 'nodeName'>;
+  /** Set in a plan's backend sets. */
+  readonly endpoint?: Pick<Endpoint, 'nodeName' | 'ready'>;
 }
 
 /** Each set is sorted by address text and port, without duplicates. Equal sets often share one array. */
@@ -85,6 +89,19 @@ export interface PortPlan extends BackendSets {
   readonly balancing: Balancing;
 }
 
+/** Whether an address answers pings, or else why not. */
+export type PingState = 'off' | 'answers' | 'not_ready' | 'node_address';
+
+/** One address of a Service that asks for answers to pings. */
+export interface PingPlan {
+  readonly state: Exclude<PingState, 'off'>;
+  /** A frontend at the address, whose policy and source ranges bind echo requests too, and its port. */
+  readonly frontend: Frontend;
+  readonly port: PortPlan;
+  /** Whether this node has a ready backend, which a Local policy requires. */
+  readonly isReadyHere: boolean;
+}
+
 export interface HealthCheck {
   readonly port: number;
   /** Distinct addresses among the ready endpoints on this node. */
@@ -97,6 +114,10 @@ export interface ServicePlan {
   readonly ports: readonly PortPlan[];
   readonly healthCheck: HealthCheck | undefined;
   readonly problems: readonly Problem[];
+  /** Binds every frontend but the cluster IPs. */
+  readonly outsideRanges?: OutsideRanges;
+  /** By address, if the Service asks for answers to echo requests. */
+  readonly pings?: ReadonlyMap<string, PingPlan>;
   /** The limit that the Service is past. Such a plan has no ports, and must not be compiled. */
   readonly excess?: string;
 }

@@ -8,6 +8,7 @@ import { balancingOf, forPort } from './balancing.js';
 import { frontendsOf, externalAddressesOf } from './frontends.js';
 import { forwardingForPort, forwardingOf } from './forwarding.js';
 import { excessOf } from './limits.js';
+import { pingsOf } from './ping.js';
 import type { PlanContext, PortPlan, ServicePlan } from './plan.js';
 import {
   countRanges,
@@ -17,6 +18,7 @@ import {
   type PlannedPort,
 } from './port-ranges.js';
 import { addProblem, quoted, type Problem, type Report } from './problems.js';
+import { outsideRangesOf } from './source-ranges.js';
 import { isPort, targetsOf, type Target } from './targets.js';
 import { withWeights } from './weights.js';
 
@@ -79,6 +81,8 @@ export function planService(
   const healthCheckWith = (localEndpoints: number) =>
     hasHealthCheck ? { port: service.healthCheckNodePort, localEndpoints } : undefined;
 
+  // This comes first, so that other problems cannot crowd its own out.
+  const outsideRanges = outsideRangesOf(service.annotations, report);
   const requested = balancingOf(service, context.balancing, report);
   const forwarding = forwardingOf(service, context.forwarding, report);
   reportUnknownAnnotations(service.annotations, report);
@@ -155,5 +159,7 @@ export function planService(
     ports: withSharedAffinity(ports),
     healthCheck: healthCheckWith(localEndpoints),
     problems,
+    outsideRanges,
+    pings: pingsOf(service, ports, context, report),
   };
 }

@@ -47,5 +47,6 @@ export function readChosenSet(dataplane: Dataplane, decision: layout.Decision): 
 export function needsFlow({ rangesId, algorithm, flags }: layout.Frontend): boolean {
   const watchesFlows =
     flags & (FrontendFlag.SIDELINE | FrontendFlag.DRAIN_DEADLINE | FrontendFlag.OWN_ADDRESS);
-  return rangesId !== 0n || algorithm !== Algorithm.RANDOM || watchesFlows !== 0;
+  const hasBalancerRanges = rangesId !== 0n && !(flags & FrontendFlag.ONLY_OUTSIDE_RANGES);
+  return hasBalancerRanges || algorithm !== Algorithm.RANDOM || watchesFlows !== 0;
 }

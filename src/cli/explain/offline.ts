@@ -9,14 +9,9 @@ import { PortListSize } from '../../layout/layout.generated.js';
 import { compareClaims } from '../../model/claims.js';
 import { decideFlow, type NewFlow, type PodRule } from '../../model/decision.js';
 import { forwardingAt, type Forwarding } from '../../model/forwarding.js';
+import { nodeAddressesInUse } from '../../model/node-addresses.js';
 import type { Backend, Frontend, PlanContext } from '../../model/plan.js';
-import {
-  hasPort,
-  isLeftToANode,
-  nodeAddressesWithRanges,
-  onCalledPort,
-  type Ports,
-} from '../../model/port-ranges.js';
+import { hasPort, isLeftToANode, onCalledPort, type Ports } from '../../model/port-ranges.js';
 import { planService } from '../../model/service.js';
 import { DEFAULT_WEIGHT } from '../../model/weights.js';
 import { coversLoopback, isLoopback, isNodePortAddress } from '../../node/devices/addresses.js';
@@ -55,6 +50,8 @@ interface Claimed {
   readonly service: ServiceRecord;
   readonly frontend: ServiceFrontend;
   readonly match: NewFlow['match'];
+  /** What an echo request to the address meets, if the Service has it answered. */
+  readonly pingMatch: NewFlow['match'];
 }
 
 const cidrsOf = (texts: readonly string[]) => texts.flatMap((text) => parseCidr(text) ?? []);
@@ -107,6 +104,7 @@ export class OfflineSource implements DataSource {
   readonly #records = new Map<string, Records & { slices: SliceRecord[] }>();
   readonly #clusterIPs = new Set<string>();
   readonly #frontends = new Map<string, Claimed>();
+  readonly #pings = new Map<string, NewFlow['match']>();
   readonly #problems: { service: string; message: string }[] = [];
 
   constructor(
@@ -126,8 +124,9 @@ export class OfflineSource implements DataSource {
       nodeAddresses: addressesOf(this.#node),
       proxyName: settings.serviceProxyName,
       apiServers: [],
-      nodeAddressesWithRanges: nodeAddressesWithRanges(snapshot.services, snapshot.nodes),
+      nodeAddressesInUse: nodeAddressesInUse(snapshot.services, snapshot.nodes, settings.answerPing),
       serviceCidrs: snapshot.serviceCidrs.flatMap(({ cidrs }) => cidrsOf(cidrs)),
+      answerPing: settings.answerPing,
       allowedExternalIPs: settings.allowedExternalIps,
       forwarding: settings.forwarding,
     });
@@ -141,6 +140,8 @@ export class OfflineSource implements DataSource {
       const isOverruled = claim.kind !== 'clusterIP' && this.#clusterIPs.has(claim.frontend.address);
       const key = keyOf(claim.frontend);
       if (!isOverruled && !this.#frontends.has(key)) this.#frontends.set(key, claim);
+      const { address } = claim.frontend;
+      if (!isOverruled && !this.#pings.get(address)) this.#pings.set(address, claim.pingMatch);
     }
   }
 
@@ -175,18 +176,22 @@ export class OfflineSource implements DataSource {
   decide(source: string | undefined, target: Target): Promise<Decision> {
     const client = this.#locate(source, target);
     const claim = this.#find(target, client);
-    const { backends, masquerades, ...decision } = decideFlow(
-      { client, destination: target.address, match: claim?.match },
-      {
-        pods: this.podRule(familyOf(target.address)),
-        masqueradeAll: this.masqueradeAll,
-        rejectsUnmatched: this.#context.proxyName === undefined,
-        clusterIPs: this.#clusterIPs,
-        serviceCidrs: this.#context.serviceCidrs,
-      },
-    );
+    const decideFor = (match: NewFlow['match']) =>
+      decideFlow(
+        { client, destination: target.address, match },
+        {
+          pods: this.podRule(familyOf(target.address)),
+          masqueradeAll: this.masqueradeAll,
+          rejectsUnmatched: this.#context.proxyName === undefined,
+          clusterIPs: this.#clusterIPs,
+          serviceCidrs: this.#context.serviceCidrs,
+        },
+      );
+    const { backends, masquerades, ...decision } = decideFor(claim?.match);
+    const pingMatch = this.#pings.get(target.address);
     return Promise.resolve({
       ...decision,
+      pingReason: pingMatch && decideFor(pingMatch).reason,
       client,
       frontend: claim?.frontend,
       // The model's backends also carry their endpoints, which must not reach the JSON output.
@@ -280,6 +285,9 @@ export class OfflineSource implements DataSource {
       };
       return port.frontends.map((planned): Claimed => {
         const { kind, address, port: number, lastPort, local } = planned;
+        const { outsideRanges } = plan;
+        const outside = kind === 'clusterIP' ? undefined : outsideRanges?.[port.family];
+        const ping = plan.pings?.get(address);
         const frontend = {
           ...shared,
           kind,
@@ -288,8 +296,15 @@ export class OfflineSource implements DataSource {
           ...(lastPort !== undefined && { lastPort }),
           policy: local ? 'Local' : 'Cluster',
           forwarding: forwardingAt(planned, port.forwarding),
+          outside: !outside ? 'open' : outside.length > 0 ? 'in_ranges' : 'closed',
+          ping: ping?.state ?? 'off',
         } as const;
-        return { kind, service, frontend, match: { frontend: planned, sets: port } };
+        const match = { frontend: planned, sets: port, outsideRanges };
+        // A ping needs no particular backend, so any one stands for those that are ready.
+        const ready = [{ address, port: number, local }];
+        const sets = { cluster: ready, local: ping?.isReadyHere ? ready : [] };
+        const pingMatch = ping?.state === 'answers' ? { ...match, sets } : undefined;
+        return { kind, service, frontend, match, pingMatch };
       });
     });
   }

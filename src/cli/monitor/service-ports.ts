@@ -1,6 +1,7 @@
 // Service ports as the maps hold them, with their frontends and backends.
 import { FRONTEND_KINDS } from '../../compile/compile.js';
 import { FORWARDING_NUMBERS } from '../../compile/forwarding.js';
+import { PING_PROTOCOL } from '../../compile/ping.js';
 import type { Dataplane } from '../../dataplane/dataplane.js';
 import { evidenceOf } from '../../dataplane/evidence.js';
 import * as layout from '../../layout/layout.generated.js';
@@ -9,6 +10,7 @@ import { readServicePort, visitEntries, type ServicePort } from '../../dataplane
 import { PLAIN_BALANCING, type Balancing } from '../../model/balancing.js';
 import type { Evidence } from '../../model/evidence.js';
 import type { Forwarding } from '../../model/forwarding.js';
+import type { PingState } from '../../model/plan.js';
 import type { AddressPort } from '../../support/address.js';
 import { keyOf, nameOf } from '../state/enums.js';
 import { mapSeconds } from '../../dataplane/flow-scan.js';
@@ -20,7 +22,11 @@ export interface Frontend extends AddressPort {
   readonly lastPort: number | undefined;
   readonly policy: 'Cluster' | 'Local';
   readonly forwarding: Forwarding;
+  /** Whether loadBalancerSourceRanges binds it. */
   readonly hasSourceRanges: boolean;
+  /** Which outside clients veer.io/source-ranges admits. */
+  readonly outside: 'open' | 'in_ranges' | 'closed';
+  readonly ping: PingState;
 }
 
 export interface Backend extends AddressPort {
@@ -59,7 +65,9 @@ function addFrontend(port: Port, entry: layout.Frontend): void {
     lastPort: key.lastPort || undefined,
     policy: flags & FrontendFlag.LOCAL_POLICY ? 'Local' : 'Cluster',
     forwarding: keyOf(FORWARDING_NUMBERS, entry.forwarding)!,
-    hasSourceRanges: entry.rangesId !== 0n,
+    hasSourceRanges: entry.rangesId !== 0n && !(flags & FrontendFlag.ONLY_OUTSIDE_RANGES),
+    outside: nameOf(layout.Outside, entry.outside),
+    ping: nameOf(layout.Ping, entry.ping),
   });
   port.affinitySeconds = entry.affinitySeconds;
   port.backendCounts.cluster = entry.cluster.count;
@@ -157,6 +165,7 @@ export async function readPorts(
     const port = ports.get(values.readBigUInt64LE(offset + layout.frontend.offsets.serviceId));
     if (!port) return;
     const entry = layout.frontend.read(values, offset);
+    if (entry.key.protocol === PING_PROTOCOL) return;
     addFrontend(port, entry);
     if (!withBackends) return;
     if (!sets.has(port)) sets.set(port, new Map());

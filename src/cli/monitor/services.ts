@@ -52,9 +52,15 @@ function describeOptions({ balancing, affinitySeconds }: Port): string {
   return options.join();
 }
 
-function describeFrontend({ kind, address, port, policy, forwarding }: Frontend): string {
-  const mark = policy === 'Local' ? '(Local)' : forwarding === 'masquerade' ? '' : `(${forwarding})`;
-  return `${kind === 'nodePort' ? `*:${port}` : address}${mark}`;
+function describeFrontend({ kind, address, port, policy, forwarding, outside, ping }: Frontend): string {
+  const marks = [
+    policy === 'Local' && 'Local',
+    forwarding !== 'masquerade' && forwarding,
+    outside === 'in_ranges' && 'source-ranges',
+    outside === 'closed' && 'closed',
+    ping === 'answers' && 'ping',
+  ].flatMap((mark) => (mark ? `(${mark})` : []));
+  return `${kind === 'nodePort' ? `*:${port}` : address}${marks.join('')}`;
 }
 
 function describePort({ port, protocol, frontends }: Port): string {
