@@ -232,7 +232,7 @@ test('with direct return, a connection ends at its entry node although its notic
   const sourcePort = 7003;
   const state = async () => {
     const { stdout } = await lab.n1.veer(['flows', `--port=${sourcePort}`, '-o', 'json']);
-    return JSON.parse(stdout).flows[0].state;
+    return JSON.parse(stdout)[0].state;
   };
   // Each notice waits in a queue of its own for about 50 ms, and so comes after the client's acknowledgement.
   const tc = (command) => lab.switch.exec(['tc', ...command.split(' ')]);
@@ -418,7 +418,7 @@ describe('moving to another entry node', () => {
     assert.equal(events(lab.n3, 'tunnel_resumed'), connections.length);
     const flows = JSON.parse((await lab.n3.veer(['flows', '-o', 'json'])).stdout);
     assert.deepEqual(
-      [...new Set((flows.flows ?? flows).filter(({ path }) => path === 'tunnel').map(({ state }) => state))],
+      [...new Set(flows.filter(({ path }) => path === 'tunnel').map(({ state }) => state))],
       ['established'],
     );
   });
