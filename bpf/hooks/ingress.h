@@ -227,8 +227,10 @@ int ingress(struct __sk_buff *skb) {
         return tunnel_copy(skb, packet);
     if (tag >= TAG_RELAY && packet->device.kind == DEVICE_LOOPBACK)
         return finish_relay(skb, packet, tag);
-    if (UNLIKELY(tag == TAG_DECLINED))
+    if (UNLIKELY(tag == TAG_DECLINED)) {
         packet->passage = PASSAGE_DECLINED;
+        packet->tunnel.header.backend_port = 0;
+    }
     const struct flow_key *key = &packet->ip.key;
     int verdict = UNLIKELY(is_tunnel_port(key->protocol, key->destination_port))
                       ? leave_tunnel(skb, packet, tag)

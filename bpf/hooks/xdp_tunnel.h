@@ -6,6 +6,7 @@
 #include "../table/find.h"
 #include "../tunnel/entry.h"
 #include "../tunnel/receive.h"
+#include "../tunnel/state.h"
 #include "xdp_frame.h"
 
 // tc takes every packet that may change what the flow's conntrack entry has to know. It also takes those of

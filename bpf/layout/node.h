@@ -59,7 +59,10 @@ struct config {
     // The tunnel's UDP port, or 0 if no Service has ever asked for it. Its address is node_v4 or node_v6.
     __be16 tunnel_port;
     __u8 resumes_flows; // Some Service has both Maglev and a tunnel.
-    __u8 spare_bytes[5];
+    __u8 spare_byte;
+    // The port before --tunnel-port changed, or 0. Open flows use it until both their nodes have the new one.
+    __be16 previous_tunnel_port;
+    __u16 spare_port;
     __u8 has_port_ranges; // While this is 0, nothing looks for a port range.
     __u8 spare_flags[7];
     __u64 spare[4];

@@ -35,6 +35,7 @@ enum tunnel_flag {
     TUNNEL_FLAG_NODE_PORT = 32,
     // Set on replies and notices.
     TUNNEL_FLAG_ESTABLISHED = 64,
+    TUNNEL_FLAG_CLIENT_CLOSED = 128, // The backend has acknowledged the client's FIN.
 };
 
 // Follows the UDP header. In the kinds that carry a packet, the backend's address comes next, in 4 or 16
@@ -59,8 +60,8 @@ struct peer {
     __u8 token[8]; // Derived from both Nodes, and the same in both directions.
     // New flows may go to the peer before this second. The agent renews it while the peer answers.
     __u32 usable_until;
-    __u16 mtu; // The longest IP packet that is known to reach the peer, or 0.
-    __u16 spare;
+    __u16 mtu;   // The longest IP packet that is known to reach the peer, or 0.
+    __be16 port; // Where the peer last answered, or 0.
 };
 
 struct peer_name {

@@ -7,7 +7,8 @@
 // This check is all that a packet pays for the tunnel while no Service asks for it.
 static __always_inline bool is_tunnel_port(__u8 protocol, __be16 port) {
     const struct config *settings = only_entry(&config);
-    return protocol == IPPROTO_UDP && settings && port == settings->tunnel_port && port;
+    return protocol == IPPROTO_UDP && settings && port &&
+           (port == settings->tunnel_port || port == settings->previous_tunnel_port);
 }
 
 static __always_inline bool is_peer(const struct address *address) {

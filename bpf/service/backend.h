@@ -109,3 +109,14 @@ __noinline int decide(struct decision *decision, enum purpose purpose) {
     }
     return set_outcome(decision, OUTCOME_DROP, DROP_UPDATE_RACE);
 }
+
+// Like `decide`, for the backend that is in the decision already, and without touching session affinity.
+// Returns false unless a real flow could get that backend, as when the Service has changed since it was
+// chosen.
+__noinline int decide_for_backend(struct decision *decision) {
+    if (!decision || apply_policy(decision) != OUTCOME_TRANSLATE || !confirm_backend(decision))
+        return false;
+    decision->sticky = false;
+    decision->masquerades |= reply_needs_masquerade(decision);
+    return true;
+}

@@ -90,6 +90,15 @@ static __always_inline bool cannot_serve_unhooked(const struct packet *packet) {
     return analysis_says(ANALYSIS_FILTERS) || is_local_address(&packet->ip.key.source);
 }
 
+// A second draw would starve the backends of a node that declines. follow_at_entry has noted the first, if
+// any.
+static __always_inline bool keeps_declined_backend(struct packet *packet) {
+    struct backend *backend = &packet->decision.backend;
+    backend->address = packet->tunnel.backend;
+    backend->port = packet->tunnel.header.backend_port;
+    return backend->port && decide_for_backend(&packet->decision);
+}
+
 // A checked request gets into the tunnel only if the route to its backend leads past an egress hook.
 __noinline int require_way_for_checks(struct __sk_buff *skb, struct packet *packet) {
     if (!packet || !rules_watch_tunnel() || link_to_backend(skb, packet))
@@ -137,9 +146,11 @@ __noinline int prepare_for_service(struct __sk_buff *skb, struct packet *packet)
         return NEXT;
 
     bool is_probe = UNLIKELY(probe_is_running(packet)) && is_probe_request(skb, packet);
-    if (is_probe && !decide_for_probe(decision))
+    if (is_probe && !decide_for_backend(decision))
         return drop_for_probe(DROP_PROBE_REQUEST);
-    enum outcome outcome = is_probe ? OUTCOME_TRANSLATE : decide(decision, FOR_A_FLOW);
+    bool has_backend =
+        is_probe || (UNLIKELY(packet->passage == PASSAGE_DECLINED) && keeps_declined_backend(packet));
+    enum outcome outcome = has_backend ? OUTCOME_TRANSLATE : decide(decision, FOR_A_FLOW);
     if (outcome == OUTCOME_PASS || (is_port_range(&decision->frontend) && is_nodes_own(skb, packet)))
         return NEXT;
     packet->service_id = decision->frontend.service_id;

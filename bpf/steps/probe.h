@@ -40,17 +40,6 @@ __noinline int is_probe_request(struct __sk_buff *skb, struct packet *packet) {
     return attempt < PROBE_ATTEMPTS;
 }
 
-// Like `decide`, for the backend that is in the decision already, and without touching session affinity.
-// Returns false unless a real flow could get that backend, as when the Service has changed since the probe
-// began.
-__noinline int decide_for_probe(struct decision *decision) {
-    if (!decision || apply_policy(decision) != OUTCOME_TRANSLATE || !confirm_backend(decision))
-        return false;
-    decision->sticky = false;
-    decision->masquerades |= reply_needs_masquerade(decision);
-    return true;
-}
-
 // Keeps the prepared flow out of the balancing statistics.
 static __always_inline void mark_as_probe(struct packet *packet) {
     packet->flow.flags &= ~(FLOW_COUNTED | FLOW_SIDELINES | FLOW_SECOND_CHOICE);

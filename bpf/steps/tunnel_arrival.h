@@ -5,8 +5,8 @@
 #include "../flow/state.h"
 #include "../service/forwarding.h"
 #include "../shortcut/verdict.h"
-#include "../tunnel/entry.h"
 #include "../tunnel/header.h"
+#include "../tunnel/state.h"
 #include "probe.h"
 #include "query.h"
 

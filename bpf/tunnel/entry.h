@@ -9,9 +9,6 @@
 #include "header.h"
 #include "send.h"
 
-// How far a request's sequence number may be from the last one's, after some loss.
-#define FOLLOWED_WINDOW (1U << 18)
-
 // Puts a prepared flow on PATH_TUNNEL, after choose_forwarding has left the backend's node in
 // packet->tunnel.chosen.
 static __always_inline void prepare_entry_flow(struct packet *packet) {
@@ -35,91 +32,6 @@ static __always_inline void start_request_header(struct packet *packet) {
                      (flags & FLOW_BY_NODE_PORT ? TUNNEL_FLAG_NODE_PORT : 0) |
                      (flags & FLOW_PROBE ? TUNNEL_FLAG_PROBE : 0) |
                      (wants_notice ? TUNNEL_FLAG_WANTS_NOTICE : 0));
-}
-
-// With direct return, the backend's acknowledgements pass this node by. The client's own progress stands in
-// for them, so that its data does not look unacknowledged, nor its reset forged.
-static __always_inline void follow_client(struct packet *packet, struct flow_record *record) {
-    struct flow_direction *replies = &record->directions[DIRECTION_REPLIES];
-    if (!(packet->flow.flags & FLOW_DIRECT_RETURN) || !(packet->handle.status & STATE_ESTABLISHED) ||
-        (packet->tcp_flags & (TCP_SYN | TCP_RST | TCP_ACK)) != TCP_ACK)
-        return;
-    __u32 known = ONCE(replies->ack);
-    __u32 end = packet->seq + l4_length(packet) - packet->l4_header_length;
-    if (!is_request(packet) && known - packet->ack < PLAUSIBLE_WINDOW)
-        packet->ack = known; // A notice lags behind the data in flight.
-    else if (is_request(packet) && end - known < FOLLOWED_WINDOW)
-        replies->ack = end;
-}
-
-// The client's acknowledgement of a direct SYN-ACK or FIN can overtake the notice of it. Before the handshake
-// is complete, the replies' `seq` keeps that acknowledgement.
-static __always_inline bool is_acknowledged(const struct packet *packet, const struct flow_record *record) {
-    bool is_established = packet->handle.status & STATE_ESTABLISHED;
-    __u32 ack = is_established ? record->directions[DIRECTION_REQUESTS].ack
-                               : record->directions[DIRECTION_REPLIES].seq;
-    return packet->tunnel_kind == TUNNEL_KIND_NOTICE &&
-           (packet->tcp_flags & (is_established ? TCP_FIN : TCP_SYN)) && ack == packet->seq + 1;
-}
-
-// Makes up for what this node did not see in order. The backend's node also vouches for a handshake whose
-// notice was lost, or that another entry node saw. Returns false if another CPU changed the flow first.
-static __always_inline bool catch_up(struct packet *packet, struct flow_record *record) {
-    __u64 status = packet->handle.status;
-    struct flow_page *page = page_of(&packet->handle);
-    if (!page || is_closed(status) || !has_l4_header(packet))
-        return true;
-    bool is_acked = is_acknowledged(packet, record);
-    if (status & STATE_ESTABLISHED)
-        return !is_acked || change_status(page, &packet->handle, status | STATE_BACKEND_FIN_ACKED);
-    if (!is_acked && !(packet->tunnel.header.flags & TUNNEL_FLAG_ESTABLISHED))
-        return true;
-    record->directions[DIRECTION_REQUESTS].ack = packet->seq;
-    record->directions[DIRECTION_REPLIES].ack = packet->ack;
-    return change_status(page, &packet->handle,
-                         with_phase(status | STATE_ANSWERED | STATE_ESTABLISHED, PHASE_ESTABLISHED));
-}
-
-// Whether the flow has to make way for a masqueraded one.
-static __always_inline bool must_fall_back(struct packet *packet) {
-    if (!may_open_flow(packet) || (packet->handle.status & STATE_ESTABLISHED))
-        return false;
-    return packet->passage == PASSAGE_DECLINED || !find_peer(packet, &packet->flow.masquerade) ||
-           !packet->tunnel.peer.usable_until;
-}
-
-// For a packet that has found a flow on PATH_TUNNEL, before update_flow. Returns CONTINUE, NEXT if the packet
-// is not the flow's after all, RESTART, REQUEUE or RACED.
-__noinline int follow_at_entry(struct packet *packet) {
-    struct flow_record *record = packet ? record_of(&packet->handle) : NULL;
-    if (!record || packet->ip.key.side == SIDE_EGRESS)
-        return CONTINUE;
-    if (is_request(packet) && packet->tunnel_kind)
-        return packet->tunnel_kind == TUNNEL_KIND_REQUEST && may_open_flow(packet) ? RESTART : NEXT;
-    if (is_request(packet) && must_fall_back(packet)) {
-        settle_for_packet(packet, HANDSHAKE_NONE);
-        return RESTART;
-    }
-    // A held fragment comes again without its outer headers, and only after its first fragment was accepted.
-    if (!is_request(packet) && packet->shape != SHAPE_LATER_FRAGMENT) {
-        if (packet->tunnel_kind <= TUNNEL_KIND_REQUEST ||
-            !same_address(&packet->tunnel.peer.key.address, &packet->flow.masquerade))
-            return NEXT;
-        if (!catch_up(packet, record))
-            return RACED;
-    }
-    if (is_request(packet) && packet->shape == SHAPE_WHOLE && packet->flow.protocol == IPPROTO_TCP &&
-        !is_syn(packet)) {
-        if (!(packet->handle.status & STATE_ANSWERED))
-            record->directions[DIRECTION_REPLIES].seq = packet->ack;
-        // A NIC's driver shows a whole batch to the hook before netfilter sees any of it, and a conntrack
-        // entry suits only one request. The backlog hands them over one by one.
-        if (!packet->has_waited && read_hop(packet, &record->directions[DIRECTION_REQUESTS].hop) != 0 &&
-            rules_watch_tunnel())
-            return REQUEUE;
-    }
-    follow_client(packet, record);
-    return CONTINUE;
 }
 
 // Sets packet->hop to the way to the flow's peer. Returns whether there is one.

@@ -10,6 +10,7 @@
 //   pieces.h    a packet that is too long for that
 //   receive.h   accepting and unwrapping a peer's packet, and keeping others from forging one
 //   entry.h     a flow at its entry node
+//   state.h     following its connection there
 //   firewall.h  showing the requests to the entry node's rules
 //   replies.h   a flow's replies at the backend's node
 #pragma once
@@ -70,7 +71,7 @@ __noinline int address_to_peer(struct packet *packet) {
     outer->source = *own_address(settings, packet->ip.is_v6);
     outer->destination = packet->tunnel.peer.key.address;
     outer->source_port = bpf_htons(FIRST_OUTER_PORT | hash >> 50);
-    outer->destination_port = settings->tunnel_port;
+    outer->destination_port = packet->tunnel.peer.port ? packet->tunnel.peer.port : settings->tunnel_port;
     outer->protocol = IPPROTO_UDP;
     return 0;
 }

@@ -23,7 +23,9 @@ static __always_inline bool returns_directly(const struct packet *packet) {
 }
 
 static __always_inline __u8 reply_flags(const struct packet *packet) {
-    return packet->handle.status & STATE_ESTABLISHED ? TUNNEL_FLAG_ESTABLISHED : 0;
+    __u64 status = packet->handle.status;
+    return (status & STATE_ESTABLISHED ? TUNNEL_FLAG_ESTABLISHED : 0) |
+           (status & STATE_CLIENT_FIN_ACKED ? TUNNEL_FLAG_CLIENT_CLOSED : 0);
 }
 
 static __always_inline int tunnel_reply(struct __sk_buff *skb, struct packet *packet) {

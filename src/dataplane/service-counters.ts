@@ -71,9 +71,11 @@ export async function visitEntries(
 /** Returns, by id, the ports that have had traffic on this node. Other ports are not decoded. */
 export async function readUsedPorts(dataplane: Dataplane): Promise<Map<bigint, ServicePort>> {
   const ports = new Map<bigint, ServicePort>();
-  const { connections, turnedAway } = service.offsets;
+  // The node of a backend with direct return counts its replies' bytes, but not its connections.
+  const { connections, turnedAway, bytesFromBackends } = service.offsets;
+  const counters = [connections, turnedAway, bytesFromBackends];
   await visitEntries(dataplane.map('services'), (values, offset, keys, keyOffset) => {
-    if (values.readBigUInt64LE(offset + connections) || values.readBigUInt64LE(offset + turnedAway))
+    if (counters.some((at) => values.readBigUInt64LE(offset + at)))
       ports.set(keys.readBigUInt64LE(keyOffset), readServicePort(values, offset));
   });
   return ports;

@@ -857,6 +857,7 @@ export interface Config {
   yieldSeconds: number;
   tunnelPort: number;
   resumesFlows: number;
+  previousTunnelPort: number;
   hasPortRanges: number;
   layout1Ended: number;
   maxFrontends: number;
@@ -883,6 +884,7 @@ export const config = field.struct<Config>(248, {
   yieldSeconds: [172, field.u32],
   tunnelPort: [176, field.be16],
   resumesFlows: [178, field.u8],
+  previousTunnelPort: [180, field.be16],
   hasPortRanges: [184, field.u8],
   layout1Ended: [228, field.u32],
   maxFrontends: [232, field.u32],
@@ -1457,6 +1459,7 @@ export const TunnelFlag = {
   WANTS_NOTICE: 16,
   NODE_PORT: 32,
   ESTABLISHED: 64,
+  CLIENT_CLOSED: 128,
 } as const;
 export type TunnelFlag = (typeof TunnelFlag)[keyof typeof TunnelFlag];
 
@@ -1487,12 +1490,14 @@ export interface Peer {
   token: Buffer;
   usableUntil: number;
   mtu: number;
+  port: number;
 }
 export const peer = field.struct<Peer>(40, {
   key: [0, peerKey],
   token: [24, field.bytes(8)],
   usableUntil: [32, field.u32],
   mtu: [36, field.u16],
+  port: [38, field.be16],
 });
 
 export interface PeerName {

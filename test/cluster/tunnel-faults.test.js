@@ -29,6 +29,7 @@ import {
   peersOf,
   TUNNEL_PORT,
   tunnelTo,
+  usedPorts,
   withRules,
 } from '../support/agent/tunnel.js';
 import { combinations, each, range } from '../support/concurrency.js';
@@ -249,6 +250,28 @@ test('with direct return, a connection ends at its entry node although its notic
   await until('the flow to close', async () => (await state()) === 'closed', PATIENT);
 });
 
+test("direct replies are counted on the backend's node, and everything else at the entry node", async () => {
+  const service = await forwarded(lab, 'counted', 'direct', [lab.b1]);
+  await lab.settled();
+  await lab.ext.probe(service.loadBalancerIP[4], 80, { size: 100_000, ...PATIENT });
+  const countsOn = async (node) => {
+    const port = (await usedPorts(node)).find((each) => each.service === service.fullName);
+    const echoes = (bytes) => Math.floor(bytes / 100_000);
+    return [port.connections, echoes(port.bytesToBackends), echoes(port.bytesFromBackends)];
+  };
+  await until(
+    'the counts',
+    async () => {
+      assert.deepEqual(await each([lab.n1, lab.n2], countsOn), [
+        [1, 1, 0],
+        [0, 0, 1],
+      ]);
+      return true;
+    },
+    PATIENT,
+  );
+});
+
 describe('forged packets', () => {
   const INBOX_PORT = 8081;
   const ports = [{ name: 'udp', protocol: 'UDP', port: 80, targetPort: INBOX_PORT }];
@@ -362,6 +385,20 @@ describe('falling back to masquerading', () => {
     await lab.settled();
     await tunnelTo(lab.n1, lab.n2);
     assert.equal(await sourcesOf(service), 'client');
+  });
+
+  test('a declined flow keeps its backend', async () => {
+    await lab.n2.proxy.whilePaused(async () => {
+      const service = await forwarded(lab, 'halves', 'tunnel', [lab.a1, lab.b1]);
+      await lab.settled({ nodes: [lab.n1] });
+      const before = events(lab.n2, 'tunnel_declined');
+      const answers = await each(range(40), () => lab.ext.probe(service.loadBalancerIP[4], 80, PATIENT));
+      const declined = events(lab.n2, 'tunnel_declined') - before;
+      assert.ok(declined > 0);
+      assert.ok(answers.filter(({ backend }) => backend === 'b1').length >= declined);
+    });
+    await lab.settled();
+    await everyTunnelUp();
   });
 
   test('a backend with no route that passes a hook is not tunnelled to', async (t) => {
@@ -499,10 +536,21 @@ describe('other programs on the entry node', () => {
   });
 });
 
+test('open connections go on while --tunnel-port changes, one node after the other', async (t) => {
+  await lab.n1.rulesRead();
+  const streams = (await connectAll(t)).filter(({ options }) => options.protocol === 'tcp');
+  for (const [node, usable] of [
+    [lab.n1, false],
+    [lab.n2, true],
+  ]) {
+    await node.restartProxy({ command: undefined, flags: ['--tunnel-port=9001'] });
+    await tunnelTo(lab.n1, lab.n2, { usable });
+    await assertAllEcho(streams);
+    assert.equal(await sourcesOf(services.tunnel), usable ? 'client' : 'node');
+  }
+});
+
 test('a backend on a node that still runs kube-proxy is reached by masquerading', async () => {
-  await lab.n1.restartProxy({ command: undefined });
-  await tunnelTo(lab.n1, lab.n2);
-  assert.equal(await sourcesOf(services.direct), 'client');
   await lab.useProxy('nftables', { nodes: [lab.n2] });
   await tunnelTo(lab.n1, lab.n2, { usable: false });
   assert.equal(await sourcesOf(services.direct), 'node');

@@ -22,7 +22,7 @@ export const NO_NODE_LIST: Failure = {
 export const UNEXPLAINED_FALLBACKS: TunnelProblem = {
   reason: 'TunnelFallback',
   problem: 'flows keep being masqueraded although the nodes of their backends answer',
-  fix: 'run "veer explain" for an outside client, which shows if this node\'s firewall is the cause; if not, the backend\'s node declines them, so give every node the same --forwarding',
+  fix: 'run "veer explain" for an outside client, which shows if this node\'s firewall is the cause; if not, the backend\'s node declines them, because it is draining, its agent is down or behind, or it has another --forwarding',
 };
 
 export function unavailable({ problem, fix }: Failure, families: readonly Family[]): TunnelProblem {

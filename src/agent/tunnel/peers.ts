@@ -1,5 +1,6 @@
 // Greets the other nodes, answers their hellos, and keeps the `peers` map in step with what it learns.
 
+import { isDeepStrictEqual } from 'node:util';
 import type { PeerEntry } from '../../compile/peers.js';
 import type { PeerStatus } from '../../control/status.js';
 import type { PeerMaps } from '../../dataplane/peer-maps.js';
@@ -25,7 +26,7 @@ interface Peer {
   entry: PeerEntry;
   readonly greeting: Greeting;
   /** What the map has. */
-  stored: { readonly usableUntil: number; readonly mtu: number } | undefined;
+  stored: { readonly usableUntil: number; readonly mtu: number; readonly port: number } | undefined;
   timer?: NodeJS.Timeout;
   /** The peer's round is due, and waits for its turn under the limit. */
   isQueued?: boolean;
@@ -34,6 +35,7 @@ interface Peer {
 
 export interface PeersOptions {
   readonly maps: PeerMaps;
+  readonly port: number;
   readonly socketsOf: (family: Family) => HelloSockets | undefined;
   readonly hasBackends: (name: string, family: Family) => boolean;
   readonly onWriteFailure: (error: unknown) => void;
@@ -46,11 +48,12 @@ export class Peers {
 
   /** Adopts the map's peers, with their leases. Their Nodes are unknown until the first `replace`. */
   constructor(private readonly options: PeersOptions) {
-    for (const { key, token, usableUntil, mtu } of options.maps.all()) {
+    for (const { key, token, usableUntil, mtu, port } of options.maps.all()) {
       this.#byAddress.set(key.address, {
         entry: { name: '', address: key.address, token: token.toString('hex'), id: undefined },
-        greeting: new Greeting(usableUntil, mtu, this.#someTimeSoon()),
-        stored: { usableUntil, mtu },
+        // A lease is earned at one port.
+        greeting: new Greeting(port === options.port ? usableUntil : 0, mtu, this.#someTimeSoon()),
+        stored: { usableUntil, mtu, port },
       });
     }
   }
@@ -92,7 +95,7 @@ export class Peers {
     this.#follow(peer);
   }
 
-  /** Ends the leases of one family, because they were earned at another address or port, or cannot be checked. */
+  /** Ends the leases of one family, because they were earned at another address, or cannot be checked. */
   revoke(family: Family): void {
     for (const peer of this.#byName[family].values()) {
       peer.greeting.revoke();
@@ -150,8 +153,10 @@ export class Peers {
 
   #store(peer: Peer): void {
     const { entry, greeting, stored } = peer;
-    const found = { usableUntil: greeting.usableUntil, mtu: greeting.mtu.value };
-    if (stored?.usableUntil === found.usableUntil && stored.mtu === found.mtu) return;
+    // After --tunnel-port has changed, open flows keep to the old port until the peer answers on the new one.
+    const port = greeting.usableUntil > 0 ? this.options.port : (stored?.port ?? 0);
+    const found = { usableUntil: greeting.usableUntil, mtu: greeting.mtu.value, port };
+    if (isDeepStrictEqual(stored, found)) return;
     try {
       const token = Buffer.from(entry.token, 'hex');
       this.options.maps.put({ key: { address: entry.address }, token, ...found });

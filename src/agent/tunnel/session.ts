@@ -118,6 +118,7 @@ export class Session {
     const self = { name, uid, ...firstAddressesOf(addresses) };
     const peers = (this.peers ??= new Peers({
       maps: new PeerMaps(dataplane),
+      port,
       socketsOf: (family) => this.#sockets.get(family),
       hasBackends,
       onWriteFailure: (error) => this.#writeFailed(error),
@@ -131,10 +132,10 @@ export class Session {
     const failures = this.#listen(self, peers);
     // A failed write has asked for another compilation, and its failure stands until then.
     if (this.#isCompiled) this.failures = failures;
-    if (this.#sockets.size === 0 || readConfig(dataplane.map('config')).tunnelPort === port) return;
-    for (const family of FAMILIES) peers.revoke(family);
+    const { tunnelPort } = readConfig(dataplane.map('config'));
+    if (this.#sockets.size === 0 || tunnelPort === port) return;
     // The programs learn the port only once it is the agent's, so that another program's is left alone.
-    updateConfig(dataplane.map('config'), { tunnelPort: port });
+    updateConfig(dataplane.map('config'), { tunnelPort: port, previousTunnelPort: tunnelPort });
   }
 
   #listen(self: Omit<TunnelNode, 'createdAt'>, peers: Peers): Map<Family, Failure> {

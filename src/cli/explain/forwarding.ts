@@ -34,8 +34,12 @@ export function forwarding(it: Explanation): string[] {
       ? `To ${listOf(backends.map(({ address }) => address))}, the flow is ${fateOf(backends[0])}`
       : `The flow is ${fateOf(backends[0])}`,
   );
-  const isDirect = it.backends.some(({ tunnel }) => tunnel?.forwarding === 'direct');
-  return isDirect
-    ? [...lines, 'A node that has tunnel in place of direct returns the replies through this one.']
-    : lines;
+  const modes = new Set(it.backends.flatMap(({ tunnel }) => tunnel?.forwarding ?? []));
+  if (modes.has('direct'))
+    lines.push('A node that has tunnel in place of direct returns the replies through this one.');
+  if (modes.size > 0)
+    lines.push(
+      'A node that is draining, is behind or has no tunnel for the Service declines the flow, which is then masqueraded. Only "veer probe" shows that.',
+    );
+  return lines;
 }

@@ -6,6 +6,7 @@ import { formatPorts } from '../../model/port-ranges.js';
 import { formatHostPort } from '../../support/address.js';
 import type { FlowWay } from '../state/firewall-ways.js';
 import { paint, table, type Style } from '../output/output.js';
+import { groupBy } from '../../support/group.js';
 import { counted, listOf } from '../../support/words.js';
 import { BALANCE_COLUMNS, choice } from './balance.js';
 import type { EligibleBackend, Explanation } from './explain.js';
@@ -127,8 +128,14 @@ function eligible(it: Explanation): string[] {
 function masquerading({ backends }: Explanation): string[] {
   const reachable = backends.filter(({ exit }) => exit.to !== 'nowhere');
   const exposed = reachable.flatMap(({ address, sees }) => (sees.cniMayMasquerade ? address : []));
+  // With a tunnel, backends differ in what they see, and the lines about it give each one's reason.
+  const rules = groupBy(reachable, ({ sees }) => sees.rule);
+  const namesBackends = rules.length > 1 && reachable.some(({ tunnel, fallback }) => tunnel ?? fallback);
   return [
-    ...new Set(reachable.map(({ sees }) => SOURCE_RULES[sees.rule])),
+    ...rules.map((same) => {
+      const sentence = SOURCE_RULES[same[0].sees.rule];
+      return namesBackends ? `To ${listOf(same.map(({ address }) => address))}: ${sentence}` : sentence;
+    }),
     ...(exposed.length > 0
       ? [
           `The CNI may still masquerade flows to ${listOf(exposed)}, which veer cannot place in the pod network.`,

@@ -3,6 +3,7 @@ import assert from 'node:assert/strict';
 import { readDrops, readEvents } from '../../../dist/dataplane/counters.js';
 import { openPinned } from '../../../dist/dataplane/dataplane.js';
 import { PeerMaps } from '../../../dist/dataplane/peer-maps.js';
+import { readUsedPorts } from '../../../dist/dataplane/service-counters.js';
 import { until } from '../../lab/wait.js';
 import { combinations } from '../concurrency.js';
 
@@ -24,6 +25,15 @@ function fromPins(node, read) {
 export const events = (node, name) => Number(fromPins(node, readEvents).get(name));
 export const drops = (node) =>
   Object.fromEntries([...fromPins(node, readDrops)].map(([name, count]) => [name, Number(count)]));
+
+export async function usedPorts(node) {
+  const pinned = openPinned(node.pinDir);
+  try {
+    return [...(await readUsedPorts(pinned)).values()];
+  } finally {
+    pinned.close();
+  }
+}
 
 /** The node's entries for another node, one for each family. */
 export const peersOf = (node, other) =>
