@@ -64,7 +64,10 @@ struct peer {
     __be16 port; // Where the peer last answered, or 0.
 };
 
+// The key of a trie, which takes no memory while it is empty.
 struct peer_name {
+    __u32 prefix_length; // Always all the bits that follow.
+    __u32 spare;
     __u32 node; // The id that members have (see enum member_field).
     __u32 is_v6;
 };

@@ -30,7 +30,8 @@ MAP(ARRAY, __u32, struct analysis, 2, 0) readings SEC(".maps");
 MAP(ARRAY, __u32, struct firewall_lease, 1, 0) firewall_lease SEC(".maps");
 MAP(ARRAY, __u32, struct verdict_lease, 1, 0) verdict_lease SEC(".maps");
 HASH_MAP(struct peer_key, struct peer, TUNNEL_PEERS) peers SEC(".maps");
-HASH_MAP(struct peer_name, struct peer_address, TUNNEL_PEERS) peer_addresses SEC(".maps");
+MAP(LPM_TRIE, struct peer_name, struct peer_address, TUNNEL_PEERS, BPF_F_NO_PREALLOC)
+peer_addresses SEC(".maps");
 
 // Written by both.
 MAP(ARRAY, __u32, struct presence, 1, 0) presence SEC(".maps");

@@ -24,7 +24,8 @@ __noinline int read_peer(const struct address *address, struct peer *copy) {
 }
 
 __noinline int read_peer_of_node(__u32 node, bool is_v6, struct peer *copy) {
-    struct peer_name name = {.node = node, .is_v6 = is_v6};
+    struct peer_name name = {
+        .prefix_length = (sizeof(name) - sizeof(name.prefix_length)) * 8, .node = node, .is_v6 = is_v6};
     struct peer_address found = {};
     return READ_CHECKED(&peer_addresses, &name, &found) && read_peer(&found.address, copy);
 }

@@ -21,8 +21,8 @@ const AFFINITY = 136;
 const BUCKET = 16;
 /** The tables of the backends' handshakes and of the node's waiting SYNs, which are allocated whole. */
 const EVIDENCE = EvidenceSize.BACKENDS * (176 + BUCKET) + EvidenceSize.SOCKET_SYNS * socketSyn.size;
-/** The buckets of the two maps of peers, and the slots for split packets. */
-const TUNNEL = 2 * TunnelLimit.PEERS * BUCKET + TunnelLimit.FRONTS * tunnelFront.size;
+/** The buckets of the map of peers, and the slots for split packets. */
+const TUNNEL = TunnelLimit.PEERS * BUCKET + TunnelLimit.FRONTS * tunnelFront.size;
 
 /** One map element, as Linux 6.1 lays it out and rounds it. A trie has up to one inner node for each range. */
 const IN_KERNEL: Counts = { services: 264, ranges: 192, backends: 136, members: 200, frontends: 200 };
@@ -53,7 +53,7 @@ export const REFUSED_SERVICE = 250;
 
 /** These four count only while some Service asks for the tunnel. A peer has an element in each of two maps. */
 const NODE = 500;
-const PEER = 1300 + 2 * 136;
+const PEER = 1300 + 136 + 192;
 const TUNNELLED_SERVICE = 600;
 const HOST = 16;
 

@@ -7,6 +7,14 @@ import { scanMap } from '../native/scan.js';
 import { familyOf, type Family } from '../support/address.js';
 import type { Dataplane } from './dataplane.js';
 
+const NAME_BITS = (peerName.size - 4) * 8;
+
+const nameOf = (node: number, family: Family) => ({
+  prefixLength: NAME_BITS,
+  node,
+  isV6: Number(family === 'IPv6'),
+});
+
 function valuesOf(map: BpfMap, size: number): Buffer[] {
   const all = [];
   for (const { count, values } of scanMap(map)) {
@@ -24,7 +32,7 @@ export class PeerMaps {
   }
 
   addressOf(node: number, family: Family): string | undefined {
-    const key = peerName.encode({ node, isV6: Number(family === 'IPv6') });
+    const key = peerName.encode(nameOf(node, family));
     const value = this.dataplane.map('peer_addresses').lookup(key);
     return value && peerAddress.read(value, 0).address;
   }
@@ -44,8 +52,7 @@ export class PeerMaps {
     const wanted = new Map<string, Buffer>();
     for (const { id, address } of peers) {
       if (id === undefined) continue;
-      const key = { node: id, isV6: Number(familyOf(address) === 'IPv6') };
-      const value = peerAddress.encode({ key, address });
+      const value = peerAddress.encode({ key: nameOf(id, familyOf(address)), address });
       wanted.set(keyOf(value).toString('latin1'), value);
     }
     for (const stored of valuesOf(map, peerAddress.size)) {

@@ -1501,16 +1501,24 @@ export const peer = field.struct<Peer>(40, {
 });
 
 export interface PeerName {
+  prefixLength: number;
   node: number;
   isV6: number;
 }
-export const peerName = field.struct<PeerName>(8, { node: [0, field.u32], isV6: [4, field.u32] });
+export const peerName = field.struct<PeerName>(16, {
+  prefixLength: [0, field.u32],
+  node: [8, field.u32],
+  isV6: [12, field.u32],
+});
 
 export interface PeerAddress {
   key: PeerName;
   address: string;
 }
-export const peerAddress = field.struct<PeerAddress>(24, { key: [0, peerName], address: [8, field.address] });
+export const peerAddress = field.struct<PeerAddress>(32, {
+  key: [0, peerName],
+  address: [16, field.address],
+});
 
 export interface TunnelFront {
   owner: bigint;
