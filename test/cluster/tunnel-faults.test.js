@@ -8,6 +8,7 @@ import { after, before, describe, test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 import ipaddr from 'ipaddr.js';
 import { TunnelKind, TunnelLimit, tunnelHeader } from '../../dist/layout/layout.generated.js';
+import { deleteConntrackEntries } from '../lab/conntrack.js';
 import { droppedByRules, droppedByRulesOrVeer, droppedByVeer } from '../lab/drops.js';
 import { listen, startLab, tcpSocket } from '../lab/index.js';
 import { datagramOf, opening, TcpFlag } from '../lab/packets.js';
@@ -138,7 +139,7 @@ describe('the firewalls', () => {
     await withRules(t, lab.n1, 'ban', rules(fromExt('counter drop')));
     await sleep(OUTLAST_MS);
     await assertAllEcho(connections);
-    await each([4, 6], (family) => lab.n1.exec(['conntrack', '-D', '-s', lab.ext.ip[family]]));
+    await each([4, 6], (family) => deleteConntrackEntries(lab.n1, '-s', lab.ext.ip[family]));
     await sleep(OUTLAST_MS);
     await each(connections, (each) => assertExchangeDropped(droppedByRules(lab.n1, 'inet ban'), each));
   });

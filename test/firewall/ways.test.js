@@ -3,6 +3,7 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { deleteConntrackEntries } from '../lab/conntrack.js';
 import { outcomeOf, until } from '../lab/index.js';
 import { tcpSocket } from '../lab/sockets.js';
 import { veerWithoutConntrack } from '../lab/without-conntrack.js';
@@ -238,7 +239,7 @@ inLab('on routed veths', { flavour: 'ptp' }, (it) => {
         await each(streams, ({ flows }) => flows()),
         streams.map(() => true),
       );
-      for (const address of banned) await conntrack(n1, `-D -s ${address}`);
+      for (const address of banned) await deleteConntrackEntries(n1, '-s', address);
       await sleep(250);
       const heard = () => streams.map(({ backend }) => backend.bytesRead);
       const before = heard();

@@ -1,6 +1,7 @@
 // Flows that must last: through loss, through TIME-WAIT, and through changes to the node's addresses and routes.
 import assert from 'node:assert/strict';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { deleteConntrackEntries } from '../../lab/conntrack.js';
 import { outcomeOf, until } from '../../lab/index.js';
 import { sendRaw } from '../../lab/raw.js';
 import {
@@ -154,7 +155,7 @@ export const behaviours = [
       await goOn(whole);
       await goOn(fragmented, { size: 3000 });
       // These flows' first packets on the new route find no conntrack entry.
-      await each(lab.families, (family) => n1.exec(['conntrack', '-D', '-f', `ipv${family}`, '-p', 'udp']));
+      await each(lab.families, (family) => deleteConntrackEntries(n1, '-f', `ipv${family}`, '-p', 'udp'));
       await goOn(forgotten);
     },
     { ...ALONE, tags: ['core'] },
