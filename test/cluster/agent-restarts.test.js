@@ -67,7 +67,9 @@ const idsOf = (...names) => withMaps(n1, (map) => names.map((name) => map(name).
 test('a first start can be killed at any write, and harms no other traffic', async (t) => {
   const direct = await lab.c1.load(lab.b1.ip[4], 8080, { held: 2, interval: 50, ...PATIENT });
   t.after(() => direct.stop());
+  const decisive = [/pin config/, /updateBatch backends/, /update config/, /attachTcx/, /pin links/];
   const writes = await killAtEachWrite(n1, 'first-start', {
+    decisive,
     afterDeath() {
       const isHooked = pinsOf(n1, 'links').length > 0;
       if (isHooked)
@@ -78,8 +80,7 @@ test('a first start can be killed at any write, and harms no other traffic', asy
     },
   });
   t.diagnostic(`killed ${writes.split('\n').length - 1} times`);
-  for (const step of [/pin config/, /updateBatch backends/, /attachTcx/, /pin links/])
-    assert.match(writes, step);
+  for (const step of decisive) assert.match(writes, step);
   assert.deepEqual((await direct.stop()).failures, {});
   await assertHookedOnce();
   await underTraffic(() => lab.settled());
@@ -104,13 +105,7 @@ test('an upgrade to other sizes can be killed at any write, and keeps flows and 
     await n1.proxy.kill();
     await Promise.all([web.setEndpoints([lab.a1, lab.a2, lab.b1, lab.b2]), doomed.delete()]);
     await lab.addPod('early', n1, { serve: false });
-    const writes = await killAtEachWrite(n1, 'upgrade', {
-      flags: SIZES,
-      afterDeath: () => traffic.advance(1),
-      isDone: () => !pinsOf(n1, 'maps').some((pin) => /^flow_table_0|next/.test(pin)) && isShrunk(),
-    });
-    t.diagnostic(`killed ${writes.split('\n').length - 1} times`);
-    for (const step of [
+    const decisive = [
       /pin flow_table_1/,
       /pin next/,
       /setInnerMap/,
@@ -121,9 +116,15 @@ test('an upgrade to other sizes can be killed at any write, and keeps flows and 
       /attachTcx/,
       /testRun move_flows/,
       /deleteBatch backends/,
-    ]) {
-      assert.match(writes, step);
-    }
+    ];
+    const writes = await killAtEachWrite(n1, 'upgrade', {
+      decisive,
+      flags: SIZES,
+      afterDeath: () => traffic.advance(1),
+      isDone: () => !pinsOf(n1, 'maps').some((pin) => /^flow_table_0|next/.test(pin)) && isShrunk(),
+    });
+    t.diagnostic(`killed ${writes.split('\n').length - 1} times`);
+    for (const step of decisive) assert.match(writes, step);
   });
 
   assert.deepEqual(await stuckTo(), firstStuck);

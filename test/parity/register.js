@@ -1,6 +1,6 @@
 // Registers runs of the parity suite with node:test.
 //
-// In `npm test`, each flavour gets the whole suite in one mode, and the other modes get its core.
+// In a long `npm test`, each flavour gets the whole suite in one mode, and the other modes get its core.
 // `npm run test:parity -- --all` runs all of it in every pair, and under kube-proxy too.
 import { after, before, describe, test } from 'node:test';
 import { startControlPlane } from '../lab/index.js';

@@ -1,5 +1,6 @@
 // Preloaded into the agent with --import, to inject faults from outside the product.
 //   VEER_TEST_KILL=FILE   die right after the first write that FILE does not list yet, and add it there
+//   VEER_TEST_KILL_ONLY=RE   with that, survive the writes that do not match
 //   VEER_TEST_KILL_AT=WRITE   die right after the write named WRITE
 //   VEER_KILL_EVERY_WRITE=1   count each write on its own, not only the first of its kind
 //   VEER_TEST_REJECT=RE   open an object that the verifier rejects in place of those whose path matches
@@ -12,6 +13,7 @@ import { config } from '../../../dist/layout/layout.generated.js';
 
 const {
   VEER_TEST_KILL: journal,
+  VEER_TEST_KILL_ONLY: only = '',
   VEER_TEST_KILL_AT: fatal,
   VEER_TEST_REJECT: rejected,
   VEER_TEST_UNREADABLE: unreadable,
@@ -48,7 +50,7 @@ function injectKills(native) {
     const name = `${kind} ${target}`.trim();
     counts.set(name, (counts.get(name) ?? 0) + 1);
     const write = exhaustive ? `${name} #${counts.get(name)}` : kind;
-    if (journal ? survived.has(write) : write !== fatal) return;
+    if (journal ? survived.has(write) || !new RegExp(only).test(write) : write !== fatal) return;
     if (journal) fs.appendFileSync(journal, `${write}\n`);
     process.kill(process.pid, 'SIGKILL');
   };
